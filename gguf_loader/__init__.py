@@ -1,0 +1,1 @@
+"""Reads GGUF files and their tokenizers, and fetches or converts models from a hub."""

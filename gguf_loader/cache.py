@@ -1,0 +1,30 @@
+"""The folder for what longdraft can make again: converted models and compiled kernels."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("LONGDRAFT_CACHE") or user_cache_path("longdraft"))
+
+
+def make_once(path: Path, write: Callable[[Path], object]) -> Path:
+    """Have `write` make the file unless it exists. It takes its name only when whole, whatever stops the process."""
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    with FileLock(path.with_name(path.name + ".lock")):
+        if not path.exists():
+            try:
+                write(partial)
+                with partial.open("r+b") as file:
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+    return path

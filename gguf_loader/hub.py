@@ -1,0 +1,100 @@
+"""Turns `user/model[:quant]` into a local GGUF file, by download or by conversion."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
+from gguf_loader.cache import cache_folder, make_once
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import shard_names
+
+DEFAULT_QUANT = "Q4_K_M"
+CONVERTED_TYPES = ("Q8_0", "Q4_0", "F16")  # the first is the default
+
+_SPEC = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]+))?")
+_QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|MXFP4(?:_MOE)?))(?=[-./])", re.I)
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix|(?:^|/)(?:mtp|dflash\d?|dspark|eagle3)[-_.][^/]*$", re.I)
+_CHECKPOINT_FILE = re.compile(r"model[^/]*\.safetensors|[^/]*\.json|tokenizer\.model|chat_template\.jinja")
+
+
+def fetch_model(spec: str) -> Path:
+    """Return the first file of the model. One that is whole in the cache is used without asking the hub."""
+    match = _SPEC.fullmatch(spec)
+    if not match:
+        raise BadInput(f"{spec!r} is not a repository name. Write user/model or user/model:Q8_0.")
+    repo, quant = match[1], (match[2] or "").upper()
+    converted = cache_folder() / "models" / repo.replace("/", "--") / f"{quant or CONVERTED_TYPES[0]}.gguf"
+    if converted.exists():
+        return converted
+    cached = _cached_models(repo)
+    if name := _with_quant(cached, quant or DEFAULT_QUANT):
+        return cached[name]
+    try:
+        files = hub.list_repo_files(repo)
+        if models := _models(files):
+            return _download(repo, shard_names(_choose(repo, models, quant)))[0]
+        return _convert(repo, files, converted)
+    except (errors.HTTPError, errors.HFValidationError, errors.EntryNotFoundError, OSError) as error:
+        if cached and not quant:
+            return cached[min(cached)]
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise BadInput(
+            f"Cannot get {spec}: {cause}\nCheck the name, the connection and the disk; set HF_TOKEN for a gated model."
+        ) from error
+
+
+def _hub_cache() -> Path:
+    return Path(os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE)
+
+
+def _models(files: Iterable[str]) -> list[str]:
+    """The first shard of each main model."""
+    return sorted({shard_names(name)[0] for name in files if name.endswith(".gguf") and not _NOT_A_MODEL.search(name)})
+
+
+def _quant_of(name: str) -> str:
+    found = _QUANT.findall(name)
+    return found[-1].upper() if found else Path(name).stem.upper()
+
+
+def _with_quant(models: Iterable[str], quant: str) -> str | None:
+    matches = (name for wanted in (quant, f"UD-{quant}") for name in models if _quant_of(name) == wanted)
+    return next(matches, None)
+
+
+def _choose(repo: str, models: list[str], quant: str) -> str:
+    name = _with_quant(models, quant or DEFAULT_QUANT)
+    if quant and not name:
+        raise BadInput(f"{repo} has no {quant} file. It has: {', '.join(sorted(set(map(_quant_of, models))))}.")
+    return name or models[0]
+
+
+def _cached_models(repo: str) -> dict[str, Path]:
+    """Models with every shard in the cache. The hub's library shows a file there only once it is whole."""
+    found = {}
+    for snapshot in sorted(_hub_cache().glob(f"models--{repo.replace('/', '--')}/snapshots/*"), key=os.path.getmtime):
+        for name in _models(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")):
+            if all((snapshot / shard).exists() for shard in shard_names(name)):
+                found[name] = snapshot / name
+    return found
+
+
+def _download(repo: str, names: Iterable[str]) -> list[Path]:
+    return [Path(hub.hf_hub_download(repo, name, cache_dir=_hub_cache())) for name in names]
+
+
+def _convert(repo: str, files: list[str], target: Path) -> Path:
+    from gguf_loader import convert  # it imports torch
+
+    if "config.json" not in files or not any(re.fullmatch(r"model[^/]*\.safetensors", name) for name in files):
+        raise BadInput(f"{repo} holds neither a GGUF model nor a safetensors checkpoint.")
+    if target.stem not in CONVERTED_TYPES:
+        raise BadInput(f"{repo} has no GGUF files, and it can be converted to: {', '.join(CONVERTED_TYPES)}.")
+    folder = _download(repo, ["config.json"])[0].parent
+    convert.read_config(folder)  # refuse another architecture before fetching its weights
+    _download(repo, filter(_CHECKPOINT_FILE.fullmatch, files))
+    return make_once(target, lambda partial: convert.convert(folder, partial, target.stem))

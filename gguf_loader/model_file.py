@@ -1,0 +1,60 @@
+"""A model as a whole: the metadata and tensors of all its shards, with checked access."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from gguf_loader.errors import BadInput
+from gguf_loader.header import StoredTensor, read_header
+
+T = TypeVar("T")
+
+_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+
+def shard_names(name: str) -> list[str]:
+    """Name every file of the set that `name` belongs to, in order."""
+    match = _SHARD_NAME.fullmatch(name)
+    if not match or not int(match[2]):
+        return [name]
+    return [f"{match[1]}-{number:05}-of-{match[2]}.gguf" for number in range(1, int(match[2]) + 1)]
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+    @classmethod
+    def open(cls, path: Path) -> "ModelFile":
+        """Read the headers only. `path` may name any shard of a set."""
+        paths = [path.parent / name for name in shard_names(path.name)]
+        headers = [read_header(shard) for shard in paths]
+        return cls(paths[0], headers[0][0], {tensor.name: tensor for _, tensors in headers for tensor in tensors})
+
+    @property
+    def architecture(self) -> str:
+        return self.value("general.architecture", str)
+
+    def value(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """Return a metadata value. Without a default, the key must be there."""
+        found: Any = self.metadata.get(key, default)
+        if found is None:
+            raise BadInput(f"{self.path} lacks the metadata key {key}. Convert the model again.")
+        if kind is float and isinstance(found, int):
+            found = float(found)
+        if not isinstance(found, kind):
+            raise BadInput(f"{self.path}: {key} should be of type {kind.__name__}, but it is {found!r:.60}.")
+        return found
+
+    def tensor(self, name: str, *shape: int | None) -> StoredTensor:
+        """Return a tensor that must have this shape. None stands for any length."""
+        tensor = self.tensors.get(name)
+        if tensor is None:
+            raise BadInput(f"{self.path} lacks the tensor {name}. Download or convert the model again.")
+        lengths = zip(shape, tensor.shape, strict=False)
+        if len(shape) != len(tensor.shape) or any(not got or want not in (None, got) for want, got in lengths):
+            raise BadInput(f"{self.path}: {name} has shape {tensor.shape}, but the metadata calls for {shape}.")
+        return tensor

@@ -1,0 +1,12 @@
+"""Progress bars for slow steps."""
+
+import sys
+
+from tqdm import tqdm
+
+
+def progress_bar(label: str, total: int | None, unit: str) -> tqdm:
+    """A bar on stderr, if that is a terminal. It appears once the work has proved slow, and leaves no trace."""
+    return tqdm(
+        desc=label, total=total, unit=unit, unit_scale=unit == "B", file=sys.stderr, disable=None, leave=False, delay=0.3
+    )

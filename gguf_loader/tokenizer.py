@@ -1,0 +1,43 @@
+"""Text to token ids and back, for any supported vocabulary."""
+
+import re
+from collections.abc import Callable
+
+from gguf import TokenType
+
+from gguf_loader.byte_bpe import ByteBpe
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+from gguf_loader.sentence_piece import SentencePiece
+from gguf_loader.vocabulary import Vocabulary
+
+_FAMILIES: dict[str, type[ByteBpe | SentencePiece]] = {"gpt2": ByteBpe, "llama": SentencePiece}
+_SILENT_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
+
+
+class Tokenizer:
+    def __init__(self, file: ModelFile) -> None:
+        family = file.value("tokenizer.ggml.model", str)
+        if family not in _FAMILIES:
+            raise BadInput(f"{file.path} uses the tokenizer {family!r}. Supported: {', '.join(_FAMILIES)}.")
+        self.vocabulary = Vocabulary.read(file)
+        self._plain = _FAMILIES[family](file, self.vocabulary)
+        self._add_bos = file.value("tokenizer.ggml.add_bos_token", bool, self._plain.add_bos)
+        longest_first = sorted(self.vocabulary.specials, key=len, reverse=True)
+        self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def encode(self, text: str, restore: Callable[[str], str] = str) -> list[int]:
+        """Encode a whole prompt, parsing special tokens. `restore` rewrites each stretch of plain text between them."""
+        ids = []
+        for index, part in enumerate(self.special_pattern.split(text)):
+            ids += [self.vocabulary.specials[part]] if index % 2 else self._plain.encode(restore(part))
+        bos = self.vocabulary.bos
+        return [bos, *ids] if self._add_bos and bos is not None and ids[:1] != [bos] else ids
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token prints as. They may be part of a character, and a control token has none."""
+        if token >= len(self.vocabulary.texts) or self.vocabulary.types[token] in _SILENT_TYPES:
+            return b""
+        if self.vocabulary.types[token] == TokenType.USER_DEFINED:
+            return self.vocabulary.texts[token].replace("\u2581", " ").encode()
+        return self._plain.piece(token)

@@ -1,0 +1,49 @@
+"""The token list of a model file, and the roles of its tokens."""
+
+from dataclasses import dataclass
+
+from gguf import TokenType
+
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+
+# These end a turn even in files whose metadata names another end token.
+_END_TEXTS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    texts: list[str]
+    types: list[int]
+    specials: dict[str, int]  # tokens that are matched whole, before any splitting
+    bos: int | None
+    eos: int | None
+    ends: frozenset[int]
+
+    @classmethod
+    def read(cls, file: ModelFile) -> "Vocabulary":
+        texts = file.value("tokenizer.ggml.tokens", list)
+        types = file.value("tokenizer.ggml.token_type", list, [TokenType.NORMAL] * len(texts))
+        if len(types) != len(texts):
+            raise BadInput(f"{file.path} has {len(texts)} tokens but {len(types)} token types. Convert it again.")
+
+        def role(name: str) -> int | None:
+            token = file.value(f"tokenizer.ggml.{name}_token_id", int, -1)
+            return token if 0 <= token < len(texts) else None
+
+        specials = {text: i for i, text in enumerate(texts) if text and types[i] in _SPECIAL_TYPES}
+        ends = [role("eos"), role("eot"), role("eom"), *map(specials.get, _END_TEXTS)]
+        return cls(texts, types, specials, role("bos"), role("eos"), frozenset(i for i in ends if i is not None))
+
+    def first_difference(self, other: "Vocabulary") -> str | None:
+        """Describe the first id that means something else in `other`. Padding entries don't count."""
+        for token in range(max(len(self.texts), len(other.texts))):
+            mine, theirs = self._meaning(token), other._meaning(token)
+            if mine != theirs:
+                first, second = ("absent" if text is None else repr(text) for text in (mine, theirs))
+                return f"token {token} is {first} in the first and {second} in the second"
+        return None
+
+    def _meaning(self, token: int) -> str | None:
+        return self.texts[token] if token < len(self.texts) and self.types[token] != TokenType.UNUSED else None
