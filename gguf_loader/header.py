@@ -2,7 +2,8 @@
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,14 @@ class StoredTensor:
     @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
+
+    def split(self, row_counts: list[int]) -> list["StoredTensor"]:
+        """Treat runs of rows as matrices of their own."""
+        starts = accumulate(row_counts, initial=0)
+        return [
+            replace(self, shape=(count, self.shape[-1]), offset=self.offset + start * self.row_bytes)
+            for start, count in zip(starts, row_counts, strict=False)
+        ]
 
     def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
         """Copy rows out of the file. A mapping would keep the source pages resident beside the repacked weights."""

@@ -1,0 +1,1 @@
+"""Runs models: generation, drafters, architectures, execution and back ends."""

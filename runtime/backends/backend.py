@@ -1,0 +1,68 @@
+"""What a back end offers besides its ops: memory, weights and capture."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from gguf_loader.header import StoredTensor
+from runtime.backends.ops import ROW_ALIGNMENT, KvCache, Ops, Weight
+
+Step = Callable[[], None]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+class Mailbox:
+    """Int32 words that both the host and the device see. Here they are the same memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.host = tensor.numpy()
+
+    def send(self, start: int = 0, stop: int | None = None) -> None:
+        """Queue the host's words for the device. Leave them alone until the next `receive` of any mailbox."""
+
+    def receive(self) -> None:
+        """Wait for the device, and fetch its words."""
+
+
+class Backend(ABC):
+    name: str
+    description: str
+    device: torch.device
+    ops: Ops
+    captures = True
+
+    @abstractmethod
+    def load(self, tensor: StoredTensor) -> Weight:
+        """Read a matrix into this back end's layout, without loss."""
+
+    @abstractmethod
+    def capture(self, step: Step) -> Step:
+        """Record the ops that `step` calls, and return a function that replays them. `step` may also be run."""
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def rows(self, count: int, columns: int) -> Tensor:
+        """A buffer for activations."""
+        return self.zeros(count, round_up(columns, ROW_ALIGNMENT))[:, :columns]
+
+    def constant(self, values: Tensor) -> Tensor:
+        """A vector on the device, padded like a row."""
+        return self.zeros(round_up(len(values), ROW_ALIGNMENT), dtype=values.dtype)[: len(values)].copy_(values)
+
+    def new_cache(self, name: str, heads: int, head_size: int, capacity: int, dtype: torch.dtype) -> KvCache:
+        keys, values = (self.zeros(heads, capacity, head_size, dtype=dtype) for _ in range(2))
+        return KvCache(name, heads, head_size, capacity, keys, values)
+
+    def mailbox(self, *shape: int) -> Mailbox:
+        return Mailbox(self.zeros(*shape, dtype=torch.int32))

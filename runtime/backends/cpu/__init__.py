@@ -1,0 +1,1 @@
+"""Vector kernels compiled with LLVM, replayed from a table by a pool of threads."""

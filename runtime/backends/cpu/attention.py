@@ -1,0 +1,196 @@
+"""RoPE, the key and value cache, and attention.
+
+A cache is [part, head, ...], so its used length is one stretch of memory. Within a part and a head, values are
+[position, feature], and keys are [slab, feature, position in the slab], which gives each vector lane its own key.
+"""
+
+import math
+from dataclasses import dataclass
+
+from gguf_loader.blocks import FLOAT_BYTES
+from runtime.backends.backend import round_up
+from runtime.backends.cpu.builder import F32, F64, I32, LANES, Value, vec
+from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.maths import cos_and_sin, exp, is_finite, load_floats
+from runtime.backends.ops import ATTENTION_PART as PART
+
+_SLAB = 64
+_QUERIES = 4  # that share one pass over the cache
+_SUMS = 4  # vectors of running sums in flight
+_NO_SCORE = -1e30
+_FLOAT16_MAX = 65504.0
+
+
+@dataclass(frozen=True)
+class _Cache:
+    keys: Value
+    values: Value
+    heads: Value
+    head_size: int
+    type: str
+
+    @property
+    def size(self) -> int:
+        return FLOAT_BYTES[self.type]
+
+    @property
+    def value_bytes(self) -> int:
+        return round_up(self.head_size, LANES) * self.size
+
+    def key(self, head: Value, position: Value) -> Value:
+        """The address of a key's first feature. The next one is a slab further on."""
+        slab = (position // PART * self.heads + head) * (PART // _SLAB) + position % PART // _SLAB
+        return self.keys + (slab * (self.head_size * _SLAB) + position % _SLAB) * self.size
+
+    def value(self, head: Value, position: Value) -> Value:
+        return self.values + ((position // PART * self.heads + head) * PART + position % PART) * self.value_bytes
+
+
+def _cache(k: Kernel, head_size: int, type_name: str) -> _Cache:
+    keys, values, heads = k.words(3)
+    return _Cache(keys, values, heads, head_size, type_name)
+
+
+def rotation(k: Kernel) -> None:
+    first, live = k.span()
+    turns, features = k.words(2)
+    magnitude = k.number()
+    outputs = k.matrix(), k.matrix()
+    row = k.tile(live)
+    with k.loop(0, features, LANES) as feature:
+        rate = (turns + feature * 8).load(vec(F64))
+        scale = rate.equals(0.0).choose(1.0, magnitude)
+        for out, values in zip(outputs, cos_and_sin(k, rate * (first + row).to(F64)), strict=True):
+            (out[row] + feature * 4).store(values * scale)
+
+
+def turn_and_store(k: Kernel, head_size: int, type_name: str) -> None:
+    """Turn the queries in place and scale them. Turn the keys, and put them in the cache with the values."""
+    first, live = k.span()
+    cache = _cache(k, head_size, type_name)
+    (sharing,) = k.words(1)
+    q, keys, values, cos, sin = (k.matrix() for _ in range(5))
+    # Tiles are heads, because the keys of neighbouring rows share cache lines. A short step is one tile.
+    heads_per_tile = (live > 2).choose(1, cache.heads)
+    start = k.tile(cache.heads // heads_per_tile)
+    one_head = vec(F32, head_size)
+
+    def turned(x: Value, row: Value) -> Value:
+        return k.fma(x, cos[row].load(one_head), x.pick([i ^ 1 for i in range(head_size)]) * sin[row].load(one_head))
+
+    def rounded(x: Value) -> Value:
+        return x if type_name == "F32" else k.isa.to_half(x.at_least(-_FLOAT16_MAX).at_most(_FLOAT16_MAX))
+
+    with k.loop(start, start + heads_per_tile) as head, k.loop(0, live) as row:
+        with k.loop(head * sharing, (head + 1) * sharing) as query_head:
+            address = q[row] + query_head * (4 * head_size)
+            address.store(turned(address.load(one_head), row) * (1 / math.sqrt(head_size)))
+        key, value = ((x[row] + head * (4 * head_size)).load(one_head) for x in (keys, values))
+        # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
+        key = rounded(turned(key, row) + value * 0.0)
+        cache.value(head, first + row).store(rounded(is_finite(value).choose(value, 0.0)))
+        address = cache.key(head, first + row)
+        for feature in range(head_size):
+            (address + feature * _SLAB * cache.size).store(key[feature])
+
+
+class _Query:
+    """One head of one row, with the softmax of the parts merged so far."""
+
+    def __init__(self, k: Kernel, slot: int, features: int, address: Value, position: Value) -> None:
+        self.address, self.position = address, position
+        self.scores = k.scratch + slot * 4 * (PART + features)
+        self.output = self.scores + 4 * PART
+        self.peak, self.mass = k.variable(F32, _NO_SCORE), k.variable(F32)
+        with k.loop(0, 4 * features, 4 * LANES) as offset:
+            (self.output + offset).store(k.constant(vec(F32)))
+
+
+def attention(k: Kernel, head_size: int, type_name: str) -> None:
+    first, live = k.span()
+    cache = _cache(k, head_size, type_name)
+    (sharing,) = k.words(1)
+    q, out = k.matrix(), k.matrix()
+    batches = (live * sharing).ceil_div(_QUERIES)
+    tile = k.tile(cache.heads * batches)
+    head, start = tile // batches, tile % batches * _QUERIES
+    for count in k.cases((live * sharing - start).at_most(_QUERIES), _QUERIES):
+        places = [((start + i) // sharing, (head * sharing + (start + i) % sharing) * 4 * head_size) for i in range(count)]
+        features = round_up(head_size, LANES)
+        queries = [_Query(k, i, features, q[row] + offset, first + row) for i, (row, offset) in enumerate(places)]
+        end = queries[-1].position + 1
+        with k.loop(0, end, PART) as part:
+            used = (end - part).at_most(PART)
+            _score(k, cache, head, part, used, queries)
+            factors = [_soften(k, part, used, query) for query in queries]
+            _add_values(k, cache, head, part, used, queries, factors)
+        for query, (row, offset) in zip(queries, places, strict=True):
+            (out[row] + offset).store(query.output.load(vec(F32, head_size)) / query.mass.value)
+
+
+def _score(k: Kernel, cache: _Cache, head: Value, part: Value, used: Value, queries: list[_Query]) -> None:
+    vectors = _SUMS // len(queries)
+    with k.loop(0, used, vectors * LANES) as start:
+        keys, values = cache.key(head, part + start), cache.value(head, part + start)
+        sums = [[k.variable(vec(F32)) for _ in range(vectors)] for _ in queries]
+        with k.loop(0, cache.head_size) as feature:
+            step = vectors * LANES * cache.size
+            for line in range(0, step, 64):  # the values of these positions are needed next, and the next slab's keys
+                k.prefetch(values + feature * step + line)
+                k.prefetch(keys + (cache.head_size + feature) * (_SLAB * cache.size) + line)
+            for i in range(vectors):
+                key = load_floats(k, keys + (feature * _SLAB + i * LANES) * cache.size, cache.type)
+                for query, own in zip(queries, sums, strict=True):
+                    own[i].value = k.fma(key, (query.address + feature * 4).load(F32), own[i].value)
+        for query, own in zip(queries, sums, strict=True):
+            for i, total in enumerate(own):
+                (query.scores + (start + i * LANES) * 4).store(total.value)
+
+
+def _soften(k: Kernel, part: Value, used: Value, query: _Query) -> tuple[Value, Value]:
+    """Turn the part's scores into weights. Return the factors that merge the earlier parts' output with this one's.
+
+    A key after the query gets a weight of exactly 0, so a later row of the same pass changes no bit.
+    """
+
+    def visible_scores(start: Value) -> Value:
+        visible = k.constant(vec(I32), range(LANES)) <= (query.position - part - start).to(I32)
+        return visible.choose((query.scores + start * 4).load(vec(F32)), -math.inf)
+
+    peaks, masses = k.variable(vec(F32), _NO_SCORE), k.variable(vec(F32))
+    with k.loop(0, used, LANES) as start:
+        peaks.value = peaks.value.at_least(visible_scores(start))
+    peak = peaks.value.fold(Value.at_least)
+    with k.loop(0, used, LANES) as start:
+        weights = exp(k, visible_scores(start) - peak)
+        (query.scores + start * 4).store(weights)
+        masses.value += weights
+    merged = query.peak.value.at_least(peak)
+    old, new = exp(k, query.peak.value - merged), exp(k, peak - merged)
+    query.peak.value, query.mass.value = merged, query.mass.value * old + masses.value.sum() * new
+    return old, new
+
+
+def _add_values(
+    k: Kernel,
+    cache: _Cache,
+    head: Value,
+    part: Value,
+    used: Value,
+    queries: list[_Query],
+    factors: list[tuple[Value, Value]],
+) -> None:
+    features = round_up(cache.head_size, LANES)
+    vectors = math.gcd(_SUMS // len(queries), features // LANES)
+    values = cache.value(head, part)
+    with k.loop(0, features, vectors * LANES) as start:
+        sums = [[k.variable(vec(F32)) for _ in range(vectors)] for _ in queries]
+        with k.loop(0, used) as position:
+            for i in range(vectors):
+                value = load_floats(k, values + position * cache.value_bytes + (start + i * LANES) * cache.size, cache.type)
+                for query, own in zip(queries, sums, strict=True):
+                    own[i].value = k.fma(value, (query.scores + position * 4).load(F32), own[i].value)
+        for query, own, (old, new) in zip(queries, sums, factors, strict=True):
+            for i, total in enumerate(own):
+                address = query.output + (start + i * LANES) * 4
+                address.store(address.load(vec(F32)) * old + total.value * new)

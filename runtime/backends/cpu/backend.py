@@ -1,0 +1,69 @@
+"""The CPU back end."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from gguf_loader.header import StoredTensor
+from runtime.backends.backend import Backend, Step, ceil_div, round_up
+from runtime.backends.cpu.builder import LANES
+from runtime.backends.cpu.compiler import compiled
+from runtime.backends.cpu.isa import Isa, best_isa
+from runtime.backends.cpu.memory import Arena
+from runtime.backends.cpu.ops import CpuOps
+from runtime.backends.cpu.packing import panel_bytes, repack
+from runtime.backends.ops import ATTENTION_PART, KvCache, Weight
+
+_READ_BYTES = 256 << 10  # read and repacked at a time, so that the copy never leaves the processor's cache
+
+
+def default_threads() -> int:
+    """One for each physical core that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    device = torch.device("cpu")
+    ops: CpuOps
+
+    def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
+        self._isa, self._threads = isa or best_isa(), threads or default_threads()
+        self.description = f"cpu ({self._isa.name}, {self._threads} thread{'s' * (self._threads > 1)})"
+        self._arena = Arena()
+        self._readers = ThreadPoolExecutor(self._threads)
+        self.ops = CpuOps(self._isa, self._threads, self._arena.zeros)
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._arena.zeros(*shape, dtype=dtype)
+
+    def load(self, tensor: StoredTensor) -> Weight:
+        columns = tensor.shape[-1]
+        panels = self.zeros(ceil_div(tensor.rows, LANES), panel_bytes(tensor.type, columns), dtype=torch.uint8)
+        kernel, address, stride = compiled(self._isa, repack, tensor.type), panels.data_ptr(), panels.stride(0)
+        piece = round_up(ceil_div(_READ_BYTES, tensor.row_bytes), LANES)
+        share = round_up(ceil_div(tensor.rows, self._threads), piece)
+
+        def pack(start: int) -> None:
+            for first in range(start, min(start + share, tensor.rows), piece):
+                rows = tensor.read_rows(first, min(piece, tensor.rows - first))
+                words = [rows.ctypes.data, tensor.row_bytes, address + first // LANES * stride, stride, len(rows)]
+                arguments = np.array(words, np.int64)
+                kernel.call(arguments.ctypes.data, 0, 0)
+
+        list(self._readers.map(pack, range(0, tensor.rows, share)))
+        return Weight(tensor.name, tensor.type, tensor.rows, columns, (panels,))
+
+    def new_cache(self, name: str, heads: int, head_size: int, capacity: int, dtype: torch.dtype) -> KvCache:
+        positions = round_up(capacity, ATTENTION_PART)
+        keys = self.zeros(positions * heads * head_size, dtype=dtype)
+        values = self.zeros(positions * heads * round_up(head_size, LANES), dtype=dtype)
+        return KvCache(name, heads, head_size, capacity, keys, values)
+
+    def capture(self, step: Step) -> Step:
+        return self.ops.record(step)

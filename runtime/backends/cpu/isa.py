@@ -1,0 +1,185 @@
+"""What differs between processors: how bytes are multiplied and summed, and how many sums fit in the registers.
+
+Integer sums are exact, so every instruction set gives the same integers.
+"""
+
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llvmlite import binding, ir
+
+from gguf_loader.errors import BadInput
+from runtime.backends.cpu.builder import F16, F32, I8, I16, I32, VOID, Builder, Value, join, vec
+
+
+@dataclass(frozen=True)
+class Group:
+    """Weights that share a scale, for 16 output rows. A quad is four consecutive codes of each row, one row a lane."""
+
+    quads: int
+    quad: Callable[[int], Value]
+    bits: int
+    scale: Value | None  # in both 16-bit halves of each lane
+
+
+class Isa:
+    """The portable form: LLVM picks the machine's baseline vector instructions."""
+
+    name = "portable"
+    machines: tuple[str, ...] = ()
+    triple = ""  # for compiling on another kind of machine
+    cpu = "generic"
+    features: tuple[str, ...] = ()
+    tokens = 2  # rows of activations that share one pass over the weights
+    signed_codes = True  # whether `add_group` takes codes with their zero point subtracted
+    fuses = False
+
+    def add_group(self, totals: list[Value], group: Group, inputs: list[Value]) -> list[Value]:
+        """Add to each token's total the group's scaled dot product with the int8 values at that token's address."""
+        sums = totals if group.scale is None else [total.k.constant(total.type) for total in totals]
+        for index in range(group.quads):
+            codes = group.quad(index)
+            sums = [self._dot(s, codes, (x + 4 * index).load(I32).spread()) for s, x in zip(sums, inputs, strict=True)]
+        if group.scale is None:
+            return sums
+        return [total + s * group.scale.shift_signed(16) for total, s in zip(totals, sums, strict=True)]
+
+    def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        """Multiply the signed 16-bit halves of each lane, and add both products."""
+        (a_low, a_high), (b_low, b_high) = _halves(a, 16), _halves(b, 16)
+        return total + a_low * b_low + a_high * b_high
+
+    def from_half(self, bits: Value) -> Value:
+        wide = bits.to(I32, unsigned=True)
+        magnitude = (wide & 0x7FFF) << 13
+        finite = (magnitude.view(F32) * 2.0**112).view(I32)
+        return ((magnitude >= 0x0F800000).choose(magnitude | 0x7F800000, finite) | (wide & 0x8000) << 16).view(F32)
+
+    def to_half(self, x: Value) -> Value:
+        """Round to nearest even. `x` is NaN or within float16's range."""
+        bits = x.view(I32)
+        size = bits & 0x7FFFFFFF
+        subnormal = (size.view(F32) + 0.5).view(I32) - 0x3F000000
+        normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
+        half = (size > 0x7F800000).choose(0x7E00, (size < 113 << 23).choose(subnormal, normal))
+        return (half | bits >> 16 & 0x8000).to(I16)
+
+    def pause(self, k: Builder) -> None:
+        """Tell the core that this thread is only waiting."""
+
+    def _dot(self, total: Value, codes: Value, x: Value) -> Value:
+        (w_low, w_high), (x_low, x_high) = _halves(codes.view(I16), 8), _halves(x.view(I16), 8)
+        low, high = _halves((w_low * x_low + w_high * x_high).view(I32), 16)
+        return total + low + high
+
+
+def _halves(x: Value, bits: int) -> tuple[Value, Value]:
+    return (x << bits).shift_signed(bits), x.shift_signed(bits)
+
+
+def _by_register(name: str, result: ir.Type, parts: int, *operands: Value) -> Value:
+    pieces = zip(*(operand.split(parts) for operand in operands), strict=True)
+    return join([operands[0].k.call(name, result, *piece) for piece in pieces])
+
+
+def _pinned(x: Value, parts: int, register: str) -> Value:
+    """Hide a running sum from the optimizer, which would regroup the additions until the registers spill."""
+    pieces = x.split(parts)
+    kind = ir.FunctionType(pieces[0].type, [pieces[0].type])
+    return join([Value(x.k, x.k.ir.asm(kind, "", f"={register},0", [piece.raw], True)) for piece in pieces])
+
+
+class _Native(Isa):
+    fuses = True
+
+    def from_half(self, bits: Value) -> Value:
+        return bits.view(F16).to(F32)
+
+    def to_half(self, x: Value) -> Value:
+        return x.to(F16).view(I16)
+
+
+class _X86(_Native):
+    machines = ("x86_64", "AMD64")
+    triple = "x86_64-unknown-linux-gnu"
+    cpu = "haswell"
+    signed_codes = False
+
+    def pause(self, k: Builder) -> None:
+        k.call("llvm.x86.sse2.pause", VOID)
+
+
+class Avx2(_X86):
+    name = "avx2"
+    features = ("avx2", "fma", "f16c", "bmi2")
+    tokens = 4
+
+    def add_group(self, totals: list[Value], group: Group, inputs: list[Value]) -> list[Value]:
+        k = totals[0].k
+        if group.bits == 8:  # two products of whole bytes could saturate 16 bits, so take a nibble at a time
+            low = Group(group.quads, lambda i: group.quad(i) & 0x0F0F0F0F, 4, None)
+            high = Group(group.quads, lambda i: group.quad(i) >> 4 & 0x0F0F0F0F, 4, k.constant(vec(I32), 0x100010))
+            return self.add_group(self.add_group(totals, low, inputs), high, inputs)
+        scale = k.constant(vec(I32), 0x10001) if group.scale is None else group.scale
+        run = 32767 // (2 * 127 * (2**group.bits - 1))  # quads whose products fit in 16 bits
+        for first in range(0, group.quads, run):
+            sums = [k.constant(vec(I16, 32))] * len(inputs)
+            for index in range(first, min(first + run, group.quads)):
+                codes = group.quad(index).view(I8)
+                for token, address in enumerate(inputs):
+                    x = (address + 4 * index).load(I32).spread().view(I8)
+                    products = _by_register("llvm.x86.avx2.pmadd.ub.sw", vec(I16, 16), 2, codes, x)
+                    sums[token] = _pinned(sums[token] + products, 2, "x")
+            totals = [self.add_pairs(total, s, scale) for total, s in zip(totals, sums, strict=True)]
+        return totals
+
+    def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        return _pinned(total + _by_register("llvm.x86.avx2.pmadd.wd", vec(I32, 8), 2, a.view(I16), b.view(I16)), 2, "x")
+
+
+class Avx512Vnni(_X86):
+    name = "avx512vnni"
+    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    tokens = 8
+
+    def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        return total.k.call("llvm.x86.avx512.vpdpwssd.512", total.type, total, a, b)
+
+    def _dot(self, total: Value, codes: Value, x: Value) -> Value:
+        return total.k.call("llvm.x86.avx512.vpdpbusd.512", total.type, total, codes, x)
+
+
+class Neon(_Native):
+    name = "neon"
+    machines = ("aarch64", "arm64")
+    triple = "aarch64-unknown-linux-gnu"
+    features = ("neon", "dotprod")
+    tokens = 4
+
+    def pause(self, k: Builder) -> None:
+        k.call("llvm.aarch64.isb", VOID, k.constant(I32, 15))
+
+    def _dot(self, total: Value, codes: Value, x: Value) -> Value:
+        return _by_register("llvm.aarch64.neon.sdot.v4i32.v16i8", vec(I32, 4), 4, total, codes.view(I8), x.view(I8))
+
+
+ISAS = (Avx512Vnni(), Avx2(), Neon(), Isa())  # fastest first
+
+
+def usable_isas() -> list[Isa]:
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        present = set(Neon.features)  # LLVM lists no features there, and every Apple core has these
+    else:
+        present = {name for name, there in binding.get_host_cpu_features().items() if there}
+    return [isa for isa in ISAS if present.issuperset(isa.features)]
+
+
+def best_isa() -> Isa:
+    """The fastest instruction set of this processor, or the one that LONGDRAFT_CPU_ISA names."""
+    usable = {isa.name: isa for isa in usable_isas()}
+    name = os.environ.get("LONGDRAFT_CPU_ISA") or next(iter(usable))
+    if name not in usable:
+        raise BadInput(f"LONGDRAFT_CPU_ISA is {name!r}, but this processor runs only: {', '.join(usable)}.")
+    return usable[name]

@@ -1,0 +1,61 @@
+"""Elementary functions from additions and multiplications, so that every lane rounds alike and no C library is needed."""
+
+import math
+from collections.abc import Sequence
+
+from runtime.backends.cpu.builder import F32, F64, I16, I32, LANES, Value, vec
+from runtime.backends.cpu.kernel import Kernel
+
+_LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+
+
+def nearest(x: Value) -> Value:
+    """Round to a whole number, ties to even, by pushing the fraction out of the significand."""
+    shift = 1.5 * 2.0 ** (52 if x.element == F64 else 23)
+    return x + shift - shift
+
+
+def _polynomial(k: Kernel, x: Value, coefficients: Sequence[float]) -> Value:
+    total = k.constant(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = k.fma(total, x, coefficient)
+    return total
+
+
+def exp(k: Kernel, x: Value) -> Value:
+    """Exactly 1 at 0, and exactly 0 below -87."""
+    bounded = x.at_least(-87.0).at_most(88.0)
+    power = nearest(bounded * (1 / math.log(2)))
+    rest = k.fma(power, -_LN2_LOW, k.fma(power, -_LN2_HIGH, bounded))
+    scale = ((power + (2.0**23 + 127)).view(I32) << 23).view(F32)
+    return (x < -87.0).choose(0.0, _polynomial(k, rest, [1 / math.factorial(n) for n in range(8)]) * scale)
+
+
+def log(k: Kernel, x: Value) -> Value:
+    """For positive, normal numbers."""
+    power = (x.view(I32) - 0x3F3504F3).shift_signed(23)  # leaves a factor between 1/√2 and √2
+    factor = (x.view(I32) - (power << 23)).view(F32)
+    z = (factor - 1.0) / (factor + 1.0)
+    return k.fma(power.to(F32), math.log(2), z * _polynomial(k, z * z, [2 / n for n in (1, 3, 5, 7, 9)]))
+
+
+def cos_and_sin(k: Kernel, turns: Value) -> tuple[Value, Value]:
+    """Of a float64 angle in whole turns."""
+    angle = (turns - nearest(turns)) * math.tau
+    cos, sin = (
+        _polynomial(k, angle * angle, [(-1) ** n / math.factorial(2 * n + odd) for n in range(12)]) for odd in (0, 1)
+    )
+    return cos.to(F32), (sin * angle).to(F32)
+
+
+def is_finite(x: Value) -> Value:
+    return (x.view(I32) & 0x7FFFFFFF) < 0x7F800000
+
+
+def load_floats(k: Kernel, address: Value, type_name: str, lanes: int = LANES) -> Value:
+    """Load consecutive F32, F16 or BF16 numbers."""
+    if type_name == "F32":
+        return address.load(vec(F32, lanes))
+    bits = address.load(vec(I16, lanes))
+    return k.isa.from_half(bits) if type_name == "F16" else (bits.to(I32, unsigned=True) << 16).view(F32)

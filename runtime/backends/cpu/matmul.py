@@ -1,0 +1,129 @@
+"""The matrix product. Each output adds its blocks from first to last in one lane, whatever the rows and the threads."""
+
+from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES
+from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, Variable, vec
+from runtime.backends.cpu.isa import Group
+from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.maths import load_floats
+from runtime.backends.cpu.packing import PanelBlock, panel_bytes
+from runtime.backends.cpu.staging import StagedBlock
+
+_ROWS_PER_TILE = 64  # their staged values stay in the L2 cache while a tile's panels go by
+_PREFETCH_BYTES = 3072
+
+
+def matmul(k: Kernel, type_name: str) -> None:
+    _, live = k.span()
+    panel_count, panels_per_tile, columns, add = k.words(4)
+    panels, staged, out = k.matrix(), k.matrix(), k.matrix()
+    across = panel_count.ceil_div(panels_per_tile)
+    tile = k.tile(across * live.ceil_div(_ROWS_PER_TILE))
+    first_panel, first_row = tile % across * panels_per_tile, tile // across * _ROWS_PER_TILE
+    end_row, batch = (first_row + _ROWS_PER_TILE).at_most(live), k.isa.tokens
+
+    # With several passes over a panel, the next one is fetched at a pace that keeps memory busy during all of them.
+    passes = (end_row - first_row).ceil_div(batch)
+    lead = (passes > 1).choose(panels.row_bytes, 0) + _PREFETCH_BYTES
+    product = _quantized_product if type_name in BLOCK_TYPES else _float_product
+    with k.loop(first_panel, (first_panel + panels_per_tile).at_most(panel_count)) as panel:
+        ahead = _Prefetcher(k, panels[panel] + lead, passes)
+        with k.loop(first_row, end_row, batch) as row:
+            for tokens in k.cases((end_row - row).at_most(batch), batch):
+                totals = product(k, type_name, panels[panel], staged[row // batch], tokens, columns, ahead)
+                for token, total in enumerate(totals):
+                    address = out[row + token] + panel * (4 * LANES)
+                    address.store((add > 0).choose(address.load(vec(F32)) + total, total))
+
+
+class _Prefetcher:
+    def __init__(self, k: Kernel, start: Value, passes: Value) -> None:
+        self._k, self._address, self._pace = k, Variable(start), k.constant(start.type, 1024) // passes
+
+    def keep_up(self, bytes_read: int) -> None:
+        for offset in range(0, bytes_read, 64):
+            self._k.prefetch(self._address.value + offset)
+        self._address.value += self._pace * bytes_read >> 10
+
+
+def _float_product(
+    k: Kernel, type_name: str, panel: Value, staged: Value, tokens: int, columns: Value, ahead: _Prefetcher
+) -> list[Value]:
+    totals = [k.variable(vec(F32)) for _ in range(tokens)]
+    block_bytes = StagedBlock.of(type_name).nbytes
+    with k.loop(0, columns, LANES) as first:
+        ahead.keep_up(panel_bytes(type_name, LANES))
+        x = staged + first // LANES * (k.isa.tokens * block_bytes)
+        with k.loop(0, (columns - first).at_most(LANES)) as column:
+            weights = load_floats(k, panel + (first + column) * (LANES * FLOAT_BYTES[type_name]), type_name)
+            for token, total in enumerate(totals):
+                total.value = k.fma(weights, (x + column * 4 + token * block_bytes).load(F32), total.value)
+    return [total.value for total in totals]
+
+
+def _quantized_product(
+    k: Kernel, type_name: str, panel: Value, staged: Value, tokens: int, columns: Value, ahead: _Prefetcher
+) -> list[Value]:
+    layout, x_layout = PanelBlock.of(type_name), StagedBlock.of(type_name)
+    kind = layout.kind
+    totals = [k.variable(vec(F32)) for _ in range(tokens)]
+    with k.loop(0, columns // kind.values) as index:
+        block = panel + index * layout.nbytes
+        inputs = [staged + index * (k.isa.tokens * x_layout.nbytes) + t * x_layout.nbytes for t in range(tokens)]
+        dots = (_grouped_dots if kind.scales else _simple_dots)(k, layout, block, inputs, ahead)
+        d = load_floats(k, block + layout.d, "F16")
+        values = [dot.to(F32) * d for dot in dots]
+        if kind.mins:
+            dmin = 0.0 - load_floats(k, block + layout.dmin, "F16")
+            offsets = _weighted_sums(k, layout, block + layout.mins, inputs)
+            values = [k.fma(offset.to(F32), dmin, value) for offset, value in zip(offsets, values, strict=True)]
+        for total, value, x in zip(totals, values, inputs, strict=True):
+            total.value = k.fma(value, (x + x_layout.scale).load(F32), total.value)
+    return [total.value for total in totals]
+
+
+def _group(k: Kernel, layout: PanelBlock, block: Value, run: Value | int, first_quad: int, scale: Value | None) -> Group:
+    def quad(index: int) -> Value:
+        codes = layout.quad(block, first_quad + index, run)
+        return (codes.view(I8) - layout.kind.zero).view(I32) if k.isa.signed_codes else codes
+
+    return Group(layout.kind.group_values // 4, quad, layout.kind.bits, scale)
+
+
+def _simple_dots(k: Kernel, layout: PanelBlock, block: Value, inputs: list[Value], ahead: _Prefetcher) -> list[Value]:
+    ahead.keep_up(layout.nbytes)
+    cancel = StagedBlock.of(layout.kind.name).sums
+    starts = [k.constant(vec(I32)) if k.isa.signed_codes else (x + cancel).load(I32).spread() for x in inputs]
+    return k.isa.add_group(starts, _group(k, layout, block, 0, 0, None), inputs)
+
+
+def _grouped_dots(k: Kernel, layout: PanelBlock, block: Value, inputs: list[Value], ahead: _Prefetcher) -> list[Value]:
+    kind = layout.kind
+    dots = [k.variable(vec(I32)) for _ in inputs]
+    with k.loop(0, kind.groups // 2) as pair:
+        ahead.keep_up(layout.nbytes * 2 // kind.groups)
+        sums = [dot.value for dot in dots]
+        for odd in range(2):
+            scale = _pair(block + layout.scales, pair).pick([lane & ~1 | odd for lane in range(2 * LANES)]).view(I32)
+            group = _group(k, layout, block, pair * (kind.group_values // 16), odd * kind.group_values // 4, scale)
+            sums = k.isa.add_group(sums, group, [x + (pair * 2 + odd) * kind.group_values for x in inputs])
+        for dot, new in zip(dots, sums, strict=True):
+            dot.value = new
+    if k.isa.signed_codes or not kind.zero:
+        return [dot.value for dot in dots]
+    excess = _weighted_sums(k, layout, block + layout.scales, inputs)
+    return [dot.value - extra * kind.zero for dot, extra in zip(dots, excess, strict=True)]
+
+
+def _pair(numbers: Value, pair: Value | int) -> Value:
+    return (numbers + pair * (2 * LANES)).load(vec(I8, 2 * LANES)).to(I16)
+
+
+def _weighted_sums(k: Kernel, layout: PanelBlock, numbers: Value, inputs: list[Value]) -> list[Value]:
+    """For each token, add up each group's number times the sum of that group's inputs."""
+    sums = StagedBlock.of(layout.kind.name).sums
+    totals = [k.constant(vec(I32))] * len(inputs)
+    for pair in range(layout.kind.groups // 2):
+        factors = _pair(numbers, pair).view(I32)
+        for token, x in enumerate(inputs):
+            totals[token] = k.isa.add_pairs(totals[token], factors, (x + sums + 4 * pair).load(I32).spread())
+    return totals

@@ -1,0 +1,89 @@
+"""Prepares the input of a matrix product: applies the norm or the gate, and quantizes to int8 if the weight is quantized.
+
+Rows are interleaved in batches of `Isa.tokens`, block by block, in the order that the product reads them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gguf_loader.blocks import BLOCK_TYPES, BlockType
+from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
+from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.maths import exp, nearest
+
+
+@dataclass(frozen=True)
+class StagedBlock:
+    """Byte offsets within one row's block. The values come first."""
+
+    values: int
+    scale: int  # float32
+    sums: int  # an int16 sum for each group; for a type without groups, one int32 that cancels its zero point
+    nbytes: int
+
+    @classmethod
+    def of(cls, type_name: str) -> "StagedBlock":
+        kind = BLOCK_TYPES.get(type_name)
+        if kind is None:
+            return cls(LANES, 0, 0, 4 * LANES)
+        return cls(kind.values, kind.values, kind.values + 4, kind.values + 4 + max(4, 2 * kind.groups))
+
+
+def stage(k: Kernel, type_name: str, source: str) -> None:
+    _, live = k.span()
+    (columns,) = k.words(1)
+    staged, x = k.matrix(), k.matrix()
+    row = k.tile(live)
+    read = _reader(k, source, x[row], row, columns)
+    layout, batch = StagedBlock.of(type_name), k.isa.tokens
+    with k.loop(0, columns.ceil_div(layout.values)) as index:
+        block = staged[row // batch] + (index * batch + row % batch) * layout.nbytes
+        if kind := BLOCK_TYPES.get(type_name):
+            _quantize(k, kind, lambda offset: read(index * (4 * layout.values) + offset), block)
+        else:
+            block.store(read(index * (4 * LANES)))
+
+
+def _reader(k: Kernel, source: str, x: Value, row: Value, columns: Value) -> Callable[[Value], Value]:
+    """Return a function from a byte offset in the row to the 16 source values there."""
+
+    def plain(offset: Value) -> Value:
+        return (x + offset).load(vec(F32))
+
+    if source == "Gated":
+        gates = k.matrix()[row]
+
+        def gated(offset: Value) -> Value:
+            gate = (gates + offset).load(vec(F32))
+            return gate / (exp(k, 0.0 - gate) + 1.0) * plain(offset)
+
+        return gated
+    if source == "Normed":
+        (scales,), eps = k.words(1), k.number()
+        squares = k.variable(vec(F32))
+        with k.loop(0, columns * 4, 4 * LANES) as offset:
+            squares.value = k.fma(plain(offset), plain(offset), squares.value)
+        factor = k.constant(F32, 1) / k.call("llvm.sqrt.f32", F32, squares.value.sum() / columns.to(F32) + eps)
+        return lambda offset: plain(offset) * factor * (scales + offset).load(vec(F32))
+    return plain
+
+
+def _quantize(k: Kernel, kind: BlockType, read: Callable[[Value], Value], block: Value) -> None:
+    layout = StagedBlock.of(kind.name)
+    largest = k.variable(vec(I32))  # compared as bits, so that a NaN wins and reaches the logits
+    with k.loop(0, 4 * kind.values, 4 * LANES) as offset:
+        values = read(offset)
+        (k.scratch + offset).store(values)
+        largest.value = largest.value.at_least(values.view(I32) & 0x7FFFFFFF)
+    peak = largest.value.fold(Value.at_least).view(F32).at_least(1e-30)
+    (block + layout.scale).store(peak / 127.0)
+    factor = k.constant(F32, 127) / peak
+    with k.loop(0, kind.groups) as group:
+        total = k.constant(vec(I32))
+        for start in range(0, kind.group_values, LANES):
+            column = group * kind.group_values + start
+            scaled = (k.scratch + column * 4).load(vec(F32)) * factor
+            codes = nearest((scaled > -128.0).choose(scaled, 0.0)).to(I32)  # a NaN has no integer
+            (block + column).store(codes.to(I8))
+            total += codes
+        (block + layout.sums + group * 2).store(total.sum().to(I16) if kind.scales else total.sum() * -kind.zero)

@@ -1,0 +1,1 @@
+"""Plain torch in float32: the readable definition of each op."""

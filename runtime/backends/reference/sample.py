@@ -1,0 +1,34 @@
+"""The sampling rule, written with a sort."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.backends.sampling_rule import LARGEST_LOGIT, NOT_FINITE, noise
+
+
+def pick_token(logits: NDArray[np.float32], history: NDArray[np.int32], settings: np.void) -> tuple[int, float]:
+    if not np.isfinite(logits).all():
+        return NOT_FINITE, 0
+    logits = _penalized(logits, history, settings)
+    ranked = np.argsort(-logits, kind="stable")[: settings["top_k"]]
+    ranked = ranked[logits[ranked] > -np.inf]
+    below_best = logits[ranked].astype(np.float64) - logits[ranked[0]]
+    weights = np.exp(below_best)
+    kept = weights >= settings["min_p"]
+    if settings["top_p"] < 1:
+        kept[1:] &= weights.cumsum()[:-1] < settings["top_p"] * weights.sum()
+    rank = 0
+    if settings["temperature"] > 0:
+        scores = below_best / settings["temperature"] + noise(int(settings["seed"]), len(history) - 1, ranked)
+        rank = int(np.where(kept, scores, -np.inf).argmax())
+    return int(ranked[rank]), weights[rank] / weights.sum()
+
+
+def _penalized(logits: NDArray[np.float32], history: NDArray[np.int32], settings: np.void) -> NDArray[np.float32]:
+    seen, counts = np.unique(history[max(len(history) - settings["last_n"], 0) :], return_counts=True)
+    scaled = np.where(logits[seen] > 0, logits[seen] / settings["repeat"], logits[seen] * settings["repeat"])
+    penalty = counts.astype(np.float32) * settings["frequency"] + settings["presence"]
+    logits = logits.copy()
+    logits[seen] = np.clip(scaled - penalty, -LARGEST_LOGIT, LARGEST_LOGIT)
+    logits[settings["banned"][: settings["banned_count"]]] = -np.inf
+    return logits

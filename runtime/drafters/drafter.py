@@ -1,0 +1,30 @@
+"""What the loop asks of a drafter, and how several are combined."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+class Drafter(Protocol):
+    """Each call gets the whole history, which extends that of the call before."""
+
+    def follow(self, tokens: list[int]) -> None:
+        """Take in the history, without guessing."""
+
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        """Guess at most `limit` tokens that follow. No guess is a valid answer."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Uses the first draft that is long enough to be worth verifying."""
+
+    drafters: list[tuple[Drafter, int]]  # each with its longest draft
+    shortest: int = 0
+
+    def follow(self, tokens: list[int]) -> None:
+        for drafter, _ in self.drafters:
+            drafter.follow(tokens)
+
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        drafts = (drafter.propose(tokens, min(limit, longest)) for drafter, longest in self.drafters)
+        return next((draft for draft in drafts if len(draft) >= max(self.shortest, 1)), [])

@@ -1,0 +1,51 @@
+"""Guesses with a smaller model that has the same vocabulary."""
+
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+from gguf_loader.vocabulary import Vocabulary
+from runtime.execution.engine import Engine
+from runtime.execution.sequence import Sequence
+from runtime.generation.sampling import Sampling
+
+
+def check_vocabulary(target: ModelFile, draft: ModelFile) -> None:
+    if difference := Vocabulary.read(target).first_difference(Vocabulary.read(draft)):
+        raise BadInput(
+            f"{target.path} and its drafter {draft.path} have different vocabularies: {difference}. "
+            "Pass a drafter of the same family, or use --spec-type ngram-simple."
+        )
+
+
+class SmallModelDrafter:
+    """It samples with the target's settings and noise, so where the two models agree, so do their picks."""
+
+    def __init__(self, engine: Engine, sampling: Sampling, target_vocabulary: int, min_probability: float = 0) -> None:
+        self._sequence = Sequence(engine, sampling.packed(engine.vocabulary))
+        self._shared = min(engine.vocabulary, target_vocabulary)  # either may have more rows of padding
+        self._min_probability = min_probability
+        self._guesses: list[int] = []  # the end of the sequence, which the target may not have accepted
+
+    def follow(self, tokens: list[int]) -> None:
+        list(self._sequence.read(self._unread(tokens)))
+
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        draft: list[int] = []
+        unread = self._unread(tokens)
+        while len(draft) < limit:
+            *_, (pick,) = self._sequence.read(draft[-1:] or unread)
+            self._guesses = draft.copy()
+            if pick.token >= self._shared or pick.probability < self._min_probability:
+                break
+            draft.append(pick.token)
+        return draft
+
+    def _unread(self, tokens: list[int]) -> list[int]:
+        """Forget the rejected guesses, and return the tokens still to be fed. The last always is: it gives the pick."""
+        agreed = self._sequence.length - len(self._guesses)
+        for guess, token in zip(self._guesses, tokens[agreed:], strict=False):
+            if guess != token:
+                break
+            agreed += 1
+        self._sequence.rewind(min(agreed, len(tokens) - 1))
+        self._guesses = []
+        return [token if token < self._shared else 0 for token in tokens[self._sequence.length :]]

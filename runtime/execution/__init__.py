@@ -1,0 +1,1 @@
+"""Engines: choosing a back end, capturing steps and guarding them."""

@@ -1,0 +1,1 @@
+"""The generation loop, its settings, its stop rules and its events."""

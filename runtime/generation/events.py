@@ -1,0 +1,40 @@
+"""What the loop reports. Events are plain data, so they can be printed, stored and replayed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+StopReason = Literal["eos", "length", "stop", "context", "interrupt"]
+
+
+@dataclass(frozen=True)
+class PromptProgress:
+    tokens_read: int
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str  # what became safe to print; it may lag behind the ids
+
+
+@dataclass
+class Stats:
+    backend: str
+    reused_tokens: int = 0
+    prompt_seconds: float = 0
+    generate_seconds: float = 0
+    steps: int = 0  # after the prompt, which gives the first token
+    drafted: int = 0
+    accepted: int = 0
+    graph_captures: int = 0
+    graph_replays: int = 0  # among `steps`
+
+
+@dataclass(frozen=True)
+class Finished:
+    reason: StopReason
+    text: str  # what was still held back
+    stats: Stats
+
+
+Event = PromptProgress | Token | Finished

@@ -1,0 +1,26 @@
+"""Turns token bytes into text that is safe to print: whole characters, and no part of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = [stop for stop in stops if stop]
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.stopped = False
+
+    def push(self, piece: bytes) -> str:
+        text = self._held + self._decoder.decode(piece)
+        found = [index for stop in self._stops if (index := text.find(stop)) >= 0]
+        if found:
+            self.stopped = True
+            return text[: min(found)]
+        starts = range(len(text)) if self._stops else ()
+        safe = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)

@@ -1,0 +1,1 @@
+"""One file per architecture, wiring shared layers."""

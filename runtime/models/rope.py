@@ -1,0 +1,51 @@
+"""How fast RoPE turns each feature, with the file's context scaling applied."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gguf_loader.errors import BadInput
+from runtime.models.loading import Loader
+from runtime.models.shape import Shape, size
+
+
+@dataclass(frozen=True)
+class Rope:
+    turns: Tensor  # per position, for each feature of a head; negative for the first of a pair
+    magnitude: float
+
+    @classmethod
+    def load(cls, loader: Loader, shape: Shape) -> "Rope":
+        file = loader.file
+
+        def number(key: str, default: float) -> float:
+            value = file.value(f"{file.architecture}.rope.{key}", float, default) or default
+            if not 0 < value < math.inf:
+                raise BadInput(f"{file.path}: rope.{key} is {value}, but it must be positive.")
+            return value
+
+        base, factor = number("freq_base", 10000), number("scaling.factor", number("scale_linear", 1))
+        pairs = torch.arange(shape.turned // 2, dtype=torch.float64)
+        rates = base ** (-2 * pairs / shape.turned) / math.tau
+        if loader.has("rope_freqs"):
+            rates /= loader.floats("rope_freqs", len(pairs))
+        magnitude = number("scaling.attn_factor", 1)
+        scaling = file.value(f"{file.architecture}.rope.scaling.type", str, "linear")
+        if scaling == "linear":
+            rates /= factor
+        elif scaling == "yarn":
+            trained = size(file, "rope.scaling.original_context_length", size(file, "context_length"))
+            fast, slow = (
+                shape.turned * math.log(trained / (math.tau * turns)) / (2 * math.log(base))
+                for turns in (number("scaling.yarn_beta_fast", 32), number("scaling.yarn_beta_slow", 1))
+            )
+            low, high = max(math.floor(fast), 0), min(math.ceil(slow), shape.turned - 1)
+            rates = rates.lerp(rates / factor, ((pairs - low) / max(high - low, 1e-3)).clamp(0, 1))
+            magnitude *= 1 + 0.1 * math.log(factor)
+        elif scaling != "none":
+            raise BadInput(f"{file.path} uses the RoPE scaling {scaling!r}. Supported: none, linear, yarn.")
+        turns = torch.zeros(shape.head_size, dtype=torch.float64)
+        turns[: shape.turned] = torch.stack([-rates, rates], 1).flatten()
+        return cls(loader.backend.constant(turns), magnitude)

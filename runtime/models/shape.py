@@ -1,0 +1,51 @@
+"""The sizes of a transformer, from its metadata."""
+
+from dataclasses import dataclass
+
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+
+MAX_HEAD_SIZE = 512
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    turned: int  # features of a head that RoPE turns
+    eps: float
+
+    @classmethod
+    def read(cls, file: ModelFile) -> "Shape":
+        width, heads = size(file, "embedding_length"), size(file, "attention.head_count")
+        head_size = size(file, "attention.key_length", width // heads)
+        shape = cls(
+            layers=size(file, "block_count"),
+            width=width,
+            hidden=size(file, "feed_forward_length"),
+            heads=heads,
+            kv_heads=size(file, "attention.head_count_kv", heads),
+            head_size=head_size,
+            turned=size(file, "rope.dimension_count", head_size),
+            eps=file.value(f"{file.architecture}.attention.layer_norm_rms_epsilon", float),
+        )
+        if heads % shape.kv_heads:
+            raise BadInput(f"{file.path}: {heads} query heads cannot share {shape.kv_heads} key heads evenly.")
+        if head_size % 2 or shape.turned % 2 or not shape.turned <= head_size <= MAX_HEAD_SIZE:
+            raise BadInput(
+                f"{file.path} turns {shape.turned} features in heads of {head_size}. "
+                f"Both must be even, the first at most the second, and the second at most {MAX_HEAD_SIZE}."
+            )
+        return shape
+
+
+def size(file: ModelFile, key: str, default: int | None = None) -> int:
+    """A positive integer under the architecture's prefix."""
+    value = file.value(f"{file.architecture}.{key}", int, default)
+    if value < 1:
+        raise BadInput(f"{file.path}: {file.architecture}.{key} is {value}, but it must be positive.")
+    return value
