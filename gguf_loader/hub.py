@@ -2,11 +2,13 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import disable_progress_bars
 
 from gguf_loader.cache import cache_folder, make_once
 from gguf_loader.errors import BadInput
@@ -84,6 +86,8 @@ def _cached_models(repo: str) -> dict[str, Path]:
 
 
 def _download(repo: str, names: Iterable[str]) -> list[Path]:
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     return [Path(hub.hf_hub_download(repo, name, cache_dir=_hub_cache())) for name in names]
 
 

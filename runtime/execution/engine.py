@@ -38,7 +38,7 @@ class Engine:
     """Runs steps. Everything is allocated, compiled and captured here in the constructor, and never again."""
 
     def __init__(self, file: ModelFile, backend: Backend, settings: EngineSettings) -> None:
-        self.name, self.backend, self.context = file.path.name, backend, settings.context
+        self.name, self.backend, self.settings, self.context = file.path.name, backend, settings, settings.context
         self.chunk = min(settings.chunk, settings.context)
         self._model = model = load_model(file, backend)
         self.vocabulary = model.vocabulary

@@ -2,33 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
-from gguf_loader.errors import BadInput
 from runtime.drafters.drafter import Drafter
 from runtime.execution.engine import MAX_SCORED_ROWS, Engine
 from runtime.execution.sequence import Sequence
 from runtime.generation.events import Event, Finished, PromptProgress, Stats, StopReason, Token
-from runtime.generation.sampling import Sampling
+from runtime.generation.request import Request
 from runtime.generation.text_stream import TextStream
-
-
-@dataclass(frozen=True)
-class Request:
-    prompt: list[int]
-    sampling: Sampling
-    max_tokens: int | None = None
-    ends: frozenset[int] = frozenset()
-    stops: tuple[str, ...] = ()
-
-    def check(self, context: int) -> None:
-        if not self.prompt:
-            raise BadInput("The prompt is empty. Give text with -p, with -f or on standard input.")
-        if len(self.prompt) >= context:
-            raise BadInput(
-                f"The prompt has {len(self.prompt):,} tokens, which leaves no room in a context of {context:,}. "
-                "Raise -c or shorten the prompt."
-            )
 
 
 class Generation:

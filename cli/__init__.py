@@ -1,0 +1,1 @@
+"""The `longdraft` command: parses flags and prints."""

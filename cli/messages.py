@@ -1,0 +1,56 @@
+"""Notes and errors on stderr, and the exit codes that go with them."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from gguf_loader.errors import BadInput
+from runtime.errors import RunFailure
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
+
+
+def defused(text: str) -> str:
+    """Spell out the characters that a terminal would take as commands."""
+    return text.translate(_CONTROLS)
+
+
+def say(line: str) -> None:
+    print(defused(line), file=sys.stderr, flush=True)
+
+
+def note(text: str) -> None:
+    say(f"note: {text}")
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, BadInput | RunFailure | OSError):
+        return str(error)
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return f"Out of memory: {error}\nLower -c or -ub, or use a smaller quantization."
+    return f"{type(error).__name__}: {error}\nThis is a fault in longdraft. Run it again with -v, and report the traceback."
+
+
+@contextmanager
+def reporting_errors(verbose: bool) -> Iterator[None]:
+    try:
+        yield
+    except typer.Exit:
+        raise
+    except KeyboardInterrupt:
+        say("interrupted")
+        raise typer.Exit(INTERRUPTED) from None
+    except BrokenPipeError:  # the reader has gone, so Python must not flush to it on the way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(FAILED) from None
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        say(f"error: {describe(error)}")
+        raise typer.Exit(BAD_INPUT if isinstance(error, BadInput) else FAILED) from None
