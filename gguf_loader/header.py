@@ -45,17 +45,12 @@ class StoredTensor:
         ]
 
     def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
-        """Copy rows out of the file. A mapping would keep the source pages resident beside the repacked weights."""
-        rows = np.empty((count, self.row_bytes), np.uint8)
-        with self.path.open("rb") as file:
-            file.seek(self.offset + first * self.row_bytes)
-            if file.readinto(rows.data) != rows.nbytes:
-                raise BadInput(f"{self.path} shrank while {self.name} was being read. Download it again.")
-        return rows
+        """Map some rows. Their pages leave the process with the array, so a load never holds two copies of a model."""
+        return np.memmap(self.path, np.uint8, "c", self.offset + first * self.row_bytes, (count, self.row_bytes))
 
     def read_floats(self) -> NDArray[np.float32]:
         values = gguf.dequantize(self.read_rows(0, self.rows), gguf.GGMLQuantizationType[self.type])
-        return values.reshape(self.shape)
+        return np.array(values).reshape(self.shape)
 
 
 class _Reader(gguf.GGUFReader):

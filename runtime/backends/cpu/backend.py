@@ -18,7 +18,7 @@ from runtime.backends.cpu.ops import CpuOps
 from runtime.backends.cpu.packing import panel_bytes, repack
 from runtime.backends.ops import ATTENTION_PART, KvCache, Weight
 
-_READ_BYTES = 256 << 10  # read and repacked at a time, so that the copy never leaves the processor's cache
+_PIECE_BYTES = 16 << 20  # the most that one thread maps and repacks at a time
 
 
 def default_threads() -> int:
@@ -46,17 +46,15 @@ class CpuBackend(Backend):
         columns = tensor.shape[-1]
         panels = self.zeros(ceil_div(tensor.rows, LANES), panel_bytes(tensor.type, columns), dtype=torch.uint8)
         kernel, address, stride = compiled(self._isa, repack, tensor.type), panels.data_ptr(), panels.stride(0)
-        piece = round_up(ceil_div(_READ_BYTES, tensor.row_bytes), LANES)
-        share = round_up(ceil_div(tensor.rows, self._threads), piece)
+        piece = round_up(min(ceil_div(_PIECE_BYTES, tensor.row_bytes), ceil_div(tensor.rows, self._threads)), LANES)
 
-        def pack(start: int) -> None:
-            for first in range(start, min(start + share, tensor.rows), piece):
-                rows = tensor.read_rows(first, min(piece, tensor.rows - first))
-                words = [rows.ctypes.data, tensor.row_bytes, address + first // LANES * stride, stride, len(rows)]
-                arguments = np.array(words, np.int64)
-                kernel.call(arguments.ctypes.data, 0, 0)
+        def pack(first: int) -> None:
+            rows = tensor.read_rows(first, min(piece, tensor.rows - first))
+            words = [rows.ctypes.data, tensor.row_bytes, address + first // LANES * stride, stride, len(rows)]
+            arguments = np.array(words, np.int64)
+            kernel.call(arguments.ctypes.data, 0, 0)
 
-        list(self._readers.map(pack, range(0, tensor.rows, share)))
+        list(self._readers.map(pack, range(0, tensor.rows, piece)))
         return Weight(tensor.name, tensor.type, tensor.rows, columns, (panels,))
 
     def new_cache(self, name: str, heads: int, head_size: int, capacity: int, dtype: torch.dtype) -> KvCache:
