@@ -26,7 +26,8 @@ def pick_token(logits: NDArray[np.float32], history: NDArray[np.int32], settings
 
 def _penalized(logits: NDArray[np.float32], history: NDArray[np.int32], settings: np.void) -> NDArray[np.float32]:
     seen, counts = np.unique(history[max(len(history) - settings["last_n"], 0) :], return_counts=True)
-    scaled = np.where(logits[seen] > 0, logits[seen] / settings["repeat"], logits[seen] * settings["repeat"])
+    with np.errstate(over="ignore"):
+        scaled = np.where(logits[seen] > 0, logits[seen] / settings["repeat"], logits[seen] * settings["repeat"])
     penalty = counts.astype(np.float32) * settings["frequency"] + settings["presence"]
     logits = logits.copy()
     logits[seen] = np.clip(scaled - penalty, -LARGEST_LOGIT, LARGEST_LOGIT)

@@ -1,0 +1,45 @@
+"""Tile settings. They follow from the card and the model's shapes, never from a step's rows, so they change no bit.
+
+They are chosen from register and shared memory use in compiled kernels, and have not been timed on a card.
+"""
+
+import math
+from dataclasses import dataclass
+
+from runtime.backends.backend import ceil_div
+
+PANEL = 64  # weight rows in a program
+TOKENS = 16  # rows of activations in every dot product, at every step width
+WIDE = 4  # such products that share one unpacking of the weights, in a prompt
+QUERIES = 16  # in a program of attention
+WORKERS = 16  # share the parts of the cache, in turn
+
+_PROGRAMS = 512  # about four for each multiprocessor of a large card
+_SHORTEST_SEGMENT = 512
+
+
+@dataclass(frozen=True)
+class Tiles:
+    capability: int  # 90 for sm_90
+
+    @property
+    def tensor_cores(self) -> bool:
+        """Triton turns a dot product into scalar code on older cards, where large tiles spill."""
+        return self.capability >= 80
+
+    @property
+    def stages(self) -> int:
+        return 3 if self.tensor_cores else 1
+
+    def step_columns(self, type_name: str, columns: int) -> int:
+        """Columns that a program unpacks at a time."""
+        return max(math.gcd(columns, 128), 32) if self.tensor_cores and type_name != "F32" else 32
+
+    def segment_steps(self, rows: int, columns: int, step_columns: int) -> int:
+        """A row is summed in segments of this many steps, so that a short matrix still fills the card."""
+        segments = max(min(_PROGRAMS // ceil_div(rows, PANEL), columns // _SHORTEST_SEGMENT), 1)
+        return ceil_div(ceil_div(columns, step_columns), segments)
+
+    def step_keys(self, features: int, value_bytes: int) -> int:
+        """Keys that attention reads at a time."""
+        return max(min(16384 // (features * value_bytes), 64), 16) if self.tensor_cores else 16

@@ -1,0 +1,62 @@
+"""The back ends that shared tests run on, by name."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from runtime.backends.ops import Span
+
+_CARD = pytest.param("cuda", marks=pytest.mark.gpu)
+FAST = ["cpu", "cuda-interpreted", _CARD]
+ALL = ["reference", *FAST]
+# Each form of the kernels: the CPU's instruction sets, and the tiles of new and old cards.
+KERNELS = ["avx512vnni", "vnni-emulated", "avx2", "neon", "portable", "cuda-interpreted", "cuda-interpreted-75", _CARD]
+
+
+def make_backend(name, threads=2):
+    if name == "reference":
+        from runtime.backends.reference.backend import ReferenceBackend
+
+        return ReferenceBackend()
+    return _cuda(name) if name.startswith("cuda") else _cpu(name, threads)
+
+
+def is_interpreted(backend):
+    return backend.name == "cuda" and backend.device.type == "cpu"
+
+
+def _cuda(name):
+    if importlib.util.find_spec("triton") is None:
+        pytest.skip("Triton is not installed")
+    if (name == "cuda") != torch.cuda.is_available():
+        pytest.skip("there is no GPU" if name == "cuda" else "the card runs these instead of the interpreter")
+    from runtime.backends.cuda.backend import CudaBackend
+    from tests.cuda_stand_ins import InterpretedCard
+
+    return CudaBackend(None if name == "cuda" else InterpretedCard(75 if name.endswith("75") else 90))
+
+
+def _cpu(name, threads):
+    from runtime.backends.cpu.backend import CpuBackend
+    from runtime.backends.cpu.isa import usable_isas
+    from tests.emulated_vnni import EMULATED_VNNI
+
+    isas = {isa.name: isa for isa in (*usable_isas(), EMULATED_VNNI)} | {"cpu": None}
+    if name not in isas:
+        pytest.skip(f"this processor has no {name}")
+    return CpuBackend(threads, isas[name])
+
+
+def span_of(backend, first, live, width=16):
+    return Span(backend.constant(torch.tensor([first, live], dtype=torch.int32)), width)
+
+
+def rows_of(backend, values, width=16):
+    buffer = backend.rows(width, values.shape[1])
+    buffer[: len(values)] = torch.as_tensor(values)
+    return buffer
+
+
+def same_bits(a, b):
+    return torch.equal(a.cpu().contiguous().view(torch.int32), b.cpu().contiguous().view(torch.int32))

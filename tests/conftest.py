@@ -1,0 +1,71 @@
+import functools
+import os
+import sys
+
+import pytest
+import torch
+
+from gguf_loader.model_file import ModelFile
+from tests import tiny
+from tests.backends import ALL, FAST, make_backend
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+
+@pytest.fixture(scope="session", autouse=True)
+def clean_environment(request):
+    """Tests keep their compiled kernels apart from the user's, and ignore the user's settings."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("LLAMA_", "GGML_", "LONGDRAFT_"))]:
+            patch.delenv(name)
+        patch.setenv("LONGDRAFT_CACHE", str(request.config.cache.mkdir("longdraft")))
+        yield
+
+
+@pytest.fixture(params=FAST)
+def fast(request):
+    """A back end that keeps the promise."""
+    return make_backend(request.param)
+
+
+@pytest.fixture(params=ALL)
+def backend(request):
+    return make_backend(request.param)
+
+
+@pytest.fixture(scope="session")
+def small_path(tmp_path_factory):
+    return tiny.write_llama(tmp_path_factory.mktemp("models") / "small.gguf")
+
+
+@pytest.fixture(scope="session")
+def small(small_path):
+    """Float32 weights, and no size that is a multiple of 16."""
+    return ModelFile.open(small_path)
+
+
+@pytest.fixture(scope="session")
+def mixed(tmp_path_factory):
+    """Every weight type in one model."""
+    return ModelFile.open(tiny.write_mixed_llama(tmp_path_factory.mktemp("models") / "mixed.gguf"))
+
+
+@pytest.fixture
+def longdraft(monkeypatch, capfd):
+    """Runs the command in this process. Returns its exit code, stdout and stderr."""
+    from cli.app import main
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["longdraft", *map(str, arguments)])
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return (stopped.value.code, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def run_small(longdraft, small_path):
+    return functools.partial(longdraft, "run", "-m", small_path, "--backend", "cpu")

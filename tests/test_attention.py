@@ -1,0 +1,88 @@
+"""RoPE and attention on every form of the kernels, against the reference."""
+
+import math
+
+import pytest
+import torch
+
+from runtime.backends.ops import Rotation
+from tests.backends import KERNELS, make_backend, rows_of, same_bits, span_of
+
+NAMES = [name for name in KERNELS if name != "vnni-emulated"]
+SLOW_IF_INTERPRETED = [pytest.param(n, marks=pytest.mark.slow) if "interpreted" in n else n for n in NAMES]
+
+
+@pytest.fixture(params=NAMES)
+def kernels(request):
+    return request.param
+
+
+class Layer:
+    def __init__(self, backend, kv_heads, head_size, dtype, capacity=512):
+        self.backend, self.cache = backend, backend.new_cache("test", kv_heads, head_size, capacity, dtype)
+        rates = 0.5 ** torch.arange(head_size // 2, dtype=torch.float64) / math.tau
+        rates[-1] = 0
+        self.turns = backend.constant(torch.stack([-rates, rates], 1).flatten())
+
+    def rotation(self, span):
+        turn = Rotation(*(self.backend.rows(span.width, len(self.turns)) for _ in range(2)))
+        self.backend.ops.rotation(span, self.turns, 1.25, turn)
+        return turn
+
+    def __call__(self, inputs, first, end):
+        width = max(end - first, 16)
+        span, out = span_of(self.backend, first, end - first, width), self.backend.rows(width, inputs[0].shape[1])
+        q, k, v = (rows_of(self.backend, x[first:end], width) for x in inputs)
+        self.backend.ops.attend(span, q, k, v, self.rotation(span), self.cache, out)
+        return out[: end - first].cpu()
+
+
+def random_inputs(length, heads, kv_heads, head_size):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(length, n * head_size, generator=generator) for n in (heads, kv_heads, kv_heads)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "dtype"), [(3, 1, 24, torch.float32), (2, 2, 64, torch.float16)]
+)
+def test_attention_is_right_and_the_same_in_any_steps_across_a_cut(kernels, heads, kv_heads, head_size, dtype):
+    inputs = random_inputs(265, heads, kv_heads, head_size)
+    layer = Layer(make_backend(kernels), kv_heads, head_size, dtype)
+    whole = layer(inputs, 0, 265)
+    exact = Layer(make_backend("reference"), kv_heads, head_size, dtype)(inputs, 0, 265)
+    torch.testing.assert_close(whole, exact, rtol=0, atol=2e-5 if dtype == torch.float32 else 5e-3)
+    for first, end in [(0, 1), (255, 256), (256, 257), (254, 257), (249, 265), (63, 65)]:
+        assert same_bits(layer(inputs, first, end), whole[first:end])
+
+
+@pytest.mark.parametrize("kernels", SLOW_IF_INTERPRETED)
+def test_attention_is_right_over_more_parts_than_workers(kernels):
+    inputs = random_inputs(4400, 1, 1, 16)
+    results = []
+    for name in (kernels, "reference"):
+        layer = Layer(make_backend(name), 1, 16, torch.float32, 4608)
+        results.append(layer(inputs, 0, 4400))
+    torch.testing.assert_close(*results, rtol=0, atol=2e-5)
+
+
+def test_a_fault_in_a_later_row_reaches_that_row_and_no_earlier_one(kernels):
+    inputs, layer = random_inputs(4, 1, 1, 16), Layer(make_backend(kernels), 1, 16, torch.float16)
+    clean = layer(inputs, 0, 4)
+    inputs[2][2, 5] = math.inf
+    faulty = layer(inputs, 0, 4)
+    assert same_bits(faulty[:2], clean[:2])
+    assert faulty[2:].isnan().all()
+
+
+def test_a_float16_cache_rounds_to_nearest_and_saturates(kernels):
+    values = torch.tensor([[1 + 2**-11, 1 + 3 * 2**-11, 3e-7, -6.1e-5, 1e-9, 65519, -1e9, 0.1, *range(8)]])
+    stored = Layer(make_backend(kernels), 1, 16, torch.float16)([values * 0, values * 0, values], 0, 1)
+    assert torch.equal(stored, values.clamp(-65504, 65504).half().float())
+
+
+def test_angles_stay_accurate_at_far_positions(kernels):
+    turns = []
+    for backend in (make_backend(kernels), make_backend("reference")):
+        turn = Layer(backend, 1, 24, torch.float32).rotation(span_of(backend, 1_000_000, 16))
+        turns.append(torch.cat([turn.cos, turn.sin]).cpu())
+    torch.testing.assert_close(*turns, rtol=0, atol=2e-6)

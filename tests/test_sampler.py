@@ -1,0 +1,93 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from runtime.backends.sampling_rule import NOT_FINITE
+from runtime.generation.sampling import Sampling
+from tests.backends import is_interpreted, make_backend, rows_of, span_of
+
+
+def sample(backend, logits, sampling, history=()):
+    """Row i is at position len(history) - len(logits) + i. Returns the tokens and their probabilities."""
+    logits = torch.as_tensor(logits, dtype=torch.float32)
+    count, history = len(logits), list(history) or [0] * len(logits)
+    settings = torch.frombuffer(bytearray(sampling.packed(logits.shape[1]).tobytes()), dtype=torch.int32)
+    tokens, picks = backend.constant(torch.tensor(history, dtype=torch.int32)), backend.zeros(count, 2, dtype=torch.int32)
+    span = span_of(backend, len(history) - count, count, count)
+    backend.ops.sample(span, rows_of(backend, logits, count), tokens, backend.constant(settings), picks)
+    return picks[:, 0].tolist(), picks.view(torch.float32)[:, 1].cpu()
+
+
+def test_picks_agree_with_the_reference_for_random_settings(fast):
+    rng, reference = np.random.default_rng(0), make_backend("reference")
+    for _ in range(14 if is_interpreted(fast) else 300):
+        vocabulary = int(rng.choice([5, 37, 700, 5003]))
+        logits = rng.normal(0, rng.choice([0.3, 3, 30]), (2, vocabulary))
+        logits = logits.round() if rng.random() < 0.3 else logits  # many ties, and both zeros
+        sampling = Sampling(
+            seed=int(rng.integers(2**32)),
+            temperature=rng.choice([0, 0.3, 1, 5]),
+            top_k=int(rng.choice([0, 1, 3, 40, 600])),
+            top_p=rng.choice([0, 0.313, 0.953, 1]),
+            min_p=rng.choice([0, 0.05, 1]),
+            repeat_penalty=rng.choice([1, 1.5]),
+            frequency_penalty=rng.choice([0, 0.25, -0.5]),
+            presence_penalty=rng.choice([0, 2]),
+            repeat_last_n=int(rng.choice([0, 3, 100])),
+            banned=(int(logits[0].argmax()),) * int(rng.integers(2)),
+        )
+        history = rng.choice(np.argsort(-logits[0])[:9], int(rng.integers(2, 150)))
+        (tokens, chances), (expected, expected_chances) = (sample(b, logits, sampling, history) for b in (fast, reference))
+        assert tokens == expected, sampling
+        torch.testing.assert_close(chances, expected_chances, rtol=1e-3, atol=1e-9)
+
+
+PROBABILITIES = np.array([0.05, 0.3, 0.02, 0.2, 0.25, 0.1, 0.08])
+
+
+@pytest.mark.parametrize("name", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("filters", "kept"),
+    [
+        ({}, range(7)),
+        ({"top_k": 2}, [1, 4]),
+        ({"top_p": 0.8}, [1, 4, 3, 5]),
+        ({"top_k": 4, "top_p": 0.8}, [1, 4, 3]),  # top-p counts within the first four, which hold 0.85
+        ({"min_p": 0.3}, [1, 4, 3, 5]),
+        ({"min_p": 0.3, "temperature": 0.5}, [1, 4, 3, 5]),  # the filters see unscaled logits
+        ({"banned": (1,), "temperature": 2}, [0, 2, 3, 4, 5, 6]),
+    ],
+)
+def test_sampled_tokens_follow_the_filtered_distribution(name, filters, kept):
+    draws, kept = 6000, list(kept)
+    sampling = Sampling(**{"seed": 5, "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0} | filters)
+    tokens, _ = sample(make_backend(name), np.tile(np.log(PROBABILITIES), (draws, 1)), sampling)
+    counts, weights = np.bincount(tokens, minlength=7), PROBABILITIES[kept] ** (1 / sampling.temperature)
+    expected = draws * weights / weights.sum()
+    assert counts[kept].sum() == draws
+    assert ((counts[kept] - expected) ** 2 / expected).sum() < 22.5  # chi-squared, 6 degrees of freedom, p = 0.001
+
+
+@pytest.mark.parametrize(
+    ("logits", "history", "penalties", "expected"),
+    [
+        ([3, 2.1, 0], [0], {"repeat_penalty": 1.5}, 1),
+        ([3, 1.9, 0], [0, 0], {"repeat_penalty": 1.5}, 0),  # once, however often the token came
+        ([-1, -1.4, -9], [0], {"repeat_penalty": 1.5}, 1),
+        ([3, 2.1, 0], [0, 0], {"frequency_penalty": 0.5}, 1),
+        ([3, 2.1, 0], [0, 0], {"presence_penalty": 0.5}, 0),
+        ([3, 2.1, 0], [0, 2, 2], {"presence_penalty": 1, "repeat_last_n": 2}, 0),
+        ([3, 2.1, 0], [0, 2, 2], {"presence_penalty": 1, "repeat_last_n": 3}, 1),
+        ([-1, -0.0, 0.0], [0], {}, 1),
+        ([3e38, 1, 0], [0], {"repeat_penalty": 1e-6}, 0),
+    ],
+)
+def test_penalties_and_ties_follow_the_rule(backend, logits, history, penalties, expected):
+    assert sample(backend, [logits], Sampling(0, temperature=0, **penalties), history)[0] == [expected]
+
+
+def test_logits_that_are_not_finite_are_reported_row_by_row(backend):
+    logits = [[0, math.nan, 1], [0, 2, 1], [math.inf, 0, 0], [0, 0, -math.inf]]
+    assert sample(backend, logits, Sampling(0, temperature=0))[0] == [NOT_FINITE, 1, NOT_FINITE, NOT_FINITE]

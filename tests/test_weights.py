@@ -1,0 +1,88 @@
+"""Every weight type on every form of the kernels, against `gguf.dequantize`."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from gguf_loader.blocks import BLOCK_TYPES, WEIGHT_TYPES
+from runtime.backends.ops import Gated, Normed, Plain
+from tests.backends import KERNELS, make_backend, rows_of, same_bits, span_of
+from tests.tiny import random_matrix, stored_matrix
+
+pytestmark = [pytest.mark.parametrize("kernels", KERNELS)]
+every_type = pytest.mark.parametrize("type_name", WEIGHT_TYPES)
+
+
+def load(backend, folder, type_name, data):
+    exact = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
+    return backend.load(stored_matrix(folder, type_name, data)), torch.from_numpy(exact.copy())
+
+
+def odd_columns(type_name):
+    """Long enough for three segments on a card, with a short last one."""
+    return {256: 1792, 32: 1568}[BLOCK_TYPES[type_name].values] if type_name in BLOCK_TYPES else 1573
+
+
+def product(backend, weight, x, width=16):
+    out = backend.rows(width, weight.rows)
+    backend.ops.linear(span_of(backend, 0, len(x), width), Plain(rows_of(backend, x, width)), [(weight, out)])
+    assert not out[len(x) :].any(), "a padding row was written"
+    return out[: len(x)].cpu()
+
+
+def relative_error(got, exact):
+    return ((got - exact).norm(dim=1) / exact.norm(dim=1)).max()
+
+
+@every_type
+def test_repacking_loses_nothing_and_adds_little(kernels, type_name, tmp_path):
+    backend = make_backend(kernels)
+    data = random_matrix(np.random.default_rng(1), type_name, 128, 512)
+    weight, exact = load(backend, tmp_path, type_name, data)
+    ids = [0, 15, 16, 77, 127]
+    out, tokens = backend.rows(16, 512), backend.constant(torch.tensor([9, 9, *ids], dtype=torch.int32))
+    backend.ops.embed(span_of(backend, 2, len(ids), len(ids)), tokens, weight, out)
+    assert torch.equal(out[: len(ids)].cpu(), exact[ids])
+    assert sum({part.data_ptr(): part.nbytes for part in weight.data}.values()) <= 1.05 * data.nbytes
+
+
+@every_type
+def test_a_product_is_right_and_has_the_same_bits_at_every_width(kernels, type_name, tmp_path):
+    backend, rng, columns = make_backend(kernels), np.random.default_rng(2), odd_columns(type_name)
+    weight, exact = load(backend, tmp_path, type_name, random_matrix(rng, type_name, 37, columns))
+    x = torch.from_numpy(rng.normal(0, 1, (70, columns)) * 10.0 ** rng.integers(-6, 7, (70, 1))).float()
+    wide = product(backend, weight, x, 80)
+    assert relative_error(wide, x @ exact.T) < (1e-5 if type_name == "F32" else 0.015 if type_name in BLOCK_TYPES else 1e-3)
+    for count in (1, 16) if "interpreted" in kernels else range(1, 17):
+        assert same_bits(product(backend, weight, x[-count:]), wide[-count:])
+
+
+@pytest.mark.parametrize("type_name", BLOCK_TYPES)
+def test_the_largest_codes_and_inputs_do_not_saturate(kernels, type_name, tmp_path):
+    backend, kind = make_backend(kernels), BLOCK_TYPES[type_name]
+    blocks = np.empty((4, 256 // kind.values, kind.nbytes), np.uint8)
+    blocks[:] = np.array([0xFF, 0x7F, 0x80, 0x00], np.uint8)[:, None, None]
+    for offset in (kind.d, kind.dmin)[: 1 + bool(kind.mins)]:
+        blocks[..., offset : offset + 2] = np.array([2**-6], np.float16).view(np.uint8)
+    weight, exact = load(backend, tmp_path, type_name, blocks.reshape(4, -1))
+    x = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 256)
+    torch.testing.assert_close(product(backend, weight, x), x @ exact.T, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("type_name", ["F32", "Q8_0", "Q4_K"])
+def test_norm_gate_and_sum_agree_with_the_reference(kernels, type_name, tmp_path):
+    rng, columns = np.random.default_rng(3), 100 if type_name == "F32" else 1024
+    stored = stored_matrix(tmp_path, type_name, random_matrix(rng, type_name, 21, columns))
+    x, gate, before, scale = (torch.from_numpy(rng.normal(0, 3, (3, n))).float() for n in (columns, columns, 21, columns))
+    gate[0, :2] = torch.tensor([-200, 20])
+
+    def results(backend):
+        weight, span, rows = backend.load(stored), span_of(backend, 0, 3), rows_of(backend, x)
+        normed, gated = rows_of(backend, before), rows_of(backend, before)
+        backend.ops.linear(span, Normed(rows, backend.constant(scale[0]), 2.0), [(weight, normed)])
+        backend.ops.linear(span, Gated(rows, rows_of(backend, gate)), [(weight, gated)], add=True)
+        return torch.cat([normed[:3], gated[:3]]).cpu()
+
+    error = relative_error(results(make_backend(kernels)), results(make_backend("reference")))
+    assert error < (1e-5 if type_name == "F32" else 0.03)
