@@ -49,7 +49,9 @@ def engine_settings(file: ModelFile, flags: ModelFlags) -> EngineSettings:
 
 def encode_prompt(text: str, flags: PromptFlags, file: ModelFile, tokenizer: Tokenizer, context: int) -> list[int]:
     if len(text) > context * max(map(len, tokenizer.vocabulary.texts), default=0):
-        raise BadInput(f"The prompt has {len(text):,} characters, too many for a context of {context:,} tokens. Raise -c.")
+        raise BadInput(
+            f"The prompt has {len(text):,} characters, too many for a context of {context:,} tokens. Raise -c."
+        )
     template = "" if flags.raw else file.value("tokenizer.chat_template", str, "")
     if template:
         if not text:

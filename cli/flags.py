@@ -22,9 +22,7 @@ class ModelFlags:
         int, flag("-c --ctx-size", "Tokens of context; 0 is the trained length.", "CTX_SIZE", min=0, max=1 << 24)
     ] = 0
     chunk: Annotated[int, flag("-ub --ubatch-size", "Prompt tokens per step.", "UBATCH", min=1, max=1 << 15)] = 512
-    threads: Annotated[
-        int, flag("-t --threads", "CPU threads; -1 is one per core.", "THREADS", min=-1, max=1024)
-    ] = -1
+    threads: Annotated[int, flag("-t --threads", "CPU threads; -1 is one per core.", "THREADS", min=-1, max=1024)] = -1
     backend: Annotated[
         Literal["auto", "cpu", "cuda", "reference"], flag("--backend", "auto, cpu, cuda or reference.", value="NAME")
     ] = "auto"
@@ -33,7 +31,9 @@ class ModelFlags:
 
 @dataclass(frozen=True)
 class PromptFlags:
-    prompt: Annotated[str | None, flag("-p --prompt", r"The prompt. Escapes such as \n are expanded.", value="TEXT")] = None
+    prompt: Annotated[
+        str | None, flag("-p --prompt", r"The prompt. Escapes such as \n are expanded.", value="TEXT")
+    ] = None
     file: Annotated[Path | None, flag("-f --file", "Read the prompt from a UTF-8 file.", value="FILE")] = None
     system: Annotated[str | None, flag("-sys --system-prompt", "The system message.", value="TEXT")] = None
     raw: Annotated[bool, flag("-no-cnv --no-conversation", "Continue raw text, with no chat template.")] = False
@@ -45,7 +45,9 @@ class StopFlags:
     predict: Annotated[
         int, flag("-n --predict --n-predict", "Tokens to generate; -1 has no limit.", "N_PREDICT", min=-2)
     ] = -1
-    stops: Annotated[list[str] | None, flag("-r --reverse-prompt", "Stop at this text. Repeatable.", value="TEXT")] = None
+    stops: Annotated[list[str] | None, flag("-r --reverse-prompt", "Stop at this text. Repeatable.", value="TEXT")] = (
+        None
+    )
     ignore_eos: Annotated[bool, flag("--ignore-eos", "Never pick an end token.")] = False
 
 
@@ -54,7 +56,9 @@ class SamplingFlags:
     """None leaves a setting to the model file, and then to the default that its help gives."""
 
     seed: Annotated[int, flag("-s --seed", "-1 picks one and reports it.", min=-1, max=2**32 - 1)] = -1
-    temperature: Annotated[float | None, flag("--temp --temperature", "0 is greedy. Default 0.8.", "TEMPERATURE")] = None
+    temperature: Annotated[float | None, flag("--temp --temperature", "0 is greedy. Default 0.8.", "TEMPERATURE")] = (
+        None
+    )
     top_k: Annotated[int | None, flag("--top-k", "Keep this many tokens; 0 keeps all. Default 40.", "TOP_K")] = None
     top_p: Annotated[float | None, flag("--top-p", "Keep this much probability. Default 0.95.", "TOP_P")] = None
     min_p: Annotated[
@@ -75,14 +79,20 @@ class SamplingFlags:
 @dataclass(frozen=True)
 class DraftFlags:
     spec_types: Annotated[
-        list[str] | None, flag("--spec-type", "none, ngram-simple or draft-simple; commas chain them.", "SPEC_TYPE", "TYPE")
+        list[str] | None,
+        flag("--spec-type", "none, ngram-simple or draft-simple; commas chain them.", "SPEC_TYPE", "TYPE"),
     ] = None
     draft_model: Annotated[
         Path | None, flag("-md --model-draft --spec-draft-model", "A GGUF draft model.", "SPEC_DRAFT_MODEL", "FILE")
     ] = None
     draft_repo: Annotated[
         str | None,
-        flag("-hfd -hfrd --hf-repo-draft --spec-draft-hf", "A draft model on the hub.", "SPEC_DRAFT_HF_REPO", "REPO[:QUANT]"),
+        flag(
+            "-hfd -hfrd --hf-repo-draft --spec-draft-hf",
+            "A draft model on the hub.",
+            "SPEC_DRAFT_HF_REPO",
+            "REPO[:QUANT]",
+        ),
     ] = None
     longest: Annotated[
         int | None,

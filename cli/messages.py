@@ -34,7 +34,7 @@ def describe(error: Exception) -> str:
         return str(error)
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return f"Out of memory: {error}\nLower -c or -ub, or use a smaller quantization."
-    return f"{type(error).__name__}: {error}\nThis is a fault in longdraft. Run it again with -v, and report the traceback."
+    return f"{type(error).__name__}: {error}\nThis is a fault in longdraft. Please report it, with the output of -v."
 
 
 @contextmanager

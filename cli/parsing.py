@@ -60,7 +60,9 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     def flat(**values: Any) -> None:
         with reporting_errors(values["verbose"]):
-            command(*(group(**{field.name: values[field.name] for field in dataclasses.fields(group)}) for group in groups))
+            command(
+                *(group(**{field.name: values[field.name] for field in dataclasses.fields(group)}) for group in groups)
+            )
 
     fields = [parameter for group in groups for parameter in inspect.signature(group).parameters.values()]
     flat.__name__, flat.__doc__ = command.__name__, command.__doc__

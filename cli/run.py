@@ -16,7 +16,12 @@ from gguf_loader.errors import BadInput
 
 @with_flag_groups
 def run(
-    model: ModelFlags, prompt: PromptFlags, stop: StopFlags, sampling: SamplingFlags, draft: DraftFlags, output: OutputFlags
+    model: ModelFlags,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
+    draft: DraftFlags,
+    output: OutputFlags,
 ) -> None:
     """Write one reply to -p, -f or piped input."""
     if bool(model.model) == bool(model.hf_repo):
@@ -53,7 +58,7 @@ def run(
 
 @contextmanager
 def _gentle_interrupt(request_end: Callable[[], None], once: Callable[[], bool]) -> Iterator[None]:
-    """Once there is text to lose, the first Ctrl-C lets the step finish. Before that, or a second time, it stops at once."""
+    """Once there is text to lose, the first Ctrl-C lets the step finish. Any other stops the run at once."""
 
     def handle(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)

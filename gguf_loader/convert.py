@@ -8,14 +8,13 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from gguf_loader.convert_tokenizer import write_tokenizer
 from gguf_loader.errors import BadInput
 from gguf_loader.progress import progress_bar
-
-Type = gguf.GGMLQuantizationType
 
 _CHUNK_VALUES = 1 << 18  # converted at a time, so that numpy's temporaries stay in the processor's cache
 
@@ -25,7 +24,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     config = json.loads((folder / "config.json").read_bytes())
     config["rope"] = config.get("rope_parameters") or config.get("rope_scaling") or {}
     config["rope_type"] = config["rope"].get("rope_type", config["rope"].get("type"))
-    supported = {
+    supported: dict[str, list[object]] = {
         "model_type": ["llama", "mistral"],
         "hidden_act": ["silu", None],
         "rope_type": ["default", "linear", "llama3", None],
@@ -69,7 +68,9 @@ def _write(writer: gguf.GGUFWriter, folder: Path, wanted: Type) -> None:
                     continue
                 name = names[key.removesuffix(".weight")] + ".weight"
                 shape = shard.get_slice(key).get_shape()
-                kind = Type.F32 if len(shape) == 1 else Type.F16 if shape[1] % 32 else wanted
+                kind = (
+                    Type.F32 if len(shape) == 1 else Type.F16 if shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+                )
                 size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
                 writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
                 plan.append((path, key, kind))
@@ -101,7 +102,8 @@ def _rope_base(config: dict[str, Any]) -> float:
 
 def _write_settings(writer: gguf.GGUFWriter, config: dict[str, Any], head_size: int) -> None:
     writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(min(config["max_position_embeddings"], config.get("sliding_window") or math.inf))
+    context = config["max_position_embeddings"]
+    writer.add_context_length(min(context, config.get("sliding_window") or context))  # attention here never slides
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])

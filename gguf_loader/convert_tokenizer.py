@@ -90,6 +90,9 @@ def _split_rule_name(described: dict[str, Any]) -> str:
                 patterns.append("an unknown step")
     found = SplitRule(tuple(patterns), described["model"].get("ignore_merges", False))
     for name, rule in SPLIT_RULES.items():
-        if steps[-1]["type"] == "ByteLevel" and (rule.patterns, rule.whole_words) == (found.patterns, found.whole_words):
+        if steps[-1]["type"] == "ByteLevel" and (rule.patterns, rule.whole_words) == (
+            found.patterns,
+            found.whole_words,
+        ):
             return name
     raise BadInput("This checkpoint's tokenizer splits text by an unknown rule. Name a repository with GGUF files.")

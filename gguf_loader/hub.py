@@ -17,6 +17,7 @@ from gguf_loader.model_file import shard_names
 DEFAULT_QUANT = "Q4_K_M"
 CONVERTED_TYPES = ("Q8_0", "Q4_0", "F16")  # the first is the default
 
+_TIMEOUT_SECONDS = 30
 _SPEC = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]+))?")
 _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|MXFP4(?:_MOE)?))(?=[-./])", re.I)
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(?:^|/)(?:mtp|dflash\d?|dspark|eagle3)[-_.][^/]*$", re.I)
@@ -36,7 +37,8 @@ def fetch_model(spec: str) -> Path:
     if name := _with_quant(cached, quant or DEFAULT_QUANT):
         return cached[name]
     try:
-        files = hub.list_repo_files(repo)
+        # Unlike the listing calls, this one does not retry, so a machine that is offline finds out at once.
+        files = [file.rfilename for file in hub.model_info(repo, timeout=_TIMEOUT_SECONDS).siblings or ()]
         if models := _models(files):
             return _download(repo, shard_names(_choose(repo, models, quant)))[0]
         return _convert(repo, files, converted)

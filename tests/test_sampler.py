@@ -14,7 +14,10 @@ def sample(backend, logits, sampling, history=()):
     logits = torch.as_tensor(logits, dtype=torch.float32)
     count, history = len(logits), list(history) or [0] * len(logits)
     settings = torch.frombuffer(bytearray(sampling.packed(logits.shape[1]).tobytes()), dtype=torch.int32)
-    tokens, picks = backend.constant(torch.tensor(history, dtype=torch.int32)), backend.zeros(count, 2, dtype=torch.int32)
+    tokens, picks = (
+        backend.constant(torch.tensor(history, dtype=torch.int32)),
+        backend.zeros(count, 2, dtype=torch.int32),
+    )
     span = span_of(backend, len(history) - count, count, count)
     backend.ops.sample(span, rows_of(backend, logits, count), tokens, backend.constant(settings), picks)
     return picks[:, 0].tolist(), picks.view(torch.float32)[:, 1].cpu()
@@ -39,7 +42,9 @@ def test_picks_agree_with_the_reference_for_random_settings(fast):
             banned=(int(logits[0].argmax()),) * int(rng.integers(2)),
         )
         history = rng.choice(np.argsort(-logits[0])[:9], int(rng.integers(2, 150)))
-        (tokens, chances), (expected, expected_chances) = (sample(b, logits, sampling, history) for b in (fast, reference))
+        (tokens, chances), (expected, expected_chances) = (
+            sample(b, logits, sampling, history) for b in (fast, reference)
+        )
         assert tokens == expected, sampling
         torch.testing.assert_close(chances, expected_chances, rtol=1e-3, atol=1e-9)
 

@@ -53,7 +53,9 @@ def test_a_product_is_right_and_has_the_same_bits_at_every_width(kernels, type_n
     weight, exact = load(backend, tmp_path, type_name, random_matrix(rng, type_name, 37, columns))
     x = torch.from_numpy(rng.normal(0, 1, (70, columns)) * 10.0 ** rng.integers(-6, 7, (70, 1))).float()
     wide = product(backend, weight, x, 80)
-    assert relative_error(wide, x @ exact.T) < (1e-5 if type_name == "F32" else 0.015 if type_name in BLOCK_TYPES else 1e-3)
+    assert relative_error(wide, x @ exact.T) < (
+        1e-5 if type_name == "F32" else 0.015 if type_name in BLOCK_TYPES else 1e-3
+    )
     for count in (1, 16) if "interpreted" in kernels else range(1, 17):
         assert same_bits(product(backend, weight, x[-count:]), wide[-count:])
 
@@ -74,7 +76,9 @@ def test_the_largest_codes_and_inputs_do_not_saturate(kernels, type_name, tmp_pa
 def test_norm_gate_and_sum_agree_with_the_reference(kernels, type_name, tmp_path):
     rng, columns = np.random.default_rng(3), 100 if type_name == "F32" else 1024
     stored = stored_matrix(tmp_path, type_name, random_matrix(rng, type_name, 21, columns))
-    x, gate, before, scale = (torch.from_numpy(rng.normal(0, 3, (3, n))).float() for n in (columns, columns, 21, columns))
+    x, gate, before, scale = (
+        torch.from_numpy(rng.normal(0, 3, (3, n))).float() for n in (columns, columns, 21, columns)
+    )
     gate[0, :2] = torch.tensor([-200, 20])
 
     def results(backend):

@@ -84,7 +84,7 @@ class Ops(Protocol):
         """Look up each row's token. `tokens` is the sequence, indexed by position."""
 
     def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation) -> None:
-        """Work out each row's RoPE angles from float64 signed turns per position. `magnitude` scales turned features."""
+        """Work out each row's RoPE angles from float64 turns per position. `magnitude` scales the turned features."""
 
     def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
         """Multiply the source by each weight's transpose, and store the result or add it to the buffer."""

@@ -42,7 +42,7 @@ MIX_FIRST = 0xBF58476D1CE4E5B9
 MIX_SECOND = 0x94D049BB133111EB
 
 
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _mix(x: NDArray[np.integer]) -> NDArray[np.integer]:
     x = (x ^ x >> 30) * np.uint64(MIX_FIRST)
     x = (x ^ x >> 27) * np.uint64(MIX_SECOND)
     return x ^ x >> 31

@@ -51,7 +51,9 @@ def encode_chat(template: str, messages: list[Message], tokenizer: Tokenizer) ->
     def restore(text: str) -> str:
         return re.sub(rf"{nonce}x(\d+)x", lambda match: vocabulary.texts[int(match[1])], text)
 
-    disguised = [{**message, "content": tokenizer.special_pattern.sub(disguise, message["content"])} for message in messages]
+    disguised = [
+        {**message, "content": tokenizer.special_pattern.sub(disguise, message["content"])} for message in messages
+    ]
     bos, eos = ("" if token is None else vocabulary.texts[token] for token in (vocabulary.bos, vocabulary.eos))
     try:
         compiled = _environment().from_string(template)

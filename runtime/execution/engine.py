@@ -108,7 +108,9 @@ class Engine:
         if not 0 <= scored <= min(rows, MAX_SCORED_ROWS):
             raise GuardError(self._place(position), "scored rows up to", min(rows, MAX_SCORED_ROWS), scored)
         if not 0 <= position <= self.context - rows:
-            raise GuardError(self._place(position), "rows within a cache of", self.context, f"rows up to {position + rows}")
+            raise GuardError(
+                self._place(position), "rows within a cache of", self.context, f"rows up to {position + rows}"
+            )
         if min(ids) < 0 or max(ids) >= self.vocabulary:
             stray = next(token for token in ids if not 0 <= token < self.vocabulary)
             raise GuardError(self._place(position), "token ids from 0 to", self.vocabulary - 1, stray)

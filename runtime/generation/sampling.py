@@ -71,4 +71,8 @@ def unsupported_in_file(file: ModelFile) -> list[str]:
     """The file's sampling keys that ask for a sampler that is not here."""
     known = {key for _, key, *_ in _RULES.values()} | {"xtc_threshold", "mirostat_tau", "mirostat_eta"}
     prefix = "general.sampling."
-    return [key for key, value in file.metadata.items() if key.startswith(prefix) and key[len(prefix) :] not in known and value]
+    return [
+        key
+        for key, value in file.metadata.items()
+        if key.startswith(prefix) and key[len(prefix) :] not in known and value
+    ]

@@ -13,7 +13,9 @@ ARCHITECTURES = {"llama": Llama}
 
 def architecture_of(file: ModelFile) -> type[Model]:
     if file.architecture not in ARCHITECTURES:
-        raise BadInput(f"{file.path} has the architecture {file.architecture!r}. Supported: {', '.join(ARCHITECTURES)}.")
+        raise BadInput(
+            f"{file.path} has the architecture {file.architecture!r}. Supported: {', '.join(ARCHITECTURES)}."
+        )
     return ARCHITECTURES[file.architecture]
 
 

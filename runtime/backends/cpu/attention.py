@@ -115,7 +115,9 @@ def attention(k: Kernel, head_size: int, type_name: str) -> None:
     tile = k.tile(cache.heads * batches)
     head, start = tile // batches, tile % batches * _QUERIES
     for count in k.cases((live * sharing - start).at_most(_QUERIES), _QUERIES):
-        places = [((start + i) // sharing, (head * sharing + (start + i) % sharing) * 4 * head_size) for i in range(count)]
+        places = [
+            ((start + i) // sharing, (head * sharing + (start + i) % sharing) * 4 * head_size) for i in range(count)
+        ]
         features = round_up(head_size, LANES)
         queries = [_Query(k, i, features, q[row] + offset, first + row) for i, (row, offset) in enumerate(places)]
         end = queries[-1].position + 1
@@ -187,7 +189,9 @@ def _add_values(
         sums = [[k.variable(vec(F32)) for _ in range(vectors)] for _ in queries]
         with k.loop(0, used) as position:
             for i in range(vectors):
-                value = load_floats(k, values + position * cache.value_bytes + (start + i * LANES) * cache.size, cache.type)
+                value = load_floats(
+                    k, values + position * cache.value_bytes + (start + i * LANES) * cache.size, cache.type
+                )
                 for query, own in zip(queries, sums, strict=True):
                     own[i].value = k.fma(value, (query.scores + position * 4).load(F32), own[i].value)
         for query, own, (old, new) in zip(queries, sums, factors, strict=True):

@@ -30,7 +30,9 @@ def target_machine(isa: Isa, triple: str = "") -> binding.TargetMachine:
     return target.create_target_machine(isa.cpu, features, opt=3, jit=True)
 
 
-def optimized(machine: binding.TargetMachine, isa: Isa, name: str, emit: Emitter, *options: Hashable) -> binding.ModuleRef:
+def optimized(
+    machine: binding.TargetMachine, isa: Isa, name: str, emit: Emitter, *options: Hashable
+) -> binding.ModuleRef:
     kernel = Kernel(name, isa)
     emit(kernel, *options)
     kernel.finish()

@@ -1,4 +1,4 @@
-"""Elementary functions from additions and multiplications, so that every lane rounds alike and no C library is needed."""
+"""Elementary functions from plain arithmetic, so that every lane rounds alike and no C library is needed."""
 
 import math
 from collections.abc import Sequence

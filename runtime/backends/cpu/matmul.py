@@ -81,7 +81,9 @@ def _quantized_product(
     return [total.value for total in totals]
 
 
-def _group(k: Kernel, layout: PanelBlock, block: Value, run: Value | int, first_quad: int, scale: Value | None) -> Group:
+def _group(
+    k: Kernel, layout: PanelBlock, block: Value, run: Value | int, first_quad: int, scale: Value | None
+) -> Group:
     def quad(index: int) -> Value:
         codes = layout.quad(block, first_quad + index, run)
         return (codes.view(I8) - layout.kind.zero).view(I32) if k.isa.signed_codes else codes

@@ -2,7 +2,7 @@
 
 Sixteen rows lie together as a panel, so that each vector lane serves one output and nothing is summed across lanes.
 A float panel holds 16 numbers per column. A quantized one holds a block after another, each made of:
-- planes of 64-byte lines. A line has four bytes per row. Bits `w*s` and up of its byte b are a w-bit piece of code 4s+b;
+- planes of 64-byte lines, four bytes per row. Bits `w*s` and up of a row's byte b are a w-bit piece of code 4s+b;
 - the scales, then the mins: for each pair of groups, two bytes per row;
 - d, then dmin: a float16 per row.
 """
@@ -100,7 +100,9 @@ def repack(k: Kernel, type_name: str) -> None:
     panels = k.matrix()
     (rows,) = k.words(1)
     kind = BLOCK_TYPES.get(type_name)
-    size, step = (kind.nbytes, PanelBlock.of(type_name).nbytes) if kind else (FLOAT_BYTES[type_name], panel_bytes(type_name, 1))
+    size, step = (
+        (kind.nbytes, PanelBlock.of(type_name).nbytes) if kind else (FLOAT_BYTES[type_name], panel_bytes(type_name, 1))
+    )
     with (
         k.loop(0, rows.ceil_div(LANES)) as panel,
         k.loop(0, source.row_bytes // size) as index,

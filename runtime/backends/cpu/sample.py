@@ -1,6 +1,7 @@
 """The sampling rule without a sort: each filter keeps a prefix of the ranking, so it is a threshold on a rank key."""
 
 import math
+import operator
 from collections.abc import Callable
 
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, vec
@@ -66,7 +67,7 @@ def _copy_if_finite(row: _Row, source: Value) -> Value:
         inside = k.constant(vec(I32), range(LANES)) < (row.vocabulary - start).to(I32)
         faults.value |= (inside & ~is_finite(values)).to(I32)
         row.logit(start).store(inside.choose(values, -math.inf))
-    return faults.value.fold(Value.__or__).equals(0)
+    return faults.value.fold(operator.or_).equals(0)
 
 
 def _penalize(row: _Row, source: Value, tokens: Value, end: Value) -> None:
@@ -109,7 +110,7 @@ def _list_candidates(row: _Row) -> tuple[Value, Value]:
 
     count = k.variable(I64)
     with k.loop(0, row.vocabulary, LANES) as start:
-        any_near = (row.logit(start).load(vec(F32)) >= floor).fold(Value.__or__)
+        any_near = (row.logit(start).load(vec(F32)) >= floor).fold(operator.or_)
         with k.when(any_near), k.loop(start, start + LANES) as token:
             logit = row.logit(token).load(F32) + 0.0  # turns -0 into 0
             bits = logit.view(I32)

@@ -1,4 +1,4 @@
-"""Prepares the input of a matrix product: applies the norm or the gate, and quantizes to int8 if the weight is quantized.
+"""Prepares the input of a matrix product: applies the norm or the gate, and rounds to int8 for a quantized weight.
 
 Rows are interleaved in batches of `Isa.tokens`, block by block, in the order that the product reads them.
 """

@@ -1,6 +1,6 @@
 """RoPE, the key and value cache, and attention.
 
-Part n of the cache belongs to worker n % WORKERS, whatever the step or the capacity. Each worker keeps a running softmax
+Part n of the cache belongs to worker n % WORKERS, whatever the step or the capacity. A worker keeps a running softmax
 over its parts, and `merge` combines the workers. Every step width runs the very same compiled kernels.
 """
 
@@ -152,5 +152,7 @@ def merge(
         peaks = tl.load(softmaxes + place * 2, used, NO_SCORE)
         shares = tl.where(used, tl.exp(peaks - tl.max(peaks)), 0.0)
         mass = tl.sum(tl.load(softmaxes + place * 2 + 1, used, 0.0) * shares)
-        parts = tl.load(outputs + place[:, None] * HEAD + feature[None, :], used[:, None] & (feature[None, :] < HEAD), 0.0)
+        parts = tl.load(
+            outputs + place[:, None] * HEAD + feature[None, :], used[:, None] & (feature[None, :] < HEAD), 0.0
+        )
         tl.store(out + row * stride + head * HEAD + feature, tl.sum(parts * shares[:, None], 0) / mass, feature < HEAD)

@@ -16,7 +16,9 @@ PANEL, TOKENS = tl.constexpr(tiles.PANEL), tl.constexpr(tiles.TOKENS)
 def _code_pairs(plane: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """[PANEL, STEP / 2] words, each with a piece of one code in either half."""
     WORDS: tl.constexpr = STEP * WIDTH // 32
-    words = tl.load(plane + tile * (PANEL * WORDS) + tl.arange(0, PANEL)[:, None] * WORDS + tl.arange(0, WORDS)[None, :])
+    words = tl.load(
+        plane + tile * (PANEL * WORDS) + tl.arange(0, PANEL)[:, None] * WORDS + tl.arange(0, WORDS)[None, :]
+    )
     pairs = (words[:, :, None] >> (tl.arange(0, 16 // WIDTH) * WIDTH)[None, None, :]) & (((1 << WIDTH) - 1) * 0x10001)
     return tl.reshape(pairs, (PANEL, STEP // 2))
 
@@ -156,7 +158,9 @@ def matmul(
                 weights = _unpack(planes, tile, x.dtype.element_ty, STEP, LOW, HIGH, ZERO, GROUP, BLOCK, MINS)
                 grown: tl.tuple = ()
                 for batch in tl.static_range(BATCHES):
-                    values = tl.load(inputs + batch * TOKENS * x_stride + step * STEP, token + batch * TOKENS < live, 0.0)
+                    values = tl.load(
+                        inputs + batch * TOKENS * x_stride + step * STEP, token + batch * TOKENS < live, 0.0
+                    )
                     grown += (tl.dot(weights, values, sums[batch], input_precision="ieee"),)
                 sums = grown
             added: tl.tuple = ()

@@ -1,4 +1,4 @@
-"""Each op as launches of Triton kernels. Grids are sized for the span's width; programs past the live rows return at once."""
+"""Each op as launches of Triton kernels. Grids cover the span's width, and programs past the live rows return."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The sampling rule, one program per row. Each filter keeps a prefix of the ranking, so it is a threshold on a rank key."""
+"""The sampling rule, one program per row. A filter keeps a prefix of the ranking, so it is a threshold on a key."""
 
 import math
 
@@ -75,7 +75,9 @@ def _survey(work: tl.tensor, vocabulary: tl.tensor, best: tl.tensor, floor: tl.t
 
 
 @triton.jit
-def _floor(work: tl.tensor, vocabulary: tl.tensor, best: tl.tensor, whole_mass: tl.tensor, settings: tl.tensor) -> tl.tensor:
+def _floor(
+    work: tl.tensor, vocabulary: tl.tensor, best: tl.tensor, whole_mass: tl.tensor, settings: tl.tensor
+) -> tl.tensor:
     """A logit that every token which the filters keep reaches, so that the search for thresholds has few to look at."""
     top_k, top_p = tl.load(settings + TOP_K), _number(settings + TOP_P)
     gap, enough = tl.full((), 2.0, tl.float32), tl.full((), 0, tl.int1)
@@ -116,7 +118,9 @@ def _mass(keys: tl.tensor, weights: tl.tensor, count: tl.tensor, cut: tl.tensor,
 
 
 @triton.jit
-def _threshold(keys: tl.tensor, weights: tl.tensor, count: tl.tensor, wanted: tl.tensor, WEIGHTED: tl.constexpr) -> tl.tensor:
+def _threshold(
+    keys: tl.tensor, weights: tl.tensor, count: tl.tensor, wanted: tl.tensor, WEIGHTED: tl.constexpr
+) -> tl.tensor:
     """The highest key that still leaves the wanted mass, found bit by bit."""
     cut, bit = tl.full((), 0, tl.int64), tl.full((), TOP_BIT, tl.int64)
     while bit > 0:

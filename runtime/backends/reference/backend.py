@@ -76,7 +76,9 @@ class ReferenceBackend(Backend):
             torch.set_num_threads(threads)
 
     def load(self, tensor: StoredTensor) -> Weight:
-        return Weight(tensor.name, tensor.type, tensor.rows, tensor.shape[-1], (torch.from_numpy(tensor.read_floats()),))
+        return Weight(
+            tensor.name, tensor.type, tensor.rows, tensor.shape[-1], (torch.from_numpy(tensor.read_floats()),)
+        )
 
     def capture(self, step: Step) -> Step:
         return step

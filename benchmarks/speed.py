@@ -1,0 +1,78 @@
+"""Prompt and decoding speed, as a ratio to llama.cpp on the same file and threads.
+
+    python -m benchmarks.speed --llama-bench PATH MODEL.gguf...
+
+The two take turns, so that a noisy machine slows both alike. Our times cover whole steps of the real loop, sampling
+included; llama-bench leaves sampling out.
+"""
+
+import json
+import random
+import statistics
+import subprocess
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gguf_loader.model_file import ModelFile
+from runtime.backends.cpu.backend import default_threads
+from runtime.execution.choose_backend import choose_backend
+from runtime.execution.engine import Engine, EngineSettings
+from runtime.generation.events import Finished, Stats
+from runtime.generation.loop import Generation
+from runtime.generation.request import Request
+from runtime.generation.sampling import Sampling
+
+
+def _generate(engine: Engine, prompt_tokens: int, new_tokens: int) -> Stats:
+    prompt = random.Random(0).choices(range(engine.vocabulary), k=prompt_tokens)
+    *_, finished = Generation(engine, Request(prompt, Sampling(seed=0), new_tokens), lambda _: b"").events()
+    assert isinstance(finished, Finished)
+    return finished.stats
+
+
+def _ours(engine: Engine, prompt: int, decode: int) -> list[float]:
+    return [
+        prompt / _generate(engine, prompt, 1).prompt_seconds,
+        decode / _generate(engine, 1, decode + 1).generate_seconds,
+    ]
+
+
+def _peer(llama_bench: Path, model: Path, threads: int, prompt: int, decode: int) -> list[float]:
+    command = [llama_bench, "-m", model, "-t", threads, "-p", prompt, "-n", decode, "-r", 1, "-o", "json"]
+    output = subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
+    return [result["avg_ts"] for result in json.loads(output)]
+
+
+def main(
+    models: list[Path],
+    llama_bench: Annotated[Path | None, typer.Option(help="From a build with GGML_NATIVE=ON.")] = None,
+    backend: str = "auto",
+    threads: int = default_threads(),
+    prompt: int = 512,
+    decode: int = 128,
+    rounds: int = 3,
+) -> None:
+    print(
+        "| model | work | longdraft, tokens/s | llama.cpp, tokens/s | ratio (range over rounds) |\n|---|---|---|---|---|"
+    )
+    for model in models:
+        engine = Engine(ModelFile.open(model), choose_backend(backend, threads, print), EngineSettings(prompt + decode))
+        _generate(engine, prompt, 2)  # llama-bench warms up too
+        ours, theirs = [], []
+        for _ in range(rounds):
+            ours.append(_ours(engine, prompt, decode))
+            if llama_bench:
+                theirs.append(_peer(llama_bench, model, threads, prompt, decode))
+        for index, work in enumerate([f"reading {prompt} tokens", f"decoding {decode} tokens"]):
+            cells = [model.stem, work, f"{statistics.median(speeds[index] for speeds in ours):.1f}"]
+            if theirs:
+                ratios = [a[index] / b[index] for a, b in zip(ours, theirs, strict=True)]
+                cells.append(f"{statistics.median(speeds[index] for speeds in theirs):.1f}")
+                cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,78 @@
+"""Runs generations and keeps everything that the promise covers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from runtime.execution.engine import Engine, EngineSettings
+from runtime.generation.events import Finished, Token
+from runtime.generation.loop import Generation
+from runtime.generation.request import Request
+from runtime.generation.sampling import Sampling
+from tests.backends import same_bits
+
+GREEDY = Sampling(0, temperature=0)
+SAMPLED = Sampling(7, temperature=1.1)
+PENALIZED = Sampling(8, top_k=0, repeat_penalty=1.4, frequency_penalty=0.6, presence_penalty=0.7, repeat_last_n=20)
+GREEDY_PENALIZED = Sampling(0, temperature=0, presence_penalty=5)
+
+
+class WatchedEngine(Engine):
+    """Keeps the logits last computed for each position. Those of a rejected row are replaced by the true ones."""
+
+    def __init__(self, file, backend, context=512, **settings):
+        super().__init__(file, backend, EngineSettings(context, **settings))
+        self.seen = {}
+
+    def step(self, position, ids, scored):
+        picks = super().step(position, ids, scored)
+        self.seen |= dict(enumerate(self.logits[:scored].cpu().clone(), position + len(ids) - scored))
+        return picks
+
+
+@dataclass
+class Run:
+    tokens: list
+    logits: torch.Tensor
+    text: str
+    finished: Finished
+
+    def assert_same_as(self, other):
+        assert self.tokens == other.tokens
+        assert same_bits(self.logits, other.logits)
+        assert (self.text, self.finished.reason) == (other.text, other.finished.reason)
+
+
+def generate(engine, prompt, sampling, count, drafter=None, **rules):
+    events = list(Generation(engine, Request(prompt, sampling, count, **rules), b"<%d>".__mod__, drafter).events())
+    tokens = [event.id for event in events if isinstance(event, Token)]
+    logits = torch.stack([engine.seen[len(prompt) - 1 + i] for i in range(len(tokens))])
+    return Run(tokens, logits, "".join(getattr(event, "text", "") for event in events), events[-1])
+
+
+def all_logits(engine, ids):
+    """The logits after each of `ids`."""
+    engine.set_sampling(GREEDY.packed(engine.vocabulary))
+    for start in range(0, len(ids), 16):
+        engine.step(start, ids[start : start + 16], len(ids[start : start + 16]))
+    return torch.stack([engine.seen[i] for i in range(len(ids))])
+
+
+def random_prompt(length, seed=0):
+    return np.random.default_rng(seed).integers(3, 260, length).tolist()
+
+
+class ScriptedDrafter:
+    """Replays a known text. Each entry of the script is a draft's length, and how many of its tokens are right."""
+
+    def __init__(self, text, script):
+        self.text, self.script = text, list(script)
+
+    def follow(self, tokens):
+        pass
+
+    def propose(self, tokens, limit):
+        length, right = self.script.pop(0) if self.script else (0, 0)
+        draft = self.text[len(tokens) :][: min(length, limit)]
+        return [token if i != right else (token + 1) % 200 for i, token in enumerate(draft)]

@@ -1,0 +1,115 @@
+"""The compiler's cache, the thread pool, and the code for processors other than this one."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from gguf_loader.blocks import WEIGHT_TYPES
+from runtime.backends.cpu import attention, matmul, pool, sample, staging
+from runtime.backends.cpu.builder import I64
+from runtime.backends.cpu.compiler import Compiled, optimized, target_machine
+from runtime.backends.cpu.isa import Avx2, Avx512Vnni, Neon, best_isa
+
+
+@pytest.mark.parametrize(("isa", "instruction"), [(Avx512Vnni(), "vpdpbusd"), (Avx2(), "vpmaddubsw"), (Neon(), "sdot")])
+@pytest.mark.parametrize(
+    "type_name", [t if t == "Q4_K" else pytest.param(t, marks=pytest.mark.slow) for t in WEIGHT_TYPES]
+)
+def test_each_instruction_set_compiles_to_its_vector_instructions(isa, instruction, type_name):
+    machine = target_machine(isa, isa.triple)
+    kernels = [(matmul.matmul, type_name), (staging.stage, type_name, "Gated")]
+    if type_name == "F16":
+        kernels += [
+            (attention.attention, 64, "F16"),
+            (attention.turn_and_store, 64, "F16"),
+            (sample.sample,),
+            (pool.serve,),
+        ]
+    listings = [machine.emit_assembly(optimized(machine, isa, "kernel", *kernel)) for kernel in kernels]
+    assert (instruction if "Q" in type_name else "fmla" if isa.name == "neon" else "vfmadd") in listings[0]
+    assert not any("@PLT" in listing or "\tbl\t" in listing for listing in listings), "a call into the C library"
+
+
+def test_a_second_process_compiles_nothing(small_path, tmp_path):
+    def run(before):
+        script = f"import runtime.backends.cpu.compiler as c; {before}; from cli.app import main; main()"
+        flags = ["-m", small_path, "-p", "hi", "-n", "5", "--seed", "1", "--backend", "cpu"]
+        environment = os.environ | {"LONGDRAFT_CACHE": str(tmp_path)}
+        return subprocess.run([sys.executable, "-c", script, *flags], env=environment, capture_output=True)
+
+    assert run("c.optimized = None").returncode == 1
+    first, second = run("pass"), run("c.optimized = None")
+    assert (first.returncode, second.returncode, second.stdout) == (0, 0, first.stdout)
+
+
+def add_previous(k):
+    """Each tile adds up all of the call before, so a call that starts early or a tile done twice changes the result."""
+    source, target, count = k.words(3)
+    tile = k.tile(count)
+    total = k.variable(I64, 1)
+    with k.loop(0, 8) as index:
+        total.value += (source + index * 8).load(I64)
+    (target + tile * 8).store((target + tile * 8).load(I64) + total.value % 1009)
+
+
+def chained_calls(counts):
+    kernel, cells = Compiled(best_isa(), add_previous), np.zeros((len(counts) + 1, 8), np.int64)
+    calls = [[kernel.address, cells[i].ctypes.data, cells[i + 1].ctypes.data, n] for i, n in enumerate(counts)]
+    return kernel, cells, pool.make_table(calls)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_calls_run_in_order_and_each_tile_once(threads):
+    counts = np.random.default_rng(0).integers(0, 9, 2000).tolist()
+    _kernel, cells, table = chained_calls(counts)
+    expected, workers = np.zeros_like(cells), pool.Pool(best_isa(), threads)
+    for i, count in enumerate(counts):
+        expected[i + 1, :count] = (expected[i].sum() + 1) % 1009
+    for _ in range(20):
+        cells[:] = 0
+        workers.run(table)
+        assert np.array_equal(cells, expected)
+
+
+def test_an_interrupt_stops_a_replay_and_leaves_the_pool_usable():
+    _kernel, cells, table = chained_calls([8] * 100_000)
+    workers = pool.Pool(best_isa(), 2)
+
+    def interrupt_under_way(*_):
+        if cells[1, 0] and not cells[-1, 0]:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGALRM, interrupt_under_way)
+    signal.setitimer(signal.ITIMER_REAL, 1e-4, 1e-4)
+    with pytest.raises(KeyboardInterrupt):
+        for _ in range(100):
+            cells[:] = 0
+            workers.run(table)
+    signal.signal(signal.SIGALRM, before)
+    cells[:] = 0
+    workers.run(table[-3:])
+    assert cells.any(1).nonzero()[0].tolist() == [99_999, 100_000]
+
+
+def test_helpers_end_with_their_pool():
+    gc.collect()
+    before = set(threading.enumerate())
+    workers = pool.Pool(best_isa(), 4)
+    helpers = set(threading.enumerate()) - before
+    del workers
+    assert [helper.is_alive() for helper in helpers] == [False] * 3
+
+
+def test_an_unwritable_cache_does_not_stop_a_run(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LONGDRAFT_CACHE", str(tmp_path / "file"))
+    _kernel, cells, table = chained_calls([1])
+    pool.Pool(best_isa(), 1).run(table)
+    assert cells[1, 0] == 1

@@ -1,0 +1,91 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from gguf_loader.model_file import ModelFile
+from runtime.backends.ops import Gated, Normed, Plain, Rotation
+from runtime.execution.guards import GuardedOps, GuardError
+from tests import tiny
+from tests.backends import make_backend, span_of
+from tests.runs import GREEDY, WatchedEngine, generate
+
+
+class Calls:
+    """Valid arguments for each op. Nothing is behind the guards, so a call that gets through fails differently."""
+
+    def __init__(self, small):
+        self.backend = backend = make_backend("reference")
+        self.ops, self.span = GuardedOps(None, backend.device), span_of(backend, 0, 1)
+        self.weight = backend.load(small.tensors["blk.1.ffn_up.weight"])
+        self.x, self.out, self.words = self.rows(72), self.rows(104), backend.zeros(26, dtype=torch.int32)
+
+    def rows(self, columns):
+        return self.backend.rows(16, columns)
+
+    def linear(self, source=None, out=None):
+        self.ops.linear(self.span, source or Plain(self.x), [(self.weight, self.out if out is None else out)])
+
+    def attend(self, q, k):
+        cache, turn = self.backend.new_cache("blk.4", 2, 8, 256, torch.float16), Rotation(self.rows(8), self.rows(8))
+        self.ops.attend(self.span, self.rows(q), self.rows(k), self.rows(16), turn, cache, self.rows(q))
+
+
+LINEAR = r"linear \(blk.1.ffn_up.weight\) on cpu: expected "
+CASES = {
+    LINEAR + r"x of shape \(16 or more, 72\), got \(16, 104\)": lambda c: c.linear(Plain(c.out)),
+    LINEAR + r"out of shape \(16 or more, 104\), got \(15, 104\)": lambda c: c.linear(out=c.out[:15]),
+    LINEAR + "x with a row stride of 80, got 72": lambda c: c.linear(Plain(c.x.contiguous())),
+    LINEAR + "x with a last stride of 1, got 16": lambda c: c.linear(Plain(torch.zeros(72, 16).T)),
+    LINEAR + "x of type torch.float32, got torch.float16": lambda c: c.linear(Plain(c.x.half())),
+    LINEAR + "x on cpu, got meta": lambda c: c.linear(Plain(c.x.to("meta"))),
+    LINEAR + r"x with no empty dimension, got \(0, 72\)": lambda c: c.linear(Plain(c.x[:0])),
+    LINEAR + r"norm of shape \(72,\), got \(71,\)": lambda c: c.linear(Normed(c.x, torch.ones(71), 0.1)),
+    LINEAR + "gate of shape": lambda c: c.linear(Gated(c.x, c.out)),
+    r"attend \(blk.4\).*k of shape": lambda c: c.attend(32, 24),
+    r"attend \(blk.4\).*multiple of 16, got 24": lambda c: c.attend(24, 16),
+    "embed.*tokens of type torch.int32": lambda c: c.ops.embed(c.span, c.words.long(), c.weight, c.x),
+    "embed.*at least one row, got 0": lambda c: c.ops.embed(
+        dataclasses.replace(c.span, width=0), c.words, c.weight, c.x
+    ),
+    "rotation.*turns of type torch.float64": lambda c: c.ops.rotation(c.span, torch.ones(72), 1, Rotation(c.x, c.x)),
+    "take_rows.*x of shape": lambda c: c.ops.take_rows(c.span, c.span, c.x, c.out),
+    "sample.*picks of shape": lambda c: c.ops.sample(c.span, c.x, c.words, c.words, c.words),
+}
+
+
+@pytest.mark.parametrize("message", CASES)
+def test_a_bad_argument_stops_the_launch(small, message):
+    with pytest.raises(GuardError, match=message):
+        CASES[message](Calls(small))
+
+
+@pytest.mark.parametrize(
+    ("position", "ids", "scored", "message"),
+    [
+        (0, [5] * 33, 1, "a captured width, from 1 to 32, got 33"),
+        (0, [], 0, "a captured width, from 1 to 32, got 0"),
+        (0, [5] * 20, 17, "scored rows up to 16, got 17"),
+        (254, [5] * 3, 1, "rows within a cache of 256, got rows up to 257"),
+        (7, [5, 267], 1, "token ids from 0 to 266, got 267"),
+        (7, [-1], 1, "token ids from 0 to 266, got -1"),
+    ],
+)
+def test_a_bad_step_is_stopped_before_it_runs(small, position, ids, scored, message):
+    engine = WatchedEngine(small, make_backend("cpu"), 256, chunk=32)
+    with pytest.raises(GuardError, match=f"small.gguf at position {position} on cpu: expected {message}"):
+        engine.step(position, ids, scored)
+    assert engine.replays == 0
+
+
+@pytest.mark.parametrize("name", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("tensor", ["blk.0.attn_v", "blk.0.attn_k", "blk.1.ffn_gate", "output"])
+def test_a_nan_in_any_weight_reaches_the_guard_on_the_logits(name, tensor, tmp_path):
+    metadata, tensors = tiny.llama_parts(("Q8_0",), width=64, hidden=96, heads=2, head_size=32)
+    tensors[f"{tensor}.weight"][1][3, :2] = np.array([np.nan], np.float16).view(np.uint8)
+    engine = WatchedEngine(
+        ModelFile.open(tiny.write_gguf(tmp_path / "nan.gguf", metadata, tensors)), make_backend(name)
+    )
+    with pytest.raises(GuardError, match="nan.gguf at position 2.*logits that are finite"):
+        generate(engine, [5, 6, 7], GREEDY, 1)

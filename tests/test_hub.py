@@ -1,0 +1,168 @@
+"""`-hf`, through the hub's own library, against a small server on this machine."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import gguf
+import huggingface_hub
+import pytest
+
+from gguf_loader import convert, hub
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+from tests import tiny
+
+REPO = "maker/model"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        server = self.server
+        server.requests.append(self.path)
+        name = self.path.partition("/resolve/")[2].partition("/")[2]
+        status, body = 200, server.files.get(name)
+        if self.path == f"/api/models/{REPO}":
+            body = json.dumps({"id": REPO, "siblings": [{"rfilename": path} for path in server.files]}).encode()
+        if body is None or (name in server.refused and self.command == "GET"):
+            status, body = 404, b"Not found"
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.refused, server.requests = {}, set(), []
+        api = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
+        monkeypatch.setattr(hub, "hub", api)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("LONGDRAFT_CACHE", str(tmp_path / "cache"))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+SHARDS = [f"Q8_0/m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+SIDECARS = ["mmproj-F16.gguf", "m.mmproj-Q8_0.gguf", "dspark-m-Q4_K_M.gguf", "MTP/mtp-m-Q8_0.gguf", "imatrix_m.gguf"]
+GGUFS = [*SIDECARS, *SHARDS, "m-BF16.gguf", "m-q4_k_m.gguf", "m-Q4_K.gguf", "m-UD-IQ2_XXS.gguf", "README.md"]
+
+
+def serve(server, names):
+    server.files = {name: name.encode() for name in names}
+
+
+def fetched(server):
+    return sorted({path.split("/", 5)[5] for path in server.requests if "/resolve/" in path})
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [
+        ("", ["m-q4_k_m.gguf"]),
+        (":q8_0", SHARDS),
+        (":Q4_K", ["m-Q4_K.gguf"]),
+        (":bf16", ["m-BF16.gguf"]),
+        (":IQ2_XXS", ["m-UD-IQ2_XXS.gguf"]),
+        (":UD-IQ2_XXS", ["m-UD-IQ2_XXS.gguf"]),
+    ],
+)
+def test_all_shards_of_the_quantization_are_fetched_once_and_nothing_else(server, quant, files):
+    serve(server, GGUFS)
+    path = hub.fetch_model(REPO + quant)
+    assert (path.read_text(), fetched(server)) == (files[0], files)
+    server.requests.clear()
+    assert (hub.fetch_model(REPO + quant), server.requests) == (path, [])
+
+
+def test_a_missing_quantization_lists_those_that_exist(server):
+    serve(server, GGUFS)
+    with pytest.raises(BadInput, match="no F16 file. It has: BF16, Q4_K, Q4_K_M, Q8_0, UD-IQ2_XXS."):
+        hub.fetch_model(f"{REPO}:F16")
+
+
+def test_a_cached_model_loads_when_the_hub_is_out_of_reach(server):
+    serve(server, SHARDS)
+    path = hub.fetch_model(REPO)
+    server.shutdown()
+    server.server_close()
+    assert hub.fetch_model(REPO) == path
+    with pytest.raises(BadInput, match="Cannot get maker/model:Q4_0"):
+        hub.fetch_model(f"{REPO}:Q4_0")
+
+
+def test_an_unfinished_download_never_counts_as_cached(server):
+    serve(server, SHARDS)
+    server.refused = {SHARDS[1]}
+    for _ in range(2):
+        with pytest.raises(BadInput, match="Cannot get"):
+            hub.fetch_model(f"{REPO}:Q8_0")
+    server.refused = set()
+    assert sorted(path.read_text() for path in hub.fetch_model(f"{REPO}:Q8_0").parent.iterdir()) == SHARDS
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [("maker/absent", "Cannot get maker/absent: .*404"), ("model", "not a repository"), (REPO, "neither")],
+)
+def test_a_wrong_repository_is_named(server, spec, message):
+    serve(server, ["README.md"])
+    with pytest.raises(BadInput, match=message):
+        hub.fetch_model(spec)
+
+
+@pytest.fixture
+def checkpoint(server, tmp_path):
+    tiny.write_checkpoint(tmp_path / "source")
+    server.files = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()} | {"onnx/a.json": b"{}"}
+    return server
+
+
+@pytest.mark.parametrize(("quant", "type_name"), [("", "Q8_0"), (":q4_0", "Q4_0"), (":F16", "F16")])
+def test_a_checkpoint_is_converted_once(checkpoint, quant, type_name):
+    file = ModelFile.open(hub.fetch_model(REPO + quant))
+    assert {tensor.type for tensor in file.tensors.values()} == {type_name, "F32"}
+    assert (file.metadata["tokenizer.ggml.pre"], file.metadata["tokenizer.chat_template"]) == ("smollm", tiny.TEMPLATE)
+    assert "onnx/a.json" not in fetched(checkpoint)
+    checkpoint.requests.clear()
+    assert (hub.fetch_model(REPO + quant), checkpoint.requests) == (file.path, [])
+
+
+def test_an_interrupted_conversion_leaves_nothing(checkpoint, monkeypatch, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(gguf, "quantize", interrupt)
+        hub.fetch_model(REPO)
+    assert not [path for path in (tmp_path / "cache").rglob("*.gguf*") if path.stat().st_size]
+    assert len(ModelFile.open(hub.fetch_model(REPO)).tensors) == 21
+
+
+def test_what_cannot_be_converted_is_refused_before_its_weights_are_fetched(checkpoint):
+    with pytest.raises(BadInput, match="converted to: Q8_0, Q4_0, F16"):
+        hub.fetch_model(f"{REPO}:Q4_K_M")
+    checkpoint.files["config.json"] = b'{"model_type": "gpt2"}'
+    with pytest.raises(BadInput, match="model_type = 'gpt2'"):
+        hub.fetch_model(REPO)
+    assert fetched(checkpoint) == ["config.json"]
+
+
+def test_a_checkpoint_with_an_unknown_tokenizer_is_refused(tmp_path):
+    tiny.write_checkpoint(tmp_path)
+    path = tmp_path / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"pre_tokenizer": {"type": "Whitespace"}}))
+    with pytest.raises(BadInput, match="unknown rule"):
+        convert.convert(tmp_path, tmp_path / "out.gguf", "F16")
