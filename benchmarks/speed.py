@@ -54,9 +54,7 @@ def main(
     decode: int = 128,
     rounds: int = 3,
 ) -> None:
-    print(
-        "| model | work | longdraft, tokens/s | llama.cpp, tokens/s | ratio (range over rounds) |\n|---|---|---|---|---|"
-    )
+    print("| model | work | longdraft, tokens/s | llama.cpp, tokens/s | ratio (range) |\n|---|---|---|---|---|")
     for model in models:
         engine = Engine(ModelFile.open(model), choose_backend(backend, threads, print), EngineSettings(prompt + decode))
         _generate(engine, prompt, 2)  # llama-bench warms up too

@@ -31,9 +31,8 @@ def main() -> None:
             app.main()
         finally:
             if writes:
-                say(
-                    f"first token {writes[0] - start:.2f} s; peak {_megabytes('VmHWM') - imported:,.0f} MB above the imports"
-                )
+                peak = _megabytes("VmHWM") - imported
+                say(f"first token {writes[0] - start:.2f} s; peak {peak:,.0f} MB above the imports")
 
 
 if __name__ == "__main__":

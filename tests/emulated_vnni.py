@@ -5,7 +5,7 @@ from runtime.backends.cpu.isa import Avx512Vnni, Isa
 
 class EmulatedVnni(Isa):
     name = "vnni-emulated"
-    tokens, signed_codes = Avx512Vnni.tokens, Avx512Vnni.signed_codes
+    tokens, signed_from = Avx512Vnni.tokens, Avx512Vnni.signed_from
 
     def _dot(self, total, codes, x):
         for shift in (0, 8, 16, 24):  # vpdpbusd multiplies unsigned bytes by signed ones

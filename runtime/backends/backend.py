@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -48,6 +49,10 @@ class Backend(ABC):
     @abstractmethod
     def capture(self, step: Step) -> Step:
         """Record the ops that `step` calls, and return a function that replays them. `step` may also be run."""
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Within this block `load` may return early. Its weights are whole once the block ends."""
+        return nullcontext()
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)

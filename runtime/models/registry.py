@@ -21,7 +21,8 @@ def architecture_of(file: ModelFile) -> type[Model]:
 
 def load_model(file: ModelFile, backend: Backend) -> Model:
     architecture = architecture_of(file)
-    with progress_bar(f"loading {file.path.name}", sum(t.nbytes for t in file.tensors.values()), "B") as bar:
+    size = sum(tensor.nbytes for tensor in file.tensors.values())
+    with progress_bar(f"loading {file.path.name}", size, "B") as bar, backend.loading():
         loader = Loader(file, backend, bar.update)
         model = architecture(loader)
     loader.finish()

@@ -137,9 +137,8 @@ def _score(k: Kernel, cache: _Cache, head: Value, part: Value, used: Value, quer
         sums = [[k.variable(vec(F32)) for _ in range(vectors)] for _ in queries]
         with k.loop(0, cache.head_size) as feature:
             step = vectors * LANES * cache.size
-            for line in range(0, step, 64):  # the values of these positions are needed next, and the next slab's keys
-                k.prefetch(values + feature * step + line)
-                k.prefetch(keys + (cache.head_size + feature) * (_SLAB * cache.size) + line)
+            k.prefetch(values + feature * step, step)  # needed next, as are the following slab's keys
+            k.prefetch(keys + (cache.head_size + feature) * (_SLAB * cache.size), step)
             for i in range(vectors):
                 key = load_floats(k, keys + (feature * _SLAB + i * LANES) * cache.size, cache.type)
                 for query, own in zip(queries, sums, strict=True):

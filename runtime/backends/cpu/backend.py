@@ -1,7 +1,10 @@
 """The CPU back end."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -18,7 +21,8 @@ from runtime.backends.cpu.ops import CpuOps
 from runtime.backends.cpu.packing import panel_bytes, repack
 from runtime.backends.ops import ATTENTION_PART, KvCache, Weight
 
-_PIECE_BYTES = 16 << 20  # the most that one thread maps and repacks at a time
+_PIECE_BYTES = 8 << 20  # one thread maps and repacks this much at a time
+_MOST_READERS = 16
 
 
 def default_threads() -> int:
@@ -36,25 +40,42 @@ class CpuBackend(Backend):
         self._isa, self._threads = isa or best_isa(), threads or default_threads()
         self.description = f"cpu ({self._isa.name}, {self._threads} thread{'s' * (self._threads > 1)})"
         self._arena = Arena()
-        self._readers = ThreadPoolExecutor(self._threads)
+        self._readers = ThreadPoolExecutor(min(self._threads, _MOST_READERS))
+        self._packing: deque[Future[None]] = deque()
+        self._backlog = 0
         self.ops = CpuOps(self._isa, self._threads, self._arena.zeros)
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._arena.zeros(*shape, dtype=dtype)
 
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        self._backlog = 4 * self._threads
+        try:
+            yield
+        finally:
+            self._backlog = 0
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        while len(self._packing) > self._backlog:
+            self._packing.popleft().result()
+
     def load(self, tensor: StoredTensor) -> Weight:
         columns = tensor.shape[-1]
         panels = self.zeros(ceil_div(tensor.rows, LANES), panel_bytes(tensor.type, columns), dtype=torch.uint8)
-        kernel, address, stride = compiled(self._isa, repack, tensor.type), panels.data_ptr(), panels.stride(0)
-        piece = round_up(min(ceil_div(_PIECE_BYTES, tensor.row_bytes), ceil_div(tensor.rows, self._threads)), LANES)
+        kernel = compiled(self._isa, repack, tensor.type)
+        piece = round_up(ceil_div(_PIECE_BYTES, tensor.row_bytes), LANES)
 
         def pack(first: int) -> None:
             rows = tensor.read_rows(first, min(piece, tensor.rows - first))
-            words = [rows.ctypes.data, tensor.row_bytes, address + first // LANES * stride, stride, len(rows)]
+            words = [rows.ctypes.data, tensor.row_bytes, panels[first // LANES].data_ptr(), panels.stride(0), len(rows)]
             arguments = np.array(words, np.int64)
             kernel.call(arguments.ctypes.data, 0, 0)
 
-        list(self._readers.map(pack, range(0, tensor.rows, piece)))
+        for first in range(0, tensor.rows, piece):
+            self._packing.append(self._readers.submit(pack, first))
+            self._catch_up()
         return Weight(tensor.name, tensor.type, tensor.rows, columns, (panels,))
 
     def new_cache(self, name: str, heads: int, head_size: int, capacity: int, dtype: torch.dtype) -> KvCache:

@@ -199,9 +199,10 @@ class Builder:
         function = self.module.globals.get(name) or ir.Function(self.module, kind, name)
         return Value(self, self.ir.call(function, [argument.raw for argument in arguments]))
 
-    def prefetch(self, address: Value) -> None:
+    def prefetch(self, address: Value, nbytes: int) -> None:
         read, keep, data = (self.constant(I32, flag) for flag in (0, 3, 1))
-        self.call("llvm.prefetch.p0", VOID, Value(self, address.pointer(I8)), read, keep, data)
+        for offset in range(0, nbytes, 64):
+            self.call("llvm.prefetch.p0", VOID, Value(self, (address + offset).pointer(I8)), read, keep, data)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

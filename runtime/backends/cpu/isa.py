@@ -33,7 +33,7 @@ class Isa:
     cpu = "generic"
     features: tuple[str, ...] = ()
     tokens = 2  # rows of activations that share one pass over the weights
-    signed_codes = True  # whether `add_group` takes codes with their zero point subtracted
+    signed_from = 0  # `add_group` takes codes of at least this many bits with their zero point subtracted
     fuses = False
 
     def add_group(self, totals: list[Value], group: Group, inputs: list[Value]) -> list[Value]:
@@ -41,7 +41,7 @@ class Isa:
         sums = totals if group.scale is None else [total.k.constant(total.type) for total in totals]
         for index in range(group.quads):
             codes = group.quad(index)
-            sums = [self._dot(s, codes, (x + 4 * index).load(I32).spread()) for s, x in zip(sums, inputs, strict=True)]
+            sums = [self._dot(s, codes, _quad_at(x, index)) for s, x in zip(sums, inputs, strict=True)]
         if group.scale is None:
             return sums
         return [total + s * group.scale.shift_signed(16) for total, s in zip(totals, sums, strict=True)]
@@ -75,6 +75,10 @@ class Isa:
         return total + low + high
 
 
+def _quad_at(inputs: Value, index: int) -> Value:
+    return (inputs + 4 * index).load(I32).spread()
+
+
 def _halves(x: Value, bits: int) -> tuple[Value, Value]:
     return (x << bits).shift_signed(bits), x.shift_signed(bits)
 
@@ -105,7 +109,6 @@ class _X86(_Native):
     machines = ("x86_64", "AMD64")
     triple = "x86_64-unknown-linux-gnu"
     cpu = "haswell"
-    signed_codes = False
 
     def pause(self, k: Builder) -> None:
         k.call("llvm.x86.sse2.pause", VOID)
@@ -114,25 +117,36 @@ class _X86(_Native):
 class Avx2(_X86):
     name = "avx2"
     features = ("avx2", "fma", "f16c", "bmi2")
+    signed_from = 8
     tokens = 4
 
     def add_group(self, totals: list[Value], group: Group, inputs: list[Value]) -> list[Value]:
         k = totals[0].k
-        if group.bits == 8:  # two products of whole bytes could saturate 16 bits, so take a nibble at a time
-            low = Group(group.quads, lambda i: group.quad(i) & 0x0F0F0F0F, 4, None)
-            high = Group(group.quads, lambda i: group.quad(i) >> 4 & 0x0F0F0F0F, 4, k.constant(vec(I32), 0x100010))
-            return self.add_group(self.add_group(totals, low, inputs), high, inputs)
         scale = k.constant(vec(I32), 0x10001) if group.scale is None else group.scale
+        if group.bits == 8:
+            return self._add_bytes(totals, group, inputs, scale)
         run = 32767 // (2 * 127 * (2**group.bits - 1))  # quads whose products fit in 16 bits
         for first in range(0, group.quads, run):
             sums = [k.constant(vec(I16, 32))] * len(inputs)
             for index in range(first, min(first + run, group.quads)):
                 codes = group.quad(index).view(I8)
                 for token, address in enumerate(inputs):
-                    x = (address + 4 * index).load(I32).spread().view(I8)
+                    x = _quad_at(address, index).view(I8)
                     products = _by_register("llvm.x86.avx2.pmadd.ub.sw", vec(I16, 16), 2, codes, x)
                     sums[token] = _pinned(sums[token] + products, 2, "x")
             totals = [self.add_pairs(total, s, scale) for total, s in zip(totals, sums, strict=True)]
+        return totals
+
+    def _add_bytes(self, totals: list[Value], group: Group, inputs: list[Value], scale: Value) -> list[Value]:
+        """Two products of whole bytes could saturate 16 bits. Sizes up to 128 cannot, so the input takes the sign."""
+        totals = totals.copy()
+        for index in range(group.quads):
+            codes = group.quad(index).view(I8)
+            sizes = (codes < 0).choose(0 - codes, codes)
+            for token, address in enumerate(inputs):
+                x = _by_register("llvm.x86.avx2.psign.b", vec(I8, 32), 2, _quad_at(address, index).view(I8), codes)
+                products = _by_register("llvm.x86.avx2.pmadd.ub.sw", vec(I16, 16), 2, sizes, x)
+                totals[token] = self.add_pairs(totals[token], products, scale)
         return totals
 
     def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
@@ -142,6 +156,7 @@ class Avx2(_X86):
 class Avx512Vnni(_X86):
     name = "avx512vnni"
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    signed_from = 9
     tokens = 8
 
     def add_pairs(self, total: Value, a: Value, b: Value) -> Value:

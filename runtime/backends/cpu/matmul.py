@@ -40,8 +40,7 @@ class _Prefetcher:
         self._k, self._address, self._pace = k, Variable(start), k.constant(start.type, 1024) // passes
 
     def keep_up(self, bytes_read: int) -> None:
-        for offset in range(0, bytes_read, 64):
-            self._k.prefetch(self._address.value + offset)
+        self._k.prefetch(self._address.value, bytes_read)
         self._address.value += self._pace * bytes_read >> 10
 
 
@@ -81,12 +80,16 @@ def _quantized_product(
     return [total.value for total in totals]
 
 
+def _signed(k: Kernel, layout: PanelBlock) -> bool:
+    return layout.kind.bits >= k.isa.signed_from
+
+
 def _group(
     k: Kernel, layout: PanelBlock, block: Value, run: Value | int, first_quad: int, scale: Value | None
 ) -> Group:
     def quad(index: int) -> Value:
         codes = layout.quad(block, first_quad + index, run)
-        return (codes.view(I8) - layout.kind.zero).view(I32) if k.isa.signed_codes else codes
+        return (codes.view(I8) - layout.kind.zero).view(I32) if _signed(k, layout) else codes
 
     return Group(layout.kind.group_values // 4, quad, layout.kind.bits, scale)
 
@@ -94,7 +97,7 @@ def _group(
 def _simple_dots(k: Kernel, layout: PanelBlock, block: Value, inputs: list[Value], ahead: _Prefetcher) -> list[Value]:
     ahead.keep_up(layout.nbytes)
     cancel = StagedBlock.of(layout.kind.name).sums
-    starts = [k.constant(vec(I32)) if k.isa.signed_codes else (x + cancel).load(I32).spread() for x in inputs]
+    starts = [k.constant(vec(I32)) if _signed(k, layout) else (x + cancel).load(I32).spread() for x in inputs]
     return k.isa.add_group(starts, _group(k, layout, block, 0, 0, None), inputs)
 
 
@@ -110,7 +113,7 @@ def _grouped_dots(k: Kernel, layout: PanelBlock, block: Value, inputs: list[Valu
             sums = k.isa.add_group(sums, group, [x + (pair * 2 + odd) * kind.group_values for x in inputs])
         for dot, new in zip(dots, sums, strict=True):
             dot.value = new
-    if k.isa.signed_codes or not kind.zero:
+    if _signed(k, layout) or not kind.zero:
         return [dot.value for dot in dots]
     excess = _weighted_sums(k, layout, block + layout.scales, inputs)
     return [dot.value - extra * kind.zero for dot, extra in zip(dots, excess, strict=True)]

@@ -109,6 +109,8 @@ def repack(k: Kernel, type_name: str) -> None:
         k.loop(0, (rows - panel * LANES).at_most(LANES)) as lane,
     ):
         stored, block = source[panel * LANES + lane] + index * size, panels[panel] + index * step
+        # The sixteen rows are read side by side, which the processor's own prefetching follows poorly.
+        k.prefetch(source[(panel + 1) * LANES] + (index * LANES + lane) * size, size)
         if kind:
             _pack_block(PanelBlock.of(type_name), stored, block, lane)
         else:
