@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.convert import convert
 from gguf_loader.model_file import ModelFile
 from tests import tiny
 from tests.backends import is_interpreted, make_backend
@@ -30,6 +29,7 @@ def transformers_logits(model, ids):
 
 def converted(tmp_path, type_name="F32", **settings):
     pytest.importorskip("transformers")
+    convert = pytest.importorskip("gguf_loader.convert").convert  # a machine with a card may lack its libraries
     model = tiny.write_checkpoint(tmp_path, **settings)
     convert(tmp_path, tmp_path / "model.gguf", type_name)
     return model, ModelFile.open(tmp_path / "model.gguf")
