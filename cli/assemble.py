@@ -12,7 +12,7 @@ from cli.prompt import typed_text
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
-from runtime.backends.backend import round_up
+from runtime.backends.sizes import round_up
 from runtime.chat.template import encode_chat
 from runtime.drafters.drafter import Chain, Drafter
 from runtime.drafters.ngram import NgramDrafter

@@ -53,6 +53,21 @@ class StoredTensor:
         return np.array(values).reshape(self.shape)
 
 
+@dataclass(frozen=True)
+class WidenedTensor(StoredTensor):
+    """Reads as F16, whatever the file holds."""
+
+    source: StoredTensor
+
+    @classmethod
+    def of(cls, source: StoredTensor) -> "WidenedTensor":
+        return cls(source.name, "F16", source.shape, source.path, source.offset, 2 * source.shape[-1], source)
+
+    def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
+        values = gguf.dequantize(self.source.read_rows(first, count), gguf.GGMLQuantizationType[self.source.type])
+        return values.astype(np.float16).view(np.uint8)
+
+
 class _Reader(gguf.GGUFReader):
     """The stock reader, without its numpy views of every string and every tensor, which take seconds to make."""
 

@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 import torch
 
+from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.ops import Span
 
 _CARD = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -46,6 +47,11 @@ def _cpu(name, threads):
     if name not in isas:
         pytest.skip(f"this processor has no {name}")
     return CpuBackend(threads, isas[name])
+
+
+def cache_types(names):
+    """From one name, or from the keys' and the values' with a space between."""
+    return tuple(CACHE_TYPES[name] for name in (names.split() * 2)[:2])
 
 
 def span_of(backend, first, live, width=16):

@@ -1,10 +1,11 @@
 """Compiles every CUDA kernel for one target, with no GPU, and prints each one's resources as a line of JSON.
 
-    python -m tests.cuda_report 90
+    python -m tests.cuda_report 90 [--every-type]
 
 The models have a real one's proportions, since sizes decide which variants are compiled.
 """
 
+import dataclasses
 import json
 import re
 import subprocess
@@ -12,13 +13,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
 import triton
 
+from gguf_loader.blocks import PACKED_TYPES
 from gguf_loader.model_file import ModelFile
 from runtime.backends.cuda.backend import CudaBackend
 from runtime.execution.engine import Engine, EngineSettings
 from tests import tiny
+from tests.backends import cache_types
 from tests.cuda_stand_ins import CompilingCard
 
 
@@ -32,20 +34,24 @@ def resources(kernel, options, folder):
     return {"name": kernel.name, **found, "options": options}
 
 
-def main(capability):
+def main(capability, every_type):
     card = CompilingCard(capability)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         real = {"width": 1024, "hidden": 2048, "heads": 8, "kv_heads": 2, "head_size": 128}
         models = [
-            (tiny.write_mixed_llama(folder / "mixed.gguf", **real), torch.float16),
-            (tiny.write_llama(folder / "odd.gguf", types=("F32", "F16"), heads=1, kv_heads=1, layers=1), torch.float32),
+            (tiny.write_mixed_llama(folder / "mixed.gguf", **real), "f16"),
+            (tiny.write_llama(folder / "odd.gguf", types=("F32", "F16"), heads=1, kv_heads=1, layers=1), "f32"),
         ]
-        for path, cache_type in models:
-            Engine(ModelFile.open(path), CudaBackend(card), EngineSettings(512, cache_type=cache_type))
+        if every_type:
+            rest = [name for name in PACKED_TYPES if name not in tiny.MIXED_TYPES]
+            models.append((tiny.write_llama(folder / "rest.gguf", types=rest, **real), "q8_0 q4_0"))
+            models.append((tiny.write_llama(folder / "long.gguf", types=rest[:1], **real | {"head_size": 256}), "q4_0 f16"))
+        for path, types in models:
+            Engine(ModelFile.open(path), CudaBackend(card), EngineSettings(512, cache_types=cache_types(types)))
         for kernel, options in card.kernels.values():
-            print(json.dumps(resources(kernel, options, folder)))
+            print(json.dumps(resources(kernel, options, folder), default=dataclasses.asdict))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), "--every-type" in sys.argv)

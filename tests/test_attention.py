@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from runtime.backends.ops import Rotation
-from tests.backends import KERNELS, make_backend, rows_of, same_bits, span_of
+from tests.backends import KERNELS, cache_types, make_backend, rows_of, same_bits, span_of
 
 NAMES = [name for name in KERNELS if name != "vnni-emulated"]
 SLOW_IF_INTERPRETED = [pytest.param(n, marks=pytest.mark.slow) if "interpreted" in n else n for n in NAMES]
@@ -18,8 +18,8 @@ def kernels(request):
 
 
 class Layer:
-    def __init__(self, backend, kv_heads, head_size, dtype, capacity=512):
-        self.backend, self.cache = backend, backend.new_cache("test", kv_heads, head_size, capacity, dtype)
+    def __init__(self, backend, kv_heads, head_size, types, capacity=512):
+        self.backend, self.cache = backend, backend.new_cache("test", kv_heads, head_size, capacity, cache_types(types))
         rates = 0.5 ** torch.arange(head_size // 2, dtype=torch.float64) / math.tau
         rates[-1] = 0
         self.turns = backend.constant(torch.stack([-rates, rates], 1).flatten())
@@ -43,14 +43,15 @@ def random_inputs(length, heads, kv_heads, head_size):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "dtype"), [(3, 1, 24, torch.float32), (2, 2, 64, torch.float16)]
+    ("heads", "kv_heads", "head_size", "types", "tolerance"),
+    [(3, 1, 24, "f32", 2e-5), (2, 2, 64, "f16", 5e-3), (2, 1, 96, "q8_0 q4_0", 5e-3), (1, 1, 128, "q4_0 q8_0", 5e-3)],
 )
-def test_attention_is_right_and_the_same_in_any_steps_across_a_cut(kernels, heads, kv_heads, head_size, dtype):
+def test_attention_is_right_and_the_same_in_any_steps_across_a_cut(kernels, heads, kv_heads, head_size, types, tolerance):
     inputs = random_inputs(265, heads, kv_heads, head_size)
-    layer = Layer(make_backend(kernels), kv_heads, head_size, dtype)
+    layer = Layer(make_backend(kernels), kv_heads, head_size, types)
     whole = layer(inputs, 0, 265)
-    exact = Layer(make_backend("reference"), kv_heads, head_size, dtype)(inputs, 0, 265)
-    torch.testing.assert_close(whole, exact, rtol=0, atol=2e-5 if dtype == torch.float32 else 5e-3)
+    exact = Layer(make_backend("reference"), kv_heads, head_size, types)(inputs, 0, 265)
+    torch.testing.assert_close(whole, exact, rtol=0, atol=tolerance)
     for first, end in [(0, 1), (255, 256), (256, 257), (254, 257), (249, 265), (63, 65)]:
         assert same_bits(layer(inputs, first, end), whole[first:end])
 
@@ -60,13 +61,14 @@ def test_attention_is_right_over_more_parts_than_workers(kernels):
     inputs = random_inputs(4400, 1, 1, 16)
     results = []
     for name in (kernels, "reference"):
-        layer = Layer(make_backend(name), 1, 16, torch.float32, 4608)
+        layer = Layer(make_backend(name), 1, 16, "f32", 4608)
         results.append(layer(inputs, 0, 4400))
     torch.testing.assert_close(*results, rtol=0, atol=2e-5)
 
 
-def test_a_fault_in_a_later_row_reaches_that_row_and_no_earlier_one(kernels):
-    inputs, layer = random_inputs(4, 1, 1, 16), Layer(make_backend(kernels), 1, 16, torch.float16)
+@pytest.mark.parametrize(("head_size", "types"), [(16, "f16"), (96, "q8_0 q4_0")])
+def test_a_fault_in_a_later_row_reaches_that_row_and_no_earlier_one(kernels, head_size, types):
+    inputs, layer = random_inputs(4, 1, 1, head_size), Layer(make_backend(kernels), 1, head_size, types)
     clean = layer(inputs, 0, 4)
     inputs[2][2, 5] = math.inf
     faulty = layer(inputs, 0, 4)
@@ -76,13 +78,21 @@ def test_a_fault_in_a_later_row_reaches_that_row_and_no_earlier_one(kernels):
 
 def test_a_float16_cache_rounds_to_nearest_and_saturates(kernels):
     values = torch.tensor([[1 + 2**-11, 1 + 3 * 2**-11, 3e-7, -6.1e-5, 1e-9, 65519, -1e9, 0.1, *range(8)]])
-    stored = Layer(make_backend(kernels), 1, 16, torch.float16)([values * 0, values * 0, values], 0, 1)
+    stored = Layer(make_backend(kernels), 1, 16, "f16")([values * 0, values * 0, values], 0, 1)
     assert torch.equal(stored, values.clamp(-65504, 65504).half().float())
 
 
 def test_angles_stay_accurate_at_far_positions(kernels):
     turns = []
     for backend in (make_backend(kernels), make_backend("reference")):
-        turn = Layer(backend, 1, 24, torch.float32).rotation(span_of(backend, 1_000_000, 16))
+        turn = Layer(backend, 1, 24, "f32").rotation(span_of(backend, 1_000_000, 16))
         turns.append(torch.cat([turn.cos, turn.sin]).cpu())
     torch.testing.assert_close(*turns, rtol=0, atol=2e-6)
+
+
+@pytest.mark.parametrize(("types", "error"), [("q8_0", 0.008), ("q4_0", 0.08)])
+def test_a_quantized_cache_stays_near_the_exact_one_despite_a_large_feature(types, error):
+    inputs = random_inputs(40, 1, 1, 64)
+    inputs[2][:, 5] += 20
+    got, exact = (Layer(make_backend("reference"), 1, 64, t)(inputs, 0, 40) for t in (types, "f32"))
+    assert 0 < (got - exact).norm() / exact.norm() < error

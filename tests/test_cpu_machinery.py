@@ -10,7 +10,7 @@ import threading
 import numpy as np
 import pytest
 
-from gguf_loader.blocks import WEIGHT_TYPES
+from gguf_loader.blocks import PACKED_TYPES
 from runtime.backends.cpu import attention, matmul, pool, sample, staging
 from runtime.backends.cpu.builder import I64
 from runtime.backends.cpu.compiler import Compiled, optimized, target_machine
@@ -19,7 +19,7 @@ from runtime.backends.cpu.isa import Avx2, Avx512Vnni, Neon, best_isa
 
 @pytest.mark.parametrize(("isa", "instruction"), [(Avx512Vnni(), "vpdpbusd"), (Avx2(), "vpmaddubsw"), (Neon(), "sdot")])
 @pytest.mark.parametrize(
-    "type_name", [t if t == "Q4_K" else pytest.param(t, marks=pytest.mark.slow) for t in WEIGHT_TYPES]
+    "type_name", [t if t == "Q4_K" else pytest.param(t, marks=pytest.mark.slow) for t in PACKED_TYPES]
 )
 def test_each_instruction_set_compiles_to_its_vector_instructions(isa, instruction, type_name):
     machine = target_machine(isa, isa.triple)

@@ -22,10 +22,10 @@ pytest.importorskip("triton")
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 89: 99, 90: 227, 120: 99}  # the most that one program may have
 
 
-@pytest.mark.parametrize("target", [n if n == 90 else pytest.param(n, marks=pytest.mark.slow) for n in SHARED_KIB])
-def test_every_kernel_compiles_and_fits(target, request):
+@pytest.mark.parametrize(("target", "flags"), [(90, []), *(pytest.param(n, ["--every-type"], marks=pytest.mark.slow) for n in SHARED_KIB)])
+def test_every_kernel_compiles_and_fits(target, flags, request):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.cuda_report", str(target)]
+    command = [sys.executable, "-m", "tests.cuda_report", str(target), *flags]
     done = subprocess.run(command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
@@ -33,7 +33,7 @@ def test_every_kernel_compiles_and_fits(target, request):
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[target] * 1024, kernel
         assert kernel["stack"] <= 32 or (target < 80 and kernel["name"] != "matmul"), kernel  # sin and cos take 32
-    packed = [kernel for kernel in kernels if kernel["name"] == "matmul" and kernel["options"]["LOW"]]
+    packed = [kernel for kernel in kernels if kernel["name"] == "matmul" and kernel["options"]["FORMAT"]["low"]]
     assert len({instruction for kernel in packed for instruction in kernel["products"]}) == (target >= 80)
     assert all(kernel["products"] == packed[0]["products"] for kernel in packed)  # the same at every step width
 

@@ -5,13 +5,24 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.blocks import BLOCK_TYPES, WEIGHT_TYPES
+from gguf_loader.blocks import BLOCK_TYPES, PACKED_TYPES, packed_row_bytes
 from runtime.backends.ops import Gated, Normed, Plain
 from tests.backends import KERNELS, make_backend, rows_of, same_bits, span_of
 from tests.tiny import random_matrix, stored_matrix
 
-pytestmark = [pytest.mark.parametrize("kernels", KERNELS)]
-every_type = pytest.mark.parametrize("type_name", WEIGHT_TYPES)
+
+def on_all_kernels(types):
+    """The forms that compile slowly and that no machine here prefers get one type of each family in the quick tests."""
+    families = ("F32", "F16", "Q8_0", "Q5_1", "Q4_K", "Q6_K", "MXFP4", "IQ3_S")
+    cases = []
+    for kernels in KERNELS:
+        (name,), marks = getattr(kernels, "values", [kernels]), list(getattr(kernels, "marks", []))
+        spare = name in ("vnni-emulated", "portable", "cuda-interpreted-75")
+        cases += [pytest.param(name, t, marks=marks + [pytest.mark.slow] * (spare and t not in families)) for t in types]
+    return pytest.mark.parametrize(("kernels", "type_name"), cases)
+
+
+every_type = on_all_kernels(PACKED_TYPES)
 
 
 def load(backend, folder, type_name, data):
@@ -44,7 +55,8 @@ def test_repacking_loses_nothing_and_adds_little(kernels, type_name, tmp_path):
     out, tokens = backend.rows(16, 512), backend.constant(torch.tensor([9, 9, *ids], dtype=torch.int32))
     backend.ops.embed(span_of(backend, 2, len(ids), len(ids)), tokens, weight, out)
     assert torch.equal(out[: len(ids)].cpu(), exact[ids])
-    assert sum({part.data_ptr(): part.nbytes for part in weight.data}.values()) <= 1.05 * data.nbytes
+    size = sum({part.data_ptr(): part.nbytes for part in weight.data if part.ndim > 1}.values())
+    assert size == 128 * packed_row_bytes(type_name, 512) <= (1.1 if type_name[:3] in ("IQ2", "IQ3") else 1.05) * data.nbytes
 
 
 @every_type
@@ -60,19 +72,19 @@ def test_a_product_is_right_and_has_the_same_bits_at_every_width(kernels, type_n
         assert same_bits(product(backend, weight, x[-count:]), wide[-count:])
 
 
-@pytest.mark.parametrize("type_name", BLOCK_TYPES)
+@on_all_kernels(BLOCK_TYPES)
 def test_the_largest_codes_and_inputs_do_not_saturate(kernels, type_name, tmp_path):
     backend, kind = make_backend(kernels), BLOCK_TYPES[type_name]
     blocks = np.empty((4, 256 // kind.values, kind.nbytes), np.uint8)
     blocks[:] = np.array([0xFF, 0x7F, 0x80, 0x00], np.uint8)[:, None, None]
-    for offset in (kind.d, kind.dmin)[: 1 + bool(kind.mins)]:
-        blocks[..., offset : offset + 2] = np.array([2**-6], np.float16).view(np.uint8)
+    for offset in (kind.d, kind.dmin)[: 1 + bool(kind.dmin)]:
+        blocks[..., offset : offset + kind.d_bytes] = 122 if kind.d_bytes == 1 else np.float16([2**-6]).view(np.uint8)
     weight, exact = load(backend, tmp_path, type_name, blocks.reshape(4, -1))
     x = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 256)
     torch.testing.assert_close(product(backend, weight, x), x @ exact.T, rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("type_name", ["F32", "Q8_0", "Q4_K"])
+@on_all_kernels(["F32", "Q8_0", "Q4_K"])
 def test_norm_gate_and_sum_agree_with_the_reference(kernels, type_name, tmp_path):
     rng, columns = np.random.default_rng(3), 100 if type_name == "F32" else 1024
     stored = stored_matrix(tmp_path, type_name, random_matrix(rng, type_name, 21, columns))

@@ -28,13 +28,17 @@ def random_matrix(rng, type_name, rows, columns, spread=None):
     blocks = rng.integers(0, 256, (rows, columns // block.values, block.nbytes), np.uint8)
 
     def set_scales(d):
-        blocks[..., block.d : block.d + 2] = d.astype(np.float16).view(np.uint8)
-        if block.mins:
-            blocks[..., block.dmin : block.dmin + 2] = (d * 2 ** (block.bits - 1)).astype(np.float16).view(np.uint8)
+        if block.d_bytes == 1:
+            blocks[..., :1] = np.log2(abs(d)).round() + 128
+        else:
+            blocks[..., block.d : block.d + 2] = d.astype(np.float16).view(np.uint8)
+        if block.dmin:
+            centre = d * 2 ** (block.bits - 1) * (1 if block.mins else -1)
+            blocks[..., block.dmin : block.dmin + 2] = centre.astype(np.float16).view(np.uint8)
 
     d = rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1)) * rng.choice([-1, 1], (*blocks.shape[:2], 1))
     set_scales(d)
-    set_scales(d * spread / gguf.dequantize(blocks.reshape(rows, -1), kind).std())
+    set_scales(d * spread / gguf.dequantize(blocks[:16].reshape(min(rows, 16), -1), kind).std())
     return blocks.reshape(rows, -1)
 
 

@@ -8,17 +8,14 @@ import torch
 from torch import Tensor
 
 from gguf_loader.header import StoredTensor
-from runtime.backends.ops import ROW_ALIGNMENT, KvCache, Ops, Weight
+from runtime.backends.ops import KvCache, Ops, Store, Weight
+from runtime.backends.sizes import ROW_ALIGNMENT
+
+from runtime.backends.sizes import round_up
+
+from runtime.backends.cache_types import CacheType
 
 Step = Callable[[], None]
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
 
 
 class Mailbox:
@@ -41,6 +38,7 @@ class Backend(ABC):
     device: torch.device
     ops: Ops
     captures = True
+    works_alone = False  # whether a step goes on after the call that starts it has returned
 
     @abstractmethod
     def load(self, tensor: StoredTensor) -> Weight:
@@ -65,9 +63,15 @@ class Backend(ABC):
         """A vector on the device, padded like a row."""
         return self.zeros(round_up(len(values), ROW_ALIGNMENT), dtype=values.dtype)[: len(values)].copy_(values)
 
-    def new_cache(self, name: str, heads: int, head_size: int, capacity: int, dtype: torch.dtype) -> KvCache:
-        keys, values = (self.zeros(heads, capacity, head_size, dtype=dtype) for _ in range(2))
+    def new_cache(self, name: str, heads: int, head_size: int, capacity: int, types: tuple[CacheType, CacheType]) -> KvCache:
+        keys, values = (Store(kind, self._cache_memory(kind, heads, head_size, capacity)) for kind in types)
         return KvCache(name, heads, head_size, capacity, keys, values)
+
+    @abstractmethod
+    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]: ...
+
+    def wait(self) -> None:  # noqa: B027
+        """Return once the device has done all that was asked of it."""
 
     def mailbox(self, *shape: int) -> Mailbox:
         return Mailbox(self.zeros(*shape, dtype=torch.int32))

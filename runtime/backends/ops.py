@@ -4,14 +4,16 @@ Activations are float32 matrices with one row per token. An op touches only the 
 buffers that the caller planned, and gives each row a result that depends on that row and its history alone.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from torch import Tensor
+from runtime.backends.cache_types import CacheType
 
-ROW_ALIGNMENT = 16  # rows of activations are padded with zeros to a multiple of this many values
-ATTENTION_PART = 256  # keys are cut at multiples of this position, and the parts merged in order
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -34,15 +36,21 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class KvCache:
-    """The keys and values of one attention layer, in the layout of the back end that made it."""
+class Store:
+    """Keys or values, in the layout of the back end that made them."""
 
+    type: CacheType
+    data: tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class KvCache:
     name: str
     heads: int
     head_size: int
     capacity: int
-    keys: Tensor
-    values: Tensor
+    keys: Store
+    values: Store
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class Plain:
 
 
 Source = Plain | Normed | Gated
-Target = tuple[Weight, Tensor]
+Target = tuple[Weight, "Tensor"]
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
+from runtime.backends.cache_types import CACHE_TYPES
 
 from gguf_loader.model_file import ModelFile
 from runtime.backends.backend import Backend
@@ -26,7 +26,7 @@ class EngineSettings:
     context: int
     chunk: int = 512  # rows of a prompt in one step
     graphs: bool = True
-    cache_type: torch.dtype = torch.float16
+    cache_types: tuple = (CACHE_TYPES["f16"],) * 2
 
 
 class Pick(NamedTuple):
@@ -48,7 +48,7 @@ class Engine:
         widths = sorted({MAX_SCORED_ROWS, max(self.chunk, MAX_SCORED_ROWS)})
         shape = model.shape
         self.caches = [
-            backend.new_cache(f"blk.{i}", shape.kv_heads, shape.head_size, self.context, settings.cache_type)
+            backend.new_cache(f"blk.{i}", shape.kv_heads, shape.head_size, self.context, settings.cache_types)
             for i in range(shape.layers)
         ]
         self._buffers = Buffers(backend, shape, widths[-1])

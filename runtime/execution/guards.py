@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime.backends.backend import round_up
-from runtime.backends.ops import ROW_ALIGNMENT, Gated, KvCache, Normed, Ops, Rotation, Source, Span, Target, Weight
+from runtime.backends.sizes import round_up
+from runtime.backends.ops import Gated, KvCache, Normed, Ops, Rotation, Source, Span, Target, Weight
+from runtime.backends.sizes import ROW_ALIGNMENT
 from runtime.backends.sampling_rule import ID_BITS, SETTINGS_WORDS
 from runtime.errors import RunFailure
 
@@ -84,7 +85,7 @@ class GuardedOps:
 
     def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, turn: Rotation, cache: KvCache, out: Tensor) -> None:
         check = _Check("attend", cache.name, self._device, span)
-        check.placed("cache", cache.keys, cache.values)
+        check.placed("cache", *cache.keys.data, *cache.values.data)
         shared = cache.heads * cache.head_size
         check.rows(shared, k=k, v=v)
         check.holds(q.shape[-1] % shared == 0, "q with a width that is a multiple of", shared, q.shape[-1])

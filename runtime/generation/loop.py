@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from runtime.drafters.drafter import Drafter
-from runtime.execution.engine import MAX_SCORED_ROWS, Engine
+from runtime.execution.engine import Engine
+from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.sequence import Sequence
 from runtime.generation.events import Event, Finished, PromptProgress, Stats, StopReason, Token
 from runtime.generation.request import Request

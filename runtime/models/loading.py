@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gguf_loader.blocks import WEIGHT_TYPES
+from gguf_loader.blocks import PACKED_TYPES
 from gguf_loader.errors import BadInput
 from gguf_loader.header import StoredTensor
 from gguf_loader.model_file import ModelFile
@@ -18,9 +18,9 @@ class Loader:
         self.file, self.backend, self._on_bytes = file, backend, on_bytes
         self._unread = set(file.tensors)
         for tensor in file.tensors.values():
-            if tensor.type not in WEIGHT_TYPES:
+            if tensor.type not in PACKED_TYPES:
                 raise BadInput(
-                    f"{file.path}: {tensor.name} has the type {tensor.type}. Supported: {', '.join(WEIGHT_TYPES)}. "
+                    f"{file.path}: {tensor.name} has the type {tensor.type}. Supported: {', '.join(PACKED_TYPES)}. "
                     "Use another quantization of the model, such as Q4_K_M or Q8_0."
                 )
 

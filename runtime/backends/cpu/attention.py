@@ -1,54 +1,31 @@
-"""RoPE, the key and value cache, and attention.
-
-A cache is [part, head, ...], so its used length is one stretch of memory. Within a part and a head, values are
-[position, feature], and keys are [slab, feature, position in the slab], which gives each vector lane its own key.
-"""
+"""RoPE and attention."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from gguf_loader.blocks import FLOAT_BYTES
-from runtime.backends.backend import round_up
+from runtime.backends.cache_types import CacheType
 from runtime.backends.cpu.builder import F32, F64, I32, LANES, Value, vec
+from runtime.backends.cpu.cache import SLAB, Keys, Values
 from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import cos_and_sin, exp, is_finite, load_floats
-from runtime.backends.ops import ATTENTION_PART as PART
+from runtime.backends.cpu.maths import cos_and_sin, exp, is_finite
+from runtime.backends.sizes import ATTENTION_PART as PART
+from runtime.backends.sizes import ceil_div, round_up
 
-_SLAB = 64
 _QUERIES = 4  # that share one pass over the cache
 _SUMS = 4  # vectors of running sums in flight
 _NO_SCORE = -1e30
-_FLOAT16_MAX = 65504.0
 
 
-@dataclass(frozen=True)
-class _Cache:
-    keys: Value
-    values: Value
+class _Cache(NamedTuple):
     heads: Value
     head_size: int
-    type: str
-
-    @property
-    def size(self) -> int:
-        return FLOAT_BYTES[self.type]
-
-    @property
-    def value_bytes(self) -> int:
-        return round_up(self.head_size, LANES) * self.size
-
-    def key(self, head: Value, position: Value) -> Value:
-        """The address of a key's first feature. The next one is a slab further on."""
-        slab = (position // PART * self.heads + head) * (PART // _SLAB) + position % PART // _SLAB
-        return self.keys + (slab * (self.head_size * _SLAB) + position % _SLAB) * self.size
-
-    def value(self, head: Value, position: Value) -> Value:
-        return self.values + ((position // PART * self.heads + head) * PART + position % PART) * self.value_bytes
+    keys: Keys
+    values: Values
 
 
-def _cache(k: Kernel, head_size: int, type_name: str) -> _Cache:
-    keys, values, heads = k.words(3)
-    return _Cache(keys, values, heads, head_size, type_name)
+def _cache(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheType) -> _Cache:
+    heads, keys, values = k.words(3)
+    return _Cache(heads, head_size, Keys(k, keys, heads, head_size, key_type), Values(k, values, heads, head_size, value_type))
 
 
 def rotation(k: Kernel) -> None:
@@ -64,10 +41,10 @@ def rotation(k: Kernel) -> None:
             (out[row] + feature * 4).store(values * scale)
 
 
-def turn_and_store(k: Kernel, head_size: int, type_name: str) -> None:
+def turn_and_store(k: Kernel, head_size: int, *types: CacheType) -> None:
     """Turn the queries in place and scale them. Turn the keys, and put them in the cache with the values."""
     first, live = k.span()
-    cache = _cache(k, head_size, type_name)
+    cache = _cache(k, head_size, *types)
     (sharing,) = k.words(1)
     q, keys, values, cos, sin = (k.matrix() for _ in range(5))
     # Tiles are heads, because the keys of neighbouring rows share cache lines. A short step is one tile.
@@ -78,20 +55,14 @@ def turn_and_store(k: Kernel, head_size: int, type_name: str) -> None:
     def turned(x: Value, row: Value) -> Value:
         return k.fma(x, cos[row].load(one_head), x.pick([i ^ 1 for i in range(head_size)]) * sin[row].load(one_head))
 
-    def rounded(x: Value) -> Value:
-        return x if type_name == "F32" else k.isa.to_half(x.at_least(-_FLOAT16_MAX).at_most(_FLOAT16_MAX))
-
     with k.loop(start, start + heads_per_tile) as head, k.loop(0, live) as row:
         with k.loop(head * sharing, (head + 1) * sharing) as query_head:
             address = q[row] + query_head * (4 * head_size)
-            address.store(turned(address.load(one_head), row) * (1 / math.sqrt(head_size)))
+            address.store(cache.keys.mixed(turned(address.load(one_head), row)) * (1 / math.sqrt(head_size)))
         key, value = ((x[row] + head * (4 * head_size)).load(one_head) for x in (keys, values))
         # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
-        key = rounded(turned(key, row) + value * 0.0)
-        cache.value(head, first + row).store(rounded(is_finite(value).choose(value, 0.0)))
-        address = cache.key(head, first + row)
-        for feature in range(head_size):
-            (address + feature * _SLAB * cache.size).store(key[feature])
+        cache.keys.write(head, first + row, turned(key, row) + value * 0.0)
+        cache.values.write(head, first + row, is_finite(value).choose(value, 0.0))
 
 
 class _Query:
@@ -106,9 +77,9 @@ class _Query:
             (self.output + offset).store(k.constant(vec(F32)))
 
 
-def attention(k: Kernel, head_size: int, type_name: str) -> None:
+def attention(k: Kernel, head_size: int, *types: CacheType) -> None:
     first, live = k.span()
-    cache = _cache(k, head_size, type_name)
+    cache = _cache(k, head_size, *types)
     (sharing,) = k.words(1)
     q, out = k.matrix(), k.matrix()
     batches = (live * sharing).ceil_div(_QUERIES)
@@ -127,20 +98,20 @@ def attention(k: Kernel, head_size: int, type_name: str) -> None:
             factors = [_soften(k, part, used, query) for query in queries]
             _add_values(k, cache, head, part, used, queries, factors)
         for query, (row, offset) in zip(queries, places, strict=True):
-            (out[row] + offset).store(query.output.load(vec(F32, head_size)) / query.mass.value)
+            (out[row] + offset).store(cache.values.mixed(query.output.load(vec(F32, head_size)) / query.mass.value))
 
 
 def _score(k: Kernel, cache: _Cache, head: Value, part: Value, used: Value, queries: list[_Query]) -> None:
     vectors = _SUMS // len(queries)
     with k.loop(0, used, vectors * LANES) as start:
-        keys, values = cache.key(head, part + start), cache.value(head, part + start)
+        upcoming = [(cache.values, part + start), (cache.keys, part + start + SLAB)]  # what is read next
         sums = [[k.variable(vec(F32)) for _ in range(vectors)] for _ in queries]
         with k.loop(0, cache.head_size) as feature:
-            step = vectors * LANES * cache.size
-            k.prefetch(values + feature * step, step)  # needed next, as are the following slab's keys
-            k.prefetch(keys + (cache.head_size + feature) * (_SLAB * cache.size), step)
+            for store, position in upcoming:
+                step = ceil_div(vectors * LANES * store.slot_bytes, cache.head_size)
+                k.prefetch(store.slot(head, position) + feature * step, step)
             for i in range(vectors):
-                key = load_floats(k, keys + (feature * _SLAB + i * LANES) * cache.size, cache.type)
+                key = cache.keys.read(head, part + start + i * LANES, feature)
                 for query, own in zip(queries, sums, strict=True):
                     own[i].value = k.fma(key, (query.address + feature * 4).load(F32), own[i].value)
         for query, own in zip(queries, sums, strict=True):
@@ -183,14 +154,12 @@ def _add_values(
 ) -> None:
     features = round_up(cache.head_size, LANES)
     vectors = math.gcd(_SUMS // len(queries), features // LANES)
-    values = cache.value(head, part)
+    slots = cache.values.slot(head, part)
     with k.loop(0, features, vectors * LANES) as start:
         sums = [[k.variable(vec(F32)) for _ in range(vectors)] for _ in queries]
         with k.loop(0, used) as position:
             for i in range(vectors):
-                value = load_floats(
-                    k, values + position * cache.value_bytes + (start + i * LANES) * cache.size, cache.type
-                )
+                value = cache.values.read(slots + position * cache.values.slot_bytes, start + i * LANES)
                 for query, own in zip(queries, sums, strict=True):
                     own[i].value = k.fma(value, (query.scores + position * 4).load(F32), own[i].value)
         for query, own, (old, new) in zip(queries, sums, factors, strict=True):

@@ -70,8 +70,8 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is known only when it runs; use `when` or `choose`")
 
-    def __getitem__(self, lane: int) -> "Value":
-        return Value(self.k, self.k.ir.extract_element(self.raw, I32(lane)))
+    def __getitem__(self, lane: "int | Value") -> "Value":
+        return Value(self.k, self.k.ir.extract_element(self.raw, I32(lane) if isinstance(lane, int) else lane.raw))
 
     def to(self, element: ir.Type, unsigned: bool = False) -> "Value":
         """Convert each lane's number."""
@@ -179,6 +179,20 @@ class Builder:
         if isinstance(kind, ir.VectorType):
             number = list(number) if isinstance(number, Sequence) else [number] * kind.count
         return Value(self, kind(number))
+
+    def vector(self, lanes: Sequence[Value]) -> Value:
+        result = vec(lanes[0].type, len(lanes))(ir.Undefined)
+        for index, lane in enumerate(lanes):
+            result = self.ir.insert_element(result, lane.raw, I32(index))
+        return Value(self, result)
+
+    def table(self, name: str, data: bytes) -> Value:
+        """The address of constant data."""
+        if name not in self.module.globals:
+            kind = ir.ArrayType(I8, len(data))
+            table = ir.GlobalVariable(self.module, kind, name)
+            table.initializer, table.global_constant, table.linkage = kind(bytearray(data)), True, "private"
+        return Value(self, self.ir.ptrtoint(self.module.globals[name], I64))
 
     def variable(self, kind: ir.Type, number: Any = 0) -> Variable:
         return Variable(self.constant(kind, number))

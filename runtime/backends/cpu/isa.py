@@ -4,11 +4,11 @@ Integer sums are exact, so every instruction set gives the same integers.
 """
 
 import os
-import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llvmlite import binding, ir
+from llvmlite import ir
+from numpy._core._multiarray_umath import __cpu_features__
 
 from gguf_loader.errors import BadInput
 from runtime.backends.cpu.builder import F16, F32, I8, I16, I32, VOID, Builder, Value, join, vec
@@ -28,7 +28,7 @@ class Isa:
     """The portable form: LLVM picks the machine's baseline vector instructions."""
 
     name = "portable"
-    machines: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()  # processor features, by numpy's names
     triple = ""  # for compiling on another kind of machine
     cpu = "generic"
     features: tuple[str, ...] = ()
@@ -50,6 +50,13 @@ class Isa:
         """Multiply the signed 16-bit halves of each lane, and add both products."""
         (a_low, a_high), (b_low, b_high) = _halves(a, 16), _halves(b, 16)
         return total + a_low * b_low + a_high * b_high
+
+    def look_up(self, table: tuple[int, ...], codes: Value) -> Value:
+        """Replace each byte, which is below the table's length, by its entry."""
+        if len(table) == 1:
+            return codes.k.constant(codes.type, table[0])
+        half = len(table) // 2
+        return (codes & half).equals(0).choose(self.look_up(table[:half], codes), self.look_up(table[half:], codes))
 
     def from_half(self, bits: Value) -> Value:
         wide = bits.to(I32, unsigned=True)
@@ -106,16 +113,19 @@ class _Native(Isa):
 
 
 class _X86(_Native):
-    machines = ("x86_64", "AMD64")
     triple = "x86_64-unknown-linux-gnu"
     cpu = "haswell"
 
     def pause(self, k: Builder) -> None:
         k.call("llvm.x86.sse2.pause", VOID)
 
+    def look_up(self, table: tuple[int, ...], codes: Value) -> Value:
+        return _by_register("llvm.x86.avx2.pshuf.b", vec(I8, 32), 2, codes.k.constant(codes.type, table * 4), codes)
+
 
 class Avx2(_X86):
     name = "avx2"
+    needs = ("AVX2", "FMA3", "F16C")
     features = ("avx2", "fma", "f16c", "bmi2")
     signed_from = 8
     tokens = 4
@@ -155,6 +165,7 @@ class Avx2(_X86):
 
 class Avx512Vnni(_X86):
     name = "avx512vnni"
+    needs = ("AVX512_SKX", "AVX512VNNI")
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     signed_from = 9
     tokens = 8
@@ -168,13 +179,17 @@ class Avx512Vnni(_X86):
 
 class Neon(_Native):
     name = "neon"
-    machines = ("aarch64", "arm64")
+    needs = ("ASIMDDP",)
     triple = "aarch64-unknown-linux-gnu"
     features = ("neon", "dotprod")
     tokens = 4
 
     def pause(self, k: Builder) -> None:
         k.call("llvm.aarch64.isb", VOID, k.constant(I32, 15))
+
+    def look_up(self, table: tuple[int, ...], codes: Value) -> Value:
+        entries = codes.k.constant(codes.type, table * 4)
+        return _by_register("llvm.aarch64.neon.tbl1.v16i8", vec(I8, 16), 4, entries, codes)
 
     def _dot(self, total: Value, codes: Value, x: Value) -> Value:
         return _by_register("llvm.aarch64.neon.sdot.v4i32.v16i8", vec(I32, 4), 4, total, codes.view(I8), x.view(I8))
@@ -184,11 +199,8 @@ ISAS = (Avx512Vnni(), Avx2(), Neon(), Isa())  # fastest first
 
 
 def usable_isas() -> list[Isa]:
-    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
-        present = set(Neon.features)  # LLVM lists no features there, and every Apple core has these
-    else:
-        present = {name for name, there in binding.get_host_cpu_features().items() if there}
-    return [isa for isa in ISAS if present.issuperset(isa.features)]
+    """numpy asks the processor itself. LLVM's own list leaves out Arm's dot product."""
+    return [isa for isa in ISAS if all(map(__cpu_features__.get, isa.needs))]
 
 
 def best_isa() -> Isa:

@@ -1,11 +1,13 @@
 """The matrix product. Each output adds its blocks from first to last in one lane, whatever the rows and the threads."""
 
+from collections.abc import Callable
+
 from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES
-from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, Variable, vec
+from runtime.backends.cpu.builder import F32, I8, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.isa import Group
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import load_floats
-from runtime.backends.cpu.packing import PanelBlock, panel_bytes
+from runtime.backends.cpu.panels import PanelBlock, panel_bytes
 from runtime.backends.cpu.staging import StagedBlock
 
 _ROWS_PER_TILE = 64  # their staged values stay in the L2 cache while a tile's panels go by
@@ -69,12 +71,15 @@ def _quantized_product(
         block = panel + index * layout.nbytes
         inputs = [staged + index * (k.isa.tokens * x_layout.nbytes) + t * x_layout.nbytes for t in range(tokens)]
         dots = (_grouped_dots if kind.scales else _simple_dots)(k, layout, block, inputs, ahead)
-        d = load_floats(k, block + layout.d, "F16")
+        d = layout.load_d(k, block)
         values = [dot.to(F32) * d for dot in dots]
-        if kind.mins:
-            dmin = 0.0 - load_floats(k, block + layout.dmin, "F16")
-            offsets = _weighted_sums(k, layout, block + layout.mins, inputs)
-            values = [k.fma(offset.to(F32), dmin, value) for offset, value in zip(offsets, values, strict=True)]
+        if kind.dmin:
+            if kind.mins:
+                sums = [0 - s for s in _weighted_sums(k, layout, layout.min_pair, block, inputs)]
+            else:
+                sums = [(x + x_layout.sums).load(I32).spread() for x in inputs]
+            dmin = layout.load_dmin(k, block)
+            values = [k.fma(s.to(F32), dmin, value) for s, value in zip(sums, values, strict=True)]
         for total, value, x in zip(totals, values, inputs, strict=True):
             total.value = k.fma(value, (x + x_layout.scale).load(F32), total.value)
     return [total.value for total in totals]
@@ -84,21 +89,22 @@ def _signed(k: Kernel, layout: PanelBlock) -> bool:
     return layout.kind.bits >= k.isa.signed_from
 
 
-def _group(
-    k: Kernel, layout: PanelBlock, block: Value, run: Value | int, first_quad: int, scale: Value | None
-) -> Group:
+def _group(k: Kernel, layout: PanelBlock, block: Value, run: Value, first_quad: int, scale: Value | None) -> Group:
+    quads = layout.quads(k, block, run)
+
     def quad(index: int) -> Value:
-        codes = layout.quad(block, first_quad + index, run)
-        return (codes.view(I8) - layout.kind.zero).view(I32) if _signed(k, layout) else codes
+        levels = quads(first_quad + index)
+        return (levels.view(I8) - layout.kind.zero).view(I32) if _signed(k, layout) else levels
 
     return Group(layout.kind.group_values // 4, quad, layout.kind.bits, scale)
 
 
 def _simple_dots(k: Kernel, layout: PanelBlock, block: Value, inputs: list[Value], ahead: _Prefetcher) -> list[Value]:
     ahead.keep_up(layout.nbytes)
-    cancel = StagedBlock.of(layout.kind.name).sums
-    starts = [k.constant(vec(I32)) if _signed(k, layout) else (x + cancel).load(I32).spread() for x in inputs]
-    return k.isa.add_group(starts, _group(k, layout, block, 0, 0, None), inputs)
+    starts = [k.constant(vec(I32))] * len(inputs)
+    if layout.kind.zero and not _signed(k, layout):
+        starts = [(x + StagedBlock.of(layout.kind.name).sums).load(I32).spread() for x in inputs]
+    return k.isa.add_group(starts, _group(k, layout, block, k.constant(I64), 0, None), inputs)
 
 
 def _grouped_dots(k: Kernel, layout: PanelBlock, block: Value, inputs: list[Value], ahead: _Prefetcher) -> list[Value]:
@@ -108,27 +114,23 @@ def _grouped_dots(k: Kernel, layout: PanelBlock, block: Value, inputs: list[Valu
         ahead.keep_up(layout.nbytes * 2 // kind.groups)
         sums = [dot.value for dot in dots]
         for odd in range(2):
-            scale = _pair(block + layout.scales, pair).pick([lane & ~1 | odd for lane in range(2 * LANES)]).view(I32)
+            scale = layout.scale_pair(block, pair).pick([lane & ~1 | odd for lane in range(2 * LANES)]).view(I32)
             group = _group(k, layout, block, pair * (kind.group_values // 16), odd * kind.group_values // 4, scale)
             sums = k.isa.add_group(sums, group, [x + (pair * 2 + odd) * kind.group_values for x in inputs])
         for dot, new in zip(dots, sums, strict=True):
             dot.value = new
     if _signed(k, layout) or not kind.zero:
         return [dot.value for dot in dots]
-    excess = _weighted_sums(k, layout, block + layout.scales, inputs)
+    excess = _weighted_sums(k, layout, layout.scale_pair, block, inputs)
     return [dot.value - extra * kind.zero for dot, extra in zip(dots, excess, strict=True)]
 
 
-def _pair(numbers: Value, pair: Value | int) -> Value:
-    return (numbers + pair * (2 * LANES)).load(vec(I8, 2 * LANES)).to(I16)
-
-
-def _weighted_sums(k: Kernel, layout: PanelBlock, numbers: Value, inputs: list[Value]) -> list[Value]:
+def _weighted_sums(k: Kernel, layout: PanelBlock, numbers: Callable[[Value, int], Value], block: Value, inputs: list[Value]) -> list[Value]:
     """For each token, add up each group's number times the sum of that group's inputs."""
     sums = StagedBlock.of(layout.kind.name).sums
     totals = [k.constant(vec(I32))] * len(inputs)
     for pair in range(layout.kind.groups // 2):
-        factors = _pair(numbers, pair).view(I32)
+        factors = numbers(block, pair).view(I32)
         for token, x in enumerate(inputs):
             totals[token] = k.isa.add_pairs(totals[token], factors, (x + sums + 4 * pair).load(I32).spread())
     return totals

@@ -7,7 +7,7 @@ import mmap
 import torch
 from torch import Tensor
 
-from runtime.backends.backend import round_up
+from runtime.backends.sizes import round_up
 
 _SLAB_BYTES = 256 << 20
 _ALIGNMENT = 128

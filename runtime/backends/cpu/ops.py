@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
-from runtime.backends.backend import Step, ceil_div
+from runtime.backends.backend import Step
+from runtime.backends.sizes import ceil_div
 from runtime.backends.cpu import attention, matmul, packing, sample, staging
 from runtime.backends.cpu.builder import F32, LANES, vec
 from runtime.backends.cpu.compiler import Emitter, compiled
@@ -20,7 +21,6 @@ Argument = Span | Tensor | int | float
 
 _TILE_BYTES = 256 << 10  # of weights; long enough to stream well
 _TILES_PER_THREAD = 6  # so that the threads finish together
-_TYPE_NAMES = {torch.float16: "F16", torch.float32: "F32"}
 
 
 def _words(argument: Argument) -> list[int]:
@@ -79,8 +79,8 @@ class CpuOps:
             self._launch((matmul.matmul, weight.type), span, *sizes, add, panels, staged[weight.type], out)
 
     def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, turn: Rotation, cache: KvCache, out: Tensor) -> None:
-        options = cache.head_size, _TYPE_NAMES[cache.keys.dtype]
-        shared = span, cache.keys, cache.values, cache.heads, q.shape[1] // k.shape[1]
+        options = cache.head_size, cache.keys.type, cache.values.type
+        shared = span, cache.heads, *cache.keys.data, *cache.values.data, q.shape[1] // k.shape[1]
         self._launch((attention.turn_and_store, *options), *shared, q, k, v, turn.cos, turn.sin)
         self._launch((attention.attention, *options), *shared, q, out)
 

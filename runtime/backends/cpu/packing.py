@@ -1,59 +1,10 @@
-"""The layout of weights in memory, and the kernels that pack and unpack it.
+"""The kernels that pack weights into panels, and unpack one row again."""
 
-Sixteen rows lie together as a panel, so that each vector lane serves one output and nothing is summed across lanes.
-A float panel holds 16 numbers per column. A quantized one holds a block after another, each made of:
-- planes of 64-byte lines, four bytes per row. Bits `w*s` and up of a row's byte b are a w-bit piece of code 4s+b;
-- the scales, then the mins: for each pair of groups, two bytes per row;
-- d, then dmin: a float16 per row.
-"""
-
-from dataclasses import dataclass
-
-from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, Bits, BlockType, Field
+from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, Bits, Field, width_of
 from runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import load_floats
-
-LINE = 4 * LANES
-
-
-@dataclass(frozen=True)
-class PanelBlock:
-    """Byte offsets within one block of a panel."""
-
-    kind: BlockType
-    planes: tuple[int, ...]
-    scales: int
-    mins: int
-    d: int
-    dmin: int
-    nbytes: int
-
-    @classmethod
-    def of(cls, type_name: str) -> "PanelBlock":
-        kind = BLOCK_TYPES[type_name]
-        *planes, scales = (sum(kind.planes[:n]) * kind.values * LANES // 8 for n in range(len(kind.planes) + 1))
-        mins = scales + bool(kind.scales) * kind.groups * LANES
-        d = mins + bool(kind.mins) * kind.groups * LANES
-        dmin = d + 2 * LANES
-        return cls(kind, tuple(planes), scales, mins, d, dmin, dmin + bool(kind.mins) * 2 * LANES)
-
-    def quad(self, block: Value, index: int, first_run: Value | int = 0, lanes: int = LANES) -> Value:
-        """Codes 4*index to 4*index+3 of each row, as the bytes of its lane, counted from a run of 32 codes."""
-        codes, low_bits = block.k.constant(vec(I32, lanes)), 0
-        for start, width in zip(self.planes, self.kind.planes, strict=True):
-            line, shift = divmod(index * width, 8)
-            words = (block + first_run * (width * LINE) + (start + line * LINE)).load(vec(I32, lanes))
-            moved = words >> shift - low_bits if shift >= low_bits else words << low_bits - shift
-            codes |= moved & ((1 << width) - 1 << low_bits) * 0x01010101
-            low_bits += width
-        return codes
-
-
-def panel_bytes(type_name: str, columns: int) -> int:
-    if type_name in FLOAT_BYTES:
-        return LANES * columns * FLOAT_BYTES[type_name]
-    return columns // BLOCK_TYPES[type_name].values * PanelBlock.of(type_name).nbytes
+from runtime.backends.cpu.panels import PanelBlock, panel_bytes
 
 
 def _gather(source: Value, piece: Bits, indices: list[int]) -> Value:
@@ -72,25 +23,45 @@ def _numbers(source: Value, field: Field) -> Value:
     return numbers
 
 
+def _store_lines(lines: Value, lane: Value, numbers: Value, width: int, line_bytes: int = 1) -> None:
+    """Pack bytes that hold `width` bits each, and deal them out to this row's place in each line."""
+    packed = numbers.pick(range(0, numbers.lanes, 8 // width))
+    for slot in range(1, 8 // width):
+        packed |= numbers.pick(range(slot, numbers.lanes, 8 // width)) << slot * width
+    words = packed.view(I16) if line_bytes == 2 else packed
+    for line in range(words.lanes):
+        (lines + (lane + line * LANES) * line_bytes).store(words[line])
+
+
+def _store_plane(source: Value, piece: Bits, flip: int, plane: Value) -> None:
+    per_byte, lines = 8 // piece.width, len(piece.offsets) * piece.width // 32
+    for first in range(0, lines, 4):
+        batch = range(first, min(first + 4, lines))
+        packed = source.k.constant(vec(I8, 4 * len(batch)), flip)
+        for slot in range(per_byte):
+            indices = [4 * (line * per_byte + slot) + byte for line in batch for byte in range(4)]
+            packed ^= _gather(source, piece, indices) << slot * piece.width
+        for line in batch:
+            (plane + line * 4 * LANES).store(packed.view(I32)[line - first])
+
+
 def _pack_block(layout: PanelBlock, source: Value, block: Value, lane: Value) -> None:
     kind = layout.kind
     for piece, start in zip(kind.codes, layout.planes, strict=True):
-        per_byte, lines = 8 // piece.width, kind.values * piece.width // 32
-        for first in range(0, lines, 4):
-            batch = range(first, min(first + 4, lines))
-            packed = source.k.constant(vec(I8, 4 * len(batch)), kind.flip)
-            for slot in range(per_byte):
-                indices = [4 * (line * per_byte + slot) + byte for line in batch for byte in range(4)]
-                packed ^= _gather(source, piece, indices) << slot * piece.width
-            for line in batch:
-                (block + lane * 4 + (start + line * LINE)).store(packed.view(I32)[line - first])
+        if kind.signs:
+            _store_lines(block + start, lane, _numbers(source, (piece,)), piece.width)
+        else:
+            _store_plane(source, piece, kind.flip, block + lane * 4 + start)
+    if kind.signs:
+        signs = _numbers(source, kind.signs)
+        if width_of(kind.signs) == 7:
+            signs |= source.k.call(f"llvm.ctpop.v{signs.lanes}i8", signs.type, signs) << 7
+        _store_lines(block + layout.signs, lane, signs, 8)
     for field, start in ((kind.scales, layout.scales), (kind.mins, layout.mins)):
         if field:
-            pairs = _numbers(source, field).view(I16)
-            for pair in range(pairs.lanes):
-                (block + lane * 2 + (start + pair * 2 * LANES)).store(pairs[pair])
-    (block + lane * 2 + layout.d).store((source + kind.d).load(I16))
-    if kind.mins:
+            _store_lines(block + start, lane, _numbers(source, field), kind.scale_bits, kind.scale_bits // 4)
+    (block + lane * kind.d_bytes + layout.d).store((source + kind.d).load(vec(I8, kind.d_bytes)))
+    if kind.dmin:
         (block + lane * 2 + layout.dmin).store((source + kind.dmin).load(I16))
 
 
@@ -132,15 +103,14 @@ def embed(k: Kernel, type_name: str) -> None:
     kind = layout.kind
     with k.loop(0, columns // kind.values) as index, k.loop(0, kind.values // 32) as run:
         block = panel + index * layout.nbytes
-        halves = block + lane * 2
+        quads = layout.quads(k, block, run)
         for quad in range(8):
             group = (run * 32 + quad * 4) // kind.group_values
-            small = halves + group // 2 * 2 * LANES + group % 2
-            scale = load_floats(k, halves + layout.d, "F16", 1)[0]
+            scale, half = layout.load_d(k, block)[lane], lane * 2 + group % 2
             if kind.scales:
-                scale *= (small + layout.scales).load(I8).to(F32)
-            codes = layout.quad(block + lane * 4, quad, run, 1).view(I8).to(I32, unsigned=True)
-            values = (codes - kind.zero).to(F32) * scale
-            if kind.mins:
-                values -= load_floats(k, halves + layout.dmin, "F16", 1)[0] * (small + layout.mins).load(I8).to(F32)
+                scale *= layout.scale_pair(block, group // 2)[half].to(F32)
+            values = (quads(quad)[lane].view(I8).to(I32, unsigned=True) - kind.zero).to(F32) * scale
+            if kind.dmin:
+                times = layout.min_pair(block, group // 2)[half].to(F32) if kind.mins else -1.0
+                values -= layout.load_dmin(k, block)[lane] * times
             (out[row] + (index * kind.values + run * 32 + quad * 4) * 4).store(values)

@@ -18,7 +18,7 @@ class StagedBlock:
 
     values: int
     scale: int  # float32
-    sums: int  # an int16 sum for each group; for a type without groups, one int32 that cancels its zero point
+    sums: int  # an int16 sum for each group; for a type without groups, one int32, times minus its zero point if it has one
     nbytes: int
 
     @classmethod
@@ -86,4 +86,4 @@ def _quantize(k: Kernel, kind: BlockType, read: Callable[[Value], Value], block:
             codes = nearest((scaled > -128.0).choose(scaled, 0.0)).to(I32)  # a NaN has no integer
             (block + column).store(codes.to(I8))
             total += codes
-        (block + layout.sums + group * 2).store(total.sum().to(I16) if kind.scales else total.sum() * -kind.zero)
+        (block + layout.sums + group * 2).store(total.sum().to(I16) if kind.scales else total.sum() * (-kind.zero or 1))

@@ -1,4 +1,4 @@
-"""RoPE, the key and value cache, and attention.
+"""RoPE and attention.
 
 Part n of the cache belongs to worker n % WORKERS, whatever the step or the capacity. A worker keeps a running softmax
 over its parts, and `merge` combines the workers. Every step width runs the very same compiled kernels.
@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from runtime.backends.cuda import tiles
-from runtime.backends.ops import ATTENTION_PART
+from runtime.backends.cuda.cache import mixed, narrowed, read, write
+from runtime.backends.sizes import ATTENTION_PART
 
 PART, QUERIES, WORKERS = tl.constexpr(ATTENTION_PART), tl.constexpr(tiles.QUERIES), tl.constexpr(tiles.WORKERS)
 TAU, INFINITY = tl.constexpr(math.tau), tl.constexpr(math.inf)
@@ -45,13 +46,6 @@ def _turned(head: tl.tensor, cos: tl.tensor, sin: tl.tensor, feature: tl.tensor,
 
 
 @triton.jit
-def _store_rounded(address: tl.tensor, values: tl.tensor, inside: tl.tensor) -> None:
-    if address.dtype.element_ty == tl.float16:
-        values = tl.where(values > 65504.0, 65504.0, tl.where(values < -65504.0, -65504.0, values))
-    tl.store(address, values.to(address.dtype.element_ty), inside)
-
-
-@triton.jit
 def turn_and_store(
     span: tl.tensor,
     q: tl.tensor,
@@ -63,14 +57,18 @@ def turn_and_store(
     sin: tl.tensor,
     turn_stride: tl.tensor,
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    keys: tl.tuple,
+    values: tl.tuple,
     capacity: tl.tensor,
     SHARING: tl.constexpr,
+    KEY_BITS: tl.constexpr,
+    VALUE_BITS: tl.constexpr,
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
+    KEY_ROUNDS: tl.constexpr,
+    VALUE_ROUNDS: tl.constexpr,
 ) -> None:
-    """`queries` is [row, head, feature], in the cache's type."""
+    """`queries` is [row, head, feature], in the type that keys are read as."""
     row, head = tl.program_id(0), tl.program_id(1)
     if row < tl.load(span + 1):
         feature = tl.arange(0, FEATURES)
@@ -78,27 +76,29 @@ def turn_and_store(
         c = tl.load(cos + row * turn_stride + feature, inside, 0.0)
         s = tl.load(sin + row * turn_stride + feature, inside, 0.0)
         for own in range(head * SHARING, (head + 1) * SHARING):
-            query = _turned(q + row * q_stride + own * HEAD, c, s, feature, inside)
-            _store_rounded(queries + (row * tl.num_programs(1) * SHARING + own) * HEAD + feature, query, inside)
+            query = narrowed(mixed(_turned(q + row * q_stride + own * HEAD, c, s, feature, inside), KEY_ROUNDS), queries.dtype.element_ty)
+            tl.store(queries + (row * tl.num_programs(1) * SHARING + own) * HEAD + feature, query, inside)
         key = _turned(k + row * kv_stride + head * HEAD, c, s, feature, inside)
         value = tl.load(v + row * kv_stride + head * HEAD + feature, inside, 0.0)
         # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
-        slot = (head.to(tl.int64) * capacity + tl.load(span) + row) * HEAD + feature
-        _store_rounded(keys + slot, key + value * 0.0, inside)
-        _store_rounded(values + slot, tl.where(tl.abs(value) < INFINITY, value, 0.0), inside)
+        slot = head.to(tl.int64) * capacity + tl.load(span) + row
+        write(keys, slot, mixed(key + value * 0.0, KEY_ROUNDS), HEAD, KEY_BITS)
+        write(values, slot, mixed(tl.where(tl.abs(value) < INFINITY, value, 0.0), VALUE_ROUNDS), HEAD, VALUE_BITS)
 
 
 @triton.jit
 def attend(
     span: tl.tensor,
     queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    keys: tl.tuple,
+    values: tl.tuple,
     capacity: tl.tensor,
     scale: tl.tensor,
     outputs: tl.tensor,
     softmaxes: tl.tensor,
     SHARING: tl.constexpr,
+    KEY_BITS: tl.constexpr,
+    VALUE_BITS: tl.constexpr,
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -118,15 +118,15 @@ def attend(
         for part in range(worker * PART, end, WORKERS * PART):
             for block in range(part, tl.minimum(part + PART, end), KEYS):
                 position = block + tl.arange(0, KEYS)
-                slot = (head.to(tl.int64) * capacity + position[:, None]) * HEAD + feature
-                stored = (position[:, None] < end) & (feature < HEAD)
-                scores = tl.dot(q, tl.trans(tl.load(keys + slot, stored, 0.0)), input_precision="ieee") * scale
+                slots, stored = head.to(tl.int64) * capacity + position, position < end
+                k = read(keys, slots, stored, HEAD, FEATURES, KEY_BITS)
+                scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
                 scores = tl.where(position[None, :] <= first + row[:, None], scores, -INFINITY)
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 kept = tl.where(higher == peak, 1.0, tl.exp(peak - higher))  # keys after a query change no bit of it
                 weights = tl.exp(scores - higher[:, None])
                 peak, mass = higher, mass * kept + tl.sum(weights, 1)
-                v = tl.load(values + slot, stored, 0.0)
+                v = read(values, slots, stored, HEAD, FEATURES, VALUE_BITS)
                 output = tl.dot(weights.to(v.dtype), v, output * kept[:, None], input_precision="ieee")
         place = query.to(tl.int64) * WORKERS + worker
         tl.store(outputs + place[:, None] * HEAD + feature, output, inside)
@@ -143,6 +143,7 @@ def merge(
     stride: tl.tensor,
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
+    ROUNDS: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1)
     if row < tl.load(span + 1):
@@ -155,4 +156,5 @@ def merge(
         parts = tl.load(
             outputs + place[:, None] * HEAD + feature[None, :], used[:, None] & (feature[None, :] < HEAD), 0.0
         )
-        tl.store(out + row * stride + head * HEAD + feature, tl.sum(parts * shares[:, None], 0) / mass, feature < HEAD)
+        result = mixed(tl.sum(parts * shares[:, None], 0) / mass, ROUNDS)
+        tl.store(out + row * stride + head * HEAD + feature, result, feature < HEAD)

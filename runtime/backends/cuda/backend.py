@@ -1,28 +1,43 @@
-"""The CUDA back end, on one device. It has been interpreted and compiled, but it has not run on a GPU."""
+"""The CUDA back end. It has been interpreted and compiled, but it has not run on a GPU."""
 
 import torch
+from torch import Tensor
 
 from gguf_loader.header import StoredTensor
 from runtime.backends.backend import Backend, Mailbox, Step
+from runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from runtime.backends.cuda.device import Card
 from runtime.backends.cuda.ops import CudaOps
-from runtime.backends.cuda.packing import repack
+from runtime.backends.cuda.packing import lookup_table, repack
 from runtime.backends.ops import Weight
 
 
 class CudaBackend(Backend):
     name = "cuda"
     ops: CudaOps
+    works_alone = True
 
     def __init__(self, card: Card | None = None) -> None:
         self._card = card = card or Card()
         self.device, self.description = card.device, f"cuda ({card.name}, sm_{card.capability})"
         self.ops = CudaOps(card, self.zeros)
+        self._tables: dict[str, Tensor] = {}
 
     def load(self, tensor: StoredTensor) -> Weight:
         columns = tensor.shape[-1]
         planes = repack(tensor, self.ops.tiles.step_columns(tensor.type, columns), self.device)
-        return Weight(tensor.name, tensor.type, tensor.rows, columns, tuple(planes))
+        if tensor.type not in self._tables:
+            self._tables[tensor.type] = self.constant(lookup_table(tensor.type))
+        return Weight(tensor.name, tensor.type, tensor.rows, columns, (*planes, self._tables[tensor.type]))
+
+    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]:
+        if not kind.quantized:
+            return (self.zeros(heads, capacity, head_size, dtype=torch.float16 if kind.bits == 16 else torch.float32),) * 2
+        codes = self.zeros(heads, capacity, head_size * kind.bits // 8, dtype=torch.int8)
+        return codes, self.zeros(heads, capacity, head_size // CACHE_BLOCK, dtype=torch.float16)
+
+    def wait(self) -> None:
+        self._card.wait()
 
     def capture(self, step: Step) -> Step:
         return self._card.capture(step)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from runtime.backends.backend import ceil_div, round_up
+from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.compile_progress import count_kernel
 from runtime.backends.cuda import attention, matmul, rows, sample
 from runtime.backends.cuda.device import Card
-from runtime.backends.cuda.packing import layout_of
+from runtime.backends.cuda.packing import Format
 from runtime.backends.cuda.tiles import PANEL, QUERIES, TOKENS, WIDE, WORKERS, Tiles
 from runtime.backends.ops import Gated, KvCache, Normed, Rotation, Source, Span, Target, Weight
 from runtime.backends.workspace import Workspace
@@ -45,8 +45,8 @@ class CudaOps:
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
         step = self.tiles.step_columns(table.type, table.columns)
         grid = span.width, ceil_div(table.columns, step)
-        arguments = tokens, table.data, out, out.stride(0), table.columns
-        self._launch(matmul.embed, grid, span, *arguments, STEP=step, **layout_of(table.type))
+        arguments = tokens, table.data[:-1], table.data[-1], out, out.stride(0), table.columns
+        self._launch(matmul.embed, grid, span, *arguments, STEP=step, FORMAT=Format.of(table.type))
 
     def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation) -> None:
         arguments = turns, float(magnitude), out.cos, out.sin, out.cos.stride(0)
@@ -61,28 +61,35 @@ class CudaOps:
 
     def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, turn: Rotation, cache: KvCache, out: Tensor) -> None:
         heads, sizes = q.shape[1] // cache.head_size, _head_sizes(cache.head_size)
-        sharing = heads // cache.heads
-        queries = self._workspace.get("queries", span.width, heads, cache.head_size, dtype=cache.keys.dtype)
+        sharing, key_type, value_type = heads // cache.heads, cache.keys.type, cache.values.type
+        query_type = torch.float32 if key_type.bits == 32 else torch.float16
+        queries = self._workspace.get("queries", span.width, heads, cache.head_size, dtype=query_type)
         outputs = self._workspace.get("outputs", span.width, heads, WORKERS, cache.head_size)
         softmaxes = self._workspace.get("softmaxes", span.width, heads, WORKERS, 2)
-        fresh = q, q.stride(0), k, v, k.stride(0), turn.cos, turn.sin, turn.cos.stride(0)
-        stored = queries, cache.keys, cache.values, cache.capacity
-        grid = span.width, cache.heads
-        self._launch(attention.turn_and_store, grid, span, *fresh, *stored, SHARING=sharing, num_warps=1, **sizes)
+        key_rounds, value_rounds = (t.mixed_features(cache.head_size).bit_length() - 1 for t in (key_type, value_type))
+        stored = queries, cache.keys.data, cache.values.data, cache.capacity
+        shared = {"SHARING": sharing, "KEY_BITS": key_type.bits, "VALUE_BITS": value_type.bits, **sizes}
+        self._launch(
+            attention.turn_and_store,
+            (span.width, cache.heads),
+            span,
+            *(q, q.stride(0), k, v, k.stride(0), turn.cos, turn.sin, turn.cos.stride(0), *stored),
+            KEY_ROUNDS=key_rounds,
+            VALUE_ROUNDS=value_rounds,
+            num_warps=1,
+            **shared,
+        )
         self._launch(
             attention.attend,
             (ceil_div(span.width * sharing, QUERIES), cache.heads, WORKERS),
             span,
-            *stored,
-            1 / math.sqrt(cache.head_size),
-            outputs,
-            softmaxes,
-            SHARING=sharing,
-            KEYS=self.tiles.step_keys(sizes["FEATURES"], cache.keys.element_size()),
-            num_stages=min(self.tiles.stages, 2),
-            **sizes,
+            *(*stored, 1 / math.sqrt(cache.head_size), outputs, softmaxes),
+            KEYS=self.tiles.step_keys(sizes["FEATURES"], max(key_type.bits, value_type.bits, 16) // 8),
+            num_stages=self.tiles.stages(2),
+            **shared,
         )
-        self._launch(attention.merge, (span.width, heads), span, outputs, softmaxes, out, out.stride(0), **sizes)
+        arguments = outputs, softmaxes, out, out.stride(0)
+        self._launch(attention.merge, (span.width, heads), span, *arguments, ROUNDS=value_rounds, **sizes)
 
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
         self._launch(rows.take_rows, (span.width,), span, whole.state, x, out, x.stride(0), **_whole_row(x.shape[1]))
@@ -96,7 +103,7 @@ class CudaOps:
 
     def _stage(self, span: Span, source: Source, dtype: torch.dtype, row_scales: Tensor) -> Tensor:
         x, columns = source.x, source.x.shape[1]
-        staged = self._workspace.get("staged", span.width, round_up(columns, 32), dtype=dtype)
+        staged = self._workspace.get("staged", round_up(span.width, WIDE * TOKENS), round_up(columns, 32), dtype=dtype)
         other, eps = x, 0.0
         if isinstance(source, Normed):
             other, eps = source.scale, float(source.eps)
@@ -118,13 +125,14 @@ class CudaOps:
             matmul.matmul,
             (segments if split else ceil_div(span.width, batches * TOKENS), panels),
             span,
-            *(weight.data, x, x.stride(0), row_scales, result, result.stride(0), weight.rows, steps, segment_steps),
+            *(weight.data[:-1], weight.data[-1]),  # the planes, then the lookup table
+            *(x, x.stride(0), row_scales, result, result.stride(0), weight.rows, steps, segment_steps),
             BATCHES=batches,
             SPLIT=split,
             ADD=add and not split,
             STEP=step,
-            num_stages=self.tiles.stages,
-            **layout_of(weight.type),
+            num_stages=self.tiles.stages(5 if batches == 1 else 3),
+            FORMAT=Format.of(weight.type),
         )
         if split:
             grid = span.width, ceil_div(weight.rows, _SUMMED_ROWS)

@@ -2,20 +2,22 @@
 
 Rows are padded to whole panels. Planes are [panel, step, row, word], so a program reads one stretch of memory. Bits
 `16h + w*s` and up of a word are a w-bit piece of its code `2s + h`, so one shift and one mask make two float16 values.
-Scales, mins, d and dmin are [panel, group or block, row]. A float matrix is one plane of numbers.
+All else is [panel, index, row], with small numbers filling bytes from the lowest bits up: scales, mins, d, dmin, and a
+grid type's codes and signs. A float matrix is one plane of numbers.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gguf_loader.blocks import BLOCK_TYPES, Bits, BlockType, Field
+from gguf_loader.blocks import BLOCK_TYPES, Bits, BlockType, Field, width_of
 from gguf_loader.header import StoredTensor
-from runtime.backends.backend import ceil_div, round_up
 from runtime.backends.cuda.tiles import PANEL
+from runtime.backends.sizes import ceil_div, round_up
 
-_PIECE_VALUES = 1 << 24  # repacked at a time
+_PIECE_VALUES = 1 << 23  # repacked at a time
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -24,20 +26,46 @@ class Planes(NamedTuple):
 
     low: Tensor
     high: Tensor
+    signs: Tensor
     scales: Tensor
     mins: Tensor
     d: Tensor
     dmin: Tensor
 
 
-def layout_of(type_name: str) -> dict[str, int]:
-    """The constants that tell a kernel how to unpack this type."""
+@dataclass(frozen=True)
+class Format:
+    """The constants that tell a kernel how to unpack a type. Those of a float type are all zero."""
+
+    low: int = 0
+    high: int = 0
+    zero: int = 0
+    looked_up: int = 0  # how many values a code looks up
+    group: int = 0
+    block: int = 0
+    scale_bits: int = 0
+    scale_step: int = 0
+    scale_base: int = 0
+    d_factor: float = 0
+    mins: bool = False
+    dmin: bool = False
+
+    @classmethod
+    def of(cls, type_name: str) -> "Format":
+        kind = BLOCK_TYPES.get(type_name)
+        if kind is None:
+            return cls()
+        low, high = (*kind.planes, 0)[:2]
+        looked_up = kind.code_values * bool(kind.table or kind.signs)
+        scales = kind.scale_bits, kind.scale_step, kind.scale_base, kind.d_factor
+        return cls(low, high, kind.zero, looked_up, kind.group_values, kind.values, *scales, bool(kind.mins), bool(kind.dmin))
+
+
+def lookup_table(type_name: str) -> Tensor:
+    """What the codes of a table type or a grid type stand for, with the zero point taken off."""
     kind = BLOCK_TYPES.get(type_name)
-    if kind is None:
-        return dict.fromkeys(("LOW", "HIGH", "ZERO", "GROUP", "BLOCK", "MINS"), 0)
-    low, high = (*kind.planes, 0)[:2]
-    sizes = {"GROUP": kind.group_values, "BLOCK": kind.values}
-    return {"LOW": low, "HIGH": high, "ZERO": kind.zero, "MINS": int(bool(kind.mins)), **sizes}
+    values = [] if kind is None else list(kind.grid) if kind.signs else [level - kind.zero for level in kind.table]
+    return torch.tensor(values or [0], dtype=torch.float16)
 
 
 def repack(tensor: StoredTensor, step_columns: int, device: torch.device) -> Planes:
@@ -73,16 +101,32 @@ def _numbers(blocks: Tensor, field: Field) -> Tensor:
     return low | _numbers(blocks, field[1:]) << field[0].width if field[1:] else low
 
 
+def _lines(numbers: Tensor, width: int) -> Tensor:
+    shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=numbers.device)
+    return _panels((numbers.unflatten(1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8), 1)
+
+
+def _plane(codes: Tensor, width: int, step_columns: int) -> Tensor:
+    index = torch.arange(32 // width, dtype=torch.int32, device=codes.device)
+    shifted = codes.int().unflatten(1, (-1, len(index))) << index // 2 * width + index % 2 * 16
+    return _panels(shifted.sum(-1, dtype=torch.int32), step_columns * width // 32)
+
+
 def _quantized(blocks: Tensor, kind: BlockType, step_columns: int) -> dict[str, Tensor]:
     parts = {}
     for name, piece in zip(("low", "high"), kind.codes, strict=False):
-        codes = (_bits(blocks, piece) ^ kind.flip).int().unflatten(1, (-1, 32 // piece.width))
-        index = torch.arange(codes.shape[-1], dtype=torch.int32, device=blocks.device)
-        words = (codes << index // 2 * piece.width + index % 2 * 16).sum(-1, dtype=torch.int32)
-        parts[name] = _panels(words, step_columns * piece.width // 32)
+        codes = _bits(blocks, piece) ^ kind.flip
+        parts[name] = _lines(codes, piece.width) if kind.signs else _plane(codes, piece.width, step_columns)
+    if kind.signs:
+        signs = _numbers(blocks, kind.signs)
+        if width_of(kind.signs) == 7:
+            for piece in kind.signs:
+                signs ^= _bits(blocks, piece) << 7
+        parts["signs"] = _lines(signs, 8)
     for name, field in (("scales", kind.scales), ("mins", kind.mins)):
         if field:
-            parts[name] = _panels(_numbers(blocks, field).view(torch.int8), 1)
-    for name, offset in (("d", kind.d), ("dmin", kind.dmin))[: 1 + bool(kind.mins)]:
-        parts[name] = _panels(blocks[..., offset : offset + 2].flatten(1).contiguous().view(torch.float16), 1)
+            parts[name] = _lines(_numbers(blocks, field), kind.scale_bits)
+    for name, offset in (("d", kind.d), ("dmin", kind.dmin))[: 1 + bool(kind.dmin)]:
+        stored = blocks[..., offset : offset + kind.d_bytes].flatten(1).contiguous()
+        parts[name] = _panels(stored.view(torch.float16) if kind.d_bytes == 2 else stored, 1)
     return parts

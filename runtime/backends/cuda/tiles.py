@@ -6,7 +6,7 @@ They are chosen from register and shared memory use in compiled kernels, and hav
 import math
 from dataclasses import dataclass
 
-from runtime.backends.backend import ceil_div
+from runtime.backends.sizes import ceil_div
 
 PANEL = 64  # weight rows in a program
 TOKENS = 16  # rows of activations in every dot product, at every step width
@@ -27,13 +27,13 @@ class Tiles:
         """Triton turns a dot product into scalar code on older cards, where large tiles spill."""
         return self.capability >= 80
 
-    @property
-    def stages(self) -> int:
-        return 3 if self.tensor_cores else 1
+    def stages(self, wanted: int) -> int:
+        """How many loop steps have their loads in flight."""
+        return wanted if self.tensor_cores else 1
 
     def step_columns(self, type_name: str, columns: int) -> int:
         """Columns that a program unpacks at a time."""
-        return max(math.gcd(columns, 128), 32) if self.tensor_cores and type_name != "F32" else 32
+        return max(math.gcd(columns, 64), 32) if self.tensor_cores and type_name != "F32" else 32
 
     def segment_steps(self, rows: int, columns: int, step_columns: int) -> int:
         """A row is summed in segments of this many steps, so that a short matrix still fills the card."""

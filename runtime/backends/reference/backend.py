@@ -9,9 +9,25 @@ from torch import Tensor
 
 from gguf_loader.header import StoredTensor
 from runtime.backends.backend import Backend, Step
+from runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from runtime.backends.ops import Gated, KvCache, Normed, Rotation, Source, Span, Target, Weight
 from runtime.backends.reference.sample import pick_token
 from runtime.backends.sampling_rule import SETTINGS
+
+
+def _mixed(x: Tensor, kind: CacheType) -> Tensor:
+    matrix = torch.ones(1, 1)
+    while len(matrix) < kind.mixed_features(x.shape[-1]):
+        matrix = torch.kron(torch.tensor([[1, 1], [1, -1]]) / math.sqrt(2), matrix)
+    return (x.unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
+
+
+def _rounded(x: Tensor, kind: CacheType) -> Tensor:
+    if not kind.quantized:
+        return x.half().float() if kind.bits == 16 else x
+    blocks, lowest = x.unflatten(-1, (-1, CACHE_BLOCK)), -(2 ** (kind.bits - 1))
+    step = (blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / lowest).half().float()
+    return ((blocks / step).nan_to_num().round().clamp(lowest, -lowest - 1) * step).flatten(-2)
 
 
 class ReferenceOps:
@@ -45,12 +61,14 @@ class ReferenceOps:
         def turned(x: Tensor) -> Tensor:
             return x * turn.cos[:live] + x[..., torch.arange(cache.head_size) ^ 1] * turn.sin[:live]
 
-        cache.keys[:, first:end], cache.values[:, first:end] = turned(heads(k)), heads(v)
+        key_type, value_type = cache.keys.type, cache.values.type
+        cache.keys.data[0][:, first:end] = _rounded(_mixed(turned(heads(k)), key_type), key_type)
+        cache.values.data[0][:, first:end] = _rounded(_mixed(heads(v), value_type), value_type)
         sharing = q.shape[1] // k.shape[1]
-        keys, values = (x[:, :end].float().repeat_interleave(sharing, 0) for x in (cache.keys, cache.values))
-        scores = turned(heads(q)) @ keys.mT / math.sqrt(cache.head_size)
+        keys, values = (x.data[0][:, :end].repeat_interleave(sharing, 0) for x in (cache.keys, cache.values))
+        scores = _mixed(turned(heads(q)), key_type) @ keys.mT / math.sqrt(cache.head_size)
         future = torch.arange(end) > torch.arange(first, end)[:, None]
-        out[:live] = (scores.masked_fill(future, -math.inf).softmax(-1) @ values).transpose(0, 1).flatten(1)
+        out[:live] = _mixed(scores.masked_fill(future, -math.inf).softmax(-1) @ values, value_type).transpose(0, 1).flatten(1)
 
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
         first, live = span.state.tolist()
@@ -79,6 +97,9 @@ class ReferenceBackend(Backend):
         return Weight(
             tensor.name, tensor.type, tensor.rows, tensor.shape[-1], (torch.from_numpy(tensor.read_floats()),)
         )
+
+    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]:
+        return (torch.empty(heads, capacity, head_size),)
 
     def capture(self, step: Step) -> Step:
         return step

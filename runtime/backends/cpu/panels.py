@@ -1,0 +1,111 @@
+"""The layout of weights in memory, and how kernels read it.
+
+Sixteen rows lie together as a panel, so that each vector lane serves one output and nothing is summed across lanes.
+A float panel holds 16 numbers per column. A quantized one holds a block after another, each a run of lines. A line has
+the same few bytes of every row, and small numbers fill those bytes from the lowest bits up. In order:
+- a plane of lines for each piece of the codes, with four bytes per row. Bits `w*s` and up of byte b are a w-bit piece
+  of code 4s+b. A grid type has one byte per row instead, and then its signs likewise;
+- the scales, then the mins, with a line for each pair of groups;
+- d, then dmin.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gguf_loader.blocks import BLOCK_TYPES, BlockType, packed_row_bytes
+from runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
+from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.maths import load_floats
+
+
+def panel_bytes(type_name: str, columns: int) -> int:
+    return LANES * packed_row_bytes(type_name, columns)
+
+
+@dataclass(frozen=True)
+class PanelBlock:
+    """Byte offsets within one block of a panel."""
+
+    kind: BlockType
+    planes: tuple[int, ...]
+    signs: int
+    scales: int
+    mins: int
+    d: int
+    dmin: int
+    nbytes: int
+
+    @classmethod
+    def of(cls, type_name: str) -> "PanelBlock":
+        kind = BLOCK_TYPES[type_name]
+        codes, small = kind.values // kind.code_values * LANES, kind.groups * kind.scale_bits * LANES // 8
+        *planes, signs = (sum(kind.planes[:n]) * codes // 8 for n in range(len(kind.planes) + 1))
+        scales = signs + bool(kind.signs) * kind.values * LANES // 8
+        d = scales + small * (1 + bool(kind.mins))
+        dmin = d + kind.d_bytes * LANES
+        return cls(kind, tuple(planes), signs, scales, scales + small, d, dmin, kind.packed_bytes * LANES)
+
+    def quads(self, k: Kernel, block: Value, run: Value) -> Callable[[int], Value]:
+        """Return a function from n to levels 4n to 4n+3 of each row, as its lane's bytes. They count from 32 * run."""
+        if self.kind.signs:
+            return self._grid_quads(k, block, run)
+
+        def quad(index: int) -> Value:
+            codes, low_bits = k.constant(vec(I32)), 0
+            for start, width in zip(self.planes, self.kind.planes, strict=True):
+                line, shift = divmod(index * width, 8)
+                words = (block + (run * width + line) * (4 * LANES) + start).load(vec(I32))
+                moved = words >> shift - low_bits if shift >= low_bits else words << low_bits - shift
+                codes |= moved & ((1 << width) - 1 << low_bits) * 0x01010101
+                low_bits += width
+            return k.isa.look_up(self.kind.table, codes.view(I8)).view(I32) if self.kind.table else codes
+
+        return quad
+
+    def _grid_quads(self, k: Kernel, block: Value, run: Value) -> Callable[[int], Value]:
+        kind, grid = self.kind, k.table("grid", self.kind.grid)
+        per_code = kind.code_values // 4
+
+        @functools.cache
+        def entries(code: int) -> Value:
+            found = []
+            for lane in range(LANES):
+                index, low_bits = k.constant(I64), 0
+                for start, width in zip(self.planes, kind.planes, strict=True):
+                    bit = (run * (32 // kind.code_values) + code) * width
+                    byte = (block + bit // 8 * LANES + (start + lane)).load(I8).to(I64, unsigned=True)
+                    index |= (byte >> bit % 8 & (1 << width) - 1) << low_bits
+                    low_bits += width
+                found.append((grid + index * kind.code_values).load(I64 if per_code == 2 else I32))
+            return k.vector(found).view(I32)
+
+        def quad(index: int) -> Value:
+            sizes = entries(index // per_code).pick(range(index % per_code, per_code * LANES, per_code)).view(I8)
+            signs = (block + (run * 4 + index // 2) * LANES + self.signs).load(vec(I8))
+            own = signs.pick([i // 4 for i in range(4 * LANES)]) & [1 << index % 2 * 4 + i for i in range(4)] * LANES
+            return (own.equals(0).choose(sizes, 0 - sizes) + kind.zero).view(I32)
+
+        return quad
+
+    def scale_pair(self, block: Value, pair: Value | int) -> Value:
+        """The scales of two groups, as the 16-bit halves of each lane."""
+        return self._pair(block + self.scales, pair) * self.kind.scale_step + self.kind.scale_base
+
+    def min_pair(self, block: Value, pair: Value | int) -> Value:
+        return self._pair(block + self.mins, pair)
+
+    def _pair(self, lines: Value, pair: Value | int) -> Value:
+        if self.kind.scale_bits == 8:
+            return (lines + pair * (2 * LANES)).load(vec(I8, 2 * LANES)).to(I16)
+        both = (lines + pair * LANES).load(vec(I8)).to(I32, unsigned=True)
+        return ((both | both << 12) & 0x000F000F).view(I16)
+
+    def load_d(self, k: Kernel, block: Value) -> Value:
+        if self.kind.d_bytes == 2:
+            return load_floats(k, block + self.d, "F16") * float(self.kind.d_factor)
+        power = (block + self.d).load(vec(I8)).to(I32, unsigned=True)
+        return (power < 2).choose(power + 1 << 21, power - 1 << 23).view(F32)
+
+    def load_dmin(self, k: Kernel, block: Value) -> Value:
+        return load_floats(k, block + self.dmin, "F16")
