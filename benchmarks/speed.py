@@ -15,10 +15,10 @@ from typing import Annotated
 
 import typer
 
-from gguf_loader.model_file import ModelFile
+from benchmarks.engines import load
 from runtime.backends.cpu.backend import default_threads
-from runtime.execution.choose_backend import choose_backend
-from runtime.execution.engine import Engine, EngineSettings
+from runtime.execution.engine import Engine
+from runtime.execution.footprint import EngineSettings
 from runtime.generation.events import Finished, Stats
 from runtime.generation.loop import Generation
 from runtime.generation.request import Request
@@ -56,7 +56,7 @@ def main(
 ) -> None:
     print("| model | work | longdraft, tokens/s | llama.cpp, tokens/s | ratio (range) |\n|---|---|---|---|---|")
     for model in models:
-        engine = Engine(ModelFile.open(model), choose_backend(backend, threads, print), EngineSettings(prompt + decode))
+        engine = load(model, EngineSettings(prompt + decode), backend, threads)
         _generate(engine, prompt, 2)  # llama-bench warms up too
         ours, theirs = [], []
         for _ in range(rounds):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cli import run
+from cli import inspect, run
 from cli.parsing import StrictCommand
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help", "--usage"], "max_content_width": 120},
 )
 app.command(cls=StrictCommand)(run.run)
+app.command(cls=StrictCommand)(inspect.inspect)
 
 _OWN_FLAGS = ("-h", "--help", "--usage", "--version")
 

@@ -4,19 +4,27 @@ from cli.flags import DraftFlags
 from cli.messages import note
 from gguf_loader.errors import BadInput
 
-NGRAM, MODEL = "ngram-simple", "draft-simple"
+NGRAM, MODEL, MTP = "ngram-simple", "draft-simple", "draft-mtp"
 LONGEST_DRAFT = 15
-_DEFAULT_LONGEST = {NGRAM: LONGEST_DRAFT, MODEL: 3}  # in the order in which they are tried
+_DEFAULT_LONGEST = {NGRAM: LONGEST_DRAFT, MODEL: 3, MTP: 3}  # in the order in which they are tried
+
+
+def _our_name(name: str) -> str:
+    if name in ("ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"):
+        note(f"--spec-type {name} uses the one n-gram drafter, {NGRAM}")
+        return NGRAM
+    name = MTP if name == "mtp" else name
+    if name not in ("none", *_DEFAULT_LONGEST):
+        raise BadInput(f"--spec-type {name!r} is not supported. Choose none, {NGRAM} or {MODEL}.")
+    return name
 
 
 def plan_drafts(flags: DraftFlags) -> dict[str, int]:
     """Return the draft types to use, in order, each with its longest draft."""
     has_model = bool(flags.draft_model or flags.draft_repo)
-    named = set()
+    named = {NGRAM} if flags.spec_default else set()
     for listed in flags.spec_types or [MODEL if has_model else "none"]:
-        names = {name.strip() for name in listed.split(",")}
-        if unknown := names - {"none", *_DEFAULT_LONGEST}:
-            raise BadInput(f"--spec-type {min(unknown)!r} is not supported. Choose none, {NGRAM} or {MODEL}.")
+        names = {_our_name(name.strip()) for name in listed.split(",")}
         named |= set() if "none" in names else names
     if MODEL in named and not has_model:
         raise BadInput(f"--spec-type {MODEL} needs a draft model. Name one with -md or -hfd.")
@@ -34,6 +42,8 @@ def plan_drafts(flags: DraftFlags) -> dict[str, int]:
         note(f"--spec-draft-n-min {flags.shortest} is above the longest draft, so nothing will be drafted")
     idle = {
         "the draft model": has_model and MODEL not in plan,
+        "placing the draft model": (flags.draft_devices or flags.draft_gpu_layers != "auto") and MODEL not in plan,
+        "the draft model's cache type": {flags.draft_key_type, flags.draft_value_type} != {"f16"} and MODEL not in plan,
         "--spec-draft-p-min": flags.min_probability and MODEL not in plan,
         "--spec-ngram-simple-size-n": flags.ngram_size != DraftFlags.ngram_size and NGRAM not in plan,
         "--spec-draft-n-max": flags.longest is not None and not plan,

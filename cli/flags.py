@@ -6,26 +6,77 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from runtime.models.shape import MAX_CONTEXT
+
+VARIABLES: dict[str, str] = {}  # a flag's first spelling: its environment variable, without LLAMA_ARG_
+
 
 def flag(spellings: str, help: str, env: str | None = None, value: str = "N", **limits: Any) -> Any:
-    envvar = env and f"LLAMA_ARG_{env}"
-    return typer.Option(*spellings.split(), help=help, envvar=envvar, metavar=value, show_envvar=False, **limits)
+    if env:
+        VARIABLES[spellings.split()[0]] = env
+    return typer.Option(*spellings.split(), help=help, metavar=value, **limits)
 
 
 @dataclass(frozen=True)
 class ModelFlags:
     model: Annotated[Path | None, flag("-m --model", "A GGUF file.", "MODEL", "FILE")] = None
+    shards: Annotated[str, flag("--shard --ple", "More files with its tensors.", "SHARD", "FILE,...")] = ""
     hf_repo: Annotated[
         str | None, flag("-hf -hfr --hf-repo", "A model on the Hugging Face hub.", "HF_REPO", "REPO[:QUANT]")
     ] = None
+    hf_file: Annotated[str | None, flag("-hff --hf-file", "An exact file in that repository.", "HF_FILE", "FILE")] = (
+        None
+    )
+    hf_token: Annotated[str | None, flag("-hft --hf-token", "The hub's token. Default HF_TOKEN.", value="TOKEN")] = None
+    offline: Annotated[bool, flag("--offline", "Use only cached models.", "OFFLINE")] = False
+    overrides: Annotated[
+        list[str] | None,
+        flag("--override-kv", "Replace metadata: int, float, bool or str.", value="KEY=TYPE:VALUE,..."),
+    ] = None
+
+
+_CACHE_HELP = "f32, f16, q8_0 or q4_0."
+
+
+@dataclass(frozen=True)
+class MemoryFlags:
     context: Annotated[
-        int, flag("-c --ctx-size", "Tokens of context; 0 is the trained length.", "CTX_SIZE", min=0, max=1 << 24)
-    ] = 0
+        int | None,
+        flag(
+            "-c --ctx-size", "0 is the trained length. Default: the most that fits.", "CTX_SIZE", min=0, max=MAX_CONTEXT
+        ),
+    ] = None
     chunk: Annotated[int, flag("-ub --ubatch-size", "Prompt tokens per step.", "UBATCH", min=1, max=1 << 15)] = 512
-    threads: Annotated[int, flag("-t --threads", "CPU threads; -1 is one per core.", "THREADS", min=-1, max=1024)] = -1
+    batch: Annotated[int | None, flag("-b --batch-size", "An upper limit on -ub.", "BATCH", min=1)] = None
+    key_type: Annotated[str, flag("-ctk --cache-type-k", _CACHE_HELP, "CACHE_TYPE_K", "TYPE")] = "f16"
+    value_type: Annotated[str, flag("-ctv --cache-type-v", _CACHE_HELP, "CACHE_TYPE_V", "TYPE")] = "f16"
+    fit: Annotated[str, flag("-fit --fit", "Choose an unset -c and -ngl by free memory.", "FIT", "on|off")] = "on"
+    margin: Annotated[int, flag("-fitt --fit-target", "MiB that -fit leaves free per device.", "FIT_TARGET", min=0)] = (
+        1024
+    )
+    fit_context: Annotated[
+        int, flag("-fitc --fit-ctx", "The context that -fit moves layers to the CPU to keep.", "FIT_CTX", min=0)
+    ] = 4096
+
+
+@dataclass(frozen=True)
+class DeviceFlags:
     backend: Annotated[
         Literal["auto", "cpu", "cuda", "reference"], flag("--backend", "auto, cpu, cuda or reference.", value="NAME")
     ] = "auto"
+    devices: Annotated[
+        str | None, flag("-dev --device", "Such as CUDA0,CUDA1, or none. Default: all GPUs.", "DEVICE", "NAME,...")
+    ] = None
+    list_devices: Annotated[bool, flag("--list-devices", "Print the devices and exit.")] = False
+    split_mode: Annotated[str, flag("-sm --split-mode", "none uses one device.", "SPLIT_MODE", "layer|none")] = "layer"
+    main_gpu: Annotated[int, flag("-mg --main-gpu", "The device that -sm none uses.", "MAIN_GPU", min=0)] = 0
+    shares: Annotated[
+        str, flag("-ts --tensor-split", "Each device's share of the layers.", "TENSOR_SPLIT", "N,...")
+    ] = ""
+    gpu_layers: Annotated[
+        str, flag("-ngl --gpu-layers --n-gpu-layers", "Last layers on the devices.", "N_GPU_LAYERS", "N|auto|all")
+    ] = "auto"
+    threads: Annotated[int, flag("-t --threads", "CPU threads; -1 is one per core.", "THREADS", min=-1, max=1024)] = -1
     disable_graphs: Annotated[bool, flag("--disable-graphs", "Run kernels one call at a time.")] = False
 
 
@@ -36,8 +87,16 @@ class PromptFlags:
     ] = None
     file: Annotated[Path | None, flag("-f --file", "Read the prompt from a UTF-8 file.", value="FILE")] = None
     system: Annotated[str | None, flag("-sys --system-prompt", "The system message.", value="TEXT")] = None
+    system_file: Annotated[Path | None, flag("-sysf --system-prompt-file", "Read it from a file.", value="FILE")] = None
     raw: Annotated[bool, flag("-no-cnv --no-conversation", "Continue raw text, with no chat template.")] = False
-    no_escape: Annotated[bool, flag("--no-escape", "Leave backslashes in -p and -r alone.")] = False
+    escape: Annotated[bool, flag("--escape/--no-escape -e", "Expand backslashes in -p and -r.")] = True
+    template: Annotated[str | None, flag("--chat-template", "A Jinja template.", "CHAT_TEMPLATE", "TEXT")] = None
+    template_file: Annotated[
+        Path | None, flag("--chat-template-file", "Read it from a file.", "CHAT_TEMPLATE_FILE", "FILE")
+    ] = None
+    template_variables: Annotated[
+        str | None, flag("--chat-template-kwargs", "Variables for the template.", "CHAT_TEMPLATE_KWARGS", "JSON")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -108,9 +167,28 @@ class DraftFlags:
     ngram_size: Annotated[
         int, flag("--spec-ngram-simple-size-n", "The longest n-gram to look up.", min=1, max=1024)
     ] = 12
+    spec_default: Annotated[bool, flag("--spec-default", "Add the n-gram drafter.")] = False
+    draft_devices: Annotated[
+        str | None, flag("-devd --device-draft --spec-draft-device", "As -dev, for the draft model.", value="NAME,...")
+    ] = None
+    draft_gpu_layers: Annotated[
+        str,
+        flag(
+            "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
+            "As -ngl.",
+            "N_GPU_LAYERS_DRAFT",
+            "N|auto|all",
+        ),
+    ] = "auto"
+    draft_key_type: Annotated[
+        str, flag("-ctkd --cache-type-k-draft --spec-draft-type-k", "As -ctk.", "SPEC_DRAFT_CACHE_TYPE_K", "TYPE")
+    ] = "f16"
+    draft_value_type: Annotated[
+        str, flag("-ctvd --cache-type-v-draft --spec-draft-type-v", "As -ctv.", "SPEC_DRAFT_CACHE_TYPE_V", "TYPE")
+    ] = "f16"
 
 
 @dataclass(frozen=True)
 class OutputFlags:
-    json: Annotated[bool, flag("--json", "Print one JSON object instead of the text.")] = False
+    json: Annotated[bool, flag("--json", "Print one JSON object.")] = False
     verbose: Annotated[bool, flag("-v --verbose --log-verbose", "Show a traceback on errors.")] = False

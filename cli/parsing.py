@@ -3,55 +3,131 @@
 import dataclasses
 import difflib
 import inspect
-from collections.abc import Callable
-from typing import Any
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from typer.core import TyperCommand
 
-from cli.messages import note, reporting_errors
+from cli.flags import VARIABLES
+from cli.messages import defused, note, reporting_errors
+from cli.other_flags import AUTO, OFF, ON, OTHER_FLAGS, OTHER_VARIABLES
 
-_SAME_SETTING = {"file": "prompt"}  # of -p and -f, the last one wins
+# Flags that give one setting in two ways. The last one wins.
+_SAME_SETTING = {
+    "file": "prompt",
+    "system_file": "system",
+    "template_file": "template",
+    "hf_repo": "model",
+    "draft_repo": "draft_model",
+}
+_OTHERS = {spelling: other for other in OTHER_FLAGS for spelling in other.spellings}
+_OPPOSITES = {"KV_OFFLOAD": "-nkvo", "JINJA": "--no-jinja", "REASONING_PRESERVE": "--no-reasoning-preserve"}
+# Values of our own flags that llama.cpp has and longdraft lacks.
+_REFUSED_VALUES = {
+    "split_mode": (("row", "tensor"), "models are split by layer; use -sm layer"),
+    **dict.fromkeys(
+        ("key_type", "value_type", "draft_key_type", "draft_value_type"),
+        (("bf16", "f8_e4m3", "q5_1", "q5_0", "q4_1", "iq4_nl"), "the cache types are f32, f16, q8_0 and q4_0"),
+    ),
+}
+
+
+class _Given(NamedTuple):
+    flag: str
+    value: str | None
+    shown: str  # the flag, or the variable that stood for it
 
 
 class StrictCommand(TyperCommand):
     """A flag matches as a whole word. Left alone, Typer would read an unknown `-fa` as `-f a`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        known = {flag: option for option in self.get_params(ctx) for flag in (*option.opts, *option.secondary_opts)}
-        kept: dict[object, list[str]] = {}
-        unknown = []
-        words = iter(args)
-        for word in words:
-            flag = word.replace("_", "-") if word.startswith("--") else word
-            option: Any = known.get(flag)
-            if option is None:
-                unknown.append(word)
-                continue
-            given = [flag] if option.is_flag else [flag, next(words, None)]
-            if given[-1] is None:
-                ctx.fail(f"{flag} needs a value.")
-            setting = object() if option.multiple else _SAME_SETTING.get(option.name, option.name)
-            if setting in kept and not option.is_flag:
-                note(f"{flag} replaces the earlier {kept[setting][0]}")
-            kept[setting] = list(map(str, given))
-        if unknown:
-            ctx.fail(_explain(unknown, list(known)))
-        return super().parse_args(ctx, [word for given in kept.values() for word in given])
+        ours: dict[str, Any] = {
+            f: option for option in self.get_params(ctx) for f in (*option.opts, *option.secondary_opts)
+        }
+        takes_value = {f: other.takes_value for f, other in _OTHERS.items()} | {
+            f: not o.is_flag for f, o in ours.items()
+        }
+        problems: list[str] = []
+        typed = list(_typed(args, takes_value, problems))
+
+        def setting(given: _Given) -> object:
+            option = ours.get(given.flag)
+            return _SAME_SETTING.get(option.name, option.name) if option else _OTHERS[given.flag]
+
+        inherited = [given for given in _inherited(takes_value, problems) if setting(given) not in map(setting, typed)]
+        kept: dict[object, _Given] = {}
+        for given in (*inherited, *typed):
+            repeats = given.flag in ours and ours[given.flag].multiple
+            earlier = kept.get(key := object() if repeats else setting(given))
+            if earlier and given.value is not None:
+                note(f"{given.shown} replaces the earlier {earlier.shown}")
+            kept[key] = given
+        for given in kept.values():
+            problems += _judge(given, ours[given.flag].name if given.flag in ours else None)
+        if problems:
+            ctx.fail(defused("\n  ".join(["These flags cannot be used:", *problems])))
+        for name in OTHER_VARIABLES.keys() & os.environ.keys():
+            note(f"{name} has no effect: {OTHER_VARIABLES[name]}")
+        words = [word for given in kept.values() if given.flag in ours for word in given[:2] if word is not None]
+        return super().parse_args(ctx, words)
 
 
-def _explain(words: list[str], known: list[str]) -> str:
-    flags = [word for word in words if word.lstrip("-")[:1].isalpha() and word.startswith("-")]
-    if not flags:
-        return f"Unexpected argument {words[0]!r}. A prompt goes after -p, in quotes, and a model after -m."
+def _typed(args: list[str], takes_value: dict[str, bool], problems: list[str]) -> Iterator[_Given]:
+    words, after_unknown = list(args), False
+    while words:
+        word = words.pop(0)
+        flag = word.replace("_", "-") if word.startswith("--") else word
+        if flag not in takes_value:
+            if word.startswith("-") and word.lstrip("-")[:1].isalpha():
+                problems.append(f"{word}: unknown flag{_hint(flag, list(takes_value))}")
+            elif not after_unknown:  # else it is that flag's value
+                problems.append(f"{word!r}: unexpected; a prompt goes after -p, in quotes, and a model after -m")
+        elif flag in ("-fa", "--flash-attn", "-co", "--color") and (words or [""])[0].lower() not in (*ON, *OFF, *AUTO):
+            yield _Given(flag, "on", word)  # older lines give these no value
+        elif takes_value[flag] and not words:
+            problems.append(f"{word} needs a value")
+        else:
+            yield _Given(flag, words.pop(0) if takes_value[flag] else None, word)
+        after_unknown = flag not in takes_value
 
-    def described(flag: str) -> str:
-        name, equals, _ = flag.partition("=")
-        if equals and name in known:
-            return f"{flag} (write a space instead of =)"
-        close = difflib.get_close_matches(name, known, 1, 0.85)
-        return f"{flag} (did you mean {close[0]}?)" if close else flag
 
-    return f"Unsupported flag{'s' * (len(flags) > 1)}: {', '.join(map(described, flags))}"
+def _hint(flag: str, known: list[str]) -> str:
+    name, equals, _ = flag.partition("=")
+    if equals and name in known:
+        return "; write a space instead of ="
+    return "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1, 0.85))
+
+
+def _inherited(takes_value: dict[str, bool], problems: list[str]) -> Iterator[_Given]:
+    """The flags that environment variables stand for."""
+    variables = VARIABLES | {other.spellings[0]: other.variable for other in OTHER_FLAGS if other.variable}
+    for flag in [flag for flag in variables if flag in takes_value]:
+        name, negated = f"LLAMA_ARG_{variables[flag]}", f"LLAMA_ARG_NO_{variables[flag]}"
+        value = os.environ.get(name)
+        if not takes_value[flag] and negated in os.environ:
+            name, value = negated, "off"
+        if value is None:
+            continue
+        if takes_value[flag] or value.lower() in ON:
+            yield _Given(flag, value if takes_value[flag] else None, name)
+        elif value.lower() not in OFF:
+            problems.append(f"{name}: must be on or off, but it is {value!r}")
+        elif variables[flag] in _OPPOSITES:
+            yield _Given(_OPPOSITES[variables[flag]], None, name)
+
+
+def _judge(given: _Given, our_name: str | None) -> list[str]:
+    """Return the reason to refuse a flag, or note that it has no effect."""
+    if our_name:
+        values, reason = _REFUSED_VALUES.get(our_name, ((), ""))
+        return [f"{given.shown} {given.value}: {reason}"] if given.value in values else []
+    other = _OTHERS[given.flag]
+    outcome = other.outcome_for(given.value or "")
+    if outcome == "noted":
+        note(f"{given.shown} has no effect: {other.reason}")
+    return [f"{given.shown}: {other.reason}"] if outcome == "refused" else []
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -3,52 +3,69 @@
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import typer
 
-from cli.draft_plan import MODEL, plan_drafts
-from cli.flags import DraftFlags, ModelFlags, OutputFlags, PromptFlags, SamplingFlags, StopFlags
+from cli import plan_report
+from cli.draft_plan import plan_drafts
+from cli.flags import (
+    DeviceFlags,
+    DraftFlags,
+    MemoryFlags,
+    ModelFlags,
+    OutputFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+)
 from cli.messages import INTERRUPTED, note
+from cli.models import open_drafter, open_target
 from cli.parsing import with_flag_groups
-from cli.prompt import read_prompt
-from gguf_loader.errors import BadInput
+from cli.prompt import encode_prompt, read_prompt
+from cli.reply import Reply
+from cli.request import make_request
+from cli.wishes import longest_context, make_wishes
+from gguf_loader.tokenizer import Tokenizer
+from runtime.execution.devices import this_machine
+from runtime.execution.plan import make_plan
+from runtime.models.model import Model
 
 
 @with_flag_groups
 def run(
-    model: ModelFlags,
+    source: ModelFlags,
     prompt: PromptFlags,
     stop: StopFlags,
     sampling: SamplingFlags,
     draft: DraftFlags,
+    memory: MemoryFlags,
+    devices: DeviceFlags,
     output: OutputFlags,
 ) -> None:
     """Write one reply to -p, -f or piped input."""
-    if bool(model.model) == bool(model.hf_repo):
-        raise BadInput("Name one model: a file with -m, or a repository with -hf.")
-    if draft.draft_model and draft.draft_repo:
-        raise BadInput("Name one draft model: a file with -md, or a repository with -hfd.")
-    plan, text = plan_drafts(draft), read_prompt(prompt)
+    if devices.list_devices:
+        print(plan_report.device_list(this_machine(devices.backend, note)))
+        return
+    drafts, text = plan_drafts(draft), read_prompt(prompt)
+    target = Model.read(open_target(source))
+    draft_model = open_drafter(target, drafts, draft, source)
+    tokenizer, longest = Tokenizer(target.file), longest_context(target, memory)
+    ids = encode_prompt(text, prompt, target.file, tokenizer, longest)
+    request = make_request(ids, target.file, tokenizer.vocabulary.ends, stop, sampling, prompt.escape)
+    request.check(longest)
 
-    from cli import assemble  # these import torch, which takes seconds
-    from cli.reply import Reply
-    from gguf_loader.tokenizer import Tokenizer
-    from runtime.drafters.small_model import check_vocabulary
+    wishes = make_wishes(this_machine(devices.backend, note), target, draft_model, devices, memory, draft)
+    wishes = replace(wishes, shortest_context=len(ids) + 1)
+    plan = make_plan(wishes)
+    plan_report.accept(plan, wishes)
+    if (room := plan.target.settings.context - len(ids)) < (request.max_tokens or 0):
+        note(f"the context has room for {room} tokens, fewer than -n; raise -c to get them all")
+
+    from cli import assemble  # these import torch, which takes seconds; all that can be refused has been by now
     from runtime.generation.loop import Generation
 
-    file = assemble.open_model(model.model, model.hf_repo)
-    draft_file = assemble.open_model(draft.draft_model, draft.draft_repo) if MODEL in plan else None
-    if draft_file:
-        check_vocabulary(file, draft_file)
-    settings, tokenizer = assemble.engine_settings(file, model), Tokenizer(file)
-    ids = assemble.encode_prompt(text, prompt, file, tokenizer, settings.context)
-    request = assemble.make_request(ids, file, tokenizer.vocabulary.ends, stop, sampling, not prompt.no_escape)
-    request.check(settings.context)
-    if len(ids) + (request.max_tokens or 0) > settings.context:
-        note(f"the context has room for {settings.context - len(ids)} tokens, fewer than -n; raise -c to get them all")
-
-    engine = assemble.load_engine(file, model, settings, request.sampling)
-    drafter = assemble.load_drafter(plan, draft, draft_file, engine, request.sampling)
+    engine, drafter = assemble.load(plan, devices.threads, drafts, draft, request.sampling)
     generation, reply = Generation(engine, request, tokenizer.piece, drafter), Reply(request, output.json)
     with _gentle_interrupt(generation.interrupt, once=lambda: bool(reply.tokens)):
         reason = reply.print(generation.events())

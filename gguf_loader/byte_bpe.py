@@ -41,6 +41,13 @@ SPLIT_RULES = {
 }
 
 
+def split_rule(file: ModelFile) -> SplitRule:
+    name = file.value("tokenizer.ggml.pre", str)
+    if name not in SPLIT_RULES:
+        raise BadInput(f"{file.path} uses the pre-tokenizer {name!r:.60}. Supported: {', '.join(SPLIT_RULES)}.")
+    return SPLIT_RULES[name]
+
+
 def _byte_alphabet() -> dict[str, bytes]:
     """Visible Latin-1 bytes stand for themselves in a token's text. The others take the code points from 256 up."""
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -53,14 +60,11 @@ _BYTE_OF = _byte_alphabet()
 
 class ByteBpe:
     def __init__(self, file: ModelFile, vocabulary: Vocabulary) -> None:
-        name = file.value("tokenizer.ggml.pre", str)
-        if name not in SPLIT_RULES:
-            raise BadInput(f"{file.path} uses the pre-tokenizer {name!r}. Supported: {', '.join(SPLIT_RULES)}.")
-        rule = SPLIT_RULES[name]
+        rule = split_rule(file)
         self.add_bos = rule.add_bos
         self._texts = vocabulary.texts
         ids = {text: i for i, text in enumerate(vocabulary.texts) if text not in vocabulary.specials}
-        pairs = (merge.partition(" ")[::2] for merge in file.value("tokenizer.ggml.merges", list, []))
+        pairs = (merge.partition(" ")[::2] for merge in file.array("tokenizer.ggml.merges", str, []))
         # A merge that leads to a special token is dropped, so that plain text can never produce one.
         merges = [pair for pair in pairs if pair[0] + pair[1] in ids and pair[0] in ids and pair[1] in ids]
         self._tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))

@@ -3,7 +3,7 @@
 import math
 import struct
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gguf_loader.errors import BadInput
+
+MAX_HEADER_BYTES = 128 << 20
+MAX_KEYS = MAX_TENSORS = 16_384  # in one file
+MAX_VALUES = 4_000_000  # in all metadata arrays together
 
 _LENGTH = struct.Struct("<Q")
 _ARRAY_START = struct.Struct("<IQ")
@@ -75,11 +79,27 @@ class _Reader(gguf.GGUFReader):
         self.path = path
         self.metadata: dict[str, Any] = {}
         self.stored: list[StoredTensor] = []
+        self._values_read = 0
         super().__init__(path)
+
+    def _reach(self, end: int) -> None:
+        if end > len(self.data):
+            raise ValueError(f"its header runs past the end of its {len(self.data):,} bytes")
+        _limit("bytes of header", end, MAX_HEADER_BYTES)
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> NDArray[Any]:
+        self._reach(offset + int(count) * np.dtype(dtype).itemsize)
+        return super()._get(offset, dtype, count, override_order)
+
+    def _build_tensor_info(self, offs: int, count: int) -> tuple[int, list[gguf.ReaderField]]:
+        _limit("tensors", count, MAX_TENSORS)
+        self.header_end, fields = super()._build_tensor_info(offs, count)
+        return self.header_end, fields
 
     def _build_fields(self, offs: int, count: int) -> int:
         if self.byte_order == "S":
             raise ValueError("it is big-endian")
+        _limit("metadata keys", count, MAX_KEYS)
         self.data = np.asarray(self.data)  # type: ignore[assignment]  # plain arrays slice faster than a memmap
         for _ in range(count):
             (key,), offs = self._values(offs, gguf.GGUFValueType.STRING, 1)
@@ -96,39 +116,60 @@ class _Reader(gguf.GGUFReader):
 
     def _values(self, offset: int, kind: int, count: int) -> tuple[list[Any], int]:
         data = self.data.data
-        if count > len(data) - offset:
-            raise ValueError("its header runs past the end of the file")
+        self._values_read += count
+        _limit("metadata values", self._values_read, MAX_VALUES)
         if kind != gguf.GGUFValueType.STRING:
-            numbers = np.frombuffer(data, self.gguf_scalar_to_np[gguf.GGUFValueType(kind)], count, offset)
+            if kind not in self.gguf_scalar_to_np:
+                raise ValueError(f"a metadata value has the unknown type {kind}")
+            numbers = self._get(offset, self.gguf_scalar_to_np[gguf.GGUFValueType(kind)], count)
             return numbers.tolist(), offset + numbers.nbytes
-        strings = []
+        strings, room = [], min(len(data), MAX_HEADER_BYTES) - _LENGTH.size
         for _ in range(count):
             start = offset + _LENGTH.size
+            if offset > room:
+                self._reach(start)
             offset = start + _LENGTH.unpack_from(data, offset)[0]
-            if offset > len(data):
-                raise ValueError("its header runs past the end of the file")
+            if offset > room:
+                self._reach(offset)
             strings.append(str(data[start:offset], "utf-8", "replace"))
         return strings, offset
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         for field in fields:
             *_, dims, type_id, offset = field.parts
-            kind = gguf.GGMLQuantizationType(type_id[0])
-            shape = tuple(reversed(dims.tolist()))
+            if not 1 <= len(dims) <= 4:
+                raise ValueError(f"{field.name!r:.80} has {len(dims)} dimensions")
+            if type_id[0] not in gguf.GGML_QUANT_SIZES:
+                raise ValueError(f"{field.name!r:.80} has the unknown type {type_id[0]}")
+            if int(offset[0]) % self.alignment:
+                raise ValueError(f"{field.name!r:.80} is not aligned")
+            kind, shape = gguf.GGMLQuantizationType(type_id[0]), tuple(reversed(dims.tolist()))
             row_bytes = gguf.quant_shape_to_byte_shape(shape, kind)[-1]
             start = int(start_offs) + int(offset[0])
             self.stored.append(StoredTensor(field.name, kind.name, shape, self.path, start, row_bytes))
+        for first, second in pairwise(sorted(self.stored, key=lambda tensor: tensor.offset)):
+            if first.offset + first.nbytes > second.offset:
+                raise ValueError(f"{first.name!r:.80} overlaps {second.name!r:.80}")
+
+
+def _limit(what: str, count: int, most: int) -> None:
+    if count > most:
+        raise ValueError(f"it claims {count:,} {what}, and the limit is {most:,}")
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], list[StoredTensor]]:
     """Return the metadata and tensors of one file, after checking that all of its data is there."""
     try:
+        if path.exists() and not path.is_file():
+            raise ValueError("it is a folder, a pipe or a device")
         reader = _Reader(path)
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, KeyError, IndexError, OverflowError, struct.error) as error:
         raise BadInput(f"{path} is not a usable GGUF file ({error}). Check the path, or download it again.") from error
-    needed, size = max((t.offset + t.nbytes for t in reader.stored), default=0), len(reader.data)
+    needed, size = max((t.offset + t.nbytes for t in reader.stored), default=reader.header_end), len(reader.data)
     if size < needed:
         raise BadInput(f"{path} is cut short: it has {size:,} bytes and needs {needed:,}. Download it again.")
+    if "split.count" in reader.metadata and b"GGUF" in reader.data[needed:][:4096].tobytes():
+        raise BadInput(f"{path} holds several shards joined with cat. Keep them as separate files, and name the first.")
     return reader.metadata, reader.stored

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -24,27 +24,39 @@ _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(?:^|/)(?:mtp|dflash\d?|dspark|eagle3
 _CHECKPOINT_FILE = re.compile(r"model[^/]*\.safetensors|[^/]*\.json|tokenizer\.model|chat_template\.jinja")
 
 
-def fetch_model(spec: str) -> Path:
+def fetch_model(spec: str, exact_file: str | None = None, token: str | None = None, offline: bool = False) -> Path:
     """Return the first file of the model. One that is whole in the cache is used without asking the hub."""
     match = _SPEC.fullmatch(spec)
     if not match:
         raise BadInput(f"{spec!r} is not a repository name. Write user/model or user/model:Q8_0.")
     repo, quant = match[1], (match[2] or "").upper()
     converted = cache_folder() / "models" / repo.replace("/", "--") / f"{quant or CONVERTED_TYPES[0]}.gguf"
-    if converted.exists():
+    if converted.exists() and not exact_file:
         return converted
     cached = _cached_models(repo)
-    if name := _with_quant(cached, quant or DEFAULT_QUANT):
+    name = shard_names(exact_file)[0] if exact_file else _with_quant(_models(cached), quant or DEFAULT_QUANT)
+    if name and name in cached:
         return cached[name]
+    api = hub.HfApi(os.environ.get("MODEL_ENDPOINT"), token)
+
+    def download(names: Iterable[str]) -> list[Path]:
+        if not sys.stderr.isatty():
+            disable_progress_bars()
+        return [Path(api.hf_hub_download(repo, name, cache_dir=_hub_cache())) for name in names]
+
     try:
+        if offline:
+            raise OSError("it is not in the cache, and --offline is set.")
+        if exact_file:
+            return download(shard_names(exact_file))[0]
         # Unlike the listing calls, this one does not retry, so a machine that is offline finds out at once.
-        files = [file.rfilename for file in hub.model_info(repo, timeout=_TIMEOUT_SECONDS).siblings or ()]
+        files = [file.rfilename for file in api.model_info(repo, timeout=_TIMEOUT_SECONDS).siblings or ()]
         if models := _models(files):
-            return _download(repo, shard_names(_choose(repo, models, quant)))[0]
-        return _convert(repo, files, converted)
+            return download(shard_names(_choose(repo, models, quant)))[0]
+        return _convert(repo, files, converted, download)
     except (errors.HTTPError, errors.HFValidationError, errors.EntryNotFoundError, OSError) as error:
-        if cached and not quant:
-            return cached[min(cached)]
+        if _models(cached) and not quant and not exact_file:
+            return cached[_models(cached)[0]]
         cause = " ".join(str(error).split()) or type(error).__name__
         raise BadInput(
             f"Cannot get {spec}: {cause}\nCheck the name, the connection and the disk; set HF_TOKEN for a gated model."
@@ -78,29 +90,23 @@ def _choose(repo: str, models: list[str], quant: str) -> str:
 
 
 def _cached_models(repo: str) -> dict[str, Path]:
-    """Models with every shard in the cache. The hub's library shows a file there only once it is whole."""
+    """Files with their whole set in the cache. The hub's library shows a file there only once it is whole."""
     found = {}
     for snapshot in sorted(_hub_cache().glob(f"models--{repo.replace('/', '--')}/snapshots/*"), key=os.path.getmtime):
-        for name in _models(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")):
+        for name in (path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")):
             if all((snapshot / shard).exists() for shard in shard_names(name)):
                 found[name] = snapshot / name
     return found
 
 
-def _download(repo: str, names: Iterable[str]) -> list[Path]:
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-    return [Path(hub.hf_hub_download(repo, name, cache_dir=_hub_cache())) for name in names]
-
-
-def _convert(repo: str, files: list[str], target: Path) -> Path:
+def _convert(repo: str, files: list[str], target: Path, download: Callable[[Iterable[str]], list[Path]]) -> Path:
     from gguf_loader import convert  # it imports torch
 
     if "config.json" not in files or not any(re.fullmatch(r"model[^/]*\.safetensors", name) for name in files):
         raise BadInput(f"{repo} holds neither a GGUF model nor a safetensors checkpoint.")
     if target.stem not in CONVERTED_TYPES:
         raise BadInput(f"{repo} has no GGUF files, and it can be converted to: {', '.join(CONVERTED_TYPES)}.")
-    folder = _download(repo, ["config.json"])[0].parent
+    folder = download(["config.json"])[0].parent
     convert.read_config(folder)  # refuse another architecture before fetching its weights
-    _download(repo, filter(_CHECKPOINT_FILE.fullmatch, files))
+    download(filter(_CHECKPOINT_FILE.fullmatch, files))
     return make_once(target, lambda partial: convert.convert(folder, partial, target.stem))

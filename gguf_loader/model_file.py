@@ -1,6 +1,7 @@
 """A model as a whole: the metadata and tensors of all its shards, with checked access."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,11 +29,28 @@ class ModelFile:
     tensors: dict[str, StoredTensor]
 
     @classmethod
-    def open(cls, path: Path) -> "ModelFile":
+    def open(cls, path: Path, extra_shards: Sequence[Path] = ()) -> "ModelFile":
         """Read the headers only. `path` may name any shard of a set."""
         paths = [path.parent / name for name in shard_names(path.name)]
-        headers = [read_header(shard) for shard in paths]
-        return cls(paths[0], headers[0][0], {tensor.name: tensor for _, tensors in headers for tensor in tensors})
+        missing = [shard.name for shard in paths if not shard.exists()]
+        if missing and path.exists():
+            raise BadInput(
+                f"{path} is one of {len(paths)} shards, and {missing[0]} is missing. Put them in one folder."
+            )
+        headers = [read_header(shard) for shard in (*paths, *extra_shards)]
+        for number, (shard, (metadata, _)) in enumerate(zip(paths, headers, strict=False)):
+            header = cls(shard, metadata, {})
+            place = header.value("split.no", int, number) + 1, header.value("split.count", int, 0) or len(paths)
+            if place != (number + 1, len(paths)):
+                raise BadInput(
+                    f"{shard} is shard {place[0]} of {place[1]}, but its name does not say so. "
+                    f"Name it NAME-{place[0]:05}-of-{place[1]:05}.gguf, beside the others."
+                )
+        tensors: dict[str, StoredTensor] = {}
+        for tensor in (tensor for _, stored in headers for tensor in stored):
+            if tensors.setdefault(tensor.name, tensor) is not tensor:
+                raise BadInput(f"{tensor.path} repeats the tensor {tensor.name}. Download the model again.")
+        return cls(paths[0], headers[0][0], tensors)
 
     @property
     def architecture(self) -> str:
@@ -47,6 +65,12 @@ class ModelFile:
             found = float(found)
         if not isinstance(found, kind):
             raise BadInput(f"{self.path}: {key} should be of type {kind.__name__}, but it is {found!r:.60}.")
+        return found
+
+    def array(self, key: str, kind: type[T], default: list[T] | None = None) -> list[T]:
+        found = self.value(key, list, default)
+        if found and not isinstance(found[0], kind):  # an array has one type
+            raise BadInput(f"{self.path}: {key} should hold values of type {kind.__name__}, not {found[0]!r:.60}.")
         return found
 
     def tensor(self, name: str, *shape: int | None) -> StoredTensor:

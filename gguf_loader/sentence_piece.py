@@ -18,7 +18,7 @@ class SentencePiece:
         model.trainer_spec.byte_fallback = TokenType.BYTE in vocabulary.types
         model.normalizer_spec.add_dummy_prefix = file.value("tokenizer.ggml.add_space_prefix", bool, True)
         model.normalizer_spec.remove_extra_whitespaces = False
-        scores = file.value("tokenizer.ggml.scores", list)
+        scores = file.array("tokenizer.ggml.scores", float)
         unknown = file.value("tokenizer.ggml.unknown_token_id", int, 0)
         try:
             for token, (text, kind, score) in enumerate(zip(vocabulary.texts, vocabulary.types, scores, strict=True)):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from gguf import TokenType
 
-from gguf_loader.byte_bpe import ByteBpe
+from gguf_loader.byte_bpe import ByteBpe, split_rule
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.sentence_piece import SentencePiece
@@ -15,11 +15,19 @@ _FAMILIES: dict[str, type[ByteBpe | SentencePiece]] = {"gpt2": ByteBpe, "llama":
 _SILENT_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
 
 
+def check_tokenizer(file: ModelFile) -> str:
+    """Name the file's tokenizer, without the time that building it takes."""
+    family = file.value("tokenizer.ggml.model", str)
+    if family not in _FAMILIES:
+        raise BadInput(f"{file.path} uses the tokenizer {family!r:.60}. Supported: {', '.join(_FAMILIES)}.")
+    if family == "gpt2":
+        split_rule(file)
+    return family
+
+
 class Tokenizer:
     def __init__(self, file: ModelFile) -> None:
-        family = file.value("tokenizer.ggml.model", str)
-        if family not in _FAMILIES:
-            raise BadInput(f"{file.path} uses the tokenizer {family!r}. Supported: {', '.join(_FAMILIES)}.")
+        family = check_tokenizer(file)
         self.vocabulary = Vocabulary.read(file)
         self._plain = _FAMILIES[family](file, self.vocabulary)
         self._add_bos = file.value("tokenizer.ggml.add_bos_token", bool, self._plain.add_bos)

@@ -7,6 +7,9 @@ from gguf import TokenType
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 
+MAX_TOKENS = 1 << 20
+MAX_SPECIAL_CHARACTERS = 400_000
+
 # These end a turn even in files whose metadata names another end token.
 _END_TEXTS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 _SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
@@ -23,8 +26,8 @@ class Vocabulary:
 
     @classmethod
     def read(cls, file: ModelFile) -> "Vocabulary":
-        texts = file.value("tokenizer.ggml.tokens", list)
-        types = file.value("tokenizer.ggml.token_type", list, [TokenType.NORMAL] * len(texts))
+        texts = file.array("tokenizer.ggml.tokens", str)
+        types = file.array("tokenizer.ggml.token_type", int, [int(TokenType.NORMAL)] * len(texts))
         if len(types) != len(texts):
             raise BadInput(f"{file.path} has {len(texts)} tokens but {len(types)} token types. Convert it again.")
 
@@ -33,6 +36,11 @@ class Vocabulary:
             return token if 0 <= token < len(texts) else None
 
         specials = {text: i for i, text in enumerate(texts) if text and types[i] in _SPECIAL_TYPES}
+        if len(texts) > MAX_TOKENS or sum(map(len, specials)) > MAX_SPECIAL_CHARACTERS:
+            raise BadInput(
+                f"{file.path} has too large a vocabulary. The limits are {MAX_TOKENS:,} tokens, "
+                f"and {MAX_SPECIAL_CHARACTERS:,} characters in all special ones."
+            )
         ends = [role("eos"), role("eot"), role("eom"), *map(specials.get, _END_TEXTS)]
         return cls(texts, types, specials, role("bos"), role("eos"), frozenset(i for i in ends if i is not None))
 
@@ -47,3 +55,11 @@ class Vocabulary:
 
     def _meaning(self, token: int) -> str | None:
         return self.texts[token] if token < len(self.texts) and self.types[token] != TokenType.UNUSED else None
+
+
+def check_same_vocabulary(target: ModelFile, draft: ModelFile) -> None:
+    if difference := Vocabulary.read(target).first_difference(Vocabulary.read(draft)):
+        raise BadInput(
+            f"{target.path} and its drafter {draft.path} have different vocabularies: {difference}. "
+            "Pass a drafter of the same family, or use --spec-type ngram-simple."
+        )

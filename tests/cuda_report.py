@@ -18,10 +18,9 @@ import triton
 from gguf_loader.blocks import PACKED_TYPES
 from gguf_loader.model_file import ModelFile
 from runtime.backends.cuda.backend import CudaBackend
-from runtime.execution.engine import Engine, EngineSettings
 from tests import tiny
-from tests.backends import cache_types
 from tests.cuda_stand_ins import CompilingCard
+from tests.runs import WatchedEngine
 
 
 def resources(kernel, options, folder):
@@ -46,9 +45,11 @@ def main(capability, every_type):
         if every_type:
             rest = [name for name in PACKED_TYPES if name not in tiny.MIXED_TYPES]
             models.append((tiny.write_llama(folder / "rest.gguf", types=rest, **real), "q8_0 q4_0"))
-            models.append((tiny.write_llama(folder / "long.gguf", types=rest[:1], **real | {"head_size": 256}), "q4_0 f16"))
+            models.append(
+                (tiny.write_llama(folder / "long.gguf", types=rest[:1], **real | {"head_size": 256}), "q4_0 f16")
+            )
         for path, types in models:
-            Engine(ModelFile.open(path), CudaBackend(card), EngineSettings(512, cache_types=cache_types(types)))
+            WatchedEngine(ModelFile.open(path), CudaBackend(card), cache=types)
         for kernel, options in card.kernels.values():
             print(json.dumps(resources(kernel, options, folder), default=dataclasses.asdict))
 

@@ -22,7 +22,17 @@ class SeparateMailbox(Mailbox):
         self.host[:] = self.tensor.numpy()
 
 
-class InterpretedCard:
+class StandIn:
+    """Does each thing as it is asked, so there is never anything to wait for."""
+
+    def wait(self):
+        pass
+
+    def condition(self):
+        return ""
+
+
+class InterpretedCard(StandIn):
     """Needs TRITON_INTERPRET=1. A capture freezes each launch's grid and arguments, as a CUDA graph does."""
 
     device, name = torch.device("cpu"), "interpreter"
@@ -101,7 +111,7 @@ def _patch_interpreter():
     return allowed
 
 
-class CompilingCard:
+class CompilingCard(StandIn):
     """Compiles every launch for a target, with its real specialization. It takes over Triton's driver for good."""
 
     device, name = torch.device("cpu"), "compiler"

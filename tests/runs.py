@@ -5,12 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from runtime.execution.engine import Engine, EngineSettings
+from runtime.execution.devices import Device
+from runtime.execution.engine import Engine
+from runtime.execution.footprint import EngineSettings, Stage
+from runtime.execution.plan import Placed
 from runtime.generation.events import Finished, Token
 from runtime.generation.loop import Generation
 from runtime.generation.request import Request
 from runtime.generation.sampling import Sampling
-from tests.backends import same_bits
+from runtime.models.model import Model
+from tests.backends import cache_types, same_bits
 
 GREEDY = Sampling(0, temperature=0)
 SAMPLED = Sampling(7, temperature=1.1)
@@ -21,13 +25,18 @@ GREEDY_PENALIZED = Sampling(0, temperature=0, presence_penalty=5)
 class WatchedEngine(Engine):
     """Keeps the logits last computed for each position. Those of a rejected row are replaced by the true ones."""
 
-    def __init__(self, file, backend, context=512, **settings):
-        super().__init__(file, backend, EngineSettings(context, **settings))
-        self.seen = {}
+    def __init__(self, file, backend, context=512, cache="f16", cuts=(), **settings):
+        """`cuts` are the units at which a new stage starts. `backend` is one for all stages, or a list."""
+        model, settings = Model.read(file), EngineSettings(context, cache_types=cache_types(cache), **settings)
+        backends = backend if isinstance(backend, list) else [backend] * (len(cuts) + 1)
+        devices = [Device(str(id(each)), each.name, 0) for each in backends]
+        stages = tuple(map(Stage, devices, map(range, [0, *cuts], [*cuts, len(model.units)])))
+        super().__init__(Placed(model, settings, stages), dict(zip(devices, backends, strict=True)))
+        self.seen, self.caches = {}, [cache for segment in self.segments for cache in segment.caches]
 
-    def step(self, position, ids, scored):
-        picks = super().step(position, ids, scored)
-        self.seen |= dict(enumerate(self.logits[:scored].cpu().clone(), position + len(ids) - scored))
+    def _collect(self, rows):
+        picks = super()._collect(rows)
+        self.seen |= dict(enumerate(self._scorer.logits[: rows.scored].cpu().clone(), rows.end - rows.scored))
         return picks
 
 
@@ -76,3 +85,14 @@ class ScriptedDrafter:
         length, right = self.script.pop(0) if self.script else (0, 0)
         draft = self.text[len(tokens) :][: min(length, limit)]
         return [token if i != right else (token + 1) % 200 for i, token in enumerate(draft)]
+
+
+def drafted(engine, prompt, sampling, plain, script):
+    """Run the script, and check that each of its cases happened and that nothing changed."""
+    drafter = ScriptedDrafter(prompt + plain.tokens, script)
+    run = generate(engine, prompt, sampling, len(plain.tokens), drafter)
+    run.assert_same_as(plain)
+    stats = run.finished.stats
+    assert not drafter.script
+    assert [stats.drafted, stats.accepted] == np.sum(script, 0).tolist()
+    return run

@@ -1,12 +1,15 @@
 """Logits against transformers, and against the reference back end."""
 
+import gguf
 import numpy as np
 import pytest
 import torch
 
+from gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
 from gguf_loader.model_file import ModelFile
+from runtime.models.loading import DeviceLoader
 from tests import tiny
-from tests.backends import is_interpreted, make_backend
+from tests.backends import is_interpreted, make_backend, span_of
 from tests.runs import WatchedEngine, all_logits, random_prompt
 
 ROPES = {
@@ -41,7 +44,7 @@ def test_a_converted_checkpoint_agrees_with_transformers(name, rope, tmp_path):
     settings = {"rope_parameters": ROPES[rope] | {"rope_theta": 500.0}, "tie_word_embeddings": rope == "linear"}
     backend, ids = make_backend(name), random_prompt(50)
     model, file = converted(tmp_path, head_dim=24, **settings)
-    logits = all_logits(WatchedEngine(file, backend, cache_type=torch.float32), ids)
+    logits = all_logits(WatchedEngine(file, backend, cache="f32"), ids)
     torch.testing.assert_close(logits, transformers_logits(model, ids), rtol=0, atol=2e-4)
 
 
@@ -52,15 +55,14 @@ def test_yarn_agrees_with_transformers(tmp_path):
     model.config.rope_parameters |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     ids = random_prompt(50)
-    logits = all_logits(WatchedEngine(file, make_backend("cpu"), cache_type=torch.float32), ids)
+    logits = all_logits(WatchedEngine(file, make_backend("cpu"), cache="f32"), ids)
     torch.testing.assert_close(logits, transformers_logits(model, ids), rtol=0, atol=2e-4)
 
 
 def test_float32_logits_agree_with_the_reference(fast, small):
     ids = random_prompt(5 if is_interpreted(fast) else 300)
     got, exact = (
-        all_logits(WatchedEngine(small, backend, cache_type=torch.float32), ids)
-        for backend in (fast, make_backend("reference"))
+        all_logits(WatchedEngine(small, backend, cache="f32"), ids) for backend in (fast, make_backend("reference"))
     )
     torch.testing.assert_close(got, exact, rtol=0, atol=2e-4)
 
@@ -78,3 +80,16 @@ def test_stacked_projections_and_shards_give_the_same_logits(small, tmp_path):
     tiny.write_gguf(tmp_path / "set.gguf", metadata, tensors, split_max_tensors=7)
     other, ids = ModelFile.open(tmp_path / "set-00002-of-00003.gguf"), random_prompt(9)
     assert torch.equal(*(all_logits(WatchedEngine(file, make_backend("cpu")), ids) for file in (small, other)))
+
+
+def test_every_type_that_gguf_can_dequantize_is_packed_or_widened():
+    assert {kind.name for kind in gguf.quants._type_traits} | {"F32", "F16"} == {*PACKED_TYPES, *WIDENED_TYPES}
+
+
+@pytest.mark.parametrize("type_name", WIDENED_TYPES)
+def test_a_widened_type_keeps_its_values_to_float16_precision(type_name, tmp_path):
+    stored = tiny.stored_matrix(tmp_path, type_name, tiny.random_matrix(np.random.default_rng(0), type_name, 20, 512))
+    backend, file = make_backend("cpu"), ModelFile(stored.path, {}, {"w.weight": stored})
+    weight, out = DeviceLoader(file, backend, int).matrix("w", 20, 512), backend.rows(20, 512)
+    backend.ops.embed(span_of(backend, 0, 20, 20), torch.arange(20, dtype=torch.int32), weight, out)
+    assert out.any() and torch.equal(out, torch.from_numpy(stored.read_floats()).half().float())

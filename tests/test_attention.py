@@ -46,7 +46,9 @@ def random_inputs(length, heads, kv_heads, head_size):
     ("heads", "kv_heads", "head_size", "types", "tolerance"),
     [(3, 1, 24, "f32", 2e-5), (2, 2, 64, "f16", 5e-3), (2, 1, 96, "q8_0 q4_0", 5e-3), (1, 1, 128, "q4_0 q8_0", 5e-3)],
 )
-def test_attention_is_right_and_the_same_in_any_steps_across_a_cut(kernels, heads, kv_heads, head_size, types, tolerance):
+def test_attention_is_right_and_the_same_in_any_steps_across_a_cut(
+    kernels, heads, kv_heads, head_size, types, tolerance
+):
     inputs = random_inputs(265, heads, kv_heads, head_size)
     layer = Layer(make_backend(kernels), kv_heads, head_size, types)
     whole = layer(inputs, 0, 265)

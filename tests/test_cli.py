@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.execution import choose_backend
+from runtime.execution import devices
 from tests import tiny
 
 
@@ -139,10 +139,10 @@ def test_an_unusable_prompt_file_is_refused(run_small, tmp_path, data, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("-fa on -mli -rea off", "Unsupported flags: -fa, -mli, -rea"),
-        ("-n5", "Unsupported flag: -n5"),
+        ("-fx on -mx", "-fx: unknown flag\n  -mx: unknown flag"),
+        ("-n5", "-n5: unknown flag"),
         ("--top-k=3", "write a space"),
-        ("stray", "Unexpected argument 'stray'"),
+        ("stray", "'stray': unexpected"),
         ("-n", "-n needs a value"),
         ("-n many", "Invalid value for '-n'"),
         ("-ub 0", "-ub"),
@@ -152,7 +152,6 @@ def test_an_unusable_prompt_file_is_refused(run_small, tmp_path, data, message):
         ("--repeat-last-n -1", "--repeat-last-n must be"),
         ("--spec-type draft-eagle3", "'draft-eagle3' is not supported"),
         ("--spec-type draft-simple", "needs a draft model"),
-        ("-hf a/b", "Name one model"),
         ("-m absent.gguf", "Cannot read absent.gguf"),
         ("-f absent.txt", "Cannot read absent.txt"),
         (r"-p \xff", "not valid UTF-8"),
@@ -206,10 +205,10 @@ def test_a_failed_run_exits_1_and_keeps_its_text(run_small, reply, tmp_path):
 
 
 def test_a_gpu_that_goes_unused_is_explained(run_small, monkeypatch):
-    monkeypatch.setattr(choose_backend, "_gpu_present", lambda: True)
+    monkeypatch.setattr(devices, "gpu_present", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", None)
     code, _, err = run_small("-p", "hi", "-n", 1, "--backend", "auto")
-    assert code == 0 and "the GPU goes unused: torch" in err and "built without CUDA" in err and " on cpu (" in err
+    assert code == 0 and "a GPU goes unused: torch" in err and "built without CUDA" in err and " on cpu (" in err
     code, _, err = run_small("-p", "hi", "--backend", "cuda")
     assert code == 2 and "built without CUDA" in err
 
@@ -255,4 +254,18 @@ def test_a_terminal_gets_bars_and_no_control_characters_from_the_model(small_pat
 
 def test_help_and_bad_flags_do_not_wait_for_torch(small_path):
     assert start(small_path, "-h", before="sys.modules['torch'] = None").wait() == 0
-    assert start(small_path, "--spec-type", "new", before="sys.modules['torch'] = None").wait() == 2
+    assert (
+        start(
+            small_path,
+            "-p",
+            "hi",
+            "-c",
+            "16000000",
+            "-ub",
+            "32768",
+            "-ctk",
+            "q8_0",
+            before="sys.modules['torch'] = None",
+        ).wait()
+        == 2
+    )

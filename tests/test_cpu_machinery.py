@@ -15,6 +15,7 @@ from runtime.backends.cpu import attention, matmul, pool, sample, staging
 from runtime.backends.cpu.builder import I64
 from runtime.backends.cpu.compiler import Compiled, optimized, target_machine
 from runtime.backends.cpu.isa import Avx2, Avx512Vnni, Neon, best_isa
+from tests.backends import cache_types
 
 
 @pytest.mark.parametrize(("isa", "instruction"), [(Avx512Vnni(), "vpdpbusd"), (Avx2(), "vpmaddubsw"), (Neon(), "sdot")])
@@ -26,8 +27,8 @@ def test_each_instruction_set_compiles_to_its_vector_instructions(isa, instructi
     kernels = [(matmul.matmul, type_name), (staging.stage, type_name, "Gated")]
     if type_name == "F16":
         kernels += [
-            (attention.attention, 64, "F16"),
-            (attention.turn_and_store, 64, "F16"),
+            (attention.attention, 64, *cache_types("f16 q4_0")),
+            (attention.turn_and_store, 64, *cache_types("f16 q4_0")),
             (sample.sample,),
             (pool.serve,),
         ]

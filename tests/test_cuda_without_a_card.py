@@ -11,18 +11,23 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from gguf_loader.model_file import ModelFile
 from runtime.backends.backend import Mailbox
 from runtime.errors import RunFailure
-from runtime.execution.engine import Engine, EngineSettings
-from runtime.models.llama import Llama
-from tests.cuda_stand_ins import SeparateMailbox
+from runtime.execution.engine import Engine
+from runtime.models.layers import Head
+from tests import tiny
+from tests.cuda_stand_ins import SeparateMailbox, StandIn
+from tests.runs import WatchedEngine
 
 pytest.importorskip("triton")
 
 SHARED_KIB = {70: 96, 75: 64, 80: 163, 89: 99, 90: 227, 120: 99}  # the most that one program may have
 
 
-@pytest.mark.parametrize(("target", "flags"), [(90, []), *(pytest.param(n, ["--every-type"], marks=pytest.mark.slow) for n in SHARED_KIB)])
+@pytest.mark.parametrize(
+    ("target", "flags"), [(90, []), *(pytest.param(n, ["--every-type"], marks=pytest.mark.slow) for n in SHARED_KIB)]
+)
 def test_every_kernel_compiles_and_fits(target, flags, request):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.cuda_report", str(target), *flags]
@@ -42,14 +47,14 @@ class FakeMailbox(SeparateMailbox):
     send, receive = Mailbox.send, Mailbox.receive
 
 
-class FakeCard:
+class FakeCard(StandIn):
     """Holds tensors with no data, on a device that is not the CPU, and keeps a trace of what a step does."""
 
-    device, name, capability = torch.device("lazy:1"), "fake", 90
+    name, capability = "fake", 90
     mailbox = FakeMailbox
 
-    def __init__(self):
-        self.trace, self.captured = [], []
+    def __init__(self, index):
+        self.device, self.trace, self.captured = torch.device("lazy", index), [], []
 
     def launch(self, kernel, grid, *arguments, **options):
         tensors = [x for x in tree_leaves(arguments) if torch.is_tensor(x)]
@@ -86,31 +91,46 @@ class OnlyViews(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def step_on_fake_tensors(file):
+class FakeEngine(WatchedEngine):
+    _collect = Engine._collect
+
+
+def step_on_fake_tensors(file, cuts=(), cache="f16"):
     from runtime.backends.cuda.backend import CudaBackend
 
-    card = FakeCard()
+    cards = [FakeCard(1), FakeCard(0)]
+    backends = [CudaBackend(card) for card in cards]
     with FakeTensorMode(allow_non_fake_inputs=True):
-        engine = Engine(file, CudaBackend(card), EngineSettings(1024))
+        engine = FakeEngine(file, (backends * 2)[: len(cuts) + 1], 1024, cache, cuts)
         for position, rows, scored in [(0, 300, 1), (300, 1, 1), (301, 16, 16), (305, 17, 0), (1020, 4, 4)]:
             engine.step(position, [5] * rows, scored)
-    return card
+        list(engine.read(0, [5] * 1000))
+    return [[len(trace) > 4 for trace in card.captured] for card in cards]
 
 
 def test_a_captured_step_stays_on_its_device_and_freezes_nothing_that_changes(mixed):
-    assert [len(trace) > 30 for trace in step_on_fake_tensors(mixed).captured] == [True, True]
+    assert step_on_fake_tensors(mixed) == [[True, True], []]
+
+
+def test_no_kernel_mixes_the_devices_of_a_split(tmp_path):
+    metadata, tensors = tiny.llama_parts(("IQ4_NL", "Q8_0"), width=64, hidden=64, heads=2, head_size=32)
+    del tensors["output.weight"]  # so that both devices need the embedding
+    file = ModelFile.open(tiny.write_gguf(tmp_path / "tied.gguf", metadata, tensors))
+    assert step_on_fake_tensors(file, [1], "q8_0 q4_0") == [[True] * 2, [True] * 2]
+    assert step_on_fake_tensors(file, [1, 2]) == [[True] * 4, [True] * 2]
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda llama, logits: logits[0, 0].item(), "_local_scalar_dense"),
-        (lambda llama, logits: logits.clone(), "clone"),
-        (lambda llama, logits: object.__setattr__(llama.rope, "magnitude", llama.rope.magnitude + 1), "would differ"),
+        (lambda head, logits: logits[0, 0].item(), "_local_scalar_dense"),
+        (lambda head, logits: logits.clone(), "clone"),
+        (lambda head, logits: object.__setattr__(head, "eps", head.eps + 1), "would differ"),
+        (lambda head, logits: object.__setattr__(head, "output_norm", torch.ones(72)), "norm on lazy:1, got cpu"),
     ],
 )
 def test_the_capture_check_sees_a_planted_fault(small, monkeypatch, fault, message):
-    head = Llama.head
-    monkeypatch.setattr(Llama, "head", lambda llama, *rest: (head(llama, *rest), fault(llama, rest[-1])))
+    call = Head.__call__
+    monkeypatch.setattr(Head, "__call__", lambda head, *rest: (call(head, *rest), fault(head, rest[-1])))
     with pytest.raises(Exception, match=message):
         step_on_fake_tensors(small)

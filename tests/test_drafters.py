@@ -4,9 +4,10 @@ import pytest
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
+from gguf_loader.vocabulary import check_same_vocabulary
 from runtime.drafters.drafter import Chain
 from runtime.drafters.ngram import NgramDrafter
-from runtime.drafters.small_model import SmallModelDrafter, check_vocabulary
+from runtime.drafters.small_model import SmallModelDrafter
 from tests import tiny
 from tests.backends import make_backend
 from tests.runs import SAMPLED, WatchedEngine, generate, random_prompt
@@ -59,7 +60,7 @@ def test_a_model_stops_drafting_where_it_is_unsure(small):
 def test_padding_rows_on_either_side_are_fine(small, tmp_path, padded_is_target):
     files = [small, ModelFile.open(tiny.write_llama(tmp_path / "padded.gguf", padding=200))]
     target, draft = (WatchedEngine(file, make_backend("cpu")) for file in files[:: -1 if padded_is_target else 1])
-    check_vocabulary(*files)
+    check_same_vocabulary(*files)
     plain = generate(target, [5], SAMPLED, 40)
     assert (max(plain.tokens) >= len(tiny.TOKENS)) == padded_is_target
     generate(
@@ -71,4 +72,4 @@ def test_another_vocabulary_is_refused_with_the_first_difference(small, tmp_path
     texts = [*tiny.TOKENS[:40], "zz", "yy", *tiny.TOKENS[42:]]
     other = ModelFile.open(tiny.write_llama(tmp_path / "other.gguf", {"tokenizer.ggml.tokens": texts}))
     with pytest.raises(BadInput, match="token 40 is 'F' in the first and 'zz' in the second"):
-        check_vocabulary(small, other)
+        check_same_vocabulary(small, other)

@@ -8,7 +8,7 @@ from gguf_loader.model_file import ModelFile
 from runtime.backends.ops import Gated, Normed, Plain, Rotation
 from runtime.execution.guards import GuardedOps, GuardError
 from tests import tiny
-from tests.backends import make_backend, span_of
+from tests.backends import cache_types, make_backend, span_of
 from tests.runs import GREEDY, WatchedEngine, generate
 
 
@@ -28,7 +28,10 @@ class Calls:
         self.ops.linear(self.span, source or Plain(self.x), [(self.weight, self.out if out is None else out)])
 
     def attend(self, q, k):
-        cache, turn = self.backend.new_cache("blk.4", 2, 8, 256, torch.float16), Rotation(self.rows(8), self.rows(8))
+        cache, turn = (
+            self.backend.new_cache("blk.4", 2, 8, 256, cache_types("f16")),
+            Rotation(self.rows(8), self.rows(8)),
+        )
         self.ops.attend(self.span, self.rows(q), self.rows(k), self.rows(16), turn, cache, self.rows(q))
 
 

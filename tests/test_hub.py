@@ -6,7 +6,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import gguf
-import huggingface_hub
 import pytest
 
 from gguf_loader import convert, hub
@@ -21,6 +20,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         server = self.server
         server.requests.append(self.path)
+        server.authorization = self.headers["Authorization"]
         name = self.path.partition("/resolve/")[2].partition("/")[2]
         status, body = 200, server.files.get(name)
         if self.path == f"/api/models/{REPO}":
@@ -45,8 +45,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.refused, server.requests = {}, set(), []
-        api = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
-        monkeypatch.setattr(hub, "hub", api)
+        monkeypatch.setenv("MODEL_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "hub"))
         monkeypatch.setenv("LONGDRAFT_CACHE", str(tmp_path / "cache"))
@@ -85,6 +84,16 @@ def test_all_shards_of_the_quantization_are_fetched_once_and_nothing_else(server
     assert (path.read_text(), fetched(server)) == (files[0], files)
     server.requests.clear()
     assert (hub.fetch_model(REPO + quant), server.requests) == (path, [])
+
+
+def test_an_exact_file_a_token_and_offline_mode(server):
+    serve(server, GGUFS)
+    with pytest.raises(BadInput, match="--offline"):
+        hub.fetch_model(REPO, SHARDS[1], offline=True)
+    assert not server.requests
+    path = hub.fetch_model(REPO, SHARDS[1], token="secret")
+    assert (fetched(server), server.authorization) == (SHARDS, "Bearer secret")
+    assert hub.fetch_model(REPO, SHARDS[0], offline=True) == path
 
 
 def test_a_missing_quantization_lists_those_that_exist(server):

@@ -18,6 +18,7 @@ from tests.runs import (
     ScriptedDrafter,
     WatchedEngine,
     all_logits,
+    drafted,
     generate,
     random_prompt,
 )
@@ -40,17 +41,6 @@ def sampling(request):
     return SAMPLERS[request.param]
 
 
-def drafted(engine, prompt, sampling, plain, script):
-    """Run the script, and check that each of its cases happened and that nothing changed."""
-    drafter = ScriptedDrafter(prompt + plain.tokens, script)
-    run = generate(engine, prompt, sampling, len(plain.tokens), drafter)
-    run.assert_same_as(plain)
-    stats = run.finished.stats
-    assert not drafter.script
-    assert [stats.drafted, stats.accepted] == np.sum(script, 0).tolist()
-    return run
-
-
 def test_every_width_and_accepted_count_then_a_step_with_no_draft(device, model, sampling):
     script = [case for length in range(1, 16) for right in range(length + 1) for case in [(length, right), (0, 0)]]
     prompt, count = random_prompt(5), sum(right + 1 for _, right in script) + 2
@@ -63,20 +53,20 @@ def test_every_width_and_accepted_count_then_a_step_with_no_draft(device, model,
     for engine in engines:  # covers what rejected rows left past the end, so that the whole caches must be equal
         engine.step(len(prompt) + count - 1, [3] * 16, 0)
     for a, b in zip(engines[0].caches, engines[1].caches, strict=True):
-        assert torch.equal(a.keys, b.keys) and torch.equal(a.values, b.values)
+        assert all(map(torch.equal, a.keys.data + a.values.data, b.keys.data + b.values.data))
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_any_mix_of_speed_settings_gives_the_plain_run(device, model, seed):
     rng = np.random.default_rng(seed)
     prompt, sampling = random_prompt(int(rng.integers(1, 300)), seed), list(SAMPLERS.values())[seed % 4]
-    cache_type = [torch.float16, torch.float32][seed // 4]
-    plain = generate(WatchedEngine(model, device, cache_type=cache_type, graphs=False), prompt, sampling, 60)
+    cache = ["f16", "f32", "f16 f32", "q8_0", "q4_0", "q8_0 q4_0"][seed if "mixed" in model.path.name else seed % 3]
+    plain = generate(WatchedEngine(model, device, cache=cache, graphs=False), prompt, sampling, 60)
     assert plain.finished.stats.graph_replays == 0
     for chunk, threads in zip([1, 7, 17, 64, 200], rng.permutation([1, 2, 3, 5, 8]).tolist(), strict=True):
         settings = {"context": int(rng.choice([512, 768, 4096])), "graphs": chunk == 1 or bool(rng.integers(2))}
         backend = make_backend(device.name, threads)
-        engine = WatchedEngine(model, backend, chunk=chunk, cache_type=cache_type, **settings)
+        engine = WatchedEngine(model, backend, chunk=chunk, cache=cache, **settings)
         script = [(length, int(rng.integers(length + 1))) for length in rng.integers(0, 8, 6).tolist()]
         drafted(engine, prompt, sampling, plain, script)
 
@@ -163,8 +153,8 @@ def test_a_long_drafted_run_equals_plain_in_flat_memory(name, small):
     script = [(length, int(rng.integers(length + 1))) for length in rng.integers(0, 16, 3500).tolist()]
     drafted(engine, prompt, PENALIZED, plain, script)
 
-    step, before = super(WatchedEngine, engine).step, psutil.Process().memory_info().rss
+    before = psutil.Process().memory_info().rss
     for position in range(count):
-        step(position % 500, prompt[: 1 + position % 10], 1)
+        engine.step(position % 500, prompt[: 1 + position % 10], 1)
     assert psutil.Process().memory_info().rss - before < 1 << 20
     assert engine.captures == 2

@@ -47,7 +47,7 @@ def test_logits_agree_with_transformers(original):
         exact = transformers.AutoModelForCausalLM.from_pretrained(REPO, dtype=torch.float32)(
             torch.tensor([ids])
         ).logits[0]
-    half = WatchedEngine(ModelFile.open(fetch_model(f"{REPO}:F16")), make_backend("cpu"), cache_type=torch.float32)
+    half = WatchedEngine(ModelFile.open(fetch_model(f"{REPO}:F16")), make_backend("cpu"), cache="f32")
     torch.testing.assert_close(all_logits(half, ids), exact, rtol=0, atol=2e-3)
 
     quantized = all_logits(WatchedEngine(ModelFile.open(fetch_model(REPO)), make_backend("cpu")), ids)

@@ -18,7 +18,9 @@ def on_all_kernels(types):
     for kernels in KERNELS:
         (name,), marks = getattr(kernels, "values", [kernels]), list(getattr(kernels, "marks", []))
         spare = name in ("vnni-emulated", "portable", "cuda-interpreted-75")
-        cases += [pytest.param(name, t, marks=marks + [pytest.mark.slow] * (spare and t not in families)) for t in types]
+        cases += [
+            pytest.param(name, t, marks=marks + [pytest.mark.slow] * (spare and t not in families)) for t in types
+        ]
     return pytest.mark.parametrize(("kernels", "type_name"), cases)
 
 
@@ -56,7 +58,11 @@ def test_repacking_loses_nothing_and_adds_little(kernels, type_name, tmp_path):
     backend.ops.embed(span_of(backend, 2, len(ids), len(ids)), tokens, weight, out)
     assert torch.equal(out[: len(ids)].cpu(), exact[ids])
     size = sum({part.data_ptr(): part.nbytes for part in weight.data if part.ndim > 1}.values())
-    assert size == 128 * packed_row_bytes(type_name, 512) <= (1.1 if type_name[:3] in ("IQ2", "IQ3") else 1.05) * data.nbytes
+    assert (
+        size
+        == 128 * packed_row_bytes(type_name, 512)
+        <= (1.1 if type_name[:3] in ("IQ2", "IQ3") else 1.05) * data.nbytes
+    )
 
 
 @every_type

@@ -6,7 +6,7 @@ import json
 import gguf
 import numpy as np
 
-from gguf_loader.blocks import BLOCK_TYPES
+from gguf_loader.blocks import BLOCK_TYPES, WIDENED_TYPES
 from gguf_loader.model_file import ModelFile
 
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -23,6 +23,12 @@ def random_matrix(rng, type_name, rows, columns, spread=None):
     """The bytes of a matrix. Quantized blocks are random bits, with d set so that the values have the given spread."""
     spread, kind = spread or columns**-0.5, gguf.GGMLQuantizationType[type_name]
     block = BLOCK_TYPES.get(type_name)
+    if type_name in WIDENED_TYPES:  # random bytes, keeping only blocks whose values are modest
+        values, size = gguf.GGML_QUANT_SIZES[kind]
+        pool = rng.integers(0, 256, (3000, size), np.uint8) & rng.choice(np.uint8([0x1F, 0x3F, 0xFF]), (3000, 1))
+        with np.errstate(all="ignore"):
+            pool = pool[abs(gguf.dequantize(pool, kind)).max(1) < 50]
+        return rng.choice(pool, rows * columns // values).reshape(rows, -1)
     if block is None:
         return gguf.quantize(rng.normal(0, spread, (rows, columns)).astype(np.float32), kind).view(np.uint8)
     blocks = rng.integers(0, 256, (rows, columns // block.values, block.nbytes), np.uint8)

@@ -3,17 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gguf_loader.header import StoredTensor
-from runtime.backends.ops import KvCache, Ops, Store, Weight
-from runtime.backends.sizes import ROW_ALIGNMENT
-
-from runtime.backends.sizes import round_up
-
 from runtime.backends.cache_types import CacheType
+from runtime.backends.ops import KvCache, Ops, Store, Weight
+from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 
 Step = Callable[[], None]
 
@@ -59,16 +58,23 @@ class Backend(ABC):
         """A buffer for activations."""
         return self.zeros(count, round_up(columns, ROW_ALIGNMENT))[:, :columns]
 
-    def constant(self, values: Tensor) -> Tensor:
+    def constant(self, values: Tensor | NDArray[Any]) -> Tensor:
         """A vector on the device, padded like a row."""
-        return self.zeros(round_up(len(values), ROW_ALIGNMENT), dtype=values.dtype)[: len(values)].copy_(values)
+        vector = torch.as_tensor(values)
+        return self.zeros(round_up(len(vector), ROW_ALIGNMENT), dtype=vector.dtype)[: len(vector)].copy_(vector)
 
-    def new_cache(self, name: str, heads: int, head_size: int, capacity: int, types: tuple[CacheType, CacheType]) -> KvCache:
+    def new_cache(
+        self, name: str, heads: int, head_size: int, capacity: int, types: tuple[CacheType, CacheType]
+    ) -> KvCache:
         keys, values = (Store(kind, self._cache_memory(kind, heads, head_size, capacity)) for kind in types)
         return KvCache(name, heads, head_size, capacity, keys, values)
 
     @abstractmethod
     def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]: ...
+
+    def condition(self) -> str:
+        """What to add to the report of a failure."""
+        return ""
 
     def wait(self) -> None:  # noqa: B027
         """Return once the device has done all that was asked of it."""

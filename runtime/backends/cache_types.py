@@ -2,8 +2,8 @@
 
 A quantized type stores blocks of 32 features as signed codes and a float16 step. The step is the block's value of
 greatest size, divided by the lowest code. Before that, each head is mixed by an orthonormal Hadamard matrix, which
-spreads a few large features over all of them. Queries are mixed like keys, which leaves their products as they were, and
-the output is mixed like values, since the matrix is its own inverse.
+spreads a few large features over all of them. Queries are mixed like keys, which leaves their products as they were,
+and the output is mixed like values, since the matrix is its own inverse.
 """
 
 from dataclasses import dataclass

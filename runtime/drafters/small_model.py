@@ -1,19 +1,8 @@
 """Guesses with a smaller model that has the same vocabulary."""
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from gguf_loader.vocabulary import Vocabulary
 from runtime.execution.engine import Engine
 from runtime.execution.sequence import Sequence
 from runtime.generation.sampling import Sampling
-
-
-def check_vocabulary(target: ModelFile, draft: ModelFile) -> None:
-    if difference := Vocabulary.read(target).first_difference(Vocabulary.read(draft)):
-        raise BadInput(
-            f"{target.path} and its drafter {draft.path} have different vocabularies: {difference}. "
-            "Pass a drafter of the same family, or use --spec-type ngram-simple."
-        )
 
 
 class SmallModelDrafter:

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime.backends.sizes import round_up
 from runtime.backends.ops import Gated, KvCache, Normed, Ops, Rotation, Source, Span, Target, Weight
-from runtime.backends.sizes import ROW_ALIGNMENT
 from runtime.backends.sampling_rule import ID_BITS, SETTINGS_WORDS
+from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 from runtime.errors import RunFailure
 
 

@@ -23,10 +23,8 @@ class Sequence:
 
     def read(self, ids: list[int]) -> Iterator[list[Pick]]:
         """Feed and commit `ids`, a chunk at a time. The last chunk alone yields a pick."""
-        for start in range(0, len(ids), self.engine.chunk):
-            chunk = ids[start : start + self.engine.chunk]
-            picks = self.engine.step(self.length, chunk, scored=int(start + len(chunk) == len(ids)))
-            self.commit(len(chunk))
+        for end, picks in self.engine.read(self.length, ids):
+            self.length = end
             yield picks
 
     def rewind(self, length: int) -> None:

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Iterator
 
+from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.drafters.drafter import Drafter
 from runtime.execution.engine import Engine
-from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.sequence import Sequence
 from runtime.generation.events import Event, Finished, PromptProgress, Stats, StopReason, Token
 from runtime.generation.request import Request
@@ -21,7 +21,7 @@ class Generation:
         self._sequence = Sequence(engine, request.sampling.packed(engine.vocabulary))
         self._tokens = list(request.prompt)
         self._text = TextStream(request.stops)
-        self._stats = Stats(engine.backend.name, graph_captures=engine.captures)
+        self._stats = Stats(engine.backend_names, graph_captures=engine.captures)
         self._reason: StopReason | None = "length" if request.max_tokens == 0 else None
 
     def interrupt(self) -> None:

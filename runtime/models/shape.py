@@ -6,11 +6,13 @@ from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 
 MAX_HEAD_SIZE = 512
+MAX_CONTEXT = 1 << 24
 
 
 @dataclass(frozen=True)
 class Shape:
     layers: int
+    context: int  # that it was trained on
     width: int
     hidden: int
     heads: int
@@ -25,6 +27,7 @@ class Shape:
         head_size = size(file, "attention.key_length", width // heads)
         shape = cls(
             layers=size(file, "block_count"),
+            context=min(size(file, "context_length"), MAX_CONTEXT),
             width=width,
             hidden=size(file, "feed_forward_length"),
             heads=heads,
@@ -33,6 +36,8 @@ class Shape:
             turned=size(file, "rope.dimension_count", head_size),
             eps=file.value(f"{file.architecture}.attention.layer_norm_rms_epsilon", float),
         )
+        if not 0 <= shape.eps < 1:
+            raise BadInput(f"{file.path}: the epsilon of its norms is {shape.eps}, but it must be from 0 to 1.")
         if heads % shape.kv_heads:
             raise BadInput(f"{file.path}: {heads} query heads cannot share {shape.kv_heads} key heads evenly.")
         if head_size % 2 or shape.turned % 2 or not shape.turned <= head_size <= MAX_HEAD_SIZE:

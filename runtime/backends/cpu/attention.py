@@ -25,7 +25,9 @@ class _Cache(NamedTuple):
 
 def _cache(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheType) -> _Cache:
     heads, keys, values = k.words(3)
-    return _Cache(heads, head_size, Keys(k, keys, heads, head_size, key_type), Values(k, values, heads, head_size, value_type))
+    return _Cache(
+        heads, head_size, Keys(k, keys, heads, head_size, key_type), Values(k, values, heads, head_size, value_type)
+    )
 
 
 def rotation(k: Kernel) -> None:

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from gguf_loader.header import StoredTensor
 from runtime.backends.backend import Backend, Step
-from runtime.backends.sizes import ceil_div, round_up
-from runtime.backends.cpu.builder import LANES
 from runtime.backends.cache_types import CacheType
+from runtime.backends.cpu.builder import LANES
 from runtime.backends.cpu.cache import slot_bytes
 from runtime.backends.cpu.compiler import compiled
 from runtime.backends.cpu.isa import Isa, best_isa
@@ -23,8 +22,8 @@ from runtime.backends.cpu.memory import Arena
 from runtime.backends.cpu.ops import CpuOps
 from runtime.backends.cpu.packing import repack
 from runtime.backends.cpu.panels import panel_bytes
-from runtime.backends.ops import KvCache, Weight
-from runtime.backends.sizes import ATTENTION_PART
+from runtime.backends.ops import Weight
+from runtime.backends.sizes import ATTENTION_PART, ceil_div, round_up
 
 _PIECE_BYTES = 8 << 20  # one thread maps and repacks this much at a time
 _MOST_READERS = 16
@@ -84,7 +83,9 @@ class CpuBackend(Backend):
         return Weight(tensor.name, tensor.type, tensor.rows, columns, (panels,))
 
     def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]:
-        return (self.zeros(round_up(capacity, ATTENTION_PART) * heads * slot_bytes(kind, head_size), dtype=torch.uint8),)
+        return (
+            self.zeros(round_up(capacity, ATTENTION_PART) * heads * slot_bytes(kind, head_size), dtype=torch.uint8),
+        )
 
     def capture(self, step: Step) -> Step:
         return self.ops.record(step)

@@ -98,7 +98,9 @@ class Keys(_Store):
             return load_floats(self.k, slab + (feature * SLAB + lane) * (self.type.bits // 8), self.type.name.upper())
         line = feature if self.type.bits == 8 else feature // CACHE_BLOCK * LANES + feature % LANES
         codes = _widen((slab + line * SLAB + lane).load(vec(I8)), self.type.bits, feature // LANES % 2)
-        return codes * load_floats(self.k, slab + self.code_bytes * SLAB + (feature // CACHE_BLOCK * SLAB + lane) * 2, "F16")
+        return codes * load_floats(
+            self.k, slab + self.code_bytes * SLAB + (feature // CACHE_BLOCK * SLAB + lane) * 2, "F16"
+        )
 
 
 class Values(_Store):

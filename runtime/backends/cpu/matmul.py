@@ -125,7 +125,9 @@ def _grouped_dots(k: Kernel, layout: PanelBlock, block: Value, inputs: list[Valu
     return [dot.value - extra * kind.zero for dot, extra in zip(dots, excess, strict=True)]
 
 
-def _weighted_sums(k: Kernel, layout: PanelBlock, numbers: Callable[[Value, int], Value], block: Value, inputs: list[Value]) -> list[Value]:
+def _weighted_sums(
+    k: Kernel, layout: PanelBlock, numbers: Callable[[Value, int], Value], block: Value, inputs: list[Value]
+) -> list[Value]:
     """For each token, add up each group's number times the sum of that group's inputs."""
     sums = StagedBlock.of(layout.kind.name).sums
     totals = [k.constant(vec(I32))] * len(inputs)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from runtime.backends.backend import Step
-from runtime.backends.sizes import ceil_div
 from runtime.backends.cpu import attention, matmul, packing, sample, staging
 from runtime.backends.cpu.builder import F32, LANES, vec
 from runtime.backends.cpu.compiler import Emitter, compiled
@@ -15,6 +14,7 @@ from runtime.backends.cpu.isa import Isa
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.pool import Pool, make_table
 from runtime.backends.ops import Gated, KvCache, Normed, Rotation, Source, Span, Target, Weight
+from runtime.backends.sizes import ceil_div
 from runtime.backends.workspace import Workspace
 
 Argument = Span | Tensor | int | float
@@ -80,7 +80,7 @@ class CpuOps:
 
     def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, turn: Rotation, cache: KvCache, out: Tensor) -> None:
         options = cache.head_size, cache.keys.type, cache.values.type
-        shared = span, cache.heads, *cache.keys.data, *cache.values.data, q.shape[1] // k.shape[1]
+        shared = span, cache.heads, cache.keys.data[0], cache.values.data[0], q.shape[1] // k.shape[1]
         self._launch((attention.turn_and_store, *options), *shared, q, k, v, turn.cos, turn.sin)
         self._launch((attention.attention, *options), *shared, q, out)
 

@@ -18,7 +18,7 @@ class StagedBlock:
 
     values: int
     scale: int  # float32
-    sums: int  # an int16 sum for each group; for a type without groups, one int32, times minus its zero point if it has one
+    sums: int  # an int16 for each group; with no groups, one int32, times minus the zero point if there is one
     nbytes: int
 
     @classmethod

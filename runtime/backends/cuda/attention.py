@@ -76,7 +76,10 @@ def turn_and_store(
         c = tl.load(cos + row * turn_stride + feature, inside, 0.0)
         s = tl.load(sin + row * turn_stride + feature, inside, 0.0)
         for own in range(head * SHARING, (head + 1) * SHARING):
-            query = narrowed(mixed(_turned(q + row * q_stride + own * HEAD, c, s, feature, inside), KEY_ROUNDS), queries.dtype.element_ty)
+            query = narrowed(
+                mixed(_turned(q + row * q_stride + own * HEAD, c, s, feature, inside), KEY_ROUNDS),
+                queries.dtype.element_ty,
+            )
             tl.store(queries + (row * tl.num_programs(1) * SHARING + own) * HEAD + feature, query, inside)
         key = _turned(k + row * kv_stride + head * HEAD, c, s, feature, inside)
         value = tl.load(v + row * kv_stride + head * HEAD + feature, inside, 0.0)

@@ -19,7 +19,7 @@ class CudaBackend(Backend):
 
     def __init__(self, card: Card | None = None) -> None:
         self._card = card = card or Card()
-        self.device, self.description = card.device, f"cuda ({card.name}, sm_{card.capability})"
+        self.device, self.description = card.device, f"{card.device} ({card.name}, sm_{card.capability})"
         self.ops = CudaOps(card, self.zeros)
         self._tables: dict[str, Tensor] = {}
 
@@ -32,9 +32,14 @@ class CudaBackend(Backend):
 
     def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]:
         if not kind.quantized:
-            return (self.zeros(heads, capacity, head_size, dtype=torch.float16 if kind.bits == 16 else torch.float32),) * 2
+            return (
+                self.zeros(heads, capacity, head_size, dtype=torch.float16 if kind.bits == 16 else torch.float32),
+            ) * 2
         codes = self.zeros(heads, capacity, head_size * kind.bits // 8, dtype=torch.int8)
         return codes, self.zeros(heads, capacity, head_size // CACHE_BLOCK, dtype=torch.float16)
+
+    def condition(self) -> str:
+        return self._card.condition()
 
     def wait(self) -> None:
         self._card.wait()

@@ -1,7 +1,7 @@
 """How kernels write and read cached keys and values.
 
-A store is numbers or codes as [head, position, feature], with two neighbouring 4-bit codes in a byte, and the steps of a
-quantized type as [head, position, block].
+A store is numbers or codes as [head, position, feature], with two neighbouring 4-bit codes in a byte, and the steps of
+a quantized type as [head, position, block].
 """
 
 import triton
@@ -67,5 +67,7 @@ def read(
     if BITS < 16:
         index = tl.arange(0, FEATURES // BLOCK)[None, :]
         step = tl.load(steps + slots[:, None] * (HEAD // BLOCK) + index, used[:, None] & (index < HEAD // BLOCK), 0)
-        x = tl.reshape(tl.reshape(x, (COUNT, FEATURES // BLOCK, BLOCK)).to(tl.float16) * step[:, :, None], (COUNT, FEATURES))
+        x = tl.reshape(
+            tl.reshape(x, (COUNT, FEATURES // BLOCK, BLOCK)).to(tl.float16) * step[:, :, None], (COUNT, FEATURES)
+        )
     return x

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.compile_progress import count_kernel
 from runtime.backends.cuda import attention, matmul, rows, sample
 from runtime.backends.cuda.device import Card
 from runtime.backends.cuda.packing import Format
 from runtime.backends.cuda.tiles import PANEL, QUERIES, TOKENS, WIDE, WORKERS, Tiles
 from runtime.backends.ops import Gated, KvCache, Normed, Rotation, Source, Span, Target, Weight
+from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.workspace import Workspace
 
 _SUMMED_ROWS = 256  # in a program of `add_segments`

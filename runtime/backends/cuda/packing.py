@@ -58,7 +58,9 @@ class Format:
         low, high = (*kind.planes, 0)[:2]
         looked_up = kind.code_values * bool(kind.table or kind.signs)
         scales = kind.scale_bits, kind.scale_step, kind.scale_base, kind.d_factor
-        return cls(low, high, kind.zero, looked_up, kind.group_values, kind.values, *scales, bool(kind.mins), bool(kind.dmin))
+        return cls(
+            low, high, kind.zero, looked_up, kind.group_values, kind.values, *scales, bool(kind.mins), bool(kind.dmin)
+        )
 
 
 def lookup_table(type_name: str) -> Tensor:

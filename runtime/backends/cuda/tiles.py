@@ -18,6 +18,10 @@ _PROGRAMS = 512  # about four for each multiprocessor of a large card
 _SHORTEST_SEGMENT = 512
 
 
+def most_segments(rows: int, columns: int) -> int:
+    return max(min(_PROGRAMS // ceil_div(rows, PANEL), columns // _SHORTEST_SEGMENT), 1)
+
+
 @dataclass(frozen=True)
 class Tiles:
     capability: int  # 90 for sm_90
@@ -37,8 +41,7 @@ class Tiles:
 
     def segment_steps(self, rows: int, columns: int, step_columns: int) -> int:
         """A row is summed in segments of this many steps, so that a short matrix still fills the card."""
-        segments = max(min(_PROGRAMS // ceil_div(rows, PANEL), columns // _SHORTEST_SEGMENT), 1)
-        return ceil_div(ceil_div(columns, step_columns), segments)
+        return ceil_div(ceil_div(columns, step_columns), most_segments(rows, columns))
 
     def step_keys(self, features: int, value_bytes: int) -> int:
         """Keys that attention reads at a time."""

@@ -27,7 +27,9 @@ def _at(lines: tl.tensor, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def _small(lines: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """[PANEL, len(index)] numbers of WIDTH bits."""
-    return (_at(lines, index * WIDTH // 8).to(tl.int32) >> (index * WIDTH % 8).to(tl.int32)[None, :]) & ((1 << WIDTH) - 1)
+    return (_at(lines, index * WIDTH // 8).to(tl.int32) >> (index * WIDTH % 8).to(tl.int32)[None, :]) & (
+        (1 << WIDTH) - 1
+    )
 
 
 @triton.jit
@@ -67,7 +69,9 @@ def unpack(
     """The [PANEL, STEP] weights of one tile."""
     low, _, _, scales, mins, d, dmin = planes
     if F.low == 0:
-        weights = tl.load(low + tile * (PANEL * STEP) + tl.arange(0, PANEL)[:, None] * STEP + tl.arange(0, STEP)[None, :])
+        weights = tl.load(
+            low + tile * (PANEL * STEP) + tl.arange(0, PANEL)[:, None] * STEP + tl.arange(0, STEP)[None, :]
+        )
         if weights.dtype == tl.bfloat16:
             weights = weights.to(tl.float32)
         weights = weights.to(TYPE)

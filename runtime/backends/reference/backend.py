@@ -68,7 +68,9 @@ class ReferenceOps:
         keys, values = (x.data[0][:, :end].repeat_interleave(sharing, 0) for x in (cache.keys, cache.values))
         scores = _mixed(turned(heads(q)), key_type) @ keys.mT / math.sqrt(cache.head_size)
         future = torch.arange(end) > torch.arange(first, end)[:, None]
-        out[:live] = _mixed(scores.masked_fill(future, -math.inf).softmax(-1) @ values, value_type).transpose(0, 1).flatten(1)
+        out[:live] = (
+            _mixed(scores.masked_fill(future, -math.inf).softmax(-1) @ values, value_type).transpose(0, 1).flatten(1)
+        )
 
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
         first, live = span.state.tolist()

@@ -1,0 +1,29 @@
+"""The share of a decoding step that guards take, from a profile. Profiling slows Python, so this is an upper bound.
+
+python -m benchmarks.guards MODEL.gguf
+"""
+
+import cProfile
+import pstats
+from pathlib import Path
+
+import typer
+
+from benchmarks.engines import load
+from runtime.execution.footprint import EngineSettings
+from runtime.generation.sampling import Sampling
+
+
+def main(model: Path, steps: int = 50) -> None:
+    engine = load(model, EngineSettings(512))
+    engine.set_sampling(Sampling(0).packed(engine.vocabulary))
+    with cProfile.Profile() as profile:
+        for position in range(steps):
+            engine.step(position, [0], 1)
+    times = pstats.Stats(profile).get_stats_profile().func_profiles
+    guards = times["_guard"].cumtime + times["_collect"].tottime  # before and after the step
+    print(f"{times['step'].cumtime / steps * 1e3:.1f} ms a step; guards take {guards / times['step'].cumtime:.2%}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,66 @@
+"""Perplexity beside llama.cpp, on the same file, text and cache type.
+
+    python -m benchmarks.perplexity --llama-perplexity PATH --text FILE [--cache TYPE] MODEL.gguf...
+
+It follows llama-perplexity: the text is cut into chunks of 512 tokens, and the second half of each is scored.
+"""
+
+import math
+import re
+import subprocess
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from benchmarks.engines import load
+from gguf_loader.model_file import ModelFile
+from gguf_loader.tokenizer import Tokenizer
+from runtime.backends.cache_types import CACHE_TYPES
+from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.execution.footprint import EngineSettings
+from runtime.generation.sampling import Sampling
+
+_CHUNK = 512
+
+
+def _ours(model: Path, text: str, chunks: int, cache: str) -> float:
+    tokenizer = Tokenizer(ModelFile.open(model))
+    ids, opening = tokenizer.encode(text), tokenizer.encode("")
+    engine = load(model, EngineSettings(_CHUNK, cache_types=(CACHE_TYPES[cache], CACHE_TYPES[cache])))
+    engine.set_sampling(Sampling(0, temperature=0).packed(engine.vocabulary))
+    scorer, losses = engine.segments[-1].scorer, []
+    assert scorer
+    for start in range(0, chunks * _CHUNK, _CHUNK):
+        chunk = opening + ids[start + len(opening) : start + _CHUNK]
+        engine.step(0, chunk[: _CHUNK // 2], 0)
+        for position in range(_CHUNK // 2, _CHUNK - 1, MAX_SCORED_ROWS):
+            following = chunk[position + 1 :][:MAX_SCORED_ROWS]
+            engine.step(position, chunk[position:][: len(following)], len(following))
+            logits = scorer.logits[: len(following)].cpu()
+            losses += torch.nn.functional.cross_entropy(logits, torch.tensor(following), reduction="none").tolist()
+    return math.exp(sum(losses) / len(losses))
+
+
+def _peer(program: Path, model: Path, text: Path, chunks: int, cache: str) -> float:
+    command = [program, "-m", model, "-f", text, "-c", _CHUNK, "--chunks", chunks, "-ctk", cache, "-ctv", cache]
+    done = subprocess.run([*map(str, command), "--no-escape"], capture_output=True, text=True, check=True)
+    return float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
+
+
+def main(
+    models: list[Path],
+    text: Annotated[Path, typer.Option()],
+    llama_perplexity: Annotated[Path, typer.Option()],
+    cache: str = "f16",
+    chunks: int = 16,
+) -> None:
+    for model in models:
+        ours = _ours(model, text.read_text("utf-8"), chunks, cache)
+        theirs = _peer(llama_perplexity, model, text, chunks, cache)
+        print(f"| {model.stem} | {cache} | {ours:.3f} | {theirs:.3f} | {ours / theirs - 1:+.2%} |", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

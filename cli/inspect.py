@@ -1,0 +1,103 @@
+"""`longdraft inspect`: what a model file is, and the memory plan for the given flags."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from cli import plan_report
+from cli.draft_plan import MODEL, MTP, plan_drafts
+from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, OutputFlags, flag
+from cli.messages import defused, note
+from cli.models import open_drafter, open_target
+from cli.parsing import with_flag_groups
+from cli.plan_report import mebibytes
+from cli.wishes import make_wishes
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+from gguf_loader.tokenizer import check_tokenizer
+from gguf_loader.vocabulary import Vocabulary
+from runtime.execution.devices import assumed_machine, this_machine
+from runtime.execution.plan import make_plan
+from runtime.models.model import ARCHITECTURES, Model
+from runtime.models.sidecars import has_mtp_head, sidecar_kind
+
+
+@dataclass(frozen=True)
+class InspectFlags:
+    assumed: Annotated[
+        str | None, flag("--assume-devices", "Plan for cards with this much free memory.", value="48G,...")
+    ] = None
+
+
+def _facts(file: ModelFile) -> dict[str, Any]:
+    tensors, types = file.tensors.values(), Counter[str]()
+    for tensor in tensors:
+        types[tensor.type] += tensor.nbytes
+    sidecar, name = sidecar_kind(file), file.architecture
+    return {
+        "path": str(file.path),
+        "name": file.value("general.name", str, ""),
+        "architecture": name,
+        "parameters": sum(tensor.rows * tensor.shape[-1] for tensor in tensors),
+        "bytes": types.total(),
+        "types": dict(types.most_common()),
+        "shards": len({file.path, *(tensor.path for tensor in tensors)}),
+        "layers": file.value(f"{name}.block_count", int, 0),
+        "context": file.value(f"{name}.context_length", int, 0),
+        "vocabulary": len(file.array("tokenizer.ggml.tokens", str, [])),
+        "template": file.value("tokenizer.chat_template", str, "") or None,
+        "holds": [MTP] if has_mtp_head(file) and not sidecar else [],
+        "serves_as": [sidecar] if sidecar else [MODEL] * (name in ARCHITECTURES),
+    }
+
+
+def _as_text(facts: dict[str, Any]) -> str:
+    lines = {
+        "file": f"{facts['path']}, {facts['shards']} shard{'s' * (facts['shards'] > 1)}",
+        "name": facts["name"] or "none",
+        "architecture": f"{facts['architecture']}, {facts['layers']} layers",
+        "size": f"{facts['parameters']:,} parameters, {mebibytes(facts['bytes'])} MiB",
+        "types": ", ".join(f"{name} {mebibytes(size)} MiB" for name, size in facts["types"].items()),
+        "context": f"{facts['context']:,} tokens",
+        "vocabulary": f"{facts['vocabulary']:,} tokens",
+        "template": f"{len(facts['template']):,} characters of Jinja" if facts["template"] else "none",
+        "holds drafter": ", ".join(facts["holds"]) or "none",
+        "can draft as": ", ".join(facts["serves_as"]) or "nothing",
+    }
+    return "\n".join(f"{label:<15}{value}" for label, value in lines.items())
+
+
+@with_flag_groups
+def inspect(
+    source: ModelFlags,
+    memory: MemoryFlags,
+    devices: DeviceFlags,
+    draft: DraftFlags,
+    own: InspectFlags,
+    output: OutputFlags,
+) -> None:
+    """Describe a model file, and show the memory plan for these flags. No weights are loaded."""
+    machine = assumed_machine(own.assumed) if own.assumed else this_machine(devices.backend, note)
+    if devices.list_devices:
+        print(plan_report.device_list(machine))
+        return
+    drafts, file = plan_drafts(draft), open_target(source)
+    facts = _facts(file) | {"plan": None}
+    sections = [_as_text(facts)]
+    try:
+        target = Model.read(file)
+        check_tokenizer(file)
+        Vocabulary.read(file)
+        wishes = make_wishes(machine, target, open_drafter(target, drafts, draft, source), devices, memory, draft)
+        plan = make_plan(wishes)
+        facts["plan"] = plan_report.plan_fields(plan)
+        plan_report.accept(plan, wishes)
+        places = [f"context {plan.target.settings.context:,}", f"model on {plan_report.placement(plan.target)}"]
+        places += [f"drafter on {plan_report.placement(plan.drafter)}"] if plan.drafter else []
+        sections += ["\n".join(places), plan_report.plan_table(plan)]
+    except BadInput as error:  # what the file is still stands, though it cannot run
+        facts["error"] = str(error)
+        raise
+    finally:
+        print(json.dumps(facts) if output.json else defused("\n\n".join(sections)), flush=True)

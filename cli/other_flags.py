@@ -1,0 +1,135 @@
+"""llama.cpp's flags that longdraft does not act on, and what happens when one is given.
+
+A flag that could change the text is refused, unless its value turns it off. Any other gets a note.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+ON, OFF, AUTO = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0"), ("auto", "-1")
+
+Outcome = Literal["obeyed", "noted", "refused"]
+
+
+@dataclass(frozen=True)
+class OtherFlag:
+    """`spelled` lists the spellings, then `=` if a value follows, then `$NAME` for the variable LLAMA_ARG_NAME."""
+
+    spelled: str
+    outcome: Outcome
+    reason: str
+    harmless: Callable[[str], bool] | None = None  # tells the values that ask for what happens anyway
+
+    @property
+    def spellings(self) -> list[str]:
+        return [word for word in self.spelled.split() if word.startswith("-")]
+
+    @property
+    def takes_value(self) -> bool:
+        return "=" in self.spelled.split()
+
+    @property
+    def variable(self) -> str | None:
+        return self.spelled.partition("$")[2] or None
+
+    def outcome_for(self, value: str) -> Outcome:
+        return "obeyed" if self.harmless and self.harmless(value) else self.outcome
+
+
+def _each(outcome: Outcome, reason: str, *flags: str) -> list[OtherFlag]:
+    return [OtherFlag(spelled, outcome, reason) for spelled in flags]
+
+
+def _one_of(*words: str) -> Callable[[str], bool]:
+    return lambda value: value.lower() in words
+
+
+def _number(test: Callable[[float], bool]) -> Callable[[str], bool]:
+    return lambda value: bool(re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", value)) and test(float(value))
+
+
+def _our_order(value: str) -> bool:
+    """The other samplers are off, so they may stand anywhere."""
+    letters = {"penalties": "e", "top_k": "k", "top_p": "p", "min_p": "m", "temperature": "t", "temp": "t"}
+    names = value.replace("-", "_").split(";")
+    chain = [letters.get(name, "") for name in names] if len(names) > 1 or names[0] in letters else value
+    return "".join(letter for letter in chain if letter in letters.values()) == "ekpmt"
+
+
+_NO_SAMPLER = "this sampler is not supported"
+_NO_CHAT = "there is no interactive chat; `run` writes one reply"
+_NO_THOUGHTS = "thoughts are not handled apart from the reply"
+_ZERO = _number(lambda x: x == 0)
+
+# fmt: off
+OTHER_FLAGS = [
+    *_each("obeyed", "it is how `run` always works",
+           "-st --single-turn", "--no-context-shift", "-kvo --kv-offload $KV_OFFLOAD", "--no-display-prompt",
+           "--show-timings"),
+    *_each("noted", "weights are always repacked into memory",
+           "-lm --load-mode = $LOAD_MODE", "--mmap", "--no-mmap", "--mlock", "--numa ="),
+    *_each("noted", "every step's logits are checked instead", "--check-tensors"),
+    *_each("noted", "attention is always fused", "-fa --flash-attn = $FLASH_ATTN"),
+    *_each("noted", "-t sets the threads for all work", "-tb --threads-batch =", "-td --threads-draft ="),
+    *_each("noted", "longdraft is not a server",
+           "--host = $HOST", "--port = $PORT", "-a --alias = $ALIAS", "-np --parallel = $N_PARALLEL", "--api-key =",
+           "-cb --cont-batching", "--metrics", "--no-webui", "-kvu --kv-unified", "-cram --cache-ram =",
+           "--cache-reuse ="),
+    *_each("noted", "only text models are loaded", "--no-mmproj"),
+    *_each("noted", "no supported architecture has experts",
+           "-cmoe --cpu-moe $CPU_MOE", "-ncmoe --n-cpu-moe = $N_CPU_MOE",
+           "-cmoed --cpu-moe-draft --spec-draft-cpu-moe $SPEC_DRAFT_CPU_MOE",
+           "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe = $SPEC_DRAFT_N_CPU_MOE"),
+    *_each("noted", "the context never shifts", "--keep ="),
+    *_each("noted", "its sampler is off",
+           "--xtc-threshold =", "--dynatemp-exp =", "--mirostat-lr =", "--mirostat-ent =", "--dry-base =",
+           "--dry-allowed-length =", "--dry-penalty-last-n =", "--dry-sequence-breaker ="),
+    *_each("noted", "a draft is one line of tokens, picked with the target's random numbers",
+           "--spec-draft-p-split --draft-p-split = $SPEC_DRAFT_P_SPLIT",
+           "--spec-draft-sampling = $SPEC_DRAFT_SAMPLING"),
+    *_each("noted", "--spec-ngram-simple-size-n and --spec-draft-n-max set up the one n-gram drafter",
+           "--spec-ngram-simple-size-m =", "--spec-ngram-simple-min-hits =",
+           *(f"--spec-ngram-{kind}-{key} =" for kind in ("map-k", "map-k4v")
+             for key in ("size-n", "size-m", "min-hits")),
+           *(f"--spec-ngram-mod-{key} =" for key in ("n-match", "n-min", "n-max"))),
+    *_each("noted", "templates always use Jinja", "--jinja $JINJA", "--no-jinja"),
+    *_each("noted", _NO_CHAT,
+           "-mli --multiline-input", "--simple-io", "--reasoning-preserve $REASONING_PRESERVE",
+           "--no-reasoning-preserve"),
+    *_each("noted", _NO_THOUGHTS, "--reasoning-format = $THINK", "--reasoning-budget-message = $THINK_BUDGET_MESSAGE"),
+    *_each("noted", "stdout holds only the reply, and stderr a summary",
+           "--display-prompt", "--no-show-timings", "-co --color =", "--log-disable"),
+    *_each("noted", "steps are always prepared at start-up", "--warmup", "--no-warmup"),
+    *_each("noted", "prompts are not cached", "--prompt-cache =", "--prompt-cache-all", "--prompt-cache-ro"),
+    *_each("refused", "the context never shifts; raise -c", "--context-shift $CONTEXT_SHIFT"),
+    *_each("refused", "a cache stays with its layer; lower -ngl", "-nkvo --no-kv-offload"),
+    *_each("refused", "layers are placed whole; use -ngl and -ts",
+           "-ot --override-tensor = $OVERRIDE_TENSOR",
+           "-otd --override-tensor-draft --spec-draft-override-tensor ="),
+    *_each("refused", "constrained and biased sampling are not supported",
+           "-l --logit-bias =", "--grammar =", "--grammar-file =", "-j --json-schema =", "-jf --json-schema-file ="),
+    *_each("refused", "it is now --spec-draft-n-max", "--draft --draft-n --draft-max ="),
+    *_each("refused", "it is now --spec-draft-n-min", "--draft-min --draft-n-min ="),
+    *_each("refused", "it is now --spec-ngram-simple-size-n", "--spec-ngram-size-n ="),
+    *_each("refused", "it is now --spec-ngram-simple-size-m", "--spec-ngram-size-m ="),
+    *_each("refused", "it is now --spec-ngram-simple-min-hits", "--spec-ngram-min-hits ="),
+    *_each("refused", "a prompt is UTF-8 text; use -f", "-bf --binary-file ="),
+    *_each("refused", _NO_CHAT,
+           "-cnv --conversation", "-i --interactive", "-if --interactive-first", "--in-prefix =", "--in-suffix ="),
+    *_each("refused", "control tokens are not printed; --json has their ids", "-sp --special"),
+    *_each("refused", "redirect stdout instead", "-o --output --output-file ="),
+    OtherFlag("--samplers =", "refused", "the order is penalties;top_k;top_p;min_p;temperature", _our_order),
+    OtherFlag("--sampler-seq --sampling-seq =", "refused", "the order is ekpmt", _our_order),
+    OtherFlag("--typical --typical-p =", "refused", _NO_SAMPLER, _number(lambda x: x >= 1)),
+    OtherFlag("--top-nsigma --top-n-sigma =", "refused", _NO_SAMPLER, _number(lambda x: x <= 0)),
+    *(OtherFlag(f"{name} =", "refused", _NO_SAMPLER, _ZERO)
+      for name in ("--xtc-probability", "--dynatemp-range", "--mirostat", "--dry-multiplier")),
+    OtherFlag("-rea --reasoning = $REASONING", "refused", "use --chat-template-kwargs", _one_of(*AUTO)),
+    OtherFlag("--reasoning-effort = $REASONING_EFFORT", "refused", "use --chat-template-kwargs", _one_of("default")),
+    OtherFlag("--reasoning-budget = $THINK_BUDGET", "refused", _NO_THOUGHTS, _one_of("-1")),
+]
+# fmt: on
+
+OTHER_VARIABLES = {"GGML_CUDA_GRAPH_OPT": "there is no graph optimizer to turn on"}

@@ -1,0 +1,47 @@
+"""Finds the GPUs that the CUDA back end can use, and says why others cannot be."""
+
+import importlib.util
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import torch
+
+from runtime.execution.devices import Device
+
+
+def _software_obstacle() -> str | None:
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA; install a CUDA build of torch"
+    if not torch.cuda.is_available():
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            return f"torch finds no GPU with CUDA_VISIBLE_DEVICES={visible!r}"
+        return f"torch finds no GPU; it needs an NVIDIA driver for CUDA {torch.version.cuda}"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed; the CUDA back end needs it, and Linux"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler; install gcc"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python's C headers; install them (python3-dev on Debian and Ubuntu)"
+    return None
+
+
+def usable_gpus() -> tuple[tuple[Device, ...], list[str]]:
+    """Return the usable cards, and the obstacles to the rest."""
+    if obstacle := _software_obstacle():
+        return (), [obstacle]
+    built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+    oldest, gpus, obstacles = max(min(built_for, default=0), 70), [], []
+    for index in range(torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(index)
+        if 10 * major + minor < oldest:
+            obstacles.append(f"CUDA{index} is sm_{major}{minor}, and with this torch build the oldest is sm_{oldest}")
+            continue
+        try:
+            free = torch.cuda.mem_get_info(index)[0]
+        except RuntimeError as error:  # a card that is full cannot even be opened
+            obstacles.append(f"CUDA{index} cannot be opened: {str(error).splitlines()[0]}")
+        else:
+            gpus.append(Device(f"CUDA{index}", "cuda", free, torch.cuda.get_device_name(index)))
+    return tuple(gpus), obstacles

@@ -1,0 +1,79 @@
+"""The devices that a model can be placed on: this machine's, or made-up ones."""
+
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from gguf_loader.errors import BadInput
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    backend: Literal["cpu", "cuda", "reference"]
+    free: int  # bytes
+    description: str = ""
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu: Device
+    gpus: tuple[Device, ...] = ()
+
+    def named(self, flag: str, names: str) -> tuple[Device, ...]:
+        if names.strip().lower() == "none":
+            return ()
+        known = {device.name: device for device in (*self.gpus, self.cpu)}
+        wanted = [name.strip().upper() for name in names.split(",")]
+        for name in wanted:
+            if name not in known:
+                raise BadInput(f"{flag} names {name!r}, but the usable devices are: {', '.join(known)}.")
+        return tuple(known[name] for name in wanted)
+
+
+def free_host_memory(group: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container's limit counts too. Cached files don't count as used, since the system drops them when it must."""
+    free = psutil.virtual_memory().available
+    try:
+        limit, used = (int((group / name).read_text()) for name in ("memory.max", "memory.current"))
+        cached = sum(map(int, re.findall(r"^(?:in)?active_file (\d+)", (group / "memory.stat").read_text(), re.M)))
+    except (OSError, ValueError):  # there is no group, or its limit is "max"
+        return free
+    return min(free, limit - used + cached)
+
+
+def gpu_present() -> bool:
+    """Cheap signs of an NVIDIA driver, on Linux and in WSL. Asking torch takes seconds."""
+    return Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists() or bool(shutil.which("nvidia-smi"))
+
+
+def this_machine(backend: str, note: Callable[[str], None]) -> Machine:
+    gpus: tuple[Device, ...] = ()
+    if backend == "cuda" or (backend == "auto" and gpu_present()):
+        from runtime.execution.cuda_probe import usable_gpus
+
+        gpus, obstacles = usable_gpus()
+        if backend == "cuda" and not gpus:
+            raise BadInput(f"--backend cuda cannot run: {'; '.join(obstacles)}. Or use --backend cpu.")
+        for obstacle in obstacles:
+            note(f"a GPU goes unused: {obstacle}")
+    elif gpu_present():
+        note(f"a GPU goes unused: --backend {backend} was given")
+    return Machine(Device("CPU", "reference" if backend == "reference" else "cpu", free_host_memory()), gpus)
+
+
+def assumed_machine(sizes: str) -> Machine:
+    """This machine's CPU, and cards with the free memory in a list such as `48G,48G,32G`."""
+    gpus = []
+    for index, size in enumerate(sizes.split(",")):
+        match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MG])(?:i?B)?", size.strip(), re.I)
+        if not match:
+            raise BadInput(f"--assume-devices has {size!r}. Write sizes such as 48G,24G,8192M.")
+        free = int(float(match[1]) * (1 << 20 if match[2] in "Mm" else 1 << 30))
+        gpus.append(Device(f"CUDA{index}", "cuda", free, "assumed"))
+    return Machine(Device("CPU", "cpu", free_host_memory()), tuple(gpus))

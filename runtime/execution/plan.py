@@ -1,0 +1,176 @@
+"""The memory plan: where everything goes and how long the context is, from the headers and the free memory alone."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from runtime.backends.cache_types import CACHE_BLOCK, CACHE_TYPES
+from runtime.backends.sizes import ATTENTION_PART, round_up
+from runtime.execution.devices import Device
+from runtime.execution.footprint import PROGRAM_BYTES, EngineSettings, Footprint, Placement, footprint
+from runtime.execution.split import Split
+from runtime.models.model import Model
+
+CONTEXT_STEP = ATTENTION_PART
+
+
+@dataclass(frozen=True)
+class Placed:
+    model: Model
+    settings: EngineSettings
+    stages: Placement
+    offloaded: int = 0
+
+    def on(self, device: Device) -> Footprint:
+        runs = [stage.units for stage in self.stages if stage.device == device]
+        return footprint(self.model, self.settings, device.backend, runs)
+
+
+@dataclass(frozen=True)
+class Use:
+    """Of one device, in bytes."""
+
+    device: Device
+    target: Footprint
+    drafter: int
+    program: int
+
+    @property
+    def total(self) -> int:
+        return self.target.total + self.drafter + self.program
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Placed
+    drafter: Placed | None = None
+
+    @cached_property
+    def uses(self) -> list[Use]:
+        stages = self.target.stages + (self.drafter.stages if self.drafter else ())
+        return [
+            Use(
+                device,
+                self.target.on(device),
+                self.drafter.on(device).total if self.drafter else 0,
+                PROGRAM_BYTES[device.backend],
+            )
+            for device in dict.fromkeys(stage.device for stage in stages)
+        ]
+
+    def fits(self, margin: int = 0) -> bool:
+        return all(use.total + margin <= use.device.free for use in self.uses)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The context in the target's settings is the longest that is wanted."""
+
+    cpu: Device
+    target: Split
+    drafter: Split | None = None
+    drafter_is_pinned: bool = False  # whether flags chose its devices
+    fit_context: int | None = None  # layers leave the devices only to keep a context this long; None fixes the context
+    shortest_context: int = CONTEXT_STEP
+    margin: int = 0  # bytes that automatic choices leave free on each device, if they can
+
+
+def _with_context(split: Split, context: int) -> Split:
+    return replace(split, settings=replace(split.settings, context=context))
+
+
+def _choices(split: Split) -> range:
+    """Counts of offloaded units, best first."""
+    most = len(split.model.units) if split.devices else 0
+    return range(most, -1, -1) if split.offloaded is None else range(split.offloaded, split.offloaded + 1)
+
+
+class _Planner:
+    def __init__(self, wishes: Wishes) -> None:
+        self._wishes, self._margin = wishes, wishes.margin
+
+    def placed(self, split: Split, offloaded: int, context: int) -> Placed:
+        split = _with_context(split, context)
+        return Placed(split.model, split.settings, split.place(self._wishes.cpu, offloaded, self._margin), offloaded)
+
+    def at(self, context: int) -> Plan | None:
+        """A plan that holds this context, stretched to the longest that its choices allow."""
+        wishes = self._wishes
+        fitting = (
+            n for n in _choices(wishes.target) if Plan(self.placed(wishes.target, n, context)).fits(self._margin)
+        )
+        offloaded = next(fitting, None)
+        if offloaded is None:
+            return None
+
+        def plan(drafter: Placed | None, length: int) -> Plan:
+            resized = drafter and replace(drafter, settings=replace(drafter.settings, context=length))
+            return Plan(self.placed(wishes.target, offloaded, length), resized)
+
+        fits = [drafter for drafter in self._drafters(plan(None, context)) if plan(drafter, context).fits(self._margin)]
+        if not fits:
+            return None
+        lengths = range(context, wishes.target.settings.context + 1, CONTEXT_STEP)
+        too_long = bisect_left(lengths, True, 1, key=lambda length: not plan(fits[0], length).fits(self._margin))
+        return plan(fits[0], lengths[too_long - 1])
+
+    def _drafters(self, plan: Plan) -> Iterator[Placed | None]:
+        """A drafter is small, so unless flags say otherwise it stays whole, on the device with most room."""
+        split, context = self._wishes.drafter, plan.target.settings.context
+        if split is None:
+            yield None
+            return
+        if not self._wishes.drafter_is_pinned:
+            used = {use.device: use.total for use in plan.uses}
+            for device in sorted(split.devices, key=lambda device: used.get(device, 0) - device.free):
+                yield self.placed(replace(split, devices=(device,)), _choices(split)[0], context)
+        choices = _choices(split)
+        for offloaded in choices[:1] if self._wishes.drafter_is_pinned else choices:
+            yield self.placed(split, offloaded, context)
+
+
+def make_plan(wishes: Wishes) -> Plan:
+    """The best plan. If none fits, the result shows what was asked for, and its `fits` is false."""
+    if (
+        wishes.drafter and wishes.target.offloaded is None
+    ):  # a drafter must not move a layer: that would change the text
+        alone = make_plan(replace(wishes, drafter=None)).target
+        wishes = replace(wishes, target=replace(wishes.target, offloaded=alone.offloaded))
+    contexts = [longest := wishes.target.settings.context]
+    if wishes.fit_context is not None:
+        lengths = max(wishes.fit_context, wishes.shortest_context), wishes.shortest_context
+        contexts = [min(round_up(length, CONTEXT_STEP), longest) for length in lengths]
+    for context in contexts:
+        # With no margin to spare, the context is not stretched to the brim.
+        tight = replace(wishes, target=_with_context(wishes.target, contexts[0]), margin=0)
+        if plan := _Planner(wishes).at(context) or _Planner(tight).at(context):
+            return plan
+
+    def as_asked(split: Split) -> Placed:
+        return _Planner(tight).placed(split, _choices(split)[0], contexts[-1])
+
+    return Plan(as_asked(wishes.target), as_asked(wishes.drafter) if wishes.drafter else None)
+
+
+def remedies(wishes: Wishes) -> list[str]:
+    """Changes of flags, each of which makes the plan fit."""
+    target, drafter = wishes.target, wishes.drafter
+
+    def with_settings(**changes: Any) -> Wishes:
+        return replace(wishes, target=replace(target, settings=replace(target.settings, **changes)))
+
+    options = {
+        "-ub 64": with_settings(chunk=min(64, target.settings.chunk)),
+        "-ngl auto": replace(wishes, target=replace(target, offloaded=None)),
+        "no --tensor-split": replace(wishes, target=replace(target, shares=())),
+        "--spec-type none": replace(wishes, drafter=None),
+    }
+    if target.model.wiring.shape.head_size % CACHE_BLOCK == 0:
+        options["-ctk q8_0 -ctv q8_0"] = with_settings(cache_types=(CACHE_TYPES["q8_0"],) * 2)
+    if drafter:
+        options["-devd none"] = replace(wishes, drafter=replace(drafter, devices=()))
+    found = [flags for flags, changed in options.items() if changed != wishes and make_plan(changed).fits()]
+    shorter = make_plan(replace(wishes, fit_context=0, margin=0))
+    return [f"-c {shorter.target.settings.context}"] * shorter.fits() + found

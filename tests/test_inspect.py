@@ -1,0 +1,72 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests import tiny
+
+
+def test_it_says_what_a_file_is_and_plans_for_cards_that_are_not_there(longdraft, small_path, tmp_path):
+    tiny.write_gguf(tmp_path / "m.gguf", *tiny.llama_parts(), split_max_tensors=9, small_first_shard=True)
+    flags = "-m", tmp_path / "m-00003-of-00004.gguf", "-md", small_path, "--assume-devices", "48G,32g,0M", "-ts", "2,1"
+    code, out, _ = longdraft("inspect", *flags, "-devd", "CUDA1", "--json")
+    facts, size = json.loads(out), sum(data.nbytes for _, data in tiny.llama_parts()[1].values())
+    expected = {"architecture": "llama", "shards": 4, "layers": 2, "context": 1024, "vocabulary": 267, "holds": []}
+    expected |= {"bytes": size, "parameters": size // 4, "types": {"F32": size}, "template": tiny.TEMPLATE}
+    assert code == 0 and facts.items() >= (expected | {"serves_as": ["draft-simple"]}).items()
+    plan = facts["plan"]
+    assert plan["stages"] == [
+        {"device": "CUDA0", "layers": [0, 1], "output": False},
+        {"device": "CUDA1", "layers": [], "output": True},
+    ]
+    assert [(d["name"], d["free"] >> 30, d["drafter"] > 0) for d in plan["devices"]] == [
+        ("CUDA0", 48, False),
+        ("CUDA1", 32, True),
+    ]
+    text = longdraft("inspect", *flags)[1]
+    assert "4 shards" in text and "CUDA0 [layers 0-1], CUDA1 [output]" in text and "49,152" in text
+
+
+def test_it_loads_neither_torch_nor_weights(small_path):
+    block = "import sys, gguf_loader.header as h; sys.modules['torch'] = h.StoredTensor.read_rows = None"
+    command = [sys.executable, "-c", f"{block}; from cli.app import main; main()", "inspect", "-m", small_path]
+    assert subprocess.run([*command, "--assume-devices", "8G"], capture_output=True).returncode == 0
+
+
+def test_a_plan_that_does_not_fit_is_refused_with_numbers_and_flags(longdraft, small_path):
+    code, out, err = longdraft(
+        "inspect", "-m", small_path, "--assume-devices", "300M", "-ngl", 99, "-c", 200_000, "--json"
+    )
+    assert (code, json.loads(out)["plan"]["fits"]) == (2, False)
+    assert "does not fit on CUDA0" in err and "caches" in err and "-ngl auto" in err
+    fitting = err.split("fit: -c ")[1].split(";")[0]
+    assert longdraft("inspect", "-m", small_path, "--assume-devices", "300M", "-ngl", 99, "-c", fitting)[0] == 0
+
+
+def test_layers_left_to_the_cpu_and_widened_weights_are_noted(longdraft, tmp_path):
+    path = tiny.write_mixed_llama(tmp_path / "m.gguf", types=("IQ1_S",))
+    code, out, err = longdraft("inspect", "-m", path, "--assume-devices", "100M", "--json")
+    facts = json.loads(out)
+    assert code == 0 and "3 of 3 layers" in err and "IQ1_S weights are widened to F16" in err
+    assert facts["plan"]["devices"][0]["weights"] >= 2 * facts["parameters"] > 8 * facts["bytes"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tensors", "holds", "serves_as", "error"),
+    [
+        ("dflash", ["markov_w1"], [], ["draft-dspark"], "belongs after -md"),
+        ("dflash", ["fc"], [], ["draft-dflash"], "belongs after -md"),
+        ("qwen35", ["blk.4.nextn.eh_proj"], [], ["draft-mtp"], "belongs after -md"),
+        ("qwen35", ["blk.0.attn_norm", "blk.4.nextn.eh_proj"], ["draft-mtp"], [], "architecture 'qwen35'"),
+    ],
+)
+def test_a_file_that_cannot_run_is_still_described(longdraft, tmp_path, architecture, tensors, holds, serves_as, error):
+    stored = {f"{name}.weight": ("F32", np.zeros(8, np.float32)) for name in tensors}
+    path = tiny.write_gguf(tmp_path / "m.gguf", {"general.architecture": architecture}, stored)
+    code, out, err = longdraft("inspect", "-m", path, "--json")
+    facts = json.loads(out)
+    assert (code, facts["holds"], facts["serves_as"], facts["plan"]) == (2, holds, serves_as, None)
+    assert error in err and error in facts["error"]
+    assert error in longdraft("-m", path, "-p", "hi")[2]

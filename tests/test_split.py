@@ -1,0 +1,67 @@
+"""A split run gives the bits of an unsplit one."""
+
+from itertools import combinations
+
+import pytest
+import torch
+
+from gguf_loader.model_file import ModelFile
+from runtime.execution.segment import Segment
+from tests import tiny
+from tests.backends import make_backend
+from tests.runs import PENALIZED, WatchedEngine, all_logits, drafted, generate, random_prompt
+
+SCRIPT = [(3, 3), (5, 2), (0, 0), (15, 9), (1, 0), (2, 2)]
+EVERY_CUT = [cuts for count in (1, 2, 3) for cuts in combinations((1, 2, 3), count)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sizes = {"width": 64, "hidden": 96, "heads": 4, "head_size": 32, "layers": 3}
+    return ModelFile.open(
+        tiny.write_llama(tmp_path_factory.mktemp("split") / "m.gguf", types=("Q8_0", "Q4_0"), **sizes)
+    )
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("cuts", EVERY_CUT, ids=str)
+def test_every_cut_gives_the_unsplit_run_with_drafts_and_graphs(model, name, cuts):
+    backend, prompt = make_backend(name), random_prompt(110)
+    plain = generate(WatchedEngine(model, backend, cache="q8_0"), prompt, PENALIZED, 40)
+    for chunk in (25, 512):
+        engine = WatchedEngine(model, backend, cache="q8_0", cuts=cuts, chunk=chunk)
+        stats = drafted(engine, prompt, PENALIZED, plain, SCRIPT).finished.stats
+        assert (stats.graph_captures, stats.graph_replays) == (2 * (len(cuts) + 1), stats.steps)
+
+
+@pytest.mark.parametrize("card", ["cuda-interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("order", ["cpu first", "card first"])
+def test_a_card_and_the_cpu_share_a_model(model, card, order):
+    cuda, cpu = make_backend(card), pytest.importorskip("llvmlite") and make_backend("cpu")
+    split = {"backend": [cpu, cuda], "cuts": [2]} if order == "cpu first" else {"backend": [cuda, cpu], "cuts": [1]}
+    prompt, engine = random_prompt(7), WatchedEngine(model, chunk=3, **split)
+    plain = generate(WatchedEngine(model, chunk=16, **split), prompt, PENALIZED, 5)
+    assert drafted(engine, prompt, PENALIZED, plain, [(2, 1), (1, 1)]).finished.stats.backend == "cpu+cuda"
+    exact = all_logits(WatchedEngine(model, make_backend("reference")), prompt + plain.tokens[:-1])[-5:]
+    assert torch.dist(plain.logits, exact) / exact.norm() < 0.06
+
+
+def test_a_prompts_chunks_move_through_the_stages_in_a_pipeline(model, monkeypatch):
+    backends, log = [make_backend("cpu") for _ in range(3)], []
+    backends[2].works_alone = True  # as a card does
+    engine, launch = WatchedEngine(model, backends, cuts=[1, 2], chunk=20), Segment.launch
+
+    def logged(segment, rows, width):
+        log.append(f"{'abc'[engine.segments.index(segment)]}{rows.position // 20}")
+        launch(segment, rows, width)
+
+    monkeypatch.setattr(Segment, "launch", logged)
+    backends[0].wait = lambda: log.append("|")
+    engine.set_sampling(PENALIZED.packed(engine.vocabulary))
+    assert [(end, len(picks)) for end, picks in engine.read(0, random_prompt(70))] == [
+        (20, 0),
+        (40, 0),
+        (60, 0),
+        (70, 1),
+    ]
+    assert " ".join(log) == "a0 | a1 b0 | c0 a2 b1 | c1 a3 b2 | c2 b3 c3"
