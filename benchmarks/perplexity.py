@@ -18,6 +18,7 @@ from benchmarks.engines import load
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
 from runtime.backends.cache_types import CACHE_TYPES
+from runtime.backends.cpu.backend import default_threads
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.footprint import EngineSettings
 from runtime.generation.sampling import Sampling
@@ -45,7 +46,9 @@ def _ours(model: Path, text: str, chunks: int, cache: str) -> float:
 
 def _peer(program: Path, model: Path, text: Path, chunks: int, cache: str) -> float:
     command = [program, "-m", model, "-f", text, "-c", _CHUNK, "--chunks", chunks, "-ctk", cache, "-ctv", cache]
-    done = subprocess.run([*map(str, command), "--no-escape"], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [*map(str, command), "--no-escape", "-t", str(default_threads())], capture_output=True, text=True, check=True
+    )
     return float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
 
 
@@ -54,7 +57,7 @@ def main(
     text: Annotated[Path, typer.Option()],
     llama_perplexity: Annotated[Path, typer.Option()],
     cache: str = "f16",
-    chunks: int = 16,
+    chunks: int = 10,
 ) -> None:
     for model in models:
         ours = _ours(model, text.read_text("utf-8"), chunks, cache)

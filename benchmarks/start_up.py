@@ -26,7 +26,7 @@ def main() -> None:
     imported, start = _megabytes("VmRSS"), time.perf_counter()
     writes: list[float] = []
     sys.argv.insert(1, "run")
-    with mock.patch.object(reply, "_write", lambda _: writes.append(time.perf_counter())):
+    with mock.patch.object(reply, "write", lambda _: writes.append(time.perf_counter())):
         try:
             app.main()
         finally:

@@ -7,17 +7,27 @@ from typing import Annotated, Any
 
 from cli import plan_report
 from cli.draft_plan import MODEL, MTP, plan_drafts
-from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, OutputFlags, flag
-from cli.messages import defused, note
+from cli.flags import (
+    DeviceFlags,
+    DraftFlags,
+    MemoryFlags,
+    ModelFlags,
+    OutputFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+    flag,
+)
+from cli.messages import defused, note, write
 from cli.models import open_drafter, open_target
 from cli.parsing import with_flag_groups
 from cli.plan_report import mebibytes
-from cli.wishes import make_wishes
+from cli.wishes import find_machine, make_wishes
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import check_tokenizer
 from gguf_loader.vocabulary import Vocabulary
-from runtime.execution.devices import assumed_machine, this_machine
+from runtime.execution.devices import assumed_machine
 from runtime.execution.plan import make_plan
 from runtime.models.model import ARCHITECTURES, Model
 from runtime.models.sidecars import has_mtp_head, sidecar_kind
@@ -75,13 +85,18 @@ def inspect(
     devices: DeviceFlags,
     draft: DraftFlags,
     own: InspectFlags,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
     output: OutputFlags,
 ) -> None:
     """Describe a model file, and show the memory plan for these flags. No weights are loaded."""
-    machine = assumed_machine(own.assumed) if own.assumed else this_machine(devices.backend, note)
+    machine = assumed_machine(own.assumed) if own.assumed else find_machine(devices, draft)
     if devices.list_devices:
         print(plan_report.device_list(machine))
         return
+    if (prompt, stop, sampling) != (PromptFlags(), StopFlags(), SamplingFlags()):  # so a `run` line can be pasted
+        note("flags on the prompt, on stopping and on sampling have no effect on the plan")
     drafts, file = plan_drafts(draft), open_target(source)
     facts = _facts(file) | {"plan": None}
     sections = [_as_text(facts)]
@@ -100,4 +115,4 @@ def inspect(
         facts["error"] = str(error)
         raise
     finally:
-        print(json.dumps(facts) if output.json else defused("\n\n".join(sections)), flush=True)
+        write((json.dumps(facts) if output.json else defused("\n\n".join(sections))) + "\n")

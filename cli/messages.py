@@ -1,4 +1,4 @@
-"""Notes and errors on stderr, and the exit codes that go with them."""
+"""Text on stdout, notes and errors on stderr, and the exit codes that go with them."""
 
 import os
 import sys
@@ -19,6 +19,12 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) i
 def defused(text: str) -> str:
     """Spell out the characters that a terminal would take as commands."""
     return text.translate(_CONTROLS)
+
+
+def write(text: str) -> None:
+    """Stdout is UTF-8 in any locale."""
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+    sys.stdout.buffer.flush()
 
 
 def say(line: str) -> None:

@@ -83,7 +83,7 @@ def accept(plan: Plan, wishes: Wishes) -> None:
     if wishes.target.devices and wishes.target.offloaded is None and left:
         note(f"{left} of {len(plan.target.model.units)} layers, counting the output, do not fit and run on the CPU")
     if context < wishes.target.settings.context:
-        note(f"the context is {context:,} tokens, the longest that fits, of {wishes.target.settings.context:,}")
+        note(f"the context is {context:,} of {wishes.target.settings.context:,} tokens, to fit memory; -c sets it")
     for placed in filter(None, (plan.target, plan.drafter)):
         if widened := widening(placed):
             note(widened)

@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Iterable
 
-from cli.messages import defused, describe, say
+from cli.messages import defused, describe, say, write
 from gguf_loader.progress import progress_bar
 from runtime.errors import RunFailure
 from runtime.generation.events import Event, Finished, PromptProgress, StopReason, Token
@@ -18,11 +18,6 @@ _ENDINGS: dict[StopReason, str] = {
     "context": "the context is full; raise -c to go further",
     "interrupt": "interrupted",
 }
-
-
-def _write(text: str) -> None:
-    sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
 
 
 class Reply:
@@ -54,7 +49,7 @@ class Reply:
                     self.tokens.append(event.id)
                 self._text.append(event.text)
                 if not self._as_json:
-                    _write(defused(event.text) if self._on_terminal else event.text)
+                    write(defused(event.text) if self._on_terminal else event.text)
         assert isinstance(event, Finished)
         return event
 
@@ -63,9 +58,9 @@ class Reply:
         if self._as_json:
             reply = {"text": text, "reasoning": "", "tool_calls": [], "raw_text": text, "tool_call_errors": []}
             ids = {"tokens": self.tokens, "prompt_tokens": request.prompt, "seed": request.sampling.seed}
-            _write(json.dumps(reply | ids | ending) + "\n")
+            write(json.dumps(reply | ids | ending) + "\n")
         elif self._on_terminal and text and not text.endswith("\n"):
-            _write("\n")
+            write("\n")
 
     def _summary(self, finished: Finished) -> str:
         stats = finished.stats

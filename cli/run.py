@@ -25,9 +25,8 @@ from cli.parsing import with_flag_groups
 from cli.prompt import encode_prompt, read_prompt
 from cli.reply import Reply
 from cli.request import make_request
-from cli.wishes import longest_context, make_wishes
+from cli.wishes import find_machine, longest_context, make_wishes
 from gguf_loader.tokenizer import Tokenizer
-from runtime.execution.devices import this_machine
 from runtime.execution.plan import make_plan
 from runtime.models.model import Model
 
@@ -45,7 +44,7 @@ def run(
 ) -> None:
     """Write one reply to -p, -f or piped input."""
     if devices.list_devices:
-        print(plan_report.device_list(this_machine(devices.backend, note)))
+        print(plan_report.device_list(find_machine(devices, draft)))
         return
     drafts, text = plan_drafts(draft), read_prompt(prompt)
     target = Model.read(open_target(source))
@@ -55,7 +54,7 @@ def run(
     request = make_request(ids, target.file, tokenizer.vocabulary.ends, stop, sampling, prompt.escape)
     request.check(longest)
 
-    wishes = make_wishes(this_machine(devices.backend, note), target, draft_model, devices, memory, draft)
+    wishes = make_wishes(find_machine(devices, draft), target, draft_model, devices, memory, draft)
     wishes = replace(wishes, shortest_context=len(ids) + 1)
     plan = make_plan(wishes)
     plan_report.accept(plan, wishes)

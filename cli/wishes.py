@@ -10,11 +10,16 @@ from cli.other_flags import OFF, ON
 from gguf_loader.errors import BadInput
 from runtime.backends.cache_types import CACHE_BLOCK, CACHE_TYPES, CacheType
 from runtime.backends.sizes import round_up
-from runtime.execution.devices import Device, Machine
+from runtime.execution.devices import Device, Machine, this_machine
 from runtime.execution.footprint import EngineSettings
 from runtime.execution.plan import CONTEXT_STEP, Wishes
 from runtime.execution.split import Split
 from runtime.models.model import Model
+
+
+def find_machine(flags: DeviceFlags, draft: DraftFlags) -> Machine:
+    everything = flags.devices is None or flags.list_devices
+    return this_machine(flags.backend, note, None if everything else f"{flags.devices},{draft.draft_devices}")
 
 
 def longest_context(model: Model, flags: MemoryFlags) -> int:

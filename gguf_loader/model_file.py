@@ -60,7 +60,7 @@ class ModelFile:
         """Return a metadata value. Without a default, the key must be there."""
         found: Any = self.metadata.get(key, default)
         if found is None:
-            raise BadInput(f"{self.path} lacks the metadata key {key}. Convert the model again.")
+            raise BadInput(f"{self.path} lacks the metadata key {key}. Convert it again, or use --override-kv.")
         if kind is float and isinstance(found, int):
             found = float(found)
         if not isinstance(found, kind):

@@ -158,7 +158,7 @@ def test_published_lines_run_and_change_no_token(result, line, said):
     ("line", "message"),
     [
         ("--spec-type mtp", "draft-mtp needs an MTP head"),
-        ("-dev CUDA7", "usable devices are: CPU"),
+        ("-dev CUDA7", "'CUDA7', which is not a usable device"),
         ("-dev CPU,CPU -ts 1,1,1", "3 shares for 2 devices"),
         ("-dev CPU,CPU -ts 1,-1", "must be numbers"),
         ("-dev CPU -sm none -mg 1", "-mg 1 is out of range"),

@@ -6,6 +6,7 @@ import torch
 
 from gguf_loader.model_file import ModelFile
 from runtime.backends.ops import Gated, Normed, Plain, Rotation
+from runtime.errors import RunFailure
 from runtime.execution.guards import GuardedOps, GuardError
 from tests import tiny
 from tests.backends import cache_types, make_backend, span_of
@@ -27,9 +28,12 @@ class Calls:
     def linear(self, source=None, out=None):
         self.ops.linear(self.span, source or Plain(self.x), [(self.weight, self.out if out is None else out)])
 
-    def attend(self, q, k):
+    def elsewhere(self):
+        return dataclasses.replace(self.weight, data=(self.weight.data[0].to("meta"),))
+
+    def attend(self, q, k, capacity=256):
         cache, turn = (
-            self.backend.new_cache("blk.4", 2, 8, 256, cache_types("f16")),
+            self.backend.new_cache("blk.4", 2, 8, capacity, cache_types("f16")),
             Rotation(self.rows(8), self.rows(8)),
         )
         self.ops.attend(self.span, self.rows(q), self.rows(k), self.rows(16), turn, cache, self.rows(q))
@@ -53,6 +57,14 @@ CASES = {
         dataclasses.replace(c.span, width=0), c.words, c.weight, c.x
     ),
     "rotation.*turns of type torch.float64": lambda c: c.ops.rotation(c.span, torch.ones(72), 1, Rotation(c.x, c.x)),
+    "embed.*span of shape": lambda c: c.ops.embed(dataclasses.replace(c.span, state=c.words), c.words, c.weight, c.x),
+    "embed.*table on cpu, got meta": lambda c: c.ops.embed(c.span, c.words, c.elsewhere(), c.x),
+    LINEAR + "weight on cpu, got meta": lambda c: c.ops.linear(c.span, Plain(c.x), [(c.elsewhere(), c.out)]),
+    r"attend \(blk.4\).*cache with no empty dimension": lambda c: c.attend(32, 16, capacity=0),
+    "sample.*settings of shape": lambda c: c.ops.sample(c.span, c.x, c.words, c.words[:9], c.words),
+    "sample.*vocabulary of at most 16777216, got 16777217": lambda c: c.ops.sample(
+        c.span, make_backend("cpu").rows(16, 2**24 + 1), c.words, c.words, c.words
+    ),
     "take_rows.*x of shape": lambda c: c.ops.take_rows(c.span, c.span, c.x, c.out),
     "sample.*picks of shape": lambda c: c.ops.sample(c.span, c.x, c.words, c.words, c.words),
 }
@@ -92,3 +104,15 @@ def test_a_nan_in_any_weight_reaches_the_guard_on_the_logits(name, tensor, tmp_p
     )
     with pytest.raises(GuardError, match="nan.gguf at position 2.*logits that are finite"):
         generate(engine, [5, 6, 7], GREEDY, 1)
+
+
+def test_a_failing_device_is_reported_with_the_step_and_its_free_memory(small, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("illegal address")
+
+    backend = make_backend("cpu")
+    engine = WatchedEngine(small, backend, graphs=False)
+    monkeypatch.setattr(backend.ops, "attend", fail)
+    monkeypatch.setattr(backend, "condition", lambda: " and 5 MiB free")
+    with pytest.raises(RunFailure, match="position 9 on cpu failed, with 2 rows and 5 MiB free: illegal address"):
+        engine.step(9, [5, 6], 1)

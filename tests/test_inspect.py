@@ -25,7 +25,8 @@ def test_it_says_what_a_file_is_and_plans_for_cards_that_are_not_there(longdraft
         ("CUDA0", 48, False),
         ("CUDA1", 32, True),
     ]
-    text = longdraft("inspect", *flags)[1]
+    _, text, err = longdraft("inspect", *flags, "-p", "hi", "--temp", 0)
+    assert "no effect on the plan" in err
     assert "4 shards" in text and "CUDA0 [layers 0-1], CUDA1 [output]" in text and "49,152" in text
 
 

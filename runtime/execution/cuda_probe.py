@@ -27,13 +27,15 @@ def _software_obstacle() -> str | None:
     return None
 
 
-def usable_gpus() -> tuple[tuple[Device, ...], list[str]]:
+def usable_gpus(wanted: set[int] | None = None) -> tuple[tuple[Device, ...], list[str]]:
     """Return the usable cards, and the obstacles to the rest."""
     if obstacle := _software_obstacle():
         return (), [obstacle]
     built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
     oldest, gpus, obstacles = max(min(built_for, default=0), 70), [], []
     for index in range(torch.cuda.device_count()):
+        if wanted is not None and index not in wanted:
+            continue
         major, minor = torch.cuda.get_device_capability(index)
         if 10 * major + minor < oldest:
             obstacles.append(f"CUDA{index} is sm_{major}{minor}, and with this torch build the oldest is sm_{oldest}")

@@ -32,7 +32,7 @@ class Machine:
         wanted = [name.strip().upper() for name in names.split(",")]
         for name in wanted:
             if name not in known:
-                raise BadInput(f"{flag} names {name!r}, but the usable devices are: {', '.join(known)}.")
+                raise BadInput(f"{flag} names {name!r}, which is not a usable device. See --list-devices.")
         return tuple(known[name] for name in wanted)
 
 
@@ -52,18 +52,21 @@ def gpu_present() -> bool:
     return Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists() or bool(shutil.which("nvidia-smi"))
 
 
-def this_machine(backend: str, note: Callable[[str], None]) -> Machine:
+def this_machine(backend: str, note: Callable[[str], None], only: str | None = None) -> Machine:
+    """Opening a card takes some of its memory, so if `only` lists names, the others are left alone."""
     gpus: tuple[Device, ...] = ()
-    if backend == "cuda" or (backend == "auto" and gpu_present()):
+    wanted = None if only is None else {int(number) for number in re.findall(r"CUDA([0-9]{1,4})", only.upper())}
+    if backend == "cuda" or (backend == "auto" and wanted != set() and gpu_present()):
         from runtime.execution.cuda_probe import usable_gpus
 
-        gpus, obstacles = usable_gpus()
+        gpus, obstacles = usable_gpus(wanted)
         if backend == "cuda" and not gpus:
-            raise BadInput(f"--backend cuda cannot run: {'; '.join(obstacles)}. Or use --backend cpu.")
+            cause = "; ".join(obstacles) or "-dev names no GPU that is here"
+            raise BadInput(f"--backend cuda cannot run: {cause}. Or use --backend cpu.")
         for obstacle in obstacles:
             note(f"a GPU goes unused: {obstacle}")
     elif gpu_present():
-        note(f"a GPU goes unused: --backend {backend} was given")
+        note(f"a GPU goes unused: {'-dev names none' if backend == 'auto' else f'--backend {backend} was given'}")
     return Machine(Device("CPU", "reference" if backend == "reference" else "cpu", free_host_memory()), gpus)
 
 

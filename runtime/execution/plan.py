@@ -1,9 +1,10 @@
 """The memory plan: where everything goes and how long the context is, from the headers and the free memory alone."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from runtime.backends.cache_types import CACHE_BLOCK, CACHE_TYPES
@@ -109,19 +110,18 @@ class _Planner:
             resized = drafter and replace(drafter, settings=replace(drafter.settings, context=length))
             return Plan(self.placed(wishes.target, offloaded, length), resized)
 
-        fits = [drafter for drafter in self._drafters(plan(None, context)) if plan(drafter, context).fits(self._margin)]
+        drafters: Iterable[Placed | None] = self._drafters(plan(None, context)) if wishes.drafter else [None]
+        fits = list(islice((drafter for drafter in drafters if plan(drafter, context).fits(self._margin)), 1))
         if not fits:
             return None
         lengths = range(context, wishes.target.settings.context + 1, CONTEXT_STEP)
         too_long = bisect_left(lengths, True, 1, key=lambda length: not plan(fits[0], length).fits(self._margin))
         return plan(fits[0], lengths[too_long - 1])
 
-    def _drafters(self, plan: Plan) -> Iterator[Placed | None]:
+    def _drafters(self, plan: Plan) -> Iterator[Placed]:
         """A drafter is small, so unless flags say otherwise it stays whole, on the device with most room."""
         split, context = self._wishes.drafter, plan.target.settings.context
-        if split is None:
-            yield None
-            return
+        assert split
         if not self._wishes.drafter_is_pinned:
             used = {use.device: use.total for use in plan.uses}
             for device in sorted(split.devices, key=lambda device: used.get(device, 0) - device.free):
@@ -133,9 +133,8 @@ class _Planner:
 
 def make_plan(wishes: Wishes) -> Plan:
     """The best plan. If none fits, the result shows what was asked for, and its `fits` is false."""
-    if (
-        wishes.drafter and wishes.target.offloaded is None
-    ):  # a drafter must not move a layer: that would change the text
+    if wishes.drafter and wishes.target.offloaded is None:
+        # A drafter must not move a layer to the CPU, which would change the text.
         alone = make_plan(replace(wishes, drafter=None)).target
         wishes = replace(wishes, target=replace(wishes.target, offloaded=alone.offloaded))
     contexts = [longest := wishes.target.settings.context]

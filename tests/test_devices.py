@@ -1,0 +1,44 @@
+"""Finding cards, with made-up answers from torch."""
+
+import pytest
+import torch
+
+from runtime.execution import cuda_probe, devices
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """Four cards: a good one, an old one, a full one and another good one. Returns those that get opened."""
+    indices = []
+
+    def free_memory(index):
+        indices.append(index)
+        if index == 2:
+            raise RuntimeError("CUDA error: out of memory\nMore detail")
+        return index + 100, 200
+
+    answers = {
+        "device_count": lambda: 4,
+        "get_arch_list": lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"],
+        "get_device_capability": lambda index: (7, 0) if index == 1 else (8, 6),
+        "get_device_name": lambda index: "card",
+        "mem_get_info": free_memory,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    monkeypatch.setattr(cuda_probe, "_software_obstacle", lambda: None)
+    monkeypatch.setattr(devices, "gpu_present", lambda: True)
+    return indices
+
+
+def test_cards_that_cannot_be_used_are_skipped_with_the_reason(opened):
+    notes = []
+    machine = devices.this_machine("auto", notes.append)
+    assert [(gpu.name, gpu.free) for gpu in machine.gpus] == [("CUDA0", 100), ("CUDA3", 103)]
+    assert "CUDA1 is sm_70" in notes[0] and notes[1].endswith("CUDA2 cannot be opened: CUDA error: out of memory")
+
+
+@pytest.mark.parametrize(("only", "expected"), [("cuda3,CPU", [3]), ("none", [])])
+def test_cards_that_are_not_named_are_left_alone(opened, only, expected):
+    devices.this_machine("auto", print, only)
+    assert opened == expected
