@@ -9,10 +9,11 @@ from runtime.backends.ops import Rotation
 from tests.backends import KERNELS, cache_types, make_backend, rows_of, same_bits, span_of
 
 NAMES = [name for name in KERNELS if name != "vnni-emulated"]
+SLOW_IF_OLD_CARD = [pytest.param(n, marks=pytest.mark.slow) if n == "cuda-interpreted-75" else n for n in NAMES]
 SLOW_IF_INTERPRETED = [pytest.param(n, marks=pytest.mark.slow) if "interpreted" in n else n for n in NAMES]
 
 
-@pytest.fixture(params=NAMES)
+@pytest.fixture(params=SLOW_IF_OLD_CARD)
 def kernels(request):
     return request.param
 
