@@ -18,7 +18,7 @@ DEFAULT_QUANT = "Q4_K_M"
 CONVERTED_TYPES = ("Q8_0", "Q4_0", "F16")  # the first is the default
 
 _TIMEOUT_SECONDS = 30
-_SPEC = re.compile(r"([\w.-]+/[\w.-]+)(?::([\w.-]+))?")
+_SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|MXFP4(?:_MOE)?))(?=[-./])", re.I)
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(?:^|/)(?:mtp|dflash\d?|dspark|eagle3)[-_.][^/]*$", re.I)
 _CHECKPOINT_FILE = re.compile(r"model[^/]*\.safetensors|[^/]*\.json|tokenizer\.model|chat_template\.jinja")
@@ -30,7 +30,8 @@ def fetch_model(spec: str, exact_file: str | None = None, token: str | None = No
     if not match:
         raise BadInput(f"{spec!r} is not a repository name. Write user/model or user/model:Q8_0.")
     repo, quant = match[1], (match[2] or "").upper()
-    converted = cache_folder() / "models" / repo.replace("/", "--") / f"{quant or CONVERTED_TYPES[0]}.gguf"
+    type_name = quant or CONVERTED_TYPES[0]
+    converted = cache_folder() / "models" / f"{repo}-{type_name}.gguf"
     if converted.exists() and not exact_file:
         return converted
     cached = _cached_models(repo)
@@ -53,7 +54,7 @@ def fetch_model(spec: str, exact_file: str | None = None, token: str | None = No
         files = [file.rfilename for file in api.model_info(repo, timeout=_TIMEOUT_SECONDS).siblings or ()]
         if models := _models(files):
             return download(shard_names(_choose(repo, models, quant)))[0]
-        return _convert(repo, files, converted, download)
+        return _convert(repo, files, converted, type_name, download)
     except (errors.HTTPError, errors.HFValidationError, errors.EntryNotFoundError, OSError) as error:
         if _models(cached) and not quant and not exact_file:
             return cached[_models(cached)[0]]
@@ -99,14 +100,16 @@ def _cached_models(repo: str) -> dict[str, Path]:
     return found
 
 
-def _convert(repo: str, files: list[str], target: Path, download: Callable[[Iterable[str]], list[Path]]) -> Path:
+def _convert(
+    repo: str, files: list[str], target: Path, type_name: str, download: Callable[[Iterable[str]], list[Path]]
+) -> Path:
     from gguf_loader import convert  # it imports torch
 
     if "config.json" not in files or not any(re.fullmatch(r"model[^/]*\.safetensors", name) for name in files):
         raise BadInput(f"{repo} holds neither a GGUF model nor a safetensors checkpoint.")
-    if target.stem not in CONVERTED_TYPES:
+    if type_name not in CONVERTED_TYPES:
         raise BadInput(f"{repo} has no GGUF files, and it can be converted to: {', '.join(CONVERTED_TYPES)}.")
     folder = download(["config.json"])[0].parent
     convert.read_config(folder)  # refuse another architecture before fetching its weights
     download(filter(_CHECKPOINT_FILE.fullmatch, files))
-    return make_once(target, lambda partial: convert.convert(folder, partial, target.stem))
+    return make_once(target, lambda partial: convert.convert(folder, partial, type_name))

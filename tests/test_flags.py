@@ -146,6 +146,7 @@ def result(longdraft, mixed):
         ("--spec-type ngram-mod,ngram-map-k --spec-ngram-mod-n-max 64", "ngram-mod uses the one n-gram drafter"),
         ("-dev CPU,CPU,CPU -sm layer --tensor-split 1,1,1 -md SELF -devd CPU,CPU", "[layers 1-1], cpu"),
         ("-dev cpu,CPU -ts 0/1 -ngl 1 -ub 4 -md SELF -ngld 0 -ctkd q4_0 -ctvd q8_0", "[layers 0-1], cpu"),
+        ("--override-kv llama.nextn_predict_layers=int:1", "no drafts"),  # it claims an MTP head and has none
         ("-dev CPU,CPU -sm none -mg 1 -b 3 -fit off -c 256 -n 30", "context 256"),
     ],
 )
@@ -157,7 +158,7 @@ def test_published_lines_run_and_change_no_token(result, line, said):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--spec-type mtp", "draft-mtp needs an MTP head"),
+        ("--spec-type mtp --override-kv llama.nextn_predict_layers=int:1", "draft-mtp needs an MTP head"),
         ("-dev CUDA7", "'CUDA7', which is not a usable device"),
         ("-dev CPU,CPU -ts 1,1,1", "3 shares for 2 devices"),
         ("-dev CPU,CPU -ts 1,-1", "must be numbers"),
