@@ -21,6 +21,7 @@ from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.cpu.backend import default_threads
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.footprint import EngineSettings
+from runtime.execution.segment import Rows
 from runtime.generation.sampling import Sampling
 
 _CHUNK = 512
@@ -31,15 +32,14 @@ def _ours(model: Path, text: str, chunks: int, cache: str) -> float:
     ids, opening = tokenizer.encode(text), tokenizer.encode("")
     engine = load(model, EngineSettings(_CHUNK, cache_types=(CACHE_TYPES[cache], CACHE_TYPES[cache])))
     engine.set_sampling(Sampling(0, temperature=0).packed(engine.vocabulary))
-    scorer, losses = engine.segments[-1].scorer, []
-    assert scorer
+    losses = []
     for start in range(0, chunks * _CHUNK, _CHUNK):
         chunk = opening + ids[start + len(opening) : start + _CHUNK]
-        engine.step(0, chunk[: _CHUNK // 2], 0)
+        engine.step(Rows.sure(0, chunk[: _CHUNK // 2], 0))
         for position in range(_CHUNK // 2, _CHUNK - 1, MAX_SCORED_ROWS):
             following = chunk[position + 1 :][:MAX_SCORED_ROWS]
-            engine.step(position, chunk[position:][: len(following)], len(following))
-            logits = scorer.logits[: len(following)].cpu()
+            engine.step(Rows.sure(position, chunk[position:][: len(following)], len(following)))
+            logits = engine.sampler.logits[: len(following)].cpu()
             losses += torch.nn.functional.cross_entropy(logits, torch.tensor(following), reduction="none").tolist()
     return math.exp(sum(losses) / len(losses))
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from cli import app, reply
+from cli import app, screen
 from cli.messages import say
 
 _IMPORTS = "cli.assemble", "gguf_loader.hub", "runtime.generation.loop", "runtime.backends.cpu.backend"
@@ -26,7 +26,7 @@ def main() -> None:
     imported, start = _megabytes("VmRSS"), time.perf_counter()
     writes: list[float] = []
     sys.argv.insert(1, "run")
-    with mock.patch.object(reply, "write", lambda _: writes.append(time.perf_counter())):
+    with mock.patch.object(screen, "write", lambda _: writes.append(time.perf_counter())):
         try:
             app.main()
         finally:

@@ -1,54 +1,111 @@
 """Settles what the draft flags mean together, before anything is loaded."""
 
-from cli.flags import DraftFlags
-from cli.messages import note
-from gguf_loader.errors import BadInput
+from dataclasses import dataclass
+from pathlib import Path
 
-NGRAM, MODEL, MTP = "ngram-simple", "draft-simple", "draft-mtp"
-LONGEST_DRAFT = 15
-_DEFAULT_LONGEST = {NGRAM: LONGEST_DRAFT, MODEL: 3, MTP: 3}  # in the order in which they are tried
+from cli.flags import DraftFlags, ModelFlags
+from cli.messages import note
+from cli.models import fetch
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+from gguf_loader.vocabulary import check_same_vocabulary
+from runtime.models.draft_head import DraftHead
+from runtime.models.model import Model
+from runtime.models.mtp import Mtp
+from runtime.models.sidecars import DFLASH, DSPARK, MTP, has_mtp_head, sidecar_kind
+
+NGRAM, MODEL = "ngram-simple", "draft-simple"
+LONGEST_DRAFT, _USUAL_DRAFT = 15, 3
+_KINDS = NGRAM, MODEL, MTP, DFLASH, DSPARK  # in the order in which they are tried
+
+
+@dataclass(frozen=True)
+class Drafts:
+    ngram: int | None = None  # its longest draft
+    model: Model | None = None
+    longest: int = 0  # of the model
 
 
 def _our_name(name: str) -> str:
     if name in ("ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"):
         note(f"--spec-type {name} uses the one n-gram drafter, {NGRAM}")
         return NGRAM
-    name = MTP if name == "mtp" else name
-    if name not in ("none", *_DEFAULT_LONGEST):
-        raise BadInput(f"--spec-type {name!r} is not supported. Choose none, {NGRAM} or {MODEL}.")
+    name = f"draft-{name}" if f"draft-{name}" in _KINDS else name
+    if name not in ("none", *_KINDS):
+        raise BadInput(f"--spec-type {name!r} is not supported. Choose from: none, {', '.join(_KINDS)}.")
     return name
 
 
-def plan_drafts(flags: DraftFlags) -> dict[str, int]:
-    """Return the draft types to use, in order, each with its longest draft."""
-    has_model = bool(flags.draft_model or flags.draft_repo)
+def named_kinds(flags: DraftFlags) -> list[str]:
+    """The values of --spec-type, in order. All that the flags alone can show to be wrong is refused here."""
     named = {NGRAM} if flags.spec_default else set()
-    for listed in flags.spec_types or [MODEL if has_model else "none"]:
+    for listed in flags.spec_types or ():
         names = {_our_name(name.strip()) for name in listed.split(",")}
         named |= set() if "none" in names else names
-    if MODEL in named and not has_model:
+    if len(weighty := named - {NGRAM}) > 1:
+        raise BadInput(f"--spec-type names {' and '.join(sorted(weighty))}. Keep one of them; n-grams can join any.")
+    if MODEL in named and not (flags.draft_model or flags.draft_repo):
         raise BadInput(f"--spec-type {MODEL} needs a draft model. Name one with -md or -hfd.")
     if not 0 <= flags.min_probability <= 1:
         raise BadInput(f"--spec-draft-p-min must be from 0 to 1, but it is {flags.min_probability}.")
+    return [kind for kind in _KINDS if kind in named]
 
-    if (flags.longest or 0) > LONGEST_DRAFT and named:
-        note(f"--spec-draft-n-max {flags.longest} is cut to {LONGEST_DRAFT}")
-    plan = {
-        name: default if flags.longest is None else min(flags.longest, LONGEST_DRAFT)
-        for name, default in _DEFAULT_LONGEST.items()
-        if name in named
-    }
-    if plan and flags.shortest > max(plan.values()):
+
+def plan_drafts(target: Model, kinds: list[str], flags: DraftFlags, hub: ModelFlags) -> Drafts:
+    kind, model = next((kind for kind in kinds if kind != NGRAM), None), None
+    if kind or (not flags.spec_types and (flags.draft_model or flags.draft_repo)):
+        path = _drafter_path(target, kind, flags, hub)
+        kind, model = _open(target, kind, ModelFile.open(path)) if path else (MTP, Mtp.attach(target.file, target))
+        kinds = list(dict.fromkeys([*kinds, kind]))
+    most = model.longest if isinstance(model, DraftHead) else LONGEST_DRAFT
+    if kinds and (flags.longest or 0) > most:
+        note(f"--spec-draft-n-max {flags.longest} is cut to {most}")
+    if isinstance(model, DraftHead) and flags.min_probability and not model.has_confidence:
+        raise BadInput(f"--spec-draft-p-min needs a confidence head, and {model.file.path} has none. Leave it out.")
+    drafts = Drafts(
+        (LONGEST_DRAFT if flags.longest is None else min(flags.longest, LONGEST_DRAFT)) if NGRAM in kinds else None,
+        model,
+        min(_USUAL_DRAFT if flags.longest is None else flags.longest, most) * bool(model),
+    )
+    if kinds and flags.shortest > max(drafts.ngram or 0, drafts.longest):
         note(f"--spec-draft-n-min {flags.shortest} is above the longest draft, so nothing will be drafted")
-    idle = {
-        "the draft model": has_model and MODEL not in plan,
-        "placing the draft model": (flags.draft_devices or flags.draft_gpu_layers != "auto") and MODEL not in plan,
-        "the draft model's cache type": {flags.draft_key_type, flags.draft_value_type} != {"f16"} and MODEL not in plan,
-        "--spec-draft-p-min": flags.min_probability and MODEL not in plan,
-        "--spec-ngram-simple-size-n": flags.ngram_size != DraftFlags.ngram_size and NGRAM not in plan,
-        "--spec-draft-n-max": flags.longest is not None and not plan,
-        "--spec-draft-n-min": flags.shortest and not plan,
+    _note_idle_flags(flags, kinds, bool(model))
+    return drafts
+
+
+def _drafter_path(target: Model, kind: str | None, flags: DraftFlags, hub: ModelFlags) -> Path | None:
+    """None stands for the target's own head."""
+    if flags.draft_repo:
+        return fetch(flags.draft_repo, None, hub)
+    if flags.draft_model or (kind == MTP and has_mtp_head(target.file)):
+        return flags.draft_model
+    if kind == MTP:
+        raise BadInput(f"--spec-type {MTP} needs an MTP head, and {target.file.path} has none. Use {NGRAM}, or -md.")
+    raise BadInput(f"--spec-type {kind} needs a sidecar. Name one with -md.")
+
+
+def _open(target: Model, wanted: str | None, file: ModelFile) -> tuple[str, Model]:
+    kind = MTP if wanted == MTP and has_mtp_head(file) else sidecar_kind(file) or MODEL
+    if wanted not in (None, kind) and (wanted, kind) != (DFLASH, DSPARK):
+        raise BadInput(f"--spec-type {wanted} cannot use {file.path}, which is a {kind} drafter. Use that type.")
+    model = Model.read(file) if kind == MODEL else Mtp.attach(file, target)
+    if kind == MODEL or "tokenizer.ggml.tokens" in file.metadata:
+        check_same_vocabulary(target.file, file)
+    return kind, model
+
+
+def _note_idle_flags(flags: DraftFlags, kinds: list[str], has_model: bool) -> None:
+    moves_experts = flags.draft_cpu_moe or flags.draft_n_cpu_moe or flags.draft_tensor_places
+    for_a_model = {
+        "the draft model": flags.draft_model or flags.draft_repo,
+        "placing the draft model": flags.draft_devices or flags.draft_gpu_layers != "auto" or moves_experts,
+        "the draft model's cache type": {flags.draft_key_type, flags.draft_value_type} != {"f16"},
+        "--spec-draft-p-min": flags.min_probability,
+    }
+    idle = ({} if has_model else for_a_model) | {
+        "--spec-ngram-simple-size-n": flags.ngram_size != DraftFlags.ngram_size and NGRAM not in kinds,
+        "--spec-draft-n-max": flags.longest is not None and not kinds,
+        "--spec-draft-n-min": flags.shortest and not kinds,
     }
     for name in filter(idle.__getitem__, idle):
-        note(f"{name} has no effect with --spec-type {','.join(plan) or 'none'}")
-    return plan
+        note(f"{name} has no effect with --spec-type {','.join(kinds) or 'none'}")

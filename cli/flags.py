@@ -76,6 +76,13 @@ class DeviceFlags:
     gpu_layers: Annotated[
         str, flag("-ngl --gpu-layers --n-gpu-layers", "Last layers on the devices.", "N_GPU_LAYERS", "N|auto|all")
     ] = "auto"
+    cpu_moe: Annotated[bool, flag("-cmoe --cpu-moe", "Keep all experts on the CPU.", "CPU_MOE")] = False
+    n_cpu_moe: Annotated[int | None, flag("-ncmoe --n-cpu-moe", "Those of the first N layers.", "N_CPU_MOE", min=0)] = (
+        None
+    )
+    tensor_places: Annotated[
+        list[str] | None, flag("-ot --override-tensor", "Those that match.", "OVERRIDE_TENSOR", "REGEX=CPU,...")
+    ] = None
     threads: Annotated[int, flag("-t --threads", "CPU threads; -1 is one per core.", "THREADS", min=-1, max=1024)] = -1
     disable_graphs: Annotated[bool, flag("--disable-graphs", "Run kernels one call at a time.")] = False
 
@@ -97,6 +104,22 @@ class PromptFlags:
     template_variables: Annotated[
         str | None, flag("--chat-template-kwargs", "Variables for the template.", "CHAT_TEMPLATE_KWARGS", "JSON")
     ] = None
+    messages: Annotated[Path | None, flag("--messages", "A conversation, as OpenAI messages.", value="FILE")] = None
+    tools: Annotated[Path | None, flag("--tools", "Tools to offer, as OpenAI's array.", value="FILE")] = None
+    reasoning: Annotated[str, flag("-rea --reasoning", "Whether the model thinks.", "REASONING", "on|off|auto")] = (
+        "auto"
+    )
+    effort: Annotated[str, flag("--reasoning-effort", "A level for the template.", "REASONING_EFFORT", "LEVEL")] = (
+        "default"
+    )
+    reasoning_format: Annotated[
+        Literal["auto", "none", "deepseek", "deepseek-legacy"],
+        flag(
+            "--reasoning-format", "none leaves thoughts in the answer.", "THINK", "auto|none|deepseek|deepseek-legacy"
+        ),
+    ] = "auto"
+    schema: Annotated[str | None, flag("-j --json-schema", "Keep the answer within a schema.", value="JSON")] = None
+    schema_file: Annotated[Path | None, flag("-jf --json-schema-file", "Read it from a file.", value="FILE")] = None
 
 
 @dataclass(frozen=True)
@@ -139,10 +162,16 @@ class SamplingFlags:
 class DraftFlags:
     spec_types: Annotated[
         list[str] | None,
-        flag("--spec-type", "none, ngram-simple or draft-simple; commas chain them.", "SPEC_TYPE", "TYPE"),
+        flag(
+            "--spec-type",
+            "none, ngram-simple, or draft-simple, -mtp, -dflash or -dspark; commas chain them.",
+            "SPEC_TYPE",
+            "TYPE",
+        ),
     ] = None
     draft_model: Annotated[
-        Path | None, flag("-md --model-draft --spec-draft-model", "A GGUF draft model.", "SPEC_DRAFT_MODEL", "FILE")
+        Path | None,
+        flag("-md --model-draft --spec-draft-model", "A draft model or a sidecar.", "SPEC_DRAFT_MODEL", "FILE"),
     ] = None
     draft_repo: Annotated[
         str | None,
@@ -180,6 +209,22 @@ class DraftFlags:
             "N|auto|all",
         ),
     ] = "auto"
+    draft_cpu_moe: Annotated[
+        bool, flag("-cmoed --cpu-moe-draft --spec-draft-cpu-moe", "As -cmoe.", "SPEC_DRAFT_CPU_MOE")
+    ] = False
+    draft_n_cpu_moe: Annotated[
+        int | None,
+        flag(
+            "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe",
+            "As -ncmoe.",
+            "SPEC_DRAFT_N_CPU_MOE",
+            min=0,
+        ),
+    ] = None
+    draft_tensor_places: Annotated[
+        list[str] | None,
+        flag("-otd --override-tensor-draft --spec-draft-override-tensor", "As -ot.", value="REGEX=CPU,..."),
+    ] = None
     draft_key_type: Annotated[
         str, flag("-ctkd --cache-type-k-draft --spec-draft-type-k", "As -ctk.", "SPEC_DRAFT_CACHE_TYPE_K", "TYPE")
     ] = "f16"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from cli import plan_report
-from cli.draft_plan import MODEL, MTP, plan_drafts
+from cli.draft_plan import MODEL, named_kinds, plan_drafts
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -19,7 +19,7 @@ from cli.flags import (
     flag,
 )
 from cli.messages import defused, note, write
-from cli.models import open_drafter, open_target
+from cli.models import open_target
 from cli.parsing import with_flag_groups
 from cli.plan_report import mebibytes
 from cli.wishes import find_machine, make_wishes
@@ -30,7 +30,7 @@ from gguf_loader.vocabulary import Vocabulary
 from runtime.execution.devices import assumed_machine
 from runtime.execution.plan import make_plan
 from runtime.models.model import ARCHITECTURES, Model
-from runtime.models.sidecars import has_mtp_head, sidecar_kind
+from runtime.models.sidecars import MTP, has_mtp_head, sidecar_kind
 
 
 @dataclass(frozen=True)
@@ -97,14 +97,14 @@ def inspect(
         return
     if (prompt, stop, sampling) != (PromptFlags(), StopFlags(), SamplingFlags()):  # so a `run` line can be pasted
         note("flags on the prompt, on stopping and on sampling have no effect on the plan")
-    drafts, file = plan_drafts(draft), open_target(source)
+    kinds, file = named_kinds(draft), open_target(source)
     facts = _facts(file) | {"plan": None}
     sections = [_as_text(facts)]
     try:
         target = Model.read(file)
         check_tokenizer(file)
         Vocabulary.read(file)
-        wishes = make_wishes(machine, target, open_drafter(target, drafts, draft, source), devices, memory, draft)
+        wishes = make_wishes(machine, target, plan_drafts(target, kinds, draft, source).model, devices, memory, draft)
         plan = make_plan(wishes)
         facts["plan"] = plan_report.plan_fields(plan)
         plan_report.accept(plan, wishes)

@@ -3,18 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from cli.draft_plan import MODEL, MTP, NGRAM
-from cli.flags import DraftFlags, ModelFlags
+from cli.flags import ModelFlags
 from cli.messages import note
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from gguf_loader.vocabulary import check_same_vocabulary
-from runtime.models.model import Model
 
 _PARSERS = {"int": int, "float": float, "str": str, "bool": {"true": True, "false": False}.__getitem__}
 
 
-def _fetch(repo: str, exact_file: str | None, flags: ModelFlags) -> Path:
+def fetch(repo: str, exact_file: str | None, flags: ModelFlags) -> Path:
     from gguf_loader.hub import fetch_model  # the hub's library is slow to import
 
     return fetch_model(repo, exact_file, flags.hf_token, flags.offline)
@@ -31,7 +28,7 @@ def _override(text: str) -> tuple[str, Any]:
 
 def open_target(flags: ModelFlags) -> ModelFile:
     overrides = dict(_override(text) for listed in flags.overrides or () for text in listed.split(","))
-    path = _fetch(flags.hf_repo, flags.hf_file, flags) if flags.hf_repo else flags.model
+    path = fetch(flags.hf_repo, flags.hf_file, flags) if flags.hf_repo else flags.model
     if path is None:
         raise BadInput("Name a model: a file with -m, or a repository with -hf.")
     if flags.hf_file and not flags.hf_repo:
@@ -39,15 +36,3 @@ def open_target(flags: ModelFlags) -> ModelFile:
     file = ModelFile.open(path, [Path(name) for name in flags.shards.split(",") if name])
     file.metadata.update(overrides)
     return file
-
-
-def open_drafter(target: Model, drafts: dict[str, int], flags: DraftFlags, hub: ModelFlags) -> Model | None:
-    if MTP in drafts:  # a file with one would have been refused for its unused tensors
-        raise BadInput(f"--spec-type {MTP} needs an MTP head, and {target.file.path} has none. Use {NGRAM}, or -md.")
-    if MODEL not in drafts:
-        return None
-    path = _fetch(flags.draft_repo, None, hub) if flags.draft_repo else flags.draft_model
-    assert path
-    drafter = Model.read(ModelFile.open(path))
-    check_same_vocabulary(target.file, drafter.file)
-    return drafter

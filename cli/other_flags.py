@@ -60,7 +60,7 @@ def _our_order(value: str) -> bool:
 
 _NO_SAMPLER = "this sampler is not supported"
 _NO_CHAT = "there is no interactive chat; `run` writes one reply"
-_NO_THOUGHTS = "thoughts are not handled apart from the reply"
+_NO_THOUGHTS = "thoughts have no budget"
 _ZERO = _number(lambda x: x == 0)
 
 # fmt: off
@@ -78,10 +78,6 @@ OTHER_FLAGS = [
            "-cb --cont-batching", "--metrics", "--no-webui", "-kvu --kv-unified", "-cram --cache-ram =",
            "--cache-reuse ="),
     *_each("noted", "only text models are loaded", "--no-mmproj"),
-    *_each("noted", "no supported architecture has experts",
-           "-cmoe --cpu-moe $CPU_MOE", "-ncmoe --n-cpu-moe = $N_CPU_MOE",
-           "-cmoed --cpu-moe-draft --spec-draft-cpu-moe $SPEC_DRAFT_CPU_MOE",
-           "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe = $SPEC_DRAFT_N_CPU_MOE"),
     *_each("noted", "the context never shifts", "--keep ="),
     *_each("noted", "its sampler is off",
            "--xtc-threshold =", "--dynatemp-exp =", "--mirostat-lr =", "--mirostat-ent =", "--dry-base =",
@@ -98,18 +94,15 @@ OTHER_FLAGS = [
     *_each("noted", _NO_CHAT,
            "-mli --multiline-input", "--simple-io", "--reasoning-preserve $REASONING_PRESERVE",
            "--no-reasoning-preserve"),
-    *_each("noted", _NO_THOUGHTS, "--reasoning-format = $THINK", "--reasoning-budget-message = $THINK_BUDGET_MESSAGE"),
+    *_each("noted", _NO_THOUGHTS, "--reasoning-budget-message = $THINK_BUDGET_MESSAGE"),
     *_each("noted", "stdout holds only the reply, and stderr a summary",
            "--display-prompt", "--no-show-timings", "-co --color =", "--log-disable"),
     *_each("noted", "steps are always prepared at start-up", "--warmup", "--no-warmup"),
     *_each("noted", "prompts are not cached", "--prompt-cache =", "--prompt-cache-all", "--prompt-cache-ro"),
     *_each("refused", "the context never shifts; raise -c", "--context-shift $CONTEXT_SHIFT"),
     *_each("refused", "a cache stays with its layer; lower -ngl", "-nkvo --no-kv-offload"),
-    *_each("refused", "layers are placed whole; use -ngl and -ts",
-           "-ot --override-tensor = $OVERRIDE_TENSOR",
-           "-otd --override-tensor-draft --spec-draft-override-tensor ="),
-    *_each("refused", "constrained and biased sampling are not supported",
-           "-l --logit-bias =", "--grammar =", "--grammar-file =", "-j --json-schema =", "-jf --json-schema-file ="),
+    *_each("refused", "biased sampling is not supported", "-l --logit-bias ="),
+    *_each("refused", "grammars are not supported; use --json-schema", "--grammar =", "--grammar-file ="),
     *_each("refused", "it is now --spec-draft-n-max", "--draft --draft-n --draft-max ="),
     *_each("refused", "it is now --spec-draft-n-min", "--draft-min --draft-n-min ="),
     *_each("refused", "it is now --spec-ngram-simple-size-n", "--spec-ngram-size-n ="),
@@ -126,8 +119,6 @@ OTHER_FLAGS = [
     OtherFlag("--top-nsigma --top-n-sigma =", "refused", _NO_SAMPLER, _number(lambda x: x <= 0)),
     *(OtherFlag(f"{name} =", "refused", _NO_SAMPLER, _ZERO)
       for name in ("--xtc-probability", "--dynatemp-range", "--mirostat", "--dry-multiplier")),
-    OtherFlag("-rea --reasoning = $REASONING", "refused", "use --chat-template-kwargs", _one_of(*AUTO)),
-    OtherFlag("--reasoning-effort = $REASONING_EFFORT", "refused", "use --chat-template-kwargs", _one_of("default")),
     OtherFlag("--reasoning-budget = $THINK_BUDGET", "refused", _NO_THOUGHTS, _one_of("-1")),
 ]
 # fmt: on

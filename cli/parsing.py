@@ -18,6 +18,7 @@ _SAME_SETTING = {
     "file": "prompt",
     "system_file": "system",
     "template_file": "template",
+    "schema_file": "schema",
     "hf_repo": "model",
     "draft_repo": "draft_model",
 }

@@ -24,9 +24,14 @@ def device_list(machine: Machine) -> str:
 
 
 def _stages(placed: Placed) -> list[dict[str, Any]]:
-    layers = placed.model.wiring.shape.layers
+    layers = placed.model.layers
     return [
-        {"device": stage.device.name, "layers": [i for i in stage.units if i < layers], "output": layers in stage.units}
+        {
+            "device": stage.device.name,
+            "layers": [i for i in stage.units if i < layers],
+            "output": layers in stage.units,
+            "experts_on_cpu": sorted(stage.hosted),
+        }
         for stage in placed.stages
     ]
 
@@ -59,7 +64,8 @@ def placement(placed: Placed, names: dict[Device, str] | None = None) -> str:
         name = (names or {}).get(device, device.name)
         return name if len(placed.stages) == 1 else f"{name} [{' and '.join(held + ['output'] * stage['output'])}]"
 
-    return ", ".join(map(described, _stages(placed), (stage.device for stage in placed.stages)))
+    hosted = [f"the experts of {len(placed.hosted)} layers on the CPU"] * bool(placed.hosted)
+    return ", ".join([*map(described, _stages(placed), (stage.device for stage in placed.stages)), *hosted])
 
 
 def widening(placed: Placed) -> str | None:
@@ -82,8 +88,10 @@ def accept(plan: Plan, wishes: Wishes) -> None:
     left = len(plan.target.model.units) - plan.target.offloaded
     if wishes.target.devices and wishes.target.offloaded is None and left:
         note(f"{left} of {len(plan.target.model.units)} layers, counting the output, do not fit and run on the CPU")
+    if wishes.target.hosted is None and plan.target.hosted:
+        note(f"the experts of {len(plan.target.hosted)} layers do not fit and run on the CPU")
     if context < wishes.target.settings.context:
         note(f"the context is {context:,} of {wishes.target.settings.context:,} tokens, to fit memory; -c sets it")
-    for placed in filter(None, (plan.target, plan.drafter)):
+    for placed in {each.model.file.path: each for each in (plan.target, plan.drafter) if each}.values():
         if widened := widening(placed):
             note(widened)

@@ -1,54 +1,66 @@
-"""Gets the prompt's text from flags, files or a pipe, and turns it into ids."""
+"""Gets what the model is asked from flags, files or a pipe, and turns it into ids."""
+
+from __future__ import annotations
 
 import contextlib
-import json
-import os
-import re
 import sys
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from cli.flags import PromptFlags
 from cli.messages import note
+from cli.other_flags import AUTO, OFF, ON
+from cli.text_files import read_json, read_text, typed_text
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
+from runtime.chat.messages import Message, read_messages
+from runtime.chat.strict_json import parse_json
 from runtime.chat.template import encode_chat
 
-MAX_CHARACTERS = 1 << 24
-
-_ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
-
-
-def typed_text(flag: str, text: str, escapes: bool) -> str:
-    data = os.fsencode(text)
-    if escapes:
-        data = _ESCAPE.sub(lambda match: match[0].decode("unicode_escape").encode("latin-1"), data)
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        raise BadInput(f"The text after {flag} is not valid UTF-8 at byte {error.start}.") from error
+if TYPE_CHECKING:
+    from runtime.chat.tools import Tools
 
 
-def read_text(flag: str, path: Path | None) -> str:
-    """A file's text, or standard input's, without one final newline."""
-    name = path or "Standard input"
-    not_text = BadInput(f"{name} is not UTF-8 text. If it is UTF-16 or a Windows code page, save it as UTF-8.")
-    try:
-        with open(path or sys.stdin.fileno(), encoding="utf-8-sig", closefd=bool(path)) as file:
-            text = file.read(MAX_CHARACTERS + 1)
-    except UnicodeError as error:
-        raise not_text from error
-    except OSError as error:
-        raise BadInput(f"Cannot read {name}: {error.strerror}. Check the path after {flag}.") from error
-    if "\0" in text:
-        raise not_text
-    if len(text) > MAX_CHARACTERS:
-        raise BadInput(f"{name} is longer than the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
-    return text.removesuffix("\n")
+@dataclass(frozen=True)
+class Question:
+    messages: list[Message]
+    tools: Tools | None = None
 
 
-def read_prompt(flags: PromptFlags) -> str:
+def read_question(flags: PromptFlags) -> Question:
+    """Either file may also be a whole request: an object with `messages` and `tools`."""
+    messages: list[Message] = []
+    tools = None
+    if flags.messages:
+        given = read_json("--messages", flags.messages)
+        messages = read_messages(given.get("messages") if isinstance(given, dict) else given, str(flags.messages))
+        tools = given.get("tools") if isinstance(given, dict) else None
+    if flags.tools:
+        given = read_json("--tools", flags.tools)
+        tools = given.get("tools", given) if isinstance(given, dict) else given
+    if (system := _system(flags)) is not None:
+        if messages and messages[0]["role"] == "system":
+            raise BadInput(f"{flags.messages} has a system message, and so has -sys. Keep one of them.")
+        messages.insert(0, {"role": "system", "content": system})
+    if not flags.messages or flags.prompt is not None or flags.file:
+        messages.append({"role": "user", "content": _text(flags)})
+    return Question(messages, None if tools in (None, []) else _tools(tools, str(flags.tools or flags.messages)))
+
+
+def _tools(described: Any, origin: str) -> Tools:
+    from runtime.chat.tools import Tools  # its validator is slow to import
+
+    return Tools(described, origin)
+
+
+def _system(flags: PromptFlags) -> str | None:
+    if flags.system_file:
+        return read_text("-sysf", flags.system_file)
+    return flags.system and typed_text("-sys", flags.system, escapes=False)
+
+
+def _text(flags: PromptFlags) -> str:
     if flags.prompt is not None:
         return typed_text("-p", flags.prompt, flags.escape)
     if flags.file is None and (sys.stdin is None or sys.stdin.isatty()):
@@ -56,7 +68,10 @@ def read_prompt(flags: PromptFlags) -> str:
     return read_text("-f", flags.file)
 
 
-def _template(flags: PromptFlags, file: ModelFile) -> str:
+def find_template(flags: PromptFlags, file: ModelFile) -> str:
+    """Empty for raw text."""
+    if flags.raw:
+        return ""
     if flags.template_file:
         return read_text("--chat-template-file", flags.template_file)
     if flags.template is None:
@@ -66,29 +81,49 @@ def _template(flags: PromptFlags, file: ModelFile) -> str:
     return flags.template
 
 
-def _variables(flags: PromptFlags) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(variables := json.loads(flags.template_variables or "{}"), dict):
-            return variables
-    raise BadInput("""--chat-template-kwargs must be a JSON object, such as '{"enable_thinking": false}'.""")
+def _variables(flags: PromptFlags, template: str) -> dict[str, Any]:
+    typed, reasoning = None, flags.reasoning.lower()
+    with contextlib.suppress(ValueError):
+        typed = parse_json(flags.template_variables or "{}")
+    if not isinstance(typed, dict):
+        raise BadInput("""--chat-template-kwargs must be a JSON object, such as '{"enable_thinking": false}'.""")
+    if reasoning not in (*ON, *OFF, *AUTO):
+        raise BadInput(f"-rea must be on, off or auto, but it is {flags.reasoning!r}.")
+    asked = {
+        "enable_thinking": ("-rea", None if reasoning in AUTO else reasoning in ON),
+        "reasoning_effort": ("--reasoning-effort", None if flags.effort == "default" else flags.effort),
+    }
+    for name, (flag, value) in asked.items():
+        if value is not None:
+            typed[name] = value
+            if name not in template:
+                note(f"{flag} has no effect: the chat template does not use {name}")
+    return {"enable_thinking": True} | typed
 
 
-def encode_prompt(text: str, flags: PromptFlags, file: ModelFile, tokenizer: Tokenizer, context: int) -> list[int]:
-    system = flags.system and typed_text("-sys", flags.system, escapes=False)
-    if flags.system_file:
-        system = read_text("-sysf", flags.system_file)
-    if (size := len(text) + len(system or "")) > context * max(map(len, tokenizer.vocabulary.texts), default=0):
+def encode_prompt(
+    question: Question, flags: PromptFlags, template: str, tokenizer: Tokenizer, context: int
+) -> list[int]:
+    messages, tools = question.messages, question.tools
+    size = sum(len(message["content"]) for message in messages)
+    if size > context * max(map(len, tokenizer.vocabulary.texts), default=0):
         raise BadInput(f"The prompt has {size:,} characters, too many for a context of {context:,} tokens. Raise -c.")
-    if template := "" if flags.raw else _template(flags, file):
-        if not text:
+    if template:
+        if not flags.messages and not messages[-1]["content"]:
             raise BadInput("The prompt is empty. Give text with -p, with -f or on standard input.")
-        turns = [("system", system), ("user", text)]
-        messages = [{"role": role, "content": content} for role, content in turns if content is not None]
-        return encode_chat(template, messages, tokenizer, _variables(flags))
+        if tools and "tools" not in template:
+            raise BadInput("The chat template has no place for tools. Give another with --chat-template-file.")
+        return encode_chat(
+            template, messages, tokenizer, _variables(flags, template), tools.described if tools else None
+        )
+    if flags.messages or tools:
+        raise BadInput("--messages and --tools need a chat template. Drop -no-cnv, or give --chat-template-file.")
     if not flags.raw:
-        note(f"{file.path.name} has no chat template, so the prompt is continued as raw text")
-    if system is not None:
+        note("the model has no chat template, so the prompt is continued as raw text")
+    if len(messages) > 1:
         note("-sys has no effect on raw text")
     if flags.template or flags.template_file or flags.template_variables:
         note("the --chat-template flags have no effect on raw text")
-    return tokenizer.encode(text)
+    if (flags.reasoning, flags.effort) != (PromptFlags.reasoning, PromptFlags.effort):
+        note("-rea and --reasoning-effort have no effect on raw text")
+    return tokenizer.encode(messages[-1]["content"])

@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
-import sys
 from collections.abc import Iterable
 
-from cli.messages import defused, describe, say, write
+from cli.messages import describe, say, write
+from cli.screen import Screen
 from gguf_loader.progress import progress_bar
+from runtime.chat.transcript import Reading, Transcript
 from runtime.errors import RunFailure
 from runtime.generation.events import Event, Finished, PromptProgress, StopReason, Token
 from runtime.generation.request import Request
@@ -21,10 +22,9 @@ _ENDINGS: dict[StopReason, str] = {
 
 
 class Reply:
-    def __init__(self, request: Request, as_json: bool) -> None:
-        self._request, self._as_json, self._on_terminal = request, as_json, sys.stdout.isatty()
+    def __init__(self, request: Request, reading: Reading, as_json: bool) -> None:
+        self._request, self._transcript, self._screen = request, Transcript(reading), None if as_json else Screen()
         self.tokens: list[int] = []
-        self._text: list[str] = []
         self._prompt_read = 0
 
     def print(self, events: Iterable[Event]) -> StopReason:
@@ -47,20 +47,22 @@ class Reply:
                 bar.close()
                 if isinstance(event, Token):
                     self.tokens.append(event.id)
-                self._text.append(event.text)
-                if not self._as_json:
-                    write(defused(event.text) if self._on_terminal else event.text)
+                self._take(event.text)
         assert isinstance(event, Finished)
         return event
 
+    def _take(self, text: str, is_last: bool = False) -> None:
+        for piece in self._transcript.push(text, is_last):
+            if self._screen:
+                self._screen.show(piece)
+
     def _close(self, **ending: object) -> None:
-        text, request = "".join(self._text), self._request
-        if self._as_json:
-            reply = {"text": text, "reasoning": "", "tool_calls": [], "raw_text": text, "tool_call_errors": []}
-            ids = {"tokens": self.tokens, "prompt_tokens": request.prompt, "seed": request.sampling.seed}
-            write(json.dumps(reply | ids | ending) + "\n")
-        elif self._on_terminal and text and not text.endswith("\n"):
-            write("\n")
+        self._take("", is_last=True)
+        if self._screen:
+            self._screen.close()
+        else:
+            ids = {"tokens": self.tokens, "prompt_tokens": self._request.prompt, "seed": self._request.sampling.seed}
+            write(json.dumps(self._transcript.fields() | ids | ending) + "\n")
 
     def _summary(self, finished: Finished) -> str:
         stats = finished.stats

@@ -2,10 +2,12 @@
 
 import dataclasses
 import secrets
+from typing import Any
 
-from cli.flags import SamplingFlags, StopFlags
+from cli.flags import PromptFlags, SamplingFlags, StopFlags
 from cli.messages import note
-from cli.prompt import typed_text
+from cli.text_files import as_json, read_json, typed_text
+from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from runtime.generation.request import Request
 from runtime.generation.sampling import Sampling, unsupported_in_file
@@ -23,3 +25,17 @@ def make_request(
     sampling = Sampling.resolve(file, banned=tuple(ends) if stop.ignore_eos else (), **dataclasses.asdict(flags))
     stops = tuple(typed_text("-r", text, escapes) for text in stop.stops or ())
     return Request(prompt, sampling, stop.predict if stop.predict >= 0 else None, ends, stops)
+
+
+def read_schema(flags: PromptFlags, stop: StopFlags) -> dict[str, Any] | None:
+    if flags.schema_file:
+        schema = read_json("-jf", flags.schema_file)
+    elif flags.schema is not None:
+        schema = as_json("The text after -j", typed_text("-j", flags.schema, escapes=False))
+    else:
+        return None
+    if not isinstance(schema, dict):
+        raise BadInput("""A JSON schema must be an object, such as '{"type": "integer"}', or '{}' for any JSON.""")
+    if stop.ignore_eos:
+        raise BadInput("--ignore-eos cannot be used with a JSON schema, since nothing may follow the JSON.")
+    return schema

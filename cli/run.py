@@ -8,7 +8,7 @@ from dataclasses import replace
 import typer
 
 from cli import plan_report
-from cli.draft_plan import plan_drafts
+from cli.draft_plan import named_kinds, plan_drafts
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -20,13 +20,15 @@ from cli.flags import (
     StopFlags,
 )
 from cli.messages import INTERRUPTED, note
-from cli.models import open_drafter, open_target
+from cli.models import open_target
 from cli.parsing import with_flag_groups
-from cli.prompt import encode_prompt, read_prompt
+from cli.prompt import encode_prompt, find_template, read_question
 from cli.reply import Reply
-from cli.request import make_request
+from cli.request import make_request, read_schema
 from cli.wishes import find_machine, longest_context, make_wishes
 from gguf_loader.tokenizer import Tokenizer
+from runtime.chat.markup import is_thinking
+from runtime.chat.transcript import Reading
 from runtime.execution.plan import make_plan
 from runtime.models.model import Model
 
@@ -46,15 +48,24 @@ def run(
     if devices.list_devices:
         print(plan_report.device_list(find_machine(devices, draft)))
         return
-    drafts, text = plan_drafts(draft), read_prompt(prompt)
+    kinds, question, schema = named_kinds(draft), read_question(prompt), read_schema(prompt, stop)
     target = Model.read(open_target(source))
-    draft_model = open_drafter(target, drafts, draft, source)
+    drafts, template = plan_drafts(target, kinds, draft, source), find_template(prompt, target.file)
     tokenizer, longest = Tokenizer(target.file), longest_context(target, memory)
-    ids = encode_prompt(text, prompt, target.file, tokenizer, longest)
+    ids = encode_prompt(question, prompt, template, tokenizer, longest)
     request = make_request(ids, target.file, tokenizer.vocabulary.ends, stop, sampling, prompt.escape)
     request.check(longest)
+    thinking, constraint = is_thinking(ids, tokenizer), None
+    if schema is not None:
+        from runtime.generation.constraint import Constraint
 
-    wishes = make_wishes(find_machine(devices, draft), target, draft_model, devices, memory, draft)
+        constraint = Constraint(schema, tokenizer, target.wiring.vocabulary, thinking if template else bool(thinking))
+        if question.tools:
+            note("with a JSON schema the answer is JSON, so no tool can be called")
+    form = prompt.reasoning_format if template or prompt.reasoning_format != "auto" else "none"
+    reading = Reading(form, thinking, None if constraint else question.tools)
+
+    wishes = make_wishes(find_machine(devices, draft), target, drafts.model, devices, memory, draft)
     wishes = replace(wishes, shortest_context=len(ids) + 1)
     plan = make_plan(wishes)
     plan_report.accept(plan, wishes)
@@ -65,7 +76,10 @@ def run(
     from runtime.generation.loop import Generation
 
     engine, drafter = assemble.load(plan, devices.threads, drafts, draft, request.sampling)
-    generation, reply = Generation(engine, request, tokenizer.piece, drafter), Reply(request, output.json)
+    generation, reply = (
+        Generation(engine, request, tokenizer.piece, drafter, constraint),
+        Reply(request, reading, output.json),
+    )
     with _gentle_interrupt(generation.interrupt, once=lambda: bool(reply.tokens)):
         reason = reply.print(generation.events())
     if reason == "interrupt":

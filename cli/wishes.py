@@ -4,16 +4,18 @@ import os
 import re
 from dataclasses import replace
 
+from cli.expert_flags import hosted_layers
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags
 from cli.messages import note
 from cli.other_flags import OFF, ON
 from gguf_loader.errors import BadInput
-from runtime.backends.cache_types import CACHE_BLOCK, CACHE_TYPES, CacheType
+from runtime.backends.cache_types import CACHE_TYPES, CacheType
 from runtime.backends.sizes import round_up
 from runtime.execution.devices import Device, Machine, this_machine
 from runtime.execution.footprint import EngineSettings
 from runtime.execution.plan import CONTEXT_STEP, Wishes
 from runtime.execution.split import Split
+from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model
 
 
@@ -27,14 +29,10 @@ def longest_context(model: Model, flags: MemoryFlags) -> int:
 
 
 def _cache_type(flag: str, name: str, model: Model) -> CacheType:
-    kind, head_size = CACHE_TYPES.get(name.lower()), model.wiring.shape.head_size
-    if kind is None:
+    if (kind := CACHE_TYPES.get(name.lower())) is None:
         raise BadInput(f"{flag} {name} is not a cache type. Choose from: {', '.join(CACHE_TYPES)}.")
-    if kind.quantized and head_size % CACHE_BLOCK:
-        raise BadInput(
-            f"{flag} {name} needs a head size that is a multiple of {CACHE_BLOCK}, "
-            f"and {model.file.path.name} has {head_size}. Use f16."
-        )
+    if kind.quantized and (obstacle := model.wiring.cache_obstacle()):
+        raise BadInput(f"{flag} {name} {obstacle}. Use f16.")
     return kind
 
 
@@ -93,19 +91,28 @@ def make_wishes(
     devices, offloaded = _devices(machine, flags), _offloaded("-ngl", flags.gpu_layers, target, fit)
     if not devices and flags.gpu_layers not in ("auto", "-1", "0"):
         note("-ngl has no effect without a device")
+    hosted = hosted_layers(target, ("-cmoe", "-ncmoe", "-ot"), flags.cpu_moe, flags.n_cpu_moe, flags.tensor_places)
+    if hosted and set(devices) <= {machine.cpu}:
+        note("keeping experts on the CPU has no effect without a GPU")
     wishes = Wishes(
         machine.cpu,
-        Split(target, settings, devices, _shares(flags.shares, len(devices)), offloaded),
+        Split(target, settings, devices, _shares(flags.shares, len(devices)), offloaded, hosted),
         fit_context=memory.fit_context if fit and memory.context is None else None,
         margin=memory.margin << 20 if fit else 0,
     )
     if drafter is None:
         return wishes
     types = _cache_type("-ctkd", draft.draft_key_type, drafter), _cache_type("-ctvd", draft.draft_value_type, drafter)
+    own = devices if draft.draft_devices is None else machine.named("-devd", draft.draft_devices)
+    if isinstance(drafter, DraftHead) and draft.draft_devices is not None and len(own) > 1:
+        note(f"a draft head stays on one device, so it goes to {own[0].name}")
+        own = own[:1]
+    moved = draft.draft_cpu_moe, draft.draft_n_cpu_moe, draft.draft_tensor_places
     split = Split(
         drafter,
         replace(settings, cache_types=types),
-        devices if draft.draft_devices is None else machine.named("-devd", draft.draft_devices),
+        own,
         offloaded=_offloaded("-ngld", draft.draft_gpu_layers, drafter, fit),
+        hosted=hosted_layers(drafter, ("-cmoed", "-ncmoed", "-otd"), *moved),
     )
     return replace(wishes, drafter=split, drafter_is_pinned=draft.draft_devices is not None)

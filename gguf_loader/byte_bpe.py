@@ -23,9 +23,9 @@ GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(
 DIGIT = r"\p{N}"
 
 
-def _words(numbers: str) -> str:
-    letters = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-    return letters + "|" + numbers + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+def _words(numbers: str, marks: str = "") -> str:
+    letters = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?" + (rf"[\p{{L}}{marks}]+" if marks else r"\p{L}+")
+    return letters + "|" + numbers + r"| ?[^\s\p{L}" + marks + r"\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 _LLAMA3 = SplitRule((_words(DIGIT + "{1,3}"),), whole_words=True, add_bos=True)
@@ -35,6 +35,7 @@ SPLIT_RULES = {
     "gpt-2": SplitRule((GPT2_WORDS,)),
     "smollm": SplitRule((DIGIT, GPT2_WORDS)),
     "qwen2": SplitRule((_words(DIGIT),)),
+    "qwen35": SplitRule((_words(DIGIT, r"\p{M}"),)),
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,

@@ -1,9 +1,7 @@
 """The header of one GGUF file: its metadata and where its tensors lie."""
 
-import math
 import struct
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gguf_loader.errors import BadInput
+from gguf_loader.tensors import StoredTensor
 
 MAX_HEADER_BYTES = 128 << 20
 MAX_KEYS = MAX_TENSORS = 16_384  # in one file
@@ -19,57 +18,6 @@ MAX_VALUES = 4_000_000  # in all metadata arrays together
 
 _LENGTH = struct.Struct("<Q")
 _ARRAY_START = struct.Struct("<IQ")
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor on disk. A row is a run along the last axis of `shape`."""
-
-    name: str
-    type: str
-    shape: tuple[int, ...]
-    path: Path
-    offset: int
-    row_bytes: int
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.shape[:-1])
-
-    @property
-    def nbytes(self) -> int:
-        return self.rows * self.row_bytes
-
-    def split(self, row_counts: list[int]) -> list["StoredTensor"]:
-        """Treat runs of rows as matrices of their own."""
-        starts = accumulate(row_counts, initial=0)
-        return [
-            replace(self, shape=(count, self.shape[-1]), offset=self.offset + start * self.row_bytes)
-            for start, count in zip(starts, row_counts, strict=False)
-        ]
-
-    def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
-        """Map some rows. Their pages leave the process with the array, so a load never holds two copies of a model."""
-        return np.memmap(self.path, np.uint8, "c", self.offset + first * self.row_bytes, (count, self.row_bytes))
-
-    def read_floats(self) -> NDArray[np.float32]:
-        values = gguf.dequantize(self.read_rows(0, self.rows), gguf.GGMLQuantizationType[self.type])
-        return np.array(values).reshape(self.shape)
-
-
-@dataclass(frozen=True)
-class WidenedTensor(StoredTensor):
-    """Reads as F16, whatever the file holds."""
-
-    source: StoredTensor
-
-    @classmethod
-    def of(cls, source: StoredTensor) -> "WidenedTensor":
-        return cls(source.name, "F16", source.shape, source.path, source.offset, 2 * source.shape[-1], source)
-
-    def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
-        values = gguf.dequantize(self.source.read_rows(first, count), gguf.GGMLQuantizationType[self.source.type])
-        return values.astype(np.float16).view(np.uint8)
 
 
 class _Reader(gguf.GGUFReader):

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gguf_loader.errors import BadInput
-from gguf_loader.header import StoredTensor, read_header
+from gguf_loader.header import read_header
+from gguf_loader.tensors import StoredTensor
 
 T = TypeVar("T")
 

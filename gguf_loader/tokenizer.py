@@ -13,6 +13,8 @@ from gguf_loader.vocabulary import Vocabulary
 
 _FAMILIES: dict[str, type[ByteBpe | SentencePiece]] = {"gpt2": ByteBpe, "llama": SentencePiece}
 _SILENT_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
+# A reply is read by these tags, so they print even where a file marks them as control tokens.
+_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "｜DSML｜")
 
 
 def check_tokenizer(file: ModelFile) -> str:
@@ -42,8 +44,13 @@ class Tokenizer:
         bos = self.vocabulary.bos
         return [bos, *ids] if self._add_bos and bos is not None and ids[:1] != [bos] else ids
 
+    def encode_plain(self, text: str) -> list[int]:
+        return self._plain.encode(text)
+
     def piece(self, token: int) -> bytes:
         """The bytes that a token prints as. They may be part of a character, and a control token has none."""
+        if token < len(self.vocabulary.texts) and self.vocabulary.texts[token] in _TAGS:
+            return self.vocabulary.texts[token].encode()
         if token >= len(self.vocabulary.texts) or self.vocabulary.types[token] in _SILENT_TYPES:
             return b""
         if self.vocabulary.types[token] == TokenType.USER_DEFINED:

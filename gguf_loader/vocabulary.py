@@ -58,6 +58,9 @@ class Vocabulary:
 
 
 def check_same_vocabulary(target: ModelFile, draft: ModelFile) -> None:
+    keys = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+    if all(target.metadata.get(key) == draft.metadata.get(key) for key in keys):
+        return
     if difference := Vocabulary.read(target).first_difference(Vocabulary.read(draft)):
         raise BadInput(
             f"{target.path} and its drafter {draft.path} have different vocabularies: {difference}. "

@@ -13,6 +13,8 @@ FAST = ["cpu", "cuda-interpreted", _CARD]
 ALL = ["reference", *FAST]
 # Each form of the kernels: the CPU's instruction sets, and the tiles of new and old cards.
 KERNELS = ["avx512vnni", "vnni-emulated", "avx2", "neon", "portable", "cuda-interpreted", "cuda-interpreted-75", _CARD]
+_SPARE = ("vnni-emulated", "portable", "cuda-interpreted-75")  # slow, and no machine's first choice
+QUICK_KERNELS = [pytest.param(name, marks=pytest.mark.slow) if name in _SPARE else name for name in KERNELS]
 
 
 def make_backend(name, threads=2):
@@ -54,8 +56,8 @@ def cache_types(names):
     return tuple(CACHE_TYPES[name] for name in (names.split() * 2)[:2])
 
 
-def span_of(backend, first, live, width=16):
-    return Span(backend.constant(torch.tensor([first, live], dtype=torch.int32)), width)
+def span_of(backend, first, live, width=16, held=0, settled=0):
+    return Span(backend.constant(torch.tensor([first, live, held, settled], dtype=torch.int32)), width)
 
 
 def rows_of(backend, values, width=16):

@@ -20,7 +20,7 @@ from gguf_loader.model_file import ModelFile
 from runtime.backends.cuda.backend import CudaBackend
 from tests import tiny
 from tests.cuda_stand_ins import CompilingCard
-from tests.runs import WatchedEngine
+from tests.runs import GREEDY, WatchedEngine, with_head
 
 
 def resources(kernel, options, folder):
@@ -50,6 +50,9 @@ def main(capability, every_type):
             )
         for path, types in models:
             WatchedEngine(ModelFile.open(path), CudaBackend(card), cache=types)
+        hybrid = {"width": 512, "hidden": 512, "expert_hidden": 512, "head_size": 256, "turned": 64, "state_size": 128}
+        file = tiny.model(folder, "qwen35moe", ("Q4_K",), layers=1, heads=8, **hybrid)
+        with_head(file, file, CudaBackend(card), GREEDY)
         for kernel, options in card.kernels.values():
             print(json.dumps(resources(kernel, options, folder), default=dataclasses.asdict))
 

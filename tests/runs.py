@@ -1,19 +1,23 @@
 """Runs generations and keeps everything that the promise covers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from runtime.drafters.head import HeadDrafter
 from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
 from runtime.execution.footprint import EngineSettings, Stage
+from runtime.execution.head_engine import HeadEngine
 from runtime.execution.plan import Placed
+from runtime.execution.segment import Rows
 from runtime.generation.events import Finished, Token
 from runtime.generation.loop import Generation
 from runtime.generation.request import Request
 from runtime.generation.sampling import Sampling
-from runtime.models.model import Model
+from runtime.models.model import Model, Taps
+from runtime.models.mtp import Mtp
 from tests.backends import cache_types, same_bits
 
 GREEDY = Sampling(0, temperature=0)
@@ -22,21 +26,45 @@ PENALIZED = Sampling(8, top_k=0, repeat_penalty=1.4, frequency_penalty=0.6, pres
 GREEDY_PENALIZED = Sampling(0, temperature=0, presence_penalty=5)
 
 
+def placed(model, settings, backends, cuts=(), host=None):
+    """What an engine is made of."""
+    devices = {each: Device(str(id(each)), each.name, 0) for each in [*backends, host] if each}
+    hosting = (devices[host], frozenset(model.layers_with_experts)) if host else ()
+    runs = map(range, [0, *cuts], [*cuts, len(model.units)])
+    stages = tuple(Stage(devices[each], units, *hosting) for each, units in zip(backends, runs, strict=True))
+    return Placed(model, settings, stages), {device: each for each, device in devices.items()}
+
+
+def with_head(file, head_file, backend, sampling, longest=3, min_probability=0, draft_host=None, **settings):
+    """A tapped target, and a drafter on its last back end."""
+    head = Mtp.attach(head_file, Model.read(file))
+    target = WatchedEngine(file, backend, taps=head.taps, **settings)
+    engine = HeadEngine(*placed(head, target.settings, [target.segments[-1].backend], host=draft_host))
+    return target, HeadDrafter(engine, target, sampling, longest, min_probability)
+
+
 class WatchedEngine(Engine):
     """Keeps the logits last computed for each position. Those of a rejected row are replaced by the true ones."""
 
-    def __init__(self, file, backend, context=512, cache="f16", cuts=(), **settings):
-        """`cuts` are the units at which a new stage starts. `backend` is one for all stages, or a list."""
-        model, settings = Model.read(file), EngineSettings(context, cache_types=cache_types(cache), **settings)
+    def __init__(self, file, backend, context=512, cache="f16", cuts=(), host=None, taps=None, **settings):
+        """`cuts` are the units at which a new stage starts. `backend` is one for all stages, or a list.
+
+        `host` is a back end for all experts.
+        """
+        model = replace(Model.read(file), taps=taps or Taps())
+        self.settings = EngineSettings(context, cache_types=cache_types(cache), **settings)
         backends = backend if isinstance(backend, list) else [backend] * (len(cuts) + 1)
-        devices = [Device(str(id(each)), each.name, 0) for each in backends]
-        stages = tuple(map(Stage, devices, map(range, [0, *cuts], [*cuts, len(model.units)])))
-        super().__init__(Placed(model, settings, stages), dict(zip(devices, backends, strict=True)))
-        self.seen, self.caches = {}, [cache for segment in self.segments for cache in segment.caches]
+        super().__init__(*placed(model, self.settings, backends, cuts, host))
+        loaders, self.seen = [segment.loader for segment in self.segments], {}
+        self.caches = [cache for loader in loaders for cache in loader.caches.values()]
+        self.memories = [memory for loader in loaders for memory in loader.memories.values()]
+
+    def feed(self, position, ids, scored):
+        return self.step(Rows.sure(position, ids, scored))
 
     def _collect(self, rows):
         picks = super()._collect(rows)
-        self.seen |= dict(enumerate(self._scorer.logits[: rows.scored].cpu().clone(), rows.end - rows.scored))
+        self.seen |= dict(enumerate(self.sampler.logits[: rows.scored].cpu().clone(), rows.end - rows.scored))
         return picks
 
 
@@ -53,8 +81,9 @@ class Run:
         assert (self.text, self.finished.reason) == (other.text, other.finished.reason)
 
 
-def generate(engine, prompt, sampling, count, drafter=None, **rules):
-    events = list(Generation(engine, Request(prompt, sampling, count, **rules), b"<%d>".__mod__, drafter).events())
+def generate(engine, prompt, sampling, count, drafter=None, constraint=None, **rules):
+    request = Request(prompt, sampling, count, **rules)
+    events = list(Generation(engine, request, b"<%d>".__mod__, drafter, constraint).events())
     tokens = [event.id for event in events if isinstance(event, Token)]
     logits = torch.stack([engine.seen[len(prompt) - 1 + i] for i in range(len(tokens))])
     return Run(tokens, logits, "".join(getattr(event, "text", "") for event in events), events[-1])
@@ -64,7 +93,7 @@ def all_logits(engine, ids):
     """The logits after each of `ids`."""
     engine.set_sampling(GREEDY.packed(engine.vocabulary))
     for start in range(0, len(ids), 16):
-        engine.step(start, ids[start : start + 16], len(ids[start : start + 16]))
+        engine.feed(start, ids[start : start + 16], len(ids[start : start + 16]))
     return torch.stack([engine.seen[i] for i in range(len(ids))])
 
 

@@ -7,7 +7,8 @@ import torch
 
 from gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
 from gguf_loader.model_file import ModelFile
-from runtime.models.loading import DeviceLoader
+from runtime.execution.footprint import EngineSettings
+from runtime.execution.stage_loader import StageLoader
 from tests import tiny
 from tests.backends import is_interpreted, make_backend, span_of
 from tests.runs import WatchedEngine, all_logits, random_prompt
@@ -90,6 +91,6 @@ def test_every_type_that_gguf_can_dequantize_is_packed_or_widened():
 def test_a_widened_type_keeps_its_values_to_float16_precision(type_name, tmp_path):
     stored = tiny.stored_matrix(tmp_path, type_name, tiny.random_matrix(np.random.default_rng(0), type_name, 20, 512))
     backend, file = make_backend("cpu"), ModelFile(stored.path, {}, {"w.weight": stored})
-    weight, out = DeviceLoader(file, backend, int).matrix("w", 20, 512), backend.rows(20, 512)
+    weight, out = StageLoader(file, backend, EngineSettings(256)).matrix("w", 20, 512), backend.rows(20, 512)
     backend.ops.embed(span_of(backend, 0, 20, 20), torch.arange(20, dtype=torch.int32), weight, out)
     assert out.any() and torch.equal(out, torch.from_numpy(stored.read_floats()).half().float())

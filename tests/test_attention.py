@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from runtime.backends.ops import Rotation
+from runtime.backends.ops import Attending, Norm, Rotation, Sight
 from tests.backends import KERNELS, cache_types, make_backend, rows_of, same_bits, span_of
 
 NAMES = [name for name in KERNELS if name != "vnni-emulated"]
@@ -19,7 +19,8 @@ def kernels(request):
 
 
 class Layer:
-    def __init__(self, backend, kv_heads, head_size, types, capacity=512):
+    def __init__(self, backend, kv_heads, head_size, types, capacity=512, **options):
+        self.options = options
         self.backend, self.cache = backend, backend.new_cache("test", kv_heads, head_size, capacity, cache_types(types))
         rates = 0.5 ** torch.arange(head_size // 2, dtype=torch.float64) / math.tau
         rates[-1] = 0
@@ -34,7 +35,7 @@ class Layer:
         width = max(end - first, 16)
         span, out = span_of(self.backend, first, end - first, width), self.backend.rows(width, inputs[0].shape[1])
         q, k, v = (rows_of(self.backend, x[first:end], width) for x in inputs)
-        self.backend.ops.attend(span, q, k, v, self.rotation(span), self.cache, out)
+        self.backend.ops.attend(span, q, k, v, Attending(self.rotation(span), self.cache, **self.options), out)
         return out[: end - first].cpu()
 
 
@@ -99,3 +100,15 @@ def test_a_quantized_cache_stays_near_the_exact_one_despite_a_large_feature(type
     inputs[2][:, 5] += 20
     got, exact = (Layer(make_backend("reference"), 1, 64, t)(inputs, 0, 40) for t in (types, "f32"))
     assert 0 < (got - exact).norm() / exact.norm() < error
+
+
+@pytest.mark.parametrize("sight", [Sight(), Sight(7), Sight(causal=False), Sight(70, causal=False)], ids=str)
+def test_norms_windows_and_blocks_agree_with_the_reference(kernels, sight):
+    inputs, scales, results = random_inputs(262, 2, 1, 24), torch.linspace(0.5, 2, 24), []
+    for backend in (make_backend(kernels), make_backend("reference")):
+        norms = {"q_norm": Norm(backend.constant(scales), 0.1), "k_norm": Norm(backend.constant(scales.flip(0)), 0.2)}
+        layer, span = Layer(backend, 1, 24, "f32", sight=sight, **norms), span_of(backend, 0, 250, 250)
+        how = Attending(layer.rotation(span), layer.cache, **norms)
+        backend.ops.store(span, *(rows_of(backend, x[:250], 250) for x in inputs[1:]), how)
+        results.append(layer(inputs, 250, 262))
+    torch.testing.assert_close(*results, rtol=0, atol=2e-5)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -15,10 +16,11 @@ from gguf_loader.model_file import ModelFile
 from runtime.backends.backend import Mailbox
 from runtime.errors import RunFailure
 from runtime.execution.engine import Engine
-from runtime.models.layers import Head
+from runtime.execution.sequence import Sequence
+from runtime.models.layers.basic import Linear
 from tests import tiny
 from tests.cuda_stand_ins import SeparateMailbox, StandIn
-from tests.runs import WatchedEngine
+from tests.runs import GREEDY, WatchedEngine, with_head
 
 pytest.importorskip("triton")
 
@@ -34,11 +36,15 @@ def test_every_kernel_compiles_and_fits(target, flags, request):
     done = subprocess.run(command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({kernel["name"] for kernel in kernels}) == 10
+    source = "".join(path.read_text() for path in request.config.rootpath.glob("runtime/backends/cuda/*.py"))
+    launched = set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", source)) - {"kernel", "self"}
+    assert {kernel["name"] for kernel in kernels} == launched
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[target] * 1024, kernel
         assert kernel["stack"] <= 32 or (target < 80 and kernel["name"] != "matmul"), kernel  # sin and cos take 32
-    packed = [kernel for kernel in kernels if kernel["name"] == "matmul" and kernel["options"]["FORMAT"]["low"]]
+    packed = [
+        kernel for kernel in kernels if kernel["name"].startswith("matmul") and kernel["options"]["FORMAT"]["low"]
+    ]
     assert len({instruction for kernel in packed for instruction in kernel["products"]}) == (target >= 80)
     assert all(kernel["products"] == packed[0]["products"] for kernel in packed)  # the same at every step width
 
@@ -103,9 +109,9 @@ def step_on_fake_tensors(file, cuts=(), cache="f16"):
     with FakeTensorMode(allow_non_fake_inputs=True):
         engine = FakeEngine(file, (backends * 2)[: len(cuts) + 1], 1024, cache, cuts)
         for position, rows, scored in [(0, 300, 1), (300, 1, 1), (301, 16, 16), (305, 17, 0), (1020, 4, 4)]:
-            engine.step(position, [5] * rows, scored)
-        list(engine.read(0, [5] * 1000))
-    return [[len(trace) > 4 for trace in card.captured] for card in cards]
+            engine.feed(position, [5] * rows, scored)
+        list(Sequence(engine, GREEDY.packed(9)).read([5] * 1000))
+    return [["matmul" in {name for name, *_ in trace} for trace in card.captured] for card in cards]
 
 
 def test_a_captured_step_stays_on_its_device_and_freezes_nothing_that_changes(mixed):
@@ -120,17 +126,36 @@ def test_no_kernel_mixes_the_devices_of_a_split(tmp_path):
     assert step_on_fake_tensors(file, [1, 2]) == [[True] * 4, [True] * 2]
 
 
+def test_experts_on_another_device_and_a_draft_head_are_captured_safely(tmp_path, monkeypatch):
+    from runtime.backends.cuda.backend import CudaBackend
+
+    file, cards = tiny.model(tmp_path, "qwen35moe", ("Q8_0",)), [FakeCard(0), FakeCard(1)]
+    home, host = map(CudaBackend, cards)
+    monkeypatch.setattr(WatchedEngine, "_collect", Engine._collect)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        target, drafter = with_head(file, file, home, GREEDY, draft_host=host, host=host, cuts=[2], context=1024)
+        sequence, tokens = Sequence(target, GREEDY.packed(9)), [5] * 1000
+        for _ in sequence.read(tokens[:900]):
+            drafter.follow(tokens[: sequence.length + 1])
+        for rows, kept in [(4, 2), (1, 1), (16, 16), (1, 1)]:
+            drafter.propose(tokens[: sequence.length + 1], 3)
+            sequence.verify(tokens[:rows])
+            sequence.commit(kept)
+    here, there = ({name for trace in card.captured for name, *_ in trace} for card in cards)
+    assert {"recur", "route", "extend"} <= here and "matmul_stacked" in there - here
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda head, logits: logits[0, 0].item(), "_local_scalar_dense"),
-        (lambda head, logits: logits.clone(), "clone"),
-        (lambda head, logits: object.__setattr__(head, "eps", head.eps + 1), "would differ"),
-        (lambda head, logits: object.__setattr__(head, "output_norm", torch.ones(72)), "norm on lazy:1, got cpu"),
+        (lambda layer: layer.source.x[0, 0].item(), "_local_scalar_dense"),
+        (lambda layer: layer.source.x.clone(), "clone"),
+        (lambda layer: object.__setattr__(layer, "add", not layer.add), "would differ"),
+        (lambda layer: object.__setattr__(layer.source, "scale", torch.ones(72)), "norm on lazy:1, got cpu"),
     ],
 )
 def test_the_capture_check_sees_a_planted_fault(small, monkeypatch, fault, message):
-    call = Head.__call__
-    monkeypatch.setattr(Head, "__call__", lambda head, *rest: (call(head, *rest), fault(head, rest[-1])))
+    call = Linear.__call__
+    monkeypatch.setattr(Linear, "__call__", lambda layer, *rest: (call(layer, *rest), fault(layer)))
     with pytest.raises(Exception, match=message):
         step_on_fake_tensors(small)

@@ -5,12 +5,14 @@ import pytest
 import torch
 
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Gated, Normed, Plain, Rotation
+from runtime.backends.ops import Attending, Gated, Normed, Ops, Plain, Rotation
+from runtime.backends.sampling_rule import SETTINGS_WORDS
 from runtime.errors import RunFailure
-from runtime.execution.guards import GuardedOps, GuardError
+from runtime.execution.checks import GuardError
+from runtime.execution.guards import GuardedOps
 from tests import tiny
 from tests.backends import cache_types, make_backend, span_of
-from tests.runs import GREEDY, WatchedEngine, generate
+from tests.runs import GREEDY, WatchedEngine, generate, with_head
 
 
 class Calls:
@@ -20,7 +22,7 @@ class Calls:
         self.backend = backend = make_backend("reference")
         self.ops, self.span = GuardedOps(None, backend.device), span_of(backend, 0, 1)
         self.weight = backend.load(small.tensors["blk.1.ffn_up.weight"])
-        self.x, self.out, self.words = self.rows(72), self.rows(104), backend.zeros(26, dtype=torch.int32)
+        self.x, self.out, self.words = self.rows(72), self.rows(104), backend.zeros(SETTINGS_WORDS, dtype=torch.int32)
 
     def rows(self, columns):
         return self.backend.rows(16, columns)
@@ -36,7 +38,7 @@ class Calls:
             self.backend.new_cache("blk.4", 2, 8, capacity, cache_types("f16")),
             Rotation(self.rows(8), self.rows(8)),
         )
-        self.ops.attend(self.span, self.rows(q), self.rows(k), self.rows(16), turn, cache, self.rows(q))
+        self.ops.attend(self.span, self.rows(q), self.rows(k), self.rows(16), Attending(turn, cache), self.rows(q))
 
 
 LINEAR = r"linear \(blk.1.ffn_up.weight\) on cpu: expected "
@@ -61,12 +63,12 @@ CASES = {
     "embed.*table on cpu, got meta": lambda c: c.ops.embed(c.span, c.words, c.elsewhere(), c.x),
     LINEAR + "weight on cpu, got meta": lambda c: c.ops.linear(c.span, Plain(c.x), [(c.elsewhere(), c.out)]),
     r"attend \(blk.4\).*cache with no empty dimension": lambda c: c.attend(32, 16, capacity=0),
-    "sample.*settings of shape": lambda c: c.ops.sample(c.span, c.x, c.words, c.words[:9], c.words),
+    "sample.*settings of shape": lambda c: c.ops.sample(c.span, c.x, c.words, c.words[:9], c.words, c.words),
     "sample.*vocabulary of at most 16777216, got 16777217": lambda c: c.ops.sample(
-        c.span, make_backend("cpu").rows(16, 2**24 + 1), c.words, c.words, c.words
+        c.span, make_backend("cpu").rows(16, 2**24 + 1), c.words, c.words, c.words, c.words
     ),
     "take_rows.*x of shape": lambda c: c.ops.take_rows(c.span, c.span, c.x, c.out),
-    "sample.*picks of shape": lambda c: c.ops.sample(c.span, c.x, c.words, c.words, c.words),
+    "sample.*picks of shape": lambda c: c.ops.sample(c.span, c.x, c.words, c.words, c.words, c.words),
 }
 
 
@@ -90,7 +92,7 @@ def test_a_bad_argument_stops_the_launch(small, message):
 def test_a_bad_step_is_stopped_before_it_runs(small, position, ids, scored, message):
     engine = WatchedEngine(small, make_backend("cpu"), 256, chunk=32)
     with pytest.raises(GuardError, match=f"small.gguf at position {position} on cpu: expected {message}"):
-        engine.step(position, ids, scored)
+        engine.feed(position, ids, scored)
     assert engine.replays == 0
 
 
@@ -115,4 +117,37 @@ def test_a_failing_device_is_reported_with_the_step_and_its_free_memory(small, m
     monkeypatch.setattr(backend.ops, "attend", fail)
     monkeypatch.setattr(backend, "condition", lambda: " and 5 MiB free")
     with pytest.raises(RunFailure, match="position 9 on cpu failed, with 2 rows and 5 MiB free: illegal address"):
-        engine.step(9, [5, 6], 1)
+        engine.feed(9, [5, 6], 1)
+
+
+class Recorder:
+    """Stands behind the guards, and keeps one call of each op."""
+
+    def __init__(self):
+        self.calls = {}
+
+    def __getattr__(self, op):
+        return lambda *arguments: self.calls.setdefault(op, arguments)
+
+
+def spoiled(value):
+    """Copies of a call's arguments, each with one of its tensors on the wrong device."""
+    if torch.is_tensor(value):
+        yield value.to("meta")
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            yield from (dataclasses.replace(value, **{field.name: x}) for x in spoiled(getattr(value, field.name)))
+    elif isinstance(value, tuple | list):
+        for index, item in enumerate(value):
+            yield from (getattr(value, "_make", tuple)([*value[:index], x, *value[index + 1 :]]) for x in spoiled(item))
+
+
+def test_every_tensor_of_every_op_is_checked(tmp_path):
+    backend, file = make_backend("reference"), tiny.model(tmp_path, "qwen35moe")
+    backend.ops = recorder = Recorder()
+    with_head(file, file, backend, GREEDY)
+    assert recorder.calls.keys() == {name for name in vars(Ops) if not name.startswith("_")}
+    for op, arguments in recorder.calls.items():
+        for bad in spoiled(arguments):
+            with pytest.raises(GuardError, match=f"{op} .* on cpu, got meta"):
+                getattr(GuardedOps(None, backend.device), op)(*bad)

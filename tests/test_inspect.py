@@ -18,8 +18,8 @@ def test_it_says_what_a_file_is_and_plans_for_cards_that_are_not_there(longdraft
     assert code == 0 and facts.items() >= (expected | {"serves_as": ["draft-simple"]}).items()
     plan = facts["plan"]
     assert plan["stages"] == [
-        {"device": "CUDA0", "layers": [0, 1], "output": False},
-        {"device": "CUDA1", "layers": [], "output": True},
+        {"device": "CUDA0", "layers": [0, 1], "output": False, "experts_on_cpu": []},
+        {"device": "CUDA1", "layers": [], "output": True, "experts_on_cpu": []},
     ]
     assert [(d["name"], d["free"] >> 30, d["drafter"] > 0) for d in plan["devices"]] == [
         ("CUDA0", 48, False),
@@ -60,7 +60,7 @@ def test_layers_left_to_the_cpu_and_widened_weights_are_noted(longdraft, tmp_pat
         ("dflash", ["markov_w1"], [], ["draft-dspark"], "belongs after -md"),
         ("dflash", ["fc"], [], ["draft-dflash"], "belongs after -md"),
         ("qwen35", ["blk.4.nextn.eh_proj"], [], ["draft-mtp"], "belongs after -md"),
-        ("qwen35", ["blk.0.attn_norm", "blk.4.nextn.eh_proj"], ["draft-mtp"], [], "architecture 'qwen35'"),
+        ("glm4moe", ["blk.0.attn_norm", "blk.4.nextn.eh_proj"], ["draft-mtp"], [], "architecture 'glm4moe'"),
     ],
 )
 def test_a_file_that_cannot_run_is_still_described(longdraft, tmp_path, architecture, tensors, holds, serves_as, error):
@@ -71,3 +71,30 @@ def test_a_file_that_cannot_run_is_still_described(longdraft, tmp_path, architec
     assert (code, facts["holds"], facts["serves_as"], facts["plan"]) == (2, holds, serves_as, None)
     assert error in err and error in facts["error"]
     assert error in longdraft("-m", path, "-p", "hi")[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "hosted"),
+    [
+        (["-cmoe"], [0, 1, 2]),
+        (["-ncmoe", 2], [0, 1]),
+        (["-ot", "exps=CPU"], [0, 1, 2]),
+        (["-ot", r"blk\.(0|9)\.ffn_.*_exps\.=CPU,blk\.[2]{1,2}\.ffn_(up|down)_exps=cpu"], [0, 2]),
+        (["-ot", ".ffn_.*_exps.=CPU", "-ngl", 2], [2]),
+        ([], []),
+    ],
+)
+def test_flags_keep_experts_on_the_cpu(longdraft, tmp_path, flags, hosted):
+    path = tiny.model(tmp_path, "qwen35moe").path
+    plan = json.loads(longdraft("inspect", "-m", path, "--assume-devices", "8G", *flags, "--json")[1])["plan"]
+    assert (plan["stages"][-1]["device"], plan["stages"][-1]["experts_on_cpu"]) == ("CUDA0", hosted)
+    assert any(device["name"] == "CPU" and device["weights"] for device in plan["devices"]) == bool(hosted)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [("exps=CUDA0", "only to the CPU"), ("(=CPU", "not a regular expression"), ("attn=CPU", "Only experts")],
+)
+def test_a_tensor_override_that_cannot_be_obeyed_is_refused(longdraft, tmp_path, pattern, message):
+    code, _, err = longdraft("inspect", "-m", tiny.model(tmp_path, "qwen3moe").path, "-ot", pattern)
+    assert code == 2 and message in err

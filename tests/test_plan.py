@@ -8,18 +8,21 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import gguf
 import pytest
 
-from gguf_loader.header import StoredTensor
+from benchmarks import synthetic
 from gguf_loader.model_file import ModelFile
+from gguf_loader.tensors import StoredTensor
 from runtime.execution.devices import Device, free_host_memory
-from runtime.execution.footprint import EngineSettings, footprint
-from runtime.execution.plan import Wishes, make_plan, remedies
+from runtime.execution.footprint import EngineSettings
+from runtime.execution.plan import Plan, Wishes, make_plan, remedies
 from runtime.execution.split import Split
 from runtime.models.model import Model
+from runtime.models.mtp import Mtp
 from tests import tiny
-from tests.backends import cache_types, make_backend
-from tests.runs import WatchedEngine
+from tests.backends import make_backend
+from tests.runs import GREEDY, WatchedEngine, placed, with_head
 
 GIB = 1 << 30
 
@@ -62,6 +65,21 @@ def wishes(model, cards, host=64, context=None, drafter=None, **split):
         fit_context=None if context else 4096,
         margin=GIB,
     )
+
+
+def real_shapes(name):
+    """A model of benchmarks.synthetic that exists only as its header."""
+    sizes, matrix_type = synthetic.REAL[name]
+    return header_only(synthetic.metadata_of(replace(sizes, vocabulary=300)), synthetic.shapes_of(sizes), matrix_type)
+
+
+def header_only(metadata, shapes, matrix_type):
+    tensors = {}
+    for name, shape in shapes.items():
+        kind, full = synthetic.type_of(name, shape, matrix_type), synthetic.full_name(name)
+        values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        tensors[full] = StoredTensor(full, kind, shape, Path(), 0, shape[-1] // values * size)
+    return ModelFile(Path("made-up.gguf"), metadata, tensors)
 
 
 def counts(placed):
@@ -116,8 +134,8 @@ def test_any_plan_covers_the_model_once_and_a_drafter_moves_no_layer_to_the_cpu(
         cards = [rng.choice([0, 1.5, 3, 6, 8, 24]) for _ in range(rng.randint(0, 3))]
         asked = wishes(LLAMA_8B, cards, rng.choice([2, 6, 32]), rng.choice([None, 8192]), LLAMA_1B)
         plan, alone = make_plan(asked), make_plan(replace(asked, drafter=None))
-        for placed in (plan.target, plan.drafter):
-            assert [unit for stage in placed.stages for unit in stage.units] == list(placed.model.all_units)
+        for each in (plan.target, plan.drafter):
+            assert [unit for stage in each.stages for unit in stage.units] == list(each.model.all_units)
         assert plan.target.offloaded == alone.target.offloaded
         assert plan.target.settings.context == plan.drafter.settings.context
         fitted += plan.fits()
@@ -140,6 +158,18 @@ def test_a_plan_that_does_not_fit_comes_with_flags_that_make_it():
     assert list(counts(make_plan(replace(pinned, drafter_is_pinned=False)).drafter))[0] == "CPU"
 
 
+def test_experts_leave_a_small_card_before_any_layer_does_and_no_more_than_must():
+    model = Model.read(real_shapes("qwen3.6-35b-a3b"))
+    asked = wishes(model, [12], context=8192)
+    plan = make_plan(asked)
+    hosted = len(plan.target.hosted)
+    assert plan.fits(GIB) and counts(plan.target) == {"CUDA0": 41} and 15 < hosted < 30
+    assert not make_plan(wishes(model, [12], context=8192, offloaded=99, hosted=frozenset(range(hosted - 1)))).fits(GIB)
+    assert "-cmoe" in remedies(wishes(model, [12], context=8192, offloaded=99))
+    drafted = make_plan(replace(asked, drafter=replace(asked.target, model=Mtp.attach(model.file, model))))
+    assert drafted.fits() and drafted.target.hosted == plan.target.hosted
+
+
 def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path):
     for name, text in {
         "max": "9000",
@@ -152,12 +182,8 @@ def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path):
     assert free_host_memory(tmp_path) > 1 << 20
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda-interpreted"])
-@pytest.mark.parametrize(("cache", "cuts"), [("f16", []), ("q8_0 q4_0", [1])])
-def test_the_footprint_is_what_a_back_end_allocates(name, cache, cuts, tmp_path):
-    sizes = {"width": 1024, "hidden": 2048, "heads": 8, "head_size": 128, "padding": 3000}
-    file = ModelFile.open(tiny.write_llama(tmp_path / "m.gguf", types=("Q4_K", "Q8_0", "F16", "IQ1_S"), **sizes))
-    backend, taken = make_backend(name), {}
+def watched_allocations(backend):
+    taken = {}
 
     def counted(make, parts):
         def call(*arguments, **named):
@@ -169,12 +195,30 @@ def test_the_footprint_is_what_a_back_end_allocates(name, cache, cuts, tmp_path)
 
     backend.load = counted(backend.load, lambda weight: weight.data)
     backend.zeros = backend.ops._workspace._zeros = counted(backend.zeros, lambda tensor: [tensor])
-    WatchedEngine(file, backend, 4096, cache, cuts)
-    runs = list(map(range, [0, *cuts], [*cuts, 3]))
-    planned = footprint(
-        Model.read(file), EngineSettings(4096, graphs=False, cache_types=cache_types(cache)), backend.name, runs
-    )
-    assert 1 <= planned.total / sum(tensor.nbytes for tensor in taken.values()) < 1.02
+    return lambda: sum(tensor.nbytes for tensor in taken.values())
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda-interpreted"])
+@pytest.mark.parametrize(("cache", "cuts"), [("f16", []), ("q8_0 q4_0", [1])])
+def test_the_footprint_is_what_a_back_end_allocates(name, cache, cuts, tmp_path):
+    sizes = {"width": 1024, "hidden": 2048, "heads": 8, "head_size": 128, "padding": 3000}
+    file = ModelFile.open(tiny.write_llama(tmp_path / "m.gguf", types=("Q4_K", "Q8_0", "F16", "IQ1_S"), **sizes))
+    allocated = watched_allocations(backend := make_backend(name))
+    engine = WatchedEngine(file, backend, 4096, cache, cuts)
+    (use,) = Plan(placed(Model.read(file), engine.settings, [backend] * len(engine.segments), cuts)[0]).uses
+    assert 1 <= replace(use.target, graphs=0).total / allocated() < 1.02
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda-interpreted"])
+def test_the_footprint_covers_experts_recurrent_state_and_a_draft_head(name, tmp_path):
+    sizes = {"width": 512, "hidden": 256, "expert_hidden": 256, "state_size": 64, "vocabulary": 3000}
+    file = tiny.model(tmp_path, "qwen35moe", ("Q4_0", "Q8_0", "F16"), **sizes)
+    allocated = watched_allocations(backend := make_backend(name))
+    target, drafter = with_head(file, file, backend, GREEDY, context=4096)
+    head, settings = drafter._engine.head, replace(target.settings, graphs=False)
+    models = replace(head.target, taps=head.taps), head
+    (use,) = Plan(*(placed(model, settings, [backend])[0] for model in models)).uses
+    assert 1 <= (use.total - use.program) / allocated() < 1.2  # the two may share work space, which the plan ignores
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -51,7 +51,7 @@ def test_every_width_and_accepted_count_then_a_step_with_no_draft(device, model,
     assert run.finished.stats.graph_replays == run.finished.stats.steps == len(script) + 1
 
     for engine in engines:  # covers what rejected rows left past the end, so that the whole caches must be equal
-        engine.step(len(prompt) + count - 1, [3] * 16, 0)
+        engine.feed(len(prompt) + count - 1, [3] * 16, 0)
     for a, b in zip(engines[0].caches, engines[1].caches, strict=True):
         assert all(map(torch.equal, a.keys.data + a.values.data, b.keys.data + b.values.data))
 
@@ -155,6 +155,6 @@ def test_a_long_drafted_run_equals_plain_in_flat_memory(name, small):
 
     before = psutil.Process().memory_info().rss
     for position in range(count):
-        engine.step(position % 500, prompt[: 1 + position % 10], 1)
+        engine.feed(position % 500, prompt[: 1 + position % 10], 1)
     assert psutil.Process().memory_info().rss - before < 1 << 20
     assert engine.captures == 2

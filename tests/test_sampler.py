@@ -4,22 +4,28 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.backends.sampling_rule import NOT_FINITE
+from runtime.backends.sampling_rule import NOT_FINITE, mask_words
 from runtime.generation.sampling import Sampling
 from tests.backends import is_interpreted, make_backend, rows_of, span_of
 
 
-def sample(backend, logits, sampling, history=()):
+def sample(backend, logits, sampling, history=(), allowed=None):
     """Row i is at position len(history) - len(logits) + i. Returns the tokens and their probabilities."""
     logits = torch.as_tensor(logits, dtype=torch.float32)
     count, history = len(logits), list(history) or [0] * len(logits)
-    settings = torch.frombuffer(bytearray(sampling.packed(logits.shape[1]).tobytes()), dtype=torch.int32)
+    settings = torch.frombuffer(
+        bytearray(sampling.packed(logits.shape[1], allowed is not None).tobytes()), dtype=torch.int32
+    )
     tokens, picks = (
         backend.constant(torch.tensor(history, dtype=torch.int32)),
         backend.zeros(count, 2, dtype=torch.int32),
     )
     span = span_of(backend, len(history) - count, count, count)
-    backend.ops.sample(span, rows_of(backend, logits, count), tokens, backend.constant(settings), picks)
+    masks = backend.zeros(count, mask_words(logits.shape[1]), dtype=torch.int32)
+    if allowed is not None:
+        bits = np.packbits(np.pad(allowed, [(0, 0), (0, -logits.shape[1] % 32)]), 1, "little")
+        masks.copy_(torch.from_numpy(bits.view(np.int32)))
+    backend.ops.sample(span, rows_of(backend, logits, count), tokens, backend.constant(settings), masks, picks)
     return picks[:, 0].tolist(), picks.view(torch.float32)[:, 1].cpu()
 
 
@@ -42,8 +48,9 @@ def test_picks_agree_with_the_reference_for_random_settings(fast):
             banned=(int(logits[0].argmax()),) * int(rng.integers(2)),
         )
         history = rng.choice(np.argsort(-logits[0])[:9], int(rng.integers(2, 150)))
+        allowed = (rng.random(logits.shape) < 0.2) | (np.arange(vocabulary) < 2) if rng.random() < 0.4 else None
         (tokens, chances), (expected, expected_chances) = (
-            sample(b, logits, sampling, history) for b in (fast, reference)
+            sample(b, logits, sampling, history, allowed) for b in (fast, reference)
         )
         assert tokens == expected, sampling
         torch.testing.assert_close(chances, expected_chances, rtol=1e-3, atol=1e-9)
@@ -96,3 +103,12 @@ def test_penalties_and_ties_follow_the_rule(backend, logits, history, penalties,
 def test_logits_that_are_not_finite_are_reported_row_by_row(backend):
     logits = [[0, math.nan, 1], [0, 2, 1], [math.inf, 0, 0], [0, 0, -math.inf]]
     assert sample(backend, logits, Sampling(0, temperature=0))[0] == [NOT_FINITE, 1, NOT_FINITE, NOT_FINITE]
+
+
+def test_each_row_picks_within_its_own_mask(backend):
+    allowed = np.arange(70) % 33 == np.array([[31], [32], [3]])
+    assert sample(backend, np.tile(np.arange(70), (3, 1)), Sampling(0, temperature=0), allowed=allowed)[0] == [
+        64,
+        65,
+        69,
+    ]

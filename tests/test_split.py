@@ -7,6 +7,7 @@ import torch
 
 from gguf_loader.model_file import ModelFile
 from runtime.execution.segment import Segment
+from runtime.execution.sequence import Sequence
 from tests import tiny
 from tests.backends import make_backend
 from tests.runs import PENALIZED, WatchedEngine, all_logits, drafted, generate, random_prompt
@@ -57,8 +58,8 @@ def test_a_prompts_chunks_move_through_the_stages_in_a_pipeline(model, monkeypat
 
     monkeypatch.setattr(Segment, "launch", logged)
     backends[0].wait = lambda: log.append("|")
-    engine.set_sampling(PENALIZED.packed(engine.vocabulary))
-    assert [(end, len(picks)) for end, picks in engine.read(0, random_prompt(70))] == [
+    sequence = Sequence(engine, PENALIZED.packed(engine.vocabulary))
+    assert [(sequence.length, len(picks)) for picks in sequence.read(random_prompt(70))] == [
         (20, 0),
         (40, 0),
         (60, 0),

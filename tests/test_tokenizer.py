@@ -25,7 +25,7 @@ def decoded(tokenizer, ids):
     return b"".join(map(tokenizer.piece, ids)).decode()
 
 
-@pytest.mark.parametrize("rule", ["smollm", "llama-bpe", "qwen2", "gpt-2"])
+@pytest.mark.parametrize("rule", ["smollm", "llama-bpe", "qwen2", "qwen35", "gpt-2"])
 def test_byte_level_text_survives_a_round_trip(small, rule):
     tokenizer = tokenizer_with(small, pre=rule)
     for text in TEXTS:
@@ -40,6 +40,13 @@ def test_each_rule_splits_digits_its_own_way(small, rule, pieces):
     texts = [*tiny.TOKENS, "12", "121"]  # no merge leads to the second, so only a lookup of whole words finds it
     tokenizer = tokenizer_with(small, pre=rule, tokens=texts, token_type=[1] * len(texts), merges=["1 2"])
     assert [texts[i] for i in tokenizer.encode("1212")] == pieces
+
+
+@pytest.mark.parametrize(("rule", "count"), [("qwen2", 3), ("qwen35", 2)])
+def test_only_qwen35_keeps_a_combining_mark_with_its_letter(small, rule, count):
+    texts = [*tiny.TOKENS, "eÌ"]  # e, and the first byte of the accent
+    tokenizer = tokenizer_with(small, pre=rule, tokens=texts, token_type=[1] * len(texts), merges=["e Ì"])
+    assert len(tokenizer.encode("e\u0301")) == count
 
 
 def test_sentence_piece_agrees_with_the_original_model(tmp_path):

@@ -1,66 +1,14 @@
 """Makes tiny models. Their weights are random, and their sizes are odd on purpose."""
 
 import functools
+import itertools
 import json
 
-import gguf
 import numpy as np
 
-from gguf_loader.blocks import BLOCK_TYPES, WIDENED_TYPES
+from benchmarks.random_weights import MERGES, SPECIALS, TEMPLATE, TOKENS, random_matrix, tokenizer_keys, write_gguf
+from benchmarks.synthetic import Sizes, metadata_of, random_tensors, shapes_of
 from gguf_loader.model_file import ModelFile
-
-SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
-_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100), *range(0x100, 0x144)]
-MERGES = ["t h", "th e", "Ġ the", "i n", "e r", "a n", "Ġ a", "o n"]
-TOKENS = [*SPECIALS, *map(chr, _BYTES), *(merge.replace(" ", "") for merge in MERGES)]
-
-
-def random_matrix(rng, type_name, rows, columns, spread=None):
-    """The bytes of a matrix. Quantized blocks are random bits, with d set so that the values have the given spread."""
-    spread, kind = spread or columns**-0.5, gguf.GGMLQuantizationType[type_name]
-    block = BLOCK_TYPES.get(type_name)
-    if type_name in WIDENED_TYPES:  # random bytes, keeping only blocks whose values are modest
-        values, size = gguf.GGML_QUANT_SIZES[kind]
-        pool = rng.integers(0, 256, (3000, size), np.uint8) & rng.choice(np.uint8([0x1F, 0x3F, 0xFF]), (3000, 1))
-        with np.errstate(all="ignore"):
-            pool = pool[abs(gguf.dequantize(pool, kind)).max(1) < 50]
-        return rng.choice(pool, rows * columns // values).reshape(rows, -1)
-    if block is None:
-        return gguf.quantize(rng.normal(0, spread, (rows, columns)).astype(np.float32), kind).view(np.uint8)
-    blocks = rng.integers(0, 256, (rows, columns // block.values, block.nbytes), np.uint8)
-
-    def set_scales(d):
-        if block.d_bytes == 1:
-            blocks[..., :1] = np.log2(abs(d)).round() + 128
-        else:
-            blocks[..., block.d : block.d + 2] = d.astype(np.float16).view(np.uint8)
-        if block.dmin:
-            centre = d * 2 ** (block.bits - 1) * (1 if block.mins else -1)
-            blocks[..., block.dmin : block.dmin + 2] = centre.astype(np.float16).view(np.uint8)
-
-    d = rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1)) * rng.choice([-1, 1], (*blocks.shape[:2], 1))
-    set_scales(d)
-    set_scales(d * spread / gguf.dequantize(blocks[:16].reshape(min(rows, 16), -1), kind).std())
-    return blocks.reshape(rows, -1)
-
-
-def write_gguf(path, metadata, tensors, **options):
-    """`tensors` maps a name to its type's name and its bytes. A metadata value of None leaves the key out."""
-    writer = gguf.GGUFWriter(path, metadata.get("general.architecture", "llama"), **options)
-    for key, value in metadata.items():
-        if key != "general.architecture" and value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, (type_name, data) in tensors.items():
-        writer.add_tensor(name, data.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType[type_name])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def stored_matrix(folder, type_name, data):
@@ -100,15 +48,8 @@ def llama_parts(types=("F32",), width=72, hidden=104, heads=6, kv_heads=2, head_
         "llama.attention.head_count_kv": kv_heads,
         "llama.attention.key_length": head_size,
         "llama.attention.layer_norm_rms_epsilon": 1e-5,
-        "tokenizer.ggml.model": "gpt2",
-        "tokenizer.ggml.pre": "smollm",
-        "tokenizer.ggml.tokens": TOKENS + [f"[PAD{i}]" for i in range(padding)],
-        "tokenizer.ggml.token_type": [3] * len(SPECIALS) + [1] * (len(TOKENS) - len(SPECIALS)) + [5] * padding,
-        "tokenizer.ggml.merges": MERGES,
-        "tokenizer.ggml.eos_token_id": 2,
-        "tokenizer.chat_template": TEMPLATE,
     }
-    return metadata, tensors
+    return metadata | tokenizer_keys(padding), tensors
 
 
 def write_llama(path, changes=None, **sizes):
@@ -120,6 +61,45 @@ MIXED_TYPES = ("Q6_K", "Q4_K", "Q8_0", "Q5_K", "Q4_0", "Q5_0", "F16", "BF16", "F
 write_mixed_llama = functools.partial(
     write_llama, types=MIXED_TYPES, width=256, hidden=256, heads=8, kv_heads=2, head_size=32
 )
+
+
+def sizes_of(architecture, **changes):
+    usual = {
+        "qwen35": {"layers": 3, "turned": 8, "mtp": True},
+        "qwen35moe": {"layers": 3, "turned": 8, "mtp": True},
+        "deepseek4": {"layers": 3, "turned": 16, "kv_heads": 1},
+    }
+    return Sizes(architecture, **usual.get(architecture, {}) | changes)
+
+
+def parts_of(architecture, types=("F32",), seed=0, **changes):
+    sizes, turn = sizes_of(architecture, **changes), itertools.cycle(types)
+    return metadata_of(sizes), random_tensors(shapes_of(sizes), sizes.experts, lambda _: next(turn), seed)
+
+
+def model(folder, architecture, types=("F32",), **changes):
+    return saved(folder / f"{architecture}.gguf", *parts_of(architecture, types, **changes))
+
+
+def saved(path, metadata, tensors):
+    return ModelFile.open(write_gguf(path, metadata, tensors))
+
+
+def reciting(path, pieces, template=TEMPLATE):
+    """A model that follows each piece with the next and then ends. After any other token it starts with the first."""
+    metadata, tensors = llama_parts(layers=1, padding=len(pieces))
+    texts, types = metadata["tokenizer.ggml.tokens"], metadata["tokenizer.ggml.token_type"]
+    for index, piece in enumerate(pieces, len(TOKENS)):
+        if piece not in texts:
+            texts[index], types[index] = piece, 4
+    ids = [texts.index(piece) for piece in pieces]
+    numbers = {name.removesuffix(".weight"): data.view(np.float32) for name, (_, data) in tensors.items()}
+    for name in ("token_embd", "output", "blk.0.attn_output", "blk.0.ffn_down"):
+        numbers[name][:] = 0
+    numbers["token_embd"][:, 0] = 1
+    numbers["token_embd"][ids] = np.eye(72)[1 : len(ids) + 1]
+    numbers["output"][[*ids, 2], range(len(ids) + 1)] = 9
+    return saved(path, metadata | {"tokenizer.chat_template": template}, tensors)
 
 
 def write_checkpoint(folder, **settings):

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gguf_loader.header import StoredTensor
+from gguf_loader.tensors import StoredTensor
 from runtime.backends.cache_types import CacheType
 from runtime.backends.ops import KvCache, Ops, Store, Weight
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
@@ -31,6 +32,17 @@ class Mailbox:
         """Wait for the device, and fetch its words."""
 
 
+def as_weight(tensor: StoredTensor, *data: Tensor) -> Weight:
+    rows, columns = tensor.shape[-2:]
+    return Weight(tensor.name, tensor.type, rows, columns, data, tensor.rows // rows)
+
+
+def in_whole_panels(tensor: StoredTensor, panel: int) -> StoredTensor:
+    """The rows of a stack, with zeros after each matrix so that the next one starts a panel."""
+    rows = tensor.shape[-2]
+    return tensor.picked(rows, range(round_up(rows, panel))) if len(tensor.shape) == 3 else tensor
+
+
 class Backend(ABC):
     name: str
     description: str
@@ -39,9 +51,14 @@ class Backend(ABC):
     captures = True
     works_alone = False  # whether a step goes on after the call that starts it has returned
 
+    @cached_property
+    def loaded(self) -> dict[StoredTensor, Weight]:
+        """The weights on the device, so that layers and drafters which ask for the same one share it."""
+        return {}
+
     @abstractmethod
     def load(self, tensor: StoredTensor) -> Weight:
-        """Read a matrix into this back end's layout, without loss."""
+        """Read a matrix, or a stack of them, into this back end's layout, without loss."""
 
     @abstractmethod
     def capture(self, step: Step) -> Step:

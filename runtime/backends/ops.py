@@ -6,11 +6,13 @@ buffers that the caller planned, and gives each row a result that depends on tha
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from runtime.backends.cache_types import CacheType
+from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,21 +20,27 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Span:
-    """The rows of a step. What changes between steps is in `state`, on the device, so no capture can freeze it."""
+    """The rows of a step. What changes between steps is in `state`, on the device, so no capture can freeze it.
 
-    state: Tensor  # int32: the position of the first row, and the number of live rows
+    `state` holds four int32: the position of the first row, the number of live rows, and the positions at which
+    recurrent state stands before the step and after it.
+    """
+
+    state: Tensor
     width: int  # the most rows that can be live
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A matrix [rows, columns], in the layout of the back end that loaded it."""
+    """A matrix [rows, columns], or a stack of `count` of them, in the layout of the back end that loaded it."""
 
     name: str
     type: str
     rows: int
     columns: int
     data: tuple[Tensor, ...]
+    count: int = 1
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,17 @@ class Normed:
 
 @dataclass(frozen=True)
 class Gated:
-    """Stands for `silu(gate) * x`."""
+    """Stands for `silu(min(gate, limit)) * clip(x, -limit, limit)`, times `sigmoid(share)`, which is one per row."""
+
+    x: Tensor
+    gate: Tensor
+    limit: float = math.inf
+    share: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Dimmed:
+    """Stands for `sigmoid(gate) * x`."""
 
     x: Tensor
     gate: Tensor
@@ -75,7 +93,7 @@ class Plain:
     x: Tensor
 
 
-Source = Plain | Normed | Gated
+Source = Plain | Normed | Gated | Dimmed
 Target = tuple[Weight, "Tensor"]
 
 
@@ -87,21 +105,141 @@ class Rotation:
     sin: Tensor
 
 
+@dataclass(frozen=True)
+class Norm:
+    """As `Normed`, for each head."""
+
+    scale: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Sight:
+    """A row at position p sees position t if `p - t < window`. Unless it is causal, it sees its step's later rows."""
+
+    window: int = 1 << 30
+    causal: bool = True
+
+
+@dataclass(frozen=True)
+class Attending:
+    """How one layer attends. The norms come before RoPE."""
+
+    turn: Rotation
+    cache: KvCache
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    sight: Sight = Sight()
+
+
+class Routing(NamedTuple):
+    """Each row's experts, as int32 in rank order, and their weights."""
+
+    experts: Tensor
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class RoutingRule:
+    """An expert's score is `exp(logit)`, or else `sqrt(softplus(logit))`. The best are chosen, the lower index first.
+
+    Their weights are their scores times `scale`, divided by their sum if `normalized`.
+    """
+
+    softmax: bool = True
+    normalized: bool = True
+    scale: float = 1
+    bias: Tensor | None = None  # added to the scores for the choice alone
+    table: tuple[Tensor, Tensor] | None = None  # the experts of each token id, which replace the choice; the sequence
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate: Weight
+    up: Weight
+    down: Weight
+    limit: float = math.inf
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A Gated DeltaNet layer. An input row is q, k and v, then beta and alpha, each padded to `gates` values."""
+
+    name: str
+    key_heads: int
+    value_heads: int
+    head_size: int
+    eps: float
+    taps: Tensor  # of the convolution: [step, channel], flattened, oldest first
+    decay: Tensor  # per value head
+    decay_bias: Tensor
+    ring: Tensor  # earlier input rows
+    state: Tensor  # one row of value_heads * head_size² numbers, in the back end's own order
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.key_heads + self.value_heads) * self.head_size
+
+    @property
+    def gates(self) -> int:
+        return round_up(self.value_heads, ROW_ALIGNMENT)
+
+    @property
+    def steps(self) -> int:
+        return len(self.taps) // self.channels
+
+
 class Ops(Protocol):
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
         """Look up each row's token. `tokens` is the sequence, indexed by position."""
 
-    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation) -> None:
-        """Work out each row's RoPE angles from float64 turns per position. `magnitude` scales the turned features."""
+    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
+        """Work out each row's RoPE angles from float64 turns per position. `magnitude` scales the turned features.
+
+        Positions are rounded down to a multiple of `block`.
+        """
 
     def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
         """Multiply the source by each weight's transpose, and store the result or add it to the buffer."""
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, turn: Rotation, cache: KvCache, out: Tensor) -> None:
-        """Turn q and k, store k and v, and attend causally through the cache. q is overwritten."""
+    def per_head(
+        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
+    ) -> None:
+        """Copy x, which may be `out`. On the way, norm each run of `size` features, and then turn the last of them."""
+
+    def store(self, span: Span, k: Tensor, v: Tensor, how: Attending) -> None:
+        """Turn k, and put it in the cache with v."""
+
+    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
+        """Store k and v, turn q, and attend through the cache. q is overwritten."""
+
+    def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
+        """Choose each row's experts."""
+
+    def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+        """Sum the chosen experts' SwiGLU results by their weights, in rank order. No other expert is read."""
+
+    def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
+        """Convolve, and run the recurrence token by token from where its state stands. Earlier rows are in the ring.
+
+        The state is saved only up to the span's last position for it, so the rows after that can still be rejected.
+        At position 0 it is zero.
+        """
+
+    def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
+        """Put the row at position p into row `p % len(ring)`, which is float32 or float16."""
 
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
         """Copy the rows of x, which belong to `whole`, at the positions of `span`."""
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, picks: Tensor) -> None:
+    def sample(
+        self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, masks: Tensor, picks: Tensor
+    ) -> None:
         """Pick each row's next token as `sampling_rule` describes."""
+
+    def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
+        """Append the one row's pick to `tokens` and to `draft`, and move the span to it. If in doubt, empty the span.
+
+        `draft` is int32: a count and the bits of the lowest chance that is accepted, then a token and its chance for
+        each guess. The chance is the pick's probability, or the sigmoid of `confidence`.
+        """

@@ -1,7 +1,8 @@
 """What the `sample` op reads, does and writes, on every back end.
 
 For the row at position p:
-1. Penalize the tokens among the last `last_n` up to p, and remove the banned ones.
+1. Penalize the tokens among the last `last_n` up to p, and remove the banned ones. If `masked` is set, also remove
+   each token t for which bit `t % 32` of word `t // 32` in the row's mask is clear.
 2. Rank by logit, with ties going to the lower id. Keep the first `top_k`, then the shortest prefix of those that holds
    `top_p` of their probability, then those at least `min_p` times as likely as the first.
 3. Pick the largest `logit / temperature + noise(seed, p, id)`, or the first if the temperature is 0.
@@ -25,6 +26,7 @@ SETTINGS = np.dtype(
         ("repeat", np.float32),
         ("frequency", np.float32),
         ("presence", np.float32),
+        ("masked", np.int32),
         ("banned_count", np.int32),
         ("banned", np.int32, MAX_BANNED),
     ]
@@ -40,6 +42,10 @@ LARGEST_LOGIT = 1e30  # penalties saturate here
 STRIDE = 0x9E3779B97F4A7C15
 MIX_FIRST = 0xBF58476D1CE4E5B9
 MIX_SECOND = 0x94D049BB133111EB
+
+
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // 32)
 
 
 def _mix(x: NDArray[np.integer]) -> NDArray[np.integer]:

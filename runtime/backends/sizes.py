@@ -3,6 +3,7 @@
 ROW_ALIGNMENT = 16  # rows of activations are padded with zeros to a multiple of this many values
 ATTENTION_PART = 256  # keys are cut at multiples of this position, and the parts merged in order
 MAX_SCORED_ROWS = 16  # in a step: the last token and up to 15 drafts
+MAX_EXPERTS, MAX_USED_EXPERTS = 4096, 16  # in a layer, and for one token
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from runtime.backends.sizes import ROW_ALIGNMENT, round_up
+
 
 class Workspace:
     """Makes each buffer when an op first asks for it, which is at start-up. All layers then share it."""
@@ -18,3 +20,6 @@ class Workspace:
         if key not in self._buffers:
             self._buffers[key] = self._zeros(*shape, dtype=dtype)
         return self._buffers[key]
+
+    def rows(self, purpose: str, count: int, columns: int) -> Tensor:
+        return self.get(purpose, count, round_up(columns, ROW_ALIGNMENT))[:, :columns]

@@ -1,1 +1,1 @@
-"""Turns messages into a prompt."""
+"""Turns messages into a prompt, and a reply into thoughts, an answer and tool calls."""

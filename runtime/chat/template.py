@@ -11,8 +11,7 @@ from typing import Any
 
 from gguf_loader.errors import BadInput
 from gguf_loader.tokenizer import Tokenizer
-
-Message = dict[str, str]
+from runtime.chat.messages import Message
 
 _SECONDS = 2  # of processor time
 _BYTES = 512 << 20
@@ -33,7 +32,11 @@ def _render(template: str, variables: dict[str, Any]) -> str:
 
 
 def encode_chat(
-    template: str, messages: list[Message], tokenizer: Tokenizer, variables: dict[str, Any] | None = None
+    template: str,
+    messages: list[Message],
+    tokenizer: Tokenizer,
+    variables: dict[str, Any] | None = None,
+    tools: list[Message] | None = None,
 ) -> list[int]:
     """Return the ids of the conversation, up to where the assistant's reply begins."""
     vocabulary, nonce = tokenizer.vocabulary, secrets.token_hex(16)
@@ -45,9 +48,14 @@ def encode_chat(
     def restore(text: str) -> str:
         return re.sub(rf"{nonce}x(\d+)x", lambda match: vocabulary.texts[int(match[1])], text)
 
-    disguised = [
-        {**message, "content": tokenizer.special_pattern.sub(disguise, message["content"])} for message in messages
-    ]
+    def disguised(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {disguised(key): disguised(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(disguised, value))
+        return tokenizer.special_pattern.sub(disguise, value) if isinstance(value, str) else value
+
     bos, eos = ("" if token is None else vocabulary.texts[token] for token in (vocabulary.bos, vocabulary.eos))
-    given = {"messages": disguised, "add_generation_prompt": True, "bos_token": bos, "eos_token": eos}
-    return tokenizer.encode(_render(template, (variables or {}) | given), restore)
+    given = {"messages": disguised(messages), "add_generation_prompt": True, "bos_token": bos, "eos_token": eos}
+    given |= {"tools": disguised(tools)} if tools else {}
+    return tokenizer.encode(_render(template, {"tools": None, "documents": None} | (variables or {}) | given), restore)

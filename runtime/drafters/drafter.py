@@ -5,13 +5,16 @@ from typing import Protocol
 
 
 class Drafter(Protocol):
-    """Each call gets the whole history, which extends that of the call before."""
+    """Each call gets the whole history, which extends that of the call before.
+
+    The target has been fed all of it but the last token. One of the two is called after each of the target's steps.
+    """
 
     def follow(self, tokens: list[int]) -> None:
         """Take in the history, without guessing."""
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
-        """Guess at most `limit` tokens that follow. No guess is a valid answer."""
+        """Guess at most `limit` tokens that follow. No guess is a valid answer, and the limit may be 0."""
 
 
 @dataclass(frozen=True)
@@ -26,5 +29,8 @@ class Chain:
             drafter.follow(tokens)
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
-        drafts = (drafter.propose(tokens, min(limit, longest)) for drafter, longest in self.drafters)
-        return next((draft for draft in drafts if len(draft) >= max(self.shortest, 1)), [])
+        found: list[int] = []
+        for drafter, longest in self.drafters:
+            draft = drafter.propose(tokens, 0 if found else min(limit, longest))
+            found = found or (draft if len(draft) >= self.shortest else [])
+        return found

@@ -16,6 +16,8 @@ class NgramDrafter:
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         self.follow(tokens)
+        if not limit:
+            return []
         # Any longer match is also a shorter one, so each search goes on backwards from the one before.
         matched, end = 0, len(tokens) - 1
         for length in range(min(SHORTEST_MATCH, self._longest), min(self._longest, end) + 1):

@@ -15,13 +15,15 @@ class SmallModelDrafter:
         self._guesses: list[int] = []  # the end of the sequence, which the target may not have accepted
 
     def follow(self, tokens: list[int]) -> None:
-        list(self._sequence.read(self._unread(tokens)))
+        list(self._sequence.read(self._unread(tokens)[:-1]))
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
+        if not limit:
+            return []
         draft: list[int] = []
         unread = self._unread(tokens)
         while len(draft) < limit:
-            *_, (pick,) = self._sequence.read(draft[-1:] or unread)
+            *_, (pick,) = self._sequence.read(draft[-1:] or unread, sure=len(tokens) - 1)
             self._guesses = draft.copy()
             if pick.token >= self._shared or pick.probability < self._min_probability:
                 break

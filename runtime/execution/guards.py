@@ -5,103 +5,154 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runtime.backends.ops import Gated, KvCache, Normed, Ops, Rotation, Source, Span, Target, Weight
-from runtime.backends.sampling_rule import ID_BITS, SETTINGS_WORDS
-from runtime.backends.sizes import ROW_ALIGNMENT, round_up
-from runtime.errors import RunFailure
-
-
-class GuardError(RunFailure):
-    def __init__(self, place: str, subject: str, expected: object, got: object) -> None:
-        super().__init__(f"guard in {place}: expected {subject} {expected}, got {got}")
-
-
-class _Check:
-    """The checks of one call."""
-
-    def __init__(self, op: str, layer: str, device: torch.device, span: Span) -> None:
-        self._place, self._device, self._width = f"{op} ({layer}) on {device}", device, span.width
-        self.holds(span.width > 0, "a span", "of at least one row", span.width)
-        self.vector("span", span.state, 2, torch.int32)
-
-    def holds(self, condition: bool, subject: str, expected: object, got: object) -> None:
-        if not condition:
-            raise GuardError(self._place, subject, expected, got)
-
-    def placed(self, name: str, *tensors: Tensor) -> None:
-        for tensor in tensors:
-            self.holds(tensor.device == self._device, f"{name} on", self._device, tensor.device)
-            self.holds(tensor.numel() > 0, f"{name} with", "no empty dimension", tuple(tensor.shape))
-            self.holds(tensor.stride(-1) == 1, f"{name} with a last stride of", 1, tensor.stride(-1))
-
-    def vector(self, name: str, tensor: Tensor, length: int | None, dtype: torch.dtype = torch.float32) -> None:
-        self.placed(name, tensor)
-        self.holds(tensor.dtype == dtype, f"{name} of type", dtype, tensor.dtype)
-        fits = tensor.ndim == 1 and length in (None, len(tensor))
-        self.holds(fits, f"{name} of shape", f"({length or 'n'},)", tuple(tensor.shape))
-
-    def matrix(self, name: str, tensor: Tensor, columns: int, dtype: torch.dtype) -> None:
-        self.placed(name, tensor)
-        self.holds(tensor.dtype == dtype, f"{name} of type", dtype, tensor.dtype)
-        fits = tensor.ndim == 2 and len(tensor) >= self._width and tensor.shape[1] == columns
-        self.holds(fits, f"{name} of shape", f"({self._width} or more, {columns})", tuple(tensor.shape))
-
-    def rows(self, columns: int, **buffers: Tensor) -> None:
-        stride = round_up(columns, ROW_ALIGNMENT)
-        for name, tensor in buffers.items():
-            self.matrix(name, tensor, columns, torch.float32)
-            self.holds(tensor.stride(0) == stride, f"{name} with a row stride of", stride, tensor.stride(0))
+from runtime.backends.ops import (
+    Attending,
+    DeltaRule,
+    Experts,
+    Norm,
+    Normed,
+    Ops,
+    Rotation,
+    Routing,
+    RoutingRule,
+    Source,
+    Span,
+    Target,
+    Weight,
+)
+from runtime.backends.sampling_rule import ID_BITS, SETTINGS_WORDS, mask_words
+from runtime.backends.sizes import MAX_EXPERTS, MAX_SCORED_ROWS, MAX_USED_EXPERTS
+from runtime.execution.checks import Check
 
 
 class GuardedOps:
     def __init__(self, ops: Ops, device: torch.device) -> None:
         self._ops, self._device = ops, device
+        self._layer = "input"  # named by the last op that had a weight
+
+    def _check(self, op: str, span: Span, layer: str | None = None) -> Check:
+        self._layer = layer or self._layer
+        return Check(op, layer or f"after {self._layer}", self._device, span)
 
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
-        check = _Check("embed", table.name, self._device, span)
+        check = self._check("embed", span, table.name)
         check.vector("tokens", tokens, None, torch.int32)
         check.placed("table", *table.data)
-        check.rows(table.columns, out=out)
+        check.columns(table.columns, out=out)
         self._ops.embed(span, tokens, table, out)
 
-    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation) -> None:
-        check = _Check("rotation", "all layers", self._device, span)
+    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
+        check = self._check("rotation", span, "all layers")
         check.vector("turns", turns, None, torch.float64)
         check.rows(len(turns), cos=out.cos, sin=out.sin)
-        self._ops.rotation(span, turns, magnitude, out)
+        self._ops.rotation(span, turns, magnitude, out, block)
 
     def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
         for weight, out in targets:
-            check = _Check("linear", weight.name, self._device, span)
-            check.placed("weight", *weight.data)
-            check.rows(weight.columns, x=source.x)
-            check.rows(weight.rows, out=out)
-            if isinstance(source, Normed):
-                check.vector("norm", source.scale, weight.columns)
-            elif isinstance(source, Gated):
-                check.rows(weight.columns, gate=source.gate)
+            check = self._check("linear", span, weight.name)
+            check.weight(weight)
+            check.source(source, weight.columns)
+            check.columns(weight.rows, out=out)
         self._ops.linear(span, source, targets, add)
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, turn: Rotation, cache: KvCache, out: Tensor) -> None:
-        check = _Check("attend", cache.name, self._device, span)
+    def per_head(
+        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
+    ) -> None:
+        check = self._check("per_head", span)
+        check.multiple("a head size", size)
+        check.multiple("x with a width", x.shape[-1], size)
+        check.columns(x.shape[-1], x=x, out=out)
+        check.head(size, turn, norm)
+        self._ops.per_head(span, x, size, out, norm, turn)
+
+    def _cached(self, op: str, span: Span, k: Tensor, v: Tensor, how: Attending) -> Check:
+        cache, check = how.cache, self._check(op, span, how.cache.name)
         check.placed("cache", *cache.keys.data, *cache.values.data)
-        shared = cache.heads * cache.head_size
-        check.rows(shared, k=k, v=v)
-        check.holds(q.shape[-1] % shared == 0, "q with a width that is a multiple of", shared, q.shape[-1])
+        check.rows(cache.heads * cache.head_size, k=k, v=v)
+        check.rows(cache.head_size, cos=how.turn.cos)
+        check.head(cache.head_size, how.turn, how.q_norm, how.k_norm)
+        return check
+
+    def store(self, span: Span, k: Tensor, v: Tensor, how: Attending) -> None:
+        self._cached("store", span, k, v, how)
+        self._ops.store(span, k, v, how)
+
+    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
+        check = self._cached("attend", span, k, v, how)
+        check.multiple("q with a width", q.shape[-1], k.shape[-1])
         check.rows(q.shape[-1], q=q, out=out)
-        check.rows(cache.head_size, cos=turn.cos, sin=turn.sin)
-        self._ops.attend(span, q, k, v, turn, cache, out)
+        self._ops.attend(span, q, k, v, how, out)
+
+    def _routing(self, check: Check, routing: Routing, count: int) -> None:
+        used = routing.experts.shape[-1]
+        check.holds(count <= MAX_EXPERTS, "experts up to", MAX_EXPERTS, count)
+        check.holds(used <= min(count, MAX_USED_EXPERTS), "used experts up to", min(count, MAX_USED_EXPERTS), used)
+        check.rows(used, torch.int32, experts=routing.experts)
+        check.rows(used, weights=routing.weights)
+
+    def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
+        check, count = self._check("route", span), logits.shape[-1]
+        check.rows(count, logits=logits)
+        self._routing(check, out, count)
+        if rule.bias is not None:
+            check.vector("bias", rule.bias, count)
+        for name, numbers in zip(("table", "tokens"), rule.table or (), strict=False):
+            check.vector(name, numbers, None, torch.int32)
+        self._ops.route(span, logits, rule, out)
+
+    def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+        gate, up, down = experts.gate, experts.up, experts.down
+        check = self._check("experts", span, up.name)
+        for weight in (gate, up, down):
+            check.weight(weight, up.count)
+        sizes = gate.rows, gate.columns, down.columns
+        check.holds(sizes == (up.rows, up.columns, up.rows), "gate and down that fit", (up.rows, up.columns), sizes)
+        check.source(source, up.columns)
+        self._routing(check, routing, up.count)
+        check.rows(down.rows, out=out)
+        self._ops.experts(span, source, routing, experts, out, add)
+
+    def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
+        check, values = self._check("delta_rule", span, rule.name), rule.value_heads * rule.head_size
+        check.multiple("a head size", rule.head_size)
+        check.rows(rule.channels + 2 * rule.gates, x=x)
+        check.rows(values, out=out)
+        check.vector("taps", rule.taps, rule.steps * rule.channels)
+        check.vector("decay", rule.decay, rule.value_heads)
+        check.vector("decay bias", rule.decay_bias, rule.value_heads)
+        check.memory("ring", rule.ring, rule.steps - 1 + MAX_SCORED_ROWS, x.shape[1])
+        check.memory("state", rule.state, 1, values * rule.head_size)
+        self._ops.delta_rule(span, x, rule, out)
+
+    def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
+        check = self._check("remember", span)
+        check.multiple("x with a width", x.shape[-1])
+        check.columns(x.shape[-1], x=x)
+        check.memory("ring", ring, MAX_SCORED_ROWS, x.shape[1], torch.float16)
+        self._ops.remember(span, x, ring)
 
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
-        _Check("take_rows", "output", self._device, whole).rows(out.shape[-1], x=x)
-        _Check("take_rows", "output", self._device, span).rows(out.shape[-1], out=out)
+        self._check("take_rows", whole).columns(out.shape[-1], x=x)
+        self._check("take_rows", span).columns(out.shape[-1], out=out)
         self._ops.take_rows(span, whole, x, out)
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, picks: Tensor) -> None:
-        check = _Check("sample", "output", self._device, span)
+    def sample(
+        self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, masks: Tensor, picks: Tensor
+    ) -> None:
+        check = self._check("sample", span, "output")
         check.rows(logits.shape[-1], logits=logits)
         check.holds(logits.shape[1] <= 1 << ID_BITS, "a vocabulary of at most", 1 << ID_BITS, logits.shape[1])
         check.vector("tokens", tokens, None, torch.int32)
         check.vector("settings", settings, SETTINGS_WORDS, torch.int32)
         check.matrix("picks", picks, 2, torch.int32)
-        self._ops.sample(span, logits, tokens, settings, picks)
+        check.matrix("masks", masks, mask_words(logits.shape[1]), torch.int32)
+        self._ops.sample(span, logits, tokens, settings, masks, picks)
+
+    def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
+        check = self._check("extend", span, "output")
+        check.matrix("picks", picks, 2, torch.int32)
+        if confidence is not None:
+            check.rows(1, confidence=confidence)
+        check.vector("tokens", tokens, None, torch.int32)
+        check.vector("draft", draft, 2 * MAX_SCORED_ROWS, torch.int32)
+        self._ops.extend(span, picks, confidence, tokens, draft)

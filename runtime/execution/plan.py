@@ -7,12 +7,14 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from runtime.backends.cache_types import CACHE_BLOCK, CACHE_TYPES
+from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.sizes import ATTENTION_PART, round_up
 from runtime.execution.devices import Device
 from runtime.execution.footprint import PROGRAM_BYTES, EngineSettings, Footprint, Placement, footprint
 from runtime.execution.split import Split
+from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model
+from runtime.models.survey import Needs
 
 CONTEXT_STEP = ATTENTION_PART
 
@@ -24,9 +26,25 @@ class Placed:
     stages: Placement
     offloaded: int = 0
 
-    def on(self, device: Device) -> Footprint:
-        runs = [stage.units for stage in self.stages if stage.device == device]
-        return footprint(self.model, self.settings, device.backend, runs)
+    @property
+    def devices(self) -> list[Device]:
+        hosts = [stage.host for stage in self.stages if stage.host]
+        return list(dict.fromkeys([*(stage.device for stage in self.stages), *hosts]))
+
+    @property
+    def hosted(self) -> frozenset[int]:
+        return frozenset().union(*(stage.hosted for stage in self.stages))
+
+    def needs(self, device: Device) -> list[Needs]:
+        """Of each stage on the device, and of each stage whose experts it hosts."""
+        found = []
+        for stage in self.stages:
+            units = self.model.units[stage.units.start : stage.units.stop]
+            if stage.device == device:
+                found.append(Needs.of(needs for unit in units for needs in unit.at_home(stage.hosted)))
+            if stage.host == device:
+                found.append(Needs.of(n for unit in units for i, n in unit.experts.items() if i in stage.hosted))
+        return found
 
 
 @dataclass(frozen=True)
@@ -50,16 +68,14 @@ class Plan:
 
     @cached_property
     def uses(self) -> list[Use]:
-        stages = self.target.stages + (self.drafter.stages if self.drafter else ())
-        return [
-            Use(
-                device,
-                self.target.on(device),
-                self.drafter.on(device).total if self.drafter else 0,
-                PROGRAM_BYTES[device.backend],
-            )
-            for device in dict.fromkeys(stage.device for stage in stages)
-        ]
+        uses = []
+        for device in dict.fromkeys(self.target.devices + (self.drafter.devices if self.drafter else [])):
+            needs, backend, drafter = self.target.needs(device), device.backend, 0
+            if self.drafter:
+                shared = Needs.of(needs).tensors
+                drafter = footprint(self.drafter.needs(device), self.drafter.settings, backend, shared).total
+            uses.append(Use(device, footprint(needs, self.target.settings, backend), drafter, PROGRAM_BYTES[backend]))
+        return uses
 
     def fits(self, margin: int = 0) -> bool:
         return all(use.total + margin <= use.device.free for use in self.uses)
@@ -82,33 +98,24 @@ def _with_context(split: Split, context: int) -> Split:
     return replace(split, settings=replace(split.settings, context=context))
 
 
-def _choices(split: Split) -> range:
-    """Counts of offloaded units, best first."""
-    most = len(split.model.units) if split.devices else 0
-    return range(most, -1, -1) if split.offloaded is None else range(split.offloaded, split.offloaded + 1)
-
-
 class _Planner:
     def __init__(self, wishes: Wishes) -> None:
         self._wishes, self._margin = wishes, wishes.margin
 
-    def placed(self, split: Split, offloaded: int, context: int) -> Placed:
-        split = _with_context(split, context)
-        return Placed(split.model, split.settings, split.place(self._wishes.cpu, offloaded, self._margin), offloaded)
+    def placed(self, choice: Split, context: int) -> Placed:
+        split = _with_context(choice, context)
+        return Placed(split.model, split.settings, split.place(self._wishes.cpu, self._margin), split.offloaded or 0)
 
     def at(self, context: int) -> Plan | None:
         """A plan that holds this context, stretched to the longest that its choices allow."""
         wishes = self._wishes
-        fitting = (
-            n for n in _choices(wishes.target) if Plan(self.placed(wishes.target, n, context)).fits(self._margin)
-        )
-        offloaded = next(fitting, None)
-        if offloaded is None:
+        choice = next((c for c in wishes.target.choices() if Plan(self.placed(c, context)).fits(self._margin)), None)
+        if choice is None:
             return None
 
         def plan(drafter: Placed | None, length: int) -> Plan:
             resized = drafter and replace(drafter, settings=replace(drafter.settings, context=length))
-            return Plan(self.placed(wishes.target, offloaded, length), resized)
+            return Plan(self.placed(choice, length), resized)
 
         drafters: Iterable[Placed | None] = self._drafters(plan(None, context)) if wishes.drafter else [None]
         fits = list(islice((drafter for drafter in drafters if plan(drafter, context).fits(self._margin)), 1))
@@ -119,16 +126,20 @@ class _Planner:
         return plan(fits[0], lengths[too_long - 1])
 
     def _drafters(self, plan: Plan) -> Iterator[Placed]:
-        """A drafter is small, so unless flags say otherwise it stays whole, on the device with most room."""
+        """A drafter is small, so unless flags say otherwise it stays whole, on the device with most room.
+
+        A head first tries the target's last device, which has its input and may have its output matrix.
+        """
         split, context = self._wishes.drafter, plan.target.settings.context
         assert split
         if not self._wishes.drafter_is_pinned:
             used = {use.device: use.total for use in plan.uses}
-            for device in sorted(split.devices, key=lambda device: used.get(device, 0) - device.free):
-                yield self.placed(replace(split, devices=(device,)), _choices(split)[0], context)
-        choices = _choices(split)
-        for offloaded in choices[:1] if self._wishes.drafter_is_pinned else choices:
-            yield self.placed(split, offloaded, context)
+            beside = plan.target.stages[-1].device if isinstance(split.model, DraftHead) else None
+            for device in sorted(split.devices, key=lambda d: (d != beside, used.get(d, 0) - d.free)):
+                yield self.placed(replace(split, devices=(device,)).choices()[0], context)
+        choices = split.choices()
+        for choice in choices[:1] if self._wishes.drafter_is_pinned else choices:
+            yield self.placed(choice, context)
 
 
 def make_plan(wishes: Wishes) -> Plan:
@@ -136,7 +147,10 @@ def make_plan(wishes: Wishes) -> Plan:
     if wishes.drafter and wishes.target.offloaded is None:
         # A drafter must not move a layer to the CPU, which would change the text.
         alone = make_plan(replace(wishes, drafter=None)).target
-        wishes = replace(wishes, target=replace(wishes.target, offloaded=alone.offloaded))
+        wishes = replace(wishes, target=replace(wishes.target, offloaded=alone.offloaded, hosted=alone.hosted))
+    if wishes.drafter and isinstance(wishes.drafter.model, DraftHead):
+        tapped = replace(wishes.target.model, taps=wishes.drafter.model.taps)
+        wishes = replace(wishes, target=replace(wishes.target, model=tapped))
     contexts = [longest := wishes.target.settings.context]
     if wishes.fit_context is not None:
         lengths = max(wishes.fit_context, wishes.shortest_context), wishes.shortest_context
@@ -148,7 +162,7 @@ def make_plan(wishes: Wishes) -> Plan:
             return plan
 
     def as_asked(split: Split) -> Placed:
-        return _Planner(tight).placed(split, _choices(split)[0], contexts[-1])
+        return _Planner(tight).placed(split.choices()[0], contexts[-1])
 
     return Plan(as_asked(wishes.target), as_asked(wishes.drafter) if wishes.drafter else None)
 
@@ -166,7 +180,9 @@ def remedies(wishes: Wishes) -> list[str]:
         "no --tensor-split": replace(wishes, target=replace(target, shares=())),
         "--spec-type none": replace(wishes, drafter=None),
     }
-    if target.model.wiring.shape.head_size % CACHE_BLOCK == 0:
+    if target.devices and target.model.layers_with_experts:
+        options["-cmoe"] = replace(wishes, target=replace(target, hosted=frozenset(target.model.layers_with_experts)))
+    if not target.model.wiring.cache_obstacle():
         options["-ctk q8_0 -ctv q8_0"] = with_settings(cache_types=(CACHE_TYPES["q8_0"],) * 2)
     if drafter:
         options["-devd none"] = replace(wishes, drafter=replace(drafter, devices=()))

@@ -1,7 +1,7 @@
 """Shares a model's units among devices, each getting one run of them."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from runtime.execution.devices import Device
@@ -10,11 +10,12 @@ from runtime.execution.footprint import (
     EngineSettings,
     Placement,
     Stage,
-    cache_bytes,
     footprint,
+    state_bytes,
     weight_bytes,
 )
 from runtime.models.model import Model
+from runtime.models.survey import Needs
 
 
 @dataclass(frozen=True)
@@ -26,26 +27,40 @@ class Split:
     devices: tuple[Device, ...] = ()  # none leaves everything to the CPU
     shares: tuple[float, ...] = ()  # one for each device; none goes by free memory
     offloaded: int | None = None  # how many of the last units go to the devices; None is as many as fit
+    hosted: frozenset[int] | None = None  # the layers whose experts stay on the CPU; None is as few as can be
 
-    def place(self, cpu: Device, offloaded: int, margin: int) -> Placement:
+    def choices(self) -> list["Split"]:
+        """Each with nothing left open, best first. Experts leave the devices before layers do, since most are idle."""
+        most, movable = len(self.model.units) * bool(self.devices), self.model.layers_with_experts
+        if self.offloaded is not None or not most:
+            return [replace(self, offloaded=self.offloaded or 0, hosted=self.hosted or frozenset())]
+        hosts = [frozenset(movable[:n]) for n in range(len(movable) + 1)] if self.hosted is None else [self.hosted]
+        choices = [replace(self, offloaded=most, hosted=hosted) for hosted in hosts]
+        return choices + [replace(choices[-1], offloaded=count) for count in reversed(range(most))]
+
+    def place(self, cpu: Device, margin: int) -> Placement:
         count = len(self.model.units)
-        first = max(count - offloaded, 0) if self.devices else count
+        first = max(count - (self.offloaded or 0), 0) if self.devices else count
         lengths = _in_proportion(count - first, self.shares) if self.shares else self._by_free_memory(first, margin)
         ends = list(accumulate(lengths, initial=first))
-        stages = [Stage(cpu, range(first)), *map(Stage, self.devices, map(range, ends, ends[1:]))]
-        return tuple(stage for stage in stages if stage.units)
+        runs = [(cpu, range(first)), *zip(self.devices, map(range, ends, ends[1:]), strict=False)]
+        return tuple(self._stage(device, units, cpu) for device, units in runs if units)
+
+    def _stage(self, device: Device, units: range, cpu: Device) -> Stage:
+        hosted = (self.hosted or frozenset()) & {index for unit in units for index in self.model.units[unit].experts}
+        return Stage(device, units, cpu, hosted) if hosted and device != cpu else Stage(device, units)
 
     def _by_free_memory(self, first: int, margin: int) -> list[int]:
         """Make the fullest device as empty as it can be."""
-        model, units = self.model, self.model.all_units[first:]
+        units = self.model.units[first:]
         if len(self.devices) < 2 or not units:
             return [len(units)]
-        backend = self.devices[0].backend
-        cache = cache_bytes(model, self.settings, backend)
-        costs = [sum(weight_bytes(t, backend) for t in model.tensors(range(i, i + 1))) + cache for i in units]
-        costs[-1] -= cache
+        backend, needs = self.devices[0].backend, [Needs.of(unit.at_home(self.hosted or frozenset())) for unit in units]
+        costs = [
+            sum(weight_bytes(t, backend) for t in n.tensors) + state_bytes(n, self.settings, backend) for n in needs
+        ]
         totals = list(accumulate(costs, initial=0))
-        overhead = margin + footprint(model, self.settings, backend, [units]).buffers
+        overhead = margin + footprint([Needs.of(needs)], self.settings, backend).buffers
         rooms = [max(d.free - PROGRAM_BYTES[d.backend] - overhead, 1) / self.devices.count(d) for d in self.devices]
 
         def filled_to(fraction: float) -> list[int]:

@@ -1,7 +1,10 @@
 """The one generation loop. Plain decoding is the step with no draft."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.drafters.drafter import Drafter
@@ -11,14 +14,23 @@ from runtime.generation.events import Event, Finished, PromptProgress, Stats, St
 from runtime.generation.request import Request
 from runtime.generation.text_stream import TextStream
 
+if TYPE_CHECKING:
+    from runtime.generation.constraint import Constraint
+
 
 class Generation:
     def __init__(
-        self, engine: Engine, request: Request, piece: Callable[[int], bytes], drafter: Drafter | None = None
+        self,
+        engine: Engine,
+        request: Request,
+        piece: Callable[[int], bytes],
+        drafter: Drafter | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
         request.check(engine.context)
         self._engine, self._request, self._piece, self._drafter = engine, request, piece, drafter
-        self._sequence = Sequence(engine, request.sampling.packed(engine.vocabulary))
+        self._sequence = Sequence(engine, request.sampling.packed(engine.vocabulary, masked=bool(constraint)))
+        self._constraint = constraint
         self._tokens = list(request.prompt)
         self._text = TextStream(request.stops)
         self._stats = Stats(engine.backend_names, graph_captures=engine.captures)
@@ -41,18 +53,22 @@ class Generation:
 
     def _read_prompt(self) -> Iterator[Event]:
         start = time.perf_counter()
-        for picks in self._sequence.read(self._request.prompt):
+        for picks in self._sequence.read(
+            self._request.prompt, self._constraint.masks([]) if self._constraint else None
+        ):
+            events = [self._append(pick.token) for pick in picks]
             if self._drafter:
-                self._drafter.follow(self._tokens[: self._sequence.length])
+                self._drafter.follow(self._tokens[: self._sequence.length + 1])
             self._stats.prompt_seconds = time.perf_counter() - start
             yield PromptProgress(self._sequence.length)
-            yield from (self._append(pick.token) for pick in picks)
+            yield from events
 
     def _step(self) -> Iterator[Event]:
         start, replays, stats = time.perf_counter(), self._engine.replays, self._stats
         limit = min(MAX_SCORED_ROWS, self._room()) - 1
-        draft = self._drafter.propose(self._tokens, limit) if self._drafter and limit else []
-        picks = self._sequence.verify([self._tokens[-1], *draft])
+        draft = self._drafter.propose(self._tokens, limit) if self._drafter else []
+        masks = self._constraint.masks(draft) if self._constraint else None
+        picks = self._sequence.verify([self._tokens[-1], *draft][: None if masks is None else len(masks)], masks)
         events = []
         for pick, guess in zip(picks, [*draft, None], strict=False):
             events.append(self._append(pick.token))
@@ -75,6 +91,8 @@ class Generation:
 
     def _append(self, token: int) -> Token:
         self._tokens.append(token)
+        if self._constraint:
+            self._constraint.accept(token)
         if token in self._request.ends:
             self._reason = "eos"
             return Token(token, "")

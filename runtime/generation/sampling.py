@@ -52,7 +52,7 @@ class Sampling:
             values[name] = value
         return cls(seed, banned=banned, **values)
 
-    def packed(self, vocabulary: int) -> np.void:
+    def packed(self, vocabulary: int, masked: bool = False) -> np.void:
         """The settings as the `sample` op reads them."""
         banned = [token for token in self.banned if token < vocabulary]
         top_k = self.top_k if self.temperature > 0 else _GREEDY_CANDIDATES
@@ -64,6 +64,7 @@ class Sampling:
         record["last_n"], record["repeat"] = self.repeat_last_n * penalizes, self.repeat_penalty
         record["frequency"], record["presence"] = self.frequency_penalty, self.presence_penalty
         record["banned_count"], record["banned"][: len(banned)] = len(banned), banned
+        record["masked"] = masked
         return record
 
 

@@ -1,31 +1,49 @@
 """The `llama` architecture: Llama 1 to 3, Mistral, SmolLM2 and their kin."""
 
+from dataclasses import replace
+from typing import ClassVar
+
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Weight
-from runtime.models.layers import Attention, Block, FeedForward, Head
-from runtime.models.loading import Loader
+from runtime.backends.ops import Normed, Sight, Source
+from runtime.models.layers.attention import Attention, AttentionKind, KeysAndValues
+from runtime.models.layers.basic import Linear
+from runtime.models.layers.feed_forward import swiglu
+from runtime.models.loading import Layer, Loader, Part
 from runtime.models.rope import Rope
-from runtime.models.shape import Shape
+from runtime.models.shape import size
+from runtime.models.wiring import Wiring
 
 
-class Llama:
-    """Each part loads on its own, so that it can go to any device."""
+class Llama(Wiring):
+    """Other architectures change its attention's options, its mixer or its feed-forward layer."""
 
-    def __init__(self, file: ModelFile) -> None:
+    options: ClassVar[dict[str, bool]] = {}
+    second_norm = "ffn_norm"
+
+    def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         if file.value("llama.expert_count", int, 0):
-            raise BadInput(f"{file.path} is a mixture of experts, which is not supported. Use a dense model.")
-        self.shape = Shape.read(file)
-        self.rope = Rope.read(file, self.shape)
-        self.vocabulary = file.tensor("token_embd.weight", None, self.shape.width).rows
+            raise BadInput(f"{file.path} is a Llama mixture of experts, which is not supported. Use a dense Llama.")
+        super().__init__(file, vocabulary)
+        self.attention = AttentionKind(self.shape, Rope.read(file, self.shape), sight=Sight(), **self.options)
 
-    def embedding(self, loader: Loader) -> Weight:
-        return loader.matrix("token_embd", self.vocabulary, self.shape.width)
+    def block(self, loader: Loader, index: int, sight: Sight | None = None) -> list[Part]:
+        loader = loader.under(f"blk.{index}.")
+        mixer = self.mixer(loader, index, self.normed(loader, "attn_norm", self.residual(loader)), sight or Sight())
+        return [mixer, *self.feed_forward(loader, index)]
 
-    def block(self, loader: Loader, index: int) -> Block:
-        name = f"blk.{index}"
-        return Block(Attention.load(loader, name, self.shape), FeedForward.load(loader, name, self.shape))
+    def context(self, loader: Loader, index: int, source: Source | None = None) -> list[Layer]:
+        loader = loader.under(f"blk.{index}.")
+        source = source or self.normed(loader, "attn_norm", self.residual(loader))
+        return [KeysAndValues.load(loader, self.attention, source)]
 
-    def head(self, loader: Loader) -> Head:
-        output = loader.matrix("output" if loader.has("output") else "token_embd", self.vocabulary, self.shape.width)
-        return Head(loader.vector("output_norm", self.shape.width), output, self.shape.eps)
+    def mixer(self, loader: Loader, index: int, source: Normed, sight: Sight) -> Layer:
+        return Attention.load(loader, replace(self.attention, sight=sight), source)
+
+    def second_source(self, loader: Loader) -> Normed:
+        return self.normed(loader, self.second_norm, self.residual(loader))
+
+    def feed_forward(self, loader: Loader, index: int) -> list[Part]:
+        sizes = self.shape.width, size(loader.file, "feed_forward_length")
+        targets, down = swiglu(loader, "", sizes, self.residual(loader))
+        return [Linear(self.second_source(loader), targets), down]

@@ -1,80 +1,172 @@
-"""Hands a model its tensors, checked against the shapes that it expects."""
+"""Hands a layer its tensors, checked against the shapes that it expects, and the memory that it works in.
+
+A layer asks in the same way whether it is being loaded on a device or only surveyed, so the plan cannot miss anything.
+"""
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
 from gguf_loader.errors import BadInput
-from gguf_loader.header import StoredTensor, WidenedTensor
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Weight
+from gguf_loader.tensors import StoredTensor, WidenedTensor
+from runtime.backends.ops import KvCache, Ops, Rotation, Span, Weight
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from runtime.backends.backend import Backend
+    from runtime.models.rope import Rope
+
+Layer = Callable[[Ops, Span], None]
+Numbers = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Detour:
+    """A layer that runs on another device. Each pair is a buffer at home and its twin there. The last comes back."""
+
+    layer: Layer
+    backend: Backend
+    span: Tensor
+    sent: list[tuple[Tensor, Tensor]]
+
+
+Part = Layer | Detour
+
+
+class Which(IntEnum):
+    """The spans of a stage."""
+
+    FED = 0
+    SCORED = 1
+    BLOCK = 2  # that a block drafter guesses at once
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A matrix that outlasts a step."""
+
+    columns: int
+    rows: int = 0
+    holds_a_step: bool = False  # whether it also has room for the widest step
+    positions_per_row: int = 0  # if set, it grows with the context
+    is_ring: bool = False
+    cached: bool = False  # whether it has the type of cached keys, and not float32
 
 
 class Loader(ABC):
     def __init__(self, file: ModelFile) -> None:
-        self.file = file
+        self.file, self.prefix, self.is_short = file, "", False
+
+    def under(self, prefix: str, file: ModelFile | None = None) -> Self:
+        """The same place, for the tensors whose names start with `prefix`."""
+        other = copy.copy(self)
+        other.file, other.prefix = file or self.file, prefix
+        return other
+
+    def short(self) -> Self:
+        """The same place, with buffers of their own that hold only the scored rows."""
+        other = copy.copy(self)
+        other.is_short = True
+        return other
+
+    def full_name(self, name: str) -> str:
+        return self.prefix + name + ("" if name.endswith((".bias", "ssm_a", "d2t")) else ".weight")
 
     def has(self, name: str) -> bool:
-        return f"{name}.weight" in self.file.tensors
+        return self.full_name(name) in self.file.tensors
+
+    def stored(self, name: str, *shape: int | None) -> StoredTensor:
+        return checked_tensor(self.file, self.full_name(name), *shape)
 
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        return self.stacked(name, [rows], columns)[0]
+        return self.weight(self.stored(name, rows, columns))
 
-    def stacked(self, name: str, row_counts: list[int], columns: int) -> list[Weight]:
-        """Several matrices that the file stores as one."""
-        parts = checked_tensor(self.file, name, sum(row_counts), columns).split(row_counts)
-        return [self._load(WidenedTensor.of(part) if part.type in WIDENED_TYPES else part) for part in parts]
+    def one_row(self, name: str, columns: int) -> StoredTensor:
+        """A matrix of one row, which some files store flat."""
+        flat = self.has(name) and len(self.file.tensors[self.full_name(name)].shape) == 1
+        return replace(self.stored(name, *(1, columns)[flat:]), shape=(1, columns))
 
-    def vector(self, name: str, length: int) -> Tensor:
-        return self._load(checked_tensor(self.file, name, length))
+    def weight(self, tensor: StoredTensor, bias: Tensor | None = None, inputs_per_token: int = 1) -> Weight:
+        return self._weight(
+            WidenedTensor.of(tensor) if tensor.type in WIDENED_TYPES else tensor, bias, inputs_per_token
+        )
+
+    def vector(self, name: str, *shape: int, arrange: Callable[[Numbers], Numbers] = np.asarray) -> Tensor:
+        """Float32 numbers, flattened once they are arranged."""
+        tensor = self.stored(name, *shape)
+        return self._vector(tensor, lambda: arrange(tensor.read_floats()).flatten())
+
+    def indices(self, name: str, *shape: int | None, below: int) -> Tensor:
+        """Int32 numbers, flattened. Kernels follow them unchecked."""
+        tensor = self.file.tensor(self.full_name(name), *shape)
+        if tensor.type not in ("I32", "I64"):
+            raise BadInput(f"{self.file.path}: {tensor.name} should hold integers, but its type is {tensor.type}.")
+
+        def read() -> Numbers:
+            values = tensor.read_rows(0, tensor.rows).view(np.int32 if tensor.type == "I32" else np.int64)
+            if not 0 <= values.min() <= values.max() < below:
+                raise BadInput(f"{self.file.path}: {tensor.name} is not within 0 to {below - 1}. Download it again.")
+            return values.astype(np.int32).flatten()
+
+        return self._vector(tensor, read)
 
     @abstractmethod
-    def _load(self, tensor: StoredTensor) -> Any: ...
+    def _weight(self, tensor: StoredTensor, bias: Tensor | None, inputs_per_token: int) -> Any: ...
+
+    @abstractmethod
+    def _vector(self, tensor: StoredTensor, read: Callable[[], Numbers]) -> Any: ...
+
+    @abstractmethod
+    def filled(self, length: int, value: float) -> Tensor:
+        """A vector of one number."""
+
+    @abstractmethod
+    def rows(self, name: str, columns: int, integers: bool = False, fill: float = 0) -> Tensor:
+        """A buffer with a row for each token. The layers of a stage share those of one name and size."""
+
+    @abstractmethod
+    def rotation(self, rope: Rope) -> Rotation:
+        """Angles that are worked out at the start of each step."""
+
+    @abstractmethod
+    def cache(self, heads: int, kv_heads: int, head_size: int) -> KvCache:
+        """The one of the layer that the prefix names."""
+
+    @abstractmethod
+    def memory(self, name: str, kind: Memory) -> Tensor:
+        """Also one for each prefix."""
+
+    @abstractmethod
+    def tokens(self) -> Tensor:
+        """The sequence, by position."""
+
+    @abstractmethod
+    def span(self, which: Which) -> Span: ...
+
+    @abstractmethod
+    def movable(self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], list[Tensor]]) -> Part:
+        """The experts of a layer, which may be kept on the CPU. They read what is sent, and change the last of it."""
+
+    def expect_work(self, name: str, columns: int, per_token: int = 1, extra_rows: int = 0, per: int = 0) -> None:  # noqa: B027
+        """Tell the plan of rows that an op keeps between its kernels. With `per`, a column for that many positions."""
 
 
 def checked_tensor(file: ModelFile, name: str, *shape: int | None) -> StoredTensor:
-    tensor = file.tensor(f"{name}.weight", *shape)
+    tensor = file.tensor(name, *shape)
     if tensor.type not in (*PACKED_TYPES, *WIDENED_TYPES):
         raise BadInput(
             f"{file.path}: {tensor.name} has the type {tensor.type}, which is not supported. "
             "Use another quantization of the model, such as Q4_K_M or Q8_0."
         )
     return tensor
-
-
-class Survey(Loader):
-    """Reads nothing, and lists what it was asked for."""
-
-    def __init__(self, file: ModelFile, ask: Callable[[Loader], object]) -> None:
-        super().__init__(file)
-        self.tensors: list[StoredTensor] = []
-        ask(self)
-
-    def _load(self, tensor: StoredTensor) -> None:
-        self.tensors.append(tensor)
-
-
-class DeviceLoader(Loader):
-    """Puts each tensor on one device once, however many layers ask for it."""
-
-    def __init__(self, file: ModelFile, backend: Backend, on_bytes: Callable[[int], object]) -> None:
-        super().__init__(file)
-        self._backend, self._on_bytes = backend, on_bytes
-        self._loaded: dict[StoredTensor, Weight | Tensor] = {}
-
-    def _load(self, tensor: StoredTensor) -> Weight | Tensor:
-        if tensor not in self._loaded:
-            is_matrix = len(tensor.shape) == 2
-            self._loaded[tensor] = (
-                self._backend.load(tensor) if is_matrix else self._backend.constant(tensor.read_floats())
-            )
-            self._on_bytes(tensor.nbytes)
-        return self._loaded[tensor]

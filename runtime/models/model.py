@@ -1,17 +1,60 @@
 """A model file that has been checked against its architecture, from the headers alone."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
-from gguf_loader.header import StoredTensor
 from gguf_loader.model_file import ModelFile
+from gguf_loader.tensors import StoredTensor
+from runtime.backends.ops import Ops, Span
+from runtime.models.layers.basic import OnSomeRows
 from runtime.models.llama import Llama
-from runtime.models.loading import Survey
+from runtime.models.loading import Loader, Part, Which
+from runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
 from runtime.models.rope import DIVISORS
+from runtime.models.shape import size
 from runtime.models.sidecars import sidecar_kind
+from runtime.models.survey import Needs, Survey, Unit
+from runtime.models.wiring import Wiring
 
-ARCHITECTURES = {"llama": Llama}
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ARCHITECTURES: dict[str, type[Wiring]] = {
+    "llama": Llama,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3moe": Qwen3Moe,
+    "qwen35": Qwen35,
+    "qwen35moe": Qwen35Moe,
+}
+
+
+@dataclass(frozen=True)
+class Taps:
+    """The residuals that enter these units are kept side by side, for a drafter."""
+
+    units: tuple[int, ...] = ()
+    averaged: bool = False  # over the streams
+
+    def columns(self, wiring: Wiring) -> int:
+        return len(self.units) * wiring.shape.width * (1 if self.averaged else wiring.streams)
+
+    def buffer(self, loader: Loader, wiring: Wiring) -> Tensor:
+        return loader.rows("taps", self.columns(wiring))
+
+
+@dataclass(frozen=True)
+class _Tap:
+    x: Tensor
+    taps: Tensor
+    slot: int
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        ops.take_rows(span, span, self.x, self.taps.split(self.x.shape[1], 1)[self.slot])
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,36 +62,72 @@ class Model:
     """Its units, which devices share out, are the layers and then the output head."""
 
     file: ModelFile
-    wiring: Llama
-    embedding: list[StoredTensor]
-    units: list[list[StoredTensor]]
+    wiring: Wiring
+    taps: Taps = Taps()
 
     @classmethod
-    def read(cls, file: ModelFile) -> "Model":
+    def read(cls, file: ModelFile) -> Model:
         if kind := sidecar_kind(file):
             raise BadInput(
-                f"{file.path} is a {kind} sidecar. It needs a main model after -m, and itself belongs after -md; "
-                "this release cannot draft with it."
+                f"{file.path} is a {kind} sidecar. It needs a main model after -m, and itself belongs after -md."
             )
-        if file.architecture not in ARCHITECTURES:
-            names = ", ".join(ARCHITECTURES)
-            raise BadInput(f"{file.path} has the architecture {file.architecture!r:.60}. Supported: {names}.")
-        wiring = ARCHITECTURES[file.architecture](file)
-        units = [Survey(file, partial(wiring.block, index=i)).tensors for i in range(wiring.shape.layers)]
-        model = cls(file, wiring, Survey(file, wiring.embedding).tensors, [*units, Survey(file, wiring.head).tensors])
-        if (tokens := len(file.array("tokenizer.ggml.tokens", str, []))) > wiring.vocabulary:
-            raise BadInput(f"{file.path} lists {tokens:,} tokens, but its embedding has {wiring.vocabulary:,} rows.")
-        # A tensor that no layer asks for means that the file is a variant whose text would come out wrong.
-        if unused := set(file.tensors) - {tensor.name for tensor in model.tensors(model.all_units)} - {DIVISORS}:
-            raise BadInput(
-                f"{file.path} is an unsupported variant of {file.architecture}: it has the tensor {min(unused):.80}."
-            )
+        model = cls(file, architecture_of(file)(file))
+        if (tokens := len(file.array("tokenizer.ggml.tokens", str, []))) > model.wiring.vocabulary:
+            rows = model.wiring.vocabulary
+            raise BadInput(f"{file.path} lists {tokens:,} tokens, but its embedding has {rows:,} rows.")
+        mtp_blocks = range(model.layers, min(size(file, "block_count"), model.layers + len(file.tensors)))
+        model.refuse_unused_tensors(tuple(f"blk.{index}." for index in mtp_blocks))
         return model
+
+    def refuse_unused_tensors(self, spared: tuple[str, ...] = ()) -> None:
+        """A tensor that no layer asks for means that the file is a variant whose text would come out wrong."""
+        names = set(self.file.tensors) - {tensor.name for tensor in self.tensors}
+        if unused := [name for name in names if not name.startswith((*spared, DIVISORS))]:
+            raise BadInput(
+                f"{self.file.path} is an unsupported variant of {self.file.architecture}: "
+                f"it has the tensor {min(unused):.80}."
+            )
+
+    @property
+    def layers(self) -> int:
+        return self.wiring.shape.layers
+
+    @cached_property
+    def units(self) -> list[Unit]:
+        return [Survey.of(self.file, partial(self.parts, unit=unit)) for unit in range(self.layers + 1)]
 
     @property
     def all_units(self) -> range:
         return range(len(self.units))
 
-    def tensors(self, units: range) -> set[StoredTensor]:
+    @property
+    def tensors(self) -> set[StoredTensor]:
+        return Needs.of(needs for unit in self.units for needs in unit.at_home()).tensors
+
+    @property
+    def layers_with_experts(self) -> list[int]:
+        return [index for unit in self.units for index in unit.experts]
+
+    def carried(self, loader: Loader, unit: int) -> list[Tensor]:
+        """What a stage that starts at this unit needs of the one before."""
+        tapped = any(earlier < unit for earlier in self.taps.units)
+        return [self.wiring.residual(loader), *([self.taps.buffer(loader, self.wiring)] if tapped else [])]
+
+    def parts(self, loader: Loader, unit: int) -> list[Part]:
         """The embedding goes with the first layer."""
-        return set(self.embedding * (0 in units)).union(*self.units[units.start : units.stop])
+        wiring, (residual, *_) = self.wiring, self.carried(loader, unit)
+        parts: list[Part] = [] if unit else [wiring.embedding(loader)]
+        for slot in (slot for slot, tapped in enumerate(self.taps.units) if tapped == unit):
+            layers, x = wiring.mean(loader) if self.taps.averaged else ([], residual)
+            parts += [*layers, _Tap(x, self.taps.buffer(loader, wiring), slot)]
+        if unit < self.layers:
+            return parts + wiring.block(loader, unit)
+        short = loader.short()
+        return [*parts, OnSomeRows(loader.span(Which.SCORED), residual, wiring.residual(short), wiring.head(short))]
+
+
+def architecture_of(file: ModelFile) -> type[Wiring]:
+    if file.architecture not in ARCHITECTURES:
+        names = ", ".join(ARCHITECTURES)
+        raise BadInput(f"{file.path} has the architecture {file.architecture!r:.60}. Supported: {names}.")
+    return ARCHITECTURES[file.architecture]

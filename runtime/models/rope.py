@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
@@ -16,8 +15,9 @@ DIVISORS = "rope_freqs.weight"
 
 @dataclass(frozen=True)
 class Rope:
-    turns: NDArray[np.float64]  # per position, for each feature of a head; negative for the first of a pair
+    turns: tuple[float, ...]  # per position, for each feature of a head; negative for the first of a pair
     magnitude: float
+    block: int = 1  # positions are rounded down to a multiple of this
 
     @classmethod
     def read(cls, file: ModelFile, shape: Shape) -> "Rope":
@@ -31,7 +31,7 @@ class Rope:
         pairs = np.arange(shape.turned // 2)
         rates = base ** (-2 * pairs / shape.turned) / math.tau
         if DIVISORS in file.tensors:
-            rates /= checked_tensor(file, "rope_freqs", len(pairs)).read_floats()
+            rates /= checked_tensor(file, DIVISORS, len(pairs)).read_floats()
         magnitude = number("scaling.attn_factor", 1)
         scaling = file.value(f"{file.architecture}.rope.scaling.type", str, "linear")
         if scaling == "linear":
@@ -49,4 +49,4 @@ class Rope:
             raise BadInput(f"{file.path} uses the RoPE scaling {scaling!r}. Supported: none, linear, yarn.")
         turns = np.zeros(shape.head_size)
         turns[: shape.turned] = np.stack([-rates, rates], 1).flatten()
-        return cls(turns, magnitude)
+        return cls(tuple(turns.tolist()), magnitude)

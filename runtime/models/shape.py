@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
+from runtime.backends.sizes import ROW_ALIGNMENT
 
 MAX_HEAD_SIZE = 512
 MAX_CONTEXT = 1 << 24
@@ -11,10 +12,9 @@ MAX_CONTEXT = 1 << 24
 
 @dataclass(frozen=True)
 class Shape:
-    layers: int
+    layers: int  # without MTP blocks
     context: int  # that it was trained on
     width: int
-    hidden: int
     heads: int
     kv_heads: int
     head_size: int
@@ -26,10 +26,9 @@ class Shape:
         width, heads = size(file, "embedding_length"), size(file, "attention.head_count")
         head_size = size(file, "attention.key_length", width // heads)
         shape = cls(
-            layers=size(file, "block_count"),
+            layers=_trunk_layers(file),
             context=min(size(file, "context_length"), MAX_CONTEXT),
             width=width,
-            hidden=size(file, "feed_forward_length"),
             heads=heads,
             kv_heads=size(file, "attention.head_count_kv", heads),
             head_size=head_size,
@@ -54,3 +53,17 @@ def size(file: ModelFile, key: str, default: int | None = None) -> int:
     if value < 1:
         raise BadInput(f"{file.path}: {file.architecture}.{key} is {value}, but it must be positive.")
     return value
+
+
+def aligned_size(file: ModelFile, key: str) -> int:
+    """One that kernels cut rows by."""
+    if (value := size(file, key)) % ROW_ALIGNMENT:
+        raise BadInput(f"{file.path}: {file.architecture}.{key} is {value}; it must be a multiple of {ROW_ALIGNMENT}.")
+    return value
+
+
+def _trunk_layers(file: ModelFile) -> int:
+    """`block_count` includes the MTP blocks, even if they were left out. Some files claim one and do not count it."""
+    blocks, claimed = size(file, "block_count"), file.value(f"{file.architecture}.nextn_predict_layers", int, 0)
+    has_head, has_block = (f"blk.{blocks - 1}.{name}.weight" in file.tensors for name in ("nextn.eh_proj", "attn_norm"))
+    return blocks - claimed if 0 < claimed < blocks and (has_head or not has_block) else blocks

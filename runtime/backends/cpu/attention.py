@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from runtime.backends.cache_types import CacheType
-from runtime.backends.cpu.builder import F32, F64, I32, LANES, Value, vec
+from runtime.backends.cpu.builder import F32, F64, LANES, Value, Variable, vec
 from runtime.backends.cpu.cache import SLAB, Keys, Values
 from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import cos_and_sin, exp, is_finite
+from runtime.backends.cpu.maths import cos_and_sin, exp, inverse_root, is_finite, lanes_below
 from runtime.backends.sizes import ATTENTION_PART as PART
 from runtime.backends.sizes import ceil_div, round_up
 
@@ -32,14 +32,15 @@ def _cache(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheType
 
 def rotation(k: Kernel) -> None:
     first, live = k.span()
-    turns, features = k.words(2)
+    turns, features, block = k.words(3)
     magnitude = k.number()
     outputs = k.matrix(), k.matrix()
     row = k.tile(live)
+    position = (first + row) // block * block
     with k.loop(0, features, LANES) as feature:
         rate = (turns + feature * 8).load(vec(F64))
         scale = rate.equals(0.0).choose(1.0, magnitude)
-        for out, values in zip(outputs, cos_and_sin(k, rate * (first + row).to(F64)), strict=True):
+        for out, values in zip(outputs, cos_and_sin(k, rate * position.to(F64)), strict=True):
             (out[row] + feature * 4).store(values * scale)
 
 
@@ -49,29 +50,35 @@ def turn_and_store(k: Kernel, head_size: int, *types: CacheType) -> None:
     cache = _cache(k, head_size, *types)
     (sharing,) = k.words(1)
     q, keys, values, cos, sin = (k.matrix() for _ in range(5))
+    q_norm, k_norm = ((k.words(1)[0], k.number()) for _ in range(2))
     # Tiles are heads, because the keys of neighbouring rows share cache lines. A short step is one tile.
     heads_per_tile = (live > 2).choose(1, cache.heads)
     start = k.tile(cache.heads // heads_per_tile)
-    one_head = vec(F32, head_size)
+    one_head, whole = vec(F32, head_size), 1 << (head_size - 1).bit_length()
 
-    def turned(x: Value, row: Value) -> Value:
+    def turned(head: Value, norm: tuple[Value, Value], row: Value) -> Value:
+        (scales, eps), normed = norm, Variable(head.load(one_head))
+        with k.when(scales > 0):
+            squares = (normed.value * normed.value).pick([min(i, head_size) for i in range(whole)])
+            normed.value = normed.value * inverse_root(k, squares.sum() / head_size + eps) * scales.load(one_head)
+        x = normed.value
         return k.fma(x, cos[row].load(one_head), x.pick([i ^ 1 for i in range(head_size)]) * sin[row].load(one_head))
 
     with k.loop(start, start + heads_per_tile) as head, k.loop(0, live) as row:
         with k.loop(head * sharing, (head + 1) * sharing) as query_head:
             address = q[row] + query_head * (4 * head_size)
-            address.store(cache.keys.mixed(turned(address.load(one_head), row)) * (1 / math.sqrt(head_size)))
-        key, value = ((x[row] + head * (4 * head_size)).load(one_head) for x in (keys, values))
+            address.store(cache.keys.mixed(turned(address, q_norm, row)) * (1 / math.sqrt(head_size)))
+        key, value = keys[row] + head * (4 * head_size), (values[row] + head * (4 * head_size)).load(one_head)
         # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
-        cache.keys.write(head, first + row, turned(key, row) + value * 0.0)
+        cache.keys.write(head, first + row, turned(key, k_norm, row) + value * 0.0)
         cache.values.write(head, first + row, is_finite(value).choose(value, 0.0))
 
 
 class _Query:
     """One head of one row, with the softmax of the parts merged so far."""
 
-    def __init__(self, k: Kernel, slot: int, features: int, address: Value, position: Value) -> None:
-        self.address, self.position = address, position
+    def __init__(self, k: Kernel, slot: int, features: int, address: Value, seen: tuple[Value, Value]) -> None:
+        self.address, (self.start, self.end) = address, seen
         self.scores = k.scratch + slot * 4 * (PART + features)
         self.output = self.scores + 4 * PART
         self.peak, self.mass = k.variable(F32, _NO_SCORE), k.variable(F32)
@@ -82,8 +89,12 @@ class _Query:
 def attention(k: Kernel, head_size: int, *types: CacheType) -> None:
     first, live = k.span()
     cache = _cache(k, head_size, *types)
-    (sharing,) = k.words(1)
+    sharing, window, causal = k.words(3)
     q, out = k.matrix(), k.matrix()
+
+    def seen(row: Value) -> tuple[Value, Value]:
+        return (first + row + 1 - window).at_least(0), first + (causal > 0).choose(row + 1, live)
+
     batches = (live * sharing).ceil_div(_QUERIES)
     tile = k.tile(cache.heads * batches)
     head, start = tile // batches, tile % batches * _QUERIES
@@ -92,9 +103,9 @@ def attention(k: Kernel, head_size: int, *types: CacheType) -> None:
             ((start + i) // sharing, (head * sharing + (start + i) % sharing) * 4 * head_size) for i in range(count)
         ]
         features = round_up(head_size, LANES)
-        queries = [_Query(k, i, features, q[row] + offset, first + row) for i, (row, offset) in enumerate(places)]
-        end = queries[-1].position + 1
-        with k.loop(0, end, PART) as part:
+        queries = [_Query(k, i, features, q[row] + offset, seen(row)) for i, (row, offset) in enumerate(places)]
+        end = queries[-1].end
+        with k.loop(queries[0].start // PART * PART, end, PART) as part:
             used = (end - part).at_most(PART)
             _score(k, cache, head, part, used, queries)
             factors = [_soften(k, part, used, query) for query in queries]
@@ -128,7 +139,7 @@ def _soften(k: Kernel, part: Value, used: Value, query: _Query) -> tuple[Value, 
     """
 
     def visible_scores(start: Value) -> Value:
-        visible = k.constant(vec(I32), range(LANES)) <= (query.position - part - start).to(I32)
+        visible = lanes_below(k, query.end - part - start) & ~lanes_below(k, query.start - part - start)
         return visible.choose((query.scores + start * 4).load(vec(F32)), -math.inf)
 
     peaks, masses = k.variable(vec(F32), _NO_SCORE), k.variable(vec(F32))

@@ -11,8 +11,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from gguf_loader.header import StoredTensor
-from runtime.backends.backend import Backend, Step
+from gguf_loader.tensors import StoredTensor
+from runtime.backends.backend import Backend, Step, as_weight, in_whole_panels
 from runtime.backends.cache_types import CacheType
 from runtime.backends.cpu.builder import LANES
 from runtime.backends.cpu.cache import slot_bytes
@@ -66,6 +66,9 @@ class CpuBackend(Backend):
             self._packing.popleft().result()
 
     def load(self, tensor: StoredTensor) -> Weight:
+        return as_weight(tensor, self._repack(in_whole_panels(tensor, LANES)))
+
+    def _repack(self, tensor: StoredTensor) -> Tensor:
         columns = tensor.shape[-1]
         panels = self.zeros(ceil_div(tensor.rows, LANES), panel_bytes(tensor.type, columns), dtype=torch.uint8)
         kernel = compiled(self._isa, repack, tensor.type)
@@ -80,7 +83,7 @@ class CpuBackend(Backend):
         for first in range(0, tensor.rows, piece):
             self._packing.append(self._readers.submit(pack, first))
             self._catch_up()
-        return Weight(tensor.name, tensor.type, tensor.rows, columns, (panels,))
+        return panels
 
     def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]:
         return (

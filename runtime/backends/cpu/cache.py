@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from runtime.backends.cpu.builder import F32, I8, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import load_floats, nearest
+from runtime.backends.cpu.maths import as_stored, load_floats, nearest
 from runtime.backends.sizes import ATTENTION_PART as PART
 from runtime.backends.sizes import round_up
 
 SLAB = 64
-_FLOAT16_MAX = 65504.0
 
 
 def slot_bytes(kind: CacheType, head_size: int) -> int:
@@ -54,18 +53,15 @@ class _Store:
             x = x.pick([i ^ bit for i in range(x.lanes)]) + x * [-1.0 if i & bit else 1.0 for i in range(x.lanes)]
         return x * (1 / math.sqrt(size))
 
-    def _half(self, x: Value) -> Value:
-        return self.k.isa.to_half(x.at_least(-_FLOAT16_MAX).at_most(_FLOAT16_MAX))
-
     def _floats(self, x: Value) -> Value:
-        return self._half(x) if self.type.bits == 16 else x
+        return as_stored(self.k, x, self.type.name.upper())
 
     def _blocks(self, x: Value) -> list[tuple[Value, Value]]:
         """The codes and the step of each block. Two 4-bit codes that are 16 features apart share a byte."""
         lowest, blocks = -(2.0 ** (self.type.bits - 1)), []
         for block in self.mixed(x).split(self.head_size // CACHE_BLOCK):
             high, low = block.fold(Value.at_least), block.fold(Value.at_most)
-            step = self._half((high + low >= 0.0).choose(high, low) / lowest)
+            step = as_stored(self.k, (high + low >= 0.0).choose(high, low) / lowest, "F16")
             ratio = block / self.k.isa.from_half(step)
             codes = nearest((ratio >= lowest).choose(ratio, lowest).at_most(-lowest - 1)).to(I32).to(I8)
             if self.type.bits == 4:

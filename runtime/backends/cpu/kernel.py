@@ -31,6 +31,11 @@ class Kernel(Builder):
         (state,) = self.words(1)
         return state.load(I32).to(I64), (state + 4).load(I32).to(I64)
 
+    def recurrent_span(self) -> tuple[Value, ...]:
+        """As `span`, and then where recurrent state stands before the step and after it."""
+        (state,) = self.words(1)
+        return tuple((state + 4 * word).load(I32).to(I64) for word in range(4))
+
     def matrix(self) -> "Matrix":
         return Matrix(*self.words(2))
 

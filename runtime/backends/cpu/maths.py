@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from runtime.backends.cpu.builder import F32, F64, I16, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
 
+_FLOAT16_MAX = 65504.0
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
@@ -40,6 +41,39 @@ def log(k: Kernel, x: Value) -> Value:
     return k.fma(power.to(F32), math.log(2), z * _polynomial(k, z * z, [2 / n for n in (1, 3, 5, 7, 9)]))
 
 
+def sqrt(k: Kernel, x: Value) -> Value:
+    return k.call(f"llvm.sqrt.{f'v{x.lanes}' * bool(x.lanes)}f32", x.type, x)
+
+
+def sigmoid(k: Kernel, x: Value) -> Value:
+    return k.constant(x.type, 1) / (exp(k, 0.0 - x) + 1.0)
+
+
+def silu(k: Kernel, x: Value) -> Value:
+    return x / (exp(k, 0.0 - x) + 1.0)
+
+
+def softplus(k: Kernel, x: Value) -> Value:
+    small = exp(k, x.at_most(0.0 - x))
+    return x.at_least(0.0) + (small < 1e-3).choose(small - small * small * 0.5, log(k, small + 1.0))
+
+
+def sum_of_squares(k: Kernel, address: Value, count: Value | int) -> Value:
+    squares = k.variable(vec(F32))
+    with k.loop(0, count * 4, 4 * LANES) as offset:
+        values = (address + offset).load(vec(F32))
+        squares.value = k.fma(values, values, squares.value)
+    return squares.value.sum()
+
+
+def inverse_root(k: Kernel, x: Value) -> Value:
+    return k.constant(F32, 1) / sqrt(k, x)
+
+
+def lanes_below(k: Kernel, count: Value) -> Value:
+    return k.constant(vec(I32), range(LANES)) < count.to(I32)
+
+
 def cos_and_sin(k: Kernel, turns: Value) -> tuple[Value, Value]:
     """Of a float64 angle in whole turns."""
     angle = (turns - nearest(turns)) * math.tau
@@ -59,3 +93,8 @@ def load_floats(k: Kernel, address: Value, type_name: str, lanes: int = LANES) -
         return address.load(vec(F32, lanes))
     bits = address.load(vec(I16, lanes))
     return k.isa.from_half(bits) if type_name == "F16" else (bits.to(I32, unsigned=True) << 16).view(F32)
+
+
+def as_stored(k: Kernel, x: Value, type_name: str) -> Value:
+    """F32 as it is, or F16, which saturates."""
+    return k.isa.to_half(x.at_least(-_FLOAT16_MAX).at_most(_FLOAT16_MAX)) if type_name == "F16" else x

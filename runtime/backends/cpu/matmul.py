@@ -5,36 +5,86 @@ from collections.abc import Callable
 from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES
 from runtime.backends.cpu.builder import F32, I8, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.isa import Group
-from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.kernel import Kernel, Matrix
 from runtime.backends.cpu.maths import load_floats
 from runtime.backends.cpu.panels import PanelBlock, panel_bytes
 from runtime.backends.cpu.staging import StagedBlock
 
-_ROWS_PER_TILE = 64  # their staged values stay in the L2 cache while a tile's panels go by
+ROWS_PER_TILE = 64  # their staged values stay in the L2 cache while a tile's panels go by
 _PREFETCH_BYTES = 3072
+
+_Place = Callable[[Value, int], Value]  # from a batch's first row and a row within the batch to an address
 
 
 def matmul(k: Kernel, type_name: str) -> None:
     _, live = k.span()
-    panel_count, panels_per_tile, columns, add = k.words(4)
+    panel_count, panels_per_tile, columns, add, bias = k.words(5)
     panels, staged, out = k.matrix(), k.matrix(), k.matrix()
     across = panel_count.ceil_div(panels_per_tile)
-    tile = k.tile(across * live.ceil_div(_ROWS_PER_TILE))
-    first_panel, first_row = tile % across * panels_per_tile, tile // across * _ROWS_PER_TILE
-    end_row, batch = (first_row + _ROWS_PER_TILE).at_most(live), k.isa.tokens
+    tile = k.tile(across * live.ceil_div(ROWS_PER_TILE))
+    first_panel, first_row = tile % across * panels_per_tile, tile // across * ROWS_PER_TILE
+    block_bytes = StagedBlock.of(type_name).nbytes
 
+    def write(row: Value, offset: Value, total: Value) -> None:
+        address = out[row] + offset
+        address.store((add > 0).choose(address.load(vec(F32)) + total, total))
+        with k.when(bias > 0):
+            address.store(address.load(vec(F32)) + (bias + offset).load(vec(F32)))
+
+    def inputs(row: Value, token: int) -> Value:
+        return staged[row // k.isa.tokens] + token * block_bytes
+
+    own_panels = first_panel, (first_panel + panels_per_tile).at_most(panel_count)
+    rows = first_row, (first_row + ROWS_PER_TILE).at_most(live)
+    _multiply(k, type_name, panels, own_panels, columns, rows, inputs, write)
+
+
+def matmul_stacked(k: Kernel, type_name: str) -> None:
+    """Each pair of a row and a rank has its own matrix of the stack. `experts.group_pairs` lists the work."""
+    groups, order, panel_count, panels_per_tile, columns, pairs_per_input = k.words(6)
+    panels, staged, out = k.matrix(), k.matrix(), k.matrix()
+    across = panel_count.ceil_div(panels_per_tile)
+    tile = k.tile(across * groups.load(I64))
+    index, start, end = ((groups + (tile // across * 3 + word) * 8).load(I64) for word in (1, 2, 3))
+    first_panel, batch = tile % across * panels_per_tile, k.isa.tokens
+
+    def pair(slot: Value) -> Value:
+        return (order + slot * 8).load(I64)
+
+    def inputs(slot: Value, token: int) -> Value:
+        row = pair(slot + token) // pairs_per_input
+        return staged[row // batch] + row % batch * StagedBlock.of(type_name).nbytes
+
+    def write(slot: Value, offset: Value, total: Value) -> None:
+        (out[pair(slot)] + offset).store(total)
+
+    matrix = Matrix(panels[index * panel_count], panels.row_bytes)
+    own_panels = first_panel, (first_panel + panels_per_tile).at_most(panel_count)
+    _multiply(k, type_name, matrix, own_panels, columns, (start, end), inputs, write)
+
+
+def _multiply(
+    k: Kernel,
+    type_name: str,
+    panels: Matrix,
+    own_panels: tuple[Value, Value],
+    columns: Value,
+    rows: tuple[Value, Value],
+    inputs: _Place,
+    write: Callable[[Value, Value, Value], None],
+) -> None:
+    (first_row, end_row), batch = rows, k.isa.tokens
     # With several passes over a panel, the next one is fetched at a pace that keeps memory busy during all of them.
     passes = (end_row - first_row).ceil_div(batch)
     lead = (passes > 1).choose(panels.row_bytes, 0) + _PREFETCH_BYTES
     product = _quantized_product if type_name in BLOCK_TYPES else _float_product
-    with k.loop(first_panel, (first_panel + panels_per_tile).at_most(panel_count)) as panel:
+    with k.loop(*own_panels) as panel:
         ahead = _Prefetcher(k, panels[panel] + lead, passes)
         with k.loop(first_row, end_row, batch) as row:
             for tokens in k.cases((end_row - row).at_most(batch), batch):
-                totals = product(k, type_name, panels[panel], staged[row // batch], tokens, columns, ahead)
-                for token, total in enumerate(totals):
-                    address = out[row + token] + panel * (4 * LANES)
-                    address.store((add > 0).choose(address.load(vec(F32)) + total, total))
+                starts = [inputs(row, token) for token in range(tokens)]
+                for token, total in enumerate(product(k, type_name, panels[panel], starts, columns, ahead)):
+                    write(row + token, panel * (4 * LANES), total)
 
 
 class _Prefetcher:
@@ -47,29 +97,29 @@ class _Prefetcher:
 
 
 def _float_product(
-    k: Kernel, type_name: str, panel: Value, staged: Value, tokens: int, columns: Value, ahead: _Prefetcher
+    k: Kernel, type_name: str, panel: Value, starts: list[Value], columns: Value, ahead: _Prefetcher
 ) -> list[Value]:
-    totals = [k.variable(vec(F32)) for _ in range(tokens)]
+    totals = [k.variable(vec(F32)) for _ in starts]
     block_bytes = StagedBlock.of(type_name).nbytes
     with k.loop(0, columns, LANES) as first:
         ahead.keep_up(panel_bytes(type_name, LANES))
-        x = staged + first // LANES * (k.isa.tokens * block_bytes)
+        block = first // LANES * (k.isa.tokens * block_bytes)
         with k.loop(0, (columns - first).at_most(LANES)) as column:
             weights = load_floats(k, panel + (first + column) * (LANES * FLOAT_BYTES[type_name]), type_name)
-            for token, total in enumerate(totals):
-                total.value = k.fma(weights, (x + column * 4 + token * block_bytes).load(F32), total.value)
+            for start, total in zip(starts, totals, strict=True):
+                total.value = k.fma(weights, (start + (block + column * 4)).load(F32), total.value)
     return [total.value for total in totals]
 
 
 def _quantized_product(
-    k: Kernel, type_name: str, panel: Value, staged: Value, tokens: int, columns: Value, ahead: _Prefetcher
+    k: Kernel, type_name: str, panel: Value, starts: list[Value], columns: Value, ahead: _Prefetcher
 ) -> list[Value]:
     layout, x_layout = PanelBlock.of(type_name), StagedBlock.of(type_name)
     kind = layout.kind
-    totals = [k.variable(vec(F32)) for _ in range(tokens)]
+    totals = [k.variable(vec(F32)) for _ in starts]
     with k.loop(0, columns // kind.values) as index:
         block = panel + index * layout.nbytes
-        inputs = [staged + index * (k.isa.tokens * x_layout.nbytes) + t * x_layout.nbytes for t in range(tokens)]
+        inputs = [start + index * (k.isa.tokens * x_layout.nbytes) for start in starts]
         dots = (_grouped_dots if kind.scales else _simple_dots)(k, layout, block, inputs, ahead)
         d = layout.load_d(k, block)
         values = [dot.to(F32) * d for dot in dots]

@@ -7,14 +7,28 @@ import torch
 from torch import Tensor
 
 from runtime.backends.backend import Step
-from runtime.backends.cpu import attention, matmul, packing, sample, staging
-from runtime.backends.cpu.builder import F32, LANES, vec
+from runtime.backends.cpu import attention, delta_rule, matmul, packing, rows, sample, staging
 from runtime.backends.cpu.compiler import Emitter, compiled
+from runtime.backends.cpu.experts import group_pairs, route, weigh_pairs
 from runtime.backends.cpu.isa import Isa
-from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.pool import Pool, make_table
-from runtime.backends.ops import Gated, KvCache, Normed, Rotation, Source, Span, Target, Weight
-from runtime.backends.sizes import ceil_div
+from runtime.backends.ops import (
+    Attending,
+    DeltaRule,
+    Dimmed,
+    Experts,
+    Gated,
+    Norm,
+    Normed,
+    Rotation,
+    Routing,
+    RoutingRule,
+    Source,
+    Span,
+    Target,
+    Weight,
+)
+from runtime.backends.sizes import MAX_SCORED_ROWS, ceil_div
 from runtime.backends.workspace import Workspace
 
 Argument = Span | Tensor | int | float
@@ -24,7 +38,7 @@ _TILES_PER_THREAD = 6  # so that the threads finish together
 
 
 def _words(argument: Argument) -> list[int]:
-    """A matrix is passed as its address and its bytes per row; anything else as one word."""
+    """A matrix is passed as its address and its bytes per row; anything else as one word. Missing words are 0."""
     if isinstance(argument, Span):
         return [argument.state.data_ptr()]
     if isinstance(argument, Tensor):
@@ -32,12 +46,16 @@ def _words(argument: Argument) -> list[int]:
     return list(struct.unpack("i", struct.pack("f", argument))) if isinstance(argument, float) else [argument]
 
 
-def take_rows(k: Kernel) -> None:
-    (first, live), (origin, _) = k.span(), k.span()
-    x, out = k.matrix(), k.matrix()
-    k.tile(k.constant(first.type, 1))
-    with k.loop(0, live) as row, k.loop(0, out.row_bytes, 4 * LANES) as offset:
-        (out[row] + offset).store((x[first - origin + row] + offset).load(vec(F32)))
+def _optional(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _norm(norm: Norm | None) -> tuple[int, float]:
+    return (norm.scale.data_ptr(), float(norm.eps)) if norm else (0, 0.0)
+
+
+def _float_type(tensor: Tensor) -> str:
+    return "F16" if tensor.dtype == torch.float16 else "F32"
 
 
 class CpuOps:
@@ -67,38 +85,110 @@ class CpuOps:
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
         self._launch((packing.embed, table.type), span, tokens, table.columns, table.data[0], out)
 
-    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation) -> None:
-        self._launch((attention.rotation,), span, turns, len(turns), float(magnitude), out.cos, out.sin)
+    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
+        self._launch((attention.rotation,), span, turns, len(turns), block, float(magnitude), out.cos, out.sin)
 
     def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
         staged = {name: self._stage(span, source, name) for name in dict.fromkeys(w.type for w, _ in targets)}
         for weight, out in targets:
-            panels = weight.data[0]
-            per_tile = min(_TILE_BYTES // panels.shape[1], len(panels) // (_TILES_PER_THREAD * self._threads))
-            sizes = len(panels), max(per_tile, 1), weight.columns
-            self._launch((matmul.matmul, weight.type), span, *sizes, add, panels, staged[weight.type], out)
+            arguments = *self._tiling(weight, 1), add, _optional(weight.bias), weight.data[0], staged[weight.type]
+            self._launch((matmul.matmul, weight.type), span, *arguments, out)
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, turn: Rotation, cache: KvCache, out: Tensor) -> None:
-        options = cache.head_size, cache.keys.type, cache.values.type
-        shared = span, cache.heads, cache.keys.data[0], cache.values.data[0], q.shape[1] // k.shape[1]
-        self._launch((attention.turn_and_store, *options), *shared, q, k, v, turn.cos, turn.sin)
-        self._launch((attention.attention, *options), *shared, q, out)
+    def per_head(
+        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
+    ) -> None:
+        turning = (turn.cos.shape[1], turn.cos, turn.sin) if turn else ()
+        self._launch((rows.per_head,), span, x.shape[1], size, *_norm(norm), x, out, *turning)
+
+    def store(self, span: Span, k: Tensor, v: Tensor, how: Attending) -> None:
+        self._in_cache(attention.turn_and_store, span, how, 0, k, k, v, *self._turning(how))
+
+    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
+        sharing = q.shape[1] // k.shape[1]
+        self._in_cache(attention.turn_and_store, span, how, sharing, q, k, v, *self._turning(how))
+        self._in_cache(attention.attention, span, how, sharing, how.sight.window, how.sight.causal, q, out)
+
+    def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
+        sizes = logits.shape[1], out.experts.shape[1]
+        choice = _optional(rule.bias), *(rule.table or (0, 0)), rule.normalized, float(rule.scale)
+        self._launch((route, rule.softmax), span, *sizes, *choice, logits, out.experts, out.weights)
+
+    def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+        used, weights = routing.experts.shape[1], (experts.gate, experts.up, experts.down)
+        gate, up, down = (
+            self._workspace.rows(name, span.width * used, weight.rows)
+            for name, weight in zip(("gate", "up", "down"), weights, strict=True)
+        )
+        work = self._group(span, experts.up.count, used, routing.experts)
+        staged = {name: self._stage(span, source, name) for name in dict.fromkeys((experts.gate.type, experts.up.type))}
+        for weight, result in ((experts.gate, gate), (experts.up, up)):
+            self._multiply_stacked(work, weight, used, used, staged[weight.type], result)
+        hidden = self._stage(span, Gated(up, gate, experts.limit), experts.down.type, used)
+        self._multiply_stacked(work, experts.down, used, 1, hidden, down)
+        self._launch((weigh_pairs,), span, used, out.shape[1], add, routing.weights, down, out)
+
+    def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
+        work = self._workspace.rows("convolved", span.width + MAX_SCORED_ROWS, x.shape[1])
+        heads = rule.key_heads, rule.value_heads
+        constants = rule.taps, rule.decay, rule.decay_bias, len(rule.ring), float(rule.eps)
+        self._launch((delta_rule.convolve, rule.head_size, rule.steps), span, *heads, *constants, x, rule.ring, work)
+        self._launch((delta_rule.recur, rule.head_size), span, *heads, rule.state.data_ptr(), work, out)
+
+    def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
+        self._launch((rows.remember, _float_type(ring)), span, x.shape[1], len(ring), x, ring)
 
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
-        self._launch((take_rows,), span, whole, x, out)
+        self._launch((rows.take_rows,), span, whole, x.shape[1], x, out)
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, picks: Tensor) -> None:
+    def sample(
+        self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, masks: Tensor, picks: Tensor
+    ) -> None:
         work = self._workspace.get("sample", span.width, sample.work_words(logits.shape[1]), dtype=torch.int32)
-        self._launch((sample.sample,), span, tokens, settings, logits.shape[1], logits, work, picks)
+        self._launch((sample.sample,), span, tokens, settings, logits.shape[1], logits, work, masks, picks)
 
-    def _stage(self, span: Span, source: Source, type_name: str) -> Tensor:
+    def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
+        self._launch((sample.extend,), span, tokens, draft, _optional(confidence), picks)
+
+    def _in_cache(self, kernel: Emitter, span: Span, how: Attending, *arguments: Argument) -> None:
+        cache = how.cache
+        options = cache.head_size, cache.keys.type, cache.values.type
+        self._launch((kernel, *options), span, cache.heads, cache.keys.data[0], cache.values.data[0], *arguments)
+
+    def _turning(self, how: Attending) -> tuple[Argument, ...]:
+        return how.turn.cos, how.turn.sin, *_norm(how.q_norm), *_norm(how.k_norm)
+
+    def _tiling(self, weight: Weight, matrices_used: int) -> tuple[int, int, int]:
+        """The panels of one matrix, those of a tile, and the columns."""
+        panels, panel_bytes = len(weight.data[0]) // weight.count, weight.data[0].shape[1]
+        most = min(_TILE_BYTES // panel_bytes, panels * matrices_used // (_TILES_PER_THREAD * self._threads))
+        return panels, ceil_div(panels, ceil_div(panels, max(most, 1))), weight.columns
+
+    def _group(self, span: Span, count: int, used: int, chosen: Tensor | None) -> tuple[Tensor, Tensor]:
+        pairs = span.width * used
+        groups = self._workspace.get("groups", 4 + 3 * (count + pairs // matmul.ROWS_PER_TILE), dtype=torch.int64)
+        order = self._workspace.get("order", pairs, dtype=torch.int64)
+        self._launch((group_pairs,), span, count, used, groups, order, *(() if chosen is None else (chosen,)))
+        return groups, order
+
+    def _multiply_stacked(
+        self, work: tuple[Tensor, Tensor], weight: Weight, used: int, pairs_per_input: int, staged: Tensor, out: Tensor
+    ) -> None:
+        arguments = *work, *self._tiling(weight, used), pairs_per_input, weight.data[0], staged, out
+        self._launch((matmul.matmul_stacked, weight.type), *arguments)
+
+    def _stage(self, span: Span, source: Source, type_name: str, per_token: int = 1) -> Tensor:
         layout, columns, batch = staging.StagedBlock.of(type_name), source.x.shape[1], self._isa.tokens
-        shape = ceil_div(span.width, batch), ceil_div(columns, layout.values) * batch * layout.nbytes
+        shape = ceil_div(span.width * per_token, batch), ceil_div(columns, layout.values) * batch * layout.nbytes
         staged = self._workspace.get(type_name, *shape, dtype=torch.uint8)
+        kind = type(source).__name__
         extra: tuple[Argument, ...] = ()
         if isinstance(source, Normed):
             extra = source.scale, float(source.eps)
-        elif isinstance(source, Gated):
+        elif isinstance(source, Dimmed):
             extra = (source.gate,)
-        self._launch((staging.stage, type_name, type(source).__name__), span, columns, staged, source.x, *extra)
+        elif isinstance(source, Gated):
+            extra = source.gate, float(source.limit)
+            if source.share is not None:
+                kind, extra = "Shared", (*extra, source.share)
+        self._launch((staging.stage, type_name, kind), span, per_token, columns, staged, source.x, *extra)
         return staged

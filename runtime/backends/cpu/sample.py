@@ -4,9 +4,9 @@ import math
 import operator
 from collections.abc import Callable
 
-from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, vec
+from runtime.backends.cpu.builder import F32, I16, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import exp, is_finite, log
+from runtime.backends.cpu.maths import exp, is_finite, lanes_below, log, sigmoid
 from runtime.backends.sampling_rule import ID_BITS, LARGEST_LOGIT, MIX_FIRST, MIX_SECOND, NOT_FINITE, STRIDE, WORD_OF
 
 _WORK_WORDS = 4  # 32-bit words per token: its penalized logit, its weight, and two for its rank key
@@ -38,13 +38,16 @@ def work_words(vocabulary: int) -> int:
 def sample(k: Kernel) -> None:
     first, live = k.span()
     tokens, settings, vocabulary = k.words(3)
-    logits, work, picks = k.matrix(), k.matrix(), k.matrix()
+    logits, work, masks, picks = (k.matrix() for _ in range(4))
     index = k.tile(live)
     row, position = _Row(k, settings, work[index], vocabulary), first + index
     with k.when(~_copy_if_finite(row, logits[index])):
         picks[index].store(k.constant(I32, NOT_FINITE))
         k.finish()
     _penalize(row, logits[index], tokens, position + 1)
+    with k.when(row.integer("masked") > 0), k.loop(0, vocabulary, LANES) as start:
+        bits = (masks[index] + start // 8).load(I16).to(I32).spread() & [1 << lane for lane in range(LANES)]
+        row.logit(start).store(bits.equals(0).choose(-math.inf, row.logit(start).load(vec(F32))))
     best, count = _list_candidates(row)
     top_k = row.integer("top_k")
     cut = k.variable(I64)
@@ -64,7 +67,7 @@ def _copy_if_finite(row: _Row, source: Value) -> Value:
     faults = k.variable(vec(I32))
     with k.loop(0, row.vocabulary, LANES) as start:
         values = (source + start * 4).load(vec(F32))
-        inside = k.constant(vec(I32), range(LANES)) < (row.vocabulary - start).to(I32)
+        inside = lanes_below(k, row.vocabulary - start)
         faults.value |= (inside & ~is_finite(values)).to(I32)
         row.logit(start).store(inside.choose(values, -math.inf))
     return faults.value.fold(operator.or_).equals(0)
@@ -161,3 +164,20 @@ def _draw(row: _Row, count: Value, cut: Value, best: Value, position: Value) -> 
             winner.value = (score > highest.value).choose(token, winner.value)
             highest.value = highest.value.at_least(score)
     return winner.value
+
+
+def extend(k: Kernel) -> None:
+    span, tokens, draft, confidence = k.words(4)
+    picks = k.matrix()
+    k.tile((span + 4).load(I32).to(I64))
+    token, chance = picks.address.load(I32), Variable((picks.address + 4).load(F32))
+    with k.when(confidence > 0):
+        chance.value = sigmoid(k, confidence.load(F32))
+    sure = (token >= 0) & (chance.value >= (draft + 4).load(F32))
+    (span + 4).store(sure.to(I32, unsigned=True))
+    with k.when(sure):
+        position, count = span.load(I32) + 1, draft.load(I32) + 1
+        span.store(position)
+        (tokens + position.to(I64) * 4).store(token)
+        draft.store(count)
+        (draft + count.to(I64) * 8).store(k.vector([token, chance.value.view(I32)]))

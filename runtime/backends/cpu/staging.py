@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gguf_loader.blocks import BLOCK_TYPES, BlockType
 from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import exp, nearest
+from runtime.backends.cpu.maths import inverse_root, nearest, sigmoid, silu, sum_of_squares
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class StagedBlock:
 
 def stage(k: Kernel, type_name: str, source: str) -> None:
     _, live = k.span()
-    (columns,) = k.words(1)
+    per_token, columns = k.words(2)
     staged, x = k.matrix(), k.matrix()
-    row = k.tile(live)
+    row = k.tile(live * per_token)
     read = _reader(k, source, x[row], row, columns)
     layout, batch = StagedBlock.of(type_name), k.isa.tokens
     with k.loop(0, columns.ceil_div(layout.values)) as index:
@@ -50,20 +50,21 @@ def _reader(k: Kernel, source: str, x: Value, row: Value, columns: Value) -> Cal
     def plain(offset: Value) -> Value:
         return (x + offset).load(vec(F32))
 
-    if source == "Gated":
+    if source == "Dimmed":
         gates = k.matrix()[row]
+        return lambda offset: sigmoid(k, (gates + offset).load(vec(F32))) * plain(offset)
+    if source in ("Gated", "Shared"):
+        gates, limit = k.matrix()[row], k.number()
+        share = sigmoid(k, k.matrix()[row].load(F32)) if source == "Shared" else 1.0
 
         def gated(offset: Value) -> Value:
-            gate = (gates + offset).load(vec(F32))
-            return gate / (exp(k, 0.0 - gate) + 1.0) * plain(offset)
+            gate = silu(k, (gates + offset).load(vec(F32)).at_most(limit))
+            return gate * plain(offset).at_most(limit).at_least(0.0 - limit) * share
 
         return gated
     if source == "Normed":
         (scales,), eps = k.words(1), k.number()
-        squares = k.variable(vec(F32))
-        with k.loop(0, columns * 4, 4 * LANES) as offset:
-            squares.value = k.fma(plain(offset), plain(offset), squares.value)
-        factor = k.constant(F32, 1) / k.call("llvm.sqrt.f32", F32, squares.value.sum() / columns.to(F32) + eps)
+        factor = inverse_root(k, sum_of_squares(k, x, columns) / columns.to(F32) + eps)
         return lambda offset: plain(offset) * factor * (scales + offset).load(vec(F32))
     return plain
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from runtime.backends.cuda import tiles
 from runtime.backends.cuda.cache import mixed, narrowed, read, write
+from runtime.backends.cuda.rows import normed, turned
 from runtime.backends.sizes import ATTENTION_PART
 
 PART, QUERIES, WORKERS = tl.constexpr(ATTENTION_PART), tl.constexpr(tiles.QUERIES), tl.constexpr(tiles.WORKERS)
@@ -26,6 +27,7 @@ def rotation(
     cos: tl.tensor,
     sin: tl.tensor,
     stride: tl.tensor,
+    BLOCK: tl.constexpr,
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
@@ -33,16 +35,11 @@ def rotation(
     if row < tl.load(span + 1):
         feature = tl.arange(0, FEATURES)
         rate = tl.load(turns + feature, feature < HEAD, 0.0)
-        total = rate * (tl.load(span) + row).to(tl.float64)
+        total = rate * ((tl.load(span) + row) // BLOCK * BLOCK).to(tl.float64)
         angle = (total - tl.floor(total + 0.5)).to(tl.float32) * TAU
         scale = tl.where(rate == 0, 1.0, magnitude)
         tl.store(cos + row * stride + feature, tl.cos(angle) * scale, feature < HEAD)
         tl.store(sin + row * stride + feature, tl.sin(angle) * scale, feature < HEAD)
-
-
-@triton.jit
-def _turned(head: tl.tensor, cos: tl.tensor, sin: tl.tensor, feature: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(head + feature, inside, 0.0) * cos + tl.load(head + (feature ^ 1), inside, 0.0) * sin
 
 
 @triton.jit
@@ -56,6 +53,10 @@ def turn_and_store(
     cos: tl.tensor,
     sin: tl.tensor,
     turn_stride: tl.tensor,
+    q_scales: tl.tensor,
+    q_eps: tl.tensor,
+    k_scales: tl.tensor,
+    k_eps: tl.tensor,
     queries: tl.tensor,
     keys: tl.tuple,
     values: tl.tuple,
@@ -73,15 +74,13 @@ def turn_and_store(
     if row < tl.load(span + 1):
         feature = tl.arange(0, FEATURES)
         inside = feature < HEAD
-        c = tl.load(cos + row * turn_stride + feature, inside, 0.0)
-        s = tl.load(sin + row * turn_stride + feature, inside, 0.0)
+        c, s = cos + row * turn_stride, sin + row * turn_stride
         for own in range(head * SHARING, (head + 1) * SHARING):
-            query = narrowed(
-                mixed(_turned(q + row * q_stride + own * HEAD, c, s, feature, inside), KEY_ROUNDS),
-                queries.dtype.element_ty,
-            )
-            tl.store(queries + (row * tl.num_programs(1) * SHARING + own) * HEAD + feature, query, inside)
-        key = _turned(k + row * kv_stride + head * HEAD, c, s, feature, inside)
+            query = normed(tl.load(q + row * q_stride + own * HEAD + feature, inside, 0.0), q_scales, q_eps, HEAD)
+            stored = narrowed(mixed(turned(query, c, s, HEAD, HEAD), KEY_ROUNDS), queries.dtype.element_ty)
+            tl.store(queries + (row * tl.num_programs(1) * SHARING + own) * HEAD + feature, stored, inside)
+        key = normed(tl.load(k + row * kv_stride + head * HEAD + feature, inside, 0.0), k_scales, k_eps, HEAD)
+        key = turned(key, c, s, HEAD, HEAD)
         value = tl.load(v + row * kv_stride + head * HEAD + feature, inside, 0.0)
         # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
         slot = head.to(tl.int64) * capacity + tl.load(span) + row
@@ -105,11 +104,13 @@ def attend(
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     """Write one worker's output, peak score and mass for some queries of one key head."""
     start, head, worker = tl.program_id(0) * QUERIES, tl.program_id(1), tl.program_id(2)
     first, live = tl.load(span), tl.load(span + 1)
-    end = first + tl.minimum((start + QUERIES - 1) // SHARING + 1, live)
+    end = first + (tl.minimum((start + QUERIES - 1) // SHARING + 1, live) if CAUSAL else live)
     if (start < live * SHARING) & (worker * PART < end):
         index, feature = start + tl.arange(0, QUERIES), tl.arange(0, FEATURES)[None, :]
         row = index // SHARING
@@ -119,12 +120,16 @@ def attend(
         peak, mass = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
         output = tl.zeros((QUERIES, FEATURES), tl.float32)
         for part in range(worker * PART, end, WORKERS * PART):
-            for block in range(part, tl.minimum(part + PART, end), KEYS):
+            for block in range(
+                tl.maximum(part, (first + 1 - WINDOW) // KEYS * KEYS), tl.minimum(part + PART, end), KEYS
+            ):
                 position = block + tl.arange(0, KEYS)
                 slots, stored = head.to(tl.int64) * capacity + position, position < end
                 k = read(keys, slots, stored, HEAD, FEATURES, KEY_BITS)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-                scores = tl.where(position[None, :] <= first + row[:, None], scores, -INFINITY)
+                distance = first + row[:, None] - position[None, :]
+                seen = (distance < WINDOW) & (distance >= 0 if CAUSAL else stored[None, :])
+                scores = tl.where(seen, scores, -INFINITY)
                 higher = tl.maximum(peak, tl.max(scores, 1))
                 kept = tl.where(higher == peak, 1.0, tl.exp(peak - higher))  # keys after a query change no bit of it
                 weights = tl.exp(scores - higher[:, None])
@@ -147,11 +152,12 @@ def merge(
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
     ROUNDS: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1)
     if row < tl.load(span + 1):
         worker, feature = tl.arange(0, WORKERS), tl.arange(0, FEATURES)
-        used = worker * PART <= tl.load(span) + row
+        used = worker * PART < tl.load(span) + (row + 1 if CAUSAL else tl.load(span + 1))
         place = (row * tl.num_programs(1) + head).to(tl.int64) * WORKERS + worker
         peaks = tl.load(softmaxes + place * 2, used, NO_SCORE)
         shares = tl.where(used, tl.exp(peaks - tl.max(peaks)), 0.0)

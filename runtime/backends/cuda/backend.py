@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from gguf_loader.header import StoredTensor
-from runtime.backends.backend import Backend, Mailbox, Step
+from gguf_loader.tensors import StoredTensor
+from runtime.backends.backend import Backend, Mailbox, Step, as_weight, in_whole_panels
 from runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from runtime.backends.cuda.device import Card
 from runtime.backends.cuda.ops import CudaOps
 from runtime.backends.cuda.packing import lookup_table, repack
+from runtime.backends.cuda.tiles import PANEL
 from runtime.backends.ops import Weight
 
 
@@ -24,11 +25,11 @@ class CudaBackend(Backend):
         self._tables: dict[str, Tensor] = {}
 
     def load(self, tensor: StoredTensor) -> Weight:
-        columns = tensor.shape[-1]
-        planes = repack(tensor, self.ops.tiles.step_columns(tensor.type, columns), self.device)
+        step = self.ops.tiles.step_columns(tensor.type, tensor.shape[-1])
+        planes = repack(in_whole_panels(tensor, PANEL), step, self.device)
         if tensor.type not in self._tables:
             self._tables[tensor.type] = self.constant(lookup_table(tensor.type))
-        return Weight(tensor.name, tensor.type, tensor.rows, columns, (*planes, self._tables[tensor.type]))
+        return as_weight(tensor, *planes, self._tables[tensor.type])
 
     def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]:
         if not kind.quantized:

@@ -43,6 +43,7 @@ def _write(
     live: tl.tensor,
     rows: tl.tensor,
     row_scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     ADD: tl.constexpr,
@@ -51,6 +52,8 @@ def _write(
     result = total * tl.load(row_scales + token, token < live, 0.0)
     if ADD:
         result += tl.load(out + token * out_stride + row, inside, 0.0)
+    if bias is not None:
+        result += tl.load(bias + row, row < rows, 0.0)
     tl.store(out + token * out_stride + row, result, inside)
 
 
@@ -63,6 +66,7 @@ def matmul(
     x: tl.tensor,
     X_STRIDE: tl.constexpr,
     row_scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     rows: tl.tensor,
@@ -104,7 +108,7 @@ def matmul(
             tl.store(out + (tl.program_id(0) * TOKENS + token) * out_stride + row, totals[0], token < live)
         else:
             for batch in tl.static_range(BATCHES):
-                _write(totals[batch], token + batch * TOKENS, row, live, rows, row_scales, out, out_stride, ADD)
+                _write(totals[batch], token + batch * TOKENS, row, live, rows, row_scales, bias, out, out_stride, ADD)
 
 
 @triton.jit
@@ -113,6 +117,7 @@ def add_segments(
     parts: tl.tensor,
     part_stride: tl.tensor,
     row_scales: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     rows: tl.tensor,
@@ -126,4 +131,4 @@ def add_segments(
         total = tl.zeros((SIZE,), tl.float32)
         for segment in tl.static_range(SEGMENTS):
             total += tl.load(parts + (segment * TOKENS + token) * part_stride + row, row < rows, 0.0)
-        _write(total, token + tl.zeros_like(row), row, live, rows, row_scales, out, out_stride, ADD)
+        _write(total, token + tl.zeros_like(row), row, live, rows, row_scales, bias, out, out_stride, ADD)

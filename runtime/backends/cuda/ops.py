@@ -2,139 +2,173 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
 
-from runtime.backends.compile_progress import count_kernel
-from runtime.backends.cuda import attention, matmul, rows, sample
+from runtime.backends.cuda import attention, delta_rule, matmul, rows, sample
 from runtime.backends.cuda.device import Card
+from runtime.backends.cuda.experts import route, weigh_pairs
+from runtime.backends.cuda.launcher import Launcher, head_sizes, norm_of, strided, whole_row
 from runtime.backends.cuda.packing import Format
-from runtime.backends.cuda.tiles import PANEL, QUERIES, TOKENS, WIDE, WORKERS, Tiles
-from runtime.backends.ops import Gated, KvCache, Normed, Rotation, Source, Span, Target, Weight
-from runtime.backends.sizes import ceil_div, round_up
+from runtime.backends.cuda.products import Products
+from runtime.backends.cuda.tiles import QUERIES, RUN, STATE_VALUES, WORKERS, Tiles
+from runtime.backends.ops import (
+    Attending,
+    DeltaRule,
+    Experts,
+    Gated,
+    Norm,
+    Normed,
+    Rotation,
+    Routing,
+    RoutingRule,
+    Source,
+    Span,
+    Target,
+    Weight,
+)
+from runtime.backends.sizes import MAX_SCORED_ROWS, ceil_div
 from runtime.backends.workspace import Workspace
 
-_SUMMED_ROWS = 256  # in a program of `add_segments`
+
+def _cache_options(how: Attending, sharing: int) -> dict[str, int]:
+    types = {"KEY_BITS": how.cache.keys.type.bits, "VALUE_BITS": how.cache.values.type.bits}
+    return {"SHARING": sharing, **types, **head_sizes(how.cache.head_size)}
 
 
-def _head_sizes(head_size: int) -> dict[str, int]:
-    return {"HEAD": head_size, "FEATURES": max(next_power_of_2(head_size), 16)}
-
-
-def _whole_row(columns: int) -> dict[str, int]:
-    size = next_power_of_2(round_up(columns, 32))
-    return {"SIZE": size, "num_warps": min(max(size // 512, 1), 16)}
+def _mixing_rounds(how: Attending) -> list[int]:
+    cache = how.cache
+    return [store.type.mixed_features(cache.head_size).bit_length() - 1 for store in (cache.keys, cache.values)]
 
 
 class CudaOps:
     def __init__(self, card: Card, zeros: Callable[..., Tensor]) -> None:
-        self._card, self.tiles = card, Tiles(card.capability)
-        self._workspace = Workspace(zeros)
-        self._variants: set[object] = set()
-
-    def _launch(self, kernel: Any, grid: tuple[int, ...], span: Span, *arguments: object, **options: object) -> None:
-        if (variant := (kernel.__name__, *options.items())) not in self._variants:
-            self._variants.add(variant)
-            count_kernel()
-        # The compiler could fuse a multiplication and an addition in one variant of a kernel and not in another.
-        self._card.launch(kernel, grid, span.state, *arguments, enable_fp_fusion=False, **options)
+        self.tiles, self._launch, self._workspace = Tiles(card.capability), Launcher(card), Workspace(zeros)
+        self._products = Products(self._launch, self.tiles, self._workspace)
 
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
         step = self.tiles.step_columns(table.type, table.columns)
         grid = span.width, ceil_div(table.columns, step)
-        arguments = tokens, table.data[:-1], table.data[-1], out, out.stride(0), table.columns
-        self._launch(matmul.embed, grid, span, *arguments, STEP=step, FORMAT=Format.of(table.type))
+        arguments = tokens, table.data[:-1], table.data[-1], *strided(out), table.columns
+        self._launch(matmul.embed, grid, span.state, *arguments, STEP=step, FORMAT=Format.of(table.type))
 
-    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation) -> None:
-        arguments = turns, float(magnitude), out.cos, out.sin, out.cos.stride(0)
-        self._launch(attention.rotation, (span.width,), span, *arguments, num_warps=1, **_head_sizes(len(turns)))
+    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
+        arguments = span.state, turns, float(magnitude), out.cos, *strided(out.sin)
+        self._launch(attention.rotation, (span.width,), *arguments, BLOCK=block, num_warps=1, **head_sizes(len(turns)))
 
     def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
-        types = [torch.float32 if weight.type == "F32" else torch.float16 for weight, _ in targets]
-        row_scales = self._workspace.get("row scales", span.width)
-        staged = {dtype: self._stage(span, source, dtype, row_scales) for dtype in dict.fromkeys(types)}
-        for (weight, out), dtype in zip(targets, types, strict=True):
-            self._multiply(span, weight, staged[dtype], row_scales, out, add)
+        inputs = self._products.stage(span, source, [weight for weight, _ in targets])
+        for (weight, out), staged in zip(targets, inputs, strict=True):
+            self._products.multiply(span, weight, staged, out, add)
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, turn: Rotation, cache: KvCache, out: Tensor) -> None:
-        heads, sizes = q.shape[1] // cache.head_size, _head_sizes(cache.head_size)
-        sharing, key_type, value_type = heads // cache.heads, cache.keys.type, cache.values.type
-        query_type = torch.float32 if key_type.bits == 32 else torch.float16
-        queries = self._workspace.get("queries", span.width, heads, cache.head_size, dtype=query_type)
-        outputs = self._workspace.get("outputs", span.width, heads, WORKERS, cache.head_size)
+    def per_head(
+        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
+    ) -> None:
+        turning = (turn.cos, turn.sin, turn.cos.shape[1]) if turn else (None, None, 0)
+        arguments = span.state, *strided(x), *strided(out), *norm_of(norm), *turning
+        self._launch(rows.per_head, (span.width, x.shape[1] // size), *arguments, HEAD=size, **whole_row(size))
+
+    def store(self, span: Span, k: Tensor, v: Tensor, how: Attending) -> None:
+        self._turn_and_store(span, k, k, v, how, k, 0)
+
+    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
+        cache, size = how.cache, how.cache.head_size
+        heads, sharing, sizes = q.shape[1] // size, q.shape[1] // k.shape[1], head_sizes(size)
+        query_type = torch.float32 if cache.keys.type.bits == 32 else torch.float16
+        queries = self._workspace.get("queries", span.width, heads, size, dtype=query_type)
+        outputs = self._workspace.get("outputs", span.width, heads, WORKERS, size)
         softmaxes = self._workspace.get("softmaxes", span.width, heads, WORKERS, 2)
-        key_rounds, value_rounds = (t.mixed_features(cache.head_size).bit_length() - 1 for t in (key_type, value_type))
-        stored = queries, cache.keys.data, cache.values.data, cache.capacity
-        shared = {"SHARING": sharing, "KEY_BITS": key_type.bits, "VALUE_BITS": value_type.bits, **sizes}
-        self._launch(
-            attention.turn_and_store,
-            (span.width, cache.heads),
-            span,
-            *(q, q.stride(0), k, v, k.stride(0), turn.cos, turn.sin, turn.cos.stride(0), *stored),
-            KEY_ROUNDS=key_rounds,
-            VALUE_ROUNDS=value_rounds,
-            num_warps=1,
-            **shared,
-        )
+        self._turn_and_store(span, q, k, v, how, queries, sharing)
         self._launch(
             attention.attend,
             (ceil_div(span.width * sharing, QUERIES), cache.heads, WORKERS),
-            span,
-            *(*stored, 1 / math.sqrt(cache.head_size), outputs, softmaxes),
-            KEYS=self.tiles.step_keys(sizes["FEATURES"], max(key_type.bits, value_type.bits, 16) // 8),
+            *(span.state, queries, cache.keys.data, cache.values.data, cache.capacity),
+            *(1 / math.sqrt(size), outputs, softmaxes),
+            KEYS=self.tiles.step_keys(sizes["FEATURES"], max(cache.keys.type.bits, cache.values.type.bits, 16) // 8),
+            WINDOW=how.sight.window,
+            CAUSAL=how.sight.causal,
             num_stages=self.tiles.stages(2),
-            **shared,
+            **_cache_options(how, sharing),
         )
-        arguments = outputs, softmaxes, out, out.stride(0)
-        self._launch(attention.merge, (span.width, heads), span, *arguments, ROUNDS=value_rounds, **sizes)
+        options = {"ROUNDS": _mixing_rounds(how)[1], "CAUSAL": how.sight.causal, **sizes}
+        self._launch(attention.merge, (span.width, heads), span.state, outputs, softmaxes, *strided(out), **options)
+
+    def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
+        self._launch(
+            route,
+            (span.width,),
+            *(span.state, *strided(logits), rule.bias, *(rule.table or (None, None)), float(rule.scale)),
+            *(out.experts, out.weights),
+            COUNT=logits.shape[1],
+            USED=out.experts.shape[1],
+            SOFTMAX=rule.softmax,
+            NORMALIZED=rule.normalized,
+            **whole_row(logits.shape[1]),
+        )
+
+    def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+        used, products = routing.experts.shape[1], self._products
+        gate, up, down = (
+            self._workspace.rows(name, span.width * used, weight.rows)
+            for name, weight in (("gate", experts.gate), ("up", experts.up), ("down", experts.down))
+        )
+        work = products.group(span, experts.up.count, used, routing.experts)
+        inputs = products.stage(span, source, [experts.gate, experts.up])
+        for weight, staged, result in zip((experts.gate, experts.up), inputs, (gate, up), strict=True):
+            products.multiply_stacked(work, weight, staged, used, result)
+        (hidden,) = products.stage(span, Gated(up, gate, experts.limit), [experts.down], used)
+        products.multiply_stacked(work, experts.down, hidden, 1, down)
+        arguments = span.state, routing.weights, *strided(down), *strided(out), out.shape[1]
+        self._launch(weigh_pairs, (span.width, ceil_div(out.shape[1], RUN)), *arguments, USED=used, ADD=add, SIZE=RUN)
+
+    def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
+        work = self._workspace.rows("convolved", span.width + MAX_SCORED_ROWS, x.shape[1])
+        sizes = {"STRIDE": x.shape[1], "KEY_HEADS": rule.key_heads, "CHANNELS": rule.channels}
+        sizes |= head_sizes(rule.head_size)
+        self._launch(
+            delta_rule.convolve,
+            (len(work), rule.channels // rule.head_size),
+            *(span.state, x, rule.ring, rule.taps, rule.decay, rule.decay_bias, float(rule.eps), work),
+            LENGTH=len(rule.ring),
+            STEPS=rule.steps,
+            num_warps=1,
+            **sizes,
+        )
+        grid, arguments = (rule.head_size // STATE_VALUES, rule.value_heads), (work, rule.state, *strided(out))
+        self._launch(delta_rule.recur, grid, span.state, *arguments, VALUES=STATE_VALUES, num_warps=1, **sizes)
+
+    def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
+        grid = min(span.width, len(ring)), ceil_div(x.shape[1], RUN)
+        self._launch(rows.remember, grid, span.state, *strided(x), ring, COLUMNS=x.shape[1], LENGTH=len(ring), SIZE=RUN)
 
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
-        self._launch(rows.take_rows, (span.width,), span, whole.state, x, out, x.stride(0), **_whole_row(x.shape[1]))
+        arguments = span.state, whole.state, *strided(x), *strided(out), x.shape[1]
+        self._launch(rows.take_rows, (span.width, ceil_div(x.shape[1], RUN)), *arguments, SIZE=RUN)
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, picks: Tensor) -> None:
+    def sample(
+        self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, masks: Tensor, picks: Tensor
+    ) -> None:
         shape = span.width, logits.stride(0)
         work, weights = self._workspace.get("penalized", *shape), self._workspace.get("weights", *shape)
         keys = self._workspace.get("rank keys", *shape, dtype=torch.int64)
-        arguments = logits, logits.stride(0), logits.shape[1], tokens, settings, work, keys, weights, picks
-        self._launch(sample.sample, (span.width,), span, *arguments, num_warps=8)
+        arguments = *strided(logits), logits.shape[1], tokens, settings, masks, work, keys, weights, picks
+        self._launch(sample.sample, (span.width,), span.state, *arguments, num_warps=8)
 
-    def _stage(self, span: Span, source: Source, dtype: torch.dtype, row_scales: Tensor) -> Tensor:
-        x, columns = source.x, source.x.shape[1]
-        staged = self._workspace.get("staged", round_up(span.width, WIDE * TOKENS), round_up(columns, 32), dtype=dtype)
-        other, eps = x, 0.0
-        if isinstance(source, Normed):
-            other, eps = source.scale, float(source.eps)
-        elif isinstance(source, Gated):
-            other = source.gate
-        arguments = x, other, x.stride(0), eps, staged, staged.stride(0), row_scales, columns
-        self._launch(rows.stage, (span.width,), span, *arguments, SOURCE=type(source).__name__, **_whole_row(columns))
-        return staged
+    def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
+        self._launch(sample.extend, (1,), span.state, picks, confidence, tokens, draft, num_warps=1)
 
-    def _multiply(self, span: Span, weight: Weight, x: Tensor, row_scales: Tensor, out: Tensor, add: bool) -> None:
-        step = self.tiles.step_columns(weight.type, weight.columns)
-        panels, steps = ceil_div(weight.rows, PANEL), ceil_div(weight.columns, step)
-        segment_steps = self.tiles.segment_steps(weight.rows, weight.columns, step)
-        segments = ceil_div(steps, segment_steps)
-        split = span.width <= TOKENS and segments > 1
-        batches = WIDE if span.width > TOKENS and self.tiles.tensor_cores and weight.type != "F32" else 1
-        result = self._workspace.get("segments", segments * TOKENS, panels * PANEL) if split else out
+    def _turn_and_store(
+        self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, queries: Tensor, sharing: int
+    ) -> None:
+        cache, (key_rounds, value_rounds) = how.cache, _mixing_rounds(how)
         self._launch(
-            matmul.matmul,
-            (segments if split else ceil_div(span.width, batches * TOKENS), panels),
-            span,
-            *(weight.data[:-1], weight.data[-1]),  # the planes, then the lookup table
-            *(x, x.stride(0), row_scales, result, result.stride(0), weight.rows, steps, segment_steps),
-            BATCHES=batches,
-            SPLIT=split,
-            ADD=add and not split,
-            STEP=step,
-            num_stages=self.tiles.stages(5 if batches == 1 else 3),
-            FORMAT=Format.of(weight.type),
+            attention.turn_and_store,
+            (span.width, cache.heads),
+            *(span.state, *strided(q), k, *strided(v), how.turn.cos, *strided(how.turn.sin)),
+            *(*norm_of(how.q_norm), *norm_of(how.k_norm), queries, cache.keys.data, cache.values.data, cache.capacity),
+            KEY_ROUNDS=key_rounds,
+            VALUE_ROUNDS=value_rounds,
+            num_warps=1,
+            **_cache_options(how, sharing),
         )
-        if split:
-            grid = span.width, ceil_div(weight.rows, _SUMMED_ROWS)
-            arguments = result, result.stride(0), row_scales, out, out.stride(0), weight.rows
-            self._launch(matmul.add_segments, grid, span, *arguments, SEGMENTS=segments, ADD=add, SIZE=_SUMMED_ROWS)

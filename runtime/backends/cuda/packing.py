@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gguf_loader.blocks import BLOCK_TYPES, Bits, BlockType, Field, width_of
-from gguf_loader.header import StoredTensor
+from gguf_loader.tensors import StoredTensor
 from runtime.backends.cuda.tiles import PANEL
 from runtime.backends.sizes import ceil_div, round_up
 

@@ -1,34 +1,58 @@
-"""Kernels that handle a row of activations in one program."""
+"""Kernels that handle a row of activations, or a head of one, in one program."""
 
 import triton
 import triton.language as tl
+
+from runtime.backends.cuda.cache import narrowed
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(tl.where(x < -80.0, 80.0, -x)))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - small * small * 0.5, tl.log(1.0 + small))
 
 
 @triton.jit
 def stage(
     span: tl.tensor,
     x: tl.tensor,
-    other: tl.tensor,
     stride: tl.tensor,
-    eps: tl.tensor,
+    other: tl.tensor,
+    other_stride: tl.tensor,
+    number: tl.tensor,
+    share: tl.tensor,
+    share_stride: tl.tensor,
     staged: tl.tensor,
     staged_stride: tl.tensor,
     row_scales: tl.tensor,
     columns: tl.tensor,
     SOURCE: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
-    """Apply the norm or the gate in `other`. Then scale by a power of two, so that any row fits float16."""
-    row = tl.program_id(0)
-    if row < tl.load(span + 1):
+    """Apply the norm or the gate in `other`, with its eps or limit. Scale by a power of two, so that float16 fits."""
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(span + 1) * PER_TOKEN:
         column = tl.arange(0, SIZE)
         inside = column < columns
         values = tl.load(x + row * stride + column, inside, 0.0)
         if SOURCE == "Normed":
-            values = values * tl.rsqrt(tl.sum(values * values) / columns + eps) * tl.load(other + column, inside, 0.0)
+            values *= tl.rsqrt(tl.sum(values * values) / columns + number)
+            values *= tl.load(other + column, inside, 0.0)
+        if SOURCE == "Dimmed":
+            values *= sigmoid(tl.load(other + row * other_stride + column, inside, 0.0))
         if SOURCE == "Gated":
-            gate = tl.load(other + row * stride + column, inside, 0.0)
-            values *= gate / (1.0 + tl.exp(tl.minimum(-gate, 80.0)))
+            gate = tl.load(other + row * other_stride + column, inside, 0.0)
+            gate = tl.where(gate > number, number, gate)  # unlike a minimum, this keeps a NaN
+            values = tl.where(values > number, number, tl.where(values < -number, -number, values))
+            values *= gate * sigmoid(gate)
+        if share is not None:
+            values *= sigmoid(tl.load(share + row * share_stride))
         exponent = tl.maximum(tl.max(values.to(tl.int32, bitcast=True) & 0x7F800000) - (10 << 23), 1 << 23)
         tl.store(row_scales + row, exponent.to(tl.float32, bitcast=True))
         scaled = values * ((254 << 23) - exponent).to(tl.float32, bitcast=True)
@@ -36,11 +60,96 @@ def stage(
 
 
 @triton.jit
-def take_rows(
-    span: tl.tensor, whole: tl.tensor, x: tl.tensor, out: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr
+def normed(x: tl.tensor, scales: tl.tensor, eps: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
+    """One head, padded with zeros. Without scales it stays as it is."""
+    if scales is not None:
+        feature = tl.arange(0, x.shape[0])
+        x = x * tl.rsqrt(tl.sum(x * x) / HEAD + eps) * tl.load(scales + feature, feature < HEAD, 0.0)
+    return x
+
+
+@triton.jit
+def turned(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, HEAD: tl.constexpr, TURNED: tl.constexpr) -> tl.tensor:
+    """Turn the last features of one head by a row's angles."""
+    FEATURES: tl.constexpr = x.shape[0]
+    index = tl.arange(0, FEATURES) - (HEAD - TURNED)
+    inside = (index >= 0) & (index < TURNED)
+    even, odd = tl.split(tl.reshape(x, (FEATURES // 2, 2)))
+    swapped = tl.reshape(tl.join(odd, even), (FEATURES,))
+    return x * tl.load(cos + index, inside, 1.0) + swapped * tl.load(sin + index, inside, 0.0)
+
+
+@triton.jit
+def per_head(
+    span: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    scales: tl.tensor,
+    eps: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    TURNED: tl.constexpr,
+    HEAD: tl.constexpr,
+    SIZE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     if row < tl.load(span + 1):
-        column = tl.arange(0, SIZE)
-        values = tl.load(x + (tl.load(span) - tl.load(whole) + row) * stride + column, column < stride)
-        tl.store(out + row * stride + column, values, column < stride)
+        column, inside = tl.program_id(1) * HEAD + tl.arange(0, SIZE), tl.arange(0, SIZE) < HEAD
+        values = normed(tl.load(x + row * stride + column, inside, 0.0), scales, eps, HEAD)
+        if TURNED > 0:
+            values = turned(values, cos + row * TURNED, sin + row * TURNED, HEAD, TURNED)
+        tl.store(out + row * out_stride + column, values, inside)
+
+
+@triton.jit
+def remember(
+    span: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    ring: tl.tensor,
+    COLUMNS: tl.constexpr,
+    LENGTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    row = tl.load(span + 1) - 1 - tl.program_id(0)
+    if row >= 0:
+        column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+        values = narrowed(tl.load(x + row * stride + column, column < COLUMNS), ring.dtype.element_ty)
+        tl.store(ring + (tl.load(span) + row) % LENGTH * COLUMNS + column, values, column < COLUMNS)
+
+
+@triton.jit
+def recalled(
+    position: tl.tensor,
+    first: tl.tensor,
+    x: tl.tensor,
+    ring: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    STRIDE: tl.constexpr,
+    LENGTH: tl.constexpr,
+) -> tl.tensor:
+    """Values of a row that is in this step, or else in the ring. They are zero before position 0."""
+    fresh = tl.load(x + (position - first) * STRIDE + column, inside & (position >= first), 0.0)
+    older = tl.load(ring + position % LENGTH * STRIDE + column, inside & (position < first) & (position >= 0), 0.0)
+    return tl.where(position >= first, fresh, older)
+
+
+@triton.jit
+def take_rows(
+    span: tl.tensor,
+    whole: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    columns: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    if row < tl.load(span + 1):
+        column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+        values = tl.load(x + (tl.load(span) - tl.load(whole) + row) * stride + column, column < columns)
+        tl.store(out + row * out_stride + column, values, column < columns)

@@ -6,11 +6,13 @@ import triton
 import triton.language as tl
 
 from runtime.backends import sampling_rule as rule
+from runtime.backends.cuda.rows import sigmoid
 
 _NAMES = "seed", "top_k", "last_n", "temperature", "top_p", "min_p", "repeat", "frequency", "presence", "banned_count"
 SEED, TOP_K, LAST_N, TEMPERATURE, TOP_P, MIN_P, REPEAT, FREQUENCY, PRESENCE, BANNED_COUNT, BANNED = (
     tl.constexpr(rule.WORD_OF[name]) for name in (*_NAMES, "banned")
 )
+MASKED = tl.constexpr(rule.WORD_OF["masked"])
 STRIDE, MIX_FIRST, MIX_SECOND = map(tl.constexpr, (rule.STRIDE, rule.MIX_FIRST, rule.MIX_SECOND))
 MAX_BANNED, NOT_FINITE, LARGEST_LOGIT = map(tl.constexpr, (rule.MAX_BANNED, rule.NOT_FINITE, rule.LARGEST_LOGIT))
 ID_BITS, ID_MASK = tl.constexpr(rule.ID_BITS), tl.constexpr((1 << rule.ID_BITS) - 1)
@@ -51,6 +53,14 @@ def _penalize(logits: tl.tensor, work: tl.tensor, tokens: tl.tensor, end: tl.ten
     tl.debug_barrier()
     index = tl.arange(0, MAX_BANNED)
     tl.store(work + tl.load(settings + BANNED + index), -INFINITY, index < tl.load(settings + BANNED_COUNT))
+
+
+@triton.jit
+def _apply_mask(work: tl.tensor, mask: tl.tensor, vocabulary: tl.tensor) -> None:
+    for start in range(0, vocabulary, SCAN):
+        token = start + tl.arange(0, SCAN)
+        allowed = (tl.load(mask + token // 32, token < vocabulary, -1) >> (token % 32)) & 1
+        tl.store(work + token, -INFINITY, allowed == 0)
 
 
 @triton.jit
@@ -173,6 +183,7 @@ def sample(
     vocabulary: tl.tensor,
     tokens: tl.tensor,
     settings: tl.tensor,
+    masks: tl.tensor,
     work: tl.tensor,
     keys: tl.tensor,
     weights: tl.tensor,
@@ -186,6 +197,8 @@ def sample(
         if _copy_if_finite(logits + offset, own_work, vocabulary):
             tl.debug_barrier()
             _penalize(logits + offset, own_work, tokens, position + 1, settings)
+            if tl.load(settings + MASKED) != 0:
+                _apply_mask(own_work, masks + row * tl.cdiv(vocabulary, 32), vocabulary)
             tl.debug_barrier()
             best, top_k, top_p = _largest(own_work, vocabulary), tl.load(settings + TOP_K), _number(settings + TOP_P)
             total = tl.full((), 0.0, tl.float32)
@@ -207,3 +220,19 @@ def sample(
             tl.store(picks + row * 2 + 1, probability.to(tl.int32, bitcast=True))
         else:
             tl.store(picks + row * 2, NOT_FINITE)
+
+
+@triton.jit
+def extend(span: tl.tensor, picks: tl.tensor, confidence: tl.tensor, tokens: tl.tensor, draft: tl.tensor) -> None:
+    token, chance, position, count = tl.load(picks), _number(picks + 1), tl.load(span) + 1, tl.load(draft) + 1
+    if confidence is not None:
+        chance = sigmoid(tl.load(confidence))
+    sure = (tl.load(span + 1) > 0) & (token >= 0) & (chance >= _number(draft + 1))
+    tl.debug_barrier()  # every thread has read what one of them now changes
+    tl.store(span + 1, sure.to(tl.int32))
+    if sure:
+        tl.store(span, position)
+        tl.store(tokens + position, token)
+        tl.store(draft, count)
+        tl.store(draft + count * 2, token)
+        tl.store(draft + count * 2 + 1, chance.to(tl.int32, bitcast=True))

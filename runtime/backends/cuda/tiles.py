@@ -13,6 +13,8 @@ TOKENS = 16  # rows of activations in every dot product, at every step width
 WIDE = 4  # such products that share one unpacking of the weights, in a prompt
 QUERIES = 16  # in a program of attention
 WORKERS = 16  # share the parts of the cache, in turn
+RUN = 256  # values of a row in a program that only moves or adds them
+STATE_VALUES = 16  # value features of a recurrent state in a program
 
 _PROGRAMS = 512  # about four for each multiprocessor of a large card
 _SHORTEST_SEGMENT = 512
@@ -20,6 +22,11 @@ _SHORTEST_SEGMENT = 512
 
 def most_segments(rows: int, columns: int) -> int:
     return max(min(_PROGRAMS // ceil_div(rows, PANEL), columns // _SHORTEST_SEGMENT), 1)
+
+
+def batch_programs(panels: int, pairs: int) -> int:
+    """Programs that share the batches of one panel of a stack. Most batches of a short step are empty."""
+    return min(ceil_div(pairs, 4), ceil_div(4 * _PROGRAMS, panels))
 
 
 @dataclass(frozen=True)

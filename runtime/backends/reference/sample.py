@@ -6,10 +6,14 @@ from numpy.typing import NDArray
 from runtime.backends.sampling_rule import LARGEST_LOGIT, NOT_FINITE, noise
 
 
-def pick_token(logits: NDArray[np.float32], history: NDArray[np.int32], settings: np.void) -> tuple[int, float]:
+def pick_token(
+    logits: NDArray[np.float32], history: NDArray[np.int32], settings: np.void, mask: NDArray[np.int32]
+) -> tuple[int, float]:
     if not np.isfinite(logits).all():
         return NOT_FINITE, 0
     logits = _penalized(logits, history, settings)
+    if settings["masked"]:
+        logits[np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
     ranked = np.argsort(-logits, kind="stable")[: settings["top_k"]]
     ranked = ranked[logits[ranked] > -np.inf]
     below_best = logits[ranked].astype(np.float64) - logits[ranked[0]]

@@ -1,0 +1,92 @@
+"""Gated DeltaNet. The state is [value head, run of 16 value features, key feature, lane]."""
+
+import math
+
+from runtime.backends.cpu.builder import F32, LANES, Value, vec
+from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.maths import exp, inverse_root, sigmoid, silu, softplus, sum_of_squares
+from runtime.backends.cpu.rows import recalled
+
+_SUMS = 4  # running sums in flight
+_LINE = 4 * LANES
+_PIECES = 4  # tiles in a row of the convolution
+
+
+def convolve(k: Kernel, size: int, steps: int) -> None:
+    """Write q, k, v, beta and the decay, ready for `recur`, for each position from where the state stands."""
+    first, live, held, _ = k.recurrent_span()
+    key_heads, value_heads, taps, decay, decay_bias, length = k.words(6)
+    eps, x, ring, work = k.number(), k.matrix(), k.matrix(), k.matrix()
+    tile = k.tile((first + live - held) * _PIECES)
+    position, out, heads = held + tile // _PIECES, work[tile // _PIECES], key_heads * 2 + value_heads
+    earlier = [position - (steps - 1 - step) for step in range(steps)]
+    inputs, channel_bytes = [recalled(at, first, x, ring, length) for at in earlier], heads * (4 * size)
+
+    with k.loop(heads * (tile % _PIECES) // _PIECES, heads * (tile % _PIECES + 1) // _PIECES) as head:
+        start = head * (4 * size)
+        with k.loop(start, start + 4 * size, _LINE) as offset:
+            total = k.constant(vec(F32))
+            for step, (at, row) in enumerate(zip(earlier, inputs, strict=True)):
+                values = (at >= 0).choose((row + offset).load(vec(F32)), 0.0)
+                total = k.fma(values, (taps + channel_bytes * step + offset).load(vec(F32)), total)
+            (out + offset).store(silu(k, total))
+        with k.when(head < key_heads * 2):
+            factor = inverse_root(k, sum_of_squares(k, out + start, size) + eps)
+            factor = (head < key_heads).choose(factor * (1 / math.sqrt(size)), factor)
+            with k.loop(out + start, out + start + 4 * size, _LINE) as address:
+                address.store(address.load(vec(F32)) * factor)
+
+    gate_bytes = value_heads.ceil_div(LANES) * _LINE
+    with k.when((tile % _PIECES).equals(0)), k.loop(0, gate_bytes, _LINE) as offset:
+        beta, alpha = channel_bytes + offset, channel_bytes + gate_bytes + offset
+        (out + beta).store(sigmoid(k, (inputs[-1] + beta).load(vec(F32))))
+        time = softplus(k, (inputs[-1] + alpha).load(vec(F32)) + (decay_bias + offset).load(vec(F32)))
+        (out + alpha).store(exp(k, (decay + offset).load(vec(F32)) * time))
+
+
+def recur(k: Kernel, size: int) -> None:
+    """Value features are independent, so a run of 16 goes through all positions while its state is in the L1 cache."""
+    first, live, held, settled = k.recurrent_span()
+    key_heads, value_heads, state = k.words(3)
+    work, out = k.matrix(), k.matrix()
+    head = k.tile((first + live > held).choose(value_heads, 0))
+    q_at, k_at = (head % key_heads) * (4 * size), (key_heads + head % key_heads) * (4 * size)
+    beta_at = (key_heads * 2 + value_heads) * (4 * size) + head * 4
+    decay_at = beta_at + value_heads.ceil_div(LANES) * _LINE
+
+    with k.loop(head * size, (head + 1) * size, LANES) as feature:
+        saved = state + feature * (4 * size)
+        with k.when(held.equals(0)), k.loop(saved, saved + size * _LINE, _LINE) as address:
+            address.store(k.constant(vec(F32)))
+        with k.loop(held, first + live) as position:
+            row = work[position - held]
+            before, after = ((at <= settled).choose(saved, k.scratch) for at in (position, position + 1))
+            beta, decay = (row + beta_at).load(F32), (row + decay_at).load(F32)
+            value = (row + (key_heads * (2 * size) + feature) * 4).load(vec(F32))
+            change = (value - _recall(k, size, before, row + k_at, saved) * decay) * beta
+            result = _update(k, size, (before, after), decay, change, row + k_at, row + q_at)
+            with k.when(position >= first):
+                (out[position - first] + feature * 4).store(result)
+
+
+def _recall(k: Kernel, size: int, state: Value, key: Value, saved: Value) -> Value:
+    sums = [k.variable(vec(F32)) for _ in range(_SUMS)]
+    with k.loop(0, size, _SUMS) as start:
+        k.prefetch(saved + (start + size) * _LINE, _SUMS * _LINE)  # the next run
+        for i, total in enumerate(sums):
+            line = (state + (start + i) * _LINE).load(vec(F32))
+            total.value = k.fma(line, (key + (start + i) * 4).load(F32), total.value)
+    return sum((total.value for total in sums[1:]), sums[0].value)
+
+
+def _update(
+    k: Kernel, size: int, states: tuple[Value, Value], decay: Value, change: Value, key: Value, query: Value
+) -> Value:
+    (before, after), sums = states, [k.variable(vec(F32)) for _ in range(_SUMS)]
+    with k.loop(0, size, _SUMS) as start:
+        for i, total in enumerate(sums):
+            kept = (before + (start + i) * _LINE).load(vec(F32)) * decay
+            line = k.fma(change, (key + (start + i) * 4).load(F32), kept)
+            (after + (start + i) * _LINE).store(line)
+            total.value = k.fma(line, (query + (start + i) * 4).load(F32), total.value)
+    return sum((total.value for total in sums[1:]), sums[0].value)

@@ -1,0 +1,102 @@
+"""Chooses experts, and sorts the work by expert so that each is read once. A pair is `row * used + rank`."""
+
+import math
+
+from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
+from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.maths import exp, is_finite, lanes_below, softplus, sqrt
+from runtime.backends.cpu.matmul import ROWS_PER_TILE
+from runtime.backends.sizes import MAX_EXPERTS
+
+
+def route(k: Kernel, softmax: bool) -> None:
+    first, live = k.span()
+    count, used, bias, table, tokens, normalized = k.words(6)
+    scale, logits, experts, weights = k.number(), k.matrix(), k.matrix(), k.matrix()
+    row = k.tile(live)
+    chosen_logits, ranks = k.scratch, k.scratch + 4 * LANES
+
+    faults = k.variable(vec(F32))  # NaN if any logit is not finite, which the weights pass on
+    with k.loop(0, count, LANES) as start:
+        x = (logits[row] + start * 4).load(vec(F32))
+        faults.value += x * 0.0
+        rank = Variable(x if softmax else sqrt(k, softplus(k, x)))
+        with k.when(bias > 0):
+            rank.value += (bias + start * 4).load(vec(F32))
+        finite = is_finite(rank.value).choose(rank.value, 0.0)
+        (ranks + start * 4).store(lanes_below(k, count - start).choose(finite, -math.inf))
+
+    with k.loop(0, used) as place:
+        expert = Variable(_take_best(k, ranks, count))
+        with k.when(table > 0):
+            token = (tokens + (first + row) * 4).load(I32).to(I64)
+            expert.value = (table + (token * used + place) * 4).load(I32)
+        (experts[row] + place * 4).store(expert.value)
+        (chosen_logits + place * 4).store((logits[row] + expert.value.to(I64) * 4).load(F32))
+
+    x = chosen_logits.load(vec(F32))
+    scores = lanes_below(k, used).choose(exp(k, x - x[0]) if softmax else sqrt(k, softplus(k, x)), 0.0)
+    weights[row].store(
+        scores * (scale / (normalized > 0).choose(scores.sum().at_least(1e-20), 1.0) + faults.value.sum())
+    )
+
+
+def _take_best(k: Kernel, ranks: Value, count: Value) -> Value:
+    peaks, first = k.variable(vec(F32), -math.inf), k.variable(vec(I32), MAX_EXPERTS)
+    with k.loop(0, count, LANES) as start:
+        values = (ranks + start * 4).load(vec(F32))
+        first.value = (values > peaks.value).choose(k.constant(vec(I32), range(LANES)) + start.to(I32), first.value)
+        peaks.value = peaks.value.at_least(values)
+    best = peaks.value.equals(peaks.value.fold(Value.at_least)).choose(first.value, MAX_EXPERTS).fold(Value.at_most)
+    (ranks + best.to(I64) * 4).store(k.constant(F32, -math.inf))
+    return best
+
+
+def group_pairs(k: Kernel) -> None:
+    """Sort the pairs into `order`. `groups` gets a count, and then each group's expert, first slot and end.
+
+    With no choices given, a pair's rank is its expert.
+    """
+    _, live = k.span()
+    count, used, groups, order = k.words(4)
+    chosen = k.matrix()
+    k.tile(k.constant(I64, 1))
+
+    def counter(pair: Value) -> Value:
+        expert = Variable(pair % used)
+        with k.when(chosen.address > 0):
+            expert.value = (chosen[pair // used] + expert.value * 4).load(I32).to(I64)
+        return k.scratch + expert.value * 8
+
+    with k.loop(0, count) as expert:
+        (k.scratch + expert * 8).store(k.constant(I64))
+    with k.loop(0, live * used) as pair:
+        own = counter(pair)
+        own.store(own.load(I64) + 1)
+    slot, listed = k.variable(I64), k.variable(I64)
+    with k.loop(0, count) as expert:
+        own = k.scratch + expert * 8
+        end = slot.value + own.load(I64)
+        own.store(slot.value)
+        with k.loop(slot.value, end, ROWS_PER_TILE) as start:
+            (groups + listed.value * 24 + 8).store(k.vector([expert, start, (start + ROWS_PER_TILE).at_most(end)]))
+            listed.value += 1
+        slot.value = end
+    groups.store(listed.value)
+    with k.loop(0, live * used) as pair:
+        own = counter(pair)
+        (order + own.load(I64) * 8).store(pair)
+        own.store(own.load(I64) + 1)
+
+
+def weigh_pairs(k: Kernel) -> None:
+    _, live = k.span()
+    used, columns, add = k.words(3)
+    weights, results, out = k.matrix(), k.matrix(), k.matrix()
+    row = k.tile(live)
+    with k.loop(0, columns * 4, 4 * LANES) as offset:
+        total = Variable((add > 0).choose((out[row] + offset).load(vec(F32)), 0.0))
+        with k.loop(0, used) as rank:
+            result = (results[row * used + rank] + offset).load(vec(F32))
+            total.value = k.fma(result, (weights[row] + rank * 4).load(F32), total.value)
+        (out[row] + offset).store(total.value)

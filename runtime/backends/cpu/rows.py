@@ -1,0 +1,60 @@
+"""Kernels that move or reshape rows of activations."""
+
+from gguf_loader.blocks import FLOAT_BYTES
+from runtime.backends.cpu.builder import F32, LANES, Value, vec
+from runtime.backends.cpu.kernel import Kernel, Matrix
+from runtime.backends.cpu.maths import as_stored, inverse_root, sum_of_squares
+
+_COPIED_ROWS = 16  # in a tile
+
+
+def take_rows(k: Kernel) -> None:
+    (first, live), (origin, _) = k.span(), k.span()
+    (columns,) = k.words(1)
+    x, out = k.matrix(), k.matrix()
+    k.tile(k.constant(first.type, 1))
+    with k.loop(0, live) as row, k.loop(0, columns * 4, 4 * LANES) as offset:
+        (out[row] + offset).store((x[first - origin + row] + offset).load(vec(F32)))
+
+
+def remember(k: Kernel, type_name: str) -> None:
+    first, live = k.span()
+    columns, length = k.words(2)
+    x, ring = k.matrix(), k.matrix()
+    kept = live.at_most(length)
+    start = live - kept + k.tile(kept.ceil_div(_COPIED_ROWS)) * _COPIED_ROWS
+    with k.loop(start, (start + _COPIED_ROWS).at_most(live)) as row, k.loop(0, columns, LANES) as column:
+        values = as_stored(k, (x[row] + column * 4).load(vec(F32)), type_name)
+        (ring[(first + row) % length] + column * FLOAT_BYTES[type_name]).store(values)
+
+
+def recalled(position: Value, first: Value, x: Matrix, ring: Matrix, length: Value) -> Value:
+    """The address of a float32 row that is in this step, or else in the ring."""
+    return (position >= first).choose(x[position - first], ring[position.at_least(0) % length])
+
+
+def norm_and_turn(
+    k: Kernel, source: Value, size: Value, norm: tuple[Value, Value], turn: tuple[Value, Value, Value], target: Value
+) -> None:
+    """For one head. `norm` is the scales' address, or 0, and eps. `turn` is a count, and where cos and sin are."""
+    (scales, eps), (turned, cos, sin) = norm, turn
+    factor, unturned = inverse_root(k, sum_of_squares(k, source, size) / size.to(F32) + eps), (size - turned) * 4
+    with k.loop(0, size * 4, 4 * LANES) as offset:
+        x = k.variable(vec(F32))
+        x.value = (source + offset).load(vec(F32))
+        with k.when(scales > 0):
+            x.value = x.value * factor * (scales + offset).load(vec(F32))
+        with k.when(offset >= unturned):
+            c, s = ((address + offset - unturned).load(vec(F32)) for address in (cos, sin))
+            x.value = k.fma(x.value, c, x.value.pick([i ^ 1 for i in range(LANES)]) * s)
+        (target + offset).store(x.value)
+
+
+def per_head(k: Kernel) -> None:
+    _, live = k.span()
+    columns, size, scales = k.words(3)
+    eps, x, out, (turned,) = k.number(), k.matrix(), k.matrix(), k.words(1)
+    cos, sin = k.matrix(), k.matrix()
+    row = k.tile(live)
+    with k.loop(0, columns * 4, size * 4) as head:
+        norm_and_turn(k, x[row] + head, size, (scales, eps), (turned, cos[row], sin[row]), out[row] + head)

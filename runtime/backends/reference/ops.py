@@ -1,0 +1,160 @@
+"""Each op in plain torch."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from runtime.backends.ops import (
+    Attending,
+    DeltaRule,
+    Dimmed,
+    Experts,
+    Gated,
+    Norm,
+    Normed,
+    Rotation,
+    Routing,
+    RoutingRule,
+    Source,
+    Span,
+    Target,
+    Weight,
+)
+from runtime.backends.reference import attention
+from runtime.backends.reference.attention import as_heads, rms
+from runtime.backends.reference.sample import pick_token
+from runtime.backends.sampling_rule import SETTINGS
+
+
+def _rows(span: Span) -> list[int]:
+    return span.state.tolist()[:2]
+
+
+def _value(source: Source, live: int) -> Tensor:
+    x = source.x[:live]
+    if isinstance(source, Normed):
+        return rms(x, source.scale, source.eps)
+    if isinstance(source, Dimmed):
+        return x * source.gate[:live].sigmoid()
+    if isinstance(source, Gated):
+        share = 1 if source.share is None else source.share[:live].sigmoid()
+        return x.clamp(-source.limit, source.limit) * silu(source.gate[:live].clamp(max=source.limit)) * share
+    return x
+
+
+def history(start: int, first: int, x: Tensor, ring: Tensor) -> Tensor:
+    """The rows from position `start` on. Those from `first` on are x, and those before position 0 are zero."""
+    earlier = torch.arange(start, first)
+    return torch.cat([torch.where(earlier[:, None] < 0, 0, ring[earlier % len(ring)]), x])
+
+
+class ReferenceOps:
+    def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
+        first, live = _rows(span)
+        out[:live] = table.data[0][tokens[first : first + live]]
+
+    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
+        first, live = _rows(span)
+        angles = (torch.arange(first, first + live) // block * block)[:, None] * turns * math.tau
+        scale = torch.where(turns == 0, 1, magnitude)
+        out.cos[:live], out.sin[:live] = angles.cos() * scale, angles.sin() * scale
+
+    def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
+        _, live = _rows(span)
+        x = _value(source, live)
+        for weight, out in targets:
+            out[:live] = torch.nn.functional.linear(x, weight.data[0], weight.bias) + (out[:live] if add else 0)
+
+    def per_head(
+        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
+    ) -> None:
+        _, live = _rows(span)
+        out[:live] = as_heads(x[:live], size, norm, turn).transpose(0, 1).flatten(1)
+
+    def store(self, span: Span, k: Tensor, v: Tensor, how: Attending) -> None:
+        first, live = _rows(span)
+        attention.store(first, k[:live], v[:live], how)
+
+    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
+        first, live = _rows(span)
+        self.store(span, k, v, how)
+        out[:live] = attention.attend(first, q[:live], how)
+
+    def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
+        (first, live), used = _rows(span), out.experts.shape[1]
+        scores = logits[:live].softmax(1) if rule.softmax else softplus(logits[:live]).sqrt()
+        ranked = scores if rule.bias is None else scores + rule.bias
+        chosen = ranked.argsort(dim=1, descending=True, stable=True)[:, :used]
+        if rule.table:
+            table, tokens = rule.table
+            chosen = table.view(-1, used)[tokens[first : first + live]].long()
+        weights = scores.gather(1, chosen)
+        out.experts[:live] = chosen
+        out.weights[:live] = weights * rule.scale / (weights.sum(1, keepdim=True) if rule.normalized else 1)
+
+    def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+        _, live = _rows(span)
+        x = _value(source, live)
+        total = out[:live].clone() if add else torch.zeros_like(out[:live])
+        for index in routing.experts[:live].unique().tolist():
+            rows, ranks = (routing.experts[:live] == index).nonzero().T
+            gate, up = (x[rows] @ weight.data[0][index].T for weight in (experts.gate, experts.up))
+            result = _value(Gated(up, gate, experts.limit), len(rows)) @ experts.down.data[0][index].T
+            total.index_add_(0, rows, result * routing.weights[rows, ranks, None])
+        out[:live] = total
+
+    def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
+        first, live, held, settled = span.state.tolist()
+        size, heads = rule.head_size, rule.value_heads
+        inputs = history(held - rule.steps + 1, first, x[:live], rule.ring)
+        saved = rule.state.view(heads, size, size)
+        state, key_head = saved.clone() if held else torch.zeros_like(saved), torch.arange(heads) % rule.key_heads
+        for position in range(held, first + live):
+            recent = inputs[position - held :][: rule.steps]
+            mixed = silu((recent[:, : rule.channels] * rule.taps.view(rule.steps, -1)).sum(0))
+            q, k, v = mixed.view(-1, size).split([rule.key_heads, rule.key_heads, heads])
+            q, k = (y[key_head] * torch.rsqrt(y[key_head].square().sum(1, keepdim=True) + rule.eps) for y in (q, k))
+            beta, alpha = recent[-1, rule.channels :].view(2, -1)[:, :heads]
+            state = state * (rule.decay * softplus(alpha + rule.decay_bias)).exp()[:, None, None]
+            change = beta.sigmoid()[:, None] * (v - torch.einsum("hk,hkv->hv", k, state))
+            state = state + k[:, :, None] * change[:, None, :]
+            if position >= first:
+                out[position - first] = torch.einsum("hk,hkv->hv", q, state).flatten() / math.sqrt(size)
+            if position + 1 == settled:
+                saved.copy_(state)
+
+    def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
+        first, live = _rows(span)
+        rows = torch.arange(live)[-len(ring) :]
+        ring[(first + rows) % len(ring)] = x[rows].to(ring.dtype)
+
+    def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
+        first, live = _rows(span)
+        out[:live] = x[first - int(whole.state[0]) :][:live]
+
+    def sample(
+        self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, masks: Tensor, picks: Tensor
+    ) -> None:
+        first, live = _rows(span)
+        for row in range(live):
+            earlier, rule = tokens[: first + row + 1].numpy(), settings.numpy().view(SETTINGS)[0]
+            token, probability = pick_token(logits[row].numpy(), earlier, rule, masks[row].numpy())
+            picks.numpy()[row] = token, np.float32(probability).view(np.int32)
+
+    def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
+        (first, live), chances = _rows(span), draft.view(torch.float32)[1::2]
+        token, chance = (
+            picks[0, 0],
+            picks.view(torch.float32)[0, 1] if confidence is None else confidence[0, 0].sigmoid(),
+        )
+        if live and token >= 0 and chance >= chances[0]:
+            span.state[0] += 1
+            draft[0] += 1
+            tokens[first + 1] = draft[2 * draft[0]] = token
+            chances[draft[0]] = chance
+        else:
+            span.state[1] = 0

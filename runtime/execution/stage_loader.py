@@ -1,0 +1,125 @@
+"""Gives the layers of one stage their weights and memory, on a device."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gguf_loader.model_file import ModelFile
+from gguf_loader.progress import progress_bar
+from gguf_loader.tensors import StoredTensor
+from runtime.backends.backend import Backend
+from runtime.backends.ops import KvCache, Ops, Rotation, Span, Weight
+from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.execution.devices import Device
+from runtime.execution.footprint import EngineSettings, memory_shape
+from runtime.execution.plan import Placed
+from runtime.models.loading import Detour, Layer, Loader, Memory, Numbers, Part, Which
+from runtime.models.rope import Rope
+
+
+@dataclass(frozen=True)
+class _Turning:
+    turns: Tensor
+    rope: Rope
+    out: Rotation
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        ops.rotation(span, self.turns, self.rope.magnitude, self.out, self.rope.block)
+
+
+class StageLoader(Loader):
+    def __init__(
+        self, file: ModelFile, backend: Backend, settings: EngineSettings, on_bytes: Callable[[int], object] = int
+    ) -> None:
+        super().__init__(file)
+        self.backend, self._settings, self._on_bytes = backend, settings, on_bytes
+        self.sequence, self.spans = backend.mailbox(settings.context), backend.mailbox(len(Which), 4)
+        self.caches: dict[str, KvCache] = {}
+        self.memories: dict[str, tuple[Memory, Tensor]] = {}
+        self.hosts: dict[int, StageLoader] = {}  # of the layers whose experts are elsewhere
+        self._buffers: dict[tuple[object, int, bool], Tensor] = {}
+        self._turnings: dict[tuple[Rope, bool], _Turning] = {}
+        self._fills: dict[tuple[int, float], Tensor] = {}
+
+    def turnings(self) -> list[Layer]:
+        """The layers that work out the angles, for buffers of this loader's length."""
+        return [layer for (_, is_short), layer in self._turnings.items() if is_short == self.is_short]
+
+    def _weight(self, tensor: StoredTensor, bias: Tensor | None, inputs_per_token: int) -> Weight:
+        loaded = self.backend.loaded
+        if tensor not in loaded:
+            loaded[tensor] = self.backend.load(tensor)
+            self._on_bytes(tensor.nbytes)
+        return replace(loaded[tensor], bias=bias)
+
+    def _vector(self, tensor: StoredTensor, read: Callable[[], Numbers]) -> Tensor:
+        return self.backend.constant(read())
+
+    def filled(self, length: int, value: float) -> Tensor:
+        if (length, value) not in self._fills:
+            self._fills[length, value] = self.backend.constant(np.full(length, value, np.float32))
+        return self._fills[length, value]
+
+    def rows(self, name: object, columns: int, integers: bool = False, fill: float = 0) -> Tensor:
+        if (key := (name, columns, self.is_short)) not in self._buffers:
+            rows = self.backend.rows(MAX_SCORED_ROWS if self.is_short else self._settings.widths[-1], columns)
+            self._buffers[key] = rows.view(torch.int32) if integers else rows.fill_(fill) if fill else rows
+        return self._buffers[key]
+
+    def rotation(self, rope: Rope) -> Rotation:
+        if (key := (rope, self.is_short)) not in self._turnings:
+            out = Rotation(*(self.rows((rope, part), len(rope.turns)) for part in ("cos", "sin")))
+            self._turnings[key] = _Turning(self.backend.constant(np.array(rope.turns)), rope, out)
+        return self._turnings[key].out
+
+    def cache(self, heads: int, kv_heads: int, head_size: int) -> KvCache:
+        if (name := self.prefix.rstrip(".")) not in self.caches:
+            settings = self._settings
+            self.caches[name] = self.backend.new_cache(
+                name, kv_heads, head_size, settings.context, settings.cache_types
+            )
+        return self.caches[name]
+
+    def memory(self, name: str, kind: Memory) -> Tensor:
+        if (name := self.prefix + name) not in self.memories:
+            rows, columns, size = memory_shape(kind, self._settings)
+            dtype = torch.float16 if size == 2 else torch.float32
+            self.memories[name] = kind, self.backend.zeros(rows, columns, dtype=dtype)
+        return self.memories[name][1]
+
+    def tokens(self) -> Tensor:
+        return self.sequence.tensor
+
+    def span(self, which: Which, width: int | None = None) -> Span:
+        widest = self._settings.widths[-1] if which == Which.FED else MAX_SCORED_ROWS
+        return Span(self.spans.tensor[which.value], width or widest)
+
+    def movable(self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], list[Tensor]]) -> Part:
+        if index not in self.hosts:
+            return load(self)
+        host = self.hosts[index].under(self.prefix, self.file)
+        host.is_short = self.is_short
+        pairs = list(zip(sent(self), sent(host), strict=True))
+        return Detour(load(host), host.backend, host.span(Which.FED).state, pairs)
+
+
+@contextmanager
+def stage_loaders(placed: Placed, backends: Mapping[Device, Backend]) -> Iterator[list[StageLoader]]:
+    """One for each stage. The weights are whole once the block ends."""
+    model = placed.model
+    fresh = model.tensors.difference(*(backend.loaded for backend in backends.values()))
+    size = sum(tensor.nbytes for tensor in fresh if len(tensor.shape) > 1)
+    with progress_bar(f"loading {model.file.path.name}", size, "B") as bar, ExitStack() as loading:
+        for backend in backends.values():
+            loading.enter_context(backend.loading())
+        loaders = []
+        for stage in placed.stages:
+            loaders.append(StageLoader(model.file, backends[stage.device], placed.settings, bar.update))
+            if stage.host:
+                host = StageLoader(model.file, backends[stage.host], placed.settings, bar.update)
+                loaders[-1].hosts.update(dict.fromkeys(stage.hosted, host))
+        yield loaders

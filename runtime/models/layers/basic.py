@@ -1,0 +1,72 @@
+"""Layers that are one op."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from runtime.backends.ops import Norm, Ops, Source, Span, Target, Weight
+from runtime.models.loading import Layer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Fills each stream of `out`."""
+
+    tokens: Tensor
+    table: Weight
+    out: Tensor
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        for stream in self.out.split(self.table.columns, 1):
+            ops.embed(span, self.tokens, self.table, stream)
+
+
+@dataclass(frozen=True)
+class Linear:
+    source: Source
+    targets: list[Target]
+    add: bool = False
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        ops.linear(span, self.source, self.targets, self.add)
+
+
+@dataclass(frozen=True)
+class Copy:
+    x: Tensor
+    out: Tensor
+    norm: Norm | None = None
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        ops.per_head(span, self.x, self.x.shape[1], self.out, self.norm)
+
+
+@dataclass(frozen=True)
+class TakeRows:
+    """Copies the span's rows from a buffer that belongs to another span."""
+
+    whole: Span
+    x: Tensor
+    out: Tensor
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        ops.take_rows(span, self.whole, self.x, self.out)
+
+
+@dataclass(frozen=True)
+class OnSomeRows:
+    """Runs layers on some of the step's rows, which it first copies to their buffer."""
+
+    span: Span
+    x: Tensor
+    taken: Tensor
+    layers: list[Layer]
+
+    def __call__(self, ops: Ops, whole: Span) -> None:
+        ops.take_rows(self.span, whole, self.x, self.taken)
+        for layer in self.layers:
+            layer(ops, self.span)

@@ -1,0 +1,98 @@
+"""Gated DeltaNet: a recurrent layer whose state does not grow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+from gguf_loader.tensors import StoredTensor
+from runtime.backends.ops import DeltaRule, Gated, Norm, Normed, Ops, Span, Target, Weight
+from runtime.backends.sizes import MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up
+from runtime.models.loading import Loader, Memory
+from runtime.models.shape import MAX_HEAD_SIZE, Shape, aligned_size, size
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MAX_STEPS = 16
+
+
+@dataclass(frozen=True)
+class DeltaSizes:
+    key_heads: int
+    value_heads: int
+    head_size: int
+    steps: int
+
+    @classmethod
+    def read(cls, file: ModelFile) -> DeltaSizes:
+        heads = size(file, "ssm.group_count"), size(file, "ssm.time_step_rank")
+        sizes = cls(*heads, aligned_size(file, "ssm.state_size"), size(file, "ssm.conv_kernel"))
+        if sizes.head_size > MAX_HEAD_SIZE or sizes.steps > _MAX_STEPS:
+            raise BadInput(
+                f"{file.path} has recurrent heads of {sizes.head_size:,} and a convolution of {sizes.steps:,}. "
+                f"The limits are {MAX_HEAD_SIZE} and {_MAX_STEPS}."
+            )
+        return sizes
+
+
+def _pair(loader: Loader, fused: str, names: tuple[str, str], rows: list[int], width: int) -> list[StoredTensor]:
+    if loader.has(fused):
+        return loader.stored(fused, sum(rows), width).split(rows)
+    return [loader.stored(name, count, width) for name, count in zip(names, rows, strict=True)]
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    source: Normed
+    projections: list[Weight]  # into `inputs`, side by side
+    inputs: Tensor
+    gate: Target
+    rule: DeltaRule
+    ssm_norm: Norm
+    recalled: Tensor
+    ssm_out: Weight
+
+    @classmethod
+    def load(cls, loader: Loader, shape: Shape, sizes: DeltaSizes, source: Normed) -> DeltaNet:
+        heads, head_size = sizes.value_heads, sizes.head_size
+        values, channels = heads * head_size, (2 * sizes.key_heads + heads) * head_size
+        qkv, gate = _pair(loader, "attn_qkv_gate", ("attn_qkv", "attn_gate"), [channels, values], shape.width)
+        gates = _pair(loader, "ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), [heads, heads], shape.width)
+        stored = [qkv, *(x.picked(heads, range(round_up(heads, ROW_ALIGNMENT))) for x in gates)]
+        columns = sum(x.rows for x in stored)
+        loader.expect_work("convolved", columns, extra_rows=MAX_SCORED_ROWS)
+        rule = DeltaRule(
+            loader.prefix.rstrip("."),
+            sizes.key_heads,
+            heads,
+            head_size,
+            shape.eps,
+            taps=loader.vector("ssm_conv1d", channels, sizes.steps, arrange=np.transpose),
+            decay=loader.vector("ssm_a", heads),
+            decay_bias=loader.vector("ssm_dt.bias", heads),
+            ring=loader.memory("inputs", Memory(columns, sizes.steps - 1 + MAX_SCORED_ROWS, is_ring=True)),
+            state=loader.memory("state", Memory(values * head_size, 1)),
+        )
+        return cls(
+            source,
+            [loader.weight(x) for x in stored],
+            loader.rows("delta inputs", columns),
+            (loader.weight(gate), loader.rows("gate", values)),
+            rule,
+            Norm(loader.vector("ssm_norm", head_size), shape.eps),
+            loader.rows("attended", values),
+            loader.matrix("ssm_out", shape.width, values),
+        )
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        inputs = self.inputs.split([weight.rows for weight in self.projections], 1)
+        ops.linear(span, self.source, [*zip(self.projections, inputs, strict=True), self.gate])
+        ops.delta_rule(span, self.inputs, self.rule, self.recalled)
+        ops.remember(span, self.inputs, self.rule.ring)
+        ops.per_head(span, self.recalled, self.rule.head_size, self.recalled, self.ssm_norm)
+        ops.linear(span, Gated(self.recalled, self.gate[1]), [(self.ssm_out, self.source.x)], add=True)

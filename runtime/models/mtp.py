@@ -1,0 +1,83 @@
+"""Multi-token prediction: one more block, whose row t pairs token t with the model's last state at t - 1."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gguf_loader.model_file import ModelFile
+from runtime.backends.ops import Norm, Ops, Plain, Span, Weight
+from runtime.models.draft_head import DraftHead, HeadSteps
+from runtime.models.layers.basic import Embedding, TakeRows
+from runtime.models.loading import Layer, Loader, Which
+from runtime.models.model import Model, Taps, architecture_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class _Join:
+    """Projects the normed embedding, and each stream of the normed state, into the residual."""
+
+    embedded: Tensor
+    state: Tensor
+    enorm: Norm
+    hnorm: Norm
+    joined: Tensor
+    eh_proj: Weight
+    residual: Tensor
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        width = self.eh_proj.rows
+        first, second = self.joined.split(width, 1)
+        ops.per_head(span, self.embedded, width, first, self.enorm)
+        for stream, out in zip(self.state.split(width, 1), self.residual.split(width, 1), strict=True):
+            ops.per_head(span, stream, width, second, self.hnorm)
+            ops.linear(span, Plain(self.joined), [(self.eh_proj, out)])
+
+
+class Mtp(DraftHead):
+    shift = 1
+
+    @classmethod
+    def attach(cls, file: ModelFile, target: Model) -> Mtp:
+        """`file` is the target's own, or a sidecar."""
+        head = cls(file, architecture_of(file)(file), Taps((target.layers,)), target=target)
+        if file.architecture != target.file.architecture:
+            raise head.misfit(f"it is a {file.architecture}, and that model is a {target.file.architecture}")
+        head.check_fit()
+        return head
+
+    def steps(self, loader: Loader) -> HeadSteps:
+        wiring, index, short = self.wiring, self.wiring.shape.layers, loader.short()
+        state, last = self._state(loader), self._state(short)
+        norm, output = self._own(short, "shared_head_norm", "output_norm"), self._own(short, "shared_head_head", "")
+        follow = [wiring.mtp_state(loader.under("", self.target.file), "output_norm", self.tapped(loader), state)]
+        return HeadSteps(
+            follow=[*follow, *self._joined(loader), *wiring.context(loader, index)],
+            begin=[TakeRows(loader.span(Which.FED), state, last)],
+            link=[
+                *self._joined(short),
+                *wiring.block(short, index),
+                wiring.mtp_state(short, norm, wiring.residual(short), last),
+                *wiring.head(short, norm, output),
+            ],
+        )
+
+    def _own(self, loader: Loader, name: str, otherwise: str) -> str:
+        name = f"blk.{self.wiring.shape.layers}.nextn.{name}"
+        return name if loader.has(name) else otherwise
+
+    def _state(self, loader: Loader) -> Tensor:
+        return loader.rows("state", self.taps.columns(self.wiring))
+
+    def _joined(self, loader: Loader) -> list[Layer]:
+        wiring, width = self.wiring, self.wiring.shape.width
+        own, embedded = loader.under(f"blk.{wiring.shape.layers}.nextn."), loader.rows("embedded", width)
+        enorm, hnorm = (Norm(own.vector(name, width), wiring.shape.eps) for name in ("enorm", "hnorm"))
+        joined, projection = loader.rows("joined", 2 * width), own.matrix("eh_proj", width, 2 * width)
+        return [
+            Embedding(loader.tokens(), wiring.table(loader, self._own(loader, "embed_tokens", "token_embd")), embedded),
+            _Join(embedded, self._state(loader), enorm, hnorm, joined, projection, wiring.residual(loader)),
+        ]

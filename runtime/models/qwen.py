@@ -1,0 +1,63 @@
+"""Qwen2 to Qwen3.6."""
+
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+from runtime.backends.ops import Normed, RoutingRule, Sight, Target
+from runtime.models.layers.delta_net import DeltaNet, DeltaSizes
+from runtime.models.layers.feed_forward import Mixture, Routed, Router, swiglu
+from runtime.models.llama import Llama
+from runtime.models.loading import Layer, Loader, Part
+from runtime.models.shape import size
+
+
+class Qwen2(Llama):
+    options = {"halves": True, "biased": True}
+
+
+class Qwen3(Llama):
+    options = {"halves": True, "normed": True}
+
+
+class Qwen3Moe(Qwen3):
+    def feed_forward(self, loader: Loader, index: int) -> list[Part]:
+        return _mixture(self, loader, index, [])
+
+
+class Qwen35(Llama):
+    """Most layers are Gated DeltaNets. An MTP block never is."""
+
+    options = {"halves": True, "normed": True, "gated": True}
+    second_norm = "post_attention_norm"
+
+    def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
+        super().__init__(file, vocabulary)
+        self._sizes, self._interval = DeltaSizes.read(file), size(file, "full_attention_interval", 4)
+        self._listed = file.array(key := f"{file.architecture}.attention.recurrent_layers", int, [])
+        if 0 < len(self._listed) < self.shape.layers:
+            raise BadInput(f"{file.path}: {key} has {len(self._listed)} entries for {self.shape.layers} layers.")
+
+    def mixer(self, loader: Loader, index: int, source: Normed, sight: Sight) -> Layer:
+        if index < self.shape.layers and (self._listed[index] if self._listed else (index + 1) % self._interval):
+            return DeltaNet.load(loader, self.shape, self._sizes, source)
+        return super().mixer(loader, index, source, sight)
+
+
+class Qwen35Moe(Qwen35):
+    def feed_forward(self, loader: Loader, index: int) -> list[Part]:
+        width, hidden = self.shape.width, size(loader.file, "expert_shared_feed_forward_length")
+        share = loader.weight(loader.one_row("ffn_gate_inp_shexp", width)), loader.rows("share", 1)
+        targets, down = swiglu(loader, "_shexp", (width, hidden), self.residual(loader), share=share[1])
+        return [*_mixture(self, loader, index, [*targets, share]), down]
+
+
+def _mixture(wiring: Llama, loader: Loader, index: int, others: list[Target]) -> list[Part]:
+    mixture = Mixture.read(loader.file)
+
+    def routed(place: Loader) -> Routed:
+        source = wiring.second_source(place)
+        return Routed(source, mixture.routing(place), mixture.experts(place), source.x, add=True)
+
+    return [
+        Router.load(loader, mixture, wiring.second_source(loader), RoutingRule(), others),
+        loader.movable(index, routed, lambda place: [*mixture.routing(place), wiring.residual(place)]),
+    ]

@@ -1,0 +1,113 @@
+"""Lists what layers ask for, and reads nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
+
+from gguf_loader.model_file import ModelFile
+from gguf_loader.tensors import StoredTensor
+from runtime.models.loading import Layer, Loader, Memory, Which
+from runtime.models.rope import Rope
+
+
+class Buffer(NamedTuple):
+    name: object
+    columns: int
+    is_short: bool
+
+
+class Cache(NamedTuple):
+    name: str
+    heads: int
+    kv_heads: int
+    head_size: int
+
+
+class Product(NamedTuple):
+    type: str
+    shape: tuple[int, ...]
+    inputs_per_token: int
+    is_short: bool
+
+
+class Work(NamedTuple):
+    name: str
+    columns: int
+    per_token: int
+    extra_rows: int
+    positions_per_column: int
+    is_short: bool
+
+
+@dataclass
+class Needs:
+    tensors: set[StoredTensor] = field(default_factory=set)
+    buffers: set[Buffer] = field(default_factory=set)
+    caches: set[Cache] = field(default_factory=set)
+    memories: set[tuple[str, Memory]] = field(default_factory=set)
+    products: set[Product] = field(default_factory=set)
+    work: set[Work] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, many: Iterable[Needs]) -> Needs:
+        many = list(many)
+        return cls(*(set().union(*(getattr(one, each.name) for one in many)) for each in fields(cls)))
+
+
+class Unit(NamedTuple):
+    """What devices share out."""
+
+    needs: Needs
+    experts: dict[int, Needs]  # by layer
+
+    def at_home(self, hosted: frozenset[int] = frozenset()) -> list[Needs]:
+        return [self.needs, *(needs for index, needs in self.experts.items() if index not in hosted)]
+
+
+class Survey(Loader):
+    def __init__(self, file: ModelFile) -> None:
+        super().__init__(file)
+        self.needs, self.experts = Needs(), dict[int, Needs]()
+
+    @classmethod
+    def of(cls, file: ModelFile, ask: Callable[[Loader], object]) -> Unit:
+        ask(survey := cls(file))
+        return Unit(survey.needs, survey.experts)
+
+    def _weight(self, tensor: StoredTensor, bias: object, inputs_per_token: int) -> None:
+        self.needs.tensors.add(tensor)
+        self.needs.products.add(Product(tensor.type, tensor.shape, inputs_per_token, self.is_short))
+
+    def _vector(self, tensor: StoredTensor, read: object) -> None:
+        self.needs.tensors.add(replace(tensor, shape=(tensor.rows * tensor.shape[-1],), row_bytes=tensor.nbytes))
+
+    def filled(self, length: int, value: float) -> Any:
+        pass
+
+    def rows(self, name: object, columns: int, integers: bool = False, fill: float = 0) -> Any:
+        self.needs.buffers.add(Buffer(name, columns, self.is_short))
+
+    def rotation(self, rope: Rope) -> Any:
+        self.rows(rope, 2 * len(rope.turns))
+
+    def cache(self, heads: int, kv_heads: int, head_size: int) -> Any:
+        self.needs.caches.add(Cache(self.prefix, heads, kv_heads, head_size))
+
+    def memory(self, name: str, kind: Memory) -> Any:
+        self.needs.memories.add((self.prefix + name, kind))
+
+    def tokens(self) -> Any:
+        pass
+
+    def span(self, which: Which) -> Any:
+        pass
+
+    def movable(self, index: int, load: Callable[[Loader], Layer], sent: object) -> Layer:
+        apart = self.under(self.prefix)
+        apart.needs = self.experts[index] = Needs()
+        return load(apart)
+
+    def expect_work(self, name: str, columns: int, per_token: int = 1, extra_rows: int = 0, per: int = 0) -> None:
+        self.needs.work.add(Work(name, columns, per_token, extra_rows, per, self.is_short))

@@ -1,0 +1,128 @@
+"""The MTP head: its drafts against transformers' layers, and its place in a run."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from runtime.drafters.drafter import Chain
+from runtime.drafters.ngram import NgramDrafter
+from runtime.execution.sequence import Sequence
+from runtime.generation.sampling import Sampling
+from tests import oracles, tiny
+from tests.backends import is_interpreted, make_backend
+from tests.runs import GREEDY, WatchedEngine, generate, random_prompt, with_head
+
+NOISY = Sampling(3, temperature=6, top_k=0, top_p=1, min_p=0)  # the shared noise makes a random head often right
+
+
+@torch.no_grad()
+def expected_draft(sizes, tensors, ids, count):
+    """The draft and its last logits. The head's block runs as a model of one layer."""
+    own = {name.removeprefix(f"blk.{sizes.layers}."): x for name, x in tensors.items()}
+    one_layer = tensors | {f"blk.0.{name}": x for name, x in own.items()}
+    one_layer["output_norm"] = own["nextn.shared_head_norm"]
+    block, ids = oracles.qwen(replace(sizes, layers=1, interval=1), one_layer), list(ids)
+    states = oracles.qwen(sizes, tensors).model(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state[0]
+    states = torch.cat([torch.zeros(1, sizes.width), states])
+    for _ in range(count):
+        pair = oracles.rms(tensors["token_embd"][ids], own["nextn.enorm"]), oracles.rms(states, own["nextn.hnorm"])
+        joined = torch.cat(pair, 1) @ own["nextn.eh_proj"].T
+        last = block.model(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0, -1:]
+        states, logits = torch.cat([states, last]), block.lm_head(last[0])
+        ids.append(int(logits.argmax()))
+    return ids[-count:], logits
+
+
+def sidecar_of(file, folder, metadata, tensors):
+    own = f"blk.{metadata[f'{file.architecture}.block_count'] - 1}."
+    kept = {name: x for name, x in tensors.items() if name.startswith(own) or not name.startswith("blk.")}
+    return tiny.saved(folder / "mtp.gguf", metadata, kept)
+
+
+@pytest.mark.parametrize(("architecture", "as_sidecar"), [("qwen35", False), ("qwen35moe", True)])
+def test_drafts_agree_with_transformers(backend, architecture, as_sidecar, tmp_path):
+    slow = is_interpreted(backend)
+    changes = {"layers": 1, "interval": 1, "width": 32, "hidden": 32, "heads": 2} if slow else {}
+    parts, ids, count = tiny.parts_of(architecture, **changes), random_prompt(3 if slow else 45), 2 if slow else 4
+    file = tiny.saved(tmp_path / "m.gguf", *parts)
+    head = sidecar_of(file, tmp_path, *parts) if as_sidecar else file
+    target, drafter = with_head(file, head, backend, GREEDY, count, cache="f32", chunk=17, cuts=[1])
+    sequence = Sequence(target, GREEDY.packed(target.vocabulary))
+    for _ in sequence.read(ids[:-1]):
+        drafter.follow(ids[: sequence.length + 1])
+    draft, logits = expected_draft(tiny.sizes_of(architecture, **changes), oracles.tensors_of(file), ids, count)
+    assert drafter.propose(ids, 15) == draft
+    torch.testing.assert_close(drafter._engine.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return tiny.model(tmp_path_factory.mktemp("mtp"), "qwen35moe", ("Q8_0", "F16"))
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("graphs", [True, False])
+def test_it_changes_no_token_and_drafts_as_a_fresh_head_would(hybrid, name, graphs):
+    backend, prompt, drafts = make_backend(name), random_prompt(30), {}
+    plain = generate(WatchedEngine(hybrid, backend, 256), prompt, NOISY, None)
+    host = make_backend(name) if graphs else None
+    target, drafter = with_head(
+        hybrid, hybrid, backend, NOISY, 4, draft_host=host, context=256, graphs=graphs, chunk=20
+    )
+    propose = drafter.propose
+    drafter.propose = lambda tokens, limit: drafts.setdefault(len(tokens), propose(tokens, limit))
+    run = generate(target, prompt, NOISY, None, Chain([(NgramDrafter(1), 1), (drafter, 4)]))
+    run.assert_same_as(plain)
+    assert run.finished.reason == "context" and 40 < run.finished.stats.accepted < run.finished.stats.drafted - 40
+    assert [] in drafts.values()  # so it has also followed steps that it did not draft for
+    for length in [length for length, draft in drafts.items() if len(draft) == 4][-3:]:
+        target, fresh = with_head(hybrid, hybrid, backend, NOISY, 4, context=256)
+        generate(target, (prompt + plain.tokens)[: length - 1], NOISY, 1, fresh)
+        assert fresh.propose((prompt + plain.tokens)[:length], 4) == drafts[length]
+
+
+def test_a_draft_waits_for_the_device_once_and_stops_where_it_is_unsure(hybrid, monkeypatch):
+    target, drafter = with_head(hybrid, hybrid, make_backend("cpu"), GREEDY, 15)
+    prompt, engine, waits = random_prompt(9), drafter._engine, []
+    anchor = generate(target, prompt, GREEDY, 1, drafter).tokens
+    monkeypatch.setattr(type(engine._draft), "receive", lambda _: waits.append(1))
+    monkeypatch.setattr(engine.loader.backend, "wait", lambda: waits.append(1))
+    picks = engine.draft(9, anchor, 15, 0)
+    assert (len(picks), len(waits)) == (15, 1)
+    doubt = min(range(15), key=lambda i: picks[i].probability)
+    assert engine.draft(9, anchor, 15, picks[doubt].probability * 1.0001) == picks[:doubt]
+
+
+def test_the_head_is_loaded_only_when_it_is_used_and_shares_the_output(hybrid):
+    def loaded(load):
+        load(backend := make_backend("cpu"))
+        return [tensor.name for tensor in backend.loaded]
+
+    assert not any("blk.3." in name for name in loaded(lambda backend: WatchedEngine(hybrid, backend)))
+    names = loaded(lambda backend: with_head(hybrid, hybrid, backend, GREEDY))
+    assert (
+        "blk.3.nextn.eh_proj.weight" in names and names.count("output.weight") == names.count("token_embd.weight") == 1
+    )
+
+
+def test_the_command_finds_the_head_in_the_file_or_in_a_sidecar(longdraft, tmp_path):
+    parts = tiny.parts_of("qwen35moe")
+    file = tiny.saved(tmp_path / "m.gguf", *parts)
+    sidecar = sidecar_of(file, tmp_path, *parts).path
+    common = "-p", "hi", "-n", 40, "-s", 3, "--temp", 6, "--top-k", 0, "--min-p", 0, "--backend", "cpu", "--json"
+    lines = [], ["--spec-type", "draft-mtp"], ["-md", sidecar], ["--spec-type", "mtp,ngram-simple", "-md", sidecar]
+    runs = [json.loads(longdraft("-m", file.path, *common, "--ignore-eos", *line)[1]) for line in lines]
+    assert all(run["tokens"] == runs[0]["tokens"] and run["stats"]["accepted"] > 5 for run in runs[1:])
+
+    other = tiny.model(tmp_path, "qwen35moe", width=64).path
+    for line, message in [
+        (["-m", other, "-md", sidecar], "it needs states of width 96, and that model has 64"),
+        (["-m", tiny.model(tmp_path, "qwen3").path, "-md", sidecar], "it is a qwen35moe, and that model is a qwen3"),
+        (["-m", sidecar], "belongs after -md"),
+        (["-m", file.path, "-md", sidecar, "--spec-type", "draft-simple"], "which is a draft-mtp drafter"),
+        (["-m", file.path, "-md", sidecar, "--spec-type", "draft-simple,mtp"], "names draft-mtp and draft-simple"),
+    ]:
+        code, _, err = longdraft(*line, *common)
+        assert code == 2 and message in err

@@ -1,0 +1,122 @@
+"""The promise on models whose state cannot simply be cut back: the same logits, and the same state."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from runtime.drafters.drafter import Chain
+from runtime.drafters.ngram import NgramDrafter
+from runtime.drafters.small_model import SmallModelDrafter
+from runtime.execution.checks import GuardError
+from runtime.execution.segment import Rows
+from runtime.execution.sequence import Sequence
+from tests import tiny
+from tests.backends import make_backend, same_bits
+from tests.runs import GREEDY, PENALIZED, SAMPLED, WatchedEngine, drafted, generate, random_prompt
+
+TYPES = ("Q8_0", "Q4_0", "F16", "MXFP4", "F32")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return make_backend(request.param)
+
+
+@pytest.fixture(scope="module", params=["qwen35moe"])
+def model(request, tmp_path_factory):
+    return tiny.model(tmp_path_factory.mktemp("recurrent"), request.param, TYPES)
+
+
+def state_of(engine, length):
+    """All that later tokens can read of the first `length`, besides keys and values."""
+    parts = []
+    for kind, tensor in engine.memories:
+        if kind.is_ring:
+            tensor = tensor[torch.arange(max(length - kind.rows + 16, 0), length) % len(tensor)]
+        parts.append(tensor[: length // kind.positions_per_row] if kind.positions_per_row else tensor)
+    return torch.cat([part.float().flatten() for part in parts])
+
+
+def test_every_accepted_count_leaves_the_state_of_plain_decoding(device, model):
+    engines = [WatchedEngine(model, device, 1536) for _ in range(2)]
+    plain, fast = (Sequence(engine, GREEDY.packed(engine.vocabulary)) for engine in engines)
+    for length in range(16):
+        for right in range(length + 1):
+            text = random_prompt(right + 2, seed=plain.length)
+            for token in text:
+                plain.verify([token])
+                plain.commit(1)
+            fast.verify(text[:-1] + random_prompt(length - right))
+            fast.commit(right + 1)
+            fast.verify(text[-1:])
+            fast.commit(1)
+            states = [state_of(engine, plain.length) for engine in engines]
+            assert states[0].any() and same_bits(*states), (length, right)
+            assert same_bits(*(engine.seen[plain.length - 1] for engine in engines))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_mix_of_speed_settings_gives_the_plain_run_and_its_state(device, model, seed):
+    rng = np.random.default_rng(seed)
+    prompt, sampling = random_prompt(int(rng.integers(1, 260)), seed), [GREEDY, SAMPLED, PENALIZED][seed % 3]
+    cache = ["f16", "f32", "q8_0", "q4_0"][seed % (2 if model.architecture == "deepseek4" else 4)]
+    first = WatchedEngine(model, device, cache=cache, graphs=False)
+    plain = generate(first, prompt, sampling, 100)
+    for chunk, cuts in zip([1, 7, 17, 64, 200], [[], [1], [2, 3], [1, 2], []], strict=True):
+        backend, host = (make_backend(device.name, int(rng.integers(1, 6))) for _ in range(2))
+        settings = {"context": int(rng.choice([512, 4096])), "graphs": chunk == 1 or bool(rng.integers(2))}
+        engine = WatchedEngine(
+            model, backend, cache=cache, chunk=chunk, cuts=cuts, host=chunk > 10 and host, **settings
+        )
+        script = [(length, int(rng.integers(length + 1))) for length in rng.integers(0, 16, 6).tolist()]
+        drafted(engine, prompt, sampling, plain, script)
+        assert same_bits(*(state_of(each, len(prompt) + 99) for each in (engine, first)))
+
+
+def test_the_comparison_sees_rejected_rows_left_in_the_recurrence(tmp_path, monkeypatch):
+    engine, prompt = WatchedEngine(tiny.model(tmp_path, "qwen35"), make_backend("cpu")), random_prompt(9)
+    plain, step = generate(engine, prompt, SAMPLED, 12), engine.step
+    monkeypatch.setattr(engine, "step", lambda rows: step(rows._replace(held=rows.position, settled=rows.end)))
+    drafted(engine, prompt, SAMPLED, plain, [(3, 3)])
+    with pytest.raises(AssertionError):
+        drafted(engine, prompt, SAMPLED, plain, [(3, 1)])
+
+
+def test_a_recurrent_model_can_draft_for_another(device, model):
+    engine, prompt = WatchedEngine(model, device), random_prompt(40)
+    plain, twin = generate(engine, prompt, SAMPLED, 200), WatchedEngine(model, device, chunk=16)
+    run = generate(engine, prompt, SAMPLED, 200, Chain([(SmallModelDrafter(twin, SAMPLED, 10**6), 15)]))
+    run.assert_same_as(plain)
+    assert run.finished.stats.accepted == run.finished.stats.drafted > 150
+
+    drafter, rng, tokens = SmallModelDrafter(twin, SAMPLED, 10**6), np.random.default_rng(0), prompt
+    for _ in range(15):
+        draft = drafter.propose(tokens, int(rng.integers(1, 16)))
+        assert draft == generate(engine, tokens, SAMPLED, len(draft)).tokens
+        tokens = tokens + draft[: rng.integers(16)] + random_prompt(int(rng.choice([0, 1, 20])), len(tokens))
+
+
+def test_repetitive_text_with_short_ngram_matches_changes_nothing(device, model):
+    engine, prompt, few = WatchedEngine(model, device), [5, 6, 7, 5, 6, 8] * 9, replace(SAMPLED, banned=(), top_k=2)
+    few = replace(few, presence_penalty=-9, repeat_last_n=500)
+    plain, run = (generate(engine, prompt, few, 200, Chain([(NgramDrafter(2), n)])) for n in (0, 5))
+    run.assert_same_as(plain)
+    assert 20 < run.finished.stats.accepted < run.finished.stats.drafted - 20
+
+
+def test_rows_that_the_ring_cannot_hold_are_stopped(model):
+    engine = WatchedEngine(model, make_backend("cpu"))
+    for held, settled, got in [(3, 21, "17 and then 19"), (20, 23, "0 and then 17"), (21, 40, "-1 and then 0")]:
+        with pytest.raises(GuardError, match=f"rows past the recurrent state from 0 to 16, got {got}"):
+            engine.step(Rows(20, [5] * 20, 1, held, settled))
+
+
+def test_the_promise_holds_in_the_triton_interpreter(tmp_path):
+    sizes = {"layers": 1, "width": 32, "hidden": 32, "key_heads": 1, "value_heads": 2, "experts": 3, "used": 2}
+    file = tiny.model(tmp_path, "qwen35moe", ("Q8_0",), **sizes)
+    backend, prompt = make_backend("cuda-interpreted"), random_prompt(4)
+    engines = WatchedEngine(file, backend, chunk=3, graphs=False), WatchedEngine(file, backend, chunk=20)
+    drafted(engines[1], prompt, GREEDY, generate(engines[0], prompt, GREEDY, 5), [(3, 1), (0, 0)])
+    assert same_bits(*(state_of(engine, 8) for engine in engines))
