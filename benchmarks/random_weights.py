@@ -64,13 +64,18 @@ def random_matrix(rng: np.random.Generator, type_name: str, rows: int, columns: 
     return blocks.reshape(rows, -1)
 
 
-def write_gguf(path: Path, metadata: dict[str, Any], tensors: Tensors, **options: Any) -> Path:
+def new_writer(path: Path, metadata: dict[str, Any], **options: Any) -> gguf.GGUFWriter:
     """A metadata value of None leaves the key out."""
     writer = gguf.GGUFWriter(path, metadata.get("general.architecture", "llama"), **options)
     for key, value in metadata.items():
         if key != "general.architecture" and value is not None:
             kind = gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if kind.name == "INT32" and value >= 0 else kind)
+    return writer
+
+
+def write_gguf(path: Path, metadata: dict[str, Any], tensors: Tensors, **options: Any) -> Path:
+    writer = new_writer(path, metadata, **options)
     for name, (type_name, data) in tensors.items():
         writer.add_tensor(name, data.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType[type_name])
     writer.write_header_to_file()

@@ -32,15 +32,13 @@ def _generate(engine: Engine, prompt_tokens: int, new_tokens: int) -> Stats:
     return finished.stats
 
 
-def _ours(engine: Engine, prompt: int, decode: int) -> list[float]:
-    return [
-        prompt / _generate(engine, prompt, 1).prompt_seconds,
-        decode / _generate(engine, 1, decode + 1).generate_seconds,
-    ]
+def _ours(engine: Engine, prompt: int, decode: int, depth: int) -> list[float]:
+    reading = [prompt / _generate(engine, prompt, 1).prompt_seconds] if prompt else []
+    return [*reading, decode / _generate(engine, depth or 1, decode + 1).generate_seconds]
 
 
-def _peer(llama_bench: Path, model: Path, threads: int, prompt: int, decode: int) -> list[float]:
-    command = [llama_bench, "-m", model, "-t", threads, "-p", prompt, "-n", decode, "-r", 1, "-o", "json"]
+def _peer(llama_bench: Path, model: Path, threads: int, prompt: int, decode: int, depth: int) -> list[float]:
+    command = [llama_bench, "-m", model, "-t", threads, "-p", prompt, "-n", decode, "-d", depth, "-r", 1, "-o", "json"]
     output = subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
     return [result["avg_ts"] for result in json.loads(output)]
 
@@ -52,18 +50,21 @@ def main(
     threads: int = default_threads(),
     prompt: int = 512,
     decode: int = 128,
+    depth: Annotated[int, typer.Option(help="Time only decoding, after this many tokens.")] = 0,
     rounds: int = 3,
 ) -> None:
+    prompt *= not depth
+    works = [f"reading {prompt} tokens"] * bool(prompt) + [f"decoding {decode} tokens at depth {depth}"]
     print("| model | work | longdraft, tokens/s | llama.cpp, tokens/s | ratio (range) |\n|---|---|---|---|---|")
     for model in models:
-        engine = load(model, EngineSettings(prompt + decode), backend, threads)
-        _generate(engine, prompt, 2)  # llama-bench warms up too
+        engine = load(model, EngineSettings(prompt + depth + decode + 2), backend, threads)
+        _generate(engine, prompt or 1, 2)  # llama-bench warms up too
         ours, theirs = [], []
         for _ in range(rounds):
-            ours.append(_ours(engine, prompt, decode))
+            ours.append(_ours(engine, prompt, decode, depth))
             if llama_bench:
-                theirs.append(_peer(llama_bench, model, threads, prompt, decode))
-        for index, work in enumerate([f"reading {prompt} tokens", f"decoding {decode} tokens"]):
+                theirs.append(_peer(llama_bench, model, threads, prompt, decode, depth))
+        for index, work in enumerate(works):
             cells = [model.stem, work, f"{statistics.median(speeds[index] for speeds in ours):.1f}"]
             if theirs:
                 ratios = [a[index] / b[index] for a, b in zip(ours, theirs, strict=True)]

@@ -5,14 +5,15 @@ from pathlib import Path
 
 from cli.flags import DraftFlags, ModelFlags
 from cli.messages import note
-from cli.models import fetch
+from cli.models import fetch, fetch_drafter
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.vocabulary import check_same_vocabulary
+from runtime.models.dflash import DFlash
 from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp
-from runtime.models.sidecars import DFLASH, DSPARK, MTP, has_mtp_head, sidecar_kind
+from runtime.models.sidecars import DFLASH, DSPARK, MTP, has_mtp_head, refuse_foreign_drafter, sidecar_kind
 
 NGRAM, MODEL = "ngram-simple", "draft-simple"
 LONGEST_DRAFT, _USUAL_DRAFT = 15, 3
@@ -76,19 +77,24 @@ def plan_drafts(target: Model, kinds: list[str], flags: DraftFlags, hub: ModelFl
 def _drafter_path(target: Model, kind: str | None, flags: DraftFlags, hub: ModelFlags) -> Path | None:
     """None stands for the target's own head."""
     if flags.draft_repo:
-        return fetch(flags.draft_repo, None, hub)
+        sidecar = fetch_drafter(flags.draft_repo, kind, hub) if kind and kind != MODEL else None
+        return sidecar or fetch(flags.draft_repo, None, hub)
     if flags.draft_model or (kind == MTP and has_mtp_head(target.file)):
         return flags.draft_model
+    if hub.hf_repo and kind and (sidecar := fetch_drafter(hub.hf_repo, kind, hub)):
+        return sidecar
     if kind == MTP:
         raise BadInput(f"--spec-type {MTP} needs an MTP head, and {target.file.path} has none. Use {NGRAM}, or -md.")
-    raise BadInput(f"--spec-type {kind} needs a sidecar. Name one with -md.")
+    searched = f", and {hub.hf_repo} has none" if hub.hf_repo else ""
+    raise BadInput(f"--spec-type {kind} needs a sidecar{searched}. Name one with -md or -hfd.")
 
 
 def _open(target: Model, wanted: str | None, file: ModelFile) -> tuple[str, Model]:
+    refuse_foreign_drafter(file)
     kind = MTP if wanted == MTP and has_mtp_head(file) else sidecar_kind(file) or MODEL
     if wanted not in (None, kind) and (wanted, kind) != (DFLASH, DSPARK):
         raise BadInput(f"--spec-type {wanted} cannot use {file.path}, which is a {kind} drafter. Use that type.")
-    model = Model.read(file) if kind == MODEL else Mtp.attach(file, target)
+    model = Model.read(file) if kind == MODEL else (Mtp if kind == MTP else DFlash).attach(file, target)
     if kind == MODEL or "tokenizer.ggml.tokens" in file.metadata:
         check_same_vocabulary(target.file, file)
     return kind, model

@@ -17,6 +17,13 @@ def fetch(repo: str, exact_file: str | None, flags: ModelFlags) -> Path:
     return fetch_model(repo, exact_file, flags.hf_token, flags.offline)
 
 
+def fetch_drafter(repo: str, kind: str, flags: ModelFlags) -> Path | None:
+    """The repository's sidecar for this `--spec-type`, if it has one."""
+    from gguf_loader.hub import fetch_sidecar
+
+    return fetch_sidecar(repo, kind.removeprefix("draft-"), flags.hf_token, flags.offline)
+
+
 def _override(text: str) -> tuple[str, Any]:
     key, _, typed = text.partition("=")
     kind, _, value = typed.partition(":")

@@ -21,14 +21,22 @@ class SplitRule:
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 DIGIT = r"\p{N}"
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def _words(numbers: str, marks: str = "") -> str:
     letters = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?" + (rf"[\p{{L}}{marks}]+" if marks else r"\p{L}+")
-    return letters + "|" + numbers + r"| ?[^\s\p{L}" + marks + r"\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return letters + "|" + numbers + r"| ?[^\s\p{L}" + marks + r"\p{N}]+[\r\n]*" + _SPACES
 
 
 _LLAMA3 = SplitRule((_words(DIGIT + "{1,3}"),), whole_words=True, add_bos=True)
+_DEEPSEEK = SplitRule(
+    (
+        DIGIT + "{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*" + _SPACES,
+    )
+)
 
 # Keyed by `tokenizer.ggml.pre`.
 SPLIT_RULES = {
@@ -39,6 +47,8 @@ SPLIT_RULES = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
+    "deepseek-v3": _DEEPSEEK,
+    "joyai-llm": _DEEPSEEK,
 }
 
 

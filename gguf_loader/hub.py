@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -18,18 +19,46 @@ DEFAULT_QUANT = "Q4_K_M"
 CONVERTED_TYPES = ("Q8_0", "Q4_0", "F16")  # the first is the default
 
 _TIMEOUT_SECONDS = 30
+_FAILURES = errors.HTTPError, errors.HFValidationError, errors.EntryNotFoundError, OSError
 _SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|MXFP4(?:_MOE)?))(?=[-./])", re.I)
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(?:^|/)(?:mtp|dflash\d?|dspark|eagle3)[-_.][^/]*$", re.I)
 _CHECKPOINT_FILE = re.compile(r"model[^/]*\.safetensors|[^/]*\.json|tokenizer\.model|chat_template\.jinja")
 
 
+class _Repository:
+    def __init__(self, spec: str, token: str | None, offline: bool) -> None:
+        match = _SPEC.fullmatch(spec)
+        if not match:
+            raise BadInput(f"{spec!r} is not a repository name. Write user/model or user/model:Q8_0.")
+        self.name, self.quant = match[1], (match[2] or "").upper()
+        self._spec, self._token, self._offline = spec, token, offline
+
+    @cached_property
+    def _api(self) -> hub.HfApi:
+        if self._offline:
+            raise OSError("it is not in the cache, and --offline is set.")
+        return hub.HfApi(os.environ.get("MODEL_ENDPOINT"), self._token)
+
+    def files(self) -> list[str]:
+        # Unlike the listing calls, this one does not retry, so a machine that is offline finds out at once.
+        return [file.rfilename for file in self._api.model_info(self.name, timeout=_TIMEOUT_SECONDS).siblings or ()]
+
+    def download(self, names: Iterable[str]) -> list[Path]:
+        if not sys.stderr.isatty():
+            disable_progress_bars()
+        return [Path(self._api.hf_hub_download(self.name, name, cache_dir=_hub_cache())) for name in names]
+
+    def failure(self, error: Exception, what: str = "") -> BadInput:
+        cause = " ".join(str(error).split()) or type(error).__name__
+        advice = "Check the name, the connection and the disk; set HF_TOKEN for a gated model."
+        return BadInput(f"Cannot get {what}{self._spec}: {cause}\n{advice}")
+
+
 def fetch_model(spec: str, exact_file: str | None = None, token: str | None = None, offline: bool = False) -> Path:
     """Return the first file of the model. One that is whole in the cache is used without asking the hub."""
-    match = _SPEC.fullmatch(spec)
-    if not match:
-        raise BadInput(f"{spec!r} is not a repository name. Write user/model or user/model:Q8_0.")
-    repo, quant = match[1], (match[2] or "").upper()
+    source = _Repository(spec, token, offline)
+    repo, quant = source.name, source.quant
     type_name = quant or CONVERTED_TYPES[0]
     converted = cache_folder() / "models" / f"{repo}-{type_name}.gguf"
     if converted.exists() and not exact_file:
@@ -38,30 +67,34 @@ def fetch_model(spec: str, exact_file: str | None = None, token: str | None = No
     name = shard_names(exact_file)[0] if exact_file else _with_quant(_models(cached), quant or DEFAULT_QUANT)
     if name and name in cached:
         return cached[name]
-    api = hub.HfApi(os.environ.get("MODEL_ENDPOINT"), token)
-
-    def download(names: Iterable[str]) -> list[Path]:
-        if not sys.stderr.isatty():
-            disable_progress_bars()
-        return [Path(api.hf_hub_download(repo, name, cache_dir=_hub_cache())) for name in names]
-
     try:
-        if offline:
-            raise OSError("it is not in the cache, and --offline is set.")
         if exact_file:
-            return download(shard_names(exact_file))[0]
-        # Unlike the listing calls, this one does not retry, so a machine that is offline finds out at once.
-        files = [file.rfilename for file in api.model_info(repo, timeout=_TIMEOUT_SECONDS).siblings or ()]
-        if models := _models(files):
-            return download(shard_names(_choose(repo, models, quant)))[0]
-        return _convert(repo, files, converted, type_name, download)
-    except (errors.HTTPError, errors.HFValidationError, errors.EntryNotFoundError, OSError) as error:
+            return source.download(shard_names(exact_file))[0]
+        if models := _models(files := source.files()):
+            return source.download(shard_names(_choose(repo, models, quant)))[0]
+        return _convert(repo, files, converted, type_name, source.download)
+    except _FAILURES as error:
         if _models(cached) and not quant and not exact_file:
             return cached[_models(cached)[0]]
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise BadInput(
-            f"Cannot get {spec}: {cause}\nCheck the name, the connection and the disk; set HF_TOKEN for a gated model."
-        ) from error
+        raise source.failure(error) from error
+
+
+def fetch_sidecar(spec: str, kind: str, token: str | None = None, offline: bool = False) -> Path | None:
+    """The file whose name starts with `kind`. Of several: a cached one, then the model's type, then Q8_0."""
+    source = _Repository(spec, token, offline)
+
+    def best(files: Iterable[str]) -> str | None:
+        pattern = re.compile(rf"(?:^|/){kind}(?:[-_.][^/]*)?\.gguf$", re.I)
+        names = sorted({shard_names(name)[0] for name in files if pattern.search(name)})
+        return _with_quant(names, source.quant) or _with_quant(names, "Q8_0") or next(iter(names), None)
+
+    if name := best(cached := _cached_models(source.name)):
+        return cached[name]
+    try:
+        name = best(source.files())
+        return source.download(shard_names(name))[0] if name else None
+    except _FAILURES as error:
+        raise source.failure(error, f"the {kind} sidecar of ") from error
 
 
 def _hub_cache() -> Path:

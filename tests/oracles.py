@@ -29,6 +29,23 @@ _QWEN_NAMES = {
     **{f"mlp.shared_expert{s}.{x}_proj": f"ffn_{x}_shexp" for x in ("gate", "up", "down") for s in ("", "s")},
 }
 
+_COMPRESSOR = {"position_bias": "ape", "kv_proj": "kv", "gate_proj": "gate", "kv_norm": "norm"}
+_DEEPSEEK_NAMES = _QWEN_NAMES | {
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.sinks": "attn_sinks",
+    "self_attn.q_a_norm": "attn_q_a_norm",
+    "self_attn.kv_norm": "attn_kv_a_norm",
+    "self_attn.compressor.indexer.q_b_proj": "indexer.attn_q_b",
+    "self_attn.compressor.indexer.scorer.weights_proj": "indexer.proj",
+    "mlp.gate.tid2eid": "ffn_gate_tid2eid",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    **{f"self_attn.{x}_proj": f"attn_{x.replace('o_', 'output_')}" for x in ("q_a", "q_b", "kv", "o_a", "o_b")},
+    **{f"self_attn.compressor.{x}": f"attn_compressor_{y}" for x, y in _COMPRESSOR.items()},
+    **{f"self_attn.compressor.indexer.{x}": f"indexer_compressor_{y}" for x, y in _COMPRESSOR.items()},
+    **{f"{x}_hc.{y}": f"hc_{x}_{y}" for x in ("attn", "ffn") for y in ("fn", "base", "scale")},
+    **{f"model.hc_head.hc_{y}": f"output_hc_{y}" for y in ("fn", "base", "scale")},
+}
+
 
 def tensors_of(file):
     """By their names without `.weight`."""
@@ -88,6 +105,29 @@ def qwen(s, tensors, **rope):
     kinds |= {"qwen35": "Qwen3_5Text", "qwen35moe": "Qwen3_5MoeText"}
     names = _QWEN_NAMES | {"post_attention_layernorm": "post_attention_norm" if hybrid else "ffn_norm"}
     return _filled(getattr(transformers, f"{kinds[s.architecture]}Config")(**settings), tensors, names, adapt)
+
+
+def deepseek(s, tensors):
+    settings = _common(s) | {"moe_intermediate_size": s.expert_hidden, "swiglu_limit": float(s.limit)}
+    settings |= {"n_routed_experts": s.experts, "num_experts_per_tok": s.used, "num_hash_layers": s.hashed}
+    settings |= {"q_lora_rank": s.q_rank, "o_groups": s.groups, "o_lora_rank": s.group_rank}
+    settings |= {"compress_ratios": list(map(s.ratio, range(s.layers))), "sliding_window": s.window}
+    settings |= {"index_n_heads": s.index_heads, "index_head_dim": s.index_size, "index_topk": s.index_top}
+    settings |= {"rope_theta": s.rope_base, "compress_rope_theta": 16 * s.rope_base, "qk_rope_head_dim": s.turned}
+    yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": s.context // 16}
+    config = pytest.importorskip("transformers").DeepseekV4Config(**settings, rope_parameters=yarn)
+    return _filled(config, tensors, _DEEPSEEK_NAMES)
+
+
+@torch.no_grad()
+def residuals(s, tensors, ids):
+    """What enters each layer, and what leaves the last."""
+    model, found = (deepseek if s.architecture == "deepseek4" else qwen)(s, tensors), []
+    model.model.layers[0].register_forward_pre_hook(lambda _, inputs: found.append(inputs[0][0]))
+    for layer in model.model.layers:
+        layer.register_forward_hook(lambda _, inputs, output: found.append(output[0]))
+    logits_of(model, ids)
+    return found
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from runtime.generation.events import Finished, Token
 from runtime.generation.loop import Generation
 from runtime.generation.request import Request
 from runtime.generation.sampling import Sampling
+from runtime.models.dflash import DFlash
 from runtime.models.model import Model, Taps
 from runtime.models.mtp import Mtp
 from tests.backends import cache_types, same_bits
@@ -23,6 +24,7 @@ from tests.backends import cache_types, same_bits
 GREEDY = Sampling(0, temperature=0)
 SAMPLED = Sampling(7, temperature=1.1)
 PENALIZED = Sampling(8, top_k=0, repeat_penalty=1.4, frequency_penalty=0.6, presence_penalty=0.7, repeat_last_n=20)
+NOISY = Sampling(3, temperature=6, top_k=0, top_p=1, min_p=0)  # the shared noise makes a random head often right
 GREEDY_PENALIZED = Sampling(0, temperature=0, presence_penalty=5)
 
 
@@ -37,7 +39,7 @@ def placed(model, settings, backends, cuts=(), host=None):
 
 def with_head(file, head_file, backend, sampling, longest=3, min_probability=0, draft_host=None, **settings):
     """A tapped target, and a drafter on its last back end."""
-    head = Mtp.attach(head_file, Model.read(file))
+    head = (DFlash if head_file.architecture == "dflash" else Mtp).attach(head_file, Model.read(file))
     target = WatchedEngine(file, backend, taps=head.taps, **settings)
     engine = HeadEngine(*placed(head, target.settings, [target.segments[-1].backend], host=draft_host))
     return target, HeadDrafter(engine, target, sampling, longest, min_probability)

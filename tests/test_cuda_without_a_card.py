@@ -18,7 +18,7 @@ from runtime.errors import RunFailure
 from runtime.execution.engine import Engine
 from runtime.execution.sequence import Sequence
 from runtime.models.layers.basic import Linear
-from tests import tiny
+from tests import sidecars, tiny
 from tests.cuda_stand_ins import SeparateMailbox, StandIn
 from tests.runs import GREEDY, WatchedEngine, with_head
 
@@ -28,7 +28,8 @@ SHARED_KIB = {70: 96, 75: 64, 80: 163, 89: 99, 90: 227, 120: 99}  # the most tha
 
 
 @pytest.mark.parametrize(
-    ("target", "flags"), [(90, []), *(pytest.param(n, ["--every-type"], marks=pytest.mark.slow) for n in SHARED_KIB)]
+    ("target", "flags"),
+    [(90, []), *(pytest.param(n, ["--every-type", "--reference-line"], marks=pytest.mark.slow) for n in SHARED_KIB)],
 )
 def test_every_kernel_compiles_and_fits(target, flags, request):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
@@ -126,14 +127,19 @@ def test_no_kernel_mixes_the_devices_of_a_split(tmp_path):
     assert step_on_fake_tensors(file, [1, 2]) == [[True] * 4, [True] * 2]
 
 
-def test_experts_on_another_device_and_a_draft_head_are_captured_safely(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("architecture", "own_kernel"), [("qwen35moe", "recur"), ("deepseek4", "select_entries")])
+def test_experts_on_another_device_and_a_draft_head_are_captured_safely(
+    architecture, own_kernel, tmp_path, monkeypatch
+):
     from runtime.backends.cuda.backend import CudaBackend
 
-    file, cards = tiny.model(tmp_path, "qwen35moe", ("Q8_0",)), [FakeCard(0), FakeCard(1)]
+    file, cards = tiny.model(tmp_path, architecture, ("Q8_0",)), [FakeCard(0), FakeCard(1)]
+    own = sidecars.backbone_of(tiny.sizes_of(architecture), 1)
+    head = file if own_kernel == "recur" else sidecars.write_block_drafter(tmp_path / "d.gguf", own, [1, 3], rank=16)
     home, host = map(CudaBackend, cards)
     monkeypatch.setattr(WatchedEngine, "_collect", Engine._collect)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        target, drafter = with_head(file, file, home, GREEDY, draft_host=host, host=host, cuts=[2], context=1024)
+        target, drafter = with_head(file, head, home, GREEDY, draft_host=host, host=host, cuts=[2], context=1024)
         sequence, tokens = Sequence(target, GREEDY.packed(9)), [5] * 1000
         for _ in sequence.read(tokens[:900]):
             drafter.follow(tokens[: sequence.length + 1])
@@ -142,7 +148,7 @@ def test_experts_on_another_device_and_a_draft_head_are_captured_safely(tmp_path
             sequence.verify(tokens[:rows])
             sequence.commit(kept)
     here, there = ({name for trace in card.captured for name, *_ in trace} for card in cards)
-    assert {"recur", "route", "extend"} <= here and "matmul_stacked" in there - here
+    assert {own_kernel, "route", "extend"} <= here and "weigh_pairs" in there - here
 
 
 @pytest.mark.parametrize(

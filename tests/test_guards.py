@@ -10,7 +10,7 @@ from runtime.backends.sampling_rule import SETTINGS_WORDS
 from runtime.errors import RunFailure
 from runtime.execution.checks import GuardError
 from runtime.execution.guards import GuardedOps
-from tests import tiny
+from tests import sidecars, tiny
 from tests.backends import cache_types, make_backend, span_of
 from tests.runs import GREEDY, WatchedEngine, generate, with_head
 
@@ -146,6 +146,9 @@ def test_every_tensor_of_every_op_is_checked(tmp_path):
     backend, file = make_backend("reference"), tiny.model(tmp_path, "qwen35moe")
     backend.ops = recorder = Recorder()
     with_head(file, file, backend, GREEDY)
+    own = sidecars.backbone_of(tiny.sizes_of("deepseek4"))
+    head = sidecars.write_block_drafter(tmp_path / "d.gguf", own, [1], rank=16, reduced=50)
+    with_head(tiny.model(tmp_path, "deepseek4", ratios=(4, 4)), head, backend, GREEDY)
     assert recorder.calls.keys() == {name for name in vars(Ops) if not name.startswith("_")}
     for op, arguments in recorder.calls.items():
         for bad in spoiled(arguments):

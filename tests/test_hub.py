@@ -11,7 +11,7 @@ import pytest
 from gguf_loader import convert, hub
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from tests import tiny
+from tests import sidecars, tiny
 
 REPO = "maker/model"
 
@@ -175,3 +175,25 @@ def test_a_checkpoint_with_an_unknown_tokenizer_is_refused(tmp_path):
     path.write_text(json.dumps(json.loads(path.read_bytes()) | {"pre_tokenizer": {"type": "Whitespace"}}))
     with pytest.raises(BadInput, match="unknown rule"):
         convert.convert(tmp_path, tmp_path / "out.gguf", "F16")
+
+
+@pytest.mark.parametrize(
+    ("spec", "kind", "name"),
+    [(":BF16", "dspark", "dspark-m-Q8_0.gguf"), (":Q4_K_M", "dspark", SIDECARS[2]), ("", "mtp", SIDECARS[3])],
+)
+def test_a_sidecar_is_chosen_by_its_kind_and_type_and_then_needs_no_hub(server, spec, kind, name):
+    serve(server, [*GGUFS, "dspark-m-Q8_0.gguf", "dflash2-m-Q8_0.gguf"])
+    assert hub.fetch_sidecar(REPO + spec, kind).read_text() == name and fetched(server) == [name]
+    assert hub.fetch_sidecar(REPO + spec, kind, offline=True).read_text() == name
+    assert hub.fetch_sidecar(REPO, "dflash") is None
+    with pytest.raises(BadInput, match="Cannot get the dflash sidecar of maker/model.*--offline"):
+        hub.fetch_sidecar(REPO, "dflash", offline=True)
+
+
+def test_spec_type_fetches_the_sidecar_beside_the_model(server, longdraft, tmp_path):
+    head = sidecars.write_block_drafter(tmp_path / "d.gguf", tiny.sizes_of("qwen3"), [1], rank=16)
+    server.files = {"m.gguf": tiny.model(tmp_path, "qwen3").path.read_bytes(), "dspark-m.gguf": head.path.read_bytes()}
+    line = "-hf", REPO, "-p", "hi", "-n", 9, "--ignore-eos", "--backend", "cpu", "--json", "--spec-type"
+    assert json.loads(longdraft(*line, "draft-dspark")[1])["stats"]["drafted"] > 0
+    code, _, err = longdraft(*line, "draft-dflash")
+    assert code == 2 and "needs a sidecar, and maker/model has none" in err

@@ -9,12 +9,9 @@ import torch
 from runtime.drafters.drafter import Chain
 from runtime.drafters.ngram import NgramDrafter
 from runtime.execution.sequence import Sequence
-from runtime.generation.sampling import Sampling
-from tests import oracles, tiny
+from tests import oracles, sidecars, tiny
 from tests.backends import is_interpreted, make_backend
-from tests.runs import GREEDY, WatchedEngine, generate, random_prompt, with_head
-
-NOISY = Sampling(3, temperature=6, top_k=0, top_p=1, min_p=0)  # the shared noise makes a random head often right
+from tests.runs import GREEDY, NOISY, WatchedEngine, generate, random_prompt, with_head
 
 
 @torch.no_grad()
@@ -35,19 +32,13 @@ def expected_draft(sizes, tensors, ids, count):
     return ids[-count:], logits
 
 
-def sidecar_of(file, folder, metadata, tensors):
-    own = f"blk.{metadata[f'{file.architecture}.block_count'] - 1}."
-    kept = {name: x for name, x in tensors.items() if name.startswith(own) or not name.startswith("blk.")}
-    return tiny.saved(folder / "mtp.gguf", metadata, kept)
-
-
 @pytest.mark.parametrize(("architecture", "as_sidecar"), [("qwen35", False), ("qwen35moe", True)])
 def test_drafts_agree_with_transformers(backend, architecture, as_sidecar, tmp_path):
     slow = is_interpreted(backend)
     changes = {"layers": 1, "interval": 1, "width": 32, "hidden": 32, "heads": 2} if slow else {}
     parts, ids, count = tiny.parts_of(architecture, **changes), random_prompt(3 if slow else 45), 2 if slow else 4
     file = tiny.saved(tmp_path / "m.gguf", *parts)
-    head = sidecar_of(file, tmp_path, *parts) if as_sidecar else file
+    head = sidecars.write_mtp(tmp_path / "mtp.gguf", *parts) if as_sidecar else file
     target, drafter = with_head(file, head, backend, GREEDY, count, cache="f32", chunk=17, cuts=[1])
     sequence = Sequence(target, GREEDY.packed(target.vocabulary))
     for _ in sequence.read(ids[:-1]):
@@ -110,7 +101,7 @@ def test_the_head_is_loaded_only_when_it_is_used_and_shares_the_output(hybrid):
 def test_the_command_finds_the_head_in_the_file_or_in_a_sidecar(longdraft, tmp_path):
     parts = tiny.parts_of("qwen35moe")
     file = tiny.saved(tmp_path / "m.gguf", *parts)
-    sidecar = sidecar_of(file, tmp_path, *parts).path
+    sidecar = sidecars.write_mtp(tmp_path / "mtp.gguf", *parts).path
     common = "-p", "hi", "-n", 40, "-s", 3, "--temp", 6, "--top-k", 0, "--min-p", 0, "--backend", "cpu", "--json"
     lines = [], ["--spec-type", "draft-mtp"], ["-md", sidecar], ["--spec-type", "mtp,ngram-simple", "-md", sidecar]
     runs = [json.loads(longdraft("-m", file.path, *common, "--ignore-eos", *line)[1]) for line in lines]

@@ -8,10 +8,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import gguf
 import pytest
 
-from benchmarks import synthetic
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.execution.devices import Device, free_host_memory
@@ -20,7 +18,7 @@ from runtime.execution.plan import Plan, Wishes, make_plan, remedies
 from runtime.execution.split import Split
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp
-from tests import tiny
+from tests import sidecars, tiny
 from tests.backends import make_backend
 from tests.runs import GREEDY, WatchedEngine, placed, with_head
 
@@ -65,21 +63,6 @@ def wishes(model, cards, host=64, context=None, drafter=None, **split):
         fit_context=None if context else 4096,
         margin=GIB,
     )
-
-
-def real_shapes(name):
-    """A model of benchmarks.synthetic that exists only as its header."""
-    sizes, matrix_type = synthetic.REAL[name]
-    return header_only(synthetic.metadata_of(replace(sizes, vocabulary=300)), synthetic.shapes_of(sizes), matrix_type)
-
-
-def header_only(metadata, shapes, matrix_type):
-    tensors = {}
-    for name, shape in shapes.items():
-        kind, full = synthetic.type_of(name, shape, matrix_type), synthetic.full_name(name)
-        values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-        tensors[full] = StoredTensor(full, kind, shape, Path(), 0, shape[-1] // values * size)
-    return ModelFile(Path("made-up.gguf"), metadata, tensors)
 
 
 def counts(placed):
@@ -158,8 +141,8 @@ def test_a_plan_that_does_not_fit_comes_with_flags_that_make_it():
     assert list(counts(make_plan(replace(pinned, drafter_is_pinned=False)).drafter))[0] == "CPU"
 
 
-def test_experts_leave_a_small_card_before_any_layer_does_and_no_more_than_must():
-    model = Model.read(real_shapes("qwen3.6-35b-a3b"))
+def test_experts_leave_a_small_card_before_any_layer_does_and_no_more_than_must(tmp_path):
+    model = Model.read(sidecars.real_model(tmp_path, "qwen3.6-35b-a3b"))
     asked = wishes(model, [12], context=8192)
     plan = make_plan(asked)
     hosted = len(plan.target.hosted)
@@ -210,9 +193,10 @@ def test_the_footprint_is_what_a_back_end_allocates(name, cache, cuts, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["cpu", "cuda-interpreted"])
-def test_the_footprint_covers_experts_recurrent_state_and_a_draft_head(name, tmp_path):
+@pytest.mark.parametrize("architecture", ["qwen35moe", "deepseek4"])
+def test_the_footprint_covers_experts_recurrent_state_and_a_draft_head(name, architecture, tmp_path):
     sizes = {"width": 512, "hidden": 256, "expert_hidden": 256, "state_size": 64, "vocabulary": 3000}
-    file = tiny.model(tmp_path, "qwen35moe", ("Q4_0", "Q8_0", "F16"), **sizes)
+    file = tiny.model(tmp_path, architecture, ("Q4_0", "Q8_0", "F16"), mtp=True, **sizes)
     allocated = watched_allocations(backend := make_backend(name))
     target, drafter = with_head(file, file, backend, GREEDY, context=4096)
     head, settings = drafter._engine.head, replace(target.settings, graphs=False)

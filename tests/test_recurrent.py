@@ -24,9 +24,9 @@ def device(request):
     return make_backend(request.param)
 
 
-@pytest.fixture(scope="module", params=["qwen35moe"])
+@pytest.fixture(scope="module", params=["qwen35moe", "deepseek4"])
 def model(request, tmp_path_factory):
-    return tiny.model(tmp_path_factory.mktemp("recurrent"), request.param, TYPES)
+    return tiny.model(tmp_path_factory.mktemp("recurrent"), request.param, TYPES, group_rank=32)
 
 
 def state_of(engine, length):

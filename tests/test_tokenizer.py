@@ -3,7 +3,9 @@ import random
 
 import pytest
 import sentencepiece
+from tokenizers import Regex, pre_tokenizers
 
+from gguf_loader.byte_bpe import SPLIT_RULES
 from gguf_loader.convert import convert
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
@@ -25,7 +27,7 @@ def decoded(tokenizer, ids):
     return b"".join(map(tokenizer.piece, ids)).decode()
 
 
-@pytest.mark.parametrize("rule", ["smollm", "llama-bpe", "qwen2", "qwen35", "gpt-2"])
+@pytest.mark.parametrize("rule", ["smollm", "llama-bpe", "qwen2", "qwen35", "gpt-2", "joyai-llm"])
 def test_byte_level_text_survives_a_round_trip(small, rule):
     tokenizer = tokenizer_with(small, pre=rule)
     for text in TEXTS:
@@ -47,6 +49,14 @@ def test_only_qwen35_keeps_a_combining_mark_with_its_letter(small, rule, count):
     texts = [*tiny.TOKENS, "eÌ"]  # e, and the first byte of the accent
     tokenizer = tokenizer_with(small, pre=rule, tokens=texts, token_type=[1] * len(texts), merges=["e Ì"])
     assert len(tokenizer.encode("e\u0301")) == count
+
+
+def test_deepseeks_rule_isolates_digits_and_ideographs_and_joins_a_mark_to_its_word():
+    text, words = "a 12345東京x .py(é  b", []
+    for pattern in SPLIT_RULES["joyai-llm"].patterns:
+        split = pre_tokenizers.Split(Regex(pattern), "isolated")
+        words = [word for part in words or [text] for word, _ in split.pre_tokenize_str(part)]
+    assert words == ["a", " ", "123", "45", "東京", "x", " .", "py", "(", "é", " ", " b"]
 
 
 def test_sentence_piece_agrees_with_the_original_model(tmp_path):

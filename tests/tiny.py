@@ -63,6 +63,10 @@ write_mixed_llama = functools.partial(
 )
 
 
+# For Triton's interpreter, which is slow.
+SMALLEST = {"layers": 1, "width": 32, "hidden": 32, "heads": 2, "experts": 3, "used": 2, "index_heads": 3}
+
+
 def sizes_of(architecture, **changes):
     usual = {
         "qwen35": {"layers": 3, "turned": 8, "mtp": True},

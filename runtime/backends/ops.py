@@ -189,6 +189,61 @@ class DeltaRule:
         return len(self.taps) // self.channels
 
 
+@dataclass(frozen=True)
+class StreamMix:
+    """The weights of a hyper-connection are `mixes * scale + base`, with one scale for each of their three parts."""
+
+    mixes: Tensor  # for each row: one per stream to merge by, then one per stream and a square matrix to spread by
+    base: Tensor
+    scale: Tensor
+    eps: float
+    rounds: int  # of Sinkhorn's iteration
+
+
+@dataclass(frozen=True)
+class Compressor:
+    """Pools each block of `ratio` positions into an entry, with a softmax over the positions for each feature.
+
+    An input row is values and then scores. With an overlap of 2 each is twice an entry's size, and an entry also pools
+    the block before it: that one's first features, and its own last.
+    """
+
+    ratio: int
+    overlap: int
+    ape: Tensor  # added to the scores: [position in the block, feature], flattened
+    norm: Norm
+    turn: Rotation  # by the position at which each row's block starts
+    ring: Tensor  # earlier input rows
+    entries: Tensor
+
+    @property
+    def reach(self) -> int:
+        return self.ratio * self.overlap
+
+
+class Index(NamedTuple):
+    keys: Tensor  # one for each entry
+    ratio: int
+    chosen: Tensor  # int32, for each row
+
+
+@dataclass(frozen=True)
+class SharedAttending:
+    """Each vector is both key and value, for all heads. A row sees the entries whose blocks have ended."""
+
+    name: str
+    sinks: Tensor  # for each head, one more score whose value is zero
+    window: Tensor  # a ring
+    sight: Sight
+    entries: Tensor | None = None
+    ratio: int = 1
+    chosen: Tensor | None = None  # of those entries, if not all
+
+    @property
+    def most_entries(self) -> int:
+        return 0 if self.entries is None else 1 << 30 if self.chosen is None else self.chosen.shape[1]
+
+
 class Ops(Protocol):
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
         """Look up each row's token. `tokens` is the sequence, indexed by position."""
@@ -201,6 +256,9 @@ class Ops(Protocol):
 
     def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
         """Multiply the source by each weight's transpose, and store the result or add it to the buffer."""
+
+    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
+        """Cut x and `out` into runs of columns, one for each matrix of the stack, and multiply each by its own."""
 
     def per_head(
         self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
@@ -225,6 +283,27 @@ class Ops(Protocol):
         The state is saved only up to the span's last position for it, so the rows after that can still be rejected.
         At position 0 it is zero.
         """
+
+    def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
+        """Sum the streams of x, each times `sigmoid(weight) + eps`. With no mix, take their mean."""
+
+    def spread_streams(self, span: Span, y: Tensor, mix: StreamMix, x: Tensor) -> None:
+        """Mix x's streams by the balanced matrix, whose rows are sources. Add `2 * sigmoid(weight) * y` to each."""
+
+    def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
+        """Write the entry of each block that ends in the span."""
+
+    def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
+        """List each row's best entries in ascending order. A score is the weighted sum of each head's `relu(q · key)`.
+
+        Ties go to the lower entry.
+        """
+
+    def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
+        """One softmax over the window, the entries and the sink. The span's own rows are in the window already."""
+
+    def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        """Copy each column of x to the listed column of `out`."""
 
     def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
         """Put the row at position p into row `p % len(ring)`, which is float32 or float16."""

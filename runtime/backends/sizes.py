@@ -3,7 +3,10 @@
 ROW_ALIGNMENT = 16  # rows of activations are padded with zeros to a multiple of this many values
 ATTENTION_PART = 256  # keys are cut at multiples of this position, and the parts merged in order
 MAX_SCORED_ROWS = 16  # in a step: the last token and up to 15 drafts
+MAX_HEAD_SIZE = 512
 MAX_EXPERTS, MAX_USED_EXPERTS = 4096, 16  # in a layer, and for one token
+STREAMS = 4  # in a residual with hyper-connections
+MAX_INDEX_FEATURES = 1 << 14  # in all the heads of an indexer
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -7,21 +7,32 @@ from torch import Tensor
 
 from runtime.backends.ops import (
     Attending,
+    Compressor,
     DeltaRule,
     Experts,
+    Index,
     Norm,
     Normed,
     Ops,
     Rotation,
     Routing,
     RoutingRule,
+    SharedAttending,
     Source,
     Span,
+    StreamMix,
     Target,
     Weight,
 )
 from runtime.backends.sampling_rule import ID_BITS, SETTINGS_WORDS, mask_words
-from runtime.backends.sizes import MAX_EXPERTS, MAX_SCORED_ROWS, MAX_USED_EXPERTS
+from runtime.backends.sizes import (
+    MAX_EXPERTS,
+    MAX_HEAD_SIZE,
+    MAX_INDEX_FEATURES,
+    MAX_SCORED_ROWS,
+    MAX_USED_EXPERTS,
+    STREAMS,
+)
 from runtime.execution.checks import Check
 
 
@@ -54,6 +65,15 @@ class GuardedOps:
             check.source(source, weight.columns)
             check.columns(weight.rows, out=out)
         self._ops.linear(span, source, targets, add)
+
+    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
+        check = self._check("linear_groups", span, stack.name)
+        check.weight(stack, stack.count)
+        check.holds(stack.count <= MAX_EXPERTS, "groups up to", MAX_EXPERTS, stack.count)
+        for name, rows, run in (("x", x, stack.columns), ("out", out, stack.rows)):
+            check.multiple(f"a group of {name}", run)
+            check.rows(stack.count * run, torch.float32, **{name: rows})
+        self._ops.linear_groups(span, x, stack, out)
 
     def per_head(
         self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
@@ -123,6 +143,71 @@ class GuardedOps:
         check.memory("ring", rule.ring, rule.steps - 1 + MAX_SCORED_ROWS, x.shape[1])
         check.memory("state", rule.state, 1, values * rule.head_size)
         self._ops.delta_rule(span, x, rule, out)
+
+    def _streams(self, op: str, span: Span, streams: Tensor, one: Tensor, mix: StreamMix | None) -> None:
+        check = self._check(op, span)
+        check.multiple("a stream with a width", one.shape[-1])
+        check.rows(one.shape[-1], one=one)
+        check.rows(STREAMS * one.shape[-1], streams=streams)
+        if mix:
+            whole = op == "spread_streams" or len(mix.scale) > 1
+            count = STREAMS * (2 + STREAMS if whole else 1)
+            check.rows(count, mixes=mix.mixes)
+            check.vector("base", mix.base, count)
+            check.vector("scale", mix.scale, 3 if whole else 1)
+
+    def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
+        self._streams("merge_streams", span, x, out, mix)
+        self._ops.merge_streams(span, x, mix, out)
+
+    def spread_streams(self, span: Span, y: Tensor, mix: StreamMix, x: Tensor) -> None:
+        self._streams("spread_streams", span, x, y, mix)
+        self._ops.spread_streams(span, y, mix, x)
+
+    def _shared(self, check: Check, name: str, vectors: Tensor, rows: int = 1) -> int:
+        """Check a matrix of vectors that all heads read, and return their size."""
+        size = vectors.shape[-1]
+        check.multiple(f"{name} of a size", size)
+        check.holds(size <= MAX_HEAD_SIZE, f"{name} of a size up to", MAX_HEAD_SIZE, size)
+        check.memory(name, vectors, rows, size, torch.float16)
+        return size
+
+    def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
+        check = self._check("compress", span)
+        size = self._shared(check, "entries", how.entries)
+        check.rows(2 * how.overlap * size, x=x)
+        check.vector("ape", how.ape, how.reach * size)
+        check.head(size, how.turn, how.norm)
+        check.memory("ring", how.ring, how.reach + MAX_SCORED_ROWS, x.shape[1])
+        self._ops.compress(span, x, how)
+
+    def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
+        check, heads = self._check("choose_entries", span), weights.shape[-1]
+        features = heads * self._shared(check, "keys", index.keys)
+        check.holds(features <= MAX_INDEX_FEATURES, "features up to", MAX_INDEX_FEATURES, features)
+        check.rows(features, q=q)
+        check.rows(heads, weights=weights)
+        check.rows(index.chosen.shape[-1], torch.int32, chosen=index.chosen)
+        self._ops.choose_entries(span, q, weights, index)
+
+    def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
+        check = self._check("attend_shared", span, how.name)
+        size = self._shared(check, "window", how.window, how.sight.window + span.width)
+        check.vector("sinks", how.sinks, None)
+        check.rows(len(how.sinks) * size, q=q, out=out)
+        if how.entries is not None:
+            check.memory("entries", how.entries, 1, size, torch.float16)
+            check.holds(how.entries.dtype == how.window.dtype, "entries of type", how.window.dtype, how.entries.dtype)
+        if how.chosen is not None:
+            check.rows(how.chosen.shape[-1], torch.int32, chosen=how.chosen)
+        self._ops.attend_shared(span, q, how, out)
+
+    def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        check = self._check("scatter", span)
+        check.vector("columns", columns, None, torch.int32)
+        check.rows(len(columns), x=x)
+        check.rows(out.shape[-1], out=out)
+        self._ops.scatter(span, x, columns, out)
 
     def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
         check = self._check("remember", span)

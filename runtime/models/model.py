@@ -10,13 +10,14 @@ from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.ops import Ops, Span
+from runtime.models.deepseek4 import DeepSeek4
 from runtime.models.layers.basic import OnSomeRows
 from runtime.models.llama import Llama
 from runtime.models.loading import Loader, Part, Which
 from runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
 from runtime.models.rope import DIVISORS
 from runtime.models.shape import size
-from runtime.models.sidecars import sidecar_kind
+from runtime.models.sidecars import refuse_foreign_drafter, sidecar_kind
 from runtime.models.survey import Needs, Survey, Unit
 from runtime.models.wiring import Wiring
 
@@ -30,6 +31,7 @@ ARCHITECTURES: dict[str, type[Wiring]] = {
     "qwen3moe": Qwen3Moe,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
+    "deepseek4": DeepSeek4,
 }
 
 
@@ -67,6 +69,7 @@ class Model:
 
     @classmethod
     def read(cls, file: ModelFile) -> Model:
+        refuse_foreign_drafter(file)
         if kind := sidecar_kind(file):
             raise BadInput(
                 f"{file.path} is a {kind} sidecar. It needs a main model after -m, and itself belongs after -md."

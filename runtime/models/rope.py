@@ -1,12 +1,13 @@
 """How fast RoPE turns each feature, with the file's context scaling applied."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
+from runtime.backends.sizes import ROW_ALIGNMENT
 from runtime.models.loading import checked_tensor
 from runtime.models.shape import Shape, size
 
@@ -20,27 +21,27 @@ class Rope:
     block: int = 1  # positions are rounded down to a multiple of this
 
     @classmethod
-    def read(cls, file: ModelFile, shape: Shape) -> "Rope":
+    def read(cls, file: ModelFile, shape: Shape, base_key: str = "rope.freq_base", scaled: bool = True) -> "Rope":
         def number(key: str, default: float) -> float:
-            value = file.value(f"{file.architecture}.rope.{key}", float, default) or default
+            value = file.value(f"{file.architecture}.{key}", float, default) or default
             if not 0 < value < math.inf:
-                raise BadInput(f"{file.path}: rope.{key} is {value}, but it must be positive.")
+                raise BadInput(f"{file.path}: {key} is {value}, but it must be positive.")
             return value
 
-        base, factor = number("freq_base", 10000), number("scaling.factor", number("scale_linear", 1))
+        base, factor = number(base_key, 10000), number("rope.scaling.factor", number("rope.scale_linear", 1))
         pairs = np.arange(shape.turned // 2)
         rates = base ** (-2 * pairs / shape.turned) / math.tau
         if DIVISORS in file.tensors:
             rates /= checked_tensor(file, DIVISORS, len(pairs)).read_floats()
-        magnitude = number("scaling.attn_factor", 1)
-        scaling = file.value(f"{file.architecture}.rope.scaling.type", str, "linear")
+        magnitude = number("rope.scaling.attn_factor", 1)
+        scaling = file.value(f"{file.architecture}.rope.scaling.type", str, "linear") if scaled else "none"
         if scaling == "linear":
             rates /= factor
         elif scaling == "yarn":
             trained = size(file, "rope.scaling.original_context_length", size(file, "context_length"))
             fast, slow = (
                 shape.turned * math.log(trained / (math.tau * turns)) / max(2 * math.log(base), 1e-3)
-                for turns in (number("scaling.yarn_beta_fast", 32), number("scaling.yarn_beta_slow", 1))
+                for turns in (number("rope.scaling.yarn_beta_fast", 32), number("rope.scaling.yarn_beta_slow", 1))
             )
             low, high = max(math.floor(fast), 0), min(math.ceil(slow), shape.turned - 1)
             rates += (rates / factor - rates) * ((pairs - low) / max(high - low, 1e-3)).clip(0, 1)
@@ -50,3 +51,10 @@ class Rope:
         turns = np.zeros(shape.head_size)
         turns[: shape.turned] = np.stack([-rates, rates], 1).flatten()
         return cls(tuple(turns.tolist()), magnitude)
+
+    def of_last_features(self, count: int) -> "Rope":
+        """DeepSeek-V4's form, which turns the end of a head and has no magnitude. It is padded to whole vectors."""
+        return Rope((0.0,) * (-count % ROW_ALIGNMENT) + self.turns[:count], 1)
+
+    def backwards(self) -> "Rope":
+        return replace(self, turns=tuple(-turn for turn in self.turns))

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.sizes import ROW_ALIGNMENT
+from runtime.backends.sizes import MAX_HEAD_SIZE, ROW_ALIGNMENT
 
-MAX_HEAD_SIZE = 512
 MAX_CONTEXT = 1 << 24
 
 

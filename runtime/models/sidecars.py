@@ -1,8 +1,26 @@
 """Recognises drafters that a file holds or is, by the names of its tensors."""
 
+from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 
 MTP, DFLASH, DSPARK = "draft-mtp", "draft-dflash", "draft-dspark"
+
+_OTHER_LAYOUT = "a drafter in another engine's layout"
+_FOREIGN_ARCHITECTURES = {
+    "eagle3": "an EAGLE-3 drafter",
+    **dict.fromkeys(
+        ("dflash-draft", "qwen35-dflash-draft", "deepseek4-dspark", "deepseek4_mtp_support"), _OTHER_LAYOUT
+    ),
+}
+# These share DFlash's architecture name, and show by a part of a tensor's name or of a key.
+_FOREIGN_MARKS = {
+    "selector_hidden": "a DFlash2 drafter",
+    "joint_proj": "a drafter with a recurrent Markov head",
+    "post_ffw_norm": "a Gemma drafter",
+    "hyper_connection.single_pass": "a DeepSeek-V4.1 drafter",
+    "attention.kv_lora_rank": "a drafter with latent attention",
+    "lilicorr": "a LiLiCorr drafter",
+}
 
 
 def has_mtp_head(file: ModelFile) -> bool:
@@ -17,3 +35,15 @@ def sidecar_kind(file: ModelFile) -> str | None:
     if has_mtp_head(file) and not any(name.startswith("blk.0.") for name in file.tensors):
         return MTP
     return None
+
+
+def refuse_foreign_drafter(file: ModelFile) -> None:
+    kind = _FOREIGN_ARCHITECTURES.get(file.architecture)
+    if file.architecture == "dflash":
+        names = " ".join([*file.tensors, *file.metadata])
+        kind = next((kind for mark, kind in _FOREIGN_MARKS.items() if mark in names), None)
+    if kind:
+        raise BadInput(
+            f"{file.path} is {kind} ({file.architecture}), which is not supported. "
+            "Use an MTP, DFlash or DSpark sidecar from llama.cpp's converter, or --spec-type ngram-simple."
+        )

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 class Wiring(ABC):
     streams = 1  # side by side in the residual
+    sight = Sight()
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         """A sidecar that borrows its embedding is told the size of the vocabulary."""

@@ -7,24 +7,29 @@ import torch
 from torch import Tensor
 
 from runtime.backends.backend import Step
-from runtime.backends.cpu import attention, delta_rule, matmul, packing, rows, sample, staging
+from runtime.backends.cpu import attention, compressed, delta_rule, matmul, packing, rows, sample, staging, streams
 from runtime.backends.cpu.compiler import Emitter, compiled
 from runtime.backends.cpu.experts import group_pairs, route, weigh_pairs
 from runtime.backends.cpu.isa import Isa
 from runtime.backends.cpu.pool import Pool, make_table
 from runtime.backends.ops import (
     Attending,
+    Compressor,
     DeltaRule,
     Dimmed,
     Experts,
     Gated,
+    Index,
     Norm,
     Normed,
+    Plain,
     Rotation,
     Routing,
     RoutingRule,
+    SharedAttending,
     Source,
     Span,
+    StreamMix,
     Target,
     Weight,
 )
@@ -52,6 +57,10 @@ def _optional(tensor: Tensor | None) -> int:
 
 def _norm(norm: Norm | None) -> tuple[int, float]:
     return (norm.scale.data_ptr(), float(norm.eps)) if norm else (0, 0.0)
+
+
+def _mix(mix: StreamMix) -> tuple[Argument, ...]:
+    return mix.mixes, mix.base, mix.scale, float(mix.eps), mix.rounds
 
 
 def _float_type(tensor: Tensor) -> str:
@@ -94,6 +103,11 @@ class CpuOps:
             arguments = *self._tiling(weight, 1), add, _optional(weight.bias), weight.data[0], staged[weight.type]
             self._launch((matmul.matmul, weight.type), span, *arguments, out)
 
+    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
+        count = stack.count
+        staged = self._stage(span, Plain(x.view(-1, stack.columns)), stack.type, count)
+        self._multiply_stacked(self._group(span, count, count, None), stack, count, 1, staged, out.view(-1, stack.rows))
+
     def per_head(
         self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
     ) -> None:
@@ -133,6 +147,33 @@ class CpuOps:
         constants = rule.taps, rule.decay, rule.decay_bias, len(rule.ring), float(rule.eps)
         self._launch((delta_rule.convolve, rule.head_size, rule.steps), span, *heads, *constants, x, rule.ring, work)
         self._launch((delta_rule.recur, rule.head_size), span, *heads, rule.state.data_ptr(), work, out)
+
+    def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
+        self._launch((streams.merge_streams,), span, out.shape[1], x, out, *(_mix(mix) if mix else ()))
+
+    def spread_streams(self, span: Span, y: Tensor, mix: StreamMix, x: Tensor) -> None:
+        self._launch((streams.spread_streams,), span, y.shape[1], y, x, *_mix(mix))
+
+    def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
+        kernel = compressed.compress, how.entries.shape[1], how.ratio, how.overlap, _float_type(how.entries)
+        constants = how.ape, len(how.ring), how.turn.cos.shape[1], *_norm(how.norm)
+        self._launch(kernel, span, *constants, x, how.ring, how.entries, how.turn.cos, how.turn.sin)
+
+    def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
+        keys, ratio, chosen = index
+        scores, top = self._workspace.rows("entry scores", span.width, len(keys)), chosen.shape[1]
+        kernel = compressed.score_entries, keys.shape[1], _float_type(keys)
+        self._launch(kernel, span, weights.shape[1], ratio, top, q, weights, keys, scores)
+        self._launch((compressed.select_entries,), span, ratio, top, scores, chosen)
+
+    def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
+        kernel = compressed.attend_shared, how.window.shape[1], _float_type(how.window)
+        sizes = how.sight.window, how.sight.causal, len(how.window), how.ratio, how.most_entries
+        lists = (each for each in (how.window, how.entries, how.chosen) if each is not None)
+        self._launch(kernel, span, len(how.sinks), how.sinks, *sizes, q, out, *lists)
+
+    def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        self._launch((rows.scatter,), span, len(columns), columns, x, out)
 
     def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
         self._launch((rows.remember, _float_type(ring)), span, x.shape[1], len(ring), x, ring)

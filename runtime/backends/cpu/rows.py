@@ -1,7 +1,7 @@
 """Kernels that move or reshape rows of activations."""
 
 from gguf_loader.blocks import FLOAT_BYTES
-from runtime.backends.cpu.builder import F32, LANES, Value, vec
+from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel, Matrix
 from runtime.backends.cpu.maths import as_stored, inverse_root, sum_of_squares
 
@@ -15,6 +15,15 @@ def take_rows(k: Kernel) -> None:
     k.tile(k.constant(first.type, 1))
     with k.loop(0, live) as row, k.loop(0, columns * 4, 4 * LANES) as offset:
         (out[row] + offset).store((x[first - origin + row] + offset).load(vec(F32)))
+
+
+def scatter(k: Kernel) -> None:
+    _, live = k.span()
+    count, columns = k.words(2)
+    x, out = k.matrix(), k.matrix()
+    row = k.tile(live)
+    with k.loop(0, count * 4, 4) as offset:
+        (out[row] + (columns + offset).load(I32).to(I64) * 4).store((x[row] + offset).load(F32))
 
 
 def remember(k: Kernel, type_name: str) -> None:

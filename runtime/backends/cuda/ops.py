@@ -6,25 +6,30 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from runtime.backends.cuda import attention, delta_rule, matmul, rows, sample
+from runtime.backends.cuda import attention, compressed, delta_rule, matmul, rows, sample, streams
 from runtime.backends.cuda.device import Card
 from runtime.backends.cuda.experts import route, weigh_pairs
 from runtime.backends.cuda.launcher import Launcher, head_sizes, norm_of, strided, whole_row
 from runtime.backends.cuda.packing import Format
 from runtime.backends.cuda.products import Products
-from runtime.backends.cuda.tiles import QUERIES, RUN, STATE_VALUES, WORKERS, Tiles
+from runtime.backends.cuda.tiles import QUERIES, RUN, STATE_VALUES, WORKERS, Tiles, scoring_programs
 from runtime.backends.ops import (
     Attending,
+    Compressor,
     DeltaRule,
     Experts,
     Gated,
+    Index,
     Norm,
     Normed,
+    Plain,
     Rotation,
     Routing,
     RoutingRule,
+    SharedAttending,
     Source,
     Span,
+    StreamMix,
     Target,
     Weight,
 )
@@ -40,6 +45,10 @@ def _cache_options(how: Attending, sharing: int) -> dict[str, int]:
 def _mixing_rounds(how: Attending) -> list[int]:
     cache = how.cache
     return [store.type.mixed_features(cache.head_size).bit_length() - 1 for store in (cache.keys, cache.values)]
+
+
+def _mix(mix: StreamMix | None) -> tuple[object, ...]:
+    return (*strided(mix.mixes), mix.base, mix.scale, float(mix.eps)) if mix else (None, 0, None, None, 0.0)
 
 
 class CudaOps:
@@ -61,6 +70,11 @@ class CudaOps:
         inputs = self._products.stage(span, source, [weight for weight, _ in targets])
         for (weight, out), staged in zip(targets, inputs, strict=True):
             self._products.multiply(span, weight, staged, out, add)
+
+    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
+        (staged,) = self._products.stage(span, Plain(x.view(-1, stack.columns)), [stack], stack.count)
+        work = self._products.group(span, stack.count, stack.count, None)
+        self._products.multiply_stacked(work, stack, staged, 1, out.view(-1, stack.rows))
 
     def per_head(
         self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
@@ -137,6 +151,54 @@ class CudaOps:
         )
         grid, arguments = (rule.head_size // STATE_VALUES, rule.value_heads), (work, rule.state, *strided(out))
         self._launch(delta_rule.recur, grid, span.state, *arguments, VALUES=STATE_VALUES, num_warps=1, **sizes)
+
+    def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
+        grid, arguments = (span.width, ceil_div(out.shape[1], RUN)), (*strided(x), *strided(out), *_mix(mix))
+        self._launch(streams.merge_streams, grid, span.state, *arguments, WIDTH=out.shape[1], SIZE=RUN)
+
+    def spread_streams(self, span: Span, y: Tensor, mix: StreamMix, x: Tensor) -> None:
+        grid, arguments = (span.width, ceil_div(y.shape[1], RUN)), (span.state, *strided(y), *strided(x), *_mix(mix))
+        self._launch(streams.spread_streams, grid, *arguments, ROUNDS=mix.rounds, WIDTH=y.shape[1], SIZE=RUN)
+
+    def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
+        self._launch(
+            compressed.compress,
+            (ceil_div(span.width, how.ratio),),
+            *(span.state, x, how.ring, how.ape, *norm_of(how.norm), how.turn.cos, how.turn.sin, how.entries),
+            LENGTH=len(how.ring),
+            RATIO=how.ratio,
+            OVERLAP=how.overlap,
+            TURNED=how.turn.cos.shape[1],
+            **head_sizes(how.entries.shape[1]),
+        )
+
+    def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
+        scores = self._workspace.rows("entry scores", span.width, len(index.keys)).view(torch.int32)
+        sizes, tile = {"RATIO": index.ratio, "TOP": index.chosen.shape[1]}, self.tiles.shared_keys(index.keys.shape[1])
+        grid = span.width, scoring_programs(span.width, ceil_div(len(index.keys), tile["KEYS"]))
+        arguments = span.state, q, *strided(weights), index.keys, *strided(scores)
+        self._launch(compressed.score_entries, grid, *arguments, COUNT=weights.shape[1], **sizes, **tile)
+        lists = *strided(scores), *strided(index.chosen)
+        self._launch(compressed.select_entries, (span.width,), span.state, *lists, num_warps=8, **sizes)
+
+    def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
+        size, values = how.window.shape[1], self.tiles.shared_values(how.window.shape[1])
+        self._launch(
+            compressed.attend_shared,
+            (span.width, ceil_div(len(how.sinks), QUERIES), size // values),
+            *(span.state, q, how.sinks, how.window, how.entries, *strided(how.chosen), out, len(how.window)),
+            COUNT=len(how.sinks),
+            WINDOW=how.sight.window,
+            CAUSAL=how.sight.causal,
+            RATIO=how.ratio,
+            TOP=how.most_entries,
+            VALUES=values,
+            **self.tiles.shared_keys(size),
+        )
+
+    def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        arguments = span.state, *strided(x), columns, *strided(out), len(columns)
+        self._launch(rows.scatter, (span.width, ceil_div(len(columns), RUN)), *arguments, SIZE=RUN)
 
     def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
         grid = min(span.width, len(ring)), ceil_div(x.shape[1], RUN)

@@ -153,3 +153,21 @@ def take_rows(
         column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
         values = tl.load(x + (tl.load(span) - tl.load(whole) + row) * stride + column, column < columns)
         tl.store(out + row * out_stride + column, values, column < columns)
+
+
+@triton.jit
+def scatter(
+    span: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    columns: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    count: tl.tensor,
+    SIZE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    if row < tl.load(span + 1):
+        index = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+        values = tl.load(x + row * stride + index, index < count)
+        tl.store(out + row * out_stride + tl.load(columns + index, index < count, 0), values, index < count)

@@ -29,6 +29,11 @@ def batch_programs(panels: int, pairs: int) -> int:
     return min(ceil_div(pairs, 4), ceil_div(4 * _PROGRAMS, panels))
 
 
+def scoring_programs(rows: int, blocks: int) -> int:
+    """Programs that share the blocks of one row's entries. Each score is one program's, so their count changes none."""
+    return min(blocks, ceil_div(4 * _PROGRAMS, rows))
+
+
 @dataclass(frozen=True)
 class Tiles:
     capability: int  # 90 for sm_90
@@ -53,3 +58,12 @@ class Tiles:
     def step_keys(self, features: int, value_bytes: int) -> int:
         """Keys that attention reads at a time."""
         return max(min(16384 // (features * value_bytes), 64), 16) if self.tensor_cores else 16
+
+    def shared_keys(self, head_size: int) -> dict[str, int]:
+        """The keys that all heads read at a time, and the features of each dot product with them."""
+        keys, features = (64, 64) if self.tensor_cores else (16, 32)
+        return {"HEAD": head_size, "KEYS": keys, "STEP": math.gcd(head_size, features), "num_stages": self.stages(2)}
+
+    def shared_values(self, head_size: int) -> int:
+        """Features of the result in one program. Each such program works out the scores again."""
+        return math.gcd(head_size, 128)

@@ -10,24 +10,30 @@ from torch.nn.functional import silu, softplus
 
 from runtime.backends.ops import (
     Attending,
+    Compressor,
     DeltaRule,
     Dimmed,
     Experts,
     Gated,
+    Index,
     Norm,
     Normed,
     Rotation,
     Routing,
     RoutingRule,
+    SharedAttending,
     Source,
     Span,
+    StreamMix,
     Target,
     Weight,
 )
-from runtime.backends.reference import attention
+from runtime.backends.reference import attention, compressed
 from runtime.backends.reference.attention import as_heads, rms
+from runtime.backends.reference.compressed import history
 from runtime.backends.reference.sample import pick_token
 from runtime.backends.sampling_rule import SETTINGS
+from runtime.backends.sizes import STREAMS
 
 
 def _rows(span: Span) -> list[int]:
@@ -46,10 +52,9 @@ def _value(source: Source, live: int) -> Tensor:
     return x
 
 
-def history(start: int, first: int, x: Tensor, ring: Tensor) -> Tensor:
-    """The rows from position `start` on. Those from `first` on are x, and those before position 0 are zero."""
-    earlier = torch.arange(start, first)
-    return torch.cat([torch.where(earlier[:, None] < 0, 0, ring[earlier % len(ring)]), x])
+def _stream_weights(mix: StreamMix, live: int, part: int) -> Tensor:
+    own = slice(STREAMS * part, STREAMS * (part + 1) if part < 2 else None)
+    return mix.mixes[:live, own] * mix.scale[part] + mix.base[own]
 
 
 class ReferenceOps:
@@ -68,6 +73,10 @@ class ReferenceOps:
         x = _value(source, live)
         for weight, out in targets:
             out[:live] = torch.nn.functional.linear(x, weight.data[0], weight.bias) + (out[:live] if add else 0)
+
+    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
+        _, live = _rows(span)
+        out[:live] = torch.einsum("tgc,grc->tgr", x[:live].unflatten(1, (stack.count, -1)), stack.data[0]).flatten(1)
 
     def per_head(
         self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
@@ -126,6 +135,38 @@ class ReferenceOps:
                 out[position - first] = torch.einsum("hk,hkv->hv", q, state).flatten() / math.sqrt(size)
             if position + 1 == settled:
                 saved.copy_(state)
+
+    def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
+        _, live = _rows(span)
+        shares = (_stream_weights(mix, live, 0).sigmoid() + mix.eps)[..., None] if mix else 1 / STREAMS
+        out[:live] = (x[:live].unflatten(1, (STREAMS, -1)) * shares).sum(1)
+
+    def spread_streams(self, span: Span, y: Tensor, mix: StreamMix, x: Tensor) -> None:
+        _, live = _rows(span)
+        matrix = _stream_weights(mix, live, 2).unflatten(1, (STREAMS, -1)).softmax(2) + mix.eps
+        for axis in ([2, 1] * mix.rounds)[1:]:
+            matrix = matrix / (matrix.sum(axis, keepdim=True) + mix.eps)
+        added = 2 * _stream_weights(mix, live, 1).sigmoid()[..., None] * y[:live, None]
+        x[:live] = (matrix.mT @ x[:live].unflatten(1, (STREAMS, -1)) + added).flatten(1)
+
+    def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
+        first, live = _rows(span)
+        compressed.compress(first, x[:live], how)
+
+    def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
+        first, live = _rows(span)
+        for row in range(live):
+            best = compressed.best_entries(first + row, q[row], weights[row], index)
+            index.chosen[row, : len(best)] = best
+
+    def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
+        first, live = _rows(span)
+        for row in range(live):
+            out[row] = compressed.attend(first + row, first + live, row, q[row], how)
+
+    def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        _, live = _rows(span)
+        out[:live, columns] = x[:live]
 
     def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
         first, live = _rows(span)

@@ -11,9 +11,9 @@ from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.ops import DeltaRule, Gated, Norm, Normed, Ops, Span, Target, Weight
-from runtime.backends.sizes import MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up
+from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up
 from runtime.models.loading import Loader, Memory
-from runtime.models.shape import MAX_HEAD_SIZE, Shape, aligned_size, size
+from runtime.models.shape import Shape, aligned_size, size
 
 if TYPE_CHECKING:
     from torch import Tensor

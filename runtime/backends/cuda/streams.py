@@ -1,0 +1,74 @@
+"""Hyper-connections. Each program works out its row's few weights for itself."""
+
+import triton
+import triton.language as tl
+
+from runtime.backends import sizes
+from runtime.backends.cuda.rows import sigmoid
+
+STREAMS = tl.constexpr(sizes.STREAMS)
+
+
+@triton.jit
+def merge_streams(
+    span: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    mixes: tl.tensor,
+    mix_stride: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    if row < tl.load(span + 1):
+        column, total = tl.program_id(1) * SIZE + tl.arange(0, SIZE), tl.zeros((SIZE,), tl.float32)
+        for stream in tl.static_range(STREAMS):
+            values = tl.load(x + row * stride + stream * WIDTH + column, column < WIDTH, 0.0)
+            if mixes is None:
+                total += values / STREAMS
+            else:
+                mix = tl.load(mixes + row * mix_stride + stream) * tl.load(scale) + tl.load(base + stream)
+                total += values * (sigmoid(mix) + eps)
+        tl.store(out + row * out_stride + column, total, column < WIDTH)
+
+
+@triton.jit
+def spread_streams(
+    span: tl.tensor,
+    y: tl.tensor,
+    y_stride: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    mixes: tl.tensor,
+    mix_stride: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
+    eps: tl.tensor,
+    ROUNDS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    if row < tl.load(span + 1):
+        stream, own = tl.arange(0, STREAMS), mixes + row * mix_stride
+        post = 2 * sigmoid(tl.load(own + STREAMS + stream) * tl.load(scale + 1) + tl.load(base + STREAMS + stream))
+        cell = (2 + stream[:, None]) * STREAMS + stream[None, :]
+        matrix = tl.load(own + cell) * tl.load(scale + 2) + tl.load(base + cell)
+        matrix = tl.exp(matrix - tl.max(matrix, 1)[:, None])
+        matrix = matrix / tl.sum(matrix, 1)[:, None] + eps
+        matrix /= tl.sum(matrix, 0)[None, :] + eps
+        for _ in range(ROUNDS - 1):
+            matrix /= tl.sum(matrix, 1)[:, None] + eps
+            matrix /= tl.sum(matrix, 0)[None, :] + eps
+        column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)[None, :]
+        total = post[:, None] * tl.load(y + row * y_stride + column, column < WIDTH, 0.0)
+        for source in tl.static_range(STREAMS):
+            shares = tl.sum(tl.where(stream[:, None] == source, matrix, 0.0), 0)
+            total += shares[:, None] * tl.load(x + row * stride + source * WIDTH + column, column < WIDTH, 0.0)
+        tl.debug_barrier()  # a thread writes streams that others read
+        tl.store(x + row * stride + stream[:, None] * WIDTH + column, total, column < WIDTH)

@@ -1,0 +1,160 @@
+"""DFlash guesses a whole block in one pass. DSpark then corrects each guess by the token before it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+from runtime.backends.ops import Norm, Normed, Ops, Plain, Sight, Span, Weight
+from runtime.backends.sampling_rule import LARGEST_LOGIT
+from runtime.backends.sizes import ROW_ALIGNMENT
+from runtime.models.deepseek4 import DeepSeek4
+from runtime.models.draft_head import DraftHead, HeadSteps
+from runtime.models.layers.basic import Copy, Linear
+from runtime.models.loading import Layer, Loader, Part, Which
+from runtime.models.model import Model, Taps
+from runtime.models.qwen import Qwen3
+from runtime.models.shape import size
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class _BlockRow:
+    """Copies the row of the block that predicts what follows the span's one position, into the first columns."""
+
+    block: Span
+    skipped: int
+    x: Tensor
+    out: Tensor
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        rest = replace(self.block, width=self.block.width - self.skipped)
+        ops.take_rows(span, rest, self.x[self.skipped :], self.out[:, : self.x.shape[1]])
+
+
+@dataclass(frozen=True)
+class _Markov:
+    """Adds what the previous token says of the next. That token's features are left in the last columns of `state`."""
+
+    tokens: Tensor
+    markov_w1: Weight
+    markov_w2: Weight
+    state: Tensor
+    logits: Tensor
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        features = self.state[:, -self.markov_w1.columns :]
+        ops.embed(span, self.tokens, self.markov_w1, features)
+        ops.linear(span, Plain(features), [(self.markov_w2, self.logits)], add=True)
+
+
+@dataclass(frozen=True)
+class _Scatter:
+    x: Tensor
+    columns: Tensor
+    out: Tensor
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        ops.scatter(span, self.x, self.columns, self.out)
+
+
+class DFlash(DraftHead):
+    @classmethod
+    def attach(cls, file: ModelFile, target: Model) -> DFlash:
+        backbone = DeepSeek4 if "dflash.hyper_connection.count" in file.metadata else Qwen3
+        wiring = backbone(file, None if "token_embd.weight" in file.tensors else target.wiring.vocabulary)
+        tapped = tuple(file.array("dflash.target_layers", int))
+        if not tapped or min(tapped) < 0:
+            raise BadInput(f"{file.path}: dflash.target_layers must list layers of the target, but it is {tapped}.")
+        head = cls(file, wiring, Taps(tapped, averaged=True), target=target)
+        head.check_fit()
+        if not 0 <= head._mask < wiring.vocabulary or head.longest < 1:
+            raise BadInput(f"{file.path} cannot draft: its block has no room, or its mask token is not a token.")
+        head.refuse_unused_tensors()
+        return head
+
+    @cached_property
+    def _mask(self) -> int:
+        return self.file.value("tokenizer.ggml.mask_token_id", int)
+
+    @cached_property
+    def _has_markov(self) -> bool:
+        return "markov_w1.weight" in self.file.tensors
+
+    @cached_property
+    def _skipped(self) -> int:
+        """1 if a row predicts its own position, so that the anchor's row is of no use."""
+        return int(not self.file.value("dflash.sample_from_anchor", bool, self._has_markov))
+
+    @property
+    def longest(self) -> int:
+        return min(size(self.file, "block_size") - self._skipped, super().longest)
+
+    @property
+    def has_confidence(self) -> bool:
+        return not self._has_markov or "conf_proj.weight" in self.file.tensors
+
+    def block(self, anchor: int, longest: int) -> list[int]:
+        return [anchor] + [self._mask] * (longest + self._skipped - 1)
+
+    def steps(self, loader: Loader) -> HeadSteps:
+        wiring, short, layers = self.wiring, loader.short(), range(self.wiring.shape.layers)
+        width, context = wiring.shape.width, loader.rows("context", wiring.shape.width)
+        source = wiring.normed(loader, "enc.output_norm", context)
+        projection = loader.matrix("fc", width, self.taps.columns(wiring))
+        follow: list[Layer] = [Linear(Plain(self.tapped(loader)), [(projection, context)])]
+        follow += [layer for index in layers for layer in wiring.context(loader, index, source)]
+
+        begin: list[Part] = [wiring.embedding(self._owner(short, "token_embd"))]
+        begin += [part for index in layers for part in wiring.block(short, index, self._sight(index))]
+        merging, merged = wiring.merged(short)
+        last, rows = wiring.normed(short, "output_norm", merged), self._own_tokens
+        output = short.matrix("output", rows, width) if short.has("output") else wiring.output(self._owner(short))
+        base = short.rows("block logits", rows)
+        begin += [*merging, Linear(last, [(output, base)])]
+        return self._linked(short, HeadSteps(follow, begin, []), last, base)
+
+    @property
+    def _own_tokens(self) -> int:
+        """How many its head predicts."""
+        reduced = "d2t" in self.file.tensors
+        return self.file.tensor("output.weight", None, None).rows if reduced else self.wiring.vocabulary
+
+    def _owner(self, loader: Loader, name: str = "output") -> Loader:
+        return loader if loader.has(name) else loader.under("", self.target.file)
+
+    def _sight(self, index: int) -> Sight:
+        file, sight = self.file, self.wiring.sight
+        if any(file.array("dflash.attention.sliding_window_pattern", int, [])[index : index + 1]):
+            sight = Sight(size(file, "attention.sliding_window"))
+        return replace(sight, causal=file.value("dflash.attention.causal", bool, False))
+
+    def _linked(self, loader: Loader, steps: HeadSteps, last: Normed, base: Tensor) -> HeadSteps:
+        """Add what each guess does."""
+        width, vocabulary, rows = self.wiring.shape.width, self.wiring.vocabulary, self._own_tokens
+        block, reduced = loader.span(Which.BLOCK), loader.has("d2t")
+        logits = loader.rows("own logits", rows) if reduced else self.wiring.logits(loader)
+        steps.link.append(_BlockRow(block, self._skipped, base, logits))
+        if self._has_markov:
+            rank = loader.stored("markov_w1", vocabulary, None).shape[1]
+            if rank % ROW_ALIGNMENT:
+                raise BadInput(f"{self.file.path} has a Markov rank of {rank}; it must be a multiple of 16.")
+            state = loader.rows("markov state", width + rank)
+            matrices = loader.matrix("markov_w1", vocabulary, rank), loader.matrix("markov_w2", rows, rank)
+            steps.link.append(_Markov(loader.tokens(), *matrices, state, logits))
+            if loader.has("conf_proj"):
+                if self.wiring.streams == 1:  # V4's head reads the state before its norm
+                    steps.begin.append(Copy(last.x, last.x, Norm(last.scale, last.eps)))
+                bias = loader.vector("conf_proj.bias", 1) if loader.has("conf_proj.bias") else None
+                head = loader.weight(loader.one_row("conf_proj", width + rank), bias), loader.rows("confidence", 1)
+                steps.link.extend([_BlockRow(block, self._skipped, last.x, state), Linear(Plain(state), [head])])
+                steps = replace(steps, confidence=head[1])
+        if reduced:
+            whole = loader.rows("logits", vocabulary, fill=-LARGEST_LOGIT)
+            steps.link.append(_Scatter(logits, loader.indices("d2t", rows, below=vocabulary), whole))
+        return steps

@@ -1,0 +1,211 @@
+"""DeepSeek-V4's attention: a sliding window, and in most layers pooled entries for all that came before."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from gguf_loader.errors import BadInput
+from runtime.backends.ops import (
+    Compressor,
+    Index,
+    Norm,
+    Normed,
+    Ops,
+    Plain,
+    Rotation,
+    SharedAttending,
+    Sight,
+    Source,
+    Span,
+    Target,
+    Weight,
+)
+from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_INDEX_FEATURES, MAX_SCORED_ROWS, ROW_ALIGNMENT
+from runtime.models.loading import Layer, Loader, Memory
+from runtime.models.rope import Rope
+from runtime.models.shape import Shape, aligned_size, size
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+INDEXED_RATIO = 4  # these layers pool two blocks for each entry, and attend only to the entries that score best
+
+
+@dataclass(frozen=True)
+class CompressedKind:
+    shape: Shape
+    rope: Rope
+    sight: Sight
+    ratio: int
+
+
+@dataclass(frozen=True)
+class WindowKeys:
+    """Puts each row's one vector in the window."""
+
+    kv: Target
+    norm: Norm
+    turn: Rotation
+    window: Tensor
+
+    @classmethod
+    def load(cls, loader: Loader, kind: CompressedKind) -> WindowKeys:
+        shape, head = kind.shape, kind.shape.head_size
+        ring = Memory(head, kind.sight.window + MAX_SCORED_ROWS, holds_a_step=True, is_ring=True, cached=True)
+        kv = loader.matrix("attn_kv", head, shape.width), loader.rows("kv", head)
+        norm = Norm(loader.vector("attn_kv_a_norm", head), shape.eps)
+        return cls(kv, norm, loader.rotation(kind.rope), loader.memory("window", ring))
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        kv = self.kv[1]
+        ops.per_head(span, kv, kv.shape[1], kv, self.norm, self.turn)
+        ops.remember(span, kv, self.window)
+
+
+@dataclass(frozen=True)
+class _Pooling:
+    projections: list[Weight]  # values and scores, into `inputs` side by side
+    inputs: Tensor
+    how: Compressor
+
+    @classmethod
+    def load(cls, loader: Loader, name: str, kind: CompressedKind, head: int) -> _Pooling:
+        ratio, overlap = kind.ratio, 1 + (kind.ratio == INDEXED_RATIO)
+        wide, ring = head * overlap, Memory(2 * head * overlap, ratio * overlap + MAX_SCORED_ROWS, is_ring=True)
+        how = Compressor(
+            ratio,
+            overlap,
+            loader.vector(f"{name}_ape", ratio, wide),
+            Norm(loader.vector(f"{name}_norm", head), kind.shape.eps),
+            loader.rotation(replace(kind.rope, block=ratio)),
+            loader.memory(f"{name} rows", ring),
+            loader.memory(f"{name} entries", Memory(head, positions_per_row=ratio, cached=True)),
+        )
+        projections = [loader.matrix(f"{name}_{part}", wide, kind.shape.width) for part in ("kv", "gate")]
+        return cls(projections, loader.rows(name, 2 * wide), how)
+
+    @property
+    def targets(self) -> list[Target]:
+        return list(zip(self.projections, self.inputs.chunk(2, 1), strict=True))
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        ops.compress(span, self.inputs, self.how)
+        ops.remember(span, self.inputs, self.how.ring)
+
+
+@dataclass(frozen=True)
+class _Indexer:
+    pooling: _Pooling
+    q: Target
+    weights: Target
+    turn: Rotation
+    index: Index
+
+    @classmethod
+    def load(cls, loader: Loader, kind: CompressedKind, rank: int) -> _Indexer:
+        file = loader.file
+        heads, head = size(file, "attention.indexer.head_count"), aligned_size(file, "attention.indexer.key_length")
+        if heads * head > MAX_INDEX_FEATURES or not len(kind.rope.turns) <= head <= MAX_HEAD_SIZE:
+            raise BadInput(
+                f"{file.path} has {heads:,} indexer heads of {head:,}. A head must have {len(kind.rope.turns)} to "
+                f"{MAX_HEAD_SIZE} features, and all together at most {MAX_INDEX_FEATURES:,}."
+            )
+        pooling = _Pooling.load(loader, "indexer_compressor", kind, head)
+        chosen = loader.rows("chosen entries", size(file, "attention.indexer.top_k"), integers=True)
+        loader.expect_work("entry scores", 0, per=kind.ratio)
+        return cls(
+            pooling,
+            (loader.matrix("indexer.attn_q_b", heads * head, rank), loader.rows("index q", heads * head)),
+            (loader.matrix("indexer.proj", heads, kind.shape.width), loader.rows("index weights", heads)),
+            loader.rotation(kind.rope),
+            Index(pooling.how.entries, kind.ratio, chosen),
+        )
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        q = self.q[1]
+        ops.per_head(span, q, self.index.keys.shape[1], q, turn=self.turn)
+        ops.choose_entries(span, q, self.weights[1], self.index)
+
+
+@dataclass(frozen=True)
+class _Output:
+    turn_back: Rotation
+    head_size: int
+    attended: Tensor
+    groups: Target
+    attn_output_b: Target
+
+    @classmethod
+    def load(cls, loader: Loader, kind: CompressedKind, out: Tensor) -> _Output:
+        file, shape, columns = loader.file, kind.shape, kind.shape.heads * kind.shape.head_size
+        groups, rank = size(file, "attention.output_group_count"), aligned_size(file, "attention.output_lora_rank")
+        if columns % (groups * ROW_ALIGNMENT):
+            raise BadInput(f"{file.path}: {columns:,} attention features cannot form {groups:,} groups evenly.")
+        stack = loader.stored("attn_output_a", groups * rank, columns // groups).stacked(groups)
+        return cls(
+            loader.rotation(kind.rope.backwards()),
+            shape.head_size,
+            loader.rows("attended", columns),
+            (loader.weight(stack, inputs_per_token=groups), loader.rows("grouped", groups * rank)),
+            (loader.matrix("attn_output_b", shape.width, groups * rank), out),
+        )
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        ops.per_head(span, self.attended, self.head_size, self.attended, turn=self.turn_back)
+        ops.linear_groups(span, self.attended, *self.groups)
+        ops.linear(span, Plain(self.groups[1]), [self.attn_output_b])
+
+
+@dataclass(frozen=True)
+class CompressedAttention:
+    source: Source
+    q_a: Target
+    latent: Normed
+    q: Target
+    q_norm: Norm
+    keys: WindowKeys
+    poolings: list[_Pooling]
+    indexers: list[_Indexer]  # one or none
+    how: SharedAttending
+    output: _Output
+
+    @classmethod
+    def load(cls, loader: Loader, kind: CompressedKind, source: Source, out: Tensor) -> Layer:
+        shape, rank = kind.shape, size(loader.file, "attention.q_lora_rank")
+        keys, columns = WindowKeys.load(loader, kind), shape.heads * shape.head_size
+        q_a = loader.matrix("attn_q_a", rank, shape.width), loader.rows("q latent", rank)
+        poolings = [_Pooling.load(loader, "attn_compressor", kind, shape.head_size)] if kind.ratio else []
+        indexers = [_Indexer.load(loader, kind, rank)] if kind.ratio == INDEXED_RATIO else []
+        how = SharedAttending(
+            loader.prefix.rstrip("."),
+            loader.vector("attn_sinks", shape.heads),
+            keys.window,
+            kind.sight,
+            poolings[0].how.entries if poolings else None,
+            kind.ratio or 1,
+            indexers[0].index.chosen if indexers else None,
+        )
+        return cls(
+            source,
+            q_a,
+            Normed(q_a[1], loader.vector("attn_q_a_norm", rank), shape.eps),
+            (loader.matrix("attn_q_b", columns, rank), loader.rows("q", columns)),
+            Norm(loader.filled(shape.head_size, 1), shape.eps),
+            keys,
+            poolings + [indexer.pooling for indexer in indexers],
+            indexers,
+            how,
+            _Output.load(loader, kind, out),
+        )
+
+    def __call__(self, ops: Ops, span: Span) -> None:
+        q, pooled = self.q[1], [target for pooling in self.poolings for target in pooling.targets]
+        ops.linear(span, self.source, [self.q_a, self.keys.kv, *pooled, *(each.weights for each in self.indexers)])
+        ops.linear(span, self.latent, [self.q, *(each.q for each in self.indexers)])
+        ops.per_head(span, q, self.output.head_size, q, self.q_norm, self.keys.turn)
+        layers: list[Layer] = [self.keys, *self.poolings, *self.indexers]
+        for layer in layers:
+            layer(ops, span)
+        ops.attend_shared(span, q, self.how, self.output.attended)
+        self.output(ops, span)

@@ -1,0 +1,77 @@
+"""Makes drafters for the models of `benchmarks.synthetic`, and files of their real sizes that take no room."""
+
+import os
+from dataclasses import replace
+
+import gguf
+import numpy as np
+
+from benchmarks import synthetic
+from benchmarks.random_weights import new_writer, tokenizer_keys
+from gguf_loader.model_file import ModelFile
+from tests import tiny
+
+MASK = 7
+
+
+def block_drafter(sizes, taps, block=5, rank=0, own=(), reduced=0):
+    """The metadata and shapes of a DFlash, or with a Markov rank of a DSpark. `own` names what it does not borrow."""
+    shapes = {k: v for k, v in synthetic.shapes_of(sizes).items() if k not in {"token_embd", "output"} - set(own)}
+    shapes |= {"fc": (sizes.width, len(taps) * sizes.width), "enc.output_norm": (sizes.width,)}
+    if reduced:
+        shapes["output"] = reduced, sizes.width
+    if rank:
+        shapes |= {"markov_w1": (sizes.vocabulary, rank), "markov_w2": (reduced or sizes.vocabulary, rank)}
+        shapes |= {"conf_proj": (1, sizes.width + rank)}
+        shapes |= {} if sizes.architecture == "deepseek4" else {"conf_proj.bias": (1,)}
+    keys = synthetic.keys_of(sizes) | {"block_size": block, "target_layers": list(taps)}
+    metadata = {f"dflash.{key}": value for key, value in keys.items()} | {"general.architecture": "dflash"}
+    return metadata | tokenizer_keys() | {"tokenizer.ggml.mask_token_id": MASK}, shapes
+
+
+def backbone_of(sizes, layers=2):
+    plain = {"ratios": (0, 0), "hashed": 0} if sizes.architecture == "deepseek4" else {"architecture": "qwen3"}
+    return replace(sizes, layers=layers, mtp=False, turned=sizes.turned if "ratios" in plain else 32, **plain)
+
+
+def write_block_drafter(path, sizes, taps, changes=None, types=("F32",), **options):
+    metadata, shapes = block_drafter(sizes, taps, **options)
+    tensors = synthetic.random_tensors(shapes, sizes.experts, lambda name: types[len(name) % len(types)], seed=1)
+    if reduced := options.get("reduced"):
+        tensors["d2t"] = "I64", np.random.default_rng(0).permutation(sizes.vocabulary)[:reduced]
+    return tiny.saved(path, metadata | (changes or {}), tensors)
+
+
+def write_mtp(path, metadata, tensors):
+    """The head of a model that has one, on its own."""
+    own = f"blk.{metadata[metadata['general.architecture'] + '.block_count'] - 1}."
+    return tiny.saved(path, metadata, {k: v for k, v in tensors.items() if k.startswith(own) or k[:4] != "blk."})
+
+
+def hollow(path, metadata, shapes, matrix_type):
+    """A sparse file, whose weights are all zero."""
+    writer, size = new_writer(path, metadata), 0
+    for name, shape in shapes.items():
+        kind = gguf.GGMLQuantizationType[synthetic.type_of(name, shape, matrix_type)]
+        nbytes = int(np.prod(gguf.quant_shape_to_byte_shape(shape, kind)))
+        writer.add_tensor_info(synthetic.full_name(name), shape, np.float32, nbytes, kind)
+        size += nbytes + 32
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + size)
+    return ModelFile.open(path)
+
+
+def real_model(folder, name, **changes):
+    sizes, matrix_type = synthetic.REAL[name]
+    sizes = replace(sizes, **changes)
+    metadata = synthetic.metadata_of(sizes) | tokenizer_keys()
+    return hollow(folder / f"{name}.gguf", metadata, synthetic.shapes_of(sizes), matrix_type)
+
+
+def real_dspark(folder, target_layers=43):
+    sizes, matrix_type = synthetic.REAL["deepseek-v4-flash"]
+    parts = block_drafter(backbone_of(sizes, 3), range(target_layers - 2, target_layers + 1), rank=256)
+    return hollow(folder / "dspark.gguf", *parts, lambda x: "BF16" if x[:4] in ("mark", "conf") else matrix_type(x))
