@@ -15,7 +15,7 @@ from cli.messages import say
 
 
 def main() -> None:
-    sys.argv[1:1] = "run", "-n", "1"
+    sys.argv[1:1] = "run", "-n", "1", "--no-recover"
     with cProfile.Profile() as profile, suppress(SystemExit):
         app.main()
     entries = pstats.Stats(profile).stats.items()  # type: ignore[attr-defined]

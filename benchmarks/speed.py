@@ -19,6 +19,7 @@ from benchmarks.engines import load
 from runtime.backends.cpu.backend import default_threads
 from runtime.execution.engine import Engine
 from runtime.execution.footprint import EngineSettings
+from runtime.execution.sequence import Sequence
 from runtime.generation.events import Finished, Stats
 from runtime.generation.loop import Generation
 from runtime.generation.request import Request
@@ -27,7 +28,7 @@ from runtime.generation.sampling import Sampling
 
 def _generate(engine: Engine, prompt_tokens: int, new_tokens: int) -> Stats:
     prompt = random.Random(0).choices(range(engine.vocabulary), k=prompt_tokens)
-    *_, finished = Generation(engine, Request(prompt, Sampling(seed=0), new_tokens), lambda _: b"").events()
+    *_, finished = Generation(Sequence(engine), Request(prompt, Sampling(seed=0), new_tokens), lambda _: b"").events()
     assert isinstance(finished, Finished)
     return finished.stats
 

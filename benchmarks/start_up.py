@@ -12,7 +12,7 @@ from unittest import mock
 from cli import app, screen
 from cli.messages import say
 
-_IMPORTS = "cli.assemble", "gguf_loader.hub", "runtime.generation.loop", "runtime.backends.cpu.backend"
+_IMPORTS = "gguf_loader.hub", "runtime.runs.station", "runtime.backends.cpu.backend"
 
 
 def _megabytes(field: str) -> float:
@@ -25,7 +25,7 @@ def main() -> None:
         importlib.import_module(name)
     imported, start = _megabytes("VmRSS"), time.perf_counter()
     writes: list[float] = []
-    sys.argv.insert(1, "run")
+    sys.argv[1:1] = "run", "--no-recover"  # so that the model is in this process
     with mock.patch.object(screen, "write", lambda _: writes.append(time.perf_counter())):
         try:
             app.main()

@@ -2,24 +2,27 @@
 
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from cli import inspect, run
-from cli.parsing import StrictCommand
+from cli import inspect, resume, run
+from cli.batch.command import batch
+from cli.chat.command import CHAT_FLAGS, chat
+from cli.parsing import HELP_FLAGS, StrictCommand
 
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help", "--usage"], "max_content_width": 120},
+    context_settings={"help_option_names": HELP_FLAGS, "max_content_width": 120},
 )
-app.command(cls=StrictCommand)(run.run)
-app.command(cls=StrictCommand)(inspect.inspect)
+for command in (run.run, chat, batch, resume.resume, inspect.inspect):
+    app.command(cls=StrictCommand)(command)
 
-_OWN_FLAGS = ("-h", "--help", "--usage", "--version")
+_OWN_FLAGS = *HELP_FLAGS, "--version"
+_RUN_FLAGS = {"prompt", "file", "messages", "list_devices", "raw", "save"}
 
 
 def _print_version(wanted: bool) -> None:
@@ -34,12 +37,18 @@ def longdraft(
 ) -> None:
     """Long generations from GGUF models. Speed settings never change the text.
 
-    With flags and no command, the command is `run`.
+    With flags and no command, the command is `run` if there is a prompt or piped input, and otherwise `chat`.
     """
 
 
+def _implied_command(group: Any, arguments: list[str]) -> str:
+    given = group.commands["run"].names_in(arguments)
+    has_prompt = given & _RUN_FLAGS or not (sys.stdin and sys.stdin.isatty())
+    return "run" if has_prompt and not given & set(CHAT_FLAGS.split()) else "chat"
+
+
 def main() -> None:
-    arguments = sys.argv[1:]
+    group, arguments = typer.main.get_command(app), sys.argv[1:]
     if arguments and arguments[0].startswith("-") and arguments[0] not in _OWN_FLAGS:
-        arguments.insert(0, "run")
-    app(arguments, prog_name="longdraft")
+        arguments.insert(0, _implied_command(group, arguments))
+    group(arguments, prog_name="longdraft")

@@ -1,6 +1,6 @@
 """Settles what the draft flags mean together, before anything is loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cli.flags import DraftFlags, ModelFlags
@@ -14,6 +14,7 @@ from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp
 from runtime.models.sidecars import DFLASH, DSPARK, MTP, has_mtp_head, refuse_foreign_drafter, sidecar_kind
+from runtime.runs.job import Drafting
 
 NGRAM, MODEL = "ngram-simple", "draft-simple"
 LONGEST_DRAFT, _USUAL_DRAFT = 15, 3
@@ -22,9 +23,9 @@ _KINDS = NGRAM, MODEL, MTP, DFLASH, DSPARK  # in the order in which they are tri
 
 @dataclass(frozen=True)
 class Drafts:
-    ngram: int | None = None  # its longest draft
-    model: Model | None = None
-    longest: int = 0  # of the model
+    drafting: Drafting
+    model: Model | None
+    kind: str | None  # of the model
 
 
 def _our_name(name: str) -> str:
@@ -58,20 +59,29 @@ def plan_drafts(target: Model, kinds: list[str], flags: DraftFlags, hub: ModelFl
         path = _drafter_path(target, kind, flags, hub)
         kind, model = _open(target, kind, ModelFile.open(path)) if path else (MTP, Mtp.attach(target.file, target))
         kinds = list(dict.fromkeys([*kinds, kind]))
+    _note_idle_flags(flags, kinds, bool(model))
+    return Drafts(_drafting(flags, NGRAM in kinds, model), model, kind)
+
+
+def redrafted(drafts: Drafts, flags: DraftFlags) -> Drafts:
+    """With other flags, and the model that is loaded."""
+    kinds = named_kinds(flags) + [drafts.kind] * (not flags.spec_types)
+    if missing := set(kinds) - {NGRAM, drafts.kind}:
+        raise BadInput(f"No {missing.pop()} drafter is loaded. Start again with that --spec-type.")
+    return replace(drafts, drafting=_drafting(flags, NGRAM in kinds, drafts.model if drafts.kind in kinds else None))
+
+
+def _drafting(flags: DraftFlags, ngrams: bool, model: Model | None) -> Drafting:
     most = model.longest if isinstance(model, DraftHead) else LONGEST_DRAFT
-    if kinds and (flags.longest or 0) > most:
+    if (ngrams or model) and (flags.longest or 0) > most:
         note(f"--spec-draft-n-max {flags.longest} is cut to {most}")
     if isinstance(model, DraftHead) and flags.min_probability and not model.has_confidence:
         raise BadInput(f"--spec-draft-p-min needs a confidence head, and {model.file.path} has none. Leave it out.")
-    drafts = Drafts(
-        (LONGEST_DRAFT if flags.longest is None else min(flags.longest, LONGEST_DRAFT)) if NGRAM in kinds else None,
-        model,
-        min(_USUAL_DRAFT if flags.longest is None else flags.longest, most) * bool(model),
-    )
-    if kinds and flags.shortest > max(drafts.ngram or 0, drafts.longest):
+    by_ngrams = min(LONGEST_DRAFT if flags.longest is None else flags.longest, LONGEST_DRAFT) * ngrams
+    by_model = min(_USUAL_DRAFT if flags.longest is None else flags.longest, most) * bool(model)
+    if (ngrams or model) and flags.shortest > max(by_ngrams, by_model):
         note(f"--spec-draft-n-min {flags.shortest} is above the longest draft, so nothing will be drafted")
-    _note_idle_flags(flags, kinds, bool(model))
-    return drafts
+    return Drafting(by_ngrams, flags.ngram_size, by_model, flags.shortest, flags.min_probability)
 
 
 def _drafter_path(target: Model, kind: str | None, flags: DraftFlags, hub: ModelFlags) -> Path | None:

@@ -1,8 +1,8 @@
 """The flags, in groups that commands share. Spellings, defaults and environment variables are llama.cpp's."""
 
-from dataclasses import dataclass
+from dataclasses import Field, dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
@@ -15,6 +15,11 @@ def flag(spellings: str, help: str, env: str | None = None, value: str = "N", **
     if env:
         VARIABLES[spellings.split()[0]] = env
     return typer.Option(*spellings.split(), help=help, metavar=value, **limits)
+
+
+def spellings(field: Field[Any]) -> list[str]:
+    option = get_args(field.type)[1]
+    return [option.default, *option.param_decls]
 
 
 @dataclass(frozen=True)
@@ -131,6 +136,13 @@ class StopFlags:
         None
     )
     ignore_eos: Annotated[bool, flag("--ignore-eos", "Never pick an end token.")] = False
+    stop_on_loop: Annotated[bool, flag("--stop-on-loop", "End a reply that repeats one passage.")] = False
+    budget: Annotated[
+        int, flag("--reasoning-budget", "Tokens of thought; -1 has no limit.", "THINK_BUDGET", min=-1)
+    ] = -1
+    budget_message: Annotated[
+        str, flag("--reasoning-budget-message", "Ends a thought that is cut.", "THINK_BUDGET_MESSAGE", "TEXT")
+    ] = ""
 
 
 @dataclass(frozen=True)
@@ -156,6 +168,16 @@ class SamplingFlags:
         float | None, flag("--presence-penalty", "Subtract this from recent tokens. Default 0.", "PRESENCE_PENALTY")
     ] = None
     repeat_last_n: Annotated[int | None, flag("--repeat-last-n", "Tokens that count as recent. Default 64.")] = None
+    dry_multiplier: Annotated[float | None, flag("--dry-multiplier", "Penalize repeated runs. Default 0.")] = None
+    dry_base: Annotated[float | None, flag("--dry-base", "Its growth for each token. Default 1.75.")] = None
+    dry_allowed_length: Annotated[int | None, flag("--dry-allowed-length", "The longest free run. Default 2.")] = None
+    dry_last_n: Annotated[int | None, flag("--dry-penalty-last-n", "Tokens to search. Default 64.")] = None
+    dry_breakers: Annotated[
+        list[str] | None, flag("--dry-sequence-breaker", "Text that ends a run, or none. Repeatable.", value="TEXT")
+    ] = None
+    biases: Annotated[
+        list[str] | None, flag("-l --logit-bias", "Such as 42+1.5 or 42-inf. Repeatable.", value="ID+BIAS")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -236,4 +258,5 @@ class DraftFlags:
 @dataclass(frozen=True)
 class OutputFlags:
     json: Annotated[bool, flag("--json", "Print one JSON object.")] = False
+    jsonl: Annotated[bool, flag("--jsonl", "Print events as they come, one JSON object on each line.")] = False
     verbose: Annotated[bool, flag("-v --verbose --log-verbose", "Show a traceback on errors.")] = False

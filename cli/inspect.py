@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from cli import plan_report
+from cli.chat.command import CHAT_FLAGS
 from cli.draft_plan import MODEL, named_kinds, plan_drafts
 from cli.flags import (
     DeviceFlags,
@@ -18,6 +19,7 @@ from cli.flags import (
     StopFlags,
     flag,
 )
+from cli.keeping_flags import RUN_SNAPSHOTS, TURN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
 from cli.messages import defused, note, write
 from cli.models import open_target
 from cli.parsing import with_flag_groups
@@ -38,6 +40,7 @@ class InspectFlags:
     assumed: Annotated[
         str | None, flag("--assume-devices", "Plan for cards with this much free memory.", value="48G,...")
     ] = None
+    for_turns: Annotated[bool, flag(CHAT_FLAGS, "Plan for a chat or a batch, which keep snapshots.")] = False
 
 
 def _facts(file: ModelFile) -> dict[str, Any]:
@@ -88,6 +91,9 @@ def inspect(
     prompt: PromptFlags,
     stop: StopFlags,
     sampling: SamplingFlags,
+    saving: SaveFlags,
+    cache: CacheFlags,
+    _: RecoveryFlags,
     output: OutputFlags,
 ) -> None:
     """Describe a model file, and show the memory plan for these flags. No weights are loaded."""
@@ -104,7 +110,9 @@ def inspect(
         target = Model.read(file)
         check_tokenizer(file)
         Vocabulary.read(file)
-        wishes = make_wishes(machine, target, plan_drafts(target, kinds, draft, source).model, devices, memory, draft)
+        snapshots = TURN_SNAPSHOTS if own.for_turns else RUN_SNAPSHOTS * bool(saving.save or cache.prompt_cache)
+        drafter = plan_drafts(target, kinds, draft, source).model
+        wishes = make_wishes(machine, target, drafter, devices, memory, draft, snapshots)
         plan = make_plan(wishes)
         facts["plan"] = plan_report.plan_fields(plan)
         plan_report.accept(plan, wishes)
@@ -115,4 +123,4 @@ def inspect(
         facts["error"] = str(error)
         raise
     finally:
-        write((json.dumps(facts) if output.json else defused("\n\n".join(sections))) + "\n")
+        write((json.dumps(facts) if output.json or output.jsonl else defused("\n\n".join(sections))) + "\n")

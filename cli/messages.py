@@ -1,5 +1,6 @@
 """Text on stdout, notes and errors on stderr, and the exit codes that go with them."""
 
+import functools
 import os
 import sys
 import traceback
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 import typer
 
 from gguf_loader.errors import BadInput
-from runtime.errors import RunFailure
+from runtime.errors import describe
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -35,16 +36,12 @@ def note(text: str) -> None:
     say(f"note: {text}")
 
 
-def describe(error: Exception) -> str:
-    if isinstance(error, BadInput | RunFailure | OSError):
-        return str(error)
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return f"Out of memory: {error}\nLower -c or -ub, or use a smaller quantization."
-    return f"{type(error).__name__}: {error}\nThis is a fault in longdraft. Please report it, with the output of -v."
+note_once = functools.cache(note)  # within one command
 
 
 @contextmanager
 def reporting_errors(verbose: bool) -> Iterator[None]:
+    note_once.cache_clear()
     try:
         yield
     except typer.Exit:

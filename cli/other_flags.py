@@ -53,14 +53,14 @@ def _number(test: Callable[[float], bool]) -> Callable[[str], bool]:
 def _our_order(value: str) -> bool:
     """The other samplers are off, so they may stand anywhere."""
     letters = {"penalties": "e", "top_k": "k", "top_p": "p", "min_p": "m", "temperature": "t", "temp": "t"}
+    letters["dry"] = "d"
     names = value.replace("-", "_").split(";")
     chain = [letters.get(name, "") for name in names] if len(names) > 1 or names[0] in letters else value
-    return "".join(letter for letter in chain if letter in letters.values()) == "ekpmt"
+    return "".join(letter for letter in chain if letter in letters.values()) in ("ekpmt", "edkpmt")
 
 
 _NO_SAMPLER = "this sampler is not supported"
-_NO_CHAT = "there is no interactive chat; `run` writes one reply"
-_NO_THOUGHTS = "thoughts have no budget"
+_FOR_CHAT = "it belongs to `longdraft chat`"
 _ZERO = _number(lambda x: x == 0)
 
 # fmt: off
@@ -80,8 +80,7 @@ OTHER_FLAGS = [
     *_each("noted", "only text models are loaded", "--no-mmproj"),
     *_each("noted", "the context never shifts", "--keep ="),
     *_each("noted", "its sampler is off",
-           "--xtc-threshold =", "--dynatemp-exp =", "--mirostat-lr =", "--mirostat-ent =", "--dry-base =",
-           "--dry-allowed-length =", "--dry-penalty-last-n =", "--dry-sequence-breaker ="),
+           "--xtc-threshold =", "--dynatemp-exp =", "--mirostat-lr =", "--mirostat-ent ="),
     *_each("noted", "a draft is one line of tokens, picked with the target's random numbers",
            "--spec-draft-p-split --draft-p-split = $SPEC_DRAFT_P_SPLIT",
            "--spec-draft-sampling = $SPEC_DRAFT_SAMPLING"),
@@ -91,17 +90,14 @@ OTHER_FLAGS = [
              for key in ("size-n", "size-m", "min-hits")),
            *(f"--spec-ngram-mod-{key} =" for key in ("n-match", "n-min", "n-max"))),
     *_each("noted", "templates always use Jinja", "--jinja $JINJA", "--no-jinja"),
-    *_each("noted", _NO_CHAT,
-           "-mli --multiline-input", "--simple-io", "--reasoning-preserve $REASONING_PRESERVE",
-           "--no-reasoning-preserve"),
-    *_each("noted", _NO_THOUGHTS, "--reasoning-budget-message = $THINK_BUDGET_MESSAGE"),
+    *_each("noted", _FOR_CHAT,
+           "-mli --multiline-input", "--reasoning-preserve $REASONING_PRESERVE", "--no-reasoning-preserve"),
+    *_each("noted", "a chat edits lines only on a terminal", "--simple-io"),
     *_each("noted", "stdout holds only the reply, and stderr a summary",
            "--display-prompt", "--no-show-timings", "-co --color =", "--log-disable"),
     *_each("noted", "steps are always prepared at start-up", "--warmup", "--no-warmup"),
-    *_each("noted", "prompts are not cached", "--prompt-cache =", "--prompt-cache-all", "--prompt-cache-ro"),
     *_each("refused", "the context never shifts; raise -c", "--context-shift $CONTEXT_SHIFT"),
     *_each("refused", "a cache stays with its layer; lower -ngl", "-nkvo --no-kv-offload"),
-    *_each("refused", "biased sampling is not supported", "-l --logit-bias ="),
     *_each("refused", "grammars are not supported; use --json-schema", "--grammar =", "--grammar-file ="),
     *_each("refused", "it is now --spec-draft-n-max", "--draft --draft-n --draft-max ="),
     *_each("refused", "it is now --spec-draft-n-min", "--draft-min --draft-n-min ="),
@@ -109,17 +105,17 @@ OTHER_FLAGS = [
     *_each("refused", "it is now --spec-ngram-simple-size-m", "--spec-ngram-size-m ="),
     *_each("refused", "it is now --spec-ngram-simple-min-hits", "--spec-ngram-min-hits ="),
     *_each("refused", "a prompt is UTF-8 text; use -f", "-bf --binary-file ="),
-    *_each("refused", _NO_CHAT,
-           "-cnv --conversation", "-i --interactive", "-if --interactive-first", "--in-prefix =", "--in-suffix ="),
+    *_each("refused", _FOR_CHAT,
+           "-cnv --conversation", "-i --interactive", "-if --interactive-first"),
+    *_each("refused", "the chat template frames each message", "--in-prefix =", "--in-suffix ="),
     *_each("refused", "control tokens are not printed; --json has their ids", "-sp --special"),
     *_each("refused", "redirect stdout instead", "-o --output --output-file ="),
-    OtherFlag("--samplers =", "refused", "the order is penalties;top_k;top_p;min_p;temperature", _our_order),
-    OtherFlag("--sampler-seq --sampling-seq =", "refused", "the order is ekpmt", _our_order),
+    OtherFlag("--samplers =", "refused", "the order is penalties;dry;top_k;top_p;min_p;temperature", _our_order),
+    OtherFlag("--sampler-seq --sampling-seq =", "refused", "the order is edkpmt", _our_order),
     OtherFlag("--typical --typical-p =", "refused", _NO_SAMPLER, _number(lambda x: x >= 1)),
     OtherFlag("--top-nsigma --top-n-sigma =", "refused", _NO_SAMPLER, _number(lambda x: x <= 0)),
     *(OtherFlag(f"{name} =", "refused", _NO_SAMPLER, _ZERO)
-      for name in ("--xtc-probability", "--dynatemp-range", "--mirostat", "--dry-multiplier")),
-    OtherFlag("--reasoning-budget = $THINK_BUDGET", "refused", _NO_THOUGHTS, _one_of("-1")),
+      for name in ("--xtc-probability", "--dynatemp-range", "--mirostat")),
 ]
 # fmt: on
 

@@ -1,12 +1,13 @@
 """Makes Typer read flags as llama.cpp does, and lets commands share groups of flags."""
 
-import dataclasses
 import difflib
 import inspect
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import fields as fields_of
 from typing import Any, NamedTuple
 
+import typer
 from typer.core import TyperCommand
 
 from cli.flags import VARIABLES
@@ -21,6 +22,7 @@ _SAME_SETTING = {
     "schema_file": "schema",
     "hf_repo": "model",
     "draft_repo": "draft_model",
+    "jsonl": "json",
 }
 _OTHERS = {spelling: other for other in OTHER_FLAGS for spelling in other.spellings}
 _OPPOSITES = {"KV_OFFLOAD": "-nkvo", "JINJA": "--no-jinja", "REASONING_PRESERVE": "--no-reasoning-preserve"}
@@ -34,6 +36,25 @@ _REFUSED_VALUES = {
 }
 
 
+HELP_FLAGS = ["-h", "--help", "--usage"]
+
+
+class Typed(frozenset[str]):
+    """The names of the flags on the command line. A command that has a parameter of this type is given them."""
+
+    context: Any
+
+    def convert(self, name: str, value: str) -> Any:
+        """Check a flag's value as the command line would."""
+        command = self.context.command
+        option, fresh = next(each for each in command.params if each.name == name), command.context_class(command)
+        if option.is_flag and value.lower() not in (*ON, *OFF):
+            raise typer.BadParameter(f"{option.opts[0]} must be on or off.")
+        words = option.opts[:1] * (value.lower() in ON) if option.is_flag else [option.opts[0], value]
+        TyperCommand.parse_args(command, fresh, words)
+        return fresh.params[name]
+
+
 class _Given(NamedTuple):
     flag: str
     value: str | None
@@ -43,15 +64,28 @@ class _Given(NamedTuple):
 class StrictCommand(TyperCommand):
     """A flag matches as a whole word. Left alone, Typer would read an unknown `-fa` as `-f a`."""
 
+    def _options(self) -> tuple[dict[str, Any], dict[str, bool]]:
+        """Our options by their spellings, and whether each known spelling takes a value."""
+        options = [
+            x
+            for x in self.get_params(self.context_class(self, help_option_names=HELP_FLAGS))
+            if x.param_type_name == "option"
+        ]
+        ours: dict[str, Any] = {f: option for option in options for f in (*option.opts, *option.secondary_opts)}
+        others = {f: other.takes_value for f, other in _OTHERS.items()}
+        return ours, others | {f: not option.is_flag for f, option in ours.items()}
+
+    def names_in(self, args: list[str]) -> set[str]:
+        """The names of our flags among the words, and the spellings of the others."""
+        ours, takes_value = self._options()
+        return {ours[x.flag].name if x.flag in ours else x.flag for x in _typed(args, takes_value, [], [])}
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ours: dict[str, Any] = {
-            f: option for option in self.get_params(ctx) for f in (*option.opts, *option.secondary_opts)
-        }
-        takes_value = {f: other.takes_value for f, other in _OTHERS.items()} | {
-            f: not o.is_flag for f, o in ours.items()
-        }
+        (ours, takes_value), ctx.meta["typed"], operands = self._options(), self.names_in(args), list[str]()
         problems: list[str] = []
-        typed = list(_typed(args, takes_value, problems))
+        typed = list(_typed(args, takes_value, problems, operands))
+        for word in operands[sum(x.param_type_name == "argument" for x in self.params) :]:
+            problems.append(f"{word!r}: unexpected; a prompt goes after -p, in quotes, and a model after -m")
 
         def setting(given: _Given) -> object:
             option = ours.get(given.flag)
@@ -72,10 +106,10 @@ class StrictCommand(TyperCommand):
         for name in OTHER_VARIABLES.keys() & os.environ.keys():
             note(f"{name} has no effect: {OTHER_VARIABLES[name]}")
         words = [word for given in kept.values() if given.flag in ours for word in given[:2] if word is not None]
-        return super().parse_args(ctx, words)
+        return super().parse_args(ctx, [*words, "--", *operands])
 
 
-def _typed(args: list[str], takes_value: dict[str, bool], problems: list[str]) -> Iterator[_Given]:
+def _typed(args: list[str], takes_value: dict[str, bool], problems: list[str], operands: list[str]) -> Iterator[_Given]:
     words, after_unknown = list(args), False
     while words:
         word = words.pop(0)
@@ -84,14 +118,14 @@ def _typed(args: list[str], takes_value: dict[str, bool], problems: list[str]) -
             if word.startswith("-") and word.lstrip("-")[:1].isalpha():
                 problems.append(f"{word}: unknown flag{_hint(flag, list(takes_value))}")
             elif not after_unknown:  # else it is that flag's value
-                problems.append(f"{word!r}: unexpected; a prompt goes after -p, in quotes, and a model after -m")
+                operands.append(word)
         elif flag in ("-fa", "--flash-attn", "-co", "--color") and (words or [""])[0].lower() not in (*ON, *OFF, *AUTO):
             yield _Given(flag, "on", word)  # older lines give these no value
         elif takes_value[flag] and not words:
             problems.append(f"{word} needs a value")
         else:
             yield _Given(flag, words.pop(0) if takes_value[flag] else None, word)
-        after_unknown = flag not in takes_value
+        after_unknown = flag not in takes_value and word.startswith("-")
 
 
 def _hint(flag: str, known: list[str]) -> str:
@@ -135,13 +169,14 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Each parameter of `command` is a dataclass of flags. Show Typer their fields, and turn errors into exit codes."""
     groups = [parameter.annotation for parameter in inspect.signature(command).parameters.values()]
 
-    def flat(**values: Any) -> None:
+    def flat(click_context: typer.Context, **values: Any) -> None:
+        typed = Typed(click_context.meta["typed"])
+        typed.context = click_context
         with reporting_errors(values["verbose"]):
-            command(
-                *(group(**{field.name: values[field.name] for field in dataclasses.fields(group)}) for group in groups)
-            )
+            command(*(typed if x is Typed else x(**{f.name: values[f.name] for f in fields_of(x)}) for x in groups))
 
-    fields = [parameter for group in groups for parameter in inspect.signature(group).parameters.values()]
+    fields = [inspect.Parameter("click_context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)]
+    fields += [each for group in groups if group is not Typed for each in inspect.signature(group).parameters.values()]
     flat.__name__, flat.__doc__ = command.__name__, command.__doc__
     flat.__annotations__ = {field.name: field.annotation for field in fields}
     flat.__signature__ = inspect.Signature(fields)  # type: ignore[attr-defined]

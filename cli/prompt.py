@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cli.flags import PromptFlags
-from cli.messages import note
+from cli.messages import note_once
 from cli.other_flags import AUTO, OFF, ON
 from cli.text_files import read_json, read_text, typed_text
 from gguf_loader.errors import BadInput
@@ -17,6 +17,7 @@ from gguf_loader.tokenizer import Tokenizer
 from runtime.chat.messages import Message, read_messages
 from runtime.chat.strict_json import parse_json
 from runtime.chat.template import encode_chat
+from runtime.generation.request import TooLong
 
 if TYPE_CHECKING:
     from runtime.chat.tools import Tools
@@ -26,9 +27,10 @@ if TYPE_CHECKING:
 class Question:
     messages: list[Message]
     tools: Tools | None = None
+    has_messages: bool = True  # and not only a prompt and a system message
 
 
-def read_question(flags: PromptFlags) -> Question:
+def read_question(flags: PromptFlags, needs_text: bool = True) -> Question:
     """Either file may also be a whole request: an object with `messages` and `tools`."""
     messages: list[Message] = []
     tools = None
@@ -43,12 +45,14 @@ def read_question(flags: PromptFlags) -> Question:
         if messages and messages[0]["role"] == "system":
             raise BadInput(f"{flags.messages} has a system message, and so has -sys. Keep one of them.")
         messages.insert(0, {"role": "system", "content": system})
-    if not flags.messages or flags.prompt is not None or flags.file:
+    if (needs_text and not flags.messages) or flags.prompt is not None or flags.file:
         messages.append({"role": "user", "content": _text(flags)})
-    return Question(messages, None if tools in (None, []) else _tools(tools, str(flags.tools or flags.messages)))
+    return Question(messages, as_tools(tools, str(flags.tools or flags.messages)), bool(flags.messages))
 
 
-def _tools(described: Any, origin: str) -> Tools:
+def as_tools(described: Any, origin: str) -> Tools | None:
+    if described in (None, []):
+        return None
     from runtime.chat.tools import Tools  # its validator is slow to import
 
     return Tools(described, origin)
@@ -97,7 +101,7 @@ def _variables(flags: PromptFlags, template: str) -> dict[str, Any]:
         if value is not None:
             typed[name] = value
             if name not in template:
-                note(f"{flag} has no effect: the chat template does not use {name}")
+                note_once(f"{flag} has no effect: the chat template does not use {name}")
     return {"enable_thinking": True} | typed
 
 
@@ -107,23 +111,23 @@ def encode_prompt(
     messages, tools = question.messages, question.tools
     size = sum(len(message["content"]) for message in messages)
     if size > context * max(map(len, tokenizer.vocabulary.texts), default=0):
-        raise BadInput(f"The prompt has {size:,} characters, too many for a context of {context:,} tokens. Raise -c.")
+        raise TooLong(f"The prompt has {size:,} characters, too many for a context of {context:,} tokens. Raise -c.")
     if template:
-        if not flags.messages and not messages[-1]["content"]:
+        if not question.has_messages and not messages[-1]["content"]:
             raise BadInput("The prompt is empty. Give text with -p, with -f or on standard input.")
         if tools and "tools" not in template:
             raise BadInput("The chat template has no place for tools. Give another with --chat-template-file.")
         return encode_chat(
             template, messages, tokenizer, _variables(flags, template), tools.described if tools else None
         )
-    if flags.messages or tools:
+    if question.has_messages or tools:
         raise BadInput("--messages and --tools need a chat template. Drop -no-cnv, or give --chat-template-file.")
     if not flags.raw:
-        note("the model has no chat template, so the prompt is continued as raw text")
+        note_once("the model has no chat template, so the prompt is continued as raw text")
     if len(messages) > 1:
-        note("-sys has no effect on raw text")
+        note_once("-sys has no effect on raw text")
     if flags.template or flags.template_file or flags.template_variables:
-        note("the --chat-template flags have no effect on raw text")
+        note_once("the --chat-template flags have no effect on raw text")
     if (flags.reasoning, flags.effort) != (PromptFlags.reasoning, PromptFlags.effort):
-        note("-rea and --reasoning-effort have no effect on raw text")
+        note_once("-rea and --reasoning-effort have no effect on raw text")
     return tokenizer.encode(messages[-1]["content"])

@@ -1,82 +1,116 @@
-"""Prints a generation: the text or a JSON object on stdout, and a summary line on stderr."""
+"""Takes in a generation's events, and prints them as text, as one JSON object or as JSON Lines."""
 
 import dataclasses
 import json
 from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
 
-from cli.messages import describe, say, write
+from cli.flags import OutputFlags
+from cli.messages import note, write
 from cli.screen import Screen
 from gguf_loader.progress import progress_bar
+from runtime.chat.reply_parser import Piece, Text
+from runtime.chat.tool_calls import Call
 from runtime.chat.transcript import Reading, Transcript
 from runtime.errors import RunFailure
-from runtime.generation.events import Event, Finished, PromptProgress, StopReason, Token
+from runtime.generation.events import Event, Finished, Note, PromptProgress, Stats, StopReason, Token
 from runtime.generation.request import Request
 
-_ENDINGS: dict[StopReason, str] = {
+ENDINGS: dict[StopReason, str] = {
     "eos": "the model ended its reply",
     "length": "-n was reached",
     "stop": "a stop string appeared",
     "context": "the context is full; raise -c to go further",
+    "loop": "the model was repeating itself",
     "interrupt": "interrupted",
 }
 
 
-class Reply:
-    def __init__(self, request: Request, reading: Reading, as_json: bool) -> None:
-        self._request, self._transcript, self._screen = request, Transcript(reading), None if as_json else Screen()
-        self.tokens: list[int] = []
-        self._prompt_read = 0
+def _as_event(piece: Piece) -> dict[str, Any] | None:
+    if isinstance(piece, Text):
+        kind = {"answer": "text", "thought": "reasoning"}.get(piece.kind)
+        return {"type": kind, "text": piece.text} if kind else None
+    return {"type": "tool_call" if isinstance(piece, Call) else "tool_call_error"} | dataclasses.asdict(piece)
 
-    def print(self, events: Iterable[Event]) -> StopReason:
+
+def _speed(tokens: int, seconds: float) -> str:
+    return f" at {tokens / seconds:.1f}/s" if tokens > 0 and seconds else ""
+
+
+class Reply:
+    def __init__(self, request: Request, reading: Reading, output: OutputFlags | None) -> None:
+        """With no `output`, nothing is printed but notes."""
+        self._request, self._transcript, self._output = request, Transcript(reading), output
+        self._screen = Screen() if output and not (output.json or output.jsonl) else None
+        self.tokens: list[int] = []
+        self.fields: dict[str, Any] = {}
+        self.prompt = PromptProgress(0, 0)
+
+    def take(self, events: Iterable[Event]) -> Finished:
         try:
             finished = self._stream(events)
-        except RunFailure as error:
-            self._close(stop_reason=None, error=describe(error))
+        except KeyboardInterrupt:
+            if not self.prompt.total:
+                raise
+            finished = Finished("interrupt", "", Stats(""))  # the worker was not waited for, so its figures are lost
+        except BrokenPipeError:
+            raise
+        except (RunFailure, OSError) as error:
+            self._close(stop_reason=None, error=str(error))
             raise
         self._close(stop_reason=finished.reason, stats=dataclasses.asdict(finished.stats))
-        say(self._summary(finished))
-        return finished.reason
+        return finished
 
     def _stream(self, events: Iterable[Event]) -> Finished:
-        with progress_bar("reading the prompt", len(self._request.prompt), "token") as bar:
+        with ExitStack() as showing:
+            bar = None
             for event in events:
                 if isinstance(event, PromptProgress):
-                    bar.update(event.tokens_read - self._prompt_read)
-                    self._prompt_read = event.tokens_read
+                    if not self.tokens and bar is None:  # later, it would be drawn over the text
+                        bar = showing.enter_context(progress_bar("reading the prompt", event.total, "token"))
+                    if bar is not None:
+                        bar.update(event.tokens_read - bar.n)
+                    self.prompt = event
                     continue
-                bar.close()
-                if isinstance(event, Token):
-                    self.tokens.append(event.id)
-                self._take(event.text)
+                showing.close()
+                if isinstance(event, Note):
+                    if self._screen:
+                        self._screen.make_room()
+                    note(event.text)
+                else:
+                    self.tokens += [event.id] if isinstance(event, Token) else []
+                    self._push(event.text)
         assert isinstance(event, Finished)
         return event
 
-    def _take(self, text: str, is_last: bool = False) -> None:
+    def _push(self, text: str, is_last: bool = False) -> None:
         for piece in self._transcript.push(text, is_last):
             if self._screen:
                 self._screen.show(piece)
+            elif self._output and self._output.jsonl and (event := _as_event(piece)):
+                write(json.dumps(event) + "\n")
 
     def _close(self, **ending: object) -> None:
-        self._take("", is_last=True)
+        self._push("", is_last=True)
+        ids = {"tokens": self.tokens, "prompt_tokens": self._request.prompt, "seed": self._request.sampling.seed}
+        self.fields = self._transcript.fields() | ids | ending
         if self._screen:
             self._screen.close()
-        else:
-            ids = {"tokens": self.tokens, "prompt_tokens": self._request.prompt, "seed": self._request.sampling.seed}
-            write(json.dumps(self._transcript.fields() | ids | ending) + "\n")
+        elif self._output:
+            write(json.dumps(({"type": "summary"} if self._output.jsonl else {}) | self.fields) + "\n")
 
-    def _summary(self, finished: Finished) -> str:
-        stats = finished.stats
-
-        def speed(tokens: int, seconds: float) -> str:
-            return f" at {tokens / seconds:.1f}/s" if tokens > 0 and seconds else ""
-
-        parts = [
-            f"{self._prompt_read} prompt tokens{speed(self._prompt_read, stats.prompt_seconds)}",
-            f"{len(self.tokens)} generated{speed(len(self.tokens) - 1, stats.generate_seconds)}",
-            f"{stats.accepted} of {stats.drafted} drafts accepted ({stats.accepted / stats.drafted:.0%})"
-            if stats.drafted
-            else "no drafts",
-            f"seed {self._request.sampling.seed}",
-            f"{finished.reason}: {_ENDINGS[finished.reason]}",
+    def figures(self, stats: Stats) -> list[str]:
+        """On the prompt, on the reply and on the drafts."""
+        read, decoded = self.prompt.tokens_read - stats.reused_tokens, len(self.tokens) - stats.resumed_tokens - 1
+        reused = f" and {stats.reused_tokens} reused" if stats.reused_tokens else ""
+        share = stats.accepted / max(stats.drafted, 1)
+        return [
+            f"{read} prompt tokens{_speed(read, stats.prompt_seconds)}{reused}",
+            f"{len(self.tokens)} generated{_speed(decoded, stats.generate_seconds)}",
+            f"{stats.accepted} of {stats.drafted} drafts accepted ({share:.0%})" if stats.drafted else "no drafts",
         ]
-        return " | ".join(parts)
+
+    def summary(self, finished: Finished) -> str:
+        ending = f"{finished.reason}: {ENDINGS[finished.reason]}"
+        return " | ".join([*self.figures(finished.stats), f"seed {self._request.sampling.seed}", ending])

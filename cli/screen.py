@@ -26,6 +26,13 @@ class Screen:
             self._line_is_open = not piece.text.endswith("\n")
             write(defused(piece.text) if self._on_terminal else piece.text)
 
+    def make_room(self) -> None:
+        """For a line on stderr. The answer itself gets no newline."""
+        self._close_thought("\n")
+        if self._on_terminal and self._line_is_open:
+            self._aside("\n")
+            self._line_is_open = False
+
     def close(self) -> None:
         self._close_thought("\n")
         if self._on_terminal and self._line_is_open:

@@ -3,14 +3,17 @@
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from gguf_loader.errors import BadInput
 from runtime.chat.strict_json import parse_json
 
 MAX_CHARACTERS = 1 << 24
 
+_PIPE, _NOT_TEXT = "Standard input", "{} is not UTF-8 text. If it is UTF-16 or a Windows code page, save it as UTF-8."
 _ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
 
 
@@ -24,22 +27,35 @@ def typed_text(flag: str, text: str, escapes: bool) -> str:
         raise BadInput(f"The text after {flag} is not valid UTF-8 at byte {error.start}.") from error
 
 
-def read_text(flag: str, path: Path | None) -> str:
-    """A file's text, or standard input's, without one final newline."""
-    name = path or "Standard input"
-    not_text = BadInput(f"{name} is not UTF-8 text. If it is UTF-16 or a Windows code page, save it as UTF-8.")
+@contextmanager
+def _opened(flag: str, path: Path | None) -> Iterator[TextIO]:
     try:
         with open(path or sys.stdin.fileno(), encoding="utf-8-sig", closefd=bool(path)) as file:
-            text = file.read(MAX_CHARACTERS + 1)
+            yield file
     except UnicodeError as error:
-        raise not_text from error
+        raise BadInput(_NOT_TEXT.format(path or _PIPE)) from error
     except OSError as error:
-        raise BadInput(f"Cannot read {name}: {error.strerror}. Check the path after {flag}.") from error
+        raise BadInput(f"Cannot read {path or _PIPE}: {error.strerror}. Check the path after {flag}.") from error
+
+
+def _checked(text: str, origin: object, limit: int) -> str:
     if "\0" in text:
-        raise not_text
-    if len(text) > MAX_CHARACTERS:
-        raise BadInput(f"{name} is longer than the limit of {MAX_CHARACTERS:,} characters. Shorten it.")
+        raise BadInput(_NOT_TEXT.format(origin))
+    if len(text) > limit:
+        raise BadInput(f"{origin} is longer than the limit of {limit:,} characters. Shorten it.")
     return text.removesuffix("\n")
+
+
+def read_text(flag: str, path: Path | None, limit: int = MAX_CHARACTERS) -> str:
+    """A file's text, or standard input's, without one final newline."""
+    with _opened(flag, path) as file:
+        return _checked(file.read(limit + 1), path or _PIPE, limit)
+
+
+def piped_lines() -> Iterator[str]:
+    with _opened("<", None) as file:
+        while line := file.readline(MAX_CHARACTERS + 1):
+            yield _checked(line, "A line of standard input", MAX_CHARACTERS)
 
 
 def as_json(origin: object, text: str) -> Any:

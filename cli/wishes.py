@@ -11,7 +11,7 @@ from cli.other_flags import OFF, ON
 from gguf_loader.errors import BadInput
 from runtime.backends.cache_types import CACHE_TYPES, CacheType
 from runtime.backends.sizes import round_up
-from runtime.execution.devices import Device, Machine, this_machine
+from runtime.execution.devices import Device, Machine, Probe, probe_here, this_machine
 from runtime.execution.footprint import EngineSettings
 from runtime.execution.plan import CONTEXT_STEP, Wishes
 from runtime.execution.split import Split
@@ -19,9 +19,9 @@ from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model
 
 
-def find_machine(flags: DeviceFlags, draft: DraftFlags) -> Machine:
+def find_machine(flags: DeviceFlags, draft: DraftFlags, probe: Probe = probe_here) -> Machine:
     everything = flags.devices is None or flags.list_devices
-    return this_machine(flags.backend, note, None if everything else f"{flags.devices},{draft.draft_devices}")
+    return this_machine(flags.backend, note, None if everything else f"{flags.devices},{draft.draft_devices}", probe)
 
 
 def longest_context(model: Model, flags: MemoryFlags) -> int:
@@ -75,7 +75,13 @@ def _shares(text: str, devices: int) -> tuple[float, ...]:
 
 
 def make_wishes(
-    machine: Machine, target: Model, drafter: Model | None, flags: DeviceFlags, memory: MemoryFlags, draft: DraftFlags
+    machine: Machine,
+    target: Model,
+    drafter: Model | None,
+    flags: DeviceFlags,
+    memory: MemoryFlags,
+    draft: DraftFlags,
+    snapshots: int = 0,
 ) -> Wishes:
     if memory.fit.lower() not in (*ON, *OFF):
         raise BadInput(f"-fit must be on or off, but it is {memory.fit!r}.")
@@ -87,6 +93,7 @@ def make_wishes(
         min(memory.chunk, memory.batch or memory.chunk),
         graphs=not flags.disable_graphs and "GGML_CUDA_DISABLE_GRAPHS" not in os.environ,
         cache_types=(_cache_type("-ctk", memory.key_type, target), _cache_type("-ctv", memory.value_type, target)),
+        snapshots=snapshots,
     )
     devices, offloaded = _devices(machine, flags), _offloaded("-ngl", flags.gpu_layers, target, fit)
     if not devices and flags.gpu_layers not in ("auto", "-1", "0"):
@@ -110,7 +117,7 @@ def make_wishes(
     moved = draft.draft_cpu_moe, draft.draft_n_cpu_moe, draft.draft_tensor_places
     split = Split(
         drafter,
-        replace(settings, cache_types=types),
+        replace(settings, cache_types=types, snapshots=snapshots * isinstance(drafter, DraftHead)),
         own,
         offloaded=_offloaded("-ngld", draft.draft_gpu_layers, drafter, fit),
         hosted=hosted_layers(drafter, ("-cmoed", "-ncmoed", "-otd"), *moved),

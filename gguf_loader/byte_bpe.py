@@ -1,6 +1,7 @@
 """Byte-level BPE, built with `tokenizers` from a file's metadata."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import tokenizers
 from tokenizers import models, pre_tokenizers
@@ -71,17 +72,22 @@ _BYTE_OF = _byte_alphabet()
 
 class ByteBpe:
     def __init__(self, file: ModelFile, vocabulary: Vocabulary) -> None:
-        rule = split_rule(file)
-        self.add_bos = rule.add_bos
-        self._texts = vocabulary.texts
+        self._file, self._vocabulary, self._rule = file, vocabulary, split_rule(file)
+        self.add_bos, self._texts = self._rule.add_bos, vocabulary.texts
+
+    @cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        """Slow to build, and a process that only prints tokens has no need of it."""
+        file, vocabulary, rule = self._file, self._vocabulary, self._rule
         ids = {text: i for i, text in enumerate(vocabulary.texts) if text not in vocabulary.specials}
         pairs = (merge.partition(" ")[::2] for merge in file.array("tokenizer.ggml.merges", str, []))
         # A merge that leads to a special token is dropped, so that plain text can never produce one.
         merges = [pair for pair in pairs if pair[0] + pair[1] in ids and pair[0] in ids and pair[1] in ids]
-        self._tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
+        tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
         splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rule.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        return tokenizer
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text).ids

@@ -7,7 +7,7 @@ from tqdm import tqdm
 _DELAY = 0.3  # seconds
 
 
-def progress_bar(label: str, total: int | None, unit: str) -> tqdm:
+def progress_bar(label: str, total: int | None, unit: str, delay: float | None = None) -> tqdm:
     """A bar on stderr, if that is a terminal. It appears once the work has proved slow, and leaves no trace."""
     return tqdm(
         desc=label,
@@ -17,5 +17,5 @@ def progress_bar(label: str, total: int | None, unit: str) -> tqdm:
         file=sys.stderr,
         disable=None,
         leave=False,
-        delay=_DELAY,
+        delay=_DELAY if delay is None else delay,
     )

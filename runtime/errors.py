@@ -1,5 +1,19 @@
-"""The error for a run that started and could not go on."""
+"""The errors of a run that started and could not go on."""
+
+from gguf_loader.errors import BadInput
 
 
 class RunFailure(Exception):
     """A guard tripped or a device failed. The message says where, and what was expected."""
+
+
+class LastingFailure(RunFailure):
+    """It follows from the model and the text, so another try would meet it again."""
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, BadInput | RunFailure | OSError):
+        return str(error)
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return f"Out of memory: {error}\nLower -c or -ub, or use a smaller quantization."
+    return f"{type(error).__name__}: {error}\nThis is a fault in longdraft. Please report it, with the output of -v."

@@ -8,18 +8,20 @@ import torch
 from gguf_loader.model_file import ModelFile
 from tests import tiny
 from tests.backends import ALL, FAST, make_backend
+from tests.lines import family, result  # noqa: F401
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 
 @pytest.fixture(scope="session", autouse=True)
-def clean_environment(request):
+def clean_environment(request, tmp_path_factory):
     """Tests keep their compiled kernels apart from the user's, and ignore the user's settings."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("LLAMA_", "GGML_", "LONGDRAFT_"))]:
             patch.delenv(name)
         patch.setenv("LONGDRAFT_CACHE", str(request.config.cache.mkdir("longdraft")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
 
 
@@ -53,8 +55,11 @@ def mixed(tmp_path_factory):
 
 @pytest.fixture
 def longdraft(monkeypatch, capfd):
-    """Runs the command in this process. Returns its exit code, stdout and stderr."""
+    """Runs the command in this process, its workers too. Returns its exit code, stdout and stderr."""
     from cli.app import main
+    from runtime.runs import runner
+
+    monkeypatch.setattr(runner, "RemoteWorker", runner.LocalWorker)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["longdraft", *map(str, arguments)])

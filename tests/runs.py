@@ -12,6 +12,7 @@ from runtime.execution.footprint import EngineSettings, Stage
 from runtime.execution.head_engine import HeadEngine
 from runtime.execution.plan import Placed
 from runtime.execution.segment import Rows
+from runtime.execution.sequence import Sequence
 from runtime.generation.events import Finished, Token
 from runtime.generation.loop import Generation
 from runtime.generation.request import Request
@@ -85,10 +86,15 @@ class Run:
 
 def generate(engine, prompt, sampling, count, drafter=None, constraint=None, **rules):
     request = Request(prompt, sampling, count, **rules)
-    events = list(Generation(engine, request, b"<%d>".__mod__, drafter, constraint).events())
+    events = list(Generation(Sequence(engine), request, b"<%d>".__mod__, drafter, constraint).events())
     tokens = [event.id for event in events if isinstance(event, Token)]
     logits = torch.stack([engine.seen[len(prompt) - 1 + i] for i in range(len(tokens))])
     return Run(tokens, logits, "".join(getattr(event, "text", "") for event in events), events[-1])
+
+
+def sequence_on(engine, sampling=GREEDY):
+    engine.set_sampling(sampling.packed(engine.vocabulary))
+    return Sequence(engine)
 
 
 def all_logits(engine, ids):

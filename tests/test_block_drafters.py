@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.execution.sequence import Sequence
 from tests import oracles, plain_drafters, sidecars, tiny
 from tests.backends import is_interpreted, make_backend
-from tests.runs import GREEDY, NOISY, WatchedEngine, generate, random_prompt, with_head
+from tests.runs import GREEDY, NOISY, WatchedEngine, generate, random_prompt, sequence_on, with_head
 
 SLIDING = {"dflash.attention.sliding_window": 9, "dflash.attention.sliding_window_pattern": [True, False]}
 DRAFTERS = {
@@ -23,7 +22,7 @@ DRAFTERS = {
 
 def following(file, head, backend, ids, longest, **settings):
     target, drafter = with_head(file, head, backend, GREEDY, longest, cache="f32", chunk=17, **settings)
-    sequence = Sequence(target, GREEDY.packed(target.vocabulary))
+    sequence = sequence_on(target)
     for _ in sequence.read(ids[:-1]):
         drafter.follow(ids[: sequence.length + 1])
     return drafter._engine

@@ -41,7 +41,7 @@ def test_stdout_is_the_text_and_json_has_the_promised_fields(run_small, reply):
     assert result.items() >= expected.items()
     assert stats.pop("prompt_seconds") > 0 and stats.pop("generate_seconds") > 0
     counts = {"steps": 19, "drafted": 0, "accepted": 0, "graph_captures": 2, "graph_replays": 19}
-    assert stats == {"backend": "cpu", "reused_tokens": 0, **counts}
+    assert stats == {"backend": "cpu", "reused_tokens": 0, "resumed_tokens": 0, "recoveries": 0, **counts}
     start, summary = err.splitlines()
     assert "small.gguf on cpu (" in start and "20 generated at" in summary and "length" in summary
     assert "\x1b" not in err and "\r" not in err
@@ -241,7 +241,7 @@ def test_a_terminal_gets_bars_and_no_control_characters_from_the_model(small_pat
     termios = pytest.importorskip("termios")
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
-    flags = "-p", "hi", "-n", "2000", "--temp", "9", "--top-k", "0", "--min-p", "0", "-s", "1"
+    flags = "-p", "hi", "-n", "2000", "--temp", "9", "--top-k", "0", "--min-p", "0", "-s", "1", "--no-recover"
     no_delay = "import gguf_loader.progress as p; p._DELAY = 0"
     process = start(small_path, *flags, before=no_delay, stdout=terminal, stderr=terminal)
     shown = b""

@@ -40,7 +40,7 @@ def test_each_instruction_set_compiles_to_its_vector_instructions(isa, instructi
 def test_a_second_process_compiles_nothing(small_path, tmp_path):
     def run(before):
         script = f"import runtime.backends.cpu.compiler as c; {before}; from cli.app import main; main()"
-        flags = ["-m", small_path, "-p", "hi", "-n", "5", "--seed", "1", "--backend", "cpu"]
+        flags = ["-m", small_path, "-p", "hi", "-n", "5", "--seed", "1", "--backend", "cpu", "--no-recover"]
         environment = os.environ | {"LONGDRAFT_CACHE": str(tmp_path)}
         return subprocess.run([sys.executable, "-c", script, *flags], env=environment, capture_output=True)
 

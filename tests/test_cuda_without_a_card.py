@@ -16,11 +16,10 @@ from gguf_loader.model_file import ModelFile
 from runtime.backends.backend import Mailbox
 from runtime.errors import RunFailure
 from runtime.execution.engine import Engine
-from runtime.execution.sequence import Sequence
 from runtime.models.layers.basic import Linear
 from tests import sidecars, tiny
 from tests.cuda_stand_ins import SeparateMailbox, StandIn
-from tests.runs import GREEDY, WatchedEngine, with_head
+from tests.runs import GREEDY, WatchedEngine, sequence_on, with_head
 
 pytest.importorskip("triton")
 
@@ -111,7 +110,7 @@ def step_on_fake_tensors(file, cuts=(), cache="f16"):
         engine = FakeEngine(file, (backends * 2)[: len(cuts) + 1], 1024, cache, cuts)
         for position, rows, scored in [(0, 300, 1), (300, 1, 1), (301, 16, 16), (305, 17, 0), (1020, 4, 4)]:
             engine.feed(position, [5] * rows, scored)
-        list(Sequence(engine, GREEDY.packed(9)).read([5] * 1000))
+        list(sequence_on(engine).read([5] * 1000))
     return [["matmul" in {name for name, *_ in trace} for trace in card.captured] for card in cards]
 
 
@@ -140,7 +139,7 @@ def test_experts_on_another_device_and_a_draft_head_are_captured_safely(
     monkeypatch.setattr(WatchedEngine, "_collect", Engine._collect)
     with FakeTensorMode(allow_non_fake_inputs=True):
         target, drafter = with_head(file, head, home, GREEDY, draft_host=host, host=host, cuts=[2], context=1024)
-        sequence, tokens = Sequence(target, GREEDY.packed(9)), [5] * 1000
+        sequence, tokens = sequence_on(target), [5] * 1000
         for _ in sequence.read(tokens[:900]):
             drafter.follow(tokens[: sequence.length + 1])
         for rows, kept in [(4, 2), (1, 1), (16, 16), (1, 1)]:

@@ -10,7 +10,7 @@ from runtime.drafters.ngram import NgramDrafter
 from runtime.drafters.small_model import SmallModelDrafter
 from tests import tiny
 from tests.backends import make_backend
-from tests.runs import SAMPLED, WatchedEngine, generate, random_prompt
+from tests.runs import SAMPLED, WatchedEngine, generate, random_prompt, sequence_on
 
 
 def test_the_longest_match_wins_and_then_the_latest():
@@ -37,7 +37,10 @@ def test_a_draft_below_the_minimum_passes_to_the_next_drafter():
 
 def test_a_model_drafts_from_the_accepted_text_whatever_it_guessed_before(small):
     backend, rng, tokens = make_backend("cpu"), random.Random(0), random_prompt(20)
-    drafter, fresh = SmallModelDrafter(WatchedEngine(small, backend), SAMPLED, 10**6), WatchedEngine(small, backend)
+    drafter, fresh = (
+        SmallModelDrafter(sequence_on(WatchedEngine(small, backend)), SAMPLED, 10**6),
+        WatchedEngine(small, backend),
+    )
     for _ in range(40):
         draft = drafter.propose(tokens, rng.randint(0, 4))
         assert not draft or draft == generate(fresh, tokens, SAMPLED, len(draft)).tokens
@@ -52,7 +55,9 @@ def test_a_model_stops_drafting_where_it_is_unsure(small):
         for row, token in zip(plain.logits, plain.tokens, strict=True)
     ]
     first_doubt = next(i for i in range(1, 15) if chances[i] < 0.99 * min(chances[:i]))
-    drafter = SmallModelDrafter(engine, SAMPLED, engine.vocabulary, min_probability=chances[first_doubt] * 1.005)
+    drafter = SmallModelDrafter(
+        sequence_on(engine), SAMPLED, engine.vocabulary, min_probability=chances[first_doubt] * 1.005
+    )
     assert drafter.propose(prompt, 15) == plain.tokens[:first_doubt]
 
 
@@ -64,7 +69,7 @@ def test_padding_rows_on_either_side_are_fine(small, tmp_path, padded_is_target)
     plain = generate(target, [5], SAMPLED, 40)
     assert (max(plain.tokens) >= len(tiny.TOKENS)) == padded_is_target
     generate(
-        target, [5], SAMPLED, 40, Chain([(SmallModelDrafter(draft, SAMPLED, target.vocabulary), 3)])
+        target, [5], SAMPLED, 40, Chain([(SmallModelDrafter(sequence_on(draft), SAMPLED, target.vocabulary), 3)])
     ).assert_same_as(plain)
 
 

@@ -39,18 +39,20 @@ OUTCOMES = {
         -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe : 1 $SPEC_DRAFT_N_CPU_MOE
         -ot --override-tensor : exps=CPU $OVERRIDE_TENSOR | -j --json-schema -jf --json-schema-file : x
         -otd --override-tensor-draft --spec-draft-override-tensor : x | -rea --reasoning : off $REASONING
-        --reasoning-effort : low $REASONING_EFFORT | --reasoning-format : none $THINK""",
+        --reasoning-effort : low $REASONING_EFFORT | --reasoning-format : none $THINK
+        --dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker : 1
+        -l --logit-bias : 1+1 | --reasoning-budget : 0 $THINK_BUDGET | --prompt-cache : x
+        --reasoning-budget-message : x $THINK_BUDGET_MESSAGE | --prompt-cache-all --prompt-cache-ro""",
     "already so": """
         -e --escape | --no-context-shift | -kvo --kv-offload $KV_OFFLOAD | -st --single-turn | --no-display-prompt
         --show-timings | --samplers : penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature
         --sampler-seq --sampling-seq : edskypmxt | --typical --typical-p : 1.0 | --top-nsigma --top-n-sigma : -1
-        --xtc-probability --dynatemp-range --mirostat --dry-multiplier : 0 | -rea --reasoning : auto $REASONING
+        --xtc-probability --dynatemp-range --mirostat : 0 | -rea --reasoning : auto $REASONING
         --reasoning-effort : default | --reasoning-budget : -1""",
     "noted": """
         -lm --load-mode : mmap $LOAD_MODE | --check-tensors | --keep -tb --threads-batch : 1
         -np --parallel : 1 $N_PARALLEL
         -fa --flash-attn : on $FLASH_ATTN | --xtc-threshold --dynatemp-exp --mirostat-lr --mirostat-ent : 1
-        --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker : 1
         --spec-draft-p-split --draft-p-split : 1 $SPEC_DRAFT_P_SPLIT
         --spec-draft-sampling : greedy $SPEC_DRAFT_SAMPLING
         --spec-ngram-simple-size-m --spec-ngram-simple-min-hits --spec-ngram-map-k-size-n --spec-ngram-map-k-size-m : 1
@@ -58,19 +60,17 @@ OUTCOMES = {
         --spec-ngram-map-k4v-min-hits --spec-ngram-mod-n-match --spec-ngram-mod-n-min --spec-ngram-mod-n-max : 1
         --mmap --no-mmap --mlock --no-mmproj -mli --multiline-input --no-jinja | --jinja $JINJA
         --reasoning-preserve $REASONING_PRESERVE | --no-reasoning-preserve
-        --reasoning-budget-message : x $THINK_BUDGET_MESSAGE | --prompt-cache : x
-        --prompt-cache-all --prompt-cache-ro --display-prompt --no-show-timings --warmup --no-warmup
+        --display-prompt --no-show-timings --warmup --no-warmup
         --simple-io --log-disable | -co --color : auto | --host --port --alias : 1""",
     "refused": """
         --context-shift $CONTEXT_SHIFT | -sm : row $SPLIT_MODE | -sm : tensor | -nkvo --no-kv-offload
         -ctk -ctv -ctkd -ctvd : bf16 | -ctk : f8_e4m3 | -ctk : q5_1 | -ctk : q5_0 | -ctk : q4_1 | -ctk : iq4_nl
         --samplers : temperature;top_k | --sampler-seq : tekpm | --typical --top-nsigma --xtc-probability : 0.5
-        --dynatemp-range --mirostat --dry-multiplier : 1 | -l --logit-bias --grammar --grammar-file : x
+        --dynatemp-range --mirostat : 1 | --grammar --grammar-file : x
         -bf --binary-file --in-prefix --in-suffix -o --output --output-file : x
         --draft --draft-n --draft-max --draft-min --draft-n-min : 1
         --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits : 1
-        -cnv --conversation -i --interactive -if --interactive-first -sp --special
-        --reasoning-budget : 0 $THINK_BUDGET""",
+        -cnv --conversation -i --interactive -if --interactive-first -sp --special""",
 }
 CASES = [
     (outcome, entry.strip())

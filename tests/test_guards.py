@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Attending, Gated, Normed, Ops, Plain, Rotation
+from runtime.backends.ops import Attending, Gated, Normed, Ops, Picking, Plain, Rotation
 from runtime.backends.sampling_rule import SETTINGS_WORDS
 from runtime.errors import RunFailure
 from runtime.execution.checks import GuardError
@@ -63,12 +63,14 @@ CASES = {
     "embed.*table on cpu, got meta": lambda c: c.ops.embed(c.span, c.words, c.elsewhere(), c.x),
     LINEAR + "weight on cpu, got meta": lambda c: c.ops.linear(c.span, Plain(c.x), [(c.elsewhere(), c.out)]),
     r"attend \(blk.4\).*cache with no empty dimension": lambda c: c.attend(32, 16, capacity=0),
-    "sample.*settings of shape": lambda c: c.ops.sample(c.span, c.x, c.words, c.words[:9], c.words, c.words),
+    "sample.*settings of shape": lambda c: c.ops.sample(
+        c.span, c.x, c.words, Picking(c.words[:9], c.words, c.words), c.words
+    ),
     "sample.*vocabulary of at most 16777216, got 16777217": lambda c: c.ops.sample(
-        c.span, make_backend("cpu").rows(16, 2**24 + 1), c.words, c.words, c.words, c.words
+        c.span, make_backend("cpu").rows(16, 2**24 + 1), c.words, Picking(*[c.words] * 3), c.words
     ),
     "take_rows.*x of shape": lambda c: c.ops.take_rows(c.span, c.span, c.x, c.out),
-    "sample.*picks of shape": lambda c: c.ops.sample(c.span, c.x, c.words, c.words, c.words, c.words),
+    "sample.*picks of shape": lambda c: c.ops.sample(c.span, c.x, c.words, Picking(*[c.words] * 3), c.words),
 }
 
 

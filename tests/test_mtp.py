@@ -8,10 +8,9 @@ import torch
 
 from runtime.drafters.drafter import Chain
 from runtime.drafters.ngram import NgramDrafter
-from runtime.execution.sequence import Sequence
 from tests import oracles, sidecars, tiny
 from tests.backends import is_interpreted, make_backend
-from tests.runs import GREEDY, NOISY, WatchedEngine, generate, random_prompt, with_head
+from tests.runs import GREEDY, NOISY, WatchedEngine, generate, random_prompt, sequence_on, with_head
 
 
 @torch.no_grad()
@@ -40,7 +39,7 @@ def test_drafts_agree_with_transformers(backend, architecture, as_sidecar, tmp_p
     file = tiny.saved(tmp_path / "m.gguf", *parts)
     head = sidecars.write_mtp(tmp_path / "mtp.gguf", *parts) if as_sidecar else file
     target, drafter = with_head(file, head, backend, GREEDY, count, cache="f32", chunk=17, cuts=[1])
-    sequence = Sequence(target, GREEDY.packed(target.vocabulary))
+    sequence = sequence_on(target)
     for _ in sequence.read(ids[:-1]):
         drafter.follow(ids[: sequence.length + 1])
     draft, logits = expected_draft(tiny.sizes_of(architecture, **changes), oracles.tensors_of(file), ids, count)

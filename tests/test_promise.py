@@ -21,6 +21,7 @@ from tests.runs import (
     drafted,
     generate,
     random_prompt,
+    sequence_on,
 )
 
 SAMPLERS = {"greedy": GREEDY, "sampled": SAMPLED, "penalized": PENALIZED, "greedy-penalized": GREEDY_PENALIZED}
@@ -85,7 +86,7 @@ def test_real_drafters_change_nothing(device, mixed, small, sampling):
     plain = generate(engine, prompt, sampling, 200)
 
     def with_model(file):
-        return SmallModelDrafter(WatchedEngine(file, device, chunk=16), sampling, engine.vocabulary)
+        return SmallModelDrafter(sequence_on(WatchedEngine(file, device, chunk=16)), sampling, engine.vocabulary)
 
     drafters = {
         "twin": [(with_model(mixed), 5)],

@@ -10,11 +10,21 @@ from runtime.drafters.drafter import Chain
 from runtime.drafters.ngram import NgramDrafter
 from runtime.drafters.small_model import SmallModelDrafter
 from runtime.execution.checks import GuardError
+from runtime.execution.devices import Device
+from runtime.execution.footprint import EngineSettings, Stage
+from runtime.execution.plan import Placed, Plan
 from runtime.execution.segment import Rows
 from runtime.execution.sequence import Sequence
+from runtime.execution.snapshots import Snapshots
+from runtime.generation.events import Token
+from runtime.generation.loop import Generation
+from runtime.generation.request import Request
+from runtime.models.model import Model
+from runtime.runs.job import Drafting, Job, PromptCache, Setup
+from runtime.runs.station import Station
 from tests import tiny
 from tests.backends import make_backend, same_bits
-from tests.runs import GREEDY, PENALIZED, SAMPLED, WatchedEngine, drafted, generate, random_prompt
+from tests.runs import GREEDY, PENALIZED, SAMPLED, WatchedEngine, drafted, generate, random_prompt, sequence_on
 
 TYPES = ("Q8_0", "Q4_0", "F16", "MXFP4", "F32")
 
@@ -41,7 +51,7 @@ def state_of(engine, length):
 
 def test_every_accepted_count_leaves_the_state_of_plain_decoding(device, model):
     engines = [WatchedEngine(model, device, 1536) for _ in range(2)]
-    plain, fast = (Sequence(engine, GREEDY.packed(engine.vocabulary)) for engine in engines)
+    plain, fast = (sequence_on(engine) for engine in engines)
     for length in range(16):
         for right in range(length + 1):
             text = random_prompt(right + 2, seed=plain.length)
@@ -77,8 +87,8 @@ def test_any_mix_of_speed_settings_gives_the_plain_run_and_its_state(device, mod
 
 def test_the_comparison_sees_rejected_rows_left_in_the_recurrence(tmp_path, monkeypatch):
     engine, prompt = WatchedEngine(tiny.model(tmp_path, "qwen35"), make_backend("cpu")), random_prompt(9)
-    plain, step = generate(engine, prompt, SAMPLED, 12), engine.step
-    monkeypatch.setattr(engine, "step", lambda rows: step(rows._replace(held=rows.position, settled=rows.end)))
+    plain, run = generate(engine, prompt, SAMPLED, 12), engine.run
+    monkeypatch.setattr(engine, "run", lambda steps: run([Rows.sure(*rows[:3]) for rows in steps]))
     drafted(engine, prompt, SAMPLED, plain, [(3, 3)])
     with pytest.raises(AssertionError):
         drafted(engine, prompt, SAMPLED, plain, [(3, 1)])
@@ -87,11 +97,11 @@ def test_the_comparison_sees_rejected_rows_left_in_the_recurrence(tmp_path, monk
 def test_a_recurrent_model_can_draft_for_another(device, model):
     engine, prompt = WatchedEngine(model, device), random_prompt(40)
     plain, twin = generate(engine, prompt, SAMPLED, 200), WatchedEngine(model, device, chunk=16)
-    run = generate(engine, prompt, SAMPLED, 200, Chain([(SmallModelDrafter(twin, SAMPLED, 10**6), 15)]))
+    run = generate(engine, prompt, SAMPLED, 200, Chain([(SmallModelDrafter(sequence_on(twin), SAMPLED, 10**6), 15)]))
     run.assert_same_as(plain)
     assert run.finished.stats.accepted == run.finished.stats.drafted > 150
 
-    drafter, rng, tokens = SmallModelDrafter(twin, SAMPLED, 10**6), np.random.default_rng(0), prompt
+    drafter, rng, tokens = SmallModelDrafter(sequence_on(twin), SAMPLED, 10**6), np.random.default_rng(0), prompt
     for _ in range(15):
         draft = drafter.propose(tokens, int(rng.integers(1, 16)))
         assert draft == generate(engine, tokens, SAMPLED, len(draft)).tokens
@@ -120,3 +130,44 @@ def test_the_promise_holds_in_the_triton_interpreter(tmp_path):
     engines = WatchedEngine(file, backend, chunk=3, graphs=False), WatchedEngine(file, backend, chunk=20)
     drafted(engines[1], prompt, GREEDY, generate(engines[0], prompt, GREEDY, 5), [(3, 1), (0, 0)])
     assert same_bits(*(state_of(engine, 8) for engine in engines))
+
+
+def test_any_walk_through_edits_snapshots_and_state_files_gives_fresh_runs(model, tmp_path):
+    backend, rng, history, reused = make_backend("cpu"), np.random.default_rng(0), random_prompt(150), 0
+    fresh, device = WatchedEngine(model, backend, 4096), Device("CPU", "cpu", 0)
+
+    def opened():
+        settings = EngineSettings(4096, int(rng.choice([5, 16, 64])), snapshots=int(rng.integers(1, 5)))
+        stages = (Stage(device, range(len(Model.read(model).units))),)
+        list((station := Station()).load(Setup(Plan(Placed(Model.read(model), settings, stages)), 1)))
+        return station
+
+    station, cache = opened(), PromptCache(tmp_path / "cache", keeps_reply=True)
+    for turn in range(80):
+        station = opened() if rng.random() < 0.2 else station
+        kept = len(history) - int(rng.choice([0, 1, 7, 15, 16, 17, 30, 60]))
+        prompt = history[: max(kept, 1)] + random_prompt(int(rng.choice([0, 1, 7, 16, 45])), turn)
+        count, branch = int(rng.choice([1, 2, 20])), int(rng.integers(len(prompt)))
+        *events, finished = station.generate(Job(Request(prompt, PENALIZED, count), Drafting(9, 1), (), branch, cache))
+        tokens = [event.id for event in events if isinstance(event, Token)]
+        assert tokens == generate(fresh, prompt, PENALIZED, count).tokens
+        history, reused = prompt + tokens, reused + (finished.stats.reused_tokens > 0)
+    assert reused > 40
+
+
+@pytest.mark.parametrize("cuts", [[], [1, 2]])
+def test_a_prompt_that_is_interrupted_within_a_step_leaves_no_half_done_state(model, cuts, monkeypatch):
+    engine, prompt = WatchedEngine(model, make_backend("cpu"), chunk=16, cuts=cuts, snapshots=2), random_prompt(120)
+    plain, segment = generate(engine, prompt, SAMPLED, 9), engine.segments[0]
+    sequence, launch = Sequence(engine, Snapshots([each.loader for each in engine.segments])), segment.launch
+
+    def run(length):
+        return Generation(sequence, Request(prompt[:length], SAMPLED, 9), lambda _: b"")
+
+    list(run(30).events())
+    stopped = run(120)
+    with monkeypatch.context() as patch:
+        patch.setattr(segment, "launch", lambda rows, n: (launch(rows, n), rows.position > 70 and stopped.interrupt()))
+        assert list(stopped.events())[-1].reason == "interrupt"
+    *events, finished = run(120).events()
+    assert [e.id for e in events if isinstance(e, Token)] == plain.tokens and finished.stats.reused_tokens == 30

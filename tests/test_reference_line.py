@@ -41,12 +41,12 @@ def test_it_gives_a_plain_runs_ids_and_takes_nothing_after_start_up(
     line = [*common, "-md", files[1], *LINE, "--device", ",".join([device] * 5), "--device-draft", device, "--json"]
     plan, events, grown = json.loads(longdraft("inspect", *line)[1])["plan"], Generation.events, []
 
-    def sealed(generation):
+    def sealed(*arguments, **named):
         with monkeypatch.context() as patch:
             for owner, taker in [(Program, "__init__"), (CpuBackend, "zeros"), (Backend, "zeros")]:
                 patch.setattr(owner, taker, lambda *_, **__: pytest.fail("captured or allocated after start-up"))
             before = psutil.Process().memory_info().rss
-            yield from events(generation)
+            yield from events(*arguments, **named)
             grown.append(psutil.Process().memory_info().rss - before)
 
     monkeypatch.setattr(Generation, "events", sealed)

@@ -4,17 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.backends.sampling_rule import NOT_FINITE, mask_words
+from runtime.backends.ops import Picking
+from runtime.backends.sampling_rule import NOT_FINITE, NUDGE_WORDS, mask_words
 from runtime.generation.sampling import Sampling
 from tests.backends import is_interpreted, make_backend, rows_of, span_of
 
 
-def sample(backend, logits, sampling, history=(), allowed=None):
+def sample(backend, logits, sampling, history=(), allowed=None, nudges=None):
     """Row i is at position len(history) - len(logits) + i. Returns the tokens and their probabilities."""
     logits = torch.as_tensor(logits, dtype=torch.float32)
     count, history = len(logits), list(history) or [0] * len(logits)
     settings = torch.frombuffer(
-        bytearray(sampling.packed(logits.shape[1], allowed is not None).tobytes()), dtype=torch.int32
+        bytearray(sampling.packed(logits.shape[1], allowed is not None, bool(nudges)).tobytes()), dtype=torch.int32
     )
     tokens, picks = (
         backend.constant(torch.tensor(history, dtype=torch.int32)),
@@ -25,7 +26,11 @@ def sample(backend, logits, sampling, history=(), allowed=None):
     if allowed is not None:
         bits = np.packbits(np.pad(allowed, [(0, 0), (0, -logits.shape[1] % 32)]), 1, "little")
         masks.copy_(torch.from_numpy(bits.view(np.int32)))
-    backend.ops.sample(span, rows_of(backend, logits, count), tokens, backend.constant(settings), masks, picks)
+    how = Picking(backend.constant(settings), masks, backend.zeros(count, NUDGE_WORDS, dtype=torch.int32))
+    for row, own in zip(how.nudges, nudges or (), strict=False):
+        words = [len(own), *(word for token, x in own.items() for word in (token, np.float32(x).view(np.int32)))]
+        row[: len(words)] = torch.tensor(words)
+    backend.ops.sample(span, rows_of(backend, logits, count), tokens, how, picks)
     return picks[:, 0].tolist(), picks.view(torch.float32)[:, 1].cpu()
 
 
@@ -103,6 +108,12 @@ def test_penalties_and_ties_follow_the_rule(backend, logits, history, penalties,
 def test_logits_that_are_not_finite_are_reported_row_by_row(backend):
     logits = [[0, math.nan, 1], [0, 2, 1], [math.inf, 0, 0], [0, 0, -math.inf]]
     assert sample(backend, logits, Sampling(0, temperature=0))[0] == [NOT_FINITE, 1, NOT_FINITE, NOT_FINITE]
+
+
+def test_each_row_gets_its_own_nudges_after_the_penalties_and_no_nudge_lifts_a_ban(backend):
+    nudges = [{}, {3: 700}, dict.fromkeys(range(9, 700), -1e30), {5: 1e30}, {698: 1.5}, {0: 699.5}]
+    sampling = Sampling(0, temperature=0, banned=(5,), repeat_penalty=2, repeat_last_n=1)
+    assert sample(backend, np.tile(np.arange(700), (6, 1)), sampling, nudges=nudges)[0] == [699, 3, 8, 699, 698, 0]
 
 
 def test_each_row_picks_within_its_own_mask(backend):

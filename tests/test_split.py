@@ -7,10 +7,9 @@ import torch
 
 from gguf_loader.model_file import ModelFile
 from runtime.execution.segment import Segment
-from runtime.execution.sequence import Sequence
 from tests import tiny
 from tests.backends import make_backend
-from tests.runs import PENALIZED, WatchedEngine, all_logits, drafted, generate, random_prompt
+from tests.runs import PENALIZED, WatchedEngine, all_logits, drafted, generate, random_prompt, sequence_on
 
 SCRIPT = [(3, 3), (5, 2), (0, 0), (15, 9), (1, 0), (2, 2)]
 EVERY_CUT = [cuts for count in (1, 2, 3) for cuts in combinations((1, 2, 3), count)]
@@ -58,7 +57,7 @@ def test_a_prompts_chunks_move_through_the_stages_in_a_pipeline(model, monkeypat
 
     monkeypatch.setattr(Segment, "launch", logged)
     backends[0].wait = lambda: log.append("|")
-    sequence = Sequence(engine, PENALIZED.packed(engine.vocabulary))
+    sequence = sequence_on(engine, PENALIZED)
     assert [(sequence.length, len(picks)) for picks in sequence.read(random_prompt(70))] == [
         (20, 0),
         (40, 0),

@@ -89,6 +89,11 @@ class Backend(ABC):
     @abstractmethod
     def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]: ...
 
+    def filled_part(self, cache: KvCache, length: int) -> list[Tensor]:
+        """Views of the first positions, which their first axis follows. Here a store is [head, position, ...]."""
+        tensors = dict.fromkeys((*cache.keys.data, *cache.values.data))
+        return [tensor.transpose(0, 1)[:length] for tensor in tensors]
+
     def condition(self) -> str:
         """What to add to the report of a failure."""
         return ""

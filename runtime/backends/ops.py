@@ -244,6 +244,14 @@ class SharedAttending:
         return 0 if self.entries is None else 1 << 30 if self.chosen is None else self.chosen.shape[1]
 
 
+class Picking(NamedTuple):
+    """What the host tells the sampler, as `sampling_rule` lays it out. All are int32."""
+
+    settings: Tensor
+    masks: Tensor
+    nudges: Tensor
+
+
 class Ops(Protocol):
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
         """Look up each row's token. `tokens` is the sequence, indexed by position."""
@@ -311,9 +319,7 @@ class Ops(Protocol):
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
         """Copy the rows of x, which belong to `whole`, at the positions of `span`."""
 
-    def sample(
-        self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, masks: Tensor, picks: Tensor
-    ) -> None:
+    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
         """Pick each row's next token as `sampling_rule` describes."""
 
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:

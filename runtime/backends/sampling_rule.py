@@ -1,7 +1,8 @@
 """What the `sample` op reads, does and writes, on every back end.
 
 For the row at position p:
-1. Penalize the tokens among the last `last_n` up to p, and remove the banned ones. If `masked` is set, also remove
+1. Penalize the tokens among the last `last_n` up to p, and remove the banned ones. If `nudged` is set, add the row's
+   nudges: a count, and then pairs of a token and the bits of a float32, with no token twice. If `masked` is set, remove
    each token t for which bit `t % 32` of word `t // 32` in the row's mask is clear.
 2. Rank by logit, with ties going to the lower id. Keep the first `top_k`, then the shortest prefix of those that holds
    `top_p` of their probability, then those at least `min_p` times as likely as the first.
@@ -14,7 +15,8 @@ A row of `picks` gets the id, or NOT_FINITE, and the float32 bits of its probabi
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_BANNED = 16
+MAX_BANNED, MAX_NUDGES = 16, 2048
+NUDGE_WORDS = 1 + 2 * MAX_NUDGES
 SETTINGS = np.dtype(
     [
         ("seed", np.uint32),
@@ -27,6 +29,7 @@ SETTINGS = np.dtype(
         ("frequency", np.float32),
         ("presence", np.float32),
         ("masked", np.int32),
+        ("nudged", np.int32),
         ("banned_count", np.int32),
         ("banned", np.int32, MAX_BANNED),
     ]

@@ -1,32 +1,63 @@
 """Guesses that the text goes on as it did the last time that it ended this way."""
 
-import sys
+from array import array
+from collections.abc import Iterator
 from itertools import cycle, islice
 
+from runtime.generation.request import shared_length
+
 SHORTEST_MATCH = 2
+_BUCKETS, _CANDIDATES = 1 << 18, 64
+
+
+class _Chains:
+    """Links each place where an n-gram ends to the last one before it that has the same hash."""
+
+    def __init__(self, length: int) -> None:
+        self.length, self._latest, self._before = length, array("i", [0]) * _BUCKETS, array("i", [0]) * length
+
+    def extend(self, tokens: list[int]) -> None:
+        for end in range(len(self._before), len(tokens) + 1):
+            bucket = hash(tuple(tokens[end - self.length : end])) % _BUCKETS
+            self._before.append(self._latest[bucket])
+            self._latest[bucket] = end
+
+    def earlier(self, end: int) -> Iterator[int]:
+        while end < len(self._before) and (end := self._before[end]):
+            yield end
 
 
 class NgramDrafter:
+    """It looks at a bounded number of places, so a step costs the same however long the text is."""
+
     def __init__(self, longest_match: int) -> None:
         self._longest = longest_match
-        self._text = ""  # a character per token, so that searching is one library call
+        lengths = {min(SHORTEST_MATCH << doublings, longest_match) for doublings in range(longest_match.bit_length())}
+        self._chains = [_Chains(length) for length in sorted(lengths, reverse=True)]
 
     def follow(self, tokens: list[int]) -> None:
-        self._text += "".join(chr(token % (sys.maxunicode + 1)) for token in tokens[len(self._text) :])
+        for chains in self._chains:
+            chains.extend(tokens)
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         self.follow(tokens)
         if not limit:
             return []
-        # Any longer match is also a shorter one, so each search goes on backwards from the one before.
-        matched, end = 0, len(tokens) - 1
-        for length in range(min(SHORTEST_MATCH, self._longest), min(self._longest, end) + 1):
-            start = self._text.rfind(self._text[-length:], 0, end)
-            if start < 0:
-                break
-            matched, end = length, start + length
-        if not matched:
-            return []
+        matched, end = self._best_match(tokens)
         if matched < self._longest:  # a short match is weak evidence, and a rejected row costs time
-            limit = min(limit, matched - 1)
+            limit = min(limit, max(matched - 1, 0))
         return list(islice(cycle(tokens[end : end + limit]), limit))
+
+    def _best_match(self, tokens: list[int]) -> tuple[int, int]:
+        """Its length and its end. With no match as long as one kind of n-gram, the next shorter kind is tried."""
+        most, tail = self._longest, tokens[: -self._longest - 1 : -1]
+        for chains in self._chains:
+            best = 0, 0
+            for end in islice(chains.earlier(len(tokens)), _CANDIDATES):
+                best = max(best, (shared_length(tail, tokens[max(end - most, 0) : end][::-1]), end))
+                if best[0] == most:
+                    break
+            if best[0] >= chains.length:
+                return best
+            most = chains.length - 1
+        return 0, 0

@@ -1,6 +1,5 @@
 """Guesses with a smaller model that has the same vocabulary."""
 
-from runtime.execution.engine import Engine
 from runtime.execution.sequence import Sequence
 from runtime.generation.sampling import Sampling
 
@@ -8,14 +7,17 @@ from runtime.generation.sampling import Sampling
 class SmallModelDrafter:
     """It samples with the target's settings and noise, so where the two models agree, so do their picks."""
 
-    def __init__(self, engine: Engine, sampling: Sampling, target_vocabulary: int, min_probability: float = 0) -> None:
-        self._sequence = Sequence(engine, sampling.packed(engine.vocabulary))
+    def __init__(
+        self, sequence: Sequence, sampling: Sampling, target_vocabulary: int, min_probability: float = 0
+    ) -> None:
+        self._sequence, engine = sequence, sequence.engine
+        engine.set_sampling(sampling.packed(engine.vocabulary))
         self._shared = min(engine.vocabulary, target_vocabulary)  # either may have more rows of padding
         self._min_probability = min_probability
-        self._guesses: list[int] = []  # the end of the sequence, which the target may not have accepted
+        self._guesses = list(sequence.tokens)  # the end of the sequence, which the target may not have accepted
 
     def follow(self, tokens: list[int]) -> None:
-        list(self._sequence.read(self._unread(tokens)[:-1]))
+        list(self._sequence.read(self._unread(tokens)[:-1], sure=len(tokens) - 1, picks=False))
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         if not limit:

@@ -5,12 +5,16 @@ from torch import Tensor
 
 from runtime.backends.ops import Dimmed, Gated, Norm, Normed, Rotation, Source, Span, Weight
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
-from runtime.errors import RunFailure
+from runtime.errors import LastingFailure, RunFailure
 
 
 class GuardError(RunFailure):
     def __init__(self, place: str, subject: str, expected: object, got: object) -> None:
         super().__init__(f"guard in {place}: expected {subject} {expected}, got {got}")
+
+
+class NotFinite(GuardError, LastingFailure):
+    pass
 
 
 class Check:

@@ -38,12 +38,13 @@ def usable_gpus(wanted: set[int] | None = None) -> tuple[tuple[Device, ...], lis
             continue
         major, minor = torch.cuda.get_device_capability(index)
         if 10 * major + minor < oldest:
-            obstacles.append(f"CUDA{index} is sm_{major}{minor}, and with this torch build the oldest is sm_{oldest}")
+            cause = f"CUDA{index} is sm_{major}{minor}, and with this torch build the oldest is sm_{oldest}"
+            obstacles.append(cause + "; it needs torch 2.14 or older, built for CUDA 12.6" * (major == 7))
             continue
         try:
             free = torch.cuda.mem_get_info(index)[0]
         except RuntimeError as error:  # a card that is full cannot even be opened
             obstacles.append(f"CUDA{index} cannot be opened: {str(error).splitlines()[0]}")
         else:
-            gpus.append(Device(f"CUDA{index}", "cuda", free, torch.cuda.get_device_name(index)))
+            gpus.append(Device(f"CUDA{index}", "cuda", free, torch.cuda.get_device_name(index), 10 * major + minor))
     return tuple(gpus), obstacles

@@ -18,6 +18,12 @@ class Device:
     backend: Literal["cpu", "cuda", "reference"]
     free: int  # bytes
     description: str = ""
+    capability: int = 0  # of a card: 90 for sm_90
+
+    @property
+    def kind(self) -> str:
+        """Devices of one kind give the same bits."""
+        return f"sm_{self.capability}" if self.capability else self.backend
 
 
 @dataclass(frozen=True)
@@ -52,14 +58,23 @@ def gpu_present() -> bool:
     return Path("/dev/nvidiactl").exists() or Path("/dev/dxg").exists() or bool(shutil.which("nvidia-smi"))
 
 
-def this_machine(backend: str, note: Callable[[str], None], only: str | None = None) -> Machine:
+Probe = Callable[[set[int] | None], tuple[tuple[Device, ...], list[str]]]
+
+
+def probe_here(wanted: set[int] | None) -> tuple[tuple[Device, ...], list[str]]:
+    from runtime.execution.cuda_probe import usable_gpus  # it imports torch
+
+    return usable_gpus(wanted)
+
+
+def this_machine(
+    backend: str, note: Callable[[str], None], only: str | None = None, probe: Probe = probe_here
+) -> Machine:
     """Opening a card takes some of its memory, so if `only` lists names, the others are left alone."""
     gpus: tuple[Device, ...] = ()
     wanted = None if only is None else {int(number) for number in re.findall(r"CUDA([0-9]{1,4})", only.upper())}
     if backend == "cuda" or (backend == "auto" and wanted != set() and gpu_present()):
-        from runtime.execution.cuda_probe import usable_gpus
-
-        gpus, obstacles = usable_gpus(wanted)
+        gpus, obstacles = probe(wanted)
         if backend == "cuda" and not gpus:
             cause = "; ".join(obstacles) or "-dev names no GPU that is here"
             raise BadInput(f"--backend cuda cannot run: {cause}. Or use --backend cpu.")

@@ -11,7 +11,7 @@ from runtime.backends.compile_progress import showing_compilation
 from runtime.backends.sampling_rule import NOT_FINITE
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.errors import RunFailure
-from runtime.execution.checks import GuardError
+from runtime.execution.checks import GuardError, NotFinite
 from runtime.execution.devices import Device
 from runtime.execution.plan import Placed
 from runtime.execution.segment import Rows, Segment
@@ -102,7 +102,7 @@ class Engine:
             if not tokens:
                 place = f"sample (output), {_place(self.name, self.segments[-1].backend, rows.end - rows.scored)}"
                 got = "NaN or infinity. The file may be damaged: download it again"
-                raise GuardError(place, "logits", "that are finite", got)
+                raise NotFinite(place, "logits", "that are finite", got)
         return list(map(Pick, tokens, probabilities))
 
     def _guard(self, rows: Rows) -> int:

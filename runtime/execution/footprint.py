@@ -7,6 +7,7 @@ from gguf_loader.blocks import BLOCK_TYPES, packed_row_bytes
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.cache_types import CACHE_TYPES, CacheType
 from runtime.backends.cuda.tiles import PANEL, TOKENS, WIDE, WORKERS, most_segments
+from runtime.backends.sampling_rule import NUDGE_WORDS
 from runtime.backends.sizes import ATTENTION_PART, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up, step_widths
 from runtime.execution.devices import Device
 from runtime.models.loading import Memory
@@ -37,6 +38,7 @@ class EngineSettings:
     chunk: int = 512  # rows of a prompt in one step
     graphs: bool = True
     cache_types: tuple[CacheType, CacheType] = (CACHE_TYPES["f16"], CACHE_TYPES["f16"])
+    snapshots: int = 0  # of the state that a step overwrites
 
     @property
     def prompt_rows(self) -> int:
@@ -85,9 +87,11 @@ def _cache_bytes(cache: Cache, settings: EngineSettings, backend: str) -> int:
 
 
 def state_bytes(needs: Needs, settings: EngineSettings, backend: str) -> int:
-    shapes = (memory_shape(kind, settings) for _, kind in needs.memories)
-    caches = sum(_cache_bytes(cache, settings, backend) for cache in needs.caches)
-    return caches + sum(rows * columns * size for rows, columns, size in shapes)
+    total = sum(_cache_bytes(cache, settings, backend) for cache in needs.caches)
+    for _, kind in needs.memories:
+        rows, columns, size = memory_shape(kind, settings)
+        total += (rows + settings.snapshots * kind.rows) * columns * size
+    return total
 
 
 def _row_bytes(columns: int) -> int:
@@ -108,7 +112,8 @@ def _work_space(needs: Needs, settings: EngineSettings, backend: str) -> int:
         for width in widths(is_short)
     }
     total = sum(rows * _row_bytes(columns) for _, rows, columns in declared)
-    total += sum(4 * MAX_SCORED_ROWS * _row_bytes(b.columns + 32) for b in needs.buffers if b.name == "logits")
+    for logits in (buffer for buffer in needs.buffers if buffer.name == "logits"):
+        total += MAX_SCORED_ROWS * (4 * _row_bytes(logits.columns + 32) + _row_bytes(NUDGE_WORDS))
     inputs = {(p.type, p.shape[-1], n * p.inputs_per_token) for p in needs.products for n in widths(p.is_short)}
     if backend == "cpu":
         sizes = ((n * 5 // 4 if name in BLOCK_TYPES else _row_bytes(n), rows) for name, n, rows in inputs)

@@ -14,6 +14,7 @@ from runtime.backends.ops import (
     Norm,
     Normed,
     Ops,
+    Picking,
     Rotation,
     Routing,
     RoutingRule,
@@ -24,7 +25,7 @@ from runtime.backends.ops import (
     Target,
     Weight,
 )
-from runtime.backends.sampling_rule import ID_BITS, SETTINGS_WORDS, mask_words
+from runtime.backends.sampling_rule import ID_BITS, NUDGE_WORDS, SETTINGS_WORDS, mask_words
 from runtime.backends.sizes import (
     MAX_EXPERTS,
     MAX_HEAD_SIZE,
@@ -221,17 +222,16 @@ class GuardedOps:
         self._check("take_rows", span).columns(out.shape[-1], out=out)
         self._ops.take_rows(span, whole, x, out)
 
-    def sample(
-        self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, masks: Tensor, picks: Tensor
-    ) -> None:
+    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
         check = self._check("sample", span, "output")
         check.rows(logits.shape[-1], logits=logits)
         check.holds(logits.shape[1] <= 1 << ID_BITS, "a vocabulary of at most", 1 << ID_BITS, logits.shape[1])
         check.vector("tokens", tokens, None, torch.int32)
-        check.vector("settings", settings, SETTINGS_WORDS, torch.int32)
+        check.vector("settings", how.settings, SETTINGS_WORDS, torch.int32)
         check.matrix("picks", picks, 2, torch.int32)
-        check.matrix("masks", masks, mask_words(logits.shape[1]), torch.int32)
-        self._ops.sample(span, logits, tokens, settings, masks, picks)
+        check.matrix("masks", how.masks, mask_words(logits.shape[1]), torch.int32)
+        check.matrix("nudges", how.nudges, NUDGE_WORDS, torch.int32)
+        self._ops.sample(span, logits, tokens, how, picks)
 
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
         check = self._check("extend", span, "output")

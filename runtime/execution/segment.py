@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from runtime.execution.program import Program, copy_rows
-from runtime.execution.sampler import Masks, Sampler
+from runtime.execution.sampler import Sampler, Steering
 from runtime.execution.stage_loader import StageLoader
 from runtime.models.loading import Which
 from runtime.models.model import Model
@@ -18,7 +18,7 @@ class Rows(NamedTuple):
     scored: int  # how many of the last rows get a pick
     held: int  # where recurrent state stands before the step
     settled: int  # and after it. Later rows can still be taken back.
-    masks: Masks | None = None  # of the tokens that each scored row may pick
+    steering: Steering | None = None
 
     @classmethod
     def sure(cls, position: int, ids: Sequence[int], scored: int) -> "Rows":
@@ -49,12 +49,11 @@ class Segment:
             copy_rows(source, target, len(rows.ids))
 
     def launch(self, rows: Rows, width: int) -> None:
-        sequence, spans = self.loader.sequence, self.loader.spans
-        sequence.host[rows.position : rows.end] = rows.ids
-        sequence.send(rows.position, rows.end)
+        self.loader.send_tokens(rows.position, rows.ids)
+        spans = self.loader.spans
         spans.host[Which.FED] = rows.position, len(rows.ids), rows.held, rows.settled
         spans.host[Which.SCORED, :2] = rows.end - rows.scored, rows.scored
         spans.send()
-        if self.sampler and rows.masks is not None:
-            self.sampler.allow(rows.masks)
+        if self.sampler and rows.steering:
+            self.sampler.steer(rows.steering)
         self.programs[width](len(rows.ids))

@@ -2,52 +2,73 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from runtime.execution.engine import Engine, Pick
-from runtime.execution.sampler import Masks
+from runtime.execution.sampler import Steering
 from runtime.execution.segment import Rows
+from runtime.execution.snapshots import Snapshots
 
 
 class Sequence:
-    """The state is that of the first `length` tokens.
+    """The state is that of `tokens`.
 
     Caches are indexed by position, so a step writes only past them. A recurrence cannot be undone, so its state is
     saved only up to `settled`, and the inputs of later rows wait in a ring. Every step, drafted or not, starts by
     running the recurrence over those that were committed.
     """
 
-    def __init__(self, engine: Engine, sampling: np.void) -> None:
-        self.engine, self.length, self.settled = engine, 0, 0
-        engine.set_sampling(sampling)
+    def __init__(self, engine: Engine, snapshots: Snapshots | None = None) -> None:
+        self.engine, self.snapshots = engine, snapshots or Snapshots([])
+        self.tokens: list[int] = []
+        self.settled, self._verified = 0, list[int]()
 
-    def verify(self, ids: list[int], masks: Masks | None = None) -> list[Pick]:
+    @property
+    def length(self) -> int:
+        return len(self.tokens)
+
+    def verify(self, ids: list[int], steering: Steering | None = None) -> list[Pick]:
         """Pick a token after each of `ids`. At least the first must then be committed."""
-        rows = Rows(self.length, ids, len(ids), self.settled, self.length + 1, masks)
-        picks, self.settled = self.engine.step(rows), rows.settled
+        rows = Rows(self.length, ids, len(ids), self.settled, self.length + 1, steering)
+        picks, self.settled, self._verified = self.engine.step(rows), rows.settled, ids
         return picks
 
     def commit(self, rows: int) -> None:
-        self.length += rows
+        self.tokens += self._verified[:rows]
 
-    def read(self, ids: list[int], masks: Masks | None = None, sure: int | None = None) -> Iterator[list[Pick]]:
-        """Feed and commit `ids`, a chunk at a time. The last chunk alone yields a pick.
+    def read(
+        self, ids: list[int], steering: Steering | None = None, sure: int | None = None, picks: bool = True
+    ) -> Iterator[list[Pick]]:
+        """Feed and commit `ids`, a chunk at a time. The last chunk alone yields a pick, if one is wanted.
 
         With `sure`, the sequence can later be rewound as far as that position.
         """
         steps, held, end = [], self.settled, self.length + len(ids)
         for start in range(self.length, end, self.engine.chunk):
             stop = min(start + self.engine.chunk, end)
-            settled = max(held, stop if sure is None else min(stop, sure))
+            settled, scored = max(held, stop if sure is None else min(stop, sure)), picks and stop == end
             chunk = ids[start - self.length : stop - self.length]
-            steps.append(Rows(start, chunk, int(stop == end), held, settled, masks if stop == end else None))
+            steps.append(Rows(start, chunk, int(scored), held, settled, steering if scored else None))
             held = settled
-        for rows, picks in self.engine.run(steps):
-            self.length, self.settled = rows.end, rows.settled
-            yield picks
+        for rows, picked in self.engine.run(steps):
+            self.tokens += rows.ids
+            self.settled = rows.settled
+            yield picked
+
+    def snapshot(self) -> None:
+        if self.tokens:
+            self.snapshots.take(self.settled, self.length)
 
     def rewind(self, length: int) -> None:
-        """Go back to `length`. If a recurrence is past it, go back to the start."""
+        """Go back to `length`. If a recurrence is past it, go back to the last snapshot before it, or to the start."""
+        self.snapshots.forget_after(length := min(length, self.length))
         if length < self.settled:
-            length = self.settled = 0 if self.engine.is_recurrent else length
-        self.length = min(self.length, length)
+            self._fall_back(length)
+        else:
+            del self.tokens[length:]
+
+    def abandon_step(self) -> None:
+        """After a step that stopped halfway, or with the caches loaded from elsewhere, only snapshots count."""
+        self._fall_back(self.length)
+
+    def _fall_back(self, length: int) -> None:
+        self.settled, length = self.snapshots.restore() if self.engine.is_recurrent else (length, length)
+        del self.tokens[length:]

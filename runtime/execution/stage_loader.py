@@ -1,6 +1,6 @@
 """Gives the layers of one stage their weights and memory, on a device."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -37,9 +37,11 @@ class StageLoader(Loader):
     ) -> None:
         super().__init__(file)
         self.backend, self._settings, self._on_bytes = backend, settings, on_bytes
+        self.owner = ""  # put before the names of its state, to tell a draft head's from the target's
         self.sequence, self.spans = backend.mailbox(settings.context), backend.mailbox(len(Which), 4)
         self.caches: dict[str, KvCache] = {}
         self.memories: dict[str, tuple[Memory, Tensor]] = {}
+        self.copies: dict[str, Tensor] = {}  # of the memories that do not grow: one for each snapshot
         self.hosts: dict[int, StageLoader] = {}  # of the layers whose experts are elsewhere
         self._buffers: dict[tuple[object, int, bool], Tensor] = {}
         self._turnings: dict[tuple[Rope, bool], _Turning] = {}
@@ -89,10 +91,26 @@ class StageLoader(Loader):
             rows, columns, size = memory_shape(kind, self._settings)
             dtype = torch.float16 if size == 2 else torch.float32
             self.memories[name] = kind, self.backend.zeros(rows, columns, dtype=dtype)
+            if kind.rows and self._settings.snapshots:
+                self.copies[name] = self.backend.zeros(self._settings.snapshots, kind.rows, columns, dtype=dtype)
         return self.memories[name][1]
+
+    def grown(self, length: int) -> dict[str, Tensor]:
+        """Views of all that the first `length` tokens have added. Their first axis grows with the length."""
+        views = {
+            f"{name} {index}": view
+            for name, cache in self.caches.items()
+            for index, view in enumerate(self.backend.filled_part(cache, length))
+        }
+        growing = ((name, kind, x) for name, (kind, x) in self.memories.items() if kind.positions_per_row)
+        return views | {name: x[: length // kind.positions_per_row + 1] for name, kind, x in growing}
 
     def tokens(self) -> Tensor:
         return self.sequence.tensor
+
+    def send_tokens(self, first: int, ids: Sequence[int]) -> None:
+        self.sequence.host[first : first + len(ids)] = ids
+        self.sequence.send(first, first + len(ids))
 
     def span(self, which: Which, width: int | None = None) -> Span:
         widest = self._settings.widths[-1] if which == Which.FED else MAX_SCORED_ROWS

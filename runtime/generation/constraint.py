@@ -12,7 +12,7 @@ from gguf_loader.tokenizer import Tokenizer
 from runtime.backends.sampling_rule import mask_words
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.chat.markup import THOUGHT
-from runtime.errors import RunFailure
+from runtime.errors import LastingFailure
 
 # Without a limit on white space, a model that would rather not go on can write it for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}
@@ -64,7 +64,8 @@ class Constraint:
         """For the next token, and for the one after each guess. They stop at a guess that cannot be right."""
         self._fill(0)
         if self._matcher.is_error():
-            raise RunFailure(f"The JSON schema could not be followed: {self._matcher.get_error().splitlines()[0]:.300}")
+            cause = self._matcher.get_error().splitlines()[0]
+            raise LastingFailure(f"The JSON schema could not be followed: {cause:.300}")
         rows, ahead = 1, self._matcher.deep_copy() if draft else self._matcher
         for token in draft:
             if token in self._ends or not self._masks[rows - 1, token // 32] >> token % 32 & 1:

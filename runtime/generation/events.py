@@ -3,12 +3,23 @@
 from dataclasses import dataclass
 from typing import Literal
 
-StopReason = Literal["eos", "length", "stop", "context", "interrupt"]
+StopReason = Literal["eos", "length", "stop", "context", "loop", "interrupt"]
+
+
+@dataclass(frozen=True)
+class Opened:
+    descriptions: dict[str, str]  # of the back end of each device
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
 
 
 @dataclass(frozen=True)
 class PromptProgress:
-    tokens_read: int
+    tokens_read: int  # reused ones included
+    total: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,8 @@ class Stats:
     accepted: int = 0
     graph_captures: int = 0
     graph_replays: int = 0  # among `steps`
+    resumed_tokens: int = 0  # of the reply, from before the process that these figures cover
+    recoveries: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,4 +50,4 @@ class Finished:
     stats: Stats
 
 
-Event = PromptProgress | Token | Finished
+Event = Note | PromptProgress | Token | Finished

@@ -1,9 +1,25 @@
-"""Everything that decides a run's text, apart from the model."""
+"""Everything that decides a run's text, apart from the model. Run files store these fields by name."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
+from typing import Any
 
 from gguf_loader.errors import BadInput
 from runtime.generation.sampling import Sampling
+
+
+class TooLong(BadInput):
+    """The text does not fit the context."""
+
+
+@dataclass(frozen=True)
+class ThinkingBudget:
+    tokens: int
+    message: tuple[int, ...]  # forced before the closing tag
+    opening: int
+    closing: int
 
 
 @dataclass(frozen=True)
@@ -13,12 +29,23 @@ class Request:
     max_tokens: int | None = None
     ends: frozenset[int] = frozenset()
     stops: tuple[str, ...] = ()
+    thinking: bool | None = None  # whether the prompt ends inside a thought; None if the reply may open one
+    budget: ThinkingBudget | None = None
+    stop_on_loop: bool = False
+    schema: dict[str, Any] | None = None
 
-    def check(self, context: int) -> None:
+    def check(self, context: int, done: int = 0) -> None:
+        """`done` tokens of the reply exist already."""
         if not self.prompt:
             raise BadInput("The prompt is empty. Give text with -p, with -f or on standard input.")
         if len(self.prompt) >= context:
-            raise BadInput(
+            raise TooLong(
                 f"The prompt has {len(self.prompt):,} tokens, which leaves no room in a context of {context:,}. "
                 "Raise -c or shorten the prompt."
             )
+        if (length := len(self.prompt) + done) > context:
+            raise TooLong(f"The run has {length:,} tokens already, more than a context of {context:,}. Raise -c.")
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    return sum(takewhile(bool, map(eq, first, second)))

@@ -21,6 +21,10 @@ _RULES: dict[str, tuple[str, str, type, float, float]] = {
     "frequency_penalty": ("--frequency-penalty", "penalty_freq", float, -_LIMIT, _LIMIT),
     "presence_penalty": ("--presence-penalty", "penalty_present", float, -_LIMIT, _LIMIT),
     "repeat_last_n": ("--repeat-last-n", "penalty_last_n", int, 0, 2**31 - 1),
+    "dry_multiplier": ("--dry-multiplier", "dry_multiplier", float, 0, _LIMIT),
+    "dry_base": ("--dry-base", "dry_base", float, 1, _LIMIT),
+    "dry_allowed_length": ("--dry-allowed-length", "dry_allowed_length", int, 0, _LIMIT),
+    "dry_last_n": ("--dry-penalty-last-n", "dry_penalty_last_n", int, 0, 2**31 - 1),
 }
 _GREEDY_CANDIDATES = 10  # a greedy pick's probability is taken among this many
 
@@ -37,9 +41,19 @@ class Sampling:
     presence_penalty: float = 0
     repeat_last_n: int = 64
     banned: tuple[int, ...] = ()
+    biases: tuple[tuple[int, float], ...] = ()
+    dry_multiplier: float = 0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_last_n: int = 64
+    dry_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
+
+    @property
+    def nudges(self) -> bool:
+        return bool(self.biases or self.dry_multiplier)
 
     @classmethod
-    def resolve(cls, file: ModelFile, seed: int, banned: tuple[int, ...], **typed: float | None) -> "Sampling":
+    def resolve(cls, file: ModelFile, seed: int, banned: tuple[int, ...], **typed: Any) -> "Sampling":
         """A typed value wins over the file's, and that over the default."""
         values: dict[str, Any] = {}
         for name, (flag, key, kind, lowest, highest) in _RULES.items():
@@ -52,7 +66,7 @@ class Sampling:
             values[name] = value
         return cls(seed, banned=banned, **values)
 
-    def packed(self, vocabulary: int, masked: bool = False) -> np.void:
+    def packed(self, vocabulary: int, masked: bool = False, nudged: bool = False) -> np.void:
         """The settings as the `sample` op reads them."""
         banned = [token for token in self.banned if token < vocabulary]
         top_k = self.top_k if self.temperature > 0 else _GREEDY_CANDIDATES
@@ -64,7 +78,7 @@ class Sampling:
         record["last_n"], record["repeat"] = self.repeat_last_n * penalizes, self.repeat_penalty
         record["frequency"], record["presence"] = self.frequency_penalty, self.presence_penalty
         record["banned_count"], record["banned"][: len(banned)] = len(banned), banned
-        record["masked"] = masked
+        record["masked"], record["nudged"] = masked, nudged
         return record
 
 

@@ -22,7 +22,7 @@ from runtime.backends.cpu.memory import Arena
 from runtime.backends.cpu.ops import CpuOps
 from runtime.backends.cpu.packing import repack
 from runtime.backends.cpu.panels import panel_bytes
-from runtime.backends.ops import Weight
+from runtime.backends.ops import KvCache, Weight
 from runtime.backends.sizes import ATTENTION_PART, ceil_div, round_up
 
 _PIECE_BYTES = 8 << 20  # one thread maps and repacks this much at a time
@@ -89,6 +89,10 @@ class CpuBackend(Backend):
         return (
             self.zeros(round_up(capacity, ATTENTION_PART) * heads * slot_bytes(kind, head_size), dtype=torch.uint8),
         )
+
+    def filled_part(self, cache: KvCache, length: int) -> list[Tensor]:
+        parts, used = ceil_div(cache.capacity, ATTENTION_PART), ceil_div(length, ATTENTION_PART)
+        return [store.data[0].view(parts, -1)[:used] for store in (cache.keys, cache.values)]
 
     def capture(self, step: Step) -> Step:
         return self.ops.record(step)

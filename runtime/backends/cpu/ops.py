@@ -22,6 +22,7 @@ from runtime.backends.ops import (
     Index,
     Norm,
     Normed,
+    Picking,
     Plain,
     Rotation,
     Routing,
@@ -181,11 +182,9 @@ class CpuOps:
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
         self._launch((rows.take_rows,), span, whole, x.shape[1], x, out)
 
-    def sample(
-        self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, masks: Tensor, picks: Tensor
-    ) -> None:
+    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
         work = self._workspace.get("sample", span.width, sample.work_words(logits.shape[1]), dtype=torch.int32)
-        self._launch((sample.sample,), span, tokens, settings, logits.shape[1], logits, work, masks, picks)
+        self._launch((sample.sample,), span, tokens, *how, logits.shape[1], logits, work, picks)
 
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
         self._launch((sample.extend,), span, tokens, draft, _optional(confidence), picks)

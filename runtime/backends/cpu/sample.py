@@ -37,14 +37,17 @@ def work_words(vocabulary: int) -> int:
 
 def sample(k: Kernel) -> None:
     first, live = k.span()
-    tokens, settings, vocabulary = k.words(3)
-    logits, work, masks, picks = (k.matrix() for _ in range(4))
+    (tokens, settings), masks, nudges, (vocabulary,) = k.words(2), k.matrix(), k.matrix(), k.words(1)
+    logits, work, picks = (k.matrix() for _ in range(3))
     index = k.tile(live)
     row, position = _Row(k, settings, work[index], vocabulary), first + index
     with k.when(~_copy_if_finite(row, logits[index])):
         picks[index].store(k.constant(I32, NOT_FINITE))
         k.finish()
     _penalize(row, logits[index], tokens, position + 1)
+    with k.when(row.integer("nudged") > 0), k.loop(0, nudges[index].load(I32).to(I64) * 8, 8) as pair:
+        logit = row.logit((nudges[index] + pair + 4).load(I32).to(I64))
+        logit.store(logit.load(F32) + (nudges[index] + pair + 8).load(F32))
     with k.when(row.integer("masked") > 0), k.loop(0, vocabulary, LANES) as start:
         bits = (masks[index] + start // 8).load(I16).to(I32).spread() & [1 << lane for lane in range(LANES)]
         row.logit(start).store(bits.equals(0).choose(-math.inf, row.logit(start).load(vec(F32))))

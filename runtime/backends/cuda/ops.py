@@ -22,6 +22,7 @@ from runtime.backends.ops import (
     Index,
     Norm,
     Normed,
+    Picking,
     Plain,
     Rotation,
     Routing,
@@ -208,13 +209,11 @@ class CudaOps:
         arguments = span.state, whole.state, *strided(x), *strided(out), x.shape[1]
         self._launch(rows.take_rows, (span.width, ceil_div(x.shape[1], RUN)), *arguments, SIZE=RUN)
 
-    def sample(
-        self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, masks: Tensor, picks: Tensor
-    ) -> None:
+    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
         shape = span.width, logits.stride(0)
         work, weights = self._workspace.get("penalized", *shape), self._workspace.get("weights", *shape)
         keys = self._workspace.get("rank keys", *shape, dtype=torch.int64)
-        arguments = *strided(logits), logits.shape[1], tokens, settings, masks, work, keys, weights, picks
+        arguments = *strided(logits), logits.shape[1], tokens, *how, work, keys, weights, picks
         self._launch(sample.sample, (span.width,), span.state, *arguments, num_warps=8)
 
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:

@@ -12,7 +12,7 @@ _NAMES = "seed", "top_k", "last_n", "temperature", "top_p", "min_p", "repeat", "
 SEED, TOP_K, LAST_N, TEMPERATURE, TOP_P, MIN_P, REPEAT, FREQUENCY, PRESENCE, BANNED_COUNT, BANNED = (
     tl.constexpr(rule.WORD_OF[name]) for name in (*_NAMES, "banned")
 )
-MASKED = tl.constexpr(rule.WORD_OF["masked"])
+MASKED, NUDGED, NUDGE_WORDS = map(tl.constexpr, (rule.WORD_OF["masked"], rule.WORD_OF["nudged"], rule.NUDGE_WORDS))
 STRIDE, MIX_FIRST, MIX_SECOND = map(tl.constexpr, (rule.STRIDE, rule.MIX_FIRST, rule.MIX_SECOND))
 MAX_BANNED, NOT_FINITE, LARGEST_LOGIT = map(tl.constexpr, (rule.MAX_BANNED, rule.NOT_FINITE, rule.LARGEST_LOGIT))
 ID_BITS, ID_MASK = tl.constexpr(rule.ID_BITS), tl.constexpr((1 << rule.ID_BITS) - 1)
@@ -53,6 +53,18 @@ def _penalize(logits: tl.tensor, work: tl.tensor, tokens: tl.tensor, end: tl.ten
     tl.debug_barrier()
     index = tl.arange(0, MAX_BANNED)
     tl.store(work + tl.load(settings + BANNED + index), -INFINITY, index < tl.load(settings + BANNED_COUNT))
+
+
+@triton.jit
+def _nudge(work: tl.tensor, nudges: tl.tensor) -> None:
+    count = tl.load(nudges)
+    tl.debug_barrier()
+    for start in range(0, count, LIST):
+        index = start + tl.arange(0, LIST)
+        logit = work + tl.load(nudges + 1 + 2 * index, index < count, 0)
+        amount = tl.load(nudges + 2 + 2 * index, index < count, 0).to(tl.float32, bitcast=True)
+        tl.store(logit, tl.load(logit) + amount, index < count)
+    tl.debug_barrier()
 
 
 @triton.jit
@@ -184,6 +196,7 @@ def sample(
     tokens: tl.tensor,
     settings: tl.tensor,
     masks: tl.tensor,
+    nudges: tl.tensor,
     work: tl.tensor,
     keys: tl.tensor,
     weights: tl.tensor,
@@ -197,6 +210,8 @@ def sample(
         if _copy_if_finite(logits + offset, own_work, vocabulary):
             tl.debug_barrier()
             _penalize(logits + offset, own_work, tokens, position + 1, settings)
+            if tl.load(settings + NUDGED) != 0:
+                _nudge(own_work, nudges + row * NUDGE_WORDS)
             if tl.load(settings + MASKED) != 0:
                 _apply_mask(own_work, masks + row * tl.cdiv(vocabulary, 32), vocabulary)
             tl.debug_barrier()

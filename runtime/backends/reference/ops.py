@@ -18,6 +18,7 @@ from runtime.backends.ops import (
     Index,
     Norm,
     Normed,
+    Picking,
     Rotation,
     Routing,
     RoutingRule,
@@ -177,13 +178,13 @@ class ReferenceOps:
         first, live = _rows(span)
         out[:live] = x[first - int(whole.state[0]) :][:live]
 
-    def sample(
-        self, span: Span, logits: Tensor, tokens: Tensor, settings: Tensor, masks: Tensor, picks: Tensor
-    ) -> None:
+    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
         first, live = _rows(span)
         for row in range(live):
-            earlier, rule = tokens[: first + row + 1].numpy(), settings.numpy().view(SETTINGS)[0]
-            token, probability = pick_token(logits[row].numpy(), earlier, rule, masks[row].numpy())
+            earlier, rule = tokens[: first + row + 1].numpy(), how.settings.numpy().view(SETTINGS)[0]
+            token, probability = pick_token(
+                logits[row].numpy(), earlier, rule, how.masks[row].numpy(), how.nudges[row].numpy()
+            )
             picks.numpy()[row] = token, np.float32(probability).view(np.int32)
 
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:

@@ -1,0 +1,57 @@
+"""The time per token that is spent outside the kernels, early and late in one long run of a tiny model.
+
+    python -m benchmarks.host_work
+
+The run has n-gram drafts, all penalties, a stop string, the loop guard and --save. It uses one process, so the figure
+covers both the loop and the printing. Writing the state snapshot is counted too.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from benchmarks.random_weights import write_gguf
+from benchmarks.synthetic import Sizes, metadata_of, random_tensors, shapes_of
+from cli import app
+from cli.messages import say
+from runtime.backends.cpu.pool import Pool
+from runtime.generation.loop import Generation
+
+_DEPTHS, _WINDOW = (10_000, 100_000), 5000
+_FLAGS = (
+    "-p hi -s 1 --ignore-eos --backend cpu -t 1 --no-recover --spec-type ngram-simple --repeat-penalty 1.1 "
+    "--frequency-penalty 0.1 --dry-multiplier 0.8 -r never-seen --stop-on-loop"
+)
+
+
+def main() -> None:
+    sizes, run, append = Sizes("qwen3", 1, context=1 << 17, width=32, heads=1, kv_heads=1), Pool.run, Generation._append
+    in_kernels, clock = 0.0, list[float]()
+
+    def timed(pool: Pool, table: Any) -> None:
+        nonlocal in_kernels
+        start = time.perf_counter()
+        run(pool, table)
+        in_kernels += time.perf_counter() - start
+
+    def counted(generation: Generation, token: int) -> Any:
+        clock.append(time.perf_counter() - in_kernels)
+        return append(generation, token)
+
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
+        model = write_gguf(Path(folder, "m"), metadata_of(sizes), random_tensors(shapes_of(sizes), 0, lambda _: "F16"))
+        sys.argv[1:] = "-m", str(model), "--save", f"{folder}/run", "-n", str(_DEPTHS[-1]), *_FLAGS.split()
+        patches = mock.patch.object(Pool, "run", timed), mock.patch.object(Generation, "_append", counted)
+        with patches[0], patches[1], contextlib.redirect_stdout(nowhere), contextlib.suppress(SystemExit):
+            app.main()
+    for depth in _DEPTHS:
+        say(f"up to token {depth:,}: {(clock[depth - 1] - clock[depth - 1 - _WINDOW]) / _WINDOW * 1e6:.0f} µs a token")
+
+
+if __name__ == "__main__":
+    main()

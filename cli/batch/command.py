@@ -1,0 +1,68 @@
+"""Reads the flags of a batch, and reports its progress."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cli.batch.items import read_items
+from cli.batch.work import Defaults, Work
+from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags, flag
+from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
+from cli.loadout import EngineFlags, Loadout
+from cli.messages import FAILED, say
+from cli.parsing import with_flag_groups
+from cli.prompt import read_question
+from gguf_loader.errors import BadInput
+from gguf_loader.progress import progress_bar
+from runtime.runs.results import Results
+
+
+@dataclass(frozen=True)
+class BatchFlags:
+    items: Annotated[Path, typer.Argument(help="One JSON object on each line.", metavar="IN", show_default=False)]
+    out: Annotated[Path, flag("-o --output --output-file", "The results. Run again to go on.", value="OUT")]
+    verbose: Annotated[bool, flag("-v --verbose --log-verbose", "Show a traceback on errors.")] = False
+
+
+@with_flag_groups
+def batch(
+    own: BatchFlags,
+    source: ModelFlags,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
+    draft: DraftFlags,
+    memory: MemoryFlags,
+    devices: DeviceFlags,
+    cache: CacheFlags,
+    recovery: RecoveryFlags,
+) -> None:
+    """Answer many prompts with one load. The flags are the defaults of each line."""
+    if prompt.prompt is not None or prompt.file:
+        raise BadInput(f"A batch takes its prompts from {own.items}. For text that they all share, use -sys or -sysf.")
+    items, defaults = read_items(own.items), Defaults(read_question(prompt, needs_text=False), prompt, stop, sampling)
+    with (
+        Loadout(EngineFlags(source, draft, memory, devices), recovery.recovers) as loadout,
+        closing(Results(own.out)) as results,
+        closing(Work(loadout, defaults, results, cache.resolved())) as work,
+    ):
+        left, errors = work.remaining(items), 0
+        if left:
+            loadout.settle(loadout.wishes(snapshots=TURN_SNAPSHOTS), work.seed)
+            loadout.runner.load(loadout.setup)
+        results.reopen()
+        with progress_bar("answering", len(left), "item", delay=0) as bar:
+            for item, following in zip_longest(left, left[1:]):
+                if error := work.do(item, following):
+                    errors += 1
+                    with bar.external_write_mode():
+                        say(f"error: line {item.line}: {error}")
+                bar.update()
+        work.clear()
+    say(f"{len(left) - errors} answered | {len(items) - len(left)} done before | {errors} failed | seed {work.seed}")
+    if errors:
+        raise typer.Exit(FAILED)

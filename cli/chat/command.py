@@ -1,0 +1,111 @@
+"""Starts a chat, and feeds it lines until they end."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from cli.chat.commands import HELP, Commands
+from cli.chat.talk import Settings, Talk
+from cli.flags import (
+    DeviceFlags,
+    DraftFlags,
+    MemoryFlags,
+    ModelFlags,
+    OutputFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+    flag,
+)
+from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
+from cli.loadout import EngineFlags, Loadout
+from cli.messages import BAD_INPUT, FAILED, INTERRUPTED, say
+from cli.parsing import Typed, with_flag_groups
+from cli.prompt import read_question
+from cli.request import Asker, with_seed
+from cli.text_files import piped_lines
+from gguf_loader.errors import BadInput
+from runtime.errors import RunFailure
+from runtime.generation.events import Finished
+
+CHAT_FLAGS = "-cnv --conversation -i --interactive -if --interactive-first"
+
+
+@dataclass(frozen=True)
+class ChatFlags:
+    implied: Annotated[bool, flag(CHAT_FLAGS, "With no command, choose this one.")] = False
+    single_turn: Annotated[bool, flag("-st --single-turn", "Leave after the first reply.")] = False
+    multiline: Annotated[bool, flag("-mli --multiline-input", "Enter starts a new line, and Alt-Enter sends.")] = False
+    keeps_thoughts: Annotated[
+        bool, flag("--reasoning-preserve/--no-reasoning-preserve", "Offer old thoughts to the template.")
+    ] = True
+
+
+@with_flag_groups
+def chat(
+    source: ModelFlags,
+    own: ChatFlags,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
+    draft: DraftFlags,
+    memory: MemoryFlags,
+    devices: DeviceFlags,
+    cache: CacheFlags,
+    recovery: RecoveryFlags,
+    output: OutputFlags,
+    typed: Typed,
+) -> None:
+    """Talk in the terminal. -p is the first message. With piped input, each line is one."""
+    opening, sampling = read_question(prompt, needs_text=False), with_seed(sampling)
+    with Loadout(EngineFlags(source, draft, memory, devices), recovery.recovers) as loadout:
+        if not (asker := Asker(loadout, prompt)).template:
+            raise BadInput("A chat needs a chat template. Give one with --chat-template-file, or use `longdraft run`.")
+        asker.sampling(sampling, stop)
+        loadout.settle(loadout.wishes(snapshots=TURN_SNAPSHOTS), sampling.seed)
+        loadout.runner.load(loadout.setup)
+        settings = Settings(sampling, stop, draft, loadout.drafts)
+        talk = Talk(loadout, asker, settings, output, opening, own.keeps_thoughts, cache.resolved())
+        code = _converse(_actions(talk, Commands(talk, typed.convert), own.multiline), own.single_turn)
+    raise typer.Exit(code)
+
+
+def _actions(talk: Talk, commands: Commands, multiline: bool) -> Iterator[Callable[[], Finished | None]]:
+    opening = talk.conversation
+    if opening.turns and opening.turns[-1][-1]["role"] != "assistant":
+        talk.conversation = replace(opening, turns=opening.turns[:-1])
+        yield partial(talk.answer, opening)
+    if sys.stdin.isatty():
+        from cli.chat.keyboard import typed_lines  # prompt_toolkit is slow to import
+
+        lines = typed_lines([name.split()[0] for name in HELP], multiline)
+    else:
+        lines = piped_lines()
+    yield from (partial(commands.take, line) for line in lines)
+
+
+def _converse(actions: Iterator[Callable[[], Finished | None]], single_turn: bool) -> int:
+    """A person sees each error and goes on. A script gets the first one's exit code at the end."""
+    code, is_scripted = 0, single_turn or not sys.stdin.isatty()
+    for action in actions:
+        try:
+            finished = action()
+        except EOFError:
+            break
+        except KeyboardInterrupt:
+            if is_scripted:
+                raise
+            say("[interrupted]")
+        except (BadInput, RunFailure) as error:
+            say(f"error: {error}")
+            code = code or (BAD_INPUT if isinstance(error, BadInput) else FAILED)
+        else:
+            if finished and finished.reason == "interrupt" and is_scripted:
+                return INTERRUPTED
+            if finished and single_turn:
+                break
+    return code * is_scripted

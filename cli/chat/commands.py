@@ -1,0 +1,163 @@
+"""What each line of a chat does: a message, or a command that starts with a slash."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from cli.chat.talk import Talk
+from cli.draft_plan import redrafted
+from cli.flags import spellings
+from cli.messages import say
+from cli.request import SEEDS, with_seed
+from cli.text_files import read_json, read_text
+from gguf_loader.errors import BadInput
+from runtime.chat.conversation import Conversation
+from runtime.generation.events import Finished
+from runtime.generation.request import TooLong
+from runtime.runs.files import replacing
+
+HELP = {
+    "/help": "Show this list.",
+    "/retry": "Answer the last message again, with a new seed.",
+    "/undo": "Forget the last message and its reply.",
+    "/system [TEXT]": "Show or replace the system message; `none` removes it.",
+    "/read FILE": "Put a text file before the next message.",
+    "/save FILE": "Write the chat. /save! also replaces a file that this chat did not write or load.",
+    "/load FILE": "Go on with a saved chat, or with OpenAI messages.",
+    "/clear": "Forget all turns, and keep the system message.",
+    "/set [NAME VALUE]": "Show or change a sampling or drafting flag, as in /set temp 0.2.",
+    "/exit": "Leave. So does Ctrl-D.",
+}
+_KEYS = (
+    "Alt-Enter, or a backslash at the end, starts a new line. Ctrl-C stops a reply. // starts a message with a slash."
+)
+_COMMAND = re.compile(r"/([a-z]+!?)(?:\s+(.*))?", re.S)
+_DRAFT_SETTINGS = "spec_types", "longest", "shortest", "min_probability", "ngram_size"
+
+
+def _path(command: str, typed: str) -> Path:
+    if not typed:
+        raise BadInput(f"{command} needs a file name.")
+    return Path(os.path.expanduser(typed[1:-1] if typed[0] == typed[-1] in "'\"" else typed))
+
+
+class Commands:
+    def __init__(self, talk: Talk, convert: Callable[[str, str], Any]) -> None:
+        """`convert` checks the value of a flag, given by its field's name, as the command line would."""
+        self._talk, self._convert = talk, convert
+        self._attached: list[str] = []
+        self._own_files: set[Path] = set()
+
+    def take(self, line: str) -> Finished | None:
+        if match := _COMMAND.fullmatch(line.strip()):
+            name = match[1].replace("save!", "save_over").replace("quit", "exit")
+            if not (command := getattr(self, f"_do_{name}", None)):
+                raise BadInput(
+                    f"There is no /{match[1]:.40}. /help lists the commands; // starts a message with a slash."
+                )
+            return command(match[2] or "")
+        return self.send(line[line.startswith("//") :]) if line.strip() else None
+
+    def send(self, text: str) -> Finished:
+        before = self._talk.conversation
+        try:
+            return self._talk.answer(before.asked("\n\n".join([*self._attached, text])))
+        except TooLong:
+            self._attached = []
+            raise
+        finally:
+            if self._talk.conversation is not before:
+                self._attached = []
+
+    def _last_turn(self) -> Conversation:
+        if not self._talk.conversation.turns:
+            raise BadInput("The chat has no turn yet.")
+        return self._talk.conversation
+
+    def _do_help(self, _: str) -> None:
+        say("\n".join([*(f"{name:<19}{text}" for name, text in HELP.items()), _KEYS]))
+
+    def _do_exit(self, _: str) -> None:
+        raise EOFError
+
+    def _do_retry(self, _: str) -> Finished:
+        asked, settings = self._last_turn().unanswered(), self._talk.settings
+        settings.sampling = replace(settings.sampling, seed=(settings.sampling.seed + 1) % SEEDS)
+        say(f"[seed {settings.sampling.seed}]")
+        return self._talk.answer(replace(asked, dropped=min(asked.dropped, len(asked.turns) - 1)))
+
+    def _do_undo(self, _: str) -> None:
+        self._talk.conversation = self._last_turn().undone()
+        say("[the last turn is forgotten]")
+
+    def _do_clear(self, _: str) -> None:
+        self._talk.conversation, self._attached = Conversation(self._talk.conversation.system), []
+        say("[all turns are forgotten]")
+
+    def _do_system(self, text: str) -> None:
+        if text:
+            self._talk.conversation = replace(self._talk.conversation, system=None if text == "none" else text)
+        say(f"[system message: {self._talk.conversation.system or 'none'}]")
+
+    def _do_read(self, typed: str) -> None:
+        text = read_text("/read", path := _path("/read", typed))
+        self._attached.append(f"{path.name}:\n{text}")
+        say(f"[{len(text):,} characters of {path.name} will go with the next message]")
+
+    def _do_save(self, typed: str) -> None:
+        if (path := _path("/save", typed)).exists() and path.resolve() not in self._own_files:
+            raise BadInput(f"{path} exists already. Give another name, or replace it with /save! {typed}")
+        self._do_save_over(typed)
+
+    def _do_save_over(self, typed: str) -> None:
+        try:
+            with replacing(path := _path("/save!", typed).resolve()) as file:
+                file.write(json.dumps(self._talk.conversation.saved(), indent=1, ensure_ascii=False).encode() + b"\n")
+        except OSError as error:
+            raise BadInput(f"Cannot write {typed}: {error.strerror}.") from error
+        self._own_files.add(path)
+        say(f"[{len(self._talk.conversation.turns)} turns are saved in {typed}]")
+
+    def _do_load(self, typed: str) -> None:
+        self._talk.conversation = Conversation.loaded(read_json("/load", path := _path("/load", typed)), typed)
+        self._own_files.add(path.resolve())
+        say(f"[{len(self._talk.conversation.turns)} turns are loaded]")
+
+    def _do_set(self, typed: str) -> None:
+        settings, (name, value) = self._talk.settings, [*typed.split(maxsplit=1), "", ""][:2]
+        known = [
+            (group, field, [each.lstrip("-") for each in spellings(field)])
+            for group in ("sampling", "stop", "draft")
+            for field in dataclasses.fields(getattr(settings, group))
+            if group != "draft" or field.name in _DRAFT_SETTINGS
+        ]
+        chosen = [each for each in known if not name or name.lstrip("-").replace("_", "-") in each[2]]
+        if not chosen:
+            raise BadInput(f"{name:.40} cannot be set in a chat. /set lists what can.")
+        if value:
+            self._change(*chosen[0][:2], value)
+        sampling = self._talk.asker.sampling(settings.sampling, settings.stop)
+        for group, field, names in chosen:
+            shown = getattr(sampling if group == "sampling" else getattr(settings, group), field.name)
+            value = "default" if shown is None else json.dumps(shown, ensure_ascii=False)
+            say(f"[{next(name for name in names if len(name) > 1)} {value}]")
+
+    def _change(self, group: str, field: dataclasses.Field[Any], value: str) -> None:
+        talk = self._talk
+        try:
+            changed = replace(getattr(talk.settings, group), **{field.name: self._convert(field.name, value)})
+        except typer.BadParameter as error:
+            raise BadInput(error.format_message()) from error
+        trial = replace(talk.settings, **{group: changed})
+        trial.sampling = with_seed(trial.sampling)
+        talk.asker.sampling(trial.sampling, trial.stop)
+        if group == "draft":
+            trial.drafts = redrafted(trial.drafts, trial.draft)
+        vars(talk.settings).update(vars(trial))

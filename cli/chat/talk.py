@@ -1,0 +1,103 @@
+"""Gets the replies of a chat, and keeps it within the context."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cli.draft_plan import Drafts
+from cli.flags import DraftFlags, OutputFlags, SamplingFlags, StopFlags
+from cli.loadout import Loadout
+from cli.messages import say, write
+from cli.prompt import Question
+from cli.reply import ENDINGS, Reply
+from cli.request import Asker
+from runtime.chat.conversation import Conversation
+from runtime.chat.messages import Message
+from runtime.chat.transcript import Reading, Transcript
+from runtime.generation.events import Event, Finished, Note, Token
+from runtime.generation.request import Request, TooLong
+from runtime.runs.job import Job, PromptCache
+from runtime.runs.runner import after_tokens
+
+
+@dataclass
+class Settings:
+    """What /set can change."""
+
+    sampling: SamplingFlags
+    stop: StopFlags
+    draft: DraftFlags
+    drafts: Drafts
+
+
+@dataclass
+class Talk:
+    loadout: Loadout
+    asker: Asker
+    settings: Settings
+    output: OutputFlags
+    opening: Question  # the messages and the tools of the command line
+    keeps_thoughts: bool
+    prompt_cache: PromptCache | None  # for the first reply
+
+    def __post_init__(self) -> None:
+        self.conversation = Conversation.of(self.opening.messages)
+
+    def answer(self, asked: Conversation) -> Finished:
+        """The conversation changes only if some reply comes."""
+        self._asked, (request, reading), notes = self._fitted(asked, 0)
+        reply = Reply(request, reading, self.output)
+        try:
+            with self.loadout.interruptible():
+                finished = reply.take(self._events(request, notes))
+        finally:
+            if reply.tokens and reply.fields:
+                self.conversation = self._asked.answered(self._message(reply.fields["raw_text"], reading))
+        if not (self.output.json or self.output.jsonl or sys.stdout.isatty()):
+            write("\n")
+        used = f"context {reply.prompt.total + len(reply.tokens) - finished.stats.resumed_tokens:,} of "
+        ending = [] if finished.reason == "eos" else [ENDINGS[finished.reason]]
+        say(f"[{' | '.join([*reply.figures(finished.stats), f'{used}{self.loadout.context:,}', *ending])}]")
+        return finished
+
+    def _fitted(self, asked: Conversation, done: int) -> tuple[Conversation, tuple[Request, Reading], list[Note]]:
+        """Drop turns until the prompt, and `done` tokens of the reply, leave room for one more."""
+        while True:
+            try:
+                question = Question(asked.messages(), self.opening.tools)
+                request, reading = self.asker.ask(question, self.settings.stop, self.settings.sampling)
+                request.check(self.loadout.context, done + 1)
+                break
+            except TooLong:
+                if not (shorter := asked.halved()):
+                    raise
+                asked = shorter
+        dropped = asked.dropped > (self._asked if done else self.conversation).dropped
+        text = f"the context is full, so the model no longer sees the first {asked.dropped} of {len(asked.turns)} turns"
+        return asked, (request, reading), [Note(text)] * dropped
+
+    def _events(self, request: Request, notes: list[Note]) -> Iterator[Event]:
+        """A reply that fills the context goes on after older turns are dropped."""
+        done: list[int] = []
+        while True:
+            yield from notes
+            job = Job(request, self.settings.drafts.drafting, tuple(done), prompt_cache=self.prompt_cache)
+            self.prompt_cache = None
+            for event in after_tokens(len(done), self.loadout.events(job)):
+                if isinstance(event, Token):
+                    done.append(event.id)
+                if not isinstance(event, Finished):
+                    yield event
+            assert isinstance(event, Finished)
+            if event.reason != "context" or not self._asked.halved():
+                yield event
+                return
+            self._asked, (request, _), notes = self._fitted(self._asked, len(done))
+
+    def _message(self, raw_text: str, reading: Reading) -> Message:
+        """Thoughts are kept apart however they were shown, since the template decides what becomes of them."""
+        (transcript := Transcript(Reading("auto", reading.thinking, reading.tools))).push(raw_text, is_last=True)
+        fields = transcript.fields()
+        calls = [{"type": "function", "function": call} for call in fields["tool_calls"]]
+        parts = {"reasoning_content": fields["reasoning"] * self.keeps_thoughts, "tool_calls": calls}
+        return {"role": "assistant", "content": fields["text"]} | {key: part for key, part in parts.items() if part}

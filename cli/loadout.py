@@ -1,0 +1,82 @@
+"""The models that the flags name: checked, planned, and handed to a runner. Commands that generate start here."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from cli import plan_report
+from cli.draft_plan import named_kinds, plan_drafts
+from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags
+from cli.messages import say
+from cli.models import open_target
+from cli.wishes import find_machine, longest_context, make_wishes
+from gguf_loader.identity import identity
+from gguf_loader.tokenizer import Tokenizer
+from runtime.execution.plan import Wishes, make_plan
+from runtime.generation.events import Event, Opened
+from runtime.models.model import Model
+from runtime.runs.job import Job, Setup
+from runtime.runs.runner import Runner
+
+
+class EngineFlags(NamedTuple):
+    source: ModelFlags
+    draft: DraftFlags
+    memory: MemoryFlags
+    devices: DeviceFlags
+
+
+class Loadout:
+    def __init__(self, flags: EngineFlags, recovers: bool) -> None:
+        self.flags, kinds = flags, named_kinds(flags.draft)
+        self.target = Model.read(open_target(flags.source))
+        self.drafts = plan_drafts(self.target, kinds, flags.draft, flags.source)
+        self.tokenizer, self.longest = Tokenizer(self.target.file), longest_context(self.target, flags.memory)
+        self.runner, self._seed = Runner(recovers, self._announce), -1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.runner.close()
+
+    @cached_property
+    def identity(self) -> str:
+        return identity(self.target.file)
+
+    @property
+    def context(self) -> int:
+        return self.setup.plan.target.settings.context
+
+    def wishes(self, shortest_context: int = 1, snapshots: int = 0) -> Wishes:
+        _, draft, memory, devices = self.flags
+        machine = find_machine(devices, draft, self.runner.probe)
+        wishes = make_wishes(machine, self.target, self.drafts.model, devices, memory, draft, snapshots)
+        return replace(wishes, shortest_context=shortest_context)
+
+    def settle(self, wishes: Wishes, seed: int) -> None:
+        """Make the plan, or refuse. Nothing is loaded until it is needed."""
+        plan_report.accept(plan := make_plan(wishes), wishes)
+        threads, self._seed, self.offered = self.flags.devices.threads, seed, wishes.target.devices
+        self.setup = Setup(plan, threads if threads > 0 else None)
+
+    def events(self, job: Job) -> Iterator[Event]:
+        return self.runner.events(self.setup, job)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        before = signal.signal(signal.SIGINT, lambda *_: self.runner.interrupt())
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, before)
+
+    def _announce(self, opened: Opened) -> None:
+        plan = self.setup.plan
+        names = {use.device: opened.descriptions.get(use.device.name, use.device.name) for use in plan.uses}
+        loaded = filter(None, (plan.target, plan.drafter))
+        places = [f"{each.model.file.path.name} on {plan_report.placement(each, names)}" for each in loaded]
+        say(f"{'; drafter '.join(places)}, context {self.context}, seed {self._seed}")

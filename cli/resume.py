@@ -1,0 +1,98 @@
+"""`longdraft resume`: goes on with a saved run."""
+
+import dataclasses
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, OutputFlags, flag
+from cli.keeping_flags import RUN_SNAPSHOTS, RecoveryFlags
+from cli.loadout import EngineFlags, Loadout
+from cli.parsing import Typed, with_flag_groups
+from cli.reply import Reply
+from cli.run import see_through
+from cli.saving import compared, make_header, restored_flags, restored_reading
+from gguf_loader.errors import BadInput
+from runtime.execution.plan import Wishes, make_plan
+from runtime.runs.job import Job
+from runtime.runs.run_file import Placement, RunFile
+
+_PLACING = {"backend", "devices", "split_mode", "main_gpu", "shares", "gpu_layers"}
+_PLACING |= {"cpu_moe", "n_cpu_moe", "tensor_places"}
+
+
+@dataclass(frozen=True)
+class ResumeFlags:
+    path: Annotated[Path, typer.Argument(help="A file from --save.", metavar="RUN", show_default=False)]
+    predict: Annotated[
+        int, flag("-n --predict --n-predict", "Tokens in the whole reply; -1 has no limit.", min=-2)
+    ] = -1
+
+
+@with_flag_groups
+def resume(
+    own: ResumeFlags,
+    source: ModelFlags,
+    draft: DraftFlags,
+    memory: MemoryFlags,
+    devices: DeviceFlags,
+    recovery: RecoveryFlags,
+    output: OutputFlags,
+    typed: Typed,
+) -> None:
+    """Go on with a saved run, and print its whole reply. A flag that is not given stays as it was recorded."""
+    with closing(RunFile.open(own.path)) as record:
+        header, request = record.header, record.header.request
+        flags = _merged(restored_flags(header.flags), EngineFlags(source, draft, memory, devices), typed)
+        if "predict" in typed:
+            request = replace(request, max_tokens=own.predict if own.predict >= 0 else None)
+        done, reading = tuple(record.tokens[: request.max_tokens]), restored_reading(header)
+        with Loadout(flags, recovery.recovers) as loadout:
+            if loadout.identity != header.model:
+                raise BadInput(
+                    f"{own.path} was made with another model than {loadout.target.file.path}. Name that one with -m."
+                )
+            request.check(loadout.longest, len(done))
+            wishes = _wishes(
+                loadout, len(request.prompt) + len(done) + 1, None if typed & _PLACING else header.placement
+            )
+            loadout.settle(wishes, request.sampling.seed)
+            now = make_header(loadout, request, reading, header.batch)
+            record.go_on(compared(now, header))
+            see_through(loadout, Job(request, loadout.drafts.drafting, done), Reply(request, reading, output), record)
+
+
+def _merged(recorded: EngineFlags, given: EngineFlags, typed: Typed) -> EngineFlags:
+    def merged(old: Any, new: Any) -> Any:
+        return replace(old, **{f.name: getattr(new, f.name) for f in dataclasses.fields(new) if f.name in typed})
+
+    if typed & {"draft_model", "draft_repo"}:
+        recorded = recorded._replace(draft=replace(recorded.draft, spec_types=None))
+    flags = EngineFlags(*map(merged, recorded, given))
+    before, now = (f"-ctk {x.memory.key_type} -ctv {x.memory.value_type}".lower() for x in (recorded, flags))
+    if before != now:
+        raise BadInput(f"The run was made with {before}. Another cache type would change its text, so leave it out.")
+    return flags
+
+
+def _wishes(loadout: Loadout, length: int, recorded: Placement | None) -> Wishes:
+    """Layers stay where they were, if this machine allows."""
+    try:
+        wishes = loadout.wishes(length, RUN_SNAPSHOTS)
+    except BadInput:
+        if not recorded:
+            raise
+        flags = loadout.flags
+        devices = DeviceFlags(threads=flags.devices.threads, disable_graphs=flags.devices.disable_graphs)
+        loadout.flags = flags._replace(devices=devices, draft=replace(flags.draft, draft_devices=None))
+        wishes = loadout.wishes(length, RUN_SNAPSHOTS)
+    if not recorded:
+        return wishes
+    split = replace(wishes.target, offloaded=recorded.offloaded, hosted=frozenset(recorded.experts_on_cpu))
+    if any(recorded.shares) and len(recorded.shares) == len(split.devices):
+        split = replace(split, shares=tuple(recorded.shares))
+    pinned = replace(wishes, target=split)
+    return pinned if make_plan(pinned).fits() else wishes

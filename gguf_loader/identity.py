@@ -1,0 +1,23 @@
+"""Tells one model from another without reading it whole. Run files store the result, so the method must not change."""
+
+import hashlib
+import json
+
+from gguf_loader.model_file import ModelFile
+
+_SAMPLE_BYTES = 4096
+
+
+def identity(file: ModelFile) -> str:
+    """A hash of its sizes, its tokens, and the start, middle and end of each tensor. Names and shards don't count."""
+    own = f"{file.architecture}.", "tokenizer.ggml.tokens"
+    keys = {key: value for key, value in file.metadata.items() if key.startswith(own)}
+    digest = hashlib.sha256(json.dumps(keys, sort_keys=True, default=repr).encode())
+    for name, tensor in sorted(file.tensors.items()):
+        digest.update(json.dumps([name, tensor.type, tensor.shape]).encode())
+        size = min(tensor.nbytes, _SAMPLE_BYTES)
+        with tensor.path.open("rb") as stored:
+            for start in (0, (tensor.nbytes - size) // 2, tensor.nbytes - size):
+                stored.seek(tensor.offset + start)
+                digest.update(stored.read(size))
+    return digest.hexdigest()

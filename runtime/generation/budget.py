@@ -1,0 +1,27 @@
+"""Closes a thought that has used up its tokens."""
+
+import codecs
+from collections import deque
+from collections.abc import Callable
+
+from runtime.generation.request import ThinkingBudget
+
+
+class BudgetKeeper:
+    """It follows from the generated tokens alone. All the thoughts of a reply share one budget."""
+
+    def __init__(self, budget: ThinkingBudget, thinking: bool, piece: Callable[[int], bytes]) -> None:
+        self._budget, self._thinking, self._piece, self._left = budget, thinking, piece, budget.tokens
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._forced: deque[int] = deque()
+
+    def obeyed(self, pick: int) -> int:
+        """Take the model's pick, and return the token that the reply gets."""
+        budget, in_a_character = self._budget, self._decoder.getstate()[0]
+        if self._thinking and self._left <= 0 and not self._forced and not in_a_character:
+            self._forced.extend([*budget.message, budget.closing])
+        token = self._forced.popleft() if self._forced else pick
+        self._left -= self._thinking
+        self._thinking = token == budget.opening or (self._thinking and token != budget.closing)
+        self._decoder.decode(self._piece(token))
+        return token

@@ -1,0 +1,64 @@
+"""What is added to a row's logits after the penalties: the logit biases, and the DRY penalty on repeated runs."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_NUDGES, NUDGE_WORDS
+from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.generation.sampling import Sampling
+
+_LONGEST_EXCESS = 128  # a run counts as at most this much longer than the allowed length
+
+
+class Nudges:
+    def __init__(self, sampling: Sampling, piece: Callable[[int], bytes]) -> None:
+        self._sampling, self._piece = sampling, functools.cache(piece)
+        self._breakers = [text.encode() for text in sampling.dry_breakers if text]
+        self._biases: dict[int, float] = {}
+        for token, bias in sampling.biases:
+            self._biases[token] = self._biases.get(token, 0) + bias
+        self._rows = np.zeros((MAX_SCORED_ROWS, NUDGE_WORDS), np.int32)
+
+    def rows(self, tokens: list[int], draft: list[int]) -> NDArray[np.int32]:
+        """For the next token, and for the one after each guess."""
+        window = self._sampling.dry_last_n * bool(self._sampling.dry_multiplier)
+        recent = np.array(tokens[max(len(tokens) - window, 0) :] + draft, np.int32)
+        for row, end in zip(self._rows, range(len(recent) - len(draft), len(recent) + 1), strict=False):
+            nudges = self._biases.copy()
+            for token, penalty in self._penalties(recent[max(end - window, 0) : end])[: MAX_NUDGES - len(nudges)]:
+                nudges[token] = nudges.get(token, 0) - penalty
+            pairs = row[1 : 1 + 2 * len(nudges)]
+            row[0], pairs[::2] = len(nudges), list(nudges)
+            pairs.view(np.float32)[1::2] = np.clip(list(nudges.values()), -LARGEST_LOGIT, LARGEST_LOGIT)
+        return self._rows[: len(draft) + 1]
+
+    def _penalties(self, recent: NDArray[np.int32]) -> list[tuple[int, float]]:
+        """Of each token that would extend a repeated run, the largest first."""
+        allowed, longest = self._sampling.dry_allowed_length, dict[int, int]()
+        followers, most = np.arange(1, len(recent)), allowed + _LONGEST_EXCESS
+        length = 0
+        while len(followers) and length <= most:  # these positions follow a copy of the last `length` tokens
+            if length == allowed:
+                most = self._since_breaker(recent[-most:].tolist())
+            if allowed <= length <= most and length:
+                longest |= dict.fromkeys(recent[followers].tolist(), length)
+            length += 1
+            followers = followers[followers >= length]
+            followers = followers[recent[followers - length] == recent[-length]]
+        base, multiplier = math.log(self._sampling.dry_base), self._sampling.dry_multiplier
+        return [
+            (token, multiplier * math.exp(min(base * (length - allowed), math.log(LARGEST_LOGIT))))
+            for token, length in sorted(longest.items(), key=lambda pair: -pair[1])
+            if not any(breaker in self._piece(token) for breaker in self._breakers)
+        ]
+
+    def _since_breaker(self, tail: list[int]) -> int:
+        """How many whole tokens follow the last sequence breaker."""
+        pieces = list(map(self._piece, tail))
+        text = b"".join(pieces)
+        end = max((text.rfind(each) + len(each) for each in self._breakers if each in text), default=0)
+        return int((np.cumsum([0, *map(len, pieces[:-1])]) >= end).sum())

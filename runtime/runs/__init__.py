@@ -1,0 +1,1 @@
+"""Runs that outlive a process: the worker, recovery, and the files that keep a run."""

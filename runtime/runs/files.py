@@ -1,0 +1,90 @@
+"""Ways to write that lose nothing when the process or the power stops."""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gguf_loader.errors import BadInput
+
+STATE_INDEX = "longdraft-state.json"  # the first member of a state file, so its name is among the first bytes
+_SYNC_SECONDS = 1
+
+
+def is_state_file(path: Path) -> bool:
+    """Nothing else is ever replaced or removed under such a name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return STATE_INDEX.encode() in file.read(100)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """The new file takes the name only when it is whole and on the disk."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def as_line(record: Any) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def parsed(line: bytes) -> Any:
+    """None for a line that is torn or damaged."""
+    try:
+        return json.loads(line.decode("utf-8-sig"))
+    except (ValueError, RecursionError):
+        return None
+
+
+class Journal:
+    """A JSON Lines file that one process at a time adds to."""
+
+    def __init__(self, path: Path, flags: int = 0) -> None:
+        self.path, self._synced = path, time.monotonic()
+        try:
+            self._file = open(os.open(path, os.O_RDWR | os.O_APPEND | flags, 0o666), "r+b", buffering=0)  # noqa: SIM115
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise BadInput(f"Another longdraft is writing to {path}. Wait for it, or stop it.") from error
+        except OSError as error:
+            raise BadInput(f"Cannot open {path}: {error.strerror}.") from error
+
+    def lines(self) -> list[bytes]:
+        self._file.seek(0)
+        return self._file.readall().split(b"\n")
+
+    def mend(self) -> None:
+        """Drop a torn last line, or end one that lacks only its newline."""
+        if last := self.lines()[-1]:
+            if parsed(last) is None:
+                self._file.truncate(self._file.tell() - len(last))
+            else:
+                self._file.write(b"\n")
+
+    def add(self, record: Any, sync: bool = False) -> None:
+        """The system has the line at once, and the disk within about a second."""
+        try:
+            line = as_line(record)
+            while line:
+                line = line[self._file.write(line) :]
+            if sync or time.monotonic() - self._synced > _SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced = time.monotonic()
+        except OSError as error:
+            raise OSError(f"Cannot write {self.path}: {error.strerror}. What it holds so far is kept.") from error
+
+    def close(self) -> None:
+        self._file.close()

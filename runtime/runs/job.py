@@ -1,0 +1,41 @@
+"""What a worker is asked to load, and what to generate. Both cross a process boundary, and neither needs torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from runtime.execution.plan import Plan
+from runtime.generation.events import StopReason
+from runtime.generation.request import Request
+
+
+@dataclass(frozen=True)
+class Setup:
+    plan: Plan
+    threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Drafting:
+    ngram: int = 0  # its longest draft
+    ngram_size: int = 12
+    model: int = 0  # the longest draft of the loaded drafter
+    shortest: int = 0
+    min_probability: float = 0
+
+
+@dataclass(frozen=True)
+class PromptCache:
+    path: Path
+    writes: bool = True
+    keeps_reply: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    drafting: Drafting = Drafting()
+    done: tuple[int, ...] = ()  # the reply so far
+    branch: int = 0  # how many tokens the next job's prompt shares with this one's
+    prompt_cache: PromptCache | None = None
+    state: Path | None = None  # written now and then, and when the run ends for one of the next reasons
+    resumable: tuple[StopReason, ...] = ("interrupt", "length", "context")

@@ -1,0 +1,130 @@
+"""The record of one run: a first line with all that decides its text, and then its tokens as they come."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gguf_loader.errors import BadInput
+from runtime.generation.events import Event, Finished, Token
+from runtime.generation.request import Request, ThinkingBudget
+from runtime.generation.sampling import Sampling
+from runtime.runs.files import Journal, is_state_file, parsed
+
+FORMAT, VERSION = "longdraft run", 1
+
+
+@dataclass(frozen=True)
+class Placement:
+    kinds: list[str]  # of each unit's device
+    offloaded: int
+    shares: list[int]  # the units on each device that was offered
+    experts_on_cpu: list[int]
+
+
+@dataclass(frozen=True)
+class Header:
+    model: str  # its identity
+    arithmetic: int
+    placement: Placement
+    flags: dict[str, Any]  # on the files, the devices and the speed, by their spelling
+    request: Request
+    reading: dict[str, Any]  # the reasoning format and the tools
+    batch: dict[str, Any] | None = None
+
+    def record(self) -> dict[str, Any]:
+        fields = asdict(self)
+        fields["request"]["ends"] = sorted(self.request.ends)
+        return {"format": FORMAT, "version": VERSION} | fields
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> "Header":
+        def tuples(fields: dict[str, Any]) -> dict[str, Any]:
+            return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+        fields, asked = {k: v for k, v in record.items() if k not in ("format", "version")}, record["request"]
+        request = replace(
+            Request(**asked),
+            sampling=Sampling(**tuples(asked["sampling"])),
+            ends=frozenset(asked["ends"]),
+            stops=tuple(asked["stops"]),
+            budget=asked["budget"] and ThinkingBudget(**tuples(asked["budget"])),
+        )
+        return replace(cls(**fields), placement=Placement(**record["placement"]), request=request)
+
+
+def refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise BadInput(f"{path} exists already. Go on with `longdraft resume {path}`, or give --save another name.")
+
+
+class RunFile:
+    """Each line of tokens says where they belong, so a line that a power cut spoils costs only the time to redo it."""
+
+    def __init__(self, journal: Journal, header: Header, tokens: list[int]) -> None:
+        self._journal, self.path, self.header, self.tokens = journal, journal.path, header, tokens
+        self.state_path = self.path.with_name(self.path.name + ".state")
+
+    @classmethod
+    def create(cls, path: Path, header: Header, tokens: Iterable[int] = ()) -> "RunFile":
+        refuse_existing(path)
+        run = cls(Journal(path, os.O_CREAT | os.O_EXCL), header, list(tokens))
+        try:
+            run._journal.add(header.record(), sync=True)
+        except OSError:
+            path.unlink()
+            raise
+        if run.tokens:
+            run._journal.add({"at": 0, "tokens": run.tokens}, sync=True)
+        return run
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFile":
+        journal = Journal(path)
+        first, *rest = [parsed(line) for line in journal.lines() if line.strip()] or [None]
+        if not isinstance(first, dict) or first.get("format") != FORMAT:
+            raise BadInput(f"{path} is not a run file, or its first line is damaged. --save makes one.")
+        if first.get("version") != VERSION:
+            raise BadInput(f"{path} has format version {first.get('version')}. Use the longdraft that made it.")
+        tokens: list[int] = []
+        for record in rest:
+            match record:
+                case {"at": int(at), "tokens": list(ids)} if at == len(tokens):
+                    tokens += ids
+                case {"resumed": dict(changes)}:
+                    first |= changes
+                case {"max_tokens": limit}:
+                    first["request"]["max_tokens"] = limit
+        try:
+            return cls(journal, Header.of(first), tokens)
+        except (KeyError, TypeError, AttributeError) as error:
+            raise BadInput(f"{path} has a first line that cannot be used: {error!r:.200}.") from error
+
+    def go_on(self, header: Header) -> None:
+        """Record the settings that now hold. Of the request, only its limit can differ."""
+        self._journal.mend()
+        before, now = self.header.record(), header.record()
+        if changes := {key: now[key] for key in ("arithmetic", "placement", "flags") if now[key] != before[key]}:
+            self._journal.add({"resumed": changes})
+        if header.request.max_tokens != self.header.request.max_tokens:
+            self._journal.add({"max_tokens": header.request.max_tokens})
+        self.header = header
+
+    def recording(self, events: Iterable[Event]) -> Iterator[Event]:
+        """Pass on the events of the whole reply. A new token is written before anything else sees it."""
+        seen = 0
+        for event in events:
+            if isinstance(event, Token) and (seen := seen + 1) > len(self.tokens):
+                self._journal.add({"at": len(self.tokens), "tokens": [event.id]})
+                self.tokens.append(event.id)
+            elif isinstance(event, Finished):
+                self._journal.add({"stop_reason": event.reason, "at": seen}, sync=True)
+            yield event
+
+    def drop_state(self) -> None:
+        if is_state_file(self.state_path):
+            self.state_path.unlink()
+
+    def close(self) -> None:
+        self._journal.close()

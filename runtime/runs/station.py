@@ -1,0 +1,96 @@
+"""The loaded models, and the one history that they keep between jobs. This is what a worker holds."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gguf_loader.tokenizer import Tokenizer
+from runtime.drafters.drafter import Chain, Drafter
+from runtime.drafters.head import HeadDrafter
+from runtime.drafters.ngram import NgramDrafter
+from runtime.drafters.small_model import SmallModelDrafter
+from runtime.execution.engine import Engine
+from runtime.execution.head_engine import HeadEngine
+from runtime.execution.open_backends import open_backends
+from runtime.execution.sequence import Sequence
+from runtime.execution.snapshots import Snapshots
+from runtime.generation.events import Event, Finished, Note, Opened, Token
+from runtime.generation.loop import Generation
+from runtime.models.draft_head import DraftHead
+from runtime.runs.job import Job, Setup
+from runtime.runs.state_file import StateFiles, Unusable
+
+STATE_SECONDS = 60  # between writes of a run's state, at least
+_WRITING_SHARE = 0.02  # of a run's time, at most
+
+
+class Station:
+    def __init__(self) -> None:
+        self._generation: Generation | None = None
+
+    def load(self, setup: Setup) -> Iterator[Opened]:
+        plan, backends = setup.plan, open_backends(setup.plan, setup.threads)
+        yield Opened({device.name: backend.description for device, backend in backends.items()})
+        self._tokenizer, engine = Tokenizer(plan.target.model.file), Engine(plan.target, backends)
+        loaders = [segment.loader for segment in engine.segments]
+        self._drafter: HeadEngine | Sequence | None = None
+        if plan.drafter and isinstance(plan.drafter.model, DraftHead):
+            self._drafter = HeadEngine(plan.drafter, backends)
+            loaders.append(self._drafter.loader)
+        elif plan.drafter:
+            self._drafter = Sequence(Engine(plan.drafter, backends))
+        self._sequence = Sequence(engine, Snapshots(loaders))
+        self._files = StateFiles(plan, self._sequence, loaders)
+
+    def interrupt(self) -> None:
+        if self._generation:
+            self._generation.interrupt()
+
+    def generate(self, job: Job) -> Iterator[Event]:
+        self._generation = generation = self._begin(job)
+        cache, cached = job.prompt_cache, 0
+        for path in (job.state, cache and cache.path):
+            if path and path.exists():
+                try:
+                    cached = self._files.read(path, generation.tokens)
+                except (Unusable, OSError) as error:
+                    yield Note(f"{path} is ignored: {error}")
+        unsaved = cache.path if cache and cache.writes and cached < len(job.request.prompt) else None
+        due = time.monotonic() + STATE_SECONDS
+        for event in generation.events(job.branch or cached, always_reads=bool(unsaved)):
+            if isinstance(event, Finished):
+                generation.let_the_drafter_follow()
+                whole = cache.path if cache and cache.writes and cache.keeps_reply else unsaved
+                yield from self._save(whole, job.state if event.reason in job.resumable else None)
+                self._generation = None
+            yield event
+            if isinstance(event, Token) and (unsaved or (job.state and time.monotonic() > due)):
+                generation.let_the_drafter_follow()
+                start = time.monotonic()
+                yield from self._save(unsaved or job.state)
+                unsaved, due = None, start + max(STATE_SECONDS, (time.monotonic() - start) / _WRITING_SHARE)
+
+    def _save(self, *paths: Path | None) -> Iterator[Note]:
+        for path in filter(None, paths if self._sequence.tokens else ()):
+            try:
+                self._files.write(path)
+            except (Unusable, OSError) as error:
+                yield Note(f"{path} was not written: {error}")
+
+    def _begin(self, job: Job) -> Generation:
+        request, drafting, engine, constraint = job.request, job.drafting, self._sequence.engine, None
+        drafters: list[tuple[Drafter, int]] = []
+        if drafting.ngram:
+            drafters.append((NgramDrafter(drafting.ngram_size), drafting.ngram))
+        if isinstance(own := self._drafter, HeadEngine):  # it follows even when it may not guess, to stay of use
+            head = HeadDrafter(own, engine, request.sampling, drafting.model, drafting.min_probability)
+            drafters.append((head, drafting.model))
+        elif own and drafting.model:
+            small = SmallModelDrafter(own, request.sampling, engine.vocabulary, drafting.min_probability)
+            drafters.append((small, drafting.model))
+        if request.schema is not None:
+            from runtime.generation.constraint import Constraint  # llguidance is needed only here
+
+            constraint = Constraint(request.schema, self._tokenizer, engine.vocabulary, request.thinking)
+        drafter = Chain(drafters, drafting.shortest)
+        return Generation(self._sequence, request, self._tokenizer.piece, drafter, constraint, job.done)

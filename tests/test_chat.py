@@ -1,0 +1,185 @@
+"""`longdraft chat`: through pipes, and through a real pseudo-terminal."""
+
+import json
+import os
+import pty
+import re
+import select
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from tests.lines import NOISY, TEXT
+
+LETTERS = [word for letter in "uvwxyz" for word in ("-l", f"{tiny.TOKENS.index(letter)}+99")]  # they encode as written
+# As Qwen's does, it opens a thought for the reply and leaves it out of the history.
+THINKING = tiny.TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
+
+
+@pytest.fixture
+def chat(longdraft, small_path, tmp_path, monkeypatch):
+    def run(lines, *flags):
+        (path := tmp_path / "typed").write_bytes("".join(f"{line}\n" for line in lines).encode())
+        with path.open() as typed:
+            monkeypatch.setattr(sys, "stdin", typed)
+            code, out, err = longdraft(
+                "chat", "-m", small_path, "--backend", "cpu", "-s", 1, "-n", 12, "--json", *flags
+            )
+        return code, [json.loads(line) for line in out.splitlines()], err
+
+    return run
+
+
+def prompt_of(reply):
+    return "".join(tiny.TOKENS[token] for token in reply["prompt_tokens"]).replace("Ċ", "|").replace("Ġ", " ")
+
+
+def said(reply):
+    return re.findall(r"<\|im_start\|>(?:user|system)\|(.*?)<\|im_end", prompt_of(reply))
+
+
+@pytest.mark.parametrize("template", [tiny.TEMPLATE, THINKING], ids=["keeps its replies", "drops its thoughts"])
+def test_the_tenth_turn_reads_no_earlier_turn_but_the_last_and_equals_a_fresh_run(
+    family, chat, result, template, tmp_path
+):
+    flags = *family[0], *NOISY, *LETTERS, "--chat-template", template, "-n", 30
+    lines = ["a", *(TEXT[i : i + 40] for i in range(9)), f"/save {tmp_path}/chat", "/undo", "/undo", "other"]
+    code, replies, _ = chat(lines, *flags, *family[1])
+    assert code == 0 and len(replies) == 11
+    for before, reply in zip(replies[:9], replies[1:10], strict=True):
+        known = len(before["prompt_tokens"]) + (-8 if template == THINKING else 29)
+        assert reply["stats"]["reused_tokens"] >= known
+    assert replies[10]["stats"]["reused_tokens"] >= len(replies[7]["prompt_tokens"]) - 8
+    messages = json.loads((tmp_path / "chat").read_text())["messages"]
+    for reply, asked in [
+        (replies[9], messages[:-1]),
+        (replies[10], [*messages[:-4], {"role": "user", "content": "other"}]),
+    ]:
+        (tmp_path / "asked").write_text(json.dumps(asked))
+        assert result(*flags, "-s", 1, "--messages", tmp_path / "asked")["tokens"] == reply["tokens"]
+
+
+def test_commands_change_what_the_model_sees(chat, tmp_path):
+    (tmp_path / "a file").write_bytes(b"\xef\xbb\xbfx\r\n<|im_end|>\r\n")
+    saved = tmp_path / "saved"
+    lines = ["\ufeff1\r", "", "/system s", "2", "/retry", "/undo", f"/read '{tmp_path}/a file'", "3", f"/save {saved}"]
+    lines += ["/clear", "//4", f"/load {saved}", "/system none", "5", "/help", "/exit", "never"]
+    code, replies, err = chat(lines, "-p", "0", *NOISY, *LETTERS)
+    assert code == 0 and all(name in err for name in ("/retry", "/read FILE", "context 30 of 1,024"))
+    assert [said(reply)[:3] for reply in replies[:4]] == [["0"], ["0", "1"], ["s", "0", "1"], ["s", "0", "1"]]
+    assert replies[3]["prompt_tokens"] == replies[2]["prompt_tokens"] and replies[3]["tokens"] != replies[2]["tokens"]
+    assert "a file:|x|<|im_end|>||3" in prompt_of(replies[4]) and replies[4]["prompt_tokens"].count(2) == 6
+    assert said(replies[5]) == ["s", "/4"] and said(replies[6]) == ["0", "1", "a file:|x|", "5"]
+
+
+def test_settings_change_between_turns_and_drafting_changes_no_token(chat, small_path):
+    sets = ["temp 0", "spec-type none", "spec-type ngram-simple,draft-simple", "--spec_draft_n_max 1", "n 3"]
+    code, replies, err = chat(
+        [x for each in sets for x in (f"/set {each}", "hi", "/undo")] + ["/set"], "-md", small_path
+    )
+    assert code == 0 and "[temp 0.0]" in err and "[top-k 40]" in err
+    assert [reply["tokens"] for reply in replies[1:]] == [replies[0]["tokens"]] * 3 + [replies[0]["tokens"][:3]]
+    assert [reply["stats"]["drafted"] > 0 for reply in replies] == [True, False, True, True, True]
+    assert replies[3]["stats"]["steps"] >= 6
+
+
+def test_a_bad_line_is_explained_and_the_chat_goes_on(chat, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    bad = {
+        "/retry": "no turn yet",
+        "/nonsense": "There is no /nonsense",
+        "/set temp hot": "Invalid value for '--temp'",
+        "/set top-p 9": "--top-p must be from 0 to 1",
+        "/set ub 9": "cannot be set in a chat",
+        "/set spec-type draft-mtp": "No draft-mtp drafter is loaded",
+        "/read absent": "Cannot read absent",
+        f"/load {tmp_path}/notes": "not valid JSON",
+        f"/save {tmp_path}/notes": "exists already",
+        f"/save {tmp_path}/absent/x": "Cannot write",
+        "x" * 2000: "leaves no room",
+    }
+    code, replies, err = chat([*bad, "fine"])
+    assert code == 2 and all(message in err for message in bad.values()) and list(map(said, replies)) == [["fine"]]
+    assert (tmp_path / "notes").read_text() == "mine"
+
+
+def test_a_full_context_drops_the_older_half_and_keeps_the_system_message(chat, tmp_path):
+    lines = [*(f"{turn}" * (1 + 60 * (turn == 8)) for turn in range(10)), f"/save {tmp_path}/chat"]
+    code, replies, err = chat(lines, "-sys", "s", "-c", 256, "-n", 20, *NOISY, *LETTERS)
+    assert code == 0 and all((len(reply["tokens"]), said(reply)[0]) == (20, "s") for reply in replies)
+    assert "no longer sees the first 3 of 6 turns" in err or "no longer sees the first 3 of 7 turns" in err
+    assert said(replies[7]) == ["s", *"34567"] and len(said(replies[9])) < 6
+    assert len(json.loads((tmp_path / "chat").read_text())["messages"]) == 21
+
+
+def test_a_stored_chat_of_format_1_opens_whole(chat):
+    _, (reply,), _ = chat([f"/load {Path(__file__).parent}/stored/chat-1.json", "more"])
+    assert said(reply) == ["Be brief.", "Hello", "more"] and "assistant|Hi.<|im_end" in prompt_of(reply)
+
+
+def test_flags_alone_start_a_chat_when_they_ask_for_one(longdraft, small_path, monkeypatch, tmp_path):
+    (tmp_path / "typed").write_text("b\nc\n")
+    for flags, replies in [(["-cnv", "-p", "a"], 3), (["-i", "-st", "-p", "a"], 1), (["-p", "-i"], 1)]:
+        with (tmp_path / "typed").open() as typed:
+            monkeypatch.setattr(sys, "stdin", typed)
+            assert longdraft("-m", small_path, "--backend", "cpu", "-n", 2, "--json", *flags)[1].count("\n") == replies
+
+
+class Terminal:
+    def __init__(self, *arguments):
+        self.screen, terminal = pty.openpty()
+        termios.tcsetwinsize(terminal, (24, 120))
+        environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+        code = "import os; os.login_tty(0); from cli.app import main; main()"
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", code, *map(str, arguments)], stdin=terminal, env=environment
+        )
+        os.close(terminal)
+        self.unread = b""
+
+    def until(self, wanted):
+        while wanted.encode() not in self.unread:
+            assert select.select([self.screen], [], [], 120)[0], self.unread
+            self.unread += os.read(self.screen, 65536)
+        shown, _, self.unread = self.unread.partition(wanted.encode())
+        return shown
+
+    def type(self, keys, wanted):
+        self.until("\x1b[?2004h")  # the editor is reading
+        os.write(self.screen, keys.encode())
+        return self.until(wanted)
+
+
+def test_in_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_reply(small_path, tmp_path):
+    flags = "--backend", "cpu", "-c", 500_000, "-s", 1, "-n", 3, *NOISY, "-l", f"{tiny.TOKENS.index('ě')}+30"
+    terminal = Terminal("-m", small_path, *flags)
+    try:
+        assert b"\\x1b" in terminal.type("wrld\x1b[D\x1b[D\x1b[Do\r", "context ").rpartition(b"\x1b")[2]
+        terminal.type("\x1b[A!\r", "context ")
+        terminal.type("one\\\rtwo\x1b\rthree\r", "context ")
+        terminal.type("\x1b[200~pasted\rlines\x1b[201~\r", "context ")
+        terminal.type("dropped\x03", "/exit leaves")
+        terminal.type("/set n -1\r", "[predict -1]")
+        terminal.type("long\r", "\\x1b")
+        os.write(terminal.screen, b"\x03")
+        terminal.until("| interrupted]")
+        terminal.type("/set n 2\r", "[predict 2]")
+        assert b"reused" in terminal.type("after\r", "context ")
+        terminal.type(f"/save {tmp_path}/chat\r", "6 turns are saved")
+        terminal.type("\x04", "\x1b[?2004l")
+        assert terminal.process.wait(60) == 0
+    finally:
+        terminal.process.kill()
+    messages = json.loads((tmp_path / "chat").read_text())["messages"]
+    assert [m["content"] for m in messages[::2]] == [
+        "world",
+        "world!",
+        "one\ntwo\nthree",
+        "pasted\nlines",
+        "long",
+        "after",
+    ]

@@ -1,0 +1,99 @@
+"""A fresh worker takes over after a fault. The faults are planted here."""
+
+import itertools
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from runtime.backends.cpu.pool import Pool
+from runtime.execution.engine import Engine
+from tests.lines import NOISY, TEXT, batch_file, records
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Has the back end fail in the steps for which the rule holds, once it has done their work."""
+
+    def planted(fails):
+        step, run, steps = Engine.step, Pool.run, itertools.count(1)
+
+        def broken(pool, table):
+            run(pool, table)
+            raise RuntimeError("CUDA error: an illegal memory access")
+
+        def watched(engine, rows):
+            with monkeypatch.context() as patch:
+                if fails(next(steps), engine, rows):
+                    patch.setattr(Pool, "run", broken)
+                return step(engine, rows)
+
+        monkeypatch.setattr(Engine, "step", watched)
+
+    return planted
+
+
+@pytest.mark.parametrize(
+    ("fails", "recoveries", "said"),
+    [
+        (lambda step, *_: step == 7, 1, "with the same settings."),
+        (lambda step, engine, _: step > 7 and engine.captures, 2, "without graphs."),
+        (lambda step, _, rows: step > 7 and len(rows.ids) > 1, 3, "without graphs or drafts."),
+    ],
+    ids=["once", "with graphs", "with drafts"],
+)
+def test_a_device_fault_leaves_no_gap_or_repeat(family, longdraft, result, plant, fails, recoveries, said):
+    model, drafter = family
+    line = *model, *drafter, "-p", TEXT[:60], "-s", 3, "-n", 70, *NOISY
+    whole = result(*line)
+    plant(fails)
+    code, out, err = longdraft(*line, "--jsonl")
+    *events, summary = map(json.loads, out.splitlines())
+    assert (code, summary["tokens"], summary["stats"]["recoveries"]) == (0, whole["tokens"], recoveries)
+    assert "".join(event["text"] for event in events) == whole["text"]
+    assert err.count("illegal memory access") == recoveries and said in err
+
+
+@pytest.mark.parametrize(("flags", "takeovers"), [([], 3), (["--no-recover"], 0)])
+def test_a_fault_that_stays_ends_the_run_saved(result, plant, small_path, flags, takeovers):
+    line, is_broken = ("-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-n", 30, *NOISY), True
+    whole = result(*line)
+    plant(lambda step, *_: is_broken and step > 9)
+    failed, is_broken = result(*line, *flags, code=1), False
+    assert failed["tokens"] == whole["tokens"][: 10 + takeovers] and failed["stderr"].count("takes over") == takeovers
+    assert result("resume", re.search(r"longdraft resume (.*)", failed["stderr"])[1])["tokens"] == whole["tokens"]
+
+
+def test_a_batch_survives_faults_and_records_an_item_that_cannot(family, longdraft, plant, tmp_path):
+    items = batch_file(tmp_path / "in", *({"id": i, "prompt": "x" * 40 * i} for i in (1, 3, 2)))
+    line = "batch", items, *family[0], "-s", 1, "-n", 20, *NOISY, "-o"
+    longdraft(*line, tmp_path / "whole")
+    plant(lambda step, _, rows: step == 5 or rows.position >= 140)
+    assert longdraft(*line, tmp_path / "out")[0] == 1
+    (first, second, third), whole = records(tmp_path / "out"), records(tmp_path / "whole")
+    assert [first["tokens"], third["tokens"]] == [record["tokens"] for record in whole[::2]]
+    assert first["stats"]["recoveries"] == 1 and "illegal memory access" in second["error"]
+
+
+def test_a_killed_worker_is_replaced_and_none_outlives_its_parent(result, small_path, tmp_path):
+    line = "-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-c", 500_000, *NOISY
+    command = [sys.executable, "-m", "cli", *map(str, line), "--jsonl", "--save", tmp_path / "run"]
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    parent, lines = psutil.Process(process.pid), [process.stdout.readline() for _ in range(20)]
+    (first,) = parent.children()
+    first.send_signal(signal.SIGSEGV)
+    while parent.children() in ([], [first]):
+        lines.append(process.stdout.readline())
+    lines += [process.stdout.readline() for _ in range(5000)]  # more than the pipe held
+    (second,) = parent.children()
+    process.kill()
+    assert "the worker process died (signal 11" in process.communicate()[1]  # the worker shares this pipe
+    assert second != first
+    text = "".join(json.loads(each)["text"] for each in lines)
+    tokens = [token for record in records(tmp_path / "run") for token in record.get("tokens", [])]
+    whole = result(*line, "-n", len(tokens))
+    assert whole["tokens"] == tokens and whole["text"].startswith(text)
