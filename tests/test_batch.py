@@ -22,9 +22,18 @@ def batch(longdraft, small_path, tmp_path):
 
 def test_a_result_is_what_run_gives_with_the_lines_own_settings(batch, result, small_path, tmp_path):
     messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "b"}]
-    own = {"seed": 4, "n_predict": 30, "temperature": 2, "top_k": 9, "logit_bias": {"50": 2.5}, "stop": r"\n"}
+    own = {
+        "seed": 4,
+        "n_predict": 30,
+        "temperature": 2,
+        "top_k": 9.0,
+        "topic": "x",
+        "logit_bias": {"50": 2.5},
+        "stop": r"\n",
+    }
     batch_file(tmp_path / "in", {"id": "a", "prompt": "a", "top_p": None}, {"id": 1, "messages": messages} | own)
-    assert batch("-sys", "shared")[0] == 0
+    code, err = batch("-sys", "shared")
+    assert code == 0 and "the field 'topic' has no effect" in err
     first, second = records(tmp_path / "out")
     flags = "-s", 4, "-n", 30, "--temp", 2, "--top-k", 9, "-l", "50+2.5"
     lines = ["-sys", "shared", "-p", "a", "-s", first["seed"], "-n", 8], ["-sys", "s", "-p", "b", *flags]
@@ -89,6 +98,7 @@ def test_what_would_mix_two_batches_or_lose_a_file_is_refused(batch, tmp_path):
         (items, ["-o", tmp_path / "notes"], "not a batch result"),
         (items, ["-p", "hi"], "takes its prompts from"),
         ([], [], "is empty"),
+        ([items], [], "holds a JSON array"),
     ]:
         batch_file(tmp_path / "in", *lines)
         code, err = batch(*flags)

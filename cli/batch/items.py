@@ -1,5 +1,6 @@
 """Reads the lines of a batch."""
 
+import difflib
 import hashlib
 import json
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cli.flags import SamplingFlags, StopFlags
+from cli.messages import note_once
 from cli.prompt import Question, as_tools
 from cli.request import SEEDS
 from cli.text_files import read_text
@@ -30,12 +32,13 @@ _SETTINGS: dict[str, tuple[str, tuple[str, tuple[type, ...]]]] = {
     "dry_penalty_last_n": ("dry_last_n", _WHOLE),
     "dry_sequence_breakers": ("dry_breakers", _TEXTS),
     "logit_bias": ("biases", ('an object such as {"42": -1.5}', (dict,))),
-    "n_predict": ("predict", _WHOLE),
+    **dict.fromkeys(("n_predict", "max_tokens"), ("predict", _WHOLE)),
     "reasoning_budget": ("budget", _WHOLE),
     "stop": ("stops", _TEXTS),
     "ignore_eos": ("ignore_eos", ("true or false", (bool,))),
 }
 _QUESTION = "prompt", "messages", "tools", "json_schema"
+_KNOWN = {"id", *_QUESTION, *_SETTINGS}
 
 
 def digest(value: object) -> str:
@@ -58,8 +61,10 @@ class Item:
         fields = self.fields
         if self.fault:
             raise BadInput(self.fault)
-        if unknown := fields.keys() - {"id", *_QUESTION, *_SETTINGS}:
-            raise BadInput(f"The field {min(unknown)!r:.60} is not known. Use: {', '.join([*_QUESTION, *_SETTINGS])}.")
+        for name in sorted(fields.keys() - _KNOWN):
+            if close := difflib.get_close_matches(name, _KNOWN, 1, 0.85):
+                raise BadInput(f"The field {name!r:.60} is not known. Did you mean {close[0]!r}?")
+            note_once(f"the field {name!r:.60} has no effect")
         if ("prompt" in fields) == ("messages" in fields) or not isinstance(fields.get("prompt", ""), str):
             raise BadInput('A line needs either a "prompt", which is text, or "messages".')
         if "prompt" in fields:
@@ -101,7 +106,9 @@ class Item:
 
 
 def read_items(path: Path) -> list[Item]:
-    lines = enumerate(read_text("batch", path, MAX_CHARACTERS).split("\n"), 1)
+    if (text := read_text("batch", path, MAX_CHARACTERS)).lstrip().startswith("["):
+        raise BadInput(f"{path} holds a JSON array. Write one object on each line, as `jq -c '.[]'` does.")
+    lines = enumerate(text.split("\n"), 1)
     items, seen = [_item(number, line) for number, line in lines if line.strip()], dict[str, int]()
     for item in items:
         if not item.fault and (first := seen.setdefault(item.key, item.line)) != item.line:
@@ -116,7 +123,9 @@ def _item(number: int, line: str) -> Item:
         fields = parse_json(line.removeprefix("\ufeff"))
     except ValueError as error:
         return Item(number, None, {}, f"The line is not valid JSON: {error}.")
-    if not isinstance(fields, dict) or type(fields.get("id")) not in (str, int):
-        fault = 'The line must be an object with an "id", which is text or a whole number.'
-        return Item(number, None, {}, fault)
-    return Item(number, fields["id"], {name: value for name, value in fields.items() if value is not None})
+    given = fields.items() if isinstance(fields, dict) else ()
+    # Table libraries write null for an empty cell, and a point in every number of a column that has one.
+    fields = {name: int(x) if isinstance(x, float) and x.is_integer() else x for name, x in given if x is not None}
+    if type(fields.get("id")) not in (str, int):
+        return Item(number, None, {}, 'The line must be an object with an "id", which is text or a whole number.')
+    return Item(number, fields["id"], fields)
