@@ -15,12 +15,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from benchmarks.random_weights import write_gguf
-from benchmarks.synthetic import Sizes, metadata_of, random_tensors, shapes_of
 from cli import app
 from cli.messages import say
 from runtime.backends.cpu.pool import Pool
 from runtime.generation.loop import Generation
+from runtime.models.synthetic import Sizes, write_model
 
 _DEPTHS, _WINDOW = (10_000, 100_000), 5000
 _FLAGS = (
@@ -44,7 +43,7 @@ def main() -> None:
         return append(generation, token)
 
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
-        model = write_gguf(Path(folder, "m"), metadata_of(sizes), random_tensors(shapes_of(sizes), 0, lambda _: "F16"))
+        model = write_model(Path(folder, "m"), sizes, lambda _: "F16")
         sys.argv[1:] = "-m", str(model), "--save", f"{folder}/run", "-n", str(_DEPTHS[-1]), *_FLAGS.split()
         patches = mock.patch.object(Pool, "run", timed), mock.patch.object(Generation, "_append", counted)
         with patches[0], patches[1], contextlib.redirect_stdout(nowhere), contextlib.suppress(SystemExit):

@@ -6,16 +6,15 @@ The two take turns, so that a noisy machine slows both alike. Our times cover wh
 included; llama-bench leaves sampling out.
 """
 
-import json
 import random
 import statistics
-import subprocess
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from benchmarks.engines import load
+from cli.bench.peer import peer_speeds
 from runtime.backends.cpu.backend import default_threads
 from runtime.execution.engine import Engine
 from runtime.execution.footprint import EngineSettings
@@ -38,12 +37,6 @@ def _ours(engine: Engine, prompt: int, decode: int, depth: int) -> list[float]:
     return [*reading, decode / _generate(engine, depth or 1, decode + 1).generate_seconds]
 
 
-def _peer(llama_bench: Path, model: Path, threads: int, prompt: int, decode: int, depth: int) -> list[float]:
-    command = [llama_bench, "-m", model, "-t", threads, "-p", prompt, "-n", decode, "-d", depth, "-r", 1, "-o", "json"]
-    output = subprocess.run(list(map(str, command)), capture_output=True, check=True).stdout
-    return [result["avg_ts"] for result in json.loads(output)]
-
-
 def main(
     models: list[Path],
     llama_bench: Annotated[Path | None, typer.Option(help="From a build with GGML_NATIVE=ON.")] = None,
@@ -64,7 +57,7 @@ def main(
         for _ in range(rounds):
             ours.append(_ours(engine, prompt, decode, depth))
             if llama_bench:
-                theirs.append(_peer(llama_bench, model, threads, prompt, decode, depth))
+                theirs.append(peer_speeds(llama_bench, model, prompt, decode, depth, "-t", threads))
         for index, work in enumerate(works):
             cells = [model.stem, work, f"{statistics.median(speeds[index] for speeds in ours):.1f}"]
             if theirs:

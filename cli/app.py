@@ -1,4 +1,4 @@
-"""The entry point, and the list of commands."""
+"""The list of commands, and which one a line with none means."""
 
 import sys
 from importlib.metadata import version
@@ -8,7 +8,9 @@ import typer
 
 from cli import inspect, resume, run
 from cli.batch.command import batch
+from cli.bench.command import bench
 from cli.chat.command import CHAT_FLAGS, chat
+from cli.doctor.command import doctor
 from cli.parsing import HELP_FLAGS, StrictCommand
 
 app = typer.Typer(
@@ -18,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": HELP_FLAGS, "max_content_width": 120},
 )
-for command in (run.run, chat, batch, resume.resume, inspect.inspect):
+for command in (run.run, chat, batch, resume.resume, inspect.inspect, doctor, bench):
     app.command(cls=StrictCommand)(command)
 
 _OWN_FLAGS = *HELP_FLAGS, "--version"

@@ -9,6 +9,7 @@ from cli.models import fetch, fetch_drafter
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.vocabulary import check_same_vocabulary
+from runtime.execution.plan import Wishes, make_plan
 from runtime.models.dflash import DFlash
 from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model
@@ -16,9 +17,9 @@ from runtime.models.mtp import Mtp
 from runtime.models.sidecars import DFLASH, DSPARK, MTP, has_mtp_head, refuse_foreign_drafter, sidecar_kind
 from runtime.runs.job import Drafting
 
-NGRAM, MODEL = "ngram-simple", "draft-simple"
+AUTO, NGRAM, MODEL = "auto", "ngram-simple", "draft-simple"
 LONGEST_DRAFT, _USUAL_DRAFT = 15, 3
-_KINDS = NGRAM, MODEL, MTP, DFLASH, DSPARK  # in the order in which they are tried
+_KINDS = AUTO, NGRAM, MODEL, MTP, DFLASH, DSPARK  # in the order in which they are tried
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Drafts:
     drafting: Drafting
     model: Model | None
     kind: str | None  # of the model
+    is_optional: bool = False  # whether no flag insists on it
 
 
 def _our_name(name: str) -> str:
@@ -40,11 +42,11 @@ def _our_name(name: str) -> str:
 
 def named_kinds(flags: DraftFlags) -> list[str]:
     """The values of --spec-type, in order. All that the flags alone can show to be wrong is refused here."""
-    named = {NGRAM} if flags.spec_default else set()
+    named = ({NGRAM} if flags.spec_default else set()) if flags.spec_types else {AUTO}
     for listed in flags.spec_types or ():
         names = {_our_name(name.strip()) for name in listed.split(",")}
         named |= set() if "none" in names else names
-    if len(weighty := named - {NGRAM}) > 1:
+    if len(weighty := named - {AUTO, NGRAM}) > 1:
         raise BadInput(f"--spec-type names {' and '.join(sorted(weighty))}. Keep one of them; n-grams can join any.")
     if MODEL in named and not (flags.draft_model or flags.draft_repo):
         raise BadInput(f"--spec-type {MODEL} needs a draft model. Name one with -md or -hfd.")
@@ -54,34 +56,54 @@ def named_kinds(flags: DraftFlags) -> list[str]:
 
 
 def plan_drafts(target: Model, kinds: list[str], flags: DraftFlags, hub: ModelFlags) -> Drafts:
-    kind, model = next((kind for kind in kinds if kind != NGRAM), None), None
-    if kind or (not flags.spec_types and (flags.draft_model or flags.draft_repo)):
+    kind, model = next((kind for kind in kinds if kind not in (AUTO, NGRAM)), None), None
+    is_optional = not kind and not flags.draft_devices
+    if kind or (AUTO in kinds and (flags.draft_model or flags.draft_repo)):
         path = _drafter_path(target, kind, flags, hub)
         kind, model = _open(target, kind, ModelFile.open(path)) if path else (MTP, Mtp.attach(target.file, target))
-        kinds = list(dict.fromkeys([*kinds, kind]))
+    elif AUTO in kinds and has_mtp_head(target.file) and flags.longest != 0:
+        try:
+            kind, model = MTP, Mtp.attach(target.file, target)
+            _ = model.units
+        except BadInput as error:
+            kind, model = None, None
+            note(f"the model's MTP head is not used: {error}")
     _note_idle_flags(flags, kinds, bool(model))
-    return Drafts(_drafting(flags, NGRAM in kinds, model), model, kind)
+    return Drafts(_drafting(flags, kinds, model), model, kind, is_optional)
 
 
 def redrafted(drafts: Drafts, flags: DraftFlags) -> Drafts:
     """With other flags, and the model that is loaded."""
-    kinds = named_kinds(flags) + [drafts.kind] * (not flags.spec_types)
-    if missing := set(kinds) - {NGRAM, drafts.kind}:
+    kinds = named_kinds(flags)
+    if missing := set(kinds) - {AUTO, NGRAM, drafts.kind}:
         raise BadInput(f"No {missing.pop()} drafter is loaded. Start again with that --spec-type.")
-    return replace(drafts, drafting=_drafting(flags, NGRAM in kinds, drafts.model if drafts.kind in kinds else None))
+    return replace(drafts, drafting=_drafting(flags, kinds, drafts.model if {AUTO, drafts.kind} & {*kinds} else None))
 
 
-def _drafting(flags: DraftFlags, ngrams: bool, model: Model | None) -> Drafting:
-    most = model.longest if isinstance(model, DraftHead) else LONGEST_DRAFT
-    if (ngrams or model) and (flags.longest or 0) > most:
+def _drafting(flags: DraftFlags, kinds: list[str], model: Model | None) -> Drafting:
+    most, tunes = model.longest if isinstance(model, DraftHead) else LONGEST_DRAFT, AUTO in kinds
+    if kinds and (flags.longest or 0) > most:
         note(f"--spec-draft-n-max {flags.longest} is cut to {most}")
     if isinstance(model, DraftHead) and flags.min_probability and not model.has_confidence:
         raise BadInput(f"--spec-draft-p-min needs a confidence head, and {model.file.path} has none. Leave it out.")
-    by_ngrams = min(LONGEST_DRAFT if flags.longest is None else flags.longest, LONGEST_DRAFT) * ngrams
-    by_model = min(_USUAL_DRAFT if flags.longest is None else flags.longest, most) * bool(model)
-    if (ngrams or model) and flags.shortest > max(by_ngrams, by_model):
+    ceiling = LONGEST_DRAFT if flags.longest is None else min(flags.longest, LONGEST_DRAFT)
+    by_ngrams = ceiling * (tunes or NGRAM in kinds)
+    by_model = min(_USUAL_DRAFT if flags.longest is None and not tunes else ceiling, most) * bool(model)
+    if kinds and flags.shortest > max(by_ngrams, by_model):
         note(f"--spec-draft-n-min {flags.shortest} is above the longest draft, so nothing will be drafted")
-    return Drafting(by_ngrams, flags.ngram_size, by_model, flags.shortest, flags.min_probability)
+    return Drafting(by_ngrams, flags.ngram_size, by_model, flags.shortest, flags.min_probability, tunes)
+
+
+def affordable(drafts: Drafts, wishes: Wishes) -> tuple[Drafts, Wishes]:
+    """`auto` does without a drafter that does not fit, or that would take half of the context."""
+    if not (drafts.model and drafts.is_optional):
+        return drafts, wishes
+    without = replace(wishes, drafter=None)
+    plan, alone = make_plan(wishes), make_plan(without)
+    if not alone.fits() or (plan.fits() and 2 * plan.target.settings.context > alone.target.settings.context):
+        return drafts, wishes
+    note(f"the {drafts.kind} drafter is not loaded, for lack of memory; --spec-type {drafts.kind} insists on it")
+    return Drafts(replace(drafts.drafting, model=0), None, None), without
 
 
 def _drafter_path(target: Model, kind: str | None, flags: DraftFlags, hub: ModelFlags) -> Path | None:
@@ -119,7 +141,7 @@ def _note_idle_flags(flags: DraftFlags, kinds: list[str], has_model: bool) -> No
         "--spec-draft-p-min": flags.min_probability,
     }
     idle = ({} if has_model else for_a_model) | {
-        "--spec-ngram-simple-size-n": flags.ngram_size != DraftFlags.ngram_size and NGRAM not in kinds,
+        "--spec-ngram-simple-size-n": flags.ngram_size != DraftFlags.ngram_size and not {AUTO, NGRAM} & {*kinds},
         "--spec-draft-n-max": flags.longest is not None and not kinds,
         "--spec-draft-n-min": flags.shortest and not kinds,
     }

@@ -1,6 +1,6 @@
 """The flags, in groups that commands share. Spellings, defaults and environment variables are llama.cpp's."""
 
-from dataclasses import Field, dataclass
+from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -20,6 +20,16 @@ def flag(spellings: str, help: str, env: str | None = None, value: str = "N", **
 def spellings(field: Field[Any]) -> list[str]:
     option = get_args(field.type)[1]
     return [option.default, *option.param_decls]
+
+
+def changed_flags(*groups: Any) -> dict[str, Any]:
+    """The values that are not the defaults, by their spelling. A switch that is given has the value True."""
+    values = ((field, getattr(group, field.name)) for group in groups for field in fields(group))
+    return {
+        spellings(field)[0].rpartition("/")[2]: True if isinstance(value, bool) else value
+        for field, value in values
+        if value not in (field.default, [])
+    }
 
 
 @dataclass(frozen=True)
@@ -186,7 +196,7 @@ class DraftFlags:
         list[str] | None,
         flag(
             "--spec-type",
-            "none, ngram-simple, or draft-simple, -mtp, -dflash or -dspark; commas chain them.",
+            "auto (the default), none, ngram-simple, or draft-simple, -mtp, -dflash or -dspark.",
             "SPEC_TYPE",
             "TYPE",
         ),
@@ -206,7 +216,7 @@ class DraftFlags:
     ] = None
     longest: Annotated[
         int | None,
-        flag("--spec-draft-n-max", "The longest draft. Default 3, or 15 for n-grams.", "SPEC_DRAFT_N_MAX", min=0),
+        flag("--spec-draft-n-max", "The longest draft. Default 15, or 3 for a named model.", "SPEC_DRAFT_N_MAX", min=0),
     ] = None
     shortest: Annotated[
         int, flag("--spec-draft-n-min", "The shortest draft worth verifying.", "SPEC_DRAFT_N_MIN", min=0)

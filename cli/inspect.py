@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from cli import plan_report
 from cli.chat.command import CHAT_FLAGS
-from cli.draft_plan import MODEL, named_kinds, plan_drafts
+from cli.draft_plan import MODEL, affordable, named_kinds, plan_drafts
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -93,7 +93,7 @@ def inspect(
     sampling: SamplingFlags,
     saving: SaveFlags,
     cache: CacheFlags,
-    _: RecoveryFlags,
+    recovery: RecoveryFlags,
     output: OutputFlags,
 ) -> None:
     """Describe a model file, and show the memory plan for these flags. No weights are loaded."""
@@ -111,8 +111,8 @@ def inspect(
         check_tokenizer(file)
         Vocabulary.read(file)
         snapshots = TURN_SNAPSHOTS if own.for_turns else RUN_SNAPSHOTS * bool(saving.save or cache.prompt_cache)
-        drafter = plan_drafts(target, kinds, draft, source).model
-        wishes = make_wishes(machine, target, drafter, devices, memory, draft, snapshots)
+        drafts = plan_drafts(target, kinds, draft, source)
+        _, wishes = affordable(drafts, make_wishes(machine, target, drafts.model, devices, memory, draft, snapshots))
         plan = make_plan(wishes)
         facts["plan"] = plan_report.plan_fields(plan)
         plan_report.accept(plan, wishes)

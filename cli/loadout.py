@@ -7,14 +7,17 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
+import typer
+
 from cli import plan_report
-from cli.draft_plan import named_kinds, plan_drafts
+from cli.draft_plan import affordable, named_kinds, plan_drafts
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags
-from cli.messages import say
+from cli.messages import note, say
 from cli.models import open_target
 from cli.wishes import find_machine, longest_context, make_wishes
 from gguf_loader.identity import identity
 from gguf_loader.tokenizer import Tokenizer
+from runtime.errors import RunFailure
 from runtime.execution.plan import Wishes, make_plan
 from runtime.generation.events import Event, Opened
 from runtime.models.model import Model
@@ -30,12 +33,15 @@ class EngineFlags(NamedTuple):
 
 
 class Loadout:
-    def __init__(self, flags: EngineFlags, recovers: bool) -> None:
+    def __init__(self, flags: EngineFlags, recovers: bool, patience: float | None = None) -> None:
+        if flags.devices.list_devices:
+            print(plan_report.device_list(find_machine(flags.devices, flags.draft)))
+            raise typer.Exit
         self.flags, kinds = flags, named_kinds(flags.draft)
         self.target = Model.read(open_target(flags.source))
         self.drafts = plan_drafts(self.target, kinds, flags.draft, flags.source)
         self.tokenizer, self.longest = Tokenizer(self.target.file), longest_context(self.target, flags.memory)
-        self.runner, self._seed = Runner(recovers, self._announce), -1
+        self.runner, self._seed = Runner(recovers, self._announce, patience), -1
 
     def __enter__(self) -> Self:
         return self
@@ -59,9 +65,20 @@ class Loadout:
 
     def settle(self, wishes: Wishes, seed: int) -> None:
         """Make the plan, or refuse. Nothing is loaded until it is needed."""
+        self.drafts, wishes = affordable(self.drafts, wishes)
         plan_report.accept(plan := make_plan(wishes), wishes)
         threads, self._seed, self.offered = self.flags.devices.threads, seed, wishes.target.devices
         self.setup = Setup(plan, threads if threads > 0 else None)
+
+    def load(self) -> None:
+        """Before the first job. After a failure, that job loads the models again, and recovers as any would."""
+        try:
+            self.runner.load(self.setup)
+        except RunFailure as error:
+            if not self.runner.recovers:
+                raise
+            note(f"{error}\nA fresh process will take over.")
+            self.runner.close()
 
     def events(self, job: Job) -> Iterator[Event]:
         return self.runner.events(self.setup, job)

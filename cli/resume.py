@@ -1,10 +1,9 @@
 """`longdraft resume`: goes on with a saved run."""
 
-import dataclasses
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -14,7 +13,7 @@ from cli.loadout import EngineFlags, Loadout
 from cli.parsing import Typed, with_flag_groups
 from cli.reply import Reply
 from cli.run import see_through
-from cli.saving import compared, make_header, restored_flags, restored_reading
+from cli.saving import check_model, compared, make_header, merged_flags, restored_reading
 from gguf_loader.errors import BadInput
 from runtime.execution.plan import Wishes, make_plan
 from runtime.runs.job import Job
@@ -46,15 +45,12 @@ def resume(
     """Go on with a saved run, and print its whole reply. A flag that is not given stays as it was recorded."""
     with closing(RunFile.open(own.path)) as record:
         header, request = record.header, record.header.request
-        flags = _merged(restored_flags(header.flags), EngineFlags(source, draft, memory, devices), typed)
+        flags = merged_flags(header, EngineFlags(source, draft, memory, devices), typed)
         if "predict" in typed:
             request = replace(request, max_tokens=own.predict if own.predict >= 0 else None)
         done, reading = tuple(record.tokens[: request.max_tokens]), restored_reading(header)
         with Loadout(flags, recovery.recovers) as loadout:
-            if loadout.identity != header.model:
-                raise BadInput(
-                    f"{own.path} was made with another model than {loadout.target.file.path}. Name that one with -m."
-                )
+            check_model(record, loadout)
             request.check(loadout.longest, len(done))
             wishes = _wishes(
                 loadout, len(request.prompt) + len(done) + 1, None if typed & _PLACING else header.placement
@@ -63,19 +59,6 @@ def resume(
             now = make_header(loadout, request, reading, header.batch)
             record.go_on(compared(now, header))
             see_through(loadout, Job(request, loadout.drafts.drafting, done), Reply(request, reading, output), record)
-
-
-def _merged(recorded: EngineFlags, given: EngineFlags, typed: Typed) -> EngineFlags:
-    def merged(old: Any, new: Any) -> Any:
-        return replace(old, **{f.name: getattr(new, f.name) for f in dataclasses.fields(new) if f.name in typed})
-
-    if typed & {"draft_model", "draft_repo"}:
-        recorded = recorded._replace(draft=replace(recorded.draft, spec_types=None))
-    flags = EngineFlags(*map(merged, recorded, given))
-    before, now = (f"-ctk {x.memory.key_type} -ctv {x.memory.value_type}".lower() for x in (recorded, flags))
-    if before != now:
-        raise BadInput(f"The run was made with {before}. Another cache type would change its text, so leave it out.")
-    return flags
 
 
 def _wishes(loadout: Loadout, length: int, recorded: Placement | None) -> Wishes:

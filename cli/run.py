@@ -28,7 +28,7 @@ from cli.saving import make_header, rescue
 from cli.wishes import find_machine
 from runtime.errors import RunFailure
 from runtime.runs.job import Job
-from runtime.runs.run_file import RunFile, refuse_existing
+from runtime.runs.run_file import RunFile, refuse_existing, resume_command
 
 
 @with_flag_groups
@@ -77,13 +77,13 @@ def see_through(loadout: Loadout, job: Job, reply: Reply, record: RunFile | None
     try:
         with loadout.interruptible():
             finished = reply.take(record.recording(events) if record else events)
-    except (RunFailure, OSError) as error:
+    except (RunFailure, OSError, KeyboardInterrupt) as error:
         if record and not isinstance(error, BrokenPipeError):
-            note(f"the run is saved; go on with: longdraft resume {record.path}")
+            note(f"the run is saved; go on with: {resume_command(record.path)}")
         raise
     if record and finished.reason in job.resumable:
         more = {"length": " -n N", "context": " -c N"}.get(finished.reason, "")
-        note(f"go on with: longdraft resume {record.path}{more}")
+        note(f"go on with: {resume_command(record.path)}{more}")
     elif record:
         record.drop_state()
     say(reply.summary(finished))

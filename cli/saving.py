@@ -8,17 +8,16 @@ from typing import Any
 
 from platformdirs import user_state_path
 
-from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, spellings
+from cli.flags import changed_flags, spellings
 from cli.loadout import EngineFlags, Loadout
 from cli.messages import note
 from gguf_loader.errors import BadInput
 from runtime.chat.transcript import Reading
 from runtime.generation.request import Request
 from runtime.runs.arithmetic import ARITHMETIC, device_kinds
-from runtime.runs.run_file import Header, Placement, RunFile
+from runtime.runs.run_file import Header, Placement, RunFile, resume_command
 
-_PATHS = "model", "draft_model"
-_NOT_RECORDED = "hf_repo", "hf_file", "hf_token", "draft_repo", "disable_graphs"
+_PATHS, _NOT_RECORDED = ("-m", "-md"), ("-hf", "-hff", "-hft", "-hfd", "--disable-graphs")
 
 
 def _recorded_flags(loadout: Loadout) -> dict[str, Any]:
@@ -27,21 +26,41 @@ def _recorded_flags(loadout: Loadout) -> dict[str, Any]:
     source = dataclasses.replace(source, model=loadout.target.file.path, shards=shards)
     if drafter and drafter.file is not loadout.target.file:
         draft = dataclasses.replace(draft, draft_model=drafter.file.path)
+    changed = changed_flags(source, draft, *others)
     return {
-        spellings(field)[0]: os.path.abspath(value) if field.name in _PATHS else value
-        for group in (source, draft, *others)
-        for field in dataclasses.fields(group)  # type: ignore[arg-type]
-        if (value := getattr(group, field.name)) not in (field.default, []) and field.name not in _NOT_RECORDED
+        flag: os.path.abspath(x) if flag in _PATHS else x for flag, x in changed.items() if flag not in _NOT_RECORDED
     }
 
 
-def restored_flags(recorded: dict[str, Any]) -> EngineFlags:
-    def restored(group: Any) -> Any:
-        names = {spellings(field)[0]: field.name for field in dataclasses.fields(group)}
-        values = {names[flag]: value for flag, value in recorded.items() if flag in names}
-        return group(**{name: Path(value) if name in _PATHS else value for name, value in values.items()})
+def merged_flags(header: Header, given: EngineFlags, typed: frozenset[str]) -> EngineFlags:
+    """The recorded flags, with those that were typed in their place."""
+    recorded = {flag: Path(value) if flag in _PATHS else value for flag, value in header.flags.items()}
+    if typed & {"draft_model", "draft_repo"}:
+        recorded.pop("--spec-type", None)
+    elif "-md" in recorded and not recorded["-md"].exists():
+        note(f"{recorded.pop('-md')} is gone, so the run goes on without it; -md names a drafter")
+        recorded.pop("--spec-type", None)
 
-    return EngineFlags(*map(restored, (ModelFlags, DraftFlags, MemoryFlags, DeviceFlags)))
+    def merged(group: Any) -> Any:
+        kept = (field for field in dataclasses.fields(group) if field.name not in typed)
+        return dataclasses.replace(
+            group, **{each.name: recorded.get(spellings(each)[0], each.default) for each in kept}
+        )
+
+    flags = EngineFlags(*map(merged, given))
+    before = f"-ctk {recorded.get('-ctk', 'f16')} -ctv {recorded.get('-ctv', 'f16')}".lower()
+    if before != f"-ctk {flags.memory.key_type} -ctv {flags.memory.value_type}".lower():
+        raise BadInput(f"The run was made with {before}. Another cache type would change its text, so leave it out.")
+    return flags
+
+
+def check_model(record: RunFile, loadout: Loadout) -> None:
+    request, path = record.header.request, loadout.target.file.path
+    if loadout.identity != record.header.model:
+        raise BadInput(f"{record.path} was made with another model than {path}. Name that one with -m.")
+    ids = *request.prompt, *record.tokens, *request.sampling.banned, *dict(request.sampling.biases)
+    if not all(0 <= token < loadout.target.wiring.vocabulary for token in ids):
+        raise BadInput(f"{record.path} is damaged: it holds a token id that the model does not have.")
 
 
 def make_header(loadout: Loadout, request: Request, reading: Reading, batch: dict[str, Any] | None = None) -> Header:
@@ -84,4 +103,4 @@ def rescue(header: Header, tokens: list[int]) -> None:
     except (OSError, BadInput) as error:
         note(f"the run could not be saved: {error}")
     else:
-        note(f"the run is saved; go on with: longdraft resume {path}")
+        note(f"the run is saved; go on with: {resume_command(path)}")

@@ -8,6 +8,11 @@ from runtime.chat.reply_parser import Piece, Text
 from runtime.chat.tool_calls import BadCall
 
 
+def _shown(text: str) -> str:
+    """A carriage return would let a reply write over itself."""
+    return defused(text.replace("\r", ""))
+
+
 class Screen:
     def __init__(self) -> None:
         self._on_terminal = sys.stdout.isatty()
@@ -20,11 +25,11 @@ class Screen:
             self._faults.append(piece.error)
         elif isinstance(piece, Text) and piece.kind == "thought":
             self._thought_is_open = True
-            self._aside(f"\x1b[2m{defused(piece.text)}\x1b[0m" if self._dims else defused(piece.text))
+            self._aside(f"\x1b[2m{_shown(piece.text)}\x1b[0m" if self._dims else _shown(piece.text))
         elif isinstance(piece, Text):
             self._close_thought("\n\n")
             self._line_is_open = not piece.text.endswith("\n")
-            write(defused(piece.text) if self._on_terminal else piece.text)
+            write(_shown(piece.text) if self._on_terminal else piece.text)
 
     def make_room(self) -> None:
         """For a line on stderr. The answer itself gets no newline."""

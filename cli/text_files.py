@@ -28,9 +28,9 @@ def typed_text(flag: str, text: str, escapes: bool) -> str:
 
 
 @contextmanager
-def _opened(flag: str, path: Path | None) -> Iterator[TextIO]:
+def _opened(flag: str, path: Path | None, errors: str = "strict") -> Iterator[TextIO]:
     try:
-        with open(path or sys.stdin.fileno(), encoding="utf-8-sig", closefd=bool(path)) as file:
+        with open(path or sys.stdin.fileno(), encoding="utf-8-sig", errors=errors, closefd=bool(path)) as file:
             yield file
     except UnicodeError as error:
         raise BadInput(_NOT_TEXT.format(path or _PIPE)) from error
@@ -53,7 +53,8 @@ def read_text(flag: str, path: Path | None, limit: int = MAX_CHARACTERS) -> str:
 
 
 def piped_lines() -> Iterator[str]:
-    with _opened("<", None) as file:
+    """Bytes that are not UTF-8 are kept as surrogates, so that only their own line need be refused."""
+    with _opened("<", None, "surrogateescape") as file:
         while line := file.readline(MAX_CHARACTERS + 1):
             yield _checked(line, "A line of standard input", MAX_CHARACTERS)
 

@@ -59,7 +59,7 @@ def longdraft(monkeypatch, capfd):
     from cli.app import main
     from runtime.runs import runner
 
-    monkeypatch.setattr(runner, "RemoteWorker", runner.LocalWorker)
+    monkeypatch.setattr(runner, "RemoteWorker", lambda patience: runner.LocalWorker())
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["longdraft", *map(str, arguments)])

@@ -17,10 +17,11 @@ def family(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     path, drafter = tiny.model(folder, request.param, ("Q8_0",), group_rank=32).path, ["--spec-type", "draft-mtp"]
     if request.param == "qwen3":
-        drafter = ["-md", path]
+        drafter = ["-md", path, "--spec-type", "draft-simple"]
     elif request.param == "deepseek4":
         own = sidecars.backbone_of(tiny.sizes_of("deepseek4"), 1)
         drafter = ["-md", sidecars.write_block_drafter(folder / "d.gguf", own, [2, 3], rank=16).path]
+        drafter += ["--spec-type", "draft-dspark"]
     return ["-m", path, "--backend", "cpu"], drafter
 
 

@@ -1,4 +1,4 @@
-"""Makes drafters for the models of `benchmarks.synthetic`, and files of their real sizes that take no room."""
+"""Makes drafters for the models of `runtime.models.synthetic`, and files of their real sizes that take no room."""
 
 import os
 from dataclasses import replace
@@ -6,9 +6,9 @@ from dataclasses import replace
 import gguf
 import numpy as np
 
-from benchmarks import synthetic
-from benchmarks.random_weights import new_writer, tokenizer_keys
 from gguf_loader.model_file import ModelFile
+from gguf_loader.random_weights import new_writer, tokenizer_keys
+from runtime.models import synthetic
 from tests import tiny
 
 MASK = 7

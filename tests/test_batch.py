@@ -123,3 +123,18 @@ def test_stored_results_of_format_1_are_kept_and_continued(batch, tmp_path):
     batch_file(tmp_path / "in", {"id": "a", "prompt": "hi"}, {"id": "b", "prompt": "hi"})
     assert batch()[0] == 0 and out.read_bytes().startswith(stored)
     assert [(record["id"], record["seed"]) for record in records(out)] == [("a", 1982637881), ("b", 224468321)]
+
+
+def test_an_answer_that_filled_the_context_goes_on_in_a_longer_one(batch, tmp_path):
+    batch_file(tmp_path / "in", {"id": 1, "prompt": "x"}, {"id": 2, "prompt": "x", "n_predict": 3})
+    assert "1 answers were cut off: the context is full; raise -c" in batch("-c", 256, "-n", 400)[1]
+    (out := tmp_path / "out").chmod(0o600)
+    cut = records(out)[0]
+    assert "2 done before" in batch("-c", 256, "-n", 400)[1] and batch("-c", 512, "-n", 300)[0] == 0
+    _, longer = records(out)
+    assert (longer["tokens"][:238], longer["stats"]["resumed_tokens"], len(longer["tokens"])) == (
+        cut["tokens"],
+        238,
+        300,
+    )
+    assert out.stat().st_mode & 0o777 == 0o600 and sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]

@@ -94,12 +94,15 @@ def pair(tmp_path):
 
 def test_the_kind_is_detected_or_named_and_the_block_limits_the_draft(longdraft, pair):
     line, common = pair(rank=16), ("-n", 60, "-s", 3, "--temp", 6, "--top-k", 0, "--min-p", 0, "--ignore-eos", "--json")
-    kinds = [["--spec-type", "none"], [], ["--spec-type", "ngram-mod,draft-dspark"], ["--spec-draft-n-max", 9]]
+    kinds = [["--spec-type", kind] for kind in ("none", "dspark", "ngram-mod,draft-dspark")] + [
+        ["--spec-draft-n-max", 9]
+    ]
     results = [longdraft(*line, *common, *kind) for kind in kinds]
     plain, *drafted = (json.loads(out) for _, out, _ in results)
-    assert all(run["tokens"] == plain["tokens"] and run["stats"]["accepted"] > 5 for run in drafted)
+    assert all(run["tokens"] == plain["tokens"] and run["stats"]["drafted"] for run in drafted)
+    assert all(run["stats"]["accepted"] > 5 for run in drafted[:2])  # the last tunes itself by the clock
     assert "--spec-draft-n-max 9 is cut to 5" in results[-1][2]
-    assert json.loads(longdraft(*line, *common, "--spec-draft-p-min", 1)[1])["stats"]["drafted"] == 0
+    assert json.loads(longdraft(*line, *common, *kinds[1], "--spec-draft-p-min", 1)[1])["stats"]["drafted"] == 0
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ THINKING = tiny.TEMPLATE.replace("assistant\n{% endif", "assistant\n<think>\n{% 
 @pytest.fixture
 def chat(longdraft, small_path, tmp_path, monkeypatch):
     def run(lines, *flags):
-        (path := tmp_path / "typed").write_bytes("".join(f"{line}\n" for line in lines).encode())
+        (path := tmp_path / "typed").write_bytes(
+            "".join(f"{line}\n" for line in lines).encode(errors="surrogateescape")
+        )
         with path.open() as typed:
             monkeypatch.setattr(sys, "stdin", typed)
             code, out, err = longdraft(
@@ -79,7 +81,11 @@ def test_commands_change_what_the_model_sees(chat, tmp_path):
 def test_settings_change_between_turns_and_drafting_changes_no_token(chat, small_path):
     sets = ["temp 0", "spec-type none", "spec-type ngram-simple,draft-simple", "--spec_draft_n_max 1", "n 3"]
     code, replies, err = chat(
-        [x for each in sets for x in (f"/set {each}", "hi", "/undo")] + ["/set"], "-md", small_path
+        [x for each in sets for x in (f"/set {each}", "hi", "/undo")] + ["/set"],
+        "-md",
+        small_path,
+        "--spec-type",
+        "draft-simple",
     )
     assert code == 0 and "[temp 0.0]" in err and "[top-k 40]" in err
     assert [reply["tokens"] for reply in replies[1:]] == [replies[0]["tokens"]] * 3 + [replies[0]["tokens"][:3]]
@@ -100,6 +106,9 @@ def test_a_bad_line_is_explained_and_the_chat_goes_on(chat, tmp_path):
         f"/load {tmp_path}/notes": "not valid JSON",
         f"/save {tmp_path}/notes": "exists already",
         f"/save {tmp_path}/absent/x": "Cannot write",
+        "/save! /": "not a regular file",
+        "/clear up this point": "/clear takes nothing after it",
+        "caf\udce9": "is not UTF-8 text",
         "x" * 2000: "leaves no room",
     }
     code, replies, err = chat([*bad, "fine"])
@@ -114,6 +123,20 @@ def test_a_full_context_drops_the_older_half_and_keeps_the_system_message(chat, 
     assert "no longer sees the first 3 of 6 turns" in err or "no longer sees the first 3 of 7 turns" in err
     assert said(replies[7]) == ["s", *"34567"] and len(said(replies[9])) < 6
     assert len(json.loads((tmp_path / "chat").read_text())["messages"]) == 21
+
+
+def test_undoing_a_turn_brings_back_those_that_it_pushed_out(chat):
+    _, replies, err = chat(["1", "2", "3" * 200, "/undo", "4"], "-c", 256, *NOISY, *LETTERS)
+    assert "no longer sees" in err and said(replies[-1]) == ["1", "2", "4"]
+
+
+def test_a_request_is_loaded_with_its_tools_and_is_not_written_over(chat, tmp_path):
+    text = json.dumps({"model": "x", "messages": [{"role": "user", "content": "hi"}], "tools": [{"name": "f"}]})
+    (request := tmp_path / "request").write_text(text)
+    lines = f"/load {request}", "/retry", f"/save {request}", f"/save {tmp_path}/chat"
+    _, (reply,), err = chat(lines, "--chat-template", "{{ tools[0].function.name }}")
+    assert prompt_of(reply) == "f" and "exists already" in err and request.read_text() == text
+    assert json.loads((tmp_path / "chat").read_text())["tools"][0]["function"] == {"name": "f"}
 
 
 def test_a_stored_chat_of_format_1_opens_whole(chat):

@@ -32,7 +32,7 @@ def prompt_text(reply, small):
 
 
 def test_stdout_is_the_text_and_json_has_the_promised_fields(run_small, reply):
-    flags = "-p", "hi", "-n", 20, "--seed", 3, "--ignore-eos"
+    flags = "-p", "hi", "-n", 20, "--seed", 3, "--ignore-eos", "--spec-type", "none"
     (code, out, err), result = run_small(*flags), reply(*flags)
     stats = result.pop("stats")
     assert (code, len(result["tokens"])) == (0, 20)
@@ -62,13 +62,14 @@ def test_speed_flags_change_no_token(reply, small_path, monkeypatch):
         assert result["tokens"] == plain["tokens"]
         return result["stats"] | {"stderr": result["stderr"]}
 
-    assert stats("-md", small_path)["steps"] == 38
+    assert stats("-md", small_path)["accepted"] > 0 and stats("--spec-draft-n-max", 0)["drafted"] == 0
+    assert stats("-md", small_path, "--spec-type", "draft-simple")["steps"] == 38
     long = stats("--spec-type", "draft-simple", "-md", small_path, "--spec_draft_n_max", 99)
     assert (
         long["steps"] == 10 and "cut to 15" in long["stderr"] and "139 of 139 drafts accepted (100%)" in long["stderr"]
     )
-    assert stats("-md", small_path, "--spec-draft-p-min", 1)["drafted"] == 0
-    assert stats("-md", small_path, "--spec-draft-n-min", 4)["drafted"] == 0
+    assert stats("-md", small_path, "--spec-type", "simple", "--spec-draft-p-min", 1)["drafted"] == 0
+    assert stats("-md", small_path, "--spec-type", "simple", "--spec-draft-n-min", 4)["drafted"] == 0
     assert "draft model has no effect" in stats("-md", small_path, "--spec-type", "none")["stderr"]
     assert stats("--spec-type", "ngram-simple", "--spec-ngram-simple-size-n", 2)["drafted"] > 0
     assert "3 threads" in stats("-t", 3, "-ub", 2, "-c", 300)["stderr"]

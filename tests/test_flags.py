@@ -147,7 +147,10 @@ def result(longdraft, mixed):
         ("--spec-type ngram-mod,ngram-map-k --spec-ngram-mod-n-max 64", "ngram-mod uses the one n-gram drafter"),
         ("-dev CPU,CPU,CPU -sm layer --tensor-split 1,1,1 -md SELF -devd CPU,CPU", "[layers 1-1], cpu"),
         ("-dev cpu,CPU -ts 0/1 -ngl 1 -ub 4 -md SELF -ngld 0 -ctkd q4_0 -ctvd q8_0", "[layers 0-1], cpu"),
-        ("--override-kv llama.nextn_predict_layers=int:1", "no drafts"),  # it claims an MTP head and has none
+        (
+            "--override-kv llama.nextn_predict_layers=int:1 --spec-type none",
+            "no drafts",
+        ),  # it claims an MTP head and has none
         ("-dev CPU,CPU -sm none -mg 1 -b 3 -fit off -c 256 -n 30", "context 256"),
     ],
 )

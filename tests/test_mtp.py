@@ -102,9 +102,16 @@ def test_the_command_finds_the_head_in_the_file_or_in_a_sidecar(longdraft, tmp_p
     file = tiny.saved(tmp_path / "m.gguf", *parts)
     sidecar = sidecars.write_mtp(tmp_path / "mtp.gguf", *parts).path
     common = "-p", "hi", "-n", 40, "-s", 3, "--temp", 6, "--top-k", 0, "--min-p", 0, "--backend", "cpu", "--json"
-    lines = [], ["--spec-type", "draft-mtp"], ["-md", sidecar], ["--spec-type", "mtp,ngram-simple", "-md", sidecar]
+    lines = (
+        ["--spec-type", "none"],
+        ["--spec-type", "draft-mtp"],
+        ["-md", sidecar],
+        ["--spec-type", "mtp,ngram-simple", "-md", sidecar],
+        [],
+    )
     runs = [json.loads(longdraft("-m", file.path, *common, "--ignore-eos", *line)[1]) for line in lines]
-    assert all(run["tokens"] == runs[0]["tokens"] and run["stats"]["accepted"] > 5 for run in runs[1:])
+    assert all(run["tokens"] == runs[0]["tokens"] and run["stats"]["drafted"] for run in runs[1:])
+    assert all(run["stats"]["accepted"] > 5 for run in runs[1::2])  # the others tune themselves by the clock
 
     other = tiny.model(tmp_path, "qwen35moe", width=64).path
     for line, message in [

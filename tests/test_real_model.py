@@ -57,7 +57,10 @@ def test_logits_agree_with_transformers(original):
 
 def test_the_command_answers_and_a_drafter_changes_only_the_steps(longdraft, original):
     command = ["-hf", REPO, "-p", QUESTION, "-n", 48, "--seed", 1, "--backend", "cpu", "--json"]
-    plain, drafted = (json.loads(longdraft(*command, *more)[1]) for more in ([], ["-hfd", f"{REPO}:Q4_0"]))
+    plain, drafted = (
+        json.loads(longdraft(*command, *more)[1])
+        for more in (["--spec-type", "none"], ["-hfd", f"{REPO}:Q4_0", "--spec-type", "draft-simple"])
+    )
     assert plain["prompt_tokens"] == chat_ids(original, QUESTION)
     assert "blue" in plain["text"]
     assert plain["text"] == original.decode(plain["tokens"], skip_special_tokens=True)

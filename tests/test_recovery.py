@@ -68,7 +68,8 @@ def test_a_fault_that_stays_ends_the_run_saved(result, plant, small_path, flags,
     assert result("resume", re.search(r"longdraft resume (.*)", failed["stderr"])[1])["tokens"] == whole["tokens"]
 
 
-def test_a_batch_survives_faults_and_records_an_item_that_cannot(family, longdraft, plant, tmp_path):
+def test_a_batch_survives_faults_and_records_an_item_that_cannot(family, longdraft, plant, tmp_path, monkeypatch):
+    healthy = Engine.step
     items = batch_file(tmp_path / "in", *({"id": i, "prompt": "x" * 40 * i} for i in (1, 3, 2)))
     line = "batch", items, *family[0], "-s", 1, "-n", 20, *NOISY, "-o"
     longdraft(*line, tmp_path / "whole")
@@ -77,6 +78,10 @@ def test_a_batch_survives_faults_and_records_an_item_that_cannot(family, longdra
     (first, second, third), whole = records(tmp_path / "out"), records(tmp_path / "whole")
     assert [first["tokens"], third["tokens"]] == [record["tokens"] for record in whole[::2]]
     assert first["stats"]["recoveries"] == 1 and "illegal memory access" in second["error"]
+    monkeypatch.setattr(Engine, "step", healthy)
+    assert longdraft(*line, tmp_path / "out")[0] == 0
+    retried = records(tmp_path / "out")[-1]
+    assert retried["tokens"] == whole[1]["tokens"] and retried["stats"]["resumed_tokens"] > 3
 
 
 def test_a_killed_worker_is_replaced_and_none_outlives_its_parent(result, small_path, tmp_path):

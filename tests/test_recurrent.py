@@ -148,7 +148,9 @@ def test_any_walk_through_edits_snapshots_and_state_files_gives_fresh_runs(model
         kept = len(history) - int(rng.choice([0, 1, 7, 15, 16, 17, 30, 60]))
         prompt = history[: max(kept, 1)] + random_prompt(int(rng.choice([0, 1, 7, 16, 45])), turn)
         count, branch = int(rng.choice([1, 2, 20])), int(rng.integers(len(prompt)))
-        *events, finished = station.generate(Job(Request(prompt, PENALIZED, count), Drafting(9, 1), (), branch, cache))
+        *events, finished = station.generate(
+            Job(Request(prompt, PENALIZED, count), Drafting(9, 1), (), branch, False, cache)
+        )
         tokens = [event.id for event in events if isinstance(event, Token)]
         assert tokens == generate(fresh, prompt, PENALIZED, count).tokens
         history, reused = prompt + tokens, reused + (finished.stats.reused_tokens > 0)

@@ -73,7 +73,7 @@ def test_a_batch_that_is_killed_and_run_again_equals_an_unbroken_one(family, lon
     assert longdraft(*line, "-o", outputs[1], "-s", 9)[0] == 0
     killed, whole = ([(record["id"], record["tokens"]) for record in records(path)] for path in outputs)
     assert killed == whole and any(record["stats"]["resumed_tokens"] for record in records(outputs[0]))
-    assert not list(tmp_path.glob("killed.run")) + list(tmp_path.glob("killed.run.state"))
+    assert not list(tmp_path.glob("killed.runs/*.run"))
 
 
 def test_a_reached_limit_and_a_full_context_are_resumed_from_the_state_or_without_it(family, result, tmp_path):
@@ -140,7 +140,12 @@ def test_what_would_lose_or_change_a_run_is_refused(longdraft, result, line, tmp
     result(*line, "-n", 300, "--save", run := tmp_path / "run")
     before, other = run.read_bytes(), tiny.write_llama(tmp_path / "other.gguf", seed=1)
     (newer := tmp_path / "newer").write_bytes(before.replace(b'"version": 1', b'"version": 2'))
+    (stray := tmp_path / "stray").write_bytes(before.replace(b'"at": 3, "tokens": [', b'"at": 3, "tokens": [999'))
+    (odd := tmp_path / "odd").write_bytes(before.replace(b'"max_tokens": 300', b'"max_tokens": []'))
     for words, message in [
+        (["resume", stray], "a token id that the model does not have"),
+        (["resume", odd], "first line that cannot be used"),
+        (["resume", "/dev/null"], "not a regular file"),
         ([*line, "--save", run], "exists already"),
         (["resume", run, "-m", other], "another model"),
         (["resume", run, "--override-kv", "llama.rope.freq_base=float:9"], "another model"),
@@ -188,6 +193,7 @@ def test_a_prompt_cache_is_used_as_far_as_it_matches(family, result, tmp_path):
     assert reused(TEXT[:200] + "?" * 40) == (200 if "qwen3.gguf" in str(model) else 0)
     before = cache.read_bytes()
     assert reused(TEXT[:200] + "!" * 40, "--prompt-cache-ro") == 200 and cache.read_bytes() == before
+    assert [reused(TEXT[:100]) for _ in range(2)][1] == 99
 
 
 def test_a_cache_of_the_whole_run_serves_a_prompt_that_goes_on_from_it(result, small_path, tmp_path):

@@ -6,9 +6,9 @@ import json
 
 import numpy as np
 
-from benchmarks.random_weights import MERGES, SPECIALS, TEMPLATE, TOKENS, random_matrix, tokenizer_keys, write_gguf
-from benchmarks.synthetic import Sizes, metadata_of, random_tensors, shapes_of
 from gguf_loader.model_file import ModelFile
+from gguf_loader.random_weights import MERGES, SPECIALS, TEMPLATE, TOKENS, random_matrix, tokenizer_keys, write_gguf
+from runtime.models.synthetic import Sizes, metadata_of, random_tensors, shapes_of
 
 
 def stored_matrix(folder, type_name, data):

@@ -1,5 +1,6 @@
 """Reads the flags of a batch, and reports its progress."""
 
+from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -13,9 +14,10 @@ from cli.batch.work import Defaults, Work
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags, flag
 from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
 from cli.loadout import EngineFlags, Loadout
-from cli.messages import FAILED, say
+from cli.messages import FAILED, note, say
 from cli.parsing import with_flag_groups
 from cli.prompt import read_question
+from cli.reply import ENDINGS
 from gguf_loader.errors import BadInput
 from gguf_loader.progress import progress_bar
 from runtime.runs.results import Results
@@ -48,21 +50,25 @@ def batch(
     with (
         Loadout(EngineFlags(source, draft, memory, devices), recovery.recovers) as loadout,
         closing(Results(own.out)) as results,
-        closing(Work(loadout, defaults, results, cache.resolved())) as work,
     ):
-        left, errors = work.remaining(items), 0
-        if left:
+        work, endings = Work(loadout, defaults, results, cache.resolved()), Counter[str]()
+        if left := work.remaining(items):
             loadout.settle(loadout.wishes(snapshots=TURN_SNAPSHOTS), work.seed)
-            loadout.runner.load(loadout.setup)
-        results.reopen()
+            loadout.load()
+            left = [item for item in left if not work.is_done(item, loadout.context)]
+        results.reopen({item.key for item in left if not item.fault})
         with progress_bar("answering", len(left), "item", delay=0) as bar:
             for item, following in zip_longest(left, left[1:]):
-                if error := work.do(item, following):
-                    errors += 1
+                fields = work.do(item, following)
+                endings[fields.get("stop_reason", "error")] += 1
+                if "error" in fields:
                     with bar.external_write_mode():
-                        say(f"error: line {item.line}: {error}")
+                        say(f"error: line {item.line}: {fields['error']}")
                 bar.update()
-        work.clear()
+    for reason in ("length", "loop", "context"):
+        if endings[reason]:
+            note(f"{endings[reason]} answers were cut off: {ENDINGS[reason]}")
+    errors = endings["error"]
     say(f"{len(left) - errors} answered | {len(items) - len(left)} done before | {errors} failed | seed {work.seed}")
     if errors:
         raise typer.Exit(FAILED)

@@ -1,10 +1,11 @@
-"""Works through a batch. The item under way has a run file beside the output, so it too survives a crash."""
+"""Works through a batch. An item has a run file until it is finished, so it too survives a crash."""
 
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from cli.batch.items import Item, digest
+from cli.batch.unfinished import Unfinished
 from cli.flags import PromptFlags, SamplingFlags, StopFlags
 from cli.loadout import Loadout
 from cli.messages import note
@@ -18,7 +19,7 @@ from runtime.errors import RunFailure
 from runtime.generation.request import Request, shared_length
 from runtime.runs.job import Job, PromptCache
 from runtime.runs.results import VERSION, Results
-from runtime.runs.run_file import RunFile
+from runtime.runs.run_file import Header, RunFile
 
 
 @dataclass(frozen=True)
@@ -32,35 +33,21 @@ class Defaults:
 class Work:
     def __init__(self, loadout: Loadout, defaults: Defaults, results: Results, cache: PromptCache | None) -> None:
         self._loadout, self._defaults, self._results, self._cache = loadout, defaults, results, cache
-        self._asker, self._path = Asker(loadout, defaults.prompt), results.path.with_name(results.path.name + ".run")
+        self._asker, self._unfinished = Asker(loadout, defaults.prompt), Unfinished(results.path)
         self._asker.sampling(defaults.sampling, defaults.stop)
-        self._unfinished = self._open_unfinished()
         self._asked: dict[int, tuple[Request, Reading]] = {}
-        earlier = [record["batch"] for record in results.done.values()]
-        earlier += [self._unfinished.header.batch] if self._unfinished else []
+        earlier = [(results.path, record["batch"]) for record in results.done.values()]
+        earlier += [(self._unfinished.folder, origin) for origin in self._unfinished.origins.values()]
         sampling = with_seed(defaults.sampling)
-        self.seed = earlier[0]["seed"] if earlier and sampling is not defaults.sampling else sampling.seed
+        self.seed = earlier[0][1]["seed"] if earlier and sampling is not defaults.sampling else sampling.seed
         for name, now in (("model", loadout.identity), ("seed", self.seed)):
-            if any(each[name] != now for each in earlier):
-                raise BadInput(f"{results.path} was begun with another {name}. Use that one, or give -o another file.")
-
-    def _open_unfinished(self) -> RunFile | None:
-        if not self._path.exists():
-            return None
-        with self._path.open("rb") as file:
-            first = file.readline()
-        if not first.endswith(b"\n") and b'{"format": "longdraft run"'.startswith(first.rstrip(b"\0")[:26]):
-            self._path.unlink()  # the process stopped within the first line
-            return None
-        if not (run := RunFile.open(self._path)).header.batch:
-            raise BadInput(f"{self._path} is a run of its own, and the batch needs its name. Move it.")
-        return run
+            if place := next((place for place, origin in earlier if origin[name] != now), None):
+                raise BadInput(f"{place} was begun with another {name}. Use that one, or give -o another file.")
 
     def remaining(self, items: list[Item]) -> list[Item]:
-        """Those that have no result, with the unfinished one first."""
+        """Those that have no result, or one that a shorter context cut off."""
         done = {key: record["batch"] for key, record in self._results.done.items()}
-        begun = self._unfinished and self._unfinished.header.batch
-        earlier = ({begun["key"]: begun} if begun else {}) | done
+        earlier = self._unfinished.origins | done
         known = [(item, self._origin(item)) for item in items if item.key in earlier and not item.fault]
         for item, origin in known:
             if origin["prompt"] != earlier[item.key].get("prompt"):
@@ -70,8 +57,12 @@ class Work:
                 )
         if stale := sum(item.key in done and done[item.key].get("settings") != now["settings"] for item, now in known):
             note(f"{stale} finished items were made with other settings; delete their lines to make them again")
-        left = [item for item in items if item.fault or item.key not in done]
-        return sorted(left, key=lambda item: not begun or item.key != begun["key"])
+        return [item for item in items if not self.is_done(item, self._loadout.longest)]
+
+    def is_done(self, item: Item, context: int) -> bool:
+        if item.fault or not (record := self._results.done.get(item.key)):
+            return False
+        return record.get("stop_reason") != "context" or len(record["prompt_tokens"] + record["tokens"]) >= context
 
     def _origin(self, item: Item) -> dict[str, Any]:
         defaults, memory = self._defaults, self._loadout.flags.memory
@@ -88,8 +79,8 @@ class Work:
             self._asked[item.line] = self._asker.ask(question, *flags, item.fields.get("json_schema"))
         return self._asked[item.line]
 
-    def do(self, item: Item, following: Item | None) -> str | None:
-        """Write its record, and return its error if it has one."""
+    def do(self, item: Item, following: Item | None) -> dict[str, Any]:
+        """Write its record, and return it."""
         origin = self._origin(item)
         try:
             fields = self._generate(item, origin, self._branch(item, following))
@@ -97,9 +88,9 @@ class Work:
             fields = {"line": item.line, "error": str(error)}
         self._results.add({"id": item.id} | fields | {"batch": origin})
         self._asked.pop(item.line, None)
-        if not item.fault:
-            self.clear()
-        return fields.get("error")
+        if "error" not in fields and fields["stop_reason"] != "context":
+            self._unfinished.drop(item.key)
+        return fields
 
     def _branch(self, item: Item, following: Item | None) -> int:
         try:
@@ -108,30 +99,38 @@ class Work:
             return 0
 
     def _generate(self, item: Item, origin: dict[str, Any], branch: int) -> dict[str, Any]:
-        (request, reading), loadout, origin = self._ask(item), self._loadout, origin | {"key": item.key}
-        if self._unfinished and self._unfinished.header.batch == origin:
-            record, request = self._unfinished, self._unfinished.header.request
-            request.check(loadout.context, len(record.tokens))
-            record.go_on(compared(make_header(loadout, request, reading, origin), record.header))
-        else:
-            request.check(loadout.context)
-            self.clear()
-            record = self._unfinished = RunFile.create(self._path, make_header(loadout, request, reading, origin))
-        job = Job(request, loadout.drafts.drafting, tuple(record.tokens), branch, self._cache, record.state_path)
-        reply, self._cache = Reply(request, reading, None), None
-        with closing(record), loadout.interruptible():
-            finished = reply.take(record.recording(loadout.events(replace(job, resumable=("interrupt",)))))
+        (request, reading), loadout = self._ask(item), self._loadout
+        request.check(loadout.context)
+        with closing(
+            self._run_file(item, make_header(loadout, request, reading, origin | {"key": item.key}))
+        ) as record:
+            request = record.header.request
+            done = tuple(record.tokens[: request.max_tokens])
+            request.check(loadout.context, len(done))
+            job = Job(request, loadout.drafts.drafting, done, branch, prompt_cache=self._cache)
+            events = loadout.events(replace(job, state=record.state_path, resumable=("interrupt",)))
+            reply, self._cache = Reply(request, reading, None), None
+            with loadout.interruptible():
+                finished = reply.take(record.recording(events))
         if finished.reason == "interrupt" or loadout.runner.was_interrupted:
             raise KeyboardInterrupt
         return reply.fields
 
-    def clear(self) -> None:
-        if self._unfinished:
-            self._unfinished.close()
-            self._unfinished.drop_state()
-            self._path.unlink()
-        self._unfinished = None
+    def _run_file(self, item: Item, header: Header) -> RunFile:
+        """The one that was begun, if nothing but its limit and its speed has changed."""
 
-    def close(self) -> None:
-        if self._unfinished:
-            self._unfinished.close()
+        def deciding(of: Header) -> tuple[object, ...]:
+            return replace(of.request, prompt=[], max_tokens=None), of.flags.get("-ctk"), of.flags.get("-ctv")
+
+        if item.key in self._unfinished.origins:
+            record = RunFile.open(self._unfinished.path(item.key))
+            if deciding(record.header) == deciding(header):
+                request = replace(header.request, prompt=record.header.request.prompt)
+                record.go_on(compared(replace(header, request=request), record.header))
+                return record
+            note(
+                f"id {item.key:.80} was begun with other settings, so its {len(record.tokens):,} tokens are made again"
+            )
+            record.close()
+            self._unfinished.drop(item.key)
+        return RunFile.create(self._unfinished.path(item.key), header)

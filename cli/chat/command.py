@@ -29,7 +29,7 @@ from cli.prompt import read_question
 from cli.request import Asker, with_seed
 from cli.text_files import piped_lines
 from gguf_loader.errors import BadInput
-from runtime.errors import RunFailure
+from runtime.errors import describe
 from runtime.generation.events import Finished
 
 CHAT_FLAGS = "-cnv --conversation -i --interactive -if --interactive-first"
@@ -67,7 +67,7 @@ def chat(
             raise BadInput("A chat needs a chat template. Give one with --chat-template-file, or use `longdraft run`.")
         asker.sampling(sampling, stop)
         loadout.settle(loadout.wishes(snapshots=TURN_SNAPSHOTS), sampling.seed)
-        loadout.runner.load(loadout.setup)
+        loadout.load()
         settings = Settings(sampling, stop, draft, loadout.drafts)
         talk = Talk(loadout, asker, settings, output, opening, own.keeps_thoughts, cache.resolved())
         code = _converse(_actions(talk, Commands(talk, typed.convert), own.multiline), own.single_turn)
@@ -100,8 +100,10 @@ def _converse(actions: Iterator[Callable[[], Finished | None]], single_turn: boo
             if is_scripted:
                 raise
             say("[interrupted]")
-        except (BadInput, RunFailure) as error:
-            say(f"error: {error}")
+        except BrokenPipeError:
+            raise
+        except Exception as error:  # the chat is worth more than any one line
+            say(f"error: {describe(error)}")
             code = code or (BAD_INPUT if isinstance(error, BadInput) else FAILED)
         else:
             if finished and finished.reason == "interrupt" and is_scripted:

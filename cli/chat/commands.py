@@ -15,10 +15,11 @@ from cli.chat.talk import Talk
 from cli.draft_plan import redrafted
 from cli.flags import spellings
 from cli.messages import say
+from cli.prompt import as_tools
 from cli.request import SEEDS, with_seed
 from cli.text_files import read_json, read_text
 from gguf_loader.errors import BadInput
-from runtime.chat.conversation import Conversation
+from runtime.chat.conversation import FORMAT, Conversation
 from runtime.generation.events import Finished
 from runtime.generation.request import TooLong
 from runtime.runs.files import replacing
@@ -32,7 +33,7 @@ HELP = {
     "/save FILE": "Write the chat. /save! also replaces a file that this chat did not write or load.",
     "/load FILE": "Go on with a saved chat, or with OpenAI messages.",
     "/clear": "Forget all turns, and keep the system message.",
-    "/set [NAME VALUE]": "Show or change a sampling or drafting flag, as in /set temp 0.2.",
+    "/set [NAME VALUE]": "Show or change a sampling or drafting flag, as in /set temp 0.2 or /set temp default.",
     "/exit": "Leave. So does Ctrl-D.",
 }
 _KEYS = (
@@ -56,12 +57,16 @@ class Commands:
         self._own_files: set[Path] = set()
 
     def take(self, line: str) -> Finished | None:
+        if re.search("[\ud800-\udfff]", line):
+            raise BadInput(f"The line {line[:30]!a} is not UTF-8 text.")
         if match := _COMMAND.fullmatch(line.strip()):
             name = match[1].replace("save!", "save_over").replace("quit", "exit")
             if not (command := getattr(self, f"_do_{name}", None)):
                 raise BadInput(
                     f"There is no /{match[1]:.40}. /help lists the commands; // starts a message with a slash."
                 )
+            if match[2] and f"/{name}" in HELP:
+                raise BadInput(f"/{name} takes nothing after it. // starts a message with a slash.")
             return command(match[2] or "")
         return self.send(line[line.startswith("//") :]) if line.strip() else None
 
@@ -70,6 +75,8 @@ class Commands:
         try:
             return self._talk.answer(before.asked("\n\n".join([*self._attached, text])))
         except TooLong:
+            if self._attached:
+                say("[the files from /read are dropped]")
             self._attached = []
             raise
         finally:
@@ -91,7 +98,7 @@ class Commands:
         asked, settings = self._last_turn().unanswered(), self._talk.settings
         settings.sampling = replace(settings.sampling, seed=(settings.sampling.seed + 1) % SEEDS)
         say(f"[seed {settings.sampling.seed}]")
-        return self._talk.answer(replace(asked, dropped=min(asked.dropped, len(asked.turns) - 1)))
+        return self._talk.answer(asked)
 
     def _do_undo(self, _: str) -> None:
         self._talk.conversation = self._last_turn().undone()
@@ -117,17 +124,25 @@ class Commands:
         self._do_save_over(typed)
 
     def _do_save_over(self, typed: str) -> None:
+        tools = self._talk.tools
+        text = json.dumps(
+            self._talk.conversation.saved(tools.described if tools else None), indent=1, ensure_ascii=False
+        )
         try:
             with replacing(path := _path("/save!", typed).resolve()) as file:
-                file.write(json.dumps(self._talk.conversation.saved(), indent=1, ensure_ascii=False).encode() + b"\n")
+                file.write(text.encode() + b"\n")
         except OSError as error:
             raise BadInput(f"Cannot write {typed}: {error.strerror}.") from error
         self._own_files.add(path)
         say(f"[{len(self._talk.conversation.turns)} turns are saved in {typed}]")
 
     def _do_load(self, typed: str) -> None:
-        self._talk.conversation = Conversation.loaded(read_json("/load", path := _path("/load", typed)), typed)
-        self._own_files.add(path.resolve())
+        saved = read_json("/load", path := _path("/load", typed))
+        fields, conversation = saved if isinstance(saved, dict) else {}, Conversation.loaded(saved, typed)
+        self._talk.tools = as_tools(fields.get("tools"), typed) or self._talk.opening.tools
+        self._talk.conversation = conversation
+        if fields.get("format") == FORMAT:  # any other file may hold more than a chat would write back
+            self._own_files.add(path.resolve())
         say(f"[{len(self._talk.conversation.turns)} turns are loaded]")
 
     def _do_set(self, typed: str) -> None:
@@ -152,7 +167,8 @@ class Commands:
     def _change(self, group: str, field: dataclasses.Field[Any], value: str) -> None:
         talk = self._talk
         try:
-            changed = replace(getattr(talk.settings, group), **{field.name: self._convert(field.name, value)})
+            converted = field.default if value == "default" else self._convert(field.name, value)
+            changed = replace(getattr(talk.settings, group), **{field.name: converted})
         except typer.BadParameter as error:
             raise BadInput(error.format_message()) from error
         trial = replace(talk.settings, **{group: changed})

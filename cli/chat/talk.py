@@ -41,7 +41,7 @@ class Talk:
     prompt_cache: PromptCache | None  # for the first reply
 
     def __post_init__(self) -> None:
-        self.conversation = Conversation.of(self.opening.messages)
+        self.conversation, self.tools = Conversation.of(self.opening.messages), self.opening.tools
 
     def answer(self, asked: Conversation) -> Finished:
         """The conversation changes only if some reply comes."""
@@ -55,6 +55,9 @@ class Talk:
                 self.conversation = self._asked.answered(self._message(reply.fields["raw_text"], reading))
         if not (self.output.json or self.output.jsonl or sys.stdout.isatty()):
             write("\n")
+        if not reply.tokens:
+            say("[there is no reply, so the message is left out of the chat]")
+            return finished
         used = f"context {reply.prompt.total + len(reply.tokens) - finished.stats.resumed_tokens:,} of "
         ending = [] if finished.reason == "eos" else [ENDINGS[finished.reason]]
         say(f"[{' | '.join([*reply.figures(finished.stats), f'{used}{self.loadout.context:,}', *ending])}]")
@@ -64,7 +67,7 @@ class Talk:
         """Drop turns until the prompt, and `done` tokens of the reply, leave room for one more."""
         while True:
             try:
-                question = Question(asked.messages(), self.opening.tools)
+                question = Question(asked.messages(), self.tools)
                 request, reading = self.asker.ask(question, self.settings.stop, self.settings.sampling)
                 request.check(self.loadout.context, done + 1)
                 break

@@ -34,8 +34,9 @@ class Conversation:
         messages = saved.get("messages") if isinstance(saved, dict) else saved
         return cls.of(read_messages(messages, origin) if messages != [] else [])
 
-    def saved(self) -> dict[str, Any]:
-        return {"format": FORMAT, "version": VERSION, "messages": replace(self, dropped=0).messages()}
+    def saved(self, tools: list[Message] | None) -> dict[str, Any]:
+        fields = {"format": FORMAT, "version": VERSION, "messages": replace(self, dropped=0).messages()}
+        return fields | ({"tools": tools} if tools else {})
 
     def messages(self) -> list[Message]:
         system = [{"role": "system", "content": self.system}] if self.system else []
@@ -50,10 +51,12 @@ class Conversation:
     def unanswered(self) -> "Conversation":
         """Without the last reply."""
         last = self.turns[-1]
-        return replace(self, turns=[*self.turns[:-1], last[:-1] if last[-1]["role"] == "assistant" else last])
+        return replace(
+            self, turns=[*self.turns[:-1], last[:-1] if last[-1]["role"] == "assistant" else last], dropped=0
+        )
 
     def undone(self) -> "Conversation":
-        return replace(self, turns=self.turns[:-1], dropped=min(self.dropped, len(self.turns) - 1))
+        return replace(self, turns=self.turns[:-1], dropped=0)
 
     def halved(self) -> "Conversation | None":
         """Without the older half of the turns that the model sees, or None if only the last is left."""

@@ -1,7 +1,10 @@
 """What the loop asks of a drafter, and how several are combined."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
+
+from runtime.execution.engine import Pick
 
 
 class Drafter(Protocol):
@@ -15,6 +18,17 @@ class Drafter(Protocol):
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         """Guess at most `limit` tokens that follow. No guess is a valid answer, and the limit may be 0."""
+
+
+class Guesser(Drafter, Protocol):
+    """A drafter with weights, whose guesses take time and come with a confidence."""
+
+    can_stop: bool  # whether it makes its guesses one by one, and asks after each
+
+    def guess(self, tokens: list[int], limit: int, wants_more: Callable[[list[Pick]], bool]) -> list[Pick]: ...
+
+    def pause(self, tokens: list[int]) -> None:
+        """Do only what cannot be made up for later."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Guesses with a head that reads the target's own states."""
 
-from runtime.execution.engine import Engine
+from collections.abc import Callable
+
+from runtime.execution.engine import Engine, Pick
 from runtime.execution.head_engine import HeadEngine
 from runtime.execution.segment import Rows
 from runtime.generation.sampling import Sampling
@@ -8,6 +10,8 @@ from runtime.generation.sampling import Sampling
 
 class HeadDrafter:
     """It takes in accepted rows only, over whatever a draft left there, so it has nothing to undo."""
+
+    can_stop = False
 
     def __init__(
         self, engine: HeadEngine, target: Engine, sampling: Sampling, longest: int, min_probability: float = 0
@@ -27,10 +31,18 @@ class HeadDrafter:
         first = rows.position + shift
         self._engine.follow(first, tokens[first : min(rows.end, len(tokens) - 1) + shift], self._target.taps)
 
+    pause = follow
+
     def propose(self, tokens: list[int], limit: int) -> list[int]:
+        return [pick.token for pick in self._draft(tokens, limit, self._longest)]
+
+    def guess(self, tokens: list[int], limit: int, wants_more: Callable[[list[Pick]], bool]) -> list[Pick]:
+        return self._draft(tokens, limit, limit)
+
+    def _draft(self, tokens: list[int], limit: int, room: int) -> list[Pick]:
+        """A block drafter's block has `room` for that many guesses."""
         self.follow(tokens)
         if not limit:
             return []
-        block = self._engine.head.block(tokens[-1], self._longest)
-        picks = self._engine.draft(len(tokens) - 1, block, min(limit, self._longest), self._min_probability)
-        return [pick.token for pick in picks]
+        block = self._engine.head.block(tokens[-1], room)
+        return self._engine.draft(len(tokens) - 1, block, min(limit, self._longest), self._min_probability)

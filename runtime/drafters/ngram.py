@@ -40,13 +40,14 @@ class NgramDrafter:
             chains.extend(tokens)
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
+        matched, draft = self.match(tokens, limit)
+        return draft if matched == self._longest else draft[: matched - 1]  # a short match is weak evidence
+
+    def match(self, tokens: list[int], limit: int) -> tuple[int, list[int]]:
+        """The length of the best match, and what followed it."""
         self.follow(tokens)
-        if not limit:
-            return []
-        matched, end = self._best_match(tokens)
-        if matched < self._longest:  # a short match is weak evidence, and a rejected row costs time
-            limit = min(limit, max(matched - 1, 0))
-        return list(islice(cycle(tokens[end : end + limit]), limit))
+        matched, end = self._best_match(tokens) if limit else (0, 0)
+        return matched, list(islice(cycle(tokens[end : end + limit]), limit * bool(matched)))
 
     def _best_match(self, tokens: list[int]) -> tuple[int, int]:
         """Its length and its end. With no match as long as one kind of n-gram, the next shorter kind is tried."""

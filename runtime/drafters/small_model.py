@@ -1,11 +1,16 @@
 """Guesses with a smaller model that has the same vocabulary."""
 
+from collections.abc import Callable
+
+from runtime.execution.engine import Pick
 from runtime.execution.sequence import Sequence
 from runtime.generation.sampling import Sampling
 
 
 class SmallModelDrafter:
     """It samples with the target's settings and noise, so where the two models agree, so do their picks."""
+
+    can_stop = True
 
     def __init__(
         self, sequence: Sequence, sampling: Sampling, target_vocabulary: int, min_probability: float = 0
@@ -19,18 +24,21 @@ class SmallModelDrafter:
     def follow(self, tokens: list[int]) -> None:
         list(self._sequence.read(self._unread(tokens)[:-1], sure=len(tokens) - 1, picks=False))
 
+    def pause(self, tokens: list[int]) -> None:
+        pass
+
     def propose(self, tokens: list[int], limit: int) -> list[int]:
-        if not limit:
-            return []
-        draft: list[int] = []
-        unread = self._unread(tokens)
-        while len(draft) < limit:
-            *_, (pick,) = self._sequence.read(draft[-1:] or unread, sure=len(tokens) - 1)
-            self._guesses = draft.copy()
+        return [pick.token for pick in self.guess(tokens, limit, lambda _: True)] if limit else []
+
+    def guess(self, tokens: list[int], limit: int, wants_more: Callable[[list[Pick]], bool]) -> list[Pick]:
+        picks, unread = list[Pick](), self._unread(tokens)
+        while len(picks) < limit and (not picks or wants_more(picks)):
+            self._guesses = [pick.token for pick in picks]
+            *_, (pick,) = self._sequence.read(self._guesses[-1:] or unread, sure=len(tokens) - 1)
             if pick.token >= self._shared or pick.probability < self._min_probability:
                 break
-            draft.append(pick.token)
-        return draft
+            picks.append(pick)
+        return picks
 
     def _unread(self, tokens: list[int]) -> list[int]:
         """Forget the rejected guesses, and return the tokens still to be fed. The last always is: it gives the pick."""

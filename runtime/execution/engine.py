@@ -14,6 +14,7 @@ from runtime.errors import RunFailure
 from runtime.execution.checks import GuardError, NotFinite
 from runtime.execution.devices import Device
 from runtime.execution.plan import Placed
+from runtime.execution.program import Watch
 from runtime.execution.segment import Rows, Segment
 from runtime.execution.stage_loader import stage_loaders
 
@@ -39,7 +40,7 @@ def blaming(name: str, backend: Backend, position: int, rows: int) -> Iterator[N
 class Engine:
     """Runs steps. Everything is allocated, compiled and captured here in the constructor, and never again."""
 
-    def __init__(self, placed: Placed, backends: Mapping[Device, Backend]) -> None:
+    def __init__(self, placed: Placed, backends: Mapping[Device, Backend], watch: Watch | None = None) -> None:
         model, settings = placed.model, placed.settings
         self.name, self.vocabulary = model.file.path.name, model.wiring.vocabulary
         self.context, self.chunk, self._widths = settings.context, settings.prompt_rows, settings.widths
@@ -54,7 +55,7 @@ class Engine:
         with showing_compilation():
             for segment in self.segments:
                 for width in self._widths:
-                    segment.prepare(width, settings.graphs)
+                    segment.prepare(width, settings.graphs, watch)
         self.captures = sum(program.captures for segment in self.segments for program in segment.programs.values())
         self.replays = 0
 

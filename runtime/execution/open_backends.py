@@ -8,10 +8,10 @@ from runtime.execution.plan import Plan
 
 
 def open_backends(plan: Plan, threads: int | None) -> dict[Device, Backend]:
-    return {use.device: _open(use.device, threads) for use in plan.uses}
+    return {use.device: open_backend(use.device, threads) for use in plan.uses}
 
 
-def _open(device: Device, threads: int | None) -> Backend:
+def open_backend(device: Device, threads: int | None) -> Backend:
     """Each is imported only if it is needed: Triton is slow to import, and may be absent."""
     if device.backend == "cuda":
         from runtime.backends.cuda.backend import CudaBackend

@@ -98,6 +98,11 @@ def _with_context(split: Split, context: int) -> Split:
     return replace(split, settings=replace(split.settings, context=context))
 
 
+def with_longest_context(wishes: Wishes, context: int) -> Wishes:
+    context = min(round_up(context, CONTEXT_STEP), wishes.target.settings.context)
+    return replace(wishes, target=_with_context(wishes.target, context))
+
+
 class _Planner:
     def __init__(self, wishes: Wishes) -> None:
         self._wishes, self._margin = wishes, wishes.margin

@@ -7,9 +7,11 @@ from itertools import groupby
 from torch import Tensor
 
 from runtime.backends.backend import Backend
-from runtime.backends.ops import Span
+from runtime.backends.ops import Ops, Span
 from runtime.execution.guards import GuardedOps
 from runtime.models.loading import Detour, Layer, Part
+
+Watch = Callable[[Ops], Ops]  # wraps the ops, to see each call that is not replayed from a graph
 
 
 def copy_rows(source: Tensor, target: Tensor, count: int) -> None:
@@ -20,8 +22,10 @@ def copy_rows(source: Tensor, target: Tensor, count: int) -> None:
 class Program:
     """The spans are empty until the first launch, so preparing it changes no state."""
 
-    def __init__(self, parts: Sequence[Part], backend: Backend, span: Span, graphs: bool) -> None:
-        self.captures, self._graphs = 0, graphs
+    def __init__(
+        self, parts: Sequence[Part], backend: Backend, span: Span, graphs: bool, watch: Watch | None = None
+    ) -> None:
+        self.captures, self._graphs, self._watch = 0, graphs, watch or (lambda ops: ops)
         self._actions: list[Callable[[int], object]] = []
         for _, run in groupby(parts, lambda part: isinstance(part, Detour) and id(part)):
             layers = []
@@ -38,7 +42,7 @@ class Program:
             action(rows)
 
     def _add_layers(self, layers: list[Layer], backend: Backend, span: Span) -> None:
-        ops, capture = GuardedOps(backend.ops, backend.device), self._graphs and backend.captures
+        ops, capture = self._watch(GuardedOps(backend.ops, backend.device)), self._graphs and backend.captures
 
         def step() -> None:
             for layer in layers:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from runtime.execution.program import Program, copy_rows
+from runtime.execution.program import Program, Watch, copy_rows
 from runtime.execution.sampler import Sampler, Steering
 from runtime.execution.stage_loader import StageLoader
 from runtime.models.loading import Which
@@ -41,8 +41,8 @@ class Segment:
         self._taken, self.handed_on = model.carried(loader, units.start), model.carried(loader, units.stop)
         self.programs: dict[int, Program] = {}
 
-    def prepare(self, width: int, graphs: bool) -> None:
-        self.programs[width] = Program(self._parts, self.backend, self.loader.span(Which.FED, width), graphs)
+    def prepare(self, width: int, graphs: bool, watch: Watch | None) -> None:
+        self.programs[width] = Program(self._parts, self.backend, self.loader.span(Which.FED, width), graphs, watch)
 
     def take_over(self, previous: "Segment", rows: Rows) -> None:
         for source, target in zip(previous.handed_on, self._taken, strict=True):

@@ -1,8 +1,10 @@
 """Ways to write that lose nothing when the process or the power stops."""
 
+import errno
 import fcntl
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,16 +27,23 @@ def is_state_file(path: Path) -> bool:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """The new file takes the name only when it is whole and on the disk."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
+    """The new file takes the name, and the old one's permissions, only when it is whole and on the disk."""
+    if path.exists() and not path.is_file():
+        raise OSError(errno.EINVAL, "it is not a regular file")
+    partial = path.with_name(f".{path.name}.longdraft-partial")  # one name, so that crashes do not pile up copies
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        try:
+            file.truncate()
+            if path.exists():
+                shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+            partial.replace(path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
 
 
 def as_line(record: Any) -> bytes:
@@ -54,6 +63,8 @@ class Journal:
 
     def __init__(self, path: Path, flags: int = 0) -> None:
         self.path, self._synced = path, time.monotonic()
+        if path.exists() and not path.is_file():
+            raise BadInput(f"{path} is not a regular file, so it could not be read again. Give a file's name.")
         try:
             self._file = open(os.open(path, os.O_RDWR | os.O_APPEND | flags, 0o666), "r+b", buffering=0)  # noqa: SIM115
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)

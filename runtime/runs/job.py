@@ -21,6 +21,7 @@ class Drafting:
     model: int = 0  # the longest draft of the loaded drafter
     shortest: int = 0
     min_probability: float = 0
+    tunes: bool = False  # whether the lengths are only ceilings
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Job:
     drafting: Drafting = Drafting()
     done: tuple[int, ...] = ()  # the reply so far
     branch: int = 0  # how many tokens the next job's prompt shares with this one's
+    is_fresh: bool = False  # whether to forget the last job, so that the whole prompt is read
     prompt_cache: PromptCache | None = None
     state: Path | None = None  # written now and then, and when the run ends for one of the next reasons
     resumable: tuple[StopReason, ...] = ("interrupt", "length", "context")

@@ -34,13 +34,14 @@ class Results:
                     raise BadInput(f"Line {number} of {path} is not a batch result. Give -o another file, or mend it.")
         self.done = {key_of(record["id"]): record for record in self.records if "error" not in record}
 
-    def reopen(self) -> None:
-        """Drop a torn last line, and the errors, which are about to be tried again."""
-        if len(self.done) == len(self.records):
+    def reopen(self, redone: set[str]) -> None:
+        """Drop a torn last line, the errors, and the results that are about to be replaced."""
+        kept = [record for record in self.records if "error" not in record and key_of(record["id"]) not in redone]
+        if len(kept) == len(self.records):
             self._journal.mend()
             return
         with replacing(self.path.resolve()) as file:
-            file.writelines(as_line(record) for record in self.records if "error" not in record)
+            file.writelines(map(as_line, kept))
         replaced, self._journal = self._journal, Journal(self.path)
         replaced.close()
 

@@ -1,15 +1,17 @@
 """The record of one run: a first line with all that decides its text, and then its tokens as they come."""
 
 import os
+import shlex
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from gguf_loader.errors import BadInput
 from runtime.generation.events import Event, Finished, Token
-from runtime.generation.request import Request, ThinkingBudget
-from runtime.generation.sampling import Sampling
+from runtime.generation.request import Request
 from runtime.runs.files import Journal, is_state_file, parsed
 
 FORMAT, VERSION = "longdraft run", 1
@@ -40,23 +42,17 @@ class Header:
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Header":
-        def tuples(fields: dict[str, Any]) -> dict[str, Any]:
-            return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+        """Raises ValueError."""
+        return TypeAdapter(cls).validate_python(record)
 
-        fields, asked = {k: v for k, v in record.items() if k not in ("format", "version")}, record["request"]
-        request = replace(
-            Request(**asked),
-            sampling=Sampling(**tuples(asked["sampling"])),
-            ends=frozenset(asked["ends"]),
-            stops=tuple(asked["stops"]),
-            budget=asked["budget"] and ThinkingBudget(**tuples(asked["budget"])),
-        )
-        return replace(cls(**fields), placement=Placement(**record["placement"]), request=request)
+
+def resume_command(path: Path) -> str:
+    return shlex.join(["longdraft", "resume", str(path)])
 
 
 def refuse_existing(path: Path) -> None:
     if os.path.lexists(path):
-        raise BadInput(f"{path} exists already. Go on with `longdraft resume {path}`, or give --save another name.")
+        raise BadInput(f"{path} exists already. Go on with `{resume_command(path)}`, or give --save another name.")
 
 
 class RunFile:
@@ -90,16 +86,16 @@ class RunFile:
         tokens: list[int] = []
         for record in rest:
             match record:
-                case {"at": int(at), "tokens": list(ids)} if at == len(tokens):
+                case {"at": int(at), "tokens": list(ids)} if at == len(tokens) and all(type(x) is int for x in ids):
                     tokens += ids
                 case {"resumed": dict(changes)}:
                     first |= changes
-                case {"max_tokens": limit}:
+                case {"max_tokens": limit} if isinstance(first.get("request"), dict):
                     first["request"]["max_tokens"] = limit
         try:
             return cls(journal, Header.of(first), tokens)
-        except (KeyError, TypeError, AttributeError) as error:
-            raise BadInput(f"{path} has a first line that cannot be used: {error!r:.200}.") from error
+        except ValueError as error:
+            raise BadInput(f"{path} has a first line that cannot be used: {error!s:.200}") from error
 
     def go_on(self, header: Header) -> None:
         """Record the settings that now hold. Of the request, only its limit can differ."""

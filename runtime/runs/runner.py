@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from runtime.errors import LastingFailure, RunFailure
-from runtime.execution.devices import Device
+from runtime.execution.devices import Device, probe_here
 from runtime.execution.plan import Placed, Plan
 from runtime.generation.events import Event, Finished, Note, Opened, Token
 from runtime.runs.job import Drafting, Job, Setup
 from runtime.runs.worker import LocalWorker, RemoteWorker, Worker
+
+T = TypeVar("T")
 
 _TAKEOVERS = "with the same settings", "without graphs", "without graphs or drafts"
 
@@ -36,19 +38,28 @@ def after_tokens(count: int, events: Iterable[Event]) -> Iterator[Event]:
 
 
 class Runner:
-    def __init__(self, recovers: bool, on_opened: Callable[[Opened], None] = lambda _: None) -> None:
-        self._recovers, self._on_opened = recovers, on_opened
+    def __init__(
+        self, recovers: bool, on_opened: Callable[[Opened], None] = lambda _: None, patience: float | None = None
+    ) -> None:
+        """With `patience`, the worker is a process of its own even if it is not replaced, and may be silent so long."""
+        self.recovers, self._on_opened, self._patience = recovers, on_opened, patience
         self._worker: Worker | None = None
         self._is_loaded = self._is_busy = self.was_interrupted = False
 
     def _call(self, method: str, argument: object) -> Iterator[Any]:
-        self._worker = self._worker or (RemoteWorker if self._recovers else LocalWorker)()
+        self._worker = self._worker or (
+            RemoteWorker(self._patience) if self.recovers or self._patience else LocalWorker()
+        )
         return self._worker.call(method, argument)
 
     def probe(self, wanted: set[int] | None) -> tuple[tuple[Device, ...], list[str]]:
         """Opening a card takes some of its memory, so only the process that will use it does so."""
-        (found,) = self._call("probe", wanted)
-        return found
+        return self.apply(probe_here, wanted)
+
+    def apply(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call a function in the worker."""
+        (result,) = self._call("apply", (function, *arguments))
+        return result
 
     def load(self, setup: Setup) -> None:
         if not self._is_loaded:
@@ -79,7 +90,7 @@ class Runner:
                     yield event
                 return
             except RunFailure as error:
-                if isinstance(error, LastingFailure) or not self._recovers or failures == len(_TAKEOVERS):
+                if isinstance(error, LastingFailure) or not self.recovers or failures == len(_TAKEOVERS):
                     raise
                 yield Note(f"{error}\nA fresh process takes over after token {len(sent):,}, {_TAKEOVERS[failures]}.")
 

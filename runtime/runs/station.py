@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gguf_loader.tokenizer import Tokenizer
-from runtime.drafters.drafter import Chain, Drafter
+from runtime.drafters.drafter import Chain, Drafter, Guesser
 from runtime.drafters.head import HeadDrafter
 from runtime.drafters.ngram import NgramDrafter
 from runtime.drafters.small_model import SmallModelDrafter
+from runtime.drafters.tuner import Experience, Limits, Tuner
 from runtime.execution.engine import Engine
 from runtime.execution.head_engine import HeadEngine
 from runtime.execution.open_backends import open_backends
+from runtime.execution.program import Watch
 from runtime.execution.sequence import Sequence
 from runtime.execution.snapshots import Snapshots
 from runtime.generation.events import Event, Finished, Note, Opened, Token
@@ -27,11 +29,13 @@ _WRITING_SHARE = 0.02  # of a run's time, at most
 class Station:
     def __init__(self) -> None:
         self._generation: Generation | None = None
+        self._experience = Experience()
 
-    def load(self, setup: Setup) -> Iterator[Opened]:
+    def load(self, setup: Setup, watch: Watch | None = None) -> Iterator[Opened]:
         plan, backends = setup.plan, open_backends(setup.plan, setup.threads)
         yield Opened({device.name: backend.description for device, backend in backends.items()})
-        self._tokenizer, engine = Tokenizer(plan.target.model.file), Engine(plan.target, backends)
+        self.engine = engine = Engine(plan.target, backends, watch)
+        self._tokenizer, self._keeps_history = Tokenizer(plan.target.model.file), bool(plan.target.settings.snapshots)
         loaders = [segment.loader for segment in engine.segments]
         self._drafter: HeadEngine | Sequence | None = None
         if plan.drafter and isinstance(plan.drafter.model, DraftHead):
@@ -55,7 +59,8 @@ class Station:
                     cached = self._files.read(path, generation.tokens)
                 except (Unusable, OSError) as error:
                     yield Note(f"{path} is ignored: {error}")
-        unsaved = cache.path if cache and cache.writes and cached < len(job.request.prompt) else None
+        is_covered = min(cached, self._sequence.length + 1) >= len(job.request.prompt)
+        unsaved = cache.path if cache and cache.writes and not is_covered else None
         due = time.monotonic() + STATE_SECONDS
         for event in generation.events(job.branch or cached, always_reads=bool(unsaved)):
             if isinstance(event, Finished):
@@ -63,6 +68,8 @@ class Station:
                 whole = cache.path if cache and cache.writes and cache.keeps_reply else unsaved
                 yield from self._save(whole, job.state if event.reason in job.resumable else None)
                 self._generation = None
+                if isinstance(self._drafting, Tuner):
+                    yield from map(Note, self._drafting.remarks())
             yield event
             if isinstance(event, Token) and (unsaved or (job.state and time.monotonic() > due)):
                 generation.let_the_drafter_follow()
@@ -78,19 +85,32 @@ class Station:
                 yield Note(f"{path} was not written: {error}")
 
     def _begin(self, job: Job) -> Generation:
-        request, drafting, engine, constraint = job.request, job.drafting, self._sequence.engine, None
-        drafters: list[tuple[Drafter, int]] = []
-        if drafting.ngram:
-            drafters.append((NgramDrafter(drafting.ngram_size), drafting.ngram))
-        if isinstance(own := self._drafter, HeadEngine):  # it follows even when it may not guess, to stay of use
-            head = HeadDrafter(own, engine, request.sampling, drafting.model, drafting.min_probability)
-            drafters.append((head, drafting.model))
-        elif own and drafting.model:
-            small = SmallModelDrafter(own, request.sampling, engine.vocabulary, drafting.min_probability)
-            drafters.append((small, drafting.model))
+        request, constraint = job.request, None
+        if job.is_fresh:
+            self._experience = Experience()
+            for sequence in (self._sequence, self._drafter):
+                if isinstance(sequence, Sequence):
+                    sequence.rewind(0)
         if request.schema is not None:
             from runtime.generation.constraint import Constraint  # llguidance is needed only here
 
-            constraint = Constraint(request.schema, self._tokenizer, engine.vocabulary, request.thinking)
-        drafter = Chain(drafters, drafting.shortest)
-        return Generation(self._sequence, request, self._tokenizer.piece, drafter, constraint, job.done)
+            constraint = Constraint(request.schema, self._tokenizer, self.engine.vocabulary, request.thinking)
+        self._drafting = self._drafter_for(job)
+        return Generation(self._sequence, request, self._tokenizer.piece, self._drafting, constraint, job.done)
+
+    def _drafter_for(self, job: Job) -> Drafter:
+        request, drafting, own = job.request, job.drafting, self._drafter
+        # A head cannot catch up, so it follows all of a history that may be used again.
+        must_follow = isinstance(own, HeadEngine) and self._keeps_history
+        model: Guesser | None = None
+        if isinstance(own, HeadEngine) and (drafting.model or must_follow):
+            model = HeadDrafter(own, self.engine, request.sampling, drafting.model, drafting.min_probability)
+        elif isinstance(own, Sequence) and drafting.model:
+            model = SmallModelDrafter(own, request.sampling, self.engine.vocabulary, drafting.min_probability)
+        ngrams = NgramDrafter(drafting.ngram_size)
+        if drafting.tunes:
+            reply = None if must_follow else request.max_tokens
+            limits = Limits(drafting.ngram, drafting.model, drafting.shortest, len(request.prompt), reply)
+            return Tuner(ngrams, model, limits, self._experience)
+        drafters: list[tuple[Drafter, int]] = [(ngrams, drafting.ngram)] if drafting.ngram else []
+        return Chain(drafters + ([(model, drafting.model)] if model else []), drafting.shortest)

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from gguf_loader.errors import BadInput
 from runtime.errors import LastingFailure, RunFailure, describe
-from runtime.execution.devices import probe_here
 
 if TYPE_CHECKING:
     from runtime.runs.station import Station
@@ -24,7 +23,9 @@ _INTERRUPT = signal.SIGUSR1
 
 class Worker(Protocol):
     def call(self, method: str, argument: Any) -> Iterator[Any]:
-        """`probe`, or a method of the station. The results must be taken to their end, or the worker closed."""
+        """A method of the station, or `apply` with a function and its arguments.
+
+        The results must be taken to their end, or the worker closed."""
 
     def interrupt(self) -> None: ...
 
@@ -39,8 +40,8 @@ class LocalWorker:
         return Station()
 
     def call(self, method: str, argument: Any) -> Iterator[Any]:
-        if method == "probe":
-            yield probe_here(argument)
+        if method == "apply":
+            yield argument[0](*argument[1:])
         else:
             yield from getattr(self._station, method)(argument)
 
@@ -58,9 +59,14 @@ def _ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
+class Hang(RunFailure):
+    pass
+
+
 class RemoteWorker:
-    def __init__(self) -> None:
-        self._connection, theirs = Pipe()
+    def __init__(self, patience: float | None = None) -> None:
+        """`patience` is the longest silence, in seconds."""
+        (self._connection, theirs), self._patience = Pipe(), patience
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
@@ -74,7 +80,7 @@ class RemoteWorker:
     def call(self, method: str, argument: Any) -> Iterator[Any]:
         try:
             self._connection.send((method, argument))
-            while (result := self._connection.recv()) is not None:
+            while (result := self._receive()) is not None:
                 if isinstance(result, Exception):
                     raise result
                 yield result
@@ -83,6 +89,11 @@ class RemoteWorker:
             code = self._process.returncode
             ending = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
             raise RunFailure(f"the worker process died ({ending})") from error
+
+    def _receive(self) -> Any:
+        if self._patience and not self._connection.poll(self._patience):
+            raise Hang(f"the worker process was silent for {self._patience:g} seconds")
+        return self._connection.recv()
 
     def interrupt(self) -> None:
         self._process.send_signal(_INTERRUPT)

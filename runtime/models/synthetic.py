@@ -1,19 +1,17 @@
-"""Models with the tensors of each architecture and random weights: in any sizes for tests, or in real ones.
-
-python -m benchmarks.synthetic qwen3.6-35b-a3b OUT.gguf --layers 12
-"""
+"""Models with the tensors of each architecture and random weights: tiny ones for checks, and real sizes for timing."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
-import typer
 
-from benchmarks.random_weights import TOKENS, Tensors, random_matrix, tokenizer_keys, write_gguf
+from gguf_loader.random_weights import TOKENS, Tensors, random_matrix, tokenizer_keys, write_gguf
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -67,7 +65,7 @@ def _mixture(s: Sizes) -> Shapes:
     return {"ffn_gate_inp": (s.experts, s.width)} | _swiglu("_exps", s.width, s.expert_hidden, s.experts)
 
 
-def _qwen_block(s: Sizes, layer: int) -> Shapes:
+def _llama_or_qwen_block(s: Sizes, layer: int) -> Shapes:
     hybrid, queries, shared = s.architecture.startswith("qwen35"), s.heads * s.head_size, s.kv_heads * s.head_size
     shapes: Shapes = {"attn_norm": (s.width,), "post_attention_norm" if hybrid else "ffn_norm": (s.width,)}
     if hybrid and layer < s.layers and (layer + 1) % s.interval:
@@ -81,7 +79,7 @@ def _qwen_block(s: Sizes, layer: int) -> Shapes:
         shapes |= {name: (count, s.width) for name, count in rows.items()} | {"attn_output": (s.width, queries)}
         if s.architecture == "qwen2":
             shapes |= {f"{name}.bias": (count,) for name, count in rows.items()}
-        else:
+        elif s.architecture != "llama":
             shapes |= {"attn_q_norm": (s.head_size,), "attn_k_norm": (s.head_size,)}
     if s.architecture == "qwen35moe":
         shapes |= {"ffn_gate_inp_shexp": (s.width,)} | _swiglu("_shexp", s.width, s.hidden)
@@ -116,7 +114,7 @@ def shapes_of(s: Sizes) -> Shapes:
     shapes: Shapes = dict.fromkeys(("token_embd", "output"), (s.vocabulary, s.width))
     shapes |= {"output_norm": (s.width,)} | (_streams("output_hc", s, 4) if is_deepseek else {})
     for layer in range(s.layers + s.mtp):
-        block = (_deepseek_block if is_deepseek else _qwen_block)(s, layer)
+        block = (_deepseek_block if is_deepseek else _llama_or_qwen_block)(s, layer)
         if layer == s.layers:
             block |= {f"nextn.{name}": (s.width,) for name in ("enorm", "hnorm", "shared_head_norm")}
             block |= {"nextn.eh_proj": (s.width, 2 * s.width)}
@@ -198,6 +196,8 @@ def _as_deepseek_publishes(name: str) -> str:
 
 # fmt: off
 REAL: dict[str, tuple[Sizes, Callable[[str], str]]] = {
+    "llama-2-7b": (Sizes("llama", 32, vocabulary=32000, width=4096, hidden=11008, heads=32, kv_heads=32, head_size=128,
+                         turned=128, rope_base=1e4), lambda name: "Q6_K" if name == "output" else "Q4_0"),
     "qwen3-8b": (Sizes("qwen3", 36, vocabulary=151936, context=40960, width=4096, hidden=12288, heads=32, kv_heads=8,
                        head_size=128, turned=128, rope_base=1e6), _q4_k_m),
     "qwen3.6-35b-a3b": (Sizes("qwen35moe", 40, mtp=True, vocabulary=248320, context=262144, width=2048, hidden=512,
@@ -212,12 +212,13 @@ REAL: dict[str, tuple[Sizes, Callable[[str], str]]] = {
 # fmt: on
 
 
-def main(name: str, path: Path, layers: int = 0, experts: int = 0) -> None:
-    """NAME is qwen3-8b, qwen3.6-35b-a3b or deepseek-v4-flash. The whole file is held in memory while it is made."""
-    sizes, matrix_type = REAL[name]
-    sizes = replace(sizes, layers=layers or sizes.layers, experts=experts or sizes.experts)
-    write_gguf(path, metadata_of(sizes), random_tensors(shapes_of(sizes), sizes.experts, matrix_type))
+def write_model(path: Path, sizes: Sizes, matrix_type: Callable[[str], str]) -> Path:
+    """The whole file is held in memory while it is made."""
+    return write_gguf(path, metadata_of(sizes), random_tensors(shapes_of(sizes), sizes.experts, matrix_type))
 
 
-if __name__ == "__main__":
-    typer.run(main)
+def file_bytes(sizes: Sizes, matrix_type: Callable[[str], str]) -> int:
+    kinds = (
+        (shape, gguf.GGMLQuantizationType[type_of(x, shape, matrix_type)]) for x, shape in shapes_of(sizes).items()
+    )
+    return sum(math.prod(gguf.quant_shape_to_byte_shape(shape, kind)) for shape, kind in kinds)

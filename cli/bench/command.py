@@ -1,0 +1,141 @@
+"""Reads the flags of a benchmark, loads the model once, and prints the results."""
+
+import json
+import re
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from cli import plan_report
+from cli.bench.peer import find_peer
+from cli.bench.prompts import PROMPTS
+from cli.bench.report import as_text, plot
+from cli.flags import (
+    DeviceFlags,
+    DraftFlags,
+    MemoryFlags,
+    ModelFlags,
+    OutputFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+    flag,
+)
+from cli.keeping_flags import RecoveryFlags
+from cli.loadout import EngineFlags, Loadout
+from cli.messages import defused, note, say, write
+from cli.parsing import Typed, with_flag_groups
+from cli.prompt import read_question
+from cli.request import Asker
+from gguf_loader.cache import cache_folder
+from gguf_loader.errors import BadInput
+from runtime.execution.devices import free_host_memory
+from runtime.execution.plan import with_longest_context
+from runtime.generation.request import Request
+from runtime.models import synthetic
+
+_TOKENS, _ROOM = 128, 64  # in a reply; past the greatest depth, for the steps that are timed there
+_PLOT_TYPES = ".png", ".svg", ".pdf"
+
+
+@dataclass(frozen=True)
+class BenchFlags:
+    shapes: Annotated[str | None, flag("--synthetic", f"One of {', '.join(synthetic.REAL)}.", value="NAME")] = None
+    layers: Annotated[int | None, flag("--layers", "Of that model. Default: as many as fit.", min=1, max=999)] = None
+    experts: Annotated[int | None, flag("--experts", "In each of its layers.", min=8, max=1024)] = None
+    depths: Annotated[str, flag("--depths", "Where to time decoding.", value="N,...")] = "0,1024,4096"
+    rounds: Annotated[int, flag("--rounds", "Times that everything is run.", min=1, max=1000)] = 3
+    peer: Annotated[Path | None, flag("--peer", "llama-bench, to compare with.", value="PATH")] = None
+    plot: Annotated[Path | None, flag("--plot", "Draw speed against draft length.", value="FILE")] = None
+
+
+@with_flag_groups
+def bench(
+    source: ModelFlags,
+    own: BenchFlags,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
+    draft: DraftFlags,
+    memory: MemoryFlags,
+    devices: DeviceFlags,
+    recovery: RecoveryFlags,
+    output: OutputFlags,
+    typed: Typed,
+) -> None:
+    """Measure a model's speed, and what each drafter gains and costs. -p or -f replaces the built-in prompts."""
+    if not re.fullmatch(r"[0-9]{1,8}(,[0-9]{1,8})*", own.depths):
+        raise BadInput(f"--depths must be numbers of tokens, such as 0,4096, but it is {own.depths!r}.")
+    if own.plot and not (own.plot.suffix.lower() in _PLOT_TYPES and own.plot.parent.is_dir()):
+        raise BadInput(f"--plot {own.plot} must be in a folder that exists, and end in {', '.join(_PLOT_TYPES)}.")
+    if own.shapes and (source.model or source.hf_repo):
+        raise BadInput("--synthetic makes its own model. Leave out -m and -hf.")
+    if not own.shapes and (own.layers or own.experts):
+        note("--layers and --experts have no effect without --synthetic")
+    own = replace(own, peer=find_peer(own.peer) if own.peer else None)
+    stop = replace(stop, predict=max(stop.predict, 2) if stop.predict >= 0 else _TOKENS)
+    with ExitStack() as held:
+        if own.shapes:
+            if (prompt, sampling, draft) != (PromptFlags(), SamplingFlags(), DraftFlags()):
+                note("with --synthetic only steps are timed, so flags on prompts, sampling and drafts have no effect")
+            source, draft = ModelFlags(_synthetic(own, held)), DraftFlags(["none"])
+        loadout = held.enter_context(Loadout(EngineFlags(source, draft, memory, devices), recovers=False))
+        seeded = sampling if "seed" in typed else replace(sampling, seed=1)
+        results = _measure(loadout, own, {} if own.shapes else _requests(loadout, prompt, stop, seeded))
+    write((json.dumps(results) if output.json or output.jsonl else defused(as_text(results))) + "\n")
+    if own.plot:
+        plot(results, own.plot)
+
+
+def _synthetic(own: BenchFlags, held: ExitStack) -> Path:
+    """The file is removed afterwards. It must fit in memory twice, since the peer holds it too."""
+    if own.shapes not in synthetic.REAL:
+        raise BadInput(f"--synthetic {own.shapes} is not known. Choose from: {', '.join(synthetic.REAL)}.")
+    real, types = synthetic.REAL[own.shapes]
+    experts = own.experts or (64 if real.architecture == "deepseek4" else real.experts)
+    counts = [own.layers] if own.layers else range(real.layers, 0, -1)
+    choices = (replace(real, layers=count, experts=experts, mtp=False) for count in counts)
+    room = free_host_memory() * (0.8 if own.layers else 0.36)
+    if not (sizes := next((each for each in choices if synthetic.file_bytes(each, types) < room), None)):
+        raise BadInput(f"--synthetic {own.shapes} does not fit in the free memory. Lower --layers or --experts.")
+    say(f"making {own.shapes} with random weights, and {sizes.layers} of its {real.layers} layers")
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    folder = held.enter_context(tempfile.TemporaryDirectory(prefix="synthetic-", dir=cache_folder()))
+    return synthetic.write_model(Path(folder, f"{own.shapes}-{sizes.layers}-layers.gguf"), sizes, types)
+
+
+def _requests(loadout: Loadout, flags: PromptFlags, stop: StopFlags, sampling: SamplingFlags) -> dict[str, Request]:
+    asker, is_own = Asker(loadout, flags), flags.prompt is not None or flags.file or flags.messages
+    asked = (
+        {"your prompt": flags} if is_own else {k: replace(flags, prompt=v, escape=False) for k, v in PROMPTS.items()}
+    )
+    return {name: asker.ask(read_question(each), stop, sampling)[0] for name, each in asked.items()}
+
+
+def _measure(loadout: Loadout, own: BenchFlags, requests: dict[str, Request]) -> dict[str, Any]:
+    wanted = sorted({0, *map(int, own.depths.split(","))})
+    needed = max([wanted[-1] + _ROOM, 512, *(len(x.prompt) + (x.max_tokens or 0) for x in requests.values())])
+    wishes = loadout.wishes(max((len(x.prompt) + 2 for x in requests.values()), default=1))
+    loadout.settle(with_longest_context(wishes, needed), 0)
+    if (depths := [depth for depth in wanted if depth + _ROOM <= loadout.context]) != wanted:
+        note(f"the depths past {depths[-1]:,} do not fit the context of {loadout.context:,}")
+
+    from cli.bench.drafts import measure_drafts, recommendation, settings_of  # these import torch
+    from cli.bench.steps import measure_steps
+    from runtime.runs.station import Station
+
+    plan, station = loadout.setup.plan, Station()
+    (opened,) = station.load(loadout.setup)
+    names = {use.device: opened.descriptions[use.device.name] for use in plan.uses}
+    results = {"model": loadout.target.file.path.name, "placement": plan_report.placement(plan.target, names)}
+    steps = measure_steps(station.engine, loadout.setup, depths, own.rounds, own.peer)
+    added = sum(use.drafter for use in plan.uses)
+    drafts = measure_drafts(station, requests, settings_of(loadout.drafts), own.rounds, added)
+    return results | {
+        "rounds": own.rounds,
+        **steps,
+        "drafts": drafts,
+        "recommendation": recommendation(drafts) if drafts else None,
+    }

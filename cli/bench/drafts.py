@@ -1,0 +1,85 @@
+"""What each drafter and length gains on real prompts, and what it costs."""
+
+import random
+import statistics
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from cli.bench.figures import figure
+from cli.draft_plan import AUTO, NGRAM, Drafts
+from cli.messages import note
+from gguf_loader.progress import progress_bar
+from runtime.errors import RunFailure
+from runtime.generation.events import Finished, Stats, Token
+from runtime.generation.request import Request
+from runtime.runs.job import Drafting, Job
+from runtime.runs.station import Station
+
+_NGRAM_LENGTHS, _MODEL_LENGTHS = (3, 7, 15), (1, 2, 3, 5, 7, 11, 15)
+
+
+class Setting(NamedTuple):
+    drafter: str
+    length: int
+    drafting: Drafting
+
+
+def settings_of(drafts: Drafts) -> list[Setting]:
+    """Plain decoding comes first. The lengths in the flags are the longest that are tried."""
+    most = drafts.drafting
+    none = replace(most, ngram=0, model=0, tunes=False)
+
+    def up_to(lengths: tuple[int, ...], longest: int) -> list[int]:
+        return sorted({min(length, longest) for length in lengths} - {0})
+
+    fixed = [Setting(NGRAM, n, replace(none, ngram=n)) for n in up_to(_NGRAM_LENGTHS, most.ngram)]
+    fixed += [Setting(drafts.kind or "", n, replace(none, model=n)) for n in up_to(_MODEL_LENGTHS, most.model)]
+    tuned = [Setting(AUTO, max(most.ngram, most.model), most)] if most.tunes else []
+    return [Setting("none", 0, none), *fixed, *tuned]
+
+
+def measure_drafts(
+    station: Station, requests: dict[str, Request], settings: list[Setting], rounds: int, added_bytes: int
+) -> list[dict[str, Any]]:
+    """Each round runs every setting, in a new order. Every run starts as a new process would."""
+    rows, order = [], random.Random(0)
+    with progress_bar("timing drafts", len(requests) * len(settings) * rounds, "run") as bar:
+        for name, request in requests.items():
+            runs, texts = {setting: list[Stats]() for setting in settings}, set()
+            for setting in (each for _ in range(rounds) for each in order.sample(settings, len(settings))):
+                *events, finished = station.generate(Job(request, setting.drafting, is_fresh=True))
+                assert isinstance(finished, Finished)
+                texts.add(tokens := tuple(event.id for event in events if isinstance(event, Token)))
+                runs[setting].append(finished.stats)
+                bar.update()
+                if len(texts) > 1:
+                    raise RunFailure(f"The text changed with --spec-type {setting.drafter}. Run `longdraft doctor`.")
+            if len(tokens) < 2:
+                note(f"the reply to the {name} prompt is too short to time")
+                continue
+            for setting, own in runs.items():
+                row = {"prompt": name, "drafter": setting.drafter, "length": setting.length}
+                row |= _compared(own, runs[settings[0]], len(tokens) - 1)
+                rows.append(row | {"added_bytes": added_bytes * bool(setting.drafting.model)})
+    return rows
+
+
+def _compared(own: list[Stats], plain: list[Stats], tokens: int) -> dict[str, Any]:
+    pairs = list(zip(own, plain, strict=True))
+    return {
+        "tokens_per_second": figure(tokens / stats.generate_seconds for stats in own),
+        "speed_up": figure(before.generate_seconds / stats.generate_seconds for stats, before in pairs),
+        "accepted_length": statistics.median(tokens / stats.steps for stats in own),
+        "added_prompt_seconds": statistics.median(a.prompt_seconds - b.prompt_seconds for a, b in pairs),
+    }
+
+
+def recommendation(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """The best over all prompts. `auto` wins a near tie, since it also suits text that was not tried."""
+    gains: dict[tuple[str, int], list[float]] = {}
+    for row in rows:
+        gains.setdefault((row["drafter"], row["length"]), []).append(row["speed_up"]["median"])
+    means = {setting: statistics.geometric_mean(values) for setting, values in gains.items()}
+    drafter, length = best = max(means, key=lambda setting: means[setting] * (1.05 if setting[0] == AUTO else 1))
+    flags = f"--spec-type {drafter}" + f" --spec-draft-n-max {length}" * (drafter not in (AUTO, "none"))
+    return {"flags": flags, "speed_up": means[best]}

@@ -1,0 +1,61 @@
+"""What the model costs with no drafter: prompts, decoding at several depths, and each width of a step."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from cli.bench.figures import figure
+from cli.bench.peer import peer_speeds
+from gguf_loader.progress import progress_bar
+from runtime.backends.cpu.backend import default_threads
+from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.execution.engine import Engine
+from runtime.runs.job import Setup
+from runtime.runs.timing import StepTimer, bandwidth, bytes_per_token
+
+PROMPT, DECODED, _REPEATS = 512, 32, 3
+WIDTHS = range(1, MAX_SCORED_ROWS + 1)
+
+
+def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, peer: Path | None) -> dict[str, Any]:
+    """Each round does everything once, the peer included, so that a noisy machine slows all alike."""
+    placed, threads, timer = setup.plan.target, setup.threads or default_threads(), StepTimer(engine)
+    prompt, seconds, theirs = min(PROMPT, engine.context), defaultdict(list), defaultdict(list)
+    types, layers = placed.settings.cache_types, placed.offloaded * (placed.stages[-1].device.backend == "cuda")
+    options = "-t", threads, "-ctk", types[0], "-ctv", types[1], "-ub", engine.chunk, "-ngl", layers
+    timer.reading(prompt)
+    timer.stepping(0, MAX_SCORED_ROWS, 2)
+    with progress_bar("timing steps", rounds, "round") as bar:
+        for _ in range(rounds):
+            seconds["prompt", prompt].append(timer.reading(prompt) / prompt)
+            for depth in depths:
+                seconds["decode", depth].append(timer.stepping(depth, 1, DECODED))
+                if peer:
+                    reads = prompt * (depth == depths[0] == 0)
+                    *reading, decoding = peer_speeds(peer, placed.model.file.path, reads, DECODED, depth, *options)
+                    theirs["decode", depth].append(decoding)
+                    theirs["prompt", prompt] += reading
+            for rows in WIDTHS:
+                seconds["rows", rows].append(timer.stepping(0, rows, _REPEATS))
+            bar.update()
+
+    def speed(*work: Any) -> dict[str, Any]:
+        ours = {"tokens_per_second": figure(1 / each for each in seconds[work])}
+        ratios = [1 / (own * other) for own, other in zip(seconds[work], theirs[work], strict=False)]
+        return ours | ({"peer": figure(theirs[work]), "ratio": figure(ratios)} if ratios else {})
+
+    def width(rows: int) -> dict[str, Any]:
+        own, single = seconds["rows", rows], seconds["rows", 1]
+        relative = figure(a / b for a, b in zip(own, single, strict=True))
+        return {"rows": rows, "milliseconds": figure(1e3 * each for each in own), "relative": relative}
+
+    sizes = {use.device: (bytes_per_token(placed, use.device), use.device.free - use.total) for use in setup.plan.uses}
+    only_reading = sum(size / bandwidth(device, threads, room) for device, (size, room) in sizes.items() if size)
+    total = sum(size for size, _ in sizes.values())
+    memory = {"bytes_per_token": total, "bytes_per_second": total / only_reading}
+    return {
+        "prompt": {"tokens": prompt} | speed("prompt", prompt),
+        "decode": [{"depth": depth} | speed("decode", depth) for depth in depths],
+        "steps": list(map(width, WIDTHS)),
+        "bandwidth": memory | {"share": only_reading / figure(seconds["decode", depths[0]])["median"]},
+    }

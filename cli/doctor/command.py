@@ -1,0 +1,160 @@
+"""Reads the doctor's flags, sets up the run as given, and prints what was found."""
+
+import json
+import shlex
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cli.doctor.examination import Examination
+from cli.doctor.findings import Findings
+from cli.doctor.machine import check_machine, describe_devices, versions
+from cli.doctor.trials import Trial
+from cli.flags import (
+    DeviceFlags,
+    DraftFlags,
+    MemoryFlags,
+    ModelFlags,
+    OutputFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+    changed_flags,
+    flag,
+)
+from cli.keeping_flags import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
+from cli.loadout import EngineFlags, Loadout
+from cli.messages import FAILED, defused, note, write
+from cli.parsing import Typed, with_flag_groups
+from cli.prompt import read_question
+from cli.request import SEEDS, Asker, with_seed
+from cli.saving import check_model, merged_flags, restored_reading
+from runtime.runs.job import Job
+from runtime.runs.run_file import RunFile
+
+_TOKENS = 512
+_PRIVATE = "-p", "-sys", "-r", "-j", "--chat-template", "--chat-template-kwargs", "--reasoning-budget-message"
+
+
+@dataclass(frozen=True)
+class DoctorFlags:
+    saved: Annotated[Path | None, typer.Argument(help="A file from --save.", metavar="[RUN]", show_default=False)] = (
+        None
+    )
+    repeat: Annotated[int, flag("--repeat", "Seeds in each trial.", min=1, max=10_000)] = 1
+    patience: Annotated[int, flag("--timeout", "Seconds of silence that count as a hang.", min=1)] = 600
+    shows_prompt: Annotated[bool, flag("--include-prompt", "Put the prompt and the reply's text in --json.")] = False
+
+
+@with_flag_groups
+def doctor(
+    own: DoctorFlags,
+    source: ModelFlags,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
+    draft: DraftFlags,
+    memory: MemoryFlags,
+    devices: DeviceFlags,
+    saving: SaveFlags,
+    cache: CacheFlags,
+    recovery: RecoveryFlags,
+    output: OutputFlags,
+    typed: Typed,
+) -> None:
+    """Find the setting that breaks a run: give its flags, or a saved run. With no model, check this machine."""
+    findings, flags = Findings(versions()), EngineFlags(source, draft, memory, devices)
+    is_private = (output.json or output.jsonl) and not own.shows_prompt
+    line = changed_flags(*flags, prompt, stop, sampling, saving, cache, recovery) | {"-hft": None}
+    line |= {name: "..." for name in _PRIVATE if name in line and is_private}
+    if own.saved:
+        if (prompt, sampling, cache) != (PromptFlags(), SamplingFlags(), CacheFlags()) or replace(
+            stop, predict=-1
+        ) != StopFlags():
+            note("a saved run has its own prompt, sampling and stop rules, so such flags have no effect")
+        loadout, given = _from_saved(own, flags, typed, stop.predict if "predict" in typed else _TOKENS)
+        _examine(
+            findings, own, loadout, given, None, ["resume", str(own.saved)], changed_flags(*flags) | {"-hft": None}
+        )
+    elif source.model or source.hf_repo or devices.list_devices:
+        limited = stop if "predict" in typed else replace(stop, predict=_TOKENS)
+        _examine(findings, own, *_from_flags(own, flags, prompt, limited, with_seed(sampling), cache), ["run"], line)
+    else:
+        if line.keys() - {"--backend", "-dev", "-t", "-hft"}:
+            note("with no model, only --backend, -dev and -t have an effect")
+        check_machine(findings, devices, own.patience)
+    if is_private and findings.first_difference:
+        findings.first_difference |= dict.fromkeys(("before", "plain", "given"))
+    write((json.dumps(findings.fields()) if output.json or output.jsonl else defused(findings.text())) + "\n")
+    if findings.faults:
+        raise typer.Exit(FAILED)
+
+
+def _from_flags(
+    own: DoctorFlags,
+    flags: EngineFlags,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
+    cache: CacheFlags,
+) -> tuple[Loadout, Trial, Trial | None]:
+    with Loadout(flags, recovers=False, patience=own.patience) as loadout:
+        question, kept, other = read_question(prompt), cache.resolved(), None
+        request, reading = Asker(loadout, prompt).ask(question, stop, sampling)
+        loadout.settle(loadout.wishes(len(request.prompt) + 1, RUN_SNAPSHOTS * bool(kept)), sampling.seed)
+    job = Job(request, loadout.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
+    original = Asker(loadout, replace(prompt, template=None, template_file=None))
+    if question.tools and (prompt.template or prompt.template_file) and "tools" in original.template:
+        asked, name = original.ask(question, stop, sampling), "the file's own template"
+        changes = dict.fromkeys(("--chat-template", "--chat-template-file"))
+        other = Trial(name, loadout.setup, Job(asked[0]), asked[1], name, changes)
+    return loadout, Trial("as given", loadout.setup, job, reading), other
+
+
+def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) -> tuple[Loadout, Trial]:
+    assert own.saved
+    with closing(RunFile.open(own.saved)) as record:
+        header = record.header
+    with Loadout(merged_flags(header, flags, typed), recovers=False, patience=own.patience) as loadout:
+        request = replace(header.request, max_tokens=limit if limit >= 0 else None)
+        check_model(record, loadout)
+        request.check(loadout.longest)
+        loadout.settle(loadout.wishes(len(request.prompt) + 1), request.sampling.seed)
+    return loadout, Trial("as given", loadout.setup, Job(request, loadout.drafts.drafting), restored_reading(header))
+
+
+def _examine(
+    findings: Findings,
+    own: DoctorFlags,
+    loadout: Loadout,
+    given: Trial,
+    own_template: Trial | None,
+    start: list[str],
+    line: dict[str, Any],
+) -> None:
+    from cli.doctor.numbers import compare_numbers  # it imports torch
+
+    def command(changes: dict[str, Any]) -> str:
+        words = ["longdraft", *start]
+        for name, value in (line | changes).items():
+            for each in value if isinstance(value, list) else [value] * (value is not None):
+                words += [name] if each is True else [name, str(each)]
+        return shlex.join(words)
+
+    request, file = given.job.request, loadout.target.file
+    seeds = [(request.sampling.seed + index) % SEEDS for index in range(own.repeat)]
+    findings.model = {"file": file.path.name, "architecture": file.architecture, "identity": loadout.identity}
+    findings.model |= {"command": command({}), "seeds": seeds, "prompt_length": len(request.prompt)}
+    findings.model |= {"prompt_tokens": request.prompt} if own.shows_prompt else {}
+    describe_devices(findings, [use.device for use in given.setup.plan.uses])
+    if given.job.prompt_cache and not given.job.prompt_cache.path.exists():
+        findings.warnings.append(f"{given.job.prompt_cache.path} does not exist, so it was not tried.")
+    plain = Examination(findings, seeds, own.patience, loadout.tokenizer.piece, command).examine(given, own_template)
+    if not plain.faulty:
+        compare_numbers(findings, plain.trial, plain.runs[0].tokens, own.patience)
+    if {"back end", "cache type"} & {*findings.at_fault}:
+        mended = "back end" not in findings.at_fault and findings.at_fault == ["cache type"]
+        findings.clean_command = command({"-ctk": None, "-ctv": None}) if mended else None

@@ -1,0 +1,72 @@
+"""Compares the settings that rightly change the numbers with the reference."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from cli.doctor.findings import Findings
+from cli.doctor.trials import Trial
+from runtime.backends.cache_types import CACHE_TYPES, CacheType
+from runtime.backends.sizes import ATTENTION_PART, round_up
+from runtime.diagnosis.probes import Scores, distance, scores
+from runtime.errors import RunFailure
+from runtime.execution.devices import Device, free_host_memory
+from runtime.execution.footprint import EngineSettings, Stage
+from runtime.execution.plan import Placed, Plan
+from runtime.runs.runner import Runner
+
+_POSITIONS, _SCORED = 512, 64
+MOST_KL, _WRONG_OP = 0.05, 0.15  # of the median row; the rise in relative error that marks an op
+_FLOATS = (CACHE_TYPES["f32"],) * 2
+
+
+def compare_numbers(findings: Findings, plain: Trial, reply: list[int], patience: float) -> None:
+    ids, target = (plain.job.request.prompt + reply)[:_POSITIONS], plain.setup.plan.target
+
+    def placed(types: tuple[CacheType, CacheType], device: Device | None = None) -> Placed:
+        settings = EngineSettings(round_up(len(ids), ATTENTION_PART), 64, cache_types=types)
+        return replace(
+            target, settings=settings, stages=(Stage(device, target.model.all_units),) if device else target.stages
+        )
+
+    def scored(what: Placed) -> Scores:
+        with closing(Runner(recovers=False, patience=patience)) as runner:
+            return runner.apply(scores, what, plain.setup.threads, ids, min(len(ids), _SCORED))
+
+    given, free = target.settings.cache_types, free_host_memory()
+    unrounded = (CACHE_TYPES["f16"],) * 2 if any(kind.quantized for kind in given) else given
+    baselines = {
+        "the reference": placed(_FLOATS, Device("CPU", "reference", free * 3 // 4)),
+        "the CPU": placed(_FLOATS, Device("CPU", "cpu", free)),
+        "an f32 cache": placed(_FLOATS),
+    }
+    baseline = next((name for name, each in baselines.items() if Plan(each).fits()), "an f32 cache")
+    if baseline != "the reference":
+        findings.warnings.append(
+            f"The reference does not fit in memory, so the baseline is {baseline}. "
+            "Run `longdraft doctor` with no model to check the kernels."
+        )
+    kinds = " and ".join(dict.fromkeys(device.kind for device in target.devices))
+    subjects = {unrounded: ("back end", kinds)}
+    subjects.setdefault(given, ("cache type", "-ctk {} -ctv {}".format(*given)))
+    try:
+        exact = scored(baselines[baseline])
+        for types, (setting, name) in subjects.items():
+            apart = distance(got := scored(placed(types)), exact)
+            findings.numbers.append({"setting": setting, "name": name, "baseline": baseline} | apart._asdict())
+            if apart.median_kl > MOST_KL:
+                far = f"the {setting} ({name}) is far from {baseline}: the median KL is {apart.median_kl:.3f}"
+                findings.blame(
+                    setting, f"{far}.{_culprit(got, exact) if setting == 'back end' else ' Use q8_0 or f16.'}"
+                )
+                break
+    except RunFailure as error:
+        findings.blame("back end", f"the comparison with {baseline} failed: {error}")
+
+
+def _culprit(got: Scores, exact: Scores) -> str:
+    highest = 0.0
+    for place, error in got.trace.errors(exact.trace).items():
+        if error > highest + _WRONG_OP:
+            return f" The first op that is far off is {place}, by {error:.0%}."
+        highest = max(highest, error)
+    return " No one op is far off."

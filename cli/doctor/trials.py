@@ -1,0 +1,87 @@
+"""A trial runs the prompt under one set of settings, in a process of its own, once for each seed."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from runtime.chat.transcript import Reading, Transcript
+from runtime.errors import RunFailure
+from runtime.generation.events import Finished, Stats, Token
+from runtime.runs.job import Job, Setup
+from runtime.runs.runner import Runner
+from runtime.runs.worker import Hang
+
+CALL_FAULTS = "malformed", "unknown_name", "schema"
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    setup: Setup
+    job: Job
+    reading: Reading
+    setting: str = ""  # the one that it changes
+    flags: dict[str, Any] = field(default_factory=dict)  # that make the change. None removes a flag.
+
+    def seeded(self, seed: int) -> Job:
+        request = self.job.request
+        return replace(self.job, request=replace(request, sampling=replace(request.sampling, seed=seed)), is_fresh=True)
+
+
+@dataclass
+class Run:
+    seed: int
+    tokens: list[int] = field(default_factory=list)
+    stats: Stats | None = None
+    error: str = ""
+    verdict: str = "same"  # as the plain run, or: differs, crashed, hung
+    calls: Counter[str] = field(default_factory=Counter)  # the faults of its tool calls, by kind
+
+
+@dataclass(frozen=True)
+class Result:
+    trial: Trial
+    runs: list[Run]
+
+    @property
+    def faulty(self) -> list[Run]:
+        return [run for run in self.runs if run.verdict != "same"]
+
+    @property
+    def calls(self) -> Counter[str]:
+        return sum((run.calls for run in self.runs), Counter[str]())
+
+    def total(self, figure: str) -> Any:
+        return sum(getattr(run.stats, figure) for run in self.runs if run.stats)
+
+    @property
+    def speed(self) -> float:
+        """Tokens per second, after the prompt."""
+        return sum(len(run.tokens[1:]) for run in self.runs if run.stats) / (self.total("generate_seconds") or 1)
+
+
+def run_trial(trial: Trial, seeds: list[int], patience: float, plain: Result | None = None) -> Result:
+    with closing(Runner(recovers=False, patience=patience)) as runner:
+        runs = [_run(runner, trial, seed) for seed in seeds]
+    for run, expected in zip(runs, plain.runs if plain else (), strict=False):
+        if not (run.error or expected.error) and run.tokens != expected.tokens:
+            run.verdict = "differs"
+    return Result(trial, runs)
+
+
+def _run(runner: Runner, trial: Trial, seed: int) -> Run:
+    run, transcript = Run(seed), Transcript(trial.reading)
+    try:
+        for event in runner.events(trial.setup, trial.seeded(seed)):
+            if isinstance(event, Token):
+                run.tokens.append(event.id)
+                transcript.push(event.text)
+            elif isinstance(event, Finished):
+                # A call that -n cut off is not the model's fault.
+                transcript.push(event.text, is_last=event.reason not in ("length", "context"))
+                run.stats = event.stats
+    except RunFailure as error:
+        run.error, run.verdict = str(error), "hung" if isinstance(error, Hang) else "crashed"
+    run.calls.update(fault["kind"] for fault in transcript.fields()["tool_call_errors"])
+    return run

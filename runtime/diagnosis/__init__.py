@@ -1,0 +1,1 @@
+"""Finds where two ways of running a model part."""

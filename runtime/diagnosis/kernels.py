@@ -1,0 +1,76 @@
+"""Checks a device's kernels against the reference, on tiny models that between them use every op and weight type."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gguf_loader.blocks import PACKED_TYPES
+from gguf_loader.model_file import ModelFile
+from runtime.backends.backend import Backend
+from runtime.backends.cache_types import CACHE_TYPES
+from runtime.backends.ops import Span
+from runtime.diagnosis.probes import scores
+from runtime.execution.devices import Device
+from runtime.execution.footprint import EngineSettings, Stage
+from runtime.execution.open_backends import open_backend
+from runtime.execution.plan import Placed
+from runtime.models.model import Model
+from runtime.models.synthetic import Sizes, write_model
+
+_REFERENCE = Device("CPU", "reference", 0)
+_FLOAT, _ROUNDED = 2e-3, 0.12  # the errors allowed with float32 throughout, and once inputs or the cache are rounded
+_WIDE = Sizes("llama", 1, width=256, hidden=256, heads=8)  # a row holds whole blocks of any type
+
+
+class Case(NamedTuple):
+    sizes: Sizes
+    weights: str = "F32"
+    cache: str = "f32"
+    tokens: int = 36
+
+
+CASES = {
+    "attention": Case(Sizes("qwen2", 1), tokens=300),
+    "experts and recurrence": Case(Sizes("qwen35moe", turned=8)),
+    "compressed attention": Case(Sizes("deepseek4", 3, turned=16, kv_heads=1), tokens=150),
+    **{f"{name} cache": Case(Sizes("qwen3", 1), cache=name) for name in CACHE_TYPES if name != "f32"},
+    **{f"{name} weights": Case(_WIDE, name) for name in PACKED_TYPES if name != "F32"},
+}
+DRAFTING = "draft chain"
+
+
+def check_kernels(device: Device, threads: int | None, name: str) -> str | None:
+    """What is wrong in one of the cases, or in `DRAFTING`."""
+    if name == DRAFTING:
+        results = (list(_draft_chain(open_backend(each, threads))) for each in (device, _REFERENCE))
+        return next((f"{op} is wrong" for (op, got), (_, exact) in zip(*results, strict=True) if got != exact), None)
+    case = CASES[name]
+    with tempfile.TemporaryDirectory() as folder:
+        model = Model.read(ModelFile.open(write_model(Path(folder, "tiny.gguf"), case.sizes, lambda _: case.weights)))
+        settings = EngineSettings(512, 64, cache_types=(CACHE_TYPES[case.cache],) * 2)
+        placed = Placed(model, settings, (Stage(device, model.all_units),))
+        ids = np.random.default_rng(0).integers(case.sizes.vocabulary, size=case.tokens).tolist()
+        got = scores(placed, threads, ids, 16)
+        exact = scores(replace(placed, stages=(Stage(_REFERENCE, model.all_units),)), threads, ids, 16)
+    allowed = _FLOAT if (case.weights, case.cache) == ("F32", "f32") else _ROUNDED
+    for place, error in got.trace.errors(exact.trace).items():
+        if error > allowed:
+            return f"{place} is off by {error:.1%}"
+    return "sample picks other tokens" if allowed == _FLOAT and got.picks != exact.picks else None
+
+
+def _draft_chain(backend: Backend) -> Iterator[tuple[str, object]]:
+    def words(*values: int) -> torch.Tensor:
+        return backend.constant(np.array(values, np.int32))
+
+    span, x, out = Span(words(1, 1, 0, 0), 1), backend.rows(1, 3).fill_(2), backend.rows(1, 9)
+    backend.ops.scatter(span, x, words(7, 0, 4), out)
+    yield "scatter", out.tolist()
+    picks, tokens, draft = words(5, 0x3F000000).view(1, 2), words(0, 0, 0), words(*[0] * 32)
+    backend.ops.extend(span, picks, None, tokens, draft)
+    yield "extend", [each.tolist() for each in (span.state, tokens, draft)]

@@ -1,0 +1,62 @@
+"""Runs that look inside a model. Each is called in a worker of its own."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.diagnosis.trace import Trace
+from runtime.execution.engine import Engine
+from runtime.execution.open_backends import open_backends
+from runtime.execution.plan import Placed, Plan
+from runtime.execution.segment import Rows
+from runtime.generation.sampling import Sampling
+from runtime.runs.job import Job, Setup
+from runtime.runs.station import Station
+
+
+def traced_job(setup: Setup, job: Job, positions: int) -> Trace:
+    """The bits of the first positions. The target must have no graphs."""
+    trace, station = Trace(positions, exact=True), Station()
+    list(station.load(setup, trace.watch))
+    run = station.engine.run
+    station.engine.run = lambda steps: (done for rows in steps for done in run([rows]))  # type: ignore[method-assign]
+    list(station.generate(job))
+    return trace
+
+
+class Scores(NamedTuple):
+    logits: NDArray[np.float32]
+    picks: list[int]
+    trace: Trace
+
+
+def scores(placed: Placed, threads: int | None, ids: list[int], count: int) -> Scores:
+    """The logits after each of the last `count` ids, and what the sampler makes of them."""
+    placed, trace = replace(placed, settings=replace(placed.settings, graphs=False)), Trace(len(ids), exact=False)
+    engine = Engine(placed, open_backends(Plan(placed), threads), trace.watch)
+    engine.set_sampling(Sampling(1, repeat_penalty=1.3, presence_penalty=0.5).packed(engine.vocabulary))
+    position, unscored, logits, picks = 0, len(ids) - count, [], list[int]()
+    while position < len(ids):
+        end = min(position + engine.chunk, unscored) if position < unscored else position + MAX_SCORED_ROWS
+        rows = Rows.sure(position, ids[position:end], len(ids[position:end]) * (position >= unscored))
+        picks += [pick.token for pick in engine.step(rows)]
+        logits.append(engine.sampler.logits[: rows.scored].cpu().clone())
+        position = rows.end
+    return Scores(torch.cat(logits).numpy(), picks, trace)
+
+
+class Distance(NamedTuple):
+    median_kl: float
+    mean_kl: float
+    top_agreement: float
+
+
+def distance(got: Scores, exact: Scores) -> Distance:
+    mine, theirs = (torch.from_numpy(each.logits).double().log_softmax(1) for each in (got, exact))
+    divergences = (theirs.exp() * (theirs - mine)).sum(1).clamp(min=0).nan_to_num(1e9)
+    same = mine.argmax(1) == theirs.argmax(1)
+    return Distance(float(divergences.median()), float(divergences.mean()), float(same.double().mean()))

@@ -1,0 +1,53 @@
+"""Learns what steps and drafts of each length cost, from the times of those that happen anyway."""
+
+import math
+
+import numpy as np
+
+from runtime.backends.sizes import MAX_SCORED_ROWS as ROWS
+
+_NOISE, _DRIFT, _AGEING = 0.1**2, 0.02**2, 2e-5  # variances of logarithms: of one time, and added in each step
+
+
+class Costs:
+    """A Kalman filter on logarithms. Each time is a level, which moves with the depth and the machine's load, plus a
+    point on one of two curves. Neighbouring points are tied, so a length that was never tried has an estimate too.
+
+    `step[n]` is the cost of verifying n guesses, and `draft[n]` that of making them, in plain steps.
+    """
+
+    def __init__(self) -> None:
+        counts = np.arange(ROWS)
+        rows = np.log1p(counts)
+        self._mean = np.concatenate([[0], np.log1p(0.06 * counts), np.log(0.1 * np.maximum(counts, 1))])
+        self._spread = np.zeros((1 + 2 * ROWS,) * 2)
+        walk = np.minimum.outer(rows, rows)
+        self._spread[1 : 1 + ROWS, 1 : 1 + ROWS] = 0.02 * walk + 0.002 * np.outer(counts, counts)
+        self._spread[1 + ROWS :, 1 + ROWS :] = 1 + 0.1 * walk + 0.2 * np.outer(rows, rows)
+        self._growth = _AGEING * self._spread
+        self._growth[0, 0], self._spread[0, 0] = _DRIFT, 1e4
+        self.seconds: float | None = None  # of a plain step
+        self._publish()
+
+    def saw_step(self, guesses: int, seconds: float) -> None:
+        self._spread += self._growth
+        self._see(1 + guesses, seconds)
+        self.seconds = math.exp(self._mean[0])
+
+    def saw_draft(self, guesses: int, seconds: float) -> None:
+        if self.seconds:
+            self._see(1 + ROWS + guesses, seconds)
+
+    def _see(self, point: int, seconds: float) -> None:
+        shared = self._spread[0] + self._spread[point]
+        variance = shared[0] + shared[point] + _NOISE
+        surprise = math.log(max(seconds, 1e-9)) - self._mean[0] - self._mean[point]
+        bound = 2 * math.sqrt(variance)  # a stall, or a reader that is slow, must not be learned
+        self._mean += shared * (min(max(surprise, -bound), bound) / variance)
+        self._spread -= np.outer(shared, shared / variance)
+        self._publish()
+
+    def _publish(self) -> None:
+        """More rows never cost less."""
+        step, draft = np.maximum.accumulate(np.exp(self._mean[1:]).reshape(2, ROWS), 1).tolist()
+        self.step, self.draft = step, [0.0, *draft[1:]]

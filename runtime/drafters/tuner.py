@@ -1,0 +1,169 @@
+"""`--spec-type auto`: picks each step's drafter and length, none included, for the most tokens per second.
+
+Costs are in plain steps. At the recent rate of tokens per cost, a choice is worth the tokens that it is expected to
+add, less those that its time would have given anyway.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import mul
+from typing import NamedTuple
+
+from runtime.drafters.costs import Costs
+from runtime.drafters.drafter import Guesser
+from runtime.drafters.ngram import NgramDrafter
+from runtime.drafters.odds import Odds
+from runtime.execution.engine import Pick
+
+_PROBING_SHARE, _LONGEST_BACKOFF = 0.02, 8  # of the time, while a model is paused; it is divided by the backoff
+_LIKELY_SAVING = 0.3  # of a reply's time, by a model that has not been tried
+_PROMPT_ROWS_PER_STEP = 16  # a guess, until a step has been timed
+_CATCHING_UP = 17  # after more tokens than this, a draft's time is mostly that of reading them
+
+
+@dataclass
+class Experience:
+    """It outlasts a reply."""
+
+    costs: Costs = field(default_factory=Costs)
+    ngram: Odds = field(default_factory=lambda: Odds(-1.5, 1.5))
+    model: Odds = field(default_factory=lambda: Odds(0.5, 0.7))
+
+
+class Limits(NamedTuple):
+    ngram: int
+    model: int
+    shortest: int = 0
+    prompt: int = 0  # tokens
+    reply: int | None = None  # the most tokens that a model's reading of the prompt can pay off in
+
+
+class _Guess(NamedTuple):
+    token: int
+    evidence: float
+
+
+def _evidence(pick: Pick) -> float:
+    chance = min(max(pick.probability, 0.01), 0.995)
+    return math.log(chance / (1 - chance))
+
+
+class Tuner:
+    def __init__(
+        self,
+        ngrams: NgramDrafter,
+        model: Guesser | None,
+        limits: Limits,
+        experience: Experience,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self._ngrams, self._model, self._limits, self._known, self._clock = ngrams, model, limits, experience, clock
+        self._costs, self._tokens, self._cost = experience.costs, 1.0, 1.0
+        self._open: list[tuple[Odds, list[_Guess]]] = []  # guesses that the next tokens will judge, verified or not
+        self._length = self._model_length = self._verified = 0
+        self._since, self._spent = clock(), 0.0
+        self._idle, self._backoff = 0, 1
+        self._steps = self._paused_steps = 0
+        self._skips_the_model = False
+
+    def follow(self, tokens: list[int]) -> None:
+        if not self._model:
+            return
+        start = self._clock()
+        self._model.follow(tokens)
+        reading, own, limits = start - self._since, self._clock() - start, self._limits
+        if not self._model_length and limits.reply is not None and len(tokens) < limits.prompt:
+            step = self._costs.seconds or reading / len(tokens) * _PROMPT_ROWS_PER_STEP
+            if own / len(tokens) * (limits.prompt - len(tokens)) > limits.reply * step * _LIKELY_SAVING:
+                self._model, self._skips_the_model = None, True
+        self._model_length = len(tokens)
+
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        self._review(tokens)
+        matched, found = self._ngrams.match(tokens, min(limit, self._limits.ngram))
+        guesses = [_Guess(token, math.log(matched + i)) for i, token in enumerate(found)]
+        self._open, self._spent = [(self._known.ngram, guesses)], 0
+        worth, count = self._best_cut(self._known.ngram, guesses)
+        if self._model and (own := self._ask_the_model(self._model, tokens, min(limit, self._limits.model), worth)):
+            self._open.append((self._known.model, own))
+            if (cut := self._best_cut(self._known.model, own))[0] > worth:
+                guesses, count = own, cut[1]
+        self._length, self._verified, self._since = len(tokens), count, self._clock()
+        self._steps += 1
+        return [guess.token for guess in guesses[:count]]
+
+    def remarks(self) -> list[str]:
+        if self._skips_the_model:
+            return ["the drafter was not used: reading the prompt would have cost more than it could save"]
+        is_paused = self._limits.model and self._paused_steps > max(0.8 * self._steps, 50)
+        return ["the drafter was paused most of the time, since it cost more than it saved"] * bool(is_paused)
+
+    def _review(self, tokens: list[int]) -> None:
+        if not self._steps:
+            return
+        if self._steps > 1:  # the first step touches fresh memory
+            self._costs.saw_step(self._verified, self._clock() - self._since)
+        new = tokens[self._length :]
+        self._tokens += 0.05 * (len(new) - self._tokens)
+        self._cost += 0.05 * (self._costs.step[self._verified] + self._spent - self._cost)
+        for odds, guesses in self._open:
+            for guess, token in zip(guesses, new, strict=False):
+                odds.learn(guess.evidence, guess.token == token)
+                if guess.token != token:
+                    break
+                if odds is self._known.model:
+                    self._backoff = 1
+
+    @property
+    def _rate(self) -> float:
+        return max(self._tokens / self._cost, 1)
+
+    def _best_cut(self, odds: Odds, guesses: list[_Guess]) -> tuple[float, int]:
+        """How many of the guesses to verify, after what that is worth."""
+        gains = accumulate(accumulate((odds.chance(guess.evidence) for guess in guesses), mul))
+        step, rate, shortest = self._costs.step, self._rate, self._limits.shortest
+        return max([(0.0, 0), *((x - rate * (step[n] - 1), n) for n, x in enumerate(gains, 1) if n >= shortest)])
+
+    def _outlook(self, made: int, reach: float, limit: int) -> tuple[float, int]:
+        """The worth of the best longer draft, and its length. `reach` is the chance that those made are all right."""
+        step, draft, rate, usual = self._costs.step, self._costs.draft, self._rate, self._known.model.usual
+        best, gain = (0.0, made), 0.0
+        for count in range(made + 1, limit + 1):
+            reach *= usual
+            gain += reach
+            best = max(best, (gain - rate * (step[count] - step[made] + draft[count] - draft[made]), count))
+        return best
+
+    def _ask_the_model(self, model: Guesser, tokens: list[int], limit: int, to_beat: float) -> list[_Guess]:
+        worth, planned = self._outlook(0, 1, limit)
+        self._paused_steps += not planned
+        if limit and not planned and self._is_time_to_probe():
+            planned = 1
+        elif worth <= to_beat:
+            model.pause(tokens)
+            return []
+
+        def wants_more(picks: list[Pick]) -> bool:
+            reach = math.prod(self._known.model.chance(_evidence(pick)) for pick in picks)
+            return len(picks) < self._limits.shortest or self._outlook(len(picks), reach, limit)[1] > len(picks)
+
+        start, self._idle = self._clock(), 0
+        picks = model.guess(
+            tokens, limit if model.can_stop else max(planned, min(self._limits.shortest, limit)), wants_more
+        )
+        made = max(len(picks), 1) if model.can_stop else planned
+        if len(tokens) - self._model_length < _CATCHING_UP:
+            self._costs.saw_draft(made, self._clock() - start)
+        self._model_length, self._spent = len(tokens), self._costs.draft[made]
+        return [_Guess(pick.token, _evidence(pick)) for pick in picks]
+
+    def _is_time_to_probe(self) -> bool:
+        self._idle += 1
+        if self._idle < self._backoff * self._costs.draft[1] / _PROBING_SHARE:
+            return False
+        self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF)
+        self._known.model.loosen()
+        return True

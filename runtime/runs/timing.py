@@ -1,0 +1,69 @@
+"""Times an engine's steps, and the memory that they read."""
+
+import random
+import time
+
+import torch
+
+from runtime.execution.devices import Device
+from runtime.execution.engine import Engine
+from runtime.execution.plan import Placed
+from runtime.execution.segment import Rows
+from runtime.generation.sampling import Sampling
+from runtime.models.survey import Needs
+
+_PROBE_BYTES = 1 << 30  # well above any cache
+
+
+class StepTimer:
+    """It feeds random ids, at any position that it has filled. The text makes no sense, but the cost is real."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._random, self._filled = engine, random.Random(0), 0
+
+    def _ids(self, count: int) -> list[int]:
+        return self._random.choices(range(self._engine.vocabulary), k=count)
+
+    def reading(self, count: int, start: int = 0) -> float:
+        """Seconds for a prompt."""
+        engine, stops = self._engine, [*range(start, count, self._engine.chunk), count]
+        steps = [Rows.sure(a, self._ids(b - a), int(b == count)) for a, b in zip(stops, stops[1:], strict=False)]
+        engine.set_sampling(Sampling(0).packed(engine.vocabulary))
+        began, self._filled = time.perf_counter(), max(self._filled, count)
+        list(engine.run(steps))
+        return time.perf_counter() - began
+
+    def stepping(self, depth: int, rows: int, steps: int) -> float:
+        """Seconds for a step that scores so many rows and keeps the first."""
+        if self._filled < depth:
+            self.reading(depth, self._filled)
+        began = time.perf_counter()
+        for position in range(depth, depth + steps):
+            self._engine.step(Rows(position, self._ids(rows), rows, position, position + 1))
+        return (time.perf_counter() - began) / steps
+
+
+def bytes_per_token(placed: Placed, device: Device) -> int:
+    """Of the weights on the device that one token reads."""
+    file, total = placed.model.file, 0
+    used, count = (file.value(f"{file.architecture}.expert_{key}", int, 1) for key in ("used_count", "count"))
+    has_output = device == placed.stages[-1].device and "output.weight" not in file.tensors
+    for tensor in Needs.of(placed.needs(device)).tensors:
+        if "_exps" in tensor.name:
+            total += tensor.nbytes * used // count
+        elif has_output or not tensor.name.startswith("token_embd"):
+            total += tensor.nbytes * ("tid2eid" not in tensor.name)
+    return total
+
+
+def bandwidth(device: Device, threads: int, room: int) -> float:
+    """Bytes per second, at best, of a loop that only reads."""
+    place, before = device.name.lower().replace("cuda", "cuda:"), torch.get_num_threads()
+    numbers, best = torch.ones(max(min(_PROBE_BYTES, room // 2), 1 << 26) // 4, device=place), 0.0
+    torch.set_num_threads(threads)
+    for _ in range(5):
+        began = time.perf_counter()
+        numbers.max().item()
+        best = max(best, numbers.nbytes / (time.perf_counter() - began))
+    torch.set_num_threads(before)
+    return best
