@@ -32,5 +32,6 @@ PROMPTS = {
         "hours. All are opened at 6:00, and the drain is closed at 9:00. When is the tank full? Work step by step."
     ),
     "code": "Write a Python class for a least-recently-used cache, with get, put and resize, and then tests for it.",
-    "editing": f"Rename `amount` to `quantity` in this file, and print the whole file again.\n\n```python\n{_FILE}```",
+    "editing": f"```python\n{_FILE}```\nRewrite this class with `amount` renamed to `quantity`. "
+    "Reply with only the code.",
 }

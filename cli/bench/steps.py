@@ -10,6 +10,7 @@ from gguf_loader.progress import progress_bar
 from runtime.backends.cpu.backend import default_threads
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.engine import Engine
+from runtime.execution.open_backends import open_backend
 from runtime.runs.job import Setup
 from runtime.runs.timing import StepTimer, bandwidth, bytes_per_token
 
@@ -50,7 +51,9 @@ def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, 
         return {"rows": rows, "milliseconds": figure(1e3 * each for each in own), "relative": relative}
 
     sizes = {use.device: (bytes_per_token(placed, use.device), use.device.free - use.total) for use in setup.plan.uses}
-    only_reading = sum(size / bandwidth(device, threads, room) for device, (size, room) in sizes.items() if size)
+    only_reading = sum(
+        size / bandwidth(open_backend(device, threads), room) for device, (size, room) in sizes.items() if size
+    )
     total = sum(size for size, _ in sizes.values())
     memory = {"bytes_per_token": total, "bytes_per_second": total / only_reading}
     return {

@@ -47,7 +47,10 @@ class Findings:
         sections += [table([{"device": x["name"], "is": x["description"]} for x in self.devices])]
         sections += [table(self._kernel_rows()), table(list(map(_trial_row, self.trials)))]
         sections += [table(list(map(_number_row, self.numbers))), _difference(self.first_difference)]
-        lines = [*(f"Warning: {x}" for x in self.warnings), *(f"Fault: {x}" for x in self.faults)]
+        lines = [
+            *(f"Warning: {x}" for x in self.warnings),
+            *(f"{'Fault:' if i == 0 else 'Also: '} {x}" for i, x in enumerate(self.faults)),
+        ]
         lines += [f"The fastest clean command:\n  {self.clean_command}"] * bool(self.clean_command and self.faults)
         return "\n\n".join(filter(None, [*sections, "\n".join(lines + ["No fault was found."] * (not self.faults))]))
 
@@ -61,7 +64,7 @@ def _trial_row(trial: dict[str, Any]) -> dict[str, Any]:
     verdicts = [f"{kind} in {trial[kind]} of {trial['runs']}" for kind in ("differs", "crashed", "hung") if trial[kind]]
     row = {
         "trial": trial["name"],
-        "result": ", ".join(verdicts) or "ok",
+        "result": ", ".join(verdicts) or ("bad calls" if any(trial.get("tool_call_errors", {}).values()) else "ok"),
         "accepted": f"{trial['accepted']}/{trial['drafted']}",
     }
     return row | {"tokens/s": f"{trial['tokens_per_second']:.1f}"} | trial.get("tool_call_errors", {})

@@ -94,6 +94,10 @@ class Backend(ABC):
         tensors = dict.fromkeys((*cache.keys.data, *cache.values.data))
         return [tensor.transpose(0, 1)[:length] for tensor in tensors]
 
+    def read_through(self, rows: Tensor) -> None:
+        """Read a matrix as fast as the device can, and wait. This is for measuring bandwidth."""
+        rows.sum().item()
+
     def condition(self) -> str:
         """What to add to the report of a failure."""
         return ""

@@ -7,6 +7,7 @@ import numpy as np
 from runtime.backends.sizes import MAX_SCORED_ROWS as ROWS
 
 _NOISE, _DRIFT, _AGEING = 0.1**2, 0.02**2, 2e-5  # variances of logarithms: of one time, and added in each step
+_BELIEVED = 0.3  # the most that one time may exceed its estimate by
 
 
 class Costs:
@@ -22,14 +23,16 @@ class Costs:
         self._mean = np.concatenate([[0], np.log1p(0.06 * counts), np.log(0.1 * np.maximum(counts, 1))])
         self._spread = np.zeros((1 + 2 * ROWS,) * 2)
         walk = np.minimum.outer(rows, rows)
-        self._spread[1 : 1 + ROWS, 1 : 1 + ROWS] = 0.02 * walk + 0.002 * np.outer(counts, counts)
-        self._spread[1 + ROWS :, 1 + ROWS :] = 1 + 0.1 * walk + 0.2 * np.outer(rows, rows)
+        self._spread[1 : 1 + ROWS, 1 : 1 + ROWS] = 0.02 * walk + 0.006 * np.outer(counts, counts)
+        self._spread[1 + ROWS :, 1 + ROWS :] = 1 + 0.1 * walk + np.outer(rows, rows)
         self._growth = _AGEING * self._spread
-        self._growth[0, 0], self._spread[0, 0] = _DRIFT, 1e4
+        self._growth[0, 0], self._spread[0, 0] = _DRIFT, 1
         self.seconds: float | None = None  # of a plain step
         self._publish()
 
     def saw_step(self, guesses: int, seconds: float) -> None:
+        if self.seconds is None:
+            self._mean[0] = math.log(max(seconds, 1e-9)) - self._mean[1 + guesses]
         self._spread += self._growth
         self._see(1 + guesses, seconds)
         self.seconds = math.exp(self._mean[0])
@@ -42,9 +45,11 @@ class Costs:
         shared = self._spread[0] + self._spread[point]
         variance = shared[0] + shared[point] + _NOISE
         surprise = math.log(max(seconds, 1e-9)) - self._mean[0] - self._mean[point]
-        bound = 2 * math.sqrt(variance)  # a stall, or a reader that is slow, must not be learned
-        self._mean += shared * (min(max(surprise, -bound), bound) / variance)
-        self._spread -= np.outer(shared, shared / variance)
+        # A stall, or a reader that is slow, must not be learned. A true change repeats, and is followed bit by bit.
+        believed = min(surprise, _BELIEVED)
+        self._mean += shared * (believed / variance)
+        if believed == surprise:
+            self._spread -= np.outer(shared, shared / variance)
         self._publish()
 
     def _publish(self) -> None:

@@ -1,7 +1,8 @@
 """`--spec-type auto`: picks each step's drafter and length, none included, for the most tokens per second.
 
 Costs are in plain steps. At the recent rate of tokens per cost, a choice is worth the tokens that it is expected to
-add, less those that its time would have given anyway.
+add, less those that its time would have given anyway. The constants here, in `odds` and in `costs` were fitted
+to the traces in `tests/stored`.
 """
 
 import math
@@ -19,6 +20,8 @@ from runtime.drafters.odds import Odds
 from runtime.execution.engine import Pick
 
 _PROBING_SHARE, _LONGEST_BACKOFF = 0.02, 8  # of the time, while a model is paused; it is divided by the backoff
+_RECENT = 0.15  # the weight of one step in the rate
+_VERIFIED = 0.6  # the share of guesses not yet made that will be worth a row; the doubtful ones are cut for free
 _LIKELY_SAVING = 0.3  # of a reply's time, by a model that has not been tried
 _PROMPT_ROWS_PER_STEP = 16  # a guess, until a step has been timed
 _CATCHING_UP = 17  # after more tokens than this, a draft's time is mostly that of reading them
@@ -29,8 +32,8 @@ class Experience:
     """It outlasts a reply."""
 
     costs: Costs = field(default_factory=Costs)
-    ngram: Odds = field(default_factory=lambda: Odds(-1.5, 1.5))
-    model: Odds = field(default_factory=lambda: Odds(0.5, 0.7))
+    ngram: Odds = field(default_factory=lambda: Odds(-2, 1.25))
+    model: Odds = field(default_factory=lambda: Odds(0, 0.5))
 
 
 class Limits(NamedTuple):
@@ -107,8 +110,8 @@ class Tuner:
         if self._steps > 1:  # the first step touches fresh memory
             self._costs.saw_step(self._verified, self._clock() - self._since)
         new = tokens[self._length :]
-        self._tokens += 0.05 * (len(new) - self._tokens)
-        self._cost += 0.05 * (self._costs.step[self._verified] + self._spent - self._cost)
+        self._tokens += _RECENT * (len(new) - self._tokens)
+        self._cost += _RECENT * (self._costs.step[self._verified] + self._spent - self._cost)
         for odds, guesses in self._open:
             for guess, token in zip(guesses, new, strict=False):
                 odds.learn(guess.evidence, guess.token == token)
@@ -134,7 +137,8 @@ class Tuner:
         for count in range(made + 1, limit + 1):
             reach *= usual
             gain += reach
-            best = max(best, (gain - rate * (step[count] - step[made] + draft[count] - draft[made]), count))
+            cost = _VERIFIED * (step[count] - step[made]) + draft[count] - draft[made]
+            best = max(best, (gain - rate * cost, count))
         return best
 
     def _ask_the_model(self, model: Guesser, tokens: list[int], limit: int, to_beat: float) -> list[_Guess]:

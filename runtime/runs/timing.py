@@ -2,9 +2,9 @@
 
 import random
 import time
+import timeit
 
-import torch
-
+from runtime.backends.backend import Backend
 from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
 from runtime.execution.plan import Placed
@@ -12,7 +12,7 @@ from runtime.execution.segment import Rows
 from runtime.generation.sampling import Sampling
 from runtime.models.survey import Needs
 
-_PROBE_BYTES = 1 << 30  # well above any cache
+_PROBE_BYTES, _PROBE_ROW = 1 << 30, 1 << 20  # well above any cache
 
 
 class StepTimer:
@@ -56,14 +56,7 @@ def bytes_per_token(placed: Placed, device: Device) -> int:
     return total
 
 
-def bandwidth(device: Device, threads: int, room: int) -> float:
+def bandwidth(backend: Backend, room: int) -> float:
     """Bytes per second, at best, of a loop that only reads."""
-    place, before = device.name.lower().replace("cuda", "cuda:"), torch.get_num_threads()
-    numbers, best = torch.ones(max(min(_PROBE_BYTES, room // 2), 1 << 26) // 4, device=place), 0.0
-    torch.set_num_threads(threads)
-    for _ in range(5):
-        began = time.perf_counter()
-        numbers.max().item()
-        best = max(best, numbers.nbytes / (time.perf_counter() - began))
-    torch.set_num_threads(before)
-    return best
+    numbers = backend.zeros(max(min(_PROBE_BYTES, room // 2) // _PROBE_ROW, 16), _PROBE_ROW // 4).fill_(1)
+    return numbers.nbytes / min(timeit.repeat(lambda: backend.read_through(numbers), number=1, repeat=8))

@@ -18,7 +18,7 @@ from runtime.errors import LastingFailure, RunFailure, describe
 if TYPE_CHECKING:
     from runtime.runs.station import Station
 
-_INTERRUPT = signal.SIGUSR1
+_INTERRUPT, _END = signal.SIGUSR1, Ellipsis
 
 
 class Worker(Protocol):
@@ -80,7 +80,7 @@ class RemoteWorker:
     def call(self, method: str, argument: Any) -> Iterator[Any]:
         try:
             self._connection.send((method, argument))
-            while (result := self._receive()) is not None:
+            while (result := self._receive()) is not _END:
                 if isinstance(result, Exception):
                     raise result
                 yield result
@@ -130,7 +130,7 @@ def _serve(connection: Connection) -> None:
         except Exception as error:
             connection.send(_plain(error))
         else:
-            connection.send(None)
+            connection.send(_END)
 
 
 if __name__ == "__main__":

@@ -94,5 +94,8 @@ class CpuBackend(Backend):
         parts, used = ceil_div(cache.capacity, ATTENTION_PART), ceil_div(length, ATTENTION_PART)
         return [store.data[0].view(parts, -1)[:used] for store in (cache.keys, cache.values)]
 
+    def read_through(self, rows: Tensor) -> None:
+        self.ops.read_through(rows)
+
     def capture(self, step: Step) -> Step:
         return self.ops.record(step)

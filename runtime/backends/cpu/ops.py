@@ -92,6 +92,9 @@ class CpuOps:
             self._recording = None
         return lambda: self._pool.run(table)
 
+    def read_through(self, x: Tensor) -> None:
+        self._launch((rows.read_through,), len(x), x)
+
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
         self._launch((packing.embed, table.type), span, tokens, table.columns, table.data[0], out)
 

@@ -6,6 +6,7 @@ from runtime.backends.cpu.kernel import Kernel, Matrix
 from runtime.backends.cpu.maths import as_stored, inverse_root, sum_of_squares
 
 _COPIED_ROWS = 16  # in a tile
+_READ_AHEAD = 3072  # bytes
 
 
 def take_rows(k: Kernel) -> None:
@@ -15,6 +16,15 @@ def take_rows(k: Kernel) -> None:
     k.tile(k.constant(first.type, 1))
     with k.loop(0, live) as row, k.loop(0, columns * 4, 4 * LANES) as offset:
         (out[row] + offset).store((x[first - origin + row] + offset).load(vec(F32)))
+
+
+def read_through(k: Kernel) -> None:
+    (count,), x = k.words(1), k.matrix()
+    row, seen = x[k.tile(count)], k.variable(vec(I32))
+    with k.loop(row, row + x.row_bytes, 4 * LANES) as address:
+        k.prefetch(address + _READ_AHEAD, 4 * LANES)
+        seen.value |= address.load(vec(I32))
+    k.scratch.store(seen.value)
 
 
 def scatter(k: Kernel) -> None:

@@ -1,0 +1,41 @@
+"""Records replies to the built-in prompts, with a drafter's guess at each token, for the tests of `--spec-type auto`.
+
+python -m benchmarks.record_traces MODEL.gguf DRAFTER.gguf > tests/stored/traces.jsonl
+"""
+
+import json
+from pathlib import Path
+
+import typer
+
+from benchmarks.engines import load
+from cli.bench.prompts import PROMPTS
+from gguf_loader.model_file import ModelFile
+from gguf_loader.tokenizer import Tokenizer
+from runtime.chat.template import encode_chat
+from runtime.execution.footprint import EngineSettings
+from runtime.execution.sequence import Sequence
+from runtime.generation.events import Token
+from runtime.generation.loop import Generation
+from runtime.generation.request import Request
+from runtime.generation.sampling import Sampling
+
+
+def main(model: Path, drafter: Path, tokens: int = 256) -> None:
+    file, (target, small) = ModelFile.open(model), (load(path, EngineSettings(1024)) for path in (model, drafter))
+    tokenizer, template = Tokenizer(file), file.value("tokenizer.chat_template", str)
+    for name, text in PROMPTS.items():
+        for temperature in (0, 0.8):
+            prompt = encode_chat(template, [{"role": "user", "content": text}], tokenizer)
+            request = Request(prompt, Sampling(1, temperature), tokens, tokenizer.vocabulary.ends)
+            events = Generation(Sequence(target), request, tokenizer.piece).events()
+            reply, follower = [event.id for event in events if isinstance(event, Token)], Sequence(small)
+            small.set_sampling(request.sampling.packed(small.vocabulary))
+            picks = [list(follower.read(ids))[-1][0] for ids in (prompt, *([token] for token in reply[:-1]))]
+            trace = {"name": f"{name} at {temperature}", "made_by": [model.stem, drafter.stem], "prompt": prompt}
+            trace |= {"reply": reply, "guesses": [(pick.token, round(pick.probability, 2)) for pick in picks]}
+            print(json.dumps(trace, separators=(",", ":")))
+
+
+if __name__ == "__main__":
+    typer.run(main)

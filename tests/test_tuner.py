@@ -1,0 +1,136 @@
+"""`--spec-type auto` on recorded traces, with fixed tables of costs in place of a clock."""
+
+import json
+import random
+import statistics
+from pathlib import Path
+
+import pytest
+
+from runtime.drafters.drafter import Chain
+from runtime.drafters.ngram import NgramDrafter
+from runtime.drafters.tuner import Experience, Limits, Tuner
+from runtime.execution.engine import Pick
+from tests import tiny
+
+TRACES = {x["name"]: x for x in map(json.loads, (Path(__file__).parent / "stored" / "traces.jsonl").open())}
+# A step by its count of guesses; a drafter's first guess, each later one, and its reading of a token. In plain steps.
+MACHINES = {
+    "cpu": ([1, 1.05, 1.1, 1.22, 1.35, 1.42, 1.48, 1.6, *(2.05 + 0.06 * n for n in range(8))], 0.14, 0.14, 0.01),
+    "card": ([1 + 0.02 * n for n in range(16)], 0.1, 0.1, 0.002),
+    "experts": ([1 + 0.45 * n for n in range(16)], 0.12, 0.12, 0.003),
+    "block": ([1 + 0.1 * n for n in range(16)], 0.35, 0.02, 0.002),
+}
+
+
+class Replay:
+    """Stands for the clock, the target and the drafting model."""
+
+    def __init__(self, trace, machine, useless=(), noise=0.0, seed=0):
+        self.text, self.start = trace["prompt"] + trace["reply"], len(trace["prompt"])
+        self.guesses = [Pick(-1 if i in useless else token, p) for i, (token, p) in enumerate(trace["guesses"])]
+        self.step, self.first, self.later, self.reading = MACHINES[machine]
+        self.can_stop, self.now, self.spent, self.read = machine != "block", 0.0, 0.0, 0
+        self.random, self.noise, self.drafts = random.Random(seed), noise, []
+
+    def spend(self, cost):
+        stall = 20 if self.noise and self.random.random() < 0.01 else 1
+        self.now += 0.03 * cost * stall * self.random.lognormvariate(0, self.noise)
+        self.spent += cost
+
+    def follow(self, tokens):
+        self.spend(self.reading * max(len(tokens) - self.read, 0))
+        self.read = len(tokens)
+
+    def pause(self, tokens):
+        if not self.can_stop:
+            self.follow(tokens)
+
+    def guess(self, tokens, limit, wants_more):
+        self.follow(tokens)
+        picks, ahead = [], self.guesses[len(tokens) - self.start :][:limit]
+        while len(picks) < len(ahead) and (not picks or not self.can_stop or wants_more(picks)):
+            self.spend(self.later if picks else self.first)
+            picks.append(ahead[len(picks)])
+        return picks
+
+    def propose(self, tokens, limit):
+        return [pick.token for pick in self.guess(tokens, limit, lambda _: True)] if limit else []
+
+    def speed(self, drafter):
+        """As a multiple of plain decoding's."""
+        for end in [*range(512, self.start, 512), self.start]:
+            self.spend((end - 1) % 512 / 16)
+            drafter.follow(self.text[: end + 1])
+        tokens, self.spent = self.text[: self.start + 1], 0
+        while len(tokens) < len(self.text):
+            draft = drafter.propose(tokens, min(15, len(self.text) - len(tokens) - 1))
+            self.drafts.append(len(draft))
+            self.spend(self.step[len(draft)])
+            for guess in [*draft, None]:
+                tokens.append(self.text[len(tokens)])
+                if guess != tokens[-1]:
+                    break
+        return (len(self.text) - self.start - 1) / self.spent
+
+    def tuned(self, ngram=15, model=15, shortest=0, reply=None):
+        limits = Limits(ngram, model, shortest, self.start, reply)
+        self.tuner = Tuner(NgramDrafter(12), self, limits, Experience(), lambda: self.now)
+        return self.speed(self.tuner)
+
+
+def best_fixed(trace, machine):
+    def speed(length, ngrams):
+        replay = Replay(trace, machine)
+        return replay.speed(Chain([(NgramDrafter(12) if ngrams else replay, length)]))
+
+    return max(speed(length, ngrams) for length in range(16) for ngrams in (True, False))
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("name", TRACES)
+def test_it_reaches_095_of_the_best_fixed_setting_through_noise_and_stalls(name, machine):
+    speeds = [Replay(TRACES[name], machine, noise=0.08, seed=seed).tuned() for seed in range(20, 25)]
+    assert statistics.median(speeds) >= 0.95 * best_fixed(TRACES[name], machine)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("name", ["prose at 0", "prose at 0.8"])
+def test_a_useless_drafter_costs_at_most_3_percent_and_is_reported(name, machine):
+    replay = Replay(TRACES[name], machine, useless=range(999), noise=0.08)
+    assert replay.tuned(ngram=0) >= 0.97 and "paused" in replay.tuner.remarks()[0]
+
+
+def test_a_paused_drafter_is_taken_up_again_when_the_text_changes():
+    replay = Replay(TRACES["code at 0"], "cpu", useless=range(100))
+    replay.tuned(ngram=0)
+    assert sum(replay.drafts[30:95]) < 8 and sum(replay.drafts[-15:]) > 30
+
+
+def test_the_lengths_in_the_flags_are_limits():
+    replay = Replay(TRACES["editing at 0"], "card")
+    replay.tuned(ngram=4, model=4, shortest=3)
+    assert {3, 4} >= set(replay.drafts) - {0} and replay.drafts.count(4) > 10
+
+
+@pytest.mark.parametrize(("reply", "reads"), [(20, False), (2000, True), (None, True)])
+def test_a_long_prompt_is_read_by_the_drafter_only_if_the_reply_can_repay_it(reply, reads):
+    replay = Replay(TRACES["code at 0"] | {"prompt": list(range(20_000))}, "cpu")
+    replay.tuned(reply=reply)
+    assert (replay.read > 20_000) == reads == (not replay.tuner.remarks())
+
+
+def test_auto_takes_the_files_head_only_if_memory_allows(longdraft, tmp_path):
+    line = "inspect", "-m", tiny.model(tmp_path, "qwen35").path, "-c", 4096, "-ngl", 99, "--backend", "cpu", "--json"
+
+    def plan(*flags):
+        code, out, err = longdraft(*line, *flags)
+        return code, json.loads(out)["plan"], err
+
+    assert plan()[1]["drafter_stages"] and not plan("--spec-type", "ngram-simple")[1]["drafter_stages"]
+    with pytest.MonkeyPatch.context() as patch:
+        alone = plan("--spec-type", "none")[1]["devices"][0]["total"]
+        patch.setattr("runtime.execution.devices.free_host_memory", lambda: alone + 1000)
+        code, tight, err = plan()
+        assert (code, tight["drafter_stages"]) == (0, []) and "for lack of memory" in err
+        assert plan("--spec-type", "draft-mtp")[0] == 2
