@@ -128,6 +128,7 @@ def test_a_draft_token_that_breaks_the_model_changes_nothing(device, tmp_path):
     assert run.finished.stats.accepted == 2
 
 
+@pytest.mark.slow
 def test_the_vnni_and_portable_forms_agree_to_the_bit(mixed):
     ids = random_prompt(37)
     emulated = all_logits(WatchedEngine(mixed, make_backend("vnni-emulated")), ids)

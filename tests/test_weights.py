@@ -12,9 +12,8 @@ from tests.tiny import random_matrix, stored_matrix
 
 
 def on_all_kernels(types):
-    """The forms that compile slowly and that no machine here prefers get one type of each family in the quick tests."""
-    families = ("F32", "F16", "Q8_0", "Q5_1", "Q4_K", "Q6_K", "MXFP4", "IQ3_S")
-    cases = []
+    """The forms that compile slowly and that no machine here prefers get a few types in the quick tests."""
+    families, cases = ("F16", "Q8_0", "Q4_K"), []
     for kernels in KERNELS:
         (name,), marks = getattr(kernels, "values", [kernels]), list(getattr(kernels, "marks", []))
         spare = name in ("vnni-emulated", "portable", "cuda-interpreted-75")

@@ -36,8 +36,8 @@ def as_text(results: dict[str, Any]) -> str:
     sections = [
         f"{results['model']} on {results['placement']}: medians of {results['rounds']} rounds, with their range",
         table(speeds),
-        f"Decoding reads {mebibytes(memory['bytes_per_token'])} MiB a token: {memory['share']:.0%} of the "
-        f"{memory['bytes_per_second'] / 1e9:.1f} GB/s that a loop of plain reads reaches.",
+        f"Decoding reads {mebibytes(memory['bytes_per_token'])} MiB a token: {memory['share']['median']:.0%} of the "
+        f"{memory['bytes_per_second']['median'] / 1e9:.1f} GB/s that a loop of plain reads reaches.",
         table(steps),
         table(list(map(_draft_row, results["drafts"]))),
         best and f"Use {best['flags']}. Over these prompts it gives {best['speed_up']:.2f} times the plain speed.",

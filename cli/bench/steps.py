@@ -12,7 +12,7 @@ from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.engine import Engine
 from runtime.execution.open_backends import open_backend
 from runtime.runs.job import Setup
-from runtime.runs.timing import StepTimer, bandwidth, bytes_per_token
+from runtime.runs.timing import ReadTimer, StepTimer, bytes_per_token
 
 PROMPT, DECODED, _REPEATS = 512, 32, 3
 WIDTHS = range(1, MAX_SCORED_ROWS + 1)
@@ -24,15 +24,19 @@ def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, 
     prompt, seconds, theirs = min(PROMPT, engine.context), defaultdict(list), defaultdict(list)
     types, layers = placed.settings.cache_types, placed.offloaded * (placed.stages[-1].device.backend == "cuda")
     options = "-t", threads, "-ctk", types[0], "-ctv", types[1], "-ub", engine.chunk, "-ngl", layers
+    uses = [use for use in setup.plan.uses if use.device in placed.devices]
+    readers = {use.device: ReadTimer(open_backend(use.device, threads), use.device.free - use.total) for use in uses}
+    sizes = {device: bytes_per_token(placed, device) for device in readers}
     timer.reading(prompt)
     timer.stepping(0, MAX_SCORED_ROWS, 2)
     with progress_bar("timing steps", rounds, "round") as bar:
         for _ in range(rounds):
             seconds["prompt", prompt].append(timer.reading(prompt) / prompt)
+            seconds["reads", 0].append(sum(reader.seconds_for(sizes[x]) for x, reader in readers.items()))
             for depth in depths:
                 seconds["decode", depth].append(timer.stepping(depth, 1, DECODED))
                 if peer:
-                    reads = prompt * (depth == depths[0] == 0)
+                    reads = prompt * (depth == 0)
                     *reading, decoding = peer_speeds(peer, placed.model.file.path, reads, DECODED, depth, *options)
                     theirs["decode", depth].append(decoding)
                     theirs["prompt", prompt] += reading
@@ -50,15 +54,11 @@ def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, 
         relative = figure(a / b for a, b in zip(own, single, strict=True))
         return {"rows": rows, "milliseconds": figure(1e3 * each for each in own), "relative": relative}
 
-    sizes = {use.device: (bytes_per_token(placed, use.device), use.device.free - use.total) for use in setup.plan.uses}
-    only_reading = sum(
-        size / bandwidth(open_backend(device, threads), room) for device, (size, room) in sizes.items() if size
-    )
-    total = sum(size for size, _ in sizes.values())
-    memory = {"bytes_per_token": total, "bytes_per_second": total / only_reading}
+    total, pairs = sum(sizes.values()), zip(seconds["reads", 0], seconds["decode", 0], strict=True)
+    memory = {"bytes_per_token": total, "bytes_per_second": figure(total / each for each in seconds["reads", 0])}
     return {
         "prompt": {"tokens": prompt} | speed("prompt", prompt),
         "decode": [{"depth": depth} | speed("decode", depth) for depth in depths],
         "steps": list(map(width, WIDTHS)),
-        "bandwidth": memory | {"share": only_reading / figure(seconds["decode", depths[0]])["median"]},
+        "bandwidth": memory | {"share": figure(reads / decoding for reads, decoding in pairs)},
     }

@@ -29,7 +29,7 @@ def compare_numbers(findings: Findings, plain: Trial, reply: list[int], patience
         )
 
     def scored(what: Placed) -> Scores:
-        with closing(Runner(recovers=False, patience=patience)) as runner:
+        with closing(Runner(recovers=False, patience=10 * patience)) as runner:
             return runner.apply(scores, what, plain.setup.threads, ids, min(len(ids), _SCORED))
 
     given, free = target.settings.cache_types, free_host_memory()

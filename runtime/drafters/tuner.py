@@ -21,7 +21,7 @@ from runtime.execution.engine import Pick
 
 _PROBING_SHARE, _LONGEST_BACKOFF = 0.02, 8  # of the time, while a model is paused; it is divided by the backoff
 _RECENT = 0.15  # the weight of one step in the rate
-_VERIFIED = 0.6  # the share of guesses not yet made that will be worth a row; the doubtful ones are cut for free
+_VERIFIED = 0.5  # the share of guesses not yet made that will be worth a row; the doubtful ones are cut for free
 _LIKELY_SAVING = 0.3  # of a reply's time, by a model that has not been tried
 _PROMPT_ROWS_PER_STEP = 16  # a guess, until a step has been timed
 _CATCHING_UP = 17  # after more tokens than this, a draft's time is mostly that of reading them

@@ -44,8 +44,9 @@ class Generation:
         engine.set_sampling(request.sampling.packed(engine.vocabulary, bool(constraint), bool(self._nudges)))
         self.tokens, self._is_reading = list(request.prompt), False
         self._reason: StopReason | None = "length" if request.max_tokens == 0 else None
+        self._stats = Stats(engine.backend_names, graph_captures=engine.captures)
         self._replayed = [self._append(token) for token in done if not self._reason]
-        self._stats = Stats(engine.backend_names, graph_captures=engine.captures, resumed_tokens=len(self._replayed))
+        self._stats.resumed_tokens = len(self._replayed)
 
     def interrupt(self) -> None:
         """For a signal handler. It ends the run after the current step, or at once while the prompt is being read."""

@@ -109,8 +109,9 @@ class Station:
             model = SmallModelDrafter(own, request.sampling, self.engine.vocabulary, drafting.min_probability)
         ngrams = NgramDrafter(drafting.ngram_size)
         if drafting.tunes:
-            reply = None if must_follow else request.max_tokens
-            limits = Limits(drafting.ngram, drafting.model, drafting.shortest, len(request.prompt), reply)
+            reply = None if must_follow or request.max_tokens is None else request.max_tokens - len(job.done)
+            read = len(request.prompt) + len(job.done)
+            limits = Limits(drafting.ngram, drafting.model, drafting.shortest, read, reply)
             return Tuner(ngrams, model, limits, self._experience)
         drafters: list[tuple[Drafter, int]] = [(ngrams, drafting.ngram)] if drafting.ngram else []
         return Chain(drafters + ([(model, drafting.model)] if model else []), drafting.shortest)

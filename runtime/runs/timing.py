@@ -56,7 +56,13 @@ def bytes_per_token(placed: Placed, device: Device) -> int:
     return total
 
 
-def bandwidth(backend: Backend, room: int) -> float:
-    """Bytes per second, at best, of a loop that only reads."""
-    numbers = backend.zeros(max(min(_PROBE_BYTES, room // 2) // _PROBE_ROW, 16), _PROBE_ROW // 4).fill_(1)
-    return numbers.nbytes / min(timeit.repeat(lambda: backend.read_through(numbers), number=1, repeat=8))
+class ReadTimer:
+    """Times a loop that only reads."""
+
+    def __init__(self, backend: Backend, room: int) -> None:
+        rows = max(min(_PROBE_BYTES, room // 2) // _PROBE_ROW, 16)
+        self._backend, self._numbers = backend, backend.zeros(rows, _PROBE_ROW // 4).fill_(1)
+
+    def seconds_for(self, nbytes: int) -> float:
+        best = min(timeit.repeat(lambda: self._backend.read_through(self._numbers), number=1, repeat=5))
+        return best * nbytes / self._numbers.nbytes

@@ -1,0 +1,46 @@
+"""What `--spec-type auto` loses with a drafter that is sure of itself and never right.
+
+python -m benchmarks.useless_drafter MODEL.gguf DRAFTER.gguf
+
+A copy of the drafter gets its embedding shuffled. N-grams are off, so that they cannot hide the loss.
+"""
+
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import typer
+
+from cli.bench.drafts import measure_drafts, settings_of
+from cli.bench.figures import shown
+from cli.bench.prompts import PROMPTS
+from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags
+from cli.loadout import EngineFlags, Loadout
+from cli.prompt import Question
+from cli.request import Asker
+from gguf_loader.model_file import ModelFile
+from runtime.runs.station import Station
+
+
+def main(model: Path, drafter: Path, tokens: int = 128, rounds: int = 15) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(shutil.copy(drafter, folder))
+        table = ModelFile.open(copy).tensors["token_embd.weight"]
+        rows = np.memmap(copy, np.uint8, "r+", table.offset, (table.rows, table.row_bytes))
+        rows[:] = np.random.default_rng(0).permutation(rows)
+        flags = EngineFlags(ModelFlags(model), DraftFlags(draft_model=copy), MemoryFlags(1024), DeviceFlags())
+        loadout, station = Loadout(flags, recovers=False), Station()
+        loadout.settle(loadout.wishes(), 1)
+        list(station.load(loadout.setup))
+    question = Question([{"role": "user", "content": PROMPTS["prose"]}])
+    request, _ = Asker(loadout, PromptFlags()).ask(question, StopFlags(tokens), SamplingFlags(1))
+    plain, *_, tuned = settings_of(loadout.drafts)
+    settings = [plain, tuned._replace(drafting=replace(tuned.drafting, ngram=0))]
+    _, row = measure_drafts(station, {"prose": request}, settings, rounds, 0)
+    print(f"{shown(row['speed_up'], 3)} of plain speed, at {row['accepted_length']:.2f} tokens a step")
+
+
+if __name__ == "__main__":
+    typer.run(main)

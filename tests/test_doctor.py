@@ -1,0 +1,214 @@
+"""`longdraft doctor` names each fault that is planted here."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from runtime.backends.cpu.ops import CpuOps
+from runtime.backends.ops import Ops, Sight
+from runtime.diagnosis import kernels
+from runtime.errors import RunFailure
+from runtime.execution import open_backends
+from runtime.execution.devices import Device, Machine
+from runtime.execution.engine import Engine
+from runtime.execution.segment import Rows
+from runtime.generation.loop import Generation
+from runtime.runs.runner import Runner
+from runtime.runs.worker import Hang
+from tests import tiny
+from tests.backends import make_backend
+from tests.lines import TEXT, batch_file
+
+SECRET = "my secret " + TEXT[:30]
+
+
+@pytest.fixture
+def line(tmp_path):
+    flags = "--spec-type", "draft-mtp", "-p", SECRET, "-n", 24, "-s", 10, "--ignore-eos"
+    return "-m", tiny.model(tmp_path, "qwen35").path, "--backend", "cpu", *flags
+
+
+@pytest.fixture
+def doctor(longdraft):
+    def run(*flags):
+        code, out, err = longdraft("doctor", *flags, "--json")
+        report = json.loads(out or pytest.fail(err))
+        assert code == (not report["clean"]) == bool(report["faults"])
+        return report
+
+    return run
+
+
+def wrap(monkeypatch, owner, name, change):
+    """`change` gets the original, and then its arguments."""
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments, **named: change(original, *arguments, **named))
+
+
+def shortsighted(monkeypatch, when):
+    def attend(original, ops, span, q, k, v, how, out):
+        original(ops, span, q, k, v, replace(how, sight=Sight(3)) if when(ops, span) else how, out)
+
+    wrap(monkeypatch, CpuOps, "attend", attend)
+
+
+def test_a_healthy_run_is_clean_and_the_report_keeps_the_prompt_private(family, doctor, longdraft):
+    line = *family[0], *family[1], "-p", SECRET, "-n", 24, "-dev", "CPU,CPU", "-hft", "hf_token"
+    report = doctor(*line, "--repeat", 2)
+    assert report["clean"] and not report["warnings"] and report["numbers"][0]["baseline"] == "the reference"
+    assert [(trial["name"], trial["drafted"] > 0) for trial in report["trials"]] == [
+        ("plain", False),
+        ("as given", True),
+    ]
+    assert "secret" not in json.dumps(report) and "hf_token" not in json.dumps(report)
+
+
+def test_state_that_is_not_rolled_back(doctor, longdraft, result, line, monkeypatch):
+    wrap(monkeypatch, Engine, "run", lambda run, engine, steps: run(engine, [Rows.sure(*x[:3]) for x in steps]))
+    report = doctor(*line, "-dev", "CPU,CPU", "--include-prompt")
+    found = report["first_difference"]
+    assert report["at_fault"] == ["drafter"] and (found["op"], found["layer"]) == ("delta_rule", "blk.0")
+    broken, mended = result(*line), result(*shlex.split(report["clean_command"])[1:])
+    assert broken["tokens"][: found["index"]] == mended["tokens"][: found["index"]]
+    assert broken["tokens"][found["index"]] != mended["tokens"][found["index"]] and found["plain"] != found["given"]
+    text = longdraft("doctor", *line)[1]
+    assert all(part in text for part in ("differs in 1 of 1", "the drafter is involved", "--spec-type none"))
+
+
+def test_a_length_that_is_frozen_in_a_graph(doctor, line, monkeypatch):
+    shortsighted(monkeypatch, lambda ops, _: ops._recording is not None)
+    report = doctor(*line)
+    assert report["at_fault"] == ["graphs"] and "--disable-graphs" in report["clean_command"]
+    assert "look to the graphs" in report["first_difference"]["cause"] and not report["first_difference"]["before"]
+
+
+def test_a_kernel_that_is_wrong_only_in_wide_steps_and_a_spoiled_prompt_cache(
+    doctor, result, line, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        shortsighted(patch, lambda _, span: span.width > 16)
+        report = doctor(*line)
+        assert report["at_fault"] == ["-ub"] and report["first_difference"]["op"] == "attend"
+        result(*line, "--prompt-cache", tmp_path / "cache")
+    assert doctor(*line, "--prompt-cache", tmp_path / "cache")["at_fault"] == ["prompt cache"]
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(RuntimeError("illegal address"), "crashed"), (Hang("silent"), "hung")])
+@pytest.mark.parametrize("broken", ["CUDA0", "CUDA2"])
+def test_a_crash_or_a_hang_on_one_device(doctor, line, monkeypatch, error, verdict, broken):
+    cards = tuple(Device(f"CUDA{i}", "cpu", 1 << 33) for i in range(3))
+    monkeypatch.setattr("cli.wishes.this_machine", lambda *_: Machine(Device("CPU", "cpu", 1 << 33), cards))
+
+    def opened(original, device, threads):
+        if device.name == broken:
+            raise error if verdict == "hung" else RunFailure(str(error))
+        return original(device, threads)
+
+    wrap(monkeypatch, open_backends, "open_backend", opened)
+    report = doctor(*line, "-ts", "2,1,1")
+    assert f"device {broken}" in report["at_fault"] and not any("CUDA1" in x for x in report["at_fault"])
+    assert report["trials"][1][verdict] == 1 and broken not in report["clean_command"]
+
+
+def test_a_fault_in_one_run_of_five(doctor, line, monkeypatch):
+    def append(original, generation, pick):
+        is_due = generation._request.sampling.seed % 5 == 3 and len(generation.tokens) == 70
+        return original(generation, pick + (is_due and bool(generation._engine.captures)))
+
+    wrap(monkeypatch, Generation, "_append", append)
+    assert doctor(*line)["clean"]
+    report = doctor(*line, "--repeat", 10)
+    assert report["at_fault"] == ["graphs"] and (report["trials"][1]["differs"], report["trials"][1]["runs"]) == (2, 10)
+    assert "Raise --repeat" in report["warnings"][0]
+
+
+def test_a_kernel_that_is_always_wrong_shows_with_a_model_and_without(doctor, line, monkeypatch):
+    monkeypatch.setattr(kernels, "CASES", {name: kernels.CASES[name] for name in ("attention", "Q8_0 weights")})
+    assert [check["fault"] for check in doctor("--backend", "cpu")["kernels"]] == [None] * 3
+    shortsighted(monkeypatch, lambda *_: True)
+    report = doctor(*line)
+    assert report["at_fault"] == ["back end"] and "far off is attend (blk.1)" in report["faults"][0]
+    assert report["clean_command"] is None and "attend (blk.0) is off by" in doctor("--backend", "cpu")["faults"][0]
+
+
+@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_kernel_checks_pass_and_use_every_op(name, monkeypatch):
+    ops, used = type(make_backend(name).ops), set()
+    names = {op for op in vars(Ops) if not op.startswith("_")} - {"store"}  # which is the first half of attend
+    for op in names:
+        wrap(monkeypatch, ops, op, lambda original, *rest, op=op, **named: (used.add(op), original(*rest, **named))[1])
+    device = Device("CUDA0" if name == "cuda" else "CPU", name, 0)
+    quick = [case for case in kernels.CASES if name == "cuda" or "weights" not in case or case.startswith("Q4_K")]
+    assert not any(kernels.check_kernels(device, 2, case) for case in (*quick, kernels.DRAFTING)) and used == names
+
+
+def test_a_card_that_torch_cannot_use_is_a_fault(doctor, monkeypatch):
+    monkeypatch.setattr(kernels, "CASES", {})
+    monkeypatch.setattr("runtime.execution.devices.gpu_present", lambda: True)
+    monkeypatch.setattr("torch.version.cuda", None)
+    assert "built without CUDA" in doctor()["faults"][0]
+
+
+def test_a_poor_cache_is_told_from_a_good_one(doctor, tmp_path):
+    metadata, tensors = tiny.parts_of("qwen3")
+    for layer in range(2):
+        tensors[f"blk.{layer}.attn_q_norm.weight"][1][:] *= 6  # sharp attention, which rounding upsets
+    line = "-m", tiny.write_gguf(tmp_path / "m.gguf", metadata, tensors), "-p", TEXT, "-n", 9, "--backend", "cpu"
+    poor = doctor(*line, "-ctk", "q4_0", "-ctv", "q4_0")
+    assert poor["at_fault"] == ["cache type"] and "-ctk" not in poor["clean_command"]
+    assert doctor(*line, "-ctk", "q8_0")["clean"]
+
+
+def test_a_saved_run_is_examined_and_a_trial_with_no_draft_is_flagged(doctor, result, line, tmp_path, monkeypatch):
+    result(*line, "--save", run := tmp_path / "run")
+    assert "drafted nothing" in doctor(run, "-n", 9, "--spec-draft-p-min", 1)["warnings"][0]
+    shortsighted(monkeypatch, lambda ops, _: ops._recording is not None)
+    command = doctor(run, "-n", 24)["clean_command"]  # which of the clean ones is fastest depends on the clock
+    assert command.startswith(f"longdraft resume {run} ") and "--disable-graphs" in command
+
+
+def test_faulty_tool_calls_of_the_plain_run_lead_to_the_setting_that_mends_them(doctor, tmp_path):
+    pieces = ["<tool_call>", '{"name":"f","arguments":{}}', "</tool_call>"]
+    model = tiny.reciting(tmp_path / "m.gguf", pieces, "{{ tools | length }}")
+    line = "-m", model.path, "-p", "hi", "--tools", batch_file(tmp_path / "tools", [{"name": "f"}]), "--backend", "cpu"
+    assert doctor(*line, "--temp", 0)["trials"][0]["tool_call_errors"] == {
+        "malformed": 0,
+        "unknown_name": 0,
+        "schema": 0,
+    }
+    # This template shows the model a call, so that a penalty on what it has seen spoils its own.
+    shown = "{{ tools | length }}" + pieces[1] + "."
+    report = doctor(
+        *line, "--temp", 0, "--chat-template", shown, "--presence-penalty", 999, "--repeat-last-n", 4, "-n", 400
+    )
+    assert report["trials"][0]["tool_call_errors"]["malformed"]
+    assert report["at_fault"] == ["no penalties", "the file's own template"]
+
+
+def test_a_worker_that_dies_or_hangs_is_noticed():
+    with closing(Runner(recovers=False, patience=1)) as runner, pytest.raises(Hang):
+        runner.apply(time.sleep, 600)
+    with closing(Runner(recovers=False, patience=600)) as runner, pytest.raises(RunFailure, match="exit code 7"):
+        assert runner.apply(print) is None
+        runner.apply(os._exit, 7)
+
+
+@pytest.mark.slow
+def test_a_crash_of_the_process_ends_only_its_trial(line, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "if 'runtime.runs.worker' in sys.orig_argv:\n"
+        "    from runtime.drafters.head import HeadDrafter\n"
+        "    HeadDrafter.propose = lambda *_: os.abort()\n"
+    )
+    command = [sys.executable, "-m", "cli", "doctor", *map(str, line), "--json"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["at_fault"]) == (1, ["drafter"]) and "signal 6" in report["faults"][0]
