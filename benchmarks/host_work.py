@@ -3,7 +3,8 @@
     python -m benchmarks.host_work
 
 The run has n-gram drafts, all penalties, a stop string, the loop guard and --save. It uses one process, so the figure
-covers both the loop and the printing. Writing the state snapshot is counted too.
+covers both the loop and the printing. The model attends only to a window: a kernel that swept a long cache would
+empty the processor's caches, and so slow any Python that follows it.
 """
 
 import contextlib
@@ -29,7 +30,8 @@ _FLAGS = (
 
 
 def main() -> None:
-    sizes, run, append = Sizes("qwen3", 1, context=1 << 17, width=32, heads=1, kv_heads=1), Pool.run, Generation._append
+    sizes = Sizes("deepseek4", 1, context=1 << 17, width=32, heads=2, kv_heads=1, turned=16, ratios=(0, 0), hashed=0)
+    run, append = Pool.run, Generation._append
     in_kernels, clock = 0.0, list[float]()
 
     def timed(pool: Pool, table: Any) -> None:
