@@ -92,6 +92,14 @@ def _patch_interpreter():
 
     builder.create_dot = dot
 
+    splat = builder.create_splat
+
+    def splat_keeping_truth(builder, kind, value):  # it would spread a comparison's result as its operands' type
+        is_truth = value.data.dtype == bool
+        return splat(builder, kind, interpreter.TensorHandle(value.data, core.int1) if is_truth else value)
+
+    builder.create_splat = splat_keeping_truth
+
     patch_and_call = interpreter.InterpretedFunction.__call__
 
     def call(function, *arguments, **named):  # Triton patches its whole language again for each helper, which is slow

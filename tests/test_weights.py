@@ -12,14 +12,17 @@ from tests.tiny import random_matrix, stored_matrix
 
 
 def on_all_kernels(types):
-    """The forms that compile slowly and that no machine here prefers get a few types in the quick tests."""
+    """The forms that compile slowly and that no machine here prefers get a few types in the quick tests.
+
+    Of the types with grids, which also compile slowly, the quick tests have the smallest and the largest.
+    """
     families, cases = ("F16", "Q8_0", "Q4_K"), []
     for kernels in KERNELS:
         (name,), marks = getattr(kernels, "values", [kernels]), list(getattr(kernels, "marks", []))
         spare = name in ("vnni-emulated", "portable", "cuda-interpreted-75")
-        cases += [
-            pytest.param(name, t, marks=marks + [pytest.mark.slow] * (spare and t not in families)) for t in types
-        ]
+        for t in types:
+            slow = t not in families if spare else t in ("IQ2_XS", "IQ2_S", "IQ3_XXS")
+            cases.append(pytest.param(name, t, marks=marks + [pytest.mark.slow] * slow))
     return pytest.mark.parametrize(("kernels", "type_name"), cases)
 
 

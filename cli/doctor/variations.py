@@ -9,7 +9,8 @@ from cli.doctor.trials import Trial
 from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.footprint import Placement
-from runtime.execution.plan import Placed, Plan
+from runtime.execution.plan import Plan
+from runtime.models.model import Taps
 from runtime.runs.job import Drafting
 
 Variation = Callable[[Trial], Trial | None]  # None if it does not apply
@@ -24,18 +25,11 @@ def _varied(
     return Trial(name, setup, replace(trial.job, **job), trial.reading, setting, trial.flags | flags)
 
 
-def _with_settings(plan: Plan, **changes: Any) -> Plan:
-    def changed(placed: Placed) -> Placed:
-        return replace(placed, settings=replace(placed.settings, **changes))
-
-    return Plan(changed(plan.target), changed(plan.drafter) if plan.drafter else None)
-
-
 def without_drafts(trial: Trial) -> Trial | None:
     if not (trial.job.drafting.ngram or trial.setup.plan.drafter):
         return None
     target = trial.setup.plan.target
-    plan = Plan(replace(target, model=replace(target.model, taps=type(target.model.taps)())))
+    plan = Plan(replace(target, model=replace(target.model, taps=Taps())))
     flags = dict.fromkeys(_DRAFT_FLAGS) | {"--spec-type": "none", "--spec-default": None}
     return _varied(trial, "no drafts", "drafter", flags, plan, drafting=Drafting())
 
@@ -54,14 +48,14 @@ def without_graphs(trial: Trial) -> Trial | None:
     if not trial.setup.plan.target.settings.graphs:
         return None
     return _varied(
-        trial, "no graphs", "graphs", {"--disable-graphs": True}, _with_settings(trial.setup.plan, graphs=False)
+        trial, "no graphs", "graphs", {"--disable-graphs": True}, trial.setup.plan.with_settings(graphs=False)
     )
 
 
 def with_short_chunks(trial: Trial) -> Trial | None:
     if min(trial.setup.plan.target.settings.chunk, len(trial.job.request.prompt)) <= MAX_SCORED_ROWS:
         return None
-    plan = _with_settings(trial.setup.plan, chunk=MAX_SCORED_ROWS)
+    plan = trial.setup.plan.with_settings(chunk=MAX_SCORED_ROWS)
     return _varied(trial, f"-ub {MAX_SCORED_ROWS}", "-ub", {"-ub": MAX_SCORED_ROWS}, plan)
 
 
@@ -144,5 +138,5 @@ def calmer(trial: Trial) -> Iterator[Trial]:
             yield _varied(trial, name, name, flags, request=replace(request, sampling=sampling))
     if any(kind.quantized for kind in plan.target.settings.cache_types):
         context = min(plan.target.settings.context, len(request.prompt) + (request.max_tokens or 1 << 30))
-        plan = _with_settings(plan, cache_types=half, context=context)
+        plan = plan.with_settings(cache_types=half, context=context)
         yield _varied(trial, "an f16 cache", "an f16 cache", {"-ctk": None, "-ctv": None}, plan)

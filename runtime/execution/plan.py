@@ -77,6 +77,14 @@ class Plan:
             uses.append(Use(device, footprint(needs, self.target.settings, backend), drafter, PROGRAM_BYTES[backend]))
         return uses
 
+    def with_settings(self, **changes: Any) -> "Plan":
+        """For the target and the drafter. Nothing moves."""
+
+        def changed(placed: Placed) -> Placed:
+            return replace(placed, settings=replace(placed.settings, **changes))
+
+        return Plan(changed(self.target), changed(self.drafter) if self.drafter else None)
+
     def fits(self, margin: int = 0) -> bool:
         return all(use.total + margin <= use.device.free for use in self.uses)
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from runtime.errors import LastingFailure, RunFailure
 from runtime.execution.devices import Device, probe_here
-from runtime.execution.plan import Placed, Plan
+from runtime.execution.plan import Plan
 from runtime.generation.events import Event, Finished, Note, Opened, Token
 from runtime.runs.job import Drafting, Job, Setup
 from runtime.runs.worker import LocalWorker, RemoteWorker, Worker
@@ -16,18 +16,10 @@ T = TypeVar("T")
 _TAKEOVERS = "with the same settings", "without graphs", "without graphs or drafts"
 
 
-def _without_graphs(placed: Placed) -> Placed:
-    return replace(placed, settings=replace(placed.settings, graphs=False))
-
-
 def _safer(setup: Setup, failures: int) -> Setup:
     """No layer moves, so the text stays the same."""
-    target, drafter = setup.plan.target, setup.plan.drafter
-    if failures < 2:
-        return setup
-    return replace(
-        setup, plan=Plan(_without_graphs(target), _without_graphs(drafter) if drafter and failures < 3 else None)
-    )
+    plan = setup.plan if failures < 3 else Plan(setup.plan.target)
+    return replace(setup, plan=plan if failures < 2 else plan.with_settings(graphs=False))
 
 
 def after_tokens(count: int, events: Iterable[Event]) -> Iterator[Event]:
