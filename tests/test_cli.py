@@ -55,7 +55,7 @@ def test_a_random_seed_is_reported_and_repeats_the_run(reply):
 
 def test_speed_flags_change_no_token(reply, small_path, monkeypatch):
     flags = "-p", "abc abc abc abc", "-n", 150, "--temp", 0, "--ignore-eos"
-    plain = reply(*flags)
+    plain = reply(*flags, "--spec-type", "none")
 
     def stats(*more):
         result = reply(*flags, *more)

@@ -61,6 +61,7 @@ def test_a_device_fault_leaves_no_gap_or_repeat(family, longdraft, result, plant
 @pytest.mark.parametrize(("flags", "takeovers"), [([], 3), (["--no-recover"], 0)])
 def test_a_fault_that_stays_ends_the_run_saved(result, plant, small_path, flags, takeovers):
     line, is_broken = ("-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-n", 30, *NOISY), True
+    line += "--spec-type", "none"
     whole = result(*line)
     plant(lambda step, *_: is_broken and step > 9)
     failed, is_broken = result(*line, *flags, code=1), False

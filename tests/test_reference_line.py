@@ -51,7 +51,9 @@ def test_it_gives_a_plain_runs_ids_and_takes_nothing_after_start_up(
 
     monkeypatch.setattr(Generation, "events", sealed)
     run = json.loads(longdraft(*line)[1])
-    plain = json.loads(longdraft(*common, "-s", run["seed"], "--device", device, "-c", 137728, "--json")[1])
+    plain = json.loads(
+        longdraft(*common, "-s", run["seed"], "--spec-type", "none", "--device", device, "-c", 137728, "--json")[1]
+    )
     assert (len(plan["stages"]), len(run["prompt_tokens"]), len(run["tokens"])) == (5, prompt_tokens, count)
     assert run["tokens"] == plain["tokens"]
     assert run["stats"]["graph_replays"] == run["stats"]["steps"] and run["stats"]["drafted"] > 3 * count
