@@ -42,10 +42,6 @@ def _each(outcome: Outcome, reason: str, *flags: str) -> list[OtherFlag]:
     return [OtherFlag(spelled, outcome, reason) for spelled in flags]
 
 
-def _one_of(*words: str) -> Callable[[str], bool]:
-    return lambda value: value.lower() in words
-
-
 def _number(test: Callable[[float], bool]) -> Callable[[str], bool]:
     return lambda value: bool(re.fullmatch(r"-?(\d+\.?\d*|\.\d+)", value)) and test(float(value))
 

@@ -7,8 +7,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from gguf_loader.errors import BadInput
 from runtime.generation.events import Event, Finished, Token
 from runtime.generation.request import Request
@@ -43,6 +41,8 @@ class Header:
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Header":
         """Raises ValueError."""
+        from pydantic import TypeAdapter  # slow to import, and only reading a run needs it
+
         return TypeAdapter(cls).validate_python(record)
 
 
