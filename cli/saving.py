@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import secrets
 import time
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,7 @@ def restored_reading(header: Header) -> Reading:
 def rescue(header: Header, tokens: list[int]) -> None:
     """Save a failed run that had no --save."""
     folder = user_state_path("longdraft")
-    path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{header.request.sampling.seed}.jsonl"
+    path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.jsonl"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         RunFile.create(path, header, tokens).close()

@@ -138,3 +138,23 @@ def test_an_answer_that_filled_the_context_goes_on_in_a_longer_one(batch, tmp_pa
         300,
     )
     assert out.stat().st_mode & 0o777 == 0o600 and sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
+@pytest.mark.parametrize("removed", [0, 1])
+def test_a_stop_between_a_result_and_the_removal_of_its_files_leaves_nothing(batch, tmp_path, monkeypatch, removed):
+    unlink, calls = Path.unlink, iter(range(9))
+
+    def doomed(path, **options):
+        if path.name.startswith("item-") and next(calls) == removed:
+            raise KeyboardInterrupt
+        unlink(path, **options)
+
+    batch_file(tmp_path / "in", {"id": 1, "prompt": TEXT[:99]})
+    with monkeypatch.context() as patch:
+        patch.setattr("runtime.runs.station.STATE_SECONDS", 0)
+        patch.setattr(Path, "unlink", doomed)
+        assert batch("--spec-type", "none")[0] == 130
+    first = records(tmp_path / "out")
+    assert len(first) == 1 and list(tmp_path.glob("out.runs/*.run"))
+    assert batch("--spec-type", "none")[0] == 0
+    assert records(tmp_path / "out") == first and not (tmp_path / "out.runs").exists()

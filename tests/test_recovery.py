@@ -69,6 +69,14 @@ def test_a_fault_that_stays_ends_the_run_saved(result, plant, small_path, flags,
     assert result("resume", re.search(r"longdraft resume (.*)", failed["stderr"])[1])["tokens"] == whole["tokens"]
 
 
+def test_runs_that_fail_in_the_same_second_are_saved_apart(result, plant, small_path, monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda *_: "20261226-120000")
+    plant(lambda _, __, rows: rows.position > 50)
+    line = "-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-n", 99, "--no-recover", *NOISY
+    saved = {re.search(r"go on with: longdraft resume (.*)", result(*line, code=1)["stderr"])[1] for _ in range(2)}
+    assert len(saved) == 2
+
+
 def test_a_batch_survives_faults_and_records_an_item_that_cannot(family, longdraft, plant, tmp_path, monkeypatch):
     healthy = Engine.step
     items = batch_file(tmp_path / "in", *({"id": i, "prompt": "x" * 40 * i} for i in (1, 3, 2)))

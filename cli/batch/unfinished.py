@@ -29,7 +29,8 @@ class Unfinished:
         return self.folder / f"item-{digest(key)}.run"
 
     def drop(self, key: str) -> None:
-        for path in self.folder.glob(f"item-{digest(key)}.run*"):
+        self.origins.pop(key, None)
+        for path in sorted(self.folder.glob(f"item-{digest(key)}.run*"), reverse=True):  # the state before its run
             path.unlink()
         with contextlib.suppress(OSError):  # unless it holds other items
             self.folder.rmdir()

@@ -35,6 +35,9 @@ class Work:
         self._loadout, self._defaults, self._results, self._cache = loadout, defaults, results, cache
         self._asker, self._unfinished = Asker(loadout, defaults.prompt), Unfinished(results.path)
         self._asker.sampling(defaults.sampling, defaults.stop)
+        for key, record in results.done.items():  # a process may have stopped between the result and the removal
+            if key in self._unfinished.origins:
+                self._tidy(key, record)
         self._asked: dict[int, tuple[Request, Reading]] = {}
         earlier = [(results.path, record["batch"]) for record in results.done.values()]
         earlier += [(self._unfinished.folder, origin) for origin in self._unfinished.origins.values()]
@@ -88,9 +91,13 @@ class Work:
             fields = {"line": item.line, "error": str(error)}
         self._results.add({"id": item.id} | fields | {"batch": origin})
         self._asked.pop(item.line, None)
-        if "error" not in fields and fields["stop_reason"] != "context":
-            self._unfinished.drop(item.key)
+        self._tidy(item.key, fields)
         return fields
+
+    def _tidy(self, key: str, result: dict[str, Any]) -> None:
+        """Only an item that failed, or that filled the context, can go on from its run file."""
+        if "error" not in result and result.get("stop_reason") != "context":
+            self._unfinished.drop(key)
 
     def _branch(self, item: Item, following: Item | None) -> int:
         try:
