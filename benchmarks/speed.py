@@ -1,40 +1,91 @@
-"""Prompt and decoding speed, as a ratio to llama.cpp on the same file and threads.
+"""Speed with no drafts, as a ratio to llama.cpp on the same file and threads.
 
     python -m benchmarks.speed --llama-bench PATH MODEL.gguf...
 
-The two take turns, so that a noisy machine slows both alike. Our times cover whole steps of the real loop, sampling
-included; llama-bench leaves sampling out.
+The two take turns, so that a noisy machine slows both alike. Our times cover sampling, for every row of a step;
+llama-bench leaves sampling out, and makes logits for the last row alone.
 """
 
+import json
 import random
+import signal
 import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 from benchmarks.engines import load
-from cli.bench.peer import peer_speeds
+from cli.bench.figures import figure, shown
 from runtime.backends.cpu.backend import default_threads
-from runtime.execution.engine import Engine
+from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.footprint import EngineSettings
 from runtime.execution.sequence import Sequence
 from runtime.generation.events import Finished, Stats
 from runtime.generation.loop import Generation
 from runtime.generation.request import Request
 from runtime.generation.sampling import Sampling
+from runtime.runs.timing import StepTimer
+
+_Speeds = defaultdict[tuple[Path, str], list[float]]
 
 
-def _generate(engine: Engine, prompt_tokens: int, new_tokens: int) -> Stats:
-    prompt = random.Random(0).choices(range(engine.vocabulary), k=prompt_tokens)
-    *_, finished = Generation(Sequence(engine), Request(prompt, Sampling(seed=0), new_tokens), lambda _: b"").events()
+class Work(NamedTuple):
+    prompt: int
+    rows: int
+    decode: int
+    depth: int
+
+    def names(self) -> list[str]:
+        where = f" at depth {self.depth:,}" * bool(self.depth)
+        names = f"reading {self.prompt:,} tokens", f"a step of {self.rows} rows", f"decoding{where}"
+        return [name for name, count in zip(names, self, strict=False) if count]
+
+
+def _generate(sequence: Sequence, prompt_tokens: int, new_tokens: int) -> Stats:
+    prompt = random.Random(0).choices(range(sequence.engine.vocabulary), k=prompt_tokens)
+    *_, finished = Generation(sequence, Request(prompt, Sampling(seed=0), new_tokens), lambda _: b"").events()
     assert isinstance(finished, Finished)
     return finished.stats
 
 
-def _ours(engine: Engine, prompt: int, decode: int, depth: int) -> list[float]:
-    reading = [prompt / _generate(engine, prompt, 1).prompt_seconds] if prompt else []
-    return [*reading, decode / _generate(engine, depth or 1, decode + 1).generate_seconds]
+def _ours(sequence: Sequence, work: Work) -> Iterator[float]:
+    """Tokens per second. The sequence keeps the depth from round to round."""
+    if work.prompt:
+        sequence.rewind(0)
+        yield work.prompt / _generate(sequence, work.prompt, 1).prompt_seconds
+    if work.rows:
+        sequence.rewind(0)
+        yield work.rows / StepTimer(sequence.engine).stepping(0, work.rows, 3)
+    yield work.decode / _generate(sequence, work.depth or 1, work.decode + 1).generate_seconds
+
+
+@contextmanager
+def _running(*command: object) -> Iterator[subprocess.Popen[bytes]]:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _theirs(llama_bench: Path, turns: list[Path], work: Work, threads: int) -> Iterator[list[float]]:
+    """One process does all turns, so that it reads the depth only once. It is stopped between them."""
+    sizes = "-p", f"{work.prompt},{work.rows}", "-n", work.decode, "-d", work.depth
+    with _running(llama_bench, "-m", ",".join(map(str, turns)), *sizes, "-t", threads, "-r", 1, "-o", "jsonl") as peer:
+        assert peer.stdout
+        for model in turns:
+            peer.send_signal(signal.SIGCONT)
+            lines = [peer.stdout.readline() for _ in work.names()]
+            peer.send_signal(signal.SIGSTOP)
+            if not all(lines):
+                raise SystemExit(f"{llama_bench} failed on {model}.")
+            yield [json.loads(line)["avg_ts"] for line in lines]
 
 
 def main(
@@ -43,28 +94,33 @@ def main(
     backend: str = "auto",
     threads: int = default_threads(),
     prompt: int = 512,
-    decode: int = 128,
+    rows: Annotated[int, typer.Option(help="Also time a step that verifies this many.", max=MAX_SCORED_ROWS)] = 0,
+    decode: Annotated[int, typer.Option(min=1)] = 128,
     depth: Annotated[int, typer.Option(help="Time only decoding, after this many tokens.")] = 0,
+    busy: Annotated[bool, typer.Option(help="Keep one core busy with another process.")] = False,
     rounds: int = 3,
 ) -> None:
-    prompt *= not depth
-    works = [f"reading {prompt} tokens"] * bool(prompt) + [f"decoding {decode} tokens at depth {depth}"]
+    work = Work(0, 0, decode, depth) if depth else Work(prompt, rows, decode, 0)
+    settings = EngineSettings(sum(work) + MAX_SCORED_ROWS)
+    sequences = {model: Sequence(load(model, settings, backend, threads)) for model in models}
+    for sequence in sequences.values():
+        _generate(sequence, depth or min(prompt, settings.chunk) or 1, 2)  # llama-bench warms up too
+    turns, ours, theirs = models * rounds, _Speeds(list), _Speeds(list)
+    peer = _theirs(llama_bench, turns, work, threads) if llama_bench else iter(())
+    with ExitStack() as held:
+        if busy:
+            held.enter_context(_running(sys.executable, "-c", "while True: pass"))
+        for model in turns:
+            for side, speeds in ((theirs, next(peer, [])), (ours, list(_ours(sequences[model], work)))):
+                for name, speed in zip(work.names(), speeds, strict=False):
+                    side[model, name].append(speed)
     print("| model | work | longdraft, tokens/s | llama.cpp, tokens/s | ratio (range) |\n|---|---|---|---|---|")
-    for model in models:
-        engine = load(model, EngineSettings(prompt + depth + decode + 2), backend, threads)
-        _generate(engine, prompt or 1, 2)  # llama-bench warms up too
-        ours, theirs = [], []
-        for _ in range(rounds):
-            ours.append(_ours(engine, prompt, decode, depth))
-            if llama_bench:
-                theirs.append(peer_speeds(llama_bench, model, prompt, decode, depth, "-t", threads))
-        for index, work in enumerate(works):
-            cells = [model.stem, work, f"{statistics.median(speeds[index] for speeds in ours):.1f}"]
-            if theirs:
-                ratios = [a[index] / b[index] for a, b in zip(ours, theirs, strict=True)]
-                cells.append(f"{statistics.median(speeds[index] for speeds in theirs):.1f}")
-                cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
-            print(f"| {' | '.join(cells)} |", flush=True)
+    for (model, name), speeds in ours.items():
+        cells = [model.stem, name, f"{statistics.median(speeds):.1f}"]
+        if others := theirs[model, name]:
+            ratio = figure(a / b for a, b in zip(speeds, others, strict=True))
+            cells += [f"{statistics.median(others):.1f}", shown(ratio, 2)]
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

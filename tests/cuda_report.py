@@ -3,7 +3,8 @@
     python -m tests.cuda_report 90 [--every-type] [--reference-line]
 
 The models have a real one's proportions, since sizes decide which variants are compiled. `--reference-line` adds
-DeepSeek-V4-Flash and its DSpark sidecar, in their real sizes and types.
+DeepSeek-V4-Flash and its DSpark sidecar, in their real sizes and types. For sm_90, a product of quantized weights also
+gets the instructions of its inner loop for each weight, and the widths of that loop's loads.
 """
 
 import dataclasses
@@ -20,18 +21,34 @@ from gguf_loader.blocks import PACKED_TYPES
 from gguf_loader.model_file import ModelFile
 from runtime.backends.backend import as_weight
 from runtime.backends.cuda.backend import CudaBackend
+from runtime.backends.cuda.tiles import PANEL
 from tests import sidecars, tiny
 from tests.cuda_stand_ins import CompilingCard
 from tests.runs import GREEDY, WatchedEngine, with_head
 
 
+def inner_loop(listing):
+    """The opcodes of the shortest loop that uses the tensor cores."""
+    code = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,})\*/\s+(?:@\S+\s+)?([^;]+);", listing)]
+    jumps = [(int(to[1], 16), at) for at, text in code if (to := re.match(r"BRA.*0x(\w+)", text))]
+    loops = [[text.split()[0] for at, text in code if start <= at <= end] for start, end in jumps]
+    return min((loop for loop in loops if any("MMA" in opcode for opcode in loop)), key=len)
+
+
 def resources(kernel, options, folder):
+    def dump(flag):
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, folder / "kernel.cubin"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
     (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
-    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump("-res-usage")).groups())
     products = sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", kernel.asm["ptx"])))
     found = {"registers": registers, "stack": stack, "shared": kernel.metadata.shared, "products": products}
+    if kernel.name == "matmul" and options["FORMAT"].low and kernel.metadata.target.arch == 90:
+        loop = inner_loop(dump("-sass"))
+        loads = [opcode.rpartition(".")[2] for opcode in loop if re.match(r"LDG(STS)?\.", opcode)]
+        found["load_bits"] = sorted(int(bits[0]) if (bits := re.findall(r"\d+", end)) else 32 for end in loads)
+        found["per_weight"] = round(len(loop) * 32 * kernel.metadata.num_warps / (PANEL * options["STEP"]), 2)
     return {"name": kernel.name, **found, "options": options}
 
 
@@ -60,6 +77,7 @@ def main(capability, every_type, reference_line):
             )
         for path, types in models:
             WatchedEngine(ModelFile.open(path), CudaBackend(card), cache=types)
+        WatchedEngine(sidecars.real_model(folder, "llama-2-7b", layers=1), Skimming(card), chunk=16)
         hybrid = {"width": 512, "hidden": 512, "expert_hidden": 512, "head_size": 256, "turned": 64, "state_size": 128}
         file = tiny.model(folder, "qwen35moe", ("Q4_K",), layers=1, heads=8, **hybrid)
         with_head(file, file, CudaBackend(card), GREEDY)

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from gguf_loader.model_file import ModelFile
 from runtime.backends.backend import Mailbox
+from runtime.backends.cuda.packing import Format
 from runtime.errors import RunFailure
 from runtime.execution.engine import Engine
 from runtime.models.layers.basic import Linear
@@ -47,6 +49,13 @@ def test_every_kernel_compiles_and_fits(target, flags, request):
     ]
     assert len({instruction for kernel in packed for instruction in kernel["products"]}) == (target >= 80)
     assert all(kernel["products"] == packed[0]["products"] for kernel in packed)  # the same at every step width
+    if target == 90:
+        q4_0 = [x for x in packed if x["options"]["FORMAT"] == asdict(Format.of("Q4_0")) and "per_weight" in x]
+        steps = [kernel for kernel in q4_0 if kernel["options"]["BATCHES"] == 1]
+        assert max(kernel["per_weight"] for kernel in steps) < 4.5, (
+            steps
+        )  # 5.3 would just keep up with an H100's memory
+        assert all(kernel["load_bits"].count(128) >= 4 and not kernel["stack"] for kernel in steps), steps
 
 
 class FakeMailbox(SeparateMailbox):
@@ -116,6 +125,27 @@ def step_on_fake_tensors(file, cuts=(), cache="f16"):
 
 def test_a_captured_step_stays_on_its_device_and_freezes_nothing_that_changes(mixed):
     assert step_on_fake_tensors(mixed) == [[True, True], []]
+
+
+def test_a_layer_is_eleven_launches_and_a_step_waits_for_the_card_once(tmp_path, monkeypatch):
+    from runtime.backends.cuda.backend import CudaBackend
+
+    waits, launches = [], []
+    monkeypatch.setattr(FakeCard, "wait", lambda _: waits.append("wait"))
+    monkeypatch.setattr(FakeMailbox, "receive", lambda _: waits.append("receive"))
+    for layers in (1, 2):
+        file = ModelFile.open(
+            tiny.write_llama(
+                tmp_path / f"{layers}.gguf", types=("Q4_0",), width=1024, hidden=1024, head_size=128, layers=layers
+            )
+        )
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            sequence = sequence_on(FakeEngine(file, CudaBackend(card := FakeCard(0))))
+            waits.clear()
+            sequence.verify([5] * 8)
+        assert waits == ["receive"]
+        launches.append(len(card.trace))
+    assert launches[1] - launches[0] == 11
 
 
 def test_no_kernel_mixes_the_devices_of_a_split(tmp_path):

@@ -1,5 +1,7 @@
 """Every weight type on every form of the kernels, against `gguf.dequantize`."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -110,3 +112,16 @@ def test_norm_gate_and_sum_agree_with_the_reference(kernels, type_name, tmp_path
 
     error = relative_error(results(make_backend(kernels)), results(make_backend("reference")))
     assert error < (1e-5 if type_name == "F32" else 0.03)
+
+
+@pytest.mark.parametrize("width", [16, 32])
+def test_weights_that_share_a_source_give_the_bits_that_each_gives_alone(fast, tmp_path, width):
+    rng, weights = np.random.default_rng(5), []
+    for index, (type_name, rows) in enumerate([("Q4_0", 70), ("Q8_0", 9), ("Q4_0", 1), ("Q4_0", 64), ("Q4_0", 3)]):
+        (folder := tmp_path / str(index)).mkdir()
+        weight, _ = load(fast, folder, type_name, random_matrix(rng, type_name, rows, 1024))
+        weights.append(replace(weight, bias=fast.constant(np.pad(rng.random(rows, np.float32), (0, 16)))))
+    x, outs = rng.standard_normal((3, 1024), np.float32), [fast.rows(width, weight.rows) for weight in weights]
+    fast.ops.linear(span_of(fast, 0, 3, width), Plain(rows_of(fast, x, width)), list(zip(weights, outs, strict=True)))
+    for weight, out in zip(weights, outs, strict=True):
+        assert same_bits(out[:3], product(fast, weight, x)) and out[:3].all()

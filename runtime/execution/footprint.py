@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gguf_loader.blocks import BLOCK_TYPES, packed_row_bytes
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.cache_types import CACHE_TYPES, CacheType
-from runtime.backends.cuda.tiles import PANEL, TOKENS, WIDE, WORKERS, most_segments
+from runtime.backends.cuda.tiles import PANEL, SPLIT_PROGRAMS, TOKENS, WIDE, WORKERS
 from runtime.backends.sampling_rule import NUDGE_WORDS
 from runtime.backends.sizes import ATTENTION_PART, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up, step_widths
 from runtime.execution.devices import Device
@@ -120,8 +120,7 @@ def _work_space(needs: Needs, settings: EngineSettings, backend: str) -> int:
         return total + sum(size * round_up(rows, 8) for size, rows in sizes)
     staged = {(4 if name == "F32" else 2, round_up(n, 32), round_up(rows, WIDE * TOKENS)) for name, n, rows in inputs}
     total += sum(size * columns * rows for size, columns, rows in staged)
-    segments = {(most_segments(*p.shape), round_up(p.shape[0], PANEL)) for p in needs.products if len(p.shape) == 2}
-    total += sum(4 * TOKENS * count * size for count, size in segments if count > 1)
+    total += SPLIT_PROGRAMS * 4 * (TOKENS * PANEL + 1)
     for heads, size in {(cache.heads, cache.head_size) for cache in needs.caches}:
         query = size * max(settings.cache_types[0].bits, 16) // 8
         total += sum(settings.widths) * (heads * (query + 4 * WORKERS * (size + 2)) + 4)

@@ -9,7 +9,7 @@ from runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from runtime.backends.cuda.device import Card
 from runtime.backends.cuda.ops import CudaOps
 from runtime.backends.cuda.packing import lookup_table, repack
-from runtime.backends.cuda.tiles import PANEL
+from runtime.backends.cuda.tiles import PANEL, Tiles, Tuned
 from runtime.backends.ops import Weight
 
 
@@ -18,10 +18,10 @@ class CudaBackend(Backend):
     ops: CudaOps
     works_alone = True
 
-    def __init__(self, card: Card | None = None) -> None:
+    def __init__(self, card: Card | None = None, tuned: Tuned | None = None) -> None:
         self._card = card = card or Card()
         self.device, self.description = card.device, f"{card.device} ({card.name}, sm_{card.capability})"
-        self.ops = CudaOps(card, self.zeros)
+        self.ops = CudaOps(card, Tiles(card.capability, tuned or Tuned.of(card.capability)), self.zeros)
         self._tables: dict[str, Tensor] = {}
 
     def load(self, tensor: StoredTensor) -> Weight:

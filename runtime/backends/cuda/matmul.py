@@ -1,7 +1,8 @@
 """Kernels that read packed weights.
 
 An output is the sum of its segments in order, and a segment is a chain of dot products of one shape. A short step gives
-each segment its own program, and a prompt step walks through them all. The additions are the same.
+each segment its own program, and the last of them to finish adds them up. A prompt step walks through them all. The
+additions are the same.
 """
 
 import triton
@@ -57,36 +58,72 @@ def _write(
     tl.store(out + token * out_stride + row, result, inside)
 
 
+@triton.jit
+def _own(index: tl.tensor, options: tl.tuple) -> tl.tensor:
+    chosen = options[0]
+    for other in tl.static_range(1, len(options)):
+        chosen = tl.where(index == other, options[other], chosen)
+    return chosen
+
+
+@triton.jit
+def _hand_in(
+    part: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, is_live: tl.tensor, SEGMENTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return whether this segment is its panel's last to arrive, and if so the sum of them all."""
+    place = tl.arange(0, TOKENS)[None, :] * PANEL + tl.arange(0, PANEL)[:, None]
+    first = parts + tl.program_id(1) * (SEGMENTS * TOKENS * PANEL) + place
+    tl.store(first + tl.program_id(0) * (TOKENS * PANEL), part, is_live)
+    tl.debug_barrier()  # one thread counts for all, so all must have stored
+    is_last = tl.atomic_add(arrivals + tl.program_id(1), 1, sem="acq_rel") == SEGMENTS - 1
+    total = tl.zeros((PANEL, TOKENS), tl.float32)
+    if is_last:
+        tl.store(arrivals + tl.program_id(1), 0)
+        for segment in tl.static_range(SEGMENTS):  # past the L1 cache, which other multiprocessors do not update
+            total += tl.load(first + segment * (TOKENS * PANEL), is_live, 0.0, cache_modifier=".cg")
+    return is_last, total
+
+
 # A step count of 1 would remove a loop, and Triton would then fold a segment's dot product into the running total.
 @triton.jit(do_not_specialize=["steps", "segment_steps"])
 def matmul(
     span: tl.tensor,
-    planes: tl.tuple,
+    all_planes: tl.tuple,
     table: tl.tensor,
+    biases: tl.tuple,
+    outs: tl.tuple,
+    out_strides: tl.tuple,
+    all_rows: tl.tuple,
     x: tl.tensor,
     X_STRIDE: tl.constexpr,
     row_scales: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    rows: tl.tensor,
+    parts: tl.tensor,
+    arrivals: tl.tensor,
     steps: tl.tensor,
     segment_steps: tl.tensor,
     BATCHES: tl.constexpr,
-    SPLIT: tl.constexpr,
+    SEGMENTS: tl.constexpr,
     ADD: tl.constexpr,
     STEP: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> None:
-    """With SPLIT, a program does one segment, and `out` is [segment, token, row] for `add_segments` to read."""
-    live, panel = tl.load(span + 1), tl.program_id(1)
+    """Multiplies several weights of one type, whose panels follow each other in the grid.
+
+    If SEGMENTS is above 1, a program does one segment.
+    """
+    live, panel, index = tl.load(span + 1), tl.program_id(1), 0
+    for earlier in tl.static_range(len(outs) - 1):
+        is_past = (index == earlier) & (panel * PANEL >= all_rows[earlier])
+        panel, index = tl.where(is_past, panel - tl.cdiv(all_rows[earlier], PANEL), panel), index + is_past.to(tl.int32)
+    planes: tl.tuple = ()
+    for plane in tl.static_range(len(all_planes)):
+        planes += (_own(index, all_planes[plane]),)
     first_token, first_step, end_step = tl.program_id(0) * (BATCHES * TOKENS), 0, steps
-    if SPLIT:
+    if SEGMENTS > 1:
         first_token, first_step = 0, tl.program_id(0) * segment_steps
         end_step = tl.minimum(first_step + segment_steps, steps)
     if first_token < live:
         token = first_token + tl.arange(0, TOKENS)[None, :]
-        row = panel * PANEL + tl.arange(0, PANEL)[:, None]
         inputs = x + token * X_STRIDE + tl.arange(0, STEP)[:, None]
         zero = tl.zeros((PANEL, TOKENS), tl.float32)
         totals = (zero,) * BATCHES
@@ -104,31 +141,14 @@ def matmul(
             for batch in tl.static_range(BATCHES):
                 added += (totals[batch] + sums[batch],)
             totals = added
-        if SPLIT:
-            tl.store(out + (tl.program_id(0) * TOKENS + token) * out_stride + row, totals[0], token < live)
-        else:
+        is_whole = True
+        if SEGMENTS > 1:
+            is_whole, total = _hand_in(totals[0], parts, arrivals, token < live, SEGMENTS)
+            totals = (total,)
+        if is_whole:
+            row, rows = panel * PANEL + tl.arange(0, PANEL)[:, None], _own(index, all_rows)
+            out, out_stride, bias = _own(index, outs), _own(index, out_strides), None
+            if biases is not None:
+                bias = _own(index, biases)
             for batch in tl.static_range(BATCHES):
                 _write(totals[batch], token + batch * TOKENS, row, live, rows, row_scales, bias, out, out_stride, ADD)
-
-
-@triton.jit
-def add_segments(
-    span: tl.tensor,
-    parts: tl.tensor,
-    part_stride: tl.tensor,
-    row_scales: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    rows: tl.tensor,
-    SEGMENTS: tl.constexpr,
-    ADD: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> None:
-    token, live = tl.program_id(0), tl.load(span + 1)
-    if token < live:
-        row = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
-        total = tl.zeros((SIZE,), tl.float32)
-        for segment in tl.static_range(SEGMENTS):
-            total += tl.load(parts + (segment * TOKENS + token) * part_stride + row, row < rows, 0.0)
-        _write(total, token + tl.zeros_like(row), row, live, rows, row_scales, bias, out, out_stride, ADD)

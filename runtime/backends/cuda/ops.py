@@ -53,8 +53,8 @@ def _mix(mix: StreamMix | None) -> tuple[object, ...]:
 
 
 class CudaOps:
-    def __init__(self, card: Card, zeros: Callable[..., Tensor]) -> None:
-        self.tiles, self._launch, self._workspace = Tiles(card.capability), Launcher(card), Workspace(zeros)
+    def __init__(self, card: Card, tiles: Tiles, zeros: Callable[..., Tensor]) -> None:
+        self.tiles, self._launch, self._workspace = tiles, Launcher(card), Workspace(zeros)
         self._products = Products(self._launch, self.tiles, self._workspace)
 
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
@@ -68,9 +68,7 @@ class CudaOps:
         self._launch(attention.rotation, (span.width,), *arguments, BLOCK=block, num_warps=1, **head_sizes(len(turns)))
 
     def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
-        inputs = self._products.stage(span, source, [weight for weight, _ in targets])
-        for (weight, out), staged in zip(targets, inputs, strict=True):
-            self._products.multiply(span, weight, staged, out, add)
+        self._products.linear(span, source, targets, add)
 
     def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
         (staged,) = self._products.stage(span, Plain(x.view(-1, stack.columns)), [stack], stack.count)
@@ -103,7 +101,7 @@ class CudaOps:
             KEYS=self.tiles.step_keys(sizes["FEATURES"], max(cache.keys.type.bits, cache.values.type.bits, 16) // 8),
             WINDOW=how.sight.window,
             CAUSAL=how.sight.causal,
-            num_stages=self.tiles.stages(2),
+            num_stages=self.tiles.stages(self.tiles.tuned.attention_stages),
             **_cache_options(how, sharing),
         )
         options = {"ROUNDS": _mixing_rounds(how)[1], "CAUSAL": how.sight.causal, **sizes}

@@ -1,5 +1,6 @@
 """The launches that make up a matrix product."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,8 +10,8 @@ from triton import next_power_of_2
 from runtime.backends.cuda import experts, matmul, rows
 from runtime.backends.cuda.launcher import Launcher, strided, whole_row
 from runtime.backends.cuda.packing import Format
-from runtime.backends.cuda.tiles import PANEL, RUN, TOKENS, WIDE, Tiles, batch_programs
-from runtime.backends.ops import Dimmed, Gated, Normed, Source, Span, Weight
+from runtime.backends.cuda.tiles import MERGED, PANEL, SPLIT_PROGRAMS, TOKENS, WIDE, Tiles, batch_programs
+from runtime.backends.ops import Dimmed, Gated, Normed, Source, Span, Target, Weight
 from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.workspace import Workspace
 
@@ -47,30 +48,44 @@ class Products:
         self._launch(rows.stage, (count,), *arguments, **options)
         return staged
 
-    def multiply(self, span: Span, weight: Weight, x: Staged, out: Tensor, add: bool) -> None:
+    def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool) -> None:
+        """Weights that one variant of the kernel can read share a launch."""
+        alike: dict[tuple[object, ...], tuple[Staged, list[Target]]] = {}
+        for (weight, out), staged in zip(targets, self.stage(span, source, [w for w, _ in targets]), strict=True):
+            key = weight.type, weight.bias is None, self._segment_steps(weight)
+            alike.setdefault(key, (staged, []))[1].append((weight, out))
+        for staged, group in alike.values():
+            for first in range(0, len(group), MERGED):
+                self._multiply(span, staged, group[first : first + MERGED], add)
+
+    def _segment_steps(self, weight: Weight) -> int:
         step = self._tiles.step_columns(weight.type, weight.columns)
-        panels, steps = ceil_div(weight.rows, PANEL), ceil_div(weight.columns, step)
-        segment_steps = self._tiles.segment_steps(weight.rows, weight.columns, step)
-        segments = ceil_div(steps, segment_steps)
-        split = span.width <= TOKENS and segments > 1
-        batches = WIDE if span.width > TOKENS and self._tiles.tensor_cores and weight.type != "F32" else 1
-        result = self._workspace.get("segments", segments * TOKENS, panels * PANEL) if split else out
+        return self._tiles.segment_steps(weight.rows, weight.columns, step)
+
+    def _multiply(self, span: Span, x: Staged, targets: list[Target], add: bool) -> None:
+        (weights, outs), first, tiles = zip(*targets, strict=True), targets[0][0], self._tiles
+        step, is_short = tiles.step_columns(first.type, first.columns), span.width <= TOKENS
+        steps, segment_steps = ceil_div(first.columns, step), self._segment_steps(first)
+        segments = ceil_div(steps, segment_steps) if is_short else 1
+        parts = self._workspace.get("segments", SPLIT_PROGRAMS, TOKENS * PANEL)
+        arrivals = self._workspace.get("arrivals", SPLIT_PROGRAMS, dtype=torch.int32)
+        batches = 1 if is_short else tiles.batches(first.type)
         self._launch(
             matmul.matmul,
-            (segments if split else ceil_div(span.width, batches * TOKENS), panels),
-            *(span.state, weight.data[:-1], weight.data[-1]),  # the planes, then the lookup table
-            *(*x, None if split else weight.bias, *strided(result), weight.rows, steps, segment_steps),
+            (segments * ceil_div(span.width, batches * TOKENS), sum(ceil_div(w.rows, PANEL) for w in weights)),
+            span.state,
+            tuple(zip(*(weight.data[:-1] for weight in weights), strict=True)),
+            first.data[-1],  # the lookup table
+            None if first.bias is None else tuple(weight.bias for weight in weights),
+            *(outs, tuple(out.stride(0) for out in outs), tuple(weight.rows for weight in weights)),
+            *(*x, parts, arrivals, steps, segment_steps),
             BATCHES=batches,
-            SPLIT=split,
-            ADD=add and not split,
+            SEGMENTS=segments,
+            ADD=add,
             STEP=step,
-            num_stages=self._tiles.stages(5 if batches == 1 else 3),
-            FORMAT=Format.of(weight.type),
+            num_stages=tiles.stages(tiles.tuned.step_stages if batches == 1 else tiles.tuned.prompt_stages),
+            FORMAT=Format.of(first.type),
         )
-        if split:
-            grid = span.width, ceil_div(weight.rows, RUN)
-            arguments = span.state, *strided(result), x.row_scales, weight.bias, *strided(out), weight.rows
-            self._launch(matmul.add_segments, grid, *arguments, SEGMENTS=segments, ADD=add, SIZE=RUN)
 
     def group(self, span: Span, count: int, used: int, chosen: Tensor | None) -> tuple[Tensor, Tensor]:
         groups = self._workspace.get("groups", count, 2, dtype=torch.int32)
@@ -90,6 +105,6 @@ class Products:
             SIZE=next_power_of_2(weight.count),
             PAIRS_PER_INPUT=pairs_per_input,
             STEP=step,
-            num_stages=self._tiles.stages(5),
+            num_stages=self._tiles.stages(self._tiles.tuned.step_stages),
             FORMAT=Format.of(weight.type),
         )

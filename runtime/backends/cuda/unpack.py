@@ -56,7 +56,9 @@ def _values(planes: tl.tuple, table: tl.tensor, tile: tl.tensor, STEP: tl.conste
         if F.looked_up == 1:
             values = tl.load(table + tl.join(pairs & 0xFFFF, pairs >> 16))
         else:
-            pairs |= 0x64006400  # as float16, each half is now 1024 + its code
+            # As float16, each half becomes 1024 + its code. The grid's depth is 1, but the compiler cannot know that.
+            # So the number stays in a register, and one instruction can apply both it and the mask.
+            pairs |= 0x64006400 * tl.num_programs(2)
             halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
             values = halves.to(tl.float16, bitcast=True) - (1024.0 + F.zero)
     return values
