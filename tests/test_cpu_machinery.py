@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -97,6 +98,18 @@ def test_an_interrupt_stops_a_replay_and_leaves_the_pool_usable():
     cells[:] = 0
     workers.run(table[-3:])
     assert cells.any(1).nonzero()[0].tolist() == [99_999, 100_000]
+
+
+def test_helpers_go_to_sleep_when_there_is_no_work():
+    _kernel, _, table = chained_calls([8] * 1000)
+    before, workers = set(threading.enumerate()), pool.Pool(best_isa(), 3)
+    helpers = set(threading.enumerate()) - before
+    workers.run(table)
+    for _ in range(60_000):
+        if all(sys._current_frames()[helper.ident].f_code.co_name == "wait" for helper in helpers):
+            return
+        time.sleep(0.001)
+    pytest.fail("a helper is still spinning")
 
 
 def test_helpers_end_with_their_pool():

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.backends.cpu.builder import FUNCTION, I64, Value, Variable
+from runtime.backends.cpu.builder import FUNCTION, I32, I64, Value, Variable
 from runtime.backends.cpu.compiler import Compiled, compiled
 from runtime.backends.cpu.isa import Isa
 from runtime.backends.cpu.kernel import SCRATCH_BYTES, Kernel
@@ -25,6 +25,9 @@ _NEXT, _LIMIT, _BASE, _ROW, _DONE, _BUSY, _CANCEL, _CLOSED = 0, 1, 2, 3, 16, 32,
 _HELP, _LEAD, _START = range(3)
 _PATIENCE = 20_000  # idle spins, about a millisecond, before a thread goes back to Python to rest
 _TILES_PER_VISIT = 2000  # the leader goes back this often, so that Ctrl-C is seen
+# A thread that the system stops within a tile holds up all the others. So it offers its core between tiles, before its
+# time slice ends. If no other process wants that core, this costs one system call.
+_TURN_NANOSECONDS = 1_200_000
 
 
 def make_table(calls: Sequence[Sequence[int]]) -> NDArray[np.int64]:
@@ -47,6 +50,11 @@ def serve(k: Kernel) -> None:
     def call(row: Value, tile: Value) -> Value:
         return Value(k, k.ir.call(row.load(I64).pointer(FUNCTION), [(row + 8).raw, tile.raw, scratch.raw]))
 
+    def clock() -> Value:
+        """Nanoseconds within the second. No tile is using the scratch space."""
+        k.call("clock_gettime", I32, k.constant(I32, time.CLOCK_MONOTONIC), scratch)
+        return (scratch + 8).load(I64)
+
     def open_next_call() -> None:
         row, tiles = Variable(read(_ROW)), k.variable(I64)
         with k.repeat_while(lambda: tiles.value.equals(0)):
@@ -67,7 +75,7 @@ def serve(k: Kernel) -> None:
     with k.when(role.equals(_START)):
         write(_BUSY, k.constant(I64, 1))
         open_next_call()
-    idle, taken = k.variable(I64), k.variable(I64)
+    idle, taken, turn_began = k.variable(I64), k.variable(I64), Variable(clock())
     with k.repeat_while(lambda: idle.value < _PATIENCE):
         with k.when((role > _HELP) & (read(_BUSY).equals(0) | (taken.value > _TILES_PER_VISIT))):
             k.finish()
@@ -85,6 +93,9 @@ def serve(k: Kernel) -> None:
                 with k.when((done + 1).equals(limit)):
                     open_next_call()
                 idle.value, taken.value = k.constant(I64), taken.value + 1
+                with k.when((clock() - turn_began.value + 10**9) % 10**9 > _TURN_NANOSECONDS):
+                    k.call("sched_yield", I32)
+                    turn_began.value = clock()
 
 
 def _aligned_words(count: int) -> NDArray[np.int64]:
