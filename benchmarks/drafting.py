@@ -23,6 +23,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from cli.bench.figures import figure, shown
+from cli.bench.peer import running
 from cli.bench.prompts import PROMPTS
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags
 from cli.loadout import EngineFlags, Loadout
@@ -40,6 +41,12 @@ _PEER_SETTINGS = {
     "3 drafts": f"{_BY_MODEL} 3",
     "7 confident drafts": f"{_BY_MODEL} 7 --spec-draft-p-min 0.75",
     "n-grams": "--spec-type ngram-simple",
+}
+_FOR_EDITING = {
+    f"n-grams of {size}, {drafts} drafts": (
+        f"--spec-type ngram-simple --spec-ngram-simple-size-n {size} --spec-ngram-simple-size-m {drafts}"
+    )
+    for size, drafts in ((2, 3), (3, 7), (4, 15))
 }
 
 Speed = Callable[[Request], float]  # tokens per second, after the first
@@ -67,20 +74,16 @@ def _serving(*command: object) -> Iterator[Speed]:
         timings = json.load(opener.open(f"{url}/completion", json.dumps(body).encode()))["timings"]
         return 1e3 * (timings["predicted_n"] - 1) / timings["predicted_ms"]
 
-    words = list(map(str, (*command, "--port", port)))
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            while server.poll() is None:
-                try:
-                    opener.open(f"{url}/health").close()
-                    break
-                except OSError:
-                    time.sleep(0.2)
-            else:
-                raise SystemExit(f"This command ended before it served anything: {' '.join(words)}")
-            yield speed
-        finally:
-            server.terminate()
+    with running(*command, "--port", port, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        while server.poll() is None:
+            try:
+                opener.open(f"{url}/health").close()
+                break
+            except OSError:
+                time.sleep(0.2)
+        else:
+            raise SystemExit(f"This command ended before it served anything: {' '.join(map(str, command))}")
+        yield speed
 
 
 def _ours(loadout: Loadout, request: Request, uses_model: bool) -> float:
@@ -92,10 +95,11 @@ def _ours(loadout: Loadout, request: Request, uses_model: bool) -> float:
     return (sum(isinstance(event, Token) for event in events) - 1) / finished.stats.generate_seconds
 
 
-def _cases(loadout: Loadout, peers: dict[str, Speed], tokens: int, rounds: int) -> Iterator[Case]:
+def _cases(loadout: Loadout, peers: dict[str, Speed], prompts: list[str], tokens: int, rounds: int) -> Iterator[Case]:
     asker = Asker(loadout, PromptFlags())
-    for (name, text), temperature in product(PROMPTS.items(), (0, 0.8)):
-        question, tried = read_question(PromptFlags(text, escape=False)), list(peers)
+    for name, temperature in product(prompts, (0, 0.8)):
+        question, tried = read_question(PromptFlags(PROMPTS[name], escape=False)), [*_PEER_SETTINGS]
+        tried += list(_FOR_EDITING) * (name == "editing")
         ours, theirs = list[float](), list[float]()
         for seed in range(1, rounds + 1):
             request, _ = asker.ask(question, StopFlags(tokens), SamplingFlags(seed=seed, temperature=temperature))
@@ -126,7 +130,8 @@ def main(
     llama_server: Path,
     model: Path,
     drafter: Path,
-    tokens: int = 128,
+    prompts: str = ",".join(PROMPTS),
+    tokens: int = 100,
     rounds: int = 3,
     threads: int = default_threads(),
     plot: Annotated[Path | None, typer.Option(help="Draw the speeds.")] = None,
@@ -140,12 +145,12 @@ def main(
     with ExitStack() as held:
         loadout = held.enter_context(Loadout(EngineFlags(*flags), recovers=False))
         loadout.settle(loadout.wishes(), 1)
-        for name, setting in _PEER_SETTINGS.items():
+        for name, setting in (_PEER_SETTINGS | _FOR_EDITING).items():
             own = ("-md", drafter) if setting.startswith(_BY_MODEL) else ()
             peers[name] = held.enter_context(_serving(*common, *setting.split(), *own))
         print("| prompt | temperature | longdraft, tokens/s | llama.cpp, tokens/s | its setting | ratio (range) |")
         print("|---" * 6 + "|")
-        for case in _cases(loadout, peers, tokens, rounds):
+        for case in _cases(loadout, peers, prompts.split(","), tokens, rounds):
             speeds = (f"{statistics.median(side):.1f}" for side in (case.ours, case.theirs))
             ratio = shown(figure(a / b for a, b in zip(case.ours, case.theirs, strict=True)), 2)
             print(

@@ -7,7 +7,7 @@ from runtime.execution.devices import this_machine
 from runtime.execution.engine import Engine
 from runtime.execution.footprint import EngineSettings
 from runtime.execution.open_backends import open_backends
-from runtime.execution.plan import Wishes, make_plan
+from runtime.execution.planner import Wishes, make_plan
 from runtime.execution.split import Split
 from runtime.models.model import Model
 

@@ -6,15 +6,12 @@ The two take turns, so that a noisy machine slows both alike. Our times cover sa
 llama-bench leaves sampling out, and makes logits for the last row alone.
 """
 
-import json
 import random
-import signal
 import statistics
-import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -22,6 +19,7 @@ import typer
 
 from benchmarks.engines import load
 from cli.bench.figures import figure, shown
+from cli.bench.peer import peer_turns, running
 from runtime.backends.cpu.backend import default_threads
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.footprint import EngineSettings
@@ -65,29 +63,6 @@ def _ours(sequence: Sequence, work: Work) -> Iterator[float]:
     yield work.decode / _generate(sequence, work.depth or 1, work.decode + 1).generate_seconds
 
 
-@contextmanager
-def _running(*command: object) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def _theirs(llama_bench: Path, turns: list[Path], work: Work, threads: int) -> Iterator[list[float]]:
-    """One process does all turns, so that it reads the depth only once. It is stopped between them."""
-    sizes = "-p", f"{work.prompt},{work.rows}", "-n", work.decode, "-d", work.depth
-    with _running(llama_bench, "-m", ",".join(map(str, turns)), *sizes, "-t", threads, "-r", 1, "-o", "jsonl") as peer:
-        assert peer.stdout
-        for model in turns:
-            peer.send_signal(signal.SIGCONT)
-            lines = [peer.stdout.readline() for _ in work.names()]
-            peer.send_signal(signal.SIGSTOP)
-            if not all(lines):
-                raise SystemExit(f"{llama_bench} failed on {model}.")
-            yield [json.loads(line)["avg_ts"] for line in lines]
-
-
 def main(
     models: list[Path],
     llama_bench: Annotated[Path | None, typer.Option(help="From a build with GGML_NATIVE=ON.")] = None,
@@ -106,10 +81,10 @@ def main(
     for sequence in sequences.values():
         _generate(sequence, depth or min(prompt, settings.chunk) or 1, 2)  # llama-bench warms up too
     turns, ours, theirs = models * rounds, _Speeds(list), _Speeds(list)
-    peer = _theirs(llama_bench, turns, work, threads) if llama_bench else iter(())
+    peer = peer_turns(llama_bench, turns, work[:2], decode, depth, "-t", threads) if llama_bench else iter(())
     with ExitStack() as held:
         if busy:
-            held.enter_context(_running(sys.executable, "-c", "while True: pass"))
+            held.enter_context(running(sys.executable, "-c", "while True: pass"))
         for model in turns:
             for side, speeds in ((theirs, next(peer, [])), (ours, list(_ours(sequences[model], work)))):
                 for name, speed in zip(work.names(), speeds, strict=False):

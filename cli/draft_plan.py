@@ -9,13 +9,13 @@ from cli.models import fetch, fetch_drafter
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.vocabulary import check_same_vocabulary
-from runtime.execution.plan import Wishes, make_plan
+from runtime.drafters.drafting import Drafting
+from runtime.execution.planner import Wishes, make_plan
 from runtime.models.dflash import DFlash
 from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp
 from runtime.models.sidecars import DFLASH, DSPARK, MTP, has_mtp_head, refuse_foreign_drafter, sidecar_kind
-from runtime.runs.job import Drafting
 
 AUTO, NGRAM, MODEL = "auto", "ngram-simple", "draft-simple"
 LONGEST_DRAFT, _USUAL_DRAFT = 15, 3

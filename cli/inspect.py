@@ -30,7 +30,7 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import check_tokenizer
 from gguf_loader.vocabulary import Vocabulary
 from runtime.execution.devices import assumed_machine
-from runtime.execution.plan import make_plan
+from runtime.execution.planner import make_plan
 from runtime.models.model import ARCHITECTURES, Model
 from runtime.models.sidecars import MTP, has_mtp_head, sidecar_kind
 

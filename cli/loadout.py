@@ -18,7 +18,7 @@ from cli.wishes import find_machine, longest_context, make_wishes
 from gguf_loader.identity import identity
 from gguf_loader.tokenizer import Tokenizer
 from runtime.errors import RunFailure
-from runtime.execution.plan import Wishes, make_plan
+from runtime.execution.planner import Wishes, make_plan
 from runtime.generation.events import Event, Opened
 from runtime.models.model import Model
 from runtime.runs.job import Job, Setup
@@ -32,11 +32,15 @@ class EngineFlags(NamedTuple):
     devices: DeviceFlags
 
 
+def obey_list_devices(devices: DeviceFlags, draft: DraftFlags) -> None:
+    if devices.list_devices:
+        print(plan_report.device_list(find_machine(devices, draft)))
+        raise typer.Exit
+
+
 class Loadout:
     def __init__(self, flags: EngineFlags, recovers: bool, patience: float | None = None) -> None:
-        if flags.devices.list_devices:
-            print(plan_report.device_list(find_machine(flags.devices, flags.draft)))
-            raise typer.Exit
+        obey_list_devices(flags.devices, flags.draft)
         self.flags, kinds = flags, named_kinds(flags.draft)
         self.target = Model.read(open_target(flags.source))
         self.drafts = plan_drafts(self.target, kinds, flags.draft, flags.source)

@@ -180,4 +180,5 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     flat.__name__, flat.__doc__ = command.__name__, command.__doc__
     flat.__annotations__ = {field.name: field.annotation for field in fields}
     flat.__signature__ = inspect.Signature(fields)  # type: ignore[attr-defined]
+    flat.groups = [group for group in groups if group is not Typed]  # type: ignore[attr-defined]
     return flat

@@ -7,7 +7,8 @@ from cli.messages import note
 from gguf_loader.blocks import WIDENED_TYPES
 from gguf_loader.errors import BadInput
 from runtime.execution.devices import Device, Machine
-from runtime.execution.plan import Placed, Plan, Wishes, remedies
+from runtime.execution.plan import Placed, Plan
+from runtime.execution.planner import Wishes, remedies
 
 _PARTS = ("weights", "caches", "buffers", "graphs", "drafter", "program", "total", "free")
 

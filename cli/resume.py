@@ -15,7 +15,7 @@ from cli.reply import Reply
 from cli.run import see_through
 from cli.saving import check_model, compared, make_header, merged_flags, restored_reading
 from gguf_loader.errors import BadInput
-from runtime.execution.plan import Wishes, make_plan
+from runtime.execution.planner import Wishes, make_plan
 from runtime.runs.job import Job
 from runtime.runs.run_file import Placement, RunFile
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import typer
 
-from cli import plan_report
 from cli.draft_plan import named_kinds
 from cli.flags import (
     DeviceFlags,
@@ -18,14 +17,13 @@ from cli.flags import (
     StopFlags,
 )
 from cli.keeping_flags import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
-from cli.loadout import EngineFlags, Loadout
+from cli.loadout import EngineFlags, Loadout, obey_list_devices
 from cli.messages import INTERRUPTED, note, say
 from cli.parsing import with_flag_groups
 from cli.prompt import read_question
 from cli.reply import Reply
 from cli.request import Asker, with_seed
 from cli.saving import make_header, rescue
-from cli.wishes import find_machine
 from runtime.errors import RunFailure
 from runtime.runs.job import Job
 from runtime.runs.run_file import RunFile, refuse_existing, resume_command
@@ -46,9 +44,7 @@ def run(
     output: OutputFlags,
 ) -> None:
     """Write one reply to -p, -f or piped input."""
-    if devices.list_devices:
-        print(plan_report.device_list(find_machine(devices, draft)))
-        return
+    obey_list_devices(devices, draft)  # before standard input is read
     named_kinds(draft)  # these refuse what they can before a download
     question, prompt_cache = read_question(prompt), cache.resolved()
     if saving.save:

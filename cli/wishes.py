@@ -13,7 +13,7 @@ from runtime.backends.cache_types import CACHE_TYPES, CacheType
 from runtime.backends.sizes import round_up
 from runtime.execution.devices import Device, Machine, Probe, probe_here, this_machine
 from runtime.execution.footprint import EngineSettings
-from runtime.execution.plan import CONTEXT_STEP, Wishes
+from runtime.execution.planner import CONTEXT_STEP, Wishes
 from runtime.execution.split import Split
 from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model

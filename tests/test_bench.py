@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from cli.bench.drafts import recommendation
+from cli.bench.peer import peer_turns
+from gguf_loader.errors import BadInput
 from runtime.execution.devices import Device
 from runtime.execution.footprint import Stage
 from runtime.execution.plan import Placed
@@ -27,7 +29,8 @@ def peer(tmp_path):
     """Stands for llama-bench, and keeps its arguments."""
     (path := tmp_path / "llama-bench").write_text(
         f"#!{sys.executable}\nimport json, sys\nprint(*sys.argv[1:], file=open({str(tmp_path / 'calls')!r}, 'a'))\n"
-        "print(json.dumps([{'avg_ts': 50}, {'avg_ts': 4}][sys.argv[4] == '0' :]))\n"
+        "for speed in [50, 4][sys.argv[4] == '0' :] * len(sys.argv[2].split(',')):\n"
+        "    print(json.dumps({'avg_ts': speed}))\n"
     )
     path.chmod(0o755)
     return path
@@ -100,3 +103,22 @@ def test_a_change_of_text_stops_it(bench, small_path, monkeypatch):
 def test_a_bad_flag_is_refused(bench, flags, message):
     code, out, err = bench(*flags.split())
     assert (code, out) == (2, "") and message in err
+
+
+def test_one_peer_process_takes_all_turns(peer, tmp_path):
+    assert list(peer_turns(peer, ["a", "b", "a"], [9], 5, 70)) == [[50, 4]] * 3
+    assert (tmp_path / "calls").read_text() == "-m a,b,a -p 9 -n 5 -d 70 -r 1 -o jsonl\n"
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo no room >&2; exit 1", "failed on a: no room"),
+        ("echo hello", "does not work as"),
+        ("echo '{\"avg_ts\": 0}'", "reported"),
+    ],
+)
+def test_a_peer_that_fails_is_named_with_the_cause(peer, script, message):
+    peer.write_text(f"#!/bin/sh\n{script}\n")
+    with pytest.raises(BadInput, match=message):
+        list(peer_turns(peer, ["a"], [0], 5, 0))

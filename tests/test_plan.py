@@ -14,7 +14,8 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.execution.devices import Device, free_host_memory
 from runtime.execution.footprint import EngineSettings
-from runtime.execution.plan import Plan, Wishes, make_plan, remedies
+from runtime.execution.plan import Plan
+from runtime.execution.planner import Wishes, make_plan, remedies
 from runtime.execution.split import Split
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp

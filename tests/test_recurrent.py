@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from runtime.drafters.drafter import Chain
+from runtime.drafters.drafting import Drafting
 from runtime.drafters.ngram import NgramDrafter
 from runtime.drafters.small_model import SmallModelDrafter
 from runtime.execution.checks import GuardError
@@ -20,7 +21,7 @@ from runtime.generation.events import Token
 from runtime.generation.loop import Generation
 from runtime.generation.request import Request
 from runtime.models.model import Model
-from runtime.runs.job import Drafting, Job, PromptCache, Setup
+from runtime.runs.job import Job, PromptCache, Setup
 from runtime.runs.station import Station
 from tests import tiny
 from tests.backends import make_backend, same_bits

@@ -9,10 +9,11 @@ from cli.bench.figures import figure
 from cli.draft_plan import AUTO, NGRAM, Drafts
 from cli.messages import note
 from gguf_loader.progress import progress_bar
+from runtime.drafters.drafting import Drafting
 from runtime.errors import RunFailure
 from runtime.generation.events import Finished, Stats, Token
 from runtime.generation.request import Request
-from runtime.runs.job import Drafting, Job
+from runtime.runs.job import Job
 from runtime.runs.station import Station
 
 _NGRAM_LENGTHS, _MODEL_LENGTHS = (3, 7, 15), (1, 2, 3, 5, 7, 11, 15)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cli.bench.figures import figure
-from cli.bench.peer import peer_speeds
+from cli.bench.peer import peer_turns
 from gguf_loader.progress import progress_bar
 from runtime.backends.cpu.backend import default_threads
 from runtime.backends.sizes import MAX_SCORED_ROWS
@@ -37,7 +37,9 @@ def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, 
                 seconds["decode", depth].append(timer.stepping(depth, 1, DECODED))
                 if peer:
                     reads = prompt * (depth == 0)
-                    *reading, decoding = peer_speeds(peer, placed.model.file.path, reads, DECODED, depth, *options)
+                    ((*reading, decoding),) = peer_turns(
+                        peer, [placed.model.file.path], [reads], DECODED, depth, *options
+                    )
                     theirs["decode", depth].append(decoding)
                     theirs["prompt", prompt] += reading
             for rows in WIDTHS:

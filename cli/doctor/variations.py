@@ -8,10 +8,10 @@ from typing import Any
 from cli.doctor.trials import Trial
 from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.drafters.drafting import Drafting
 from runtime.execution.footprint import Placement
 from runtime.execution.plan import Plan
 from runtime.models.model import Taps
-from runtime.runs.job import Drafting
 
 Variation = Callable[[Trial], Trial | None]  # None if it does not apply
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from runtime.drafters.drafting import Drafting
 from runtime.execution.plan import Plan
 from runtime.generation.events import StopReason
 from runtime.generation.request import Request
@@ -12,16 +13,6 @@ from runtime.generation.request import Request
 class Setup:
     plan: Plan
     threads: int | None = None
-
-
-@dataclass(frozen=True)
-class Drafting:
-    ngram: int = 0  # its longest draft
-    ngram_size: int = 12
-    model: int = 0  # the longest draft of the loaded drafter
-    shortest: int = 0
-    min_probability: float = 0
-    tunes: bool = False  # whether the lengths are only ceilings
 
 
 @dataclass(frozen=True)

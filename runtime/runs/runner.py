@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from runtime.drafters.drafting import Drafting
 from runtime.errors import LastingFailure, RunFailure
 from runtime.execution.devices import Device, probe_here
 from runtime.execution.plan import Plan
 from runtime.generation.events import Event, Finished, Note, Opened, Token
-from runtime.runs.job import Drafting, Job, Setup
+from runtime.runs.job import Job, Setup
 from runtime.runs.worker import LocalWorker, RemoteWorker, Worker
 
 T = TypeVar("T")

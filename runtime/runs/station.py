@@ -5,20 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gguf_loader.tokenizer import Tokenizer
-from runtime.drafters.drafter import Chain, Drafter, Guesser
-from runtime.drafters.head import HeadDrafter
-from runtime.drafters.ngram import NgramDrafter
-from runtime.drafters.small_model import SmallModelDrafter
-from runtime.drafters.tuner import Experience, Limits, Tuner
+from runtime.drafters.supply import DrafterSupply
+from runtime.drafters.tuner import Tuner
 from runtime.execution.engine import Engine
-from runtime.execution.head_engine import HeadEngine
 from runtime.execution.open_backends import open_backends
 from runtime.execution.program import Watch
 from runtime.execution.sequence import Sequence
 from runtime.execution.snapshots import Snapshots
 from runtime.generation.events import Event, Finished, Note, Opened, Token
 from runtime.generation.loop import Generation
-from runtime.models.draft_head import DraftHead
 from runtime.runs.job import Job, Setup
 from runtime.runs.state_file import StateFiles, Unusable
 
@@ -29,20 +24,13 @@ _WRITING_SHARE = 0.02  # of a run's time, at most
 class Station:
     def __init__(self) -> None:
         self._generation: Generation | None = None
-        self._experience = Experience()
 
     def load(self, setup: Setup, watch: Watch | None = None) -> Iterator[Opened]:
         plan, backends = setup.plan, open_backends(setup.plan, setup.threads)
         yield Opened({device.name: backend.description for device, backend in backends.items()})
         self.engine = engine = Engine(plan.target, backends, watch)
-        self._tokenizer, self._keeps_history = Tokenizer(plan.target.model.file), bool(plan.target.settings.snapshots)
-        loaders = [segment.loader for segment in engine.segments]
-        self._drafter: HeadEngine | Sequence | None = None
-        if plan.drafter and isinstance(plan.drafter.model, DraftHead):
-            self._drafter = HeadEngine(plan.drafter, backends)
-            loaders.append(self._drafter.loader)
-        elif plan.drafter:
-            self._drafter = Sequence(Engine(plan.drafter, backends))
+        self._tokenizer, self._drafters = Tokenizer(plan.target.model.file), DrafterSupply(plan, backends, engine)
+        loaders = [*(segment.loader for segment in engine.segments), *self._drafters.loaders]
         self._sequence = Sequence(engine, Snapshots(loaders))
         self._files = StateFiles(plan, self._sequence, loaders)
 
@@ -68,8 +56,8 @@ class Station:
                 whole = cache.path if cache and cache.writes and cache.keeps_reply else unsaved
                 yield from self._save(whole, job.state if event.reason in job.resumable else None)
                 self._generation = None
-                if isinstance(self._drafting, Tuner):
-                    yield from map(Note, self._drafting.remarks())
+                if isinstance(self._drafter, Tuner):
+                    yield from map(Note, self._drafter.remarks())
             yield event
             if isinstance(event, Token) and (unsaved or (job.state and time.monotonic() > due)):
                 generation.let_the_drafter_follow()
@@ -87,31 +75,11 @@ class Station:
     def _begin(self, job: Job) -> Generation:
         request, constraint = job.request, None
         if job.is_fresh:
-            self._experience = Experience()
-            for sequence in (self._sequence, self._drafter):
-                if isinstance(sequence, Sequence):
-                    sequence.rewind(0)
+            self._sequence.rewind(0)
+            self._drafters.forget()
         if request.schema is not None:
             from runtime.generation.constraint import Constraint  # llguidance is needed only here
 
             constraint = Constraint(request.schema, self._tokenizer, self.engine.vocabulary, request.thinking)
-        self._drafting = self._drafter_for(job)
-        return Generation(self._sequence, request, self._tokenizer.piece, self._drafting, constraint, job.done)
-
-    def _drafter_for(self, job: Job) -> Drafter:
-        request, drafting, own = job.request, job.drafting, self._drafter
-        # A head cannot catch up, so it follows all of a history that may be used again.
-        must_follow = isinstance(own, HeadEngine) and self._keeps_history
-        model: Guesser | None = None
-        if isinstance(own, HeadEngine) and (drafting.model or must_follow):
-            model = HeadDrafter(own, self.engine, request.sampling, drafting.model, drafting.min_probability)
-        elif isinstance(own, Sequence) and drafting.model:
-            model = SmallModelDrafter(own, request.sampling, self.engine.vocabulary, drafting.min_probability)
-        ngrams = NgramDrafter(drafting.ngram_size)
-        if drafting.tunes:
-            reply = None if must_follow or request.max_tokens is None else request.max_tokens - len(job.done)
-            read = len(request.prompt) + len(job.done)
-            limits = Limits(drafting.ngram, drafting.model, drafting.shortest, read, reply)
-            return Tuner(ngrams, model, limits, self._experience)
-        drafters: list[tuple[Drafter, int]] = [(ngrams, drafting.ngram)] if drafting.ngram else []
-        return Chain(drafters + ([(model, drafting.model)] if model else []), drafting.shortest)
+        self._drafter = self._drafters.drafter(job.drafting, request, len(job.done))
+        return Generation(self._sequence, request, self._tokenizer.piece, self._drafter, constraint, job.done)
