@@ -70,7 +70,7 @@ def _serving(*command: object) -> Iterator[Speed]:
         sampling = {
             name: getattr(request.sampling, name) for name in ("seed", "temperature", "top_k", "top_p", "min_p")
         }
-        body = {"prompt": request.prompt, "n_predict": request.max_tokens, "cache_prompt": False} | sampling
+        body = {"prompt": request.prompt, "n_predict": request.max_tokens} | sampling
         timings = json.load(opener.open(f"{url}/completion", json.dumps(body).encode()))["timings"]
         return 1e3 * (timings["predicted_n"] - 1) / timings["predicted_ms"]
 

@@ -22,6 +22,9 @@ MACHINES = {
     "block": ([1 + 0.1 * n for n in range(16)], 0.35, 0.02, 0.002),
 }
 
+# Measured on AVX2 with Q4_K_M, where arithmetic sets the pace from four rows on.
+STEEP = [1, 1, 1.13, 1.4, 2.1, 2.25, 2.55, 2.9, 3.4, 3.5, 3.75, 4.05, 4.7, 4.9, 5.2, 5.5], 0.175, 0.175, 0.03
+
 
 class Replay:
     """Stands for the clock, the target and the drafting model."""
@@ -29,7 +32,7 @@ class Replay:
     def __init__(self, trace, machine, useless=(), noise=0.0, seed=0):
         self.text, self.start = trace["prompt"] + trace["reply"], len(trace["prompt"])
         self.guesses = [Pick(-1 if i in useless else token, p) for i, (token, p) in enumerate(trace["guesses"])]
-        self.step, self.first, self.later, self.reading = MACHINES[machine]
+        self.step, self.first, self.later, self.reading = (MACHINES | {"steep": STEEP})[machine]
         self.can_stop, self.now, self.spent, self.read = machine != "block", 0.0, 0.0, 0
         self.random, self.noise, self.drafts = random.Random(seed), noise, []
 
@@ -92,6 +95,15 @@ def best_fixed(trace, machine):
 def test_it_reaches_095_of_the_best_fixed_setting_through_noise_and_stalls(name, machine):
     speeds = [Replay(TRACES[name], machine, noise=0.08, seed=seed).tuned() for seed in range(20, 25)]
     assert statistics.median(speeds) >= 0.95 * best_fixed(TRACES[name], machine)
+
+
+def test_it_does_not_draft_too_far_where_rows_are_dear():
+    shares = [
+        statistics.median(Replay(trace, "steep", noise=0.08, seed=seed).tuned() for seed in range(20, 25))
+        / best_fixed(trace, "steep")
+        for trace in TRACES.values()
+    ]
+    assert statistics.mean(shares) >= 0.95 and min(shares) >= 0.85, shares
 
 
 @pytest.mark.parametrize("machine", MACHINES)

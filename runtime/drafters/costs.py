@@ -20,10 +20,10 @@ class Costs:
     def __init__(self) -> None:
         counts = np.arange(ROWS)
         rows = np.log1p(counts)
-        self._mean = np.concatenate([[0], np.log1p(0.06 * counts), np.log(0.1 * np.maximum(counts, 1))])
+        self._mean = np.concatenate([[0], np.log1p(0.1 * counts), np.log(0.1 * np.maximum(counts, 1))])
         self._spread = np.zeros((1 + 2 * ROWS,) * 2)
-        walk = np.minimum.outer(rows, rows)
-        self._spread[1 : 1 + ROWS, 1 : 1 + ROWS] = 0.02 * walk + 0.006 * np.outer(counts, counts)
+        walk, steeper = np.minimum.outer(rows, rows), np.log1p(0.15 * counts)  # a line's slope is the main unknown
+        self._spread[1 : 1 + ROWS, 1 : 1 + ROWS] = 0.02 * walk + 0.5 * np.outer(steeper, steeper)
         self._spread[1 + ROWS :, 1 + ROWS :] = 1 + 0.1 * walk + np.outer(rows, rows)
         self._growth = _AGEING * self._spread
         self._growth[0, 0], self._spread[0, 0] = _DRIFT, 1

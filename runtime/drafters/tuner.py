@@ -21,7 +21,7 @@ from runtime.execution.engine import Pick
 
 _PROBING_SHARE, _LONGEST_BACKOFF = 0.02, 8  # of the time, while a model is paused; it is divided by the backoff
 _RECENT = 0.15  # the weight of one step in the rate
-_VERIFIED = 0.5  # the share of guesses not yet made that will be worth a row; the doubtful ones are cut for free
+_VERIFIED = 0.5  # the share of a whole block's guesses that will be worth a row; the doubtful ones are cut for free
 _LIKELY_SAVING = 0.3  # of a reply's time, by a model that has not been tried
 _PROMPT_ROWS_PER_STEP = 16  # a guess, until a step has been timed
 _CATCHING_UP = 17  # after more tokens than this, a draft's time is mostly that of reading them
@@ -133,11 +133,11 @@ class Tuner:
     def _outlook(self, made: int, reach: float, limit: int) -> tuple[float, int]:
         """The worth of the best longer draft, and its length. `reach` is the chance that those made are all right."""
         step, draft, rate, usual = self._costs.step, self._costs.draft, self._rate, self._known.model.usual
-        best, gain = (0.0, made), 0.0
+        best, gain, verified = (0.0, made), 0.0, 1 if self._model and self._model.can_stop else _VERIFIED
         for count in range(made + 1, limit + 1):
             reach *= usual
             gain += reach
-            cost = _VERIFIED * (step[count] - step[made]) + draft[count] - draft[made]
+            cost = verified * (step[count] - step[made]) + draft[count] - draft[made]
             best = max(best, (gain - rate * cost, count))
         return best
 
