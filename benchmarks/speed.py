@@ -66,6 +66,7 @@ def _ours(sequence: Sequence, work: Work) -> Iterator[float]:
 def main(
     models: list[Path],
     llama_bench: Annotated[Path | None, typer.Option(help="From a build with GGML_NATIVE=ON.")] = None,
+    peer_flags: Annotated[str, typer.Option(help="More flags for it.")] = "",
     backend: str = "auto",
     threads: int = default_threads(),
     prompt: int = 512,
@@ -81,7 +82,11 @@ def main(
     for sequence in sequences.values():
         _generate(sequence, depth or min(prompt, settings.chunk) or 1, 2)  # llama-bench warms up too
     turns, ours, theirs = models * rounds, _Speeds(list), _Speeds(list)
-    peer = peer_turns(llama_bench, turns, work[:2], decode, depth, "-t", threads) if llama_bench else iter(())
+    peer = (
+        peer_turns(llama_bench, turns, work[:2], decode, depth, "-t", threads, *peer_flags.split())
+        if llama_bench
+        else iter(())
+    )
     with ExitStack() as held:
         if busy:
             held.enter_context(running(sys.executable, "-c", "while True: pass"))
