@@ -17,6 +17,7 @@ from runtime.models.survey import Cache, Needs
 PROGRAM_BYTES = {"cpu": 64 << 20, "reference": 64 << 20, "cuda": 256 << 20}
 _GRAPH_BYTES_PER_TENSOR = {"cpu": 2 * 256, "reference": 0, "cuda": 3 * 8192}  # calls, times the bytes of each
 _TABLE_BYTES = 64 << 10  # lookup tables, angles and settings
+_SEGMENT_BYTES = {"cpu": 0, "reference": 0, "cuda": SPLIT_PROGRAMS * 4 * (TOKENS * PANEL + 1)}  # once on a device
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,6 @@ def _work_space(needs: Needs, settings: EngineSettings, backend: str) -> int:
         return total + sum(size * round_up(rows, 8) for size, rows in sizes)
     staged = {(4 if name == "F32" else 2, round_up(n, 32), round_up(rows, WIDE * TOKENS)) for name, n, rows in inputs}
     total += sum(size * columns * rows for size, columns, rows in staged)
-    total += SPLIT_PROGRAMS * 4 * (TOKENS * PANEL + 1)
     for heads, size in {(cache.heads, cache.head_size) for cache in needs.caches}:
         query = size * max(settings.cache_types[0].bits, 16) // 8
         total += sum(settings.widths) * (heads * (query + 4 * WORKERS * (size + 2)) + 4)
@@ -130,7 +130,7 @@ def _work_space(needs: Needs, settings: EngineSettings, backend: str) -> int:
 def footprint(
     stages: list[Needs], settings: EngineSettings, backend: str, loaded: Set[StoredTensor] = frozenset()
 ) -> Footprint:
-    """Of all the stages on one device. The `loaded` weights are there anyway."""
+    """Of all the stages on one device. The `loaded` weights are there anyway, with the sums of their segments."""
     if not stages:
         return Footprint()
     needs = Needs.of(stages)
@@ -139,6 +139,7 @@ def footprint(
         for stage in stages
         for buffer in stage.buffers
     )
+    buffers += 0 if loaded else _SEGMENT_BYTES[backend]
     return Footprint(
         weights=sum(weight_bytes(tensor, backend) for tensor in needs.tensors - loaded),
         caches=state_bytes(needs, settings, backend),
