@@ -31,7 +31,8 @@ from runtime.runs.timing import StepTimer
 
 # The values of each setting, and the work that judges them.
 CHOICES = {
-    "step_columns": ((64, 128, WIDEST_STEP), "step"),
+    "step_columns": ((64, 128), "step"),
+    "plain_step_columns": ((64, 128, WIDEST_STEP), "step"),
     "step_stages": ((2, 3, 4, 5, 7), "step"),
     "attention_stages": ((1, 2, 3), "step"),
     "prompt_batches": ((2, 4, WIDE), "prompt"),

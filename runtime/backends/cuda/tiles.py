@@ -46,6 +46,7 @@ def scoring_programs(rows: int, blocks: int) -> int:
 @dataclass(frozen=True)
 class Tuned:
     step_columns: int = 64  # the most of a quantized weight that a program unpacks at a time
+    plain_step_columns: int = 64  # the same for Q4_0 and Q8_0, whose unpacking leaves more registers free
     step_stages: int = 5
     prompt_batches: int = 4
     prompt_stages: int = 3
@@ -73,6 +74,8 @@ class Tiles:
     def step_columns(self, type_name: str, columns: int) -> int:
         """Columns that a program unpacks at a time."""
         most = self.tuned.step_columns if type_name in BLOCK_TYPES else 64
+        if type_name in ("Q4_0", "Q8_0"):
+            most = self.tuned.plain_step_columns
         return max(math.gcd(columns, most), 32) if self._is_fast(type_name) else 32
 
     def batches(self, type_name: str) -> int:
