@@ -2,9 +2,9 @@
 
     python -m benchmarks.drafting PATH/llama-server MODEL.gguf DRAFTER.gguf --plot drafts.png
 
-The first round tries each of the peer's settings, and later rounds only the one that was fastest. The two programs take
-turns, and get the same prompt tokens. Their replies differ, so each round has a new seed. For the editing prompt
-longdraft uses n-grams alone.
+The first round tries each of the peer's settings, and the fastest of them again without flash attention. Later rounds
+use only the winner. The two programs take turns, and get the same prompt tokens. Their replies differ, so each round
+has a new seed. For the editing prompt longdraft uses n-grams alone.
 """
 
 import json
@@ -16,6 +16,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -48,6 +49,7 @@ _FOR_EDITING = {
     )
     for size, drafts in ((2, 3), (3, 7), (4, 15))
 }
+_NO_FLASH = ", `-fa off`"
 
 Speed = Callable[[Request], float]  # tokens per second, after the first
 
@@ -95,7 +97,9 @@ def _ours(loadout: Loadout, request: Request, uses_model: bool) -> float:
     return (sum(isinstance(event, Token) for event in events) - 1) / finished.stats.generate_seconds
 
 
-def _cases(loadout: Loadout, peers: dict[str, Speed], prompts: list[str], tokens: int, rounds: int) -> Iterator[Case]:
+def _cases(
+    loadout: Loadout, peer: Callable[[str], Speed], prompts: list[str], tokens: int, rounds: int
+) -> Iterator[Case]:
     asker = Asker(loadout, PromptFlags())
     for name, temperature in product(prompts, (0, 0.8)):
         question, tried = read_question(PromptFlags(PROMPTS[name], escape=False)), [*_PEER_SETTINGS]
@@ -104,7 +108,9 @@ def _cases(loadout: Loadout, peers: dict[str, Speed], prompts: list[str], tokens
         for seed in range(1, rounds + 1):
             request, _ = asker.ask(question, StopFlags(tokens), SamplingFlags(seed=seed, temperature=temperature))
             ours.append(_ours(loadout, request, name != "editing"))
-            speed, best = max((peers[setting](request), setting) for setting in tried)
+            speed, best = max((peer(setting)(request), setting) for setting in tried)
+            if seed == 1:
+                speed, best = max((speed, best), (peer(best + _NO_FLASH)(request), best + _NO_FLASH))
             theirs, tried = [*theirs, speed], [best]
         yield Case(name, temperature, ours, tried[0], theirs)
 
@@ -137,20 +143,22 @@ def main(
     plot: Annotated[Path | None, typer.Option(help="Draw the speeds.")] = None,
 ) -> None:
     flags = ModelFlags(model), DraftFlags(draft_model=drafter), MemoryFlags(_CONTEXT), DeviceFlags(threads=threads)
-    common, peers, cases = (
-        (llama_server, "-m", model, "-c", _CONTEXT, "-t", threads, "-np", 1, "--cache-ram", 0),
-        {},
-        [],
-    )
+    common = llama_server, "-m", model, "-c", _CONTEXT, "-t", threads, "-np", 1, "--cache-ram", 0
+    cases = []
+
+    @cache
+    def peer(name: str) -> Speed:
+        setting = (_PEER_SETTINGS | _FOR_EDITING)[name.removesuffix(_NO_FLASH)]
+        own = ("-md", drafter) if setting.startswith(_BY_MODEL) else ()
+        flash = "off" if name.endswith(_NO_FLASH) else "on"
+        return held.enter_context(_serving(*common, *setting.split(), *own, "-fa", flash))
+
     with ExitStack() as held:
         loadout = held.enter_context(Loadout(EngineFlags(*flags), recovers=False))
         loadout.settle(loadout.wishes(), 1)
-        for name, setting in (_PEER_SETTINGS | _FOR_EDITING).items():
-            own = ("-md", drafter) if setting.startswith(_BY_MODEL) else ()
-            peers[name] = held.enter_context(_serving(*common, *setting.split(), *own))
         print("| prompt | temperature | longdraft, tokens/s | llama.cpp, tokens/s | its setting | ratio (range) |")
         print("|---" * 6 + "|")
-        for case in _cases(loadout, peers, prompts.split(","), tokens, rounds):
+        for case in _cases(loadout, peer, prompts.split(","), tokens, rounds):
             speeds = (f"{statistics.median(side):.1f}" for side in (case.ours, case.theirs))
             ratio = shown(figure(a / b for a, b in zip(case.ours, case.theirs, strict=True)), 2)
             print(
