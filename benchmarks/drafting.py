@@ -128,7 +128,7 @@ def _plot(cases: list[Case], title: str, path: Path) -> None:
     axes.set_yticks(range(len(cases)), [f"{case.prompt}, temperature {case.temperature}" for case in cases])
     axes.set(xlabel="tokens/s", title=title, xmargin=0.1)
     axes.invert_yaxis()
-    axes.legend()
+    picture.legend(loc="outside lower center", ncols=2)
     picture.savefig(path)
 
 
