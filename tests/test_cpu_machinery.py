@@ -31,11 +31,16 @@ def test_each_instruction_set_compiles_to_its_vector_instructions(isa, instructi
             (attention.attention, 64, *cache_types("f16 q4_0")),
             (attention.turn_and_store, 64, *cache_types("f16 q4_0")),
             (sample.sample,),
-            (pool.serve,),
         ]
     listings = [machine.emit_assembly(optimized(machine, isa, "kernel", *kernel)) for kernel in kernels]
     assert (instruction if "Q" in type_name else "fmla" if isa.name == "neon" else "vfmadd") in listings[0]
     assert not any("@PLT" in listing or "\tbl\t" in listing for listing in listings), "a call into the C library"
+
+
+def test_the_pool_asks_the_c_library_only_for_the_time_and_to_yield():
+    machine = target_machine(isa := Neon(), isa.triple)  # whose listing names each callee
+    listing = machine.emit_assembly(optimized(machine, isa, "kernel", pool.serve))
+    assert {line.split()[1] for line in listing.splitlines() if "\tbl\t" in line} == {"clock_gettime", "sched_yield"}
 
 
 def test_a_second_process_compiles_nothing(small_path, tmp_path):
