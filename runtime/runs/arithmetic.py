@@ -4,6 +4,20 @@ from runtime.execution.plan import Placed
 
 ARITHMETIC = 1  # rises with any change of a kernel that changes a result's bits
 
+# For each version, a hash of the CPU logits of each tiny family in `tests/pinned.py`. A test fails when they differ.
+# If the change of bits is meant, raise ARITHMETIC and add the entry that `python -m tests.pinned` prints.
+CPU_LOGIT_HASHES = {
+    1: {
+        "llama": "bdccaab7586961d6",
+        "qwen2": "44afd94e353c413d",
+        "qwen3": "92db41de6c81ac43",
+        "qwen3moe": "6b5988ab48620122",
+        "qwen35": "c0dc60603f75d1c6",
+        "qwen35moe": "3bbd8977fdd903f5",
+        "deepseek4": "cc02c3c2f2b3777f",
+    },
+}
+
 
 def device_kinds(placed: Placed) -> list[str]:
     """For each unit, the kind of device that it runs on."""

@@ -1,0 +1,75 @@
+"""The runs whose results are pinned: each tiny family's logits, and one saved state.
+
+    python -m tests.pinned
+
+prints the hashes for `runtime/runs/arithmetic.py`, and writes the state file again. Run it only after raising
+`ARITHMETIC` or the state file's `_LAYOUT`.
+"""
+
+import hashlib
+import tempfile
+import zipfile
+from pathlib import Path
+
+from gguf_loader.blocks import PACKED_TYPES
+from runtime.drafters.drafting import Drafting
+from runtime.execution.devices import Device
+from runtime.execution.footprint import EngineSettings, Stage
+from runtime.execution.plan import Placed, Plan
+from runtime.generation.request import Request
+from runtime.models.model import Model
+from runtime.runs.arithmetic import ARITHMETIC
+from runtime.runs.job import Job, PromptCache, Setup
+from runtime.runs.station import Station
+from tests import tiny
+from tests.backends import make_backend
+from tests.runs import PENALIZED, WatchedEngine, all_logits, random_prompt
+
+STATE_FILE = Path(__file__).parent / "stored" / "hybrid.state"
+STATE_PROMPT = random_prompt(40)
+
+_SMALL_BLOCKS = "Q8_0", "Q4_0", "F16", "MXFP4", "BF16", "F32"
+
+# Each family's weight types, cache types and sizes. Between them they use every weight type and every cache type.
+FAMILIES = {
+    "llama": (PACKED_TYPES, "f16", {"layers": 3, "width": 256, "hidden": 256, "heads": 8}),
+    "qwen2": (("F32",), "f32", {}),
+    "qwen3": (_SMALL_BLOCKS, "q8_0 q4_0", {}),
+    "qwen3moe": (_SMALL_BLOCKS, "q4_0 q8_0", {}),
+    "qwen35": (_SMALL_BLOCKS, "f16", {}),
+    "qwen35moe": (_SMALL_BLOCKS, "f16", {}),
+    "deepseek4": (_SMALL_BLOCKS, "f16", {"group_rank": 32}),
+}
+
+
+def logits_hash(folder, architecture, backend):
+    """The text is long enough to cross a part of the cache, and to close two of DeepSeek's long blocks."""
+    types, cache, sizes = FAMILIES[architecture]
+    engine = WatchedEngine(tiny.model(folder, architecture, types, **sizes), backend, cache=cache)
+    logits = all_logits(engine, random_prompt(280))
+    assert logits.isfinite().all()
+    return hashlib.sha256(logits.numpy().tobytes()).hexdigest()[:16]
+
+
+def run_hybrid(folder, prompt, cache):
+    """Return the events of a run on a model with a KV cache, a ring and a recurrence, and its last logits."""
+    model = Model.read(tiny.model(folder, "qwen35", _SMALL_BLOCKS))
+    stages = (Stage(Device("CPU", "cpu", 0), model.all_units),)
+    station = Station()
+    list(station.load(Setup(Plan(Placed(model, EngineSettings(256, snapshots=1), stages)), 1)))
+    events = list(station.generate(Job(Request(prompt, PENALIZED, 8), Drafting(), prompt_cache=cache)))
+    return events, station.engine.sampler.logits[0].clone()
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        print({ARITHMETIC: {family: logits_hash(folder, family, make_backend("cpu")) for family in FAMILIES}})
+        run_hybrid(folder, STATE_PROMPT, PromptCache(folder / "state"))
+        with zipfile.ZipFile(folder / "state") as fresh, zipfile.ZipFile(STATE_FILE, "w", zipfile.ZIP_DEFLATED) as kept:
+            for member in fresh.namelist():
+                kept.writestr(member, fresh.read(member))
+
+
+if __name__ == "__main__":
+    main()
