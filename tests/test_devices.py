@@ -8,19 +8,26 @@ from runtime.execution import cuda_probe, devices
 
 @pytest.fixture
 def opened(monkeypatch):
-    """Four cards: a good one, an old one, a full one and another good one. Returns those that get opened."""
+    """Five cards: good, old, full, good, and too new for this torch. Returns those that get opened."""
     indices = []
 
     def free_memory(index):
-        indices.append(index)
+        if index not in indices:
+            indices.append(index)
         if index == 2:
             raise RuntimeError("CUDA error: out of memory\nMore detail")
         return index + 100, 200
 
+    def ones(size, device):
+        if device.index == 4:
+            raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nMore detail")
+        return torch.tensor([1])
+
+    monkeypatch.setattr(torch, "ones", ones)
     answers = {
-        "device_count": lambda: 4,
+        "device_count": lambda: 5,
         "get_arch_list": lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"],
-        "get_device_capability": lambda index: (7, 0) if index == 1 else (8, 6),
+        "get_device_capability": lambda index: {1: (7, 0), 4: (13, 0)}.get(index, (8, 6)),
         "get_device_name": lambda index: "card",
         "mem_get_info": free_memory,
     }
@@ -36,6 +43,8 @@ def test_cards_that_cannot_be_used_are_skipped_with_the_reason(opened):
     machine = devices.this_machine("auto", notes.append)
     assert [(gpu.name, gpu.free) for gpu in machine.gpus] == [("CUDA0", 100), ("CUDA3", 103)]
     assert "CUDA1 is sm_70" in notes[0] and notes[1].endswith("CUDA2 cannot be opened: CUDA error: out of memory")
+    assert "CUDA4 (sm_130) cannot run torch" in notes[2]
+    assert notes[2].endswith("on the device; install a build of torch that includes sm_130")
 
 
 @pytest.mark.parametrize(("only", "expected"), [("cuda3,CPU", [3]), ("none", [])])

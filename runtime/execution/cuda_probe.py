@@ -27,6 +27,11 @@ def _software_obstacle() -> str | None:
     return None
 
 
+def _run_one_op(index: int) -> None:
+    """A build of torch can open a card that is too new for its kernels. Only a launch shows that."""
+    torch.ones(1, device=torch.device("cuda", index)).item()
+
+
 def usable_gpus(wanted: set[int] | None = None) -> tuple[tuple[Device, ...], list[str]]:
     """Return the usable cards, and the obstacles to the rest."""
     if obstacle := _software_obstacle():
@@ -42,9 +47,20 @@ def usable_gpus(wanted: set[int] | None = None) -> tuple[tuple[Device, ...], lis
             obstacles.append(cause + "; it needs torch 2.14 or older, built for CUDA 12.6" * (major == 7))
             continue
         try:
-            free = torch.cuda.mem_get_info(index)[0]
+            torch.cuda.mem_get_info(index)
         except RuntimeError as error:  # a card that is full cannot even be opened
             obstacles.append(f"CUDA{index} cannot be opened: {str(error).splitlines()[0]}")
-        else:
-            gpus.append(Device(f"CUDA{index}", "cuda", free, torch.cuda.get_device_name(index), 10 * major + minor))
+            continue
+        try:
+            _run_one_op(index)
+            free = torch.cuda.mem_get_info(index)[0]  # torch has loaded its kernels now, which takes some memory
+        except RuntimeError as error:
+            cause = (
+                f"CUDA{index} (sm_{major}{minor}) cannot run torch {torch.__version__}: {str(error).splitlines()[0]}"
+            )
+            if "no kernel image" in str(error):
+                cause += f"; install a build of torch that includes sm_{major}{minor}"
+            obstacles.append(cause)
+            continue
+        gpus.append(Device(f"CUDA{index}", "cuda", free, torch.cuda.get_device_name(index), 10 * major + minor))
     return tuple(gpus), obstacles
