@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from triton.runtime.errors import OutOfResources
@@ -30,11 +30,11 @@ from runtime.models.model import Model
 from runtime.runs.timing import StepTimer
 
 # The values of each setting, and the work that judges them.
-CHOICES = {
-    "step_columns": ((64, 128), "step"),
-    "plain_step_columns": ((64, 128, WIDEST_STEP), "step"),
+CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {
+    "dependent_launch": ((False, True), "step"),
+    "step_columns": ((64, 128, WIDEST_STEP), "step"),
     "step_stages": ((2, 3, 4, 5, 7), "step"),
-    "attention_stages": ((1, 2, 3), "step"),
+    "attention_stages": ((2, 3, 4), "step"),
     "prompt_batches": ((2, 4, WIDE), "prompt"),
     "prompt_stages": ((2, 3, 4), "prompt"),
 }

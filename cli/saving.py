@@ -15,7 +15,7 @@ from cli.messages import note
 from gguf_loader.errors import BadInput
 from runtime.chat.transcript import Reading
 from runtime.generation.request import Request
-from runtime.runs.arithmetic import ARITHMETIC, device_kinds
+from runtime.runs.arithmetic import arithmetic_version, device_kinds
 from runtime.runs.run_file import Header, Placement, RunFile, resume_command
 
 _PATHS, _NOT_RECORDED = ("-m", "-md"), ("-hf", "-hff", "-hft", "-hfd", "--disable-graphs")
@@ -71,7 +71,9 @@ def make_header(loadout: Loadout, request: Request, reading: Reading, batch: dic
     placement = Placement(device_kinds(placed), placed.offloaded, cards, sorted(placed.hosted))
     tools = reading.tools.described if reading.tools else None
     fields = {"format": reading.format, "thinking": reading.thinking, "tools": tools}
-    return Header(loadout.identity, ARITHMETIC, placement, _recorded_flags(loadout), request, fields, batch)
+    return Header(
+        loadout.identity, arithmetic_version(placed), placement, _recorded_flags(loadout), request, fields, batch
+    )
 
 
 def _are_cards(loadout: Loadout) -> bool:
@@ -82,7 +84,7 @@ def _are_cards(loadout: Loadout) -> bool:
 def compared(now: Header, recorded: Header) -> Header:
     """Return the first, with a note if its logits may not be the same bits."""
     if now.placement.kinds != recorded.placement.kinds or now.arithmetic != recorded.arithmetic:
-        cause = "release" if now.arithmetic != recorded.arithmetic else "kind of device"
+        cause = "kind of device" if now.placement.kinds != recorded.placement.kinds else "release"
         note(f"the run was made with another {cause}: its text so far is kept, but the rest may differ")
     return now
 

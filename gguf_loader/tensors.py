@@ -9,6 +9,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from gguf_loader.errors import BadInput
+
 
 @dataclass(frozen=True)
 class StoredTensor:
@@ -52,16 +54,31 @@ class StoredTensor:
         """Map some rows. Their pages leave the process with the array, so a load never holds two copies of a model."""
         return np.memmap(self.path, np.uint8, "c", self.offset + first * self.row_bytes, (count, self.row_bytes))
 
+    def read_into(self, first: int, out: NDArray[np.uint8]) -> None:
+        """Fill `out` with rows. One large read is faster than a mapping's page faults, above all on a cold disk."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset + first * self.row_bytes)
+            if file.readinto(out.data) != out.nbytes:
+                raise BadInput(f"{self.path} ends within {self.name}. It was cut short after it was opened.")
+
     def read_floats(self) -> NDArray[np.float32]:
         values = gguf.dequantize(self.read_rows(0, self.rows), gguf.GGMLQuantizationType[self.type])
         return np.array(values).reshape(self.shape)
 
 
 @dataclass(frozen=True)
-class WidenedTensor(StoredTensor):
-    """Reads as F16, whatever the file holds."""
+class _View(StoredTensor):
+    """Its rows are worked out from those of another tensor."""
 
     source: StoredTensor
+
+    def read_into(self, first: int, out: NDArray[np.uint8]) -> None:
+        out[:] = self.read_rows(first, len(out))
+
+
+@dataclass(frozen=True)
+class WidenedTensor(_View):
+    """Reads as F16, whatever the file holds."""
 
     @classmethod
     def of(cls, source: StoredTensor) -> "WidenedTensor":
@@ -73,8 +90,7 @@ class WidenedTensor(StoredTensor):
 
 
 @dataclass(frozen=True)
-class PickedRows(StoredTensor):
-    source: StoredTensor
+class PickedRows(_View):
     run: int
     within: range | tuple[int, ...]
 

@@ -1,96 +1,172 @@
-"""Compiles every CUDA kernel for one target, with no GPU, and prints each one's resources as a line of JSON.
+"""Reports what can be counted of the CUDA path with no GPU, as lines of JSON.
 
-    python -m tests.cuda_report 90 [--every-type] [--reference-line]
+    python -m tests.cuda_report 90 [--only PART...] [--every-type] [--reference-line] [--allow-wgmma]
 
-The models have a real one's proportions, since sizes decide which variants are compiled. `--reference-line` adds
-DeepSeek-V4-Flash and its DSpark sidecar, in their real sizes and types. For sm_90, a product of quantized weights also
-gets the instructions of its inner loop for each weight, and the widths of that loop's loads.
+| part | one line for each | with |
+|---|---|---|
+| products | weight type and kernel, in real sizes | its inner loop's instructions per weight, loads and spills |
+| kernels | compiled kernel of some small models | its registers, spills, shared memory and races |
+| models | real model | one token's launches, and the programs that work in its experts and its attention |
+
+`--every-type` adds the other weight types and cache types. `--reference-line` adds DeepSeek-V4-Flash and its DSpark
+sidecar, in their real sizes and types. `--allow-wgmma` lets Triton use Hopper's asynchronous products, to show what
+the check for overwritten operands finds in them.
 """
 
-import dataclasses
+import argparse
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import torch
 import triton
 
 from gguf_loader.blocks import PACKED_TYPES
 from gguf_loader.model_file import ModelFile
-from runtime.backends.backend import as_weight
+from gguf_loader.tensors import StoredTensor
 from runtime.backends.cuda.backend import CudaBackend
 from runtime.backends.cuda.tiles import PANEL
-from tests import sidecars, tiny
+from runtime.backends.ops import Experts, Normed, Plain, Routing
+from tests import machine_code, sidecars, tiny
+from tests.backends import span_of
+from tests.cuda_counts import HollowBackend
 from tests.cuda_stand_ins import CompilingCard
 from tests.runs import GREEDY, WatchedEngine, with_head
 
-
-def inner_loop(listing):
-    """The opcodes of the shortest loop that uses the tensor cores."""
-    code = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,})\*/\s+(?:@\S+\s+)?([^;]+);", listing)]
-    jumps = [(int(to[1], 16), at) for at, text in code if (to := re.match(r"BRA.*0x(\w+)", text))]
-    loops = [[text.split()[0] for at, text in code if start <= at <= end] for start, end in jumps]
-    return min((loop for loop in loops if any("MMA" in opcode for opcode in loop)), key=len)
+MAIN_TYPES = "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4"
 
 
-def resources(kernel, options, folder):
-    def dump(flag):
-        command = [triton.knobs.nvidia.cuobjdump.path, flag, folder / "kernel.cubin"]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump("-res-usage")).groups())
-    products = sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", kernel.asm["ptx"])))
-    found = {"registers": registers, "stack": stack, "shared": kernel.metadata.shared, "products": products}
-    if kernel.name == "matmul" and options["FORMAT"].low and kernel.metadata.target.arch == 90:
-        loop = inner_loop(dump("-sass"))
-        loads = [opcode.rpartition(".")[2] for opcode in loop if re.match(r"LDG(STS)?\.", opcode)]
-        found["load_bits"] = sorted(int(bits[0]) if (bits := re.findall(r"\d+", end)) else 32 for end in loads)
-        found["per_weight"] = round(len(loop) * 32 * kernel.metadata.num_warps / (PANEL * options["STEP"]), 2)
-    return {"name": kernel.name, **found, "options": options}
+def disassembled(kernel):
+    """Newer Tritons compile for sm_70, but cannot disassemble it."""
+    try:
+        return machine_code.parse(machine_code.dump(kernel.asm["cubin"], "-sass"))
+    except subprocess.CalledProcessError:
+        assert kernel.metadata.target.arch == 70
+        return []
 
 
-class Skimming(CudaBackend):
-    """Packs only the first rows of a weight, since no kernel will run."""
+def resources(kernel, code):
+    usage = machine_code.dump(kernel.asm["cubin"], "-res-usage")
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    loops = machine_code.product_loops(code)
+    # Tensor cores add up a dot product in an order that depends on the instruction, and on the operands' `kWidth`.
+    dots = re.findall(r"tt\.dot .*?opIdx = 0, parent = #\w+(?:, kWidth = (\d+))?", kernel.asm["ttgir"])
+    return {
+        "name": kernel.name,
+        "registers": registers,
+        "stack": stack,
+        "shared": kernel.metadata.shared,
+        "instructions": sorted(set(re.findall(r"\b(?:wgmma|tcgen05|mma\.sync)[\w.]+", kernel.asm["ptx"]))),
+        "k_widths": [int(width or 0) for width in dots],
+        "writes_to_pending_operands": sum(map(machine_code.writes_to_pending_operands, loops)),
+        "starts_early": kernel.metadata.launch_pdl,
+        "accesses_before_the_wait": machine_code.accesses_before_the_wait(code) if kernel.metadata.launch_pdl else 0,
+    }
 
-    def load(self, tensor):
-        few = dataclasses.replace(tensor, shape=(min(tensor.rows, 64), tensor.shape[-1]))
-        return as_weight(tensor, *super().load(few).data)
+
+def loop_counts(loop, warps, step):
+    weights_per_thread = PANEL * step / (32 * warps)
+    return {
+        "per_weight": round(len(loop) / weights_per_thread, 2),
+        "blocking_loads": machine_code.count(loop, "LDG"),
+        "prefetches": machine_code.count(loop, "LDGSTS"),
+        "spills": machine_code.count(loop, "LDL", "STL"),
+        "barriers": machine_code.count(loop, "BAR"),
+    }
 
 
-def main(capability, every_type, reference_line):
-    card = CompilingCard(capability)
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        real = {"width": 1024, "hidden": 2048, "heads": 8, "kv_heads": 2, "head_size": 128}
-        models = [
-            (tiny.write_mixed_llama(folder / "mixed.gguf", **real), "f16"),
-            (tiny.write_llama(folder / "odd.gguf", types=("F32", "F16"), heads=1, kv_heads=1, layers=1), "f32"),
-        ]
-        if every_type:
-            rest = [name for name in PACKED_TYPES if name not in tiny.MIXED_TYPES]
-            models.append((tiny.write_llama(folder / "rest.gguf", types=rest, **real), "q8_0 q4_0"))
-            models.append(
-                (tiny.write_llama(folder / "long.gguf", types=rest[:1], **real | {"head_size": 256}), "q4_0 f16")
-            )
-        for path, types in models:
-            WatchedEngine(ModelFile.open(path), CudaBackend(card), cache=types)
-        WatchedEngine(sidecars.real_model(folder, "llama-2-7b", layers=1), Skimming(card), chunk=16)
-        hybrid = {"width": 512, "hidden": 512, "expert_hidden": 512, "head_size": 256, "turned": 64, "state_size": 128}
-        file = tiny.model(folder, "qwen35moe", ("Q4_K",), layers=1, heads=8, **hybrid)
-        with_head(file, file, CudaBackend(card), GREEDY)
-        if reference_line:
-            file, head = sidecars.real_model(folder, "deepseek-v4-flash", layers=5), sidecars.real_dspark(folder, 5)
-            with_head(file, head, Skimming(card), GREEDY, context=137728)
-        sizes = tiny.SMALLEST | {"ratios": (4, 4)}
-        own = sidecars.backbone_of(tiny.sizes_of("deepseek4", **sizes), 1)
-        head = sidecars.write_block_drafter(folder / "d.gguf", own, [1], types=("F16",), reduced=64)
-        with_head(tiny.model(folder, "deepseek4", ("F16",), **sizes), head, CudaBackend(card), GREEDY, chunk=16)
-        for kernel, options in card.kernels.values():
-            print(json.dumps(resources(kernel, options, folder), default=dataclasses.asdict))
+def product_lines(card, type_name):
+    """The matrices are those of Llama-2-7B's attention, and of Qwen3.6-35B-A3B's experts."""
+    backend = HollowBackend(card)
+
+    def weight(*shape):
+        return backend.load(StoredTensor("w", type_name, shape, Path(), 0, shape[-1]))
+
+    card.kernels.clear()
+    for width in (16, 512):
+        span, x = span_of(backend, 0, 0, width), backend.rows(width, 4096)
+        backend.ops.linear(span, Plain(x), [(weight(4096, 4096), backend.rows(width, 4096))])
+    x, routing = backend.rows(16, 2048), Routing(backend.rows(16, 8).view(torch.int32), backend.rows(16, 8))
+    experts = Experts(weight(8, 512, 2048), weight(8, 512, 2048), weight(8, 2048, 512))
+    backend.ops.experts(span_of(backend, 0, 0), Normed(x, backend.zeros(2048), 0.1), routing, experts, x, True)
+    for kernel, options in card.kernels.values():
+        if kernel.name.startswith("matmul"):
+            code, kind = disassembled(kernel), options.get("FORMAT") or options["FORMATS"].each[0]
+            loops = [loop_counts(x, kernel.metadata.num_warps, kind.step) for x in machine_code.product_loops(code)]
+            # Without tensor cores a decoding step has two loops: for one token, and for four.
+            loops.sort(key=lambda loop: loop["per_weight"])
+            yield {"part": "products", "type": type_name, "loops": loops} | resources(kernel, code)
+
+
+def kernel_lines(card, folder, every_type, reference_line):
+    """The models have a real one's proportions, since sizes decide which variants are compiled."""
+    card.kernels.clear()
+    real = {"width": 1024, "hidden": 2048, "heads": 8, "kv_heads": 2, "head_size": 128}
+    models = [
+        (tiny.write_llama(folder / "mixed.gguf", types=("Q6_K", "Q4_K", "Q5_0", "BF16"), layers=1, **real), "f16"),
+        (tiny.write_llama(folder / "odd.gguf", types=("F32", "F16"), heads=1, kv_heads=1, layers=1), "f32"),
+    ]
+    if every_type:
+        models.append((tiny.write_llama(folder / "all.gguf", types=PACKED_TYPES, layers=3, **real), "q8_0 q4_0"))
+        models.append(
+            (tiny.write_llama(folder / "long.gguf", types=("Q4_1",), **real | {"head_size": 256}), "q4_0 f16")
+        )
+    for path, types in models:
+        WatchedEngine(ModelFile.open(path), CudaBackend(card), cache=types)
+    hybrid = sidecars.real_model(folder, "qwen3.6-35b-a3b", layers=2, interval=2, experts=16)
+    with_head(hybrid, hybrid, HollowBackend(card), GREEDY)
+    if reference_line:
+        file, head = sidecars.real_model(folder, "deepseek-v4-flash", layers=5), sidecars.real_dspark(folder, 5)
+        with_head(file, head, HollowBackend(card), GREEDY, context=137728)
+    sizes = tiny.SMALLEST | {"ratios": (4, 4)}
+    own = sidecars.backbone_of(tiny.sizes_of("deepseek4", **sizes), 1)
+    head = sidecars.write_block_drafter(folder / "d.gguf", own, [1], types=("F16",), reduced=64)
+    file, host = tiny.model(folder, "deepseek4", ("F16",), **sizes), CudaBackend(card)
+    with_head(file, head, CudaBackend(card), GREEDY, chunk=32, host=host)
+    for kernel, options in card.kernels.values():
+        constants = {name: repr(value) for name, value in options.items() if name.isupper()}
+        yield {"part": "kernels"} | resources(kernel, disassembled(kernel)) | {"constants": constants}
+
+
+def model_lines(capability):
+    """Triton's interpreter needs a process of its own."""
+    command = [sys.executable, "-m", "tests.cuda_counts", str(capability)]
+    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}, text=True)
+    return [{"part": "models"} | json.loads(line) for line in output.splitlines()]
+
+
+def main():
+    parser, parts = argparse.ArgumentParser(description=__doc__.splitlines()[0]), ["products", "kernels", "models"]
+    parser.add_argument("capability", type=int)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--types", nargs="+", choices=PACKED_TYPES, default=MAIN_TYPES)
+    for flag in ("--every-type", "--reference-line", "--allow-wgmma"):
+        parser.add_argument(flag, action="store_true")
+    flags = parser.parse_args()
+    if flags.allow_wgmma:
+        from runtime.backends.cuda import launcher
+
+        launcher.use_synchronous_mma = lambda: None
+        os.environ.pop("DISABLE_MMA_V3", None)
+
+    def show(lines):
+        for line in lines:
+            print(json.dumps({"triton": triton.__version__} | line), flush=True)
+
+    card = CompilingCard(flags.capability)
+    if "products" in flags.only:
+        for type_name in PACKED_TYPES if flags.every_type else flags.types:
+            show(product_lines(card, type_name))
+    if "kernels" in flags.only:
+        with tempfile.TemporaryDirectory() as folder:
+            show(kernel_lines(card, Path(folder), flags.every_type, flags.reference_line))
+    if "models" in flags.only:
+        show(model_lines(flags.capability))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), "--every-type" in sys.argv, "--reference-line" in sys.argv)
+    main()

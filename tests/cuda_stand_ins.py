@@ -1,12 +1,14 @@
 """Stand-ins for a card: Triton's interpreter for values, and its compiler for legality and resources."""
 
-import functools
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runtime.backends.backend import Mailbox
+from tests.interpreter_patches import patch_interpreter
 
 
 class SeparateMailbox(Mailbox):
@@ -18,8 +20,19 @@ class SeparateMailbox(Mailbox):
     def send(self, start=0, stop=None):
         self.tensor[start:stop] = torch.from_numpy(self.host[start:stop])
 
-    def receive(self):
-        self.host[:] = self.tensor.numpy()
+    def receive(self, stop=None):
+        self.host[:stop] = self.tensor[:stop].numpy()
+
+
+class UploadBuffer:
+    def __init__(self, nbytes, device):
+        self.host, self._device = np.empty(nbytes, np.uint8), device
+
+    def upload(self, nbytes):
+        return torch.from_numpy(self.host[:nbytes]).to(self._device, copy=True)
+
+    def wait(self):
+        pass
 
 
 class StandIn:
@@ -31,104 +44,98 @@ class StandIn:
     def condition(self):
         return ""
 
+    def upload_buffer(self, nbytes):
+        return UploadBuffer(nbytes, self.device)
 
-class InterpretedCard(StandIn):
-    """Needs TRITON_INTERPRET=1. A capture freezes each launch's grid and arguments, as a CUDA graph does."""
+    def release_cached_memory(self):
+        pass
 
-    device, name = torch.device("cpu"), "interpreter"
+
+class FreedMemory(AssertionError):
+    pass
+
+
+class Address:
+    """A tensor as a CUDA graph knows it. This does not keep the tensor's memory alive."""
+
+    def __init__(self, tensor):
+        self._storage = StorageWeakRef(tensor.untyped_storage())
+        self._dtype, self._view = tensor.dtype, (tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    def tensor(self):
+        storage = torch.UntypedStorage._new_with_weak_ptr(self._storage.cdata)
+        if storage is None:
+            raise FreedMemory(f"a graph reads a freed tensor of {self._dtype} {tuple(self._view[1])}")
+        return torch.empty(0, dtype=self._dtype).set_(storage, *self._view)
+
+
+class Launch(NamedTuple):
+    kernel: object
+    grid: tuple
+    arguments: tuple
+    options: dict
+
+
+class RecordingCard(StandIn):
+    """A capture keeps what a CUDA graph keeps: each launch's grid, numbers and addresses. Here no kernel runs."""
+
+    device, name = torch.device("cpu"), "recorder"
     mailbox = SeparateMailbox
 
     def __init__(self, capability=90):
         self.capability, self._recording = capability, None
-        self._allowed = _patch_interpreter()
+        self.graphs = []
 
     def launch(self, kernel, grid, *arguments, **options):
-        def run():
-            self._allowed[:] = [_extent(x) for x in tree_leaves(arguments) if torch.is_tensor(x)]
-            with np.errstate(all="ignore"):
-                kernel[grid](*arguments, **options)
-
         if self._recording is None:
-            run()
+            self.run(kernel, grid, arguments, options)
         else:
-            self._recording.append(run)
+            self._recording.append(Launch(kernel, grid, tree_map_only(torch.Tensor, Address, arguments), options))
+
+    def run(self, kernel, grid, arguments, options):
+        pass
 
     def capture(self, step):
-        launches = self._recording = []
+        graph = self._recording = []
         step()
         self._recording = None
-        return lambda: [run() for run in launches]
+        self.graphs.append(graph)
+        return lambda: self.replay(graph)
+
+    def replay(self, graph):
+        for kernel, grid, arguments, options in graph:
+            self.run(kernel, grid, tree_map_only(Address, Address.tensor, arguments), options)
+
+
+class InterpretedCard(RecordingCard):
+    """Needs TRITON_INTERPRET=1. Every access is checked against the kernel's arguments, which a card would not do."""
+
+    name = "interpreter"
+
+    def __init__(self, capability=90):
+        super().__init__(capability)
+        self._allowed = patch_interpreter()
+
+    def run(self, kernel, grid, arguments, options):
+        self._allowed[:] = [_extent(x) for x in tree_leaves(arguments) if torch.is_tensor(x)]
+        with np.errstate(all="ignore"):
+            kernel[grid](*arguments, **options)
 
 
 def _extent(tensor):
     return tensor.data_ptr(), tensor.data_ptr() + len(tensor) * tensor.stride(0) * tensor.element_size()
 
 
-@functools.cache
-def _patch_interpreter():
-    """Make it check every access against the returned list of address ranges, which a card would not do."""
-    from triton.language import core
-    from triton.runtime import interpreter
-
-    allowed = []
-
-    def checked(access, mask_index):
-        def check(builder, pointers, *rest, **named):
-            addresses = pointers.data[np.broadcast_to(rest[mask_index].data, pointers.data.shape).astype(bool)]
-            if addresses.size:
-                low, high = addresses.min(), addresses.max()
-                assert any(start <= low and high < end for start, end in allowed), "access outside every argument"
-            return access(builder, pointers, *rest, **named)
-
-        return check
-
-    builder = interpreter.InterpreterBuilder
-    builder.create_masked_load = checked(builder.create_masked_load, 0)
-    builder.create_masked_store = checked(builder.create_masked_store, 1)
-
-    def dot(builder, a, b, total, *_):  # numpy's BLAS rounds a row by where it lies in the tile, and a card does not
-        products = a.data.astype(np.float32)[:, :, None] * b.data.astype(np.float32)[None, :, :]
-        return interpreter.TensorHandle(products.sum(1) + total.data, total.dtype.scalar)
-
-    builder.create_dot = dot
-
-    splat = builder.create_splat
-
-    def splat_keeping_truth(builder, kind, value):  # it would spread a comparison's result as its operands' type
-        is_truth = value.data.dtype == bool
-        return splat(builder, kind, interpreter.TensorHandle(value.data, core.int1) if is_truth else value)
-
-    builder.create_splat = splat_keeping_truth
-
-    patch_and_call = interpreter.InterpretedFunction.__call__
-
-    def call(function, *arguments, **named):  # Triton patches its whole language again for each helper, which is slow
-        if hasattr(core.full, "__triton_builtin__"):
-            return patch_and_call(function, *arguments, **named)
-        return function.rewrite()(*arguments, **named)
-
-    interpreter.InterpretedFunction.__call__ = call
-
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_with_index(tensor, scope):  # Triton 3.6 converts loop bounds in a way that numpy 2.4 refuses
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    interpreter._patch_lang_tensor = patch_with_index
-    return allowed
-
-
-class CompilingCard(StandIn):
+class CompilingCard(RecordingCard):
     """Compiles every launch for a target, with its real specialization. It takes over Triton's driver for good."""
 
-    device, name = torch.device("cpu"), "compiler"
-    mailbox = Mailbox
+    name = "compiler"
 
     def __init__(self, capability):
         import triton
 
-        self.capability, self.kernels = capability, {}
+        super().__init__(capability)
+        self.kernels = {}
         triton.runtime.driver.set_active(self)
 
     def get_current_target(self):
@@ -146,7 +153,4 @@ class CompilingCard(StandIn):
         assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:]), grid
         compiled = kernel.warmup(*arguments, grid=grid, **options)
         self.kernels[compiled.hash] = compiled, options
-
-    def capture(self, step):
-        step()
-        return step
+        super().launch(kernel, grid, *arguments, **options)

@@ -60,8 +60,23 @@ def test_attention_is_right_and_the_same_in_any_steps_across_a_cut(
         assert same_bits(layer(inputs, first, end), whole[first:end])
 
 
+@pytest.mark.parametrize("window", [1 << 30, 700])
+def test_attention_is_right_and_the_same_in_any_steps_over_more_parts_than_splits(kernels, window, monkeypatch):
+    monkeypatch.setattr("runtime.backends.cuda.tiles._ATTENTION_PROGRAMS", 4)  # so the cache wraps around four splits
+    inputs, layers = random_inputs(1560, 2, 1, 16), []
+    for backend in map(make_backend, (kernels, "reference")):
+        layers.append(layer := Layer(backend, 1, 16, "f32", 1792, sight=Sight(window)))
+        span = span_of(backend, 0, 1520, 1520)
+        how = Attending(layer.rotation(span), layer.cache)
+        backend.ops.store(span, *(rows_of(backend, x[:1520], 1520) for x in inputs[1:]), how)
+    whole, exact = (layer(inputs, 1520, 1560) for layer in layers)
+    torch.testing.assert_close(whole, exact, rtol=0, atol=2e-5)
+    for first, end in [(1520, 1521), (1530, 1546), (1559, 1560)]:
+        assert same_bits(layers[0](inputs, first, end), whole[first - 1520 : end - 1520])
+
+
 @pytest.mark.parametrize("kernels", SLOW_IF_INTERPRETED)
-def test_attention_is_right_over_more_parts_than_workers(kernels):
+def test_attention_is_right_over_a_long_prompt(kernels):
     inputs = random_inputs(4400, 1, 1, 16)
     results = []
     for name in (kernels, "reference"):

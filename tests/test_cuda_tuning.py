@@ -19,8 +19,8 @@ def test_the_fastest_values_that_fit_and_keep_the_bits_reach_the_table(small_pat
     def trial(card, model, tuned):
         if tuned.step_stages == 7:
             raise tune_cuda.OutOfResources(2, 1, "shared memory")
-        step = 1 / tuned.plain_step_columns / tuned.step_stages
-        return tune_cuda.Trial(step, tuned.prompt_stages / tuned.prompt_batches, bytes(tuned.plain_step_columns > 128))
+        step = tuned.step_columns / tuned.step_stages
+        return tune_cuda.Trial(step, tuned.prompt_stages / tuned.prompt_batches, bytes(tuned.step_columns < 128))
 
     (table := tmp_path / "tuned.json").write_text('{"80": {"timed_on": "other"}}')
     for name in ("benchmarks.tune_cuda.TABLE", "runtime.backends.cuda.tiles.TABLE"):
@@ -28,7 +28,7 @@ def test_the_fastest_values_that_fit_and_keep_the_bits_reach_the_table(small_pat
     monkeypatch.setattr(tune_cuda, "Card", InterpretedCard)
     monkeypatch.setattr(tune_cuda, "try_on", trial)
     tune_cuda.main(small_path)
-    assert Tuned.of(90) == replace(Tuned(), plain_step_columns=128, prompt_batches=8, prompt_stages=2)
+    assert Tuned.of(90) == replace(Tuned(), step_columns=128, step_stages=5, prompt_batches=8)
     assert [entry["timed_on"] for entry in json.loads(table.read_text()).values()] == ["other", "interpreter"]
     assert set(tune_cuda.CHOICES) == {field.name for field in fields(Tuned)}
 

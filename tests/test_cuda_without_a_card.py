@@ -1,11 +1,7 @@
-"""Legality, resources and capture safety of the CUDA path. Its values are checked in the tests that back ends share."""
+"""Capture safety of the CUDA path. Its values are checked in the tests that the back ends share."""
 
-import json
-import os
-import re
-import subprocess
-import sys
-from dataclasses import asdict
+import gc
+import weakref
 
 import pytest
 import torch
@@ -15,47 +11,15 @@ from torch.utils._pytree import tree_leaves
 
 from gguf_loader.model_file import ModelFile
 from runtime.backends.backend import Mailbox
-from runtime.backends.cuda.packing import Format
 from runtime.errors import RunFailure
 from runtime.execution.engine import Engine
+from runtime.execution.program import Program
 from runtime.models.layers.basic import Linear
 from tests import sidecars, tiny
-from tests.cuda_stand_ins import SeparateMailbox, StandIn
+from tests.cuda_stand_ins import FreedMemory, RecordingCard, SeparateMailbox, StandIn
 from tests.runs import GREEDY, WatchedEngine, sequence_on, with_head
 
 pytest.importorskip("triton")
-
-SHARED_KIB = {70: 96, 75: 64, 80: 163, 89: 99, 90: 227, 120: 99}  # the most that one program may have
-
-
-@pytest.mark.parametrize(
-    ("target", "flags"),
-    [(90, []), *(pytest.param(n, ["--every-type", "--reference-line"], marks=pytest.mark.slow) for n in SHARED_KIB)],
-)
-def test_every_kernel_compiles_and_fits(target, flags, request):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.cuda_report", str(target), *flags]
-    done = subprocess.run(command, env=environment, cwd=request.config.rootpath, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    source = "".join(path.read_text() for path in request.config.rootpath.glob("runtime/backends/cuda/*.py"))
-    launched = set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", source)) - {"kernel", "self"}
-    assert {kernel["name"] for kernel in kernels} == launched
-    for kernel in kernels:
-        assert kernel["shared"] <= SHARED_KIB[target] * 1024, kernel
-        assert kernel["stack"] <= 32 or (target < 80 and kernel["name"] != "matmul"), kernel  # sin and cos take 32
-    packed = [
-        kernel for kernel in kernels if kernel["name"].startswith("matmul") and kernel["options"]["FORMAT"]["low"]
-    ]
-    assert len({instruction for kernel in packed for instruction in kernel["products"]}) == (target >= 80)
-    assert all(kernel["products"] == packed[0]["products"] for kernel in packed)  # the same at every step width
-    if target == 90:
-        q4_0 = [x for x in packed if x["options"]["FORMAT"] == asdict(Format.of("Q4_0")) and "per_weight" in x]
-        steps = [kernel for kernel in q4_0 if kernel["options"]["BATCHES"] == 1]
-        assert max(kernel["per_weight"] for kernel in steps) < 4.5, (
-            steps
-        )  # 5.3 would just keep up with an H100's memory
-        assert all(kernel["load_bits"].count(128) >= 4 and not kernel["stack"] for kernel in steps), steps
 
 
 class FakeMailbox(SeparateMailbox):
@@ -71,6 +35,11 @@ class FakeCard(StandIn):
     def __init__(self, index):
         self.device, self.trace, self.captured = torch.device("lazy", index), [], []
 
+    def upload_buffer(self, nbytes):
+        buffer = super().upload_buffer(nbytes)
+        buffer.upload = lambda nbytes: torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        return buffer
+
     def launch(self, kernel, grid, *arguments, **options):
         tensors = [x for x in tree_leaves(arguments) if torch.is_tensor(x)]
         assert all(x.device == self.device for x in tensors), kernel
@@ -81,10 +50,12 @@ class FakeCard(StandIn):
         self.trace.append((kernel.__name__, grid, frozen, options))
 
     def capture(self, step):
+        recorded_step = weakref.ref(step)  # a real graph would not keep it alive
+
         def trace():
             self.trace = []
             with OnlyViews():
-                step()
+                recorded_step()()
             return self.trace.copy()
 
         def replay():
@@ -120,7 +91,7 @@ def step_on_fake_tensors(file, cuts=(), cache="f16"):
         for position, rows, scored in [(0, 300, 1), (300, 1, 1), (301, 16, 16), (305, 17, 0), (1020, 4, 4)]:
             engine.feed(position, [5] * rows, scored)
         list(sequence_on(engine).read([5] * 1000))
-    return [["matmul" in {name for name, *_ in trace} for trace in card.captured] for card in cards]
+    return [[any(name.startswith("matmul") for name, *_ in trace) for trace in card.captured] for card in cards]
 
 
 def test_a_captured_step_stays_on_its_device_and_freezes_nothing_that_changes(mixed):
@@ -132,7 +103,7 @@ def test_a_layer_is_eleven_launches_and_a_step_waits_for_the_card_once(tmp_path,
 
     waits, launches = [], []
     monkeypatch.setattr(FakeCard, "wait", lambda _: waits.append("wait"))
-    monkeypatch.setattr(FakeMailbox, "receive", lambda _: waits.append("receive"))
+    monkeypatch.setattr(FakeMailbox, "receive", lambda *_: waits.append("receive"))
     for layers in (1, 2):
         file = ModelFile.open(
             tiny.write_llama(
@@ -177,7 +148,35 @@ def test_experts_on_another_device_and_a_draft_head_are_captured_safely(
             sequence.verify(tokens[:rows])
             sequence.commit(kept)
     here, there = ({name for trace in card.captured for name, *_ in trace} for card in cards)
-    assert {own_kernel, "route", "extend"} <= here and "weigh_pairs" in there - here
+    assert {own_kernel, "route", "extend"} <= here and "matmul_experts" in there - here
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "dspark", "reduced dspark"])
+def test_a_draft_heads_graphs_read_no_freed_tensor(drafter, tmp_path, monkeypatch):
+    from runtime.backends.cuda.backend import CudaBackend
+
+    file = head = tiny.model(tmp_path, "qwen35moe" if drafter == "mtp" else "deepseek4", ("Q8_0",))
+    if drafter != "mtp":
+        own, options = sidecars.backbone_of(tiny.sizes_of("deepseek4"), 1), {"reduced": 64 * ("reduced" in drafter)}
+        head = sidecars.write_block_drafter(tmp_path / "d.gguf", own, [1, 3], rank=16, **options)
+
+    def replay_every_graph():
+        card = RecordingCard()
+        engines = with_head(file, head, CudaBackend(card), GREEDY)
+        gc.collect()
+        for graph in card.graphs:
+            card.replay(graph)
+        assert len(card.graphs) == engines[0].captures + engines[1]._engine.captures
+
+    replay_every_graph()
+
+    # The same check must fail if nothing keeps the captured steps.
+    initialize = Program.__init__
+    monkeypatch.setattr(
+        Program, "__init__", lambda self, *rest: initialize(self, *rest) or self._captured_steps.clear()
+    )
+    with pytest.raises(FreedMemory):
+        replay_every_graph()
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,22 @@ def test_shared_attention_agrees_with_the_reference(kernels, first, kind):
     torch.testing.assert_close(attended(make_backend(kernels)), attended(make_backend("reference")), rtol=0, atol=2e-3)
 
 
+@pytest.mark.parametrize("kernels", QUICK_KERNELS)
+def test_shared_attention_over_more_blocks_than_splits_has_the_same_bits_at_any_width(kernels):
+    def attended(backend, width):
+        window, entries = (on_device(backend, numbers(rows, 16), torch.float16) for rows in (120, 620))
+        how, out = (
+            SharedAttending("", backend.constant(numbers(3)), window, Sight(70), entries, 4),
+            backend.rows(width, 48),
+        )
+        backend.ops.attend_shared(span_of(backend, 2434, 2, width), rows_of(backend, numbers(2, 48), width), how, out)
+        return out[:2].cpu()
+
+    step = attended(make_backend(kernels), 16)
+    torch.testing.assert_close(step, attended(make_backend("reference"), 16), rtol=0, atol=2e-3)
+    assert same_bits(step, attended(make_backend(kernels), 32))
+
+
 @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("edge", [4, 24, 56, 128, 256])  # a block, the window, its ring, and two long blocks
 def test_a_rejected_draft_that_closed_a_block_or_wrapped_the_window_changes_nothing(name, edge, tmp_path):

@@ -1,6 +1,8 @@
 """Routing and expert products on every form of the kernels, against the reference."""
 
+import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,23 +21,34 @@ def route(backend, logits, used, rule=RoutingRule()):  # noqa: B008
     return out.experts[: len(logits)].tolist(), out.weights[: len(logits)].cpu()
 
 
-@pytest.mark.parametrize("kind", ["softmax", "biased", "hashed"])
-def test_routing_agrees_with_the_reference(kernels, kind):
+def expected_routing(logits, used, softmax, normalized, bias, table):
+    """The definition in `RoutingRule`, in float64, with a scale of 1.5."""
+    logits = logits.double()
+    scores = logits.softmax(1) if softmax else torch.nn.functional.softplus(logits, threshold=99).sqrt()
+    ranks = scores if bias is None else scores + bias
+    chosen = ranks.argsort(dim=1, descending=True, stable=True)[:, :used] if table is None else table
+    weights = scores.gather(1, chosen)
+    return chosen.tolist(), (1.5 * weights / (weights.sum(1, keepdim=True) if normalized else 1)).float()
+
+
+@pytest.mark.parametrize("choice", ["by score", "with a bias", "by a table"])
+def test_every_routing_rule_means_the_same_on_every_back_end(kernels, choice):
     logits = torch.randn(4, 37, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1], [9], [2], [1]])
     logits[2], logits[3] = logits[2].round(), logits[3] - 12  # ties, and scores near zero
-
-    def routed(backend):
-        table = [backend.constant(np.int32(x)) for x in (np.arange(15) * 7 % 37 // 2, [9, 2, 0, 1, 2])]
-        rules = {
-            "softmax": RoutingRule(),
-            "biased": RoutingRule(False, True, 1.5, bias=backend.constant(torch.arange(37) % 3 / 4)),
-            "hashed": RoutingRule(False, False, 2, table=tuple(table)),
-        }
-        return route(backend, logits, 5, rules[kind])
-
-    (chosen, weights), (expected, exact) = routed(make_backend(kernels)), routed(make_backend("reference"))
-    assert chosen == expected
-    torch.testing.assert_close(weights, exact, rtol=1e-3, atol=1e-7)
+    logits[1, 3] = 120  # the table names it second, where a softmax that starts from the first would overflow
+    table, tokens = torch.arange(15) * 7 % 37 // 2, torch.tensor([9, 2, 0, 1, 2])
+    bias = torch.arange(37) % 5 / 16 + torch.arange(37) / 2**12 if choice == "with a bias" else None
+    listed = table.view(3, 5)[tokens[1:]] if choice == "by a table" else None
+    for backend, softmax, normalized in itertools.product(
+        map(make_backend, (kernels, "reference")), (True, False), (True, False)
+    ):
+        rule = RoutingRule(softmax, normalized, 1.5, None if bias is None else backend.constant(bias))
+        if listed is not None:
+            rule = replace(rule, table=(backend.constant(table.int()), backend.constant(tokens.int())))
+        chosen, weights = route(backend, logits, 5, rule)
+        expected, exact = expected_routing(logits, 5, softmax, normalized, bias, listed)
+        assert chosen == expected, rule
+        torch.testing.assert_close(weights, exact, rtol=1e-3, atol=1e-7)
 
 
 def test_ties_go_to_the_lower_expert_and_a_nan_stays_in_range(kernels):
@@ -45,8 +58,19 @@ def test_ties_go_to_the_lower_expert_and_a_nan_stays_in_range(kernels):
     assert chosen == [[3, 19, 35, 0], [0, 1, 2, 3]] and weights[1].isnan().all()
 
 
-@pytest.mark.parametrize(("types", "width", "hidden"), [("F32 F16 F32", 40, 21), ("Q4_K Q8_0 MXFP4", 256, 96)])
-def test_experts_are_right_at_any_width_and_the_unchosen_are_not_read(kernels, types, width, hidden, tmp_path):
+@pytest.mark.parametrize(
+    ("types", "width", "hidden", "biased"),
+    [
+        ("F32 F16 F32", 40, 21, False),
+        ("Q4_K Q8_0 MXFP4", 256, 96, False),
+        ("F16 F16 F32", 40, 70, True),
+        ("Q4_0 Q4_0 Q8_0", 1280, 32, True),  # a card splits the sums of gate and up
+        ("Q8_0 Q8_0 Q4_0", 32, 2304, True),  # a card splits the sum of down, and gives the SwiGLU its own launch
+    ],
+)
+def test_experts_are_right_at_any_width_and_the_unchosen_are_not_read(kernels, types, width, hidden, biased, tmp_path):
+    if kernels == "cuda-interpreted-75" and max(width, hidden) > 2000:
+        pytest.skip("this takes minutes, and the case before it covers the split sums")
     rng, stacks = np.random.default_rng(0), []
     for index, (name, shape) in enumerate(zip(types.split(), [(hidden, width)] * 2 + [(width, hidden)], strict=True)):
         data = tiny.random_matrix(rng, name, 4 * shape[0], shape[1]).reshape(4, shape[0], -1)
@@ -56,8 +80,15 @@ def test_experts_are_right_at_any_width_and_the_unchosen_are_not_read(kernels, t
     x, weights = (torch.from_numpy(rng.normal(0, 1, (count, n))).float() for n in (width, 2))
     chosen = torch.from_numpy(np.stack([np.full(count, 3), rng.choice([0, 2, 3], count)], 1)).int()
 
-    def on(backend):
-        experts = Experts(*map(backend.load, stacks), limit=1.5)
+    biases = [torch.from_numpy(rng.normal(0, 1, stack.shape[:2])).float() for stack in stacks]
+
+    def on(backend, biased=biased):
+        loaded = list(map(backend.load, stacks))
+        if biased:
+            loaded = [
+                replace(stack, bias=rows_of(backend, bias, 4)) for stack, bias in zip(loaded, biases, strict=True)
+            ]
+        experts = Experts(*loaded, limit=1.5)
 
         def mixed(rows, span_width):
             span, out = span_of(backend, 0, len(x[rows]), span_width), rows_of(backend, x[rows], span_width)
@@ -78,3 +109,27 @@ def test_experts_are_right_at_any_width_and_the_unchosen_are_not_read(kernels, t
     assert (wide - exact).norm() / (exact - x).norm() < (0.03 if "Q" in types else 1e-3)
     for rows in (slice(0, 1), slice(5, 12)):
         assert same_bits(mixed(rows, 16), wide[rows])
+    if biased:
+        assert (on(make_backend("reference"), False)(slice(None), 80) - exact).norm() > 0.3 * (exact - x).norm()
+
+
+def test_each_matrix_of_a_grouped_product_has_its_own_input_and_bias(kernels, tmp_path):
+    rng, count, rows, columns = np.random.default_rng(1), 3, 80, 1280
+    data = tiny.random_matrix(rng, "Q8_0", count * rows, columns).reshape(count, rows, -1)
+    stored = tiny.saved(tmp_path / "stack.gguf", {}, {"w": ("Q8_0", data)}).tensors["w"]
+    x, bias = (torch.from_numpy(rng.normal(0, 1, shape)).float() for shape in [(18, count * columns), (count, rows)])
+    exact = torch.einsum("tgc,grc->tgr", x.view(-1, count, columns), torch.from_numpy(stored.read_floats())) + bias
+
+    def product(backend, live, width):
+        stack, out = (
+            replace(backend.load(stored), bias=rows_of(backend, bias, count)),
+            backend.rows(width, count * rows),
+        )
+        backend.ops.linear_groups(span_of(backend, 0, live, width), rows_of(backend, x[:live], width), stack, out)
+        return out[:live].cpu()
+
+    backend = make_backend(kernels)
+    wide = product(backend, 18, 32)
+    torch.testing.assert_close(product(make_backend("reference"), 18, 32), exact.flatten(1), rtol=0, atol=1e-4)
+    torch.testing.assert_close(wide, exact.flatten(1), rtol=0, atol=0.05)
+    assert same_bits(product(backend, 2, 16), wide[:2])

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Attending, Gated, Normed, Ops, Picking, Plain, Rotation
+from runtime.backends.ops import Attending, Experts, Gated, Normed, Ops, Picking, Plain, Rotation, Routing
 from runtime.backends.sampling_rule import SETTINGS_WORDS
 from runtime.errors import RunFailure
 from runtime.execution.checks import GuardError
@@ -29,6 +29,11 @@ class Calls:
 
     def linear(self, source=None, out=None):
         self.ops.linear(self.span, source or Plain(self.x), [(self.weight, self.out if out is None else out)])
+
+    def experts(self, bias=None, follows_router=False):
+        up, down = dataclasses.replace(self.weight, bias=bias), dataclasses.replace(self.weight, rows=72, columns=104)
+        routing, source = Routing(self.rows(1).view(torch.int32), self.rows(1)), Normed(self.x, torch.ones(72), 0.1)
+        self.ops.experts(self.span, source, routing, Experts(up, up, down, follows_router=follows_router), self.x, True)
 
     def elsewhere(self):
         return dataclasses.replace(self.weight, data=(self.weight.data[0].to("meta"),))
@@ -69,6 +74,10 @@ CASES = {
     "sample.*vocabulary of at most 16777216, got 16777217": lambda c: c.ops.sample(
         c.span, make_backend("cpu").rows(16, 2**24 + 1), c.words, Picking(*[c.words] * 3), c.words
     ),
+    r"experts \(blk.1.ffn_up.weight\).*a source that the router has just read": lambda c: c.experts(
+        follows_router=True
+    ),
+    r"experts.*bias of shape \(1, 104\), got \(104,\)": lambda c: c.experts(bias=torch.ones(104)),
     "take_rows.*x of shape": lambda c: c.ops.take_rows(c.span, c.span, c.x, c.out),
     "sample.*picks of shape": lambda c: c.ops.sample(c.span, c.x, c.words, Picking(*[c.words] * 3), c.words),
 }

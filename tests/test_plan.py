@@ -13,12 +13,13 @@ import pytest
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.execution.devices import Device, free_host_memory
-from runtime.execution.footprint import EngineSettings
+from runtime.execution.footprint import EngineSettings, scratch_buffers
 from runtime.execution.plan import Plan
 from runtime.execution.planner import Wishes, make_plan, remedies
 from runtime.execution.split import Split
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp
+from runtime.models.survey import Needs
 from tests import sidecars, tiny
 from tests.backends import make_backend
 from tests.runs import GREEDY, WatchedEngine, placed, with_head
@@ -178,7 +179,8 @@ def watched_allocations(backend):
         return call
 
     backend.load = counted(backend.load, lambda weight: weight.data)
-    backend.zeros = backend.ops._workspace._zeros = counted(backend.zeros, lambda tensor: [tensor])
+    backend.new_cache = counted(backend.new_cache, lambda cache: (*cache.keys.data, *cache.values.data))
+    backend.zeros = backend.workspace._zeros = counted(backend.zeros, lambda tensor: [tensor])
     return lambda: sum(tensor.nbytes for tensor in taken.values())
 
 
@@ -203,7 +205,18 @@ def test_the_footprint_covers_experts_recurrent_state_and_a_draft_head(name, arc
     head, settings = drafter._engine.head, replace(target.settings, graphs=False)
     models = replace(head.target, taps=head.taps), head
     (use,) = Plan(*(placed(model, settings, [backend])[0] for model in models)).uses
-    assert 1 <= (use.total - use.program) / allocated() < 1.2  # the two may share work space, which the plan ignores
+    assert 1 <= (use.total - use.program) / allocated() < 1.02
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda-interpreted"])
+@pytest.mark.parametrize("architecture", ["qwen3moe", "qwen35moe", "deepseek4"])
+def test_the_plan_lists_every_scratch_buffer_that_the_ops_take(name, architecture, tmp_path):
+    file = tiny.model(tmp_path, architecture, ("Q8_0", "F16", "F32"), width=1280)
+    engine = WatchedEngine(file, backend := make_backend(name), chunk=40)
+    target, _ = placed(Model.read(file), engine.settings, [backend])
+    planned = scratch_buffers(Needs.of(target.needs(target.devices[0])), engine.settings, backend.name)
+    assert set(backend.workspace.buffers) <= planned
+    assert all("staged" in spare.purpose for spare in planned - set(backend.workspace.buffers))  # for the embedding
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

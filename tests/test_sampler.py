@@ -61,6 +61,37 @@ def test_picks_agree_with_the_reference_for_random_settings(fast):
         torch.testing.assert_close(chances, expected_chances, rtol=1e-3, atol=1e-9)
 
 
+@pytest.mark.parametrize(
+    "filters",
+    [
+        {"top_k": 40, "top_p": 0.95, "min_p": 0.05},
+        {"top_k": 3},
+        {"top_k": 500, "temperature": 5},
+        {"top_p": 0.9},
+        {"top_p": 0.999, "temperature": 5},
+        {"min_p": 0.01, "temperature": 5},
+        {"temperature": 2},
+        {"temperature": 0},
+    ],
+    ids=str,
+)
+def test_a_large_vocabulary_gives_the_references_picks_wherever_its_best_tokens_lie(fast, filters):
+    """A card reads only the groups of logits that can matter, and finds them in another way for each kind of filter."""
+    rng, vocabulary = np.random.default_rng(1), 9001
+    logits = rng.normal(0, 2, (4, vocabulary))
+    logits[1, 130:190] += 12  # all the likely tokens share one group
+    logits[2] = -30 + logits[2].round() / 2  # many ties, and all below zero
+    logits[3, -1] += 15
+    history = np.argsort(-logits, axis=1)[:, :70:2].T.flatten()[::-1].tolist()
+    nudges = [{2047: 9, 2048: 9.5}, {}, {vocabulary - 1: 3}, {5000: 14}]
+    settings = {"seed": 3, "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "frequency_penalty": 0.3}
+    sampling = Sampling(**settings | filters, repeat_last_n=120, banned=(int(logits[1].argmax()),))
+    tokens, chances = sample(fast, logits, sampling, history, nudges=nudges)
+    expected, expected_chances = sample(make_backend("reference"), logits, sampling, history, nudges=nudges)
+    assert tokens == expected
+    torch.testing.assert_close(chances, expected_chances, rtol=1e-3, atol=1e-9)
+
+
 PROBABILITIES = np.array([0.05, 0.3, 0.02, 0.2, 0.25, 0.1, 0.08])
 
 

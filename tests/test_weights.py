@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gguf_loader.blocks import BLOCK_TYPES, PACKED_TYPES, packed_row_bytes
-from runtime.backends.ops import Gated, Normed, Plain
+from runtime.backends.ops import Gated, Norm, Normed, Plain
 from tests.backends import KERNELS, make_backend, rows_of, same_bits, span_of
 from tests.tiny import random_matrix, stored_matrix
 
@@ -78,7 +78,7 @@ def test_a_product_is_right_and_has_the_same_bits_at_every_width(kernels, type_n
     assert relative_error(wide, x @ exact.T) < (
         1e-5 if type_name == "F32" else 0.015 if type_name in BLOCK_TYPES else 1e-3
     )
-    for count in (1, 16) if "interpreted" in kernels else range(1, 17):
+    for count in {"cuda-interpreted": (1, 16), "cuda-interpreted-75": (1, 6, 16)}.get(kernels, range(1, 17)):
         assert same_bits(product(backend, weight, x[-count:]), wide[-count:])
 
 
@@ -125,3 +125,15 @@ def test_weights_that_share_a_source_give_the_bits_that_each_gives_alone(fast, t
     fast.ops.linear(span_of(fast, 0, 3, width), Plain(rows_of(fast, x, width)), list(zip(weights, outs, strict=True)))
     for weight, out in zip(weights, outs, strict=True):
         assert same_bits(out[:3], product(fast, weight, x)) and out[:3].all()
+
+
+@pytest.mark.parametrize(("heads", "head_size"), [(3, 48), (5, 16), (1, 80)])
+def test_a_gated_source_can_norm_each_head_first(backend, heads, head_size, tmp_path):
+    rng = np.random.default_rng(6)
+    weight, exact = load(backend, tmp_path, "F32", random_matrix(rng, "F32", 21, heads * head_size))
+    x, gate = torch.from_numpy(rng.normal(0, 3, (2, 3, heads * head_size))).float()
+    scale, out = torch.linspace(0.5, 2, head_size), backend.rows(16, 21)
+    source = Gated(rows_of(backend, x), rows_of(backend, gate), head_norm=Norm(backend.constant(scale), 2.0))
+    backend.ops.linear(span_of(backend, 0, 3), source, [(weight, out)])
+    normed = torch.nn.functional.rms_norm(x.view(3, heads, head_size), [head_size], scale, 2.0).flatten(1)
+    assert relative_error(out[:3].cpu(), normed * torch.nn.functional.silu(gate) @ exact.T) < 1e-5

@@ -1,7 +1,7 @@
 """What a back end offers besides its ops: memory, weights and capture."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.cache_types import CacheType
-from runtime.backends.ops import KvCache, Ops, Store, Weight
+from runtime.backends.ops import KvCache, Ops, Span, Store, Weight
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 
 Step = Callable[[], None]
@@ -28,8 +28,40 @@ class Mailbox:
     def send(self, start: int = 0, stop: int | None = None) -> None:
         """Queue the host's words for the device. Leave them alone until the next `receive` of any mailbox."""
 
-    def receive(self) -> None:
+    def receive(self, stop: int | None = None) -> None:
         """Wait for the device, and fetch its words."""
+
+
+def padded_rows(rows: Tensor) -> Tensor:
+    """A buffer of activations with its padding, so that any run of its rows is one stretch of memory."""
+    return rows.as_strided((len(rows), rows.stride(0)), rows.stride())
+
+
+def copy_rows(source: Tensor, target: Tensor, count: int) -> None:
+    """torch orders this after the work queued on both devices. A strided copy between devices would allocate."""
+    padded_rows(target)[:count].copy_(padded_rows(source)[:count])
+
+
+class Transfer:
+    """Carries a layer's inputs to the device that holds its experts, and their result back.
+
+    Each pair is a buffer on this device and its twin on the other. The last pair holds the result.
+    """
+
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self._pairs = pairs
+
+    def record(self, span: Span) -> None:
+        """Called at the end of the captured step that writes the inputs."""
+
+    def send(self, span: Span, host_span: Span, rows: int) -> None:
+        host_span.state.copy_(span.state)
+        for here, there in self._pairs:
+            copy_rows(here, there, rows)
+
+    def bring_back(self, rows: int) -> None:
+        here, there = self._pairs[-1]
+        copy_rows(there, here, rows)
 
 
 def as_weight(tensor: StoredTensor, *data: Tensor) -> Weight:
@@ -62,11 +94,24 @@ class Backend(ABC):
 
     @abstractmethod
     def capture(self, step: Step) -> Step:
-        """Record the ops that `step` calls, and return a function that replays them. `step` may also be run."""
+        """Record the ops that `step` calls, and return a function that replays them. `step` may also be run.
 
-    def loading(self) -> AbstractContextManager[None]:
-        """Within this block `load` may return early. Its weights are whole once the block ends."""
+        A recording holds addresses, not tensors. The caller must keep `step` for as long as it replays.
+        """
+
+    def loading(self, planned_bytes: int = 0) -> AbstractContextManager[None]:
+        """Within this block `load` may return early. Its weights are whole once the block ends.
+
+        `planned_bytes` is what the block's matrices and KV caches will take together.
+        """
         return nullcontext()
+
+    def after_loads(self, callback: Callable[[], object]) -> None:
+        """Call back once the weights asked for so far have been read. This is for showing progress."""
+        callback()
+
+    def transfer(self, pairs: Sequence[tuple[Tensor, Tensor]], host: "Backend") -> Transfer:
+        return Transfer(pairs)
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)

@@ -40,7 +40,7 @@ class Weight:
     columns: int
     data: tuple[Tensor, ...]
     count: int = 1
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # a vector; for a stack, a buffer with one row for each matrix
 
 
 @dataclass(frozen=True)
@@ -71,13 +71,25 @@ class Normed:
 
 
 @dataclass(frozen=True)
+class Norm:
+    """As `Normed`, for each head."""
+
+    scale: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
 class Gated:
-    """Stands for `silu(min(gate, limit)) * clip(x, -limit, limit)`, times `sigmoid(share)`, which is one per row."""
+    """Stands for `silu(min(gate, limit)) * clip(x, -limit, limit)`, times `sigmoid(share)`, which is one per row.
+
+    With `head_norm`, each head of x is normed first. An op may then overwrite x.
+    """
 
     x: Tensor
     gate: Tensor
     limit: float = math.inf
     share: Tensor | None = None
+    head_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
@@ -103,14 +115,6 @@ class Rotation:
 
     cos: Tensor
     sin: Tensor
-
-
-@dataclass(frozen=True)
-class Norm:
-    """As `Normed`, for each head."""
-
-    scale: Tensor
-    eps: float
 
 
 @dataclass(frozen=True)
@@ -141,16 +145,21 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class RoutingRule:
-    """An expert's score is `exp(logit)`, or else `sqrt(softplus(logit))`. The best are chosen, the lower index first.
+    """How a router's logits become a row's experts and their weights.
 
-    Their weights are their scores times `scale`, divided by their sum if `normalized`.
+    An expert's score is its share of a softmax over all experts, or else `sqrt(softplus(logit))`. The experts with the
+    highest `score + bias` are chosen, and a tie goes to the lower index. A softmax with no bias ranks by the logits,
+    which keeps apart the scores that round to zero.
+
+    A weight is the expert's score times `scale`. If `normalized`, it is divided by the sum of the chosen scores.
     """
 
     softmax: bool = True
     normalized: bool = True
     scale: float = 1
-    bias: Tensor | None = None  # added to the scores for the choice alone
-    table: tuple[Tensor, Tensor] | None = None  # the experts of each token id, which replace the choice; the sequence
+    bias: Tensor | None = None  # affects the choice, but not the weights
+    # Hash routing: a table of the experts for each token id, and the sequence's ids. It replaces the choice by score.
+    table: tuple[Tensor, Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -159,6 +168,9 @@ class Experts:
     up: Weight
     down: Weight
     limit: float = math.inf
+    # Whether the two ops before are the router's `linear`, on the same normed input, and `route`. A back end may then
+    # reuse the copy of the input that it made for the router.
+    follows_router: bool = False
 
 
 @dataclass(frozen=True)
@@ -289,7 +301,7 @@ class Ops(Protocol):
         """Convolve, and run the recurrence token by token from where its state stands. Earlier rows are in the ring.
 
         The state is saved only up to the span's last position for it, so the rows after that can still be rejected.
-        At position 0 it is zero.
+        At position 0 it is zero. The rows of x then go into the ring, as `remember` puts them.
         """
 
     def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:

@@ -5,6 +5,7 @@ ATTENTION_PART = 256  # keys are cut at multiples of this position, and the part
 MAX_SCORED_ROWS = 16  # in a step: the last token and up to 15 drafts
 MAX_HEAD_SIZE = 512
 MAX_EXPERTS, MAX_USED_EXPERTS = 4096, 16  # in a layer, and for one token
+SMALLEST_SCORE_SUM = 1e-20  # normalized routing weights are divided by at least this
 STREAMS = 4  # in a residual with hyper-connections
 MAX_INDEX_FEATURES = 1 << 14  # in all the heads of an indexer
 

@@ -1,11 +1,11 @@
-"""Buffers that an op needs between its own kernels."""
+"""Holds a device's scratch buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from runtime.backends.sizes import ROW_ALIGNMENT, round_up
+from runtime.backends.scratch import Scratch
 
 
 class Workspace:
@@ -13,13 +13,12 @@ class Workspace:
 
     def __init__(self, zeros: Callable[..., Tensor]) -> None:
         self._zeros = zeros
-        self._buffers: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
+        self.buffers: dict[Scratch, Tensor] = {}
 
-    def get(self, purpose: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        key = purpose, shape, dtype
-        if key not in self._buffers:
-            self._buffers[key] = self._zeros(*shape, dtype=dtype)
-        return self._buffers[key]
+    def get(self, scratch: Scratch) -> Tensor:
+        if scratch not in self.buffers:
+            self.buffers[scratch] = self._zeros(*scratch.shape, dtype=getattr(torch, scratch.dtype))
+        return self.buffers[scratch]
 
-    def rows(self, purpose: str, count: int, columns: int) -> Tensor:
-        return self.get(purpose, count, round_up(columns, ROW_ALIGNMENT))[:, :columns]
+    def each(self, scratches: Iterable[Scratch]) -> list[Tensor]:
+        return [self.get(scratch) for scratch in scratches]

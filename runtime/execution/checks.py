@@ -70,11 +70,21 @@ class Check:
         fits = tensor.is_contiguous() and len(tensor) >= rows and tensor.shape[1:] == (columns,)
         self.holds(fits, f"{name} of shape", f"({rows} or more, {columns})", tuple(tensor.shape))
 
-    def weight(self, weight: Weight, count: int = 1) -> None:
+    def weight(self, weight: Weight) -> None:
         self.placed("weight", *weight.data)
-        self.holds(weight.count == count, "a stack of", count, weight.count)
+        self.holds(weight.count == 1, "a stack of", 1, weight.count)
         if weight.bias is not None:
             self.vector("bias", weight.bias, weight.rows)
+
+    def stack(self, stack: Weight, count: int) -> None:
+        self.placed("weight", *stack.data)
+        self.holds(stack.count == count, "a stack of", count, stack.count)
+        if (bias := stack.bias) is not None:
+            self.placed("bias", bias)
+            self.holds(bias.dtype == torch.float32, "bias of type", torch.float32, bias.dtype)
+            self.holds(bias.shape == (count, stack.rows), "bias of shape", (count, stack.rows), tuple(bias.shape))
+            stride = round_up(stack.rows, ROW_ALIGNMENT)
+            self.holds(bias.stride(0) == stride, "bias with a row stride of", stride, bias.stride(0))
 
     def source(self, source: Source, columns: int) -> None:
         self.columns(columns, x=source.x)
@@ -84,6 +94,10 @@ class Check:
             self.columns(columns, gate=source.gate)
         if isinstance(source, Gated) and source.share is not None:
             self.rows(1, share=source.share)
+        if isinstance(source, Gated) and source.head_norm:
+            self.vector("norm", source.head_norm.scale, None)
+            self.multiple("a head size", len(source.head_norm.scale))
+            self.multiple("x with a width", columns, len(source.head_norm.scale))
 
     def head(self, size: int, turn: Rotation | None, *norms: Norm | None) -> None:
         for norm in filter(None, norms):

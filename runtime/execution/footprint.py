@@ -1,13 +1,14 @@
 """The memory that a placed model takes on each device, from its headers. Tests compare this with real allocations."""
 
-from collections.abc import Set
 from dataclasses import dataclass
 
-from gguf_loader.blocks import BLOCK_TYPES, packed_row_bytes
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.cache_types import CACHE_TYPES, CacheType
-from runtime.backends.cuda.tiles import PANEL, SPLIT_PROGRAMS, TOKENS, WIDE, WORKERS
-from runtime.backends.sampling_rule import NUDGE_WORDS
+from runtime.backends.cpu import layout as cpu_layout
+from runtime.backends.cuda import layout as cuda_layout
+from runtime.backends.reference import layout as reference_layout
+from runtime.backends.sampling_rule import NUDGE_WORDS, mask_words
+from runtime.backends.scratch import SamplerSizes, Scratch
 from runtime.backends.sizes import ATTENTION_PART, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up, step_widths
 from runtime.execution.devices import Device
 from runtime.models.loading import Memory
@@ -17,7 +18,7 @@ from runtime.models.survey import Cache, Needs
 PROGRAM_BYTES = {"cpu": 64 << 20, "reference": 64 << 20, "cuda": 256 << 20}
 _GRAPH_BYTES_PER_TENSOR = {"cpu": 2 * 256, "reference": 0, "cuda": 3 * 8192}  # calls, times the bytes of each
 _TABLE_BYTES = 64 << 10  # lookup tables, angles and settings
-_SEGMENT_BYTES = {"cpu": 0, "reference": 0, "cuda": SPLIT_PROGRAMS * 4 * (TOKENS * PANEL + 1)}  # once on a device
+_LAYOUTS = {"cpu": cpu_layout, "cuda": cuda_layout, "reference": reference_layout}
 
 
 @dataclass(frozen=True)
@@ -64,12 +65,10 @@ class Footprint:
 
 def weight_bytes(tensor: StoredTensor, backend: str) -> int:
     columns = tensor.shape[-1]
-    if len(tensor.shape) == 1 or backend == "reference":
-        return 4 * tensor.rows * columns
-    count, rows = tensor.rows // tensor.shape[-2], tensor.shape[-2]
-    if backend == "cuda":
-        return count * round_up(rows, PANEL) * packed_row_bytes(tensor.type, round_up(columns, 32))
-    return count * round_up(rows, ROW_ALIGNMENT) * packed_row_bytes(tensor.type, columns)
+    if len(tensor.shape) == 1:
+        return 4 * columns
+    rows = tensor.shape[-2]
+    return _LAYOUTS[backend].weight_bytes(tensor.type, tensor.rows // rows, rows, columns)
 
 
 def memory_shape(kind: Memory, settings: EngineSettings) -> tuple[int, int, int]:
@@ -80,15 +79,13 @@ def memory_shape(kind: Memory, settings: EngineSettings) -> tuple[int, int, int]
     return rows, kind.columns, 2 if kind.cached and settings.cache_types[0].bits < 32 else 4
 
 
-def _cache_bytes(cache: Cache, settings: EngineSettings, backend: str) -> int:
-    head_size = round_up(cache.head_size, ROW_ALIGNMENT) if backend == "cpu" else cache.head_size
-    types = [CACHE_TYPES["f32"]] * 2 if backend == "reference" else settings.cache_types
-    positions = round_up(settings.context, ATTENTION_PART)
-    return positions * cache.kv_heads * sum(kind.head_bytes(head_size) for kind in types)
+def cache_bytes(cache: Cache, settings: EngineSettings, backend: str) -> int:
+    slot = sum(_LAYOUTS[backend].slot_bytes(kind, cache.head_size) for kind in settings.cache_types)
+    return round_up(settings.context, ATTENTION_PART) * cache.kv_heads * slot
 
 
 def state_bytes(needs: Needs, settings: EngineSettings, backend: str) -> int:
-    total = sum(_cache_bytes(cache, settings, backend) for cache in needs.caches)
+    total = sum(cache_bytes(cache, settings, backend) for cache in needs.caches)
     for _, kind in needs.memories:
         rows, columns, size = memory_shape(kind, settings)
         total += (rows + settings.snapshots * kind.rows) * columns * size
@@ -99,50 +96,42 @@ def _row_bytes(columns: int) -> int:
     return 4 * round_up(columns, ROW_ALIGNMENT)
 
 
-def _work_space(needs: Needs, settings: EngineSettings, backend: str) -> int:
-    """What ops keep between their own kernels. All stages of a device share it."""
-    if backend == "reference":
-        return 0
-
-    def widths(is_short: bool) -> list[int]:
-        return [MAX_SCORED_ROWS] if is_short else settings.widths
-
-    declared = {
-        (name, width * per_token + extra, settings.context // per + 1 if per else columns)
-        for name, columns, per_token, extra, per, is_short in needs.work
-        for width in widths(is_short)
+def scratch_buffers(needs: Needs, settings: EngineSettings, backend: str) -> set[Scratch]:
+    """What the ops keep between their own kernels. Everything on a device shares the buffers that are alike."""
+    return {
+        scratch
+        for op in needs.ops
+        for width in ([MAX_SCORED_ROWS] if op.is_short else settings.widths)
+        for scratch in _LAYOUTS[backend].scratch(op.sizes, width, settings.context, settings.cache_types[0].bits)
     }
-    total = sum(rows * _row_bytes(columns) for _, rows, columns in declared)
-    for logits in (buffer for buffer in needs.buffers if buffer.name == "logits"):
-        total += MAX_SCORED_ROWS * (4 * _row_bytes(logits.columns + 32) + _row_bytes(NUDGE_WORDS))
-    inputs = {(p.type, p.shape[-1], n * p.inputs_per_token) for p in needs.products for n in widths(p.is_short)}
-    if backend == "cpu":
-        sizes = ((n * 5 // 4 if name in BLOCK_TYPES else _row_bytes(n), rows) for name, n, rows in inputs)
-        return total + sum(size * round_up(rows, 8) for size, rows in sizes)
-    staged = {(4 if name == "F32" else 2, round_up(n, 32), round_up(rows, WIDE * TOKENS)) for name, n, rows in inputs}
-    total += sum(size * columns * rows for size, columns, rows in staged)
-    for heads, size in {(cache.heads, cache.head_size) for cache in needs.caches}:
-        query = size * max(settings.cache_types[0].bits, 16) // 8
-        total += sum(settings.widths) * (heads * (query + 4 * WORKERS * (size + 2)) + 4)
-    return total
+
+
+def _sampler_input_bytes(needs: Needs) -> int:
+    """The masks and the logit biases that the host sends."""
+    vocabularies = [op.sizes.vocabulary for op in needs.ops if isinstance(op.sizes, SamplerSizes)]
+    return sum(MAX_SCORED_ROWS * 4 * (mask_words(vocabulary) + NUDGE_WORDS) for vocabulary in vocabularies)
 
 
 def footprint(
-    stages: list[Needs], settings: EngineSettings, backend: str, loaded: Set[StoredTensor] = frozenset()
+    stages: list[Needs], settings: EngineSettings, backend: str, beside: tuple[Needs, EngineSettings] | None = None
 ) -> Footprint:
-    """Of all the stages on one device. The `loaded` weights are there anyway, with the sums of their segments."""
+    """Of all the stages on one device. The weights and the scratch buffers of the model `beside` them cost nothing."""
     if not stages:
         return Footprint()
     needs = Needs.of(stages)
-    buffers = sum(
+    tensors, scratch = needs.tensors, scratch_buffers(needs, settings, backend)
+    if beside:
+        tensors = tensors - beside[0].tensors
+        scratch -= scratch_buffers(*beside, backend)
+    activations = sum(
         (MAX_SCORED_ROWS if buffer.is_short else settings.widths[-1]) * _row_bytes(buffer.columns)
         for stage in stages
         for buffer in stage.buffers
     )
-    buffers += 0 if loaded else _SEGMENT_BYTES[backend]
+    inputs = len(stages) * 4 * settings.context + _sampler_input_bytes(needs) + _TABLE_BYTES
     return Footprint(
-        weights=sum(weight_bytes(tensor, backend) for tensor in needs.tensors - loaded),
+        weights=sum(weight_bytes(tensor, backend) for tensor in tensors),
         caches=state_bytes(needs, settings, backend),
-        buffers=buffers + len(stages) * 4 * settings.context + _TABLE_BYTES + _work_space(needs, settings, backend),
+        buffers=activations + inputs + sum(each.nbytes for each in scratch),
         graphs=settings.graphs * len(settings.widths) * len(needs.tensors) * _GRAPH_BYTES_PER_TENSOR[backend],
     )

@@ -41,9 +41,12 @@ class GuardedOps:
     def __init__(self, ops: Ops, device: torch.device) -> None:
         self._ops, self._device = ops, device
         self._layer = "input"  # named by the last op that had a weight
+        self._router_source: Source | None = None  # the last `linear`'s, until any op but `route` follows it
 
     def _check(self, op: str, span: Span, layer: str | None = None) -> Check:
         self._layer = layer or self._layer
+        if op != "route":
+            self._router_source = None
         return Check(op, layer or f"after {self._layer}", self._device, span)
 
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
@@ -65,11 +68,12 @@ class GuardedOps:
             check.weight(weight)
             check.source(source, weight.columns)
             check.columns(weight.rows, out=out)
+        self._router_source = source
         self._ops.linear(span, source, targets, add)
 
     def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
         check = self._check("linear_groups", span, stack.name)
-        check.weight(stack, stack.count)
+        check.stack(stack, stack.count)
         check.holds(stack.count <= MAX_EXPERTS, "groups up to", MAX_EXPERTS, stack.count)
         for name, rows, run in (("x", x, stack.columns), ("out", out, stack.rows)):
             check.multiple(f"a group of {name}", run)
@@ -123,14 +127,17 @@ class GuardedOps:
 
     def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         gate, up, down = experts.gate, experts.up, experts.down
+        follows_router = self._router_source is not None and self._router_source.x is source.x
         check = self._check("experts", span, up.name)
         for weight in (gate, up, down):
-            check.weight(weight, up.count)
+            check.stack(weight, up.count)
         sizes = gate.rows, gate.columns, down.columns
         check.holds(sizes == (up.rows, up.columns, up.rows), "gate and down that fit", (up.rows, up.columns), sizes)
         check.source(source, up.columns)
         self._routing(check, routing, up.count)
         check.rows(down.rows, out=out)
+        if experts.follows_router:
+            check.holds(follows_router, "a source", "that the router has just read", "another")
         self._ops.experts(span, source, routing, experts, out, add)
 
     def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:

@@ -63,8 +63,8 @@ class Plan:
         for device in dict.fromkeys(self.target.devices + (self.drafter.devices if self.drafter else [])):
             needs, backend, drafter = self.target.needs(device), device.backend, 0
             if self.drafter:
-                shared = Needs.of(needs).tensors
-                drafter = footprint(self.drafter.needs(device), self.drafter.settings, backend, shared).total
+                target = Needs.of(needs), self.target.settings
+                drafter = footprint(self.drafter.needs(device), self.drafter.settings, backend, target).total
             uses.append(Use(device, footprint(needs, self.target.settings, backend), drafter, PROGRAM_BYTES[backend]))
         return uses
 

@@ -2,21 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
 
-from torch import Tensor
-
-from runtime.backends.backend import Backend
+from runtime.backends.backend import Backend, Step
 from runtime.backends.ops import Ops, Span
 from runtime.execution.guards import GuardedOps
 from runtime.models.loading import Detour, Layer, Part
 
 Watch = Callable[[Ops], Ops]  # wraps the ops, to see each call that is not replayed from a graph
-
-
-def copy_rows(source: Tensor, target: Tensor, count: int) -> None:
-    """torch orders this after the work queued on both devices."""
-    target[:count].copy_(source[:count])
 
 
 class Program:
@@ -25,37 +17,46 @@ class Program:
     def __init__(
         self, parts: Sequence[Part], backend: Backend, span: Span, graphs: bool, watch: Watch | None = None
     ) -> None:
-        self.captures, self._graphs, self._watch = 0, graphs, watch or (lambda ops: ops)
+        self._graphs, self._watch = graphs, watch or (lambda ops: ops)
         self._actions: list[Callable[[int], object]] = []
-        for _, run in groupby(parts, lambda part: isinstance(part, Detour) and id(part)):
-            layers = []
-            for part in run:
-                if isinstance(part, Detour):
-                    self._add_detour(part, span)
-                else:
-                    layers.append(part)
-            if layers:
-                self._add_layers(layers, backend, span)
+        # A graph holds only addresses. These functions hold the layers, and so every tensor that the graphs read.
+        self._captured_steps: list[Step] = []
+        layers: list[Layer] = []
+        for part in parts:
+            if isinstance(part, Detour):
+                self._add_detour(layers, part, backend, span)
+                layers = []
+            else:
+                layers.append(part)
+        if layers:
+            self._add_layers(layers, backend, span)
+
+    @property
+    def captures(self) -> int:
+        return len(self._captured_steps)
 
     def __call__(self, rows: int) -> None:
         for action in self._actions:
             action(rows)
 
     def _add_layers(self, layers: list[Layer], backend: Backend, span: Span) -> None:
-        ops, capture = self._watch(GuardedOps(backend.ops, backend.device)), self._graphs and backend.captures
+        ops = self._watch(GuardedOps(backend.ops, backend.device))
 
         def step() -> None:
             for layer in layers:
                 layer(ops, span)
 
-        if not capture:
+        if self._graphs and backend.captures:
+            replay = backend.capture(step)
+            self._captured_steps.append(step)
+        else:
             step()
-        replay = backend.capture(step) if capture else step
+            replay = step
         self._actions.append(lambda _: replay())
-        self.captures += capture
 
-    def _add_detour(self, detour: Detour, span: Span) -> None:
-        self._actions.append(lambda _: detour.span.copy_(span.state))
-        self._actions += [partial(copy_rows, here, there) for here, there in detour.sent]
-        self._add_layers([detour.layer], detour.backend, Span(detour.span, span.width))
-        self._actions.append(partial(copy_rows, detour.sent[-1][1], detour.sent[-1][0]))
+    def _add_detour(self, layers_before: list[Layer], detour: Detour, backend: Backend, span: Span) -> None:
+        transfer, host_span = backend.transfer(detour.sent, detour.backend), Span(detour.span, span.width)
+        self._add_layers([*layers_before, lambda _, span: transfer.record(span)], backend, span)
+        self._actions.append(partial(transfer.send, span, host_span))
+        self._add_layers([detour.layer], detour.backend, host_span)
+        self._actions.append(transfer.bring_back)

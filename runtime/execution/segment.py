@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from runtime.execution.program import Program, Watch, copy_rows
+from runtime.backends.backend import copy_rows
+from runtime.execution.program import Program, Watch
 from runtime.execution.sampler import Sampler, Steering
 from runtime.execution.stage_loader import StageLoader
 from runtime.models.loading import Which

@@ -15,10 +15,11 @@ from runtime.backends.backend import Backend
 from runtime.backends.ops import KvCache, Ops, Rotation, Span, Weight
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.devices import Device
-from runtime.execution.footprint import EngineSettings, memory_shape
+from runtime.execution.footprint import EngineSettings, cache_bytes, memory_shape, weight_bytes
 from runtime.execution.plan import Placed
 from runtime.models.loading import Detour, Layer, Loader, Memory, Numbers, Part, Which
 from runtime.models.rope import Rope
+from runtime.models.survey import Needs
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,11 @@ class StageLoader(Loader):
         """The layers that work out the angles, for buffers of this loader's length."""
         return [layer for (_, is_short), layer in self._turnings.items() if is_short == self.is_short]
 
-    def _weight(self, tensor: StoredTensor, bias: Tensor | None, inputs_per_token: int) -> Weight:
+    def _weight(self, tensor: StoredTensor, bias: Tensor | None) -> Weight:
         loaded = self.backend.loaded
         if tensor not in loaded:
             loaded[tensor] = self.backend.load(tensor)
-            self._on_bytes(tensor.nbytes)
+            self.backend.after_loads(lambda: self._on_bytes(tensor.nbytes))
         return replace(loaded[tensor], bias=bias)
 
     def _vector(self, tensor: StoredTensor, read: Callable[[], Numbers]) -> Tensor:
@@ -125,6 +126,13 @@ class StageLoader(Loader):
         return Detour(load(host), host.backend, host.span(Which.FED).state, pairs)
 
 
+def _matrix_and_cache_bytes(placed: Placed, device: Device, backend: Backend) -> int:
+    needs = Needs.of(placed.needs(device))
+    matrices = [tensor for tensor in needs.tensors if len(tensor.shape) > 1 and tensor not in backend.loaded]
+    caches = sum(cache_bytes(cache, placed.settings, device.backend) for cache in needs.caches)
+    return caches + sum(weight_bytes(matrix, device.backend) for matrix in matrices)
+
+
 @contextmanager
 def stage_loaders(placed: Placed, backends: Mapping[Device, Backend]) -> Iterator[list[StageLoader]]:
     """One for each stage. The weights are whole once the block ends."""
@@ -132,8 +140,8 @@ def stage_loaders(placed: Placed, backends: Mapping[Device, Backend]) -> Iterato
     fresh = model.tensors.difference(*(backend.loaded for backend in backends.values()))
     size = sum(tensor.nbytes for tensor in fresh if len(tensor.shape) > 1)
     with progress_bar(f"loading {model.file.path.name}", size, "B") as bar, ExitStack() as loading:
-        for backend in backends.values():
-            loading.enter_context(backend.loading())
+        for device, backend in backends.items():
+            loading.enter_context(backend.loading(_matrix_and_cache_bytes(placed, device, backend)))
         loaders = []
         for stage in placed.stages:
             loaders.append(StageLoader(model.file, backends[stage.device], placed.settings, bar.update))

@@ -111,7 +111,7 @@ class DeepSeek4(Wiring):
             rule = replace(rule, bias=loader.vector("exp_probs_b.bias", mixture.count))
 
         def routed(place: Loader) -> Routed:
-            experts = mixture.experts(place, limit or math.inf)
+            experts = mixture.experts(place, follows_router=place is loader, limit=limit or math.inf)
             return Routed(self._source(place, "ffn_norm"), mixture.routing(place), experts, self._result(place), False)
 
         return [

@@ -155,6 +155,6 @@ class DFlash(DraftHead):
                 steps.link.extend([_BlockRow(block, self._skipped, last.x, state), Linear(Plain(state), [head])])
                 steps = replace(steps, confidence=head[1])
         if reduced:
-            whole = loader.rows("logits", vocabulary, fill=-LARGEST_LOGIT)
+            whole = self.wiring.logits(loader, fill=-LARGEST_LOGIT)
             steps.link.append(_Scatter(logits, loader.indices("d2t", rows, below=vocabulary), whole))
         return steps

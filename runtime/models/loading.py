@@ -20,6 +20,7 @@ from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor, WidenedTensor
 from runtime.backends.ops import KvCache, Ops, Rotation, Span, Weight
+from runtime.backends.scratch import LinearSizes, OpSizes
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -97,10 +98,11 @@ class Loader(ABC):
         flat = self.has(name) and len(self.file.tensors[self.full_name(name)].shape) == 1
         return replace(self.stored(name, *(1, columns)[flat:]), shape=(1, columns))
 
-    def weight(self, tensor: StoredTensor, bias: Tensor | None = None, inputs_per_token: int = 1) -> Weight:
-        return self._weight(
-            WidenedTensor.of(tensor) if tensor.type in WIDENED_TYPES else tensor, bias, inputs_per_token
-        )
+    def weight(self, tensor: StoredTensor, bias: Tensor | None = None) -> Weight:
+        """For a stack, the caller must also `expect` the op that reads it."""
+        if len(tensor.shape) == 2:
+            self.expect(LinearSizes(loaded_type(tensor), tensor.shape[1]))
+        return self._weight(WidenedTensor.of(tensor) if tensor.type in WIDENED_TYPES else tensor, bias)
 
     def vector(self, name: str, *shape: int, arrange: Callable[[Numbers], Numbers] = np.asarray) -> Tensor:
         """Float32 numbers, flattened once they are arranged."""
@@ -122,7 +124,7 @@ class Loader(ABC):
         return self._vector(tensor, read)
 
     @abstractmethod
-    def _weight(self, tensor: StoredTensor, bias: Tensor | None, inputs_per_token: int) -> Any: ...
+    def _weight(self, tensor: StoredTensor, bias: Tensor | None) -> Any: ...
 
     @abstractmethod
     def _vector(self, tensor: StoredTensor, read: Callable[[], Numbers]) -> Any: ...
@@ -158,8 +160,12 @@ class Loader(ABC):
     def movable(self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], list[Tensor]]) -> Part:
         """The experts of a layer, which may be kept on the CPU. They read what is sent, and change the last of it."""
 
-    def expect_work(self, name: str, columns: int, per_token: int = 1, extra_rows: int = 0, per: int = 0) -> None:  # noqa: B027
-        """Tell the plan of rows that an op keeps between its kernels. With `per`, a column for that many positions."""
+    def expect(self, op: OpSizes) -> None:  # noqa: B027
+        """Tell the memory plan of an op that the layer will call, since the op may need scratch buffers."""
+
+
+def loaded_type(tensor: StoredTensor) -> str:
+    return "F16" if tensor.type in WIDENED_TYPES else tensor.type
 
 
 def checked_tensor(file: ModelFile, name: str, *shape: int | None) -> StoredTensor:

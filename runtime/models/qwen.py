@@ -55,7 +55,8 @@ def _mixture(wiring: Llama, loader: Loader, index: int, others: list[Target]) ->
 
     def routed(place: Loader) -> Routed:
         source = wiring.second_source(place)
-        return Routed(source, mixture.routing(place), mixture.experts(place), source.x, add=True)
+        experts = mixture.experts(place, follows_router=place is loader)
+        return Routed(source, mixture.routing(place), experts, source.x, add=True)
 
     return [
         Router.load(loader, mixture, wiring.second_source(loader), RoutingRule(), others),

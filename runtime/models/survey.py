@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
+from runtime.backends.scratch import OpSizes, TransferSizes
+from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 from runtime.models.loading import Layer, Loader, Memory, Which
 from runtime.models.rope import Rope
 
@@ -25,19 +27,8 @@ class Cache(NamedTuple):
     head_size: int
 
 
-class Product(NamedTuple):
-    type: str
-    shape: tuple[int, ...]
-    inputs_per_token: int
-    is_short: bool
-
-
-class Work(NamedTuple):
-    name: str
-    columns: int
-    per_token: int
-    extra_rows: int
-    positions_per_column: int
+class OpCall(NamedTuple):
+    sizes: OpSizes
     is_short: bool
 
 
@@ -47,8 +38,7 @@ class Needs:
     buffers: set[Buffer] = field(default_factory=set)
     caches: set[Cache] = field(default_factory=set)
     memories: set[tuple[str, Memory]] = field(default_factory=set)
-    products: set[Product] = field(default_factory=set)
-    work: set[Work] = field(default_factory=set)
+    ops: set[OpCall] = field(default_factory=set)
 
     @classmethod
     def of(cls, many: Iterable[Needs]) -> Needs:
@@ -61,24 +51,27 @@ class Unit(NamedTuple):
 
     needs: Needs
     experts: dict[int, Needs]  # by layer
+    transfers: dict[int, Needs]  # what each layer needs in their place, if its experts are on the CPU
 
     def at_home(self, hosted: frozenset[int] = frozenset()) -> list[Needs]:
-        return [self.needs, *(needs for index, needs in self.experts.items() if index not in hosted)]
+        by_layer = (self.transfers[index] if index in hosted else needs for index, needs in self.experts.items())
+        return [self.needs, *by_layer]
 
 
 class Survey(Loader):
     def __init__(self, file: ModelFile) -> None:
         super().__init__(file)
-        self.needs, self.experts = Needs(), dict[int, Needs]()
+        self.needs = Needs()
+        self.experts: dict[int, Needs] = {}
+        self.transfers: dict[int, Needs] = {}
 
     @classmethod
     def of(cls, file: ModelFile, ask: Callable[[Loader], object]) -> Unit:
         ask(survey := cls(file))
-        return Unit(survey.needs, survey.experts)
+        return Unit(survey.needs, survey.experts, survey.transfers)
 
-    def _weight(self, tensor: StoredTensor, bias: object, inputs_per_token: int) -> None:
+    def _weight(self, tensor: StoredTensor, bias: object) -> None:
         self.needs.tensors.add(tensor)
-        self.needs.products.add(Product(tensor.type, tensor.shape, inputs_per_token, self.is_short))
 
     def _vector(self, tensor: StoredTensor, read: object) -> None:
         self.needs.tensors.add(replace(tensor, shape=(tensor.rows * tensor.shape[-1],), row_bytes=tensor.nbytes))
@@ -104,10 +97,13 @@ class Survey(Loader):
     def span(self, which: Which) -> Any:
         pass
 
-    def movable(self, index: int, load: Callable[[Loader], Layer], sent: object) -> Layer:
+    def movable(self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], object]) -> Layer:
         apart = self.under(self.prefix)
+        apart.needs = self.transfers[index] = Needs()
+        sent(apart)
+        apart.expect(TransferSizes(sum(round_up(buffer.columns, ROW_ALIGNMENT) for buffer in apart.needs.buffers)))
         apart.needs = self.experts[index] = Needs()
         return load(apart)
 
-    def expect_work(self, name: str, columns: int, per_token: int = 1, extra_rows: int = 0, per: int = 0) -> None:
-        self.needs.work.add(Work(name, columns, per_token, extra_rows, per, self.is_short))
+    def expect(self, op: OpSizes) -> None:
+        self.needs.ops.add(OpCall(op, self.is_short))

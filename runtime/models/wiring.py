@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gguf_loader.model_file import ModelFile
 from runtime.backends.cache_types import CACHE_BLOCK
 from runtime.backends.ops import Norm, Normed, Sight, Source, Weight
+from runtime.backends.scratch import SamplerSizes
 from runtime.models.layers.basic import Copy, Embedding, Linear
 from runtime.models.loading import Layer, Loader, Part
 from runtime.models.shape import Shape
@@ -66,8 +67,10 @@ class Wiring(ABC):
     def output(self, loader: Loader) -> Weight:
         return self.table(loader, "output" if loader.has("output") else "token_embd")
 
-    def logits(self, loader: Loader) -> Tensor:
-        return loader.rows("logits", self.vocabulary)
+    def logits(self, loader: Loader, fill: float = 0) -> Tensor:
+        """The buffer that the sampler reads."""
+        loader.expect(SamplerSizes(self.vocabulary))
+        return loader.rows("logits", self.vocabulary, fill=fill)
 
     def head(self, loader: Loader, norm: str = "output_norm", output: str | None = None) -> list[Layer]:
         layers, x = self.merged(loader)

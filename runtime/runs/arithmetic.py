@@ -3,6 +3,7 @@
 from runtime.execution.plan import Placed
 
 ARITHMETIC = 1  # rises with any change of a kernel that changes a result's bits
+CUDA_REVISION = 1  # rises instead if only the CUDA kernels change, so that runs on the CPU keep their version
 
 # For each version, a hash of the CPU logits of each tiny family in `tests/pinned.py`. A test fails when they differ.
 # If the change of bits is meant, raise ARITHMETIC and add the entry that `python -m tests.pinned` prints.
@@ -17,6 +18,12 @@ CPU_LOGIT_HASHES = {
         "deepseek4": "cc02c3c2f2b3777f",
     },
 }
+
+
+def arithmetic_version(placed: Placed) -> int:
+    """Both numbers only rise, so their sum changes whenever either does."""
+    uses_cuda = any(device.backend == "cuda" for device in placed.devices)
+    return ARITHMETIC + (CUDA_REVISION if uses_cuda else 0)
 
 
 def device_kinds(placed: Placed) -> list[str]:

@@ -17,7 +17,7 @@ from runtime.execution.snapshots import Mark
 from runtime.execution.stage_loader import StageLoader
 from runtime.generation.request import shared_length
 from runtime.models.draft_head import DraftHead
-from runtime.runs.arithmetic import ARITHMETIC, device_kinds
+from runtime.runs.arithmetic import arithmetic_version, device_kinds
 from runtime.runs.files import STATE_INDEX, is_state_file, replacing
 
 _LAYOUT = 1  # rises when a back end's caches or rings change their order
@@ -38,10 +38,10 @@ class StateFiles:
         """What must be the same for the numbers to be. Each name completes 'it was made with another ...'."""
         target, drafter = self._plan.target, self._plan.drafter
         return {
-            "release": [_LAYOUT, ARITHMETIC],
             "model": identity(target.model.file),
             "cache type": list(map(str, target.settings.cache_types)),
             "placement": device_kinds(target),
+            "release": [_LAYOUT, arithmetic_version(target)],
         } | (
             {"drafter": [identity(drafter.model.file), *map(str, drafter.settings.cache_types), device_kinds(drafter)]}
             if drafter and isinstance(drafter.model, DraftHead)

@@ -15,15 +15,16 @@ from gguf_loader.tensors import StoredTensor
 from runtime.backends.backend import Backend, Step, as_weight, in_whole_panels
 from runtime.backends.cache_types import CacheType
 from runtime.backends.cpu.builder import LANES
-from runtime.backends.cpu.cache import slot_bytes
 from runtime.backends.cpu.compiler import compiled
 from runtime.backends.cpu.isa import Isa, best_isa
+from runtime.backends.cpu.layout import slot_bytes
 from runtime.backends.cpu.memory import Arena
 from runtime.backends.cpu.ops import CpuOps
 from runtime.backends.cpu.packing import repack
 from runtime.backends.cpu.panels import panel_bytes
 from runtime.backends.ops import KvCache, Weight
 from runtime.backends.sizes import ATTENTION_PART, ceil_div, round_up
+from runtime.backends.workspace import Workspace
 
 _PIECE_BYTES = 8 << 20  # one thread maps and repacks this much at a time
 _MOST_READERS = 16
@@ -47,13 +48,14 @@ class CpuBackend(Backend):
         self._readers = ThreadPoolExecutor(min(self._threads, _MOST_READERS))
         self._packing: deque[Future[None]] = deque()
         self._backlog = 0
-        self.ops = CpuOps(self._isa, self._threads, self._arena.zeros)
+        self.workspace = Workspace(self._arena.zeros)
+        self.ops = CpuOps(self._isa, self._threads, self.workspace)
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self._arena.zeros(*shape, dtype=dtype)
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
+    def loading(self, planned_bytes: int = 0) -> Iterator[None]:
         self._backlog = 4 * self._threads
         try:
             yield

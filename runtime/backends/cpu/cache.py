@@ -10,16 +10,11 @@ from dataclasses import dataclass
 from runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from runtime.backends.cpu.builder import F32, I8, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.layout import slot_bytes
 from runtime.backends.cpu.maths import as_stored, load_floats, nearest
 from runtime.backends.sizes import ATTENTION_PART as PART
-from runtime.backends.sizes import round_up
 
 SLAB = 64
-
-
-def slot_bytes(kind: CacheType, head_size: int) -> int:
-    """Of one head at one position."""
-    return kind.head_bytes(round_up(head_size, LANES))
 
 
 def _widen(codes: Value, bits: int, slot: Value) -> Value:

@@ -4,26 +4,33 @@ import math
 
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.layout import ROWS_PER_TILE
 from runtime.backends.cpu.maths import exp, is_finite, lanes_below, softplus, sqrt
-from runtime.backends.cpu.matmul import ROWS_PER_TILE
-from runtime.backends.sizes import MAX_EXPERTS
+from runtime.backends.sizes import MAX_EXPERTS, SMALLEST_SCORE_SUM
 
 
-def route(k: Kernel, softmax: bool) -> None:
+def route(k: Kernel, softmax: bool, normalized: bool, biased: bool) -> None:
     first, live = k.span()
-    count, used, bias, table, tokens, normalized = k.words(6)
+    count, used, bias, table, tokens = k.words(5)
     scale, logits, experts, weights = k.number(), k.matrix(), k.matrix(), k.matrix()
     row = k.tile(live)
     chosen_logits, ranks = k.scratch, k.scratch + 4 * LANES
+
+    if softmax and (biased or not normalized):
+        peak, mass = _softmax_terms(k, logits[row], count)
+
+    def score(x: Value) -> Value:
+        return exp(k, x - peak) / mass if softmax else sqrt(k, softplus(k, x))
 
     faults = k.variable(vec(F32))  # NaN if any logit is not finite, which the weights pass on
     with k.loop(0, count, LANES) as start:
         x = (logits[row] + start * 4).load(vec(F32))
         faults.value += x * 0.0
-        rank = Variable(x if softmax else sqrt(k, softplus(k, x)))
-        with k.when(bias > 0):
-            rank.value += (bias + start * 4).load(vec(F32))
-        finite = is_finite(rank.value).choose(rank.value, 0.0)
+        if biased:
+            rank = score(x) + (bias + start * 4).load(vec(F32))
+        else:
+            rank = x if softmax else score(x)
+        finite = is_finite(rank).choose(rank, 0.0)
         (ranks + start * 4).store(lanes_below(k, count - start).choose(finite, -math.inf))
 
     with k.loop(0, used) as place:
@@ -34,11 +41,30 @@ def route(k: Kernel, softmax: bool) -> None:
         (experts[row] + place * 4).store(expert.value)
         (chosen_logits + place * 4).store((logits[row] + expert.value.to(I64) * 4).load(F32))
 
-    x = chosen_logits.load(vec(F32))
-    scores = lanes_below(k, used).choose(exp(k, x - x[0]) if softmax else sqrt(k, softplus(k, x)), 0.0)
-    weights[row].store(
-        scores * (scale / (normalized > 0).choose(scores.sum().at_least(1e-20), 1.0) + faults.value.sum())
-    )
+    x, is_chosen = chosen_logits.load(vec(F32)), lanes_below(k, used)
+    if softmax and normalized:  # the other experts' terms cancel out
+        scores = exp(k, x - is_chosen.choose(x, -math.inf).fold(Value.at_least))
+    else:
+        scores = score(x)
+    scores = is_chosen.choose(scores, 0.0)
+    if normalized:
+        scale /= scores.sum().at_least(SMALLEST_SCORE_SUM)
+    weights[row].store(scores * (scale + faults.value.sum()))
+
+
+def _softmax_terms(k: Kernel, logits: Value, count: Value) -> tuple[Value, Value]:
+    """Return the largest logit, and the sum of `exp(logit - largest)`."""
+
+    def load(start: Value) -> Value:
+        return lanes_below(k, count - start).choose((logits + start * 4).load(vec(F32)), -math.inf)
+
+    peaks, masses = k.variable(vec(F32), -math.inf), k.variable(vec(F32))
+    with k.loop(0, count, LANES) as start:
+        peaks.value = peaks.value.at_least(load(start))
+    peak = peaks.value.fold(Value.at_least)
+    with k.loop(0, count, LANES) as start:
+        masses.value += exp(k, load(start) - peak)
+    return peak, masses.value.sum()
 
 
 def _take_best(k: Kernel, ranks: Value, count: Value) -> Value:

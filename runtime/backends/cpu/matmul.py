@@ -6,11 +6,10 @@ from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES
 from runtime.backends.cpu.builder import F32, I8, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.isa import Group
 from runtime.backends.cpu.kernel import Kernel, Matrix
+from runtime.backends.cpu.layout import ROWS_PER_TILE, StagedBlock
 from runtime.backends.cpu.maths import load_floats
 from runtime.backends.cpu.panels import PanelBlock, panel_bytes
-from runtime.backends.cpu.staging import StagedBlock
 
-ROWS_PER_TILE = 64  # their staged values stay in the L2 cache while a tile's panels go by
 _PREFETCH_BYTES = 3072
 
 _Place = Callable[[Value, int], Value]  # from a batch's first row and a row within the batch to an address
@@ -42,7 +41,7 @@ def matmul(k: Kernel, type_name: str) -> None:
 def matmul_stacked(k: Kernel, type_name: str) -> None:
     """Each pair of a row and a rank has its own matrix of the stack. `experts.group_pairs` lists the work."""
     groups, order, panel_count, panels_per_tile, columns, pairs_per_input = k.words(6)
-    panels, staged, out = k.matrix(), k.matrix(), k.matrix()
+    biases, panels, staged, out = k.matrix(), k.matrix(), k.matrix(), k.matrix()
     across = panel_count.ceil_div(panels_per_tile)
     tile = k.tile(across * groups.load(I64))
     index, start, end = ((groups + (tile // across * 3 + word) * 8).load(I64) for word in (1, 2, 3))
@@ -56,7 +55,10 @@ def matmul_stacked(k: Kernel, type_name: str) -> None:
         return staged[row // batch] + row % batch * StagedBlock.of(type_name).nbytes
 
     def write(slot: Value, offset: Value, total: Value) -> None:
-        (out[pair(slot)] + offset).store(total)
+        address = out[pair(slot)] + offset
+        address.store(total)
+        with k.when(biases.address > 0):
+            address.store(total + (biases[index] + offset).load(vec(F32)))
 
     matrix = Matrix(panels[index * panel_count], panels.row_bytes)
     own_panels = first_panel, (first_panel + panels_per_tile).at_most(panel_count)

@@ -1,13 +1,24 @@
 """Each op as calls of compiled kernels."""
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
 from runtime.backends.backend import Step
-from runtime.backends.cpu import attention, compressed, delta_rule, matmul, packing, rows, sample, staging, streams
+from runtime.backends.cpu import (
+    attention,
+    compressed,
+    delta_rule,
+    layout,
+    matmul,
+    packing,
+    rows,
+    sample,
+    staging,
+    streams,
+)
 from runtime.backends.cpu.compiler import Emitter, compiled
 from runtime.backends.cpu.experts import group_pairs, route, weigh_pairs
 from runtime.backends.cpu.isa import Isa
@@ -34,7 +45,8 @@ from runtime.backends.ops import (
     Target,
     Weight,
 )
-from runtime.backends.sizes import MAX_SCORED_ROWS, ceil_div
+from runtime.backends.scratch import convolved, entry_scores
+from runtime.backends.sizes import ceil_div
 from runtime.backends.workspace import Workspace
 
 Argument = Span | Tensor | int | float
@@ -69,10 +81,10 @@ def _float_type(tensor: Tensor) -> str:
 
 
 class CpuOps:
-    def __init__(self, isa: Isa, threads: int, zeros: Callable[..., Tensor]) -> None:
+    def __init__(self, isa: Isa, threads: int, workspace: Workspace) -> None:
         self._isa, self._threads = isa, threads
         self._pool = Pool(isa, threads)
-        self._workspace = Workspace(zeros)
+        self._workspace = workspace
         self._recording: list[list[int]] | None = None
 
     def _launch(self, kernel: tuple[Emitter, *tuple[Hashable, ...]], *arguments: Argument) -> None:
@@ -102,6 +114,8 @@ class CpuOps:
         self._launch((attention.rotation,), span, turns, len(turns), block, float(magnitude), out.cos, out.sin)
 
     def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
+        if isinstance(source, Gated) and source.head_norm:
+            self.per_head(span, source.x, len(source.head_norm.scale), source.x, source.head_norm)
         staged = {name: self._stage(span, source, name) for name in dict.fromkeys(w.type for w, _ in targets)}
         for weight, out in targets:
             arguments = *self._tiling(weight, 1), add, _optional(weight.bias), weight.data[0], staged[weight.type]
@@ -128,29 +142,28 @@ class CpuOps:
 
     def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         sizes = logits.shape[1], out.experts.shape[1]
-        choice = _optional(rule.bias), *(rule.table or (0, 0)), rule.normalized, float(rule.scale)
-        self._launch((route, rule.softmax), span, *sizes, *choice, logits, out.experts, out.weights)
+        choice = _optional(rule.bias), *(rule.table or (0, 0)), float(rule.scale)
+        kernel = route, rule.softmax, rule.normalized, rule.bias is not None
+        self._launch(kernel, span, *sizes, *choice, logits, out.experts, out.weights)
 
     def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
-        used, weights = routing.experts.shape[1], (experts.gate, experts.up, experts.down)
-        gate, up, down = (
-            self._workspace.rows(name, span.width * used, weight.rows)
-            for name, weight in zip(("gate", "up", "down"), weights, strict=True)
-        )
+        used, hidden_size = routing.experts.shape[1], experts.up.rows
+        gate, up, down = self._workspace.each(layout.expert_products(span.width, used, hidden_size, experts.down.rows))
         work = self._group(span, experts.up.count, used, routing.experts)
         staged = {name: self._stage(span, source, name) for name in dict.fromkeys((experts.gate.type, experts.up.type))}
         for weight, result in ((experts.gate, gate), (experts.up, up)):
             self._multiply_stacked(work, weight, used, used, staged[weight.type], result)
-        hidden = self._stage(span, Gated(up, gate, experts.limit), experts.down.type, used)
+        hidden = self._stage(span, Gated(up[:, :hidden_size], gate, experts.limit), experts.down.type, used)
         self._multiply_stacked(work, experts.down, used, 1, hidden, down)
         self._launch((weigh_pairs,), span, used, out.shape[1], add, routing.weights, down, out)
 
     def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
-        work = self._workspace.rows("convolved", span.width + MAX_SCORED_ROWS, x.shape[1])
+        work = self._workspace.get(convolved(span.width, x.shape[1]))
         heads = rule.key_heads, rule.value_heads
         constants = rule.taps, rule.decay, rule.decay_bias, len(rule.ring), float(rule.eps)
         self._launch((delta_rule.convolve, rule.head_size, rule.steps), span, *heads, *constants, x, rule.ring, work)
         self._launch((delta_rule.recur, rule.head_size), span, *heads, rule.state.data_ptr(), work, out)
+        self.remember(span, x, rule.ring)
 
     def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         self._launch((streams.merge_streams,), span, out.shape[1], x, out, *(_mix(mix) if mix else ()))
@@ -165,7 +178,7 @@ class CpuOps:
 
     def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
         keys, ratio, chosen = index
-        scores, top = self._workspace.rows("entry scores", span.width, len(keys)), chosen.shape[1]
+        scores, top = self._workspace.get(entry_scores(span.width, len(keys))), chosen.shape[1]
         kernel = compressed.score_entries, keys.shape[1], _float_type(keys)
         self._launch(kernel, span, weights.shape[1], ratio, top, q, weights, keys, scores)
         self._launch((compressed.select_entries,), span, ratio, top, scores, chosen)
@@ -186,7 +199,7 @@ class CpuOps:
         self._launch((rows.take_rows,), span, whole, x.shape[1], x, out)
 
     def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
-        work = self._workspace.get("sample", span.width, sample.work_words(logits.shape[1]), dtype=torch.int32)
+        work = self._workspace.get(layout.sampler(span.width, logits.shape[1]))
         self._launch((sample.sample,), span, tokens, *how, logits.shape[1], logits, work, picks)
 
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
@@ -207,22 +220,21 @@ class CpuOps:
         return panels, ceil_div(panels, ceil_div(panels, max(most, 1))), weight.columns
 
     def _group(self, span: Span, count: int, used: int, chosen: Tensor | None) -> tuple[Tensor, Tensor]:
-        pairs = span.width * used
-        groups = self._workspace.get("groups", 4 + 3 * (count + pairs // matmul.ROWS_PER_TILE), dtype=torch.int64)
-        order = self._workspace.get("order", pairs, dtype=torch.int64)
+        groups, order = self._workspace.each(layout.sorted_pairs(span.width, count, used))
         self._launch((group_pairs,), span, count, used, groups, order, *(() if chosen is None else (chosen,)))
         return groups, order
 
     def _multiply_stacked(
         self, work: tuple[Tensor, Tensor], weight: Weight, used: int, pairs_per_input: int, staged: Tensor, out: Tensor
     ) -> None:
-        arguments = *work, *self._tiling(weight, used), pairs_per_input, weight.data[0], staged, out
+        biases: tuple[Argument, ...] = (0, 0) if weight.bias is None else (weight.bias,)
+        arguments = *work, *self._tiling(weight, used), pairs_per_input, *biases, weight.data[0], staged, out
         self._launch((matmul.matmul_stacked, weight.type), *arguments)
 
     def _stage(self, span: Span, source: Source, type_name: str, per_token: int = 1) -> Tensor:
-        layout, columns, batch = staging.StagedBlock.of(type_name), source.x.shape[1], self._isa.tokens
-        shape = ceil_div(span.width * per_token, batch), ceil_div(columns, layout.values) * batch * layout.nbytes
-        staged = self._workspace.get(type_name, *shape, dtype=torch.uint8)
+        columns = source.x.shape[1]
+        staged = self._workspace.get(layout.staged(span.width * per_token, columns, type_name))
+        staged = staged.view(-1, self._isa.tokens * staged.shape[1])  # the rows of a batch are interleaved
         kind = type(source).__name__
         extra: tuple[Argument, ...] = ()
         if isinstance(source, Normed):

@@ -9,7 +9,6 @@ from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import exp, is_finite, lanes_below, log, sigmoid
 from runtime.backends.sampling_rule import ID_BITS, LARGEST_LOGIT, MIX_FIRST, MIX_SECOND, NOT_FINITE, STRIDE, WORD_OF
 
-_WORK_WORDS = 4  # 32-bit words per token: its penalized logit, its weight, and two for its rank key
 _ID_MASK = (1 << ID_BITS) - 1
 
 
@@ -29,10 +28,6 @@ class _Row:
 
     def logit(self, token: Value) -> Value:
         return self.logits + token * 4
-
-
-def work_words(vocabulary: int) -> int:
-    return _WORK_WORDS * (vocabulary + 2 * LANES)
 
 
 def sample(k: Kernel) -> None:

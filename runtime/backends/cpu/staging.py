@@ -4,29 +4,12 @@ Rows are interleaved in batches of `Isa.tokens`, block by block, in the order th
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from gguf_loader.blocks import BLOCK_TYPES, BlockType
 from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.layout import StagedBlock
 from runtime.backends.cpu.maths import inverse_root, nearest, sigmoid, silu, sum_of_squares
-
-
-@dataclass(frozen=True)
-class StagedBlock:
-    """Byte offsets within one row's block. The values come first."""
-
-    values: int
-    scale: int  # float32
-    sums: int  # an int16 for each group; with no groups, one int32, times minus the zero point if there is one
-    nbytes: int
-
-    @classmethod
-    def of(cls, type_name: str) -> "StagedBlock":
-        kind = BLOCK_TYPES.get(type_name)
-        if kind is None:
-            return cls(LANES, 0, 0, 4 * LANES)
-        return cls(kind.values, kind.values, kind.values + 4, kind.values + 4 + max(4, 2 * kind.groups))
 
 
 def stage(k: Kernel, type_name: str, source: str) -> None:

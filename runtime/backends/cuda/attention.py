@@ -1,22 +1,39 @@
-"""RoPE and attention.
+"""RoPE, and attention through a KV cache.
 
-Part n of the cache belongs to worker n % WORKERS, whatever the step or the capacity. A worker keeps a running softmax
-over its parts, and `merge` combines the workers. Every step width runs the very same compiled kernels.
+The cache is cut into parts of 256 positions. Part n belongs to split n % SPLITS, whatever the step or the capacity.
+`softmax.py` describes how the splits are combined.
 """
 
 import math
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
-from runtime.backends.cuda import tiles
 from runtime.backends.cuda.cache import mixed, narrowed, read, write
+from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import normed, turned
+from runtime.backends.cuda.softmax import MASS_COLUMNS, absorb, empty_state, fold, store_state
 from runtime.backends.sizes import ATTENTION_PART
 
-PART, QUERIES, WORKERS = tl.constexpr(ATTENTION_PART), tl.constexpr(tiles.QUERIES), tl.constexpr(tiles.WORKERS)
+PART = tl.constexpr(ATTENTION_PART)
 TAU, INFINITY = tl.constexpr(math.tau), tl.constexpr(math.inf)
-NO_SCORE = tl.constexpr(-1e30)
+
+
+@dataclass(frozen=True)
+class AttentionConstants:
+    """Those that are the same at every step width."""
+
+    kv_heads: int
+    sharing: int  # query heads for each KV head
+    head_size: int
+    scale: float
+    key_bits: int
+    value_bits: int
+    window: int
+    causal: bool
+    splits: int
+    block_keys: int
 
 
 @triton.jit
@@ -31,6 +48,7 @@ def rotation(
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0)
     if row < tl.load(span + 1):
         feature = tl.arange(0, FEATURES)
@@ -70,6 +88,7 @@ def turn_and_store(
     VALUE_ROUNDS: tl.constexpr,
 ) -> None:
     """`queries` is [row, head, feature], in the type that keys are read as."""
+    wait_for_inputs()
     row, head = tl.program_id(0), tl.program_id(1)
     if row < tl.load(span + 1):
         feature = tl.arange(0, FEATURES)
@@ -89,81 +108,75 @@ def turn_and_store(
 
 
 @triton.jit
+def _blocks_below(limit: tl.tensor, split: tl.tensor, SPLITS: tl.constexpr, PER_PART: tl.constexpr) -> tl.tensor:
+    """How many of the cache's first `limit` blocks of keys belong to a split."""
+    in_last_round = tl.minimum(tl.maximum(limit % (SPLITS * PER_PART) - split * PER_PART, 0), PER_PART)
+    return limit // (SPLITS * PER_PART) * PER_PART + in_last_round
+
+
+@triton.jit
+def _attend_split(
+    q: tl.tensor,
+    q_position: tl.tensor,
+    keys: tl.tuple,
+    values: tl.tuple,
+    first_slot: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    split: tl.tensor,
+    HOW: tl.constexpr,
+) -> tl.tuple:
+    """The softmax state over one split's keys from `begin` to `end`. One loop covers them, so its loads stay ahead."""
+    KEYS: tl.constexpr = HOW.block_keys
+    PER_PART: tl.constexpr = PART.value // KEYS
+    peak, _, output = empty_state(q.shape[0], q.shape[1])
+    masses = tl.zeros((q.shape[0], MASS_COLUMNS), tl.float32)
+    first_block = _blocks_below(begin // KEYS, split, HOW.splits, PER_PART)
+    for block in range(first_block, _blocks_below(tl.cdiv(end, KEYS), split, HOW.splits, PER_PART)):
+        position = (block // PER_PART * HOW.splits + split) * PART + block % PER_PART * KEYS + tl.arange(0, KEYS)
+        k = read(keys, first_slot + position, position < end, HOW.head_size, q.shape[1], HOW.key_bits)
+        v = read(values, first_slot + position, position < end, HOW.head_size, q.shape[1], HOW.value_bits)
+        distance = q_position[:, None] - position[None, :]
+        is_seen = (distance < HOW.window) & (distance >= 0 if HOW.causal else position[None, :] < end)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * HOW.scale
+        peak, masses, output = absorb(peak, masses, output, tl.where(is_seen, scores, -INFINITY), v)
+    return peak, tl.max(masses, 1), output
+
+
+@triton.jit
 def attend(
     span: tl.tensor,
     queries: tl.tensor,
     keys: tl.tuple,
     values: tl.tuple,
     capacity: tl.tensor,
-    scale: tl.tensor,
-    outputs: tl.tensor,
-    softmaxes: tl.tensor,
-    SHARING: tl.constexpr,
-    KEY_BITS: tl.constexpr,
-    VALUE_BITS: tl.constexpr,
-    HEAD: tl.constexpr,
+    partials: tl.tuple,
+    QUERIES: tl.constexpr,
     FEATURES: tl.constexpr,
-    KEYS: tl.constexpr,
-    WINDOW: tl.constexpr,
-    CAUSAL: tl.constexpr,
+    PREFILL: tl.constexpr,
+    HOW: tl.constexpr,
 ) -> None:
-    """Write one worker's output, peak score and mass for some queries of one key head."""
-    start, head, worker = tl.program_id(0) * QUERIES, tl.program_id(1), tl.program_id(2)
+    """A piece of work is a tile of QUERIES queries of one KV head: for one split, or in prefill for all of them."""
+    wait_for_inputs()
     first, live = tl.load(span), tl.load(span + 1)
-    end = first + (tl.minimum((start + QUERIES - 1) // SHARING + 1, live) if CAUSAL else live)
-    if (start < live * SHARING) & (worker * PART < end):
-        index, feature = start + tl.arange(0, QUERIES), tl.arange(0, FEATURES)[None, :]
-        row = index // SHARING
-        query = (row * tl.num_programs(1) + head) * SHARING + index % SHARING
-        inside = (row < live)[:, None] & (feature < HEAD)
-        q = tl.load(queries + query[:, None] * HEAD + feature, inside, 0.0)
-        peak, mass = tl.full((QUERIES,), NO_SCORE, tl.float32), tl.zeros((QUERIES,), tl.float32)
-        output = tl.zeros((QUERIES, FEATURES), tl.float32)
-        for part in range(worker * PART, end, WORKERS * PART):
-            for block in range(
-                tl.maximum(part, (first + 1 - WINDOW) // KEYS * KEYS), tl.minimum(part + PART, end), KEYS
-            ):
-                position = block + tl.arange(0, KEYS)
-                slots, stored = head.to(tl.int64) * capacity + position, position < end
-                k = read(keys, slots, stored, HEAD, FEATURES, KEY_BITS)
-                scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-                distance = first + row[:, None] - position[None, :]
-                seen = (distance < WINDOW) & (distance >= 0 if CAUSAL else stored[None, :])
-                scores = tl.where(seen, scores, -INFINITY)
-                higher = tl.maximum(peak, tl.max(scores, 1))
-                kept = tl.where(higher == peak, 1.0, tl.exp(peak - higher))  # keys after a query change no bit of it
-                weights = tl.exp(scores - higher[:, None])
-                peak, mass = higher, mass * kept + tl.sum(weights, 1)
-                v = read(values, slots, stored, HEAD, FEATURES, VALUE_BITS)
-                output = tl.dot(weights.to(v.dtype), v, output * kept[:, None], input_precision="ieee")
-        place = query.to(tl.int64) * WORKERS + worker
-        tl.store(outputs + place[:, None] * HEAD + feature, output, inside)
-        tl.store(softmaxes + place * 2, peak, row < live)
-        tl.store(softmaxes + place * 2 + 1, mass, row < live)
-
-
-@triton.jit
-def merge(
-    span: tl.tensor,
-    outputs: tl.tensor,
-    softmaxes: tl.tensor,
-    out: tl.tensor,
-    stride: tl.tensor,
-    HEAD: tl.constexpr,
-    FEATURES: tl.constexpr,
-    ROUNDS: tl.constexpr,
-    CAUSAL: tl.constexpr,
-) -> None:
-    row, head = tl.program_id(0), tl.program_id(1)
-    if row < tl.load(span + 1):
-        worker, feature = tl.arange(0, WORKERS), tl.arange(0, FEATURES)
-        used = worker * PART < tl.load(span) + (row + 1 if CAUSAL else tl.load(span + 1))
-        place = (row * tl.num_programs(1) + head).to(tl.int64) * WORKERS + worker
-        peaks = tl.load(softmaxes + place * 2, used, NO_SCORE)
-        shares = tl.where(used, tl.exp(peaks - tl.max(peaks)), 0.0)
-        mass = tl.sum(tl.load(softmaxes + place * 2 + 1, used, 0.0) * shares)
-        parts = tl.load(
-            outputs + place[:, None] * HEAD + feature[None, :], used[:, None] & (feature[None, :] < HEAD), 0.0
-        )
-        result = mixed(tl.sum(parts * shares[:, None], 0) / mass, ROUNDS)
-        tl.store(out + row * stride + head * HEAD + feature, result, feature < HEAD)
+    tiles, splits = tl.cdiv(live * HOW.sharing, QUERIES), tl.minimum(tl.cdiv(first + live, PART), HOW.splits)
+    pieces = tiles * HOW.kv_heads * (1 if PREFILL else splits)
+    for work in tl.range(tl.program_id(0), pieces, tl.num_programs(0), disable_licm=True):
+        start, head = work % tiles * QUERIES, work // tiles % HOW.kv_heads
+        index, feature = start + tl.arange(0, QUERIES), tl.arange(0, FEATURES)
+        row = index // HOW.sharing
+        query = (row * HOW.kv_heads + head) * HOW.sharing + index % HOW.sharing
+        inside = (row < live)[:, None] & (feature[None, :] < HOW.head_size)
+        q = tl.load(queries + query[:, None] * HOW.head_size + feature[None, :], inside, 0.0)
+        begin = tl.maximum(first + start // HOW.sharing + 1 - HOW.window, 0)
+        end = first + (tl.minimum((start + QUERIES - 1) // HOW.sharing + 1, live) if HOW.causal else live)
+        first_slot = head.to(tl.int64) * capacity
+        if PREFILL:
+            total = empty_state(QUERIES, FEATURES)
+            for each in tl.range(splits, disable_licm=True):
+                total = fold(total, _attend_split(q, first + row, keys, values, first_slot, begin, end, each, HOW))
+            store_state(partials, total, query, row < live, feature, 0, 1, 1, HOW.head_size)
+        else:
+            split = work // (tiles * HOW.kv_heads)
+            state = _attend_split(q, first + row, keys, values, first_slot, begin, end, split, HOW)
+            store_state(partials, state, query, row < live, feature, split, splits, HOW.splits, HOW.head_size)

@@ -1,16 +1,24 @@
 """The CUDA back end. It has been interpreted and compiled, but it has not run on a GPU."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
 from gguf_loader.tensors import StoredTensor
-from runtime.backends.backend import Backend, Mailbox, Step, as_weight, in_whole_panels
+from runtime.backends.backend import Backend, Mailbox, Step, Transfer, as_weight, in_whole_panels
 from runtime.backends.cache_types import CACHE_BLOCK, CacheType
+from runtime.backends.cuda import layout
 from runtime.backends.cuda.device import Card
+from runtime.backends.cuda.launcher import Launcher
+from runtime.backends.cuda.loading import WeightLoader
+from runtime.backends.cuda.offload import PinnedTransfer
 from runtime.backends.cuda.ops import CudaOps
-from runtime.backends.cuda.packing import lookup_table, repack
+from runtime.backends.cuda.packing import Format, codebook, kernel_planes
 from runtime.backends.cuda.tiles import PANEL, Tiles, Tuned
 from runtime.backends.ops import Weight
+from runtime.backends.workspace import Workspace
 
 
 class CudaBackend(Backend):
@@ -21,23 +29,70 @@ class CudaBackend(Backend):
     def __init__(self, card: Card | None = None, tuned: Tuned | None = None) -> None:
         self._card = card = card or Card()
         self.device, self.description = card.device, f"{card.device} ({card.name}, sm_{card.capability})"
-        self.ops = CudaOps(card, Tiles(card.capability, tuned or Tuned.of(card.capability)), self.zeros)
-        self._tables: dict[str, Tensor] = {}
+        tiles = Tiles(card.capability, tuned or Tuned.of(card.capability))
+        self._launch = Launcher(card, tiles.dependent_launch)
+        self.workspace = Workspace(self.zeros)
+        self.ops = CudaOps(self._launch, tiles, self.workspace)
+        self._loader, self._is_loading = WeightLoader(card), False
+        self._reserved = torch.empty(0, dtype=torch.uint8)  # the part of `loading`'s block that is still free
+        self._codebooks: dict[str, Tensor] = {}
+        self._transfers: dict[tuple[int, ...], Transfer] = {}
+
+    @contextmanager
+    def loading(self, planned_bytes: int = 0) -> Iterator[None]:
+        # torch's allocator rounds up each tensor, which wastes over 300 MiB on a 7B model. So they share one block.
+        self._reserved = torch.empty(planned_bytes, dtype=torch.uint8, device=self.device)
+        self._is_loading = True
+        try:
+            yield
+            self._loader.fill()
+            self._card.release_cached_memory()
+        finally:
+            self._is_loading = False
+            self._loader.discard()
 
     def load(self, tensor: StoredTensor) -> Weight:
-        step = self.ops.tiles.step_columns(tensor.type, tensor.shape[-1])
-        planes = repack(in_whole_panels(tensor, PANEL), step, self.device)
-        if tensor.type not in self._tables:
-            self._tables[tensor.type] = self.constant(lookup_table(tensor.type))
-        return as_weight(tensor, *planes, self._tables[tensor.type])
+        kind = Format.of(tensor.type, tensor.shape[-1], self.ops.tiles)
+        planes = self._loader.allocate(in_whole_panels(tensor, PANEL), kind, self._take)
+        if tensor.type not in self._codebooks:
+            self._codebooks[tensor.type] = self.constant(codebook(tensor.type))
+        if not self._is_loading:
+            self._loader.fill()
+        return as_weight(tensor, *kernel_planes(kind, planes), self._codebooks[tensor.type])
+
+    def _take(self, nbytes: int) -> Tensor:
+        """Memory for a weight or a cache. Its size is a multiple of 32 bytes, so the next one is aligned too."""
+        if nbytes > len(self._reserved):
+            return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        taken, self._reserved = self._reserved[:nbytes], self._reserved[nbytes:]
+        return taken
+
+    def after_loads(self, callback: Callable[[], object]) -> None:
+        self._loader.after_queued(callback)
+
+    def transfer(self, pairs: Sequence[tuple[Tensor, Tensor]], host: Backend) -> Transfer:
+        if host.device.type != "cpu":
+            return super().transfer(pairs, host)
+        # The layers of a stage have the same buffers, so they share their pinned memory too.
+        if (key := tuple(buffer.data_ptr() for pair in pairs for buffer in pair)) not in self._transfers:
+            rows, words = len(pairs[0][0]), sum(here.stride(0) for here, _ in pairs)
+            packet = self.workspace.get(layout.packet(rows, words))
+            self._transfers[key] = PinnedTransfer(pairs, self._launch, self._card.mailbox, packet)
+        return self._transfers[key]
 
     def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]:
-        if not kind.quantized:
+        def store(columns: int, dtype: torch.dtype) -> Tensor:
             return (
-                self.zeros(heads, capacity, head_size, dtype=torch.float16 if kind.bits == 16 else torch.float32),
-            ) * 2
-        codes = self.zeros(heads, capacity, head_size * kind.bits // 8, dtype=torch.int8)
-        return codes, self.zeros(heads, capacity, head_size // CACHE_BLOCK, dtype=torch.float16)
+                self._take(heads * capacity * columns * dtype.itemsize)
+                .zero_()
+                .view(dtype)
+                .view(heads, capacity, columns)
+            )
+
+        if not kind.quantized:
+            numbers = store(head_size, torch.float16 if kind.bits == 16 else torch.float32)
+            return numbers, numbers  # it has no scales, but the kernels take a pair
+        return store(head_size * kind.bits // 8, torch.int8), store(head_size // CACHE_BLOCK, torch.float16)
 
     def condition(self) -> str:
         return self._card.condition()

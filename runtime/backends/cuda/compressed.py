@@ -1,15 +1,19 @@
 """DeepSeek-V4's attention. A program serves one row, whose keys are a list of its own, so step width changes no bit."""
 
 import math
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
 
 from runtime.backends.cuda import tiles
 from runtime.backends.cuda.cache import narrowed
+from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import normed, recalled, turned
+from runtime.backends.cuda.softmax import MASS_COLUMNS, NO_SCORE, absorb, empty_state, fold, store_state
 
 HEADS, INFINITY = tl.constexpr(tiles.QUERIES), tl.constexpr(math.inf)
+SPLITS = tl.constexpr(tiles.SHARED_SPLITS)
 SCAN, DIGIT_BITS, DIGITS = tl.constexpr(512), tl.constexpr(4), tl.constexpr(16)
 
 
@@ -31,6 +35,7 @@ def compress(
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     HALF: tl.constexpr = OVERLAP * HEAD
     first = tl.load(span)
     block = first // RATIO + tl.program_id(0)
@@ -81,6 +86,7 @@ def score_entries(
     KEYS: tl.constexpr,
 ) -> None:
     """Scores are written as integers that have the same order."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     visible = (tl.load(span) + tl.program_id(0) + 1) // RATIO
     if (row < tl.load(span + 1)) & (visible > TOP):
@@ -107,6 +113,7 @@ def select_entries(
     RATIO: tl.constexpr,
     TOP: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0)
     if row < tl.load(span + 1):
         visible, own = (tl.load(span) + row + 1) // RATIO, scores + row.to(tl.int64) * score_stride
@@ -114,11 +121,12 @@ def select_entries(
         above = tl.full((), 0, tl.int32)
         digit = tl.arange(0, DIGITS).to(tl.int64)
         for shift in range(32 - DIGIT_BITS, tl.where(visible > TOP, -1, 32), -DIGIT_BITS):
-            trials, counts = (bar + (digit << shift)).to(tl.int32), tl.zeros((DIGITS,), tl.int32)
+            trials, tallies = (bar + (digit << shift)).to(tl.int32), tl.zeros((DIGITS, SCAN), tl.int32)
             for start in range(0, visible, SCAN):
                 across = start + tl.arange(0, SCAN)[None, :]
                 reached = (tl.load(own + across, across < visible, 0) >= trials[:, None]) & (across < visible)
-                counts += tl.sum(reached.to(tl.int32), 1)
+                tallies += reached.to(tl.int32)
+            counts = tl.sum(tallies, 1)
             bar += tl.max(tl.where(counts >= TOP, digit, 0)) << shift
             above = tl.maximum(above, tl.max(tl.where(counts < TOP, counts, 0)))
         ties, taken = TOP - above, tl.full((), 0, tl.int32)
@@ -131,67 +139,100 @@ def select_entries(
             ties, taken = ties - tl.sum(tied), taken + tl.sum(wanted)
 
 
+@dataclass(frozen=True)
+class SharedConstants:
+    """Those of `attend_shared` that are the same at every step width."""
+
+    heads: int
+    head_size: int
+    window: int
+    causal: bool
+    ratio: int
+    most_entries: int
+    block_keys: int
+    dot_features: int  # in each dot product of queries and keys
+
+
+@triton.jit
+def _attend_split(
+    queries: tl.tensor,
+    sinks: tl.tensor,
+    window: tl.tensor,
+    ring_length: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    entries: tl.tensor,
+    chosen: tl.tensor,
+    entry_count: tl.tensor,
+    feature: tl.tensor,
+    split: tl.tensor,
+    HOW: tl.constexpr,
+) -> tl.tuple:
+    """The softmax state over one split. A row's blocks of keys are its window's and then its entries'.
+
+    Block n belongs to split n % SPLITS. The sinks belong to the first split.
+    """
+    KEYS: tl.constexpr = HOW.block_keys
+    peak = tl.where(split == 0, sinks, NO_SCORE)
+    masses = tl.zeros((HEADS, MASS_COLUMNS), tl.float32) + tl.where(split == 0, 1.0, 0.0)
+    output = tl.zeros((HEADS, feature.shape[0]), tl.float32)
+    window_blocks = tl.cdiv(end - begin, KEYS)
+    for block in range(split, window_blocks + tl.cdiv(entry_count, KEYS), SPLITS):
+        position = begin + block * KEYS + tl.arange(0, KEYS)
+        keys, is_used = window + position % ring_length * HOW.head_size, position < end
+        if entries is not None:
+            entry = (block - window_blocks) * KEYS + tl.arange(0, KEYS)
+            is_entry = (entry >= 0) & (entry < entry_count)
+            if chosen is not None:
+                entry = tl.load(chosen + entry, is_entry, 0)
+            keys = tl.where(block < window_blocks, keys, entries + entry.to(tl.int64) * HOW.head_size)
+            is_used |= is_entry
+        scores = _dots(queries, keys, is_used, HOW.head_size, HOW.dot_features) * HOW.head_size**-0.5
+        values = tl.load(keys[:, None] + feature[None, :], is_used[:, None], 0.0)
+        peak, masses, output = absorb(peak, masses, output, tl.where(is_used[None, :], scores, -INFINITY), values)
+    return peak, tl.max(masses, 1), output
+
+
 @triton.jit
 def attend_shared(
     span: tl.tensor,
     q: tl.tensor,
     sinks: tl.tensor,
     window: tl.tensor,
+    ring_length: tl.tensor,
     entries: tl.tensor,
     chosen: tl.tensor,
     chosen_stride: tl.tensor,
-    out: tl.tensor,
-    length: tl.tensor,
-    COUNT: tl.constexpr,
-    WINDOW: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    RATIO: tl.constexpr,
-    TOP: tl.constexpr,
-    HEAD: tl.constexpr,
-    STEP: tl.constexpr,
-    KEYS: tl.constexpr,
+    partials: tl.tuple,
     VALUES: tl.constexpr,
+    PREFILL: tl.constexpr,
+    HOW: tl.constexpr,
 ) -> None:
-    """Write some features of some heads."""
-    row, first, live = tl.program_id(0), tl.load(span), tl.load(span + 1)
-    if row < live:
-        head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)
-        feature = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[None, :]
-        own = (row.to(tl.int64) * COUNT + tl.minimum(head, COUNT - 1)) * HEAD
-        peak, mass = tl.load(sinks + head, head < COUNT, 0.0), tl.full((HEADS,), 1.0, tl.float32)
-        output = tl.zeros((HEADS, VALUES), tl.float32)
-        end = first + (row + 1 if CAUSAL else live)
-        for start in range(tl.maximum(first + row + 1 - WINDOW, 0), end, KEYS):
-            position = start + tl.arange(0, KEYS)
-            keys = window + position % length * HEAD
-            peak, mass, output = _absorb(q + own, keys, position < end, feature, peak, mass, output, HEAD, STEP)
-        if entries is not None:
-            count = tl.minimum((first + row + 1) // RATIO, TOP)
-            for start in range(0, count, KEYS):
-                entry = start + tl.arange(0, KEYS)
-                used = entry < count
-                if chosen is not None:
-                    entry = tl.load(chosen + row * chosen_stride + entry, used, 0)
-                keys = entries + entry.to(tl.int64) * HEAD
-                peak, mass, output = _absorb(q + own, keys, used, feature, peak, mass, output, HEAD, STEP)
-        tl.store(out + own[:, None] + feature, output / mass[:, None], head[:, None] < COUNT)
-
-
-@triton.jit
-def _absorb(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    used: tl.tensor,
-    feature: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    output: tl.tensor,
-    HEAD: tl.constexpr,
-    STEP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    scores = tl.where(used[None, :], _dots(queries, keys, used, HEAD, STEP) * HEAD**-0.5, -INFINITY)
-    higher = tl.maximum(peak, tl.max(scores, 1))
-    kept, weights = tl.exp(peak - higher), tl.exp(scores - higher[:, None])
-    values = tl.load(keys[:, None] + feature, used[:, None], 0.0)
-    output = tl.dot(weights.to(values.dtype), values, output * kept[:, None], input_precision="ieee")
-    return higher, mass * kept + tl.sum(weights, 1), output
+    """A piece of work is VALUES features of HEADS heads of one row: for one split, or in prefill for all of them."""
+    wait_for_inputs()
+    SLICES: tl.constexpr = HOW.head_size // VALUES
+    first, live = tl.load(span), tl.load(span + 1)
+    tiles = SLICES * tl.cdiv(HOW.heads, HEADS)
+    for work in range(tl.program_id(0), live * tiles * (1 if PREFILL else SPLITS), tl.num_programs(0)):
+        row, split = work // tiles % live, work // (tiles * live)
+        head = work % tiles // SLICES * HEADS + tl.arange(0, HEADS)
+        feature, is_head = work % SLICES * VALUES + tl.arange(0, VALUES), head < HOW.heads
+        query = row * HOW.heads + tl.minimum(head, HOW.heads - 1)
+        queries, own_sinks = q + query.to(tl.int64) * HOW.head_size, tl.load(sinks + head, is_head, 0.0)
+        begin, end = tl.maximum(first + row + 1 - HOW.window, 0), first + (row + 1 if HOW.causal else live)
+        count = tl.minimum((first + row + 1) // HOW.ratio, HOW.most_entries)
+        splits = tl.minimum(tl.cdiv(end - begin, HOW.block_keys) + tl.cdiv(count, HOW.block_keys), SPLITS)
+        own = None if chosen is None else chosen + row * chosen_stride
+        if PREFILL:
+            total = empty_state(HEADS, VALUES)
+            for each in range(splits):
+                part = _attend_split(
+                    queries, own_sinks, window, ring_length, begin, end, entries, own, count, feature, each, HOW
+                )
+                total = fold(total, part)
+            store_state(partials, total, query, is_head, feature, 0, 1, 1, HOW.head_size)
+        elif split < splits:
+            state = _attend_split(
+                queries, own_sinks, window, ring_length, begin, end, entries, own, count, feature, split, HOW
+            )
+            store_state(partials, state, query, is_head, feature, split, splits, SPLITS, HOW.head_size)

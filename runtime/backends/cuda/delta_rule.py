@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import recalled, sigmoid, softplus
 
 
@@ -25,6 +26,7 @@ def convolve(
     FEATURES: tl.constexpr,
 ) -> None:
     """Write one head of q, k or v, and its beta and decay, for a position from where the state stands."""
+    wait_for_inputs()
     head, first = tl.program_id(1), tl.load(span)
     position, out = tl.load(span + 2) + tl.program_id(0), work + tl.program_id(0) * STRIDE
     if position < first + tl.load(span + 1):
@@ -48,6 +50,8 @@ def convolve(
 @triton.jit
 def recur(
     span: tl.tensor,
+    x: tl.tensor,
+    ring: tl.tensor,
     work: tl.tensor,
     saved: tl.tensor,
     out: tl.tensor,
@@ -58,8 +62,14 @@ def recur(
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
     VALUES: tl.constexpr,
+    LENGTH: tl.constexpr,
+    RING_COLUMNS: tl.constexpr,
 ) -> None:
-    """Value features are independent, so a program keeps the state of some in registers through all positions."""
+    """Value features are independent, so a program keeps the state of some in registers through all positions.
+
+    `convolve` has finished with the ring, so each program also puts RING_COLUMNS of the input rows into it.
+    """
+    wait_for_inputs()
     head, first, held, settled = tl.program_id(1), tl.load(span), tl.load(span + 2), tl.load(span + 3)
     key, value = tl.arange(0, FEATURES), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     own, inside = saved + (head * HEAD + key[:, None]) * HEAD + value[None, :], key[:, None] < HEAD
@@ -76,3 +86,8 @@ def recur(
         tl.store(out + (position - first) * out_stride + head * HEAD + value, result, position >= first)
         if position + 1 == settled:
             tl.store(own, state, inside)
+    column = (head * tl.num_programs(0) + tl.program_id(0)) * RING_COLUMNS + tl.arange(0, RING_COLUMNS)
+    live = tl.load(span + 1)
+    for kept in range(tl.maximum(live - LENGTH, 0), live):
+        inputs = tl.load(x + kept * STRIDE + column, column < STRIDE)
+        tl.store(ring + (first + kept) % LENGTH * STRIDE + column, inputs, column < STRIDE)

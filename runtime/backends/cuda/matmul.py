@@ -1,17 +1,34 @@
-"""Kernels that read packed weights.
+"""Matrix products on packed weights.
 
-An output is the sum of its segments in order, and a segment is a chain of dot products of one shape. A short step gives
-each segment its own program, and the last of them to finish adds them up. A prompt step walks through them all. The
-additions are the same.
+An output is the sum of its segments in order, and a segment is a chain of dot products over its columns. A decoding
+step gives each segment its own program (split-K), and the last of them to finish adds them up. In prefill one program
+walks through all the segments. The additions are the same, so the bits are.
 """
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from runtime.backends.cuda import tiles
+from runtime.backends.cuda.ordering import arrives_last, load_fresh, prefetch_weights, wait_for_inputs
 from runtime.backends.cuda.unpack import unpack
 
-PANEL, TOKENS = tl.constexpr(tiles.PANEL), tl.constexpr(tiles.TOKENS)
+PANEL, TOKENS, FEW_TOKENS = tl.constexpr(tiles.PANEL), tl.constexpr(tiles.TOKENS), tl.constexpr(tiles.FEW_TOKENS)
+PROGRAMS = tl.constexpr(tiles.PROGRAMS)
+
+
+class Matrices(NamedTuple):
+    """Weights of one format that a launch multiplies by the same input. Each tuple has an entry for each weight."""
+
+    x: Any  # the staged input
+    codebook: Any
+    planes: tuple[Any, ...]  # here each plane has such a tuple
+    biases: tuple[Any, ...]  # empty if they have none
+    outs: tuple[Any, ...]
+    out_strides: tuple[int, ...]
+    rows: tuple[int, ...]
+    segment_columns: tuple[int, ...]
 
 
 @triton.jit
@@ -19,47 +36,57 @@ def embed(
     span: tl.tensor,
     tokens: tl.tensor,
     planes: tl.tuple,
-    table: tl.tensor,
+    codebook: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     columns: tl.tensor,
-    STEP: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row, step = tl.program_id(0), tl.program_id(1)
     if row < tl.load(span + 1):
         token = tl.load(tokens + tl.load(span) + row)
         tile = (token // PANEL).to(tl.int64) * tl.num_programs(1) + step
-        weights = unpack(planes, table, tile, tl.float32, STEP, FORMAT)
+        weights = unpack(planes, codebook, tile, tl.float32, FORMAT)
         values = tl.sum(tl.where(tl.arange(0, PANEL)[:, None] == token % PANEL, weights, 0.0), 0)
-        column = step * STEP + tl.arange(0, STEP)
+        column = step * FORMAT.step + tl.arange(0, FORMAT.step)
         tl.store(out + row * out_stride + column, values, column < columns)
 
 
 @triton.jit
-def _write(
-    total: tl.tensor,
-    token: tl.tensor,
-    row: tl.tensor,
-    live: tl.tensor,
-    rows: tl.tensor,
-    row_scales: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    ADD: tl.constexpr,
-) -> None:
-    inside = (token < live) & (row < rows)
-    result = total * tl.load(row_scales + token, token < live, 0.0)
-    if ADD:
-        result += tl.load(out + token * out_stride + row, inside, 0.0)
-    if bias is not None:
-        result += tl.load(bias + row, row < rows, 0.0)
-    tl.store(out + token * out_stride + row, result, inside)
+def multiply_segment(
+    planes: tl.tuple,
+    codebook: tl.tensor,
+    panel: tl.tensor,
+    inputs: tl.tensor,
+    start: tl.tensor,
+    length: tl.tensor,
+    columns: tl.tensor,
+    F: tl.constexpr,
+    BATCHES: tl.constexpr = 1,
+    TOKEN_STRIDE: tl.constexpr = 0,
+) -> tl.tuple:
+    """Multiply one panel by each batch of inputs, over `length` columns from `start`.
+
+    `inputs` has the address of each token's row in the first batch. A batch's result is [PANEL, tokens]. Idle rows are
+    read too, so the staged input is padded to whole batches.
+    """
+    first_tile = panel.to(tl.int64) * tl.cdiv(columns, F.step)
+    sums = (tl.zeros((PANEL, inputs.shape[0]), tl.float32),) * BATCHES
+    for step in range(start // F.step, tl.cdiv(tl.minimum(start + length, columns), F.step)):
+        weights = unpack(planes, codebook, first_tile + step, inputs.dtype.element_ty, F)
+        column = step * F.step + tl.arange(0, F.step)
+        grown: tl.tuple = ()
+        for batch in tl.static_range(BATCHES):
+            values = tl.load(inputs[None, :] + column[:, None] + batch * TOKENS * TOKEN_STRIDE)
+            grown += (tl.dot(weights, values, sums[batch], input_precision="ieee"),)
+        sums = grown
+    return sums
 
 
 @triton.jit
-def _own(index: tl.tensor, options: tl.tuple) -> tl.tensor:
+def select(index: tl.tensor, options: tl.tuple) -> tl.tensor:
+    """`options[index]`, for an index that is known only at run time."""
     chosen = options[0]
     for other in tl.static_range(1, len(options)):
         chosen = tl.where(index == other, options[other], chosen)
@@ -67,88 +94,220 @@ def _own(index: tl.tensor, options: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _hand_in(
-    part: tl.tensor, parts: tl.tensor, arrivals: tl.tensor, is_live: tl.tensor, SEGMENTS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return whether this segment is its panel's last to arrive, and if so the sum of them all."""
-    place = tl.arange(0, TOKENS)[None, :] * PANEL + tl.arange(0, PANEL)[:, None]
-    first = parts + tl.program_id(1) * (SEGMENTS * TOKENS * PANEL) + place
-    tl.store(first + tl.program_id(0) * (TOKENS * PANEL), part, is_live)
-    tl.debug_barrier()  # one thread counts for all, so all must have stored
-    is_last = tl.atomic_add(arrivals + tl.program_id(1), 1, sem="acq_rel") == SEGMENTS - 1
-    total = tl.zeros((PANEL, TOKENS), tl.float32)
-    if is_last:
-        tl.store(arrivals + tl.program_id(1), 0)
-        for segment in tl.static_range(SEGMENTS):  # past the L1 cache, which other multiprocessors do not update
-            total += tl.load(first + segment * (TOKENS * PANEL), is_live, 0.0, cache_modifier=".cg")
-    return is_last, total
+def select_planes(index: tl.tensor, planes: tl.tuple) -> tl.tuple:
+    chosen: tl.tuple = ()
+    for plane in tl.static_range(len(planes)):
+        chosen += (select(index, planes[plane]),)
+    return chosen
 
 
-# A step count of 1 would remove a loop, and Triton would then fold a segment's dot product into the running total.
-@triton.jit(do_not_specialize=["steps", "segment_steps"])
-def matmul(
-    span: tl.tensor,
-    all_planes: tl.tuple,
-    table: tl.tensor,
-    biases: tl.tuple,
-    outs: tl.tuple,
-    out_strides: tl.tuple,
-    all_rows: tl.tuple,
-    x: tl.tensor,
+@triton.jit
+def _locate(program: tl.tensor, counts: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    """Return which weight a program belongs to, and its number among that weight's `counts` programs."""
+    index = tl.full((), 0, tl.int32)
+    for earlier in tl.static_range(len(counts) - 1):
+        is_past = (index == earlier) & (program >= counts[earlier])
+        program = tl.where(is_past, program - counts[earlier], program)
+        index += is_past.to(tl.int32)
+    return index, program
+
+
+@triton.jit
+def _input_rows(token: tl.tensor, panel: tl.tensor, rows: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
+    """Each matrix of a stack of GROUPS reads its own row of the staged input."""
+    if GROUPS > 1:
+        token = token * GROUPS + panel // tl.cdiv(rows, PANEL)
+    return token
+
+
+@triton.jit
+def _write(
+    total: tl.tensor,
+    matrices: tl.tuple,
+    index: tl.tensor,
+    panel: tl.tensor,
+    token: tl.tensor,
+    live: tl.tensor,
+    GROUPS: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    rows = select(index, matrices.rows)
+    row = panel * PANEL + tl.arange(0, PANEL)[:, None]
+    column = row
+    if GROUPS > 1:
+        group = panel // tl.cdiv(rows, PANEL)
+        row -= group * tl.cdiv(rows, PANEL) * PANEL
+        column = group * rows + row
+    out = select(index, matrices.outs) + token[None, :] * select(index, matrices.out_strides) + column
+    inside = (token[None, :] < live) & (row < rows)
+    result = (
+        total * tl.load(matrices.x.row_scales + _input_rows(token, panel, rows, GROUPS), token < live, 0.0)[None, :]
+    )
+    if ADD:
+        result += tl.load(out, inside, 0.0)
+    if len(matrices.biases) > 0:
+        result += tl.load(select(index, matrices.biases) + column, row < rows, 0.0)  # a stack's rows need no padding
+    tl.store(out, result, inside)
+
+
+@triton.jit
+def _partial_sums(parts: tl.tensor, token: tl.tensor) -> tl.tensor:
+    return parts + token[None, :] * PANEL + tl.arange(0, PANEL)[:, None]
+
+
+@triton.jit
+def _step_tokens(
+    matrices: tl.tuple,
+    index: tl.tensor,
+    panel: tl.tensor,
+    start: tl.tensor,
+    columns: tl.tensor,
+    token: tl.tensor,
+    live: tl.tensor,
+    parts: tl.tensor,
     X_STRIDE: tl.constexpr,
-    row_scales: tl.tensor,
+    GROUPS: tl.constexpr,
+    ADD: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    """Multiply one segment for some tokens. Write the outputs if it is the only one, and otherwise partial sums."""
+    length = select(index, matrices.segment_columns)
+    inputs = matrices.x.numbers + _input_rows(token, panel, select(index, matrices.rows), GROUPS) * X_STRIDE
+    planes = select_planes(index, matrices.planes)
+    total = multiply_segment(planes, matrices.codebook, panel, inputs, start, length, columns, F)[0]
+    if length >= columns:
+        _write(tl.zeros_like(total) + total, matrices, index, panel, token, live, GROUPS, ADD)
+    else:
+        tl.store(_partial_sums(parts, token), total, token[None, :] < live)
+
+
+@triton.jit
+def _step_program(
+    span: tl.tensor,
+    matrices: tl.tuple,
+    program: tl.tensor,
+    counts: tl.tuple,
+    columns: tl.tensor,
     parts: tl.tensor,
     arrivals: tl.tensor,
-    steps: tl.tensor,
-    segment_steps: tl.tensor,
-    BATCHES: tl.constexpr,
+    X_STRIDE: tl.constexpr,
     SEGMENTS: tl.constexpr,
+    GROUPS: tl.constexpr,
     ADD: tl.constexpr,
-    STEP: tl.constexpr,
+    FORMATS: tl.constexpr,
+    KIND: tl.constexpr,
+) -> None:
+    F: tl.constexpr = FORMATS.each[KIND]
+    index, program = _locate(program, counts)
+    length = select(index, matrices.segment_columns)
+    segments = tl.cdiv(columns, length)
+    panel, start = program // segments, program % segments * length
+    first_tile = panel.to(tl.int64) * tl.cdiv(columns, F.step) + start // F.step
+    tile_count = tl.cdiv(tl.minimum(length, columns - start), F.step)
+    prefetch_weights(select(index, matrices.planes[0]) + first_tile * F.tile_elements, tile_count * F.tile_elements)
+    wait_for_inputs()
+
+    live = tl.load(span + 1)
+    own = parts + (index * PROGRAMS + program) * (TOKENS * PANEL)
+    if live > 0:
+        if F.tensor_cores:
+            token = tl.arange(0, TOKENS)
+            _step_tokens(matrices, index, panel, start, columns, token, live, own, X_STRIDE, GROUPS, ADD, F)
+        elif live == 1:  # without tensor cores, each idle row of a product costs as much as a live one
+            only = tl.arange(0, 1)
+            _step_tokens(matrices, index, panel, start, columns, only, live, own, X_STRIDE, GROUPS, ADD, F)
+        else:
+            for first in range(0, live, FEW_TOKENS):
+                few = first + tl.arange(0, FEW_TOKENS)
+                _step_tokens(matrices, index, panel, start, columns, few, live, own, X_STRIDE, GROUPS, ADD, F)
+        if segments > 1:  # noqa: SIM102, since Triton evaluates both sides of an `and`
+            if arrives_last(arrivals + index * PROGRAMS + panel, segments):
+                every = tl.arange(0, TOKENS)
+                sums = _partial_sums(own - program % segments * (TOKENS * PANEL), every)
+                total = tl.zeros((PANEL, TOKENS), tl.float32)
+                for segment in tl.static_range(SEGMENTS):
+                    total += load_fresh(sums + segment * TOKENS * PANEL, (every[None, :] < live) & (segment < segments))
+                _write(total, matrices, index, panel, every, live, GROUPS, ADD)
+
+
+@triton.jit(do_not_specialize=["columns"])
+def matmul(
+    span: tl.tensor,
+    by_format: tl.tuple,
+    columns: tl.tensor,
+    parts: tl.tensor,
+    arrivals: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ADD: tl.constexpr,
+    FORMATS: tl.constexpr,
+) -> None:
+    """A decoding step's product. The grid lists each weight's panels in turn, and each panel's segments.
+
+    `by_format` has the `Matrices` of each of FORMATS. SEGMENTS is the most that any weight has.
+    """
+    program, first_weight = tl.program_id(0), 0
+    for kind in tl.static_range(len(by_format)):
+        counts: tl.tuple = ()
+        total = 0
+        for weight in tl.static_range(len(by_format[kind].rows)):
+            panels = GROUPS * tl.cdiv(by_format[kind].rows[weight], PANEL)
+            counts += (panels * tl.cdiv(columns, by_format[kind].segment_columns[weight]),)
+            total += counts[weight]
+        if (program >= 0) & (program < total):
+            own_parts = parts + first_weight * (PROGRAMS * TOKENS * PANEL)
+            own_arrivals = arrivals + first_weight * PROGRAMS
+            _step_program(
+                span,
+                by_format[kind],
+                program,
+                counts,
+                columns,
+                own_parts,
+                own_arrivals,
+                X_STRIDE,
+                SEGMENTS,
+                GROUPS,
+                ADD,
+                FORMATS,
+                kind,
+            )
+        program -= total
+        first_weight += len(by_format[kind].rows)
+
+
+# If the compiler knew a loop to run once, it could fold a segment's dot product into the running total.
+@triton.jit(do_not_specialize=["columns"])
+def matmul_prefill(
+    span: tl.tensor,
+    matrices: tl.tuple,
+    columns: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    BATCHES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    ADD: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> None:
-    """Multiplies several weights of one type, whose panels follow each other in the grid.
-
-    If SEGMENTS is above 1, a program does one segment.
-    """
-    live, panel, index = tl.load(span + 1), tl.program_id(1), 0
-    for earlier in tl.static_range(len(outs) - 1):
-        is_past = (index == earlier) & (panel * PANEL >= all_rows[earlier])
-        panel, index = tl.where(is_past, panel - tl.cdiv(all_rows[earlier], PANEL), panel), index + is_past.to(tl.int32)
-    planes: tl.tuple = ()
-    for plane in tl.static_range(len(all_planes)):
-        planes += (_own(index, all_planes[plane]),)
-    first_token, first_step, end_step = tl.program_id(0) * (BATCHES * TOKENS), 0, steps
-    if SEGMENTS > 1:
-        first_token, first_step = 0, tl.program_id(0) * segment_steps
-        end_step = tl.minimum(first_step + segment_steps, steps)
+    """A program multiplies one panel by BATCHES batches of TOKENS rows, which share each unpacked tile."""
+    wait_for_inputs()
+    live, first_token = tl.load(span + 1), tl.program_id(0) * (BATCHES * TOKENS)
     if first_token < live:
-        token = first_token + tl.arange(0, TOKENS)[None, :]
-        inputs = x + token * X_STRIDE + tl.arange(0, STEP)[:, None]
-        zero = tl.zeros((PANEL, TOKENS), tl.float32)
-        totals = (zero,) * BATCHES
-        for start in range(first_step, end_step, segment_steps):
-            sums = (zero,) * BATCHES
-            for step in range(start, tl.minimum(start + segment_steps, steps)):
-                tile = panel.to(tl.int64) * steps + step
-                weights = unpack(planes, table, tile, x.dtype.element_ty, STEP, FORMAT)
-                grown: tl.tuple = ()
-                for batch in tl.static_range(BATCHES):
-                    values = tl.load(inputs + batch * TOKENS * X_STRIDE + step * STEP)  # idle rows go unwritten
-                    grown += (tl.dot(weights, values, sums[batch], input_precision="ieee"),)
-                sums = grown
+        counts: tl.tuple = ()
+        for weight in tl.static_range(len(matrices.rows)):
+            counts += (GROUPS * tl.cdiv(matrices.rows[weight], PANEL),)
+        index, panel = _locate(tl.program_id(1), counts)
+        planes, length = select_planes(index, matrices.planes), select(index, matrices.segment_columns)
+        token = first_token + tl.arange(0, TOKENS)
+        inputs = matrices.x.numbers + _input_rows(token, panel, select(index, matrices.rows), GROUPS) * X_STRIDE
+        totals = (tl.zeros((PANEL, TOKENS), tl.float32),) * BATCHES
+        for start in range(0, columns, length):
+            sums = multiply_segment(
+                planes, matrices.codebook, panel, inputs, start, length, columns, FORMAT, BATCHES, GROUPS * X_STRIDE
+            )
             added: tl.tuple = ()
             for batch in tl.static_range(BATCHES):
                 added += (totals[batch] + sums[batch],)
             totals = added
-        is_whole = True
-        if SEGMENTS > 1:
-            is_whole, total = _hand_in(totals[0], parts, arrivals, token < live, SEGMENTS)
-            totals = (total,)
-        if is_whole:
-            row, rows = panel * PANEL + tl.arange(0, PANEL)[:, None], _own(index, all_rows)
-            out, out_stride, bias = _own(index, outs), _own(index, out_strides), None
-            if biases is not None:
-                bias = _own(index, biases)
-            for batch in tl.static_range(BATCHES):
-                _write(totals[batch], token + batch * TOKENS, row, live, rows, row_scales, bias, out, out_stride, ADD)
+        for batch in tl.static_range(BATCHES):
+            _write(totals[batch], matrices, index, panel, token + batch * TOKENS, live, GROUPS, ADD)

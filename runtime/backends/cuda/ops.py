@@ -1,29 +1,39 @@
 """Each op as launches of Triton kernels. Grids cover the span's width, and programs past the live rows return."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
-from runtime.backends.cuda import attention, compressed, delta_rule, matmul, rows, sample, streams
-from runtime.backends.cuda.device import Card
-from runtime.backends.cuda.experts import route, weigh_pairs
+from runtime.backends.cuda import attention, compressed, delta_rule, layout, matmul, rows, sample, softmax, streams
+from runtime.backends.cuda.expert_products import ExpertProducts
 from runtime.backends.cuda.launcher import Launcher, head_sizes, norm_of, strided, whole_row
 from runtime.backends.cuda.packing import Format
 from runtime.backends.cuda.products import Products
-from runtime.backends.cuda.tiles import QUERIES, RUN, STATE_VALUES, WORKERS, Tiles, scoring_programs
+from runtime.backends.cuda.routing import route
+from runtime.backends.cuda.tiles import (
+    LOGIT_CHUNK,
+    QUERIES,
+    RUN,
+    SHARED_SPLITS,
+    STATE_VALUES,
+    TOKENS,
+    Tiles,
+    attention_programs,
+    attention_splits,
+    scoring_programs,
+)
 from runtime.backends.ops import (
     Attending,
     Compressor,
     DeltaRule,
     Experts,
-    Gated,
     Index,
     Norm,
     Normed,
     Picking,
-    Plain,
     Rotation,
     Routing,
     RoutingRule,
@@ -34,13 +44,9 @@ from runtime.backends.ops import (
     Target,
     Weight,
 )
-from runtime.backends.sizes import MAX_SCORED_ROWS, ceil_div
+from runtime.backends.scratch import convolved, entry_scores
+from runtime.backends.sizes import ceil_div
 from runtime.backends.workspace import Workspace
-
-
-def _cache_options(how: Attending, sharing: int) -> dict[str, int]:
-    types = {"KEY_BITS": how.cache.keys.type.bits, "VALUE_BITS": how.cache.values.type.bits}
-    return {"SHARING": sharing, **types, **head_sizes(how.cache.head_size)}
 
 
 def _mixing_rounds(how: Attending) -> list[int]:
@@ -53,15 +59,16 @@ def _mix(mix: StreamMix | None) -> tuple[object, ...]:
 
 
 class CudaOps:
-    def __init__(self, card: Card, tiles: Tiles, zeros: Callable[..., Tensor]) -> None:
-        self.tiles, self._launch, self._workspace = tiles, Launcher(card), Workspace(zeros)
-        self._products = Products(self._launch, self.tiles, self._workspace)
+    def __init__(self, launch: Launcher, tiles: Tiles, workspace: Workspace) -> None:
+        self.tiles, self._launch, self._workspace = tiles, launch, workspace
+        self._products = Products(launch, tiles, self._workspace)
+        self._expert_products = ExpertProducts(launch, tiles, self._workspace, self._products)
 
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
-        step = self.tiles.step_columns(table.type, table.columns)
-        grid = span.width, ceil_div(table.columns, step)
+        kind = Format.of(table.type, table.columns, self.tiles)
+        grid = span.width, ceil_div(table.columns, kind.step)
         arguments = tokens, table.data[:-1], table.data[-1], *strided(out), table.columns
-        self._launch(matmul.embed, grid, span.state, *arguments, STEP=step, FORMAT=Format.of(table.type))
+        self._launch(matmul.embed, grid, span.state, *arguments, FORMAT=kind, num_warps=8)
 
     def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
         arguments = span.state, turns, float(magnitude), out.cos, *strided(out.sin)
@@ -71,9 +78,7 @@ class CudaOps:
         self._products.linear(span, source, targets, add)
 
     def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
-        (staged,) = self._products.stage(span, Plain(x.view(-1, stack.columns)), [stack], stack.count)
-        work = self._products.group(span, stack.count, stack.count, None)
-        self._products.multiply_stacked(work, stack, staged, 1, out.view(-1, stack.rows))
+        self._products.linear_groups(span, x, stack, out)
 
     def per_head(
         self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
@@ -87,25 +92,45 @@ class CudaOps:
 
     def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
         cache, size = how.cache, how.cache.head_size
-        heads, sharing, sizes = q.shape[1] // size, q.shape[1] // k.shape[1], head_sizes(size)
-        query_type = torch.float32 if cache.keys.type.bits == 32 else torch.float16
-        queries = self._workspace.get("queries", span.width, heads, size, dtype=query_type)
-        outputs = self._workspace.get("outputs", span.width, heads, WORKERS, size)
-        softmaxes = self._workspace.get("softmaxes", span.width, heads, WORKERS, 2)
+        heads, sharing, is_prefill = q.shape[1] // size, q.shape[1] // k.shape[1], span.width > TOKENS
+        features = head_sizes(size)["FEATURES"]
+        tile = self.tiles.attention(features, (cache.keys.type.bits, cache.values.type.bits), is_prefill)
+        constants = attention.AttentionConstants(
+            kv_heads=cache.heads,
+            sharing=sharing,
+            head_size=size,
+            scale=1 / math.sqrt(size),
+            key_bits=cache.keys.type.bits,
+            value_bits=cache.values.type.bits,
+            window=how.sight.window,
+            causal=how.sight.causal,
+            splits=attention_splits(cache.heads),
+            block_keys=tile.keys,
+        )
+        work = ceil_div(span.width * sharing, tile.queries) * cache.heads
+        queries = self._workspace.get(layout.queries(span.width, heads, size, cache.keys.type.bits))
+        partials = self._partials(span, heads, size, constants.splits)
         self._turn_and_store(span, q, k, v, how, queries, sharing)
         self._launch(
             attention.attend,
-            (ceil_div(span.width * sharing, QUERIES), cache.heads, WORKERS),
-            *(span.state, queries, cache.keys.data, cache.values.data, cache.capacity),
-            *(1 / math.sqrt(size), outputs, softmaxes),
-            KEYS=self.tiles.step_keys(sizes["FEATURES"], max(cache.keys.type.bits, cache.values.type.bits, 16) // 8),
-            WINDOW=how.sight.window,
-            CAUSAL=how.sight.causal,
-            num_stages=self.tiles.stages(self.tiles.tuned.attention_stages),
-            **_cache_options(how, sharing),
+            (work if is_prefill else attention_programs(work * constants.splits),),
+            *(span.state, queries, cache.keys.data, cache.values.data, cache.capacity, partials),
+            QUERIES=tile.queries,
+            FEATURES=features,
+            PREFILL=is_prefill,
+            HOW=constants,
+            num_stages=tile.stages,
+            num_warps=tile.warps,
         )
-        options = {"ROUNDS": _mixing_rounds(how)[1], "CAUSAL": how.sight.causal, **sizes}
-        self._launch(attention.merge, (span.width, heads), span.state, outputs, softmaxes, *strided(out), **options)
+        self._merge(span, partials, out, _mixing_rounds(how)[1])
+
+    def _partials(self, span: Span, heads: int, head_size: int, splits: int) -> softmax.Partials:
+        return softmax.Partials(*self._workspace.each(layout.attention_partials(span.width, heads, head_size, splits)))
+
+    def _merge(self, span: Span, partials: softmax.Partials, out: Tensor, hadamard_rounds: int) -> None:
+        queries, splits, head_size = partials.outputs.shape
+        grid, arguments = (span.width, queries // span.width), (span.state, partials, *strided(out))
+        self._launch(softmax.merge, grid, *arguments, SPLITS=splits, ROUNDS=hadamard_rounds, **head_sizes(head_size))
 
     def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         self._launch(
@@ -121,22 +146,10 @@ class CudaOps:
         )
 
     def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
-        used, products = routing.experts.shape[1], self._products
-        gate, up, down = (
-            self._workspace.rows(name, span.width * used, weight.rows)
-            for name, weight in (("gate", experts.gate), ("up", experts.up), ("down", experts.down))
-        )
-        work = products.group(span, experts.up.count, used, routing.experts)
-        inputs = products.stage(span, source, [experts.gate, experts.up])
-        for weight, staged, result in zip((experts.gate, experts.up), inputs, (gate, up), strict=True):
-            products.multiply_stacked(work, weight, staged, used, result)
-        (hidden,) = products.stage(span, Gated(up, gate, experts.limit), [experts.down], used)
-        products.multiply_stacked(work, experts.down, hidden, 1, down)
-        arguments = span.state, routing.weights, *strided(down), *strided(out), out.shape[1]
-        self._launch(weigh_pairs, (span.width, ceil_div(out.shape[1], RUN)), *arguments, USED=used, ADD=add, SIZE=RUN)
+        self._expert_products(span, source, routing, experts, out, add)
 
     def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
-        work = self._workspace.rows("convolved", span.width + MAX_SCORED_ROWS, x.shape[1])
+        work = self._workspace.get(convolved(span.width, x.shape[1]))
         sizes = {"STRIDE": x.shape[1], "KEY_HEADS": rule.key_heads, "CHANNELS": rule.channels}
         sizes |= head_sizes(rule.head_size)
         self._launch(
@@ -148,8 +161,17 @@ class CudaOps:
             num_warps=1,
             **sizes,
         )
-        grid, arguments = (rule.head_size // STATE_VALUES, rule.value_heads), (work, rule.state, *strided(out))
-        self._launch(delta_rule.recur, grid, span.state, *arguments, VALUES=STATE_VALUES, num_warps=1, **sizes)
+        grid = rule.head_size // STATE_VALUES, rule.value_heads
+        self._launch(
+            delta_rule.recur,
+            grid,
+            *(span.state, x, rule.ring, work, rule.state, *strided(out)),
+            VALUES=STATE_VALUES,
+            LENGTH=len(rule.ring),
+            RING_COLUMNS=next_power_of_2(ceil_div(x.shape[1], math.prod(grid))),
+            num_warps=1,
+            **sizes,
+        )
 
     def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         grid, arguments = (span.width, ceil_div(out.shape[1], RUN)), (*strided(x), *strided(out), *_mix(mix))
@@ -172,28 +194,50 @@ class CudaOps:
         )
 
     def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
-        scores = self._workspace.rows("entry scores", span.width, len(index.keys)).view(torch.int32)
-        sizes, tile = {"RATIO": index.ratio, "TOP": index.chosen.shape[1]}, self.tiles.shared_keys(index.keys.shape[1])
-        grid = span.width, scoring_programs(span.width, ceil_div(len(index.keys), tile["KEYS"]))
-        arguments = span.state, q, *strided(weights), index.keys, *strided(scores)
-        self._launch(compressed.score_entries, grid, *arguments, COUNT=weights.shape[1], **sizes, **tile)
+        scores = self._workspace.get(entry_scores(span.width, len(index.keys))).view(torch.int32)
+        sizes, size, keys = (
+            {"RATIO": index.ratio, "TOP": index.chosen.shape[1]},
+            index.keys.shape[1],
+            self.tiles.scored_keys,
+        )
+        self._launch(
+            compressed.score_entries,
+            (span.width, scoring_programs(span.width, ceil_div(len(index.keys), keys))),
+            *(span.state, q, *strided(weights), index.keys, *strided(scores)),
+            COUNT=weights.shape[1],
+            HEAD=size,
+            STEP=self.tiles.dot_features(size),
+            KEYS=keys,
+            num_stages=self.tiles.stages(2),
+            **sizes,
+        )
         lists = *strided(scores), *strided(index.chosen)
         self._launch(compressed.select_entries, (span.width,), span.state, *lists, num_warps=8, **sizes)
 
     def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
-        size, values = how.window.shape[1], self.tiles.shared_values(how.window.shape[1])
+        heads, size, is_prefill = len(how.sinks), how.window.shape[1], span.width > TOKENS
+        constants = compressed.SharedConstants(
+            heads=heads,
+            head_size=size,
+            window=how.sight.window,
+            causal=how.sight.causal,
+            ratio=how.ratio,
+            most_entries=how.most_entries,
+            block_keys=self.tiles.shared_keys,
+            dot_features=self.tiles.dot_features(size),
+        )
+        values, partials = self.tiles.shared_values(size, is_prefill), self._partials(span, heads, size, SHARED_SPLITS)
+        work = span.width * ceil_div(heads, QUERIES) * (size // values)
         self._launch(
             compressed.attend_shared,
-            (span.width, ceil_div(len(how.sinks), QUERIES), size // values),
-            *(span.state, q, how.sinks, how.window, how.entries, *strided(how.chosen), out, len(how.window)),
-            COUNT=len(how.sinks),
-            WINDOW=how.sight.window,
-            CAUSAL=how.sight.causal,
-            RATIO=how.ratio,
-            TOP=how.most_entries,
+            (work if is_prefill else attention_programs(work * SHARED_SPLITS),),
+            *(span.state, q, how.sinks, how.window, len(how.window), how.entries, *strided(how.chosen), partials),
             VALUES=values,
-            **self.tiles.shared_keys(size),
+            PREFILL=is_prefill,
+            HOW=constants,
+            num_stages=self.tiles.stages(self.tiles.tuned.attention_stages),
         )
+        self._merge(span, partials, out, 0)
 
     def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
         arguments = span.state, *strided(x), columns, *strided(out), len(columns)
@@ -208,11 +252,11 @@ class CudaOps:
         self._launch(rows.take_rows, (span.width, ceil_div(x.shape[1], RUN)), *arguments, SIZE=RUN)
 
     def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
-        shape = span.width, logits.stride(0)
-        work, weights = self._workspace.get("penalized", *shape), self._workspace.get("weights", *shape)
-        keys = self._workspace.get("rank keys", *shape, dtype=torch.int64)
-        arguments = *strided(logits), logits.shape[1], tokens, *how, work, keys, weights, picks
-        self._launch(sample.sample, (span.width,), span.state, *arguments, num_warps=8)
+        vocabulary, chunks = logits.shape[1], ceil_div(logits.shape[1], LOGIT_CHUNK)
+        scratch = sample.Lists(*self._workspace.each(layout.sampler(span.width, vocabulary)))
+        arguments = span.state, *strided(logits), vocabulary, tokens, *how, scratch
+        self._launch(sample.adjust_logits, (span.width, chunks), *arguments, num_warps=8)
+        self._launch(sample.sample, (span.width,), span.state, vocabulary, how.settings, scratch, picks, num_warps=8)
 
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
         self._launch(sample.extend, (1,), span.state, picks, confidence, tokens, draft, num_warps=1)
@@ -228,6 +272,9 @@ class CudaOps:
             *(*norm_of(how.q_norm), *norm_of(how.k_norm), queries, cache.keys.data, cache.values.data, cache.capacity),
             KEY_ROUNDS=key_rounds,
             VALUE_ROUNDS=value_rounds,
+            KEY_BITS=cache.keys.type.bits,
+            VALUE_BITS=cache.values.type.bits,
+            SHARING=sharing,
             num_warps=1,
-            **_cache_options(how, sharing),
+            **head_sizes(cache.head_size),
         )

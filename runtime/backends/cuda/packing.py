@@ -1,23 +1,29 @@
 """Repacks weights on the device into aligned planes. GGUF's own block sizes would force narrow loads.
 
-Rows are padded to whole panels. Planes are [panel, step, row, word], so a program reads one stretch of memory. Bits
-`16h + w*s` and up of a word are a w-bit piece of its code `2s + h`, so one shift and one mask make two float16 values.
-All else is [panel, index, row], with small numbers filling bytes from the lowest bits up: scales, mins, d, dmin, and a
-grid type's codes and signs. A float matrix is one plane of numbers.
+Rows are padded to whole panels, and every plane is [panel, tile, ...], so a program reads one stretch of each.
+
+| plane | a tile's order |
+|---|---|
+| codes | [run of 32 columns, row, word]. A warp then reads its words from shared memory with no bank conflict. |
+| scales, mins, d, dmin; a grid type's codes and signs | [number, row], filling words from the lowest bits up |
+| a float matrix | [row, column] |
+
+Bits `16h + w*s` and up of a word of codes are a w-bit piece of its code `2s + h`, so one shift and one mask make two
+float16 values. A table type's codes fill a word in order instead.
 """
 
+import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from gguf_loader.blocks import BLOCK_TYPES, Bits, BlockType, Field, width_of
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.cuda.tiles import PANEL
-from runtime.backends.sizes import ceil_div, round_up
+from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, Bits, BlockType, Field, width_of
+from runtime.backends.cuda.tiles import PANEL, Tiles
+from runtime.backends.sizes import round_up
 
-_PIECE_VALUES = 1 << 23  # repacked at a time
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -35,14 +41,21 @@ class Planes(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
-    """The constants that tell a kernel how to unpack a type. Those of a float type are all zero."""
+    """The constants that tell a kernel how to unpack a weight. A float type has only the first four."""
 
-    low: int = 0
-    high: int = 0
+    name: str
+    step: int  # columns in a tile
+    tile_elements: int  # in one tile of the first plane
+    tensor_cores: bool
+    low: int = 0  # bits of a code in the first plane
+    high: int = 0  # and in the second
     zero: int = 0
-    looked_up: int = 0  # how many values a code looks up
+    has_table: bool = False
+    level_words: tuple[int, ...] = ()  # a table type's 16 levels, as the bytes of four int32
+    grid_values: int = 0  # how many values a grid type's code stands for
     group: int = 0
     block: int = 0
+    d_bits: int = 0
     scale_bits: int = 0
     scale_step: int = 0
     scale_base: int = 0
@@ -51,84 +64,144 @@ class Format:
     dmin: bool = False
 
     @classmethod
-    def of(cls, type_name: str) -> "Format":
+    def of(cls, type_name: str, columns: int, tiles: Tiles) -> "Format":
+        step, tensor_cores = tiles.step_columns(type_name, columns), tiles.uses_tensor_cores(type_name)
         kind = BLOCK_TYPES.get(type_name)
         if kind is None:
-            return cls()
+            return cls(type_name, step, PANEL * step, tensor_cores)
         low, high = (*kind.planes, 0)[:2]
-        looked_up = kind.code_values * bool(kind.table or kind.signs)
-        scales = kind.scale_bits, kind.scale_step, kind.scale_base, kind.d_factor
         return cls(
-            low, high, kind.zero, looked_up, kind.group_values, kind.values, *scales, bool(kind.mins), bool(kind.dmin)
+            type_name,
+            step,
+            PANEL * step // kind.code_values * low // 32,
+            tensor_cores,
+            low,
+            high,
+            kind.zero,
+            has_table=bool(kind.table),
+            level_words=struct.unpack("<4i", bytes(kind.table)) if kind.table else (),
+            grid_values=kind.code_values if kind.signs else 0,
+            group=kind.group_values,
+            block=kind.values,
+            d_bits=8 * kind.d_bytes,
+            scale_bits=kind.scale_bits,
+            scale_step=kind.scale_step,
+            scale_base=kind.scale_base,
+            d_factor=kind.d_factor,
+            mins=bool(kind.mins),
+            dmin=bool(kind.dmin),
         )
 
 
-def lookup_table(type_name: str) -> Tensor:
-    """What the codes of a table type or a grid type stand for, with the zero point taken off."""
+@dataclass(frozen=True)
+class Formats:
+    """Those of one launch. Triton takes an object as a constant, but not a tuple of objects."""
+
+    each: tuple[Format, ...]
+
+
+def codebook(type_name: str) -> Tensor:
+    """The sizes of the values that a grid type's codes stand for, as pairs of float16. Other types get one pair."""
     kind = BLOCK_TYPES.get(type_name)
-    values = [] if kind is None else list(kind.grid) if kind.signs else [level - kind.zero for level in kind.table]
-    return torch.tensor(values or [0], dtype=torch.float16)
+    return torch.tensor(list(kind.grid) if kind and kind.signs else [0, 0], dtype=torch.float16).view(torch.int32)
 
 
-def repack(tensor: StoredTensor, step_columns: int, device: torch.device) -> Planes:
-    piece = round_up(ceil_div(_PIECE_VALUES, tensor.shape[-1]), PANEL)
-    whole: dict[str, Tensor] = {}
-    for first in range(0, tensor.rows, piece):
-        raw = torch.from_numpy(tensor.read_rows(first, min(piece, tensor.rows - first))).to(device)
-        raw = torch.nn.functional.pad(raw, (0, 0, 0, -len(raw) % PANEL))
-        if kind := BLOCK_TYPES.get(tensor.type):
-            parts = _quantized(raw.unflatten(1, (-1, kind.nbytes)), kind, step_columns)
-        else:
-            numbers = torch.nn.functional.pad(raw.view(_FLOATS[tensor.type]), (0, -tensor.shape[-1] % step_columns))
-            parts = {"low": _panels(numbers, step_columns)}
-        for name, part in parts.items():
-            if name not in whole:
-                whole[name] = part.new_empty((ceil_div(tensor.rows, PANEL), *part.shape[1:]))
-            whole[name][first // PANEL : first // PANEL + len(part)] = part
-    return Planes(*(whole.get(name, whole["low"]) for name in Planes._fields))
+def plane_sizes(kind: Format, columns: int) -> dict[str, int]:
+    """The bytes that one panel takes in each plane that the type has."""
+    block = BLOCK_TYPES.get(kind.name)
+    if block is None:
+        return {"low": PANEL * round_up(columns, kind.step) * FLOAT_BYTES[kind.name]}
+    bits = {
+        "low": columns // block.code_values * kind.low,
+        "high": columns // block.code_values * kind.high,
+        "signs": columns if block.signs else 0,
+        "scales": columns // kind.group * kind.scale_bits,
+        "mins": columns // kind.group * kind.scale_bits if kind.mins else 0,
+        "d": columns // kind.block * kind.d_bits,
+        "dmin": columns // kind.block * kind.d_bits if kind.dmin else 0,
+    }
+    return {name: PANEL * count // 8 for name, count in bits.items() if count}
 
 
-def _panels(matrix: Tensor, per_step: int) -> Tensor:
-    return matrix.unflatten(0, (-1, PANEL)).unflatten(2, (-1, per_step)).transpose(1, 2)
+def kernel_planes(kind: Format, planes: dict[str, Tensor]) -> Planes:
+    """The planes as kernels take them: as words, or as a float type's numbers."""
+    dtype = _FLOATS.get(kind.name, torch.int32)
+    return Planes(*(planes.get(name, planes["low"]).view(dtype) for name in Planes._fields))
 
 
-def _bits(blocks: Tensor, piece: Bits) -> Tensor:
-    offsets = torch.tensor(piece.offsets, device=blocks.device)
-    shifts = torch.tensor(piece.shifts, dtype=torch.uint8, device=blocks.device)
-    return (blocks.index_select(2, offsets) >> shifts & (1 << piece.width) - 1).flatten(1)
+def _tiled(rows: Tensor, per_tile: int) -> Tensor:
+    """From [row, number] to [panel, tile, row, number]."""
+    return rows.unflatten(0, (-1, PANEL)).unflatten(2, (-1, per_tile)).transpose(1, 2)
 
 
-def _numbers(blocks: Tensor, field: Field) -> Tensor:
-    low = _bits(blocks, field[0])
-    return low | _numbers(blocks, field[1:]) << field[0].width if field[1:] else low
+class Repacker:
+    """Repacks rows with torch ops that never wait for the device: the index vectors are uploaded only once."""
 
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._vectors: dict[tuple[tuple[int, ...], torch.dtype], Tensor] = {}
 
-def _lines(numbers: Tensor, width: int) -> Tensor:
-    shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=numbers.device)
-    return _panels((numbers.unflatten(1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8), 1)
+    def repack(self, raw: Tensor, kind: Format, planes: dict[str, Tensor]) -> None:
+        """Fill the bytes of some panels' planes, from the file's bytes for their rows. Missing rows become zeros."""
+        if len(raw) % PANEL:
+            raw = pad(raw, (0, 0, 0, -len(raw) % PANEL))
+        for name, plane in planes.items():
+            packed = self._plane(name, raw, kind)
+            plane.view(packed.shape).copy_(packed)
 
+    def _plane(self, name: str, raw: Tensor, kind: Format) -> Tensor:
+        block = BLOCK_TYPES.get(kind.name)
+        if block is None:
+            tile_bytes = kind.step * FLOAT_BYTES[kind.name]
+            return _tiled(pad(raw, (0, -raw.shape[1] % tile_bytes)), tile_bytes)
+        blocks = raw.unflatten(1, (-1, block.nbytes))
+        if name in ("d", "dmin"):
+            offset = block.d if name == "d" else block.dmin
+            stored = blocks[..., offset : offset + block.d_bytes].flatten(1)
+            return _tiled(stored, block.d_bytes)
+        if name in ("scales", "mins"):
+            numbers = self._numbers(blocks, block.scales if name == "scales" else block.mins)
+            return self._packed(_tiled(numbers, 1), kind.scale_bits)
+        if name == "signs":
+            return _tiled(self._signs(blocks, block), 1)
+        piece = block.codes[0 if name == "low" else 1]
+        codes = self._bits(blocks, piece)
+        if block.flip:
+            codes ^= block.flip
+        if block.signs:
+            return self._packed(_tiled(codes, 1), piece.width)
+        codes = _tiled(codes, 32)
+        if not block.table:  # a word's even codes go to its low half, and the odd ones to its high half
+            codes = codes.unflatten(3, (-1, 16 // piece.width, 2)).transpose(4, 5)
+        return self._packed(codes, piece.width)
 
-def _plane(codes: Tensor, width: int, step_columns: int) -> Tensor:
-    index = torch.arange(32 // width, dtype=torch.int32, device=codes.device)
-    shifted = codes.int().unflatten(1, (-1, len(index))) << index // 2 * width + index % 2 * 16
-    return _panels(shifted.sum(-1, dtype=torch.int32), step_columns * width // 32)
+    def _signs(self, blocks: Tensor, block: BlockType) -> Tensor:
+        signs = self._numbers(blocks, block.signs)
+        if width_of(block.signs) == 7:
+            for piece in block.signs:
+                signs ^= self._bits(blocks, piece) << 7
+        return signs
 
+    def _vector(self, values: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (values, dtype) not in self._vectors:
+            self._vectors[values, dtype] = torch.tensor(values, dtype=dtype, device=self._device)
+        return self._vectors[values, dtype]
 
-def _quantized(blocks: Tensor, kind: BlockType, step_columns: int) -> dict[str, Tensor]:
-    parts = {}
-    for name, piece in zip(("low", "high"), kind.codes, strict=False):
-        codes = _bits(blocks, piece) ^ kind.flip
-        parts[name] = _lines(codes, piece.width) if kind.signs else _plane(codes, piece.width, step_columns)
-    if kind.signs:
-        signs = _numbers(blocks, kind.signs)
-        if width_of(kind.signs) == 7:
-            for piece in kind.signs:
-                signs ^= _bits(blocks, piece) << 7
-        parts["signs"] = _lines(signs, 8)
-    for name, field in (("scales", kind.scales), ("mins", kind.mins)):
-        if field:
-            parts[name] = _lines(_numbers(blocks, field), kind.scale_bits)
-    for name, offset in (("d", kind.d), ("dmin", kind.dmin))[: 1 + bool(kind.dmin)]:
-        stored = blocks[..., offset : offset + kind.d_bytes].flatten(1).contiguous()
-        parts[name] = _panels(stored.view(torch.float16) if kind.d_bytes == 2 else stored, 1)
-    return parts
+    def _bits(self, blocks: Tensor, piece: Bits) -> Tensor:
+        numbers = blocks.index_select(2, self._vector(piece.offsets, torch.int64))
+        if any(piece.shifts):
+            numbers >>= self._vector(piece.shifts, torch.uint8)
+        if piece.width < 8:
+            numbers &= (1 << piece.width) - 1
+        return numbers.flatten(1)
+
+    def _numbers(self, blocks: Tensor, field: Field) -> Tensor:
+        low = self._bits(blocks, field[0])
+        return low | self._numbers(blocks, field[1:]) << field[0].width if field[1:] else low
+
+    def _packed(self, numbers: Tensor, width: int) -> Tensor:
+        """Fill bytes with numbers of `width` bits, from the lowest bits up."""
+        if width == 8:
+            return numbers
+        shifts = self._vector(tuple(range(0, 8, width)), torch.uint8)
+        return (numbers.reshape(-1, len(shifts)) << shifts).sum(-1, dtype=torch.uint8)

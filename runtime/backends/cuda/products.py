@@ -1,110 +1,135 @@
-"""The launches that make up a matrix product."""
+"""The launches that make up a dense matrix product."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from runtime.backends.cuda import experts, matmul, rows
-from runtime.backends.cuda.launcher import Launcher, strided, whole_row
-from runtime.backends.cuda.packing import Format
-from runtime.backends.cuda.tiles import MERGED, PANEL, SPLIT_PROGRAMS, TOKENS, WIDE, Tiles, batch_programs
-from runtime.backends.ops import Dimmed, Gated, Normed, Source, Span, Target, Weight
+from runtime.backends.cuda import layout, matmul, staging
+from runtime.backends.cuda.launcher import Launcher, norm_of, strided, warps_for
+from runtime.backends.cuda.matmul import Matrices
+from runtime.backends.cuda.packing import Format, Formats
+from runtime.backends.cuda.staging import Staged
+from runtime.backends.cuda.tiles import MERGED, PANEL, TOKENS, Tiles, segment_columns
+from runtime.backends.ops import Dimmed, Gated, Norm, Normed, Plain, Source, Span, Target, Weight
 from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.workspace import Workspace
 
+Inputs = dict[torch.dtype, Staged]  # one source, in each type that its weights read
 
-class Staged(NamedTuple):
-    values: Tensor
-    stride: int
-    row_scales: Tensor
+
+def input_type(weight: Weight) -> torch.dtype:
+    return torch.float32 if weight.type == "F32" else torch.float16
+
+
+def _panels(weight: Weight) -> int:
+    return weight.count * ceil_div(weight.rows, PANEL)
+
+
+def _segments(weight: Weight) -> int:
+    return ceil_div(weight.columns, segment_columns(_panels(weight), weight.columns))
 
 
 class Products:
     def __init__(self, launch: Launcher, tiles: Tiles, workspace: Workspace) -> None:
         self._launch, self._tiles, self._workspace = launch, tiles, workspace
+        self.last_inputs: Inputs = {}  # of the last `linear`
 
-    def stage(self, span: Span, source: Source, weights: list[Weight], per_token: int = 1) -> list[Staged]:
-        """The source as each weight reads it."""
-        types = [torch.float32 if weight.type == "F32" else torch.float16 for weight in weights]
-        staged = {dtype: self._stage(span, source, dtype, per_token) for dtype in dict.fromkeys(types)}
-        return [staged[dtype] for dtype in types]
+    def staging_buffers(self, purpose: str, span: Span, per_token: int, weights: Sequence[Weight]) -> Inputs:
+        inputs = {}
+        for weight in weights:
+            buffers = layout.staged(purpose, span.width, per_token, weight.columns, weight.type)
+            inputs[input_type(weight)] = Staged(*self._workspace.each(buffers))
+        return inputs
 
-    def _stage(self, span: Span, source: Source, dtype: torch.dtype, per_token: int) -> Staged:
+    def stage(self, span: Span, source: Source, weights: Sequence[Weight], per_token: int = 1) -> Inputs:
         count, columns = span.width * per_token, source.x.shape[1]
-        values = self._workspace.get("staged", round_up(count, WIDE * TOKENS), round_up(columns, 32), dtype=dtype)
-        staged = Staged(values, values.stride(0), self._workspace.get("row scales", count))
-        other, number, share = None, 0.0, None
+        inputs = self.staging_buffers("staged", span, per_token, weights)
+        norm, gate, limit, share = None, None, math.inf, None
         if isinstance(source, Normed):
-            other, number = source.scale, source.eps
+            norm = Norm(source.scale, source.eps)
         elif isinstance(source, Gated):
-            other, number, share = source.gate, source.limit, source.share
+            norm, gate, limit, share = source.head_norm, source.gate, source.limit, source.share
         elif isinstance(source, Dimmed):
-            other = source.gate
-        arguments = span.state, *strided(source.x), *strided(other), float(number), *strided(share), *staged, columns
-        options = {"SOURCE": type(source).__name__, "PER_TOKEN": per_token, **whole_row(columns)}
-        self._launch(rows.stage, (count,), *arguments, **options)
-        return staged
+            gate = source.gate
+        stride, head = round_up(columns, 32), len(norm.scale) if norm else columns
+        heads = 1 if head == columns else next_power_of_2(ceil_div(stride, head))
+        features = next_power_of_2(stride if heads == 1 else head)
+        self._launch(
+            staging.stage,
+            (count,),
+            *(span.state, *strided(source.x), *norm_of(norm), *strided(gate), float(limit), *strided(share)),
+            *(tuple(inputs.values()), columns),
+            STRIDE=stride,
+            SWIGLU=isinstance(source, Gated),
+            PER_TOKEN=per_token,
+            HEAD=head,
+            HEADS=heads,
+            FEATURES=features,
+            num_warps=warps_for(heads * features),
+        )
+        return inputs
 
     def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool) -> None:
-        """Weights that one variant of the kernel can read share a launch."""
-        alike: dict[tuple[object, ...], tuple[Staged, list[Target]]] = {}
-        for (weight, out), staged in zip(targets, self.stage(span, source, [w for w, _ in targets]), strict=True):
-            key = weight.type, weight.bias is None, self._segment_steps(weight)
-            alike.setdefault(key, (staged, []))[1].append((weight, out))
-        for staged, group in alike.values():
-            for first in range(0, len(group), MERGED):
-                self._multiply(span, staged, group[first : first + MERGED], add)
+        self.last_inputs = self.stage(span, source, [weight for weight, _ in targets])
+        for first in range(0, len(targets), MERGED):
+            self._multiply(span, self.last_inputs, targets[first : first + MERGED], add)
 
-    def _segment_steps(self, weight: Weight) -> int:
-        step = self._tiles.step_columns(weight.type, weight.columns)
-        return self._tiles.segment_steps(weight.rows, weight.columns, step)
+    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
+        inputs = self.stage(span, Plain(x.view(-1, stack.columns)), [stack], stack.count)
+        self._multiply(span, inputs, [(stack, out)], add=False)
 
-    def _multiply(self, span: Span, x: Staged, targets: list[Target], add: bool) -> None:
-        (weights, outs), first, tiles = zip(*targets, strict=True), targets[0][0], self._tiles
-        step, is_short = tiles.step_columns(first.type, first.columns), span.width <= TOKENS
-        steps, segment_steps = ceil_div(first.columns, step), self._segment_steps(first)
-        segments = ceil_div(steps, segment_steps) if is_short else 1
-        parts = self._workspace.get("segments", SPLIT_PROGRAMS, TOKENS * PANEL)
-        arrivals = self._workspace.get("arrivals", SPLIT_PROGRAMS, dtype=torch.int32)
-        batches = 1 if is_short else tiles.batches(first.type)
+    def _multiply(self, span: Span, inputs: Inputs, targets: Sequence[Target], add: bool) -> None:
+        """A decoding step makes one launch for all the targets. Prefill makes one for each format."""
+        tiles, first = self._tiles, targets[0][0]
+        alike: dict[tuple[Format, bool], list[Target]] = {}
+        for weight, out in targets:
+            alike.setdefault((Format.of(weight.type, weight.columns, tiles), weight.bias is None), []).append(
+                (weight, out)
+            )
+        options = {"X_STRIDE": round_up(first.columns, 32), "GROUPS": first.count, "ADD": add}
+        if span.width > TOKENS:
+            for (kind, _), group in alike.items():
+                batches = tiles.batches(kind.name)
+                self._launch(
+                    matmul.matmul_prefill,
+                    (ceil_div(span.width, batches * TOKENS), sum(_panels(weight) for weight, _ in group)),
+                    *(span.state, _matrices(inputs, group), first.columns),
+                    BATCHES=batches,
+                    FORMAT=kind,
+                    num_stages=tiles.stages(tiles.tuned.prompt_stages),
+                    **options,
+                )
+            return
+        parts, arrivals = self._workspace.each([layout.PARTIAL_SUMS, layout.ARRIVALS])
         self._launch(
             matmul.matmul,
-            (segments * ceil_div(span.width, batches * TOKENS), sum(ceil_div(w.rows, PANEL) for w in weights)),
-            span.state,
-            tuple(zip(*(weight.data[:-1] for weight in weights), strict=True)),
-            first.data[-1],  # the lookup table
-            None if first.bias is None else tuple(weight.bias for weight in weights),
-            *(outs, tuple(out.stride(0) for out in outs), tuple(weight.rows for weight in weights)),
-            *(*x, parts, arrivals, steps, segment_steps),
-            BATCHES=batches,
-            SEGMENTS=segments,
-            ADD=add,
-            STEP=step,
-            num_stages=tiles.stages(tiles.tuned.step_stages if batches == 1 else tiles.tuned.prompt_stages),
-            FORMAT=Format.of(first.type),
+            (sum(_panels(weight) * _segments(weight) for weight, _ in targets),),
+            *(span.state, tuple(_matrices(inputs, group) for group in alike.values()), first.columns, parts, arrivals),
+            SEGMENTS=max(_segments(weight) for weight, _ in targets),
+            FORMATS=Formats(tuple(kind for kind, _ in alike)),
+            num_stages=tiles.stages(tiles.tuned.step_stages),
+            num_warps=tiles.step_warps,
+            **options,
         )
 
-    def group(self, span: Span, count: int, used: int, chosen: Tensor | None) -> tuple[Tensor, Tensor]:
-        groups = self._workspace.get("groups", count, 2, dtype=torch.int32)
-        order = self._workspace.get("order", span.width * used, dtype=torch.int32)
-        self._launch(experts.group_pairs, (count,), span.state, chosen, groups, order, USED=used, num_warps=1)
-        return groups, order
 
-    def multiply_stacked(
-        self, work: tuple[Tensor, Tensor], weight: Weight, x: Staged, pairs_per_input: int, out: Tensor
-    ) -> None:
-        step, panels = self._tiles.step_columns(weight.type, weight.columns), ceil_div(weight.rows, PANEL)
-        self._launch(
-            experts.matmul_stacked,
-            (panels, batch_programs(panels, len(work[1]))),
-            *(*work, weight.data[:-1], weight.data[-1], *x, *strided(out), weight.rows, ceil_div(weight.columns, step)),
-            COUNT=weight.count,
-            SIZE=next_power_of_2(weight.count),
-            PAIRS_PER_INPUT=pairs_per_input,
-            STEP=step,
-            num_stages=self._tiles.stages(self._tiles.tuned.step_stages),
-            FORMAT=Format.of(weight.type),
-        )
+def planes_of(weights: Sequence[Weight]) -> tuple[tuple[Tensor, ...], ...]:
+    """For each plane, its tensor in each weight. A weight's data is its planes, and then its type's codebook."""
+    return tuple(zip(*(weight.data[:-1] for weight in weights), strict=True))
+
+
+def _matrices(inputs: Inputs, targets: Sequence[Target]) -> Matrices:
+    weights, outs = zip(*targets, strict=True)
+    return Matrices(
+        x=inputs[input_type(weights[0])],
+        codebook=weights[0].data[-1],
+        planes=planes_of(weights),
+        biases=tuple(weight.bias for weight in weights if weight.bias is not None),
+        outs=outs,
+        out_strides=tuple(out.stride(0) for out in outs),
+        rows=tuple(weight.rows for weight in weights),
+        segment_columns=tuple(segment_columns(_panels(weight), weight.columns) for weight in weights),
+    )

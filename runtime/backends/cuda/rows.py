@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from runtime.backends.cuda.cache import narrowed
+from runtime.backends.cuda.ordering import wait_for_inputs
 
 
 @triton.jit
@@ -15,48 +16,6 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 def softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small - small * small * 0.5, tl.log(1.0 + small))
-
-
-@triton.jit
-def stage(
-    span: tl.tensor,
-    x: tl.tensor,
-    stride: tl.tensor,
-    other: tl.tensor,
-    other_stride: tl.tensor,
-    number: tl.tensor,
-    share: tl.tensor,
-    share_stride: tl.tensor,
-    staged: tl.tensor,
-    staged_stride: tl.tensor,
-    row_scales: tl.tensor,
-    columns: tl.tensor,
-    SOURCE: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> None:
-    """Apply the norm or the gate in `other`, with its eps or limit. Scale by a power of two, so that float16 fits."""
-    row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(span + 1) * PER_TOKEN:
-        column = tl.arange(0, SIZE)
-        inside = column < columns
-        values = tl.load(x + row * stride + column, inside, 0.0)
-        if SOURCE == "Normed":
-            values *= tl.rsqrt(tl.sum(values * values) / columns + number)
-            values *= tl.load(other + column, inside, 0.0)
-        if SOURCE == "Dimmed":
-            values *= sigmoid(tl.load(other + row * other_stride + column, inside, 0.0))
-        if SOURCE == "Gated":
-            gate = tl.load(other + row * other_stride + column, inside, 0.0)
-            gate = tl.where(gate > number, number, gate)  # unlike a minimum, this keeps a NaN
-            values = tl.where(values > number, number, tl.where(values < -number, -number, values))
-            values *= gate * sigmoid(gate)
-        if share is not None:
-            values *= sigmoid(tl.load(share + row * share_stride))
-        exponent = tl.maximum(tl.max(values.to(tl.int32, bitcast=True) & 0x7F800000) - (10 << 23), 1 << 23)
-        tl.store(row_scales + row, exponent.to(tl.float32, bitcast=True))
-        scaled = values * ((254 << 23) - exponent).to(tl.float32, bitcast=True)
-        tl.store(staged + row * staged_stride + column, scaled.to(staged.dtype.element_ty), column < staged_stride)
 
 
 @triton.jit
@@ -94,6 +53,7 @@ def per_head(
     HEAD: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0)
     if row < tl.load(span + 1):
         column, inside = tl.program_id(1) * HEAD + tl.arange(0, SIZE), tl.arange(0, SIZE) < HEAD
@@ -113,6 +73,7 @@ def remember(
     LENGTH: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.load(span + 1) - 1 - tl.program_id(0)
     if row >= 0:
         column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
@@ -148,6 +109,7 @@ def take_rows(
     columns: tl.tensor,
     SIZE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0)
     if row < tl.load(span + 1):
         column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
@@ -166,6 +128,7 @@ def scatter(
     count: tl.tensor,
     SIZE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0)
     if row < tl.load(span + 1):
         index = tl.program_id(1) * SIZE + tl.arange(0, SIZE)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from runtime.backends import sizes
+from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import sigmoid
 
 STREAMS = tl.constexpr(sizes.STREAMS)
@@ -24,6 +25,7 @@ def merge_streams(
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0)
     if row < tl.load(span + 1):
         column, total = tl.program_id(1) * SIZE + tl.arange(0, SIZE), tl.zeros((SIZE,), tl.float32)
@@ -53,6 +55,7 @@ def spread_streams(
     WIDTH: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0)
     if row < tl.load(span + 1):
         stream, own = tl.arange(0, STREAMS), mixes + row * mix_stride

@@ -1,56 +1,87 @@
-"""Tile settings. They follow from the card and the model's shapes, never from a step's rows, so they change no bit.
+"""Tile sizes and grids.
 
-`tuned.json` holds those that `benchmarks.tune_cuda` can time, by compute capability. The defaults, and an
-entry that names no card, are chosen from the compiled kernels and have not been timed.
+Whatever decides the order of a sum follows from the card and the model's shapes, never from a step's rows.
+
+`tuned.json` holds the settings that `benchmarks.tune_cuda` has timed, by compute capability. The defaults are chosen
+from the compiled kernels, and have not been timed.
 """
 
 import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gguf_loader.blocks import BLOCK_TYPES
 from runtime.backends.sizes import ceil_div, round_up
 
 PANEL = 64  # weight rows in a program
-TOKENS = 16  # rows of activations in every dot product, at every step width
-WIDE = 8  # the most such products that share one unpacking of the weights, in a prompt
+TOKENS = 16  # rows of activations in a product on tensor cores, and the most in a decoding step
+FEW_TOKENS = 4  # rows of activations in a decoding step's product without tensor cores, unless there is only one
+WIDE = 8  # the most products of TOKENS rows that share one unpacking of the weights, in prefill
 WIDEST_STEP = 256  # columns. Segments end at its multiples, so that they are the same at any step.
-MERGED = 3  # the most weights in one launch
-QUERIES = 16  # in a program of attention
-WORKERS = 16  # share the parts of the cache, in turn
+MERGED = 8  # the most weights in one launch
+QUERIES = 16  # in a program of a decoding step's attention
 RUN = 256  # values of a row in a program that only moves or adds them
 STATE_VALUES = 16  # value features of a recurrent state in a program
+FUSED_HIDDEN = 2048  # the largest expert whose SwiGLU is computed in the launch of its gate and up products
+LOGIT_GROUP = 128  # the sampler keeps the maximum of each run of this many logits
+LOGIT_CHUNK = 2048  # logits in a program of the sampler
 
-_PROGRAMS = 512  # about four for each multiprocessor of a large card
+PROGRAMS = 512  # a split-K product aims for this many: about four for each SM of a large card
 _SHORTEST_SEGMENT = 512
-SPLIT_PROGRAMS = MERGED * _PROGRAMS  # the most in a launch that gives each segment its own
+_ATTENTION_PROGRAMS = 256
+SHARED_SPLITS = 16  # of DeepSeek-V4's keys
 
 TABLE = Path(__file__).with_name("tuned.json")
 
 
-def _most_segments(rows: int, columns: int) -> int:
-    return max(min(_PROGRAMS // ceil_div(rows, PANEL), columns // _SHORTEST_SEGMENT), 1)
+def segment_columns(panels: int, columns: int) -> int:
+    """Split-K: a row is summed in segments of this many columns, so that a matrix of few panels fills the card."""
+    most_segments = max(min(PROGRAMS // panels, columns // _SHORTEST_SEGMENT), 1)
+    return round_up(ceil_div(columns, most_segments), WIDEST_STEP)
+
+
+def expert_segment_columns(rows: int, columns: int, used: int) -> int:
+    """As `segment_columns`, for the panels of all the experts that one token uses."""
+    return segment_columns(used * ceil_div(rows, PANEL), columns)
+
+
+def attention_splits(kv_heads: int) -> int:
+    """How many programs share the cache of one KV head in a decoding step."""
+    return max(ceil_div(_ATTENTION_PROGRAMS, kv_heads), 4)
+
+
+def attention_programs(work: int) -> int:
+    """Of a decoding step. They take its pieces of work in turn, so that few programs start only to find none."""
+    return min(work, PROGRAMS)
 
 
 def batch_programs(panels: int, pairs: int) -> int:
-    """Programs that share the batches of one panel of a stack. Most batches of a short step are empty."""
-    return min(ceil_div(pairs, 4), ceil_div(4 * _PROGRAMS, panels))
+    """How many programs share the batches of one panel of the experts, in prefill."""
+    return min(ceil_div(pairs, 4), ceil_div(4 * PROGRAMS, panels))
 
 
 def scoring_programs(rows: int, blocks: int) -> int:
     """Programs that share the blocks of one row's entries. Each score is one program's, so their count changes none."""
-    return min(blocks, ceil_div(4 * _PROGRAMS, rows))
+    return min(blocks, ceil_div(4 * PROGRAMS, rows))
+
+
+class AttentionTile(NamedTuple):
+    keys: int  # read at a time
+    queries: int  # in a program
+    warps: int
+    stages: int
 
 
 @dataclass(frozen=True)
 class Tuned:
-    step_columns: int = 64  # the most of a quantized weight that a program unpacks at a time
-    plain_step_columns: int = 64  # the same for Q4_0 and Q8_0, whose unpacking leaves more registers free
-    step_stages: int = 5
+    step_columns: int = 256  # the most of a quantized weight that a program unpacks at a time
+    step_stages: int = 3
     prompt_batches: int = 4
-    prompt_stages: int = 3
-    attention_stages: int = 2
+    prompt_stages: int = 2
+    attention_stages: int = 3
+    dependent_launch: bool = True  # on sm_90 and later, a kernel may start while the one before it runs
 
     @classmethod
     def of(cls, capability: int) -> "Tuned":
@@ -67,36 +98,62 @@ class Tiles:
         """Triton turns a dot product into scalar code on older cards, where large tiles spill."""
         return self.capability >= 80
 
+    @property
+    def dependent_launch(self) -> bool:
+        return self.capability >= 90 and self.tuned.dependent_launch
+
+    @property
+    def step_warps(self) -> int:
+        """Of a decoding step's product. Without tensor cores, one token has one thread for each row of a panel."""
+        return 4 if self.tensor_cores else PANEL // 32
+
     def stages(self, wanted: int) -> int:
         """How many loop steps have their loads in flight."""
         return wanted if self.tensor_cores else 1
 
-    def step_columns(self, type_name: str, columns: int) -> int:
-        """Columns that a program unpacks at a time."""
-        most = self.tuned.step_columns if type_name in BLOCK_TYPES else 64
-        if type_name in ("Q4_0", "Q8_0"):
-            most = self.tuned.plain_step_columns
-        return max(math.gcd(columns, most), 32) if self._is_fast(type_name) else 32
-
-    def batches(self, type_name: str) -> int:
-        return self.tuned.prompt_batches if self._is_fast(type_name) else 1
-
-    def _is_fast(self, type_name: str) -> bool:
+    def uses_tensor_cores(self, type_name: str) -> bool:
         return self.tensor_cores and type_name != "F32"
 
-    def segment_steps(self, rows: int, columns: int, step_columns: int) -> int:
-        """A row is summed in segments of this many steps, so that a short matrix still fills the card."""
-        return round_up(ceil_div(columns, _most_segments(rows, columns)), WIDEST_STEP) // step_columns
+    def step_columns(self, type_name: str, columns: int) -> int:
+        """Columns that a program unpacks at a time."""
+        if not self.uses_tensor_cores(type_name):
+            return 32
+        kind = BLOCK_TYPES.get(type_name)
+        # Floats, and the values that a grid type looks up, are prefetched at full size and would fill shared memory.
+        most = 64 if kind is None or kind.signs else self.tuned.step_columns
+        return max(math.gcd(columns, most), 32)
 
-    def step_keys(self, features: int, value_bytes: int) -> int:
-        """Keys that attention reads at a time."""
-        return max(min(16384 // (features * value_bytes), 64), 16) if self.tensor_cores else 16
+    def batches(self, type_name: str) -> int:
+        return self.tuned.prompt_batches if self.uses_tensor_cores(type_name) else 1
 
-    def shared_keys(self, head_size: int) -> dict[str, int]:
-        """The keys that all heads read at a time, and the features of each dot product with them."""
-        keys, features = (64, 64) if self.tensor_cores else (16, 32)
-        return {"HEAD": head_size, "KEYS": keys, "STEP": math.gcd(head_size, features), "num_stages": self.stages(2)}
+    def attention(self, features: int, cache_bits: tuple[int, int], is_prefill: bool) -> AttentionTile:
+        """`features` is the head size, rounded up to a power of two. Only `keys` affects the order of a sum."""
+        if not self.tensor_cores:
+            return AttentionTile(keys=16, queries=QUERIES, warps=4, stages=1)
+        key_bytes = features * max(*cache_bits, 16) // 8
+        keys = max(min(16384 // key_bytes, 64), 16)
+        stages = self.tuned.attention_stages if keys * key_bytes <= 16384 else 2  # more would not fit shared memory
+        if not is_prefill or max(cache_bits) > 16:
+            return AttentionTile(keys, QUERIES, 4, stages)
+        # More queries share each reading of the keys, as far as their running sums fit the registers.
+        outputs = 8192 if min(cache_bits) == 16 else 4096
+        queries = max(min(outputs // features, 64), QUERIES)
+        return AttentionTile(keys, queries, 8 if features >= 128 and queries > QUERIES else 4, stages)
 
-    def shared_values(self, head_size: int) -> int:
+    @property
+    def shared_keys(self) -> int:
+        """Keys that DeepSeek-V4's attention reads at a time."""
+        return 32 if self.tensor_cores else 16
+
+    @property
+    def scored_keys(self) -> int:
+        """Keys that DeepSeek-V4's indexer reads at a time."""
+        return 64 if self.tensor_cores else 16
+
+    def dot_features(self, head_size: int) -> int:
+        """Features in each dot product of DeepSeek-V4's queries and keys."""
+        return math.gcd(head_size, 64 if self.tensor_cores else 32)
+
+    def shared_values(self, head_size: int, is_prefill: bool) -> int:
         """Features of the result in one program. Each such program works out the scores again."""
-        return math.gcd(head_size, 128)
+        return math.gcd(head_size, 256 if is_prefill and self.tensor_cores else 128)

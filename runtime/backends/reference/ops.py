@@ -34,7 +34,7 @@ from runtime.backends.reference.attention import as_heads, rms
 from runtime.backends.reference.compressed import history
 from runtime.backends.reference.sample import pick_token
 from runtime.backends.sampling_rule import SETTINGS
-from runtime.backends.sizes import STREAMS
+from runtime.backends.sizes import SMALLEST_SCORE_SUM, STREAMS
 
 
 def _rows(span: Span) -> list[int]:
@@ -48,9 +48,16 @@ def _value(source: Source, live: int) -> Tensor:
     if isinstance(source, Dimmed):
         return x * source.gate[:live].sigmoid()
     if isinstance(source, Gated):
+        if norm := source.head_norm:
+            x = rms(x.unflatten(1, (-1, len(norm.scale))), norm.scale, norm.eps).flatten(1)
         share = 1 if source.share is None else source.share[:live].sigmoid()
         return x.clamp(-source.limit, source.limit) * silu(source.gate[:live].clamp(max=source.limit)) * share
     return x
+
+
+def _stacked_linear(x: Tensor, stack: Weight, index: int) -> Tensor:
+    bias = None if stack.bias is None else stack.bias[index]
+    return torch.nn.functional.linear(x, stack.data[0][index], bias)
 
 
 def _stream_weights(mix: StreamMix, live: int, part: int) -> Tensor:
@@ -77,7 +84,8 @@ class ReferenceOps:
 
     def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
         _, live = _rows(span)
-        out[:live] = torch.einsum("tgc,grc->tgr", x[:live].unflatten(1, (stack.count, -1)), stack.data[0]).flatten(1)
+        groups = x[:live].split(stack.columns, 1)
+        out[:live] = torch.cat([_stacked_linear(group, stack, index) for index, group in enumerate(groups)], 1)
 
     def per_head(
         self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
@@ -96,15 +104,22 @@ class ReferenceOps:
 
     def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         (first, live), used = _rows(span), out.experts.shape[1]
-        scores = logits[:live].softmax(1) if rule.softmax else softplus(logits[:live]).sqrt()
-        ranked = scores if rule.bias is None else scores + rule.bias
+        logits = logits[:live]
+        scores = logits.softmax(1) if rule.softmax else softplus(logits).sqrt()
+        ranked = logits if rule.softmax else scores
+        if rule.bias is not None:
+            ranked = scores + rule.bias
         chosen = ranked.argsort(dim=1, descending=True, stable=True)[:, :used]
         if rule.table:
             table, tokens = rule.table
             chosen = table.view(-1, used)[tokens[first : first + live]].long()
         weights = scores.gather(1, chosen)
+        if rule.normalized and rule.softmax:
+            weights = logits.gather(1, chosen).softmax(1)  # the same ratios, even where the scores round to zero
+        elif rule.normalized:
+            weights = weights / weights.sum(1, keepdim=True).clamp(min=SMALLEST_SCORE_SUM)
         out.experts[:live] = chosen
-        out.weights[:live] = weights * rule.scale / (weights.sum(1, keepdim=True) if rule.normalized else 1)
+        out.weights[:live] = weights * rule.scale
 
     def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         _, live = _rows(span)
@@ -112,8 +127,8 @@ class ReferenceOps:
         total = out[:live].clone() if add else torch.zeros_like(out[:live])
         for index in routing.experts[:live].unique().tolist():
             rows, ranks = (routing.experts[:live] == index).nonzero().T
-            gate, up = (x[rows] @ weight.data[0][index].T for weight in (experts.gate, experts.up))
-            result = _value(Gated(up, gate, experts.limit), len(rows)) @ experts.down.data[0][index].T
+            gate, up = (_stacked_linear(x[rows], stack, index) for stack in (experts.gate, experts.up))
+            result = _stacked_linear(_value(Gated(up, gate, experts.limit), len(rows)), experts.down, index)
             total.index_add_(0, rows, result * routing.weights[rows, ranks, None])
         out[:live] = total
 
@@ -136,6 +151,7 @@ class ReferenceOps:
                 out[position - first] = torch.einsum("hk,hkv->hv", q, state).flatten() / math.sqrt(size)
             if position + 1 == settled:
                 saved.copy_(state)
+        self.remember(span, x, rule.ring)
 
     def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         _, live = _rows(span)

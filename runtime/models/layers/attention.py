@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from runtime.backends.ops import Attending, Dimmed, Norm, Normed, Ops, Plain, Sight, Source, Span, Target, Weight
+from runtime.backends.scratch import AttentionSizes
 from runtime.models.loading import Loader
 from runtime.models.rope import Rope
 from runtime.models.shape import Shape
@@ -86,6 +87,7 @@ class Attention:
         if kind.gated:
             targets.append(kind.projection(loader, "q", tuple(range(size, 2 * size)), "gate"))
         how, columns = replace(stored.how, q_norm=kind.norm(loader, "attn_q_norm")), kind.shape.heads * size
+        loader.expect(AttentionSizes(kind.shape.heads, kind.shape.kv_heads, size))
         output = loader.matrix("attn_output", kind.shape.width, columns)
         return cls(source, targets, how, loader.rows("attended", columns), output)
 

@@ -21,8 +21,9 @@ from runtime.backends.ops import (
     Target,
     Weight,
 )
+from runtime.backends.scratch import IndexerSizes, LinearSizes, SharedAttentionSizes
 from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_INDEX_FEATURES, MAX_SCORED_ROWS, ROW_ALIGNMENT
-from runtime.models.loading import Layer, Loader, Memory
+from runtime.models.loading import Layer, Loader, Memory, loaded_type
 from runtime.models.rope import Rope
 from runtime.models.shape import Shape, aligned_size, size
 
@@ -113,7 +114,7 @@ class _Indexer:
             )
         pooling = _Pooling.load(loader, "indexer_compressor", kind, head)
         chosen = loader.rows("chosen entries", size(file, "attention.indexer.top_k"), integers=True)
-        loader.expect_work("entry scores", 0, per=kind.ratio)
+        loader.expect(IndexerSizes(kind.ratio))
         return cls(
             pooling,
             (loader.matrix("indexer.attn_q_b", heads * head, rank), loader.rows("index q", heads * head)),
@@ -143,11 +144,12 @@ class _Output:
         if columns % (groups * ROW_ALIGNMENT):
             raise BadInput(f"{file.path}: {columns:,} attention features cannot form {groups:,} groups evenly.")
         stack = loader.stored("attn_output_a", groups * rank, columns // groups).stacked(groups)
+        loader.expect(LinearSizes(loaded_type(stack), columns // groups, groups))
         return cls(
             loader.rotation(kind.rope.backwards()),
             shape.head_size,
             loader.rows("attended", columns),
-            (loader.weight(stack, inputs_per_token=groups), loader.rows("grouped", groups * rank)),
+            (loader.weight(stack), loader.rows("grouped", groups * rank)),
             (loader.matrix("attn_output_b", shape.width, groups * rank), out),
         )
 
@@ -177,6 +179,7 @@ class CompressedAttention:
         q_a = loader.matrix("attn_q_a", rank, shape.width), loader.rows("q latent", rank)
         poolings = [_Pooling.load(loader, "attn_compressor", kind, shape.head_size)] if kind.ratio else []
         indexers = [_Indexer.load(loader, kind, rank)] if kind.ratio == INDEXED_RATIO else []
+        loader.expect(SharedAttentionSizes(shape.heads, shape.head_size))
         how = SharedAttending(
             loader.prefix.rstrip("."),
             loader.vector("attn_sinks", shape.heads),

@@ -11,6 +11,7 @@ from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.ops import DeltaRule, Gated, Norm, Normed, Ops, Span, Target, Weight
+from runtime.backends.scratch import DeltaRuleSizes
 from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up
 from runtime.models.loading import Loader, Memory
 from runtime.models.shape import Shape, aligned_size, size
@@ -65,7 +66,7 @@ class DeltaNet:
         gates = _pair(loader, "ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), [heads, heads], shape.width)
         stored = [qkv, *(x.picked(heads, range(round_up(heads, ROW_ALIGNMENT))) for x in gates)]
         columns = sum(x.rows for x in stored)
-        loader.expect_work("convolved", columns, extra_rows=MAX_SCORED_ROWS)
+        loader.expect(DeltaRuleSizes(columns))
         rule = DeltaRule(
             loader.prefix.rstrip("."),
             sizes.key_heads,
@@ -93,6 +94,5 @@ class DeltaNet:
         inputs = self.inputs.split([weight.rows for weight in self.projections], 1)
         ops.linear(span, self.source, [*zip(self.projections, inputs, strict=True), self.gate])
         ops.delta_rule(span, self.inputs, self.rule, self.recalled)
-        ops.remember(span, self.inputs, self.rule.ring)
-        ops.per_head(span, self.recalled, self.rule.head_size, self.recalled, self.ssm_norm)
-        ops.linear(span, Gated(self.recalled, self.gate[1]), [(self.ssm_out, self.source.x)], add=True)
+        gated = Gated(self.recalled, self.gate[1], head_norm=self.ssm_norm)
+        ops.linear(span, gated, [(self.ssm_out, self.source.x)], add=True)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from runtime.backends.ops import Experts, Gated, Normed, Ops, Routing, RoutingRule, Span, Target
+from runtime.backends.scratch import ExpertSizes
 from runtime.backends.sizes import MAX_EXPERTS, MAX_USED_EXPERTS
 from runtime.models.layers.basic import Linear
-from runtime.models.loading import Loader
+from runtime.models.loading import Loader, loaded_type
 from runtime.models.shape import size
 
 if TYPE_CHECKING:
@@ -54,17 +55,17 @@ class Mixture:
     def routing(self, loader: Loader) -> Routing:
         return Routing(loader.rows("experts", self.used, integers=True), loader.rows("expert weights", self.used))
 
-    def experts(self, loader: Loader, limit: float = math.inf) -> Experts:
+    def experts(self, loader: Loader, follows_router: bool, limit: float = math.inf) -> Experts:
+        """`follows_router` is false if the experts are kept on another device than their router."""
         count, hidden, width = self.count, self.hidden, self.width
         if loader.has("ffn_gate_up_exps"):
             both = loader.stored("ffn_gate_up_exps", count, 2 * hidden, width)
             gate, up = (both.picked(2 * hidden, range(first, first + hidden)).stacked(count) for first in (0, hidden))
         else:
             gate, up = (loader.stored(f"ffn_{x}_exps", count, hidden, width) for x in ("gate", "up"))
-        for name, columns in (("gate", hidden), ("up", hidden), ("down", width)):
-            loader.expect_work(name, columns, self.used)
-        down = loader.weight(loader.stored("ffn_down_exps", count, width, hidden), inputs_per_token=self.used)
-        return Experts(loader.weight(gate), loader.weight(up), down, limit)
+        down = loader.stored("ffn_down_exps", count, width, hidden)
+        loader.expect(ExpertSizes(count, self.used, width, hidden, *map(loaded_type, (gate, up, down))))
+        return Experts(loader.weight(gate), loader.weight(up), loader.weight(down), limit, follows_router)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,95 @@
+"""The sizes of what the CPU back end allocates. The ops and the memory plan both take them from here."""
+
+from dataclasses import dataclass
+
+from gguf_loader.blocks import BLOCK_TYPES, packed_row_bytes
+from runtime.backends.cache_types import CacheType
+from runtime.backends.scratch import (
+    DeltaRuleSizes,
+    ExpertSizes,
+    IndexerSizes,
+    LinearSizes,
+    OpSizes,
+    SamplerSizes,
+    Scratch,
+    convolved,
+    entry_scores,
+)
+from runtime.backends.sizes import ROW_ALIGNMENT as LANES
+from runtime.backends.sizes import ceil_div, round_up
+
+ROWS_PER_TILE = 64  # of a product. Their staged values stay in the L2 cache while a tile's panels go by.
+_LARGEST_BATCH = 8  # of the rows that an instruction set multiplies in one pass
+_SAMPLER_WORDS = 4  # 32-bit words per token: its penalized logit, its weight, and two for its rank key
+
+
+@dataclass(frozen=True)
+class StagedBlock:
+    """Byte offsets within one row's block of a product's input. The values come first."""
+
+    values: int
+    scale: int  # float32
+    sums: int  # an int16 for each group; with no groups, one int32, times minus the zero point if there is one
+    nbytes: int
+
+    @classmethod
+    def of(cls, type_name: str) -> "StagedBlock":
+        kind = BLOCK_TYPES.get(type_name)
+        if kind is None:
+            return cls(LANES, 0, 0, 4 * LANES)
+        return cls(kind.values, kind.values, kind.values + 4, kind.values + 4 + max(4, 2 * kind.groups))
+
+
+def staged(rows: int, columns: int, weight_type: str) -> Scratch:
+    block = StagedBlock.of(weight_type)
+    shape = round_up(rows, _LARGEST_BATCH), ceil_div(columns, block.values) * block.nbytes
+    return Scratch(f"staged for {weight_type}", shape, "uint8")
+
+
+def sorted_pairs(width: int, count: int, used: int) -> list[Scratch]:
+    pairs = width * used
+    return [
+        Scratch("groups", (4 + 3 * (count + pairs // ROWS_PER_TILE),), "int64"),
+        Scratch("order", (pairs,), "int64"),
+    ]
+
+
+def expert_products(width: int, used: int, hidden: int, model_width: int) -> list[Scratch]:
+    sizes = {"gate": hidden, "up": hidden, "down": model_width}
+    return [Scratch.rows(name, width * used, columns) for name, columns in sizes.items()]
+
+
+def sampler(width: int, vocabulary: int) -> Scratch:
+    return Scratch("sample", (width, _SAMPLER_WORDS * (vocabulary + 2 * LANES)), "int32")
+
+
+def scratch(op: OpSizes, width: int, context: int, key_bits: int) -> list[Scratch]:
+    """All that one op asks for at one step width."""
+    match op:
+        case LinearSizes():
+            pairs = sorted_pairs(width, op.groups, op.groups) if op.groups > 1 else []
+            return [staged(width * op.groups, op.columns, op.weight_type), *pairs]
+        case ExpertSizes():
+            return [
+                staged(width, op.width, op.gate_type),
+                staged(width, op.width, op.up_type),
+                staged(width * op.used, op.hidden, op.down_type),
+                *sorted_pairs(width, op.count, op.used),
+                *expert_products(width, op.used, op.hidden, op.width),
+            ]
+        case IndexerSizes():
+            return [entry_scores(width, context // op.ratio + 1)]
+        case DeltaRuleSizes():
+            return [convolved(width, op.columns)]
+        case SamplerSizes():
+            return [sampler(width, op.vocabulary)]
+    return []
+
+
+def weight_bytes(weight_type: str, count: int, rows: int, columns: int) -> int:
+    return count * round_up(rows, LANES) * packed_row_bytes(weight_type, columns)
+
+
+def slot_bytes(kind: CacheType, head_size: int) -> int:
+    """Of one head's key or value at one position."""
+    return kind.head_bytes(round_up(head_size, LANES))

@@ -1,0 +1,72 @@
+"""Carries a layer's inputs from a card to its experts on the CPU, and their result back: one pinned copy each way."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from runtime.backends.backend import Mailbox, Transfer, padded_rows
+from runtime.backends.cuda.launcher import Launcher
+from runtime.backends.cuda.ordering import wait_for_inputs
+from runtime.backends.cuda.tiles import RUN
+from runtime.backends.ops import Span
+from runtime.backends.sizes import ceil_div
+
+_SPAN_WORDS = tl.constexpr(4)
+
+
+@triton.jit
+def pack_rows(
+    span: tl.tensor, sources: tl.tuple, widths: tl.tuple, packet: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    """The packet's first row gets the span. Each later row gets one live row of every source, side by side."""
+    wait_for_inputs()
+    row, column = tl.program_id(0), tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+    is_header = (row == 0) & (column < _SPAN_WORDS)
+    tl.store(packet + column, tl.load(span + column, is_header), is_header)
+    if row < tl.load(span + 1):
+        out = packet + (row + 1) * stride
+        for index in tl.static_range(len(sources)):
+            inside = column < widths[index]
+            tl.store(out + column, tl.load(sources[index] + row * widths[index] + column, inside), inside)
+            out += widths[index]
+
+
+def _words(rows: Tensor) -> Tensor:
+    return padded_rows(rows).view(torch.int32)
+
+
+class PinnedTransfer(Transfer):
+    """The step waits for the card once, in `send`. That wait also ends the last copy from the result's buffer."""
+
+    def __init__(
+        self,
+        pairs: Sequence[tuple[Tensor, Tensor]],
+        launch: Launcher,
+        mailbox: Callable[[Tensor], Mailbox],
+        packet: Tensor,
+    ) -> None:
+        super().__init__(pairs)
+        self._launch, self._packet = launch, mailbox(packet)
+        self._sources = tuple(_words(here) for here, _ in pairs)
+        self._twins = [_words(there).numpy() for _, there in pairs]
+        self._result = mailbox(self._sources[-1])
+
+    def record(self, span: Span) -> None:
+        widths, packet = tuple(source.shape[1] for source in self._sources), self._packet.tensor
+        grid = span.width, ceil_div(max(widths), RUN)
+        self._launch(pack_rows, grid, span.state, self._sources, widths, packet, packet.shape[1], SIZE=RUN)
+
+    def send(self, span: Span, host_span: Span, rows: int) -> None:
+        self._packet.receive(1 + rows)
+        packet, start = self._packet.host, 0
+        host_span.state.numpy()[:] = packet[0, : len(host_span.state)]
+        for twin in self._twins:
+            twin[:rows] = packet[1 : 1 + rows, start : start + twin.shape[1]]
+            start += twin.shape[1]
+
+    def bring_back(self, rows: int) -> None:
+        self._result.host[:rows] = self._twins[-1][:rows]
+        self._result.send(0, rows)

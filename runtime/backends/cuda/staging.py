@@ -1,0 +1,78 @@
+"""Prepares the input of a product: applies its norm or its gate, and converts it to the type of the weights.
+
+Each row is scaled by a power of two so that it fits float16. The product multiplies its results by the row's scale.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from runtime.backends.cuda.ordering import wait_for_inputs
+from runtime.backends.cuda.rows import sigmoid
+
+
+class Staged(NamedTuple):
+    numbers: Any  # [row, column], with zeros up to a multiple of 32 columns
+    row_scales: Any
+
+
+@triton.jit
+def swiglu(x: tl.tensor, gate: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    gate = tl.where(gate > limit, limit, gate)  # unlike a minimum, this keeps a NaN
+    x = tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
+    return x * (gate * sigmoid(gate))
+
+
+@triton.jit
+def store_staged(
+    values: tl.tensor, copies: tl.tuple, row: tl.tensor, column: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr
+) -> None:
+    """Store one row in each `Staged` of `copies`. They differ only in type, and share their row scales."""
+    exponent = tl.maximum(tl.max(values.to(tl.int32, bitcast=True) & 0x7F800000) - (10 << 23), 1 << 23)
+    tl.store(copies[0].row_scales + row, exponent.to(tl.float32, bitcast=True))
+    scaled = values * ((254 << 23) - exponent).to(tl.float32, bitcast=True)
+    for copy in tl.static_range(len(copies)):
+        out = copies[copy].numbers
+        tl.store(out + row * STRIDE + column, scaled.to(out.dtype.element_ty), mask & (column < STRIDE))
+
+
+@triton.jit
+def stage(
+    span: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
+    limit: tl.tensor,
+    share: tl.tensor,
+    share_stride: tl.tensor,
+    copies: tl.tuple,
+    columns: tl.tensor,
+    STRIDE: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    PER_TOKEN: tl.constexpr,
+    HEAD: tl.constexpr,
+    HEADS: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> None:
+    """The norm applies to each run of HEAD columns, usually the whole row. A gate is SwiGLU's, or a sigmoid."""
+    wait_for_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    if row < tl.load(span + 1) * PER_TOKEN:
+        feature = tl.arange(0, FEATURES)[None, :]
+        column = tl.arange(0, HEADS)[:, None] * HEAD + feature
+        is_own = feature < (HEAD if HEADS > 1 else FEATURES)
+        inside = is_own & (column < columns)
+        values = tl.load(x + row * stride + column, inside, 0.0)
+        if norm is not None:
+            values *= tl.rsqrt(tl.sum(values * values, 1) / HEAD + eps)[:, None]
+            values = tl.where(inside, values * tl.load(norm + feature, feature < HEAD, 0.0), 0.0)
+        if gate is not None:
+            gates = tl.load(gate + row * gate_stride + column, inside, 0.0)
+            values = swiglu(values, gates, limit) if SWIGLU else values * sigmoid(gates)
+        if share is not None:
+            values *= sigmoid(tl.load(share + row * share_stride))
+        store_staged(values, copies, row, column, is_own, STRIDE)

@@ -1,0 +1,16 @@
+"""The sizes of what the reference back end keeps, for the memory plan. All of it is float32."""
+
+from runtime.backends.cache_types import CacheType
+from runtime.backends.scratch import OpSizes, Scratch
+
+
+def scratch(op: OpSizes, width: int, context: int, key_bits: int) -> list[Scratch]:
+    return []
+
+
+def weight_bytes(weight_type: str, count: int, rows: int, columns: int) -> int:
+    return 4 * count * rows * columns
+
+
+def slot_bytes(kind: CacheType, head_size: int) -> int:
+    return 4 * head_size

@@ -1,0 +1,114 @@
+"""Reads the SASS of a compiled kernel: its loops, its loads, and two kinds of race."""
+
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+_GLOBAL_ACCESSES = "LDG", "LDGSTS", "STG", "ATOMG", "RED", "REDG", "ATOM", "LD", "ST"
+
+
+class Instruction(NamedTuple):
+    address: int
+    is_conditional: bool
+    opcode: str  # with its modifiers, as in LDG.E.128
+    operands: list[str]
+
+    @property
+    def name(self):
+        return self.opcode.partition(".")[0]
+
+    @property
+    def target(self):
+        return int(self.operands[-1], 16) if self.name == "BRA" else None
+
+
+def dump(cubin, flag):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def parse(listing):
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z][\w.]*)([^;]*);", listing)
+    return [
+        Instruction(int(address, 16), bool(condition), opcode, re.findall(r"[^,\s]+", operands))
+        for address, condition, opcode, operands in found
+    ]
+
+
+def product_loops(code):
+    """The innermost loops that multiply matrices, on tensor cores or with many scalar multiply-adds."""
+    spans = [(each.target, each.address) for each in code if each.name == "BRA" and each.target < each.address]
+    loops = []
+    for start, end in spans:
+        if not any((start, end) != other and start <= other[0] and other[1] <= end for other in spans):
+            loop = [each for each in code if start <= each.address <= end]
+            names = [each.name for each in loop]
+            if any("MMA" in name for name in names) or names.count("FFMA") >= 32:
+                loops.append(loop)
+    return loops
+
+
+def count(code, *names):
+    return sum(each.name in names for each in code)
+
+
+def accesses_before_the_wait(code):
+    """Global loads and stores that some path reaches before `griddepcontrol.wait`, which is ACQBULK."""
+    index_of = {each.address: index for index, each in enumerate(code)}
+    seen, pending = set(), [0]
+    while pending:
+        index = pending.pop()
+        if index in seen or index >= len(code):
+            continue
+        seen.add(index)
+        each = code[index]
+        always_leaves = each.name in ("ACQBULK", "EXIT") or (each.name == "BRA" and len(each.operands) == 1)
+        if each.name == "BRA":
+            pending.append(index_of[each.target])
+        if each.is_conditional or not always_leaves:
+            pending.append(index + 1)
+    return count([code[index] for index in seen], *_GLOBAL_ACCESSES)
+
+
+def _registers(operand, number):
+    match = re.fullmatch(r"R(\d+)", operand.removesuffix(".reuse"))
+    return set(range(int(match[1]), int(match[1]) + number)) if match else set()
+
+
+def _written_registers(each):
+    """An instruction's result is its first operand that is no predicate. Stores and comparisons have none."""
+    results = [operand for operand in each.operands if not re.fullmatch(r"!?U?P(\d|T)", operand)]
+    if not results or each.name.endswith("SETP") or each.name in ("HGMMA", "R2P", "BAR"):
+        return set()
+    modifiers = each.opcode.split(".")[1:]
+    if each.name == "LDSM":
+        number = int(modifiers[-1]) if modifiers[-1] in ("2", "4") else 1
+    else:
+        number = 4 if "128" in modifiers else 2 if {"64", "WIDE"} & set(modifiers) or each.name == "CS2R" else 1
+    return _registers(results[0], number)
+
+
+def writes_to_pending_operands(loop):
+    """How many instructions overwrite a register that an unfinished `wgmma` (HGMMA) reads as its left operand.
+
+    The products are committed in groups, and a wait lets the newest N groups stay pending. The loop is followed twice,
+    since one round's writes can hit the products of the round before.
+    """
+    committed, uncommitted, culprits = [], set(), set()
+    for each in loop + loop:
+        if each.name == "HGMMA":
+            uncommitted |= _registers(each.operands[1], 4)
+            if "gsb0" in each.operands:
+                committed.append(uncommitted)
+                uncommitted = set()
+        elif each.opcode.startswith("WARPGROUP.DEPBAR"):
+            committed = committed[max(len(committed) - int(each.operands[-1], 16), 0) :]
+        elif _written_registers(each) & uncommitted.union(*committed):
+            culprits.add(each.address)
+    return len(culprits)
