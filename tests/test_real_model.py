@@ -11,7 +11,7 @@ from gguf_loader.hub import fetch_model
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
 from tests.backends import make_backend
-from tests.runs import WatchedEngine, all_logits
+from tests.runs import GREEDY, ScriptedDrafter, WatchedEngine, all_logits, generate
 from tests.texts import VARIED, random_text
 
 pytestmark = pytest.mark.hub
@@ -53,6 +53,19 @@ def test_logits_agree_with_transformers(original):
     quantized = all_logits(WatchedEngine(ModelFile.open(fetch_model(REPO)), make_backend("cpu")), ids)
     divergence = (exact.softmax(1) * (exact.log_softmax(1) - quantized.log_softmax(1))).sum(1)
     assert divergence.mean() < 0.01
+
+
+@pytest.mark.slow
+def test_a_few_tokens_through_the_interpreted_cuda_kernels_agree_with_the_reference(original):
+    """One step reads the prompt, and a second verifies a draft. Each reads all 135M weights, which takes minutes."""
+    file, prompt = ModelFile.open(fetch_model(REPO)), original.encode("The three primary colors are red,")
+    exact = generate(WatchedEngine(file, make_backend("reference")), prompt, GREEDY, 6)
+    engine = WatchedEngine(file, make_backend("cuda-interpreted"), chunk=16)
+    run = generate(engine, prompt, GREEDY, 6, ScriptedDrafter(prompt + exact.tokens, [(4, 4)]))
+    error = float(((run.logits - exact.logits).norm(dim=1) / exact.logits.norm(dim=1)).max())
+    print(f"{original.decode(prompt + run.tokens)!r}; the logits differ by at most {error:.1e} of their size")
+    assert run.tokens == exact.tokens and run.finished.stats.accepted == 4
+    assert "blue" in original.decode(run.tokens) and error < 0.01
 
 
 def test_the_command_answers_and_a_drafter_changes_only_the_steps(longdraft, original):

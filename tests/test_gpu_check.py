@@ -1,0 +1,52 @@
+"""The runner behind `.ci/gpu`, with parts that need no card."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+from tests import gpu_check
+from tests.gpu_check import PARTS, Part
+
+
+def test_every_test_for_a_card_belongs_to_a_part_and_each_selection_finds_tests(request):
+    def collected(*arguments):
+        command = [sys.executable, "-m", "pytest", "-o", "addopts=", "-m", "gpu and not slow", "-q", "--co", *arguments]
+        output = subprocess.check_output(command, cwd=request.config.rootpath, text=True)
+        return re.findall(r"(?m)^(tests/\S+\.py)::", output)
+
+    listed = {word for part in PARTS.values() for word in part.command if word.startswith("tests/")}
+    assert set(collected()) == listed
+    racecheck = PARTS["racecheck"].command
+    assert len(collected(*racecheck[racecheck.index("-n") :])) >= 5
+
+
+def test_a_part_that_fails_hangs_or_skips_everything_is_recorded_and_stops_no_other(tmp_path, monkeypatch):
+    def python(code):
+        return Part("", [sys.executable, "-c", code])
+
+    parts = {
+        "fails": python("print('1 failed, 2 passed in 0.1s'); exit(1)"),
+        "skips": python("print('3 skipped in 0.1s')"),
+        "missing": Part("", ["no-such-sanitizer"]),
+        "passes": python("print('4 passed, 1 skipped in 0.1s')"),
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu_check, "PART_SECONDS", 0.2)
+        assert not gpu_check.run_parts({"hangs": python("import time; time.sleep(600)")}, tmp_path, {})
+    assert not gpu_check.run_parts(parts, tmp_path, {"card": "made up"})
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [part["outcome"] for part in report.values()] == ["timed out", "failed", "failed", "not run", "passed"]
+    assert report["fails"]["tests"] == {"failed": 1, "passed": 2} and report["passes"]["machine"] == {"card": "made up"}
+    assert gpu_check.run_parts({name: parts[name] for name in ("missing", "passes")}, tmp_path, {})
+
+
+def test_a_benchmarks_figures_reach_the_report(small_path, tmp_path, capsys):
+    command = " ".join(PARTS["bench-dense"].command).replace("--backend cuda", "--backend cpu --spec-type none -n 2")
+    command = command.replace("--synthetic llama-2-7b", f"-m {small_path} --rounds 1 --depths 0 -p hi")
+    assert gpu_check.run_parts({"bench": replace(PARTS["bench-dense"], command=command.split())}, tmp_path, {})
+    assert json.loads((tmp_path / "report.json").read_text())["bench"]["figures"]["model"] == "small.gguf"
+    assert re.search(
+        r"passed, [\d.]+ tokens/s decoding, \d+ tokens/s on a prompt, 8 rows cost", capsys.readouterr().out
+    )

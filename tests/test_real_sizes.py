@@ -1,0 +1,79 @@
+"""Layers of real sizes, which keep a whole card busy. A race between programs needs that load to show.
+
+On the CPU the same tests run on small layers, which checks the tests themselves.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from gguf_loader.model_file import ModelFile
+from runtime.backends.ops import Normed
+from runtime.models import synthetic
+from tests import tiny
+from tests.backends import make_backend, rows_of, same_bits, span_of
+from tests.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt, sequence_on
+
+REPLAYS = 1000
+_SMALL = {"width": 256, "hidden": 256, "expert_hidden": 256, "heads": 8, "vocabulary": 300, "q_rank": 32}
+_SMALL |= {"kv_heads": 1, "group_rank": 32, "index_heads": 2, "key_heads": 1, "value_heads": 2}
+_CUT_DOWN = {
+    "llama-2-7b": {"layers": 2},
+    "qwen3.6-35b-a3b": {"layers": 2, "interval": 2, "experts": 32, "mtp": False},
+    "deepseek-v4-flash": {"layers": 2, "ratios": (4, 128), "experts": 8, "hashed": 1, "vocabulary": 32000},
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return make_backend(request.param)
+
+
+@pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K", "MXFP4"])
+def test_a_product_replayed_a_thousand_times_has_the_same_bits(device, type_name, tmp_path):
+    rng, (rows, columns) = np.random.default_rng(0), (11008, 4096) if device.name == "cuda" else (40, 256)
+    stored = tiny.stored_matrix(tmp_path, type_name, tiny.random_matrix(rng, type_name, rows, columns))
+    x, weight = torch.from_numpy(rng.standard_normal((64, columns), np.float32)), device.load(stored)
+    exact = torch.nn.functional.rms_norm(x, [columns], eps=0.1) @ torch.from_numpy(stored.read_floats()).T
+    source, results = Normed(rows_of(device, x, 64), device.constant(torch.ones(columns)), 0.1), []
+    for live, width in [(64, 64), (16, 16), (1, 16)]:
+        span, out = span_of(device, 0, live, width), device.rows(64, rows)
+
+        def step(span=span, out=out):
+            for _ in range(2):  # the second staging overlaps the first product, where the card allows that
+                device.ops.linear(span, source, [(weight, out)])
+
+        replay, differing = device.capture(step), device.zeros(1, dtype=torch.int64)
+        replay()
+        results.append(first := out[:live].clone())
+        for _ in range(REPLAYS):
+            out.fill_(torch.nan)
+            replay()
+            differing += (out[:live].view(torch.int32) != first.view(torch.int32)).any()
+        assert differing.item() == 0, f"of {REPLAYS} replays of {live} rows"
+    assert (results[0].cpu() - exact).norm() / exact.norm() < 0.015
+    assert all(same_bits(result, results[0][: len(result)]) for result in results)
+
+
+@pytest.mark.parametrize("name", _CUT_DOWN)
+def test_a_few_real_layers_are_right_keep_the_promise_and_repeat_exactly(device, name, tmp_path):
+    sizes, matrix_type = synthetic.REAL[name]
+    sizes = replace(sizes, **_CUT_DOWN[name] | ({} if device.name == "cuda" else _SMALL))
+    file = ModelFile.open(synthetic.write_model(tmp_path / "m.gguf", sizes, matrix_type))
+    engine, prompt = WatchedEngine(file, device, 4096), random_prompt(2600 if device.name == "cuda" else 70)
+
+    got, exact = (all_logits(each, prompt[:32]) for each in (engine, WatchedEngine(file, make_backend("reference"))))
+    assert ((got - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.05  # a near tie may choose another expert
+
+    plain = generate(WatchedEngine(file, device, 4096, chunk=16, graphs=False), prompt, SAMPLED, 40)
+    drafted(engine, prompt, SAMPLED, plain, [(15, 15), (7, 2), (0, 0), (3, 0), (1, 1)])
+
+    sequence, first = sequence_on(engine), None
+    for _ in range(REPLAYS // 20):
+        sequence.rewind(0)
+        list(sequence.read(prompt[:40]))
+        sequence.verify(prompt[40:48])
+        first = engine.seen[47] if first is None else first
+        assert same_bits(engine.seen[47], first)
