@@ -21,7 +21,7 @@ from benchmarks import synthetic
 from gguf_loader.model_file import ModelFile
 from runtime.backends.cuda.backend import CudaBackend
 from runtime.backends.cuda.device import Card
-from runtime.backends.cuda.tiles import TABLE, WIDE, WIDEST_STEP, Tuned
+from runtime.backends.cuda.tiles import MAX_PREFILL_BATCHES, TABLE, WIDEST_STEP, Tuned
 from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
 from runtime.execution.footprint import EngineSettings, Stage
@@ -35,7 +35,7 @@ CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {
     "step_columns": ((64, 128, WIDEST_STEP), "step"),
     "step_stages": ((2, 3, 4, 5, 7), "step"),
     "attention_stages": ((2, 3, 4), "step"),
-    "prompt_batches": ((2, 4, WIDE), "prompt"),
+    "prompt_batches": ((2, 4, MAX_PREFILL_BATCHES), "prompt"),
     "prompt_stages": ((2, 3, 4), "prompt"),
 }
 _CLEAR_GAIN = 0.99

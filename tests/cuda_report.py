@@ -90,9 +90,12 @@ def product_lines(card, type_name):
     for width in (16, 512):
         span, x = span_of(backend, 0, 0, width), backend.rows(width, 4096)
         backend.ops.linear(span, Plain(x), [(weight(4096, 4096), backend.rows(width, 4096))])
-    x, routing = backend.rows(16, 2048), Routing(backend.rows(16, 8).view(torch.int32), backend.rows(16, 8))
-    experts = Experts(weight(8, 512, 2048), weight(8, 512, 2048), weight(8, 2048, 512))
-    backend.ops.experts(span_of(backend, 0, 0), Normed(x, backend.zeros(2048), 0.1), routing, experts, x, True)
+        x, routing = (
+            backend.rows(width, 2048),
+            Routing(backend.rows(width, 8).view(torch.int32), backend.rows(width, 8)),
+        )
+        experts = Experts(weight(8, 512, 2048), weight(8, 512, 2048), weight(8, 2048, 512))
+        backend.ops.experts(span, Normed(x, backend.zeros(2048), 0.1), routing, experts, x, True)
     for kernel, options in card.kernels.values():
         if kernel.name.startswith("matmul"):
             code, kind = disassembled(kernel), options.get("FORMAT") or options["FORMATS"].each[0]
@@ -129,7 +132,9 @@ def kernel_lines(card, folder, every_type, reference_line):
     with_head(file, head, CudaBackend(card), GREEDY, chunk=32, host=host)
     for kernel, options in card.kernels.values():
         constants = {name: repr(value) for name, value in options.items() if name.isupper()}
-        yield {"part": "kernels"} | resources(kernel, disassembled(kernel)) | {"constants": constants}
+        formats = options["FORMATS"].each if "FORMATS" in options else filter(None, [options.get("FORMAT")])
+        types = [{"name": kind.name, "step": kind.step, "tensor_cores": kind.tensor_cores} for kind in formats]
+        yield {"part": "kernels"} | resources(kernel, disassembled(kernel)) | {"types": types, "constants": constants}
 
 
 def model_lines(capability):

@@ -38,6 +38,8 @@ class UploadBuffer:
 class StandIn:
     """Does each thing as it is asked, so there is never anything to wait for."""
 
+    driver_version = 13000
+
     def wait(self):
         pass
 

@@ -32,8 +32,21 @@ def gpu_tests(*names, workers=8):
     return [sys.executable, "-m", "pytest", *options, "-n", str(min(workers, os.cpu_count() or 1)), *files]
 
 
-def bench(model):
-    return [sys.executable, "-m", "cli", "bench", "--synthetic", model, "--backend", "cuda", "--json"]
+def bench(model, layers):
+    """With all its layers. Otherwise `bench` would cut the model down to fit a small host."""
+    return [
+        sys.executable,
+        "-m",
+        "cli",
+        "bench",
+        "--synthetic",
+        model,
+        "--layers",
+        str(layers),
+        "--backend",
+        "cuda",
+        "--json",
+    ]
 
 
 def sanitized(tool, *names, only):
@@ -47,7 +60,7 @@ _SOME_OPS = "Q4_K or MXFP4 or grouped or more_parts or across_a_cut or large_voc
 
 PARTS = {
     "real-size": Part(
-        "real-size layers: against the reference, across widths, and 1,000 replays with equal bits",
+        "real sizes: 1,000 replays of products with equal bits, and layers against the reference and across widths",
         gpu_tests("real_sizes", workers=4),
     ),
     "ops": Part("each op and weight type against the reference", gpu_tests(*_OP_FILES, "cuda_loading", "guards")),
@@ -55,8 +68,8 @@ PARTS = {
         "the promise across widths, graphs, splits and drafters",
         gpu_tests("promise", "split", "recurrent", "rules", "constraint"),
     ),
-    "bench-dense": Part("the speed of Llama-2-7B Q4_0", bench("llama-2-7b")),
-    "bench-experts": Part("the speed of Qwen3.6-35B-A3B Q4_K_M", bench("qwen3.6-35b-a3b")),
+    "bench-dense": Part("the speed of Llama-2-7B Q4_0", bench("llama-2-7b", 32)),
+    "bench-experts": Part("the speed of Qwen3.6-35B-A3B Q4_K_M", bench("qwen3.6-35b-a3b", 40)),
     "runs": Part(
         "whole commands: a drafted run, -dev CUDA0,CUDA0, a head after allocator churn, and the DeepSeek soak",
         gpu_tests("whole_runs", "reference_line"),

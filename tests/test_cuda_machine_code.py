@@ -50,7 +50,7 @@ def assert_sound(kernels, target):
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[target] * 1024, kernel
         assert kernel["stack"] <= 32 or (target < 80 and kernel["name"] != "matmul"), kernel  # sin and cos take 32
-        assert kernel["writes_to_pending_operands"] == 0, kernel
+        assert kernel["writes_to_pending_operands"] == 0, f"{kernel['name']} overwrites operands of a pending wgmma"
         assert kernel["starts_early"] == (target >= 90), kernel
         assert kernel["accesses_before_the_wait"] == 0, kernel
     used = {instruction for kernel in kernels for instruction in kernel["instructions"]}
@@ -75,6 +75,16 @@ def test_every_kernel_compiles_and_fits(report, target, flags):
     assert {kernel["name"] for kernel in kernels} == launched
     assert_sound(kernels, target)
 
+    # A launch that mixes types must add up each type as its prefill kernel does.
+    widths, mixed = defaultdict(set), 0
+    for kernel in (each for each in kernels if each["name"].startswith("matmul") and target >= 80):
+        types = [(kind["name"], kind["step"]) for kind in kernel["types"] if kind["tensor_cores"]]
+        k_widths = [width for width in kernel["k_widths"] if width]
+        mixed += len(types) > 1
+        for kind, width in zip(types * len(k_widths) if len(types) == 1 else types, k_widths, strict=True):
+            widths[kind].add(width)
+    assert (mixed > 0 or target < 80) and all(len(each) == 1 for each in widths.values()), widths
+
     # The decoding and the prefill form of each attention must add up their dot products alike.
     forms = defaultdict(list)
     for kernel in kernels:
@@ -92,7 +102,7 @@ def test_a_decoding_steps_product_never_waits_for_a_load_and_never_spills(report
     assert {product["type"] for product in products} >= MAIN_TYPES
     assert_sound(products, target)
     assert_one_order_of_addition(products)
-    for product in (each for each in products if each["name"] != "matmul_prefill"):
+    for product in (each for each in products if not each["name"].endswith("prefill")):
         assert product["loops"], product
         for loop in product["loops"]:
             assert (loop["blocking_loads"], loop["spills"]) == (0, 0), product
@@ -105,7 +115,7 @@ def test_one_token_does_not_pay_for_sixteen_without_tensor_cores(report):
     products = report(75, "--only", "products", "--types", "Q4_0", "Q4_K")
     assert_sound(products, 75)
     (sixteen,) = next(each for each in products if each["name"] == "matmul_prefill")["loops"]
-    for product in (each for each in products if each["name"] != "matmul_prefill"):
+    for product in (each for each in products if not each["name"].endswith("prefill")):
         one, four = product["loops"]
         assert one["per_weight"] <= 12 and four["per_weight"] <= 17 < sixteen["per_weight"] / 2, product
 
@@ -119,7 +129,7 @@ def test_sm_100_gets_the_same_instructions_as_other_cards(report):
 def test_the_oldest_triton_would_overwrite_pending_operands_if_it_could_use_wgmma():
     products = report_with("oldest", 90, "--only", "products", "--types", "Q4_0", "--allow-wgmma")
     assert products[0]["writes_to_pending_operands"] > 0
-    with pytest.raises(AssertionError, match="writes_to_pending_operands"):
+    with pytest.raises(AssertionError, match="overwrites operands"):
         assert_sound(products[:1], 90)
 
 

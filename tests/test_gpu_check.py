@@ -44,7 +44,7 @@ def test_a_part_that_fails_hangs_or_skips_everything_is_recorded_and_stops_no_ot
 
 def test_a_benchmarks_figures_reach_the_report(small_path, tmp_path, capsys):
     command = " ".join(PARTS["bench-dense"].command).replace("--backend cuda", "--backend cpu --spec-type none -n 2")
-    command = command.replace("--synthetic llama-2-7b", f"-m {small_path} --rounds 1 --depths 0 -p hi")
+    command = command.replace("--synthetic llama-2-7b --layers 32", f"-m {small_path} --rounds 1 --depths 0 -p hi")
     assert gpu_check.run_parts({"bench": replace(PARTS["bench-dense"], command=command.split())}, tmp_path, {})
     assert json.loads((tmp_path / "report.json").read_text())["bench"]["figures"]["model"] == "small.gguf"
     assert re.search(

@@ -10,13 +10,14 @@ import pytest
 import torch
 
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Normed
+from runtime.backends.ops import Experts, Normed, Routing
 from runtime.models import synthetic
 from tests import tiny
 from tests.backends import make_backend, rows_of, same_bits, span_of
 from tests.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt, sequence_on
 
 REPLAYS = 1000
+STEP_SIZES = (64, 64), (16, 16), (1, 16)  # live rows, and the captured width
 _SMALL = {"width": 256, "hidden": 256, "expert_hidden": 256, "heads": 8, "vocabulary": 300, "q_rank": 32}
 _SMALL |= {"kv_heads": 1, "group_rank": 32, "index_heads": 2, "key_heads": 1, "value_heads": 2}
 _CUT_DOWN = {
@@ -31,30 +32,68 @@ def device(request):
     return make_backend(request.param)
 
 
+def replayed(device, live, width, columns, op):
+    """Capture `op(span, source, out)` for two inputs in a row, and check that every replay gives the same bits.
+
+    The two share their scratch buffers. So a program that reads one too early finds the other input's numbers, or NaN.
+    Return the first input and its result.
+    """
+    inputs = torch.from_numpy(np.random.default_rng(1).standard_normal((2, 64, columns[0]), np.float32))
+    scale, span = device.constant(torch.ones(columns[0])), span_of(device, 0, live, width)
+    calls = [(Normed(rows_of(device, x, 64), scale, 0.1), device.rows(64, columns[1])) for x in inputs]
+
+    def step():
+        for source, out in calls:
+            op(span, source, out)
+
+    def results():
+        for buffer in (*device.workspace.buffers.values(), *(out for _, out in calls)):
+            if buffer.is_floating_point():
+                buffer.fill_(torch.nan)
+        replay()
+        return torch.stack([out[:live] for _, out in calls])
+
+    replay, differing = device.capture(step), device.zeros(1, dtype=torch.int64)
+    first = results()
+    for _ in range(REPLAYS):
+        differing += (results().view(torch.int32) != first.view(torch.int32)).any()
+    assert differing.item() == 0, f"of {REPLAYS} replays of {live} rows"
+    assert first.isfinite().all()
+    return inputs[0], first[0].cpu()
+
+
 @pytest.mark.parametrize("type_name", ["Q4_0", "Q4_K", "MXFP4"])
 def test_a_product_replayed_a_thousand_times_has_the_same_bits(device, type_name, tmp_path):
-    rng, (rows, columns) = np.random.default_rng(0), (11008, 4096) if device.name == "cuda" else (40, 256)
+    rng, (rows, columns) = np.random.default_rng(0), (11008, 4096) if device.name == "cuda" else (48, 256)
     stored = tiny.stored_matrix(tmp_path, type_name, tiny.random_matrix(rng, type_name, rows, columns))
-    x, weight = torch.from_numpy(rng.standard_normal((64, columns), np.float32)), device.load(stored)
+    weight = device.load(stored)
+
+    def product(span, source, out):
+        device.ops.linear(span, source, [(weight, out)])
+
+    (x, wide), *steps = (replayed(device, *size, (columns, rows), product) for size in STEP_SIZES)
     exact = torch.nn.functional.rms_norm(x, [columns], eps=0.1) @ torch.from_numpy(stored.read_floats()).T
-    source, results = Normed(rows_of(device, x, 64), device.constant(torch.ones(columns)), 0.1), []
-    for live, width in [(64, 64), (16, 16), (1, 16)]:
-        span, out = span_of(device, 0, live, width), device.rows(64, rows)
+    assert (wide - exact).norm() / exact.norm() < 0.015
+    assert all(same_bits(result, wide[: len(result)]) for _, result in steps)
 
-        def step(span=span, out=out):
-            for _ in range(2):  # the second staging overlaps the first product, where the card allows that
-                device.ops.linear(span, source, [(weight, out)])
 
-        replay, differing = device.capture(step), device.zeros(1, dtype=torch.int64)
-        replay()
-        results.append(first := out[:live].clone())
-        for _ in range(REPLAYS):
-            out.fill_(torch.nan)
-            replay()
-            differing += (out[:live].view(torch.int32) != first.view(torch.int32)).any()
-        assert differing.item() == 0, f"of {REPLAYS} replays of {live} rows"
-    assert (results[0].cpu() - exact).norm() / exact.norm() < 0.015
-    assert all(same_bits(result, results[0][: len(result)]) for result in results)
+def test_experts_replayed_a_thousand_times_have_the_same_bits(device, tmp_path):
+    rng, (width, hidden) = np.random.default_rng(0), (2048, 512) if device.name == "cuda" else (256, 256)
+    shapes = {"gate": ("Q4_K", hidden, width), "up": ("Q4_K", hidden, width), "down": ("Q6_K", width, hidden)}
+    stacks = {
+        name: (kind, tiny.random_matrix(rng, kind, 24 * rows, columns).reshape(24, rows, -1))
+        for name, (kind, rows, columns) in shapes.items()
+    }
+    experts = Experts(*map(device.load, tiny.saved(tmp_path / "experts.gguf", {}, stacks).tensors.values()))
+    used = 8 if device.name == "cuda" else 1
+    routing = Routing(device.rows(64, used).view(torch.int32), rows_of(device, rng.random((64, used)), 64))
+    routing.experts.copy_(torch.from_numpy(rng.random((64, 24)).argsort(1)[:, :used]))
+
+    def mixture(span, source, out):
+        device.ops.experts(span, source, routing, experts, out, False)
+
+    (_, wide), *steps = (replayed(device, *size, (width, width), mixture) for size in STEP_SIZES)
+    assert all(same_bits(result, wide[: len(result)]) for _, result in steps)
 
 
 @pytest.mark.parametrize("name", _CUT_DOWN)

@@ -29,7 +29,7 @@ class CudaBackend(Backend):
     def __init__(self, card: Card | None = None, tuned: Tuned | None = None) -> None:
         self._card = card = card or Card()
         self.device, self.description = card.device, f"{card.device} ({card.name}, sm_{card.capability})"
-        tiles = Tiles(card.capability, tuned or Tuned.of(card.capability))
+        tiles = Tiles(card.capability, tuned or Tuned.of(card.capability), card.driver_version)
         self._launch = Launcher(card, tiles.dependent_launch)
         self.workspace = Workspace(self.zeros)
         self.ops = CudaOps(self._launch, tiles, self.workspace)
@@ -61,7 +61,8 @@ class CudaBackend(Backend):
         return as_weight(tensor, *kernel_planes(kind, planes), self._codebooks[tensor.type])
 
     def _take(self, nbytes: int) -> Tensor:
-        """Memory for a weight or a cache. Its size is a multiple of 32 bytes, so the next one is aligned too."""
+        """Memory for a weight or a cache."""
+        assert nbytes % 32 == 0, "the next one would not be aligned for wide loads"
         if nbytes > len(self._reserved):
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
         taken, self._reserved = self._reserved[:nbytes], self._reserved[nbytes:]

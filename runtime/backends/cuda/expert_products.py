@@ -1,4 +1,7 @@
-"""The launches of a mixture of experts: two in a decoding step, unless the input must be staged or the types differ."""
+"""The launches of a mixture of experts.
+
+A decoding step usually takes two: gate and up with their SwiGLU, and then down with the weighted sum.
+"""
 
 from collections.abc import Sequence
 

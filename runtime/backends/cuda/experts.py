@@ -161,8 +161,8 @@ def matmul_experts(
 ) -> None:
     """A decoding step's product. A program has one segment of one panel of one stack, and one rank.
 
-    It goes through the rows' experts of that rank. It skips an expert that an earlier pair has, since the program of
-    that pair multiplies for all of them. So one token keeps every program busy, and nothing has to be sorted first.
+    It goes through the pairs of that rank. The first pair that chose an expert multiplies for every pair that chose it,
+    and the others skip it. So one token keeps every program busy, and nothing has to be sorted first.
     """
     wait_for_inputs()
     PANELS: tl.constexpr = _padded(ROWS, PANEL) // PANEL

@@ -5,12 +5,12 @@ from runtime.backends.cache_types import CacheType
 from runtime.backends.cuda.tiles import (
     LOGIT_CHUNK,
     LOGIT_GROUP,
-    MERGED,
+    MAX_PREFILL_BATCHES,
+    MAX_WEIGHTS_PER_LAUNCH,
     PANEL,
     PROGRAMS,
     SHARED_SPLITS,
     TOKENS,
-    WIDE,
     attention_splits,
     expert_segment_columns,
 )
@@ -30,13 +30,13 @@ from runtime.backends.scratch import (
 )
 from runtime.backends.sizes import MAX_USED_EXPERTS, ceil_div, round_up
 
-PARTIAL_SUMS = Scratch("partial sums", (MERGED * PROGRAMS, TOKENS * PANEL))
-ARRIVALS = Scratch("arrivals", (MERGED * PROGRAMS,), "int32")
+PARTIAL_SUMS = Scratch("partial sums", (MAX_WEIGHTS_PER_LAUNCH * PROGRAMS, TOKENS * PANEL))
+ARRIVALS = Scratch("arrivals", (MAX_WEIGHTS_PER_LAUNCH * PROGRAMS,), "int32")
 
 
 def staged(purpose: str, width: int, per_token: int, columns: int, weight_type: str) -> list[Scratch]:
     """A product's input, and its row scales. Prefill reads whole batches of tokens, so those are padded."""
-    tokens = width if width == TOKENS else round_up(width, WIDE * TOKENS)
+    tokens = width if width == TOKENS else round_up(width, MAX_PREFILL_BATCHES * TOKENS)
     dtype = "float32" if weight_type == "F32" else "float16"
     numbers = Scratch(purpose, (tokens * per_token, round_up(columns, 32)), dtype)
     return [numbers, Scratch(f"{purpose} scales", (width * per_token,))]
@@ -72,7 +72,7 @@ def attention_partials(width: int, heads: int, head_size: int, splits: int) -> l
 
 
 def sampler(width: int, vocabulary: int) -> list[Scratch]:
-    """The fields of `sample.Lists`."""
+    """The fields of `sample.SamplerScratch`."""
     by_token = width, round_up(vocabulary, LOGIT_CHUNK)
     by_group = width, by_token[1] // LOGIT_GROUP
     return [

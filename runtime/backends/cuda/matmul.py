@@ -23,7 +23,7 @@ class Matrices(NamedTuple):
 
     x: Any  # the staged input
     codebook: Any
-    planes: tuple[Any, ...]  # here each plane has such a tuple
+    planes: tuple[Any, ...]  # planes[plane][weight]
     biases: tuple[Any, ...]  # empty if they have none
     outs: tuple[Any, ...]
     out_strides: tuple[int, ...]
@@ -146,7 +146,8 @@ def _write(
     if ADD:
         result += tl.load(out, inside, 0.0)
     if len(matrices.biases) > 0:
-        result += tl.load(select(index, matrices.biases) + column, row < rows, 0.0)  # a stack's rows need no padding
+        # A stack's biases lie one after the other, as its outputs do.
+        result += tl.load(select(index, matrices.biases) + column, row < rows, 0.0)
     tl.store(out, result, inside)
 
 
@@ -176,6 +177,7 @@ def _step_tokens(
     planes = select_planes(index, matrices.planes)
     total = multiply_segment(planes, matrices.codebook, panel, inputs, start, length, columns, F)[0]
     if length >= columns:
+        # Start from +0, as prefill does, so that -0 gets the same bits.
         _write(tl.zeros_like(total) + total, matrices, index, panel, token, live, GROUPS, ADD)
     else:
         tl.store(_partial_sums(parts, token), total, token[None, :] < live)

@@ -10,7 +10,7 @@ from torch import Tensor
 from runtime.backends.backend import Mailbox, Transfer, padded_rows
 from runtime.backends.cuda.launcher import Launcher
 from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.tiles import RUN
+from runtime.backends.cuda.tiles import COPY_BLOCK
 from runtime.backends.ops import Span
 from runtime.backends.sizes import ceil_div
 
@@ -56,8 +56,8 @@ class PinnedTransfer(Transfer):
 
     def record(self, span: Span) -> None:
         widths, packet = tuple(source.shape[1] for source in self._sources), self._packet.tensor
-        grid = span.width, ceil_div(max(widths), RUN)
-        self._launch(pack_rows, grid, span.state, self._sources, widths, packet, packet.shape[1], SIZE=RUN)
+        grid = span.width, ceil_div(max(widths), COPY_BLOCK)
+        self._launch(pack_rows, grid, span.state, self._sources, widths, packet, packet.shape[1], SIZE=COPY_BLOCK)
 
     def send(self, span: Span, host_span: Span, rows: int) -> None:
         self._packet.receive(1 + rows)

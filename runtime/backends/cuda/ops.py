@@ -14,9 +14,9 @@ from runtime.backends.cuda.packing import Format
 from runtime.backends.cuda.products import Products
 from runtime.backends.cuda.routing import route
 from runtime.backends.cuda.tiles import (
+    COPY_BLOCK,
     LOGIT_CHUNK,
     QUERIES,
-    RUN,
     SHARED_SPLITS,
     STATE_VALUES,
     TOKENS,
@@ -174,12 +174,15 @@ class CudaOps:
         )
 
     def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
-        grid, arguments = (span.width, ceil_div(out.shape[1], RUN)), (*strided(x), *strided(out), *_mix(mix))
-        self._launch(streams.merge_streams, grid, span.state, *arguments, WIDTH=out.shape[1], SIZE=RUN)
+        grid, arguments = (span.width, ceil_div(out.shape[1], COPY_BLOCK)), (*strided(x), *strided(out), *_mix(mix))
+        self._launch(streams.merge_streams, grid, span.state, *arguments, WIDTH=out.shape[1], SIZE=COPY_BLOCK)
 
     def spread_streams(self, span: Span, y: Tensor, mix: StreamMix, x: Tensor) -> None:
-        grid, arguments = (span.width, ceil_div(y.shape[1], RUN)), (span.state, *strided(y), *strided(x), *_mix(mix))
-        self._launch(streams.spread_streams, grid, *arguments, ROUNDS=mix.rounds, WIDTH=y.shape[1], SIZE=RUN)
+        grid, arguments = (
+            (span.width, ceil_div(y.shape[1], COPY_BLOCK)),
+            (span.state, *strided(y), *strided(x), *_mix(mix)),
+        )
+        self._launch(streams.spread_streams, grid, *arguments, ROUNDS=mix.rounds, WIDTH=y.shape[1], SIZE=COPY_BLOCK)
 
     def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
         self._launch(
@@ -241,19 +244,21 @@ class CudaOps:
 
     def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
         arguments = span.state, *strided(x), columns, *strided(out), len(columns)
-        self._launch(rows.scatter, (span.width, ceil_div(len(columns), RUN)), *arguments, SIZE=RUN)
+        self._launch(rows.scatter, (span.width, ceil_div(len(columns), COPY_BLOCK)), *arguments, SIZE=COPY_BLOCK)
 
     def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
-        grid = min(span.width, len(ring)), ceil_div(x.shape[1], RUN)
-        self._launch(rows.remember, grid, span.state, *strided(x), ring, COLUMNS=x.shape[1], LENGTH=len(ring), SIZE=RUN)
+        grid = min(span.width, len(ring)), ceil_div(x.shape[1], COPY_BLOCK)
+        self._launch(
+            rows.remember, grid, span.state, *strided(x), ring, COLUMNS=x.shape[1], LENGTH=len(ring), SIZE=COPY_BLOCK
+        )
 
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
         arguments = span.state, whole.state, *strided(x), *strided(out), x.shape[1]
-        self._launch(rows.take_rows, (span.width, ceil_div(x.shape[1], RUN)), *arguments, SIZE=RUN)
+        self._launch(rows.take_rows, (span.width, ceil_div(x.shape[1], COPY_BLOCK)), *arguments, SIZE=COPY_BLOCK)
 
     def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
         vocabulary, chunks = logits.shape[1], ceil_div(logits.shape[1], LOGIT_CHUNK)
-        scratch = sample.Lists(*self._workspace.each(layout.sampler(span.width, vocabulary)))
+        scratch = sample.SamplerScratch(*self._workspace.each(layout.sampler(span.width, vocabulary)))
         arguments = span.state, *strided(logits), vocabulary, tokens, *how, scratch
         self._launch(sample.adjust_logits, (span.width, chunks), *arguments, num_warps=8)
         self._launch(sample.sample, (span.width,), span.state, vocabulary, how.settings, scratch, picks, num_warps=8)

@@ -1,7 +1,7 @@
 """How a kernel waits for the kernel before it, and how the programs of one kernel find out which finished last.
 
 On sm_90 and later, kernels use programmatic dependent launch: a kernel may start while the one before it still runs.
-So every kernel calls `wait_for_inputs` before it reads or writes any memory.
+So every kernel calls `wait_for_inputs` before it reads or writes any memory. It may only prefetch weights first.
 """
 
 import triton

@@ -12,7 +12,7 @@ from runtime.backends.cuda.launcher import Launcher, norm_of, strided, warps_for
 from runtime.backends.cuda.matmul import Matrices
 from runtime.backends.cuda.packing import Format, Formats
 from runtime.backends.cuda.staging import Staged
-from runtime.backends.cuda.tiles import MERGED, PANEL, TOKENS, Tiles, segment_columns
+from runtime.backends.cuda.tiles import MAX_WEIGHTS_PER_LAUNCH, PANEL, TOKENS, Tiles, segment_columns
 from runtime.backends.ops import Dimmed, Gated, Norm, Normed, Plain, Source, Span, Target, Weight
 from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.workspace import Workspace
@@ -74,8 +74,8 @@ class Products:
 
     def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool) -> None:
         self.last_inputs = self.stage(span, source, [weight for weight, _ in targets])
-        for first in range(0, len(targets), MERGED):
-            self._multiply(span, self.last_inputs, targets[first : first + MERGED], add)
+        for first in range(0, len(targets), MAX_WEIGHTS_PER_LAUNCH):
+            self._multiply(span, self.last_inputs, targets[first : first + MAX_WEIGHTS_PER_LAUNCH], add)
 
     def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
         inputs = self.stage(span, Plain(x.view(-1, stack.columns)), [stack], stack.count)

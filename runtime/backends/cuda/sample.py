@@ -27,11 +27,11 @@ MAX_BANNED, NOT_FINITE, LARGEST_LOGIT = map(tl.constexpr, (rule.MAX_BANNED, rule
 ID_BITS, ID_MASK = tl.constexpr(rule.ID_BITS), tl.constexpr((1 << rule.ID_BITS) - 1)
 INFINITY, LOWEST = tl.constexpr(math.inf), tl.constexpr(-3e38)
 GROUP, CHUNK = tl.constexpr(tiles.LOGIT_GROUP), tl.constexpr(tiles.LOGIT_CHUNK)
-LIST = tl.constexpr(256)  # entries of a list at a time
+BLOCK = tl.constexpr(256)  # entries of a list at a time
 DIGIT_BITS, DIGITS = tl.constexpr(4), tl.constexpr(16)  # of the radix search
 
 
-class Lists(NamedTuple):
+class SamplerScratch(NamedTuple):
     """Each has a row for each scored row. The first three are as long as the vocabulary, in whole chunks."""
 
     adjusted: Any  # the logits after penalties, biases and masks
@@ -80,8 +80,8 @@ def _penalized(
     """Count this chunk's tokens in the window, and penalize them. Integer atomics give one result in any order."""
     tl.store(counts + token, 0)
     tl.debug_barrier()
-    for start in range(tl.maximum(end - tl.load(settings + LAST_N), 0), end, LIST):
-        position = start + tl.arange(0, LIST)
+    for start in range(tl.maximum(end - tl.load(settings + LAST_N), 0), end, BLOCK):
+        position = start + tl.arange(0, BLOCK)
         seen = tl.load(history + position, position < end, 0)
         tl.atomic_add(counts + seen, 1, (position < end) & (seen // CHUNK == tl.program_id(1)), sem="relaxed")
     tl.debug_barrier()
@@ -97,8 +97,8 @@ def _nudged(logits: tl.tensor, adjusted: tl.tensor, token: tl.tensor, nudges: tl
     tl.store(adjusted + token, logits)
     tl.debug_barrier()
     count = tl.load(nudges)
-    for start in range(0, count, LIST):
-        index = start + tl.arange(0, LIST)
+    for start in range(0, count, BLOCK):
+        index = start + tl.arange(0, BLOCK)
         nudged = tl.load(nudges + 1 + 2 * index, index < count, 0)
         amount = tl.load(nudges + 2 + 2 * index, index < count, 0).to(tl.float32, bitcast=True)
         is_own = (index < count) & (nudged // CHUNK == tl.program_id(1))
@@ -179,9 +179,9 @@ def _threshold(
     """
     cut, digit = tl.full((), 0, tl.int64), tl.arange(0, DIGITS).to(tl.int64)
     for shift in range(32 + ID_BITS - DIGIT_BITS, LOWEST_BIT - 1, -DIGIT_BITS):
-        trials, amounts = cut | (digit << shift), tl.zeros((DIGITS, LIST), tl.float32)
-        for start in range(0, count, LIST):
-            index = start + tl.arange(0, LIST)
+        trials, amounts = cut | (digit << shift), tl.zeros((DIGITS, BLOCK), tl.float32)
+        for start in range(0, count, BLOCK):
+            index = start + tl.arange(0, BLOCK)
             key = tl.load(keys + index, index < count, -1)[None, :]
             amounts += tl.where(key >= trials[:, None], tl.exp(_logits_of(key) - best) if WEIGHTED else 1.0, 0.0)
         cut = tl.max(tl.where(tl.sum(amounts, 1) >= wanted, trials, cut))
@@ -191,13 +191,13 @@ def _threshold(
 @triton.jit
 def _best_and_mass(peaks: tl.tensor, masses: tl.tensor, groups: tl.tensor) -> tl.tuple:
     """The largest logit of all, and the sum of `exp(logit - best)`."""
-    highest, total = tl.full((LIST,), LOWEST, tl.float32), tl.zeros((LIST,), tl.float32)
-    for start in range(0, groups, LIST):
-        group = start + tl.arange(0, LIST)
+    highest, total = tl.full((BLOCK,), LOWEST, tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, groups, BLOCK):
+        group = start + tl.arange(0, BLOCK)
         highest = tl.maximum(highest, tl.load(peaks + group, group < groups, LOWEST))
     best = tl.max(highest)
-    for start in range(0, groups, LIST):
-        group = start + tl.arange(0, LIST)
+    for start in range(0, groups, BLOCK):
+        group = start + tl.arange(0, BLOCK)
         peak = tl.load(peaks + group, group < groups, LOWEST)
         total += tl.load(masses + group, group < groups, 0.0) * tl.exp(peak - best)
     return best, tl.sum(total)
@@ -208,8 +208,8 @@ def _top_k_floor(peaks: tl.tensor, groups: tl.tensor, keys: tl.tensor, top_k: tl
     """A little under the k-th highest peak, so that at least k tokens reach it."""
     floor = tl.full((), LOWEST, tl.float32)
     if top_k <= groups:
-        for start in range(0, groups, LIST):
-            group = start + tl.arange(0, LIST)
+        for start in range(0, groups, BLOCK):
+            group = start + tl.arange(0, BLOCK)
             tl.store(keys + group, _rank_keys(tl.load(peaks + group, group < groups, 0.0), group), group < groups)
         tl.debug_barrier()
         floor = tl.maximum(_logits_of(_threshold(keys, groups, 0.0, top_k.to(tl.float32), False, ID_BITS + 12)), floor)
@@ -221,11 +221,11 @@ def _top_k_floor(peaks: tl.tensor, groups: tl.tensor, keys: tl.tensor, top_k: tl
 def _top_p_floor(
     peaks: tl.tensor, masses: tl.tensor, groups: tl.tensor, best: tl.tensor, spare_mass: tl.tensor
 ) -> tl.tensor:
-    """The highest of a few logits below which all tokens together have less than `spare_mass`."""
+    """Try 16 floors, 1.5 apart. Return the highest that surely discards less than `spare_mass`."""
     gaps = (tl.arange(0, DIGITS) + 1) * 1.5
-    below = tl.zeros((DIGITS, LIST), tl.float32)
-    for start in range(0, groups, LIST):
-        group = start + tl.arange(0, LIST)
+    below = tl.zeros((DIGITS, BLOCK), tl.float32)
+    for start in range(0, groups, BLOCK):
+        group = start + tl.arange(0, BLOCK)
         peak = tl.load(peaks + group, group < groups, LOWEST)
         mass = tl.load(masses + group, group < groups, 0.0) * tl.exp(peak - best)
         below += tl.minimum(mass[None, :], GROUP * tl.exp(-gaps)[:, None])
@@ -246,8 +246,8 @@ def _list_candidates(
 ) -> tl.tensor:
     """List the keys of the tokens that reach the floor, by id. Return their count."""
     reaching = tl.full((), 0, tl.int32)
-    for start in range(0, groups, LIST):
-        group = start + tl.arange(0, LIST)
+    for start in range(0, groups, BLOCK):
+        group = start + tl.arange(0, BLOCK)
         reaching = _append(group, tl.load(peaks + group, group < groups, -INFINITY) >= floor, listed, reaching)
     tl.debug_barrier()
     count = tl.full((), 0, tl.int32)
@@ -262,8 +262,8 @@ def _list_candidates(
 
 @triton.jit
 def _list_group_winners(adjusted: tl.tensor, groups: tl.tensor, listed: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    for start in range(0, groups, LIST):
-        group = start + tl.arange(0, LIST)
+    for start in range(0, groups, BLOCK):
+        group = start + tl.arange(0, BLOCK)
         token = tl.load(listed + group, group < groups, 0)
         tl.store(keys + group, _rank_keys(tl.load(adjusted + token), token), group < groups)
     return groups
@@ -271,9 +271,9 @@ def _list_group_winners(adjusted: tl.tensor, groups: tl.tensor, listed: tl.tenso
 
 @triton.jit
 def _mass_from(keys: tl.tensor, count: tl.tensor, best: tl.tensor, cut: tl.tensor) -> tl.tensor:
-    mass = tl.zeros((LIST,), tl.float32)
-    for start in range(0, count, LIST):
-        index = start + tl.arange(0, LIST)
+    mass = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, count, BLOCK):
+        index = start + tl.arange(0, BLOCK)
         key = tl.load(keys + index, index < count, -1)
         mass += tl.where(key >= cut, tl.exp(_logits_of(key) - best), 0.0)
     return tl.sum(mass)
@@ -284,8 +284,8 @@ def _draw(
     keys: tl.tensor, count: tl.tensor, cut: tl.tensor, best: tl.tensor, position: tl.tensor, settings: tl.tensor
 ) -> tl.tensor:
     winner, highest = tl.full((), 0, tl.int32), tl.full((), -INFINITY, tl.float32)
-    for start in range(0, count, LIST):  # in order of id, so a tie stays with the lower one
-        index = start + tl.arange(0, LIST)
+    for start in range(0, count, BLOCK):  # in order of id, so a tie stays with the lower one
+        index = start + tl.arange(0, BLOCK)
         key = tl.load(keys + index, index < count, -1)
         token, below_best = ((key & ID_MASK) ^ ID_MASK).to(tl.int32), _logits_of(key) - best
         is_kept = (key >= cut) & (tl.exp(below_best) >= _number(settings + MIN_P))

@@ -18,11 +18,11 @@ from runtime.backends.sizes import ceil_div, round_up
 PANEL = 64  # weight rows in a program
 TOKENS = 16  # rows of activations in a product on tensor cores, and the most in a decoding step
 FEW_TOKENS = 4  # rows of activations in a decoding step's product without tensor cores, unless there is only one
-WIDE = 8  # the most products of TOKENS rows that share one unpacking of the weights, in prefill
-WIDEST_STEP = 256  # columns. Segments end at its multiples, so that they are the same at any step.
-MERGED = 8  # the most weights in one launch
+MAX_PREFILL_BATCHES = 8  # the most products of TOKENS rows that share one unpacking of the weights, in prefill
+WIDEST_STEP = 256  # columns. Segments end at its multiples, so that they are the same for any `step_columns`.
+MAX_WEIGHTS_PER_LAUNCH = 8  # the most weights in one launch
 QUERIES = 16  # in a program of a decoding step's attention
-RUN = 256  # values of a row in a program that only moves or adds them
+COPY_BLOCK = 256  # values of a row in a program that only moves or adds them
 STATE_VALUES = 16  # value features of a recurrent state in a program
 FUSED_HIDDEN = 2048  # the largest expert whose SwiGLU is computed in the launch of its gate and up products
 LOGIT_GROUP = 128  # the sampler keeps the maximum of each run of this many logits
@@ -53,7 +53,7 @@ def attention_splits(kv_heads: int) -> int:
 
 
 def attention_programs(work: int) -> int:
-    """Of a decoding step. They take its pieces of work in turn, so that few programs start only to find none."""
+    """The grid size of a decoding step's attention. Programs loop over the work items, so few start only to exit."""
     return min(work, PROGRAMS)
 
 
@@ -92,6 +92,7 @@ class Tuned:
 class Tiles:
     capability: int  # 90 for sm_90
     tuned: Tuned
+    driver_version: int  # 12030 for CUDA 12.3
 
     @property
     def tensor_cores(self) -> bool:
@@ -100,7 +101,8 @@ class Tiles:
 
     @property
     def dependent_launch(self) -> bool:
-        return self.capability >= 90 and self.tuned.dependent_launch
+        """Drivers before CUDA 12.3 cannot capture it in a graph."""
+        return self.capability >= 90 and self.driver_version >= 12030 and self.tuned.dependent_launch
 
     @property
     def step_warps(self) -> int:
