@@ -4,7 +4,6 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import typer
@@ -15,7 +14,6 @@ from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags
 from cli.messages import note, say
 from cli.models import open_target
 from cli.wishes import find_machine, longest_context, make_wishes
-from gguf_loader.identity import identity
 from gguf_loader.tokenizer import Tokenizer
 from runtime.errors import RunFailure
 from runtime.execution.planner import Wishes, make_plan
@@ -43,7 +41,10 @@ class Loadout:
         obey_list_devices(flags.devices, flags.draft)
         self.flags, kinds = flags, named_kinds(flags.draft)
         self.target = Model.read(open_target(flags.source))
+        self.identity = self.target.file.identity
         self.drafts = plan_drafts(self.target, kinds, flags.draft, flags.source)
+        # Each identity is taken now, and travels with the plan. A worker checks it whenever it loads that file.
+        self.drafter_identity = self.drafts.model.file.identity if self.drafts.model else None
         self.tokenizer, self.longest = Tokenizer(self.target.file), longest_context(self.target, flags.memory)
         self.runner, self._seed = Runner(recovers, self._announce, patience), -1
 
@@ -52,10 +53,6 @@ class Loadout:
 
     def __exit__(self, *_: object) -> None:
         self.runner.close()
-
-    @cached_property
-    def identity(self) -> str:
-        return identity(self.target.file)
 
     @property
     def context(self) -> int:

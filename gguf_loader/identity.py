@@ -1,14 +1,18 @@
 """Tells one model from another without reading it whole. Run files store the result, so the method must not change."""
 
+from __future__ import annotations
+
 import hashlib
 import json
+from typing import TYPE_CHECKING
 
-from gguf_loader.model_file import ModelFile
+if TYPE_CHECKING:
+    from gguf_loader.model_file import ModelFile
 
 _SAMPLE_BYTES = 4096
 
 
-def identity(file: ModelFile) -> str:
+def read_identity(file: ModelFile) -> str:
     """A hash of its sizes, its tokens, and the start, middle and end of each tensor. Names and shards don't count."""
     own = f"{file.architecture}.", "tokenizer.ggml.tokens"
     keys = {key: value for key, value in file.metadata.items() if key.startswith(own)}

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gguf_loader.errors import BadInput
 from gguf_loader.header import read_header
+from gguf_loader.identity import read_identity
 from gguf_loader.tensors import StoredTensor
 
 T = TypeVar("T")
@@ -52,6 +54,20 @@ class ModelFile:
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise BadInput(f"{tensor.path} repeats the tensor {tensor.name}. Download the model again.")
         return cls(paths[0], headers[0][0], tensors)
+
+    @cached_property
+    def identity(self) -> str:
+        """It is read once. So it names the weights that the file held then, whatever replaces the file later."""
+        return read_identity(self)
+
+    def change_since_opened(self) -> str | None:
+        """A message, if the file no longer holds the weights that `identity` names."""
+        try:
+            if self.identity == read_identity(self):
+                return None
+        except OSError as error:
+            return f"{error.filename} cannot be read any more ({error.strerror})."
+        return f"{self.path} holds other weights than when longdraft opened it."
 
     @property
     def architecture(self) -> str:

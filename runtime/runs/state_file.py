@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gguf_loader.identity import identity
 from runtime.execution.plan import Plan
 from runtime.execution.sequence import Sequence
 from runtime.execution.snapshots import Mark
@@ -38,12 +37,12 @@ class StateFiles:
         """What must be the same for the numbers to be. Each name completes 'it was made with another ...'."""
         target, drafter = self._plan.target, self._plan.drafter
         return {
-            "model": identity(target.model.file),
+            "model": target.model.file.identity,
             "cache type": list(map(str, target.settings.cache_types)),
             "placement": device_kinds(target),
             "release": [_LAYOUT, arithmetic_version(target)],
         } | (
-            {"drafter": [identity(drafter.model.file), *map(str, drafter.settings.cache_types), device_kinds(drafter)]}
+            {"drafter": [drafter.model.file.identity, *map(str, drafter.settings.cache_types), device_kinds(drafter)]}
             if drafter and isinstance(drafter.model, DraftHead)
             else {}
         )

@@ -7,8 +7,10 @@ from pathlib import Path
 from gguf_loader.tokenizer import Tokenizer
 from runtime.drafters.supply import DrafterSupply
 from runtime.drafters.tuner import Tuner
+from runtime.errors import LastingFailure, RunFailure
 from runtime.execution.engine import Engine
 from runtime.execution.open_backends import open_backends
+from runtime.execution.plan import Plan
 from runtime.execution.program import Watch
 from runtime.execution.sequence import Sequence
 from runtime.execution.snapshots import Snapshots
@@ -21,6 +23,13 @@ STATE_SECONDS = 60  # between writes of a run's state, at least
 _WRITING_SHARE = 0.02  # of a run's time, at most
 
 
+def _check_files(plan: Plan) -> None:
+    if change := plan.target.model.file.change_since_opened():
+        raise LastingFailure(f"{change} Put the model back, or name its new place with -m.")
+    if plan.drafter and (change := plan.drafter.model.file.change_since_opened()):
+        raise RunFailure(change)  # the run can recover without its drafter
+
+
 class Station:
     def __init__(self) -> None:
         self._generation: Generation | None = None
@@ -28,8 +37,13 @@ class Station:
     def load(self, setup: Setup, watch: Watch | None = None) -> Iterator[Opened]:
         plan, backends = setup.plan, open_backends(setup.plan, setup.threads)
         yield Opened({device.name: backend.description for device, backend in backends.items()})
-        self.engine = engine = Engine(plan.target, backends, watch)
-        self._tokenizer, self._drafters = Tokenizer(plan.target.model.file), DrafterSupply(plan, backends, engine)
+        _check_files(plan)
+        try:
+            self.engine = engine = Engine(plan.target, backends, watch)
+            self._drafters = DrafterSupply(plan, backends, engine)
+        finally:
+            _check_files(plan)  # a file that changed during the load is also the true cause of any error in it
+        self._tokenizer = Tokenizer(plan.target.model.file)
         loaders = [*(segment.loader for segment in engine.segments), *self._drafters.loaders]
         self._sequence = Sequence(engine, Snapshots(loaders))
         self._files = StateFiles(plan, self._sequence, loaders)
