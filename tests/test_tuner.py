@@ -26,13 +26,18 @@ MACHINES = {
 STEEP = [1, 1, 1.13, 1.4, 2.1, 2.25, 2.55, 2.9, 3.4, 3.5, 3.75, 4.05, 4.7, 4.9, 5.2, 5.5], 0.175, 0.175, 0.03
 
 
+SLOW_DRAFTER = MACHINES["cpu"][0], 1.6, 1.6, 0.25  # an F16 model that drafts for its own Q8_0 form
+SLOW_READER = MACHINES["cpu"][0], 0.14, 0.14, 0.1
+ALL_MACHINES = MACHINES | {"steep": STEEP, "slow drafter": SLOW_DRAFTER, "slow reader": SLOW_READER}
+
+
 class Replay:
     """Stands for the clock, the target and the drafting model."""
 
     def __init__(self, trace, machine, useless=(), noise=0.0, seed=0):
         self.text, self.start = trace["prompt"] + trace["reply"], len(trace["prompt"])
         self.guesses = [Pick(-1 if i in useless else token, p) for i, (token, p) in enumerate(trace["guesses"])]
-        self.step, self.first, self.later, self.reading = (MACHINES | {"steep": STEEP})[machine]
+        self.step, self.first, self.later, self.reading = ALL_MACHINES[machine]
         self.can_stop, self.now, self.spent, self.read = machine != "block", 0.0, 0.0, 0
         self.random, self.noise, self.drafts = random.Random(seed), noise, []
 
@@ -111,6 +116,19 @@ def test_it_does_not_draft_too_far_where_rows_are_dear():
 def test_a_useless_drafter_costs_at_most_3_percent_and_is_reported(name, machine):
     replay = Replay(TRACES[name], machine, useless=range(999), noise=0.08)
     assert replay.tuned(ngram=0) >= 0.97 and "paused" in replay.tuner.remarks()[0]
+
+
+@pytest.mark.parametrize("length", [600, 2400])
+@pytest.mark.parametrize(("machine", "right"), [("slow drafter", 0.95), ("slow drafter", 0.3), ("slow reader", 0)])
+def test_a_drafter_that_cannot_pay_costs_at_most_3_percent_with_its_catching_up(machine, right, length):
+    speeds = []
+    for seed in range(5):
+        rng = random.Random(seed)
+        reply = [rng.randrange(10**6) for _ in range(length)]
+        guesses = [(token if rng.random() < right else -1, 0.9) for token in reply]
+        trace = {"prompt": list(range(30)), "reply": reply, "guesses": guesses}
+        speeds.append(Replay(trace, machine, noise=0.08, seed=seed).tuned(ngram=0))
+    assert statistics.median(speeds) >= 0.97, speeds
 
 
 def test_a_paused_drafter_is_taken_up_again_when_the_text_changes():

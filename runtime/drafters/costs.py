@@ -28,29 +28,40 @@ class Costs:
         self._growth = _AGEING * self._spread
         self._growth[0, 0], self._spread[0, 0] = _DRIFT, 1
         self.seconds: float | None = None  # of a plain step
+        self.drafts_seen = 0
+        self._early_drafts: list[tuple[int, float]] = []  # timed before any step was
+        self._draft_excess = 0.0  # how far the last draft's time still lies above its estimate
         self._publish()
 
     def saw_step(self, guesses: int, seconds: float) -> None:
         if self.seconds is None:
             self._mean[0] = math.log(max(seconds, 1e-9)) - self._mean[1 + guesses]
         self._spread += self._growth
-        self._see(1 + guesses, seconds)
+        self._see(1 + guesses, seconds, _BELIEVED)
         self.seconds = math.exp(self._mean[0])
+        while self._early_drafts:
+            self.saw_draft(*self._early_drafts.pop(0))
 
     def saw_draft(self, guesses: int, seconds: float) -> None:
-        if self.seconds:
-            self._see(1 + ROWS + guesses, seconds)
+        """A drafter can be many times slower than the prior says. Two such times in a row are believed at once."""
+        if not self.seconds:
+            self._early_drafts.append((guesses, seconds))
+            return
+        self.drafts_seen += 1
+        self._draft_excess = self._see(1 + ROWS + guesses, seconds, max(_BELIEVED, self._draft_excess))
 
-    def _see(self, point: int, seconds: float) -> None:
+    def _see(self, point: int, seconds: float, most_believed: float) -> float:
+        """Return the part of the surprise that was not believed."""
         shared = self._spread[0] + self._spread[point]
         variance = shared[0] + shared[point] + _NOISE
         surprise = math.log(max(seconds, 1e-9)) - self._mean[0] - self._mean[point]
         # A stall, or a reader that is slow, must not be learned. A true change repeats, and is followed bit by bit.
-        believed = min(surprise, _BELIEVED)
+        believed = min(surprise, most_believed)
         self._mean += shared * (believed / variance)
         if believed == surprise:
             self._spread -= np.outer(shared, shared / variance)
         self._publish()
+        return surprise - believed
 
     def _publish(self) -> None:
         """More rows never cost less."""

@@ -25,6 +25,9 @@ _VERIFIED = 0.5  # the share of a whole block's guesses that will be worth a row
 _LIKELY_SAVING = 0.3  # of a reply's time, by a model that has not been tried
 _PROMPT_ROWS_PER_STEP = 16  # a guess, until a step has been timed
 _CATCHING_UP = 17  # after more tokens than this, a draft's time is mostly that of reading them
+_FIRST_GUESSES = 2  # in a draft, until the model has been timed
+_READ_PER_GUESS = 8  # tokens that a model reads in the time of one guess, until its reading has been timed
+_FIRST_ALLOWANCE, _ALLOWANCE_PER_TOKEN = 4, 0.012  # plain steps that a paused model may spend on catching up
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Experience:
     costs: Costs = field(default_factory=Costs)
     ngram: Odds = field(default_factory=lambda: Odds(-2, 1.25))
     model: Odds = field(default_factory=lambda: Odds(0, 0.5))
+    reading: float | None = None  # plain steps that the model takes to read one token that it skipped
 
 
 class Limits(NamedTuple):
@@ -70,7 +74,8 @@ class Tuner:
         self._since, self._spent = clock(), 0.0
         self._idle, self._backoff = 0, 1
         self._steps = self._paused_steps = 0
-        self._skips_the_model = False
+        self._skips_the_model = self._used_the_model = False
+        self._allowance: float = _FIRST_ALLOWANCE  # it grows by what the model's drafts save
 
     def follow(self, tokens: list[int]) -> None:
         if not self._model:
@@ -90,10 +95,11 @@ class Tuner:
         guesses = [_Guess(token, math.log(matched + i)) for i, token in enumerate(found)]
         self._open, self._spent = [(self._known.ngram, guesses)], 0
         worth, count = self._best_cut(self._known.ngram, guesses)
+        self._used_the_model = False
         if self._model and (own := self._ask_the_model(self._model, tokens, min(limit, self._limits.model), worth)):
             self._open.append((self._known.model, own))
             if (cut := self._best_cut(self._known.model, own))[0] > worth:
-                guesses, count = own, cut[1]
+                guesses, count, self._used_the_model = own, cut[1], True
         self._length, self._verified, self._since = len(tokens), count, self._clock()
         self._steps += 1
         return [guess.token for guess in guesses[:count]]
@@ -112,6 +118,9 @@ class Tuner:
         new = tokens[self._length :]
         self._tokens += _RECENT * (len(new) - self._tokens)
         self._cost += _RECENT * (self._costs.step[self._verified] + self._spent - self._cost)
+        self._allowance += _ALLOWANCE_PER_TOKEN * len(new)
+        if self._used_the_model:
+            self._allowance += max(len(new) - self._costs.step[self._verified] - self._spent, 0)
         for odds, guesses in self._open:
             for guess, token in zip(guesses, new, strict=False):
                 odds.learn(guess.evidence, guess.token == token)
@@ -142,9 +151,12 @@ class Tuner:
         return best
 
     def _ask_the_model(self, model: Guesser, tokens: list[int], limit: int, to_beat: float) -> list[_Guess]:
+        if self._costs.drafts_seen < 2 and model.can_stop:  # its cost is not known yet
+            limit = min(limit, max(_FIRST_GUESSES, self._limits.shortest))
         worth, planned = self._outlook(0, 1, limit)
         self._paused_steps += not planned
-        if limit and not planned and self._is_time_to_probe():
+        behind = len(tokens) - self._model_length
+        if limit and not planned and self._is_time_to_probe(behind if model.can_stop else 0):
             planned = 1
         elif worth <= to_beat:
             model.pause(tokens)
@@ -159,14 +171,22 @@ class Tuner:
             tokens, limit if model.can_stop else max(planned, min(self._limits.shortest, limit)), wants_more
         )
         made = max(len(picks), 1) if model.can_stop else planned
-        if len(tokens) - self._model_length < _CATCHING_UP:
+        if behind < _CATCHING_UP:
             self._costs.saw_draft(made, self._clock() - start)
+        elif self._costs.seconds:
+            catching_up = max((self._clock() - start) / self._costs.seconds - self._costs.draft[made], 0)
+            self._allowance -= catching_up
+            self._known.reading = catching_up / behind
         self._model_length, self._spent = len(tokens), self._costs.draft[made]
         return [_Guess(pick.token, _evidence(pick)) for pick in picks]
 
-    def _is_time_to_probe(self) -> bool:
+    def _is_time_to_probe(self, unread: int) -> bool:
+        """Before a paused model can guess, it must read all that it skipped. Probing less often does not cheapen that."""
         self._idle += 1
         if self._idle < self._backoff * self._costs.draft[1] / _PROBING_SHARE:
+            return False
+        reading = self._costs.draft[1] / _READ_PER_GUESS if self._known.reading is None else self._known.reading
+        if unread * reading > max(self._allowance, 0):
             return False
         self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF)
         self._known.model.loosen()
