@@ -30,7 +30,7 @@ from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFl
 from cli.loadout import EngineFlags, Loadout
 from cli.prompt import read_question
 from cli.request import Asker
-from runtime.backends.cpu.backend import default_threads
+from runtime.execution.limits import default_threads
 from runtime.generation.events import Finished, Token
 from runtime.generation.request import Request
 from runtime.runs.job import Job

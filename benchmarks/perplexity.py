@@ -18,9 +18,9 @@ from benchmarks.engines import load
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
 from runtime.backends.cache_types import CACHE_TYPES
-from runtime.backends.cpu.backend import default_threads
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.footprint import EngineSettings
+from runtime.execution.limits import default_threads
 from runtime.execution.segment import Rows
 from runtime.generation.sampling import Sampling
 

@@ -20,9 +20,9 @@ import typer
 from benchmarks.engines import load
 from cli.bench.figures import figure, shown
 from cli.bench.peer import peer_turns, running
-from runtime.backends.cpu.backend import default_threads
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.footprint import EngineSettings
+from runtime.execution.limits import default_threads
 from runtime.execution.sequence import Sequence
 from runtime.generation.events import Finished, Stats
 from runtime.generation.loop import Generation

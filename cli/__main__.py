@@ -2,9 +2,13 @@
 
 import sys
 
+from cli import process
+
 
 def main() -> None:
     try:
+        process.guard_streams()
+        process.end_on_signals()
         from cli import app
 
         app.main()

@@ -16,6 +16,7 @@ from cli.models import open_target
 from cli.wishes import find_machine, longest_context, make_wishes
 from gguf_loader.tokenizer import Tokenizer
 from runtime.errors import RunFailure
+from runtime.execution.limits import usable_cpus
 from runtime.execution.planner import Wishes, make_plan
 from runtime.generation.events import Event, Opened
 from runtime.models.model import Model
@@ -70,6 +71,8 @@ class Loadout:
         plan_report.accept(plan := make_plan(wishes), wishes)
         threads, self._seed, self.offered = self.flags.devices.threads, seed, wishes.target.devices
         self.setup = Setup(plan, threads if threads > 0 else None)
+        if threads > (usable := usable_cpus()) and any(use.device.backend != "cuda" for use in plan.uses):
+            note(f"-t {threads} is more than the CPUs that this process may use ({usable}), which makes it slower")
 
     def load(self) -> None:
         """Before the first job. After a failure, that job loads the models again, and recovers as any would."""

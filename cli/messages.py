@@ -24,8 +24,14 @@ def defused(text: str) -> str:
 
 def write(text: str) -> None:
     """Stdout is UTF-8 in any locale."""
-    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail again
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise OSError(f"Cannot write to standard output: {error.strerror}.") from error
 
 
 def say(line: str) -> None:

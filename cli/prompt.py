@@ -16,8 +16,8 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
 from runtime.chat.messages import Message, read_messages
 from runtime.chat.strict_json import parse_json
-from runtime.chat.template import encode_chat
-from runtime.generation.request import TooLong
+from runtime.chat.template import encode_chat, encode_within
+from runtime.errors import TooLong
 
 if TYPE_CHECKING:
     from runtime.chat.tools import Tools
@@ -117,9 +117,8 @@ def encode_prompt(
             raise BadInput("The prompt is empty. Give text with -p, with -f or on standard input.")
         if tools and "tools" not in template:
             raise BadInput("The chat template has no place for tools. Give another with --chat-template-file.")
-        return encode_chat(
-            template, messages, tokenizer, _variables(flags, template), tools.described if tools else None
-        )
+        described = tools.described if tools else None
+        return encode_chat(template, messages, tokenizer, _variables(flags, template), described, context)
     if question.has_messages or tools:
         raise BadInput("--messages and --tools need a chat template. Drop -no-cnv, or give --chat-template-file.")
     if not flags.raw:
@@ -130,4 +129,4 @@ def encode_prompt(
         note_once("the --chat-template flags have no effect on raw text")
     if (flags.reasoning, flags.effort) != (PromptFlags.reasoning, PromptFlags.effort):
         note_once("-rea and --reasoning-effort have no effect on raw text")
-    return tokenizer.encode(messages[-1]["content"])
+    return encode_within(tokenizer, messages[-1]["content"], context)

@@ -59,7 +59,8 @@ class Reply:
         except (RunFailure, OSError) as error:
             self._close(stop_reason=None, error=str(error))
             raise
-        self._close(stop_reason=finished.reason, stats=dataclasses.asdict(finished.stats))
+        stats = {name: value for name, value in dataclasses.asdict(finished.stats).items() if value is not None}
+        self._close(stop_reason=finished.reason, stats=stats)
         return finished
 
     def _stream(self, events: Iterable[Event]) -> Finished:

@@ -5,6 +5,8 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,6 +14,7 @@ from gguf_loader.errors import BadInput
 from runtime.chat.strict_json import parse_json
 
 MAX_CHARACTERS = 1 << 24
+_PIECE = 1 << 16
 
 _PIPE, _NOT_TEXT = "Standard input", "{} is not UTF-8 text. If it is UTF-16 or a Windows code page, save it as UTF-8."
 _ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
@@ -49,7 +52,9 @@ def _checked(text: str, origin: object, limit: int) -> str:
 def read_text(flag: str, path: Path | None, limit: int = MAX_CHARACTERS) -> str:
     """A file's text, or standard input's, without one final newline."""
     with _opened(flag, path) as file:
-        return _checked(file.read(limit + 1), path or _PIPE, limit)
+        # One read of `limit` characters would allocate room for them all, however short the file.
+        pieces = islice(iter(partial(file.read, _PIECE), ""), limit // _PIECE + 1)
+        return _checked("".join(pieces), path or _PIPE, limit)
 
 
 def piped_lines() -> Iterator[str]:

@@ -15,6 +15,8 @@ _FAMILIES: dict[str, type[ByteBpe | SentencePiece]] = {"gpt2": ByteBpe, "llama":
 _SILENT_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
 # A reply is read by these tags, so they print even where a file marks them as control tokens.
 _TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "｜DSML｜")
+_SLICE = 1 << 16  # characters
+_TOKENS_PER_CUT = 256  # more than cutting a text in two can add
 
 
 def check_tokenizer(file: ModelFile) -> str:
@@ -43,6 +45,17 @@ class Tokenizer:
             ids += [self.vocabulary.specials[part]] if index % 2 else self._plain.encode(restore(part))
         bos = self.vocabulary.bos
         return [bos, *ids] if self._add_bos and bos is not None and ids[:1] != [bos] else ids
+
+    def clearly_exceeds(self, text: str, limit: int, restore: Callable[[str], str] = str) -> bool:
+        """Whether the text has far more than `limit` tokens. Only as much of it is encoded as it takes to tell."""
+        if len(text) <= max(4 * limit, _SLICE):  # it is quick to encode whole
+            return False
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self.encode(text[start : start + _SLICE], restore)) - _TOKENS_PER_CUT
+            if count > limit:
+                return True
+        return False
 
     def encode_plain(self, text: str) -> list[int]:
         return self._plain.encode(text)

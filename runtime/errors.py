@@ -1,6 +1,10 @@
-"""The errors of a run that started and could not go on."""
+"""The errors that the runtime raises, and how they are put to the user."""
 
 from gguf_loader.errors import BadInput
+
+
+class TooLong(BadInput):
+    """The text does not fit the context."""
 
 
 class RunFailure(Exception):

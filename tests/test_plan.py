@@ -12,7 +12,7 @@ import pytest
 
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
-from runtime.execution.devices import Device, free_host_memory
+from runtime.execution.devices import Device
 from runtime.execution.footprint import EngineSettings, scratch_buffers
 from runtime.execution.plan import Plan
 from runtime.execution.planner import Wishes, make_plan, remedies
@@ -153,18 +153,6 @@ def test_experts_leave_a_small_card_before_any_layer_does_and_no_more_than_must(
     assert "-cmoe" in remedies(wishes(model, [12], context=8192, offloaded=99))
     drafted = make_plan(replace(asked, drafter=replace(asked.target, model=Mtp.attach(model.file, model))))
     assert drafted.fits() and drafted.target.hosted == plan.target.hosted
-
-
-def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path):
-    for name, text in {
-        "max": "9000",
-        "current": "7000",
-        "stat": "anon 1\nactive_file 500\ninactive_file 1500\n",
-    }.items():
-        (tmp_path / f"memory.{name}").write_text(text)
-    assert free_host_memory(tmp_path) == 4000
-    (tmp_path / "memory.max").write_text("max")
-    assert free_host_memory(tmp_path) > 1 << 20
 
 
 def watched_allocations(backend):

@@ -12,6 +12,7 @@ import pytest
 
 from runtime.backends.cpu.pool import Pool
 from runtime.execution.engine import Engine
+from runtime.runs import runner, worker
 from tests.lines import NOISY, TEXT, batch_file, records
 
 
@@ -111,3 +112,40 @@ def test_a_killed_worker_is_replaced_and_none_outlives_its_parent(result, small_
     tokens = [token for record in records(tmp_path / "run") for token in record.get("tokens", [])]
     whole = result(*line, "-n", len(tokens))
     assert whole["tokens"] == tokens and whole["text"].startswith(text)
+
+
+def test_later_replies_say_that_they_run_with_the_safer_settings(longdraft, plant, small_path, tmp_path):
+    items = batch_file(tmp_path / "in", *({"id": i, "prompt": "ab" * 9} for i in range(2)))
+    line = "batch", items, "-m", small_path, "--backend", "cpu", "-s", 1, "-n", 20, *NOISY, "-o"
+    longdraft(*line, tmp_path / "whole")
+    plant(lambda step, engine, _: step > 3 and engine.captures)
+    code, _, err = longdraft(*line, tmp_path / "out")
+    first, second = (record["stats"] for record in records(tmp_path / "out"))
+    assert (code, first["recoveries"], second["recoveries"], second["graph_captures"]) == (0, 2, 0, 0)
+    assert first["fallback"] == second["fallback"] == "without graphs"
+    assert err.count("since an earlier failure, the model runs without graphs") == 1
+    for recovered, whole in zip(records(tmp_path / "out"), records(tmp_path / "whole"), strict=True):
+        assert recovered["tokens"] == whole["tokens"] and "fallback" not in whole["stats"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("os.kill(os.getpid(), signal.SIGSTOP)", "was stopped by a signal"), ("time.sleep(600)", "was silent for")],
+)
+def test_a_stopped_or_hung_worker_is_replaced(result, small_path, tmp_path, monkeypatch, fault, said):
+    line = "-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-n", 30, "--spec-type", "none", *NOISY
+    whole, real = result(*line), worker.RemoteWorker
+
+    def faulty(patience):
+        """The first worker gets the fault in its tenth step."""
+        monkeypatch.setattr(runner, "RemoteWorker", real)
+        code = "import os, signal, time; from runtime.execution.engine import Engine; step = Engine.step; n = []\n"
+        code += f"Engine.step = lambda *a: (n.append(1), len(n) == 10 and {fault}, step(*a))[-1]"
+        list((made := real(patience)).call("apply", (exec, code, {})))
+        return made
+
+    monkeypatch.setattr(runner, "RemoteWorker", faulty)
+    monkeypatch.setattr(worker, "_STOPPED_SECONDS", 1)
+    monkeypatch.setattr(runner, "_SILENT_SECONDS", 4)
+    recovered = result(*line)
+    assert recovered["tokens"] == whole["tokens"] and said in recovered["stderr"]

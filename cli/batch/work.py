@@ -35,11 +35,11 @@ class Work:
         self._loadout, self._defaults, self._results, self._cache = loadout, defaults, results, cache
         self._asker, self._unfinished = Asker(loadout, defaults.prompt), Unfinished(results.path)
         self._asker.sampling(defaults.sampling, defaults.stop)
-        for key, record in results.done.items():  # a process may have stopped between the result and the removal
-            if key in self._unfinished.origins:
-                self._tidy(key, record)
+        for key, done in results.done.items():  # a process may have stopped between the result and the removal
+            if key in self._unfinished.origins and done.filled_context is None:
+                self._unfinished.drop(key)
         self._asked: dict[int, tuple[Request, Reading]] = {}
-        earlier = [(results.path, record["batch"]) for record in results.done.values()]
+        earlier = [(results.path, done.origin) for done in results.done.values()]
         earlier += [(self._unfinished.folder, origin) for origin in self._unfinished.origins.values()]
         sampling = with_seed(defaults.sampling)
         self.seed = earlier[0][1]["seed"] if earlier and sampling is not defaults.sampling else sampling.seed
@@ -49,7 +49,7 @@ class Work:
 
     def remaining(self, items: list[Item]) -> list[Item]:
         """Those that have no result, or one that a shorter context cut off."""
-        done = {key: record["batch"] for key, record in self._results.done.items()}
+        done = {key: each.origin for key, each in self._results.done.items()}
         earlier = self._unfinished.origins | done
         known = [(item, self._origin(item)) for item in items if item.key in earlier and not item.fault]
         for item, origin in known:
@@ -63,9 +63,9 @@ class Work:
         return [item for item in items if not self.is_done(item, self._loadout.longest)]
 
     def is_done(self, item: Item, context: int) -> bool:
-        if item.fault or not (record := self._results.done.get(item.key)):
+        if item.fault or not (done := self._results.done.get(item.key)):
             return False
-        return record.get("stop_reason") != "context" or len(record["prompt_tokens"] + record["tokens"]) >= context
+        return done.filled_context is None or done.filled_context >= context
 
     def _origin(self, item: Item) -> dict[str, Any]:
         defaults, memory = self._defaults, self._loadout.flags.memory
@@ -91,13 +91,10 @@ class Work:
             fields = {"line": item.line, "error": str(error)}
         self._results.add({"id": item.id} | fields | {"batch": origin})
         self._asked.pop(item.line, None)
-        self._tidy(item.key, fields)
+        # Only an item that failed, or that filled the context, can go on from its run file.
+        if "error" not in fields and fields.get("stop_reason") != "context":
+            self._unfinished.drop(item.key)
         return fields
-
-    def _tidy(self, key: str, result: dict[str, Any]) -> None:
-        """Only an item that failed, or that filled the context, can go on from its run file."""
-        if "error" not in result and result.get("stop_reason") != "context":
-            self._unfinished.drop(key)
 
     def _branch(self, item: Item, following: Item | None) -> int:
         try:

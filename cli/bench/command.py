@@ -31,7 +31,7 @@ from cli.prompt import read_question
 from cli.request import Asker
 from gguf_loader.cache import cache_folder
 from gguf_loader.errors import BadInput
-from runtime.execution.devices import free_host_memory
+from runtime.execution.limits import free_host_memory
 from runtime.execution.planner import with_longest_context
 from runtime.generation.request import Request
 from runtime.models import synthetic

@@ -7,9 +7,9 @@ from typing import Any
 from cli.bench.figures import figure
 from cli.bench.peer import peer_turns
 from gguf_loader.progress import progress_bar
-from runtime.backends.cpu.backend import default_threads
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.engine import Engine
+from runtime.execution.limits import default_threads
 from runtime.execution.open_backends import open_backend
 from runtime.runs.job import Setup
 from runtime.runs.timing import ReadTimer, StepTimer, bytes_per_token

@@ -25,6 +25,7 @@ from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
 from cli.loadout import EngineFlags, Loadout
 from cli.messages import BAD_INPUT, FAILED, INTERRUPTED, say
 from cli.parsing import Typed, with_flag_groups
+from cli.process import is_ending
 from cli.prompt import read_question
 from cli.request import Asker, with_seed
 from cli.text_files import piped_lines
@@ -97,7 +98,7 @@ def _converse(actions: Iterator[Callable[[], Finished | None]], single_turn: boo
         except EOFError:
             break
         except KeyboardInterrupt:
-            if is_scripted:
+            if is_scripted or is_ending():
                 raise
             say("[interrupted]")
         except BrokenPipeError:
@@ -110,4 +111,6 @@ def _converse(actions: Iterator[Callable[[], Finished | None]], single_turn: boo
                 return INTERRUPTED
             if finished and single_turn:
                 break
-    return code * is_scripted
+        if is_ending():
+            return INTERRUPTED
+    return code if is_scripted else 0

@@ -12,6 +12,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from cli.messages import note, say
+from cli.process import is_ending
 
 
 def _history() -> History:
@@ -61,8 +62,10 @@ def typed_lines(commands: list[str], multiline: bool) -> Iterator[str]:
     say(f"Type a message and press {'Alt-' * multiline}Enter. /help lists the commands.")
     while True:
         try:
-            yield session.prompt()
+            yield session.prompt(handle_sigint=False)  # so that SIGTERM finds the usual handler of Ctrl-C
         except KeyboardInterrupt:
+            if is_ending():
+                raise
             say("[Ctrl-D or /exit leaves]")
         except EOFError:
             return

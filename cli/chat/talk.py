@@ -14,8 +14,9 @@ from cli.request import Asker
 from runtime.chat.conversation import Conversation
 from runtime.chat.messages import Message
 from runtime.chat.transcript import Reading, Transcript
+from runtime.errors import TooLong
 from runtime.generation.events import Event, Finished, Note, Token
-from runtime.generation.request import Request, TooLong
+from runtime.generation.request import Request
 from runtime.runs.job import Job, PromptCache
 from runtime.runs.runner import after_tokens
 

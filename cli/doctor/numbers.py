@@ -9,8 +9,9 @@ from runtime.backends.cache_types import CACHE_TYPES, CacheType
 from runtime.backends.sizes import ATTENTION_PART, round_up
 from runtime.diagnosis.probes import Scores, distance, scores
 from runtime.errors import RunFailure
-from runtime.execution.devices import Device, free_host_memory
+from runtime.execution.devices import Device
 from runtime.execution.footprint import EngineSettings, Stage
+from runtime.execution.limits import free_host_memory
 from runtime.execution.plan import Placed, Plan
 from runtime.runs.runner import Runner
 

@@ -6,12 +6,14 @@ import re
 import secrets
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from gguf_loader.errors import BadInput
 from gguf_loader.tokenizer import Tokenizer
 from runtime.chat.messages import Message
+from runtime.errors import TooLong
 
 _SECONDS = 2  # of processor time
 _BYTES = 512 << 20
@@ -31,12 +33,22 @@ def _render(template: str, variables: dict[str, Any]) -> str:
     raise BadInput(f"The chat template failed: {cause}\nGive another with --chat-template-file, or pass -no-cnv.")
 
 
+def encode_within(tokenizer: Tokenizer, text: str, context: int, restore: Callable[[str], str] = str) -> list[int]:
+    """Encoding takes a second and 150 MB for each MB of text, so a prompt that is far too long is refused first."""
+    if tokenizer.clearly_exceeds(text, context, restore):
+        raise TooLong(
+            f"The prompt has more tokens than a context of {context:,} holds. Raise -c or shorten the prompt."
+        )
+    return tokenizer.encode(text, restore)
+
+
 def encode_chat(
     template: str,
     messages: list[Message],
     tokenizer: Tokenizer,
     variables: dict[str, Any] | None = None,
     tools: list[Message] | None = None,
+    context: int = sys.maxsize,
 ) -> list[int]:
     """Return the ids of the conversation, up to where the assistant's reply begins."""
     vocabulary, nonce = tokenizer.vocabulary, secrets.token_hex(16)
@@ -58,4 +70,5 @@ def encode_chat(
     bos, eos = ("" if token is None else vocabulary.texts[token] for token in (vocabulary.bos, vocabulary.eos))
     given = {"messages": disguised(messages), "add_generation_prompt": True, "bos_token": bos, "eos_token": eos}
     given |= {"tools": disguised(tools)} if tools else {}
-    return tokenizer.encode(_render(template, {"tools": None, "documents": None} | (variables or {}) | given), restore)
+    text = _render(template, {"tools": None, "documents": None} | (variables or {}) | given)
+    return encode_within(tokenizer, text, context, restore)

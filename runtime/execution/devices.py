@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import psutil
-
 from gguf_loader.errors import BadInput
+from runtime.backends.cpu.isa import best_isa
+from runtime.execution.limits import free_host_memory
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,14 @@ class Device:
     free: int  # bytes
     description: str = ""
     capability: int = 0  # of a card: 90 for sm_90
+    has_fma: bool = True  # the CPU's portable kernels lack fused multiply-add, and so round differently
 
     @property
     def kind(self) -> str:
         """Devices of one kind give the same bits."""
-        return f"sm_{self.capability}" if self.capability else self.backend
+        if self.capability:
+            return f"sm_{self.capability}"
+        return self.backend if self.has_fma else f"{self.backend} without FMA"
 
 
 @dataclass(frozen=True)
@@ -40,17 +43,6 @@ class Machine:
             if name not in known:
                 raise BadInput(f"{flag} names {name!r}, which is not a usable device. See --list-devices.")
         return tuple(known[name] for name in wanted)
-
-
-def free_host_memory(group: Path = Path("/sys/fs/cgroup")) -> int:
-    """A container's limit counts too. Cached files don't count as used, since the system drops them when it must."""
-    free = psutil.virtual_memory().available
-    try:
-        limit, used = (int((group / name).read_text()) for name in ("memory.max", "memory.current"))
-        cached = sum(map(int, re.findall(r"^(?:in)?active_file (\d+)", (group / "memory.stat").read_text(), re.M)))
-    except (OSError, ValueError):  # there is no group, or its limit is "max"
-        return free
-    return min(free, limit - used + cached)
 
 
 def gpu_present() -> bool:
@@ -82,7 +74,9 @@ def this_machine(
             note(f"a GPU goes unused: {obstacle}")
     elif gpu_present():
         note(f"a GPU goes unused: {'-dev names none' if backend == 'auto' else f'--backend {backend} was given'}")
-    return Machine(Device("CPU", "reference" if backend == "reference" else "cpu", free_host_memory()), gpus)
+    if backend == "reference":
+        return Machine(Device("CPU", "reference", free_host_memory()), gpus)
+    return Machine(Device("CPU", "cpu", free_host_memory(), has_fma=best_isa().fuses), gpus)
 
 
 def assumed_machine(sizes: str) -> Machine:

@@ -4,6 +4,7 @@ import torch
 
 from runtime.backends.backend import Backend
 from runtime.execution.devices import Device
+from runtime.execution.limits import default_threads
 from runtime.execution.plan import Plan
 
 
@@ -25,4 +26,4 @@ def open_backend(device: Device, threads: int | None) -> Backend:
     from runtime.backends.cpu.backend import CpuBackend
 
     torch.set_num_threads(1)  # its own threads would spin beside ours after each copy between stages
-    return CpuBackend(threads)
+    return CpuBackend(threads or default_threads())

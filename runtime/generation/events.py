@@ -41,6 +41,7 @@ class Stats:
     graph_replays: int = 0  # among `steps`
     resumed_tokens: int = 0  # of the reply, from before the process that these figures cover
     recoveries: int = 0
+    fallback: str | None = None  # the safer settings that failures have led to, in this reply or an earlier one
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,8 @@ from operator import eq
 from typing import Any
 
 from gguf_loader.errors import BadInput
+from runtime.errors import TooLong
 from runtime.generation.sampling import Sampling
-
-
-class TooLong(BadInput):
-    """The text does not fit the context."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -73,17 +74,21 @@ class Journal:
         except OSError as error:
             raise BadInput(f"Cannot open {path}: {error.strerror}.") from error
 
-    def lines(self) -> list[bytes]:
+    def lines(self) -> Iterator[bytes]:
+        """One at a time, each with its newline if it has one."""
         self._file.seek(0)
-        return self._file.readall().split(b"\n")
+        with open(self._file.fileno(), "rb", closefd=False) as reader:
+            yield from reader
 
     def mend(self) -> None:
         """Drop a torn last line, or end one that lacks only its newline."""
-        if last := self.lines()[-1]:
-            if parsed(last) is None:
-                self._file.truncate(self._file.tell() - len(last))
-            else:
-                self._file.write(b"\n")
+        last = b"".join(deque(self.lines(), maxlen=1))
+        if not last or last.endswith(b"\n"):
+            return
+        if parsed(last) is None:
+            self._file.truncate(self._file.tell() - len(last))
+        else:
+            self._file.write(b"\n")
 
     def add(self, record: Any, sync: bool = False) -> None:
         """The system has the line at once, and the disk within about a second."""

@@ -2,8 +2,9 @@
 
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf_loader.errors import BadInput
 from runtime.runs.files import Journal, as_line, parsed, replacing
@@ -18,30 +19,58 @@ def key_of(item_id: object) -> str:
     return json.dumps(item_id)
 
 
+class Done(NamedTuple):
+    """All that a rerun needs of a finished item. Its text and its ids stay on the disk."""
+
+    origin: dict[str, Any]
+    filled_context: int | None  # its length in tokens, if a full context cut it off
+
+    @classmethod
+    def of(cls, record: Record) -> "Done":
+        is_cut_off = record.get("stop_reason") == "context"
+        return cls(record["batch"], len(record["prompt_tokens"]) + len(record["tokens"]) if is_cut_off else None)
+
+
+def _is_torn(line: bytes) -> bool:
+    """Whether a line is the start of a record that a crash cut off. A power cut can leave zeros after it."""
+    start = line.rstrip(b"\0")[: len(_START)]
+    return not line.endswith(b"\n") and _START.startswith(start)
+
+
 class Results:
     def __init__(self, path: Path) -> None:
         self.path, self._journal = path, Journal(path, os.O_CREAT)
-        *whole, last = self._journal.lines()
-        torn = parsed(last) is None and last.rstrip(b"\0")[: len(_START)] == _START[: len(last.rstrip(b"\0"))]
-        self.records: list[Record] = []
-        for number, line in enumerate(whole if torn else [*whole, last], 1):
+        self.done: dict[str, Done] = {}
+        self._has_errors = False
+        for record in self._records():
+            if "error" in record:
+                self._has_errors = True
+            else:
+                self.done[key_of(record["id"])] = Done.of(record)
+
+    def _records(self) -> Iterator[Record]:
+        for number, line in enumerate(self._journal.lines(), 1):
             match parsed(line):
                 case {"id": _, "batch": {"version": 1, "seed": int(), "model": str()}} as record:
-                    self.records.append(record)
+                    yield record
                 case {"batch": {"version": int(version)}} if version > VERSION:
-                    raise BadInput(f"{path} has format version {version}. Use the longdraft that made it.")
+                    raise BadInput(f"{self.path} has format version {version}. Use the longdraft that made it.")
+                case None if _is_torn(line):
+                    pass
                 case _ if line.strip():
-                    raise BadInput(f"Line {number} of {path} is not a batch result. Give -o another file, or mend it.")
-        self.done = {key_of(record["id"]): record for record in self.records if "error" not in record}
+                    raise BadInput(
+                        f"Line {number} of {self.path} is not a batch result. Give -o another file, or mend it."
+                    )
 
     def reopen(self, redone: set[str]) -> None:
         """Drop a torn last line, the errors, and the results that are about to be replaced."""
-        kept = [record for record in self.records if "error" not in record and key_of(record["id"]) not in redone]
-        if len(kept) == len(self.records):
+        if not self._has_errors and redone.isdisjoint(self.done):
             self._journal.mend()
             return
         with replacing(self.path.resolve()) as file:
-            file.writelines(map(as_line, kept))
+            for record in self._records():
+                if "error" not in record and key_of(record["id"]) not in redone:
+                    file.write(as_line(record))
         replaced, self._journal = self._journal, Journal(self.path)
         replaced.close()
 

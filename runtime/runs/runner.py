@@ -1,5 +1,6 @@
 """Sees jobs through. When a worker fails, a fresh one takes over at the last token, with ever safer settings."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -14,13 +15,25 @@ from runtime.runs.worker import LocalWorker, RemoteWorker, Worker
 
 T = TypeVar("T")
 
+# Each takeover has safer settings than the one before. No layer moves, so the text stays the same.
 _TAKEOVERS = "with the same settings", "without graphs", "without graphs or drafts"
+_WITHOUT_GRAPHS, _WITHOUT_DRAFTS = 2, 3  # the number of failures that lead to each
+
+_SILENT_SECONDS = 300
+_SLOWEST_PREFILL = 2e10  # bytes of weights times tokens, in a second. Two AVX-512 cores reach six times this.
 
 
 def _safer(setup: Setup, failures: int) -> Setup:
-    """No layer moves, so the text stays the same."""
-    plan = setup.plan if failures < 3 else Plan(setup.plan.target)
-    return replace(setup, plan=plan if failures < 2 else plan.with_settings(graphs=False))
+    plan = Plan(setup.plan.target) if failures >= _WITHOUT_DRAFTS else setup.plan
+    if failures >= _WITHOUT_GRAPHS:
+        plan = plan.with_settings(graphs=False)
+    return replace(setup, plan=plan)
+
+
+def _silence_limit(setup: Setup, failures: int) -> float:
+    """Seconds. It grows with each failure, so that a machine which is only slow still finishes the run."""
+    weights = sum(use.target.weights for use in setup.plan.uses)
+    return (_SILENT_SECONDS + weights * setup.plan.target.settings.prompt_rows / _SLOWEST_PREFILL) * 4**failures
 
 
 def after_tokens(count: int, events: Iterable[Event]) -> Iterator[Event]:
@@ -38,12 +51,13 @@ class Runner:
         self.recovers, self._on_opened, self._patience = recovers, on_opened, patience
         self._worker: Worker | None = None
         self._is_loaded = self._is_busy = self.was_interrupted = False
+        self._fallback = 0  # how many failures led to the settings of the loaded worker, if those are safer ones
 
-    def _call(self, method: str, argument: object) -> Iterator[Any]:
+    def _call(self, method: str, argument: object, silence_limit: float = math.inf) -> Iterator[Any]:
         self._worker = self._worker or (
             RemoteWorker(self._patience) if self.recovers or self._patience else LocalWorker()
         )
-        return self._worker.call(method, argument)
+        return self._worker.call(method, argument, silence_limit)
 
     def probe(self, wanted: set[int] | None) -> tuple[tuple[Device, ...], list[str]]:
         """Opening a card takes some of its memory, so only the process that will use it does so."""
@@ -71,28 +85,36 @@ class Runner:
         """Each token of the reply comes once, whatever fails."""
         sent: list[int] = []
         self.was_interrupted = False
-        for failures in range(len(_TAKEOVERS) + 1):
+        if self._is_busy:  # the last job failed, or was abandoned
+            self.close()
+        if earlier := self._fallback:
+            yield Note(f"since an earlier failure, the model runs {_TAKEOVERS[earlier - 1]}")
+        for recoveries, failures in enumerate(range(earlier, earlier + len(_TAKEOVERS) + 1)):
+            failures = min(failures, _WITHOUT_DRAFTS)
             attempt = replace(job, done=max(job.done, tuple(sent), key=len))
-            attempt = replace(attempt, drafting=Drafting()) if failures == len(_TAKEOVERS) else attempt
+            if failures == _WITHOUT_DRAFTS:
+                attempt = replace(attempt, drafting=Drafting())
             try:
-                for event in after_tokens(len(sent), self._attempt(_safer(setup, failures), attempt)):
+                for event in after_tokens(len(sent), self._attempt(setup, attempt, failures)):
                     if isinstance(event, Token):
                         sent.append(event.id)
                     elif isinstance(event, Finished):
-                        event.stats.recoveries = failures
+                        event.stats.recoveries = recoveries
+                        event.stats.fallback = _TAKEOVERS[failures - 1] if self._fallback else None
                     yield event
                 return
             except RunFailure as error:
-                if isinstance(error, LastingFailure) or not self.recovers or failures == len(_TAKEOVERS):
+                if isinstance(error, LastingFailure) or not self.recovers or recoveries == len(_TAKEOVERS):
                     raise
-                yield Note(f"{error}\nA fresh process takes over after token {len(sent):,}, {_TAKEOVERS[failures]}.")
+                settings = _TAKEOVERS[min(failures, len(_TAKEOVERS) - 1)]
+                yield Note(f"{error}\nA fresh process takes over after token {len(sent):,}, {settings}.")
+                self.close()
 
-    def _attempt(self, setup: Setup, job: Job) -> Iterator[Event]:
-        if self._is_busy:  # the last job failed, or was abandoned
-            self.close()
+    def _attempt(self, setup: Setup, job: Job, failures: int) -> Iterator[Event]:
         self._is_busy = True
-        self.load(setup)
-        for event in self._call("generate", job):
+        self.load(_safer(setup, failures))
+        self._fallback = failures if failures >= _WITHOUT_GRAPHS else 0
+        for event in self._call("generate", job, _silence_limit(setup, failures)):
             if self.was_interrupted and self._worker:  # the worker may have had no job yet when it was first told
                 self._worker.interrupt()
             if not isinstance(event, Finished):
@@ -103,4 +125,4 @@ class Runner:
     def close(self) -> None:
         if self._worker:
             self._worker.close()
-        self._worker, self._is_loaded = None, False
+        self._worker, self._is_loaded, self._fallback = None, False, 0

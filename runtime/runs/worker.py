@@ -1,6 +1,7 @@
 """Holds a station in this process, or in one of its own that can die without taking the run with it."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -12,6 +13,8 @@ from functools import cached_property
 from multiprocessing.connection import Connection, Pipe
 from typing import TYPE_CHECKING, Any, Protocol
 
+import psutil
+
 from gguf_loader.errors import BadInput
 from runtime.errors import LastingFailure, RunFailure, describe
 
@@ -19,13 +22,18 @@ if TYPE_CHECKING:
     from runtime.runs.station import Station
 
 _INTERRUPT, _END = signal.SIGUSR1, Ellipsis
+_POLL_SECONDS = 0.25
+_STOPPED_SECONDS = 5  # a worker that stays stopped this long is replaced
+_SLOWDOWN = 10  # a worker may always be silent this many times as long as it has been before
 
 
 class Worker(Protocol):
-    def call(self, method: str, argument: Any) -> Iterator[Any]:
+    def call(self, method: str, argument: Any, silence_limit: float = math.inf) -> Iterator[Any]:
         """A method of the station, or `apply` with a function and its arguments.
 
-        The results must be taken to their end, or the worker closed."""
+        The results must be taken to their end, or the worker closed. A worker process that is silent for more than
+        `silence_limit` seconds counts as hung.
+        """
 
     def interrupt(self) -> None: ...
 
@@ -39,7 +47,7 @@ class LocalWorker:
 
         return Station()
 
-    def call(self, method: str, argument: Any) -> Iterator[Any]:
+    def call(self, method: str, argument: Any, silence_limit: float = math.inf) -> Iterator[Any]:
         if method == "apply":
             yield argument[0](*argument[1:])
         else:
@@ -54,8 +62,8 @@ class LocalWorker:
 
 
 def _ignore_signals() -> None:
-    """Ctrl-C reaches the whole process group, and it is the parent that decides what it means."""
-    for number in (signal.SIGINT, _INTERRUPT):
+    """These signals can reach the whole process group, and it is the parent that decides what they mean."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, _INTERRUPT):
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -65,8 +73,9 @@ class Hang(RunFailure):
 
 class RemoteWorker:
     def __init__(self, patience: float | None = None) -> None:
-        """`patience` is the longest silence, in seconds."""
-        (self._connection, theirs), self._patience = Pipe(), patience
+        """`patience`, in seconds, replaces the silence limit of every call."""
+        self._connection, theirs = Pipe()
+        self._patience, self._longest_silence = patience, 0.0
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
@@ -77,10 +86,10 @@ class RemoteWorker:
                 preexec_fn=_ignore_signals,
             )
 
-    def call(self, method: str, argument: Any) -> Iterator[Any]:
+    def call(self, method: str, argument: Any, silence_limit: float = math.inf) -> Iterator[Any]:
         try:
             self._connection.send((method, argument))
-            while (result := self._receive()) is not _END:
+            while (result := self._receive(silence_limit)) is not _END:
                 if isinstance(result, Exception):
                     raise result
                 yield result
@@ -90,9 +99,20 @@ class RemoteWorker:
             ending = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
             raise RunFailure(f"the worker process died ({ending})") from error
 
-    def _receive(self) -> Any:
-        if self._patience and not self._connection.poll(self._patience):
-            raise Hang(f"the worker process was silent for {self._patience:g} seconds")
+    def _receive(self, silence_limit: float) -> Any:
+        """Time is counted in polls, so that it stands still while Ctrl-Z or a suspend holds this process too."""
+        limit = self._patience or max(silence_limit, _SLOWDOWN * self._longest_silence)
+        silent = stopped = 0.0
+        while not self._connection.poll(_POLL_SECONDS):
+            silent += _POLL_SECONDS
+            is_stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+            stopped = stopped + _POLL_SECONDS if is_stopped else 0
+            if stopped >= _STOPPED_SECONDS:
+                raise Hang("the worker process was stopped by a signal")
+            if silent >= limit:
+                raise Hang(f"the worker process was silent for {limit:g} seconds")
+        if silence_limit < math.inf:  # a load takes its own time
+            self._longest_silence = max(self._longest_silence, silent)
         return self._connection.recv()
 
     def interrupt(self) -> None:

@@ -1,13 +1,11 @@
 """The CPU back end."""
 
-import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -30,19 +28,13 @@ _PIECE_BYTES = 8 << 20  # one thread maps and repacks this much at a time
 _MOST_READERS = 16
 
 
-def default_threads() -> int:
-    """One for each physical core that this process may use."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
-
-
 class CpuBackend(Backend):
     name = "cpu"
     device = torch.device("cpu")
     ops: CpuOps
 
-    def __init__(self, threads: int | None = None, isa: Isa | None = None) -> None:
-        self._isa, self._threads = isa or best_isa(), threads or default_threads()
+    def __init__(self, threads: int, isa: Isa | None = None) -> None:
+        self._isa, self._threads = isa or best_isa(), threads
         self.description = f"cpu ({self._isa.name}, {self._threads} thread{'s' * (self._threads > 1)})"
         self._arena = Arena()
         self._readers = ThreadPoolExecutor(min(self._threads, _MOST_READERS))

@@ -18,6 +18,7 @@ from runtime.backends.cpu.kernel import Kernel
 
 Emitter = Callable[..., None]  # takes a Kernel, then the options that are fixed in the code
 
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
 _SIGNATURE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
 
 
@@ -54,6 +55,22 @@ def _code_folder() -> str:
     return hashlib.sha256(repr((sources, llvmlite.__version__, binding.get_process_triple())).encode()).hexdigest()[:16]
 
 
+def _cached(path: Path, build: Callable[[], bytes]) -> bytes:
+    """The file ends with a checksum of the code, since LLVM crashes on an object that is cut or damaged."""
+
+    def write(partial: Path) -> None:
+        code = build()
+        partial.write_bytes(code + hashlib.sha256(code).digest())
+
+    stored = make_once(path, write).read_bytes()
+    code, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+    if hashlib.sha256(code).digest() == checksum:
+        return code
+    path.unlink(missing_ok=True)
+    make_once(path, write)
+    return build()
+
+
 class Compiled:
     """One kernel, loaded."""
 
@@ -66,9 +83,8 @@ class Compiled:
             count_kernel()
             return machine.emit_object(optimized(machine, isa, name, emit, *options))
 
-        path = cache_folder() / "kernels" / _code_folder() / isa.name / f"{name}.o"
         try:
-            code = make_once(path, lambda partial: partial.write_bytes(build())).read_bytes()
+            code = _cached(cache_folder() / "kernels" / _code_folder() / isa.name / f"{name}.o", build)
         except OSError:  # a read-only or full cache costs time, not the run
             code = build()
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
