@@ -181,7 +181,7 @@ class Tuner:
         return [_Guess(pick.token, _evidence(pick)) for pick in picks]
 
     def _is_time_to_probe(self, unread: int) -> bool:
-        """Before a paused model can guess, it must read all that it skipped. Probing less often does not cheapen that."""
+        """A paused model must first read all that it skipped. Probing less often does not make that cheaper."""
         self._idle += 1
         if self._idle < self._backoff * self._costs.draft[1] / _PROBING_SHARE:
             return False
