@@ -27,12 +27,12 @@ from cli.bench.figures import figure, shown
 from cli.bench.peer import running
 from cli.bench.prompts import PROMPTS
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags
-from cli.loadout import EngineFlags, Loadout
+from cli.prepared import EngineFlags, Prepared
 from cli.prompt import read_question
-from cli.request import Asker
+from cli.request import RequestBuilder
 from runtime.execution.limits import default_threads
 from runtime.generation.events import Finished, Token
-from runtime.generation.request import Request
+from runtime.request import Request
 from runtime.runs.job import Job
 
 _CONTEXT = 1024
@@ -88,9 +88,9 @@ def _serving(*command: object) -> Iterator[Speed]:
         yield speed
 
 
-def _ours(loadout: Loadout, request: Request, uses_model: bool) -> float:
-    drafting = loadout.drafts.drafting
-    *events, finished = loadout.events(
+def _ours(prepared: Prepared, request: Request, uses_model: bool) -> float:
+    drafting = prepared.drafts.drafting
+    *events, finished = prepared.events(
         Job(request, replace(drafting, model=drafting.model * uses_model), is_fresh=True)
     )
     assert isinstance(finished, Finished)
@@ -98,16 +98,18 @@ def _ours(loadout: Loadout, request: Request, uses_model: bool) -> float:
 
 
 def _cases(
-    loadout: Loadout, peer: Callable[[str], Speed], prompts: list[str], tokens: int, rounds: int
+    prepared: Prepared, peer: Callable[[str], Speed], prompts: list[str], tokens: int, rounds: int
 ) -> Iterator[Case]:
-    asker = Asker(loadout, PromptFlags())
+    request_builder = RequestBuilder(prepared, PromptFlags())
     for name, temperature in product(prompts, (0, 0.8)):
         question, tried = read_question(PromptFlags(PROMPTS[name], escape=False)), [*_PEER_SETTINGS]
         tried += list(_FOR_EDITING) * (name == "editing")
         ours, theirs = list[float](), list[float]()
         for seed in range(1, rounds + 1):
-            request, _ = asker.ask(question, StopFlags(tokens), SamplingFlags(seed=seed, temperature=temperature))
-            ours.append(_ours(loadout, request, name != "editing"))
+            request, _ = request_builder.ask(
+                question, StopFlags(tokens), SamplingFlags(seed=seed, temperature=temperature)
+            )
+            ours.append(_ours(prepared, request, name != "editing"))
             speed, best = max((peer(setting)(request), setting) for setting in tried)
             if seed == 1:
                 speed, best = max((speed, best), (peer(best + _NO_FLASH)(request), best + _NO_FLASH))
@@ -154,11 +156,11 @@ def main(
         return held.enter_context(_serving(*common, *setting.split(), *own, "-fa", flash))
 
     with ExitStack() as held:
-        loadout = held.enter_context(Loadout(EngineFlags(*flags), recovers=False))
-        loadout.settle(loadout.wishes(), 1)
+        prepared = held.enter_context(Prepared(EngineFlags(*flags), recovers=False))
+        prepared.settle(prepared.plan_request(), 1)
         print("| prompt | temperature | longdraft, tokens/s | llama.cpp, tokens/s | its setting | ratio (range) |")
         print("|---" * 6 + "|")
-        for case in _cases(loadout, peer, prompts.split(","), tokens, rounds):
+        for case in _cases(prepared, peer, prompts.split(","), tokens, rounds):
             speeds = (f"{statistics.median(side):.1f}" for side in (case.ours, case.theirs))
             ratio = shown(figure(a / b for a, b in zip(case.ours, case.theirs, strict=True)), 2)
             print(

@@ -30,7 +30,7 @@ _FLAGS = (
 
 
 def main() -> None:
-    sizes = Sizes("deepseek4", 1, context=1 << 17, width=32, heads=2, kv_heads=1, turned=16, ratios=(0, 0), hashed=0)
+    sizes = Sizes("deepseek4", 1, context=1 << 17, width=32, heads=2, kv_heads=1, rope_dims=16, ratios=(0, 0), hashed=0)
     run, append = Pool.run, Generation._append
     in_kernels, clock = 0.0, list[float]()
 

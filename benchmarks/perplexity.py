@@ -19,10 +19,10 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
 from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.sizes import MAX_SCORED_ROWS
-from runtime.execution.footprint import EngineSettings
 from runtime.execution.limits import default_threads
-from runtime.execution.segment import Rows
-from runtime.generation.sampling import Sampling
+from runtime.execution.loaded_stage import Rows
+from runtime.execution.settings import EngineSettings
+from runtime.sampling import Sampling
 
 _CHUNK = 512
 
@@ -35,10 +35,10 @@ def _ours(model: Path, text: str, chunks: int, cache: str) -> float:
     losses = []
     for start in range(0, chunks * _CHUNK, _CHUNK):
         chunk = opening + ids[start + len(opening) : start + _CHUNK]
-        engine.step(Rows.sure(0, chunk[: _CHUNK // 2], 0))
+        engine.step(Rows.committed(0, chunk[: _CHUNK // 2], 0))
         for position in range(_CHUNK // 2, _CHUNK - 1, MAX_SCORED_ROWS):
             following = chunk[position + 1 :][:MAX_SCORED_ROWS]
-            engine.step(Rows.sure(position, chunk[position:][: len(following)], len(following)))
+            engine.step(Rows.committed(position, chunk[position:][: len(following)], len(following)))
             logits = engine.sampler.logits[: len(following)].cpu()
             losses += torch.nn.functional.cross_entropy(logits, torch.tensor(following), reduction="none").tolist()
     return math.exp(sum(losses) / len(losses))

@@ -13,12 +13,12 @@ from cli.bench.prompts import PROMPTS
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
 from runtime.chat.template import encode_chat
-from runtime.execution.footprint import EngineSettings
 from runtime.execution.sequence import Sequence
+from runtime.execution.settings import EngineSettings
 from runtime.generation.events import Token
 from runtime.generation.loop import Generation
-from runtime.generation.request import Request
-from runtime.generation.sampling import Sampling
+from runtime.request import Request
+from runtime.sampling import Sampling
 
 
 def main(model: Path, drafter: Path, tokens: int = 256) -> None:

@@ -21,14 +21,14 @@ from benchmarks.engines import load
 from cli.bench.figures import figure, shown
 from cli.bench.peer import peer_turns, running
 from runtime.backends.sizes import MAX_SCORED_ROWS
-from runtime.execution.footprint import EngineSettings
 from runtime.execution.limits import default_threads
 from runtime.execution.sequence import Sequence
+from runtime.execution.settings import EngineSettings
 from runtime.generation.events import Finished, Stats
 from runtime.generation.loop import Generation
-from runtime.generation.request import Request
-from runtime.generation.sampling import Sampling
+from runtime.request import Request
 from runtime.runs.timing import StepTimer
+from runtime.sampling import Sampling
 
 _Speeds = defaultdict[tuple[Path, str], list[float]]
 

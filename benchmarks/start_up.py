@@ -12,7 +12,7 @@ from unittest import mock
 from cli import app, screen
 from cli.messages import say
 
-_IMPORTS = "gguf_loader.hub", "runtime.runs.station", "runtime.backends.cpu.backend"
+_IMPORTS = "gguf_loader.hub", "runtime.runs.loaded_models", "runtime.backends.cpu.backend"
 
 
 def _megabytes(field: str) -> float:

@@ -24,8 +24,9 @@ from runtime.backends.cuda.device import Card
 from runtime.backends.cuda.tiles import MAX_PREFILL_BATCHES, TABLE, WIDEST_STEP, Tuned
 from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
-from runtime.execution.footprint import EngineSettings, Stage
-from runtime.execution.plan import Placed
+from runtime.execution.plan import ModelPlan
+from runtime.execution.settings import EngineSettings
+from runtime.execution.stage import Stage
 from runtime.models.model import Model
 from runtime.runs.timing import StepTimer
 
@@ -49,7 +50,7 @@ class Trial(NamedTuple):
 
 def try_on(card: Card, model: Model, tuned: Tuned, prompt: int = 1024, steps: int = 50, rounds: int = 3) -> Trial:
     device = Device(str(card.device), "cuda", 0)
-    placed = Placed(model, EngineSettings(prompt + steps + 1), (Stage(device, model.all_units),))
+    placed = ModelPlan(model, EngineSettings(prompt + steps + 1), (Stage(device, model.all_units),))
     timer = StepTimer(engine := Engine(placed, {device: CudaBackend(card, tuned)}))
     reading = min(timer.reading(prompt) for _ in range(rounds))
     stepping = min(timer.stepping(prompt, 1, steps) for _ in range(rounds))

@@ -17,11 +17,11 @@ from cli.bench.drafts import measure_drafts, settings_of
 from cli.bench.figures import shown
 from cli.bench.prompts import PROMPTS
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags
-from cli.loadout import EngineFlags, Loadout
-from cli.prompt import Question
-from cli.request import Asker
+from cli.prepared import EngineFlags, Prepared
+from cli.prompt import ChatInput
+from cli.request import RequestBuilder
 from gguf_loader.model_file import ModelFile
-from runtime.runs.station import Station
+from runtime.runs.loaded_models import LoadedModels
 
 
 def main(model: Path, drafter: Path, tokens: int = 128, rounds: int = 15) -> None:
@@ -31,14 +31,14 @@ def main(model: Path, drafter: Path, tokens: int = 128, rounds: int = 15) -> Non
         rows = np.memmap(copy, np.uint8, "r+", table.offset, (table.rows, table.row_bytes))
         rows[:] = np.random.default_rng(0).permutation(rows)
         flags = EngineFlags(ModelFlags(model), DraftFlags(draft_model=copy), MemoryFlags(1024), DeviceFlags())
-        loadout, station = Loadout(flags, recovers=False), Station()
-        loadout.settle(loadout.wishes(), 1)
-        list(station.load(loadout.setup))
-    question = Question([{"role": "user", "content": PROMPTS["prose"]}])
-    request, _ = Asker(loadout, PromptFlags()).ask(question, StopFlags(tokens), SamplingFlags(1))
-    plain, *_, tuned = settings_of(loadout.drafts)
+        prepared, loaded = Prepared(flags, recovers=False), LoadedModels()
+        prepared.settle(prepared.plan_request(), 1)
+        list(loaded.load(prepared.setup))
+    question = ChatInput([{"role": "user", "content": PROMPTS["prose"]}])
+    request, _ = RequestBuilder(prepared, PromptFlags()).ask(question, StopFlags(tokens), SamplingFlags(1))
+    plain, *_, tuned = settings_of(prepared.drafts)
     settings = [plain, tuned._replace(drafting=replace(tuned.drafting, ngram=0))]
-    _, row = measure_drafts(station, {"prose": request}, settings, rounds, 0)
+    _, row = measure_drafts(loaded, {"prose": request}, settings, rounds, 0)
     print(f"{shown(row['speed_up'], 3)} of plain speed, at {row['accepted_length']:.2f} tokens a step")
 
 

@@ -9,8 +9,8 @@ from cli.models import fetch, fetch_drafter
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.vocabulary import check_same_vocabulary
-from runtime.drafters.drafting import Drafting
-from runtime.execution.planner import Wishes, make_plan
+from runtime.drafters.settings import DraftSettings
+from runtime.execution.planner import PlanRequest, make_plan
 from runtime.models.dflash import DFlash
 from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model
@@ -23,8 +23,8 @@ _KINDS = AUTO, NGRAM, MODEL, MTP, DFLASH, DSPARK  # in the order in which they a
 
 
 @dataclass(frozen=True)
-class Drafts:
-    drafting: Drafting
+class DrafterChoice:
+    drafting: DraftSettings
     model: Model | None
     kind: str | None  # of the model
     is_optional: bool = False  # whether no flag insists on it
@@ -55,7 +55,7 @@ def named_kinds(flags: DraftFlags) -> list[str]:
     return [kind for kind in _KINDS if kind in named]
 
 
-def plan_drafts(target: Model, kinds: list[str], flags: DraftFlags, hub: ModelFlags) -> Drafts:
+def plan_drafts(target: Model, kinds: list[str], flags: DraftFlags, hub: ModelFlags) -> DrafterChoice:
     kind, model = next((kind for kind in kinds if kind not in (AUTO, NGRAM)), None), None
     is_optional = not kind and not flags.draft_devices
     if kind or (AUTO in kinds and (flags.draft_model or flags.draft_repo)):
@@ -69,10 +69,10 @@ def plan_drafts(target: Model, kinds: list[str], flags: DraftFlags, hub: ModelFl
             kind, model = None, None
             note(f"the model's MTP head is not used: {error}")
     _note_idle_flags(flags, kinds, bool(model))
-    return Drafts(_drafting(flags, kinds, model), model, kind, is_optional)
+    return DrafterChoice(_drafting(flags, kinds, model), model, kind, is_optional)
 
 
-def redrafted(drafts: Drafts, flags: DraftFlags) -> Drafts:
+def redrafted(drafts: DrafterChoice, flags: DraftFlags) -> DrafterChoice:
     """With other flags, and the model that is loaded."""
     kinds = named_kinds(flags)
     if missing := set(kinds) - {AUTO, NGRAM, drafts.kind}:
@@ -80,7 +80,7 @@ def redrafted(drafts: Drafts, flags: DraftFlags) -> Drafts:
     return replace(drafts, drafting=_drafting(flags, kinds, drafts.model if {AUTO, drafts.kind} & {*kinds} else None))
 
 
-def _drafting(flags: DraftFlags, kinds: list[str], model: Model | None) -> Drafting:
+def _drafting(flags: DraftFlags, kinds: list[str], model: Model | None) -> DraftSettings:
     most, tunes = model.longest if isinstance(model, DraftHead) else LONGEST_DRAFT, AUTO in kinds
     if kinds and (flags.longest or 0) > most:
         note(f"--spec-draft-n-max {flags.longest} is cut to {most}")
@@ -91,19 +91,19 @@ def _drafting(flags: DraftFlags, kinds: list[str], model: Model | None) -> Draft
     by_model = min(_USUAL_DRAFT if flags.longest is None and not tunes else ceiling, most) * bool(model)
     if kinds and flags.shortest > max(by_ngrams, by_model):
         note(f"--spec-draft-n-min {flags.shortest} is above the longest draft, so nothing will be drafted")
-    return Drafting(by_ngrams, flags.ngram_size, by_model, flags.shortest, flags.min_probability, tunes)
+    return DraftSettings(by_ngrams, flags.ngram_size, by_model, flags.shortest, flags.min_probability, tunes)
 
 
-def affordable(drafts: Drafts, wishes: Wishes) -> tuple[Drafts, Wishes]:
+def affordable(drafts: DrafterChoice, plan_request: PlanRequest) -> tuple[DrafterChoice, PlanRequest]:
     """`auto` does without a drafter that does not fit, or that would take half of the context."""
     if not (drafts.model and drafts.is_optional):
-        return drafts, wishes
-    without = replace(wishes, drafter=None)
-    plan, alone = make_plan(wishes), make_plan(without)
+        return drafts, plan_request
+    without = replace(plan_request, drafter=None)
+    plan, alone = make_plan(plan_request), make_plan(without)
     if not alone.fits() or (plan.fits() and 2 * plan.target.settings.context > alone.target.settings.context):
-        return drafts, wishes
+        return drafts, plan_request
     note(f"the {drafts.kind} drafter is not loaded, for lack of memory; --spec-type {drafts.kind} insists on it")
-    return Drafts(replace(drafts.drafting, model=0), None, None), without
+    return DrafterChoice(replace(drafts.drafting, model=0), None, None), without
 
 
 def _drafter_path(target: Model, kind: str | None, flags: DraftFlags, hub: ModelFlags) -> Path | None:

@@ -24,7 +24,7 @@ from cli.messages import defused, note, write
 from cli.models import open_target
 from cli.parsing import with_flag_groups
 from cli.plan_report import mebibytes
-from cli.wishes import find_machine, make_wishes
+from cli.plan_request import find_machine, make_wishes
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import check_tokenizer
@@ -112,10 +112,12 @@ def inspect(
         Vocabulary.read(file)
         snapshots = TURN_SNAPSHOTS if own.for_turns else RUN_SNAPSHOTS * bool(saving.save or cache.prompt_cache)
         drafts = plan_drafts(target, kinds, draft, source)
-        _, wishes = affordable(drafts, make_wishes(machine, target, drafts.model, devices, memory, draft, snapshots))
-        plan = make_plan(wishes)
+        _, plan_request = affordable(
+            drafts, make_wishes(machine, target, drafts.model, devices, memory, draft, snapshots)
+        )
+        plan = make_plan(plan_request)
         facts["plan"] = plan_report.plan_fields(plan)
-        plan_report.accept(plan, wishes)
+        plan_report.accept(plan, plan_request)
         places = [f"context {plan.target.settings.context:,}", f"model on {plan_report.placement(plan.target)}"]
         places += [f"drafter on {plan_report.placement(plan.drafter)}"] if plan.drafter else []
         sections += ["\n".join(places), plan_report.plan_table(plan)]

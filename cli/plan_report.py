@@ -7,8 +7,8 @@ from cli.messages import note
 from gguf_loader.blocks import WIDENED_TYPES
 from gguf_loader.errors import BadInput
 from runtime.execution.devices import Device, Machine
-from runtime.execution.plan import Placed, Plan
-from runtime.execution.planner import Wishes, remedies
+from runtime.execution.plan import ModelPlan, Plan
+from runtime.execution.planner import PlanRequest, remedies
 
 _PARTS = ("weights", "caches", "buffers", "graphs", "drafter", "program", "total", "free")
 
@@ -24,7 +24,7 @@ def device_list(machine: Machine) -> str:
     )
 
 
-def _stages(placed: Placed) -> list[dict[str, Any]]:
+def _stages(placed: ModelPlan) -> list[dict[str, Any]]:
     layers = placed.model.layers
     return [
         {
@@ -58,7 +58,7 @@ def plan_table(plan: Plan) -> str:
     return "\n".join(f"{row[0]:<7}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows)
 
 
-def placement(placed: Placed, names: dict[Device, str] | None = None) -> str:
+def placement(placed: ModelPlan, names: dict[Device, str] | None = None) -> str:
     def described(stage: dict[str, Any], device: Device) -> str:
         layers = stage["layers"]
         held = [f"layers {layers[0]}-{layers[-1]}"] if layers else []
@@ -69,30 +69,32 @@ def placement(placed: Placed, names: dict[Device, str] | None = None) -> str:
     return ", ".join([*map(described, _stages(placed), (stage.device for stage in placed.stages)), *hosted])
 
 
-def widening(placed: Placed) -> str | None:
+def widening(placed: ModelPlan) -> str | None:
     stored = [tensor for tensor in placed.model.file.tensors.values() if tensor.type in WIDENED_TYPES]
     types, wide = ", ".join(sorted({t.type for t in stored})), sum(2 * t.rows * t.shape[-1] for t in stored)
     sizes = f"{mebibytes(sum(tensor.nbytes for tensor in stored))} MiB become {mebibytes(wide)} MiB"
     return f"{types} weights are widened to F16: {sizes}" if stored else None
 
 
-def accept(plan: Plan, wishes: Wishes) -> None:
+def accept(plan: Plan, plan_request: PlanRequest) -> None:
     """Refuse a plan that does not fit, and note what an automatic choice gave up."""
     context = plan.target.settings.context
     if not plan.fits():
         full = " and ".join(use.device.name for use in plan.uses if use.total > use.device.free)
-        ways = remedies(wishes)
+        ways = remedies(plan_request)
         advice = (
             f"Any one of these makes it fit: {'; '.join(ways)}." if ways else "Use a smaller quantization or model."
         )
         raise BadInput(f"The run does not fit on {full}, with a context of {context:,}.\n{plan_table(plan)}\n{advice}")
     left = len(plan.target.model.units) - plan.target.offloaded
-    if wishes.target.devices and wishes.target.offloaded is None and left:
+    if plan_request.target.devices and plan_request.target.offloaded is None and left:
         note(f"{left} of {len(plan.target.model.units)} layers, counting the output, do not fit and run on the CPU")
-    if wishes.target.hosted is None and plan.target.hosted:
+    if plan_request.target.hosted is None and plan.target.hosted:
         note(f"the experts of {len(plan.target.hosted)} layers do not fit and run on the CPU")
-    if context < wishes.target.settings.context:
-        note(f"the context is {context:,} of {wishes.target.settings.context:,} tokens, to fit memory; -c sets it")
+    if context < plan_request.target.settings.context:
+        note(
+            f"the context is {context:,} of {plan_request.target.settings.context:,} tokens, to fit memory; -c sets it"
+        )
     for placed in {each.model.file.path: each for each in (plan.target, plan.drafter) if each}.values():
         if widened := widening(placed):
             note(widened)

@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Question:
+class ChatInput:
     messages: list[Message]
     tools: Tools | None = None
     has_messages: bool = True  # and not only a prompt and a system message
 
 
-def read_question(flags: PromptFlags, needs_text: bool = True) -> Question:
+def read_question(flags: PromptFlags, needs_text: bool = True) -> ChatInput:
     """Either file may also be a whole request: an object with `messages` and `tools`."""
     messages: list[Message] = []
     tools = None
@@ -47,7 +47,7 @@ def read_question(flags: PromptFlags, needs_text: bool = True) -> Question:
         messages.insert(0, {"role": "system", "content": system})
     if (needs_text and not flags.messages) or flags.prompt is not None or flags.file:
         messages.append({"role": "user", "content": _text(flags)})
-    return Question(messages, as_tools(tools, str(flags.tools or flags.messages)), bool(flags.messages))
+    return ChatInput(messages, as_tools(tools, str(flags.tools or flags.messages)), bool(flags.messages))
 
 
 def as_tools(described: Any, origin: str) -> Tools | None:
@@ -106,7 +106,7 @@ def _variables(flags: PromptFlags, template: str) -> dict[str, Any]:
 
 
 def encode_prompt(
-    question: Question, flags: PromptFlags, template: str, tokenizer: Tokenizer, context: int
+    question: ChatInput, flags: PromptFlags, template: str, tokenizer: Tokenizer, context: int
 ) -> list[int]:
     messages, tools = question.messages, question.tools
     size = sum(len(message["content"]) for message in messages)

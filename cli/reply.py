@@ -12,10 +12,10 @@ from cli.screen import Screen
 from gguf_loader.progress import progress_bar
 from runtime.chat.reply_parser import Piece, Text
 from runtime.chat.tool_calls import Call
-from runtime.chat.transcript import Reading, Transcript
+from runtime.chat.transcript import ReplyFormat, Transcript
 from runtime.errors import RunFailure
 from runtime.generation.events import Event, Finished, Note, PromptProgress, Stats, StopReason, Token
-from runtime.generation.request import Request
+from runtime.request import Request
 
 ENDINGS: dict[StopReason, str] = {
     "eos": "the model ended its reply",
@@ -39,7 +39,7 @@ def _speed(tokens: int, seconds: float) -> str:
 
 
 class Reply:
-    def __init__(self, request: Request, reading: Reading, output: OutputFlags | None) -> None:
+    def __init__(self, request: Request, reading: ReplyFormat, output: OutputFlags | None) -> None:
         """With no `output`, nothing is printed but notes."""
         self._request, self._transcript, self._output = request, Transcript(reading), output
         self._screen = Screen() if output and not (output.json or output.jsonl) else None

@@ -7,19 +7,19 @@ import secrets
 from typing import Any
 
 from cli.flags import PromptFlags, SamplingFlags, StopFlags
-from cli.loadout import Loadout
 from cli.messages import note_once
-from cli.prompt import Question, encode_prompt, find_template
+from cli.prepared import Prepared
+from cli.prompt import ChatInput, encode_prompt, find_template
 from cli.text_files import as_json, read_json, typed_text
 from gguf_loader.errors import BadInput
-from runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_NUDGES
+from runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_OFFSETS
 from runtime.chat.markup import THOUGHT, is_thinking
-from runtime.chat.transcript import Reading
-from runtime.generation.request import Request, ThinkingBudget
-from runtime.generation.sampling import Sampling, unsupported_in_file
+from runtime.chat.transcript import ReplyFormat
+from runtime.request import Request, ThinkingBudget
+from runtime.sampling import Sampling, unsupported_in_file
 
 SEEDS = 2**32 - 1  # this, like -1, asks for a random one
-MAX_BIASES = MAX_NUDGES // 2
+MAX_BIASES = MAX_OFFSETS // 2
 
 _BIAS = re.compile(r"([0-9]{1,9})([-+](?:inf|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?))", re.I)
 
@@ -36,17 +36,17 @@ def read_schema(flags: PromptFlags) -> Any:
     return None
 
 
-class Asker:
-    def __init__(self, loadout: Loadout, flags: PromptFlags) -> None:
-        self._loadout, self._tokenizer, self._flags = loadout, loadout.tokenizer, flags
-        self.template, self.schema = find_template(flags, loadout.target.file), read_schema(flags)
+class RequestBuilder:
+    def __init__(self, prepared: Prepared, flags: PromptFlags) -> None:
+        self._prepared, self._tokenizer, self._flags = prepared, prepared.tokenizer, flags
+        self.template, self.schema = find_template(flags, prepared.target.file), read_schema(flags)
 
     def ask(
-        self, question: Question, stop: StopFlags, sampling: SamplingFlags, schema: Any = None
-    ) -> tuple[Request, Reading]:
+        self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags, schema: Any = None
+    ) -> tuple[Request, ReplyFormat]:
         """`schema` replaces that of the flags."""
         flags, tokenizer, schema = self._flags, self._tokenizer, self.schema if schema is None else schema
-        ids = encode_prompt(question, flags, self.template, tokenizer, self._loadout.longest)
+        ids = encode_prompt(question, flags, self.template, tokenizer, self._prepared.longest)
         thinking = is_thinking(ids, tokenizer)
         request = Request(
             ids,
@@ -59,14 +59,14 @@ class Asker:
             stop.stop_on_loop,
             schema,
         )
-        request.check(self._loadout.longest)
+        request.check(self._prepared.longest)
         if schema is not None:
             self._check_schema(request, question, stop)
         form = flags.reasoning_format if self.template or flags.reasoning_format != "auto" else "none"
-        return request, Reading(form, thinking, question.tools if schema is None else None)
+        return request, ReplyFormat(form, thinking, question.tools if schema is None else None)
 
     def sampling(self, flags: SamplingFlags, stop: StopFlags) -> Sampling:
-        file = self._loadout.target.file
+        file = self._prepared.target.file
         for key in unsupported_in_file(file):
             note_once(f"{key} in {file.path.name} has no effect here")
         banned = tuple(sorted(self._tokenizer.vocabulary.ends)) if stop.ignore_eos else ()
@@ -82,7 +82,7 @@ class Asker:
         return dataclasses.replace(sampling, dry_breakers=breakers, biases=tuple(map(self._bias, flags.biases or ())))
 
     def _bias(self, text: str) -> tuple[int, float]:
-        match, vocabulary = _BIAS.fullmatch(text), self._loadout.target.wiring.vocabulary
+        match, vocabulary = _BIAS.fullmatch(text), self._prepared.target.architecture.vocabulary
         if not match or int(match[1]) >= vocabulary:
             raise BadInput(
                 f"--logit-bias {text:.40}: write an id below {vocabulary:,} and a bias, as in 42+1 or 42-inf."
@@ -101,13 +101,13 @@ class Asker:
         message = typed_text("--reasoning-budget-message", stop.budget_message, escapes=False)
         return ThinkingBudget(stop.budget, tuple(self._tokenizer.encode_plain(message)), opening, closing)
 
-    def _check_schema(self, request: Request, question: Question, stop: StopFlags) -> None:
+    def _check_schema(self, request: Request, question: ChatInput, stop: StopFlags) -> None:
         from runtime.generation.constraint import Constraint  # llguidance is needed only here
 
         if not isinstance(request.schema, dict):
             raise BadInput("""A JSON schema must be an object, such as '{"type": "integer"}', or '{}' for any JSON.""")
         if stop.ignore_eos:
             raise BadInput("--ignore-eos cannot be used with a JSON schema, since nothing may follow the JSON.")
-        Constraint(request.schema, self._tokenizer, self._loadout.target.wiring.vocabulary, request.thinking)
+        Constraint(request.schema, self._tokenizer, self._prepared.target.architecture.vocabulary, request.thinking)
         if question.tools:
             note_once("with a JSON schema the answer is JSON, so no tool can be called")

@@ -9,15 +9,15 @@ import typer
 
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, OutputFlags, flag
 from cli.keeping_flags import RUN_SNAPSHOTS, RecoveryFlags
-from cli.loadout import EngineFlags, Loadout
 from cli.parsing import Typed, with_flag_groups
+from cli.prepared import EngineFlags, Prepared
 from cli.reply import Reply
 from cli.run import see_through
 from cli.saving import check_model, compared, make_header, merged_flags, restored_reading
 from gguf_loader.errors import BadInput
-from runtime.execution.planner import Wishes, make_plan
+from runtime.execution.planner import PlanRequest, make_plan
 from runtime.runs.job import Job
-from runtime.runs.run_file import Placement, RunFile
+from runtime.runs.run_file import RecordedPlacement, RunFile
 
 _PLACING = {"backend", "devices", "split_mode", "main_gpu", "shares", "gpu_layers"}
 _PLACING |= {"cpu_moe", "n_cpu_moe", "tensor_places"}
@@ -49,33 +49,33 @@ def resume(
         if "predict" in typed:
             request = replace(request, max_tokens=own.predict if own.predict >= 0 else None)
         done, reading = tuple(record.tokens[: request.max_tokens]), restored_reading(header)
-        with Loadout(flags, recovery.recovers) as loadout:
-            check_model(record, loadout)
-            request.check(loadout.longest, len(done))
-            wishes = _wishes(
-                loadout, len(request.prompt) + len(done) + 1, None if typed & _PLACING else header.placement
+        with Prepared(flags, recovery.recovers) as prepared:
+            check_model(record, prepared)
+            request.check(prepared.longest, len(done))
+            plan_request = _plan_request(
+                prepared, len(request.prompt) + len(done) + 1, None if typed & _PLACING else header.placement
             )
-            loadout.settle(wishes, request.sampling.seed)
-            now = make_header(loadout, request, reading, header.batch)
+            prepared.settle(plan_request, request.sampling.seed)
+            now = make_header(prepared, request, reading, header.batch)
             record.go_on(compared(now, header))
-            see_through(loadout, Job(request, loadout.drafts.drafting, done), Reply(request, reading, output), record)
+            see_through(prepared, Job(request, prepared.drafts.drafting, done), Reply(request, reading, output), record)
 
 
-def _wishes(loadout: Loadout, length: int, recorded: Placement | None) -> Wishes:
+def _plan_request(prepared: Prepared, length: int, recorded: RecordedPlacement | None) -> PlanRequest:
     """Layers stay where they were, if this machine allows."""
     try:
-        wishes = loadout.wishes(length, RUN_SNAPSHOTS)
+        plan_request = prepared.plan_request(length, RUN_SNAPSHOTS)
     except BadInput:
         if not recorded:
             raise
-        flags = loadout.flags
+        flags = prepared.flags
         devices = DeviceFlags(threads=flags.devices.threads, disable_graphs=flags.devices.disable_graphs)
-        loadout.flags = flags._replace(devices=devices, draft=replace(flags.draft, draft_devices=None))
-        wishes = loadout.wishes(length, RUN_SNAPSHOTS)
+        prepared.flags = flags._replace(devices=devices, draft=replace(flags.draft, draft_devices=None))
+        plan_request = prepared.plan_request(length, RUN_SNAPSHOTS)
     if not recorded:
-        return wishes
-    split = replace(wishes.target, offloaded=recorded.offloaded, hosted=frozenset(recorded.experts_on_cpu))
+        return plan_request
+    split = replace(plan_request.target, offloaded=recorded.offloaded, hosted=frozenset(recorded.experts_on_cpu))
     if any(recorded.shares) and len(recorded.shares) == len(split.devices):
         split = replace(split, shares=tuple(recorded.shares))
-    pinned = replace(wishes, target=split)
-    return pinned if make_plan(pinned).fits() else wishes
+    pinned = replace(plan_request, target=split)
+    return pinned if make_plan(pinned).fits() else plan_request

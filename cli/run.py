@@ -17,12 +17,12 @@ from cli.flags import (
     StopFlags,
 )
 from cli.keeping_flags import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
-from cli.loadout import EngineFlags, Loadout, obey_list_devices
 from cli.messages import INTERRUPTED, note, say
 from cli.parsing import with_flag_groups
+from cli.prepared import EngineFlags, Prepared, obey_list_devices
 from cli.prompt import read_question
 from cli.reply import Reply
-from cli.request import Asker, with_seed
+from cli.request import RequestBuilder, with_seed
 from cli.saving import make_header, rescue
 from runtime.errors import RunFailure
 from runtime.runs.job import Job
@@ -49,29 +49,29 @@ def run(
     question, prompt_cache = read_question(prompt), cache.resolved()
     if saving.save:
         refuse_existing(saving.save)
-    with Loadout(EngineFlags(source, draft, memory, devices), recovery.recovers) as loadout:
-        request, reading = Asker(loadout, prompt).ask(question, stop, with_seed(sampling))
+    with Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared:
+        request, reading = RequestBuilder(prepared, prompt).ask(question, stop, with_seed(sampling))
         snapshots = RUN_SNAPSHOTS * bool(saving.save or prompt_cache)
-        loadout.settle(loadout.wishes(len(request.prompt) + 1, snapshots), request.sampling.seed)
-        job, reply = Job(request, loadout.drafts.drafting, prompt_cache=prompt_cache), Reply(request, reading, output)
+        prepared.settle(prepared.plan_request(len(request.prompt) + 1, snapshots), request.sampling.seed)
+        job, reply = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache), Reply(request, reading, output)
         if saving.save:
-            with closing(RunFile.create(saving.save, make_header(loadout, request, reading))) as record:
-                see_through(loadout, job, reply, record)
+            with closing(RunFile.create(saving.save, make_header(prepared, request, reading))) as record:
+                see_through(prepared, job, reply, record)
             return
         try:
-            see_through(loadout, job, reply)
+            see_through(prepared, job, reply)
         except RunFailure:
             if reply.tokens:
-                rescue(make_header(loadout, request, reading), reply.tokens)
+                rescue(make_header(prepared, request, reading), reply.tokens)
             raise
 
 
-def see_through(loadout: Loadout, job: Job, reply: Reply, record: RunFile | None = None) -> None:
-    if (room := loadout.context - len(job.request.prompt)) < (job.request.max_tokens or 0):
+def see_through(prepared: Prepared, job: Job, reply: Reply, record: RunFile | None = None) -> None:
+    if (room := prepared.context - len(job.request.prompt)) < (job.request.max_tokens or 0):
         note(f"the context has room for {room} tokens, fewer than -n; raise -c to get them all")
-    events = loadout.events(replace(job, state=record.state_path if record else None))
+    events = prepared.events(replace(job, state=record.state_path if record else None))
     try:
-        with loadout.interruptible():
+        with prepared.interruptible():
             finished = reply.take(record.recording(events) if record else events)
     except (RunFailure, OSError, KeyboardInterrupt) as error:
         if record and not isinstance(error, BrokenPipeError):

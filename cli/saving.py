@@ -10,22 +10,22 @@ from typing import Any
 from platformdirs import user_state_path
 
 from cli.flags import changed_flags, spellings
-from cli.loadout import EngineFlags, Loadout
 from cli.messages import note
+from cli.prepared import EngineFlags, Prepared
 from gguf_loader.errors import BadInput
-from runtime.chat.transcript import Reading
-from runtime.generation.request import Request
+from runtime.chat.transcript import ReplyFormat
+from runtime.request import Request
 from runtime.runs.arithmetic import arithmetic_version, device_kinds
-from runtime.runs.run_file import Header, Placement, RunFile, resume_command
+from runtime.runs.run_file import Header, RecordedPlacement, RunFile, resume_command
 
 _PATHS, _NOT_RECORDED = ("-m", "-md"), ("-hf", "-hff", "-hft", "-hfd", "--disable-graphs")
 
 
-def _recorded_flags(loadout: Loadout) -> dict[str, Any]:
-    (source, draft, *others), drafter = loadout.flags, loadout.drafts.model
+def _recorded_flags(prepared: Prepared) -> dict[str, Any]:
+    (source, draft, *others), drafter = prepared.flags, prepared.drafts.model
     shards = ",".join(os.path.abspath(name) for name in source.shards.split(",") if name)
-    source = dataclasses.replace(source, model=loadout.target.file.path, shards=shards)
-    if drafter and drafter.file is not loadout.target.file:
+    source = dataclasses.replace(source, model=prepared.target.file.path, shards=shards)
+    if drafter and drafter.file is not prepared.target.file:
         draft = dataclasses.replace(draft, draft_model=drafter.file.path)
     changed = changed_flags(source, draft, *others)
     return {
@@ -55,30 +55,32 @@ def merged_flags(header: Header, given: EngineFlags, typed: frozenset[str]) -> E
     return flags
 
 
-def check_model(record: RunFile, loadout: Loadout) -> None:
-    request, path = record.header.request, loadout.target.file.path
-    if loadout.identity != record.header.model:
+def check_model(record: RunFile, prepared: Prepared) -> None:
+    request, path = record.header.request, prepared.target.file.path
+    if prepared.identity != record.header.model:
         raise BadInput(f"{record.path} was made with another model than {path}. Name that one with -m.")
     ids = *request.prompt, *record.tokens, *request.sampling.banned, *dict(request.sampling.biases)
-    if not all(0 <= token < loadout.target.wiring.vocabulary for token in ids):
+    if not all(0 <= token < prepared.target.architecture.vocabulary for token in ids):
         raise BadInput(f"{record.path} is damaged: it holds a token id that the model does not have.")
 
 
-def make_header(loadout: Loadout, request: Request, reading: Reading, batch: dict[str, Any] | None = None) -> Header:
-    placed = loadout.setup.plan.target
+def make_header(
+    prepared: Prepared, request: Request, reading: ReplyFormat, batch: dict[str, Any] | None = None
+) -> Header:
+    placed = prepared.setup.plan.target
     units = {stage.device: len(stage.units) for stage in placed.stages}
-    cards = [units.get(device, 0) for device in loadout.offered] if _are_cards(loadout) else []
-    placement = Placement(device_kinds(placed), placed.offloaded, cards, sorted(placed.hosted))
+    cards = [units.get(device, 0) for device in prepared.offered] if _are_cards(prepared) else []
+    placement = RecordedPlacement(device_kinds(placed), placed.offloaded, cards, sorted(placed.hosted))
     tools = reading.tools.described if reading.tools else None
     fields = {"format": reading.format, "thinking": reading.thinking, "tools": tools}
     return Header(
-        loadout.identity, arithmetic_version(placed), placement, _recorded_flags(loadout), request, fields, batch
+        prepared.identity, arithmetic_version(placed), placement, _recorded_flags(prepared), request, fields, batch
     )
 
 
-def _are_cards(loadout: Loadout) -> bool:
+def _are_cards(prepared: Prepared) -> bool:
     """Whether the devices are different cards, whose shares go by free memory unless they are pinned."""
-    return len({device for device in loadout.offered if device.backend == "cuda"}) == len(loadout.offered)
+    return len({device for device in prepared.offered if device.backend == "cuda"}) == len(prepared.offered)
 
 
 def compared(now: Header, recorded: Header) -> Header:
@@ -89,11 +91,11 @@ def compared(now: Header, recorded: Header) -> Header:
     return now
 
 
-def restored_reading(header: Header) -> Reading:
+def restored_reading(header: Header) -> ReplyFormat:
     from runtime.chat.tools import Tools  # its validator is slow to import
 
     fields = header.reading
-    return Reading(fields["format"], fields["thinking"], fields["tools"] and Tools(fields["tools"], "the run file"))
+    return ReplyFormat(fields["format"], fields["thinking"], fields["tools"] and Tools(fields["tools"], "the run file"))
 
 
 def rescue(header: Header, tokens: list[int]) -> None:

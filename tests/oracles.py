@@ -85,7 +85,7 @@ def qwen(s, tensors, **rope):
         settings |= {"num_experts": s.experts, "num_experts_per_tok": s.used, "norm_topk_prob": True}
         settings |= {"moe_intermediate_size": s.expert_hidden, "shared_expert_intermediate_size": s.hidden}
     if hybrid:
-        rope |= {"partial_rotary_factor": s.turned / s.head_size, "mrope_section": [s.turned // 2 - 2, 1, 1]}
+        rope |= {"partial_rotary_factor": s.rope_dims / s.head_size, "mrope_section": [s.rope_dims // 2 - 2, 1, 1]}
         settings["layer_types"] = [f"{'linear' if (i + 1) % s.interval else 'full'}_attention" for i in range(s.layers)]
         settings |= {"linear_num_key_heads": s.key_heads, "linear_num_value_heads": s.value_heads}
         settings |= {"linear_key_head_dim": s.state_size, "linear_value_head_dim": s.state_size}
@@ -113,7 +113,7 @@ def deepseek(s, tensors):
     settings |= {"q_lora_rank": s.q_rank, "o_groups": s.groups, "o_lora_rank": s.group_rank}
     settings |= {"compress_ratios": list(map(s.ratio, range(s.layers))), "sliding_window": s.window}
     settings |= {"index_n_heads": s.index_heads, "index_head_dim": s.index_size, "index_topk": s.index_top}
-    settings |= {"rope_theta": s.rope_base, "compress_rope_theta": 16 * s.rope_base, "qk_rope_head_dim": s.turned}
+    settings |= {"rope_theta": s.rope_base, "compress_rope_theta": 16 * s.rope_base, "qk_rope_head_dim": s.rope_dims}
     yarn = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": s.context // 16}
     config = pytest.importorskip("transformers").DeepseekV4Config(**settings, rope_parameters=yarn)
     return _filled(config, tensors, _DEEPSEEK_NAMES)

@@ -12,15 +12,16 @@ import zipfile
 from pathlib import Path
 
 from gguf_loader.blocks import PACKED_TYPES
-from runtime.drafters.drafting import Drafting
+from runtime.drafters.settings import DraftSettings
 from runtime.execution.devices import Device
-from runtime.execution.footprint import EngineSettings, Stage
-from runtime.execution.plan import Placed, Plan
-from runtime.generation.request import Request
+from runtime.execution.plan import ModelPlan, Plan
+from runtime.execution.settings import EngineSettings
+from runtime.execution.stage import Stage
 from runtime.models.model import Model
+from runtime.request import Request
 from runtime.runs.arithmetic import ARITHMETIC
 from runtime.runs.job import Job, PromptCache, Setup
-from runtime.runs.station import Station
+from runtime.runs.loaded_models import LoadedModels
 from tests import tiny
 from tests.backends import make_backend
 from tests.runs import PENALIZED, WatchedEngine, all_logits, random_prompt
@@ -55,10 +56,10 @@ def run_hybrid(folder, prompt, cache):
     """Return the events of a run on a model with a KV cache, a ring and a recurrence, and its last logits."""
     model = Model.read(tiny.model(folder, "qwen35", _SMALL_BLOCKS))
     stages = (Stage(Device("CPU", "cpu", 0), model.all_units),)
-    station = Station()
-    list(station.load(Setup(Plan(Placed(model, EngineSettings(256, snapshots=1), stages)), 1)))
-    events = list(station.generate(Job(Request(prompt, PENALIZED, 8), Drafting(), prompt_cache=cache)))
-    return events, station.engine.sampler.logits[0].clone()
+    loaded = LoadedModels()
+    list(loaded.load(Setup(Plan(ModelPlan(model, EngineSettings(256, snapshots=1), stages)), 1)))
+    events = list(loaded.generate(Job(Request(prompt, PENALIZED, 8), DraftSettings(), prompt_cache=cache)))
+    return events, loaded.engine.sampler.logits[0].clone()
 
 
 def main():

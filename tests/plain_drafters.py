@@ -13,12 +13,12 @@ def _own(tensors, layer):
     return {name.removeprefix(f"blk.{layer}."): x for name, x in tensors.items()}
 
 
-def _turned(s, x, positions):
+def _apply_rope(s, x, positions):
     """x is [position, head, feature]."""
-    angles = positions[:, None, None] * s.rope_base ** (-torch.arange(0, s.turned, 2) / s.turned)
+    angles = positions[:, None, None] * s.rope_base ** (-torch.arange(0, s.rope_dims, 2) / s.rope_dims)
     if s.architecture == "deepseek4":
-        pairs = torch.view_as_complex(x[..., -s.turned :].unflatten(-1, (-1, 2)).contiguous()) * (1j * angles).exp()
-        return torch.cat([x[..., : -s.turned], torch.view_as_real(pairs).flatten(-2)], -1)
+        pairs = torch.view_as_complex(x[..., -s.rope_dims :].unflatten(-1, (-1, 2)).contiguous()) * (1j * angles).exp()
+        return torch.cat([x[..., : -s.rope_dims], torch.view_as_real(pairs).flatten(-2)], -1)
     pairs = torch.complex(*x.chunk(2, -1)) * (1j * angles).exp()
     return torch.cat([pairs.real, pairs.imag], -1)
 
@@ -33,8 +33,10 @@ def _qwen_layer(s, w, x, context, window, causal):
     u, positions = rms(x, w["attn_norm"]), torch.arange(len(context) + len(x))
     q = rms((u @ w["attn_q"].T).view(len(x), s.heads, -1), w["attn_q_norm"])
     k, v = ((torch.cat([context, u]) @ w[f"attn_{y}"].T).view(len(positions), s.kv_heads, -1) for y in "kv")
-    k, v = (y.repeat_interleave(s.heads // s.kv_heads, 1) for y in (_turned(s, rms(k, w["attn_k_norm"]), positions), v))
-    weights = _scores(_turned(s, q, positions[len(context) :]), k, window, causal).softmax(-1)
+    k, v = (
+        y.repeat_interleave(s.heads // s.kv_heads, 1) for y in (_apply_rope(s, rms(k, w["attn_k_norm"]), positions), v)
+    )
+    weights = _scores(_apply_rope(s, q, positions[len(context) :]), k, window, causal).softmax(-1)
     x = x + torch.einsum("hqk,khd->qhd", weights, v).flatten(1) @ w["attn_output"].T
     u = rms(x, w["ffn_norm"])
     return x + (silu(u @ w["ffn_gate"].T) * (u @ w["ffn_up"].T)) @ w["ffn_down"].T
@@ -59,10 +61,10 @@ def _deepseek_layer(s, w, x, context, _, causal):
     def attention(u):
         positions = torch.arange(len(context) + len(u))
         q = rms((rms(u @ w["attn_q_a"].T, w["attn_q_a_norm"]) @ w["attn_q_b"].T).view(len(u), s.heads, -1))
-        kv = _turned(s, rms(torch.cat([context, u]) @ w["attn_kv"].T, w["attn_kv_a_norm"])[:, None], positions)
-        weights = _scores(_turned(s, q, positions[len(context) :]), kv, s.window, causal).exp()
+        kv = _apply_rope(s, rms(torch.cat([context, u]) @ w["attn_kv"].T, w["attn_kv_a_norm"])[:, None], positions)
+        weights = _scores(_apply_rope(s, q, positions[len(context) :]), kv, s.window, causal).exp()
         weights /= weights.sum(-1, keepdim=True) + w["attn_sinks"].exp()[:, None, None]
-        heads = _turned(s, (weights @ kv[:, 0]).transpose(0, 1), -positions[len(context) :])
+        heads = _apply_rope(s, (weights @ kv[:, 0]).transpose(0, 1), -positions[len(context) :])
         groups = zip(heads.flatten(1).chunk(s.groups, 1), w["attn_output_a"].chunk(s.groups), strict=True)
         return torch.cat([part @ matrix.T for part, matrix in groups], 1) @ w["attn_output_b"].T
 

@@ -8,18 +8,19 @@ import torch
 from runtime.drafters.head import HeadDrafter
 from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
-from runtime.execution.footprint import EngineSettings, Stage
 from runtime.execution.head_engine import HeadEngine
-from runtime.execution.plan import Placed
-from runtime.execution.segment import Rows
+from runtime.execution.loaded_stage import Rows
+from runtime.execution.plan import ModelPlan
 from runtime.execution.sequence import Sequence
+from runtime.execution.settings import EngineSettings
+from runtime.execution.stage import Stage
 from runtime.generation.events import Finished, Token
 from runtime.generation.loop import Generation
-from runtime.generation.request import Request
-from runtime.generation.sampling import Sampling
 from runtime.models.dflash import DFlash
 from runtime.models.model import Model, Taps
 from runtime.models.mtp import Mtp
+from runtime.request import Request
+from runtime.sampling import Sampling
 from tests.backends import cache_types, same_bits
 
 GREEDY = Sampling(0, temperature=0)
@@ -35,14 +36,14 @@ def placed(model, settings, backends, cuts=(), host=None):
     hosting = (devices[host], frozenset(model.layers_with_experts)) if host else ()
     runs = map(range, [0, *cuts], [*cuts, len(model.units)])
     stages = tuple(Stage(devices[each], units, *hosting) for each, units in zip(backends, runs, strict=True))
-    return Placed(model, settings, stages), {device: each for each, device in devices.items()}
+    return ModelPlan(model, settings, stages), {device: each for each, device in devices.items()}
 
 
 def with_head(file, head_file, backend, sampling, longest=3, min_probability=0, draft_host=None, **settings):
     """A tapped target, and a drafter on its last back end."""
     head = (DFlash if head_file.architecture == "dflash" else Mtp).attach(head_file, Model.read(file))
     target = WatchedEngine(file, backend, taps=head.taps, **settings)
-    engine = HeadEngine(*placed(head, target.settings, [target.segments[-1].backend], host=draft_host))
+    engine = HeadEngine(*placed(head, target.settings, [target.stages[-1].backend], host=draft_host))
     return target, HeadDrafter(engine, target, sampling, longest, min_probability)
 
 
@@ -58,12 +59,12 @@ class WatchedEngine(Engine):
         self.settings = EngineSettings(context, cache_types=cache_types(cache), **settings)
         backends = backend if isinstance(backend, list) else [backend] * (len(cuts) + 1)
         super().__init__(*placed(model, self.settings, backends, cuts, host))
-        loaders, self.seen = [segment.loader for segment in self.segments], {}
+        loaders, self.seen = [stage.loader for stage in self.stages], {}
         self.caches = [cache for loader in loaders for cache in loader.caches.values()]
         self.memories = [memory for loader in loaders for memory in loader.memories.values()]
 
     def feed(self, position, ids, scored):
-        return self.step(Rows.sure(position, ids, scored))
+        return self.step(Rows.committed(position, ids, scored))
 
     def _collect(self, rows):
         picks = super()._collect(rows)

@@ -31,7 +31,7 @@ def block_drafter(sizes, taps, block=5, rank=0, own=(), reduced=0):
 
 def backbone_of(sizes, layers=2):
     plain = {"ratios": (0, 0), "hashed": 0} if sizes.architecture == "deepseek4" else {"architecture": "qwen3"}
-    return replace(sizes, layers=layers, mtp=False, turned=sizes.turned if "ratios" in plain else 32, **plain)
+    return replace(sizes, layers=layers, mtp=False, rope_dims=sizes.rope_dims if "ratios" in plain else 32, **plain)
 
 
 def write_block_drafter(path, sizes, taps, changes=None, types=("F32",), **options):

@@ -7,7 +7,7 @@ import torch
 
 from gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
 from gguf_loader.model_file import ModelFile
-from runtime.execution.footprint import EngineSettings
+from runtime.execution.settings import EngineSettings
 from runtime.execution.stage_loader import StageLoader
 from tests import tiny
 from tests.backends import is_interpreted, make_backend, span_of

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from runtime.backends.ops import Attending, Norm, Rotation, Sight
+from runtime.backends.ops import AttentionArgs, AttentionMask, Norm, RopeAngles
 from tests.backends import KERNELS, cache_types, make_backend, rows_of, same_bits, span_of
 
 NAMES = [name for name in KERNELS if name != "vnni-emulated"]
@@ -24,18 +24,18 @@ class Layer:
         self.backend, self.cache = backend, backend.new_cache("test", kv_heads, head_size, capacity, cache_types(types))
         rates = 0.5 ** torch.arange(head_size // 2, dtype=torch.float64) / math.tau
         rates[-1] = 0
-        self.turns = backend.constant(torch.stack([-rates, rates], 1).flatten())
+        self.frequencies = backend.constant(torch.stack([-rates, rates], 1).flatten())
 
     def rotation(self, span):
-        turn = Rotation(*(self.backend.rows(span.width, len(self.turns)) for _ in range(2)))
-        self.backend.ops.rotation(span, self.turns, 1.25, turn)
-        return turn
+        angles = RopeAngles(*(self.backend.rows(span.width, len(self.frequencies)) for _ in range(2)))
+        self.backend.ops.rotation(span, self.frequencies, 1.25, angles)
+        return angles
 
     def __call__(self, inputs, first, end):
         width = max(end - first, 16)
         span, out = span_of(self.backend, first, end - first, width), self.backend.rows(width, inputs[0].shape[1])
         q, k, v = (rows_of(self.backend, x[first:end], width) for x in inputs)
-        self.backend.ops.attend(span, q, k, v, Attending(self.rotation(span), self.cache, **self.options), out)
+        self.backend.ops.attend(span, q, k, v, AttentionArgs(self.rotation(span), self.cache, **self.options), out)
         return out[: end - first].cpu()
 
 
@@ -65,9 +65,9 @@ def test_attention_is_right_and_the_same_in_any_steps_over_more_parts_than_split
     monkeypatch.setattr("runtime.backends.cuda.tiles._ATTENTION_PROGRAMS", 4)  # so the cache wraps around four splits
     inputs, layers = random_inputs(1560, 2, 1, 16), []
     for backend in map(make_backend, (kernels, "reference")):
-        layers.append(layer := Layer(backend, 1, 16, "f32", 1792, sight=Sight(window)))
+        layers.append(layer := Layer(backend, 1, 16, "f32", 1792, mask=AttentionMask(window)))
         span = span_of(backend, 0, 1520, 1520)
-        how = Attending(layer.rotation(span), layer.cache)
+        how = AttentionArgs(layer.rotation(span), layer.cache)
         backend.ops.store(span, *(rows_of(backend, x[:1520], 1520) for x in inputs[1:]), how)
     whole, exact = (layer(inputs, 1520, 1560) for layer in layers)
     torch.testing.assert_close(whole, exact, rtol=0, atol=2e-5)
@@ -102,11 +102,11 @@ def test_a_float16_cache_rounds_to_nearest_and_saturates(kernels):
 
 
 def test_angles_stay_accurate_at_far_positions(kernels):
-    turns = []
+    frequencies = []
     for backend in (make_backend(kernels), make_backend("reference")):
-        turn = Layer(backend, 1, 24, "f32").rotation(span_of(backend, 1_000_000, 16))
-        turns.append(torch.cat([turn.cos, turn.sin]).cpu())
-    torch.testing.assert_close(*turns, rtol=0, atol=2e-6)
+        angles = Layer(backend, 1, 24, "f32").rotation(span_of(backend, 1_000_000, 16))
+        frequencies.append(torch.cat([angles.cos, angles.sin]).cpu())
+    torch.testing.assert_close(*frequencies, rtol=0, atol=2e-6)
 
 
 @pytest.mark.parametrize(("types", "error"), [("q8_0", 0.008), ("q4_0", 0.08)])
@@ -117,13 +117,15 @@ def test_a_quantized_cache_stays_near_the_exact_one_despite_a_large_feature(type
     assert 0 < (got - exact).norm() / exact.norm() < error
 
 
-@pytest.mark.parametrize("sight", [Sight(), Sight(7), Sight(causal=False), Sight(70, causal=False)], ids=str)
-def test_norms_windows_and_blocks_agree_with_the_reference(kernels, sight):
+@pytest.mark.parametrize(
+    "mask", [AttentionMask(), AttentionMask(7), AttentionMask(causal=False), AttentionMask(70, causal=False)], ids=str
+)
+def test_norms_windows_and_blocks_agree_with_the_reference(kernels, mask):
     inputs, scales, results = random_inputs(262, 2, 1, 24), torch.linspace(0.5, 2, 24), []
     for backend in (make_backend(kernels), make_backend("reference")):
         norms = {"q_norm": Norm(backend.constant(scales), 0.1), "k_norm": Norm(backend.constant(scales.flip(0)), 0.2)}
-        layer, span = Layer(backend, 1, 24, "f32", sight=sight, **norms), span_of(backend, 0, 250, 250)
-        how = Attending(layer.rotation(span), layer.cache, **norms)
+        layer, span = Layer(backend, 1, 24, "f32", mask=mask, **norms), span_of(backend, 0, 250, 250)
+        how = AttentionArgs(layer.rotation(span), layer.cache, **norms)
         backend.ops.store(span, *(rows_of(backend, x[:250], 250) for x in inputs[1:]), how)
         results.append(layer(inputs, 250, 262))
     torch.testing.assert_close(*results, rtol=0, atol=2e-5)

@@ -9,8 +9,8 @@ from cli.bench.drafts import recommendation
 from cli.bench.peer import peer_turns
 from gguf_loader.errors import BadInput
 from runtime.execution.devices import Device
-from runtime.execution.footprint import Stage
-from runtime.execution.plan import Placed
+from runtime.execution.plan import ModelPlan
+from runtime.execution.stage import Stage
 from runtime.generation.loop import Generation
 from runtime.models import synthetic
 from runtime.models.model import Model
@@ -69,7 +69,7 @@ def test_a_synthetic_model_gets_step_costs_only(bench, architecture, monkeypatch
 def test_real_shapes_have_their_size_and_a_token_reads_only_its_experts(name, size, read, tmp_path):
     model, device = Model.read(sidecars.real_model(tmp_path, name)), Device("CPU", "cpu", 0)
     assert synthetic.file_bytes(*synthetic.REAL[name]) == pytest.approx(size, rel=0.03)
-    placed = Placed(model, None, (Stage(device, model.all_units),))
+    placed = ModelPlan(model, None, (Stage(device, model.all_units),))
     assert timing.bytes_per_token(placed, device) == pytest.approx(read, rel=0.05)
 
 

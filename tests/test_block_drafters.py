@@ -41,8 +41,8 @@ def test_block_drafts_agree_with_a_plain_implementation(backend, name, tmp_path)
     residuals = [x.mean(1) if x.ndim == 3 else x for x in oracles.residuals(sizes, tensors, ids[:-1])]
     skipped, tapped = not keys.get("dflash.sample_from_anchor", "rank" in options), [residuals[i] for i in taps]
     weights = {x: tensors[x] for x in ("token_embd", "output")} | oracles.tensors_of(head)
-    sight = [9 if name == "dflash" else 99, 99][: own.layers], "causal" in name
-    expected = list(plain_drafters.block_draft(own, weights, torch.cat(tapped, 1), ids[-1], block, skipped, *sight))
+    mask = [9 if name == "dflash" else 99, 99][: own.layers], "causal" in name
+    expected = list(plain_drafters.block_draft(own, weights, torch.cat(tapped, 1), ids[-1], block, skipped, *mask))
 
     engine = following(file, head, backend, ids, 15, cuts=[1] if slow else [1, 2])
     assert engine.head.longest == len(expected) == block - skipped

@@ -9,7 +9,7 @@ from gguf_loader.tokenizer import Tokenizer
 from runtime.drafters.drafter import Chain
 from runtime.drafters.ngram import NgramDrafter
 from runtime.generation.constraint import Constraint
-from runtime.generation.sampling import Sampling
+from runtime.sampling import Sampling
 from tests import tiny
 from tests.backends import make_backend
 from tests.runs import ScriptedDrafter, WatchedEngine, generate, random_prompt

@@ -25,11 +25,11 @@ from tests.backends import cache_types
 )
 def test_each_instruction_set_compiles_to_its_vector_instructions(isa, instruction, type_name):
     machine = target_machine(isa, isa.triple)
-    kernels = [(matmul.matmul, type_name), (staging.stage, type_name, "Gated")]
+    kernels = [(matmul.matmul, type_name), (staging.stage, type_name, "Glu")]
     if type_name == "F16":
         kernels += [
             (attention.attention, 64, *cache_types("f16 q4_0")),
-            (attention.turn_and_store, 64, *cache_types("f16 q4_0")),
+            (attention.rope_and_store, 64, *cache_types("f16 q4_0")),
             (sample.sample,),
         ]
     listings = [machine.emit_assembly(optimized(machine, isa, "kernel", *kernel)) for kernel in kernels]

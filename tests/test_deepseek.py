@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gguf_loader.errors import BadInput
-from runtime.backends.ops import Compressor, Index, Norm, Rotation, SharedAttending, Sight
+from runtime.backends.ops import AttentionMask, Compressor, Index, Norm, RopeAngles, SharedAttentionArgs
 from runtime.models.model import Model
 from tests import oracles, tiny
 from tests.backends import QUICK_KERNELS, is_interpreted, make_backend, rows_of, same_bits, span_of
@@ -32,10 +32,10 @@ def on_device(backend, values, dtype=torch.float32):
 @pytest.mark.parametrize(("ratio", "overlap", "first"), [(4, 2, 0), (4, 2, 30), (128, 1, 250)])
 def test_entries_are_pooled_as_the_reference_pools_them(kernels, ratio, overlap, first):
     def entries(backend):
-        turn = Rotation(*(rows_of(backend, x) for x in numbers(2, 16, 16)))
+        angles = RopeAngles(*(rows_of(backend, x) for x in numbers(2, 16, 16)))
         ring, out = on_device(backend, numbers(ratio * overlap + 16, 96 * overlap)), backend.zeros(12, 48)
         ape, norm = backend.constant(numbers(ratio * overlap * 48)), Norm(backend.constant(numbers(48)), 0.1)
-        how = Compressor(ratio, overlap, ape, norm, turn, ring, out)
+        how = Compressor(ratio, overlap, ape, norm, angles, ring, out)
         backend.ops.compress(span_of(backend, first, 9), rows_of(backend, numbers(16, 96 * overlap)), how)
         return out.cpu()
 
@@ -64,7 +64,7 @@ def test_shared_attention_agrees_with_the_reference(kernels, first, kind):
         window, entries = (on_device(backend, numbers(rows, 48), torch.float16) for rows in (90, 80))
         chosen = backend.rows(16, 9).view(torch.int32).copy_(torch.arange(16 * 9).view(16, 9) * 7 % 75)
         seen = {"all": (entries, 4), "chosen": (entries, 4, chosen), "block": ()}[kind]
-        how = SharedAttending("", backend.constant(numbers(19)), window, Sight(70, kind != "block"), *seen)
+        how = SharedAttentionArgs("", backend.constant(numbers(19)), window, AttentionMask(70, kind != "block"), *seen)
         out = backend.rows(16, 19 * 48)
         backend.ops.attend_shared(span_of(backend, first, 2), rows_of(backend, numbers(2, 19 * 48)), how, out)
         return out.cpu()
@@ -77,7 +77,7 @@ def test_shared_attention_over_more_blocks_than_splits_has_the_same_bits_at_any_
     def attended(backend, width):
         window, entries = (on_device(backend, numbers(rows, 16), torch.float16) for rows in (120, 620))
         how, out = (
-            SharedAttending("", backend.constant(numbers(3)), window, Sight(70), entries, 4),
+            SharedAttentionArgs("", backend.constant(numbers(3)), window, AttentionMask(70), entries, 4),
             backend.rows(width, 48),
         )
         backend.ops.attend_shared(span_of(backend, 2434, 2, width), rows_of(backend, numbers(2, 48), width), how, out)

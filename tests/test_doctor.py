@@ -12,13 +12,13 @@ from dataclasses import replace
 import pytest
 
 from runtime.backends.cpu.ops import CpuOps
-from runtime.backends.ops import Ops, Sight
+from runtime.backends.ops import AttentionMask, Ops
 from runtime.diagnosis import kernels
 from runtime.errors import RunFailure
 from runtime.execution import open_backends
 from runtime.execution.devices import Device, Machine
 from runtime.execution.engine import Engine
-from runtime.execution.segment import Rows
+from runtime.execution.loaded_stage import Rows
 from runtime.generation.loop import Generation
 from runtime.runs.runner import Runner
 from runtime.runs.worker import Hang
@@ -54,7 +54,7 @@ def wrap(monkeypatch, owner, name, change):
 
 def shortsighted(monkeypatch, when):
     def attend(original, ops, span, q, k, v, how, out):
-        original(ops, span, q, k, v, replace(how, sight=Sight(3)) if when(ops, span) else how, out)
+        original(ops, span, q, k, v, replace(how, mask=AttentionMask(3)) if when(ops, span) else how, out)
 
     wrap(monkeypatch, CpuOps, "attend", attend)
 
@@ -71,7 +71,7 @@ def test_a_healthy_run_is_clean_and_the_report_keeps_the_prompt_private(family, 
 
 
 def test_state_that_is_not_rolled_back(doctor, longdraft, result, line, monkeypatch):
-    wrap(monkeypatch, Engine, "run", lambda run, engine, steps: run(engine, [Rows.sure(*x[:3]) for x in steps]))
+    wrap(monkeypatch, Engine, "run", lambda run, engine, steps: run(engine, [Rows.committed(*x[:3]) for x in steps]))
     report = doctor(*line, "-dev", "CPU,CPU", "--include-prompt")
     found = report["first_difference"]
     assert report["at_fault"] == ["drafter"] and (found["op"], found["layer"]) == ("delta_rule", "blk.0")
@@ -104,7 +104,7 @@ def test_a_kernel_that_is_wrong_only_in_wide_steps_and_a_spoiled_prompt_cache(
 @pytest.mark.parametrize("broken", ["CUDA0", "CUDA2"])
 def test_a_crash_or_a_hang_on_one_device(doctor, line, monkeypatch, error, verdict, broken):
     cards = tuple(Device(f"CUDA{i}", "cpu", 1 << 33) for i in range(3))
-    monkeypatch.setattr("cli.wishes.this_machine", lambda *_: Machine(Device("CPU", "cpu", 1 << 33), cards))
+    monkeypatch.setattr("cli.plan_request.this_machine", lambda *_: Machine(Device("CPU", "cpu", 1 << 33), cards))
 
     def opened(original, device, threads):
         if device.name == broken:

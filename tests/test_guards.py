@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Attending, Experts, Gated, Normed, Ops, Picking, Plain, Rotation, Routing
+from runtime.backends.ops import AttentionArgs, Experts, Glu, Normed, Ops, Plain, RopeAngles, Routing, SamplerBuffers
 from runtime.backends.sampling_rule import SETTINGS_WORDS
 from runtime.errors import RunFailure
 from runtime.execution.checks import GuardError
@@ -39,11 +39,13 @@ class Calls:
         return dataclasses.replace(self.weight, data=(self.weight.data[0].to("meta"),))
 
     def attend(self, q, k, capacity=256):
-        cache, turn = (
+        cache, angles = (
             self.backend.new_cache("blk.4", 2, 8, capacity, cache_types("f16")),
-            Rotation(self.rows(8), self.rows(8)),
+            RopeAngles(self.rows(8), self.rows(8)),
         )
-        self.ops.attend(self.span, self.rows(q), self.rows(k), self.rows(16), Attending(turn, cache), self.rows(q))
+        self.ops.attend(
+            self.span, self.rows(q), self.rows(k), self.rows(16), AttentionArgs(angles, cache), self.rows(q)
+        )
 
 
 LINEAR = r"linear \(blk.1.ffn_up.weight\) on cpu: expected "
@@ -56,30 +58,32 @@ CASES = {
     LINEAR + "x on cpu, got meta": lambda c: c.linear(Plain(c.x.to("meta"))),
     LINEAR + r"x with no empty dimension, got \(0, 72\)": lambda c: c.linear(Plain(c.x[:0])),
     LINEAR + r"norm of shape \(72,\), got \(71,\)": lambda c: c.linear(Normed(c.x, torch.ones(71), 0.1)),
-    LINEAR + "gate of shape": lambda c: c.linear(Gated(c.x, c.out)),
+    LINEAR + "gate of shape": lambda c: c.linear(Glu(c.x, c.out)),
     r"attend \(blk.4\).*k of shape": lambda c: c.attend(32, 24),
     r"attend \(blk.4\).*multiple of 16, got 24": lambda c: c.attend(24, 16),
     "embed.*tokens of type torch.int32": lambda c: c.ops.embed(c.span, c.words.long(), c.weight, c.x),
     "embed.*at least one row, got 0": lambda c: c.ops.embed(
         dataclasses.replace(c.span, width=0), c.words, c.weight, c.x
     ),
-    "rotation.*turns of type torch.float64": lambda c: c.ops.rotation(c.span, torch.ones(72), 1, Rotation(c.x, c.x)),
+    "rotation.*frequencies of type torch.float64": lambda c: c.ops.rotation(
+        c.span, torch.ones(72), 1, RopeAngles(c.x, c.x)
+    ),
     "embed.*span of shape": lambda c: c.ops.embed(dataclasses.replace(c.span, state=c.words), c.words, c.weight, c.x),
     "embed.*table on cpu, got meta": lambda c: c.ops.embed(c.span, c.words, c.elsewhere(), c.x),
     LINEAR + "weight on cpu, got meta": lambda c: c.ops.linear(c.span, Plain(c.x), [(c.elsewhere(), c.out)]),
     r"attend \(blk.4\).*cache with no empty dimension": lambda c: c.attend(32, 16, capacity=0),
     "sample.*settings of shape": lambda c: c.ops.sample(
-        c.span, c.x, c.words, Picking(c.words[:9], c.words, c.words), c.words
+        c.span, c.x, c.words, SamplerBuffers(c.words[:9], c.words, c.words), c.words
     ),
     "sample.*vocabulary of at most 16777216, got 16777217": lambda c: c.ops.sample(
-        c.span, make_backend("cpu").rows(16, 2**24 + 1), c.words, Picking(*[c.words] * 3), c.words
+        c.span, make_backend("cpu").rows(16, 2**24 + 1), c.words, SamplerBuffers(*[c.words] * 3), c.words
     ),
     r"experts \(blk.1.ffn_up.weight\).*a source that the router has just read": lambda c: c.experts(
         follows_router=True
     ),
     r"experts.*bias of shape \(1, 104\), got \(104,\)": lambda c: c.experts(bias=torch.ones(104)),
     "take_rows.*x of shape": lambda c: c.ops.take_rows(c.span, c.span, c.x, c.out),
-    "sample.*picks of shape": lambda c: c.ops.sample(c.span, c.x, c.words, Picking(*[c.words] * 3), c.words),
+    "sample.*picks of shape": lambda c: c.ops.sample(c.span, c.x, c.words, SamplerBuffers(*[c.words] * 3), c.words),
 }
 
 

@@ -49,7 +49,7 @@ def test_a_control_groups_limits_count_and_its_cached_files_do_not(kind, tmp_pat
 
 
 def test_more_threads_than_cpus_are_obeyed_with_a_note(run_small, monkeypatch):
-    monkeypatch.setattr("cli.loadout.usable_cpus", lambda: 2)
+    monkeypatch.setattr("cli.prepared.usable_cpus", lambda: 2)
     notes = [run_small("-p", "hi", "-n", 1, "-t", threads)[2] for threads in (2, 3)]
     assert "is more than" not in notes[0] and "-t 3 is more than the CPUs that this process may use (2)" in notes[1]
 

@@ -13,13 +13,14 @@ import pytest
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.execution.devices import Device
-from runtime.execution.footprint import EngineSettings, scratch_buffers
+from runtime.execution.footprint import scratch_buffers
+from runtime.execution.placement import PlacementRequest
 from runtime.execution.plan import Plan
-from runtime.execution.planner import Wishes, make_plan, remedies
-from runtime.execution.split import Split
+from runtime.execution.planner import PlanRequest, make_plan, remedies
+from runtime.execution.settings import EngineSettings
+from runtime.models.dry_run import Requirements
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp
-from runtime.models.survey import Needs
 from tests import sidecars, tiny
 from tests.backends import make_backend
 from tests.runs import GREEDY, WatchedEngine, placed, with_head
@@ -55,13 +56,13 @@ LLAMA_405B, LLAMA_70B = headers(126, 16384, 53248, 128, 8), headers(80, 8192, 28
 LLAMA_8B, LLAMA_1B = headers(32, 4096, 14336, 32, 8), headers(16, 2048, 8192, 32, 8)
 
 
-def wishes(model, cards, host=64, context=None, drafter=None, **split):
+def plan_request(model, cards, host=64, context=None, drafter=None, **split):
     gpus = tuple(Device(f"CUDA{i}", "cuda", int(size * GIB)) for i, size in enumerate(cards))
-    settings = EngineSettings(context or model.wiring.shape.context)
-    return Wishes(
+    settings = EngineSettings(context or model.architecture.shape.context)
+    return PlanRequest(
         Device("CPU", "cpu", int(host * GIB)),
-        Split(model, settings, gpus, **split),
-        drafter and Split(drafter, settings, gpus),
+        PlacementRequest(model, settings, gpus, **split),
+        drafter and PlacementRequest(drafter, settings, gpus),
         fit_context=None if context else 4096,
         margin=GIB,
     )
@@ -72,7 +73,7 @@ def counts(placed):
 
 
 def test_two_48_and_three_32_gigabyte_cards_share_by_free_memory():
-    plan = make_plan(wishes(LLAMA_70B, [48, 48, 32, 32, 32], drafter=LLAMA_1B))
+    plan = make_plan(plan_request(LLAMA_70B, [48, 48, 32, 32, 32], drafter=LLAMA_1B))
     assert (plan.fits(GIB), plan.target.settings.context) == (True, 131072)
     assert list(counts(plan.target)) == [f"CUDA{i}" for i in range(5)]
     fullness = [use.target.total / use.device.free for use in plan.uses]
@@ -82,7 +83,7 @@ def test_two_48_and_three_32_gigabyte_cards_share_by_free_memory():
 
 
 def test_what_the_cards_cannot_hold_goes_to_the_cpu_first_layers_first():
-    asked = wishes(LLAMA_405B, [48, 48, 32, 32, 32], host=128)
+    asked = plan_request(LLAMA_405B, [48, 48, 32, 32, 32], host=128)
     plan = make_plan(asked)
     assert plan.fits(GIB) and plan.target.stages[0].device.name == "CPU" and plan.target.settings.context >= 4096
     one_more = replace(asked, target=replace(asked.target, offloaded=plan.target.offloaded + 1))
@@ -90,9 +91,9 @@ def test_what_the_cards_cannot_hold_goes_to_the_cpu_first_layers_first():
 
 
 def test_shares_and_a_layer_count_are_read_as_llama_cpp_reads_them():
-    plan = make_plan(wishes(LLAMA_70B, [48, 48, 32, 32, 32], shares=(12, 12, 8, 8, 4)))
+    plan = make_plan(plan_request(LLAMA_70B, [48, 48, 32, 32, 32], shares=(12, 12, 8, 8, 4)))
     assert list(counts(plan.target).values()) == [23, 22, 14, 15, 7]
-    plan = make_plan(wishes(LLAMA_8B, [24, 24, 24], shares=(1, 0, 1), offloaded=10))
+    plan = make_plan(plan_request(LLAMA_8B, [24, 24, 24], shares=(1, 0, 1), offloaded=10))
     assert [(stage.device.name, stage.units) for stage in plan.target.stages] == [
         ("CPU", range(23)),
         ("CUDA0", range(23, 28)),
@@ -101,23 +102,23 @@ def test_shares_and_a_layer_count_are_read_as_llama_cpp_reads_them():
 
 
 def test_a_card_with_no_free_memory_is_skipped():
-    assert list(counts(make_plan(wishes(LLAMA_8B, [0, 24, 0.2])).target)) == ["CUDA1"]
-    assert list(counts(make_plan(wishes(LLAMA_8B, [0, 0])).target)) == ["CPU"]
+    assert list(counts(make_plan(plan_request(LLAMA_8B, [0, 24, 0.2])).target)) == ["CUDA1"]
+    assert list(counts(make_plan(plan_request(LLAMA_8B, [0, 0])).target)) == ["CPU"]
 
 
 @pytest.mark.parametrize("cards", [[], [12], [8, 6]])
 def test_the_context_is_the_longest_that_fits(cards):
-    plan = make_plan(wishes(LLAMA_8B, cards, host=12))
+    plan = make_plan(plan_request(LLAMA_8B, cards, host=12))
     context, offloaded = plan.target.settings.context, plan.target.offloaded
     assert plan.fits(GIB) and 4096 < context < 131072 and offloaded == 33 * bool(cards)
-    assert not make_plan(wishes(LLAMA_8B, cards, host=12, context=context + 256, offloaded=offloaded)).fits(GIB)
+    assert not make_plan(plan_request(LLAMA_8B, cards, host=12, context=context + 256, offloaded=offloaded)).fits(GIB)
 
 
 def test_any_plan_covers_the_model_once_and_a_drafter_moves_no_layer_to_the_cpu():
     rng, fitted = random.Random(0), 0
     for _ in range(25):
         cards = [rng.choice([0, 1.5, 3, 6, 8, 24]) for _ in range(rng.randint(0, 3))]
-        asked = wishes(LLAMA_8B, cards, rng.choice([2, 6, 32]), rng.choice([None, 8192]), LLAMA_1B)
+        asked = plan_request(LLAMA_8B, cards, rng.choice([2, 6, 32]), rng.choice([None, 8192]), LLAMA_1B)
         plan, alone = make_plan(asked), make_plan(replace(asked, drafter=None))
         for each in (plan.target, plan.drafter):
             assert [unit for stage in each.stages for unit in stage.units] == list(each.model.all_units)
@@ -128,29 +129,33 @@ def test_any_plan_covers_the_model_once_and_a_drafter_moves_no_layer_to_the_cpu(
 
 
 def test_a_plan_that_does_not_fit_comes_with_flags_that_make_it():
-    asked = wishes(LLAMA_8B, [8], context=32768, offloaded=99)
+    asked = plan_request(LLAMA_8B, [8], context=32768, offloaded=99)
     assert not make_plan(asked).fits()
     shorter, *others = remedies(asked)
     assert others == ["-ngl auto", "-ctk q8_0 -ctv q8_0"]
     context = int(shorter.removeprefix("-c "))
-    assert [make_plan(wishes(LLAMA_8B, [8], context=n, offloaded=99)).fits() for n in (context, context + 256)] == [
+    assert [
+        make_plan(plan_request(LLAMA_8B, [8], context=n, offloaded=99)).fits() for n in (context, context + 256)
+    ] == [
         True,
         False,
     ]
 
-    pinned = replace(wishes(LLAMA_8B, [6], context=4096, drafter=LLAMA_1B, offloaded=99), drafter_is_pinned=True)
+    pinned = replace(plan_request(LLAMA_8B, [6], context=4096, drafter=LLAMA_1B, offloaded=99), drafter_is_pinned=True)
     assert not make_plan(pinned).fits() and {"--spec-type none", "-devd none"} <= set(remedies(pinned))
     assert list(counts(make_plan(replace(pinned, drafter_is_pinned=False)).drafter))[0] == "CPU"
 
 
 def test_experts_leave_a_small_card_before_any_layer_does_and_no_more_than_must(tmp_path):
     model = Model.read(sidecars.real_model(tmp_path, "qwen3.6-35b-a3b"))
-    asked = wishes(model, [12], context=8192)
+    asked = plan_request(model, [12], context=8192)
     plan = make_plan(asked)
     hosted = len(plan.target.hosted)
     assert plan.fits(GIB) and counts(plan.target) == {"CUDA0": 41} and 15 < hosted < 30
-    assert not make_plan(wishes(model, [12], context=8192, offloaded=99, hosted=frozenset(range(hosted - 1)))).fits(GIB)
-    assert "-cmoe" in remedies(wishes(model, [12], context=8192, offloaded=99))
+    assert not make_plan(
+        plan_request(model, [12], context=8192, offloaded=99, hosted=frozenset(range(hosted - 1)))
+    ).fits(GIB)
+    assert "-cmoe" in remedies(plan_request(model, [12], context=8192, offloaded=99))
     drafted = make_plan(replace(asked, drafter=replace(asked.target, model=Mtp.attach(model.file, model))))
     assert drafted.fits() and drafted.target.hosted == plan.target.hosted
 
@@ -179,7 +184,7 @@ def test_the_footprint_is_what_a_back_end_allocates(name, cache, cuts, tmp_path)
     file = ModelFile.open(tiny.write_llama(tmp_path / "m.gguf", types=("Q4_K", "Q8_0", "F16", "IQ1_S"), **sizes))
     allocated = watched_allocations(backend := make_backend(name))
     engine = WatchedEngine(file, backend, 4096, cache, cuts)
-    (use,) = Plan(placed(Model.read(file), engine.settings, [backend] * len(engine.segments), cuts)[0]).uses
+    (use,) = Plan(placed(Model.read(file), engine.settings, [backend] * len(engine.stages), cuts)[0]).uses
     assert 1 <= replace(use.target, graphs=0).total / allocated() < 1.02
 
 
@@ -202,7 +207,7 @@ def test_the_plan_lists_every_scratch_buffer_that_the_ops_take(name, architectur
     file = tiny.model(tmp_path, architecture, ("Q8_0", "F16", "F32"), width=1280)
     engine = WatchedEngine(file, backend := make_backend(name), chunk=40)
     target, _ = placed(Model.read(file), engine.settings, [backend])
-    planned = scratch_buffers(Needs.of(target.needs(target.devices[0])), engine.settings, backend.name)
+    planned = scratch_buffers(Requirements.of(target.needs(target.devices[0])), engine.settings, backend.name)
     assert set(backend.workspace.buffers) <= planned
     assert all("staged" in spare.purpose for spare in planned - set(backend.workspace.buffers))  # for the embedding
 

@@ -7,22 +7,23 @@ import pytest
 import torch
 
 from runtime.drafters.drafter import Chain
-from runtime.drafters.drafting import Drafting
 from runtime.drafters.ngram import NgramDrafter
+from runtime.drafters.settings import DraftSettings
 from runtime.drafters.small_model import SmallModelDrafter
 from runtime.execution.checks import GuardError
 from runtime.execution.devices import Device
-from runtime.execution.footprint import EngineSettings, Stage
-from runtime.execution.plan import Placed, Plan
-from runtime.execution.segment import Rows
+from runtime.execution.loaded_stage import Rows
+from runtime.execution.plan import ModelPlan, Plan
 from runtime.execution.sequence import Sequence
+from runtime.execution.settings import EngineSettings
 from runtime.execution.snapshots import Snapshots
+from runtime.execution.stage import Stage
 from runtime.generation.events import Token
 from runtime.generation.loop import Generation
-from runtime.generation.request import Request
 from runtime.models.model import Model
+from runtime.request import Request
 from runtime.runs.job import Job, PromptCache, Setup
-from runtime.runs.station import Station
+from runtime.runs.loaded_models import LoadedModels
 from tests import tiny
 from tests.backends import make_backend, same_bits
 from tests.runs import GREEDY, PENALIZED, SAMPLED, WatchedEngine, drafted, generate, random_prompt, sequence_on
@@ -89,7 +90,7 @@ def test_any_mix_of_speed_settings_gives_the_plain_run_and_its_state(device, mod
 def test_the_comparison_sees_rejected_rows_left_in_the_recurrence(tmp_path, monkeypatch):
     engine, prompt = WatchedEngine(tiny.model(tmp_path, "qwen35"), make_backend("cpu")), random_prompt(9)
     plain, run = generate(engine, prompt, SAMPLED, 12), engine.run
-    monkeypatch.setattr(engine, "run", lambda steps: run([Rows.sure(*rows[:3]) for rows in steps]))
+    monkeypatch.setattr(engine, "run", lambda steps: run([Rows.committed(*rows[:3]) for rows in steps]))
     drafted(engine, prompt, SAMPLED, plain, [(3, 3)])
     with pytest.raises(AssertionError):
         drafted(engine, prompt, SAMPLED, plain, [(3, 1)])
@@ -119,9 +120,9 @@ def test_repetitive_text_with_short_ngram_matches_changes_nothing(device, model)
 
 def test_rows_that_the_ring_cannot_hold_are_stopped(model):
     engine = WatchedEngine(model, make_backend("cpu"))
-    for held, settled, got in [(3, 21, "17 and then 19"), (20, 23, "0 and then 17"), (21, 40, "-1 and then 0")]:
+    for state_at, state_until, got in [(3, 21, "17 and then 19"), (20, 23, "0 and then 17"), (21, 40, "-1 and then 0")]:
         with pytest.raises(GuardError, match=f"rows past the recurrent state from 0 to 16, got {got}"):
-            engine.step(Rows(20, [5] * 20, 1, held, settled))
+            engine.step(Rows(20, [5] * 20, 1, state_at, state_until))
 
 
 def test_the_promise_holds_in_the_triton_interpreter(tmp_path):
@@ -140,17 +141,17 @@ def test_any_walk_through_edits_snapshots_and_state_files_gives_fresh_runs(model
     def opened():
         settings = EngineSettings(4096, int(rng.choice([5, 16, 64])), snapshots=int(rng.integers(1, 5)))
         stages = (Stage(device, range(len(Model.read(model).units))),)
-        list((station := Station()).load(Setup(Plan(Placed(Model.read(model), settings, stages)), 1)))
-        return station
+        list((loaded := LoadedModels()).load(Setup(Plan(ModelPlan(Model.read(model), settings, stages)), 1)))
+        return loaded
 
-    station, cache = opened(), PromptCache(tmp_path / "cache", keeps_reply=True)
+    loaded, cache = opened(), PromptCache(tmp_path / "cache", keeps_reply=True)
     for turn in range(80):
-        station = opened() if rng.random() < 0.2 else station
+        loaded = opened() if rng.random() < 0.2 else loaded
         kept = len(history) - int(rng.choice([0, 1, 7, 15, 16, 17, 30, 60]))
         prompt = history[: max(kept, 1)] + random_prompt(int(rng.choice([0, 1, 7, 16, 45])), turn)
         count, branch = int(rng.choice([1, 2, 20])), int(rng.integers(len(prompt)))
-        *events, finished = station.generate(
-            Job(Request(prompt, PENALIZED, count), Drafting(9, 1), (), branch, False, cache)
+        *events, finished = loaded.generate(
+            Job(Request(prompt, PENALIZED, count), DraftSettings(9, 1), (), branch, False, cache)
         )
         tokens = [event.id for event in events if isinstance(event, Token)]
         assert tokens == generate(fresh, prompt, PENALIZED, count).tokens
@@ -161,8 +162,8 @@ def test_any_walk_through_edits_snapshots_and_state_files_gives_fresh_runs(model
 @pytest.mark.parametrize("cuts", [[], [1, 2]])
 def test_a_prompt_that_is_interrupted_within_a_step_leaves_no_half_done_state(model, cuts, monkeypatch):
     engine, prompt = WatchedEngine(model, make_backend("cpu"), chunk=16, cuts=cuts, snapshots=2), random_prompt(120)
-    plain, segment = generate(engine, prompt, SAMPLED, 9), engine.segments[0]
-    sequence, launch = Sequence(engine, Snapshots([each.loader for each in engine.segments])), segment.launch
+    plain, stage = generate(engine, prompt, SAMPLED, 9), engine.stages[0]
+    sequence, launch = Sequence(engine, Snapshots([each.loader for each in engine.stages])), stage.launch
 
     def run(length):
         return Generation(sequence, Request(prompt[:length], SAMPLED, 9), lambda _: b"")
@@ -170,7 +171,7 @@ def test_a_prompt_that_is_interrupted_within_a_step_leaves_no_half_done_state(mo
     list(run(30).events())
     stopped = run(120)
     with monkeypatch.context() as patch:
-        patch.setattr(segment, "launch", lambda rows, n: (launch(rows, n), rows.position > 70 and stopped.interrupt()))
+        patch.setattr(stage, "launch", lambda rows, n: (launch(rows, n), rows.position > 70 and stopped.interrupt()))
         assert list(stopped.events())[-1].reason == "interrupt"
     *events, finished = run(120).events()
     assert [e.id for e in events if isinstance(e, Token)] == plain.tokens and finished.stats.reused_tokens == 30

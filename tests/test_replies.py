@@ -7,7 +7,7 @@ import pytest
 from gguf_loader.errors import BadInput
 from runtime.chat.reply_parser import Text
 from runtime.chat.tools import Tools
-from runtime.chat.transcript import Reading, Transcript
+from runtime.chat.transcript import ReplyFormat, Transcript
 
 PROPERTIES = {
     "city": {"type": "string"},
@@ -24,7 +24,7 @@ TOOLS = Tools(DESCRIBED, "tools.json")
 def read(text, form="deepseek", thinking=None, tools=TOOLS):
     results = []
     for seed in range(12):
-        rng, transcript, shown, start = random.Random(seed), Transcript(Reading(form, thinking, tools)), [], 0
+        rng, transcript, shown, start = random.Random(seed), Transcript(ReplyFormat(form, thinking, tools)), [], 0
         while start <= len(text):
             end = start + (len(text) + 1 if seed == 0 else rng.randint(1, seed))
             shown += transcript.push(text[start:end], is_last=end > len(text))

@@ -20,10 +20,10 @@ def run_until_killed(arguments, environment, steps, delay):
     """In a process of its own. It dies within three steps of the given one, at a moment that the delay decides."""
     from cli.app import main
     from runtime.execution.engine import Engine
-    from runtime.runs import station
+    from runtime.runs import loaded_models
 
     os.environ.update(environment)
-    station.STATE_SECONDS, station._WRITING_SHARE = 0.002, 0.5
+    loaded_models.STATE_SECONDS, loaded_models._WRITING_SHARE = 0.002, 0.5
     step, counter = Engine.step, iter(range(steps, -9, -1))
 
     def doomed(engine, rows):
@@ -39,7 +39,7 @@ def run_until_killed(arguments, environment, steps, delay):
 
 def kill(rng, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["cli.app", "runtime.runs.station", "runtime.backends.cpu.backend", "pytest"])
+    context.set_forkserver_preload(["cli.app", "runtime.runs.loaded_models", "runtime.backends.cpu.backend", "pytest"])
     moment = rng.randint(2, 12), rng.random() * 0.003
     process = context.Process(target=run_until_killed, args=(arguments, dict(os.environ), *moment))
     process.start()

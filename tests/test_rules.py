@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from runtime.generation.budget import BudgetKeeper
+from runtime.generation.logit_offsets import LogitOffsets
 from runtime.generation.loop_guard import LoopGuard
-from runtime.generation.nudges import Nudges
-from runtime.generation.request import ThinkingBudget
-from runtime.generation.sampling import Sampling
+from runtime.request import ThinkingBudget
+from runtime.sampling import Sampling
 from tests import tiny
 from tests.backends import make_backend
 from tests.runs import GREEDY, SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt
@@ -36,7 +36,7 @@ def test_dry_penalizes_each_token_by_the_longest_run_that_it_would_extend():
         options = {"dry_allowed_length": rng.randint(0, 3), "dry_last_n": rng.choice([0, 9, 40])}
         sampling = Sampling(0, dry_multiplier=0.8, dry_breakers=rng.choice([(), (":",), ("db", "f")]), **options)
         tokens, draft = (rng.choices(range(5), [9, 9, 2, 1, 1], k=k) for k in (rng.randint(1, 50), 3))
-        for fed, row in enumerate(Nudges(sampling, PIECES.__getitem__).rows(tokens, draft)):
+        for fed, row in enumerate(LogitOffsets(sampling, PIECES.__getitem__).rows(tokens, draft)):
             pairs = row[1 : 1 + 2 * row[0]]
             got = dict(zip(pairs[::2].tolist(), pairs.view(np.float32)[1::2].tolist(), strict=True))
             assert got == pytest.approx(dry_by_definition(tokens + draft[:fed], sampling))

@@ -4,18 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.backends.ops import Picking
-from runtime.backends.sampling_rule import NOT_FINITE, NUDGE_WORDS, mask_words
-from runtime.generation.sampling import Sampling
+from runtime.backends.ops import SamplerBuffers
+from runtime.backends.sampling_rule import NOT_FINITE, OFFSET_WORDS, mask_words
+from runtime.sampling import Sampling
 from tests.backends import is_interpreted, make_backend, rows_of, span_of
 
 
-def sample(backend, logits, sampling, history=(), allowed=None, nudges=None):
+def sample(backend, logits, sampling, history=(), allowed=None, logit_offsets=None):
     """Row i is at position len(history) - len(logits) + i. Returns the tokens and their probabilities."""
     logits = torch.as_tensor(logits, dtype=torch.float32)
     count, history = len(logits), list(history) or [0] * len(logits)
     settings = torch.frombuffer(
-        bytearray(sampling.packed(logits.shape[1], allowed is not None, bool(nudges)).tobytes()), dtype=torch.int32
+        bytearray(sampling.packed(logits.shape[1], allowed is not None, bool(logit_offsets)).tobytes()),
+        dtype=torch.int32,
     )
     tokens, picks = (
         backend.constant(torch.tensor(history, dtype=torch.int32)),
@@ -26,8 +27,8 @@ def sample(backend, logits, sampling, history=(), allowed=None, nudges=None):
     if allowed is not None:
         bits = np.packbits(np.pad(allowed, [(0, 0), (0, -logits.shape[1] % 32)]), 1, "little")
         masks.copy_(torch.from_numpy(bits.view(np.int32)))
-    how = Picking(backend.constant(settings), masks, backend.zeros(count, NUDGE_WORDS, dtype=torch.int32))
-    for row, own in zip(how.nudges, nudges or (), strict=False):
+    how = SamplerBuffers(backend.constant(settings), masks, backend.zeros(count, OFFSET_WORDS, dtype=torch.int32))
+    for row, own in zip(how.logit_offsets, logit_offsets or (), strict=False):
         words = [len(own), *(word for token, x in own.items() for word in (token, np.float32(x).view(np.int32)))]
         row[: len(words)] = torch.tensor(words)
     backend.ops.sample(span, rows_of(backend, logits, count), tokens, how, picks)
@@ -83,11 +84,13 @@ def test_a_large_vocabulary_gives_the_references_picks_wherever_its_best_tokens_
     logits[2] = -30 + logits[2].round() / 2  # many ties, and all below zero
     logits[3, -1] += 15
     history = np.argsort(-logits, axis=1)[:, :70:2].T.flatten()[::-1].tolist()
-    nudges = [{2047: 9, 2048: 9.5}, {}, {vocabulary - 1: 3}, {5000: 14}]
+    logit_offsets = [{2047: 9, 2048: 9.5}, {}, {vocabulary - 1: 3}, {5000: 14}]
     settings = {"seed": 3, "temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "frequency_penalty": 0.3}
     sampling = Sampling(**settings | filters, repeat_last_n=120, banned=(int(logits[1].argmax()),))
-    tokens, chances = sample(fast, logits, sampling, history, nudges=nudges)
-    expected, expected_chances = sample(make_backend("reference"), logits, sampling, history, nudges=nudges)
+    tokens, chances = sample(fast, logits, sampling, history, logit_offsets=logit_offsets)
+    expected, expected_chances = sample(
+        make_backend("reference"), logits, sampling, history, logit_offsets=logit_offsets
+    )
     assert tokens == expected
     torch.testing.assert_close(chances, expected_chances, rtol=1e-3, atol=1e-9)
 
@@ -141,10 +144,17 @@ def test_logits_that_are_not_finite_are_reported_row_by_row(backend):
     assert sample(backend, logits, Sampling(0, temperature=0))[0] == [NOT_FINITE, 1, NOT_FINITE, NOT_FINITE]
 
 
-def test_each_row_gets_its_own_nudges_after_the_penalties_and_no_nudge_lifts_a_ban(backend):
-    nudges = [{}, {3: 700}, dict.fromkeys(range(9, 700), -1e30), {5: 1e30}, {698: 1.5}, {0: 699.5}]
+def test_each_row_gets_its_own_logit_offsets_after_the_penalties_and_none_lifts_a_ban(backend):
+    logit_offsets = [{}, {3: 700}, dict.fromkeys(range(9, 700), -1e30), {5: 1e30}, {698: 1.5}, {0: 699.5}]
     sampling = Sampling(0, temperature=0, banned=(5,), repeat_penalty=2, repeat_last_n=1)
-    assert sample(backend, np.tile(np.arange(700), (6, 1)), sampling, nudges=nudges)[0] == [699, 3, 8, 699, 698, 0]
+    assert sample(backend, np.tile(np.arange(700), (6, 1)), sampling, logit_offsets=logit_offsets)[0] == [
+        699,
+        3,
+        8,
+        699,
+        698,
+        0,
+    ]
 
 
 def test_each_row_picks_within_its_own_mask(backend):

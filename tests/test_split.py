@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gguf_loader.model_file import ModelFile
-from runtime.execution.segment import Segment
+from runtime.execution.loaded_stage import LoadedStage
 from tests import tiny
 from tests.backends import make_backend
 from tests.runs import PENALIZED, WatchedEngine, all_logits, drafted, generate, random_prompt, sequence_on
@@ -49,13 +49,13 @@ def test_a_card_and_the_cpu_share_a_model(model, card, order):
 def test_a_prompts_chunks_move_through_the_stages_in_a_pipeline(model, monkeypatch):
     backends, log = [make_backend("cpu") for _ in range(3)], []
     backends[2].works_alone = True  # as a card does
-    engine, launch = WatchedEngine(model, backends, cuts=[1, 2], chunk=20), Segment.launch
+    engine, launch = WatchedEngine(model, backends, cuts=[1, 2], chunk=20), LoadedStage.launch
 
-    def logged(segment, rows, width):
-        log.append(f"{'abc'[engine.segments.index(segment)]}{rows.position // 20}")
-        launch(segment, rows, width)
+    def logged(stage, rows, width):
+        log.append(f"{'abc'[engine.stages.index(stage)]}{rows.position // 20}")
+        launch(stage, rows, width)
 
-    monkeypatch.setattr(Segment, "launch", logged)
+    monkeypatch.setattr(LoadedStage, "launch", logged)
     backends[0].wait = lambda: log.append("|")
     sequence = sequence_on(engine, PENALIZED)
     assert [(sequence.length, len(picks)) for picks in sequence.read(random_prompt(70))] == [

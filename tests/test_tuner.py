@@ -9,7 +9,7 @@ import pytest
 
 from runtime.drafters.drafter import Chain
 from runtime.drafters.ngram import NgramDrafter
-from runtime.drafters.tuner import Experience, Limits, Tuner
+from runtime.drafters.tuner import DraftLimits, Experience, Tuner
 from runtime.execution.engine import Pick
 from tests import tiny
 
@@ -82,7 +82,7 @@ class Replay:
         return (len(self.text) - self.start - 1) / self.spent
 
     def tuned(self, ngram=15, model=15, shortest=0, reply=None):
-        limits = Limits(ngram, model, shortest, self.start, reply)
+        limits = DraftLimits(ngram, model, shortest, self.start, reply)
         self.tuner = Tuner(NgramDrafter(12), self, limits, Experience(), lambda: self.now)
         return self.speed(self.tuner)
 

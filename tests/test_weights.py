@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gguf_loader.blocks import BLOCK_TYPES, PACKED_TYPES, packed_row_bytes
-from runtime.backends.ops import Gated, Norm, Normed, Plain
+from runtime.backends.ops import Glu, Norm, Normed, Plain
 from tests.backends import KERNELS, make_backend, rows_of, same_bits, span_of
 from tests.tiny import random_matrix, stored_matrix
 
@@ -107,7 +107,7 @@ def test_norm_gate_and_sum_agree_with_the_reference(kernels, type_name, tmp_path
         weight, span, rows = backend.load(stored), span_of(backend, 0, 3), rows_of(backend, x)
         normed, gated = rows_of(backend, before), rows_of(backend, before)
         backend.ops.linear(span, Normed(rows, backend.constant(scale[0]), 2.0), [(weight, normed)])
-        backend.ops.linear(span, Gated(rows, rows_of(backend, gate)), [(weight, gated)], add=True)
+        backend.ops.linear(span, Glu(rows, rows_of(backend, gate)), [(weight, gated)], add=True)
         return torch.cat([normed[:3], gated[:3]]).cpu()
 
     error = relative_error(results(make_backend(kernels)), results(make_backend("reference")))
@@ -133,7 +133,7 @@ def test_a_gated_source_can_norm_each_head_first(backend, heads, head_size, tmp_
     weight, exact = load(backend, tmp_path, "F32", random_matrix(rng, "F32", 21, heads * head_size))
     x, gate = torch.from_numpy(rng.normal(0, 3, (2, 3, heads * head_size))).float()
     scale, out = torch.linspace(0.5, 2, head_size), backend.rows(16, 21)
-    source = Gated(rows_of(backend, x), rows_of(backend, gate), head_norm=Norm(backend.constant(scale), 2.0))
+    source = Glu(rows_of(backend, x), rows_of(backend, gate), head_norm=Norm(backend.constant(scale), 2.0))
     backend.ops.linear(span_of(backend, 0, 3), source, [(weight, out)])
     normed = torch.nn.functional.rms_norm(x.view(3, heads, head_size), [head_size], scale, 2.0).flatten(1)
     assert relative_error(out[:3].cpu(), normed * torch.nn.functional.silu(gate) @ exact.T) < 1e-5

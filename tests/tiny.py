@@ -69,9 +69,9 @@ SMALLEST = {"layers": 1, "width": 32, "hidden": 32, "heads": 2, "experts": 3, "u
 
 def sizes_of(architecture, **changes):
     usual = {
-        "qwen35": {"layers": 3, "turned": 8, "mtp": True},
-        "qwen35moe": {"layers": 3, "turned": 8, "mtp": True},
-        "deepseek4": {"layers": 3, "turned": 16, "kv_heads": 1},
+        "qwen35": {"layers": 3, "rope_dims": 8, "mtp": True},
+        "qwen35moe": {"layers": 3, "rope_dims": 8, "mtp": True},
+        "deepseek4": {"layers": 3, "rope_dims": 16, "kv_heads": 1},
     }
     return Sizes(architecture, **usual.get(architecture, {}) | changes)
 

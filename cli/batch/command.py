@@ -13,9 +13,9 @@ from cli.batch.items import read_items
 from cli.batch.work import Defaults, Work
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags, flag
 from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
-from cli.loadout import EngineFlags, Loadout
 from cli.messages import FAILED, note, say
 from cli.parsing import with_flag_groups
+from cli.prepared import EngineFlags, Prepared
 from cli.prompt import read_question
 from cli.reply import ENDINGS
 from gguf_loader.errors import BadInput
@@ -48,14 +48,14 @@ def batch(
         raise BadInput(f"A batch takes its prompts from {own.items}. For text that they all share, use -sys or -sysf.")
     items, defaults = read_items(own.items), Defaults(read_question(prompt, needs_text=False), prompt, stop, sampling)
     with (
-        Loadout(EngineFlags(source, draft, memory, devices), recovery.recovers) as loadout,
+        Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared,
         closing(Results(own.out)) as results,
     ):
-        work, endings = Work(loadout, defaults, results, cache.resolved()), Counter[str]()
+        work, endings = Work(prepared, defaults, results, cache.resolved()), Counter[str]()
         if left := work.remaining(items):
-            loadout.settle(loadout.wishes(snapshots=TURN_SNAPSHOTS), work.seed)
-            loadout.load()
-            left = [item for item in left if not work.is_done(item, loadout.context)]
+            prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), work.seed)
+            prepared.load()
+            left = [item for item in left if not work.is_done(item, prepared.context)]
         results.reopen({item.key for item in left if not item.fault})
         with progress_bar("answering", len(left), "item", delay=0) as bar:
             for item, following in zip_longest(left, left[1:]):

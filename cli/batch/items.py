@@ -10,7 +10,7 @@ from typing import Any
 
 from cli.flags import SamplingFlags, StopFlags
 from cli.messages import note_once
-from cli.prompt import Question, as_tools
+from cli.prompt import ChatInput, as_tools
 from cli.request import SEEDS
 from cli.text_files import read_text
 from gguf_loader.errors import BadInput
@@ -56,7 +56,7 @@ class Item:
     def key(self) -> str:
         return key_of(self.id)
 
-    def question(self, shared: Question) -> Question:
+    def question(self, shared: ChatInput) -> ChatInput:
         """`shared` holds the messages that go first, and the tools."""
         fields = self.fields
         if self.fault:
@@ -75,9 +75,9 @@ class Item:
             own = read_messages(fields["messages"], '"messages"')
         first = [] if own[0]["role"] == "system" else shared.messages
         tools = as_tools(fields["tools"], '"tools"') if "tools" in fields else shared.tools
-        return Question([*first, *own], tools, "messages" in fields or shared.has_messages)
+        return ChatInput([*first, *own], tools, "messages" in fields or shared.has_messages)
 
-    def asked(self, shared: Question) -> str:
+    def asked(self, shared: ChatInput) -> str:
         """A hash of what is asked. The ids of the prompt will not do, since a template may print the date."""
         own = {name: self.fields[name] for name in _QUESTION if name in self.fields}
         return digest([own, shared.messages, shared.tools.described if shared.tools else None])

@@ -7,16 +7,16 @@ from typing import Any
 from cli.batch.items import Item, digest
 from cli.batch.unfinished import Unfinished
 from cli.flags import PromptFlags, SamplingFlags, StopFlags
-from cli.loadout import Loadout
 from cli.messages import note
-from cli.prompt import Question
+from cli.prepared import Prepared
+from cli.prompt import ChatInput
 from cli.reply import Reply
-from cli.request import Asker, with_seed
+from cli.request import RequestBuilder, with_seed
 from cli.saving import compared, make_header
 from gguf_loader.errors import BadInput
-from runtime.chat.transcript import Reading
+from runtime.chat.transcript import ReplyFormat
 from runtime.errors import RunFailure
-from runtime.generation.request import Request, shared_length
+from runtime.request import Request, shared_length
 from runtime.runs.job import Job, PromptCache
 from runtime.runs.results import VERSION, Results
 from runtime.runs.run_file import Header, RunFile
@@ -24,26 +24,26 @@ from runtime.runs.run_file import Header, RunFile
 
 @dataclass(frozen=True)
 class Defaults:
-    shared: Question
+    shared: ChatInput
     prompt: PromptFlags
     stop: StopFlags
     sampling: SamplingFlags
 
 
 class Work:
-    def __init__(self, loadout: Loadout, defaults: Defaults, results: Results, cache: PromptCache | None) -> None:
-        self._loadout, self._defaults, self._results, self._cache = loadout, defaults, results, cache
-        self._asker, self._unfinished = Asker(loadout, defaults.prompt), Unfinished(results.path)
-        self._asker.sampling(defaults.sampling, defaults.stop)
+    def __init__(self, prepared: Prepared, defaults: Defaults, results: Results, cache: PromptCache | None) -> None:
+        self._prepared, self._defaults, self._results, self._cache = prepared, defaults, results, cache
+        self._request_builder, self._unfinished = RequestBuilder(prepared, defaults.prompt), Unfinished(results.path)
+        self._request_builder.sampling(defaults.sampling, defaults.stop)
         for key, done in results.done.items():  # a process may have stopped between the result and the removal
             if key in self._unfinished.origins and done.filled_context is None:
                 self._unfinished.drop(key)
-        self._asked: dict[int, tuple[Request, Reading]] = {}
+        self._asked: dict[int, tuple[Request, ReplyFormat]] = {}
         earlier = [(results.path, done.origin) for done in results.done.values()]
         earlier += [(self._unfinished.folder, origin) for origin in self._unfinished.origins.values()]
         sampling = with_seed(defaults.sampling)
         self.seed = earlier[0][1]["seed"] if earlier and sampling is not defaults.sampling else sampling.seed
-        for name, now in (("model", loadout.identity), ("seed", self.seed)):
+        for name, now in (("model", prepared.identity), ("seed", self.seed)):
             if place := next((place for place, origin in earlier if origin[name] != now), None):
                 raise BadInput(f"{place} was begun with another {name}. Use that one, or give -o another file.")
 
@@ -60,7 +60,7 @@ class Work:
                 )
         if stale := sum(item.key in done and done[item.key].get("settings") != now["settings"] for item, now in known):
             note(f"{stale} finished items were made with other settings; delete their lines to make them again")
-        return [item for item in items if not self.is_done(item, self._loadout.longest)]
+        return [item for item in items if not self.is_done(item, self._prepared.longest)]
 
     def is_done(self, item: Item, context: int) -> bool:
         if item.fault or not (done := self._results.done.get(item.key)):
@@ -68,18 +68,18 @@ class Work:
         return done.filled_context is None or done.filled_context >= context
 
     def _origin(self, item: Item) -> dict[str, Any]:
-        defaults, memory = self._defaults, self._loadout.flags.memory
+        defaults, memory = self._defaults, self._prepared.flags.memory
         groups = defaults.prompt, defaults.stop, replace(defaults.sampling, seed=-1)
         flags = [{k: v for k, v in asdict(group).items() if v not in (getattr(type(group), k), [])} for group in groups]
         settings = digest([item.fields, flags, memory.key_type, memory.value_type])
         own = {"prompt": item.asked(defaults.shared), "settings": settings}
-        return {"version": VERSION, "seed": self.seed, "model": self._loadout.identity} | own
+        return {"version": VERSION, "seed": self.seed, "model": self._prepared.identity} | own
 
-    def _ask(self, item: Item) -> tuple[Request, Reading]:
+    def _ask(self, item: Item) -> tuple[Request, ReplyFormat]:
         if item.line not in self._asked:
             defaults, question = self._defaults, item.question(self._defaults.shared)
             flags = item.settings(defaults.stop, replace(defaults.sampling, seed=self.seed), defaults.prompt.escape)
-            self._asked[item.line] = self._asker.ask(question, *flags, item.fields.get("json_schema"))
+            self._asked[item.line] = self._request_builder.ask(question, *flags, item.fields.get("json_schema"))
         return self._asked[item.line]
 
     def do(self, item: Item, following: Item | None) -> dict[str, Any]:
@@ -103,20 +103,20 @@ class Work:
             return 0
 
     def _generate(self, item: Item, origin: dict[str, Any], branch: int) -> dict[str, Any]:
-        (request, reading), loadout = self._ask(item), self._loadout
-        request.check(loadout.context)
+        (request, reading), prepared = self._ask(item), self._prepared
+        request.check(prepared.context)
         with closing(
-            self._run_file(item, make_header(loadout, request, reading, origin | {"key": item.key}))
+            self._run_file(item, make_header(prepared, request, reading, origin | {"key": item.key}))
         ) as record:
             request = record.header.request
             done = tuple(record.tokens[: request.max_tokens])
-            request.check(loadout.context, len(done))
-            job = Job(request, loadout.drafts.drafting, done, branch, prompt_cache=self._cache)
-            events = loadout.events(replace(job, state=record.state_path, resumable=("interrupt",)))
+            request.check(prepared.context, len(done))
+            job = Job(request, prepared.drafts.drafting, done, branch, prompt_cache=self._cache)
+            events = prepared.events(replace(job, state=record.state_path, resumable=("interrupt",)))
             reply, self._cache = Reply(request, reading, None), None
-            with loadout.interruptible():
+            with prepared.interruptible():
                 finished = reply.take(record.recording(events))
-        if finished.reason == "interrupt" or loadout.runner.was_interrupted:
+        if finished.reason == "interrupt" or prepared.runner.was_interrupted:
             raise KeyboardInterrupt
         return reply.fields
 

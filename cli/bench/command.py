@@ -24,17 +24,17 @@ from cli.flags import (
     flag,
 )
 from cli.keeping_flags import RecoveryFlags
-from cli.loadout import EngineFlags, Loadout
 from cli.messages import defused, note, say, write
 from cli.parsing import Typed, with_flag_groups
+from cli.prepared import EngineFlags, Prepared
 from cli.prompt import read_question
-from cli.request import Asker
+from cli.request import RequestBuilder
 from gguf_loader.cache import cache_folder
 from gguf_loader.errors import BadInput
 from runtime.execution.limits import free_host_memory
 from runtime.execution.planner import with_longest_context
-from runtime.generation.request import Request
 from runtime.models import synthetic
+from runtime.request import Request
 
 _TOKENS, _ROOM = 128, 64  # in a reply; past the greatest depth, for the steps that are timed there
 _PLOT_TYPES = ".png", ".svg", ".pdf"
@@ -81,9 +81,9 @@ def bench(
             if (prompt, sampling, draft) != (PromptFlags(), SamplingFlags(), DraftFlags()):
                 note("with --synthetic only steps are timed, so flags on prompts, sampling and drafts have no effect")
             source, draft = ModelFlags(_synthetic(own, held)), DraftFlags(["none"])
-        loadout = held.enter_context(Loadout(EngineFlags(source, draft, memory, devices), recovers=False))
+        prepared = held.enter_context(Prepared(EngineFlags(source, draft, memory, devices), recovers=False))
         seeded = sampling if "seed" in typed else replace(sampling, seed=1)
-        results = _measure(loadout, own, {} if own.shapes else _requests(loadout, prompt, stop, seeded))
+        results = _measure(prepared, own, {} if own.shapes else _requests(prepared, prompt, stop, seeded))
     write((json.dumps(results) if output.json or output.jsonl else defused(as_text(results))) + "\n")
     if own.plot:
         plot(results, own.plot)
@@ -106,33 +106,33 @@ def _synthetic(own: BenchFlags, held: ExitStack) -> Path:
     return synthetic.write_model(Path(folder, f"{own.shapes}-{sizes.layers}-layers.gguf"), sizes, types)
 
 
-def _requests(loadout: Loadout, flags: PromptFlags, stop: StopFlags, sampling: SamplingFlags) -> dict[str, Request]:
-    asker, is_own = Asker(loadout, flags), flags.prompt is not None or flags.file or flags.messages
+def _requests(prepared: Prepared, flags: PromptFlags, stop: StopFlags, sampling: SamplingFlags) -> dict[str, Request]:
+    request_builder, is_own = RequestBuilder(prepared, flags), flags.prompt is not None or flags.file or flags.messages
     asked = (
         {"your prompt": flags} if is_own else {k: replace(flags, prompt=v, escape=False) for k, v in PROMPTS.items()}
     )
-    return {name: asker.ask(read_question(each), stop, sampling)[0] for name, each in asked.items()}
+    return {name: request_builder.ask(read_question(each), stop, sampling)[0] for name, each in asked.items()}
 
 
-def _measure(loadout: Loadout, own: BenchFlags, requests: dict[str, Request]) -> dict[str, Any]:
+def _measure(prepared: Prepared, own: BenchFlags, requests: dict[str, Request]) -> dict[str, Any]:
     wanted = sorted({0, *map(int, own.depths.split(","))})
     needed = max([wanted[-1] + _ROOM, 512, *(len(x.prompt) + (x.max_tokens or 0) for x in requests.values())])
-    wishes = loadout.wishes(max((len(x.prompt) + 2 for x in requests.values()), default=1))
-    loadout.settle(with_longest_context(wishes, needed), 0)
-    if (depths := [depth for depth in wanted if depth + _ROOM <= loadout.context]) != wanted:
-        note(f"the depths past {depths[-1]:,} do not fit the context of {loadout.context:,}")
+    plan_request = prepared.plan_request(max((len(x.prompt) + 2 for x in requests.values()), default=1))
+    prepared.settle(with_longest_context(plan_request, needed), 0)
+    if (depths := [depth for depth in wanted if depth + _ROOM <= prepared.context]) != wanted:
+        note(f"the depths past {depths[-1]:,} do not fit the context of {prepared.context:,}")
 
     from cli.bench.drafts import measure_drafts, recommendation, settings_of  # these import torch
     from cli.bench.steps import measure_steps
-    from runtime.runs.station import Station
+    from runtime.runs.loaded_models import LoadedModels
 
-    plan, station = loadout.setup.plan, Station()
-    (opened,) = station.load(loadout.setup)
+    plan, loaded = prepared.setup.plan, LoadedModels()
+    (opened,) = loaded.load(prepared.setup)
     names = {use.device: opened.descriptions[use.device.name] for use in plan.uses}
-    results = {"model": loadout.target.file.path.name, "placement": plan_report.placement(plan.target, names)}
-    steps = measure_steps(station.engine, loadout.setup, depths, own.rounds, own.peer)
+    results = {"model": prepared.target.file.path.name, "placement": plan_report.placement(plan.target, names)}
+    steps = measure_steps(loaded.engine, prepared.setup, depths, own.rounds, own.peer)
     added = sum(use.drafter for use in plan.uses)
-    drafts = measure_drafts(station, requests, settings_of(loadout.drafts), own.rounds, added)
+    drafts = measure_drafts(loaded, requests, settings_of(prepared.drafts), own.rounds, added)
     return results | {
         "rounds": own.rounds,
         **steps,

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cli.bench.figures import figure
-from cli.draft_plan import AUTO, NGRAM, Drafts
+from cli.draft_plan import AUTO, NGRAM, DrafterChoice
 from cli.messages import note
 from gguf_loader.progress import progress_bar
-from runtime.drafters.drafting import Drafting
+from runtime.drafters.settings import DraftSettings
 from runtime.errors import RunFailure
 from runtime.generation.events import Finished, Stats, Token
-from runtime.generation.request import Request
+from runtime.request import Request
 from runtime.runs.job import Job
-from runtime.runs.station import Station
+from runtime.runs.loaded_models import LoadedModels
 
 _NGRAM_LENGTHS, _MODEL_LENGTHS = (3, 7, 15), (1, 2, 3, 5, 7, 11, 15)
 
@@ -22,10 +22,10 @@ _NGRAM_LENGTHS, _MODEL_LENGTHS = (3, 7, 15), (1, 2, 3, 5, 7, 11, 15)
 class Setting(NamedTuple):
     drafter: str
     length: int
-    drafting: Drafting
+    drafting: DraftSettings
 
 
-def settings_of(drafts: Drafts) -> list[Setting]:
+def settings_of(drafts: DrafterChoice) -> list[Setting]:
     """Plain decoding comes first. The lengths in the flags are the longest that are tried."""
     most = drafts.drafting
     none = replace(most, ngram=0, model=0, tunes=False)
@@ -40,7 +40,7 @@ def settings_of(drafts: Drafts) -> list[Setting]:
 
 
 def measure_drafts(
-    station: Station, requests: dict[str, Request], settings: list[Setting], rounds: int, added_bytes: int
+    loaded: LoadedModels, requests: dict[str, Request], settings: list[Setting], rounds: int, added_bytes: int
 ) -> list[dict[str, Any]]:
     """Each round runs every setting, in a new order. Every run starts as a new process would."""
     rows, order = [], random.Random(0)
@@ -48,7 +48,7 @@ def measure_drafts(
         for name, request in requests.items():
             runs, texts = {setting: list[Stats]() for setting in settings}, set()
             for setting in (each for _ in range(rounds) for each in order.sample(settings, len(settings))):
-                *events, finished = station.generate(Job(request, setting.drafting, is_fresh=True))
+                *events, finished = loaded.generate(Job(request, setting.drafting, is_fresh=True))
                 assert isinstance(finished, Finished)
                 texts.add(tokens := tuple(event.id for event in events if isinstance(event, Token)))
                 runs[setting].append(finished.stats)

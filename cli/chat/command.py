@@ -22,12 +22,12 @@ from cli.flags import (
     flag,
 )
 from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
-from cli.loadout import EngineFlags, Loadout
 from cli.messages import BAD_INPUT, FAILED, INTERRUPTED, say
 from cli.parsing import Typed, with_flag_groups
+from cli.prepared import EngineFlags, Prepared
 from cli.process import is_ending
 from cli.prompt import read_question
-from cli.request import Asker, with_seed
+from cli.request import RequestBuilder, with_seed
 from cli.text_files import piped_lines
 from gguf_loader.errors import BadInput
 from runtime.errors import describe
@@ -63,14 +63,14 @@ def chat(
 ) -> None:
     """Talk in the terminal. -p is the first message. With piped input, each line is one."""
     opening, sampling = read_question(prompt, needs_text=False), with_seed(sampling)
-    with Loadout(EngineFlags(source, draft, memory, devices), recovery.recovers) as loadout:
-        if not (asker := Asker(loadout, prompt)).template:
+    with Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared:
+        if not (request_builder := RequestBuilder(prepared, prompt)).template:
             raise BadInput("A chat needs a chat template. Give one with --chat-template-file, or use `longdraft run`.")
-        asker.sampling(sampling, stop)
-        loadout.settle(loadout.wishes(snapshots=TURN_SNAPSHOTS), sampling.seed)
-        loadout.load()
-        settings = Settings(sampling, stop, draft, loadout.drafts)
-        talk = Talk(loadout, asker, settings, output, opening, own.keeps_thoughts, cache.resolved())
+        request_builder.sampling(sampling, stop)
+        prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), sampling.seed)
+        prepared.load()
+        settings = Settings(sampling, stop, draft, prepared.drafts)
+        talk = Talk(prepared, request_builder, settings, output, opening, own.keeps_thoughts, cache.resolved())
         code = _converse(_actions(talk, Commands(talk, typed.convert), own.multiline), own.single_turn)
     raise typer.Exit(code)
 

@@ -4,19 +4,19 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cli.draft_plan import Drafts
+from cli.draft_plan import DrafterChoice
 from cli.flags import DraftFlags, OutputFlags, SamplingFlags, StopFlags
-from cli.loadout import Loadout
 from cli.messages import say, write
-from cli.prompt import Question
+from cli.prepared import Prepared
+from cli.prompt import ChatInput
 from cli.reply import ENDINGS, Reply
-from cli.request import Asker
+from cli.request import RequestBuilder
 from runtime.chat.conversation import Conversation
 from runtime.chat.messages import Message
-from runtime.chat.transcript import Reading, Transcript
+from runtime.chat.transcript import ReplyFormat, Transcript
 from runtime.errors import TooLong
 from runtime.generation.events import Event, Finished, Note, Token
-from runtime.generation.request import Request
+from runtime.request import Request
 from runtime.runs.job import Job, PromptCache
 from runtime.runs.runner import after_tokens
 
@@ -28,16 +28,16 @@ class Settings:
     sampling: SamplingFlags
     stop: StopFlags
     draft: DraftFlags
-    drafts: Drafts
+    drafts: DrafterChoice
 
 
 @dataclass
 class Talk:
-    loadout: Loadout
-    asker: Asker
+    prepared: Prepared
+    request_builder: RequestBuilder
     settings: Settings
     output: OutputFlags
-    opening: Question  # the messages and the tools of the command line
+    opening: ChatInput  # the messages and the tools of the command line
     keeps_thoughts: bool
     prompt_cache: PromptCache | None  # for the first reply
 
@@ -49,7 +49,7 @@ class Talk:
         self._asked, (request, reading), notes = self._fitted(asked, 0)
         reply = Reply(request, reading, self.output)
         try:
-            with self.loadout.interruptible():
+            with self.prepared.interruptible():
                 finished = reply.take(self._events(request, notes))
         finally:
             if reply.tokens and reply.fields:
@@ -61,16 +61,16 @@ class Talk:
             return finished
         used = f"context {reply.prompt.total + len(reply.tokens) - finished.stats.resumed_tokens:,} of "
         ending = [] if finished.reason == "eos" else [ENDINGS[finished.reason]]
-        say(f"[{' | '.join([*reply.figures(finished.stats), f'{used}{self.loadout.context:,}', *ending])}]")
+        say(f"[{' | '.join([*reply.figures(finished.stats), f'{used}{self.prepared.context:,}', *ending])}]")
         return finished
 
-    def _fitted(self, asked: Conversation, done: int) -> tuple[Conversation, tuple[Request, Reading], list[Note]]:
+    def _fitted(self, asked: Conversation, done: int) -> tuple[Conversation, tuple[Request, ReplyFormat], list[Note]]:
         """Drop turns until the prompt, and `done` tokens of the reply, leave room for one more."""
         while True:
             try:
-                question = Question(asked.messages(), self.tools)
-                request, reading = self.asker.ask(question, self.settings.stop, self.settings.sampling)
-                request.check(self.loadout.context, done + 1)
+                question = ChatInput(asked.messages(), self.tools)
+                request, reading = self.request_builder.ask(question, self.settings.stop, self.settings.sampling)
+                request.check(self.prepared.context, done + 1)
                 break
             except TooLong:
                 if not (shorter := asked.halved()):
@@ -87,7 +87,7 @@ class Talk:
             yield from notes
             job = Job(request, self.settings.drafts.drafting, tuple(done), prompt_cache=self.prompt_cache)
             self.prompt_cache = None
-            for event in after_tokens(len(done), self.loadout.events(job)):
+            for event in after_tokens(len(done), self.prepared.events(job)):
                 if isinstance(event, Token):
                     done.append(event.id)
                 if not isinstance(event, Finished):
@@ -98,9 +98,9 @@ class Talk:
                 return
             self._asked, (request, _), notes = self._fitted(self._asked, len(done))
 
-    def _message(self, raw_text: str, reading: Reading) -> Message:
+    def _message(self, raw_text: str, reading: ReplyFormat) -> Message:
         """Thoughts are kept apart however they were shown, since the template decides what becomes of them."""
-        (transcript := Transcript(Reading("auto", reading.thinking, reading.tools))).push(raw_text, is_last=True)
+        (transcript := Transcript(ReplyFormat("auto", reading.thinking, reading.tools))).push(raw_text, is_last=True)
         fields = transcript.fields()
         calls = [{"type": "function", "function": call} for call in fields["tool_calls"]]
         parts = {"reasoning_content": fields["reasoning"] * self.keeps_thoughts, "tool_calls": calls}

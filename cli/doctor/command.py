@@ -26,11 +26,11 @@ from cli.flags import (
     flag,
 )
 from cli.keeping_flags import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
-from cli.loadout import EngineFlags, Loadout
 from cli.messages import FAILED, defused, note, write
 from cli.parsing import Typed, with_flag_groups
+from cli.prepared import EngineFlags, Prepared
 from cli.prompt import read_question
-from cli.request import SEEDS, Asker, with_seed
+from cli.request import SEEDS, RequestBuilder, with_seed
 from cli.saving import check_model, merged_flags, restored_reading
 from runtime.runs.job import Job
 from runtime.runs.run_file import RunFile
@@ -75,9 +75,9 @@ def doctor(
             stop, predict=-1
         ) != StopFlags():
             note("a saved run has its own prompt, sampling and stop rules, so such flags have no effect")
-        loadout, given = _from_saved(own, flags, typed, stop.predict if "predict" in typed else _TOKENS)
+        prepared, given = _from_saved(own, flags, typed, stop.predict if "predict" in typed else _TOKENS)
         _examine(
-            findings, own, loadout, given, None, ["resume", str(own.saved)], changed_flags(*flags) | {"-hft": None}
+            findings, own, prepared, given, None, ["resume", str(own.saved)], changed_flags(*flags) | {"-hft": None}
         )
     elif source.model or source.hf_repo or devices.list_devices:
         limited = stop if "predict" in typed else replace(stop, predict=_TOKENS)
@@ -100,36 +100,36 @@ def _from_flags(
     stop: StopFlags,
     sampling: SamplingFlags,
     cache: CacheFlags,
-) -> tuple[Loadout, Trial, Trial | None]:
-    with Loadout(flags, recovers=False, patience=own.patience) as loadout:
+) -> tuple[Prepared, Trial, Trial | None]:
+    with Prepared(flags, recovers=False, patience=own.patience) as prepared:
         question, kept, other = read_question(prompt), cache.resolved(), None
-        request, reading = Asker(loadout, prompt).ask(question, stop, sampling)
-        loadout.settle(loadout.wishes(len(request.prompt) + 1, RUN_SNAPSHOTS * bool(kept)), sampling.seed)
-    job = Job(request, loadout.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
-    original = Asker(loadout, replace(prompt, template=None, template_file=None))
+        request, reading = RequestBuilder(prepared, prompt).ask(question, stop, sampling)
+        prepared.settle(prepared.plan_request(len(request.prompt) + 1, RUN_SNAPSHOTS * bool(kept)), sampling.seed)
+    job = Job(request, prepared.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
+    original = RequestBuilder(prepared, replace(prompt, template=None, template_file=None))
     if question.tools and (prompt.template or prompt.template_file) and "tools" in original.template:
         asked, name = original.ask(question, stop, sampling), "the file's own template"
         changes = dict.fromkeys(("--chat-template", "--chat-template-file"))
-        other = Trial(name, loadout.setup, Job(asked[0]), asked[1], name, changes)
-    return loadout, Trial("as given", loadout.setup, job, reading), other
+        other = Trial(name, prepared.setup, Job(asked[0]), asked[1], name, changes)
+    return prepared, Trial("as given", prepared.setup, job, reading), other
 
 
-def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) -> tuple[Loadout, Trial]:
+def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) -> tuple[Prepared, Trial]:
     assert own.saved
     with closing(RunFile.open(own.saved)) as record:
         header = record.header
-    with Loadout(merged_flags(header, flags, typed), recovers=False, patience=own.patience) as loadout:
+    with Prepared(merged_flags(header, flags, typed), recovers=False, patience=own.patience) as prepared:
         request = replace(header.request, max_tokens=limit if limit >= 0 else None)
-        check_model(record, loadout)
-        request.check(loadout.longest)
-        loadout.settle(loadout.wishes(len(request.prompt) + 1), request.sampling.seed)
-    return loadout, Trial("as given", loadout.setup, Job(request, loadout.drafts.drafting), restored_reading(header))
+        check_model(record, prepared)
+        request.check(prepared.longest)
+        prepared.settle(prepared.plan_request(len(request.prompt) + 1), request.sampling.seed)
+    return prepared, Trial("as given", prepared.setup, Job(request, prepared.drafts.drafting), restored_reading(header))
 
 
 def _examine(
     findings: Findings,
     own: DoctorFlags,
-    loadout: Loadout,
+    prepared: Prepared,
     given: Trial,
     own_template: Trial | None,
     start: list[str],
@@ -144,15 +144,15 @@ def _examine(
                 words += [name] if each is True else [name, str(each)]
         return shlex.join(words)
 
-    request, file = given.job.request, loadout.target.file
+    request, file = given.job.request, prepared.target.file
     seeds = [(request.sampling.seed + index) % SEEDS for index in range(own.repeat)]
-    findings.model = {"file": file.path.name, "architecture": file.architecture, "identity": loadout.identity}
+    findings.model = {"file": file.path.name, "architecture": file.architecture, "identity": prepared.identity}
     findings.model |= {"command": command({}), "seeds": seeds, "prompt_length": len(request.prompt)}
     findings.model |= {"prompt_tokens": request.prompt} if own.shows_prompt else {}
     describe_devices(findings, [use.device for use in given.setup.plan.uses])
     if given.job.prompt_cache and not given.job.prompt_cache.path.exists():
         findings.warnings.append(f"{given.job.prompt_cache.path} does not exist, so it was not tried.")
-    plain = Examination(findings, seeds, own.patience, loadout.tokenizer.piece, command).examine(given, own_template)
+    plain = Examination(findings, seeds, own.patience, prepared.tokenizer.piece, command).examine(given, own_template)
     if not plain.faulty:
         compare_numbers(findings, plain.trial, plain.runs[0].tokens, own.patience)
     if {"back end", "cache type"} & {*findings.at_fault}:

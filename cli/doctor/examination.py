@@ -10,7 +10,7 @@ from cli.doctor.findings import Findings
 from cli.doctor.trials import Result, Run, Trial, run_trial
 from cli.messages import say
 from runtime.errors import RunFailure
-from runtime.generation.request import shared_length
+from runtime.request import shared_length
 from runtime.runs.runner import Runner
 
 _TOKENS_SHOWN, _SURE_FAULTS = 12, 3

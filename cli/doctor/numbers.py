@@ -10,9 +10,10 @@ from runtime.backends.sizes import ATTENTION_PART, round_up
 from runtime.diagnosis.probes import Scores, distance, scores
 from runtime.errors import RunFailure
 from runtime.execution.devices import Device
-from runtime.execution.footprint import EngineSettings, Stage
 from runtime.execution.limits import free_host_memory
-from runtime.execution.plan import Placed, Plan
+from runtime.execution.plan import ModelPlan, Plan
+from runtime.execution.settings import EngineSettings
+from runtime.execution.stage import Stage
 from runtime.runs.runner import Runner
 
 _POSITIONS, _SCORED = 512, 64
@@ -23,13 +24,13 @@ _FLOATS = (CACHE_TYPES["f32"],) * 2
 def compare_numbers(findings: Findings, plain: Trial, reply: list[int], patience: float) -> None:
     ids, target = (plain.job.request.prompt + reply)[:_POSITIONS], plain.setup.plan.target
 
-    def placed(types: tuple[CacheType, CacheType], device: Device | None = None) -> Placed:
+    def placed(types: tuple[CacheType, CacheType], device: Device | None = None) -> ModelPlan:
         settings = EngineSettings(round_up(len(ids), ATTENTION_PART), 64, cache_types=types)
         return replace(
             target, settings=settings, stages=(Stage(device, target.model.all_units),) if device else target.stages
         )
 
-    def scored(what: Placed) -> Scores:
+    def scored(what: ModelPlan) -> Scores:
         with closing(Runner(recovers=False, patience=10 * patience)) as runner:
             return runner.apply(scores, what, plain.setup.threads, ids, min(len(ids), _SCORED))
 

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runtime.chat.transcript import Reading, Transcript
+from runtime.chat.transcript import ReplyFormat, Transcript
 from runtime.errors import RunFailure
 from runtime.generation.events import Finished, Stats, Token
 from runtime.runs.job import Job, Setup
@@ -20,7 +20,7 @@ class Trial:
     name: str
     setup: Setup
     job: Job
-    reading: Reading
+    reading: ReplyFormat
     setting: str = ""  # the one that it changes
     flags: dict[str, Any] = field(default_factory=dict)  # that make the change. None removes a flag.
 

@@ -8,9 +8,9 @@ from typing import Any
 from cli.doctor.trials import Trial
 from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.sizes import MAX_SCORED_ROWS
-from runtime.drafters.drafting import Drafting
-from runtime.execution.footprint import Placement
+from runtime.drafters.settings import DraftSettings
 from runtime.execution.plan import Plan
+from runtime.execution.stage import Placement
 from runtime.models.model import Taps
 
 Variation = Callable[[Trial], Trial | None]  # None if it does not apply
@@ -31,7 +31,7 @@ def without_drafts(trial: Trial) -> Trial | None:
     target = trial.setup.plan.target
     plan = Plan(replace(target, model=replace(target.model, taps=Taps())))
     flags = dict.fromkeys(_DRAFT_FLAGS) | {"--spec-type": "none", "--spec-default": None}
-    return _varied(trial, "no drafts", "drafter", flags, plan, drafting=Drafting())
+    return _varied(trial, "no drafts", "drafter", flags, plan, drafting=DraftSettings())
 
 
 def with_short_drafts(trial: Trial) -> Trial | None:

@@ -79,7 +79,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Gated:
+class Glu:
     """Stands for `silu(min(gate, limit)) * clip(x, -limit, limit)`, times `sigmoid(share)`, which is one per row.
 
     With `head_norm`, each head of x is normed first. An op may then overwrite x.
@@ -93,7 +93,7 @@ class Gated:
 
 
 @dataclass(frozen=True)
-class Dimmed:
+class SigmoidGated:
     """Stands for `sigmoid(gate) * x`."""
 
     x: Tensor
@@ -105,12 +105,12 @@ class Plain:
     x: Tensor
 
 
-Source = Plain | Normed | Gated | Dimmed
-Target = tuple[Weight, "Tensor"]
+Source = Plain | Normed | Glu | SigmoidGated
+Projection = tuple[Weight, "Tensor"]
 
 
 @dataclass(frozen=True)
-class Rotation:
+class RopeAngles:
     """Feature i of a head becomes `x[i] * cos[i] + x[i ^ 1] * sin[i]`."""
 
     cos: Tensor
@@ -118,7 +118,7 @@ class Rotation:
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionMask:
     """A row at position p sees position t if `p - t < window`. Unless it is causal, it sees its step's later rows."""
 
     window: int = 1 << 30
@@ -126,14 +126,14 @@ class Sight:
 
 
 @dataclass(frozen=True)
-class Attending:
+class AttentionArgs:
     """How one layer attends. The norms come before RoPE."""
 
-    turn: Rotation
+    angles: RopeAngles
     cache: KvCache
     q_norm: Norm | None = None
     k_norm: Norm | None = None
-    sight: Sight = Sight()
+    mask: AttentionMask = AttentionMask()
 
 
 class Routing(NamedTuple):
@@ -182,7 +182,7 @@ class DeltaRule:
     value_heads: int
     head_size: int
     eps: float
-    taps: Tensor  # of the convolution: [step, channel], flattened, oldest first
+    conv_weights: Tensor  # of the convolution: [step, channel], flattened, oldest first
     decay: Tensor  # per value head
     decay_bias: Tensor
     ring: Tensor  # earlier input rows
@@ -198,7 +198,7 @@ class DeltaRule:
 
     @property
     def steps(self) -> int:
-        return len(self.taps) // self.channels
+        return len(self.conv_weights) // self.channels
 
 
 @dataclass(frozen=True)
@@ -224,7 +224,7 @@ class Compressor:
     overlap: int
     ape: Tensor  # added to the scores: [position in the block, feature], flattened
     norm: Norm
-    turn: Rotation  # by the position at which each row's block starts
+    angles: RopeAngles  # by the position at which each row's block starts
     ring: Tensor  # earlier input rows
     entries: Tensor
 
@@ -240,13 +240,13 @@ class Index(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SharedAttending:
+class SharedAttentionArgs:
     """Each vector is both key and value, for all heads. A row sees the entries whose blocks have ended."""
 
     name: str
     sinks: Tensor  # for each head, one more score whose value is zero
     window: Tensor  # a ring
-    sight: Sight
+    mask: AttentionMask
     entries: Tensor | None = None
     ratio: int = 1
     chosen: Tensor | None = None  # of those entries, if not all
@@ -256,39 +256,39 @@ class SharedAttending:
         return 0 if self.entries is None else 1 << 30 if self.chosen is None else self.chosen.shape[1]
 
 
-class Picking(NamedTuple):
+class SamplerBuffers(NamedTuple):
     """What the host tells the sampler, as `sampling_rule` lays it out. All are int32."""
 
     settings: Tensor
     masks: Tensor
-    nudges: Tensor
+    logit_offsets: Tensor
 
 
 class Ops(Protocol):
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
         """Look up each row's token. `tokens` is the sequence, indexed by position."""
 
-    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
+    def rotation(self, span: Span, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
         """Work out each row's RoPE angles from float64 turns per position. `magnitude` scales the turned features.
 
         Positions are rounded down to a multiple of `block`.
         """
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
+    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
         """Multiply the source by each weight's transpose, and store the result or add it to the buffer."""
 
     def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
         """Cut x and `out` into runs of columns, one for each matrix of the stack, and multiply each by its own."""
 
     def per_head(
-        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
+        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, angles: RopeAngles | None = None
     ) -> None:
         """Copy x, which may be `out`. On the way, norm each run of `size` features, and then turn the last of them."""
 
-    def store(self, span: Span, k: Tensor, v: Tensor, how: Attending) -> None:
+    def store(self, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
         """Turn k, and put it in the cache with v."""
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
+    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         """Store k and v, turn q, and attend through the cache. q is overwritten."""
 
     def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
@@ -319,7 +319,7 @@ class Ops(Protocol):
         Ties go to the lower entry.
         """
 
-    def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
+    def attend_shared(self, span: Span, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
         """One softmax over the window, the entries and the sink. The span's own rows are in the window already."""
 
     def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
@@ -331,7 +331,7 @@ class Ops(Protocol):
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
         """Copy the rows of x, which belong to `whole`, at the positions of `span`."""
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
+    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         """Pick each row's next token as `sampling_rule` describes."""
 
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:

@@ -1,9 +1,9 @@
 """What the `sample` op reads, does and writes, on every back end.
 
 For the row at position p:
-1. Penalize the tokens among the last `last_n` up to p, and remove the banned ones. If `nudged` is set, add the row's
-   nudges: a count, and then pairs of a token and the bits of a float32, with no token twice. If `masked` is set, remove
-   each token t for which bit `t % 32` of word `t // 32` in the row's mask is clear.
+1. Penalize the tokens among the last `last_n` up to p, and remove the banned ones. If `has_offsets` is set, add the
+   row's logit offsets: a count, and then pairs of a token and the bits of a float32, with no token twice.
+   If `masked` is set, remove each token t for which bit `t % 32` of word `t // 32` in the row's mask is clear.
 2. Rank by logit, with ties going to the lower id. Keep the first `top_k`, then the shortest prefix of those that holds
    `top_p` of their probability, then those at least `min_p` times as likely as the first.
 3. Pick the largest `logit / temperature + noise(seed, p, id)`, or the first if the temperature is 0.
@@ -15,8 +15,8 @@ A row of `picks` gets the id, or NOT_FINITE, and the float32 bits of its probabi
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_BANNED, MAX_NUDGES = 16, 2048
-NUDGE_WORDS = 1 + 2 * MAX_NUDGES
+MAX_BANNED, MAX_OFFSETS = 16, 2048
+OFFSET_WORDS = 1 + 2 * MAX_OFFSETS
 SETTINGS = np.dtype(
     [
         ("seed", np.uint32),
@@ -29,7 +29,7 @@ SETTINGS = np.dtype(
         ("frequency", np.float32),
         ("presence", np.float32),
         ("masked", np.int32),
-        ("nudged", np.int32),
+        ("has_offsets", np.int32),
         ("banned_count", np.int32),
         ("banned", np.int32, MAX_BANNED),
     ]

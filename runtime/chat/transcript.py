@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReplyFormat:
     """How a reply is taken apart."""
 
     format: str = "none"  # which leaves thoughts in the answer; deepseek-legacy has them there and apart
@@ -23,7 +23,7 @@ class Reading:
 
 
 class Transcript:
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: ReplyFormat) -> None:
         legacy = reading.format == "deepseek-legacy"
         self._parser = ReplyParser(reading.format != "none" and not legacy, reading.thinking, reading.tools)
         self._thoughts = ReplyParser(True, reading.thinking, None) if legacy else None

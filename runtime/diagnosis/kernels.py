@@ -16,9 +16,10 @@ from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.ops import Span
 from runtime.diagnosis.probes import scores
 from runtime.execution.devices import Device
-from runtime.execution.footprint import EngineSettings, Stage
 from runtime.execution.open_backends import open_backend
-from runtime.execution.plan import Placed
+from runtime.execution.plan import ModelPlan
+from runtime.execution.settings import EngineSettings
+from runtime.execution.stage import Stage
 from runtime.models.model import Model
 from runtime.models.synthetic import Sizes, write_model
 
@@ -36,8 +37,8 @@ class Case(NamedTuple):
 
 CASES = {
     "attention": Case(Sizes("qwen2", 1), tokens=300),
-    "experts and recurrence": Case(Sizes("qwen35moe", turned=8)),
-    "compressed attention": Case(Sizes("deepseek4", 3, turned=16, kv_heads=1), tokens=150),
+    "experts and recurrence": Case(Sizes("qwen35moe", rope_dims=8)),
+    "compressed attention": Case(Sizes("deepseek4", 3, rope_dims=16, kv_heads=1), tokens=150),
     **{f"{name} cache": Case(Sizes("qwen3", 1), cache=name) for name in CACHE_TYPES if name != "f32"},
     **{f"{name} weights": Case(_WIDE, name) for name in PACKED_TYPES if name != "F32"},
 }
@@ -53,7 +54,7 @@ def check_kernels(device: Device, threads: int | None, name: str) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         model = Model.read(ModelFile.open(write_model(Path(folder, "tiny.gguf"), case.sizes, lambda _: case.weights)))
         settings = EngineSettings(512, 64, cache_types=(CACHE_TYPES[case.cache],) * 2)
-        placed = Placed(model, settings, (Stage(device, model.all_units),))
+        placed = ModelPlan(model, settings, (Stage(device, model.all_units),))
         ids = np.random.default_rng(0).integers(case.sizes.vocabulary, size=case.tokens).tolist()
         got = scores(placed, threads, ids, 16)
         exact = scores(replace(placed, stages=(Stage(_REFERENCE, model.all_units),)), threads, ids, 16)

@@ -10,21 +10,21 @@ from numpy.typing import NDArray
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.diagnosis.trace import Trace
 from runtime.execution.engine import Engine
+from runtime.execution.loaded_stage import Rows
 from runtime.execution.open_backends import open_backends
-from runtime.execution.plan import Placed, Plan
-from runtime.execution.segment import Rows
-from runtime.generation.sampling import Sampling
+from runtime.execution.plan import ModelPlan, Plan
 from runtime.runs.job import Job, Setup
-from runtime.runs.station import Station
+from runtime.runs.loaded_models import LoadedModels
+from runtime.sampling import Sampling
 
 
 def traced_job(setup: Setup, job: Job, positions: int) -> Trace:
     """The bits of the first positions. The target must have no graphs."""
-    trace, station = Trace(positions, exact=True), Station()
-    list(station.load(setup, trace.watch))
-    run = station.engine.run
-    station.engine.run = lambda steps: (done for rows in steps for done in run([rows]))  # type: ignore[method-assign]
-    list(station.generate(job))
+    trace, loaded = Trace(positions, exact=True), LoadedModels()
+    list(loaded.load(setup, trace.watch))
+    run = loaded.engine.run
+    loaded.engine.run = lambda steps: (done for rows in steps for done in run([rows]))  # type: ignore[method-assign]
+    list(loaded.generate(job))
     return trace
 
 
@@ -34,7 +34,7 @@ class Scores(NamedTuple):
     trace: Trace
 
 
-def scores(placed: Placed, threads: int | None, ids: list[int], count: int) -> Scores:
+def scores(placed: ModelPlan, threads: int | None, ids: list[int], count: int) -> Scores:
     """The logits after each of the last `count` ids, and what the sampler makes of them."""
     placed, trace = replace(placed, settings=replace(placed.settings, graphs=False)), Trace(len(ids), exact=False)
     engine = Engine(placed, open_backends(Plan(placed), threads), trace.watch)
@@ -42,7 +42,7 @@ def scores(placed: Placed, threads: int | None, ids: list[int], count: int) -> S
     position, unscored, logits, picks = 0, len(ids) - count, [], list[int]()
     while position < len(ids):
         end = min(position + engine.chunk, unscored) if position < unscored else position + MAX_SCORED_ROWS
-        rows = Rows.sure(position, ids[position:end], len(ids[position:end]) * (position >= unscored))
+        rows = Rows.committed(position, ids[position:end], len(ids[position:end]) * (position >= unscored))
         picks += [pick.token for pick in engine.step(rows)]
         logits.append(engine.sampler.logits[: rows.scored].cpu().clone())
         position = rows.end

@@ -24,7 +24,7 @@ _OUTPUTS: dict[str, Callable[..., _Outputs]] = {
     "embed": lambda tokens, table, out: _one(out, table),
     "linear": lambda source, targets, add=False: [(weight.name, out) for weight, out in targets],
     "linear_groups": lambda x, stack, out: _one(out, stack),
-    "per_head": lambda x, size, out, norm=None, turn=None: _one(out),
+    "per_head": lambda x, size, out, norm=None, angles=None: _one(out),
     "attend": lambda q, k, v, how, out: _one(out, how.cache),
     "attend_shared": lambda q, how, out: _one(out, how),
     "route": lambda logits, rule, out: _one(out.weights),

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from runtime.execution.engine import Engine, Pick
 from runtime.execution.head_engine import HeadEngine
-from runtime.execution.segment import Rows
-from runtime.generation.sampling import Sampling
+from runtime.execution.loaded_stage import Rows
+from runtime.sampling import Sampling
 
 
 class HeadDrafter:

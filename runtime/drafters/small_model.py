@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from runtime.execution.engine import Pick
 from runtime.execution.sequence import Sequence
-from runtime.generation.sampling import Sampling
+from runtime.sampling import Sampling
 
 
 class SmallModelDrafter:
@@ -22,7 +22,7 @@ class SmallModelDrafter:
         self._guesses = list(sequence.tokens)  # the end of the sequence, which the target may not have accepted
 
     def follow(self, tokens: list[int]) -> None:
-        list(self._sequence.read(self._unread(tokens)[:-1], sure=len(tokens) - 1, picks=False))
+        list(self._sequence.read(self._unread(tokens)[:-1], keep_from=len(tokens) - 1, picks=False))
 
     def pause(self, tokens: list[int]) -> None:
         pass
@@ -34,7 +34,7 @@ class SmallModelDrafter:
         picks, unread = list[Pick](), self._unread(tokens)
         while len(picks) < limit and (not picks or wants_more(picks)):
             self._guesses = [pick.token for pick in picks]
-            *_, (pick,) = self._sequence.read(self._guesses[-1:] or unread, sure=len(tokens) - 1)
+            *_, (pick,) = self._sequence.read(self._guesses[-1:] or unread, keep_from=len(tokens) - 1)
             if pick.token >= self._shared or pick.probability < self._min_probability:
                 break
             picks.append(pick)

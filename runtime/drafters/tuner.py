@@ -40,7 +40,7 @@ class Experience:
     reading: float | None = None  # plain steps that the model takes to read one token that it skipped
 
 
-class Limits(NamedTuple):
+class DraftLimits(NamedTuple):
     ngram: int
     model: int
     shortest: int = 0
@@ -63,7 +63,7 @@ class Tuner:
         self,
         ngrams: NgramDrafter,
         model: Guesser | None,
-        limits: Limits,
+        limits: DraftLimits,
         experience: Experience,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:

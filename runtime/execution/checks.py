@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from runtime.backends.ops import Dimmed, Gated, Norm, Normed, Rotation, Source, Span, Weight
+from runtime.backends.ops import Glu, Norm, Normed, RopeAngles, SigmoidGated, Source, Span, Weight
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 from runtime.errors import LastingFailure, RunFailure
 
@@ -90,20 +90,20 @@ class Check:
         self.columns(columns, x=source.x)
         if isinstance(source, Normed):
             self.vector("norm", source.scale, columns)
-        if isinstance(source, Gated | Dimmed):
+        if isinstance(source, Glu | SigmoidGated):
             self.columns(columns, gate=source.gate)
-        if isinstance(source, Gated) and source.share is not None:
+        if isinstance(source, Glu) and source.share is not None:
             self.rows(1, share=source.share)
-        if isinstance(source, Gated) and source.head_norm:
+        if isinstance(source, Glu) and source.head_norm:
             self.vector("norm", source.head_norm.scale, None)
             self.multiple("a head size", len(source.head_norm.scale))
             self.multiple("x with a width", columns, len(source.head_norm.scale))
 
-    def head(self, size: int, turn: Rotation | None, *norms: Norm | None) -> None:
+    def head(self, size: int, angles: RopeAngles | None, *norms: Norm | None) -> None:
         for norm in filter(None, norms):
             self.vector("norm", norm.scale, size)
-        if turn:
-            turned = turn.cos.shape[-1]
-            self.rows(turned, cos=turn.cos, sin=turn.sin)
-            fits = turned == size or (turned < size and turned % ROW_ALIGNMENT == 0)
-            self.holds(fits, "angles for whole vectors of a head of", size, turned)
+        if angles:
+            rope_dims = angles.cos.shape[-1]
+            self.rows(rope_dims, cos=angles.cos, sin=angles.sin)
+            fits = rope_dims == size or (rope_dims < size and rope_dims % ROW_ALIGNMENT == 0)
+            self.holds(fits, "angles for whole vectors of a head of", size, rope_dims)

@@ -13,9 +13,9 @@ from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.errors import RunFailure
 from runtime.execution.checks import GuardError, NotFinite
 from runtime.execution.devices import Device
-from runtime.execution.plan import Placed
+from runtime.execution.loaded_stage import LoadedStage, Rows
+from runtime.execution.plan import ModelPlan
 from runtime.execution.program import Watch
-from runtime.execution.segment import Rows, Segment
 from runtime.execution.stage_loader import stage_loaders
 
 
@@ -40,23 +40,23 @@ def blaming(name: str, backend: Backend, position: int, rows: int) -> Iterator[N
 class Engine:
     """Runs steps. Everything is allocated, compiled and captured here in the constructor, and never again."""
 
-    def __init__(self, placed: Placed, backends: Mapping[Device, Backend], watch: Watch | None = None) -> None:
+    def __init__(self, placed: ModelPlan, backends: Mapping[Device, Backend], watch: Watch | None = None) -> None:
         model, settings = placed.model, placed.settings
-        self.name, self.vocabulary = model.file.path.name, model.wiring.vocabulary
+        self.name, self.vocabulary = model.file.path.name, model.architecture.vocabulary
         self.context, self.chunk, self._widths = settings.context, settings.prompt_rows, settings.widths
         with stage_loaders(placed, backends) as loaders:
-            self.segments = [Segment(model, s.units, each) for s, each in zip(placed.stages, loaders, strict=True)]
-        assert self.segments[-1].sampler
-        self.sampler = self.segments[-1].sampler
-        self.taps = self.segments[-1].handed_on[-1]  # of the `last` step, if the model is tapped
+            self.stages = [LoadedStage(model, s.units, each) for s, each in zip(placed.stages, loaders, strict=True)]
+        assert self.stages[-1].sampler
+        self.sampler = self.stages[-1].sampler
+        self.taps = self.stages[-1].handed_on[-1]  # of the `last` step, if the model is tapped
         self.last: Rows | None = None
         self.is_recurrent = any(loader.memories for loader in loaders)
         self.backend_names = "+".join(sorted({backends[device].name for device in placed.devices}))
         with showing_compilation():
-            for segment in self.segments:
+            for stage in self.stages:
                 for width in self._widths:
-                    segment.prepare(width, settings.graphs, watch)
-        self.captures = sum(program.captures for segment in self.segments for program in segment.programs.values())
+                    stage.prepare(width, settings.graphs, watch)
+        self.captures = sum(program.captures for stage in self.stages for program in stage.programs.values())
         self.replays = 0
 
     def set_sampling(self, settings: np.void) -> None:
@@ -73,35 +73,35 @@ class Engine:
 
     def run(self, steps: list[Rows]) -> Iterator[tuple[Rows, list[Pick]]]:
         """A pipeline: in each round every segment takes the step that the one before it has just done."""
-        widths, segments = [self._guard(rows) for rows in steps], self.segments
-        for round_number in range(len(steps) + len(segments) - 1):
-            busy = [(i, round_number - i) for i in range(len(segments)) if 0 <= round_number - i < len(steps)]
+        widths, stages = [self._guard(rows) for rows in steps], self.stages
+        for round_number in range(len(steps) + len(stages) - 1):
+            busy = [(i, round_number - i) for i in range(len(stages)) if 0 <= round_number - i < len(steps)]
             for i, step in (pair for pair in reversed(busy) if pair[0]):
-                with self._blaming(segments[i], steps[step]):
-                    segments[i].take_over(segments[i - 1], steps[step])
+                with self._blaming(stages[i], steps[step]):
+                    stages[i].take_over(stages[i - 1], steps[step])
             # Cards start first, so that they work while this thread runs the CPU's segments.
-            for i, step in sorted(busy, key=lambda pair: not segments[pair[0]].backend.works_alone):
-                with self._blaming(segments[i], steps[step]):
-                    segments[i].launch(steps[step], widths[step])
+            for i, step in sorted(busy, key=lambda pair: not stages[pair[0]].backend.works_alone):
+                with self._blaming(stages[i], steps[step]):
+                    stages[i].launch(steps[step], widths[step])
             for i, step in busy if len(steps) > 1 else ():  # the next round rewrites what the launches read
-                with self._blaming(segments[i], steps[step]):
-                    segments[i].backend.wait()
-            if (done := round_number - len(segments) + 1) >= 0:
+                with self._blaming(stages[i], steps[step]):
+                    stages[i].backend.wait()
+            if (done := round_number - len(stages) + 1) >= 0:
                 yield steps[done], self._collect(steps[done])
 
-    def _blaming(self, segment: Segment, rows: Rows) -> AbstractContextManager[None]:
-        return blaming(self.name, segment.backend, rows.position, len(rows.ids))
+    def _blaming(self, stage: LoadedStage, rows: Rows) -> AbstractContextManager[None]:
+        return blaming(self.name, stage.backend, rows.position, len(rows.ids))
 
     def _collect(self, rows: Rows) -> list[Pick]:
         picks = self.sampler.picks
-        with self._blaming(self.segments[-1], rows):
+        with self._blaming(self.stages[-1], rows):
             picks.receive()
         self.last, self.replays = rows, self.replays + bool(self.captures)
         tokens, probabilities = picks.host[: rows.scored, 0].tolist(), picks.host.view(np.float32)[:, 1].tolist()
         if NOT_FINITE in tokens:
             tokens = tokens[: tokens.index(NOT_FINITE)]
             if not tokens:
-                place = f"sample (output), {_place(self.name, self.segments[-1].backend, rows.end - rows.scored)}"
+                place = f"sample (output), {_place(self.name, self.stages[-1].backend, rows.end - rows.scored)}"
                 got = "NaN or infinity. The file may be damaged: download it again"
                 raise NotFinite(place, "logits", "that are finite", got)
         return list(map(Pick, tokens, probabilities))
@@ -111,7 +111,7 @@ class Engine:
         count, widest = len(rows.ids), self._widths[-1]
 
         def refuse(subject: str, expected: int, got: object) -> GuardError:
-            return GuardError(_place(self.name, self.segments[0].backend, rows.position), subject, expected, got)
+            return GuardError(_place(self.name, self.stages[0].backend, rows.position), subject, expected, got)
 
         if not 0 < count <= widest:
             raise refuse("a captured width, from 1 to", widest, count)
@@ -119,8 +119,8 @@ class Engine:
             raise refuse("scored rows up to", min(count, MAX_SCORED_ROWS), rows.scored)
         if rows.position < 0 or rows.end > self.context:
             raise refuse("rows within a cache of", self.context, f"rows up to {rows.end}")
-        waiting = rows.position - rows.held, rows.end - rows.settled
-        if not 0 <= min(waiting) <= max(waiting) <= MAX_SCORED_ROWS or not 0 <= rows.held <= rows.settled:
+        waiting = rows.position - rows.state_at, rows.end - rows.state_until
+        if not 0 <= min(waiting) <= max(waiting) <= MAX_SCORED_ROWS or not 0 <= rows.state_at <= rows.state_until:
             raise refuse("rows past the recurrent state from 0 to", MAX_SCORED_ROWS, "{} and then {}".format(*waiting))
         if min(rows.ids) < 0 or max(rows.ids) >= self.vocabulary:
             stray = next(token for token in rows.ids if not 0 <= token < self.vocabulary)

@@ -3,52 +3,21 @@
 from dataclasses import dataclass
 
 from gguf_loader.tensors import StoredTensor
-from runtime.backends.cache_types import CACHE_TYPES, CacheType
 from runtime.backends.cpu import layout as cpu_layout
 from runtime.backends.cuda import layout as cuda_layout
 from runtime.backends.reference import layout as reference_layout
-from runtime.backends.sampling_rule import NUDGE_WORDS, mask_words
+from runtime.backends.sampling_rule import OFFSET_WORDS, mask_words
 from runtime.backends.scratch import SamplerSizes, Scratch
-from runtime.backends.sizes import ATTENTION_PART, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up, step_widths
-from runtime.execution.devices import Device
-from runtime.models.loading import Memory
-from runtime.models.survey import Cache, Needs
+from runtime.backends.sizes import ATTENTION_PART, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up
+from runtime.execution.settings import EngineSettings
+from runtime.models.dry_run import Cache, Requirements
+from runtime.models.loading import StateSpec
 
 # Compiled kernels, the tokenizer, and weights in transit while loading. The figure for a card is an estimate.
 PROGRAM_BYTES = {"cpu": 64 << 20, "reference": 64 << 20, "cuda": 256 << 20}
 _GRAPH_BYTES_PER_TENSOR = {"cpu": 2 * 256, "reference": 0, "cuda": 3 * 8192}  # calls, times the bytes of each
 _TABLE_BYTES = 64 << 10  # lookup tables, angles and settings
 _LAYOUTS = {"cpu": cpu_layout, "cuda": cuda_layout, "reference": reference_layout}
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A run of units on one device. The experts of the `hosted` layers are on `host`."""
-
-    device: Device
-    units: range
-    host: Device | None = None
-    hosted: frozenset[int] = frozenset()
-
-
-Placement = tuple[Stage, ...]
-
-
-@dataclass(frozen=True)
-class EngineSettings:
-    context: int
-    chunk: int = 512  # rows of a prompt in one step
-    graphs: bool = True
-    cache_types: tuple[CacheType, CacheType] = (CACHE_TYPES["f16"], CACHE_TYPES["f16"])
-    snapshots: int = 0  # of the state that a step overwrites
-
-    @property
-    def prompt_rows(self) -> int:
-        return min(self.chunk, self.context)
-
-    @property
-    def widths(self) -> list[int]:
-        return step_widths(self.prompt_rows)
 
 
 @dataclass(frozen=True)
@@ -71,7 +40,7 @@ def weight_bytes(tensor: StoredTensor, backend: str) -> int:
     return _LAYOUTS[backend].weight_bytes(tensor.type, tensor.rows // rows, rows, columns)
 
 
-def memory_shape(kind: Memory, settings: EngineSettings) -> tuple[int, int, int]:
+def memory_shape(kind: StateSpec, settings: EngineSettings) -> tuple[int, int, int]:
     """Its rows, its columns and the bytes of a number."""
     rows = kind.rows + kind.holds_a_step * settings.widths[-1]
     if kind.positions_per_row:
@@ -84,7 +53,7 @@ def cache_bytes(cache: Cache, settings: EngineSettings, backend: str) -> int:
     return round_up(settings.context, ATTENTION_PART) * cache.kv_heads * slot
 
 
-def state_bytes(needs: Needs, settings: EngineSettings, backend: str) -> int:
+def state_bytes(needs: Requirements, settings: EngineSettings, backend: str) -> int:
     total = sum(cache_bytes(cache, settings, backend) for cache in needs.caches)
     for _, kind in needs.memories:
         rows, columns, size = memory_shape(kind, settings)
@@ -96,7 +65,7 @@ def _row_bytes(columns: int) -> int:
     return 4 * round_up(columns, ROW_ALIGNMENT)
 
 
-def scratch_buffers(needs: Needs, settings: EngineSettings, backend: str) -> set[Scratch]:
+def scratch_buffers(needs: Requirements, settings: EngineSettings, backend: str) -> set[Scratch]:
     """What the ops keep between their own kernels. Everything on a device shares the buffers that are alike."""
     return {
         scratch
@@ -106,19 +75,22 @@ def scratch_buffers(needs: Needs, settings: EngineSettings, backend: str) -> set
     }
 
 
-def _sampler_input_bytes(needs: Needs) -> int:
+def _sampler_input_bytes(needs: Requirements) -> int:
     """The masks and the logit biases that the host sends."""
     vocabularies = [op.sizes.vocabulary for op in needs.ops if isinstance(op.sizes, SamplerSizes)]
-    return sum(MAX_SCORED_ROWS * 4 * (mask_words(vocabulary) + NUDGE_WORDS) for vocabulary in vocabularies)
+    return sum(MAX_SCORED_ROWS * 4 * (mask_words(vocabulary) + OFFSET_WORDS) for vocabulary in vocabularies)
 
 
 def footprint(
-    stages: list[Needs], settings: EngineSettings, backend: str, beside: tuple[Needs, EngineSettings] | None = None
+    stages: list[Requirements],
+    settings: EngineSettings,
+    backend: str,
+    beside: tuple[Requirements, EngineSettings] | None = None,
 ) -> Footprint:
     """Of all the stages on one device. The weights and the scratch buffers of the model `beside` them cost nothing."""
     if not stages:
         return Footprint()
-    needs = Needs.of(stages)
+    needs = Requirements.of(stages)
     tensors, scratch = needs.tensors, scratch_buffers(needs, settings, backend)
     if beside:
         tensors = tensors - beside[0].tensors

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from runtime.backends.ops import (
-    Attending,
+    AttentionArgs,
     Compressor,
     DeltaRule,
     Experts,
@@ -14,18 +14,18 @@ from runtime.backends.ops import (
     Norm,
     Normed,
     Ops,
-    Picking,
-    Rotation,
+    Projection,
+    RopeAngles,
     Routing,
     RoutingRule,
-    SharedAttending,
+    SamplerBuffers,
+    SharedAttentionArgs,
     Source,
     Span,
     StreamMix,
-    Target,
     Weight,
 )
-from runtime.backends.sampling_rule import ID_BITS, NUDGE_WORDS, SETTINGS_WORDS, mask_words
+from runtime.backends.sampling_rule import ID_BITS, OFFSET_WORDS, SETTINGS_WORDS, mask_words
 from runtime.backends.sizes import (
     MAX_EXPERTS,
     MAX_HEAD_SIZE,
@@ -56,13 +56,13 @@ class GuardedOps:
         check.columns(table.columns, out=out)
         self._ops.embed(span, tokens, table, out)
 
-    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
+    def rotation(self, span: Span, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
         check = self._check("rotation", span, "all layers")
-        check.vector("turns", turns, None, torch.float64)
-        check.rows(len(turns), cos=out.cos, sin=out.sin)
-        self._ops.rotation(span, turns, magnitude, out, block)
+        check.vector("frequencies", frequencies, None, torch.float64)
+        check.rows(len(frequencies), cos=out.cos, sin=out.sin)
+        self._ops.rotation(span, frequencies, magnitude, out, block)
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
+    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
         for weight, out in targets:
             check = self._check("linear", span, weight.name)
             check.weight(weight)
@@ -81,28 +81,28 @@ class GuardedOps:
         self._ops.linear_groups(span, x, stack, out)
 
     def per_head(
-        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
+        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, angles: RopeAngles | None = None
     ) -> None:
         check = self._check("per_head", span)
         check.multiple("a head size", size)
         check.multiple("x with a width", x.shape[-1], size)
         check.columns(x.shape[-1], x=x, out=out)
-        check.head(size, turn, norm)
-        self._ops.per_head(span, x, size, out, norm, turn)
+        check.head(size, angles, norm)
+        self._ops.per_head(span, x, size, out, norm, angles)
 
-    def _cached(self, op: str, span: Span, k: Tensor, v: Tensor, how: Attending) -> Check:
+    def _cached(self, op: str, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> Check:
         cache, check = how.cache, self._check(op, span, how.cache.name)
         check.placed("cache", *cache.keys.data, *cache.values.data)
         check.rows(cache.heads * cache.head_size, k=k, v=v)
-        check.rows(cache.head_size, cos=how.turn.cos)
-        check.head(cache.head_size, how.turn, how.q_norm, how.k_norm)
+        check.rows(cache.head_size, cos=how.angles.cos)
+        check.head(cache.head_size, how.angles, how.q_norm, how.k_norm)
         return check
 
-    def store(self, span: Span, k: Tensor, v: Tensor, how: Attending) -> None:
+    def store(self, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
         self._cached("store", span, k, v, how)
         self._ops.store(span, k, v, how)
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
+    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         check = self._cached("attend", span, k, v, how)
         check.multiple("q with a width", q.shape[-1], k.shape[-1])
         check.rows(q.shape[-1], q=q, out=out)
@@ -145,7 +145,7 @@ class GuardedOps:
         check.multiple("a head size", rule.head_size)
         check.rows(rule.channels + 2 * rule.gates, x=x)
         check.rows(values, out=out)
-        check.vector("taps", rule.taps, rule.steps * rule.channels)
+        check.vector("conv_weights", rule.conv_weights, rule.steps * rule.channels)
         check.vector("decay", rule.decay, rule.value_heads)
         check.vector("decay bias", rule.decay_bias, rule.value_heads)
         check.memory("ring", rule.ring, rule.steps - 1 + MAX_SCORED_ROWS, x.shape[1])
@@ -185,7 +185,7 @@ class GuardedOps:
         size = self._shared(check, "entries", how.entries)
         check.rows(2 * how.overlap * size, x=x)
         check.vector("ape", how.ape, how.reach * size)
-        check.head(size, how.turn, how.norm)
+        check.head(size, how.angles, how.norm)
         check.memory("ring", how.ring, how.reach + MAX_SCORED_ROWS, x.shape[1])
         self._ops.compress(span, x, how)
 
@@ -198,9 +198,9 @@ class GuardedOps:
         check.rows(index.chosen.shape[-1], torch.int32, chosen=index.chosen)
         self._ops.choose_entries(span, q, weights, index)
 
-    def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
+    def attend_shared(self, span: Span, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
         check = self._check("attend_shared", span, how.name)
-        size = self._shared(check, "window", how.window, how.sight.window + span.width)
+        size = self._shared(check, "window", how.window, how.mask.window + span.width)
         check.vector("sinks", how.sinks, None)
         check.rows(len(how.sinks) * size, q=q, out=out)
         if how.entries is not None:
@@ -229,7 +229,7 @@ class GuardedOps:
         self._check("take_rows", span).columns(out.shape[-1], out=out)
         self._ops.take_rows(span, whole, x, out)
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
+    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         check = self._check("sample", span, "output")
         check.rows(logits.shape[-1], logits=logits)
         check.holds(logits.shape[1] <= 1 << ID_BITS, "a vocabulary of at most", 1 << ID_BITS, logits.shape[1])
@@ -237,7 +237,7 @@ class GuardedOps:
         check.vector("settings", how.settings, SETTINGS_WORDS, torch.int32)
         check.matrix("picks", picks, 2, torch.int32)
         check.matrix("masks", how.masks, mask_words(logits.shape[1]), torch.int32)
-        check.matrix("nudges", how.nudges, NUDGE_WORDS, torch.int32)
+        check.matrix("logit_offsets", how.logit_offsets, OFFSET_WORDS, torch.int32)
         self._ops.sample(span, logits, tokens, how, picks)
 
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:

@@ -5,13 +5,15 @@ from functools import cached_property
 from typing import Any
 
 from runtime.execution.devices import Device
-from runtime.execution.footprint import PROGRAM_BYTES, EngineSettings, Footprint, Placement, footprint
+from runtime.execution.footprint import PROGRAM_BYTES, Footprint, footprint
+from runtime.execution.settings import EngineSettings
+from runtime.execution.stage import Placement
+from runtime.models.dry_run import Requirements
 from runtime.models.model import Model
-from runtime.models.survey import Needs
 
 
 @dataclass(frozen=True)
-class Placed:
+class ModelPlan:
     model: Model
     settings: EngineSettings
     stages: Placement
@@ -26,15 +28,15 @@ class Placed:
     def hosted(self) -> frozenset[int]:
         return frozenset().union(*(stage.hosted for stage in self.stages))
 
-    def needs(self, device: Device) -> list[Needs]:
+    def needs(self, device: Device) -> list[Requirements]:
         """Of each stage on the device, and of each stage whose experts it hosts."""
         found = []
         for stage in self.stages:
             units = self.model.units[stage.units.start : stage.units.stop]
             if stage.device == device:
-                found.append(Needs.of(needs for unit in units for needs in unit.at_home(stage.hosted)))
+                found.append(Requirements.of(needs for unit in units for needs in unit.at_home(stage.hosted)))
             if stage.host == device:
-                found.append(Needs.of(n for unit in units for i, n in unit.experts.items() if i in stage.hosted))
+                found.append(Requirements.of(n for unit in units for i, n in unit.experts.items() if i in stage.hosted))
         return found
 
 
@@ -54,8 +56,8 @@ class Use:
 
 @dataclass(frozen=True)
 class Plan:
-    target: Placed
-    drafter: Placed | None = None
+    target: ModelPlan
+    drafter: ModelPlan | None = None
 
     @cached_property
     def uses(self) -> list[Use]:
@@ -63,7 +65,7 @@ class Plan:
         for device in dict.fromkeys(self.target.devices + (self.drafter.devices if self.drafter else [])):
             needs, backend, drafter = self.target.needs(device), device.backend, 0
             if self.drafter:
-                target = Needs.of(needs), self.target.settings
+                target = Requirements.of(needs), self.target.settings
                 drafter = footprint(self.drafter.needs(device), self.drafter.settings, backend, target).total
             uses.append(Use(device, footprint(needs, self.target.settings, backend), drafter, PROGRAM_BYTES[backend]))
         return uses
@@ -71,7 +73,7 @@ class Plan:
     def with_settings(self, **changes: Any) -> "Plan":
         """For the target and the drafter. Nothing moves."""
 
-        def changed(placed: Placed) -> Placed:
+        def changed(placed: ModelPlan) -> ModelPlan:
             return replace(placed, settings=replace(placed.settings, **changes))
 
         return Plan(changed(self.target), changed(self.drafter) if self.drafter else None)

@@ -6,7 +6,7 @@ from functools import partial
 from runtime.backends.backend import Backend, Step
 from runtime.backends.ops import Ops, Span
 from runtime.execution.guards import GuardedOps
-from runtime.models.loading import Detour, Layer, Part
+from runtime.models.loading import Layer, OffloadedLayer, PlacedLayer
 
 Watch = Callable[[Ops], Ops]  # wraps the ops, to see each call that is not replayed from a graph
 
@@ -15,7 +15,7 @@ class Program:
     """The spans are empty until the first launch, so preparing it changes no state."""
 
     def __init__(
-        self, parts: Sequence[Part], backend: Backend, span: Span, graphs: bool, watch: Watch | None = None
+        self, parts: Sequence[PlacedLayer], backend: Backend, span: Span, graphs: bool, watch: Watch | None = None
     ) -> None:
         self._graphs, self._watch = graphs, watch or (lambda ops: ops)
         self._actions: list[Callable[[int], object]] = []
@@ -23,8 +23,8 @@ class Program:
         self._captured_steps: list[Step] = []
         layers: list[Layer] = []
         for part in parts:
-            if isinstance(part, Detour):
-                self._add_detour(layers, part, backend, span)
+            if isinstance(part, OffloadedLayer):
+                self._add_offloaded(layers, part, backend, span)
                 layers = []
             else:
                 layers.append(part)
@@ -54,9 +54,11 @@ class Program:
             replay = step
         self._actions.append(lambda _: replay())
 
-    def _add_detour(self, layers_before: list[Layer], detour: Detour, backend: Backend, span: Span) -> None:
-        transfer, host_span = backend.transfer(detour.sent, detour.backend), Span(detour.span, span.width)
+    def _add_offloaded(
+        self, layers_before: list[Layer], offloaded: OffloadedLayer, backend: Backend, span: Span
+    ) -> None:
+        transfer, host_span = backend.transfer(offloaded.sent, offloaded.backend), Span(offloaded.span, span.width)
         self._add_layers([*layers_before, lambda _, span: transfer.record(span)], backend, span)
         self._actions.append(partial(transfer.send, span, host_span))
-        self._add_layers([detour.layer], detour.backend, host_span)
+        self._add_layers([offloaded.layer], offloaded.backend, host_span)
         self._actions.append(transfer.bring_back)

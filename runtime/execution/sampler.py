@@ -6,17 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runtime.backends.ops import Ops, Picking, Span
-from runtime.backends.sampling_rule import NUDGE_WORDS, SETTINGS, SETTINGS_WORDS, mask_words
+from runtime.backends.ops import Ops, SamplerBuffers, Span
+from runtime.backends.sampling_rule import OFFSET_WORDS, SETTINGS, SETTINGS_WORDS, mask_words
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.stage_loader import StageLoader
 
 
-class Steering(NamedTuple):
+class RowFilters(NamedTuple):
     """For each scored row, as `sampling_rule` lays them out."""
 
     masks: NDArray[np.int32] | None = None
-    nudges: NDArray[np.int32] | None = None
+    logit_offsets: NDArray[np.int32] | None = None
 
 
 class Sampler:
@@ -24,18 +24,18 @@ class Sampler:
         backend = loader.backend
         self.logits, self._span, self._tokens = logits, span, loader.tokens()
         self._settings, self.picks = backend.mailbox(SETTINGS_WORDS), backend.mailbox(MAX_SCORED_ROWS, 2)
-        self._steering = [backend.mailbox(MAX_SCORED_ROWS, n) for n in (mask_words(logits.shape[1]), NUDGE_WORDS)]
+        self._filters = [backend.mailbox(MAX_SCORED_ROWS, n) for n in (mask_words(logits.shape[1]), OFFSET_WORDS)]
 
     def __call__(self, ops: Ops, _: Span) -> None:
-        how = Picking(*(mailbox.tensor for mailbox in (self._settings, *self._steering)))
+        how = SamplerBuffers(*(mailbox.tensor for mailbox in (self._settings, *self._filters)))
         ops.sample(self._span, self.logits, self._tokens, how, self.picks.tensor)
 
     def set(self, settings: np.void) -> None:
         self._settings.host.view(SETTINGS)[0] = settings
         self._settings.send()
 
-    def steer(self, steering: Steering) -> None:
-        for mailbox, rows in zip(self._steering, steering, strict=True):
+    def steer(self, filters: RowFilters) -> None:
+        for mailbox, rows in zip(self._filters, filters, strict=True):
             if rows is not None:
                 mailbox.host[: len(rows)] = rows
                 mailbox.send(0, len(rows))

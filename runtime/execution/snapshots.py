@@ -9,10 +9,10 @@ from runtime.execution.stage_loader import StageLoader
 
 
 class Mark(NamedTuple):
-    """A snapshot serves any length from `settled` to `length`, since its rings hold the rows between."""
+    """A snapshot serves any length from `state_at` to `length`, since its rings hold the rows between."""
 
     slot: int
-    settled: int
+    state_at: int
     length: int
     end: int  # the position after the last row of each ring's copy
 
@@ -29,28 +29,28 @@ class Snapshots:
         self.slots = min((len(copies) for *_, copies in self._memories.values()), default=0)
         self.marks: list[Mark] = []
 
-    def take(self, settled: int, length: int) -> None:
+    def take(self, state_at: int, length: int) -> None:
         if not self.slots:
             return
-        earlier = [mark for mark in self.marks if mark.settled < settled]  # the new one serves for the others
+        earlier = [mark for mark in self.marks if mark.state_at < state_at]  # the new one serves for the others
         self.marks = earlier[len(earlier) == self.slots :]
-        mark = Mark(min(set(range(self.slots)) - {mark.slot for mark in self.marks}), settled, length, length)
+        mark = Mark(min(set(range(self.slots)) - {mark.slot for mark in self.marks}), state_at, length, length)
         for live, copy in self._pairs(mark):
             copy.copy_(live)
         self.marks.append(mark)
 
     def restore(self) -> tuple[int, int]:
-        """Go back to the longest. Return its `settled` and `length`, or zeros if there is none."""
+        """Go back to the longest. Return its `state_at` and `length`, or zeros if there is none."""
         if not self.marks:
             return 0, 0
         mark = max(self.marks, key=lambda each: each.length)
         self.marks.sort(key=mark.__eq__)
         for live, copy in self._pairs(mark):
             live.copy_(copy)
-        return mark.settled, mark.length
+        return mark.state_at, mark.length
 
     def forget_after(self, length: int) -> None:
-        self.marks = [mark._replace(length=min(mark.length, length)) for mark in self.marks if mark.settled <= length]
+        self.marks = [mark._replace(length=min(mark.length, length)) for mark in self.marks if mark.state_at <= length]
 
     def tensors(self, slot: int) -> dict[str, Tensor]:
         return {name: copies[slot] for name, (*_, copies) in self._memories.items()}

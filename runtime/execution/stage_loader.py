@@ -12,24 +12,25 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.progress import progress_bar
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.backend import Backend
-from runtime.backends.ops import KvCache, Ops, Rotation, Span, Weight
+from runtime.backends.ops import KvCache, Ops, RopeAngles, Span, Weight
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.devices import Device
-from runtime.execution.footprint import EngineSettings, cache_bytes, memory_shape, weight_bytes
-from runtime.execution.plan import Placed
-from runtime.models.loading import Detour, Layer, Loader, Memory, Numbers, Part, Which
+from runtime.execution.footprint import cache_bytes, memory_shape, weight_bytes
+from runtime.execution.plan import ModelPlan
+from runtime.execution.settings import EngineSettings
+from runtime.models.dry_run import Requirements
+from runtime.models.loading import Layer, Loader, Numbers, OffloadedLayer, PlacedLayer, SpanKind, StateSpec
 from runtime.models.rope import Rope
-from runtime.models.survey import Needs
 
 
 @dataclass(frozen=True)
-class _Turning:
-    turns: Tensor
+class _RopeLayer:
+    frequencies: Tensor
     rope: Rope
-    out: Rotation
+    out: RopeAngles
 
     def __call__(self, ops: Ops, span: Span) -> None:
-        ops.rotation(span, self.turns, self.rope.magnitude, self.out, self.rope.block)
+        ops.rotation(span, self.frequencies, self.rope.magnitude, self.out, self.rope.block)
 
 
 class StageLoader(Loader):
@@ -39,18 +40,18 @@ class StageLoader(Loader):
         super().__init__(file)
         self.backend, self._settings, self._on_bytes = backend, settings, on_bytes
         self.owner = ""  # put before the names of its state, to tell a draft head's from the target's
-        self.sequence, self.spans = backend.mailbox(settings.context), backend.mailbox(len(Which), 4)
+        self.sequence, self.spans = backend.mailbox(settings.context), backend.mailbox(len(SpanKind), 4)
         self.caches: dict[str, KvCache] = {}
-        self.memories: dict[str, tuple[Memory, Tensor]] = {}
+        self.memories: dict[str, tuple[StateSpec, Tensor]] = {}
         self.copies: dict[str, Tensor] = {}  # of the memories that do not grow: one for each snapshot
         self.hosts: dict[int, StageLoader] = {}  # of the layers whose experts are elsewhere
         self._buffers: dict[tuple[object, int, bool], Tensor] = {}
-        self._turnings: dict[tuple[Rope, bool], _Turning] = {}
+        self._rope_layers: dict[tuple[Rope, bool], _RopeLayer] = {}
         self._fills: dict[tuple[int, float], Tensor] = {}
 
-    def turnings(self) -> list[Layer]:
+    def rope_layers(self) -> list[Layer]:
         """The layers that work out the angles, for buffers of this loader's length."""
-        return [layer for (_, is_short), layer in self._turnings.items() if is_short == self.is_short]
+        return [layer for (_, is_short), layer in self._rope_layers.items() if is_short == self.is_short]
 
     def _weight(self, tensor: StoredTensor, bias: Tensor | None) -> Weight:
         loaded = self.backend.loaded
@@ -73,11 +74,11 @@ class StageLoader(Loader):
             self._buffers[key] = rows.view(torch.int32) if integers else rows.fill_(fill) if fill else rows
         return self._buffers[key]
 
-    def rotation(self, rope: Rope) -> Rotation:
-        if (key := (rope, self.is_short)) not in self._turnings:
-            out = Rotation(*(self.rows((rope, part), len(rope.turns)) for part in ("cos", "sin")))
-            self._turnings[key] = _Turning(self.backend.constant(np.array(rope.turns)), rope, out)
-        return self._turnings[key].out
+    def rotation(self, rope: Rope) -> RopeAngles:
+        if (key := (rope, self.is_short)) not in self._rope_layers:
+            out = RopeAngles(*(self.rows((rope, part), len(rope.frequencies)) for part in ("cos", "sin")))
+            self._rope_layers[key] = _RopeLayer(self.backend.constant(np.array(rope.frequencies)), rope, out)
+        return self._rope_layers[key].out
 
     def cache(self, heads: int, kv_heads: int, head_size: int) -> KvCache:
         if (name := self.prefix.rstrip(".")) not in self.caches:
@@ -87,7 +88,7 @@ class StageLoader(Loader):
             )
         return self.caches[name]
 
-    def memory(self, name: str, kind: Memory) -> Tensor:
+    def memory(self, name: str, kind: StateSpec) -> Tensor:
         if (name := self.prefix + name) not in self.memories:
             rows, columns, size = memory_shape(kind, self._settings)
             dtype = torch.float16 if size == 2 else torch.float32
@@ -113,28 +114,30 @@ class StageLoader(Loader):
         self.sequence.host[first : first + len(ids)] = ids
         self.sequence.send(first, first + len(ids))
 
-    def span(self, which: Which, width: int | None = None) -> Span:
-        widest = self._settings.widths[-1] if which == Which.FED else MAX_SCORED_ROWS
+    def span(self, which: SpanKind, width: int | None = None) -> Span:
+        widest = self._settings.widths[-1] if which == SpanKind.FED else MAX_SCORED_ROWS
         return Span(self.spans.tensor[which.value], width or widest)
 
-    def movable(self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], list[Tensor]]) -> Part:
+    def movable(
+        self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], list[Tensor]]
+    ) -> PlacedLayer:
         if index not in self.hosts:
             return load(self)
         host = self.hosts[index].under(self.prefix, self.file)
         host.is_short = self.is_short
         pairs = list(zip(sent(self), sent(host), strict=True))
-        return Detour(load(host), host.backend, host.span(Which.FED).state, pairs)
+        return OffloadedLayer(load(host), host.backend, host.span(SpanKind.FED).state, pairs)
 
 
-def _matrix_and_cache_bytes(placed: Placed, device: Device, backend: Backend) -> int:
-    needs = Needs.of(placed.needs(device))
+def _matrix_and_cache_bytes(placed: ModelPlan, device: Device, backend: Backend) -> int:
+    needs = Requirements.of(placed.needs(device))
     matrices = [tensor for tensor in needs.tensors if len(tensor.shape) > 1 and tensor not in backend.loaded]
     caches = sum(cache_bytes(cache, placed.settings, device.backend) for cache in needs.caches)
     return caches + sum(weight_bytes(matrix, device.backend) for matrix in matrices)
 
 
 @contextmanager
-def stage_loaders(placed: Placed, backends: Mapping[Device, Backend]) -> Iterator[list[StageLoader]]:
+def stage_loaders(placed: ModelPlan, backends: Mapping[Device, Backend]) -> Iterator[list[StageLoader]]:
     """One for each stage. The weights are whole once the block ends."""
     model = placed.model
     fresh = model.tensors.difference(*(backend.loaded for backend in backends.values()))

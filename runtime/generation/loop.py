@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.drafters.drafter import Drafter
 from runtime.execution.engine import Pick
-from runtime.execution.sampler import Steering
+from runtime.execution.sampler import RowFilters
 from runtime.execution.sequence import Sequence
 from runtime.generation.budget import BudgetKeeper
 from runtime.generation.events import Event, Finished, PromptProgress, Stats, StopReason, Token
+from runtime.generation.logit_offsets import LogitOffsets
 from runtime.generation.loop_guard import LoopGuard
-from runtime.generation.nudges import Nudges
-from runtime.generation.request import Request, shared_length
 from runtime.generation.text_stream import TextStream
+from runtime.request import Request, shared_length
 
 if TYPE_CHECKING:
     from runtime.generation.constraint import Constraint
@@ -38,10 +38,10 @@ class Generation:
         request.check(engine.context)
         self._sequence, self._request, self._piece, self._drafter = sequence, request, piece, drafter
         self._constraint, self._text = constraint, TextStream(request.stops)
-        self._nudges = Nudges(request.sampling, piece) if request.sampling.nudges else None
+        self._logit_offsets = LogitOffsets(request.sampling, piece) if request.sampling.has_offsets else None
         self._budget = BudgetKeeper(request.budget, bool(request.thinking), piece) if request.budget else None
         self._loop_guard = LoopGuard() if request.stop_on_loop else None
-        engine.set_sampling(request.sampling.packed(engine.vocabulary, bool(constraint), bool(self._nudges)))
+        engine.set_sampling(request.sampling.packed(engine.vocabulary, bool(constraint), bool(self._logit_offsets)))
         self.tokens, self._is_reading = list(request.prompt), False
         self._reason: StopReason | None = "length" if request.max_tokens == 0 else None
         self._stats = Stats(engine.backend_names, graph_captures=engine.captures)
@@ -83,7 +83,7 @@ class Generation:
         yield PromptProgress(sequence.length, end)
         for stop in [*sorted(at for at in turns if sequence.length < at < end - MAX_SCORED_ROWS), end]:
             ids, wanted = self.tokens[sequence.length : stop], stop == end and not self._reason
-            chunks = sequence.read(ids, self._steering([]), stop - MAX_SCORED_ROWS, wanted)
+            chunks = sequence.read(ids, self._filters([]), stop - MAX_SCORED_ROWS, wanted)
             while (picks := self._interruptibly(chunks)) is not None:
                 first += [self._append(pick.token) for pick in picks]
                 self.let_the_drafter_follow()
@@ -100,17 +100,17 @@ class Generation:
         finally:
             self._is_reading = False
 
-    def _steering(self, draft: list[int]) -> Steering:
+    def _filters(self, draft: list[int]) -> RowFilters:
         masks = self._constraint.masks(draft) if self._constraint else None
-        return Steering(masks, self._nudges.rows(self.tokens, draft) if self._nudges else None)
+        return RowFilters(masks, self._logit_offsets.rows(self.tokens, draft) if self._logit_offsets else None)
 
     def _step(self) -> Iterator[Event]:
         start, replays, stats = time.perf_counter(), self._engine.replays, self._stats
         limit = min(MAX_SCORED_ROWS, self._room()) - 1
         draft = self._drafter.propose(self.tokens, limit) if self._drafter else []
-        steering, events = self._steering(draft), []
-        fed = [self.tokens[-1], *draft][: None if steering.masks is None else len(steering.masks)]
-        for pick, guess in zip(self._sequence.verify(fed, steering), [*draft, None], strict=False):
+        filters, events = self._filters(draft), []
+        fed = [self.tokens[-1], *draft][: None if filters.masks is None else len(filters.masks)]
+        for pick, guess in zip(self._sequence.verify(fed, filters), [*draft, None], strict=False):
             events.append(self._append(pick.token))
             stats.accepted += events[-1].id == guess
             if self._reason or events[-1].id != guess:

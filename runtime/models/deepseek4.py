@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Normed, RoutingRule, Sight, Source
+from runtime.backends.ops import AttentionMask, Normed, RoutingRule, Source
 from runtime.backends.sizes import STREAMS
+from runtime.models.architecture import Architecture
 from runtime.models.layers.basic import Copy, Linear
 from runtime.models.layers.compressed_attention import INDEXED_RATIO, CompressedAttention, CompressedKind, WindowKeys
 from runtime.models.layers.feed_forward import Mixture, Routed, Router, swiglu
 from runtime.models.layers.streams import Connections, Merge, Spread
-from runtime.models.loading import Layer, Loader, Part
+from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.rope import Rope
 from runtime.models.shape import aligned_size, size
-from runtime.models.wiring import Wiring
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,14 +26,14 @@ _RATIOS = 0, INDEXED_RATIO, 128
 _ROOT_OF_SOFTPLUS = 4  # among the values of `expert_gating_func`
 
 
-class DeepSeek4(Wiring):
+class DeepSeek4(Architecture):
     streams = STREAMS
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
         self._file, self._prefix = file, f"{file.architecture}."
         self._connections, self._mixture = Connections(file, self.shape), Mixture.read(file)
-        self.sight = Sight(size(file, "attention.sliding_window"))
+        self.mask = AttentionMask(size(file, "attention.sliding_window"))
         for key in ("embedding_length", "attention.key_length"):
             aligned_size(file, key)
         if (gating := size(file, "expert_gating_func")) != _ROOT_OF_SOFTPLUS:
@@ -42,11 +42,11 @@ class DeepSeek4(Wiring):
     def cache_obstacle(self) -> str:
         return f"cannot be used with {self._name}, whose cache is compressed already"
 
-    def block(self, loader: Loader, index: int, sight: Sight | None = None) -> list[Part]:
+    def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:
         loader = loader.under(f"blk.{index}.")
         x, result = self.residual(loader), self._result(loader)
         reading, mix = self._connections.load(loader, "hc_attn", x, self._merged(loader), spreads=True)
-        kind = replace(self._kind(index), sight=sight or self.sight)
+        kind = replace(self._kind(index), mask=mask or self.mask)
         attention = CompressedAttention.load(loader, kind, self._source(loader, "attn_norm"), result)
         second, second_mix = self._connections.load(loader, "hc_ffn", x, self._merged(loader), spreads=True)
         feed_forward = *second, *self._feed_forward(loader, index), Spread(result, second_mix, x)
@@ -93,10 +93,10 @@ class DeepSeek4(Wiring):
         if ratio not in _RATIOS:
             raise BadInput(f"{self._file.path} compresses layer {index} by {ratio}. Supported: 0, 4 and 128.")
         base = "attention.compress_rope_freq_base" if ratio else "rope.freq_base"
-        rope = Rope.read(self._file, self.shape, base, scaled=bool(ratio)).of_last_features(self.shape.turned)
-        return CompressedKind(self.shape, rope, self.sight, int(ratio))
+        rope = Rope.read(self._file, self.shape, base, scaled=bool(ratio)).of_last_features(self.shape.rope_dims)
+        return CompressedKind(self.shape, rope, self.mask, int(ratio))
 
-    def _feed_forward(self, loader: Loader, index: int) -> list[Part]:
+    def _feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
         file, prefix, mixture = self._file, self._prefix, self._mixture
         limit = self._listed("swiglu_clamp_exp", min(index, self.shape.layers - 1), 0)
         shared_limit = self._listed("swiglu_clamp_shexp", min(index, self.shape.layers - 1), limit)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Norm, Normed, Ops, Plain, Sight, Span, Weight
+from runtime.backends.ops import AttentionMask, Norm, Normed, Ops, Plain, Span, Weight
 from runtime.backends.sampling_rule import LARGEST_LOGIT
 from runtime.backends.sizes import ROW_ALIGNMENT
 from runtime.models.deepseek4 import DeepSeek4
 from runtime.models.draft_head import DraftHead, HeadSteps
 from runtime.models.layers.basic import Copy, Linear
-from runtime.models.loading import Layer, Loader, Part, Which
+from runtime.models.loading import Layer, Loader, PlacedLayer, SpanKind
 from runtime.models.model import Model, Taps
 from runtime.models.qwen import Qwen3
 from runtime.models.shape import size
@@ -67,13 +67,13 @@ class DFlash(DraftHead):
     @classmethod
     def attach(cls, file: ModelFile, target: Model) -> DFlash:
         backbone = DeepSeek4 if "dflash.hyper_connection.count" in file.metadata else Qwen3
-        wiring = backbone(file, None if "token_embd.weight" in file.tensors else target.wiring.vocabulary)
+        architecture = backbone(file, None if "token_embd.weight" in file.tensors else target.architecture.vocabulary)
         tapped = tuple(file.array("dflash.target_layers", int))
         if not tapped or min(tapped) < 0:
             raise BadInput(f"{file.path}: dflash.target_layers must list layers of the target, but it is {tapped}.")
-        head = cls(file, wiring, Taps(tapped, averaged=True), target=target)
+        head = cls(file, architecture, Taps(tapped, averaged=True), target=target)
         head.check_fit()
-        if not 0 <= head._mask < wiring.vocabulary or head.longest < 1:
+        if not 0 <= head._mask < architecture.vocabulary or head.longest < 1:
             raise BadInput(f"{file.path} cannot draft: its block has no room, or its mask token is not a token.")
         head.refuse_unused_tensors()
         return head
@@ -103,18 +103,18 @@ class DFlash(DraftHead):
         return [anchor] + [self._mask] * (longest + self._skipped - 1)
 
     def steps(self, loader: Loader) -> HeadSteps:
-        wiring, short, layers = self.wiring, loader.short(), range(self.wiring.shape.layers)
-        width, context = wiring.shape.width, loader.rows("context", wiring.shape.width)
-        source = wiring.normed(loader, "enc.output_norm", context)
-        projection = loader.matrix("fc", width, self.taps.columns(wiring))
+        architecture, short, layers = self.architecture, loader.short(), range(self.architecture.shape.layers)
+        width, context = architecture.shape.width, loader.rows("context", architecture.shape.width)
+        source = architecture.normed(loader, "enc.output_norm", context)
+        projection = loader.matrix("fc", width, self.taps.columns(architecture))
         follow: list[Layer] = [Linear(Plain(self.tapped(loader)), [(projection, context)])]
-        follow += [layer for index in layers for layer in wiring.context(loader, index, source)]
+        follow += [layer for index in layers for layer in architecture.context(loader, index, source)]
 
-        begin: list[Part] = [wiring.embedding(self._owner(short, "token_embd"))]
-        begin += [part for index in layers for part in wiring.block(short, index, self._sight(index))]
-        merging, merged = wiring.merged(short)
-        last, rows = wiring.normed(short, "output_norm", merged), self._own_tokens
-        output = short.matrix("output", rows, width) if short.has("output") else wiring.output(self._owner(short))
+        begin: list[PlacedLayer] = [architecture.embedding(self._owner(short, "token_embd"))]
+        begin += [part for index in layers for part in architecture.block(short, index, self._sight(index))]
+        merging, merged = architecture.merged(short)
+        last, rows = architecture.normed(short, "output_norm", merged), self._own_tokens
+        output = short.matrix("output", rows, width) if short.has("output") else architecture.output(self._owner(short))
         base = short.rows("block logits", rows)
         begin += [*merging, Linear(last, [(output, base)])]
         return self._linked(short, HeadSteps(follow, begin, []), last, base)
@@ -123,22 +123,22 @@ class DFlash(DraftHead):
     def _own_tokens(self) -> int:
         """How many its head predicts."""
         reduced = "d2t" in self.file.tensors
-        return self.file.tensor("output.weight", None, None).rows if reduced else self.wiring.vocabulary
+        return self.file.tensor("output.weight", None, None).rows if reduced else self.architecture.vocabulary
 
     def _owner(self, loader: Loader, name: str = "output") -> Loader:
         return loader if loader.has(name) else loader.under("", self.target.file)
 
-    def _sight(self, index: int) -> Sight:
-        file, sight = self.file, self.wiring.sight
+    def _sight(self, index: int) -> AttentionMask:
+        file, mask = self.file, self.architecture.mask
         if any(file.array("dflash.attention.sliding_window_pattern", int, [])[index : index + 1]):
-            sight = Sight(size(file, "attention.sliding_window"))
-        return replace(sight, causal=file.value("dflash.attention.causal", bool, False))
+            mask = AttentionMask(size(file, "attention.sliding_window"))
+        return replace(mask, causal=file.value("dflash.attention.causal", bool, False))
 
     def _linked(self, loader: Loader, steps: HeadSteps, last: Normed, base: Tensor) -> HeadSteps:
         """Add what each guess does."""
-        width, vocabulary, rows = self.wiring.shape.width, self.wiring.vocabulary, self._own_tokens
-        block, reduced = loader.span(Which.BLOCK), loader.has("d2t")
-        logits = loader.rows("own logits", rows) if reduced else self.wiring.logits(loader)
+        width, vocabulary, rows = self.architecture.shape.width, self.architecture.vocabulary, self._own_tokens
+        block, reduced = loader.span(SpanKind.BLOCK), loader.has("d2t")
+        logits = loader.rows("own logits", rows) if reduced else self.architecture.logits(loader)
         steps.link.append(_BlockRow(block, self._skipped, base, logits))
         if self._has_markov:
             rank = loader.stored("markov_w1", vocabulary, None).shape[1]
@@ -148,13 +148,13 @@ class DFlash(DraftHead):
             matrices = loader.matrix("markov_w1", vocabulary, rank), loader.matrix("markov_w2", rows, rank)
             steps.link.append(_Markov(loader.tokens(), *matrices, state, logits))
             if loader.has("conf_proj"):
-                if self.wiring.streams == 1:  # V4's head reads the state before its norm
+                if self.architecture.streams == 1:  # V4's head reads the state before its norm
                     steps.begin.append(Copy(last.x, last.x, Norm(last.scale, last.eps)))
                 bias = loader.vector("conf_proj.bias", 1) if loader.has("conf_proj.bias") else None
                 head = loader.weight(loader.one_row("conf_proj", width + rank), bias), loader.rows("confidence", 1)
                 steps.link.extend([_BlockRow(block, self._skipped, last.x, state), Linear(Plain(state), [head])])
                 steps = replace(steps, confidence=head[1])
         if reduced:
-            whole = self.wiring.logits(loader, fill=-LARGEST_LOGIT)
+            whole = self.architecture.logits(loader, fill=-LARGEST_LOGIT)
             steps.link.append(_Scatter(logits, loader.indices("d2t", rows, below=vocabulary), whole))
         return steps

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, ClassVar
 
 from gguf_loader.errors import BadInput
 from runtime.backends.sizes import MAX_SCORED_ROWS
-from runtime.models.loading import Layer, Loader, Part
+from runtime.models.dry_run import DryRunLoader, Unit
+from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.model import Model
 from runtime.models.shape import aligned_size
-from runtime.models.survey import Survey, Unit
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class HeadSteps:
     follow: list[Layer]  # takes in the taps of accepted rows
-    begin: list[Part]  # runs once for a draft, on the block's rows
-    link: list[Part]  # runs for each guess, on one row, and ends in the logits
+    begin: list[PlacedLayer]  # runs once for a draft, on the block's rows
+    link: list[PlacedLayer]  # runs for each guess, on one row, and ends in the logits
     confidence: Tensor | None = None
 
 
@@ -39,7 +39,7 @@ class DraftHead(Model, ABC):
 
     @cached_property
     def units(self) -> list[Unit]:
-        return [Survey.of(self.file, self.steps)]
+        return [DryRunLoader.of(self.file, self.steps)]
 
     @property
     def longest(self) -> int:
@@ -57,10 +57,10 @@ class DraftHead(Model, ABC):
     def steps(self, loader: Loader) -> HeadSteps: ...
 
     def tapped(self, loader: Loader) -> Tensor:
-        return self.taps.buffer(loader, self.target.wiring)
+        return self.taps.buffer(loader, self.target.architecture)
 
     def check_fit(self) -> None:
-        own, target = self.wiring, self.target.wiring
+        own, target = self.architecture, self.target.architecture
         sizes = [("states of width", own.shape.width, target.shape.width)]
         sizes.append(("a vocabulary of", own.vocabulary, target.vocabulary))
         sizes.append(("a layer count of at least", max(*self.taps.units, self.target.layers), self.target.layers))

@@ -1,6 +1,6 @@
 """Hands a layer its tensors, checked against the shapes that it expects, and the memory that it works in.
 
-A layer asks in the same way whether it is being loaded on a device or only surveyed, so the plan cannot miss anything.
+A layer asks in the same way whether it is being loaded on a device or only counted, so the plan cannot miss anything.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor, WidenedTensor
-from runtime.backends.ops import KvCache, Ops, Rotation, Span, Weight
+from runtime.backends.ops import KvCache, Ops, RopeAngles, Span, Weight
 from runtime.backends.scratch import LinearSizes, OpSizes
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ Numbers = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Detour:
+class OffloadedLayer:
     """A layer that runs on another device. Each pair is a buffer at home and its twin there. The last comes back."""
 
     layer: Layer
@@ -42,10 +42,10 @@ class Detour:
     sent: list[tuple[Tensor, Tensor]]
 
 
-Part = Layer | Detour
+PlacedLayer = Layer | OffloadedLayer
 
 
-class Which(IntEnum):
+class SpanKind(IntEnum):
     """The spans of a stage."""
 
     FED = 0
@@ -54,7 +54,7 @@ class Which(IntEnum):
 
 
 @dataclass(frozen=True)
-class Memory:
+class StateSpec:
     """A matrix that outlasts a step."""
 
     columns: int
@@ -138,7 +138,7 @@ class Loader(ABC):
         """A buffer with a row for each token. The layers of a stage share those of one name and size."""
 
     @abstractmethod
-    def rotation(self, rope: Rope) -> Rotation:
+    def rotation(self, rope: Rope) -> RopeAngles:
         """Angles that are worked out at the start of each step."""
 
     @abstractmethod
@@ -146,7 +146,7 @@ class Loader(ABC):
         """The one of the layer that the prefix names."""
 
     @abstractmethod
-    def memory(self, name: str, kind: Memory) -> Tensor:
+    def memory(self, name: str, kind: StateSpec) -> Tensor:
         """Also one for each prefix."""
 
     @abstractmethod
@@ -154,10 +154,12 @@ class Loader(ABC):
         """The sequence, by position."""
 
     @abstractmethod
-    def span(self, which: Which) -> Span: ...
+    def span(self, which: SpanKind) -> Span: ...
 
     @abstractmethod
-    def movable(self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], list[Tensor]]) -> Part:
+    def movable(
+        self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], list[Tensor]]
+    ) -> PlacedLayer:
         """The experts of a layer, which may be kept on the CPU. They read what is sent, and change the last of it."""
 
     def expect(self, op: OpSizes) -> None:  # noqa: B027

@@ -10,21 +10,21 @@ from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.ops import Ops, Span
+from runtime.models.architecture import Architecture
 from runtime.models.deepseek4 import DeepSeek4
+from runtime.models.dry_run import DryRunLoader, Requirements, Unit
 from runtime.models.layers.basic import OnSomeRows
 from runtime.models.llama import Llama
-from runtime.models.loading import Loader, Part, Which
+from runtime.models.loading import Loader, PlacedLayer, SpanKind
 from runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
 from runtime.models.rope import DIVISORS
 from runtime.models.shape import size
 from runtime.models.sidecars import refuse_foreign_drafter, sidecar_kind
-from runtime.models.survey import Needs, Survey, Unit
-from runtime.models.wiring import Wiring
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-ARCHITECTURES: dict[str, type[Wiring]] = {
+ARCHITECTURES: dict[str, type[Architecture]] = {
     "llama": Llama,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
@@ -42,11 +42,11 @@ class Taps:
     units: tuple[int, ...] = ()
     averaged: bool = False  # over the streams
 
-    def columns(self, wiring: Wiring) -> int:
-        return len(self.units) * wiring.shape.width * (1 if self.averaged else wiring.streams)
+    def columns(self, architecture: Architecture) -> int:
+        return len(self.units) * architecture.shape.width * (1 if self.averaged else architecture.streams)
 
-    def buffer(self, loader: Loader, wiring: Wiring) -> Tensor:
-        return loader.rows("taps", self.columns(wiring))
+    def buffer(self, loader: Loader, architecture: Architecture) -> Tensor:
+        return loader.rows("taps", self.columns(architecture))
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Model:
     """Its units, which devices share out, are the layers and then the output head."""
 
     file: ModelFile
-    wiring: Wiring
+    architecture: Architecture
     taps: Taps = Taps()
 
     @classmethod
@@ -75,8 +75,8 @@ class Model:
                 f"{file.path} is a {kind} sidecar. It needs a main model after -m, and itself belongs after -md."
             )
         model = cls(file, architecture_of(file)(file))
-        if (tokens := len(file.array("tokenizer.ggml.tokens", str, []))) > model.wiring.vocabulary:
-            rows = model.wiring.vocabulary
+        if (tokens := len(file.array("tokenizer.ggml.tokens", str, []))) > model.architecture.vocabulary:
+            rows = model.architecture.vocabulary
             raise BadInput(f"{file.path} lists {tokens:,} tokens, but its embedding has {rows:,} rows.")
         mtp_blocks = range(model.layers, min(size(file, "block_count"), model.layers + len(file.tensors)))
         model.refuse_unused_tensors(tuple(f"blk.{index}." for index in mtp_blocks))
@@ -93,11 +93,11 @@ class Model:
 
     @property
     def layers(self) -> int:
-        return self.wiring.shape.layers
+        return self.architecture.shape.layers
 
     @cached_property
     def units(self) -> list[Unit]:
-        return [Survey.of(self.file, partial(self.parts, unit=unit)) for unit in range(self.layers + 1)]
+        return [DryRunLoader.of(self.file, partial(self.parts, unit=unit)) for unit in range(self.layers + 1)]
 
     @property
     def all_units(self) -> range:
@@ -105,7 +105,7 @@ class Model:
 
     @property
     def tensors(self) -> set[StoredTensor]:
-        return Needs.of(needs for unit in self.units for needs in unit.at_home()).tensors
+        return Requirements.of(needs for unit in self.units for needs in unit.at_home()).tensors
 
     @property
     def layers_with_experts(self) -> list[int]:
@@ -114,22 +114,25 @@ class Model:
     def carried(self, loader: Loader, unit: int) -> list[Tensor]:
         """What a stage that starts at this unit needs of the one before."""
         tapped = any(earlier < unit for earlier in self.taps.units)
-        return [self.wiring.residual(loader), *([self.taps.buffer(loader, self.wiring)] if tapped else [])]
+        return [self.architecture.residual(loader), *([self.taps.buffer(loader, self.architecture)] if tapped else [])]
 
-    def parts(self, loader: Loader, unit: int) -> list[Part]:
+    def parts(self, loader: Loader, unit: int) -> list[PlacedLayer]:
         """The embedding goes with the first layer."""
-        wiring, (residual, *_) = self.wiring, self.carried(loader, unit)
-        parts: list[Part] = [] if unit else [wiring.embedding(loader)]
+        architecture, (residual, *_) = self.architecture, self.carried(loader, unit)
+        parts: list[PlacedLayer] = [] if unit else [architecture.embedding(loader)]
         for slot in (slot for slot, tapped in enumerate(self.taps.units) if tapped == unit):
-            layers, x = wiring.mean(loader) if self.taps.averaged else ([], residual)
-            parts += [*layers, _Tap(x, self.taps.buffer(loader, wiring), slot)]
+            layers, x = architecture.mean(loader) if self.taps.averaged else ([], residual)
+            parts += [*layers, _Tap(x, self.taps.buffer(loader, architecture), slot)]
         if unit < self.layers:
-            return parts + wiring.block(loader, unit)
+            return parts + architecture.block(loader, unit)
         short = loader.short()
-        return [*parts, OnSomeRows(loader.span(Which.SCORED), residual, wiring.residual(short), wiring.head(short))]
+        return [
+            *parts,
+            OnSomeRows(loader.span(SpanKind.SCORED), residual, architecture.residual(short), architecture.head(short)),
+        ]
 
 
-def architecture_of(file: ModelFile) -> type[Wiring]:
+def architecture_of(file: ModelFile) -> type[Architecture]:
     if file.architecture not in ARCHITECTURES:
         names = ", ".join(ARCHITECTURES)
         raise BadInput(f"{file.path} has the architecture {file.architecture!r:.60}. Supported: {names}.")

@@ -9,7 +9,7 @@ from gguf_loader.model_file import ModelFile
 from runtime.backends.ops import Norm, Ops, Plain, Span, Weight
 from runtime.models.draft_head import DraftHead, HeadSteps
 from runtime.models.layers.basic import Embedding, TakeRows
-from runtime.models.loading import Layer, Loader, Which
+from runtime.models.loading import Layer, Loader, SpanKind
 from runtime.models.model import Model, Taps, architecture_of
 
 if TYPE_CHECKING:
@@ -50,34 +50,36 @@ class Mtp(DraftHead):
         return head
 
     def steps(self, loader: Loader) -> HeadSteps:
-        wiring, index, short = self.wiring, self.wiring.shape.layers, loader.short()
+        architecture, index, short = self.architecture, self.architecture.shape.layers, loader.short()
         state, last = self._state(loader), self._state(short)
         norm, output = self._own(short, "shared_head_norm", "output_norm"), self._own(short, "shared_head_head", "")
-        follow = [wiring.mtp_state(loader.under("", self.target.file), "output_norm", self.tapped(loader), state)]
+        follow = [architecture.mtp_state(loader.under("", self.target.file), "output_norm", self.tapped(loader), state)]
         return HeadSteps(
-            follow=[*follow, *self._joined(loader), *wiring.context(loader, index)],
-            begin=[TakeRows(loader.span(Which.FED), state, last)],
+            follow=[*follow, *self._joined(loader), *architecture.context(loader, index)],
+            begin=[TakeRows(loader.span(SpanKind.FED), state, last)],
             link=[
                 *self._joined(short),
-                *wiring.block(short, index),
-                wiring.mtp_state(short, norm, wiring.residual(short), last),
-                *wiring.head(short, norm, output),
+                *architecture.block(short, index),
+                architecture.mtp_state(short, norm, architecture.residual(short), last),
+                *architecture.head(short, norm, output),
             ],
         )
 
     def _own(self, loader: Loader, name: str, otherwise: str) -> str:
-        name = f"blk.{self.wiring.shape.layers}.nextn.{name}"
+        name = f"blk.{self.architecture.shape.layers}.nextn.{name}"
         return name if loader.has(name) else otherwise
 
     def _state(self, loader: Loader) -> Tensor:
-        return loader.rows("state", self.taps.columns(self.wiring))
+        return loader.rows("state", self.taps.columns(self.architecture))
 
     def _joined(self, loader: Loader) -> list[Layer]:
-        wiring, width = self.wiring, self.wiring.shape.width
-        own, embedded = loader.under(f"blk.{wiring.shape.layers}.nextn."), loader.rows("embedded", width)
-        enorm, hnorm = (Norm(own.vector(name, width), wiring.shape.eps) for name in ("enorm", "hnorm"))
+        architecture, width = self.architecture, self.architecture.shape.width
+        own, embedded = loader.under(f"blk.{architecture.shape.layers}.nextn."), loader.rows("embedded", width)
+        enorm, hnorm = (Norm(own.vector(name, width), architecture.shape.eps) for name in ("enorm", "hnorm"))
         joined, projection = loader.rows("joined", 2 * width), own.matrix("eh_proj", width, 2 * width)
         return [
-            Embedding(loader.tokens(), wiring.table(loader, self._own(loader, "embed_tokens", "token_embd")), embedded),
-            _Join(embedded, self._state(loader), enorm, hnorm, joined, projection, wiring.residual(loader)),
+            Embedding(
+                loader.tokens(), architecture.table(loader, self._own(loader, "embed_tokens", "token_embd")), embedded
+            ),
+            _Join(embedded, self._state(loader), enorm, hnorm, joined, projection, architecture.residual(loader)),
         ]

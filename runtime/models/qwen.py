@@ -2,11 +2,11 @@
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Normed, RoutingRule, Sight, Target
+from runtime.backends.ops import AttentionMask, Normed, Projection, RoutingRule
 from runtime.models.layers.delta_net import DeltaNet, DeltaSizes
 from runtime.models.layers.feed_forward import Mixture, Routed, Router, swiglu
 from runtime.models.llama import Llama
-from runtime.models.loading import Layer, Loader, Part
+from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.shape import size
 
 
@@ -19,7 +19,7 @@ class Qwen3(Llama):
 
 
 class Qwen3Moe(Qwen3):
-    def feed_forward(self, loader: Loader, index: int) -> list[Part]:
+    def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
         return _mixture(self, loader, index, [])
 
 
@@ -36,29 +36,29 @@ class Qwen35(Llama):
         if 0 < len(self._listed) < self.shape.layers:
             raise BadInput(f"{file.path}: {key} has {len(self._listed)} entries for {self.shape.layers} layers.")
 
-    def mixer(self, loader: Loader, index: int, source: Normed, sight: Sight) -> Layer:
+    def mixer(self, loader: Loader, index: int, source: Normed, mask: AttentionMask) -> Layer:
         if index < self.shape.layers and (self._listed[index] if self._listed else (index + 1) % self._interval):
             return DeltaNet.load(loader, self.shape, self._sizes, source)
-        return super().mixer(loader, index, source, sight)
+        return super().mixer(loader, index, source, mask)
 
 
 class Qwen35Moe(Qwen35):
-    def feed_forward(self, loader: Loader, index: int) -> list[Part]:
+    def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
         width, hidden = self.shape.width, size(loader.file, "expert_shared_feed_forward_length")
         share = loader.weight(loader.one_row("ffn_gate_inp_shexp", width)), loader.rows("share", 1)
         targets, down = swiglu(loader, "_shexp", (width, hidden), self.residual(loader), share=share[1])
         return [*_mixture(self, loader, index, [*targets, share]), down]
 
 
-def _mixture(wiring: Llama, loader: Loader, index: int, others: list[Target]) -> list[Part]:
+def _mixture(architecture: Llama, loader: Loader, index: int, others: list[Projection]) -> list[PlacedLayer]:
     mixture = Mixture.read(loader.file)
 
     def routed(place: Loader) -> Routed:
-        source = wiring.second_source(place)
+        source = architecture.second_source(place)
         experts = mixture.experts(place, follows_router=place is loader)
         return Routed(source, mixture.routing(place), experts, source.x, add=True)
 
     return [
-        Router.load(loader, mixture, wiring.second_source(loader), RoutingRule(), others),
-        loader.movable(index, routed, lambda place: [*mixture.routing(place), wiring.residual(place)]),
+        Router.load(loader, mixture, architecture.second_source(loader), RoutingRule(), others),
+        loader.movable(index, routed, lambda place: [*mixture.routing(place), architecture.residual(place)]),
     ]

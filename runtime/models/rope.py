@@ -16,7 +16,7 @@ DIVISORS = "rope_freqs.weight"
 
 @dataclass(frozen=True)
 class Rope:
-    turns: tuple[float, ...]  # per position, for each feature of a head; negative for the first of a pair
+    frequencies: tuple[float, ...]  # per position, for each feature of a head; negative for the first of a pair
     magnitude: float
     block: int = 1  # positions are rounded down to a multiple of this
 
@@ -29,8 +29,8 @@ class Rope:
             return value
 
         base, factor = number(base_key, 10000), number("rope.scaling.factor", number("rope.scale_linear", 1))
-        pairs = np.arange(shape.turned // 2)
-        rates = base ** (-2 * pairs / shape.turned) / math.tau
+        pairs = np.arange(shape.rope_dims // 2)
+        rates = base ** (-2 * pairs / shape.rope_dims) / math.tau
         if DIVISORS in file.tensors:
             rates /= checked_tensor(file, DIVISORS, len(pairs)).read_floats()
         magnitude = number("rope.scaling.attn_factor", 1)
@@ -40,21 +40,21 @@ class Rope:
         elif scaling == "yarn":
             trained = size(file, "rope.scaling.original_context_length", size(file, "context_length"))
             fast, slow = (
-                shape.turned * math.log(trained / (math.tau * turns)) / max(2 * math.log(base), 1e-3)
-                for turns in (number("rope.scaling.yarn_beta_fast", 32), number("rope.scaling.yarn_beta_slow", 1))
+                shape.rope_dims * math.log(trained / (math.tau * frequencies)) / max(2 * math.log(base), 1e-3)
+                for frequencies in (number("rope.scaling.yarn_beta_fast", 32), number("rope.scaling.yarn_beta_slow", 1))
             )
-            low, high = max(math.floor(fast), 0), min(math.ceil(slow), shape.turned - 1)
+            low, high = max(math.floor(fast), 0), min(math.ceil(slow), shape.rope_dims - 1)
             rates += (rates / factor - rates) * ((pairs - low) / max(high - low, 1e-3)).clip(0, 1)
             magnitude *= 1 + 0.1 * math.log(factor)
         elif scaling != "none":
             raise BadInput(f"{file.path} uses the RoPE scaling {scaling!r}. Supported: none, linear, yarn.")
-        turns = np.zeros(shape.head_size)
-        turns[: shape.turned] = np.stack([-rates, rates], 1).flatten()
-        return cls(tuple(turns.tolist()), magnitude)
+        frequencies = np.zeros(shape.head_size)
+        frequencies[: shape.rope_dims] = np.stack([-rates, rates], 1).flatten()
+        return cls(tuple(frequencies.tolist()), magnitude)
 
     def of_last_features(self, count: int) -> "Rope":
         """DeepSeek-V4's form, which turns the end of a head and has no magnitude. It is padded to whole vectors."""
-        return Rope((0.0,) * (-count % ROW_ALIGNMENT) + self.turns[:count], 1)
+        return Rope((0.0,) * (-count % ROW_ALIGNMENT) + self.frequencies[:count], 1)
 
     def backwards(self) -> "Rope":
-        return replace(self, turns=tuple(-turn for turn in self.turns))
+        return replace(self, frequencies=tuple(-turn for turn in self.frequencies))

@@ -17,7 +17,7 @@ class Shape:
     heads: int
     kv_heads: int
     head_size: int
-    turned: int  # features of a head that RoPE turns
+    rope_dims: int  # features of a head that RoPE turns
     eps: float
 
     @classmethod
@@ -31,16 +31,16 @@ class Shape:
             heads=heads,
             kv_heads=size(file, "attention.head_count_kv", heads),
             head_size=head_size,
-            turned=size(file, "rope.dimension_count", head_size),
+            rope_dims=size(file, "rope.dimension_count", head_size),
             eps=file.value(f"{file.architecture}.attention.layer_norm_rms_epsilon", float),
         )
         if not 0 <= shape.eps < 1:
             raise BadInput(f"{file.path}: the epsilon of its norms is {shape.eps}, but it must be from 0 to 1.")
         if heads % shape.kv_heads:
             raise BadInput(f"{file.path}: {heads} query heads cannot share {shape.kv_heads} key heads evenly.")
-        if head_size % 2 or shape.turned % 2 or not shape.turned <= head_size <= MAX_HEAD_SIZE:
+        if head_size % 2 or shape.rope_dims % 2 or not shape.rope_dims <= head_size <= MAX_HEAD_SIZE:
             raise BadInput(
-                f"{file.path} turns {shape.turned} features in heads of {head_size}. "
+                f"{file.path} turns {shape.rope_dims} features in heads of {head_size}. "
                 f"Both must be even, the first at most the second, and the second at most {MAX_HEAD_SIZE}."
             )
         return shape

@@ -30,7 +30,7 @@ class Sizes:
     heads: int = 6
     kv_heads: int = 2
     head_size: int = 32
-    turned: int = 32
+    rope_dims: int = 32
     rope_base: float = 5000
     experts: int = 7
     used: int = 3
@@ -127,7 +127,7 @@ def keys_of(s: Sizes) -> dict[str, Any]:
     blocks = s.layers + s.mtp
     keys: dict[str, Any] = {"block_count": blocks, "context_length": s.context, "embedding_length": s.width}
     keys |= {"feed_forward_length": s.hidden, "nextn_predict_layers": int(s.mtp) or None}
-    keys |= {"rope.dimension_count": s.turned, "rope.freq_base": float(s.rope_base)}
+    keys |= {"rope.dimension_count": s.rope_dims, "rope.freq_base": float(s.rope_base)}
     attention: dict[str, Any] = {"head_count": s.heads, "head_count_kv": s.kv_heads, "layer_norm_rms_epsilon": 1e-6}
     attention |= {"key_length": s.head_size, "value_length": s.head_size}
     if s.architecture.endswith(("moe", "deepseek4")):
@@ -135,7 +135,7 @@ def keys_of(s: Sizes) -> dict[str, Any]:
     if s.architecture.startswith("qwen35"):
         keys |= {"ssm.conv_kernel": 4, "ssm.state_size": s.state_size, "ssm.group_count": s.key_heads}
         keys |= {"ssm.time_step_rank": s.value_heads, "ssm.inner_size": s.value_heads * s.state_size}
-        keys |= {"full_attention_interval": s.interval, "rope.dimension_sections": [s.turned // 2, 0, 0, 0]}
+        keys |= {"full_attention_interval": s.interval, "rope.dimension_sections": [s.rope_dims // 2, 0, 0, 0]}
         keys |= {"expert_shared_feed_forward_length": s.hidden}
     if s.architecture == "deepseek4":
         attention |= {"q_lora_rank": s.q_rank, "sliding_window": s.window, "compress_rope_freq_base": 16 * s.rope_base}
@@ -197,14 +197,14 @@ def _as_deepseek_publishes(name: str) -> str:
 # fmt: off
 REAL: dict[str, tuple[Sizes, Callable[[str], str]]] = {
     "llama-2-7b": (Sizes("llama", 32, vocabulary=32000, width=4096, hidden=11008, heads=32, kv_heads=32, head_size=128,
-                         turned=128, rope_base=1e4), lambda name: "Q6_K" if name == "output" else "Q4_0"),
+                         rope_dims=128, rope_base=1e4), lambda name: "Q6_K" if name == "output" else "Q4_0"),
     "qwen3-8b": (Sizes("qwen3", 36, vocabulary=151936, context=40960, width=4096, hidden=12288, heads=32, kv_heads=8,
-                       head_size=128, turned=128, rope_base=1e6), _q4_k_m),
+                       head_size=128, rope_dims=128, rope_base=1e6), _q4_k_m),
     "qwen3.6-35b-a3b": (Sizes("qwen35moe", 40, mtp=True, vocabulary=248320, context=262144, width=2048, hidden=512,
-                              heads=16, kv_heads=2, head_size=256, turned=64, rope_base=1e7, experts=256, used=8,
+                              heads=16, kv_heads=2, head_size=256, rope_dims=64, rope_base=1e7, experts=256, used=8,
                               expert_hidden=512, interval=4, key_heads=16, value_heads=32, state_size=128), _q4_k_m),
     "deepseek-v4-flash": (Sizes("deepseek4", 43, vocabulary=129280, context=1 << 20, width=4096, heads=64, kv_heads=1,
-                                head_size=512, turned=64, rope_base=1e4, experts=256, used=6, expert_hidden=2048,
+                                head_size=512, rope_dims=64, rope_base=1e4, experts=256, used=6, expert_hidden=2048,
                                 q_rank=1024, groups=8, group_rank=1024, window=128, ratios=(0, 0, 4, 128),
                                 index_heads=64, index_size=128, index_top=512, hashed=3, limit=10),
                           _as_deepseek_publishes),

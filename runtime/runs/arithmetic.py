@@ -1,6 +1,6 @@
 """What the bits of the logits depend on, besides the model and the cache type."""
 
-from runtime.execution.plan import Placed
+from runtime.execution.plan import ModelPlan
 
 ARITHMETIC = 1  # rises with any change of a kernel that changes a result's bits
 CUDA_REVISION = 1  # rises instead if only the CUDA kernels change, so that runs on the CPU keep their version
@@ -20,13 +20,13 @@ CPU_LOGIT_HASHES = {
 }
 
 
-def arithmetic_version(placed: Placed) -> int:
+def arithmetic_version(placed: ModelPlan) -> int:
     """Both numbers only rise, so their sum changes whenever either does."""
     uses_cuda = any(device.backend == "cuda" for device in placed.devices)
     return ARITHMETIC + (CUDA_REVISION if uses_cuda else 0)
 
 
-def device_kinds(placed: Placed) -> list[str]:
+def device_kinds(placed: ModelPlan) -> list[str]:
     """For each unit, the kind of device that it runs on."""
 
     def kind(unit: int) -> str:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from runtime.drafters.drafting import Drafting
+from runtime.drafters.settings import DraftSettings
 from runtime.execution.plan import Plan
 from runtime.generation.events import StopReason
-from runtime.generation.request import Request
+from runtime.request import Request
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class PromptCache:
 @dataclass(frozen=True)
 class Job:
     request: Request
-    drafting: Drafting = Drafting()
+    drafting: DraftSettings = DraftSettings()
     done: tuple[int, ...] = ()  # the reply so far
     branch: int = 0  # how many tokens the next job's prompt shares with this one's
     is_fresh: bool = False  # whether to forget the last job, so that the whole prompt is read

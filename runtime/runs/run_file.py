@@ -9,14 +9,14 @@ from typing import Any
 
 from gguf_loader.errors import BadInput
 from runtime.generation.events import Event, Finished, Token
-from runtime.generation.request import Request
+from runtime.request import Request
 from runtime.runs.files import Journal, is_state_file, parsed
 
 FORMAT, VERSION = "longdraft run", 1
 
 
 @dataclass(frozen=True)
-class Placement:
+class RecordedPlacement:
     kinds: list[str]  # of each unit's device
     offloaded: int
     shares: list[int]  # the units on each device that was offered
@@ -27,7 +27,7 @@ class Placement:
 class Header:
     model: str  # its identity
     arithmetic: int
-    placement: Placement
+    placement: RecordedPlacement
     flags: dict[str, Any]  # on the files, the devices and the speed, by their spelling
     request: Request
     reading: dict[str, Any]  # the reasoning format and the tools

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from runtime.drafters.drafting import Drafting
+from runtime.drafters.settings import DraftSettings
 from runtime.errors import LastingFailure, RunFailure
 from runtime.execution.devices import Device, probe_here
 from runtime.execution.plan import Plan
@@ -93,7 +93,7 @@ class Runner:
             failures = min(failures, _WITHOUT_DRAFTS)
             attempt = replace(job, done=max(job.done, tuple(sent), key=len))
             if failures == _WITHOUT_DRAFTS:
-                attempt = replace(attempt, drafting=Drafting())
+                attempt = replace(attempt, drafting=DraftSettings())
             try:
                 for event in after_tokens(len(sent), self._attempt(setup, attempt, failures)):
                     if isinstance(event, Token):

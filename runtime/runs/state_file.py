@@ -14,8 +14,8 @@ from runtime.execution.plan import Plan
 from runtime.execution.sequence import Sequence
 from runtime.execution.snapshots import Mark
 from runtime.execution.stage_loader import StageLoader
-from runtime.generation.request import shared_length
 from runtime.models.draft_head import DraftHead
+from runtime.request import shared_length
 from runtime.runs.arithmetic import arithmetic_version, device_kinds
 from runtime.runs.files import STATE_INDEX, is_state_file, replacing
 
@@ -82,7 +82,7 @@ class StateFiles:
     def _load(self, archive: zipfile.ZipFile, tokens: list[int], marks: list[Mark], shared: int) -> None:
         sequence, snapshots = self._sequence, self._sequence.snapshots
         sequence.rewind(0)
-        marks = sorted((mark for mark in marks if mark.settled <= shared), key=lambda mark: -mark.length)
+        marks = sorted((mark for mark in marks if mark.state_at <= shared), key=lambda mark: -mark.length)
         slots = {mark.slot: slot for slot, mark in enumerate(marks[: snapshots.slots])}
         marks = [mark._replace(slot=slots[mark.slot]) for mark in marks if mark.slot in slots]
         for name, tensor in self._members(shared, slots).items():

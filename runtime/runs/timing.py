@@ -7,10 +7,10 @@ import timeit
 from runtime.backends.backend import Backend
 from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
-from runtime.execution.plan import Placed
-from runtime.execution.segment import Rows
-from runtime.generation.sampling import Sampling
-from runtime.models.survey import Needs
+from runtime.execution.loaded_stage import Rows
+from runtime.execution.plan import ModelPlan
+from runtime.models.dry_run import Requirements
+from runtime.sampling import Sampling
 
 _PROBE_BYTES, _PROBE_ROW = 1 << 30, 1 << 20  # well above any cache
 
@@ -27,7 +27,7 @@ class StepTimer:
     def reading(self, count: int, start: int = 0) -> float:
         """Seconds for a prompt."""
         engine, stops = self._engine, [*range(start, count, self._engine.chunk), count]
-        steps = [Rows.sure(a, self._ids(b - a), int(b == count)) for a, b in zip(stops, stops[1:], strict=False)]
+        steps = [Rows.committed(a, self._ids(b - a), int(b == count)) for a, b in zip(stops, stops[1:], strict=False)]
         engine.set_sampling(Sampling(0).packed(engine.vocabulary))
         began, self._filled = time.perf_counter(), max(self._filled, count)
         list(engine.run(steps))
@@ -43,12 +43,12 @@ class StepTimer:
         return (time.perf_counter() - began) / steps
 
 
-def bytes_per_token(placed: Placed, device: Device) -> int:
+def bytes_per_token(placed: ModelPlan, device: Device) -> int:
     """Of the weights on the device that one token reads."""
     file, total = placed.model.file, 0
     used, count = (file.value(f"{file.architecture}.expert_{key}", int, 1) for key in ("used_count", "count"))
     has_output = device == placed.stages[-1].device and "output.weight" not in file.tensors
-    for tensor in Needs.of(placed.needs(device)).tensors:
+    for tensor in Requirements.of(placed.needs(device)).tensors:
         if "_exps" in tensor.name:
             total += tensor.nbytes * used // count
         elif has_output or not tensor.name.startswith("token_embd"):

@@ -1,4 +1,4 @@
-"""Holds a station in this process, or in one of its own that can die without taking the run with it."""
+"""Holds the loaded models in this process, or in one that can die without taking the run with it."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ from gguf_loader.errors import BadInput
 from runtime.errors import LastingFailure, RunFailure, describe
 
 if TYPE_CHECKING:
-    from runtime.runs.station import Station
+    from runtime.runs.loaded_models import LoadedModels
 
 _INTERRUPT, _END = signal.SIGUSR1, Ellipsis
 _POLL_SECONDS = 0.25
@@ -29,7 +29,7 @@ _SLOWDOWN = 10  # a worker may always be silent this many times as long as it ha
 
 class Worker(Protocol):
     def call(self, method: str, argument: Any, silence_limit: float = math.inf) -> Iterator[Any]:
-        """A method of the station, or `apply` with a function and its arguments.
+        """A method of `LoadedModels`, or `apply` with a function and its arguments.
 
         The results must be taken to their end, or the worker closed. A worker process that is silent for more than
         `silence_limit` seconds counts as hung.
@@ -42,23 +42,23 @@ class Worker(Protocol):
 
 class LocalWorker:
     @cached_property
-    def _station(self) -> "Station":
-        from runtime.runs.station import Station  # it imports torch, which takes seconds
+    def _loaded(self) -> "LoadedModels":
+        from runtime.runs.loaded_models import LoadedModels  # it imports torch, which takes seconds
 
-        return Station()
+        return LoadedModels()
 
     def call(self, method: str, argument: Any, silence_limit: float = math.inf) -> Iterator[Any]:
         if method == "apply":
             yield argument[0](*argument[1:])
         else:
-            yield from getattr(self._station, method)(argument)
+            yield from getattr(self._loaded, method)(argument)
 
     def interrupt(self) -> None:
-        if "_station" in vars(self):
-            self._station.interrupt()
+        if "_loaded" in vars(self):
+            self._loaded.interrupt()
 
     def close(self) -> None:
-        vars(self).pop("_station", None)
+        vars(self).pop("_loaded", None)
 
 
 def _ignore_signals() -> None:

@@ -32,19 +32,19 @@ def _cache(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheType
 
 def rotation(k: Kernel) -> None:
     first, live = k.span()
-    turns, features, block = k.words(3)
+    frequencies, features, block = k.words(3)
     magnitude = k.number()
     outputs = k.matrix(), k.matrix()
     row = k.tile(live)
     position = (first + row) // block * block
     with k.loop(0, features, LANES) as feature:
-        rate = (turns + feature * 8).load(vec(F64))
+        rate = (frequencies + feature * 8).load(vec(F64))
         scale = rate.equals(0.0).choose(1.0, magnitude)
         for out, values in zip(outputs, cos_and_sin(k, rate * position.to(F64)), strict=True):
             (out[row] + feature * 4).store(values * scale)
 
 
-def turn_and_store(k: Kernel, head_size: int, *types: CacheType) -> None:
+def rope_and_store(k: Kernel, head_size: int, *types: CacheType) -> None:
     """Turn the queries in place and scale them. Turn the keys, and put them in the cache with the values."""
     first, live = k.span()
     cache = _cache(k, head_size, *types)
@@ -56,7 +56,7 @@ def turn_and_store(k: Kernel, head_size: int, *types: CacheType) -> None:
     start = k.tile(cache.heads // heads_per_tile)
     one_head, whole = vec(F32, head_size), 1 << (head_size - 1).bit_length()
 
-    def turned(head: Value, norm: tuple[Value, Value], row: Value) -> Value:
+    def apply_rope(head: Value, norm: tuple[Value, Value], row: Value) -> Value:
         (scales, eps), normed = norm, Variable(head.load(one_head))
         with k.when(scales > 0):
             squares = (normed.value * normed.value).pick([min(i, head_size) for i in range(whole)])
@@ -67,10 +67,10 @@ def turn_and_store(k: Kernel, head_size: int, *types: CacheType) -> None:
     with k.loop(start, start + heads_per_tile) as head, k.loop(0, live) as row:
         with k.loop(head * sharing, (head + 1) * sharing) as query_head:
             address = q[row] + query_head * (4 * head_size)
-            address.store(cache.keys.mixed(turned(address, q_norm, row)) * (1 / math.sqrt(head_size)))
+            address.store(cache.keys.hadamard(apply_rope(address, q_norm, row)) * (1 / math.sqrt(head_size)))
         key, value = keys[row] + head * (4 * head_size), (values[row] + head * (4 * head_size)).load(one_head)
         # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
-        cache.keys.write(head, first + row, turned(key, k_norm, row) + value * 0.0)
+        cache.keys.write(head, first + row, apply_rope(key, k_norm, row) + value * 0.0)
         cache.values.write(head, first + row, is_finite(value).choose(value, 0.0))
 
 
@@ -111,7 +111,7 @@ def attention(k: Kernel, head_size: int, *types: CacheType) -> None:
             factors = [_soften(k, part, used, query) for query in queries]
             _add_values(k, cache, head, part, used, queries, factors)
         for query, (row, offset) in zip(queries, places, strict=True):
-            (out[row] + offset).store(cache.values.mixed(query.output.load(vec(F32, head_size)) / query.mass.value))
+            (out[row] + offset).store(cache.values.hadamard(query.output.load(vec(F32, head_size)) / query.mass.value))
 
 
 def _score(k: Kernel, cache: _Cache, head: Value, part: Value, used: Value, queries: list[_Query]) -> None:

@@ -42,7 +42,7 @@ class _Store:
     def slot(self, head: Value, position: Value) -> Value:
         return self.start + ((position // PART * self.heads + head) * PART + position % PART) * self.slot_bytes
 
-    def mixed(self, x: Value) -> Value:
+    def hadamard(self, x: Value) -> Value:
         size = self.type.mixed_features(self.head_size)
         for bit in (1 << n for n in range(size.bit_length() - 1)):
             x = x.pick([i ^ bit for i in range(x.lanes)]) + x * [-1.0 if i & bit else 1.0 for i in range(x.lanes)]
@@ -54,7 +54,7 @@ class _Store:
     def _blocks(self, x: Value) -> list[tuple[Value, Value]]:
         """The codes and the step of each block. Two 4-bit codes that are 16 features apart share a byte."""
         lowest, blocks = -(2.0 ** (self.type.bits - 1)), []
-        for block in self.mixed(x).split(self.head_size // CACHE_BLOCK):
+        for block in self.hadamard(x).split(self.head_size // CACHE_BLOCK):
             high, low = block.fold(Value.at_least), block.fold(Value.at_most)
             step = as_stored(self.k, (high + low >= 0.0).choose(high, low) / lowest, "F16")
             ratio = block / self.k.isa.from_half(step)

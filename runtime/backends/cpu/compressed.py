@@ -7,7 +7,7 @@ from gguf_loader.blocks import FLOAT_BYTES
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import as_stored, exp, lanes_below, load_floats
-from runtime.backends.cpu.rows import norm_and_turn, recalled
+from runtime.backends.cpu.rows import norm_and_rope, recalled
 
 _LINE = 4 * LANES
 _KEYS = 8  # that are widened and scored together
@@ -17,7 +17,7 @@ _LOWEST = -(2**31)
 
 def compress(k: Kernel, size: int, ratio: int, overlap: int, type_name: str) -> None:
     first, live = k.span()
-    ape, length, turned, scales = k.words(4)
+    ape, length, rope_dims, scales = k.words(4)
     eps = k.number()
     x, ring, entries, cos, sin = (k.matrix() for _ in range(5))
     block = first // ratio + k.tile((first + live) // ratio - first // ratio)
@@ -37,8 +37,8 @@ def compress(k: Kernel, size: int, ratio: int, overlap: int, type_name: str) -> 
             weight = exp(k, score - peak.value)
             mass.value, total.value = mass.value + weight, k.fma(value, weight, total.value)
         (k.scratch + offset).store(total.value / mass.value)
-    turn = turned, cos[end - 1 - first], sin[end - 1 - first]
-    norm_and_turn(k, k.scratch, k.constant(I64, size), (scales, eps), turn, k.scratch)
+    angles = rope_dims, cos[end - 1 - first], sin[end - 1 - first]
+    norm_and_rope(k, k.scratch, k.constant(I64, size), (scales, eps), angles, k.scratch)
     with k.loop(0, size, LANES) as feature:
         pooled = (k.scratch + feature * 4).load(vec(F32))
         (entries[block] + feature * FLOAT_BYTES[type_name]).store(as_stored(k, pooled, type_name))

@@ -14,11 +14,11 @@ _PIECES = 4  # tiles in a row of the convolution
 
 def convolve(k: Kernel, size: int, steps: int) -> None:
     """Write q, k, v, beta and the decay, ready for `recur`, for each position from where the state stands."""
-    first, live, held, _ = k.recurrent_span()
-    key_heads, value_heads, taps, decay, decay_bias, length = k.words(6)
+    first, live, state_at, _ = k.recurrent_span()
+    key_heads, value_heads, conv_weights, decay, decay_bias, length = k.words(6)
     eps, x, ring, work = k.number(), k.matrix(), k.matrix(), k.matrix()
-    tile = k.tile((first + live - held) * _PIECES)
-    position, out, heads = held + tile // _PIECES, work[tile // _PIECES], key_heads * 2 + value_heads
+    tile = k.tile((first + live - state_at) * _PIECES)
+    position, out, heads = state_at + tile // _PIECES, work[tile // _PIECES], key_heads * 2 + value_heads
     earlier = [position - (steps - 1 - step) for step in range(steps)]
     inputs, channel_bytes = [recalled(at, first, x, ring, length) for at in earlier], heads * (4 * size)
 
@@ -28,7 +28,7 @@ def convolve(k: Kernel, size: int, steps: int) -> None:
             total = k.constant(vec(F32))
             for step, (at, row) in enumerate(zip(earlier, inputs, strict=True)):
                 values = (at >= 0).choose((row + offset).load(vec(F32)), 0.0)
-                total = k.fma(values, (taps + channel_bytes * step + offset).load(vec(F32)), total)
+                total = k.fma(values, (conv_weights + channel_bytes * step + offset).load(vec(F32)), total)
             (out + offset).store(silu(k, total))
         with k.when(head < key_heads * 2):
             factor = inverse_root(k, sum_of_squares(k, out + start, size) + eps)
@@ -46,21 +46,21 @@ def convolve(k: Kernel, size: int, steps: int) -> None:
 
 def recur(k: Kernel, size: int) -> None:
     """Value features are independent, so a run of 16 goes through all positions while its state is in the L1 cache."""
-    first, live, held, settled = k.recurrent_span()
+    first, live, state_at, state_until = k.recurrent_span()
     key_heads, value_heads, state = k.words(3)
     work, out = k.matrix(), k.matrix()
-    head = k.tile((first + live > held).choose(value_heads, 0))
+    head = k.tile((first + live > state_at).choose(value_heads, 0))
     q_at, k_at = (head % key_heads) * (4 * size), (key_heads + head % key_heads) * (4 * size)
     beta_at = (key_heads * 2 + value_heads) * (4 * size) + head * 4
     decay_at = beta_at + value_heads.ceil_div(LANES) * _LINE
 
     with k.loop(head * size, (head + 1) * size, LANES) as feature:
         saved = state + feature * (4 * size)
-        with k.when(held.equals(0)), k.loop(saved, saved + size * _LINE, _LINE) as address:
+        with k.when(state_at.equals(0)), k.loop(saved, saved + size * _LINE, _LINE) as address:
             address.store(k.constant(vec(F32)))
-        with k.loop(held, first + live) as position:
-            row = work[position - held]
-            before, after = ((at <= settled).choose(saved, k.scratch) for at in (position, position + 1))
+        with k.loop(state_at, first + live) as position:
+            row = work[position - state_at]
+            before, after = ((at <= state_until).choose(saved, k.scratch) for at in (position, position + 1))
             beta, decay = (row + beta_at).load(F32), (row + decay_at).load(F32)
             value = (row + (key_heads * (2 * size) + feature) * 4).load(vec(F32))
             change = (value - _recall(k, size, before, row + k_at, saved) * decay) * beta

@@ -24,25 +24,25 @@ from runtime.backends.cpu.experts import group_pairs, route, weigh_pairs
 from runtime.backends.cpu.isa import Isa
 from runtime.backends.cpu.pool import Pool, make_table
 from runtime.backends.ops import (
-    Attending,
+    AttentionArgs,
     Compressor,
     DeltaRule,
-    Dimmed,
     Experts,
-    Gated,
+    Glu,
     Index,
     Norm,
     Normed,
-    Picking,
     Plain,
-    Rotation,
+    Projection,
+    RopeAngles,
     Routing,
     RoutingRule,
-    SharedAttending,
+    SamplerBuffers,
+    SharedAttentionArgs,
+    SigmoidGated,
     Source,
     Span,
     StreamMix,
-    Target,
     Weight,
 )
 from runtime.backends.scratch import convolved, entry_scores
@@ -110,11 +110,13 @@ class CpuOps:
     def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
         self._launch((packing.embed, table.type), span, tokens, table.columns, table.data[0], out)
 
-    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
-        self._launch((attention.rotation,), span, turns, len(turns), block, float(magnitude), out.cos, out.sin)
+    def rotation(self, span: Span, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+        self._launch(
+            (attention.rotation,), span, frequencies, len(frequencies), block, float(magnitude), out.cos, out.sin
+        )
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
-        if isinstance(source, Gated) and source.head_norm:
+    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
+        if isinstance(source, Glu) and source.head_norm:
             self.per_head(span, source.x, len(source.head_norm.scale), source.x, source.head_norm)
         staged = {name: self._stage(span, source, name) for name in dict.fromkeys(w.type for w, _ in targets)}
         for weight, out in targets:
@@ -127,18 +129,18 @@ class CpuOps:
         self._multiply_stacked(self._group(span, count, count, None), stack, count, 1, staged, out.view(-1, stack.rows))
 
     def per_head(
-        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
+        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, angles: RopeAngles | None = None
     ) -> None:
-        turning = (turn.cos.shape[1], turn.cos, turn.sin) if turn else ()
-        self._launch((rows.per_head,), span, x.shape[1], size, *_norm(norm), x, out, *turning)
+        rope_arguments = (angles.cos.shape[1], angles.cos, angles.sin) if angles else ()
+        self._launch((rows.per_head,), span, x.shape[1], size, *_norm(norm), x, out, *rope_arguments)
 
-    def store(self, span: Span, k: Tensor, v: Tensor, how: Attending) -> None:
-        self._in_cache(attention.turn_and_store, span, how, 0, k, k, v, *self._turning(how))
+    def store(self, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
+        self._in_cache(attention.rope_and_store, span, how, 0, k, k, v, *self._rope_arguments(how))
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
+    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         sharing = q.shape[1] // k.shape[1]
-        self._in_cache(attention.turn_and_store, span, how, sharing, q, k, v, *self._turning(how))
-        self._in_cache(attention.attention, span, how, sharing, how.sight.window, how.sight.causal, q, out)
+        self._in_cache(attention.rope_and_store, span, how, sharing, q, k, v, *self._rope_arguments(how))
+        self._in_cache(attention.attention, span, how, sharing, how.mask.window, how.mask.causal, q, out)
 
     def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         sizes = logits.shape[1], out.experts.shape[1]
@@ -153,14 +155,14 @@ class CpuOps:
         staged = {name: self._stage(span, source, name) for name in dict.fromkeys((experts.gate.type, experts.up.type))}
         for weight, result in ((experts.gate, gate), (experts.up, up)):
             self._multiply_stacked(work, weight, used, used, staged[weight.type], result)
-        hidden = self._stage(span, Gated(up[:, :hidden_size], gate, experts.limit), experts.down.type, used)
+        hidden = self._stage(span, Glu(up[:, :hidden_size], gate, experts.limit), experts.down.type, used)
         self._multiply_stacked(work, experts.down, used, 1, hidden, down)
         self._launch((weigh_pairs,), span, used, out.shape[1], add, routing.weights, down, out)
 
     def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
         work = self._workspace.get(convolved(span.width, x.shape[1]))
         heads = rule.key_heads, rule.value_heads
-        constants = rule.taps, rule.decay, rule.decay_bias, len(rule.ring), float(rule.eps)
+        constants = rule.conv_weights, rule.decay, rule.decay_bias, len(rule.ring), float(rule.eps)
         self._launch((delta_rule.convolve, rule.head_size, rule.steps), span, *heads, *constants, x, rule.ring, work)
         self._launch((delta_rule.recur, rule.head_size), span, *heads, rule.state.data_ptr(), work, out)
         self.remember(span, x, rule.ring)
@@ -173,8 +175,8 @@ class CpuOps:
 
     def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
         kernel = compressed.compress, how.entries.shape[1], how.ratio, how.overlap, _float_type(how.entries)
-        constants = how.ape, len(how.ring), how.turn.cos.shape[1], *_norm(how.norm)
-        self._launch(kernel, span, *constants, x, how.ring, how.entries, how.turn.cos, how.turn.sin)
+        constants = how.ape, len(how.ring), how.angles.cos.shape[1], *_norm(how.norm)
+        self._launch(kernel, span, *constants, x, how.ring, how.entries, how.angles.cos, how.angles.sin)
 
     def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
         keys, ratio, chosen = index
@@ -183,9 +185,9 @@ class CpuOps:
         self._launch(kernel, span, weights.shape[1], ratio, top, q, weights, keys, scores)
         self._launch((compressed.select_entries,), span, ratio, top, scores, chosen)
 
-    def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
+    def attend_shared(self, span: Span, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
         kernel = compressed.attend_shared, how.window.shape[1], _float_type(how.window)
-        sizes = how.sight.window, how.sight.causal, len(how.window), how.ratio, how.most_entries
+        sizes = how.mask.window, how.mask.causal, len(how.window), how.ratio, how.most_entries
         lists = (each for each in (how.window, how.entries, how.chosen) if each is not None)
         self._launch(kernel, span, len(how.sinks), how.sinks, *sizes, q, out, *lists)
 
@@ -198,20 +200,20 @@ class CpuOps:
     def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
         self._launch((rows.take_rows,), span, whole, x.shape[1], x, out)
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
+    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         work = self._workspace.get(layout.sampler(span.width, logits.shape[1]))
         self._launch((sample.sample,), span, tokens, *how, logits.shape[1], logits, work, picks)
 
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
         self._launch((sample.extend,), span, tokens, draft, _optional(confidence), picks)
 
-    def _in_cache(self, kernel: Emitter, span: Span, how: Attending, *arguments: Argument) -> None:
+    def _in_cache(self, kernel: Emitter, span: Span, how: AttentionArgs, *arguments: Argument) -> None:
         cache = how.cache
         options = cache.head_size, cache.keys.type, cache.values.type
         self._launch((kernel, *options), span, cache.heads, cache.keys.data[0], cache.values.data[0], *arguments)
 
-    def _turning(self, how: Attending) -> tuple[Argument, ...]:
-        return how.turn.cos, how.turn.sin, *_norm(how.q_norm), *_norm(how.k_norm)
+    def _rope_arguments(self, how: AttentionArgs) -> tuple[Argument, ...]:
+        return how.angles.cos, how.angles.sin, *_norm(how.q_norm), *_norm(how.k_norm)
 
     def _tiling(self, weight: Weight, matrices_used: int) -> tuple[int, int, int]:
         """The panels of one matrix, those of a tile, and the columns."""
@@ -239,9 +241,9 @@ class CpuOps:
         extra: tuple[Argument, ...] = ()
         if isinstance(source, Normed):
             extra = source.scale, float(source.eps)
-        elif isinstance(source, Dimmed):
+        elif isinstance(source, SigmoidGated):
             extra = (source.gate,)
-        elif isinstance(source, Gated):
+        elif isinstance(source, Glu):
             extra = source.gate, float(source.limit)
             if source.share is not None:
                 kind, extra = "Shared", (*extra, source.share)

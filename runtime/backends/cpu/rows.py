@@ -52,19 +52,19 @@ def recalled(position: Value, first: Value, x: Matrix, ring: Matrix, length: Val
     return (position >= first).choose(x[position - first], ring[position.at_least(0) % length])
 
 
-def norm_and_turn(
-    k: Kernel, source: Value, size: Value, norm: tuple[Value, Value], turn: tuple[Value, Value, Value], target: Value
+def norm_and_rope(
+    k: Kernel, source: Value, size: Value, norm: tuple[Value, Value], angles: tuple[Value, Value, Value], target: Value
 ) -> None:
-    """For one head. `norm` is the scales' address, or 0, and eps. `turn` is a count, and where cos and sin are."""
-    (scales, eps), (turned, cos, sin) = norm, turn
-    factor, unturned = inverse_root(k, sum_of_squares(k, source, size) / size.to(F32) + eps), (size - turned) * 4
+    """For one head. `norm` is the scales' address, or 0, and eps. `angles` is a count, and where cos and sin are."""
+    (scales, eps), (rope_dims, cos, sin) = norm, angles
+    factor, plain_bytes = inverse_root(k, sum_of_squares(k, source, size) / size.to(F32) + eps), (size - rope_dims) * 4
     with k.loop(0, size * 4, 4 * LANES) as offset:
         x = k.variable(vec(F32))
         x.value = (source + offset).load(vec(F32))
         with k.when(scales > 0):
             x.value = x.value * factor * (scales + offset).load(vec(F32))
-        with k.when(offset >= unturned):
-            c, s = ((address + offset - unturned).load(vec(F32)) for address in (cos, sin))
+        with k.when(offset >= plain_bytes):
+            c, s = ((address + offset - plain_bytes).load(vec(F32)) for address in (cos, sin))
             x.value = k.fma(x.value, c, x.value.pick([i ^ 1 for i in range(LANES)]) * s)
         (target + offset).store(x.value)
 
@@ -72,8 +72,8 @@ def norm_and_turn(
 def per_head(k: Kernel) -> None:
     _, live = k.span()
     columns, size, scales = k.words(3)
-    eps, x, out, (turned,) = k.number(), k.matrix(), k.matrix(), k.words(1)
+    eps, x, out, (rope_dims,) = k.number(), k.matrix(), k.matrix(), k.words(1)
     cos, sin = k.matrix(), k.matrix()
     row = k.tile(live)
     with k.loop(0, columns * 4, size * 4) as head:
-        norm_and_turn(k, x[row] + head, size, (scales, eps), (turned, cos[row], sin[row]), out[row] + head)
+        norm_and_rope(k, x[row] + head, size, (scales, eps), (rope_dims, cos[row], sin[row]), out[row] + head)

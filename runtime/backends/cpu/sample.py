@@ -32,7 +32,7 @@ class _Row:
 
 def sample(k: Kernel) -> None:
     first, live = k.span()
-    (tokens, settings), masks, nudges, (vocabulary,) = k.words(2), k.matrix(), k.matrix(), k.words(1)
+    (tokens, settings), masks, logit_offsets, (vocabulary,) = k.words(2), k.matrix(), k.matrix(), k.words(1)
     logits, work, picks = (k.matrix() for _ in range(3))
     index = k.tile(live)
     row, position = _Row(k, settings, work[index], vocabulary), first + index
@@ -40,9 +40,9 @@ def sample(k: Kernel) -> None:
         picks[index].store(k.constant(I32, NOT_FINITE))
         k.finish()
     _penalize(row, logits[index], tokens, position + 1)
-    with k.when(row.integer("nudged") > 0), k.loop(0, nudges[index].load(I32).to(I64) * 8, 8) as pair:
-        logit = row.logit((nudges[index] + pair + 4).load(I32).to(I64))
-        logit.store(logit.load(F32) + (nudges[index] + pair + 8).load(F32))
+    with k.when(row.integer("has_offsets") > 0), k.loop(0, logit_offsets[index].load(I32).to(I64) * 8, 8) as pair:
+        logit = row.logit((logit_offsets[index] + pair + 4).load(I32).to(I64))
+        logit.store(logit.load(F32) + (logit_offsets[index] + pair + 8).load(F32))
     with k.when(row.integer("masked") > 0), k.loop(0, vocabulary, LANES) as start:
         bits = (masks[index] + start // 8).load(I16).to(I32).spread() & [1 << lane for lane in range(LANES)]
         row.logit(start).store(bits.equals(0).choose(-math.inf, row.logit(start).load(vec(F32))))

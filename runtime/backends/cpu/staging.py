@@ -33,10 +33,10 @@ def _reader(k: Kernel, source: str, x: Value, row: Value, columns: Value) -> Cal
     def plain(offset: Value) -> Value:
         return (x + offset).load(vec(F32))
 
-    if source == "Dimmed":
+    if source == "SigmoidGated":
         gates = k.matrix()[row]
         return lambda offset: sigmoid(k, (gates + offset).load(vec(F32))) * plain(offset)
-    if source in ("Gated", "Shared"):
+    if source in ("Glu", "Shared"):
         gates, limit = k.matrix()[row], k.number()
         share = sigmoid(k, k.matrix()[row].load(F32)) if source == "Shared" else 1.0
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from runtime.backends.cuda.cache import mixed, narrowed, read, write
+from runtime.backends.cuda.cache import hadamard, narrowed, read, write
 from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import normed, turned
+from runtime.backends.cuda.rows import apply_rope, normed
 from runtime.backends.cuda.softmax import MASS_COLUMNS, absorb, empty_state, fold, store_state
 from runtime.backends.sizes import ATTENTION_PART
 
@@ -39,7 +39,7 @@ class AttentionConstants:
 @triton.jit
 def rotation(
     span: tl.tensor,
-    turns: tl.tensor,
+    frequencies: tl.tensor,
     magnitude: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
@@ -52,7 +52,7 @@ def rotation(
     row = tl.program_id(0)
     if row < tl.load(span + 1):
         feature = tl.arange(0, FEATURES)
-        rate = tl.load(turns + feature, feature < HEAD, 0.0)
+        rate = tl.load(frequencies + feature, feature < HEAD, 0.0)
         total = rate * ((tl.load(span) + row) // BLOCK * BLOCK).to(tl.float64)
         angle = (total - tl.floor(total + 0.5)).to(tl.float32) * TAU
         scale = tl.where(rate == 0, 1.0, magnitude)
@@ -61,7 +61,7 @@ def rotation(
 
 
 @triton.jit
-def turn_and_store(
+def rope_and_store(
     span: tl.tensor,
     q: tl.tensor,
     q_stride: tl.tensor,
@@ -70,7 +70,7 @@ def turn_and_store(
     kv_stride: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    turn_stride: tl.tensor,
+    angle_stride: tl.tensor,
     q_scales: tl.tensor,
     q_eps: tl.tensor,
     k_scales: tl.tensor,
@@ -93,18 +93,18 @@ def turn_and_store(
     if row < tl.load(span + 1):
         feature = tl.arange(0, FEATURES)
         inside = feature < HEAD
-        c, s = cos + row * turn_stride, sin + row * turn_stride
+        c, s = cos + row * angle_stride, sin + row * angle_stride
         for own in range(head * SHARING, (head + 1) * SHARING):
             query = normed(tl.load(q + row * q_stride + own * HEAD + feature, inside, 0.0), q_scales, q_eps, HEAD)
-            stored = narrowed(mixed(turned(query, c, s, HEAD, HEAD), KEY_ROUNDS), queries.dtype.element_ty)
+            stored = narrowed(hadamard(apply_rope(query, c, s, HEAD, HEAD), KEY_ROUNDS), queries.dtype.element_ty)
             tl.store(queries + (row * tl.num_programs(1) * SHARING + own) * HEAD + feature, stored, inside)
         key = normed(tl.load(k + row * kv_stride + head * HEAD + feature, inside, 0.0), k_scales, k_eps, HEAD)
-        key = turned(key, c, s, HEAD, HEAD)
+        key = apply_rope(key, c, s, HEAD, HEAD)
         value = tl.load(v + row * kv_stride + head * HEAD + feature, inside, 0.0)
         # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
         slot = head.to(tl.int64) * capacity + tl.load(span) + row
-        write(keys, slot, mixed(key + value * 0.0, KEY_ROUNDS), HEAD, KEY_BITS)
-        write(values, slot, mixed(tl.where(tl.abs(value) < INFINITY, value, 0.0), VALUE_ROUNDS), HEAD, VALUE_BITS)
+        write(keys, slot, hadamard(key + value * 0.0, KEY_ROUNDS), HEAD, KEY_BITS)
+        write(values, slot, hadamard(tl.where(tl.abs(value) < INFINITY, value, 0.0), VALUE_ROUNDS), HEAD, VALUE_BITS)
 
 
 @triton.jit

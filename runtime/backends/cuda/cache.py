@@ -21,7 +21,7 @@ def narrowed(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def mixed(x: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
+def hadamard(x: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
     """Multiply each run of 2 ** ROUNDS features by the orthonormal Hadamard matrix."""
     FEATURES: tl.constexpr = x.shape[0]
     for _ in tl.static_range(ROUNDS):

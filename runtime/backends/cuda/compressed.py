@@ -9,7 +9,7 @@ import triton.language as tl
 from runtime.backends.cuda import tiles
 from runtime.backends.cuda.cache import narrowed
 from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import normed, recalled, turned
+from runtime.backends.cuda.rows import apply_rope, normed, recalled
 from runtime.backends.cuda.softmax import MASS_COLUMNS, NO_SCORE, absorb, empty_state, fold, store_state
 
 HEADS, INFINITY = tl.constexpr(tiles.QUERIES), tl.constexpr(math.inf)
@@ -31,7 +31,7 @@ def compress(
     LENGTH: tl.constexpr,
     RATIO: tl.constexpr,
     OVERLAP: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROPE_DIMS: tl.constexpr,
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
@@ -52,8 +52,8 @@ def compress(
             higher = tl.maximum(peak, score)
             kept, weight = tl.exp(peak - higher), tl.exp(score - higher)
             peak, mass, total = higher, mass * kept + weight, total * kept + value * weight
-        angles = (end - 1 - first) * TURNED
-        pooled = turned(normed(total / mass, scales, eps, HEAD), cos + angles, sin + angles, HEAD, TURNED)
+        angles = (end - 1 - first) * ROPE_DIMS
+        pooled = apply_rope(normed(total / mass, scales, eps, HEAD), cos + angles, sin + angles, HEAD, ROPE_DIMS)
         tl.store(entries + block.to(tl.int64) * HEAD + feature, narrowed(pooled, entries.dtype.element_ty), inside)
 
 

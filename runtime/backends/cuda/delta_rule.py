@@ -12,7 +12,7 @@ def convolve(
     span: tl.tensor,
     x: tl.tensor,
     ring: tl.tensor,
-    taps: tl.tensor,
+    conv_weights: tl.tensor,
     decay: tl.tensor,
     decay_bias: tl.tensor,
     eps: tl.tensor,
@@ -34,7 +34,7 @@ def convolve(
         total = tl.zeros((FEATURES,), tl.float32)
         for step in tl.static_range(STEPS):
             values = recalled(position - (STEPS - 1 - step), first, x, ring, channel, inside, STRIDE, LENGTH)
-            total += values * tl.load(taps + step * CHANNELS + channel, inside, 0.0)
+            total += values * tl.load(conv_weights + step * CHANNELS + channel, inside, 0.0)
         total *= sigmoid(total)
         if head < 2 * KEY_HEADS:
             total *= tl.rsqrt(tl.sum(total * total) + eps) * tl.where(head < KEY_HEADS, HEAD**-0.5, 1.0)
@@ -70,12 +70,12 @@ def recur(
     `convolve` has finished with the ring, so each program also puts RING_COLUMNS of the input rows into it.
     """
     wait_for_inputs()
-    head, first, held, settled = tl.program_id(1), tl.load(span), tl.load(span + 2), tl.load(span + 3)
+    head, first, state_at, state_until = tl.program_id(1), tl.load(span), tl.load(span + 2), tl.load(span + 3)
     key, value = tl.arange(0, FEATURES), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     own, inside = saved + (head * HEAD + key[:, None]) * HEAD + value[None, :], key[:, None] < HEAD
-    state = tl.load(own, inside & (held > 0), 0.0)
-    for position in range(held, first + tl.load(span + 1)):
-        row = work + (position - held) * STRIDE
+    state = tl.load(own, inside & (state_at > 0), 0.0)
+    for position in range(state_at, first + tl.load(span + 1)):
+        row = work + (position - state_at) * STRIDE
         q = tl.load(row + head % KEY_HEADS * HEAD + key, key < HEAD, 0.0)
         k = tl.load(row + (KEY_HEADS + head % KEY_HEADS) * HEAD + key, key < HEAD, 0.0)
         v = tl.load(row + (2 * KEY_HEADS + head) * HEAD + value)
@@ -84,7 +84,7 @@ def recur(
         state += k[:, None] * change[None, :]
         result = tl.sum(state * q[:, None], 0)
         tl.store(out + (position - first) * out_stride + head * HEAD + value, result, position >= first)
-        if position + 1 == settled:
+        if position + 1 == state_until:
             tl.store(own, state, inside)
     column = (head * tl.num_programs(0) + tl.program_id(0)) * RING_COLUMNS + tl.arange(0, RING_COLUMNS)
     live = tl.load(span + 1)

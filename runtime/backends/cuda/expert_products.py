@@ -16,7 +16,7 @@ from runtime.backends.cuda.launcher import Launcher, warps_for
 from runtime.backends.cuda.packing import Format
 from runtime.backends.cuda.products import Inputs, Products, input_type, planes_of
 from runtime.backends.cuda.tiles import FUSED_HIDDEN, PANEL, TOKENS, Tiles, batch_programs, expert_segment_columns
-from runtime.backends.ops import Experts, Normed, Routing, Span, Target, Weight
+from runtime.backends.ops import Experts, Normed, Projection, Routing, Span, Weight
 from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.workspace import Workspace
 
@@ -25,7 +25,7 @@ def _segment_length(stack: Weight, used: int) -> int:
     return expert_segment_columns(stack.rows, stack.columns, used)
 
 
-def _stacks(inputs: Inputs, targets: Sequence[Target]) -> Stacks:
+def _stacks(inputs: Inputs, targets: Sequence[Projection]) -> Stacks:
     weights, products = zip(*targets, strict=True)
     biases = tuple(weight.bias for weight in weights if weight.bias is not None)
     return Stacks(inputs[input_type(weights[0])], weights[0].data[-1], planes_of(weights), biases, products)
@@ -75,7 +75,7 @@ class ExpertProducts:
     def _stored_segments(self, span: Span, stack: Weight, used: int) -> int:
         return layout.stored_segments(span.width, stack.rows, stack.columns, used)
 
-    def _target(self, name: str, span: Span, stack: Weight, used: int) -> Target:
+    def _target(self, name: str, span: Span, stack: Weight, used: int) -> Projection:
         return stack, self._workspace.get(layout.expert_products(name, span.width, stack.rows, stack.columns, used))
 
     def _options(self, stack: Weight, pairs_per_input: int) -> dict[str, object]:
@@ -92,7 +92,7 @@ class ExpertProducts:
         span: Span,
         routing: Routing,
         inputs: Inputs,
-        targets: list[Target],
+        targets: list[Projection],
         pairs_per_input: int,
         activation: Activation | None = None,
         combination: Combination | None = None,
@@ -114,7 +114,7 @@ class ExpertProducts:
         )
 
     def _multiply_sorted(
-        self, groups: Tensor, order: Tensor, inputs: Inputs, targets: list[Target], used: int, pairs_per_input: int
+        self, groups: Tensor, order: Tensor, inputs: Inputs, targets: list[Projection], used: int, pairs_per_input: int
     ) -> None:
         stack = targets[0][0]
         panels = len(targets) * ceil_div(stack.rows, PANEL)

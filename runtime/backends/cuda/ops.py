@@ -26,22 +26,22 @@ from runtime.backends.cuda.tiles import (
     scoring_programs,
 )
 from runtime.backends.ops import (
-    Attending,
+    AttentionArgs,
     Compressor,
     DeltaRule,
     Experts,
     Index,
     Norm,
     Normed,
-    Picking,
-    Rotation,
+    Projection,
+    RopeAngles,
     Routing,
     RoutingRule,
-    SharedAttending,
+    SamplerBuffers,
+    SharedAttentionArgs,
     Source,
     Span,
     StreamMix,
-    Target,
     Weight,
 )
 from runtime.backends.scratch import convolved, entry_scores
@@ -49,7 +49,7 @@ from runtime.backends.sizes import ceil_div
 from runtime.backends.workspace import Workspace
 
 
-def _mixing_rounds(how: Attending) -> list[int]:
+def _mixing_rounds(how: AttentionArgs) -> list[int]:
     cache = how.cache
     return [store.type.mixed_features(cache.head_size).bit_length() - 1 for store in (cache.keys, cache.values)]
 
@@ -70,27 +70,29 @@ class CudaOps:
         arguments = tokens, table.data[:-1], table.data[-1], *strided(out), table.columns
         self._launch(matmul.embed, grid, span.state, *arguments, FORMAT=kind, num_warps=8)
 
-    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
-        arguments = span.state, turns, float(magnitude), out.cos, *strided(out.sin)
-        self._launch(attention.rotation, (span.width,), *arguments, BLOCK=block, num_warps=1, **head_sizes(len(turns)))
+    def rotation(self, span: Span, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+        arguments = span.state, frequencies, float(magnitude), out.cos, *strided(out.sin)
+        self._launch(
+            attention.rotation, (span.width,), *arguments, BLOCK=block, num_warps=1, **head_sizes(len(frequencies))
+        )
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
+    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
         self._products.linear(span, source, targets, add)
 
     def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
         self._products.linear_groups(span, x, stack, out)
 
     def per_head(
-        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
+        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, angles: RopeAngles | None = None
     ) -> None:
-        turning = (turn.cos, turn.sin, turn.cos.shape[1]) if turn else (None, None, 0)
-        arguments = span.state, *strided(x), *strided(out), *norm_of(norm), *turning
+        rope_arguments = (angles.cos, angles.sin, angles.cos.shape[1]) if angles else (None, None, 0)
+        arguments = span.state, *strided(x), *strided(out), *norm_of(norm), *rope_arguments
         self._launch(rows.per_head, (span.width, x.shape[1] // size), *arguments, HEAD=size, **whole_row(size))
 
-    def store(self, span: Span, k: Tensor, v: Tensor, how: Attending) -> None:
-        self._turn_and_store(span, k, k, v, how, k, 0)
+    def store(self, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
+        self._rope_and_store(span, k, k, v, how, k, 0)
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
+    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         cache, size = how.cache, how.cache.head_size
         heads, sharing, is_prefill = q.shape[1] // size, q.shape[1] // k.shape[1], span.width > TOKENS
         features = head_sizes(size)["FEATURES"]
@@ -102,15 +104,15 @@ class CudaOps:
             scale=1 / math.sqrt(size),
             key_bits=cache.keys.type.bits,
             value_bits=cache.values.type.bits,
-            window=how.sight.window,
-            causal=how.sight.causal,
+            window=how.mask.window,
+            causal=how.mask.causal,
             splits=attention_splits(cache.heads),
             block_keys=tile.keys,
         )
         work = ceil_div(span.width * sharing, tile.queries) * cache.heads
         queries = self._workspace.get(layout.queries(span.width, heads, size, cache.keys.type.bits))
         partials = self._partials(span, heads, size, constants.splits)
-        self._turn_and_store(span, q, k, v, how, queries, sharing)
+        self._rope_and_store(span, q, k, v, how, queries, sharing)
         self._launch(
             attention.attend,
             (work if is_prefill else attention_programs(work * constants.splits),),
@@ -155,7 +157,7 @@ class CudaOps:
         self._launch(
             delta_rule.convolve,
             (len(work), rule.channels // rule.head_size),
-            *(span.state, x, rule.ring, rule.taps, rule.decay, rule.decay_bias, float(rule.eps), work),
+            *(span.state, x, rule.ring, rule.conv_weights, rule.decay, rule.decay_bias, float(rule.eps), work),
             LENGTH=len(rule.ring),
             STEPS=rule.steps,
             num_warps=1,
@@ -188,11 +190,11 @@ class CudaOps:
         self._launch(
             compressed.compress,
             (ceil_div(span.width, how.ratio),),
-            *(span.state, x, how.ring, how.ape, *norm_of(how.norm), how.turn.cos, how.turn.sin, how.entries),
+            *(span.state, x, how.ring, how.ape, *norm_of(how.norm), how.angles.cos, how.angles.sin, how.entries),
             LENGTH=len(how.ring),
             RATIO=how.ratio,
             OVERLAP=how.overlap,
-            TURNED=how.turn.cos.shape[1],
+            ROPE_DIMS=how.angles.cos.shape[1],
             **head_sizes(how.entries.shape[1]),
         )
 
@@ -217,13 +219,13 @@ class CudaOps:
         lists = *strided(scores), *strided(index.chosen)
         self._launch(compressed.select_entries, (span.width,), span.state, *lists, num_warps=8, **sizes)
 
-    def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
+    def attend_shared(self, span: Span, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
         heads, size, is_prefill = len(how.sinks), how.window.shape[1], span.width > TOKENS
         constants = compressed.SharedConstants(
             heads=heads,
             head_size=size,
-            window=how.sight.window,
-            causal=how.sight.causal,
+            window=how.mask.window,
+            causal=how.mask.causal,
             ratio=how.ratio,
             most_entries=how.most_entries,
             block_keys=self.tiles.shared_keys,
@@ -256,7 +258,7 @@ class CudaOps:
         arguments = span.state, whole.state, *strided(x), *strided(out), x.shape[1]
         self._launch(rows.take_rows, (span.width, ceil_div(x.shape[1], COPY_BLOCK)), *arguments, SIZE=COPY_BLOCK)
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
+    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         vocabulary, chunks = logits.shape[1], ceil_div(logits.shape[1], LOGIT_CHUNK)
         scratch = sample.SamplerScratch(*self._workspace.each(layout.sampler(span.width, vocabulary)))
         arguments = span.state, *strided(logits), vocabulary, tokens, *how, scratch
@@ -266,14 +268,14 @@ class CudaOps:
     def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
         self._launch(sample.extend, (1,), span.state, picks, confidence, tokens, draft, num_warps=1)
 
-    def _turn_and_store(
-        self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, queries: Tensor, sharing: int
+    def _rope_and_store(
+        self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, queries: Tensor, sharing: int
     ) -> None:
         cache, (key_rounds, value_rounds) = how.cache, _mixing_rounds(how)
         self._launch(
-            attention.turn_and_store,
+            attention.rope_and_store,
             (span.width, cache.heads),
-            *(span.state, *strided(q), k, *strided(v), how.turn.cos, *strided(how.turn.sin)),
+            *(span.state, *strided(q), k, *strided(v), how.angles.cos, *strided(how.angles.sin)),
             *(*norm_of(how.q_norm), *norm_of(how.k_norm), queries, cache.keys.data, cache.values.data, cache.capacity),
             KEY_ROUNDS=key_rounds,
             VALUE_ROUNDS=value_rounds,

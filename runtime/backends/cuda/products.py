@@ -13,7 +13,7 @@ from runtime.backends.cuda.matmul import Matrices
 from runtime.backends.cuda.packing import Format, Formats
 from runtime.backends.cuda.staging import Staged
 from runtime.backends.cuda.tiles import MAX_WEIGHTS_PER_LAUNCH, PANEL, TOKENS, Tiles, segment_columns
-from runtime.backends.ops import Dimmed, Gated, Norm, Normed, Plain, Source, Span, Target, Weight
+from runtime.backends.ops import Glu, Norm, Normed, Plain, Projection, SigmoidGated, Source, Span, Weight
 from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.workspace import Workspace
 
@@ -50,9 +50,9 @@ class Products:
         norm, gate, limit, share = None, None, math.inf, None
         if isinstance(source, Normed):
             norm = Norm(source.scale, source.eps)
-        elif isinstance(source, Gated):
+        elif isinstance(source, Glu):
             norm, gate, limit, share = source.head_norm, source.gate, source.limit, source.share
-        elif isinstance(source, Dimmed):
+        elif isinstance(source, SigmoidGated):
             gate = source.gate
         stride, head = round_up(columns, 32), len(norm.scale) if norm else columns
         heads = 1 if head == columns else next_power_of_2(ceil_div(stride, head))
@@ -63,7 +63,7 @@ class Products:
             *(span.state, *strided(source.x), *norm_of(norm), *strided(gate), float(limit), *strided(share)),
             *(tuple(inputs.values()), columns),
             STRIDE=stride,
-            SWIGLU=isinstance(source, Gated),
+            SWIGLU=isinstance(source, Glu),
             PER_TOKEN=per_token,
             HEAD=head,
             HEADS=heads,
@@ -72,7 +72,7 @@ class Products:
         )
         return inputs
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool) -> None:
+    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool) -> None:
         self.last_inputs = self.stage(span, source, [weight for weight, _ in targets])
         for first in range(0, len(targets), MAX_WEIGHTS_PER_LAUNCH):
             self._multiply(span, self.last_inputs, targets[first : first + MAX_WEIGHTS_PER_LAUNCH], add)
@@ -81,10 +81,10 @@ class Products:
         inputs = self.stage(span, Plain(x.view(-1, stack.columns)), [stack], stack.count)
         self._multiply(span, inputs, [(stack, out)], add=False)
 
-    def _multiply(self, span: Span, inputs: Inputs, targets: Sequence[Target], add: bool) -> None:
+    def _multiply(self, span: Span, inputs: Inputs, targets: Sequence[Projection], add: bool) -> None:
         """A decoding step makes one launch for all the targets. Prefill makes one for each format."""
         tiles, first = self._tiles, targets[0][0]
-        alike: dict[tuple[Format, bool], list[Target]] = {}
+        alike: dict[tuple[Format, bool], list[Projection]] = {}
         for weight, out in targets:
             alike.setdefault((Format.of(weight.type, weight.columns, tiles), weight.bias is None), []).append(
                 (weight, out)
@@ -121,7 +121,7 @@ def planes_of(weights: Sequence[Weight]) -> tuple[tuple[Tensor, ...], ...]:
     return tuple(zip(*(weight.data[:-1] for weight in weights), strict=True))
 
 
-def _matrices(inputs: Inputs, targets: Sequence[Target]) -> Matrices:
+def _matrices(inputs: Inputs, targets: Sequence[Projection]) -> Matrices:
     weights, outs = zip(*targets, strict=True)
     return Matrices(
         x=inputs[input_type(weights[0])],

@@ -28,11 +28,11 @@ def normed(x: tl.tensor, scales: tl.tensor, eps: tl.tensor, HEAD: tl.constexpr) 
 
 
 @triton.jit
-def turned(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, HEAD: tl.constexpr, TURNED: tl.constexpr) -> tl.tensor:
+def apply_rope(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, HEAD: tl.constexpr, ROPE_DIMS: tl.constexpr) -> tl.tensor:
     """Turn the last features of one head by a row's angles."""
     FEATURES: tl.constexpr = x.shape[0]
-    index = tl.arange(0, FEATURES) - (HEAD - TURNED)
-    inside = (index >= 0) & (index < TURNED)
+    index = tl.arange(0, FEATURES) - (HEAD - ROPE_DIMS)
+    inside = (index >= 0) & (index < ROPE_DIMS)
     even, odd = tl.split(tl.reshape(x, (FEATURES // 2, 2)))
     swapped = tl.reshape(tl.join(odd, even), (FEATURES,))
     return x * tl.load(cos + index, inside, 1.0) + swapped * tl.load(sin + index, inside, 0.0)
@@ -49,7 +49,7 @@ def per_head(
     eps: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    TURNED: tl.constexpr,
+    ROPE_DIMS: tl.constexpr,
     HEAD: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
@@ -58,8 +58,8 @@ def per_head(
     if row < tl.load(span + 1):
         column, inside = tl.program_id(1) * HEAD + tl.arange(0, SIZE), tl.arange(0, SIZE) < HEAD
         values = normed(tl.load(x + row * stride + column, inside, 0.0), scales, eps, HEAD)
-        if TURNED > 0:
-            values = turned(values, cos + row * TURNED, sin + row * TURNED, HEAD, TURNED)
+        if ROPE_DIMS > 0:
+            values = apply_rope(values, cos + row * ROPE_DIMS, sin + row * ROPE_DIMS, HEAD, ROPE_DIMS)
         tl.store(out + row * out_stride + column, values, inside)
 
 

@@ -21,7 +21,9 @@ _NAMES = "seed", "top_k", "last_n", "temperature", "top_p", "min_p", "repeat", "
 SEED, TOP_K, LAST_N, TEMPERATURE, TOP_P, MIN_P, REPEAT, FREQUENCY, PRESENCE, BANNED_COUNT, BANNED = (
     tl.constexpr(rule.WORD_OF[name]) for name in (*_NAMES, "banned")
 )
-MASKED, NUDGED, NUDGE_WORDS = map(tl.constexpr, (rule.WORD_OF["masked"], rule.WORD_OF["nudged"], rule.NUDGE_WORDS))
+MASKED, HAS_OFFSETS, OFFSET_WORDS = map(
+    tl.constexpr, (rule.WORD_OF["masked"], rule.WORD_OF["has_offsets"], rule.OFFSET_WORDS)
+)
 STRIDE, MIX_FIRST, MIX_SECOND = map(tl.constexpr, (rule.STRIDE, rule.MIX_FIRST, rule.MIX_SECOND))
 MAX_BANNED, NOT_FINITE, LARGEST_LOGIT = map(tl.constexpr, (rule.MAX_BANNED, rule.NOT_FINITE, rule.LARGEST_LOGIT))
 ID_BITS, ID_MASK = tl.constexpr(rule.ID_BITS), tl.constexpr((1 << rule.ID_BITS) - 1)
@@ -92,17 +94,17 @@ def _penalized(
 
 
 @triton.jit
-def _nudged(logits: tl.tensor, adjusted: tl.tensor, token: tl.tensor, nudges: tl.tensor) -> tl.tensor:
+def _with_offsets(logits: tl.tensor, adjusted: tl.tensor, token: tl.tensor, logit_offsets: tl.tensor) -> tl.tensor:
     """Add the logit biases that fall in this chunk. They are scattered, so they go through memory."""
     tl.store(adjusted + token, logits)
     tl.debug_barrier()
-    count = tl.load(nudges)
+    count = tl.load(logit_offsets)
     for start in range(0, count, BLOCK):
         index = start + tl.arange(0, BLOCK)
-        nudged = tl.load(nudges + 1 + 2 * index, index < count, 0)
-        amount = tl.load(nudges + 2 + 2 * index, index < count, 0).to(tl.float32, bitcast=True)
-        is_own = (index < count) & (nudged // CHUNK == tl.program_id(1))
-        tl.store(adjusted + nudged, tl.load(adjusted + nudged, is_own, 0.0) + amount, is_own)
+        moved = tl.load(logit_offsets + 1 + 2 * index, index < count, 0)
+        amount = tl.load(logit_offsets + 2 + 2 * index, index < count, 0).to(tl.float32, bitcast=True)
+        is_own = (index < count) & (moved // CHUNK == tl.program_id(1))
+        tl.store(adjusted + moved, tl.load(adjusted + moved, is_own, 0.0) + amount, is_own)
     tl.debug_barrier()
     logits = tl.load(adjusted + token)
     tl.debug_barrier()  # the caller stores to the same places
@@ -118,7 +120,7 @@ def adjust_logits(
     history: tl.tensor,
     settings: tl.tensor,
     masks: tl.tensor,
-    nudges: tl.tensor,
+    logit_offsets: tl.tensor,
     scratch: tl.tuple,
 ) -> None:
     """A program has one chunk of one row."""
@@ -131,8 +133,8 @@ def adjust_logits(
         values = tl.load(logits + row * stride + token, token < vocabulary, 0.0)
         faults = tl.sum(values * 0.0, 1)
         values = _penalized(values, scratch.counts + row_start, token, history, position + 1, settings)
-        if tl.load(settings + NUDGED) != 0:
-            values = _nudged(values, scratch.adjusted + row_start, token, nudges + row * NUDGE_WORDS)
+        if tl.load(settings + HAS_OFFSETS) != 0:
+            values = _with_offsets(values, scratch.adjusted + row_start, token, logit_offsets + row * OFFSET_WORDS)
         is_allowed = token < vocabulary
         for index in range(tl.load(settings + BANNED_COUNT)):
             is_allowed &= token != tl.load(settings + BANNED + index)

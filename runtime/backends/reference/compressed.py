@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from runtime.backends.ops import Compressor, Index, Rotation, SharedAttending
+from runtime.backends.ops import Compressor, Index, RopeAngles, SharedAttentionArgs
 from runtime.backends.reference.attention import as_heads
 
 
@@ -25,8 +25,8 @@ def compress(first: int, x: Tensor, how: Compressor) -> None:
         own = range(how.overlap)[-1 - bool(block) :]  # each block gives its own run of features
         values, scores = (torch.cat([y[part, :, part] for part in own]) for y in (values, scores))
         pooled = (values * scores.softmax(0)).sum(0, keepdim=True)
-        turn = Rotation(how.turn.cos[last:], how.turn.sin[last:])
-        how.entries[block] = as_heads(pooled, size, how.norm, turn).flatten()
+        angles = RopeAngles(how.angles.cos[last:], how.angles.sin[last:])
+        how.entries[block] = as_heads(pooled, size, how.norm, angles).flatten()
 
 
 def best_entries(position: int, q: Tensor, weights: Tensor, index: Index) -> Tensor:
@@ -35,8 +35,8 @@ def best_entries(position: int, q: Tensor, weights: Tensor, index: Index) -> Ten
     return scores.argsort(descending=True, stable=True)[: index.chosen.shape[1]].sort().values
 
 
-def attend(position: int, end: int, row: int, q: Tensor, how: SharedAttending) -> Tensor:
-    seen = torch.arange(max(position + 1 - how.sight.window, 0), position + 1 if how.sight.causal else end)
+def attend(position: int, end: int, row: int, q: Tensor, how: SharedAttentionArgs) -> Tensor:
+    seen = torch.arange(max(position + 1 - how.mask.window, 0), position + 1 if how.mask.causal else end)
     keys = how.window[seen % len(how.window)]
     if how.entries is not None:
         visible = (position + 1) // how.ratio

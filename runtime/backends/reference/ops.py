@@ -9,24 +9,24 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from runtime.backends.ops import (
-    Attending,
+    AttentionArgs,
     Compressor,
     DeltaRule,
-    Dimmed,
     Experts,
-    Gated,
+    Glu,
     Index,
     Norm,
     Normed,
-    Picking,
-    Rotation,
+    Projection,
+    RopeAngles,
     Routing,
     RoutingRule,
-    SharedAttending,
+    SamplerBuffers,
+    SharedAttentionArgs,
+    SigmoidGated,
     Source,
     Span,
     StreamMix,
-    Target,
     Weight,
 )
 from runtime.backends.reference import attention, compressed
@@ -45,9 +45,9 @@ def _value(source: Source, live: int) -> Tensor:
     x = source.x[:live]
     if isinstance(source, Normed):
         return rms(x, source.scale, source.eps)
-    if isinstance(source, Dimmed):
+    if isinstance(source, SigmoidGated):
         return x * source.gate[:live].sigmoid()
-    if isinstance(source, Gated):
+    if isinstance(source, Glu):
         if norm := source.head_norm:
             x = rms(x.unflatten(1, (-1, len(norm.scale))), norm.scale, norm.eps).flatten(1)
         share = 1 if source.share is None else source.share[:live].sigmoid()
@@ -70,13 +70,13 @@ class ReferenceOps:
         first, live = _rows(span)
         out[:live] = table.data[0][tokens[first : first + live]]
 
-    def rotation(self, span: Span, turns: Tensor, magnitude: float, out: Rotation, block: int = 1) -> None:
+    def rotation(self, span: Span, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
         first, live = _rows(span)
-        angles = (torch.arange(first, first + live) // block * block)[:, None] * turns * math.tau
-        scale = torch.where(turns == 0, 1, magnitude)
+        angles = (torch.arange(first, first + live) // block * block)[:, None] * frequencies * math.tau
+        scale = torch.where(frequencies == 0, 1, magnitude)
         out.cos[:live], out.sin[:live] = angles.cos() * scale, angles.sin() * scale
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Target], add: bool = False) -> None:
+    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
         _, live = _rows(span)
         x = _value(source, live)
         for weight, out in targets:
@@ -88,16 +88,16 @@ class ReferenceOps:
         out[:live] = torch.cat([_stacked_linear(group, stack, index) for index, group in enumerate(groups)], 1)
 
     def per_head(
-        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, turn: Rotation | None = None
+        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, angles: RopeAngles | None = None
     ) -> None:
         _, live = _rows(span)
-        out[:live] = as_heads(x[:live], size, norm, turn).transpose(0, 1).flatten(1)
+        out[:live] = as_heads(x[:live], size, norm, angles).transpose(0, 1).flatten(1)
 
-    def store(self, span: Span, k: Tensor, v: Tensor, how: Attending) -> None:
+    def store(self, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
         first, live = _rows(span)
         attention.store(first, k[:live], v[:live], how)
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: Attending, out: Tensor) -> None:
+    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         first, live = _rows(span)
         self.store(span, k, v, how)
         out[:live] = attention.attend(first, q[:live], how)
@@ -128,19 +128,19 @@ class ReferenceOps:
         for index in routing.experts[:live].unique().tolist():
             rows, ranks = (routing.experts[:live] == index).nonzero().T
             gate, up = (_stacked_linear(x[rows], stack, index) for stack in (experts.gate, experts.up))
-            result = _stacked_linear(_value(Gated(up, gate, experts.limit), len(rows)), experts.down, index)
+            result = _stacked_linear(_value(Glu(up, gate, experts.limit), len(rows)), experts.down, index)
             total.index_add_(0, rows, result * routing.weights[rows, ranks, None])
         out[:live] = total
 
     def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
-        first, live, held, settled = span.state.tolist()
+        first, live, state_at, state_until = span.state.tolist()
         size, heads = rule.head_size, rule.value_heads
-        inputs = history(held - rule.steps + 1, first, x[:live], rule.ring)
+        inputs = history(state_at - rule.steps + 1, first, x[:live], rule.ring)
         saved = rule.state.view(heads, size, size)
-        state, key_head = saved.clone() if held else torch.zeros_like(saved), torch.arange(heads) % rule.key_heads
-        for position in range(held, first + live):
-            recent = inputs[position - held :][: rule.steps]
-            mixed = silu((recent[:, : rule.channels] * rule.taps.view(rule.steps, -1)).sum(0))
+        state, key_head = saved.clone() if state_at else torch.zeros_like(saved), torch.arange(heads) % rule.key_heads
+        for position in range(state_at, first + live):
+            recent = inputs[position - state_at :][: rule.steps]
+            mixed = silu((recent[:, : rule.channels] * rule.conv_weights.view(rule.steps, -1)).sum(0))
             q, k, v = mixed.view(-1, size).split([rule.key_heads, rule.key_heads, heads])
             q, k = (y[key_head] * torch.rsqrt(y[key_head].square().sum(1, keepdim=True) + rule.eps) for y in (q, k))
             beta, alpha = recent[-1, rule.channels :].view(2, -1)[:, :heads]
@@ -149,7 +149,7 @@ class ReferenceOps:
             state = state + k[:, :, None] * change[:, None, :]
             if position >= first:
                 out[position - first] = torch.einsum("hk,hkv->hv", q, state).flatten() / math.sqrt(size)
-            if position + 1 == settled:
+            if position + 1 == state_until:
                 saved.copy_(state)
         self.remember(span, x, rule.ring)
 
@@ -176,7 +176,7 @@ class ReferenceOps:
             best = compressed.best_entries(first + row, q[row], weights[row], index)
             index.chosen[row, : len(best)] = best
 
-    def attend_shared(self, span: Span, q: Tensor, how: SharedAttending, out: Tensor) -> None:
+    def attend_shared(self, span: Span, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
         first, live = _rows(span)
         for row in range(live):
             out[row] = compressed.attend(first + row, first + live, row, q[row], how)
@@ -194,12 +194,12 @@ class ReferenceOps:
         first, live = _rows(span)
         out[:live] = x[first - int(whole.state[0]) :][:live]
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: Picking, picks: Tensor) -> None:
+    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         first, live = _rows(span)
         for row in range(live):
             earlier, rule = tokens[: first + row + 1].numpy(), how.settings.numpy().view(SETTINGS)[0]
             token, probability = pick_token(
-                logits[row].numpy(), earlier, rule, how.masks[row].numpy(), how.nudges[row].numpy()
+                logits[row].numpy(), earlier, rule, how.masks[row].numpy(), how.logit_offsets[row].numpy()
             )
             picks.numpy()[row] = token, np.float32(probability).view(np.int32)
 

@@ -11,13 +11,13 @@ def pick_token(
     history: NDArray[np.int32],
     settings: np.void,
     mask: NDArray[np.int32],
-    nudges: NDArray[np.int32],
+    logit_offsets: NDArray[np.int32],
 ) -> tuple[int, float]:
     if not np.isfinite(logits).all():
         return NOT_FINITE, 0
     logits = _penalized(logits, history, settings)
-    if settings["nudged"]:
-        pairs = nudges[1 : 1 + 2 * nudges[0]]
+    if settings["has_offsets"]:
+        pairs = logit_offsets[1 : 1 + 2 * logit_offsets[0]]
         logits[pairs[::2]] += pairs.view(np.float32)[1::2]
     if settings["masked"]:
         logits[np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf

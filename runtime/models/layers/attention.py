@@ -5,7 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from runtime.backends.ops import Attending, Dimmed, Norm, Normed, Ops, Plain, Sight, Source, Span, Target, Weight
+from runtime.backends.ops import (
+    AttentionArgs,
+    AttentionMask,
+    Norm,
+    Normed,
+    Ops,
+    Plain,
+    Projection,
+    SigmoidGated,
+    Source,
+    Span,
+    Weight,
+)
 from runtime.backends.scratch import AttentionSizes
 from runtime.models.loading import Loader
 from runtime.models.rope import Rope
@@ -23,14 +35,14 @@ class AttentionKind:
     biased: bool = False
     normed: bool = False
     gated: bool = False  # whether each head's query rows are followed by as many gate rows
-    sight: Sight = Sight()
+    mask: AttentionMask = AttentionMask()
 
     @property
     def order(self) -> tuple[int, ...]:
-        half = self.shape.turned // 2 * self.halves
+        half = self.shape.rope_dims // 2 * self.halves
         return *(i // 2 + i % 2 * half for i in range(2 * half)), *range(2 * half, self.shape.head_size)
 
-    def projection(self, loader: Loader, which: str, within: tuple[int, ...], buffer: str) -> Target:
+    def projection(self, loader: Loader, which: str, within: tuple[int, ...], buffer: str) -> Projection:
         """Some rows of each head of q, k or v, whether the file keeps the three apart or stacked."""
         shape, index = self.shape, "qkv".index(which)
         runs = [shape.head_size * (1 + self.gated), shape.head_size, shape.head_size]
@@ -55,15 +67,15 @@ class KeysAndValues:
     """Only fills the cache, which is all that a drafter needs of the rows that it does not guess from."""
 
     source: Source
-    k: Target
-    v: Target
-    how: Attending
+    k: Projection
+    v: Projection
+    how: AttentionArgs
 
     @classmethod
     def load(cls, loader: Loader, kind: AttentionKind, source: Source) -> KeysAndValues:
         shape = kind.shape
         cache = loader.cache(shape.heads, shape.kv_heads, shape.head_size)
-        how = Attending(loader.rotation(kind.rope), cache, None, kind.norm(loader, "attn_k_norm"), kind.sight)
+        how = AttentionArgs(loader.rotation(kind.rope), cache, None, kind.norm(loader, "attn_k_norm"), kind.mask)
         values = kind.projection(loader, "v", tuple(range(shape.head_size)), "v")
         return cls(source, kind.projection(loader, "k", kind.order, "k"), values, how)
 
@@ -75,8 +87,8 @@ class KeysAndValues:
 @dataclass(frozen=True)
 class Attention:
     source: Normed
-    targets: list[Target]  # q, k, v and perhaps the gate
-    how: Attending
+    targets: list[Projection]  # q, k, v and perhaps the gate
+    how: AttentionArgs
     attended: Tensor
     attn_output: Weight
 
@@ -95,5 +107,5 @@ class Attention:
         q, k, v, *gate = (buffer for _, buffer in self.targets)
         ops.linear(span, self.source, self.targets)
         ops.attend(span, q, k, v, self.how, self.attended)
-        result = Dimmed(self.attended, gate[0]) if gate else Plain(self.attended)
+        result = SigmoidGated(self.attended, gate[0]) if gate else Plain(self.attended)
         ops.linear(span, result, [(self.attn_output, self.source.x)], add=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from runtime.backends.ops import Norm, Ops, Source, Span, Target, Weight
+from runtime.backends.ops import Norm, Ops, Projection, Source, Span, Weight
 from runtime.models.loading import Layer
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Embedding:
 @dataclass(frozen=True)
 class Linear:
     source: Source
-    targets: list[Target]
+    targets: list[Projection]
     add: bool = False
 
     def __call__(self, ops: Ops, span: Span) -> None:

@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from runtime.backends.ops import (
+    AttentionMask,
     Compressor,
     Index,
     Norm,
     Normed,
     Ops,
     Plain,
-    Rotation,
-    SharedAttending,
-    Sight,
+    Projection,
+    RopeAngles,
+    SharedAttentionArgs,
     Source,
     Span,
-    Target,
     Weight,
 )
 from runtime.backends.scratch import IndexerSizes, LinearSizes, SharedAttentionSizes
 from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_INDEX_FEATURES, MAX_SCORED_ROWS, ROW_ALIGNMENT
-from runtime.models.loading import Layer, Loader, Memory, loaded_type
+from runtime.models.loading import Layer, Loader, StateSpec, loaded_type
 from runtime.models.rope import Rope
 from runtime.models.shape import Shape, aligned_size, size
 
@@ -37,7 +37,7 @@ INDEXED_RATIO = 4  # these layers pool two blocks for each entry, and attend onl
 class CompressedKind:
     shape: Shape
     rope: Rope
-    sight: Sight
+    mask: AttentionMask
     ratio: int
 
 
@@ -45,22 +45,22 @@ class CompressedKind:
 class WindowKeys:
     """Puts each row's one vector in the window."""
 
-    kv: Target
+    kv: Projection
     norm: Norm
-    turn: Rotation
+    angles: RopeAngles
     window: Tensor
 
     @classmethod
     def load(cls, loader: Loader, kind: CompressedKind) -> WindowKeys:
         shape, head = kind.shape, kind.shape.head_size
-        ring = Memory(head, kind.sight.window + MAX_SCORED_ROWS, holds_a_step=True, is_ring=True, cached=True)
+        ring = StateSpec(head, kind.mask.window + MAX_SCORED_ROWS, holds_a_step=True, is_ring=True, cached=True)
         kv = loader.matrix("attn_kv", head, shape.width), loader.rows("kv", head)
         norm = Norm(loader.vector("attn_kv_a_norm", head), shape.eps)
         return cls(kv, norm, loader.rotation(kind.rope), loader.memory("window", ring))
 
     def __call__(self, ops: Ops, span: Span) -> None:
         kv = self.kv[1]
-        ops.per_head(span, kv, kv.shape[1], kv, self.norm, self.turn)
+        ops.per_head(span, kv, kv.shape[1], kv, self.norm, self.angles)
         ops.remember(span, kv, self.window)
 
 
@@ -73,7 +73,7 @@ class _Pooling:
     @classmethod
     def load(cls, loader: Loader, name: str, kind: CompressedKind, head: int) -> _Pooling:
         ratio, overlap = kind.ratio, 1 + (kind.ratio == INDEXED_RATIO)
-        wide, ring = head * overlap, Memory(2 * head * overlap, ratio * overlap + MAX_SCORED_ROWS, is_ring=True)
+        wide, ring = head * overlap, StateSpec(2 * head * overlap, ratio * overlap + MAX_SCORED_ROWS, is_ring=True)
         how = Compressor(
             ratio,
             overlap,
@@ -81,13 +81,13 @@ class _Pooling:
             Norm(loader.vector(f"{name}_norm", head), kind.shape.eps),
             loader.rotation(replace(kind.rope, block=ratio)),
             loader.memory(f"{name} rows", ring),
-            loader.memory(f"{name} entries", Memory(head, positions_per_row=ratio, cached=True)),
+            loader.memory(f"{name} entries", StateSpec(head, positions_per_row=ratio, cached=True)),
         )
         projections = [loader.matrix(f"{name}_{part}", wide, kind.shape.width) for part in ("kv", "gate")]
         return cls(projections, loader.rows(name, 2 * wide), how)
 
     @property
-    def targets(self) -> list[Target]:
+    def targets(self) -> list[Projection]:
         return list(zip(self.projections, self.inputs.chunk(2, 1), strict=True))
 
     def __call__(self, ops: Ops, span: Span) -> None:
@@ -98,19 +98,20 @@ class _Pooling:
 @dataclass(frozen=True)
 class _Indexer:
     pooling: _Pooling
-    q: Target
-    weights: Target
-    turn: Rotation
+    q: Projection
+    weights: Projection
+    angles: RopeAngles
     index: Index
 
     @classmethod
     def load(cls, loader: Loader, kind: CompressedKind, rank: int) -> _Indexer:
         file = loader.file
         heads, head = size(file, "attention.indexer.head_count"), aligned_size(file, "attention.indexer.key_length")
-        if heads * head > MAX_INDEX_FEATURES or not len(kind.rope.turns) <= head <= MAX_HEAD_SIZE:
+        if heads * head > MAX_INDEX_FEATURES or not len(kind.rope.frequencies) <= head <= MAX_HEAD_SIZE:
             raise BadInput(
-                f"{file.path} has {heads:,} indexer heads of {head:,}. A head must have {len(kind.rope.turns)} to "
-                f"{MAX_HEAD_SIZE} features, and all together at most {MAX_INDEX_FEATURES:,}."
+                f"{file.path} has {heads:,} indexer heads of {head:,}. A head must have "
+                f"{len(kind.rope.frequencies)} to {MAX_HEAD_SIZE} features, "
+                f"and all together at most {MAX_INDEX_FEATURES:,}."
             )
         pooling = _Pooling.load(loader, "indexer_compressor", kind, head)
         chosen = loader.rows("chosen entries", size(file, "attention.indexer.top_k"), integers=True)
@@ -125,17 +126,17 @@ class _Indexer:
 
     def __call__(self, ops: Ops, span: Span) -> None:
         q = self.q[1]
-        ops.per_head(span, q, self.index.keys.shape[1], q, turn=self.turn)
+        ops.per_head(span, q, self.index.keys.shape[1], q, angles=self.angles)
         ops.choose_entries(span, q, self.weights[1], self.index)
 
 
 @dataclass(frozen=True)
 class _Output:
-    turn_back: Rotation
+    inverse_angles: RopeAngles
     head_size: int
     attended: Tensor
-    groups: Target
-    attn_output_b: Target
+    groups: Projection
+    attn_output_b: Projection
 
     @classmethod
     def load(cls, loader: Loader, kind: CompressedKind, out: Tensor) -> _Output:
@@ -154,7 +155,7 @@ class _Output:
         )
 
     def __call__(self, ops: Ops, span: Span) -> None:
-        ops.per_head(span, self.attended, self.head_size, self.attended, turn=self.turn_back)
+        ops.per_head(span, self.attended, self.head_size, self.attended, angles=self.inverse_angles)
         ops.linear_groups(span, self.attended, *self.groups)
         ops.linear(span, Plain(self.groups[1]), [self.attn_output_b])
 
@@ -162,14 +163,14 @@ class _Output:
 @dataclass(frozen=True)
 class CompressedAttention:
     source: Source
-    q_a: Target
+    q_a: Projection
     latent: Normed
-    q: Target
+    q: Projection
     q_norm: Norm
     keys: WindowKeys
     poolings: list[_Pooling]
     indexers: list[_Indexer]  # one or none
-    how: SharedAttending
+    how: SharedAttentionArgs
     output: _Output
 
     @classmethod
@@ -180,11 +181,11 @@ class CompressedAttention:
         poolings = [_Pooling.load(loader, "attn_compressor", kind, shape.head_size)] if kind.ratio else []
         indexers = [_Indexer.load(loader, kind, rank)] if kind.ratio == INDEXED_RATIO else []
         loader.expect(SharedAttentionSizes(shape.heads, shape.head_size))
-        how = SharedAttending(
+        how = SharedAttentionArgs(
             loader.prefix.rstrip("."),
             loader.vector("attn_sinks", shape.heads),
             keys.window,
-            kind.sight,
+            kind.mask,
             poolings[0].how.entries if poolings else None,
             kind.ratio or 1,
             indexers[0].index.chosen if indexers else None,
@@ -206,7 +207,7 @@ class CompressedAttention:
         q, pooled = self.q[1], [target for pooling in self.poolings for target in pooling.targets]
         ops.linear(span, self.source, [self.q_a, self.keys.kv, *pooled, *(each.weights for each in self.indexers)])
         ops.linear(span, self.latent, [self.q, *(each.q for each in self.indexers)])
-        ops.per_head(span, q, self.output.head_size, q, self.q_norm, self.keys.turn)
+        ops.per_head(span, q, self.output.head_size, q, self.q_norm, self.keys.angles)
         layers: list[Layer] = [self.keys, *self.poolings, *self.indexers]
         for layer in layers:
             layer(ops, span)

@@ -10,10 +10,10 @@ import numpy as np
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
-from runtime.backends.ops import DeltaRule, Gated, Norm, Normed, Ops, Span, Target, Weight
+from runtime.backends.ops import DeltaRule, Glu, Norm, Normed, Ops, Projection, Span, Weight
 from runtime.backends.scratch import DeltaRuleSizes
 from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up
-from runtime.models.loading import Loader, Memory
+from runtime.models.loading import Loader, StateSpec
 from runtime.models.shape import Shape, aligned_size, size
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class DeltaNet:
     source: Normed
     projections: list[Weight]  # into `inputs`, side by side
     inputs: Tensor
-    gate: Target
+    gate: Projection
     rule: DeltaRule
     ssm_norm: Norm
     recalled: Tensor
@@ -73,11 +73,11 @@ class DeltaNet:
             heads,
             head_size,
             shape.eps,
-            taps=loader.vector("ssm_conv1d", channels, sizes.steps, arrange=np.transpose),
+            conv_weights=loader.vector("ssm_conv1d", channels, sizes.steps, arrange=np.transpose),
             decay=loader.vector("ssm_a", heads),
             decay_bias=loader.vector("ssm_dt.bias", heads),
-            ring=loader.memory("inputs", Memory(columns, sizes.steps - 1 + MAX_SCORED_ROWS, is_ring=True)),
-            state=loader.memory("state", Memory(values * head_size, 1)),
+            ring=loader.memory("inputs", StateSpec(columns, sizes.steps - 1 + MAX_SCORED_ROWS, is_ring=True)),
+            state=loader.memory("state", StateSpec(values * head_size, 1)),
         )
         return cls(
             source,
@@ -94,5 +94,5 @@ class DeltaNet:
         inputs = self.inputs.split([weight.rows for weight in self.projections], 1)
         ops.linear(span, self.source, [*zip(self.projections, inputs, strict=True), self.gate])
         ops.delta_rule(span, self.inputs, self.rule, self.recalled)
-        gated = Gated(self.recalled, self.gate[1], head_norm=self.ssm_norm)
+        gated = Glu(self.recalled, self.gate[1], head_norm=self.ssm_norm)
         ops.linear(span, gated, [(self.ssm_out, self.source.x)], add=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Experts, Gated, Normed, Ops, Routing, RoutingRule, Span, Target
+from runtime.backends.ops import Experts, Glu, Normed, Ops, Projection, Routing, RoutingRule, Span
 from runtime.backends.scratch import ExpertSizes
 from runtime.backends.sizes import MAX_EXPERTS, MAX_USED_EXPERTS
 from runtime.models.layers.basic import Linear
@@ -26,12 +26,12 @@ def swiglu(
     out: Tensor,
     limit: float = math.inf,
     share: Tensor | None = None,
-) -> tuple[list[Target], Linear]:
+) -> tuple[list[Projection], Linear]:
     """What to multiply the input by, and the layer that then adds the result to `out`."""
     width, hidden = sizes
     gate, up = ((loader.matrix(f"ffn_{x}{suffix}", hidden, width), loader.rows(x, hidden)) for x in ("gate", "up"))
     down = loader.matrix(f"ffn_down{suffix}", width, hidden)
-    return [gate, up], Linear(Gated(up[1], gate[1], limit, share), [(down, out)], add=True)
+    return [gate, up], Linear(Glu(up[1], gate[1], limit, share), [(down, out)], add=True)
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,14 @@ class Mixture:
 @dataclass(frozen=True)
 class Router:
     source: Normed
-    targets: list[Target]  # the router's own, and then others that read the same source
+    targets: list[Projection]  # the router's own, and then others that read the same source
     rule: RoutingRule
     routing: Routing
 
     @classmethod
-    def load(cls, loader: Loader, mixture: Mixture, source: Normed, rule: RoutingRule, others: list[Target]) -> Router:
+    def load(
+        cls, loader: Loader, mixture: Mixture, source: Normed, rule: RoutingRule, others: list[Projection]
+    ) -> Router:
         own = loader.matrix("ffn_gate_inp", mixture.count, mixture.width), loader.rows("router", mixture.count)
         return cls(source, [own, *others], rule, mixture.routing(loader))
 

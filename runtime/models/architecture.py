@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.model_file import ModelFile
 from runtime.backends.cache_types import CACHE_BLOCK
-from runtime.backends.ops import Norm, Normed, Sight, Source, Weight
+from runtime.backends.ops import AttentionMask, Norm, Normed, Source, Weight
 from runtime.backends.scratch import SamplerSizes
 from runtime.models.layers.basic import Copy, Embedding, Linear
-from runtime.models.loading import Layer, Loader, Part
+from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.shape import Shape
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Wiring(ABC):
+class Architecture(ABC):
     streams = 1  # side by side in the residual
-    sight = Sight()
+    mask = AttentionMask()
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         """A sidecar that borrows its embedding is told the size of the vocabulary."""
@@ -45,8 +45,8 @@ class Wiring(ABC):
         return Embedding(loader.tokens(), self.table(loader, "token_embd"), self.residual(loader))
 
     @abstractmethod
-    def block(self, loader: Loader, index: int, sight: Sight | None = None) -> list[Part]:
-        """`sight` replaces the layer's own."""
+    def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:
+        """`mask` replaces the layer's own."""
 
     @abstractmethod
     def context(self, loader: Loader, index: int, source: Source | None = None) -> list[Layer]:

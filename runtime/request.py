@@ -8,7 +8,7 @@ from typing import Any
 
 from gguf_loader.errors import BadInput
 from runtime.errors import TooLong
-from runtime.generation.sampling import Sampling
+from runtime.sampling import Sampling
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from gguf_loader.errors import BadInput
 from runtime.backends.cache_types import CACHE_TYPES, CacheType
 from runtime.backends.sizes import round_up
 from runtime.execution.devices import Device, Machine, Probe, probe_here, this_machine
-from runtime.execution.footprint import EngineSettings
-from runtime.execution.planner import CONTEXT_STEP, Wishes
-from runtime.execution.split import Split
+from runtime.execution.placement import PlacementRequest
+from runtime.execution.planner import CONTEXT_STEP, PlanRequest
+from runtime.execution.settings import EngineSettings
 from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model
 
@@ -25,13 +25,13 @@ def find_machine(flags: DeviceFlags, draft: DraftFlags, probe: Probe = probe_her
 
 
 def longest_context(model: Model, flags: MemoryFlags) -> int:
-    return round_up(flags.context or model.wiring.shape.context, CONTEXT_STEP)
+    return round_up(flags.context or model.architecture.shape.context, CONTEXT_STEP)
 
 
 def _cache_type(flag: str, name: str, model: Model) -> CacheType:
     if (kind := CACHE_TYPES.get(name.lower())) is None:
         raise BadInput(f"{flag} {name} is not a cache type. Choose from: {', '.join(CACHE_TYPES)}.")
-    if kind.quantized and (obstacle := model.wiring.cache_obstacle()):
+    if kind.quantized and (obstacle := model.architecture.cache_obstacle()):
         raise BadInput(f"{flag} {name} {obstacle}. Use f16.")
     return kind
 
@@ -82,10 +82,10 @@ def make_wishes(
     memory: MemoryFlags,
     draft: DraftFlags,
     snapshots: int = 0,
-) -> Wishes:
+) -> PlanRequest:
     if memory.fit.lower() not in (*ON, *OFF):
         raise BadInput(f"-fit must be on or off, but it is {memory.fit!r}.")
-    fit, trained = memory.fit.lower() in ON, target.wiring.shape.context
+    fit, trained = memory.fit.lower() in ON, target.architecture.shape.context
     if (memory.context or 0) > trained:
         note(f"-c {memory.context} is longer than the {trained} tokens that the model was trained on")
     settings = EngineSettings(
@@ -101,25 +101,25 @@ def make_wishes(
     hosted = hosted_layers(target, ("-cmoe", "-ncmoe", "-ot"), flags.cpu_moe, flags.n_cpu_moe, flags.tensor_places)
     if hosted and set(devices) <= {machine.cpu}:
         note("keeping experts on the CPU has no effect without a GPU")
-    wishes = Wishes(
+    plan_request = PlanRequest(
         machine.cpu,
-        Split(target, settings, devices, _shares(flags.shares, len(devices)), offloaded, hosted),
+        PlacementRequest(target, settings, devices, _shares(flags.shares, len(devices)), offloaded, hosted),
         fit_context=memory.fit_context if fit and memory.context is None else None,
         margin=memory.margin << 20 if fit else 0,
     )
     if drafter is None:
-        return wishes
+        return plan_request
     types = _cache_type("-ctkd", draft.draft_key_type, drafter), _cache_type("-ctvd", draft.draft_value_type, drafter)
     own = devices if draft.draft_devices is None else machine.named("-devd", draft.draft_devices)
     if isinstance(drafter, DraftHead) and draft.draft_devices is not None and len(own) > 1:
         note(f"a draft head stays on one device, so it goes to {own[0].name}")
         own = own[:1]
     moved = draft.draft_cpu_moe, draft.draft_n_cpu_moe, draft.draft_tensor_places
-    split = Split(
+    split = PlacementRequest(
         drafter,
         replace(settings, cache_types=types, snapshots=snapshots * isinstance(drafter, DraftHead)),
         own,
         offloaded=_offloaded("-ngld", draft.draft_gpu_layers, drafter, fit),
         hosted=hosted_layers(drafter, ("-cmoed", "-ncmoed", "-otd"), *moved),
     )
-    return replace(wishes, drafter=split, drafter_is_pinned=draft.draft_devices is not None)
+    return replace(plan_request, drafter=split, drafter_is_pinned=draft.draft_devices is not None)

@@ -13,11 +13,11 @@ from cli.draft_plan import affordable, named_kinds, plan_drafts
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags
 from cli.messages import note, say
 from cli.models import open_target
-from cli.wishes import find_machine, longest_context, make_wishes
+from cli.plan_request import find_machine, longest_context, make_wishes
 from gguf_loader.tokenizer import Tokenizer
 from runtime.errors import RunFailure
 from runtime.execution.limits import usable_cpus
-from runtime.execution.planner import Wishes, make_plan
+from runtime.execution.planner import PlanRequest, make_plan
 from runtime.generation.events import Event, Opened
 from runtime.models.model import Model
 from runtime.runs.job import Job, Setup
@@ -37,7 +37,7 @@ def obey_list_devices(devices: DeviceFlags, draft: DraftFlags) -> None:
         raise typer.Exit
 
 
-class Loadout:
+class Prepared:
     def __init__(self, flags: EngineFlags, recovers: bool, patience: float | None = None) -> None:
         obey_list_devices(flags.devices, flags.draft)
         self.flags, kinds = flags, named_kinds(flags.draft)
@@ -59,17 +59,17 @@ class Loadout:
     def context(self) -> int:
         return self.setup.plan.target.settings.context
 
-    def wishes(self, shortest_context: int = 1, snapshots: int = 0) -> Wishes:
+    def plan_request(self, shortest_context: int = 1, snapshots: int = 0) -> PlanRequest:
         _, draft, memory, devices = self.flags
         machine = find_machine(devices, draft, self.runner.probe)
-        wishes = make_wishes(machine, self.target, self.drafts.model, devices, memory, draft, snapshots)
-        return replace(wishes, shortest_context=shortest_context)
+        plan_request = make_wishes(machine, self.target, self.drafts.model, devices, memory, draft, snapshots)
+        return replace(plan_request, shortest_context=shortest_context)
 
-    def settle(self, wishes: Wishes, seed: int) -> None:
+    def settle(self, plan_request: PlanRequest, seed: int) -> None:
         """Make the plan, or refuse. Nothing is loaded until it is needed."""
-        self.drafts, wishes = affordable(self.drafts, wishes)
-        plan_report.accept(plan := make_plan(wishes), wishes)
-        threads, self._seed, self.offered = self.flags.devices.threads, seed, wishes.target.devices
+        self.drafts, plan_request = affordable(self.drafts, plan_request)
+        plan_report.accept(plan := make_plan(plan_request), plan_request)
+        threads, self._seed, self.offered = self.flags.devices.threads, seed, plan_request.target.devices
         self.setup = Setup(plan, threads if threads > 0 else None)
         if threads > (usable := usable_cpus()) and any(use.device.backend != "cuda" for use in plan.uses):
             note(f"-t {threads} is more than the CPUs that this process may use ({usable}), which makes it slower")

@@ -30,7 +30,7 @@ def _check_files(plan: Plan) -> None:
         raise RunFailure(change)  # the run can recover without its drafter
 
 
-class Station:
+class LoadedModels:
     def __init__(self) -> None:
         self._generation: Generation | None = None
 
@@ -44,7 +44,7 @@ class Station:
         finally:
             _check_files(plan)  # a file that changed during the load is also the true cause of any error in it
         self._tokenizer = Tokenizer(plan.target.model.file)
-        loaders = [*(segment.loader for segment in engine.segments), *self._drafters.loaders]
+        loaders = [*(stage.loader for stage in engine.stages), *self._drafters.loaders]
         self._sequence = Sequence(engine, Snapshots(loaders))
         self._files = StateFiles(plan, self._sequence, loaders)
 

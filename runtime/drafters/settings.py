@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Drafting:
+class DraftSettings:
     ngram: int = 0  # its longest draft
     ngram_size: int = 12
     model: int = 0  # the longest draft of the loaded drafter

@@ -49,7 +49,7 @@ class Sampling:
     dry_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
 
     @property
-    def nudges(self) -> bool:
+    def has_offsets(self) -> bool:
         return bool(self.biases or self.dry_multiplier)
 
     @classmethod
@@ -66,7 +66,7 @@ class Sampling:
             values[name] = value
         return cls(seed, banned=banned, **values)
 
-    def packed(self, vocabulary: int, masked: bool = False, nudged: bool = False) -> np.void:
+    def packed(self, vocabulary: int, masked: bool = False, has_offsets: bool = False) -> np.void:
         """The settings as the `sample` op reads them."""
         banned = [token for token in self.banned if token < vocabulary]
         top_k = self.top_k if self.temperature > 0 else _GREEDY_CANDIDATES
@@ -78,7 +78,7 @@ class Sampling:
         record["last_n"], record["repeat"] = self.repeat_last_n * penalizes, self.repeat_penalty
         record["frequency"], record["presence"] = self.frequency_penalty, self.presence_penalty
         record["banned_count"], record["banned"][: len(banned)] = len(banned), banned
-        record["masked"], record["nudged"] = masked, nudged
+        record["masked"], record["has_offsets"] = masked, has_offsets
         return record
 
 

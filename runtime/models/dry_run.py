@@ -10,7 +10,7 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.scratch import OpSizes, TransferSizes
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
-from runtime.models.loading import Layer, Loader, Memory, Which
+from runtime.models.loading import Layer, Loader, SpanKind, StateSpec
 from runtime.models.rope import Rope
 
 
@@ -33,15 +33,15 @@ class OpCall(NamedTuple):
 
 
 @dataclass
-class Needs:
+class Requirements:
     tensors: set[StoredTensor] = field(default_factory=set)
     buffers: set[Buffer] = field(default_factory=set)
     caches: set[Cache] = field(default_factory=set)
-    memories: set[tuple[str, Memory]] = field(default_factory=set)
+    memories: set[tuple[str, StateSpec]] = field(default_factory=set)
     ops: set[OpCall] = field(default_factory=set)
 
     @classmethod
-    def of(cls, many: Iterable[Needs]) -> Needs:
+    def of(cls, many: Iterable[Requirements]) -> Requirements:
         many = list(many)
         return cls(*(set().union(*(getattr(one, each.name) for one in many)) for each in fields(cls)))
 
@@ -49,26 +49,26 @@ class Needs:
 class Unit(NamedTuple):
     """What devices share out."""
 
-    needs: Needs
-    experts: dict[int, Needs]  # by layer
-    transfers: dict[int, Needs]  # what each layer needs in their place, if its experts are on the CPU
+    needs: Requirements
+    experts: dict[int, Requirements]  # by layer
+    transfers: dict[int, Requirements]  # what each layer needs in their place, if its experts are on the CPU
 
-    def at_home(self, hosted: frozenset[int] = frozenset()) -> list[Needs]:
+    def at_home(self, hosted: frozenset[int] = frozenset()) -> list[Requirements]:
         by_layer = (self.transfers[index] if index in hosted else needs for index, needs in self.experts.items())
         return [self.needs, *by_layer]
 
 
-class Survey(Loader):
+class DryRunLoader(Loader):
     def __init__(self, file: ModelFile) -> None:
         super().__init__(file)
-        self.needs = Needs()
-        self.experts: dict[int, Needs] = {}
-        self.transfers: dict[int, Needs] = {}
+        self.needs = Requirements()
+        self.experts: dict[int, Requirements] = {}
+        self.transfers: dict[int, Requirements] = {}
 
     @classmethod
     def of(cls, file: ModelFile, ask: Callable[[Loader], object]) -> Unit:
-        ask(survey := cls(file))
-        return Unit(survey.needs, survey.experts, survey.transfers)
+        ask(dry_run := cls(file))
+        return Unit(dry_run.needs, dry_run.experts, dry_run.transfers)
 
     def _weight(self, tensor: StoredTensor, bias: object) -> None:
         self.needs.tensors.add(tensor)
@@ -83,26 +83,26 @@ class Survey(Loader):
         self.needs.buffers.add(Buffer(name, columns, self.is_short))
 
     def rotation(self, rope: Rope) -> Any:
-        self.rows(rope, 2 * len(rope.turns))
+        self.rows(rope, 2 * len(rope.frequencies))
 
     def cache(self, heads: int, kv_heads: int, head_size: int) -> Any:
         self.needs.caches.add(Cache(self.prefix, heads, kv_heads, head_size))
 
-    def memory(self, name: str, kind: Memory) -> Any:
+    def memory(self, name: str, kind: StateSpec) -> Any:
         self.needs.memories.add((self.prefix + name, kind))
 
     def tokens(self) -> Any:
         pass
 
-    def span(self, which: Which) -> Any:
+    def span(self, which: SpanKind) -> Any:
         pass
 
     def movable(self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], object]) -> Layer:
         apart = self.under(self.prefix)
-        apart.needs = self.transfers[index] = Needs()
+        apart.needs = self.transfers[index] = Requirements()
         sent(apart)
         apart.expect(TransferSizes(sum(round_up(buffer.columns, ROW_ALIGNMENT) for buffer in apart.needs.buffers)))
-        apart.needs = self.experts[index] = Needs()
+        apart.needs = self.experts[index] = Requirements()
         return load(apart)
 
     def expect(self, op: OpSizes) -> None:

@@ -5,21 +5,15 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from runtime.execution.devices import Device
-from runtime.execution.footprint import (
-    PROGRAM_BYTES,
-    EngineSettings,
-    Placement,
-    Stage,
-    footprint,
-    state_bytes,
-    weight_bytes,
-)
+from runtime.execution.footprint import PROGRAM_BYTES, footprint, state_bytes, weight_bytes
+from runtime.execution.settings import EngineSettings
+from runtime.execution.stage import Placement, Stage
+from runtime.models.dry_run import Requirements
 from runtime.models.model import Model
-from runtime.models.survey import Needs
 
 
 @dataclass(frozen=True)
-class Split:
+class PlacementRequest:
     """What was asked for one model."""
 
     model: Model
@@ -29,7 +23,7 @@ class Split:
     offloaded: int | None = None  # how many of the last units go to the devices; None is as many as fit
     hosted: frozenset[int] | None = None  # the layers whose experts stay on the CPU; None is as few as can be
 
-    def choices(self) -> list["Split"]:
+    def choices(self) -> list["PlacementRequest"]:
         """Each with nothing left open, best first. Experts leave the devices before layers do, since most are idle."""
         most, movable = len(self.model.units) * bool(self.devices), self.model.layers_with_experts
         if self.offloaded is not None or not most:
@@ -55,12 +49,15 @@ class Split:
         units = self.model.units[first:]
         if len(self.devices) < 2 or not units:
             return [len(units)]
-        backend, needs = self.devices[0].backend, [Needs.of(unit.at_home(self.hosted or frozenset())) for unit in units]
+        backend, needs = (
+            self.devices[0].backend,
+            [Requirements.of(unit.at_home(self.hosted or frozenset())) for unit in units],
+        )
         costs = [
             sum(weight_bytes(t, backend) for t in n.tensors) + state_bytes(n, self.settings, backend) for n in needs
         ]
         totals = list(accumulate(costs, initial=0))
-        overhead = margin + footprint([Needs.of(needs)], self.settings, backend).buffers
+        overhead = margin + footprint([Requirements.of(needs)], self.settings, backend).buffers
         rooms = [max(d.free - PROGRAM_BYTES[d.backend] - overhead, 1) / self.devices.count(d) for d in self.devices]
 
         def filled_to(fraction: float) -> list[int]:

@@ -7,33 +7,35 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_NUDGES, NUDGE_WORDS
+from runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_OFFSETS, OFFSET_WORDS
 from runtime.backends.sizes import MAX_SCORED_ROWS
-from runtime.generation.sampling import Sampling
+from runtime.sampling import Sampling
 
 _LONGEST_EXCESS = 128  # a run counts as at most this much longer than the allowed length
 
 
-class Nudges:
+class LogitOffsets:
     def __init__(self, sampling: Sampling, piece: Callable[[int], bytes]) -> None:
         self._sampling, self._piece = sampling, functools.cache(piece)
         self._breakers = [text.encode() for text in sampling.dry_breakers if text]
         self._biases: dict[int, float] = {}
         for token, bias in sampling.biases:
             self._biases[token] = self._biases.get(token, 0) + bias
-        self._rows = np.zeros((MAX_SCORED_ROWS, NUDGE_WORDS), np.int32)
+        self._rows = np.zeros((MAX_SCORED_ROWS, OFFSET_WORDS), np.int32)
 
     def rows(self, tokens: list[int], draft: list[int]) -> NDArray[np.int32]:
         """For the next token, and for the one after each guess."""
         window = self._sampling.dry_last_n * bool(self._sampling.dry_multiplier)
         recent = np.array(tokens[max(len(tokens) - window, 0) :] + draft, np.int32)
         for row, end in zip(self._rows, range(len(recent) - len(draft), len(recent) + 1), strict=False):
-            nudges = self._biases.copy()
-            for token, penalty in self._penalties(recent[max(end - window, 0) : end])[: MAX_NUDGES - len(nudges)]:
-                nudges[token] = nudges.get(token, 0) - penalty
-            pairs = row[1 : 1 + 2 * len(nudges)]
-            row[0], pairs[::2] = len(nudges), list(nudges)
-            pairs.view(np.float32)[1::2] = np.clip(list(nudges.values()), -LARGEST_LOGIT, LARGEST_LOGIT)
+            logit_offsets = self._biases.copy()
+            for token, penalty in self._penalties(recent[max(end - window, 0) : end])[
+                : MAX_OFFSETS - len(logit_offsets)
+            ]:
+                logit_offsets[token] = logit_offsets.get(token, 0) - penalty
+            pairs = row[1 : 1 + 2 * len(logit_offsets)]
+            row[0], pairs[::2] = len(logit_offsets), list(logit_offsets)
+            pairs.view(np.float32)[1::2] = np.clip(list(logit_offsets.values()), -LARGEST_LOGIT, LARGEST_LOGIT)
         return self._rows[: len(draft) + 1]
 
     def _penalties(self, recent: NDArray[np.int32]) -> list[tuple[int, float]]:
