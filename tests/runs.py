@@ -80,8 +80,8 @@ class Run:
     finished: Finished
 
     def assert_same_as(self, other):
-        assert self.tokens == other.tokens
-        assert same_bits(self.logits, other.logits)
+        assert self.tokens == other.tokens, "the tokens differ"
+        assert same_bits(self.logits, other.logits), "the logits differ"
         assert (self.text, self.finished.reason) == (other.text, other.finished.reason)
 
 

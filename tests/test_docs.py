@@ -11,7 +11,9 @@ from cli.app import app
 from cli.reference import reference
 
 ROOT = Path(__file__).parent.parent
-PAGES = pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda x: x.name)
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = pytest.mark.parametrize("page", MANUAL, ids=lambda x: x.name)
+FLAGS_OF_OTHER_PROGRAMS = {"--grammar", "--context-shift", "--busy", "--depth"}  # llama.cpp, and benchmarks/speed.py
 
 
 def test_the_flag_reference_is_current():
@@ -39,13 +41,32 @@ def test_links_and_named_source_files_exist(page):
         ), name
 
 
-@PAGES
-def test_the_flags_in_example_lines_exist(page):
+def example_lines(page):
+    """Each `longdraft ...` in a shell block or in a sentence, as a list of words."""
+    text = page.read_text()
+    blocks = "".join(re.findall(r"(?s)```sh(.*?)```", text)).replace("\\\n", "")
+    lines = re.findall(r"(?m)(?:^|\| |/bin/)longdraft (-.*|[a-z]+ .*)", blocks)
+    lines += re.findall(r"`longdraft ([^`\n]+)`", text)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def spellings(command):
+    return {spelling for option in command.params for spelling in (*option.opts, *option.secondary_opts)}
+
+
+def test_the_flags_in_example_lines_exist():
     commands = typer.main.get_command(app).commands
-    for line in re.findall(
-        r"(?m)(?:^|\| |/bin/)longdraft (-.*|[a-z]+ .*)",
-        "".join(re.findall(r"(?s)```sh(.*?)```", page.read_text())).replace("\\\n", ""),
-    ):
-        words = shlex.split(line, comments=True)
-        known = {x for option in commands.get(words[0], commands["run"]).params for x in option.opts}
-        assert {word for word in words if re.match(r"--?[a-z]", word)} <= known, line
+    lines = [words for page in MANUAL for words in example_lines(page)]
+    assert len(lines) > 15
+    for words in lines:
+        flags = {word for word in words if re.match(r"--?[a-z]", word)}
+        assert flags <= spellings(commands.get(words[0], commands["run"])) | {"--help", "--version"}, words
+
+
+def test_the_flags_that_the_text_names_exist():
+    """The two pages of flags are left out: other tests compare them with the code."""
+    known = set().union(*map(spellings, typer.main.get_command(app).commands.values()))
+    pages = [page for page in MANUAL if not page.name.endswith("flags.md")]
+    named = {(page.name, flag) for page in pages for flag in re.findall(r"`(--?[a-z][\w-]*)", page.read_text())}
+    assert {"run.md", "troubleshooting.md"} <= {page for page, _ in named}
+    assert {flag for _, flag in named} - known == FLAGS_OF_OTHER_PROGRAMS

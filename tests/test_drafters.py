@@ -42,8 +42,9 @@ def test_a_model_drafts_from_the_accepted_text_whatever_it_guessed_before(small)
         WatchedEngine(small, backend),
     )
     for _ in range(40):
-        draft = drafter.propose(tokens, rng.randint(0, 4))
-        assert not draft or draft == generate(fresh, tokens, SAMPLED, len(draft)).tokens
+        limit = rng.randint(0, 4)
+        draft = drafter.propose(tokens, limit)
+        assert draft == (generate(fresh, tokens, SAMPLED, limit).tokens if limit else [])
         tokens = tokens + draft[: rng.randint(0, 4)] + random_prompt(rng.choice([0, 1, 1, 20]), rng.randrange(99))
 
 

@@ -92,7 +92,7 @@ def test_the_comparison_sees_rejected_rows_left_in_the_recurrence(tmp_path, monk
     plain, run = generate(engine, prompt, SAMPLED, 12), engine.run
     monkeypatch.setattr(engine, "run", lambda steps: run([Rows.committed(*rows[:3]) for rows in steps]))
     drafted(engine, prompt, SAMPLED, plain, [(3, 3)])
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match=r"the (tokens|logits) differ"):
         drafted(engine, prompt, SAMPLED, plain, [(3, 1)])
 
 

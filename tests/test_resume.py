@@ -177,6 +177,10 @@ def test_a_stored_run_of_format_1_opens_whole(result, small_path, tmp_path):
     stored = [token for record in records(run) for token in record.get("tokens", [])]
     resumed = result("resume", run, "-m", small_path, "-n", 12)
     assert (resumed["tokens"][:6], len(resumed["tokens"]), resumed["seed"]) == (stored, 12, 1)
+    # The flags that the run was stored with. An unbroken run with them gives the six new tokens too.
+    flags = "-s", 1, "-l", "5+1", "--dry-multiplier", 1, "-r", "zz", "--ignore-eos", "--stop-on-loop"
+    unbroken = result("-m", small_path, "--backend", "cpu", "-p", "hi", "-n", 12, *flags)
+    assert (resumed["prompt_tokens"], resumed["tokens"]) == (unbroken["prompt_tokens"], unbroken["tokens"])
 
 
 def test_a_prompt_cache_is_used_as_far_as_it_matches(family, result, tmp_path):
