@@ -19,7 +19,7 @@ from unittest import mock
 from cli import app
 from cli.messages import say
 from runtime.backends.cpu.pool import Pool
-from runtime.generation.loop import Generation
+from runtime.generation.generation import Generation
 from runtime.models.synthetic import Sizes, write_model
 
 _DEPTHS, _WINDOW = (10_000, 100_000), 5000

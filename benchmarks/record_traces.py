@@ -1,6 +1,7 @@
 """Records replies to the built-in prompts, with a drafter's guess at each token, for the tests of `--spec-type auto`.
 
 python -m benchmarks.record_traces MODEL.gguf DRAFTER.gguf > tests/stored/traces.jsonl
+python -m benchmarks.record_traces MODEL.gguf DRAFTER.gguf --held-out > tests/stored/held-out-traces.jsonl
 """
 
 import json
@@ -16,19 +17,28 @@ from runtime.chat.template import encode_chat
 from runtime.execution.sequence import Sequence
 from runtime.execution.settings import EngineSettings
 from runtime.generation.events import Token
-from runtime.generation.loop import Generation
+from runtime.generation.generation import Generation
+from runtime.generation.scheduler import run_alone
+from runtime.generation.slot import Slot
 from runtime.request import Request
 from runtime.sampling import Sampling
 
+# No constant of the tuner may be fitted to the replies to these.
+HELD_OUT_PROMPTS = {
+    "sums": "A train covers 210 km in 3 hours, and then 90 km in 2 hours. Work out its mean speed, step by step.",
+    "json": "List eight European countries as a JSON array. Give each its name, capital, currency and language.",
+    "story": "Tell a long story about a lighthouse keeper who finds a letter in a bottle.",
+}
 
-def main(model: Path, drafter: Path, tokens: int = 256) -> None:
+
+def main(model: Path, drafter: Path, tokens: int = 256, held_out: bool = False) -> None:
     file, (target, small) = ModelFile.open(model), (load(path, EngineSettings(1024)) for path in (model, drafter))
     tokenizer, template = Tokenizer(file), file.value("tokenizer.chat_template", str)
-    for name, text in PROMPTS.items():
+    for name, text in (HELD_OUT_PROMPTS if held_out else PROMPTS).items():
         for temperature in (0, 0.8):
             prompt = encode_chat(template, [{"role": "user", "content": text}], tokenizer)
             request = Request(prompt, Sampling(1, temperature), tokens, tokenizer.vocabulary.ends)
-            events = Generation(Sequence(target), request, tokenizer.piece).events()
+            events = run_alone(Slot(Sequence(target), Generation(request, target.context, tokenizer.piece)))
             reply, follower = [event.id for event in events if isinstance(event, Token)], Sequence(small)
             small.set_sampling(request.sampling.packed(small.vocabulary))
             picks = [list(follower.read(ids))[-1][0] for ids in (prompt, *([token] for token in reply[:-1]))]

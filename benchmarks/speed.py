@@ -25,7 +25,9 @@ from runtime.execution.limits import default_threads
 from runtime.execution.sequence import Sequence
 from runtime.execution.settings import EngineSettings
 from runtime.generation.events import Finished, Stats
-from runtime.generation.loop import Generation
+from runtime.generation.generation import Generation
+from runtime.generation.scheduler import run_alone
+from runtime.generation.slot import Slot
 from runtime.request import Request
 from runtime.runs.timing import StepTimer
 from runtime.sampling import Sampling
@@ -47,7 +49,8 @@ class Work(NamedTuple):
 
 def _generate(sequence: Sequence, prompt_tokens: int, new_tokens: int) -> Stats:
     prompt = random.Random(0).choices(range(sequence.engine.vocabulary), k=prompt_tokens)
-    *_, finished = Generation(sequence, Request(prompt, Sampling(seed=0), new_tokens), lambda _: b"").events()
+    generation = Generation(Request(prompt, Sampling(seed=0), new_tokens), sequence.engine.context, lambda _: b"")
+    *_, finished = run_alone(Slot(sequence, generation))
     assert isinstance(finished, Finished)
     return finished.stats
 

@@ -82,7 +82,6 @@ class Prepared:
             if not self.runner.recovers:
                 raise
             note(f"{error}\nA fresh process will take over.")
-            self.runner.close()
 
     def events(self, job: Job) -> Iterator[Event]:
         return self.runner.events(self.setup, job)

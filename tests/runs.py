@@ -15,7 +15,9 @@ from runtime.execution.sequence import Sequence
 from runtime.execution.settings import EngineSettings
 from runtime.execution.stage import Stage
 from runtime.generation.events import Finished, Token
-from runtime.generation.loop import Generation
+from runtime.generation.generation import Generation
+from runtime.generation.scheduler import run_alone
+from runtime.generation.slot import Slot
 from runtime.models.dflash import DFlash
 from runtime.models.model import Model, Taps
 from runtime.models.mtp import Mtp
@@ -87,7 +89,8 @@ class Run:
 
 def generate(engine, prompt, sampling, count, drafter=None, constraint=None, **rules):
     request = Request(prompt, sampling, count, **rules)
-    events = list(Generation(Sequence(engine), request, b"<%d>".__mod__, drafter, constraint).events())
+    generation = Generation(request, engine.context, b"<%d>".__mod__, constraint)
+    events = list(run_alone(Slot(Sequence(engine), generation, drafter)))
     tokens = [event.id for event in events if isinstance(event, Token)]
     logits = torch.stack([engine.seen[len(prompt) - 1 + i] for i in range(len(tokens))])
     return Run(tokens, logits, "".join(getattr(event, "text", "") for event in events), events[-1])

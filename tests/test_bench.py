@@ -11,7 +11,7 @@ from gguf_loader.errors import BadInput
 from runtime.execution.devices import Device
 from runtime.execution.plan import ModelPlan
 from runtime.execution.stage import Stage
-from runtime.generation.loop import Generation
+from runtime.generation.generation import Generation
 from runtime.models import synthetic
 from runtime.models.model import Model
 from runtime.runs import timing
@@ -84,7 +84,7 @@ def test_the_recommendation_is_the_best_over_all_prompts_and_auto_wins_a_near_ti
 
 def test_a_change_of_text_stops_it(bench, small_path, monkeypatch):
     append = Generation._append
-    monkeypatch.setattr(Generation, "_append", lambda own, pick: append(own, 9 if own._stats.drafted else pick))
+    monkeypatch.setattr(Generation, "_append", lambda own, pick: append(own, 9 if own.stats.drafted else pick))
     code, _, err = bench("-m", small_path, "-md", small_path, "-p", "hi", "-n", 9, "--ignore-eos")
     assert code == 1 and "The text changed" in err
 

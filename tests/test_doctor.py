@@ -19,7 +19,7 @@ from runtime.execution import open_backends
 from runtime.execution.devices import Device, Machine
 from runtime.execution.engine import Engine
 from runtime.execution.loaded_stage import Rows
-from runtime.generation.loop import Generation
+from runtime.generation.generation import Generation
 from runtime.runs.runner import Runner
 from runtime.runs.worker import Hang
 from tests import tiny
@@ -119,8 +119,8 @@ def test_a_crash_or_a_hang_on_one_device(doctor, line, monkeypatch, error, verdi
 
 def test_a_fault_in_one_run_of_five(doctor, line, monkeypatch):
     def append(original, generation, pick):
-        is_due = generation._request.sampling.seed % 5 == 3 and len(generation.tokens) == 70
-        return original(generation, pick + (is_due and bool(generation._engine.captures)))
+        is_due = generation.request.sampling.seed % 5 == 3 and len(generation.tokens) == 70
+        return original(generation, pick + (is_due and bool(generation.stats.graph_captures)))
 
     wrap(monkeypatch, Generation, "_append", append)
     assert doctor(*line)["clean"]

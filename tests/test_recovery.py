@@ -7,12 +7,15 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
 from runtime.backends.cpu.pool import Pool
 from runtime.execution.engine import Engine
 from runtime.runs import runner, worker
+from runtime.runs.protocol import Apply
+from tests import tiny
 from tests.lines import NOISY, TEXT, batch_file, records
 
 
@@ -141,7 +144,8 @@ def test_a_stopped_or_hung_worker_is_replaced(result, small_path, tmp_path, monk
         monkeypatch.setattr(runner, "RemoteWorker", real)
         code = "import os, signal, time; from runtime.execution.engine import Engine; step = Engine.step; n = []\n"
         code += f"Engine.step = lambda *a: (n.append(1), len(n) == 10 and {fault}, step(*a))[-1]"
-        list((made := real(patience)).call("apply", (exec, code, {})))
+        (made := real(patience)).send(Apply(exec, (code, {})))
+        made.receive()
         return made
 
     monkeypatch.setattr(runner, "RemoteWorker", faulty)
@@ -149,3 +153,20 @@ def test_a_stopped_or_hung_worker_is_replaced(result, small_path, tmp_path, monk
     monkeypatch.setattr(runner, "_SILENT_SECONDS", 4)
     recovered = result(*line)
     assert recovered["tokens"] == whole["tokens"] and said in recovered["stderr"]
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen35moe", "deepseek4"])
+def test_an_item_with_nans_fails_alone_and_costs_no_reload(longdraft, tmp_path, architecture):
+    metadata, tensors = tiny.parts_of(architecture, ("F32",))
+    tensors["token_embd.weight"][1].view(np.float32)[tiny.TOKENS.index("Q")] = np.nan
+    prompts = {"before": TEXT[:70], "poisoned": f"{TEXT[:50]}Q{TEXT[:300]}", "after": TEXT[:60]}
+    line = "-m", tiny.write_gguf(tmp_path / "nan.gguf", metadata, tensors), "--backend", "cpu", "-no-cnv", "-s", 1
+    line += "-n", 20, "-l", f"{tiny.TOKENS.index('Q')}-inf", *NOISY
+    alone = batch_file(tmp_path / "alone", {"id": "after", "prompt": prompts["after"]})
+    assert longdraft("batch", alone, "-o", tmp_path / "expected", *line)[0] == 0
+    items = batch_file(tmp_path / "in", *({"id": name, "prompt": text} for name, text in prompts.items()))
+    code, _, err = longdraft("batch", items, "-o", tmp_path / "out", *line)
+    _, poisoned, after = records(tmp_path / "out")
+    assert code == 1 and "logits that are finite" in poisoned["error"]
+    assert after["tokens"] == records(tmp_path / "expected")[0]["tokens"]
+    assert err.count(", context 4096, seed 1") == 1  # each load says this

@@ -19,7 +19,9 @@ from runtime.execution.settings import EngineSettings
 from runtime.execution.snapshots import Snapshots
 from runtime.execution.stage import Stage
 from runtime.generation.events import Token
-from runtime.generation.loop import Generation
+from runtime.generation.generation import Generation
+from runtime.generation.scheduler import Scheduler, run_alone
+from runtime.generation.slot import Slot
 from runtime.models.model import Model
 from runtime.request import Request
 from runtime.runs.job import Job, PromptCache, Setup
@@ -159,19 +161,24 @@ def test_any_walk_through_edits_snapshots_and_state_files_gives_fresh_runs(model
     assert reused > 40
 
 
+@pytest.mark.parametrize("within_a_step", [True, False])
 @pytest.mark.parametrize("cuts", [[], [1, 2]])
-def test_a_prompt_that_is_interrupted_within_a_step_leaves_no_half_done_state(model, cuts, monkeypatch):
+def test_a_cancelled_prefill_leaves_no_half_done_state(model, cuts, within_a_step):
     engine, prompt = WatchedEngine(model, make_backend("cpu"), chunk=16, cuts=cuts, snapshots=2), random_prompt(120)
-    plain, stage = generate(engine, prompt, SAMPLED, 9), engine.stages[0]
-    sequence, launch = Sequence(engine, Snapshots([each.loader for each in engine.stages])), stage.launch
+    plain = generate(engine, prompt, SAMPLED, 9)
+    sequence = Sequence(engine, Snapshots([each.loader for each in engine.stages]))
 
-    def run(length):
-        return Generation(sequence, Request(prompt[:length], SAMPLED, 9), lambda _: b"")
+    def slot(length):
+        return Slot(sequence, Generation(Request(prompt[:length], SAMPLED, 9), engine.context, lambda _: b""))
 
-    list(run(30).events())
-    stopped = run(120)
-    with monkeypatch.context() as patch:
-        patch.setattr(stage, "launch", lambda rows, n: (launch(rows, n), rows.position > 70 and stopped.interrupt()))
-        assert list(stopped.events())[-1].reason == "interrupt"
-    *events, finished = run(120).events()
+    list(run_alone(slot(30)))
+    scheduler, reports = Scheduler(lambda _: within_a_step and sequence.length > 70), []
+    scheduler.submit(0, lambda: slot(120))
+    while scheduler.has_work:
+        reports += scheduler.step()
+        if not within_a_step and sequence.length > 70:
+            scheduler.cancel(0)
+    *progress, finished = (event for _, event in reports)
+    assert finished.reason == "interrupt" and progress[-1].tokens_read == 78
+    *events, finished = run_alone(slot(120))
     assert [e.id for e in events if isinstance(e, Token)] == plain.tokens and finished.stats.reused_tokens == 30

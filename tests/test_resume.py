@@ -20,10 +20,10 @@ def run_until_killed(arguments, environment, steps, delay):
     """In a process of its own. It dies within three steps of the given one, at a moment that the delay decides."""
     from cli.app import main
     from runtime.execution.engine import Engine
-    from runtime.runs import loaded_models
+    from runtime.runs import job_slot
 
     os.environ.update(environment)
-    loaded_models.STATE_SECONDS, loaded_models._WRITING_SHARE = 0.002, 0.5
+    job_slot.STATE_SECONDS, job_slot._WRITING_SHARE = 0.002, 0.5
     step, counter = Engine.step, iter(range(steps, -9, -1))
 
     def doomed(engine, rows):

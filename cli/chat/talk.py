@@ -18,7 +18,6 @@ from runtime.errors import TooLong
 from runtime.generation.events import Event, Finished, Note, Token
 from runtime.request import Request
 from runtime.runs.job import Job, PromptCache
-from runtime.runs.runner import after_tokens
 
 
 @dataclass
@@ -87,8 +86,10 @@ class Talk:
             yield from notes
             job = Job(request, self.settings.drafts.drafting, tuple(done), prompt_cache=self.prompt_cache)
             self.prompt_cache = None
-            for event in after_tokens(len(done), self.prepared.events(job)):
+            for event in self.prepared.events(job):
                 if isinstance(event, Token):
+                    if event.index < len(done):  # it was shown before the turns were dropped
+                        continue
                     done.append(event.id)
                 if not isinstance(event, Finished):
                     yield event

@@ -49,7 +49,6 @@ def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> No
                     fault = runner.apply(check_kernels, device, flags.threads if flags.threads > 0 else None, name)
                 except RunFailure as error:
                     fault = str(error)
-                    runner.close()
                 findings.kernels.append({"device": device.name, "check": name, "fault": fault})
                 if fault:
                     findings.blame(f"kernel on {device.name}", f"on {device.name}, in the check of {name}: {fault}.")

@@ -18,6 +18,10 @@ from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 Step = Callable[[], None]
 
 
+class StepAborted(Exception):
+    """A step was given up halfway, as its caller asked."""
+
+
 class Mailbox:
     """Int32 words that both the host and the device see. Here they are the same memory."""
 
@@ -142,6 +146,9 @@ class Backend(ABC):
     def read_through(self, rows: Tensor) -> None:
         """Read a matrix as fast as the device can, and wait. This is for measuring bandwidth."""
         rows.sum().item()
+
+    def abort_steps_when(self, condition: Callable[[], bool] | None) -> None:  # noqa: B027
+        """Ask `condition` now and then during a step, and raise `StepAborted` if it holds. Only the CPU can do that."""
 
     def condition(self) -> str:
         """What to add to the report of a failure."""

@@ -1,6 +1,6 @@
 """An engine owns a model's weights, its caches and its captured steps."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
@@ -51,7 +51,8 @@ class Engine:
         self.taps = self.stages[-1].handed_on[-1]  # of the `last` step, if the model is tapped
         self.last: Rows | None = None
         self.is_recurrent = any(loader.memories for loader in loaders)
-        self.backend_names = "+".join(sorted({backends[device].name for device in placed.devices}))
+        self._backends = [backends[device] for device in placed.devices]
+        self.backend_names = "+".join(sorted({backend.name for backend in self._backends}))
         with showing_compilation():
             for stage in self.stages:
                 for width in self._widths:
@@ -61,6 +62,17 @@ class Engine:
 
     def set_sampling(self, settings: np.void) -> None:
         self.sampler.set(settings)
+
+    @contextmanager
+    def aborting_when(self, condition: Callable[[], bool]) -> Iterator[None]:
+        """Within this block, a step on the CPU raises `StepAborted` as soon as `condition` holds."""
+        for backend in self._backends:
+            backend.abort_steps_when(condition)
+        try:
+            yield
+        finally:
+            for backend in self._backends:
+                backend.abort_steps_when(None)
 
     def step(self, rows: Rows) -> list[Pick]:
         """Pick the token that follows each scored row.
@@ -72,14 +84,14 @@ class Engine:
         return picks
 
     def run(self, steps: list[Rows]) -> Iterator[tuple[Rows, list[Pick]]]:
-        """A pipeline: in each round every segment takes the step that the one before it has just done."""
+        """A pipeline: in each round every stage takes the step that the one before it has just done."""
         widths, stages = [self._guard(rows) for rows in steps], self.stages
         for round_number in range(len(steps) + len(stages) - 1):
             busy = [(i, round_number - i) for i in range(len(stages)) if 0 <= round_number - i < len(steps)]
             for i, step in (pair for pair in reversed(busy) if pair[0]):
                 with self._blaming(stages[i], steps[step]):
                     stages[i].take_over(stages[i - 1], steps[step])
-            # Cards start first, so that they work while this thread runs the CPU's segments.
+            # Cards start first, so that they work while this thread runs the CPU's stages.
             for i, step in sorted(busy, key=lambda pair: not stages[pair[0]].backend.works_alone):
                 with self._blaming(stages[i], steps[step]):
                     stages[i].launch(steps[step], widths[step])

@@ -68,6 +68,12 @@ class Sequence:
         else:
             del self.tokens[length:]
 
+    def clear(self) -> None:
+        """Forget the history and its snapshots."""
+        self.tokens.clear()
+        self.snapshots.marks = []
+        self.state_at = 0
+
     def abandon_step(self) -> None:
         """After a step that stopped halfway, or with the caches loaded from elsewhere, only snapshots count."""
         self._fall_back(self.length)

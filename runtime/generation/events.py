@@ -1,4 +1,4 @@
-"""What the loop reports. Events are plain data, so they can be printed, stored and replayed."""
+"""What the scheduler reports. Events are plain data, so they can be printed, stored and replayed."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -24,6 +24,7 @@ class PromptProgress:
 
 @dataclass(frozen=True)
 class Token:
+    index: int  # in the reply, from 0
     id: int
     text: str  # what became safe to print; it may lag behind the ids
 
@@ -49,6 +50,13 @@ class Finished:
     reason: StopReason
     text: str  # what was still held back
     stats: Stats
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A request has ended with an error of its own. The engine can go on with other requests."""
+
+    error: Exception
 
 
 Event = Note | PromptProgress | Token | Finished

@@ -109,13 +109,15 @@ class RunFile:
 
     def recording(self, events: Iterable[Event]) -> Iterator[Event]:
         """Pass on the events of the whole reply. A new token is written before anything else sees it."""
-        seen = 0
+        length = 0
         for event in events:
-            if isinstance(event, Token) and (seen := seen + 1) > len(self.tokens):
-                self._journal.add({"at": len(self.tokens), "tokens": [event.id]})
-                self.tokens.append(event.id)
+            if isinstance(event, Token):
+                length = event.index + 1
+                if event.index == len(self.tokens):
+                    self._journal.add({"at": event.index, "tokens": [event.id]})
+                    self.tokens.append(event.id)
             elif isinstance(event, Finished):
-                self._journal.add({"stop_reason": event.reason, "at": seen}, sync=True)
+                self._journal.add({"stop_reason": event.reason, "at": length}, sync=True)
             yield event
 
     def drop_state(self) -> None:

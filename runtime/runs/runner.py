@@ -1,16 +1,19 @@
 """Sees jobs through. When a worker fails, a fresh one takes over at the last token, with ever safer settings."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from runtime.drafters.settings import DraftSettings
 from runtime.errors import LastingFailure, RunFailure
 from runtime.execution.devices import Device, probe_here
 from runtime.execution.plan import Plan
-from runtime.generation.events import Event, Finished, Note, Opened, Token
+from runtime.generation.events import Event, Failed, Finished, Note, Opened, Token
 from runtime.runs.job import Job, Setup
+from runtime.runs.protocol import Applied, Apply, Cancel, FromWorker, Load, Reports, Submit, ToWorker
 from runtime.runs.worker import LocalWorker, RemoteWorker, Worker
 
 T = TypeVar("T")
@@ -36,67 +39,62 @@ def _silence_limit(setup: Setup, failures: int) -> float:
     return (_SILENT_SECONDS + weights * setup.plan.target.settings.prompt_rows / _SLOWEST_PREFILL) * 4**failures
 
 
-def after_tokens(count: int, events: Iterable[Event]) -> Iterator[Event]:
-    """The events without their first tokens."""
-    for event in events:
-        if not isinstance(event, Token) or (count := count - 1) < 0:
-            yield event
-
-
 class Runner:
     def __init__(
         self, recovers: bool, on_opened: Callable[[Opened], None] = lambda _: None, patience: float | None = None
     ) -> None:
         """With `patience`, the worker is a process of its own even if it is not replaced, and may be silent so long."""
-        self.recovers, self._on_opened, self._patience = recovers, on_opened, patience
+        self.recovers = recovers
+        self.was_interrupted = False
+        self._on_opened = on_opened
+        self._patience = patience
         self._worker: Worker | None = None
-        self._is_loaded = self._is_busy = self.was_interrupted = False
+        self._is_loaded = False
+        self._request_ids = itertools.count()
+        self._open_request: int | None = None  # the worker has been given it, and has not reported its end
         self._fallback = 0  # how many failures led to the settings of the loaded worker, if those are safer ones
-
-    def _call(self, method: str, argument: object, silence_limit: float = math.inf) -> Iterator[Any]:
-        self._worker = self._worker or (
-            RemoteWorker(self._patience) if self.recovers or self._patience else LocalWorker()
-        )
-        return self._worker.call(method, argument, silence_limit)
 
     def probe(self, wanted: set[int] | None) -> tuple[tuple[Device, ...], list[str]]:
         """Opening a card takes some of its memory, so only the process that will use it does so."""
         return self.apply(probe_here, wanted)
 
     def apply(self, function: Callable[..., T], *arguments: object) -> T:
-        """Call a function in the worker."""
-        (result,) = self._call("apply", (function, *arguments))
-        return result
+        """Call a function in the worker. No request may be open."""
+        self._send(Apply(function, arguments))
+        answer = self._receive()
+        assert isinstance(answer, Applied)
+        return cast(T, answer.result)
 
     def load(self, setup: Setup) -> None:
         if not self._is_loaded:
-            for opened in self._call("load", setup):
-                self._on_opened(opened)
+            self._send(Load(setup))
+            while isinstance(answer := self._receive(), Opened):
+                self._on_opened(answer)
             self._is_loaded = True
 
     def interrupt(self) -> None:
         """For a signal handler. The first call ends the job in good order; a second, or one during a load, at once."""
-        if self.was_interrupted or not (self._worker and self._is_loaded):
+        if self.was_interrupted or not self._is_loaded:
             raise KeyboardInterrupt
         self.was_interrupted = True
-        self._worker.interrupt()
+        self._cancel_open_request()
 
     def events(self, setup: Setup, job: Job) -> Iterator[Event]:
         """Each token of the reply comes once, whatever fails."""
         sent: list[int] = []
         self.was_interrupted = False
-        if self._is_busy:  # the last job failed, or was abandoned
-            self.close()
         if earlier := self._fallback:
             yield Note(f"since an earlier failure, the model runs {_TAKEOVERS[earlier - 1]}")
-        for recoveries, failures in enumerate(range(earlier, earlier + len(_TAKEOVERS) + 1)):
-            failures = min(failures, _WITHOUT_DRAFTS)
+        for recoveries in range(len(_TAKEOVERS) + 1):
+            failures = min(earlier + recoveries, _WITHOUT_DRAFTS)
             attempt = replace(job, done=max(job.done, tuple(sent), key=len))
             if failures == _WITHOUT_DRAFTS:
                 attempt = replace(attempt, drafting=DraftSettings())
             try:
-                for event in after_tokens(len(sent), self._attempt(setup, attempt, failures)):
+                for event in self._attempt(setup, attempt, failures):
                     if isinstance(event, Token):
+                        if event.index < len(sent):  # a fresh worker reports the whole reply again
+                            continue
                         sent.append(event.id)
                     elif isinstance(event, Finished):
                         event.stats.recoveries = recoveries
@@ -108,21 +106,56 @@ class Runner:
                     raise
                 settings = _TAKEOVERS[min(failures, len(_TAKEOVERS) - 1)]
                 yield Note(f"{error}\nA fresh process takes over after token {len(sent):,}, {settings}.")
-                self.close()
-
-    def _attempt(self, setup: Setup, job: Job, failures: int) -> Iterator[Event]:
-        self._is_busy = True
-        self.load(_safer(setup, failures))
-        self._fallback = failures if failures >= _WITHOUT_GRAPHS else 0
-        for event in self._call("generate", job, _silence_limit(setup, failures)):
-            if self.was_interrupted and self._worker:  # the worker may have had no job yet when it was first told
-                self._worker.interrupt()
-            if not isinstance(event, Finished):
-                yield event
-        self._is_busy = False
-        yield event
 
     def close(self) -> None:
+        self._is_loaded = False
+        self._open_request = None
+        self._fallback = 0
         if self._worker:
             self._worker.close()
-        self._worker, self._is_loaded, self._fallback = None, False, 0
+        self._worker = None
+
+    def _attempt(self, setup: Setup, job: Job, failures: int) -> Iterator[Event]:
+        abandoned, self._open_request = self._open_request, None  # while it is None, the signal handler sends nothing
+        if abandoned is not None:
+            self._send(Cancel(abandoned))
+        self.load(_safer(setup, failures))
+        self._fallback = failures if failures >= _WITHOUT_GRAPHS else 0
+        request_id, silence_limit = next(self._request_ids), _silence_limit(setup, failures)
+        self._send(Submit(request_id, job))
+        self._open_request = request_id
+        if self.was_interrupted:
+            self._cancel_open_request()
+        while self._open_request == request_id:
+            answer = self._receive(silence_limit)
+            assert isinstance(answer, Reports)
+            for event in (event for owner, event in answer.reports if owner == request_id):
+                if isinstance(event, Finished | Failed):
+                    self._open_request = None
+                if isinstance(event, Failed):
+                    raise event.error
+                yield event
+
+    def _cancel_open_request(self) -> None:
+        if self._open_request is not None:
+            self._send(Cancel(self._open_request))
+
+    def _send(self, message: ToWorker) -> None:
+        if not self._worker:
+            self._worker = RemoteWorker(self._patience) if self.recovers or self._patience else LocalWorker()
+        with self._closing_on_error():
+            self._worker.send(message)
+
+    def _receive(self, silence_limit: float = math.inf) -> FromWorker:
+        assert self._worker
+        with self._closing_on_error():
+            return self._worker.receive(silence_limit)
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        """The worker has failed, or Ctrl-C has cut a message or a step in half."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise

@@ -1,4 +1,4 @@
-"""Holds the loaded models in this process, or in one that can die without taking the run with it."""
+"""Carries messages to a `Service` in this process, or in one that can die without taking the run with it."""
 
 import contextlib
 import math
@@ -9,61 +9,55 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from functools import cached_property
 from multiprocessing.connection import Connection, Pipe
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Protocol
 
 import psutil
 
 from gguf_loader.errors import BadInput
 from runtime.errors import LastingFailure, RunFailure, describe
+from runtime.generation.events import Failed
+from runtime.runs.protocol import Fatal, FromWorker, Reports, ToWorker
+from runtime.runs.service import Service
 
-if TYPE_CHECKING:
-    from runtime.runs.loaded_models import LoadedModels
-
-_INTERRUPT, _END = signal.SIGUSR1, Ellipsis
 _POLL_SECONDS = 0.25
 _STOPPED_SECONDS = 5  # a worker that stays stopped this long is replaced
 _SLOWDOWN = 10  # a worker may always be silent this many times as long as it has been before
 
 
 class Worker(Protocol):
-    def call(self, method: str, argument: Any, silence_limit: float = math.inf) -> Iterator[Any]:
-        """A method of `LoadedModels`, or `apply` with a function and its arguments.
+    def send(self, message: ToWorker) -> None:
+        """A signal handler may call this, unless it has interrupted another `send`."""
 
-        The results must be taken to their end, or the worker closed. A worker process that is silent for more than
-        `silence_limit` seconds counts as hung.
-        """
-
-    def interrupt(self) -> None: ...
+    def receive(self, silence_limit: float = math.inf) -> FromWorker:
+        """A fatal error is raised. A worker process that is silent for `silence_limit` seconds counts as hung."""
 
     def close(self) -> None: ...
 
 
 class LocalWorker:
-    @cached_property
-    def _loaded(self) -> "LoadedModels":
-        from runtime.runs.loaded_models import LoadedModels  # it imports torch, which takes seconds
+    """It works only while its caller waits for a message."""
 
-        return LoadedModels()
+    def __init__(self) -> None:
+        self._service = Service()
+        self._answers: Iterator[FromWorker] = iter(())
 
-    def call(self, method: str, argument: Any, silence_limit: float = math.inf) -> Iterator[Any]:
-        if method == "apply":
-            yield argument[0](*argument[1:])
-        else:
-            yield from getattr(self._loaded, method)(argument)
+    def send(self, message: ToWorker) -> None:
+        self._service.post(message)
 
-    def interrupt(self) -> None:
-        if "_loaded" in vars(self):
-            self._loaded.interrupt()
+    def receive(self, silence_limit: float = math.inf) -> FromWorker:
+        while (answer := next(self._answers, None)) is None:
+            self._answers = self._service.work()
+        return answer
 
     def close(self) -> None:
-        vars(self).pop("_loaded", None)
+        self._service = Service()  # this frees the models
+        self._answers = iter(())
 
 
 def _ignore_signals() -> None:
     """These signals can reach the whole process group, and it is the parent that decides what they mean."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, _INTERRUPT):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
 
 
@@ -73,33 +67,37 @@ class Hang(RunFailure):
 
 class RemoteWorker:
     def __init__(self, patience: float | None = None) -> None:
-        """`patience`, in seconds, replaces the silence limit of every call."""
+        """`patience`, in seconds, replaces every silence limit."""
         self._connection, theirs = Pipe()
         self._patience, self._longest_silence = patience, 0.0
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 preexec_fn=_ignore_signals,
             )
 
-    def call(self, method: str, argument: Any, silence_limit: float = math.inf) -> Iterator[Any]:
+    def send(self, message: ToWorker) -> None:
+        with contextlib.suppress(OSError):  # the worker has died, which `receive` will report
+            self._connection.send(message)
+
+    def receive(self, silence_limit: float = math.inf) -> FromWorker:
         try:
-            self._connection.send((method, argument))
-            while (result := self._receive(silence_limit)) is not _END:
-                if isinstance(result, Exception):
-                    raise result
-                yield result
+            self._wait(silence_limit)
+            answer: FromWorker = self._connection.recv()
         except (EOFError, OSError) as error:
             self.close()
             code = self._process.returncode
             ending = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
             raise RunFailure(f"the worker process died ({ending})") from error
+        if isinstance(answer, Fatal):
+            raise answer.error
+        return answer
 
-    def _receive(self, silence_limit: float) -> Any:
+    def _wait(self, silence_limit: float) -> None:
         """Time is counted in polls, so that it stands still while Ctrl-Z or a suspend holds this process too."""
         limit = self._patience or max(silence_limit, _SLOWDOWN * self._longest_silence)
         silent = stopped = 0.0
@@ -113,14 +111,10 @@ class RemoteWorker:
                 raise Hang(f"the worker process was silent for {limit:g} seconds")
         if silence_limit < math.inf:  # a load takes its own time
             self._longest_silence = max(self._longest_silence, silent)
-        return self._connection.recv()
-
-    def interrupt(self) -> None:
-        self._process.send_signal(_INTERRUPT)
 
     def close(self) -> None:
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
         self._connection.close()
 
 
@@ -132,25 +126,33 @@ def _plain(error: Exception) -> Exception:
     return copy
 
 
-def _follow_the_parent() -> None:
-    """Its end of standard input closes however it ends."""
-    os.read(0, 1)
+def _picklable(answer: FromWorker) -> FromWorker:
+    if not isinstance(answer, Reports):
+        return answer
+    return Reports([(id_, Failed(_plain(x.error)) if isinstance(x, Failed) else x) for id_, x in answer.reports])
+
+
+def _read_messages(connection: Connection, service: Service) -> None:
+    """This has a thread of its own, so that a cancel, or the parent's end, is seen during a step."""
+    try:
+        while True:
+            service.post(connection.recv())
+    except (EOFError, OSError):  # the parent has gone
+        pass
+    except Exception:
+        traceback.print_exc()
     os._exit(1)
 
 
 def _serve(connection: Connection) -> None:
-    worker = LocalWorker()
-    threading.Thread(target=_follow_the_parent, daemon=True).start()
-    signal.signal(_INTERRUPT, lambda *_: worker.interrupt())
+    service = Service()
+    threading.Thread(target=_read_messages, args=(connection, service), daemon=True).start()
     while True:
-        results = worker.call(*connection.recv())
         try:
-            for result in results:
-                connection.send(result)
+            for answer in service.work():
+                connection.send(_picklable(answer))
         except Exception as error:
-            connection.send(_plain(error))
-        else:
-            connection.send(_END)
+            connection.send(Fatal(_plain(error)))
 
 
 if __name__ == "__main__":

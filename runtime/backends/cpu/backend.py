@@ -1,7 +1,7 @@
 """The CPU back end."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -54,6 +54,9 @@ class CpuBackend(Backend):
         finally:
             self._backlog = 0
             self._catch_up()
+
+    def abort_steps_when(self, condition: Callable[[], bool] | None) -> None:
+        self.ops.pool.should_abort = condition
 
     def _catch_up(self) -> None:
         while len(self._packing) > self._backlog:

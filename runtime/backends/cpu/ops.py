@@ -83,7 +83,7 @@ def _float_type(tensor: Tensor) -> str:
 class CpuOps:
     def __init__(self, isa: Isa, threads: int, workspace: Workspace) -> None:
         self._isa, self._threads = isa, threads
-        self._pool = Pool(isa, threads)
+        self.pool = Pool(isa, threads)
         self._workspace = workspace
         self._recording: list[list[int]] | None = None
 
@@ -91,7 +91,7 @@ class CpuOps:
         """Run a kernel now, or add it to the table that is being recorded."""
         call = [compiled(self._isa, *kernel).address, *(word for argument in arguments for word in _words(argument))]
         if self._recording is None:
-            self._pool.run(make_table([call]))
+            self.pool.run(make_table([call]))
         else:
             self._recording.append(call)
 
@@ -102,7 +102,7 @@ class CpuOps:
             table = make_table(self._recording)
         finally:
             self._recording = None
-        return lambda: self._pool.run(table)
+        return lambda: self.pool.run(table)
 
     def read_through(self, x: Tensor) -> None:
         self._launch((rows.read_through,), len(x), x)

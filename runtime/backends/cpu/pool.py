@@ -8,11 +8,12 @@ and a thread that is late or asleep holds nothing up.
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.backends.backend import StepAborted
 from runtime.backends.cpu.builder import FUNCTION, I32, I64, Value, Variable
 from runtime.backends.cpu.compiler import Compiled, compiled
 from runtime.backends.cpu.isa import Isa
@@ -131,6 +132,7 @@ class Pool:
         self._state, self._scratch = _aligned_words(48), _aligned_words(SCRATCH_BYTES // 8)
         self._addresses = self._state.ctypes.data, self._scratch.ctypes.data
         self._helpers: list[tuple[threading.Thread, threading.Event]] = []
+        self.should_abort: Callable[[], bool] | None = None
         weakref.finalize(self, _close, self._state, self._helpers)
         for _ in range(threads - 1):
             wake = threading.Event()
@@ -145,15 +147,17 @@ class Pool:
             wake.set()
         try:
             self._server.call(state, _START, scratch)
-            self._see_through()
+            self._see_through(self.should_abort)
         except BaseException:  # the helpers must be out of the buffers before anything can free them
             self._state[_CANCEL] = 1
             self._see_through()
             raise
 
-    def _see_through(self) -> None:
+    def _see_through(self, should_abort: Callable[[], bool] | None = None) -> None:
         state, scratch = self._addresses
         while self._state[_BUSY]:
+            if should_abort and should_abort():
+                raise StepAborted
             if self._state[_NEXT] == self._state[_LIMIT]:
                 time.sleep(0)
             self._server.call(state, _LEAD, scratch)
