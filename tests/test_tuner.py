@@ -13,7 +13,14 @@ from runtime.drafters.tuner import DraftLimits, Experience, Tuner
 from runtime.execution.engine import Pick
 from tests import tiny
 
-TRACES = {x["name"]: x for x in map(json.loads, (Path(__file__).parent / "stored" / "traces.jsonl").open())}
+
+def stored_traces(name):
+    lines = (Path(__file__).parent / "stored" / name).read_text().splitlines()
+    return {trace["name"]: trace for trace in map(json.loads, lines)}
+
+
+TRACES = stored_traces("traces.jsonl")  # the tuner's constants were fitted to these
+HELD_OUT = stored_traces("held-out-traces.jsonl")  # and never to these
 # A step by its count of guesses; a drafter's first guess, each later one, and its reading of a token. In plain steps.
 MACHINES = {
     "cpu": ([1, 1.05, 1.1, 1.22, 1.35, 1.42, 1.48, 1.6, *(2.05 + 0.06 * n for n in range(8))], 0.14, 0.14, 0.01),
@@ -100,6 +107,15 @@ def best_fixed(trace, machine):
 def test_it_reaches_095_of_the_best_fixed_setting_through_noise_and_stalls(name, machine):
     speeds = [Replay(TRACES[name], machine, noise=0.08, seed=seed).tuned() for seed in range(20, 25)]
     assert statistics.median(speeds) >= 0.95 * best_fixed(TRACES[name], machine)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("name", HELD_OUT)
+def test_it_reaches_095_on_replies_that_it_was_not_fitted_to(name, machine, request):
+    if (name, machine) == ("json at 0.8", "block"):
+        request.applymarker(pytest.mark.xfail(reason="a missed target: see docs/performance.md", strict=True))
+    speeds = [Replay(HELD_OUT[name], machine, noise=0.08, seed=seed).tuned() for seed in range(20, 25)]
+    assert statistics.median(speeds) >= 0.95 * best_fixed(HELD_OUT[name], machine)
 
 
 def test_it_does_not_draft_too_far_where_rows_are_dear():

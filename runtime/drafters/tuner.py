@@ -2,7 +2,7 @@
 
 Costs are in plain steps. At the recent rate of tokens per cost, a choice is worth the tokens that it is expected to
 add, less those that its time would have given anyway. The constants here, in `odds` and in `costs` were fitted
-to the traces in `tests/stored`.
+to `tests/stored/traces.jsonl`.
 """
 
 import math
