@@ -29,7 +29,7 @@ from cli.bench.prompts import PROMPTS
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags
 from cli.prepared import EngineFlags, Prepared
 from cli.prompt import read_question
-from cli.request import RequestBuilder
+from cli.request import FlagRequests
 from runtime.execution.limits import default_threads
 from runtime.generation.events import Finished, Token
 from runtime.request import Request
@@ -100,15 +100,13 @@ def _ours(prepared: Prepared, request: Request, uses_model: bool) -> float:
 def _cases(
     prepared: Prepared, peer: Callable[[str], Speed], prompts: list[str], tokens: int, rounds: int
 ) -> Iterator[Case]:
-    request_builder = RequestBuilder(prepared, PromptFlags())
+    requests = FlagRequests(prepared, PromptFlags())
     for name, temperature in product(prompts, (0, 0.8)):
         question, tried = read_question(PromptFlags(PROMPTS[name], escape=False)), [*_PEER_SETTINGS]
         tried += list(_FOR_EDITING) * (name == "editing")
         ours, theirs = list[float](), list[float]()
         for seed in range(1, rounds + 1):
-            request, _ = request_builder.ask(
-                question, StopFlags(tokens), SamplingFlags(seed=seed, temperature=temperature)
-            )
+            request, _ = requests.ask(question, StopFlags(tokens), SamplingFlags(seed=seed, temperature=temperature))
             ours.append(_ours(prepared, request, name != "editing"))
             speed, best = max((peer(setting)(request), setting) for setting in tried)
             if seed == 1:

@@ -18,9 +18,9 @@ from cli.bench.figures import shown
 from cli.bench.prompts import PROMPTS
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags
 from cli.prepared import EngineFlags, Prepared
-from cli.prompt import ChatInput
-from cli.request import RequestBuilder
+from cli.request import FlagRequests
 from gguf_loader.model_file import ModelFile
+from runtime.chat.chat_input import ChatInput
 from runtime.runs.loaded_models import LoadedModels
 
 
@@ -35,7 +35,7 @@ def main(model: Path, drafter: Path, tokens: int = 128, rounds: int = 15) -> Non
         prepared.settle(prepared.plan_request(), 1)
         list(loaded.load(prepared.setup))
     question = ChatInput([{"role": "user", "content": PROMPTS["prose"]}])
-    request, _ = RequestBuilder(prepared, PromptFlags()).ask(question, StopFlags(tokens), SamplingFlags(1))
+    request, _ = FlagRequests(prepared, PromptFlags()).ask(question, StopFlags(tokens), SamplingFlags(1))
     plain, *_, tuned = settings_of(prepared.drafts)
     settings = [plain, tuned._replace(drafting=replace(tuned.drafting, ngram=0))]
     _, row = measure_drafts(loaded, {"prose": request}, settings, rounds, 0)

@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal, get_args
 
 import typer
 
+from cli.messages import note
 from runtime.models.shape import MAX_CONTEXT
+from runtime.options import MAX_LOGPROBS
 
 VARIABLES: dict[str, str] = {}  # a flag's first spelling: its environment variable, without LLAMA_ARG_
 
@@ -270,3 +272,22 @@ class OutputFlags:
     json: Annotated[bool, flag("--json", "Print one JSON object.")] = False
     jsonl: Annotated[bool, flag("--jsonl", "Print events as they come, one JSON object on each line.")] = False
     verbose: Annotated[bool, flag("-v --verbose --log-verbose", "Show a traceback on errors.")] = False
+
+
+@dataclass(frozen=True)
+class LogprobFlags:
+    logprobs: Annotated[
+        int | None,
+        flag(
+            "--logprobs",
+            "Add each token's log probability, and the K likeliest, to the JSON.",
+            value="K",
+            min=0,
+            max=MAX_LOGPROBS,
+        ),
+    ] = None
+
+    def shown_in(self, output: OutputFlags) -> int | None:
+        if self.logprobs is not None and not (output.json or output.jsonl):
+            note("--logprobs shows only with --json or --jsonl")
+        return self.logprobs

@@ -11,6 +11,7 @@ from cli.draft_plan import MODEL, affordable, named_kinds, plan_drafts
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
+    LogprobFlags,
     MemoryFlags,
     ModelFlags,
     OutputFlags,
@@ -95,6 +96,7 @@ def inspect(
     cache: CacheFlags,
     recovery: RecoveryFlags,
     output: OutputFlags,
+    logprobs: LogprobFlags,
 ) -> None:
     """Describe a model file, and show the memory plan for these flags. No weights are loaded."""
     machine = assumed_machine(own.assumed) if own.assumed else find_machine(devices, draft)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -39,11 +39,14 @@ def _speed(tokens: int, seconds: float) -> str:
 
 
 class Reply:
-    def __init__(self, request: Request, reading: ReplyFormat, output: OutputFlags | None) -> None:
+    def __init__(
+        self, request: Request, reading: ReplyFormat, piece: Callable[[int], bytes], output: OutputFlags | None
+    ) -> None:
         """With no `output`, nothing is printed but notes."""
         self._request, self._transcript, self._output = request, Transcript(reading), output
         self._screen = Screen() if output and not (output.json or output.jsonl) else None
-        self.tokens: list[int] = []
+        self._piece = piece
+        self.tokens: list[Token] = []
         self.fields: dict[str, Any] = {}
         self.prompt = PromptProgress(0, 0)
 
@@ -80,7 +83,7 @@ class Reply:
                         self._screen.make_room()
                     note(event.text)
                 else:
-                    self.tokens += [event.id] if isinstance(event, Token) else []
+                    self.tokens += [event] if isinstance(event, Token) else []
                     self._push(event.text)
         assert isinstance(event, Finished)
         return event
@@ -94,12 +97,22 @@ class Reply:
 
     def _close(self, **ending: object) -> None:
         self._push("", is_last=True)
-        ids = {"tokens": self.tokens, "prompt_tokens": self._request.prompt, "seed": self._request.sampling.seed}
-        self.fields = self._transcript.fields() | ids | ending
+        request, ids = self._request, [token.id for token in self.tokens]
+        self.fields = self._transcript.fields()
+        self.fields |= {"tokens": ids, "prompt_tokens": request.prompt, "seed": request.sampling.seed} | ending
+        if request.logprobs is not None:
+            self.fields["logprobs"] = list(map(self._logprobs_entry, self.tokens))
         if self._screen:
             self._screen.close()
         elif self._output:
             write(json.dumps(({"type": "summary"} if self._output.jsonl else {}) | self.fields) + "\n")
+
+    def _logprobs_entry(self, token: Token) -> dict[str, Any]:
+        def entry(token_id: int, logprob: float) -> dict[str, Any]:
+            return {"id": token_id, "text": self._piece(token_id).decode(errors="replace"), "logprob": logprob}
+
+        assert token.logprobs
+        return entry(token.id, token.logprobs.own) | {"top": [entry(*each) for each in token.logprobs.top]}
 
     def figures(self, stats: Stats) -> list[str]:
         """On the prompt, on the reply and on the drafts."""

@@ -1,27 +1,40 @@
-"""Builds a request from a question and the flags on the prompt, on sampling and on stopping."""
+"""Translates the flags on the prompt, on sampling and on stopping into `GenerateOptions`."""
 
+import contextlib
 import dataclasses
-import math
 import re
 import secrets
 from typing import Any
 
-from cli.flags import PromptFlags, SamplingFlags, StopFlags
+from cli.flags import PromptFlags, SamplingFlags, StopFlags, spellings
 from cli.messages import note_once
+from cli.other_flags import AUTO, OFF, ON
 from cli.prepared import Prepared
-from cli.prompt import ChatInput, encode_prompt, find_template
+from cli.prompt import find_template
 from cli.text_files import as_json, read_json, typed_text
 from gguf_loader.errors import BadInput
-from runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_OFFSETS
-from runtime.chat.markup import THOUGHT, is_thinking
+from runtime.chat.chat_input import ChatInput
+from runtime.chat.strict_json import parse_json
 from runtime.chat.transcript import ReplyFormat
-from runtime.request import Request, ThinkingBudget
-from runtime.sampling import Sampling, unsupported_in_file
-
-SEEDS = 2**32 - 1  # this, like -1, asks for a random one
-MAX_BIASES = MAX_OFFSETS // 2
+from runtime.options import SEEDS, GenerateOptions, dry_breakers_of, limit_of
+from runtime.request import Request
+from runtime.request_builder import RequestBuilder
+from runtime.sampling import SAMPLING_SETTINGS, Sampling
 
 _BIAS = re.compile(r"([0-9]{1,9})([-+](?:inf|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?))", re.I)
+_FLAGS = {field.name: spellings(field)[0] for field in dataclasses.fields(SamplingFlags)} | {
+    "logit_bias": "--logit-bias",
+    "ignore_eos": "--ignore-eos",
+    "logprobs": "--logprobs",
+    "enable_thinking": "-rea",
+    "reasoning_effort": "--reasoning-effort",
+    "reasoning_budget": "--reasoning-budget",
+    "budget_message": "--reasoning-budget-message",
+}
+
+
+def flag_of(setting: str) -> str:
+    return _FLAGS[setting]
 
 
 def with_seed(flags: SamplingFlags) -> SamplingFlags:
@@ -36,78 +49,63 @@ def read_schema(flags: PromptFlags) -> Any:
     return None
 
 
-class RequestBuilder:
-    def __init__(self, prepared: Prepared, flags: PromptFlags) -> None:
-        self._prepared, self._tokenizer, self._flags = prepared, prepared.tokenizer, flags
-        self.template, self.schema = find_template(flags, prepared.target.file), read_schema(flags)
+def _bias(text: str) -> tuple[int, float]:
+    if not (match := _BIAS.fullmatch(text)):
+        raise BadInput(f"--logit-bias {text:.40}: write a token's id and a bias, as in 42+1 or 42-inf.")
+    return int(match[1]), float(match[2])
 
-    def ask(
-        self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags, schema: Any = None
-    ) -> tuple[Request, ReplyFormat]:
-        """`schema` replaces that of the flags."""
-        flags, tokenizer, schema = self._flags, self._tokenizer, self.schema if schema is None else schema
-        ids = encode_prompt(question, flags, self.template, tokenizer, self._prepared.longest)
-        thinking = is_thinking(ids, tokenizer)
-        request = Request(
-            ids,
-            self.sampling(sampling, stop),
-            stop.predict if stop.predict >= 0 else None,
-            tokenizer.vocabulary.ends,
-            tuple(typed_text("-r", text, flags.escape) for text in stop.stops or ()),
-            thinking if self.template else bool(thinking),
-            self._budget(stop),
-            stop.stop_on_loop,
-            schema,
+
+def _template_variables(flags: PromptFlags) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(variables := parse_json(flags.template_variables or "{}"), dict):
+            return variables
+    raise BadInput("""--chat-template-kwargs must be a JSON object, such as '{"enable_thinking": false}'.""")
+
+
+def _enable_thinking(flags: PromptFlags) -> bool | None:
+    reasoning = flags.reasoning.lower()
+    if reasoning not in (*ON, *OFF, *AUTO):
+        raise BadInput(f"-rea must be on, off or auto, but it is {flags.reasoning!r}.")
+    return None if reasoning in AUTO else reasoning in ON
+
+
+class FlagRequests:
+    """Builds requests from flags. The files that the prompt flags name are read once, here."""
+
+    def __init__(self, prepared: Prepared, flags: PromptFlags, logprobs: int | None = None) -> None:
+        self._flags = flags
+        self._logprobs = logprobs
+        self._schema = read_schema(flags)
+        self.template = find_template(flags, prepared.target.file)
+        self.builder = RequestBuilder(prepared.target, prepared.tokenizer, self.template, prepared.longest, note_once)
+        if not self.template and (flags.template or flags.template_file or flags.template_variables):
+            note_once("the --chat-template flags have no effect on raw text")
+
+    def ask(self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags) -> tuple[Request, ReplyFormat]:
+        return self.builder.build(question, self.options(stop, sampling), flag_of)
+
+    def sampling(self, sampling: SamplingFlags, stop: StopFlags) -> Sampling:
+        return self.builder.sampling(self.options(stop, sampling), flag_of)
+
+    def options(self, stop: StopFlags, sampling: SamplingFlags) -> GenerateOptions:
+        flags = self._flags
+        breakers = [typed_text("a DRY breaker", text, flags.escape) for text in sampling.dry_breakers or ()]
+        return GenerateOptions(
+            seed=sampling.seed,
+            sampling={name: value for name in SAMPLING_SETTINGS if (value := getattr(sampling, name)) is not None},
+            logit_bias=tuple(map(_bias, sampling.biases or ())),
+            dry_breakers=dry_breakers_of(breakers) if breakers else None,
+            max_tokens=limit_of(stop.predict),
+            stops=tuple(typed_text("-r", text, flags.escape) for text in stop.stops or ()),
+            ignore_eos=stop.ignore_eos,
+            stop_on_loop=stop.stop_on_loop,
+            schema=self._schema,
+            logprobs=self._logprobs,
+            raw=flags.raw,
+            template_variables=_template_variables(flags) if self.template else {},
+            enable_thinking=_enable_thinking(flags),
+            reasoning_effort=None if flags.effort == "default" else flags.effort,
+            reasoning_format=flags.reasoning_format,
+            reasoning_budget=limit_of(stop.budget),
+            budget_message=typed_text("--reasoning-budget-message", stop.budget_message, escapes=False),
         )
-        request.check(self._prepared.longest)
-        if schema is not None:
-            self._check_schema(request, question, stop)
-        form = flags.reasoning_format if self.template or flags.reasoning_format != "auto" else "none"
-        return request, ReplyFormat(form, thinking, question.tools if schema is None else None)
-
-    def sampling(self, flags: SamplingFlags, stop: StopFlags) -> Sampling:
-        file = self._prepared.target.file
-        for key in unsupported_in_file(file):
-            note_once(f"{key} in {file.path.name} has no effect here")
-        banned = tuple(sorted(self._tokenizer.vocabulary.ends)) if stop.ignore_eos else ()
-        sampling = Sampling.resolve(file, banned=banned, **dataclasses.asdict(flags))
-        breakers = sampling.dry_breakers if not flags.dry_breakers else ()
-        for text in flags.dry_breakers or ():
-            breakers = () if text == "none" else (*breakers, typed_text("a DRY breaker", text, self._flags.escape))
-        tuned = flags.dry_base, flags.dry_allowed_length, flags.dry_last_n, flags.dry_breakers or None
-        if not sampling.dry_multiplier and any(value is not None for value in tuned):
-            note_once("the --dry flags have no effect without --dry-multiplier")
-        if len(flags.biases or ()) > MAX_BIASES:
-            raise BadInput(f"There are more than {MAX_BIASES:,} logit biases, which is the limit.")
-        return dataclasses.replace(sampling, dry_breakers=breakers, biases=tuple(map(self._bias, flags.biases or ())))
-
-    def _bias(self, text: str) -> tuple[int, float]:
-        match, vocabulary = _BIAS.fullmatch(text), self._prepared.target.architecture.vocabulary
-        if not match or int(match[1]) >= vocabulary:
-            raise BadInput(
-                f"--logit-bias {text:.40}: write an id below {vocabulary:,} and a bias, as in 42+1 or 42-inf."
-            )
-        return int(match[1]), math.copysign(min(abs(float(match[2])), LARGEST_LOGIT), float(match[2]))
-
-    def _budget(self, stop: StopFlags) -> ThinkingBudget | None:
-        opening, closing = map(self._tokenizer.vocabulary.specials.get, THOUGHT)
-        if stop.budget < 0:
-            if stop.budget_message:
-                note_once("--reasoning-budget-message has no effect without --reasoning-budget")
-            return None
-        if opening is None or closing is None:
-            note_once(f"--reasoning-budget has no effect: the model has no {THOUGHT[0]} token")
-            return None
-        message = typed_text("--reasoning-budget-message", stop.budget_message, escapes=False)
-        return ThinkingBudget(stop.budget, tuple(self._tokenizer.encode_plain(message)), opening, closing)
-
-    def _check_schema(self, request: Request, question: ChatInput, stop: StopFlags) -> None:
-        from runtime.generation.constraint import Constraint  # llguidance is needed only here
-
-        if not isinstance(request.schema, dict):
-            raise BadInput("""A JSON schema must be an object, such as '{"type": "integer"}', or '{}' for any JSON.""")
-        if stop.ignore_eos:
-            raise BadInput("--ignore-eos cannot be used with a JSON schema, since nothing may follow the JSON.")
-        Constraint(request.schema, self._tokenizer, self._prepared.target.architecture.vocabulary, request.thinking)
-        if question.tools:
-            note_once("with a JSON schema the answer is JSON, so no tool can be called")

@@ -58,7 +58,8 @@ def resume(
             prepared.settle(plan_request, request.sampling.seed)
             now = make_header(prepared, request, reading, header.batch)
             record.go_on(compared(now, header))
-            see_through(prepared, Job(request, prepared.drafts.drafting, done), Reply(request, reading, output), record)
+            reply = Reply(request, reading, prepared.tokenizer.piece, output)
+            see_through(prepared, Job(request, prepared.drafts.drafting, done), reply, record)
 
 
 def _plan_request(prepared: Prepared, length: int, recorded: RecordedPlacement | None) -> PlanRequest:

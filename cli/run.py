@@ -9,6 +9,7 @@ from cli.draft_plan import named_kinds
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
+    LogprobFlags,
     MemoryFlags,
     ModelFlags,
     OutputFlags,
@@ -22,7 +23,7 @@ from cli.parsing import with_flag_groups
 from cli.prepared import EngineFlags, Prepared, obey_list_devices
 from cli.prompt import read_question
 from cli.reply import Reply
-from cli.request import RequestBuilder, with_seed
+from cli.request import FlagRequests, with_seed
 from cli.saving import make_header, rescue
 from runtime.errors import RunFailure
 from runtime.runs.job import Job
@@ -42,6 +43,7 @@ def run(
     cache: CacheFlags,
     recovery: RecoveryFlags,
     output: OutputFlags,
+    logprobs: LogprobFlags,
 ) -> None:
     """Write one reply to -p, -f or piped input."""
     obey_list_devices(devices, draft)  # before standard input is read
@@ -50,10 +52,12 @@ def run(
     if saving.save:
         refuse_existing(saving.save)
     with Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared:
-        request, reading = RequestBuilder(prepared, prompt).ask(question, stop, with_seed(sampling))
+        requests = FlagRequests(prepared, prompt, logprobs.shown_in(output))
+        request, reading = requests.ask(question, stop, with_seed(sampling))
         snapshots = RUN_SNAPSHOTS * bool(saving.save or prompt_cache)
         prepared.settle(prepared.plan_request(len(request.prompt) + 1, snapshots), request.sampling.seed)
-        job, reply = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache), Reply(request, reading, output)
+        job = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache)
+        reply = Reply(request, reading, prepared.tokenizer.piece, output)
         if saving.save:
             with closing(RunFile.create(saving.save, make_header(prepared, request, reading))) as record:
                 see_through(prepared, job, reply, record)

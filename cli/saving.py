@@ -14,6 +14,7 @@ from cli.messages import note
 from cli.prepared import EngineFlags, Prepared
 from gguf_loader.errors import BadInput
 from runtime.chat.transcript import ReplyFormat
+from runtime.generation.events import Token
 from runtime.request import Request
 from runtime.runs.arithmetic import arithmetic_version, device_kinds
 from runtime.runs.run_file import Header, RecordedPlacement, RunFile, resume_command
@@ -98,7 +99,7 @@ def restored_reading(header: Header) -> ReplyFormat:
     return ReplyFormat(fields["format"], fields["thinking"], fields["tools"] and Tools(fields["tools"], "the run file"))
 
 
-def rescue(header: Header, tokens: list[int]) -> None:
+def rescue(header: Header, tokens: list[Token]) -> None:
     """Save a failed run that had no --save."""
     folder = user_state_path("longdraft")
     path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.jsonl"

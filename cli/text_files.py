@@ -14,10 +14,16 @@ from gguf_loader.errors import BadInput
 from runtime.chat.strict_json import parse_json
 
 MAX_CHARACTERS = 1 << 24
+STANDARD_STREAM = Path("-")
 _PIECE = 1 << 16
 
 _PIPE, _NOT_TEXT = "Standard input", "{} is not UTF-8 text. If it is UTF-16 or a Windows code page, save it as UTF-8."
 _ESCAPE = re.compile(rb"""\\([nrt'"\\]|x[0-9a-fA-F]{2})""")
+
+
+def file_or_stdin(path: Path | None) -> Path | None:
+    """The name `-` means standard input, for which the readers here take None."""
+    return None if path == STANDARD_STREAM else path
 
 
 def typed_text(flag: str, text: str, escapes: bool) -> str:

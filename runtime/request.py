@@ -30,6 +30,7 @@ class Request:
     budget: ThinkingBudget | None = None
     stop_on_loop: bool = False
     schema: dict[str, Any] | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each generated one
 
     def check(self, context: int, done: int = 0) -> None:
         """`done` tokens of the reply exist already."""

@@ -1,51 +1,53 @@
 """The sampling settings, with llama.cpp's defaults and the model file's."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from runtime.backends.sampling_rule import SETTINGS
+from runtime.options import Spell
 
 _LIMIT = 1e6
-# Setting: its flag, its key under `general.sampling.`, its type, and its lowest and highest values.
-_RULES: dict[str, tuple[str, str, type, float, float]] = {
-    "temperature": ("--temp", "temp", float, -_LIMIT, _LIMIT),
-    "top_k": ("--top-k", "top_k", int, -math.inf, math.inf),
-    "top_p": ("--top-p", "top_p", float, 0, 1),
-    "min_p": ("--min-p", "min_p", float, 0, 1),
-    "repeat_penalty": ("--repeat-penalty", "penalty_repeat", float, 1 / _LIMIT, _LIMIT),
-    "frequency_penalty": ("--frequency-penalty", "penalty_freq", float, -_LIMIT, _LIMIT),
-    "presence_penalty": ("--presence-penalty", "penalty_present", float, -_LIMIT, _LIMIT),
-    "repeat_last_n": ("--repeat-last-n", "penalty_last_n", int, 0, 2**31 - 1),
-    "dry_multiplier": ("--dry-multiplier", "dry_multiplier", float, 0, _LIMIT),
-    "dry_base": ("--dry-base", "dry_base", float, 1, _LIMIT),
-    "dry_allowed_length": ("--dry-allowed-length", "dry_allowed_length", int, 0, _LIMIT),
-    "dry_last_n": ("--dry-penalty-last-n", "dry_penalty_last_n", int, 0, 2**31 - 1),
-}
 _GREEDY_CANDIDATES = 10  # a greedy pick's probability is taken among this many
+
+
+class Setting(NamedTuple):
+    """A number that users and model files can set."""
+
+    key: str  # in a model file, under `general.sampling.`
+    type: type
+    lowest: float
+    highest: float
+
+
+def _setting(default: float, key: str, kind: type, lowest: float, highest: float) -> Any:
+    return field(default=default, metadata={"setting": Setting(key, kind, lowest, highest)})
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """Run files store these fields by name."""
+
     seed: int
-    temperature: float = 0.8
-    top_k: int = 40
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
-    repeat_last_n: int = 64
+    temperature: float = _setting(0.8, "temp", float, -_LIMIT, _LIMIT)
+    top_k: int = _setting(40, "top_k", int, -math.inf, math.inf)
+    top_p: float = _setting(0.95, "top_p", float, 0, 1)
+    min_p: float = _setting(0.05, "min_p", float, 0, 1)
+    repeat_penalty: float = _setting(1, "penalty_repeat", float, 1 / _LIMIT, _LIMIT)
+    frequency_penalty: float = _setting(0, "penalty_freq", float, -_LIMIT, _LIMIT)
+    presence_penalty: float = _setting(0, "penalty_present", float, -_LIMIT, _LIMIT)
+    repeat_last_n: int = _setting(64, "penalty_last_n", int, 0, 2**31 - 1)
     banned: tuple[int, ...] = ()
     biases: tuple[tuple[int, float], ...] = ()
-    dry_multiplier: float = 0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_last_n: int = 64
+    dry_multiplier: float = _setting(0, "dry_multiplier", float, 0, _LIMIT)
+    dry_base: float = _setting(1.75, "dry_base", float, 1, _LIMIT)
+    dry_allowed_length: int = _setting(2, "dry_allowed_length", int, 0, _LIMIT)
+    dry_last_n: int = _setting(64, "dry_penalty_last_n", int, 0, 2**31 - 1)
     dry_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
 
     @property
@@ -53,18 +55,18 @@ class Sampling:
         return bool(self.biases or self.dry_multiplier)
 
     @classmethod
-    def resolve(cls, file: ModelFile, seed: int, banned: tuple[int, ...], **typed: Any) -> "Sampling":
-        """A typed value wins over the file's, and that over the default."""
+    def resolve(cls, file: ModelFile, seed: int, given: Mapping[str, float], spell: Spell) -> "Sampling":
+        """A given value wins over the file's, and that over the default."""
         values: dict[str, Any] = {}
-        for name, (flag, key, kind, lowest, highest) in _RULES.items():
-            value, origin = typed.get(name), flag
+        for name, (key, kind, lowest, highest) in SAMPLING_SETTINGS.items():
+            value, origin = given.get(name), spell(name)
             if value is None:
                 value = file.value(f"general.sampling.{key}", kind, getattr(cls, name))
-                origin = f"general.sampling.{key} in {file.path}, which {flag} overrides,"
+                origin = f"general.sampling.{key} in {file.path}, which {spell(name)} overrides,"
             if not lowest <= value <= highest:
                 raise BadInput(f"{origin} must be from {lowest:g} to {highest:g}, but it is {value}.")
             values[name] = value
-        return cls(seed, banned=banned, **values)
+        return cls(seed, **values)
 
     def packed(self, vocabulary: int, masked: bool = False, has_offsets: bool = False) -> np.void:
         """The settings as the `sample` op reads them."""
@@ -82,9 +84,14 @@ class Sampling:
         return record
 
 
+SAMPLING_SETTINGS: dict[str, Setting] = {
+    each.name: each.metadata["setting"] for each in fields(Sampling) if each.metadata
+}
+
+
 def unsupported_in_file(file: ModelFile) -> list[str]:
     """The file's sampling keys that ask for a sampler that is not here."""
-    known = {key for _, key, *_ in _RULES.values()} | {"xtc_threshold", "mirostat_tau", "mirostat_eta"}
+    known = {setting.key for setting in SAMPLING_SETTINGS.values()} | {"xtc_threshold", "mirostat_tau", "mirostat_eta"}
     prefix = "general.sampling."
     return [
         key

@@ -59,7 +59,7 @@ BAD = {
     'either a "prompt"': {"id": 1},
     "'temprature' is not known": {"id": 2, "prompt": "x", "temprature": 0},
     '"top_k" must be a whole number': {"id": 3, "prompt": "x", "top_k": True},
-    "--top-p must be from 0 to 1": {"id": 4, "prompt": "x", "top_p": 7},
+    '"top_p" must be from 0 to 1': {"id": 4, "prompt": "x", "top_p": 7},
     '"seed" must be from 0': {"id": 5, "prompt": "x", "seed": 2**40},
     "leaves no room": {"id": 6, "prompt": "x" * 2000},
     "message 1 cannot be used": {"id": 7, "messages": [{}]},

@@ -1,7 +1,7 @@
 """Reads the flags of a batch, and reports its progress."""
 
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -11,13 +11,24 @@ import typer
 
 from cli.batch.items import read_items
 from cli.batch.work import Defaults, Work
-from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags, flag
+from cli.flags import (
+    DeviceFlags,
+    DraftFlags,
+    LogprobFlags,
+    MemoryFlags,
+    ModelFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+    flag,
+)
 from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
 from cli.messages import FAILED, note, say
 from cli.parsing import with_flag_groups
 from cli.prepared import EngineFlags, Prepared
 from cli.prompt import read_question
 from cli.reply import ENDINGS
+from cli.text_files import STANDARD_STREAM
 from gguf_loader.errors import BadInput
 from gguf_loader.progress import progress_bar
 from runtime.runs.results import Results
@@ -25,8 +36,15 @@ from runtime.runs.results import Results
 
 @dataclass(frozen=True)
 class BatchFlags:
-    items: Annotated[Path, typer.Argument(help="One JSON object on each line.", metavar="IN", show_default=False)]
-    out: Annotated[Path, flag("-o --output --output-file", "The results. Run again to go on.", value="OUT")]
+    items: Annotated[
+        Path,
+        typer.Argument(
+            help="JSON lines, or a CSV or TSV table. - is standard input.", metavar="IN", show_default=False
+        ),
+    ]
+    out: Annotated[
+        Path, flag("-o --output --output-file", "The results. Run again to go on. - is standard output.", value="OUT")
+    ]
     verbose: Annotated[bool, flag("-v --verbose --log-verbose", "Show a traceback on errors.")] = False
 
 
@@ -42,28 +60,32 @@ def batch(
     devices: DeviceFlags,
     cache: CacheFlags,
     recovery: RecoveryFlags,
+    logprobs: LogprobFlags,
 ) -> None:
     """Answer many prompts with one load. The flags are the defaults of each line."""
     if prompt.prompt is not None or prompt.file:
         raise BadInput(f"A batch takes its prompts from {own.items}. For text that they all share, use -sys or -sysf.")
-    items, defaults = read_items(own.items), Defaults(read_question(prompt, needs_text=False), prompt, stop, sampling)
+    items = read_items(own.items)
+    defaults = Defaults(read_question(prompt, needs_text=False), prompt, stop, sampling, logprobs.logprobs)
     with (
         Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared,
-        closing(Results(own.out)) as results,
+        nullcontext() if own.out == STANDARD_STREAM else closing(Results(own.out)) as results,
     ):
         work, endings = Work(prepared, defaults, results, cache.resolved()), Counter[str]()
         if left := work.remaining(items):
             prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), work.seed)
             prepared.load()
             left = [item for item in left if not work.is_done(item, prepared.context)]
-        results.reopen({item.key for item in left if not item.fault})
+        if results:
+            results.reopen({item.key for item in left if not item.fault})
         with progress_bar("answering", len(left), "item", delay=0) as bar:
             for item, following in zip_longest(left, left[1:]):
-                fields = work.do(item, following)
-                endings[fields.get("stop_reason", "error")] += 1
-                if "error" in fields:
+                outcome = work.do(item, following)
+                endings.update(outcome.stop_reasons)
+                if outcome.error is not None:
+                    endings["error"] += 1
                     with bar.external_write_mode():
-                        say(f"error: line {item.line}: {fields['error']}")
+                        say(f"error: line {item.line}: {outcome.error}")
                 bar.update()
     for reason in ("length", "loop", "context"):
         if endings[reason]:

@@ -24,13 +24,14 @@ class Unfinished:
             else:
                 self.origins |= {origin["key"]: origin} if "key" in origin else {}
 
-    def path(self, key: str) -> Path:
+    def path(self, key: str, sample: int) -> Path:
+        """Each sample of an item has a run file, which stays until the item's result is written."""
         self.folder.mkdir(exist_ok=True)
-        return self.folder / f"item-{digest(key)}.run"
+        return self.folder / (f"item-{digest(key)}-{sample}.run" if sample else f"item-{digest(key)}.run")
 
     def drop(self, key: str) -> None:
         self.origins.pop(key, None)
-        for path in sorted(self.folder.glob(f"item-{digest(key)}.run*"), reverse=True):  # the state before its run
+        for path in sorted(self.folder.glob(f"item-{digest(key)}*.run*"), reverse=True):  # the state before its run
             path.unlink()
         with contextlib.suppress(OSError):  # unless it holds other items
             self.folder.rmdir()

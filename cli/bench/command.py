@@ -28,7 +28,7 @@ from cli.messages import defused, note, say, write
 from cli.parsing import Typed, with_flag_groups
 from cli.prepared import EngineFlags, Prepared
 from cli.prompt import read_question
-from cli.request import RequestBuilder
+from cli.request import FlagRequests
 from gguf_loader.cache import cache_folder
 from gguf_loader.errors import BadInput
 from runtime.execution.limits import free_host_memory
@@ -107,11 +107,11 @@ def _synthetic(own: BenchFlags, held: ExitStack) -> Path:
 
 
 def _requests(prepared: Prepared, flags: PromptFlags, stop: StopFlags, sampling: SamplingFlags) -> dict[str, Request]:
-    request_builder, is_own = RequestBuilder(prepared, flags), flags.prompt is not None or flags.file or flags.messages
+    requests, is_own = FlagRequests(prepared, flags), flags.prompt is not None or flags.file or flags.messages
     asked = (
         {"your prompt": flags} if is_own else {k: replace(flags, prompt=v, escape=False) for k, v in PROMPTS.items()}
     )
-    return {name: request_builder.ask(read_question(each), stop, sampling)[0] for name, each in asked.items()}
+    return {name: requests.ask(read_question(each), stop, sampling)[0] for name, each in asked.items()}
 
 
 def _measure(prepared: Prepared, own: BenchFlags, requests: dict[str, Request]) -> dict[str, Any]:

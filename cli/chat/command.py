@@ -13,6 +13,7 @@ from cli.chat.talk import Settings, Talk
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
+    LogprobFlags,
     MemoryFlags,
     ModelFlags,
     OutputFlags,
@@ -27,7 +28,7 @@ from cli.parsing import Typed, with_flag_groups
 from cli.prepared import EngineFlags, Prepared
 from cli.process import is_ending
 from cli.prompt import read_question
-from cli.request import RequestBuilder, with_seed
+from cli.request import FlagRequests, with_seed
 from cli.text_files import piped_lines
 from gguf_loader.errors import BadInput
 from runtime.errors import describe
@@ -59,18 +60,20 @@ def chat(
     cache: CacheFlags,
     recovery: RecoveryFlags,
     output: OutputFlags,
+    logprobs: LogprobFlags,
     typed: Typed,
 ) -> None:
     """Talk in the terminal. -p is the first message. With piped input, each line is one."""
     opening, sampling = read_question(prompt, needs_text=False), with_seed(sampling)
     with Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared:
-        if not (request_builder := RequestBuilder(prepared, prompt)).template:
+        requests = FlagRequests(prepared, prompt, logprobs.shown_in(output))
+        if not requests.template:
             raise BadInput("A chat needs a chat template. Give one with --chat-template-file, or use `longdraft run`.")
-        request_builder.sampling(sampling, stop)
+        requests.sampling(sampling, stop)
         prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), sampling.seed)
         prepared.load()
         settings = Settings(sampling, stop, draft, prepared.drafts)
-        talk = Talk(prepared, request_builder, settings, output, opening, own.keeps_thoughts, cache.resolved())
+        talk = Talk(prepared, requests, settings, output, opening, own.keeps_thoughts, cache.resolved())
         code = _converse(_actions(talk, Commands(talk, typed.convert), own.multiline), own.single_turn)
     raise typer.Exit(code)
 

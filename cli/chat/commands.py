@@ -15,12 +15,13 @@ from cli.chat.talk import Talk
 from cli.draft_plan import redrafted
 from cli.flags import spellings
 from cli.messages import say
-from cli.prompt import as_tools
-from cli.request import SEEDS, with_seed
+from cli.request import with_seed
 from cli.text_files import read_json, read_text
 from gguf_loader.errors import BadInput
+from runtime.chat.chat_input import as_tools
 from runtime.chat.conversation import FORMAT, Conversation
 from runtime.generation.events import Finished
+from runtime.options import SEEDS
 from runtime.request import TooLong
 from runtime.runs.files import replacing
 
@@ -158,7 +159,7 @@ class Commands:
             raise BadInput(f"{name:.40} cannot be set in a chat. /set lists what can.")
         if value:
             self._change(*chosen[0][:2], value)
-        sampling = self._talk.request_builder.sampling(settings.sampling, settings.stop)
+        sampling = self._talk.requests.sampling(settings.sampling, settings.stop)
         for group, field, names in chosen:
             shown = getattr(sampling if group == "sampling" else getattr(settings, group), field.name)
             value = "default" if shown is None else json.dumps(shown, ensure_ascii=False)
@@ -173,7 +174,7 @@ class Commands:
             raise BadInput(error.format_message()) from error
         trial = replace(talk.settings, **{group: changed})
         trial.sampling = with_seed(trial.sampling)
-        talk.request_builder.sampling(trial.sampling, trial.stop)
+        talk.requests.sampling(trial.sampling, trial.stop)
         if group == "draft":
             trial.drafts = redrafted(trial.drafts, trial.draft)
         vars(talk.settings).update(vars(trial))

@@ -8,9 +8,9 @@ from cli.draft_plan import DrafterChoice
 from cli.flags import DraftFlags, OutputFlags, SamplingFlags, StopFlags
 from cli.messages import say, write
 from cli.prepared import Prepared
-from cli.prompt import ChatInput
 from cli.reply import ENDINGS, Reply
-from cli.request import RequestBuilder
+from cli.request import FlagRequests
+from runtime.chat.chat_input import ChatInput
 from runtime.chat.conversation import Conversation
 from runtime.chat.messages import Message
 from runtime.chat.transcript import ReplyFormat, Transcript
@@ -33,7 +33,7 @@ class Settings:
 @dataclass
 class Talk:
     prepared: Prepared
-    request_builder: RequestBuilder
+    requests: FlagRequests
     settings: Settings
     output: OutputFlags
     opening: ChatInput  # the messages and the tools of the command line
@@ -46,7 +46,7 @@ class Talk:
     def answer(self, asked: Conversation) -> Finished:
         """The conversation changes only if some reply comes."""
         self._asked, (request, reading), notes = self._fitted(asked, 0)
-        reply = Reply(request, reading, self.output)
+        reply = Reply(request, reading, self.prepared.tokenizer.piece, self.output)
         try:
             with self.prepared.interruptible():
                 finished = reply.take(self._events(request, notes))
@@ -68,7 +68,7 @@ class Talk:
         while True:
             try:
                 question = ChatInput(asked.messages(), self.tools)
-                request, reading = self.request_builder.ask(question, self.settings.stop, self.settings.sampling)
+                request, reading = self.requests.ask(question, self.settings.stop, self.settings.sampling)
                 request.check(self.prepared.context, done + 1)
                 break
             except TooLong:

@@ -16,6 +16,7 @@ from cli.doctor.trials import Trial
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
+    LogprobFlags,
     MemoryFlags,
     ModelFlags,
     OutputFlags,
@@ -30,8 +31,9 @@ from cli.messages import FAILED, defused, note, write
 from cli.parsing import Typed, with_flag_groups
 from cli.prepared import EngineFlags, Prepared
 from cli.prompt import read_question
-from cli.request import SEEDS, RequestBuilder, with_seed
+from cli.request import FlagRequests, with_seed
 from cli.saving import check_model, merged_flags, restored_reading
+from runtime.options import SEEDS
 from runtime.runs.job import Job
 from runtime.runs.run_file import RunFile
 
@@ -63,12 +65,13 @@ def doctor(
     cache: CacheFlags,
     recovery: RecoveryFlags,
     output: OutputFlags,
+    logprobs: LogprobFlags,
     typed: Typed,
 ) -> None:
     """Find the setting that breaks a run: give its flags, or a saved run. With no model, check this machine."""
     findings, flags = Findings(versions()), EngineFlags(source, draft, memory, devices)
     is_private = (output.json or output.jsonl) and not own.shows_prompt
-    line = changed_flags(*flags, prompt, stop, sampling, saving, cache, recovery) | {"-hft": None}
+    line = changed_flags(*flags, prompt, stop, sampling, saving, cache, recovery, logprobs) | {"-hft": None}
     line |= {name: "..." for name in _PRIVATE if name in line and is_private}
     if own.saved:
         if (prompt, sampling, cache) != (PromptFlags(), SamplingFlags(), CacheFlags()) or replace(
@@ -103,10 +106,10 @@ def _from_flags(
 ) -> tuple[Prepared, Trial, Trial | None]:
     with Prepared(flags, recovers=False, patience=own.patience) as prepared:
         question, kept, other = read_question(prompt), cache.resolved(), None
-        request, reading = RequestBuilder(prepared, prompt).ask(question, stop, sampling)
+        request, reading = FlagRequests(prepared, prompt).ask(question, stop, sampling)
         prepared.settle(prepared.plan_request(len(request.prompt) + 1, RUN_SNAPSHOTS * bool(kept)), sampling.seed)
     job = Job(request, prepared.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
-    original = RequestBuilder(prepared, replace(prompt, template=None, template_file=None))
+    original = FlagRequests(prepared, replace(prompt, template=None, template_file=None))
     if question.tools and (prompt.template or prompt.template_file) and "tools" in original.template:
         asked, name = original.ask(question, stop, sampling), "the file's own template"
         changes = dict.fromkeys(("--chat-template", "--chat-template-file"))

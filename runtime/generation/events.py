@@ -1,7 +1,7 @@
 """What the scheduler reports. Events are plain data, so they can be printed, stored and replayed."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 StopReason = Literal["eos", "length", "stop", "context", "loop", "interrupt"]
 
@@ -22,11 +22,19 @@ class PromptProgress:
     total: int
 
 
+class Logprobs(NamedTuple):
+    """The model's own, before penalties, filters and temperature."""
+
+    own: float  # of the token that was generated
+    top: list[tuple[int, float]]  # ids with their log probabilities, the likeliest first
+
+
 @dataclass(frozen=True)
 class Token:
     index: int  # in the reply, from 0
     id: int
     text: str  # what became safe to print; it may lag behind the ids
+    logprobs: Logprobs | None = None  # if they were asked for. The worker has none for a token that it replays.
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Generator
+from dataclasses import replace
 
 from runtime.backends.backend import StepAborted
 from runtime.backends.sizes import MAX_SCORED_ROWS
@@ -10,6 +11,7 @@ from runtime.execution.engine import Pick
 from runtime.execution.sequence import Sequence
 from runtime.generation.events import Event, PromptProgress, Token
 from runtime.generation.generation import Generation
+from runtime.generation.logprobs import logprobs_of
 from runtime.request import shared_length
 
 
@@ -89,7 +91,14 @@ class Slot:
             self.drafter.follow(self.generation.tokens[: self.sequence.length + 1])
 
     def _take(self, picks: list[Pick], draft: list[int]) -> list[Token]:
-        return self.generation.take([pick.token for pick in picks], draft)
+        taken = self.generation.take([pick.token for pick in picks], draft)
+        count = self.generation.request.logprobs
+        if count is None or not taken:
+            return taken
+        logits = self._engine.sampler.logits[: len(taken)].cpu().numpy()
+        return [
+            replace(token, logprobs=logprobs_of(row, token.id, count)) for token, row in zip(taken, logits, strict=True)
+        ]
 
     def _take_unreported(self) -> list[Token]:
         tokens, self._unreported = self._unreported, []

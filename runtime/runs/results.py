@@ -27,8 +27,27 @@ class Done(NamedTuple):
 
     @classmethod
     def of(cls, record: Record) -> "Done":
-        is_cut_off = record.get("stop_reason") == "context"
-        return cls(record["batch"], len(record["prompt_tokens"]) + len(record["tokens"]) if is_cut_off else None)
+        if _is_openai(record):
+            return cls(record["batch"], record["batch"].get("filled_context"))
+        return cls(record["batch"], filled_context(record.get("samples") or [record]))
+
+
+def filled_context(replies: list[Record]) -> int | None:
+    """The length of a reply that a full context cut off, with its prompt, if there is one."""
+    cut_off = [reply for reply in replies if reply.get("stop_reason") == "context"]
+    return min((len(reply["prompt_tokens"]) + len(reply["tokens"]) for reply in cut_off), default=None)
+
+
+def _is_openai(record: Record) -> bool:
+    return "custom_id" in record and "response" in record
+
+
+def _key(record: Record) -> str:
+    return key_of(record["custom_id" if _is_openai(record) else "id"])
+
+
+def _is_error(record: Record) -> bool:
+    return record.get("error") is not None
 
 
 def _is_torn(line: bytes) -> bool:
@@ -43,10 +62,10 @@ class Results:
         self.done: dict[str, Done] = {}
         self._has_errors = False
         for record in self._records():
-            if "error" in record:
+            if _is_error(record):
                 self._has_errors = True
             else:
-                self.done[key_of(record["id"])] = Done.of(record)
+                self.done[_key(record)] = Done.of(record)
 
     def _records(self) -> Iterator[Record]:
         for number, line in enumerate(self._journal.lines(), 1):
@@ -69,7 +88,7 @@ class Results:
             return
         with replacing(self.path.resolve()) as file:
             for record in self._records():
-                if "error" not in record and key_of(record["id"]) not in redone:
+                if not _is_error(record) and _key(record) not in redone:
                     file.write(as_line(record))
         replaced, self._journal = self._journal, Journal(self.path)
         replaced.close()

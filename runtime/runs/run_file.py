@@ -2,13 +2,13 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from gguf_loader.errors import BadInput
-from runtime.generation.events import Event, Finished, Token
+from runtime.generation.events import Event, Finished, Logprobs, Token
 from runtime.request import Request
 from runtime.runs.files import Journal, is_state_file, parsed
 
@@ -55,24 +55,35 @@ def refuse_existing(path: Path) -> None:
         raise BadInput(f"{path} exists already. Go on with `{resume_command(path)}`, or give --save another name.")
 
 
+def _parsed_logprobs(stored: Any) -> list[Logprobs]:
+    try:
+        return [Logprobs(float(own), [(int(token), float(value)) for token, value in top]) for own, top in stored]
+    except (TypeError, ValueError):
+        return []
+
+
 class RunFile:
     """Each line of tokens says where they belong, so a line that a power cut spoils costs only the time to redo it."""
 
-    def __init__(self, journal: Journal, header: Header, tokens: list[int]) -> None:
-        self._journal, self.path, self.header, self.tokens = journal, journal.path, header, tokens
+    def __init__(self, journal: Journal, header: Header) -> None:
+        self._journal = journal
+        self.path = journal.path
+        self.header = header
+        self.tokens: list[int] = []
+        self._logprobs: list[Logprobs] = []  # of each token, if the request asks for them
         self.state_path = self.path.with_name(self.path.name + ".state")
 
     @classmethod
-    def create(cls, path: Path, header: Header, tokens: Iterable[int] = ()) -> "RunFile":
+    def create(cls, path: Path, header: Header, tokens: Sequence[Token] = ()) -> "RunFile":
         refuse_existing(path)
-        run = cls(Journal(path, os.O_CREAT | os.O_EXCL), header, list(tokens))
+        run = cls(Journal(path, os.O_CREAT | os.O_EXCL), header)
         try:
             run._journal.add(header.record(), sync=True)
         except OSError:
             path.unlink()
             raise
-        if run.tokens:
-            run._journal.add({"at": 0, "tokens": run.tokens}, sync=True)
+        if tokens:
+            run._add(tokens, sync=True)
         return run
 
     @classmethod
@@ -83,19 +94,37 @@ class RunFile:
             raise BadInput(f"{path} is not a run file, or its first line is damaged. --save makes one.")
         if first.get("version") != VERSION:
             raise BadInput(f"{path} has format version {first.get('version')}. Use the longdraft that made it.")
-        tokens: list[int] = []
         for record in rest:
             match record:
-                case {"at": int(at), "tokens": list(ids)} if at == len(tokens) and all(type(x) is int for x in ids):
-                    tokens += ids
                 case {"resumed": dict(changes)}:
                     first |= changes
                 case {"max_tokens": limit} if isinstance(first.get("request"), dict):
                     first["request"]["max_tokens"] = limit
         try:
-            return cls(journal, Header.of(first), tokens)
+            run = cls(journal, Header.of(first))
         except ValueError as error:
             raise BadInput(f"{path} has a first line that cannot be used: {error!s:.200}") from error
+        for record in rest:
+            run._read_tokens(record)
+        return run
+
+    def _read_tokens(self, record: Any) -> None:
+        match record:
+            case {"at": int(at), "tokens": list(ids)} if at == len(self.tokens) and all(type(x) is int for x in ids):
+                if self.header.request.logprobs is not None:
+                    logprobs = _parsed_logprobs(record.get("logprobs"))
+                    if len(logprobs) != len(ids):  # the line is spoiled
+                        return
+                    self._logprobs += logprobs
+                self.tokens += ids
+
+    def _add(self, tokens: Sequence[Token], sync: bool = False) -> None:
+        ids = [token.id for token in tokens]
+        logprobs = [token.logprobs for token in tokens if token.logprobs]
+        line = {"at": len(self.tokens), "tokens": ids}
+        self._journal.add(line | {"logprobs": logprobs} if logprobs else line, sync)
+        self.tokens += ids
+        self._logprobs += logprobs
 
     def go_on(self, header: Header) -> None:
         """Record the settings that now hold. Of the request, only its limit can differ."""
@@ -114,8 +143,9 @@ class RunFile:
             if isinstance(event, Token):
                 length = event.index + 1
                 if event.index == len(self.tokens):
-                    self._journal.add({"at": event.index, "tokens": [event.id]})
-                    self.tokens.append(event.id)
+                    self._add([event])
+                elif self._logprobs:
+                    event = replace(event, logprobs=self._logprobs[event.index])
             elif isinstance(event, Finished):
                 self._journal.add({"stop_reason": event.reason, "at": length}, sync=True)
             yield event

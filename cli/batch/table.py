@@ -1,0 +1,93 @@
+"""Reads a CSV or TSV table as a spreadsheet saves it. Each row gives the fields of one batch line."""
+
+import contextlib
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from cli.batch.line_options import FIELDS, NUMBER, SWITCH, WHOLE
+from gguf_loader.errors import BadInput
+from runtime.chat.strict_json import parse_json
+
+_DELIMITERS = ",", ";", "\t"
+_NO_DELIMITER = "\0"  # for a table of one column. No text that has been read holds this character.
+_ROWS_TO_SEARCH = 20  # for the header, which may follow a title
+_JSON_COLUMNS = "messages", "tools", "json_schema", "logit_bias"
+_SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class Header(NamedTuple):
+    rows_above: int
+    names: list[str]
+    delimiter: str
+
+
+class Row(NamedTuple):
+    line: int
+    fields: dict[str, Any]
+    fault: str
+
+
+def find_header(text: str) -> Header | None:
+    """The first row with a `prompt` cell. Its delimiter is the one that gives it the most columns."""
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    found = []
+    for delimiter in _DELIMITERS:
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter)
+        for index, cells in enumerate(islice(rows, _ROWS_TO_SEARCH)):
+            names = [re.sub(r"[\s-]+", "_", cell.strip().strip('"').lower()) for cell in cells]
+            if "prompt" in names:
+                found.append(Header(index, names, delimiter if len(names) > 1 else _NO_DELIMITER))
+                break
+    return min(found, key=lambda header: (header.rows_above, -len(header.names)), default=None)
+
+
+def read_rows(text: str, header: Header, origin: str) -> Iterator[Row]:
+    """Empty rows and cells are left out. With no `id` column, the rows that are left are numbered from 1."""
+    if twice := next((name for name in header.names if name and header.names.count(name) > 1), None):
+        raise BadInput(f"{origin} has two columns named {twice!r:.60}. Rename one.")
+    for number, (line, cells) in enumerate(_filled_rows(text, header, origin), 1):
+        named = zip(header.names, cells, strict=False)
+        fields = {name: _typed(name, cell) for name, cell in named if name and cell.strip()}
+        if "id" not in header.names:
+            fields["id"] = number
+        fault = ""
+        if any(cell.strip() for cell in cells[len(header.names) :]):
+            fault = f"The row has more cells than the header. Put text that holds {header.delimiter!r} in quotes."
+        elif "id" not in fields:
+            fault = 'The row has no "id".'
+        yield Row(line, fields, fault)
+
+
+def _filled_rows(text: str, header: Header, origin: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows under the header, each with the line on which it starts."""
+    rows, line = csv.reader(io.StringIO(text), delimiter=header.delimiter, strict=True), 1
+    try:
+        for index, cells in enumerate(rows):
+            if index > header.rows_above and any(cell.strip() for cell in cells):
+                yield line, cells
+            line = rows.line_num + 1
+    except csv.Error as error:
+        raise BadInput(
+            f"The row on line {line} of {origin} has a stray quote ({error}). "
+            "Put such a cell in quotes, and double each quote inside it."
+        ) from error
+
+
+def _typed(column: str, cell: str) -> Any:
+    """A cell that does not fit its column stays text, and is refused as it would be on a JSON line."""
+    word, kind = cell.strip(), FIELDS[column][1] if column in FIELDS else None
+    # "1,000" and "1.000" are left alone, since either may mean one or a thousand.
+    if (kind is WHOLE or column == "logprobs") and (match := re.fullmatch(r"([-+]?[0-9]{1,18})([.,]00?)?", word)):
+        return int(match[1])
+    if kind is SWITCH:
+        return _SWITCHES.get(word.lower(), cell)
+    with contextlib.suppress(ValueError):
+        if kind is NUMBER:
+            return float(word.replace(",", "."))
+        if column in _JSON_COLUMNS:
+            return parse_json(word)
+    return word if column == "id" else cell

@@ -1,0 +1,45 @@
+"""What a user can ask of one reply, as typed values. Flags and batch lines are both translated into these."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+SEEDS = 2**32 - 1  # a seed is below this. As in llama.cpp, this value and -1 ask for a random one.
+MAX_LOGPROBS = 100
+
+# How the user spells a setting, for messages. It is given the name of a field of `GenerateOptions` or of `Sampling`.
+Spell = Callable[[str], str]
+
+
+@dataclass(frozen=True)
+class GenerateOptions:
+    seed: int
+    sampling: Mapping[str, float] = field(default_factory=dict)  # by the fields of `Sampling`; the file has the rest
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    dry_breakers: tuple[str, ...] | None = None  # None keeps the usual ones
+    max_tokens: int | None = None
+    stops: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    stop_on_loop: bool = False
+    schema: Any = None
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each generated one
+    raw: bool = False  # whether the prompt is continued as it is, with no chat template
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    reasoning_format: str = "auto"
+    reasoning_budget: int | None = None
+    budget_message: str = ""
+
+
+def dry_breakers_of(texts: Iterable[str]) -> tuple[str, ...]:
+    """As in llama.cpp, the text "none" clears the breakers before it."""
+    breakers: tuple[str, ...] = ()
+    for text in texts:
+        breakers = () if text == "none" else (*breakers, text)
+    return breakers
+
+
+def limit_of(number: int) -> int | None:
+    """llama.cpp writes "no limit" as a negative number."""
+    return number if number >= 0 else None
