@@ -3,6 +3,7 @@
 OLDEST_TRITON names a folder that holds the oldest, from `pip install --no-deps --target FOLDER triton==3.6.0`.
 """
 
+import itertools
 import json
 import os
 import re
@@ -64,6 +65,22 @@ def assert_one_order_of_addition(products):
     assert all(len(each) == 1 for each in widths.values()), widths
 
 
+def assert_mixed_launches_add_up_each_type_as_it_is_alone(kernels):
+    widths, mixed = defaultdict(set), []
+    for kernel in (each for each in kernels if each["name"].startswith("matmul")):
+        types = [(kind["name"], kind["step"]) for kind in kernel["types"] if kind["tensor_cores"]]
+        k_widths = [width for width in kernel["k_widths"] if width]
+        if len(types) > 1:
+            mixed.append((types, k_widths))
+        elif k_widths:
+            widths[types[0]].update(k_widths)
+    assert mixed and all(len(each) == 1 for each in widths.values()), widths
+    for types, k_widths in mixed:
+        # Each type has one dot. On sm_8x, Triton may cut it into dots of 16 columns, which it runs in their order.
+        options = [([*widths[name, step]], [*widths[name, step]] * (step // 16)) for name, step in types]
+        assert k_widths in [list(itertools.chain(*choice)) for choice in itertools.product(*options)], (types, k_widths)
+
+
 @pytest.mark.parametrize(
     ("target", "flags"),
     [(90, []), *(pytest.param(n, ["--every-type", "--reference-line"], marks=pytest.mark.slow) for n in SHARED_KIB)],
@@ -75,15 +92,8 @@ def test_every_kernel_compiles_and_fits(report, target, flags):
     assert {kernel["name"] for kernel in kernels} == launched
     assert_sound(kernels, target)
 
-    # A launch that mixes types must add up each type as its prefill kernel does.
-    widths, mixed = defaultdict(set), 0
-    for kernel in (each for each in kernels if each["name"].startswith("matmul") and target >= 80):
-        types = [(kind["name"], kind["step"]) for kind in kernel["types"] if kind["tensor_cores"]]
-        k_widths = [width for width in kernel["k_widths"] if width]
-        mixed += len(types) > 1
-        for kind, width in zip(types * len(k_widths) if len(types) == 1 else types, k_widths, strict=True):
-            widths[kind].add(width)
-    assert (mixed > 0 or target < 80) and all(len(each) == 1 for each in widths.values()), widths
+    if target >= 80:
+        assert_mixed_launches_add_up_each_type_as_it_is_alone(kernels)
 
     # The decoding and the prefill form of each attention must add up their dot products alike.
     forms = defaultdict(list)
