@@ -7,7 +7,7 @@ import sys
 from types import FrameType
 from typing import Any
 
-_STDOUT, _STDERR = 1, 2
+_STDIN, _STDOUT, _STDERR = 0, 1, 2
 _is_ending = False
 
 
@@ -29,6 +29,8 @@ def guard_streams() -> None:
         except OSError:
             # A closed stdout is opened for reading, so that writing the reply still fails, and says so.
             os.set_inheritable(os.open(os.devnull, os.O_WRONLY if number == _STDERR else os.O_RDONLY), True)
+    if sys.stdin is None:
+        sys.stdin = io.TextIOWrapper(io.FileIO(_STDIN, closefd=False))
     if sys.stdout is None:
         sys.stdout = io.TextIOWrapper(io.FileIO(_STDOUT, "w", closefd=False))
     encoding = sys.stderr.encoding if sys.stderr else None

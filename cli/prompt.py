@@ -39,7 +39,7 @@ def _system(flags: PromptFlags) -> str | None:
 def _text(flags: PromptFlags) -> str:
     if flags.prompt is not None:
         return typed_text("-p", flags.prompt, flags.escape)
-    if flags.file is None and (sys.stdin is None or sys.stdin.isatty()):
+    if flags.file is None and sys.stdin.isatty():
         raise BadInput("There is no prompt. Give text with -p, with -f or on standard input.")
     return read_text("-f", file_or_stdin(flags.file))
 

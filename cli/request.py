@@ -80,6 +80,8 @@ class FlagRequests:
         self.builder = RequestBuilder(prepared.target, prepared.tokenizer, self.template, prepared.longest, note_once)
         if not self.template and (flags.template or flags.template_file or flags.template_variables):
             note_once("the --chat-template flags have no effect on raw text")
+        if not self.template and (flags.reasoning, flags.effort) != (PromptFlags.reasoning, PromptFlags.effort):
+            note_once("-rea and --reasoning-effort have no effect on raw text")
 
     def ask(self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags) -> tuple[Request, ReplyFormat]:
         return self.builder.build(question, self.options(stop, sampling), flag_of)
@@ -103,8 +105,8 @@ class FlagRequests:
             logprobs=self._logprobs,
             raw=flags.raw,
             template_variables=_template_variables(flags) if self.template else {},
-            enable_thinking=_enable_thinking(flags),
-            reasoning_effort=None if flags.effort == "default" else flags.effort,
+            enable_thinking=_enable_thinking(flags) if self.template else None,
+            reasoning_effort=flags.effort if self.template and flags.effort != "default" else None,
             reasoning_format=flags.reasoning_format,
             reasoning_budget=limit_of(stop.budget),
             budget_message=typed_text("--reasoning-budget-message", stop.budget_message, escapes=False),

@@ -32,7 +32,7 @@ class RequestBuilder:
     def build(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> tuple[Request, ReplyFormat]:
         has_template = bool(self.template) and not options.raw
         self._refuse_huge(chat)
-        ids = self._apply_template(chat, options, spell) if has_template else self._encode_raw(chat, options, spell)
+        ids = self._apply_template(chat, options, spell) if has_template else self._encode_raw(chat, options)
         thinking = is_thinking(ids, self.tokenizer)
         if options.logprobs is not None and not 0 <= options.logprobs <= MAX_LOGPROBS:
             raise BadInput(f"{spell('logprobs')} must be from 0 to {MAX_LOGPROBS}, but it is {options.logprobs}.")
@@ -79,7 +79,7 @@ class RequestBuilder:
             )
 
     def _apply_template(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> list[int]:
-        if not chat.has_messages and not chat.messages[-1]["content"]:
+        if not chat.is_conversation and not chat.messages[-1]["content"]:
             raise BadInput("The prompt is empty. Give text with -p, with -f or on standard input.")
         if chat.tools and "tools" not in self.template:
             raise BadInput("The chat template has no place for tools. Give another with --chat-template-file.")
@@ -92,15 +92,13 @@ class RequestBuilder:
         tools = chat.tools.described if chat.tools else None
         return encode_chat(self.template, chat.messages, self.tokenizer, variables, tools, self.context)
 
-    def _encode_raw(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> list[int]:
-        if chat.has_messages or chat.tools:
+    def _encode_raw(self, chat: ChatInput, options: GenerateOptions) -> list[int]:
+        if chat.is_conversation or chat.tools:
             raise BadInput("--messages and --tools need a chat template. Drop -no-cnv, or give --chat-template-file.")
         if not options.raw:
             self.note("the model has no chat template, so the prompt is continued as raw text")
         if len(chat.messages) > 1:
             self.note("-sys has no effect on raw text")
-        if options.enable_thinking is not None or options.reasoning_effort is not None:
-            self.note(f"{spell('enable_thinking')} and {spell('reasoning_effort')} have no effect on raw text")
         return encode_within(self.tokenizer, chat.messages[-1]["content"], self.context)
 
     def _biases(self, options: GenerateOptions, spell: Spell) -> tuple[tuple[int, float], ...]:

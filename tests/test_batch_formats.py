@@ -1,5 +1,6 @@
 """What `batch` reads and writes besides its own lines: samples, OpenAI's lines, tables and standard streams."""
 
+import functools
 import json
 import os
 import subprocess
@@ -118,6 +119,7 @@ BAD_OPENAI = {
     '"response_format" needs': openai("e", messages=USER, response_format={"type": "xml"}),
     '"n" must be from 1 to 128': openai("f", messages=USER, n=0),
     '"logprobs" must be from 0 to 100': openai("g", messages=USER, logprobs=True, top_logprobs=101),
+    '"min_tokens": 5 is not supported': openai("i", messages=USER, min_tokens=5),
     '"top_logprobs" needs': openai("h", messages=USER, top_logprobs=2),
 }
 
@@ -137,6 +139,14 @@ def test_an_openai_answer_that_filled_the_context_goes_on_in_a_longer_one(batch)
     assert batch(item, flags=("-c", 256)) == [cut] and cut["response"]["body"]["usage"]["completion_tokens"] < 600
     (longer,) = batch(item, flags=("-c", 512))
     assert longer["response"]["body"]["usage"]["completion_tokens"] == 600
+
+
+def test_a_begun_item_starts_again_if_its_template_is_given_other_values(batch):
+    flags = "--chat-template", "{{ reasoning_effort }}"
+    item = functools.partial(openai, "a", messages=USER, max_tokens=300)
+    batch(item(reasoning_effort="low"), flags=(*flags, "-c", 256))
+    (again,) = batch(item(reasoning_effort="xhigh"), flags=(*flags, "-c", 512))
+    assert again["response"]["body"]["usage"]["prompt_tokens"] == len("xhigh")
 
 
 def test_stored_openai_results_of_format_1_are_kept_and_continued(batch, tmp_path):
@@ -160,9 +170,10 @@ ROWS = [
 ]
 TABLES = {
     "commas": 'id,prompt,temperature,max_tokens,ignore_eos\n007,"Say ""a, b""; then\né",0.5,3,true\nb,12,,,\n',
+    "spaced": 'id, prompt, temperature, max_tokens, ignore_eos\n007, "Say ""a, b""; then\né", 0.5, 3, yes\nb, 12\n',
     "semicolons": "\ufeffsep=;\r\nID;Prompt;Temperature;Max tokens;ignore_eos\r\n"
     '007;"Say ""a, b""; then\r\né";0,5;3,0;TRUE\r\n;;;;\r\nb;12\r\n',
-    "tabs": "My prompts\n\n\tid\t prompt \ttemperature\tmax_tokens\tignore_eos\t\n"
+    "tabs": "Prompt\t\t\n\n\tid\t prompt \ttemperature\tmax_tokens\tignore_eos\t\n"
     '0\t007\t"Say ""a, b""; then\né"\t.5\t3\t1\n1\tb\t12\t\t\t\t\t\n',
 }
 

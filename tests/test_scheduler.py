@@ -17,6 +17,7 @@ from runtime.generation.scheduler import Scheduler
 from runtime.models.model import Model
 from runtime.request import Request
 from runtime.runs.job import Job, Setup
+from runtime.runs.loaded_models import LoadedModels
 from runtime.runs.runner import Runner
 from tests.runs import SAMPLED
 
@@ -87,6 +88,17 @@ def test_a_request_that_fails_ends_alone_and_a_failed_device_ends_all():
     assert served == [(0, "schema"), (1, 1), (1, "NaN"), (2, 2), (2, "length")] and poisoned.was_cleared
     with pytest.raises(RunFailure, match="device"):
         outcomes(scheduler_with(ScriptedSlot(RunFailure("device")), ScriptedSlot(2)))
+
+
+def test_a_request_that_is_cancelled_at_once_saves_no_other_requests_state(small, tmp_path):
+    model, models, scheduler = Model.read(small), LoadedModels(), Scheduler()
+    stages = (Stage(Device("CPU", "cpu", 0), model.all_units),)
+    list(models.load(Setup(Plan(ModelPlan(model, EngineSettings(256), stages)), 1)))
+    list(models.generate(Job(Request([5, 6, 7], SAMPLED, 3), state=tmp_path / "first")))
+    scheduler.submit(0, lambda: models.open_slot(Job(Request([9, 9], SAMPLED), done=(4,), state=tmp_path / "second")))
+    scheduler.cancel(0)
+    assert outcomes(scheduler) == [(0, 4), (0, "interrupt")]
+    assert [path.name for path in tmp_path.iterdir()] == ["first"]
 
 
 def test_an_abandoned_or_refused_request_costs_no_reload_and_leaks_into_no_other(small):

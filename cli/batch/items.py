@@ -60,10 +60,10 @@ class Item:
         else:
             own = read_messages(fields["messages"], '"messages"')
         if self.openai and self.openai.url == TEXT:
-            return ChatInput(own, has_messages=False)
+            return ChatInput(own, is_conversation=False)
         first = [] if own[0]["role"] == "system" else shared.messages
         tools = as_tools(fields["tools"], '"tools"') if "tools" in fields else shared.tools
-        return ChatInput([*first, *own], tools, "messages" in fields or shared.has_messages)
+        return ChatInput([*first, *own], tools, "messages" in fields or shared.is_conversation)
 
     def asked(self, shared: ChatInput) -> str:
         """A hash of what is asked. The ids of the prompt will not do, since a template may print the date."""

@@ -12,7 +12,17 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 _FOR_THE_SERVICE = "id", "user", "stream", "stream_options", "store", "metadata", "service_tier"
 # Fields that would change the reply and are not implemented. Each may have the value that asks for nothing.
-_UNSUPPORTED = {"echo": False, "suffix": "", "best_of": 1, "parallel_tool_calls": True, "tool_choice": "auto"}
+_UNSUPPORTED: dict[str, Any] = {
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "echo": False,
+    "suffix": "",
+    "best_of": 1,
+    # These are vLLM's.
+    "min_tokens": 0,
+    "repetition_penalty": 1,
+    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")),
+}
 
 
 def is_openai_line(line: dict[str, Any]) -> bool:
@@ -63,6 +73,8 @@ def translated(line: dict[str, Any]) -> tuple[dict[str, Any], OpenAiLine]:
     fields = {name: value for name, value in line["body"].items() if name not in _FOR_THE_SERVICE}
     if fields.get("tool_choice") == "none":
         fields |= {"tools": [], "tool_choice": "auto"}
+    if not fields.get("tools"):
+        fields.pop("parallel_tool_calls", None)
     for name, harmless in _UNSUPPORTED.items():
         if (value := fields.pop(name, harmless)) != harmless:
             raise BadInput(f'"{name}": {json.dumps(value):.60} is not supported. Leave it out.')

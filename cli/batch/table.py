@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from cli.batch.line_options import FIELDS, NUMBER, SWITCH, WHOLE
+from cli.messages import note
 from gguf_loader.errors import BadInput
 from runtime.chat.strict_json import parse_json
 
@@ -23,6 +24,7 @@ class Header(NamedTuple):
     rows_above: int
     names: list[str]
     delimiter: str
+    is_spaced: bool  # whether a space follows each delimiter, as in a table that was typed
 
 
 class Row(NamedTuple):
@@ -32,17 +34,25 @@ class Row(NamedTuple):
 
 
 def find_header(text: str) -> Header | None:
-    """The first row with a `prompt` cell. Its delimiter is the one that gives it the most columns."""
+    """Of the first rows that name a prompt column, by any delimiter, the one that names the most fields."""
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     found = []
     for delimiter in _DELIMITERS:
         rows = csv.reader(io.StringIO(text), delimiter=delimiter)
         for index, cells in enumerate(islice(rows, _ROWS_TO_SEARCH)):
             names = [re.sub(r"[\s-]+", "_", cell.strip().strip('"').lower()) for cell in cells]
-            if "prompt" in names:
-                found.append(Header(index, names, delimiter if len(names) > 1 else _NO_DELIMITER))
-                break
-    return min(found, key=lambda header: (header.rows_above, -len(header.names)), default=None)
+            if "prompt" not in names and "messages" not in names:
+                continue
+            if len(names) == 1:
+                found.append(Header(index, names, _NO_DELIMITER, is_spaced=False))
+            else:
+                found.append(Header(index, names, delimiter, all(cell.startswith(" ") for cell in cells[1:])))
+    return max(found, key=_likelihood, default=None)
+
+
+def _likelihood(header: Header) -> tuple[int, int, int]:
+    known = {"id", "prompt", *_JSON_COLUMNS, *FIELDS}.intersection(header.names)
+    return len(known), -header.rows_above, len(header.names)
 
 
 def read_rows(text: str, header: Header, origin: str) -> Iterator[Row]:
@@ -51,7 +61,9 @@ def read_rows(text: str, header: Header, origin: str) -> Iterator[Row]:
         raise BadInput(f"{origin} has two columns named {twice!r:.60}. Rename one.")
     for number, (line, cells) in enumerate(_filled_rows(text, header, origin), 1):
         named = zip(header.names, cells, strict=False)
-        fields = {name: _typed(name, cell) for name, cell in named if name and cell.strip()}
+        fields = {name: _typed(name, cell) for name, cell in named if name and cell.strip(" ")}
+        if header.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+            note(f"the quotes on line {line} of {origin} enclose several lines with tabs, which are read as one cell")
         if "id" not in header.names:
             fields["id"] = number
         fault = ""
@@ -64,7 +76,8 @@ def read_rows(text: str, header: Header, origin: str) -> Iterator[Row]:
 
 def _filled_rows(text: str, header: Header, origin: str) -> Iterator[tuple[int, list[str]]]:
     """The rows under the header, each with the line on which it starts."""
-    rows, line = csv.reader(io.StringIO(text), delimiter=header.delimiter, strict=True), 1
+    rows = csv.reader(io.StringIO(text), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
+    line = 1
     try:
         for index, cells in enumerate(rows):
             if index > header.rows_above and any(cell.strip() for cell in cells):

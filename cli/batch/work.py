@@ -100,7 +100,14 @@ class Work:
         defaults, memory = self._defaults, self._prepared.flags.memory
         groups = defaults.prompt, defaults.stop, replace(defaults.sampling, seed=-1)
         flags = [{k: v for k, v in asdict(group).items() if v not in (getattr(type(group), k), [])} for group in groups]
-        others = [each for each in (defaults.logprobs, item.openai and asdict(item.openai)) if each is not None]
+        # These join the hash only when they are set, so results that were stored without them keep their hash.
+        extras = (
+            defaults.logprobs,
+            item.openai and asdict(item.openai),
+            item.fields.get("n"),
+            item.fields.get("logprobs"),
+        )
+        others = [each for each in extras if each is not None]
         settings = digest([item.fields, flags, memory.key_type, memory.value_type, *others])
         own = {"prompt": item.asked(defaults.shared), "settings": settings}
         return {"version": VERSION, "seed": self.seed, "model": self._prepared.identity} | own
@@ -154,6 +161,13 @@ class Work:
         except BadInput:  # it is reported in its own turn
             return 0
 
+    def _template_hash(self, item: Item) -> str:
+        """Of what the chat template is, and what it is given besides the messages."""
+        options = item.options(self._options)
+        return digest(
+            [self._requests.template, options.template_variables, options.enable_thinking, options.reasoning_effort]
+        )
+
     def _generate(self, item: Item, sample: int, origin: dict[str, Any], branch: int) -> dict[str, Any]:
         """Every sample after the first finds the prompt in the caches."""
         (request, reading), prepared = self._ask(item), self._prepared
@@ -162,7 +176,9 @@ class Work:
         job = Job(request, prepared.drafts.drafting, branch=branch, prompt_cache=self._cache, resumable=("interrupt",))
         with ExitStack() as stack:
             if self._unfinished:
-                header = make_header(prepared, request, reading, origin | {"key": item.key})
+                header = make_header(
+                    prepared, request, reading, origin | {"key": item.key, "template": self._template_hash(item)}
+                )
                 record = _run_file(self._unfinished.path(item.key, sample), item, header)
                 stack.callback(record.close)
                 request = record.header.request
@@ -190,7 +206,8 @@ def _run_file(path: Path, item: Item, header: Header) -> RunFile:
 
     if path.exists():
         record = RunFile.open(path)
-        if deciding(record.header) == deciding(header):
+        stored, now = ((each.batch or {}).get("template") for each in (record.header, header))
+        if deciding(record.header) == deciding(header) and stored in (now, None):  # older run files have none
             request = replace(header.request, prompt=record.header.request.prompt)
             record.go_on(compared(replace(header, request=request), record.header))
             return record

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class ChatInput:
     messages: list[Message]
     tools: Tools | None = None
-    has_messages: bool = True  # False if the user gave only a prompt, and perhaps a system message
+    is_conversation: bool = True  # False if the user gave only a prompt, and perhaps a system message
 
 
 def as_tools(described: Any, origin: str) -> Tools | None:

@@ -28,7 +28,7 @@ class _Running(NamedTuple):
 
 class Scheduler:
     def __init__(self, is_cancel_on_its_way: Callable[[int], bool] = lambda _: False) -> None:
-        """The function is asked during a prefill step. It tells of a cancel that will be delivered after that step."""
+        """`is_cancel_on_its_way` is asked during a request's prefill chunk, and aborts the chunk if it is true."""
         self._is_cancel_on_its_way = is_cancel_on_its_way
         self._waiting: dict[int, Callable[[], Slot]] = {}
         self._running: _Running | None = None

@@ -34,6 +34,7 @@ class Slot:
         self.generation = generation
         self.drafter = drafter
         self.is_prefilling = not generation.reason or (always_prefills and not generation.replayed)
+        self.has_begun = False  # until then, the sequence holds the request before this one
         self._engine = sequence.engine
         self._branch = branch
         self._unreported: list[Token] = list(generation.replayed)  # these follow the prefill's progress
@@ -87,7 +88,7 @@ class Slot:
 
     def let_the_drafter_follow(self) -> None:
         """Between steps, a drafter may be one step behind."""
-        if self.drafter:
+        if self.drafter and self.has_begun:
             self.drafter.follow(self.generation.tokens[: self.sequence.length + 1])
 
     def _take(self, picks: list[Pick], draft: list[int]) -> list[Token]:
@@ -110,6 +111,7 @@ class Slot:
         start, end = time.perf_counter(), len(generation.tokens)
         shared = min(shared_length(sequence.tokens, generation.tokens), end - 1)  # the last token gives the logits
         sequence.rewind(shared)
+        self.has_begun = True
         generation.stats.reused_tokens = sequence.length
         yield PromptProgress(sequence.length, end)
         wanted_snapshots = {shared, self._branch} if sequence.snapshots.slots else set()

@@ -48,8 +48,9 @@ class JobSlot(Slot):
     def finish(self) -> list[Event]:
         *tokens, finished = super().finish()
         cache = self._job.prompt_cache
-        self._save(cache.path if cache and cache.writes and cache.keeps_reply else self._stale_cache)
-        if self.generation.reason in self._job.resumable:
+        if self.has_begun:
+            self._save(cache.path if cache and cache.writes and cache.keeps_reply else self._stale_cache)
+        if self.has_begun and self.generation.reason in self._job.resumable:
             self._save(self._job.state)
         if isinstance(self.drafter, Tuner):
             self._notes += map(Note, self.drafter.remarks())
