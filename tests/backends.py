@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from runtime.backends.cache_types import CACHE_TYPES
-from runtime.backends.ops import Span
+from runtime.backends.ops import Batch
 
 _CARD = pytest.param("cuda", marks=pytest.mark.gpu)
 FAST = ["cpu", "cuda-interpreted", _CARD]
@@ -56,8 +56,8 @@ def cache_types(names):
     return tuple(CACHE_TYPES[name] for name in (names.split() * 2)[:2])
 
 
-def span_of(backend, first, live, width=16, held=0, settled=0):
-    return Span(backend.constant(torch.tensor([first, live, held, settled], dtype=torch.int32)), width)
+def batch_of(backend, first, live, width=16, held=0, settled=0):
+    return Batch(backend.constant(torch.tensor([first, live, held, settled], dtype=torch.int32)), width)
 
 
 def rows_of(backend, values, width=16):

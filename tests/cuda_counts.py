@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from triton.runtime import interpreter
 
 from runtime.backends.cuda.backend import CudaBackend
-from runtime.models.loading import SpanKind
+from runtime.models.loading import BatchKind
 from tests import sidecars
 from tests.cuda_stand_ins import Address, InterpretedCard
 from tests.runs import WatchedEngine
@@ -75,7 +75,7 @@ def counts_of(name, capability, folder):
     engine = WatchedEngine(sidecars.real_model(folder, name), HollowBackend(card), context, chunk=16)
     (graph,), loader = card.graphs, engine.stages[0].loader
     depth = context - 256
-    loader.spans.tensor[SpanKind.FED.value] = torch.tensor([depth, 1, depth, depth + 1])
+    loader.batches.tensor[BatchKind.FED.value] = torch.tensor([depth, 1, depth, depth + 1])
     programs = {}
     for launch in graph:
         kernel = launch.kernel.__name__

@@ -32,7 +32,7 @@ from runtime.backends.cuda.backend import CudaBackend
 from runtime.backends.cuda.tiles import PANEL
 from runtime.backends.ops import Experts, Normed, Plain, Routing
 from tests import machine_code, sidecars, tiny
-from tests.backends import span_of
+from tests.backends import batch_of
 from tests.cuda_counts import HollowBackend
 from tests.cuda_stand_ins import CompilingCard
 from tests.runs import GREEDY, WatchedEngine, with_head
@@ -88,14 +88,14 @@ def product_lines(card, type_name):
 
     card.kernels.clear()
     for width in (16, 512):
-        span, x = span_of(backend, 0, 0, width), backend.rows(width, 4096)
-        backend.ops.linear(span, Plain(x), [(weight(4096, 4096), backend.rows(width, 4096))])
+        batch, x = batch_of(backend, 0, 0, width), backend.rows(width, 4096)
+        backend.ops.linear(batch, Plain(x), [(weight(4096, 4096), backend.rows(width, 4096))])
         x, routing = (
             backend.rows(width, 2048),
             Routing(backend.rows(width, 8).view(torch.int32), backend.rows(width, 8)),
         )
         experts = Experts(weight(8, 512, 2048), weight(8, 512, 2048), weight(8, 2048, 512))
-        backend.ops.experts(span, Normed(x, backend.zeros(2048), 0.1), routing, experts, x, True)
+        backend.ops.experts(batch, Normed(x, backend.zeros(2048), 0.1), routing, experts, x, True)
     for kernel, options in card.kernels.values():
         if kernel.name.startswith("matmul"):
             code, kind = disassembled(kernel), options.get("FORMAT") or options["FORMATS"].each[0]

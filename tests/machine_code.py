@@ -43,10 +43,10 @@ def parse(listing):
 
 def product_loops(code):
     """The innermost loops that multiply matrices, on tensor cores or with many scalar multiply-adds."""
-    spans = [(each.target, each.address) for each in code if each.name == "BRA" and each.target < each.address]
+    batches = [(each.target, each.address) for each in code if each.name == "BRA" and each.target < each.address]
     loops = []
-    for start, end in spans:
-        if not any((start, end) != other and start <= other[0] and other[1] <= end for other in spans):
+    for start, end in batches:
+        if not any((start, end) != other and start <= other[0] and other[1] <= end for other in batches):
             loop = [each for each in code if start <= each.address <= end]
             names = [each.name for each in loop]
             if any("MMA" in name for name in names) or names.count("FFMA") >= 32:

@@ -10,7 +10,7 @@ from gguf_loader.model_file import ModelFile
 from runtime.execution.settings import EngineSettings
 from runtime.execution.stage_loader import StageLoader
 from tests import tiny
-from tests.backends import is_interpreted, make_backend, span_of
+from tests.backends import batch_of, is_interpreted, make_backend
 from tests.runs import WatchedEngine, all_logits, random_prompt
 
 ROPES = {
@@ -92,5 +92,5 @@ def test_a_widened_type_keeps_its_values_to_float16_precision(type_name, tmp_pat
     stored = tiny.stored_matrix(tmp_path, type_name, tiny.random_matrix(np.random.default_rng(0), type_name, 20, 512))
     backend, file = make_backend("cpu"), ModelFile(stored.path, {}, {"w.weight": stored})
     weight, out = StageLoader(file, backend, EngineSettings(256)).matrix("w", 20, 512), backend.rows(20, 512)
-    backend.ops.embed(span_of(backend, 0, 20, 20), torch.arange(20, dtype=torch.int32), weight, out)
+    backend.ops.embed(batch_of(backend, 0, 20, 20), torch.arange(20, dtype=torch.int32), weight, out)
     assert out.any() and torch.equal(out, torch.from_numpy(stored.read_floats()).half().float())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from runtime.backends.ops import AttentionArgs, AttentionMask, Norm, RopeAngles
-from tests.backends import KERNELS, cache_types, make_backend, rows_of, same_bits, span_of
+from tests.backends import KERNELS, batch_of, cache_types, make_backend, rows_of, same_bits
 
 NAMES = [name for name in KERNELS if name != "vnni-emulated"]
 SLOW_IF_OLD_CARD = [pytest.param(n, marks=pytest.mark.slow) if n == "cuda-interpreted-75" else n for n in NAMES]
@@ -26,16 +26,16 @@ class Layer:
         rates[-1] = 0
         self.frequencies = backend.constant(torch.stack([-rates, rates], 1).flatten())
 
-    def rotation(self, span):
-        angles = RopeAngles(*(self.backend.rows(span.width, len(self.frequencies)) for _ in range(2)))
-        self.backend.ops.rotation(span, self.frequencies, 1.25, angles)
+    def rotation(self, batch):
+        angles = RopeAngles(*(self.backend.rows(batch.width, len(self.frequencies)) for _ in range(2)))
+        self.backend.ops.rotation(batch, self.frequencies, 1.25, angles)
         return angles
 
     def __call__(self, inputs, first, end):
         width = max(end - first, 16)
-        span, out = span_of(self.backend, first, end - first, width), self.backend.rows(width, inputs[0].shape[1])
+        batch, out = batch_of(self.backend, first, end - first, width), self.backend.rows(width, inputs[0].shape[1])
         q, k, v = (rows_of(self.backend, x[first:end], width) for x in inputs)
-        self.backend.ops.attend(span, q, k, v, AttentionArgs(self.rotation(span), self.cache, **self.options), out)
+        self.backend.ops.attend(batch, q, k, v, AttentionArgs(self.rotation(batch), self.cache, **self.options), out)
         return out[: end - first].cpu()
 
 
@@ -66,9 +66,9 @@ def test_attention_is_right_and_the_same_in_any_steps_over_more_parts_than_split
     inputs, layers = random_inputs(1560, 2, 1, 16), []
     for backend in map(make_backend, (kernels, "reference")):
         layers.append(layer := Layer(backend, 1, 16, "f32", 1792, mask=AttentionMask(window)))
-        span = span_of(backend, 0, 1520, 1520)
-        how = AttentionArgs(layer.rotation(span), layer.cache)
-        backend.ops.store(span, *(rows_of(backend, x[:1520], 1520) for x in inputs[1:]), how)
+        batch = batch_of(backend, 0, 1520, 1520)
+        how = AttentionArgs(layer.rotation(batch), layer.cache)
+        backend.ops.store(batch, *(rows_of(backend, x[:1520], 1520) for x in inputs[1:]), how)
     whole, exact = (layer(inputs, 1520, 1560) for layer in layers)
     torch.testing.assert_close(whole, exact, rtol=0, atol=2e-5)
     for first, end in [(1520, 1521), (1530, 1546), (1559, 1560)]:
@@ -104,7 +104,7 @@ def test_a_float16_cache_rounds_to_nearest_and_saturates(kernels):
 def test_angles_stay_accurate_at_far_positions(kernels):
     frequencies = []
     for backend in (make_backend(kernels), make_backend("reference")):
-        angles = Layer(backend, 1, 24, "f32").rotation(span_of(backend, 1_000_000, 16))
+        angles = Layer(backend, 1, 24, "f32").rotation(batch_of(backend, 1_000_000, 16))
         frequencies.append(torch.cat([angles.cos, angles.sin]).cpu())
     torch.testing.assert_close(*frequencies, rtol=0, atol=2e-6)
 
@@ -124,8 +124,8 @@ def test_norms_windows_and_blocks_agree_with_the_reference(kernels, mask):
     inputs, scales, results = random_inputs(262, 2, 1, 24), torch.linspace(0.5, 2, 24), []
     for backend in (make_backend(kernels), make_backend("reference")):
         norms = {"q_norm": Norm(backend.constant(scales), 0.1), "k_norm": Norm(backend.constant(scales.flip(0)), 0.2)}
-        layer, span = Layer(backend, 1, 24, "f32", mask=mask, **norms), span_of(backend, 0, 250, 250)
-        how = AttentionArgs(layer.rotation(span), layer.cache, **norms)
-        backend.ops.store(span, *(rows_of(backend, x[:250], 250) for x in inputs[1:]), how)
+        layer, batch = Layer(backend, 1, 24, "f32", mask=mask, **norms), batch_of(backend, 0, 250, 250)
+        how = AttentionArgs(layer.rotation(batch), layer.cache, **norms)
+        backend.ops.store(batch, *(rows_of(backend, x[:250], 250) for x in inputs[1:]), how)
         results.append(layer(inputs, 250, 262))
     torch.testing.assert_close(*results, rtol=0, atol=2e-5)

@@ -14,7 +14,7 @@ from gguf_loader.tensors import WidenedTensor
 from runtime.execution.footprint import PROGRAM_BYTES
 from tests import sidecars, tiny
 from tests.allocator_model import AllocatorModel
-from tests.backends import make_backend, span_of
+from tests.backends import batch_of, make_backend
 from tests.cuda_stand_ins import RecordingCard, SeparateMailbox
 from tests.runs import GREEDY, WatchedEngine, all_logits, drafted, generate, random_prompt, sequence_on
 
@@ -40,7 +40,7 @@ def test_weights_in_more_pieces_than_buffers_arrive_whole_and_are_reported_in_or
     ids = [*range(5, 700, 64), 699]
     for name, (_, data) in matrices.items():
         out = backend.rows(16, 256)
-        backend.ops.embed(span_of(backend, 0, len(ids)), backend.constant(np.int32(ids)), weights[name], out)
+        backend.ops.embed(batch_of(backend, 0, len(ids)), backend.constant(np.int32(ids)), weights[name], out)
         exact = torch.from_numpy(gguf.dequantize(data[ids], gguf.GGMLQuantizationType[name]))
         assert torch.equal(out[: len(ids)].cpu(), exact.half().float() if name == "IQ1_S" else exact)
 
@@ -149,4 +149,4 @@ def test_a_layer_with_experts_on_the_cpu_makes_one_pinned_copy_each_way(tmp_path
     monkeypatch.setattr(WatchedEngine, "_collect", lambda *_: [])
     with NoOtherCopies():
         sequence.verify([5] * 4)
-    assert copies[2:] == [("down", 1 + 4), ("up", 4)] * 3  # the first two are the step's ids and its span
+    assert copies[2:] == [("down", 1 + 4), ("up", 4)] * 3  # the first two are the step's ids and its batch

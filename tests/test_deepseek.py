@@ -8,7 +8,7 @@ from gguf_loader.errors import BadInput
 from runtime.backends.ops import AttentionMask, Compressor, Index, Norm, RopeAngles, SharedAttentionArgs
 from runtime.models.model import Model
 from tests import oracles, tiny
-from tests.backends import QUICK_KERNELS, is_interpreted, make_backend, rows_of, same_bits, span_of
+from tests.backends import QUICK_KERNELS, batch_of, is_interpreted, make_backend, rows_of, same_bits
 from tests.runs import GREEDY, SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt
 
 
@@ -36,7 +36,7 @@ def test_entries_are_pooled_as_the_reference_pools_them(kernels, ratio, overlap,
         ring, out = on_device(backend, numbers(ratio * overlap + 16, 96 * overlap)), backend.zeros(12, 48)
         ape, norm = backend.constant(numbers(ratio * overlap * 48)), Norm(backend.constant(numbers(48)), 0.1)
         how = Compressor(ratio, overlap, ape, norm, angles, ring, out)
-        backend.ops.compress(span_of(backend, first, 9), rows_of(backend, numbers(16, 96 * overlap)), how)
+        backend.ops.compress(batch_of(backend, first, 9), rows_of(backend, numbers(16, 96 * overlap)), how)
         return out.cpu()
 
     exact = entries(make_backend("reference"))
@@ -51,7 +51,7 @@ def test_the_best_entries_are_chosen_and_ties_go_to_the_lower(kernels, first, to
         keys = on_device(backend, (numbers(610, 16) / 2).round(), torch.float16)
         q, weights = rows_of(backend, (numbers(2, 19 * 16) / 2).round()), rows_of(backend, numbers(2, 19).round())
         index = Index(keys, 4, backend.rows(16, top).view(torch.int32).fill_(-1))
-        backend.ops.choose_entries(span_of(backend, first, 2, 2), q, weights, index)
+        backend.ops.choose_entries(batch_of(backend, first, 2, 2), q, weights, index)
         return index.chosen.tolist()
 
     assert chosen(make_backend(kernels)) == chosen(make_backend("reference"))
@@ -66,7 +66,7 @@ def test_shared_attention_agrees_with_the_reference(kernels, first, kind):
         seen = {"all": (entries, 4), "chosen": (entries, 4, chosen), "block": ()}[kind]
         how = SharedAttentionArgs("", backend.constant(numbers(19)), window, AttentionMask(70, kind != "block"), *seen)
         out = backend.rows(16, 19 * 48)
-        backend.ops.attend_shared(span_of(backend, first, 2), rows_of(backend, numbers(2, 19 * 48)), how, out)
+        backend.ops.attend_shared(batch_of(backend, first, 2), rows_of(backend, numbers(2, 19 * 48)), how, out)
         return out.cpu()
 
     torch.testing.assert_close(attended(make_backend(kernels)), attended(make_backend("reference")), rtol=0, atol=2e-3)
@@ -80,7 +80,7 @@ def test_shared_attention_over_more_blocks_than_splits_has_the_same_bits_at_any_
             SharedAttentionArgs("", backend.constant(numbers(3)), window, AttentionMask(70), entries, 4),
             backend.rows(width, 48),
         )
-        backend.ops.attend_shared(span_of(backend, 2434, 2, width), rows_of(backend, numbers(2, 48), width), how, out)
+        backend.ops.attend_shared(batch_of(backend, 2434, 2, width), rows_of(backend, numbers(2, 48), width), how, out)
         return out[:2].cpu()
 
     step = attended(make_backend(kernels), 16)

@@ -53,8 +53,8 @@ def wrap(monkeypatch, owner, name, change):
 
 
 def shortsighted(monkeypatch, when):
-    def attend(original, ops, span, q, k, v, how, out):
-        original(ops, span, q, k, v, replace(how, mask=AttentionMask(3)) if when(ops, span) else how, out)
+    def attend(original, ops, batch, q, k, v, how, out):
+        original(ops, batch, q, k, v, replace(how, mask=AttentionMask(3)) if when(ops, batch) else how, out)
 
     wrap(monkeypatch, CpuOps, "attend", attend)
 
@@ -93,7 +93,7 @@ def test_a_kernel_that_is_wrong_only_in_wide_steps_and_a_spoiled_prompt_cache(
     doctor, result, line, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        shortsighted(patch, lambda _, span: span.width > 16)
+        shortsighted(patch, lambda _, batch: batch.width > 16)
         report = doctor(*line)
         assert report["at_fault"] == ["-ub"] and report["first_difference"]["op"] == "attend"
         result(*line, "--prompt-cache", tmp_path / "cache")

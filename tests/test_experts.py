@@ -10,14 +10,14 @@ import torch
 
 from runtime.backends.ops import Experts, Normed, Routing, RoutingRule
 from tests import tiny
-from tests.backends import QUICK_KERNELS, make_backend, rows_of, same_bits, span_of
+from tests.backends import QUICK_KERNELS, batch_of, make_backend, rows_of, same_bits
 
 pytestmark = [pytest.mark.parametrize("kernels", QUICK_KERNELS), pytest.mark.filterwarnings("ignore:overflow")]
 
 
 def route(backend, logits, used, rule=RoutingRule()):  # noqa: B008
     out = Routing(backend.rows(16, used).view(torch.int32), backend.rows(16, used))
-    backend.ops.route(span_of(backend, 1, len(logits)), rows_of(backend, logits), rule, out)
+    backend.ops.route(batch_of(backend, 1, len(logits)), rows_of(backend, logits), rule, out)
     return out.experts[: len(logits)].tolist(), out.weights[: len(logits)].cpu()
 
 
@@ -91,13 +91,13 @@ def test_experts_are_right_at_any_width_and_the_unchosen_are_not_read(kernels, t
         experts = Experts(*loaded, limit=1.5)
 
         def mixed(rows, span_width):
-            span, out = span_of(backend, 0, len(x[rows]), span_width), rows_of(backend, x[rows], span_width)
+            batch, out = batch_of(backend, 0, len(x[rows]), span_width), rows_of(backend, x[rows], span_width)
             routing = Routing(
                 backend.rows(span_width, 2).view(torch.int32), rows_of(backend, weights[rows], span_width)
             )
             routing.experts[: len(x[rows])] = chosen[rows]
             backend.ops.experts(
-                span, Normed(out, backend.constant(torch.ones(width)), 0.1), routing, experts, out, True
+                batch, Normed(out, backend.constant(torch.ones(width)), 0.1), routing, experts, out, True
             )
             assert not out[len(x[rows]) :].any(), "a padding row was written"
             return out[: len(x[rows])].cpu()
@@ -125,7 +125,7 @@ def test_each_matrix_of_a_grouped_product_has_its_own_input_and_bias(kernels, tm
             replace(backend.load(stored), bias=rows_of(backend, bias, count)),
             backend.rows(width, count * rows),
         )
-        backend.ops.linear_groups(span_of(backend, 0, live, width), rows_of(backend, x[:live], width), stack, out)
+        backend.ops.linear_groups(batch_of(backend, 0, live, width), rows_of(backend, x[:live], width), stack, out)
         return out[:live].cpu()
 
     backend = make_backend(kernels)

@@ -11,7 +11,7 @@ from runtime.errors import RunFailure
 from runtime.execution.checks import GuardError
 from runtime.execution.guards import GuardedOps
 from tests import sidecars, tiny
-from tests.backends import cache_types, make_backend, span_of
+from tests.backends import batch_of, cache_types, make_backend
 from tests.runs import GREEDY, WatchedEngine, generate, with_head
 
 
@@ -20,7 +20,7 @@ class Calls:
 
     def __init__(self, small):
         self.backend = backend = make_backend("reference")
-        self.ops, self.span = GuardedOps(None, backend.device), span_of(backend, 0, 1)
+        self.ops, self.batch = GuardedOps(None, backend.device), batch_of(backend, 0, 1)
         self.weight = backend.load(small.tensors["blk.1.ffn_up.weight"])
         self.x, self.out, self.words = self.rows(72), self.rows(104), backend.zeros(SETTINGS_WORDS, dtype=torch.int32)
 
@@ -28,12 +28,14 @@ class Calls:
         return self.backend.rows(16, columns)
 
     def linear(self, source=None, out=None):
-        self.ops.linear(self.span, source or Plain(self.x), [(self.weight, self.out if out is None else out)])
+        self.ops.linear(self.batch, source or Plain(self.x), [(self.weight, self.out if out is None else out)])
 
     def experts(self, bias=None, follows_router=False):
         up, down = dataclasses.replace(self.weight, bias=bias), dataclasses.replace(self.weight, rows=72, columns=104)
         routing, source = Routing(self.rows(1).view(torch.int32), self.rows(1)), Normed(self.x, torch.ones(72), 0.1)
-        self.ops.experts(self.span, source, routing, Experts(up, up, down, follows_router=follows_router), self.x, True)
+        self.ops.experts(
+            self.batch, source, routing, Experts(up, up, down, follows_router=follows_router), self.x, True
+        )
 
     def elsewhere(self):
         return dataclasses.replace(self.weight, data=(self.weight.data[0].to("meta"),))
@@ -44,7 +46,7 @@ class Calls:
             RopeAngles(self.rows(8), self.rows(8)),
         )
         self.ops.attend(
-            self.span, self.rows(q), self.rows(k), self.rows(16), AttentionArgs(angles, cache), self.rows(q)
+            self.batch, self.rows(q), self.rows(k), self.rows(16), AttentionArgs(angles, cache), self.rows(q)
         )
 
 
@@ -61,29 +63,29 @@ CASES = {
     LINEAR + "gate of shape": lambda c: c.linear(Glu(c.x, c.out)),
     r"attend \(blk.4\).*k of shape": lambda c: c.attend(32, 24),
     r"attend \(blk.4\).*multiple of 16, got 24": lambda c: c.attend(24, 16),
-    "embed.*tokens of type torch.int32": lambda c: c.ops.embed(c.span, c.words.long(), c.weight, c.x),
+    "embed.*tokens of type torch.int32": lambda c: c.ops.embed(c.batch, c.words.long(), c.weight, c.x),
     "embed.*at least one row, got 0": lambda c: c.ops.embed(
-        dataclasses.replace(c.span, width=0), c.words, c.weight, c.x
+        dataclasses.replace(c.batch, width=0), c.words, c.weight, c.x
     ),
     "rotation.*frequencies of type torch.float64": lambda c: c.ops.rotation(
-        c.span, torch.ones(72), 1, RopeAngles(c.x, c.x)
+        c.batch, torch.ones(72), 1, RopeAngles(c.x, c.x)
     ),
-    "embed.*span of shape": lambda c: c.ops.embed(dataclasses.replace(c.span, state=c.words), c.words, c.weight, c.x),
-    "embed.*table on cpu, got meta": lambda c: c.ops.embed(c.span, c.words, c.elsewhere(), c.x),
-    LINEAR + "weight on cpu, got meta": lambda c: c.ops.linear(c.span, Plain(c.x), [(c.elsewhere(), c.out)]),
+    "embed.*batch of shape": lambda c: c.ops.embed(dataclasses.replace(c.batch, table=c.words), c.words, c.weight, c.x),
+    "embed.*table on cpu, got meta": lambda c: c.ops.embed(c.batch, c.words, c.elsewhere(), c.x),
+    LINEAR + "weight on cpu, got meta": lambda c: c.ops.linear(c.batch, Plain(c.x), [(c.elsewhere(), c.out)]),
     r"attend \(blk.4\).*cache with no empty dimension": lambda c: c.attend(32, 16, capacity=0),
     "sample.*settings of shape": lambda c: c.ops.sample(
-        c.span, c.x, c.words, SamplerBuffers(c.words[:9], c.words, c.words), c.words
+        c.batch, c.x, c.words, SamplerBuffers(c.words[:9], c.words, c.words), c.words
     ),
     "sample.*vocabulary of at most 16777216, got 16777217": lambda c: c.ops.sample(
-        c.span, make_backend("cpu").rows(16, 2**24 + 1), c.words, SamplerBuffers(*[c.words] * 3), c.words
+        c.batch, make_backend("cpu").rows(16, 2**24 + 1), c.words, SamplerBuffers(*[c.words] * 3), c.words
     ),
     r"experts \(blk.1.ffn_up.weight\).*a source that the router has just read": lambda c: c.experts(
         follows_router=True
     ),
     r"experts.*bias of shape \(1, 104\), got \(104,\)": lambda c: c.experts(bias=torch.ones(104)),
-    "take_rows.*x of shape": lambda c: c.ops.take_rows(c.span, c.span, c.x, c.out),
-    "sample.*picks of shape": lambda c: c.ops.sample(c.span, c.x, c.words, SamplerBuffers(*[c.words] * 3), c.words),
+    "take_rows.*x of shape": lambda c: c.ops.take_rows(c.batch, c.batch, c.x, c.out),
+    "sample.*picks of shape": lambda c: c.ops.sample(c.batch, c.x, c.words, SamplerBuffers(*[c.words] * 3), c.words),
 }
 
 

@@ -13,7 +13,7 @@ from gguf_loader.model_file import ModelFile
 from runtime.backends.ops import Experts, Normed, Routing
 from runtime.models import synthetic
 from tests import tiny
-from tests.backends import make_backend, rows_of, same_bits, span_of
+from tests.backends import batch_of, make_backend, rows_of, same_bits
 from tests.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt, sequence_on
 
 REPLAYS = 1000
@@ -33,18 +33,18 @@ def device(request):
 
 
 def replayed(device, live, width, columns, op):
-    """Capture `op(span, source, out)` for two inputs in a row, and check that every replay gives the same bits.
+    """Capture `op(batch, source, out)` for two inputs in a row, and check that every replay gives the same bits.
 
     The two share their scratch buffers. So a program that reads one too early finds the other input's numbers, or NaN.
     Return the first input and its result.
     """
     inputs = torch.from_numpy(np.random.default_rng(1).standard_normal((2, 64, columns[0]), np.float32))
-    scale, span = device.constant(torch.ones(columns[0])), span_of(device, 0, live, width)
+    scale, batch = device.constant(torch.ones(columns[0])), batch_of(device, 0, live, width)
     calls = [(Normed(rows_of(device, x, 64), scale, 0.1), device.rows(64, columns[1])) for x in inputs]
 
     def step():
         for source, out in calls:
-            op(span, source, out)
+            op(batch, source, out)
 
     def results():
         for buffer in (*device.workspace.buffers.values(), *(out for _, out in calls)):
@@ -68,8 +68,8 @@ def test_a_product_replayed_a_thousand_times_has_the_same_bits(device, type_name
     stored = tiny.stored_matrix(tmp_path, type_name, tiny.random_matrix(rng, type_name, rows, columns))
     weight = device.load(stored)
 
-    def product(span, source, out):
-        device.ops.linear(span, source, [(weight, out)])
+    def product(batch, source, out):
+        device.ops.linear(batch, source, [(weight, out)])
 
     (x, wide), *steps = (replayed(device, *size, (columns, rows), product) for size in STEP_SIZES)
     exact = torch.nn.functional.rms_norm(x, [columns], eps=0.1) @ torch.from_numpy(stored.read_floats()).T
@@ -89,8 +89,8 @@ def test_experts_replayed_a_thousand_times_have_the_same_bits(device, tmp_path):
     routing = Routing(device.rows(64, used).view(torch.int32), rows_of(device, rng.random((64, used)), 64))
     routing.experts.copy_(torch.from_numpy(rng.random((64, 24)).argsort(1)[:, :used]))
 
-    def mixture(span, source, out):
-        device.ops.experts(span, source, routing, experts, out, False)
+    def mixture(batch, source, out):
+        device.ops.experts(batch, source, routing, experts, out, False)
 
     (_, wide), *steps = (replayed(device, *size, (width, width), mixture) for size in STEP_SIZES)
     assert all(same_bits(result, wide[: len(result)]) for _, result in steps)

@@ -7,7 +7,7 @@ import torch
 from runtime.backends.ops import SamplerBuffers
 from runtime.backends.sampling_rule import NOT_FINITE, OFFSET_WORDS, mask_words
 from runtime.sampling import Sampling
-from tests.backends import is_interpreted, make_backend, rows_of, span_of
+from tests.backends import batch_of, is_interpreted, make_backend, rows_of
 
 
 def sample(backend, logits, sampling, history=(), allowed=None, logit_offsets=None):
@@ -22,7 +22,7 @@ def sample(backend, logits, sampling, history=(), allowed=None, logit_offsets=No
         backend.constant(torch.tensor(history, dtype=torch.int32)),
         backend.zeros(count, 2, dtype=torch.int32),
     )
-    span = span_of(backend, len(history) - count, count, count)
+    batch = batch_of(backend, len(history) - count, count, count)
     masks = backend.zeros(count, mask_words(logits.shape[1]), dtype=torch.int32)
     if allowed is not None:
         bits = np.packbits(np.pad(allowed, [(0, 0), (0, -logits.shape[1] % 32)]), 1, "little")
@@ -31,7 +31,7 @@ def sample(backend, logits, sampling, history=(), allowed=None, logit_offsets=No
     for row, own in zip(how.logit_offsets, logit_offsets or (), strict=False):
         words = [len(own), *(word for token, x in own.items() for word in (token, np.float32(x).view(np.int32)))]
         row[: len(words)] = torch.tensor(words)
-    backend.ops.sample(span, rows_of(backend, logits, count), tokens, how, picks)
+    backend.ops.sample(batch, rows_of(backend, logits, count), tokens, how, picks)
     return picks[:, 0].tolist(), picks.view(torch.float32)[:, 1].cpu()
 
 

@@ -9,7 +9,7 @@ import torch
 
 from gguf_loader.blocks import BLOCK_TYPES, PACKED_TYPES, packed_row_bytes
 from runtime.backends.ops import Glu, Norm, Normed, Plain
-from tests.backends import KERNELS, make_backend, rows_of, same_bits, span_of
+from tests.backends import KERNELS, batch_of, make_backend, rows_of, same_bits
 from tests.tiny import random_matrix, stored_matrix
 
 
@@ -43,7 +43,7 @@ def odd_columns(type_name):
 
 def product(backend, weight, x, width=16):
     out = backend.rows(width, weight.rows)
-    backend.ops.linear(span_of(backend, 0, len(x), width), Plain(rows_of(backend, x, width)), [(weight, out)])
+    backend.ops.linear(batch_of(backend, 0, len(x), width), Plain(rows_of(backend, x, width)), [(weight, out)])
     assert not out[len(x) :].any(), "a padding row was written"
     return out[: len(x)].cpu()
 
@@ -59,7 +59,7 @@ def test_repacking_loses_nothing_and_adds_little(kernels, type_name, tmp_path):
     weight, exact = load(backend, tmp_path, type_name, data)
     ids = [0, 15, 16, 77, 127]
     out, tokens = backend.rows(16, 512), backend.constant(torch.tensor([9, 9, *ids], dtype=torch.int32))
-    backend.ops.embed(span_of(backend, 2, len(ids), len(ids)), tokens, weight, out)
+    backend.ops.embed(batch_of(backend, 2, len(ids), len(ids)), tokens, weight, out)
     assert torch.equal(out[: len(ids)].cpu(), exact[ids])
     size = sum({part.data_ptr(): part.nbytes for part in weight.data if part.ndim > 1}.values())
     assert (
@@ -104,10 +104,10 @@ def test_norm_gate_and_sum_agree_with_the_reference(kernels, type_name, tmp_path
     gate[0, :2] = torch.tensor([-200, 20])
 
     def results(backend):
-        weight, span, rows = backend.load(stored), span_of(backend, 0, 3), rows_of(backend, x)
+        weight, batch, rows = backend.load(stored), batch_of(backend, 0, 3), rows_of(backend, x)
         normed, gated = rows_of(backend, before), rows_of(backend, before)
-        backend.ops.linear(span, Normed(rows, backend.constant(scale[0]), 2.0), [(weight, normed)])
-        backend.ops.linear(span, Glu(rows, rows_of(backend, gate)), [(weight, gated)], add=True)
+        backend.ops.linear(batch, Normed(rows, backend.constant(scale[0]), 2.0), [(weight, normed)])
+        backend.ops.linear(batch, Glu(rows, rows_of(backend, gate)), [(weight, gated)], add=True)
         return torch.cat([normed[:3], gated[:3]]).cpu()
 
     error = relative_error(results(make_backend(kernels)), results(make_backend("reference")))
@@ -122,7 +122,7 @@ def test_weights_that_share_a_source_give_the_bits_that_each_gives_alone(fast, t
         weight, _ = load(fast, folder, type_name, random_matrix(rng, type_name, rows, 1024))
         weights.append(replace(weight, bias=fast.constant(np.pad(rng.random(rows, np.float32), (0, 16)))))
     x, outs = rng.standard_normal((3, 1024), np.float32), [fast.rows(width, weight.rows) for weight in weights]
-    fast.ops.linear(span_of(fast, 0, 3, width), Plain(rows_of(fast, x, width)), list(zip(weights, outs, strict=True)))
+    fast.ops.linear(batch_of(fast, 0, 3, width), Plain(rows_of(fast, x, width)), list(zip(weights, outs, strict=True)))
     for weight, out in zip(weights, outs, strict=True):
         assert same_bits(out[:3], product(fast, weight, x)) and out[:3].all()
 
@@ -134,6 +134,6 @@ def test_a_gated_source_can_norm_each_head_first(backend, heads, head_size, tmp_
     x, gate = torch.from_numpy(rng.normal(0, 3, (2, 3, heads * head_size))).float()
     scale, out = torch.linspace(0.5, 2, head_size), backend.rows(16, 21)
     source = Glu(rows_of(backend, x), rows_of(backend, gate), head_norm=Norm(backend.constant(scale), 2.0))
-    backend.ops.linear(span_of(backend, 0, 3), source, [(weight, out)])
+    backend.ops.linear(batch_of(backend, 0, 3), source, [(weight, out)])
     normed = torch.nn.functional.rms_norm(x.view(3, heads, head_size), [head_size], scale, 2.0).flatten(1)
     assert relative_error(out[:3].cpu(), normed * torch.nn.functional.silu(gate) @ exact.T) < 1e-5

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.cache_types import CacheType
-from runtime.backends.ops import KvCache, Ops, Span, Store, Weight
+from runtime.backends.ops import Batch, KvCache, Ops, Store, Weight
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 
 Step = Callable[[], None]
@@ -55,11 +55,11 @@ class Transfer:
     def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         self._pairs = pairs
 
-    def record(self, span: Span) -> None:
+    def record(self, batch: Batch) -> None:
         """Called at the end of the captured step that writes the inputs."""
 
-    def send(self, span: Span, host_span: Span, rows: int) -> None:
-        host_span.state.copy_(span.state)
+    def send(self, batch: Batch, host_batch: Batch, rows: int) -> None:
+        host_batch.table.copy_(batch.table)
         for here, there in self._pairs:
             copy_rows(here, there, rows)
 

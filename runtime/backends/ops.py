@@ -1,6 +1,6 @@
 """The operations that models are written against, and the things they act on.
 
-Activations are float32 matrices with one row per token. An op touches only the live rows of its span, writes into
+Activations are float32 matrices with one row per token. An op touches only the live rows of its batch, writes into
 buffers that the caller planned, and gives each row a result that depends on that row and its history alone.
 """
 
@@ -19,14 +19,14 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Span:
-    """The rows of a step. What changes between steps is in `state`, on the device, so no capture can freeze it.
+class Batch:
+    """The rows of a step. What changes between steps is in `table`, on the device, so no capture can freeze it.
 
-    `state` holds four int32: the position of the first row, the number of live rows, and the positions at which
+    `table` holds four int32: the position of the first row, the number of live rows, and the positions at which
     recurrent state stands before the step and after it.
     """
 
-    state: Tensor
+    table: Tensor
     width: int  # the most rows that can be live
 
 
@@ -265,77 +265,83 @@ class SamplerBuffers(NamedTuple):
 
 
 class Ops(Protocol):
-    def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
+    def embed(self, batch: Batch, tokens: Tensor, table: Weight, out: Tensor) -> None:
         """Look up each row's token. `tokens` is the sequence, indexed by position."""
 
-    def rotation(self, span: Span, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+    def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
         """Work out each row's RoPE angles from float64 turns per position. `magnitude` scales the turned features.
 
         Positions are rounded down to a multiple of `block`.
         """
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
+    def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
         """Multiply the source by each weight's transpose, and store the result or add it to the buffer."""
 
-    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
+    def linear_groups(self, batch: Batch, x: Tensor, stack: Weight, out: Tensor) -> None:
         """Cut x and `out` into runs of columns, one for each matrix of the stack, and multiply each by its own."""
 
     def per_head(
-        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, angles: RopeAngles | None = None
+        self,
+        batch: Batch,
+        x: Tensor,
+        size: int,
+        out: Tensor,
+        norm: Norm | None = None,
+        angles: RopeAngles | None = None,
     ) -> None:
         """Copy x, which may be `out`. On the way, norm each run of `size` features, and then turn the last of them."""
 
-    def store(self, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
+    def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
         """Turn k, and put it in the cache with v."""
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
+    def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         """Store k and v, turn q, and attend through the cache. q is overwritten."""
 
-    def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
+    def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         """Choose each row's experts."""
 
-    def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+    def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         """Sum the chosen experts' SwiGLU results by their weights, in rank order. No other expert is read."""
 
-    def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
+    def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
         """Convolve, and run the recurrence token by token from where its state stands. Earlier rows are in the ring.
 
-        The state is saved only up to the span's last position for it, so the rows after that can still be rejected.
+        The state is saved only up to the batch's last position for it, so the rows after that can still be rejected.
         At position 0 it is zero. The rows of x then go into the ring, as `remember` puts them.
         """
 
-    def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
+    def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         """Sum the streams of x, each times `sigmoid(weight) + eps`. With no mix, take their mean."""
 
-    def spread_streams(self, span: Span, y: Tensor, mix: StreamMix, x: Tensor) -> None:
+    def spread_streams(self, batch: Batch, y: Tensor, mix: StreamMix, x: Tensor) -> None:
         """Mix x's streams by the balanced matrix, whose rows are sources. Add `2 * sigmoid(weight) * y` to each."""
 
-    def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
-        """Write the entry of each block that ends in the span."""
+    def compress(self, batch: Batch, x: Tensor, how: Compressor) -> None:
+        """Write the entry of each block that ends in the batch."""
 
-    def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
+    def choose_entries(self, batch: Batch, q: Tensor, weights: Tensor, index: Index) -> None:
         """List each row's best entries in ascending order. A score is the weighted sum of each head's `relu(q · key)`.
 
         Ties go to the lower entry.
         """
 
-    def attend_shared(self, span: Span, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        """One softmax over the window, the entries and the sink. The span's own rows are in the window already."""
+    def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
+        """One softmax over the window, the entries and the sink. The batch's own rows are in the window already."""
 
-    def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
+    def scatter(self, batch: Batch, x: Tensor, columns: Tensor, out: Tensor) -> None:
         """Copy each column of x to the listed column of `out`."""
 
-    def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
+    def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
         """Put the row at position p into row `p % len(ring)`, which is float32 or float16."""
 
-    def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
-        """Copy the rows of x, which belong to `whole`, at the positions of `span`."""
+    def take_rows(self, batch: Batch, whole: Batch, x: Tensor, out: Tensor) -> None:
+        """Copy the rows of x, which belong to `whole`, at the positions of `batch`."""
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
+    def sample(self, batch: Batch, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         """Pick each row's next token as `sampling_rule` describes."""
 
-    def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
-        """Append the one row's pick to `tokens` and to `draft`, and move the span to it. If in doubt, empty the span.
+    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
+        """Append the one row's pick to `tokens` and to `draft`, and move the batch to it. If in doubt, empty the batch.
 
         `draft` is int32: a count and the bits of the lowest chance that is accepted, then a token and its chance for
         each guess. The chance is the pick's probability, or the sigmoid of `confidence`.

@@ -13,7 +13,7 @@ from gguf_loader.blocks import PACKED_TYPES
 from gguf_loader.model_file import ModelFile
 from runtime.backends.backend import Backend
 from runtime.backends.cache_types import CACHE_TYPES
-from runtime.backends.ops import Span
+from runtime.backends.ops import Batch
 from runtime.diagnosis.probes import scores
 from runtime.execution.devices import Device
 from runtime.execution.open_backends import open_backend
@@ -69,9 +69,9 @@ def _draft_chain(backend: Backend) -> Iterator[tuple[str, object]]:
     def words(*values: int) -> torch.Tensor:
         return backend.constant(np.array(values, np.int32))
 
-    span, x, out = Span(words(1, 1, 0, 0), 1), backend.rows(1, 3).fill_(2), backend.rows(1, 9)
-    backend.ops.scatter(span, x, words(7, 0, 4), out)
+    batch, x, out = Batch(words(1, 1, 0, 0), 1), backend.rows(1, 3).fill_(2), backend.rows(1, 9)
+    backend.ops.scatter(batch, x, words(7, 0, 4), out)
     yield "scatter", out.tolist()
     picks, tokens, draft = words(5, 0x3F000000).view(1, 2), words(0, 0, 0), words(*[0] * 32)
-    backend.ops.extend(span, picks, None, tokens, draft)
-    yield "extend", [each.tolist() for each in (span.state, tokens, draft)]
+    backend.ops.extend(batch, picks, None, tokens, draft)
+    yield "extend", [each.tolist() for each in (batch.table, tokens, draft)]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.backends.ops import Ops, Span
+from runtime.backends.ops import Batch, Ops
 
 _SKETCH = 16  # random projections that stand for a row, where nearness is enough
 _Outputs = list[tuple[str | None, Any]]  # each buffer, after the name of the weight or layer that it belongs to
@@ -19,7 +19,7 @@ def _one(out: Any, owner: Any = None) -> _Outputs:
     return [(owner and owner.name, out)]
 
 
-# From an op's arguments after the span. The others write only state, whose faults show in the op that reads it.
+# From an op's arguments after the batch. The others write only state, whose faults show in the op that reads it.
 _OUTPUTS: dict[str, Callable[..., _Outputs]] = {
     "embed": lambda tokens, table, out: _one(out, table),
     "linear": lambda source, targets, add=False: [(weight.name, out) for weight, out in targets],
@@ -101,9 +101,9 @@ class _Watched:
         self._ops, self._trace = ops, trace
 
     def __getattr__(self, op: str) -> Callable[..., None]:
-        def call(span: Span, *arguments: Any, **named: Any) -> None:
-            getattr(self._ops, op)(span, *arguments, **named)
-            first, live = span.state.tolist()[:2]
+        def call(batch: Batch, *arguments: Any, **named: Any) -> None:
+            getattr(self._ops, op)(batch, *arguments, **named)
+            first, live = batch.table.tolist()[:2]
             for owner, out in _OUTPUTS[op](*arguments, **named) if op in _OUTPUTS and live else ():
                 self._trace.add(op, owner, first, out[:live].cpu().numpy())
 

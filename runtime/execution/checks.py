@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from runtime.backends.ops import Glu, Norm, Normed, RopeAngles, SigmoidGated, Source, Span, Weight
+from runtime.backends.ops import Batch, Glu, Norm, Normed, RopeAngles, SigmoidGated, Source, Weight
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 from runtime.errors import LastingFailure, RunFailure
 
@@ -20,10 +20,10 @@ class NotFinite(GuardError, LastingFailure):
 class Check:
     """The checks of one call."""
 
-    def __init__(self, op: str, layer: str, device: torch.device, span: Span) -> None:
-        self._place, self._device, self._width = f"{op} ({layer}) on {device}", device, span.width
-        self.holds(span.width > 0, "a span", "of at least one row", span.width)
-        self.vector("span", span.state, 4, torch.int32)
+    def __init__(self, op: str, layer: str, device: torch.device, batch: Batch) -> None:
+        self._place, self._device, self._width = f"{op} ({layer}) on {device}", device, batch.width
+        self.holds(batch.width > 0, "a batch", "of at least one row", batch.width)
+        self.vector("batch", batch.table, 4, torch.int32)
 
     def holds(self, condition: bool, subject: str, expected: object, got: object) -> None:
         if not condition:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from runtime.backends.ops import (
     AttentionArgs,
+    Batch,
     Compressor,
     DeltaRule,
     Experts,
@@ -21,7 +22,6 @@ from runtime.backends.ops import (
     SamplerBuffers,
     SharedAttentionArgs,
     Source,
-    Span,
     StreamMix,
     Weight,
 )
@@ -43,70 +43,76 @@ class GuardedOps:
         self._layer = "input"  # named by the last op that had a weight
         self._router_source: Source | None = None  # the last `linear`'s, until any op but `route` follows it
 
-    def _check(self, op: str, span: Span, layer: str | None = None) -> Check:
+    def _check(self, op: str, batch: Batch, layer: str | None = None) -> Check:
         self._layer = layer or self._layer
         if op != "route":
             self._router_source = None
-        return Check(op, layer or f"after {self._layer}", self._device, span)
+        return Check(op, layer or f"after {self._layer}", self._device, batch)
 
-    def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
-        check = self._check("embed", span, table.name)
+    def embed(self, batch: Batch, tokens: Tensor, table: Weight, out: Tensor) -> None:
+        check = self._check("embed", batch, table.name)
         check.vector("tokens", tokens, None, torch.int32)
         check.placed("table", *table.data)
         check.columns(table.columns, out=out)
-        self._ops.embed(span, tokens, table, out)
+        self._ops.embed(batch, tokens, table, out)
 
-    def rotation(self, span: Span, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
-        check = self._check("rotation", span, "all layers")
+    def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+        check = self._check("rotation", batch, "all layers")
         check.vector("frequencies", frequencies, None, torch.float64)
         check.rows(len(frequencies), cos=out.cos, sin=out.sin)
-        self._ops.rotation(span, frequencies, magnitude, out, block)
+        self._ops.rotation(batch, frequencies, magnitude, out, block)
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
+    def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
         for weight, out in targets:
-            check = self._check("linear", span, weight.name)
+            check = self._check("linear", batch, weight.name)
             check.weight(weight)
             check.source(source, weight.columns)
             check.columns(weight.rows, out=out)
         self._router_source = source
-        self._ops.linear(span, source, targets, add)
+        self._ops.linear(batch, source, targets, add)
 
-    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
-        check = self._check("linear_groups", span, stack.name)
+    def linear_groups(self, batch: Batch, x: Tensor, stack: Weight, out: Tensor) -> None:
+        check = self._check("linear_groups", batch, stack.name)
         check.stack(stack, stack.count)
         check.holds(stack.count <= MAX_EXPERTS, "groups up to", MAX_EXPERTS, stack.count)
         for name, rows, run in (("x", x, stack.columns), ("out", out, stack.rows)):
             check.multiple(f"a group of {name}", run)
             check.rows(stack.count * run, torch.float32, **{name: rows})
-        self._ops.linear_groups(span, x, stack, out)
+        self._ops.linear_groups(batch, x, stack, out)
 
     def per_head(
-        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, angles: RopeAngles | None = None
+        self,
+        batch: Batch,
+        x: Tensor,
+        size: int,
+        out: Tensor,
+        norm: Norm | None = None,
+        angles: RopeAngles | None = None,
     ) -> None:
-        check = self._check("per_head", span)
+        check = self._check("per_head", batch)
         check.multiple("a head size", size)
         check.multiple("x with a width", x.shape[-1], size)
         check.columns(x.shape[-1], x=x, out=out)
         check.head(size, angles, norm)
-        self._ops.per_head(span, x, size, out, norm, angles)
+        self._ops.per_head(batch, x, size, out, norm, angles)
 
-    def _cached(self, op: str, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> Check:
-        cache, check = how.cache, self._check(op, span, how.cache.name)
+    def _cached(self, op: str, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> Check:
+        cache, check = how.cache, self._check(op, batch, how.cache.name)
         check.placed("cache", *cache.keys.data, *cache.values.data)
         check.rows(cache.heads * cache.head_size, k=k, v=v)
         check.rows(cache.head_size, cos=how.angles.cos)
         check.head(cache.head_size, how.angles, how.q_norm, how.k_norm)
         return check
 
-    def store(self, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
-        self._cached("store", span, k, v, how)
-        self._ops.store(span, k, v, how)
+    def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
+        self._cached("store", batch, k, v, how)
+        self._ops.store(batch, k, v, how)
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
-        check = self._cached("attend", span, k, v, how)
+    def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
+        check = self._cached("attend", batch, k, v, how)
         check.multiple("q with a width", q.shape[-1], k.shape[-1])
         check.rows(q.shape[-1], q=q, out=out)
-        self._ops.attend(span, q, k, v, how, out)
+        self._ops.attend(batch, q, k, v, how, out)
 
     def _routing(self, check: Check, routing: Routing, count: int) -> None:
         used = routing.experts.shape[-1]
@@ -115,20 +121,20 @@ class GuardedOps:
         check.rows(used, torch.int32, experts=routing.experts)
         check.rows(used, weights=routing.weights)
 
-    def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
-        check, count = self._check("route", span), logits.shape[-1]
+    def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
+        check, count = self._check("route", batch), logits.shape[-1]
         check.rows(count, logits=logits)
         self._routing(check, out, count)
         if rule.bias is not None:
             check.vector("bias", rule.bias, count)
         for name, numbers in zip(("table", "tokens"), rule.table or (), strict=False):
             check.vector(name, numbers, None, torch.int32)
-        self._ops.route(span, logits, rule, out)
+        self._ops.route(batch, logits, rule, out)
 
-    def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+    def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         gate, up, down = experts.gate, experts.up, experts.down
         follows_router = self._router_source is not None and self._router_source.x is source.x
-        check = self._check("experts", span, up.name)
+        check = self._check("experts", batch, up.name)
         for weight in (gate, up, down):
             check.stack(weight, up.count)
         sizes = gate.rows, gate.columns, down.columns
@@ -138,10 +144,10 @@ class GuardedOps:
         check.rows(down.rows, out=out)
         if experts.follows_router:
             check.holds(follows_router, "a source", "that the router has just read", "another")
-        self._ops.experts(span, source, routing, experts, out, add)
+        self._ops.experts(batch, source, routing, experts, out, add)
 
-    def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
-        check, values = self._check("delta_rule", span, rule.name), rule.value_heads * rule.head_size
+    def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
+        check, values = self._check("delta_rule", batch, rule.name), rule.value_heads * rule.head_size
         check.multiple("a head size", rule.head_size)
         check.rows(rule.channels + 2 * rule.gates, x=x)
         check.rows(values, out=out)
@@ -150,10 +156,10 @@ class GuardedOps:
         check.vector("decay bias", rule.decay_bias, rule.value_heads)
         check.memory("ring", rule.ring, rule.steps - 1 + MAX_SCORED_ROWS, x.shape[1])
         check.memory("state", rule.state, 1, values * rule.head_size)
-        self._ops.delta_rule(span, x, rule, out)
+        self._ops.delta_rule(batch, x, rule, out)
 
-    def _streams(self, op: str, span: Span, streams: Tensor, one: Tensor, mix: StreamMix | None) -> None:
-        check = self._check(op, span)
+    def _streams(self, op: str, batch: Batch, streams: Tensor, one: Tensor, mix: StreamMix | None) -> None:
+        check = self._check(op, batch)
         check.multiple("a stream with a width", one.shape[-1])
         check.rows(one.shape[-1], one=one)
         check.rows(STREAMS * one.shape[-1], streams=streams)
@@ -164,13 +170,13 @@ class GuardedOps:
             check.vector("base", mix.base, count)
             check.vector("scale", mix.scale, 3 if whole else 1)
 
-    def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
-        self._streams("merge_streams", span, x, out, mix)
-        self._ops.merge_streams(span, x, mix, out)
+    def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
+        self._streams("merge_streams", batch, x, out, mix)
+        self._ops.merge_streams(batch, x, mix, out)
 
-    def spread_streams(self, span: Span, y: Tensor, mix: StreamMix, x: Tensor) -> None:
-        self._streams("spread_streams", span, x, y, mix)
-        self._ops.spread_streams(span, y, mix, x)
+    def spread_streams(self, batch: Batch, y: Tensor, mix: StreamMix, x: Tensor) -> None:
+        self._streams("spread_streams", batch, x, y, mix)
+        self._ops.spread_streams(batch, y, mix, x)
 
     def _shared(self, check: Check, name: str, vectors: Tensor, rows: int = 1) -> int:
         """Check a matrix of vectors that all heads read, and return their size."""
@@ -180,27 +186,27 @@ class GuardedOps:
         check.memory(name, vectors, rows, size, torch.float16)
         return size
 
-    def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
-        check = self._check("compress", span)
+    def compress(self, batch: Batch, x: Tensor, how: Compressor) -> None:
+        check = self._check("compress", batch)
         size = self._shared(check, "entries", how.entries)
         check.rows(2 * how.overlap * size, x=x)
         check.vector("ape", how.ape, how.reach * size)
         check.head(size, how.angles, how.norm)
         check.memory("ring", how.ring, how.reach + MAX_SCORED_ROWS, x.shape[1])
-        self._ops.compress(span, x, how)
+        self._ops.compress(batch, x, how)
 
-    def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
-        check, heads = self._check("choose_entries", span), weights.shape[-1]
+    def choose_entries(self, batch: Batch, q: Tensor, weights: Tensor, index: Index) -> None:
+        check, heads = self._check("choose_entries", batch), weights.shape[-1]
         features = heads * self._shared(check, "keys", index.keys)
         check.holds(features <= MAX_INDEX_FEATURES, "features up to", MAX_INDEX_FEATURES, features)
         check.rows(features, q=q)
         check.rows(heads, weights=weights)
         check.rows(index.chosen.shape[-1], torch.int32, chosen=index.chosen)
-        self._ops.choose_entries(span, q, weights, index)
+        self._ops.choose_entries(batch, q, weights, index)
 
-    def attend_shared(self, span: Span, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        check = self._check("attend_shared", span, how.name)
-        size = self._shared(check, "window", how.window, how.mask.window + span.width)
+    def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
+        check = self._check("attend_shared", batch, how.name)
+        size = self._shared(check, "window", how.window, how.mask.window + batch.width)
         check.vector("sinks", how.sinks, None)
         check.rows(len(how.sinks) * size, q=q, out=out)
         if how.entries is not None:
@@ -208,29 +214,29 @@ class GuardedOps:
             check.holds(how.entries.dtype == how.window.dtype, "entries of type", how.window.dtype, how.entries.dtype)
         if how.chosen is not None:
             check.rows(how.chosen.shape[-1], torch.int32, chosen=how.chosen)
-        self._ops.attend_shared(span, q, how, out)
+        self._ops.attend_shared(batch, q, how, out)
 
-    def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
-        check = self._check("scatter", span)
+    def scatter(self, batch: Batch, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        check = self._check("scatter", batch)
         check.vector("columns", columns, None, torch.int32)
         check.rows(len(columns), x=x)
         check.rows(out.shape[-1], out=out)
-        self._ops.scatter(span, x, columns, out)
+        self._ops.scatter(batch, x, columns, out)
 
-    def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
-        check = self._check("remember", span)
+    def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
+        check = self._check("remember", batch)
         check.multiple("x with a width", x.shape[-1])
         check.columns(x.shape[-1], x=x)
         check.memory("ring", ring, MAX_SCORED_ROWS, x.shape[1], torch.float16)
-        self._ops.remember(span, x, ring)
+        self._ops.remember(batch, x, ring)
 
-    def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
+    def take_rows(self, batch: Batch, whole: Batch, x: Tensor, out: Tensor) -> None:
         self._check("take_rows", whole).columns(out.shape[-1], x=x)
-        self._check("take_rows", span).columns(out.shape[-1], out=out)
-        self._ops.take_rows(span, whole, x, out)
+        self._check("take_rows", batch).columns(out.shape[-1], out=out)
+        self._ops.take_rows(batch, whole, x, out)
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
-        check = self._check("sample", span, "output")
+    def sample(self, batch: Batch, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
+        check = self._check("sample", batch, "output")
         check.rows(logits.shape[-1], logits=logits)
         check.holds(logits.shape[1] <= 1 << ID_BITS, "a vocabulary of at most", 1 << ID_BITS, logits.shape[1])
         check.vector("tokens", tokens, None, torch.int32)
@@ -238,13 +244,13 @@ class GuardedOps:
         check.matrix("picks", picks, 2, torch.int32)
         check.matrix("masks", how.masks, mask_words(logits.shape[1]), torch.int32)
         check.matrix("logit_offsets", how.logit_offsets, OFFSET_WORDS, torch.int32)
-        self._ops.sample(span, logits, tokens, how, picks)
+        self._ops.sample(batch, logits, tokens, how, picks)
 
-    def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
-        check = self._check("extend", span, "output")
+    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
+        check = self._check("extend", batch, "output")
         check.matrix("picks", picks, 2, torch.int32)
         if confidence is not None:
             check.rows(1, confidence=confidence)
         check.vector("tokens", tokens, None, torch.int32)
         check.vector("draft", draft, 2 * MAX_SCORED_ROWS, torch.int32)
-        self._ops.extend(span, picks, confidence, tokens, draft)
+        self._ops.extend(batch, picks, confidence, tokens, draft)

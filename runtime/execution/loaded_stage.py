@@ -7,7 +7,7 @@ from runtime.backends.backend import copy_rows
 from runtime.execution.program import Program, Watch
 from runtime.execution.sampler import RowFilters, Sampler
 from runtime.execution.stage_loader import StageLoader
-from runtime.models.loading import SpanKind
+from runtime.models.loading import BatchKind
 from runtime.models.model import Model
 
 
@@ -37,13 +37,15 @@ class LoadedStage:
         layers = [part for unit in units for part in model.parts(loader, unit)]
         self._parts = [*loader.rope_layers(), *layers]
         if model.layers in units:
-            self.sampler = Sampler(loader, loader.span(SpanKind.SCORED), model.architecture.logits(loader.short()))
+            self.sampler = Sampler(loader, loader.batch(BatchKind.SCORED), model.architecture.logits(loader.short()))
             self._parts.append(self.sampler)
         self._taken, self.handed_on = model.carried(loader, units.start), model.carried(loader, units.stop)
         self.programs: dict[int, Program] = {}
 
     def prepare(self, width: int, graphs: bool, watch: Watch | None) -> None:
-        self.programs[width] = Program(self._parts, self.backend, self.loader.span(SpanKind.FED, width), graphs, watch)
+        self.programs[width] = Program(
+            self._parts, self.backend, self.loader.batch(BatchKind.FED, width), graphs, watch
+        )
 
     def take_over(self, previous: "LoadedStage", rows: Rows) -> None:
         for source, target in zip(previous.handed_on, self._taken, strict=True):
@@ -51,10 +53,10 @@ class LoadedStage:
 
     def launch(self, rows: Rows, width: int) -> None:
         self.loader.send_tokens(rows.position, rows.ids)
-        spans = self.loader.spans
-        spans.host[SpanKind.FED] = rows.position, len(rows.ids), rows.state_at, rows.state_until
-        spans.host[SpanKind.SCORED, :2] = rows.end - rows.scored, rows.scored
-        spans.send()
+        batches = self.loader.batches
+        batches.host[BatchKind.FED] = rows.position, len(rows.ids), rows.state_at, rows.state_until
+        batches.host[BatchKind.SCORED, :2] = rows.end - rows.scored, rows.scored
+        batches.send()
         if self.sampler and rows.filters:
             self.sampler.steer(rows.filters)
         self.programs[width](len(rows.ids))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from runtime.backends.backend import Backend, Step
-from runtime.backends.ops import Ops, Span
+from runtime.backends.ops import Batch, Ops
 from runtime.execution.guards import GuardedOps
 from runtime.models.loading import Layer, OffloadedLayer, PlacedLayer
 
@@ -12,10 +12,10 @@ Watch = Callable[[Ops], Ops]  # wraps the ops, to see each call that is not repl
 
 
 class Program:
-    """The spans are empty until the first launch, so preparing it changes no state."""
+    """The batches are empty until the first launch, so preparing it changes no state."""
 
     def __init__(
-        self, parts: Sequence[PlacedLayer], backend: Backend, span: Span, graphs: bool, watch: Watch | None = None
+        self, parts: Sequence[PlacedLayer], backend: Backend, batch: Batch, graphs: bool, watch: Watch | None = None
     ) -> None:
         self._graphs, self._watch = graphs, watch or (lambda ops: ops)
         self._actions: list[Callable[[int], object]] = []
@@ -24,12 +24,12 @@ class Program:
         layers: list[Layer] = []
         for part in parts:
             if isinstance(part, OffloadedLayer):
-                self._add_offloaded(layers, part, backend, span)
+                self._add_offloaded(layers, part, backend, batch)
                 layers = []
             else:
                 layers.append(part)
         if layers:
-            self._add_layers(layers, backend, span)
+            self._add_layers(layers, backend, batch)
 
     @property
     def captures(self) -> int:
@@ -39,12 +39,12 @@ class Program:
         for action in self._actions:
             action(rows)
 
-    def _add_layers(self, layers: list[Layer], backend: Backend, span: Span) -> None:
+    def _add_layers(self, layers: list[Layer], backend: Backend, batch: Batch) -> None:
         ops = self._watch(GuardedOps(backend.ops, backend.device))
 
         def step() -> None:
             for layer in layers:
-                layer(ops, span)
+                layer(ops, batch)
 
         if self._graphs and backend.captures:
             replay = backend.capture(step)
@@ -55,10 +55,10 @@ class Program:
         self._actions.append(lambda _: replay())
 
     def _add_offloaded(
-        self, layers_before: list[Layer], offloaded: OffloadedLayer, backend: Backend, span: Span
+        self, layers_before: list[Layer], offloaded: OffloadedLayer, backend: Backend, batch: Batch
     ) -> None:
-        transfer, host_span = backend.transfer(offloaded.sent, offloaded.backend), Span(offloaded.span, span.width)
-        self._add_layers([*layers_before, lambda _, span: transfer.record(span)], backend, span)
-        self._actions.append(partial(transfer.send, span, host_span))
-        self._add_layers([offloaded.layer], offloaded.backend, host_span)
+        transfer, host_batch = backend.transfer(offloaded.sent, offloaded.backend), Batch(offloaded.batch, batch.width)
+        self._add_layers([*layers_before, lambda _, batch: transfer.record(batch)], backend, batch)
+        self._actions.append(partial(transfer.send, batch, host_batch))
+        self._add_layers([offloaded.layer], offloaded.backend, host_batch)
         self._actions.append(transfer.bring_back)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runtime.backends.ops import Ops, SamplerBuffers, Span
+from runtime.backends.ops import Batch, Ops, SamplerBuffers
 from runtime.backends.sampling_rule import OFFSET_WORDS, SETTINGS, SETTINGS_WORDS, mask_words
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.stage_loader import StageLoader
@@ -20,13 +20,13 @@ class RowFilters(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, loader: StageLoader, span: Span, logits: Tensor) -> None:
+    def __init__(self, loader: StageLoader, batch: Batch, logits: Tensor) -> None:
         backend = loader.backend
-        self.logits, self._span, self._tokens = logits, span, loader.tokens()
+        self.logits, self._span, self._tokens = logits, batch, loader.tokens()
         self._settings, self.picks = backend.mailbox(SETTINGS_WORDS), backend.mailbox(MAX_SCORED_ROWS, 2)
         self._filters = [backend.mailbox(MAX_SCORED_ROWS, n) for n in (mask_words(logits.shape[1]), OFFSET_WORDS)]
 
-    def __call__(self, ops: Ops, _: Span) -> None:
+    def __call__(self, ops: Ops, _: Batch) -> None:
         how = SamplerBuffers(*(mailbox.tensor for mailbox in (self._settings, *self._filters)))
         ops.sample(self._span, self.logits, self._tokens, how, self.picks.tensor)
 

@@ -12,14 +12,14 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.progress import progress_bar
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.backend import Backend
-from runtime.backends.ops import KvCache, Ops, RopeAngles, Span, Weight
+from runtime.backends.ops import Batch, KvCache, Ops, RopeAngles, Weight
 from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.devices import Device
 from runtime.execution.footprint import cache_bytes, memory_shape, weight_bytes
 from runtime.execution.plan import ModelPlan
 from runtime.execution.settings import EngineSettings
 from runtime.models.dry_run import Requirements
-from runtime.models.loading import Layer, Loader, Numbers, OffloadedLayer, PlacedLayer, SpanKind, StateSpec
+from runtime.models.loading import BatchKind, Layer, Loader, Numbers, OffloadedLayer, PlacedLayer, StateSpec
 from runtime.models.rope import Rope
 
 
@@ -29,8 +29,8 @@ class _RopeLayer:
     rope: Rope
     out: RopeAngles
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.rotation(span, self.frequencies, self.rope.magnitude, self.out, self.rope.block)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.rotation(batch, self.frequencies, self.rope.magnitude, self.out, self.rope.block)
 
 
 class StageLoader(Loader):
@@ -40,7 +40,7 @@ class StageLoader(Loader):
         super().__init__(file)
         self.backend, self._settings, self._on_bytes = backend, settings, on_bytes
         self.owner = ""  # put before the names of its state, to tell a draft head's from the target's
-        self.sequence, self.spans = backend.mailbox(settings.context), backend.mailbox(len(SpanKind), 4)
+        self.sequence, self.batches = backend.mailbox(settings.context), backend.mailbox(len(BatchKind), 4)
         self.caches: dict[str, KvCache] = {}
         self.memories: dict[str, tuple[StateSpec, Tensor]] = {}
         self.copies: dict[str, Tensor] = {}  # of the memories that do not grow: one for each snapshot
@@ -114,9 +114,9 @@ class StageLoader(Loader):
         self.sequence.host[first : first + len(ids)] = ids
         self.sequence.send(first, first + len(ids))
 
-    def span(self, which: SpanKind, width: int | None = None) -> Span:
-        widest = self._settings.widths[-1] if which == SpanKind.FED else MAX_SCORED_ROWS
-        return Span(self.spans.tensor[which.value], width or widest)
+    def batch(self, which: BatchKind, width: int | None = None) -> Batch:
+        widest = self._settings.widths[-1] if which == BatchKind.FED else MAX_SCORED_ROWS
+        return Batch(self.batches.tensor[which.value], width or widest)
 
     def movable(
         self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], list[Tensor]]
@@ -126,7 +126,7 @@ class StageLoader(Loader):
         host = self.hosts[index].under(self.prefix, self.file)
         host.is_short = self.is_short
         pairs = list(zip(sent(self), sent(host), strict=True))
-        return OffloadedLayer(load(host), host.backend, host.span(SpanKind.FED).state, pairs)
+        return OffloadedLayer(load(host), host.backend, host.batch(BatchKind.FED).table, pairs)
 
 
 def _matrix_and_cache_bytes(placed: ModelPlan, device: Device, backend: Backend) -> int:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Norm, Normed, Ops, Plain, Span, Weight
+from runtime.backends.ops import AttentionMask, Batch, Norm, Normed, Ops, Plain, Weight
 from runtime.backends.sampling_rule import LARGEST_LOGIT
 from runtime.backends.sizes import ROW_ALIGNMENT
 from runtime.models.deepseek4 import DeepSeek4
 from runtime.models.draft_head import DraftHead, HeadSteps
 from runtime.models.layers.basic import Copy, Linear
-from runtime.models.loading import Layer, Loader, PlacedLayer, SpanKind
+from runtime.models.loading import BatchKind, Layer, Loader, PlacedLayer
 from runtime.models.model import Model, Taps
 from runtime.models.qwen import Qwen3
 from runtime.models.shape import size
@@ -25,16 +25,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _BlockRow:
-    """Copies the row of the block that predicts what follows the span's one position, into the first columns."""
+    """Copies the row of the block that predicts what follows the batch's one position, into the first columns."""
 
-    block: Span
+    block: Batch
     skipped: int
     x: Tensor
     out: Tensor
 
-    def __call__(self, ops: Ops, span: Span) -> None:
+    def __call__(self, ops: Ops, batch: Batch) -> None:
         rest = replace(self.block, width=self.block.width - self.skipped)
-        ops.take_rows(span, rest, self.x[self.skipped :], self.out[:, : self.x.shape[1]])
+        ops.take_rows(batch, rest, self.x[self.skipped :], self.out[:, : self.x.shape[1]])
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ class _Markov:
     state: Tensor
     logits: Tensor
 
-    def __call__(self, ops: Ops, span: Span) -> None:
+    def __call__(self, ops: Ops, batch: Batch) -> None:
         features = self.state[:, -self.markov_w1.columns :]
-        ops.embed(span, self.tokens, self.markov_w1, features)
-        ops.linear(span, Plain(features), [(self.markov_w2, self.logits)], add=True)
+        ops.embed(batch, self.tokens, self.markov_w1, features)
+        ops.linear(batch, Plain(features), [(self.markov_w2, self.logits)], add=True)
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ class _Scatter:
     columns: Tensor
     out: Tensor
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.scatter(span, self.x, self.columns, self.out)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.scatter(batch, self.x, self.columns, self.out)
 
 
 class DFlash(DraftHead):
@@ -137,7 +137,7 @@ class DFlash(DraftHead):
     def _linked(self, loader: Loader, steps: HeadSteps, last: Normed, base: Tensor) -> HeadSteps:
         """Add what each guess does."""
         width, vocabulary, rows = self.architecture.shape.width, self.architecture.vocabulary, self._own_tokens
-        block, reduced = loader.span(SpanKind.BLOCK), loader.has("d2t")
+        block, reduced = loader.batch(BatchKind.BLOCK), loader.has("d2t")
         logits = loader.rows("own logits", rows) if reduced else self.architecture.logits(loader)
         steps.link.append(_BlockRow(block, self._skipped, base, logits))
         if self._has_markov:

@@ -10,7 +10,7 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.scratch import OpSizes, TransferSizes
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
-from runtime.models.loading import Layer, Loader, SpanKind, StateSpec
+from runtime.models.loading import BatchKind, Layer, Loader, StateSpec
 from runtime.models.rope import Rope
 
 
@@ -94,7 +94,7 @@ class DryRunLoader(Loader):
     def tokens(self) -> Any:
         pass
 
-    def span(self, which: SpanKind) -> Any:
+    def batch(self, which: BatchKind) -> Any:
         pass
 
     def movable(self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], object]) -> Layer:

@@ -19,7 +19,7 @@ from gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor, WidenedTensor
-from runtime.backends.ops import KvCache, Ops, RopeAngles, Span, Weight
+from runtime.backends.ops import Batch, KvCache, Ops, RopeAngles, Weight
 from runtime.backends.scratch import LinearSizes, OpSizes
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from runtime.backends.backend import Backend
     from runtime.models.rope import Rope
 
-Layer = Callable[[Ops, Span], None]
+Layer = Callable[[Ops, Batch], None]
 Numbers = NDArray[Any]
 
 
@@ -38,15 +38,15 @@ class OffloadedLayer:
 
     layer: Layer
     backend: Backend
-    span: Tensor
+    batch: Tensor
     sent: list[tuple[Tensor, Tensor]]
 
 
 PlacedLayer = Layer | OffloadedLayer
 
 
-class SpanKind(IntEnum):
-    """The spans of a stage."""
+class BatchKind(IntEnum):
+    """The batches of a stage."""
 
     FED = 0
     SCORED = 1
@@ -154,7 +154,7 @@ class Loader(ABC):
         """The sequence, by position."""
 
     @abstractmethod
-    def span(self, which: SpanKind) -> Span: ...
+    def batch(self, which: BatchKind) -> Batch: ...
 
     @abstractmethod
     def movable(

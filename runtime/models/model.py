@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
-from runtime.backends.ops import Ops, Span
+from runtime.backends.ops import Batch, Ops
 from runtime.models.architecture import Architecture
 from runtime.models.deepseek4 import DeepSeek4
 from runtime.models.dry_run import DryRunLoader, Requirements, Unit
 from runtime.models.layers.basic import OnSomeRows
 from runtime.models.llama import Llama
-from runtime.models.loading import Loader, PlacedLayer, SpanKind
+from runtime.models.loading import BatchKind, Loader, PlacedLayer
 from runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
 from runtime.models.rope import DIVISORS
 from runtime.models.shape import size
@@ -55,8 +55,8 @@ class _Tap:
     taps: Tensor
     slot: int
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.take_rows(span, span, self.x, self.taps.split(self.x.shape[1], 1)[self.slot])
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.take_rows(batch, batch, self.x, self.taps.split(self.x.shape[1], 1)[self.slot])
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +128,9 @@ class Model:
         short = loader.short()
         return [
             *parts,
-            OnSomeRows(loader.span(SpanKind.SCORED), residual, architecture.residual(short), architecture.head(short)),
+            OnSomeRows(
+                loader.batch(BatchKind.SCORED), residual, architecture.residual(short), architecture.head(short)
+            ),
         ]
 
 

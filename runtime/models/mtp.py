@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Norm, Ops, Plain, Span, Weight
+from runtime.backends.ops import Batch, Norm, Ops, Plain, Weight
 from runtime.models.draft_head import DraftHead, HeadSteps
 from runtime.models.layers.basic import Embedding, TakeRows
-from runtime.models.loading import Layer, Loader, SpanKind
+from runtime.models.loading import BatchKind, Layer, Loader
 from runtime.models.model import Model, Taps, architecture_of
 
 if TYPE_CHECKING:
@@ -28,13 +28,13 @@ class _Join:
     eh_proj: Weight
     residual: Tensor
 
-    def __call__(self, ops: Ops, span: Span) -> None:
+    def __call__(self, ops: Ops, batch: Batch) -> None:
         width = self.eh_proj.rows
         first, second = self.joined.split(width, 1)
-        ops.per_head(span, self.embedded, width, first, self.enorm)
+        ops.per_head(batch, self.embedded, width, first, self.enorm)
         for stream, out in zip(self.state.split(width, 1), self.residual.split(width, 1), strict=True):
-            ops.per_head(span, stream, width, second, self.hnorm)
-            ops.linear(span, Plain(self.joined), [(self.eh_proj, out)])
+            ops.per_head(batch, stream, width, second, self.hnorm)
+            ops.linear(batch, Plain(self.joined), [(self.eh_proj, out)])
 
 
 class Mtp(DraftHead):
@@ -56,7 +56,7 @@ class Mtp(DraftHead):
         follow = [architecture.mtp_state(loader.under("", self.target.file), "output_norm", self.tapped(loader), state)]
         return HeadSteps(
             follow=[*follow, *self._joined(loader), *architecture.context(loader, index)],
-            begin=[TakeRows(loader.span(SpanKind.FED), state, last)],
+            begin=[TakeRows(loader.batch(BatchKind.FED), state, last)],
             link=[
                 *self._joined(short),
                 *architecture.block(short, index),

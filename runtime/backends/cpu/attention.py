@@ -31,7 +31,7 @@ def _cache(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheType
 
 
 def rotation(k: Kernel) -> None:
-    first, live = k.span()
+    first, live = k.batch()
     frequencies, features, block = k.words(3)
     magnitude = k.number()
     outputs = k.matrix(), k.matrix()
@@ -46,7 +46,7 @@ def rotation(k: Kernel) -> None:
 
 def rope_and_store(k: Kernel, head_size: int, *types: CacheType) -> None:
     """Turn the queries in place and scale them. Turn the keys, and put them in the cache with the values."""
-    first, live = k.span()
+    first, live = k.batch()
     cache = _cache(k, head_size, *types)
     (sharing,) = k.words(1)
     q, keys, values, cos, sin = (k.matrix() for _ in range(5))
@@ -87,7 +87,7 @@ class _Query:
 
 
 def attention(k: Kernel, head_size: int, *types: CacheType) -> None:
-    first, live = k.span()
+    first, live = k.batch()
     cache = _cache(k, head_size, *types)
     sharing, window, causal = k.words(3)
     q, out = k.matrix(), k.matrix()

@@ -16,7 +16,7 @@ _LOWEST = -(2**31)
 
 
 def compress(k: Kernel, size: int, ratio: int, overlap: int, type_name: str) -> None:
-    first, live = k.span()
+    first, live = k.batch()
     ape, length, rope_dims, scales = k.words(4)
     eps = k.number()
     x, ring, entries, cos, sin = (k.matrix() for _ in range(5))
@@ -72,7 +72,7 @@ def _dots(k: Kernel, queries: Value, keys: Value, size: int) -> list[Value]:
 
 def score_entries(k: Kernel, size: int, type_name: str) -> None:
     """Scores are written as integers that have the same order."""
-    first, live = k.span()
+    first, live = k.batch()
     heads, ratio, top = k.words(3)
     q, weights, keys, scores = (k.matrix() for _ in range(4))
     across = ((first + live) // ratio).ceil_div(_ENTRIES_PER_TILE)
@@ -93,7 +93,7 @@ def score_entries(k: Kernel, size: int, type_name: str) -> None:
 
 
 def select_entries(k: Kernel) -> None:
-    first, live = k.span()
+    first, live = k.batch()
     ratio, top = k.words(2)
     scores, chosen = k.matrix(), k.matrix()
     row = k.tile(live)
@@ -126,7 +126,7 @@ def select_entries(k: Kernel) -> None:
 
 def attend_shared(k: Kernel, size: int, type_name: str) -> None:
     """A row's keys are a list of its own: its window, and then its entries."""
-    first, live = k.span()
+    first, live = k.batch()
     heads, sinks, reach, causal, length, ratio, top = k.words(7)
     q, out, window, entries, chosen = (k.matrix() for _ in range(5))
     groups = heads.ceil_div(LANES)

@@ -14,7 +14,7 @@ _PIECES = 4  # tiles in a row of the convolution
 
 def convolve(k: Kernel, size: int, steps: int) -> None:
     """Write q, k, v, beta and the decay, ready for `recur`, for each position from where the state stands."""
-    first, live, state_at, _ = k.recurrent_span()
+    first, live, state_at, _ = k.recurrent_batch()
     key_heads, value_heads, conv_weights, decay, decay_bias, length = k.words(6)
     eps, x, ring, work = k.number(), k.matrix(), k.matrix(), k.matrix()
     tile = k.tile((first + live - state_at) * _PIECES)
@@ -46,7 +46,7 @@ def convolve(k: Kernel, size: int, steps: int) -> None:
 
 def recur(k: Kernel, size: int) -> None:
     """Value features are independent, so a run of 16 goes through all positions while its state is in the L1 cache."""
-    first, live, state_at, state_until = k.recurrent_span()
+    first, live, state_at, state_until = k.recurrent_batch()
     key_heads, value_heads, state = k.words(3)
     work, out = k.matrix(), k.matrix()
     head = k.tile((first + live > state_at).choose(value_heads, 0))

@@ -10,7 +10,7 @@ from runtime.backends.sizes import MAX_EXPERTS, SMALLEST_SCORE_SUM
 
 
 def route(k: Kernel, softmax: bool, normalized: bool, biased: bool) -> None:
-    first, live = k.span()
+    first, live = k.batch()
     count, used, bias, table, tokens = k.words(5)
     scale, logits, experts, weights = k.number(), k.matrix(), k.matrix(), k.matrix()
     row = k.tile(live)
@@ -83,7 +83,7 @@ def group_pairs(k: Kernel) -> None:
 
     With no choices given, a pair's rank is its expert.
     """
-    _, live = k.span()
+    _, live = k.batch()
     count, used, groups, order = k.words(4)
     chosen = k.matrix()
     k.tile(k.constant(I64, 1))
@@ -116,7 +116,7 @@ def group_pairs(k: Kernel) -> None:
 
 
 def weigh_pairs(k: Kernel) -> None:
-    _, live = k.span()
+    _, live = k.batch()
     used, columns, add = k.words(3)
     weights, results, out = k.matrix(), k.matrix(), k.matrix()
     row = k.tile(live)

@@ -26,13 +26,13 @@ class Kernel(Builder):
         """The next argument, as a float."""
         return self.words(1)[0].to(I32).view(F32)
 
-    def span(self) -> tuple[Value, Value]:
-        """The next argument, as a span: its first position and its live rows."""
+    def batch(self) -> tuple[Value, Value]:
+        """The next argument, as a batch: its first position and its live rows."""
         (state,) = self.words(1)
         return state.load(I32).to(I64), (state + 4).load(I32).to(I64)
 
-    def recurrent_span(self) -> tuple[Value, ...]:
-        """As `span`, and then where recurrent state stands before the step and after it."""
+    def recurrent_batch(self) -> tuple[Value, ...]:
+        """As `batch`, and then where recurrent state stands before the step and after it."""
         (state,) = self.words(1)
         return tuple((state + 4 * word).load(I32).to(I64) for word in range(4))
 

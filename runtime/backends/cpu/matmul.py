@@ -16,7 +16,7 @@ _Place = Callable[[Value, int], Value]  # from a batch's first row and a row wit
 
 
 def matmul(k: Kernel, type_name: str) -> None:
-    _, live = k.span()
+    _, live = k.batch()
     panel_count, panels_per_tile, columns, add, bias = k.words(5)
     panels, staged, out = k.matrix(), k.matrix(), k.matrix()
     across = panel_count.ceil_div(panels_per_tile)
@@ -45,14 +45,14 @@ def matmul_stacked(k: Kernel, type_name: str) -> None:
     across = panel_count.ceil_div(panels_per_tile)
     tile = k.tile(across * groups.load(I64))
     index, start, end = ((groups + (tile // across * 3 + word) * 8).load(I64) for word in (1, 2, 3))
-    first_panel, batch = tile % across * panels_per_tile, k.isa.tokens
+    first_panel, pass_rows = tile % across * panels_per_tile, k.isa.tokens
 
     def pair(slot: Value) -> Value:
         return (order + slot * 8).load(I64)
 
     def inputs(slot: Value, token: int) -> Value:
         row = pair(slot + token) // pairs_per_input
-        return staged[row // batch] + row % batch * StagedBlock.of(type_name).nbytes
+        return staged[row // pass_rows] + row % pass_rows * StagedBlock.of(type_name).nbytes
 
     def write(slot: Value, offset: Value, total: Value) -> None:
         address = out[pair(slot)] + offset
@@ -75,15 +75,15 @@ def _multiply(
     inputs: _Place,
     write: Callable[[Value, Value, Value], None],
 ) -> None:
-    (first_row, end_row), batch = rows, k.isa.tokens
+    (first_row, end_row), pass_rows = rows, k.isa.tokens
     # With several passes over a panel, the next one is fetched at a pace that keeps memory busy during all of them.
-    passes = (end_row - first_row).ceil_div(batch)
+    passes = (end_row - first_row).ceil_div(pass_rows)
     lead = (passes > 1).choose(panels.row_bytes, 0) + _PREFETCH_BYTES
     product = _quantized_product if type_name in BLOCK_TYPES else _float_product
     with k.loop(*own_panels) as panel:
         ahead = _Prefetcher(k, panels[panel] + lead, passes)
-        with k.loop(first_row, end_row, batch) as row:
-            for tokens in k.cases((end_row - row).at_most(batch), batch):
+        with k.loop(first_row, end_row, pass_rows) as row:
+            for tokens in k.cases((end_row - row).at_most(pass_rows), pass_rows):
                 starts = [inputs(row, token) for token in range(tokens)]
                 for token, total in enumerate(product(k, type_name, panels[panel], starts, columns, ahead)):
                     write(row + token, panel * (4 * LANES), total)

@@ -25,6 +25,7 @@ from runtime.backends.cpu.isa import Isa
 from runtime.backends.cpu.pool import Pool, make_table
 from runtime.backends.ops import (
     AttentionArgs,
+    Batch,
     Compressor,
     DeltaRule,
     Experts,
@@ -41,7 +42,6 @@ from runtime.backends.ops import (
     SharedAttentionArgs,
     SigmoidGated,
     Source,
-    Span,
     StreamMix,
     Weight,
 )
@@ -49,7 +49,7 @@ from runtime.backends.scratch import convolved, entry_scores
 from runtime.backends.sizes import ceil_div
 from runtime.backends.workspace import Workspace
 
-Argument = Span | Tensor | int | float
+Argument = Batch | Tensor | int | float
 
 _TILE_BYTES = 256 << 10  # of weights; long enough to stream well
 _TILES_PER_THREAD = 6  # so that the threads finish together
@@ -57,8 +57,8 @@ _TILES_PER_THREAD = 6  # so that the threads finish together
 
 def _words(argument: Argument) -> list[int]:
     """A matrix is passed as its address and its bytes per row; anything else as one word. Missing words are 0."""
-    if isinstance(argument, Span):
-        return [argument.state.data_ptr()]
+    if isinstance(argument, Batch):
+        return [argument.table.data_ptr()]
     if isinstance(argument, Tensor):
         return [argument.data_ptr(), argument.stride(0) * argument.element_size()][: 1 + (argument.ndim == 2)]
     return list(struct.unpack("i", struct.pack("f", argument))) if isinstance(argument, float) else [argument]
@@ -107,110 +107,120 @@ class CpuOps:
     def read_through(self, x: Tensor) -> None:
         self._launch((rows.read_through,), len(x), x)
 
-    def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
-        self._launch((packing.embed, table.type), span, tokens, table.columns, table.data[0], out)
+    def embed(self, batch: Batch, tokens: Tensor, table: Weight, out: Tensor) -> None:
+        self._launch((packing.embed, table.type), batch, tokens, table.columns, table.data[0], out)
 
-    def rotation(self, span: Span, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+    def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
         self._launch(
-            (attention.rotation,), span, frequencies, len(frequencies), block, float(magnitude), out.cos, out.sin
+            (attention.rotation,), batch, frequencies, len(frequencies), block, float(magnitude), out.cos, out.sin
         )
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
+    def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
         if isinstance(source, Glu) and source.head_norm:
-            self.per_head(span, source.x, len(source.head_norm.scale), source.x, source.head_norm)
-        staged = {name: self._stage(span, source, name) for name in dict.fromkeys(w.type for w, _ in targets)}
+            self.per_head(batch, source.x, len(source.head_norm.scale), source.x, source.head_norm)
+        staged = {name: self._stage(batch, source, name) for name in dict.fromkeys(w.type for w, _ in targets)}
         for weight, out in targets:
             arguments = *self._tiling(weight, 1), add, _optional(weight.bias), weight.data[0], staged[weight.type]
-            self._launch((matmul.matmul, weight.type), span, *arguments, out)
+            self._launch((matmul.matmul, weight.type), batch, *arguments, out)
 
-    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
+    def linear_groups(self, batch: Batch, x: Tensor, stack: Weight, out: Tensor) -> None:
         count = stack.count
-        staged = self._stage(span, Plain(x.view(-1, stack.columns)), stack.type, count)
-        self._multiply_stacked(self._group(span, count, count, None), stack, count, 1, staged, out.view(-1, stack.rows))
+        staged = self._stage(batch, Plain(x.view(-1, stack.columns)), stack.type, count)
+        self._multiply_stacked(
+            self._group(batch, count, count, None), stack, count, 1, staged, out.view(-1, stack.rows)
+        )
 
     def per_head(
-        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, angles: RopeAngles | None = None
+        self,
+        batch: Batch,
+        x: Tensor,
+        size: int,
+        out: Tensor,
+        norm: Norm | None = None,
+        angles: RopeAngles | None = None,
     ) -> None:
         rope_arguments = (angles.cos.shape[1], angles.cos, angles.sin) if angles else ()
-        self._launch((rows.per_head,), span, x.shape[1], size, *_norm(norm), x, out, *rope_arguments)
+        self._launch((rows.per_head,), batch, x.shape[1], size, *_norm(norm), x, out, *rope_arguments)
 
-    def store(self, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
-        self._in_cache(attention.rope_and_store, span, how, 0, k, k, v, *self._rope_arguments(how))
+    def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
+        self._in_cache(attention.rope_and_store, batch, how, 0, k, k, v, *self._rope_arguments(how))
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
+    def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         sharing = q.shape[1] // k.shape[1]
-        self._in_cache(attention.rope_and_store, span, how, sharing, q, k, v, *self._rope_arguments(how))
-        self._in_cache(attention.attention, span, how, sharing, how.mask.window, how.mask.causal, q, out)
+        self._in_cache(attention.rope_and_store, batch, how, sharing, q, k, v, *self._rope_arguments(how))
+        self._in_cache(attention.attention, batch, how, sharing, how.mask.window, how.mask.causal, q, out)
 
-    def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
+    def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         sizes = logits.shape[1], out.experts.shape[1]
         choice = _optional(rule.bias), *(rule.table or (0, 0)), float(rule.scale)
         kernel = route, rule.softmax, rule.normalized, rule.bias is not None
-        self._launch(kernel, span, *sizes, *choice, logits, out.experts, out.weights)
+        self._launch(kernel, batch, *sizes, *choice, logits, out.experts, out.weights)
 
-    def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+    def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         used, hidden_size = routing.experts.shape[1], experts.up.rows
-        gate, up, down = self._workspace.each(layout.expert_products(span.width, used, hidden_size, experts.down.rows))
-        work = self._group(span, experts.up.count, used, routing.experts)
-        staged = {name: self._stage(span, source, name) for name in dict.fromkeys((experts.gate.type, experts.up.type))}
+        gate, up, down = self._workspace.each(layout.expert_products(batch.width, used, hidden_size, experts.down.rows))
+        work = self._group(batch, experts.up.count, used, routing.experts)
+        staged = {
+            name: self._stage(batch, source, name) for name in dict.fromkeys((experts.gate.type, experts.up.type))
+        }
         for weight, result in ((experts.gate, gate), (experts.up, up)):
             self._multiply_stacked(work, weight, used, used, staged[weight.type], result)
-        hidden = self._stage(span, Glu(up[:, :hidden_size], gate, experts.limit), experts.down.type, used)
+        hidden = self._stage(batch, Glu(up[:, :hidden_size], gate, experts.limit), experts.down.type, used)
         self._multiply_stacked(work, experts.down, used, 1, hidden, down)
-        self._launch((weigh_pairs,), span, used, out.shape[1], add, routing.weights, down, out)
+        self._launch((weigh_pairs,), batch, used, out.shape[1], add, routing.weights, down, out)
 
-    def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
-        work = self._workspace.get(convolved(span.width, x.shape[1]))
+    def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
+        work = self._workspace.get(convolved(batch.width, x.shape[1]))
         heads = rule.key_heads, rule.value_heads
         constants = rule.conv_weights, rule.decay, rule.decay_bias, len(rule.ring), float(rule.eps)
-        self._launch((delta_rule.convolve, rule.head_size, rule.steps), span, *heads, *constants, x, rule.ring, work)
-        self._launch((delta_rule.recur, rule.head_size), span, *heads, rule.state.data_ptr(), work, out)
-        self.remember(span, x, rule.ring)
+        self._launch((delta_rule.convolve, rule.head_size, rule.steps), batch, *heads, *constants, x, rule.ring, work)
+        self._launch((delta_rule.recur, rule.head_size), batch, *heads, rule.state.data_ptr(), work, out)
+        self.remember(batch, x, rule.ring)
 
-    def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
-        self._launch((streams.merge_streams,), span, out.shape[1], x, out, *(_mix(mix) if mix else ()))
+    def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
+        self._launch((streams.merge_streams,), batch, out.shape[1], x, out, *(_mix(mix) if mix else ()))
 
-    def spread_streams(self, span: Span, y: Tensor, mix: StreamMix, x: Tensor) -> None:
-        self._launch((streams.spread_streams,), span, y.shape[1], y, x, *_mix(mix))
+    def spread_streams(self, batch: Batch, y: Tensor, mix: StreamMix, x: Tensor) -> None:
+        self._launch((streams.spread_streams,), batch, y.shape[1], y, x, *_mix(mix))
 
-    def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
+    def compress(self, batch: Batch, x: Tensor, how: Compressor) -> None:
         kernel = compressed.compress, how.entries.shape[1], how.ratio, how.overlap, _float_type(how.entries)
         constants = how.ape, len(how.ring), how.angles.cos.shape[1], *_norm(how.norm)
-        self._launch(kernel, span, *constants, x, how.ring, how.entries, how.angles.cos, how.angles.sin)
+        self._launch(kernel, batch, *constants, x, how.ring, how.entries, how.angles.cos, how.angles.sin)
 
-    def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
+    def choose_entries(self, batch: Batch, q: Tensor, weights: Tensor, index: Index) -> None:
         keys, ratio, chosen = index
-        scores, top = self._workspace.get(entry_scores(span.width, len(keys))), chosen.shape[1]
+        scores, top = self._workspace.get(entry_scores(batch.width, len(keys))), chosen.shape[1]
         kernel = compressed.score_entries, keys.shape[1], _float_type(keys)
-        self._launch(kernel, span, weights.shape[1], ratio, top, q, weights, keys, scores)
-        self._launch((compressed.select_entries,), span, ratio, top, scores, chosen)
+        self._launch(kernel, batch, weights.shape[1], ratio, top, q, weights, keys, scores)
+        self._launch((compressed.select_entries,), batch, ratio, top, scores, chosen)
 
-    def attend_shared(self, span: Span, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
+    def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
         kernel = compressed.attend_shared, how.window.shape[1], _float_type(how.window)
         sizes = how.mask.window, how.mask.causal, len(how.window), how.ratio, how.most_entries
         lists = (each for each in (how.window, how.entries, how.chosen) if each is not None)
-        self._launch(kernel, span, len(how.sinks), how.sinks, *sizes, q, out, *lists)
+        self._launch(kernel, batch, len(how.sinks), how.sinks, *sizes, q, out, *lists)
 
-    def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
-        self._launch((rows.scatter,), span, len(columns), columns, x, out)
+    def scatter(self, batch: Batch, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        self._launch((rows.scatter,), batch, len(columns), columns, x, out)
 
-    def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
-        self._launch((rows.remember, _float_type(ring)), span, x.shape[1], len(ring), x, ring)
+    def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
+        self._launch((rows.remember, _float_type(ring)), batch, x.shape[1], len(ring), x, ring)
 
-    def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
-        self._launch((rows.take_rows,), span, whole, x.shape[1], x, out)
+    def take_rows(self, batch: Batch, whole: Batch, x: Tensor, out: Tensor) -> None:
+        self._launch((rows.take_rows,), batch, whole, x.shape[1], x, out)
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
-        work = self._workspace.get(layout.sampler(span.width, logits.shape[1]))
-        self._launch((sample.sample,), span, tokens, *how, logits.shape[1], logits, work, picks)
+    def sample(self, batch: Batch, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
+        work = self._workspace.get(layout.sampler(batch.width, logits.shape[1]))
+        self._launch((sample.sample,), batch, tokens, *how, logits.shape[1], logits, work, picks)
 
-    def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
-        self._launch((sample.extend,), span, tokens, draft, _optional(confidence), picks)
+    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
+        self._launch((sample.extend,), batch, tokens, draft, _optional(confidence), picks)
 
-    def _in_cache(self, kernel: Emitter, span: Span, how: AttentionArgs, *arguments: Argument) -> None:
+    def _in_cache(self, kernel: Emitter, batch: Batch, how: AttentionArgs, *arguments: Argument) -> None:
         cache = how.cache
         options = cache.head_size, cache.keys.type, cache.values.type
-        self._launch((kernel, *options), span, cache.heads, cache.keys.data[0], cache.values.data[0], *arguments)
+        self._launch((kernel, *options), batch, cache.heads, cache.keys.data[0], cache.values.data[0], *arguments)
 
     def _rope_arguments(self, how: AttentionArgs) -> tuple[Argument, ...]:
         return how.angles.cos, how.angles.sin, *_norm(how.q_norm), *_norm(how.k_norm)
@@ -221,9 +231,9 @@ class CpuOps:
         most = min(_TILE_BYTES // panel_bytes, panels * matrices_used // (_TILES_PER_THREAD * self._threads))
         return panels, ceil_div(panels, ceil_div(panels, max(most, 1))), weight.columns
 
-    def _group(self, span: Span, count: int, used: int, chosen: Tensor | None) -> tuple[Tensor, Tensor]:
-        groups, order = self._workspace.each(layout.sorted_pairs(span.width, count, used))
-        self._launch((group_pairs,), span, count, used, groups, order, *(() if chosen is None else (chosen,)))
+    def _group(self, batch: Batch, count: int, used: int, chosen: Tensor | None) -> tuple[Tensor, Tensor]:
+        groups, order = self._workspace.each(layout.sorted_pairs(batch.width, count, used))
+        self._launch((group_pairs,), batch, count, used, groups, order, *(() if chosen is None else (chosen,)))
         return groups, order
 
     def _multiply_stacked(
@@ -233,9 +243,9 @@ class CpuOps:
         arguments = *work, *self._tiling(weight, used), pairs_per_input, *biases, weight.data[0], staged, out
         self._launch((matmul.matmul_stacked, weight.type), *arguments)
 
-    def _stage(self, span: Span, source: Source, type_name: str, per_token: int = 1) -> Tensor:
+    def _stage(self, batch: Batch, source: Source, type_name: str, per_token: int = 1) -> Tensor:
         columns = source.x.shape[1]
-        staged = self._workspace.get(layout.staged(span.width * per_token, columns, type_name))
+        staged = self._workspace.get(layout.staged(batch.width * per_token, columns, type_name))
         staged = staged.view(-1, self._isa.tokens * staged.shape[1])  # the rows of a batch are interleaved
         kind = type(source).__name__
         extra: tuple[Argument, ...] = ()
@@ -247,5 +257,5 @@ class CpuOps:
             extra = source.gate, float(source.limit)
             if source.share is not None:
                 kind, extra = "Shared", (*extra, source.share)
-        self._launch((staging.stage, type_name, kind), span, per_token, columns, staged, source.x, *extra)
+        self._launch((staging.stage, type_name, kind), batch, per_token, columns, staged, source.x, *extra)
         return staged

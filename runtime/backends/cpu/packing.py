@@ -89,7 +89,7 @@ def repack(k: Kernel, type_name: str) -> None:
 
 
 def embed(k: Kernel, type_name: str) -> None:
-    first, live = k.span()
+    first, live = k.batch()
     tokens, columns = k.words(2)
     panels, out = k.matrix(), k.matrix()
     row = k.tile(live)

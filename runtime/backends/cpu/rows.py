@@ -10,7 +10,7 @@ _READ_AHEAD = 3072  # bytes
 
 
 def take_rows(k: Kernel) -> None:
-    (first, live), (origin, _) = k.span(), k.span()
+    (first, live), (origin, _) = k.batch(), k.batch()
     (columns,) = k.words(1)
     x, out = k.matrix(), k.matrix()
     k.tile(k.constant(first.type, 1))
@@ -28,7 +28,7 @@ def read_through(k: Kernel) -> None:
 
 
 def scatter(k: Kernel) -> None:
-    _, live = k.span()
+    _, live = k.batch()
     count, columns = k.words(2)
     x, out = k.matrix(), k.matrix()
     row = k.tile(live)
@@ -37,7 +37,7 @@ def scatter(k: Kernel) -> None:
 
 
 def remember(k: Kernel, type_name: str) -> None:
-    first, live = k.span()
+    first, live = k.batch()
     columns, length = k.words(2)
     x, ring = k.matrix(), k.matrix()
     kept = live.at_most(length)
@@ -70,7 +70,7 @@ def norm_and_rope(
 
 
 def per_head(k: Kernel) -> None:
-    _, live = k.span()
+    _, live = k.batch()
     columns, size, scales = k.words(3)
     eps, x, out, (rope_dims,) = k.number(), k.matrix(), k.matrix(), k.words(1)
     cos, sin = k.matrix(), k.matrix()

@@ -31,7 +31,7 @@ class _Row:
 
 
 def sample(k: Kernel) -> None:
-    first, live = k.span()
+    first, live = k.batch()
     (tokens, settings), masks, logit_offsets, (vocabulary,) = k.words(2), k.matrix(), k.matrix(), k.words(1)
     logits, work, picks = (k.matrix() for _ in range(3))
     index = k.tile(live)
@@ -165,17 +165,17 @@ def _draw(row: _Row, count: Value, cut: Value, best: Value, position: Value) -> 
 
 
 def extend(k: Kernel) -> None:
-    span, tokens, draft, confidence = k.words(4)
+    batch, tokens, draft, confidence = k.words(4)
     picks = k.matrix()
-    k.tile((span + 4).load(I32).to(I64))
+    k.tile((batch + 4).load(I32).to(I64))
     token, chance = picks.address.load(I32), Variable((picks.address + 4).load(F32))
     with k.when(confidence > 0):
         chance.value = sigmoid(k, confidence.load(F32))
     sure = (token >= 0) & (chance.value >= (draft + 4).load(F32))
-    (span + 4).store(sure.to(I32, unsigned=True))
+    (batch + 4).store(sure.to(I32, unsigned=True))
     with k.when(sure):
-        position, count = span.load(I32) + 1, draft.load(I32) + 1
-        span.store(position)
+        position, count = batch.load(I32) + 1, draft.load(I32) + 1
+        batch.store(position)
         (tokens + position.to(I64) * 4).store(token)
         draft.store(count)
         (draft + count.to(I64) * 8).store(k.vector([token, chance.value.view(I32)]))

@@ -13,14 +13,14 @@ from runtime.backends.cpu.maths import inverse_root, nearest, sigmoid, silu, sum
 
 
 def stage(k: Kernel, type_name: str, source: str) -> None:
-    _, live = k.span()
+    _, live = k.batch()
     per_token, columns = k.words(2)
     staged, x = k.matrix(), k.matrix()
     row = k.tile(live * per_token)
     read = _reader(k, source, x[row], row, columns)
-    layout, batch = StagedBlock.of(type_name), k.isa.tokens
+    layout, pass_rows = StagedBlock.of(type_name), k.isa.tokens
     with k.loop(0, columns.ceil_div(layout.values)) as index:
-        block = staged[row // batch] + (index * batch + row % batch) * layout.nbytes
+        block = staged[row // pass_rows] + (index * pass_rows + row % pass_rows) * layout.nbytes
         if kind := BLOCK_TYPES.get(type_name):
             _quantize(k, kind, lambda offset: read(index * (4 * layout.values) + offset), block)
         else:

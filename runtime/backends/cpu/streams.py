@@ -9,7 +9,7 @@ _LINE = 4 * LANES
 
 
 def merge_streams(k: Kernel) -> None:
-    _, live = k.span()
+    _, live = k.batch()
     (width,), x, out = k.words(1), k.matrix(), k.matrix()
     mixes, (base, scale), eps = k.matrix(), k.words(2), k.number()
     row, shares = k.tile(live), k.variable(vec(F32), 1 / STREAMS)
@@ -23,7 +23,7 @@ def merge_streams(k: Kernel) -> None:
 
 
 def spread_streams(k: Kernel) -> None:
-    _, live = k.span()
+    _, live = k.batch()
     (width,), y, x = k.words(1), k.matrix(), k.matrix()
     mixes, (base, scale), eps, (rounds,) = k.matrix(), k.words(2), k.number(), k.words(1)
     row = k.tile(live)

@@ -38,7 +38,7 @@ class AttentionConstants:
 
 @triton.jit
 def rotation(
-    span: tl.tensor,
+    batch: tl.tensor,
     frequencies: tl.tensor,
     magnitude: tl.tensor,
     cos: tl.tensor,
@@ -50,10 +50,10 @@ def rotation(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(span + 1):
+    if row < tl.load(batch + 1):
         feature = tl.arange(0, FEATURES)
         rate = tl.load(frequencies + feature, feature < HEAD, 0.0)
-        total = rate * ((tl.load(span) + row) // BLOCK * BLOCK).to(tl.float64)
+        total = rate * ((tl.load(batch) + row) // BLOCK * BLOCK).to(tl.float64)
         angle = (total - tl.floor(total + 0.5)).to(tl.float32) * TAU
         scale = tl.where(rate == 0, 1.0, magnitude)
         tl.store(cos + row * stride + feature, tl.cos(angle) * scale, feature < HEAD)
@@ -62,7 +62,7 @@ def rotation(
 
 @triton.jit
 def rope_and_store(
-    span: tl.tensor,
+    batch: tl.tensor,
     q: tl.tensor,
     q_stride: tl.tensor,
     k: tl.tensor,
@@ -90,7 +90,7 @@ def rope_and_store(
     """`queries` is [row, head, feature], in the type that keys are read as."""
     wait_for_inputs()
     row, head = tl.program_id(0), tl.program_id(1)
-    if row < tl.load(span + 1):
+    if row < tl.load(batch + 1):
         feature = tl.arange(0, FEATURES)
         inside = feature < HEAD
         c, s = cos + row * angle_stride, sin + row * angle_stride
@@ -102,7 +102,7 @@ def rope_and_store(
         key = apply_rope(key, c, s, HEAD, HEAD)
         value = tl.load(v + row * kv_stride + head * HEAD + feature, inside, 0.0)
         # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
-        slot = head.to(tl.int64) * capacity + tl.load(span) + row
+        slot = head.to(tl.int64) * capacity + tl.load(batch) + row
         write(keys, slot, hadamard(key + value * 0.0, KEY_ROUNDS), HEAD, KEY_BITS)
         write(values, slot, hadamard(tl.where(tl.abs(value) < INFINITY, value, 0.0), VALUE_ROUNDS), HEAD, VALUE_BITS)
 
@@ -145,7 +145,7 @@ def _attend_split(
 
 @triton.jit
 def attend(
-    span: tl.tensor,
+    batch: tl.tensor,
     queries: tl.tensor,
     keys: tl.tuple,
     values: tl.tuple,
@@ -158,7 +158,7 @@ def attend(
 ) -> None:
     """A piece of work is a tile of QUERIES queries of one KV head: for one split, or in prefill for all of them."""
     wait_for_inputs()
-    first, live = tl.load(span), tl.load(span + 1)
+    first, live = tl.load(batch), tl.load(batch + 1)
     tiles, splits = tl.cdiv(live * HOW.sharing, QUERIES), tl.minimum(tl.cdiv(first + live, PART), HOW.splits)
     pieces = tiles * HOW.kv_heads * (1 if PREFILL else splits)
     for work in tl.range(tl.program_id(0), pieces, tl.num_programs(0), disable_licm=True):

@@ -19,7 +19,7 @@ SCAN, DIGIT_BITS, DIGITS = tl.constexpr(512), tl.constexpr(4), tl.constexpr(16)
 
 @triton.jit
 def compress(
-    span: tl.tensor,
+    batch: tl.tensor,
     x: tl.tensor,
     ring: tl.tensor,
     ape: tl.tensor,
@@ -37,10 +37,10 @@ def compress(
 ) -> None:
     wait_for_inputs()
     HALF: tl.constexpr = OVERLAP * HEAD
-    first = tl.load(span)
+    first = tl.load(batch)
     block = first // RATIO + tl.program_id(0)
     end = (block + 1) * RATIO
-    if end <= first + tl.load(span + 1):
+    if end <= first + tl.load(batch + 1):
         feature = tl.arange(0, FEATURES)
         inside, peak = feature < HEAD, tl.full((FEATURES,), -INFINITY, tl.float32)
         mass, total = tl.zeros_like(peak), tl.zeros_like(peak)
@@ -71,7 +71,7 @@ def _dots(queries: tl.tensor, keys: tl.tensor, used: tl.tensor, HEAD: tl.constex
 
 @triton.jit
 def score_entries(
-    span: tl.tensor,
+    batch: tl.tensor,
     q: tl.tensor,
     weights: tl.tensor,
     weight_stride: tl.tensor,
@@ -88,8 +88,8 @@ def score_entries(
     """Scores are written as integers that have the same order."""
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
-    visible = (tl.load(span) + tl.program_id(0) + 1) // RATIO
-    if (row < tl.load(span + 1)) & (visible > TOP):
+    visible = (tl.load(batch) + tl.program_id(0) + 1) // RATIO
+    if (row < tl.load(batch + 1)) & (visible > TOP):
         for start in range(tl.program_id(1) * KEYS, visible, tl.num_programs(1) * KEYS):
             entry, total = start + tl.arange(0, KEYS), tl.zeros((KEYS,), tl.float32)
             for group in range(0, COUNT, HEADS):
@@ -105,7 +105,7 @@ def score_entries(
 
 @triton.jit
 def select_entries(
-    span: tl.tensor,
+    batch: tl.tensor,
     scores: tl.tensor,
     score_stride: tl.tensor,
     chosen: tl.tensor,
@@ -115,8 +115,8 @@ def select_entries(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(span + 1):
-        visible, own = (tl.load(span) + row + 1) // RATIO, scores + row.to(tl.int64) * score_stride
+    if row < tl.load(batch + 1):
+        visible, own = (tl.load(batch) + row + 1) // RATIO, scores + row.to(tl.int64) * score_stride
         bar = tl.full((), -(2**31), tl.int64)  # rises, digit by digit, to the score of the last entry that is chosen
         above = tl.full((), 0, tl.int32)
         digit = tl.arange(0, DIGITS).to(tl.int64)
@@ -195,7 +195,7 @@ def _attend_split(
 
 @triton.jit
 def attend_shared(
-    span: tl.tensor,
+    batch: tl.tensor,
     q: tl.tensor,
     sinks: tl.tensor,
     window: tl.tensor,
@@ -211,7 +211,7 @@ def attend_shared(
     """A piece of work is VALUES features of HEADS heads of one row: for one split, or in prefill for all of them."""
     wait_for_inputs()
     SLICES: tl.constexpr = HOW.head_size // VALUES
-    first, live = tl.load(span), tl.load(span + 1)
+    first, live = tl.load(batch), tl.load(batch + 1)
     tiles = SLICES * tl.cdiv(HOW.heads, HEADS)
     for work in range(tl.program_id(0), live * tiles * (1 if PREFILL else SPLITS), tl.num_programs(0)):
         row, split = work // tiles % live, work // (tiles * live)

@@ -9,7 +9,7 @@ from runtime.backends.cuda.rows import recalled, sigmoid, softplus
 
 @triton.jit
 def convolve(
-    span: tl.tensor,
+    batch: tl.tensor,
     x: tl.tensor,
     ring: tl.tensor,
     conv_weights: tl.tensor,
@@ -27,9 +27,9 @@ def convolve(
 ) -> None:
     """Write one head of q, k or v, and its beta and decay, for a position from where the state stands."""
     wait_for_inputs()
-    head, first = tl.program_id(1), tl.load(span)
-    position, out = tl.load(span + 2) + tl.program_id(0), work + tl.program_id(0) * STRIDE
-    if position < first + tl.load(span + 1):
+    head, first = tl.program_id(1), tl.load(batch)
+    position, out = tl.load(batch + 2) + tl.program_id(0), work + tl.program_id(0) * STRIDE
+    if position < first + tl.load(batch + 1):
         channel, inside = head * HEAD + tl.arange(0, FEATURES), tl.arange(0, FEATURES) < HEAD
         total = tl.zeros((FEATURES,), tl.float32)
         for step in tl.static_range(STEPS):
@@ -49,7 +49,7 @@ def convolve(
 
 @triton.jit
 def recur(
-    span: tl.tensor,
+    batch: tl.tensor,
     x: tl.tensor,
     ring: tl.tensor,
     work: tl.tensor,
@@ -70,11 +70,11 @@ def recur(
     `convolve` has finished with the ring, so each program also puts RING_COLUMNS of the input rows into it.
     """
     wait_for_inputs()
-    head, first, state_at, state_until = tl.program_id(1), tl.load(span), tl.load(span + 2), tl.load(span + 3)
+    head, first, state_at, state_until = tl.program_id(1), tl.load(batch), tl.load(batch + 2), tl.load(batch + 3)
     key, value = tl.arange(0, FEATURES), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     own, inside = saved + (head * HEAD + key[:, None]) * HEAD + value[None, :], key[:, None] < HEAD
     state = tl.load(own, inside & (state_at > 0), 0.0)
-    for position in range(state_at, first + tl.load(span + 1)):
+    for position in range(state_at, first + tl.load(batch + 1)):
         row = work + (position - state_at) * STRIDE
         q = tl.load(row + head % KEY_HEADS * HEAD + key, key < HEAD, 0.0)
         k = tl.load(row + (KEY_HEADS + head % KEY_HEADS) * HEAD + key, key < HEAD, 0.0)
@@ -87,7 +87,7 @@ def recur(
         if position + 1 == state_until:
             tl.store(own, state, inside)
     column = (head * tl.num_programs(0) + tl.program_id(0)) * RING_COLUMNS + tl.arange(0, RING_COLUMNS)
-    live = tl.load(span + 1)
+    live = tl.load(batch + 1)
     for kept in range(tl.maximum(live - LENGTH, 0), live):
         inputs = tl.load(x + kept * STRIDE + column, column < STRIDE)
         tl.store(ring + (first + kept) % LENGTH * STRIDE + column, inputs, column < STRIDE)

@@ -16,7 +16,7 @@ from runtime.backends.cuda.launcher import Launcher, warps_for
 from runtime.backends.cuda.packing import Format
 from runtime.backends.cuda.products import Inputs, Products, input_type, planes_of
 from runtime.backends.cuda.tiles import FUSED_HIDDEN, PANEL, TOKENS, Tiles, batch_programs, expert_segment_columns
-from runtime.backends.ops import Experts, Normed, Projection, Routing, Span, Weight
+from runtime.backends.ops import Batch, Experts, Normed, Projection, Routing, Weight
 from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.workspace import Workspace
 
@@ -35,48 +35,50 @@ class ExpertProducts:
     def __init__(self, launch: Launcher, tiles: Tiles, workspace: Workspace, products: Products) -> None:
         self._launch, self._tiles, self._workspace, self._products = launch, tiles, workspace, products
 
-    def __call__(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+    def __call__(
+        self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool
+    ) -> None:
         used = routing.experts.shape[1]
-        gate = self._target("gate", span, experts.gate, used)
-        up = self._target("up", span, experts.up, used)
-        down = self._target("down", span, experts.down, used)
-        inputs = self._inputs(span, source, experts)
-        hidden = self._products.staging_buffers("hidden", span, used, [experts.down])
+        gate = self._target("gate", batch, experts.gate, used)
+        up = self._target("up", batch, experts.up, used)
+        down = self._target("down", batch, experts.down, used)
+        inputs = self._inputs(batch, source, experts)
+        hidden = self._products.staging_buffers("hidden", batch, used, [experts.down])
         activation = Activation(gate[1], up[1], float(experts.limit), hidden[input_type(experts.down)])
         combination = Combination(down[1], routing.weights, out)
         are_alike = (experts.gate.type, experts.gate.bias is None) == (experts.up.type, experts.up.bias is None)
         first_launches = [[gate, up]] if are_alike else [[gate], [up]]
 
-        if span.width <= TOKENS:
+        if batch.width <= TOKENS:
             is_fused = experts.up.rows <= FUSED_HIDDEN
             for targets in first_launches:
-                self._multiply(span, routing, inputs, targets, used, activation=activation if is_fused else None)
+                self._multiply(batch, routing, inputs, targets, used, activation=activation if is_fused else None)
             if not is_fused:
-                self._activate(span, activation, experts.up, used)
-            self._multiply(span, routing, hidden, [down], 1, combination=combination, add=add)
+                self._activate(batch, activation, experts.up, used)
+            self._multiply(batch, routing, hidden, [down], 1, combination=combination, add=add)
             return
 
-        groups, order = self._workspace.each(layout.sorted_pairs(span.width, experts.up.count, used))
-        arguments = span.state, routing.experts, groups, order
+        groups, order = self._workspace.each(layout.sorted_pairs(batch.width, experts.up.count, used))
+        arguments = batch.table, routing.experts, groups, order
         self._launch(routing_kernels.group_pairs, (experts.up.count,), *arguments, USED=used, num_warps=1)
         for targets in first_launches:
             self._multiply_sorted(groups, order, inputs, targets, used, used)
-        self._activate(span, activation, experts.up, used)
+        self._activate(batch, activation, experts.up, used)
         self._multiply_sorted(groups, order, hidden, [down], used, 1)
-        grid = ceil_div(span.width, TOKENS), ceil_div(experts.down.rows, PANEL)
-        self._launch(kernels.combine, grid, span.state, combination, ROWS=experts.down.rows, USED=used, ADD=add)
+        grid = ceil_div(batch.width, TOKENS), ceil_div(experts.down.rows, PANEL)
+        self._launch(kernels.combine, grid, batch.table, combination, ROWS=experts.down.rows, USED=used, ADD=add)
 
-    def _inputs(self, span: Span, source: Normed, experts: Experts) -> Inputs:
+    def _inputs(self, batch: Batch, source: Normed, experts: Experts) -> Inputs:
         weights, staged = [experts.gate, experts.up], self._products.last_inputs
         if experts.follows_router and all(input_type(weight) in staged for weight in weights):
             return staged
-        return self._products.stage(span, source, weights)
+        return self._products.stage(batch, source, weights)
 
-    def _stored_segments(self, span: Span, stack: Weight, used: int) -> int:
-        return layout.stored_segments(span.width, stack.rows, stack.columns, used)
+    def _stored_segments(self, batch: Batch, stack: Weight, used: int) -> int:
+        return layout.stored_segments(batch.width, stack.rows, stack.columns, used)
 
-    def _target(self, name: str, span: Span, stack: Weight, used: int) -> Projection:
-        return stack, self._workspace.get(layout.expert_products(name, span.width, stack.rows, stack.columns, used))
+    def _target(self, name: str, batch: Batch, stack: Weight, used: int) -> Projection:
+        return stack, self._workspace.get(layout.expert_products(name, batch.width, stack.rows, stack.columns, used))
 
     def _options(self, stack: Weight, pairs_per_input: int) -> dict[str, object]:
         return {
@@ -89,7 +91,7 @@ class ExpertProducts:
 
     def _multiply(
         self,
-        span: Span,
+        batch: Batch,
         routing: Routing,
         inputs: Inputs,
         targets: list[Projection],
@@ -99,12 +101,12 @@ class ExpertProducts:
         add: bool = False,
     ) -> None:
         stack, used = targets[0][0], routing.experts.shape[1]
-        panels, segments = ceil_div(stack.rows, PANEL), self._stored_segments(span, stack, used)
+        panels, segments = ceil_div(stack.rows, PANEL), self._stored_segments(batch, stack, used)
         arrivals = self._workspace.get(layout.expert_arrivals(stack.rows))
         self._launch(
             kernels.matmul_experts,
             (len(targets) * panels * segments, used),
-            *(span.state, routing.experts, _stacks(inputs, targets), stack.columns, _segment_length(stack, used)),
+            *(batch.table, routing.experts, _stacks(inputs, targets), stack.columns, _segment_length(stack, used)),
             *(arrivals, activation, combination),
             SEGMENTS=segments,
             USED=used,
@@ -126,7 +128,7 @@ class ExpertProducts:
             **self._options(stack, pairs_per_input),
         )
 
-    def _activate(self, span: Span, activation: Activation, up: Weight, used: int) -> None:
-        sizes = {"ROWS": up.rows, "SEGMENTS": self._stored_segments(span, up, used), "USED": used}
+    def _activate(self, batch: Batch, activation: Activation, up: Weight, used: int) -> None:
+        sizes = {"ROWS": up.rows, "SEGMENTS": self._stored_segments(batch, up, used), "USED": used}
         warps = warps_for(next_power_of_2(up.rows))
-        self._launch(kernels.activate, (span.width * used,), span.state, activation, num_warps=warps, **sizes)
+        self._launch(kernels.activate, (batch.width * used,), batch.table, activation, num_warps=warps, **sizes)

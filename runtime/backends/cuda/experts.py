@@ -143,7 +143,7 @@ def _pairs_in(slot: tl.tensor, slot_of_pair: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["columns"])
 def matmul_experts(
-    span: tl.tensor,
+    batch: tl.tensor,
     chosen: tl.tensor,
     stacks: tl.tuple,
     columns: tl.tensor,
@@ -167,7 +167,7 @@ def matmul_experts(
     wait_for_inputs()
     PANELS: tl.constexpr = _padded(ROWS, PANEL) // PANEL
     BATCH: tl.constexpr = TOKENS if FORMAT.tensor_cores else FEW_TOKENS
-    program, rank, live = tl.program_id(0), tl.program_id(1), tl.load(span + 1)
+    program, rank, live = tl.program_id(0), tl.program_id(1), tl.load(batch + 1)
     which, panel, segment = program // (PANELS * SEGMENTS), program // SEGMENTS % PANELS, program % SEGMENTS
     products, start = select(which, stacks.products), segment * length
     every_pair = tl.arange(0, _power_of_2(TOKENS * USED))
@@ -248,16 +248,16 @@ def matmul_experts_prefill(
 
 @triton.jit
 def activate(
-    span: tl.tensor, activation: tl.tuple, ROWS: tl.constexpr, SEGMENTS: tl.constexpr, USED: tl.constexpr
+    batch: tl.tensor, activation: tl.tuple, ROWS: tl.constexpr, SEGMENTS: tl.constexpr, USED: tl.constexpr
 ) -> None:
     wait_for_inputs()
-    if tl.program_id(0) < tl.load(span + 1) * USED:
+    if tl.program_id(0) < tl.load(batch + 1) * USED:
         _activate(activation, tl.program_id(0), ROWS, SEGMENTS)
 
 
 @triton.jit
-def combine(span: tl.tensor, combination: tl.tuple, ROWS: tl.constexpr, USED: tl.constexpr, ADD: tl.constexpr) -> None:
+def combine(batch: tl.tensor, combination: tl.tuple, ROWS: tl.constexpr, USED: tl.constexpr, ADD: tl.constexpr) -> None:
     wait_for_inputs()
-    first, live = tl.program_id(0) * TOKENS, tl.load(span + 1)
+    first, live = tl.program_id(0) * TOKENS, tl.load(batch + 1)
     if first < live:
         _combine(combination, first + tl.arange(0, TOKENS), live, tl.program_id(1), ROWS, 1, USED, ADD)

@@ -86,7 +86,7 @@ def sampler(width: int, vocabulary: int) -> list[Scratch]:
 
 
 def packet(width: int, words: int) -> Scratch:
-    """What goes to experts on the CPU: the span, and then the rows."""
+    """What goes to experts on the CPU: the batch, and then the rows."""
     return Scratch("packet", (1 + width, words), "int32")
 
 

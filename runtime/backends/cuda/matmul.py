@@ -33,7 +33,7 @@ class Matrices(NamedTuple):
 
 @triton.jit
 def embed(
-    span: tl.tensor,
+    batch: tl.tensor,
     tokens: tl.tensor,
     planes: tl.tuple,
     codebook: tl.tensor,
@@ -44,8 +44,8 @@ def embed(
 ) -> None:
     wait_for_inputs()
     row, step = tl.program_id(0), tl.program_id(1)
-    if row < tl.load(span + 1):
-        token = tl.load(tokens + tl.load(span) + row)
+    if row < tl.load(batch + 1):
+        token = tl.load(tokens + tl.load(batch) + row)
         tile = (token // PANEL).to(tl.int64) * tl.num_programs(1) + step
         weights = unpack(planes, codebook, tile, tl.float32, FORMAT)
         values = tl.sum(tl.where(tl.arange(0, PANEL)[:, None] == token % PANEL, weights, 0.0), 0)
@@ -77,9 +77,9 @@ def multiply_segment(
         weights = unpack(planes, codebook, first_tile + step, inputs.dtype.element_ty, F)
         column = step * F.step + tl.arange(0, F.step)
         grown: tl.tuple = ()
-        for batch in tl.static_range(BATCHES):
-            values = tl.load(inputs[None, :] + column[:, None] + batch * TOKENS * TOKEN_STRIDE)
-            grown += (tl.dot(weights, values, sums[batch], input_precision="ieee"),)
+        for block in tl.static_range(BATCHES):
+            values = tl.load(inputs[None, :] + column[:, None] + block * TOKENS * TOKEN_STRIDE)
+            grown += (tl.dot(weights, values, sums[block], input_precision="ieee"),)
         sums = grown
     return sums
 
@@ -185,7 +185,7 @@ def _step_tokens(
 
 @triton.jit
 def _step_program(
-    span: tl.tensor,
+    batch: tl.tensor,
     matrices: tl.tuple,
     program: tl.tensor,
     counts: tl.tuple,
@@ -209,7 +209,7 @@ def _step_program(
     prefetch_weights(select(index, matrices.planes[0]) + first_tile * F.tile_elements, tile_count * F.tile_elements)
     wait_for_inputs()
 
-    live = tl.load(span + 1)
+    live = tl.load(batch + 1)
     own = parts + (index * PROGRAMS + program) * (TOKENS * PANEL)
     if live > 0:
         if F.tensor_cores:
@@ -234,7 +234,7 @@ def _step_program(
 
 @triton.jit(do_not_specialize=["columns"])
 def matmul(
-    span: tl.tensor,
+    batch: tl.tensor,
     by_format: tl.tuple,
     columns: tl.tensor,
     parts: tl.tensor,
@@ -261,7 +261,7 @@ def matmul(
             own_parts = parts + first_weight * (PROGRAMS * TOKENS * PANEL)
             own_arrivals = arrivals + first_weight * PROGRAMS
             _step_program(
-                span,
+                batch,
                 by_format[kind],
                 program,
                 counts,
@@ -282,7 +282,7 @@ def matmul(
 # If the compiler knew a loop to run once, it could fold a segment's dot product into the running total.
 @triton.jit(do_not_specialize=["columns"])
 def matmul_prefill(
-    span: tl.tensor,
+    batch: tl.tensor,
     matrices: tl.tuple,
     columns: tl.tensor,
     X_STRIDE: tl.constexpr,
@@ -293,7 +293,7 @@ def matmul_prefill(
 ) -> None:
     """A program multiplies one panel by BATCHES batches of TOKENS rows, which share each unpacked tile."""
     wait_for_inputs()
-    live, first_token = tl.load(span + 1), tl.program_id(0) * (BATCHES * TOKENS)
+    live, first_token = tl.load(batch + 1), tl.program_id(0) * (BATCHES * TOKENS)
     if first_token < live:
         counts: tl.tuple = ()
         for weight in tl.static_range(len(matrices.rows)):
@@ -308,8 +308,8 @@ def matmul_prefill(
                 planes, matrices.codebook, panel, inputs, start, length, columns, FORMAT, BATCHES, GROUPS * X_STRIDE
             )
             added: tl.tuple = ()
-            for batch in tl.static_range(BATCHES):
-                added += (totals[batch] + sums[batch],)
+            for block in tl.static_range(BATCHES):
+                added += (totals[block] + sums[block],)
             totals = added
-        for batch in tl.static_range(BATCHES):
-            _write(totals[batch], matrices, index, panel, token + batch * TOKENS, live, GROUPS, ADD)
+        for block in tl.static_range(BATCHES):
+            _write(totals[block], matrices, index, panel, token + block * TOKENS, live, GROUPS, ADD)

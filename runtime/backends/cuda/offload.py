@@ -11,22 +11,22 @@ from runtime.backends.backend import Mailbox, Transfer, padded_rows
 from runtime.backends.cuda.launcher import Launcher
 from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.tiles import COPY_BLOCK
-from runtime.backends.ops import Span
+from runtime.backends.ops import Batch
 from runtime.backends.sizes import ceil_div
 
-_SPAN_WORDS = tl.constexpr(4)
+_HEADER_WORDS = tl.constexpr(4)
 
 
 @triton.jit
 def pack_rows(
-    span: tl.tensor, sources: tl.tuple, widths: tl.tuple, packet: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr
+    batch: tl.tensor, sources: tl.tuple, widths: tl.tuple, packet: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr
 ) -> None:
-    """The packet's first row gets the span. Each later row gets one live row of every source, side by side."""
+    """The packet's first row gets the batch. Each later row gets one live row of every source, side by side."""
     wait_for_inputs()
     row, column = tl.program_id(0), tl.program_id(1) * SIZE + tl.arange(0, SIZE)
-    is_header = (row == 0) & (column < _SPAN_WORDS)
-    tl.store(packet + column, tl.load(span + column, is_header), is_header)
-    if row < tl.load(span + 1):
+    is_header = (row == 0) & (column < _HEADER_WORDS)
+    tl.store(packet + column, tl.load(batch + column, is_header), is_header)
+    if row < tl.load(batch + 1):
         out = packet + (row + 1) * stride
         for index in tl.static_range(len(sources)):
             inside = column < widths[index]
@@ -54,15 +54,15 @@ class PinnedTransfer(Transfer):
         self._twins = [_words(there).numpy() for _, there in pairs]
         self._result = mailbox(self._sources[-1])
 
-    def record(self, span: Span) -> None:
+    def record(self, batch: Batch) -> None:
         widths, packet = tuple(source.shape[1] for source in self._sources), self._packet.tensor
-        grid = span.width, ceil_div(max(widths), COPY_BLOCK)
-        self._launch(pack_rows, grid, span.state, self._sources, widths, packet, packet.shape[1], SIZE=COPY_BLOCK)
+        grid = batch.width, ceil_div(max(widths), COPY_BLOCK)
+        self._launch(pack_rows, grid, batch.table, self._sources, widths, packet, packet.shape[1], SIZE=COPY_BLOCK)
 
-    def send(self, span: Span, host_span: Span, rows: int) -> None:
+    def send(self, batch: Batch, host_batch: Batch, rows: int) -> None:
         self._packet.receive(1 + rows)
         packet, start = self._packet.host, 0
-        host_span.state.numpy()[:] = packet[0, : len(host_span.state)]
+        host_batch.table.numpy()[:] = packet[0, : len(host_batch.table)]
         for twin in self._twins:
             twin[:rows] = packet[1 : 1 + rows, start : start + twin.shape[1]]
             start += twin.shape[1]

@@ -1,4 +1,4 @@
-"""Each op as launches of Triton kernels. Grids cover the span's width, and programs past the live rows return."""
+"""Each op as launches of Triton kernels. Grids cover the batch's width, and programs past the live rows return."""
 
 import math
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ from runtime.backends.cuda.tiles import (
 )
 from runtime.backends.ops import (
     AttentionArgs,
+    Batch,
     Compressor,
     DeltaRule,
     Experts,
@@ -40,7 +41,6 @@ from runtime.backends.ops import (
     SamplerBuffers,
     SharedAttentionArgs,
     Source,
-    Span,
     StreamMix,
     Weight,
 )
@@ -64,37 +64,43 @@ class CudaOps:
         self._products = Products(launch, tiles, self._workspace)
         self._expert_products = ExpertProducts(launch, tiles, self._workspace, self._products)
 
-    def embed(self, span: Span, tokens: Tensor, table: Weight, out: Tensor) -> None:
+    def embed(self, batch: Batch, tokens: Tensor, table: Weight, out: Tensor) -> None:
         kind = Format.of(table.type, table.columns, self.tiles)
-        grid = span.width, ceil_div(table.columns, kind.step)
+        grid = batch.width, ceil_div(table.columns, kind.step)
         arguments = tokens, table.data[:-1], table.data[-1], *strided(out), table.columns
-        self._launch(matmul.embed, grid, span.state, *arguments, FORMAT=kind, num_warps=8)
+        self._launch(matmul.embed, grid, batch.table, *arguments, FORMAT=kind, num_warps=8)
 
-    def rotation(self, span: Span, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
-        arguments = span.state, frequencies, float(magnitude), out.cos, *strided(out.sin)
+    def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+        arguments = batch.table, frequencies, float(magnitude), out.cos, *strided(out.sin)
         self._launch(
-            attention.rotation, (span.width,), *arguments, BLOCK=block, num_warps=1, **head_sizes(len(frequencies))
+            attention.rotation, (batch.width,), *arguments, BLOCK=block, num_warps=1, **head_sizes(len(frequencies))
         )
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
-        self._products.linear(span, source, targets, add)
+    def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
+        self._products.linear(batch, source, targets, add)
 
-    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
-        self._products.linear_groups(span, x, stack, out)
+    def linear_groups(self, batch: Batch, x: Tensor, stack: Weight, out: Tensor) -> None:
+        self._products.linear_groups(batch, x, stack, out)
 
     def per_head(
-        self, span: Span, x: Tensor, size: int, out: Tensor, norm: Norm | None = None, angles: RopeAngles | None = None
+        self,
+        batch: Batch,
+        x: Tensor,
+        size: int,
+        out: Tensor,
+        norm: Norm | None = None,
+        angles: RopeAngles | None = None,
     ) -> None:
         rope_arguments = (angles.cos, angles.sin, angles.cos.shape[1]) if angles else (None, None, 0)
-        arguments = span.state, *strided(x), *strided(out), *norm_of(norm), *rope_arguments
-        self._launch(rows.per_head, (span.width, x.shape[1] // size), *arguments, HEAD=size, **whole_row(size))
+        arguments = batch.table, *strided(x), *strided(out), *norm_of(norm), *rope_arguments
+        self._launch(rows.per_head, (batch.width, x.shape[1] // size), *arguments, HEAD=size, **whole_row(size))
 
-    def store(self, span: Span, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
-        self._rope_and_store(span, k, k, v, how, k, 0)
+    def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
+        self._rope_and_store(batch, k, k, v, how, k, 0)
 
-    def attend(self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
+    def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         cache, size = how.cache, how.cache.head_size
-        heads, sharing, is_prefill = q.shape[1] // size, q.shape[1] // k.shape[1], span.width > TOKENS
+        heads, sharing, is_prefill = q.shape[1] // size, q.shape[1] // k.shape[1], batch.width > TOKENS
         features = head_sizes(size)["FEATURES"]
         tile = self.tiles.attention(features, (cache.keys.type.bits, cache.values.type.bits), is_prefill)
         constants = attention.AttentionConstants(
@@ -109,14 +115,14 @@ class CudaOps:
             splits=attention_splits(cache.heads),
             block_keys=tile.keys,
         )
-        work = ceil_div(span.width * sharing, tile.queries) * cache.heads
-        queries = self._workspace.get(layout.queries(span.width, heads, size, cache.keys.type.bits))
-        partials = self._partials(span, heads, size, constants.splits)
-        self._rope_and_store(span, q, k, v, how, queries, sharing)
+        work = ceil_div(batch.width * sharing, tile.queries) * cache.heads
+        queries = self._workspace.get(layout.queries(batch.width, heads, size, cache.keys.type.bits))
+        partials = self._partials(batch, heads, size, constants.splits)
+        self._rope_and_store(batch, q, k, v, how, queries, sharing)
         self._launch(
             attention.attend,
             (work if is_prefill else attention_programs(work * constants.splits),),
-            *(span.state, queries, cache.keys.data, cache.values.data, cache.capacity, partials),
+            *(batch.table, queries, cache.keys.data, cache.values.data, cache.capacity, partials),
             QUERIES=tile.queries,
             FEATURES=features,
             PREFILL=is_prefill,
@@ -124,21 +130,21 @@ class CudaOps:
             num_stages=tile.stages,
             num_warps=tile.warps,
         )
-        self._merge(span, partials, out, _mixing_rounds(how)[1])
+        self._merge(batch, partials, out, _mixing_rounds(how)[1])
 
-    def _partials(self, span: Span, heads: int, head_size: int, splits: int) -> softmax.Partials:
-        return softmax.Partials(*self._workspace.each(layout.attention_partials(span.width, heads, head_size, splits)))
+    def _partials(self, batch: Batch, heads: int, head_size: int, splits: int) -> softmax.Partials:
+        return softmax.Partials(*self._workspace.each(layout.attention_partials(batch.width, heads, head_size, splits)))
 
-    def _merge(self, span: Span, partials: softmax.Partials, out: Tensor, hadamard_rounds: int) -> None:
+    def _merge(self, batch: Batch, partials: softmax.Partials, out: Tensor, hadamard_rounds: int) -> None:
         queries, splits, head_size = partials.outputs.shape
-        grid, arguments = (span.width, queries // span.width), (span.state, partials, *strided(out))
+        grid, arguments = (batch.width, queries // batch.width), (batch.table, partials, *strided(out))
         self._launch(softmax.merge, grid, *arguments, SPLITS=splits, ROUNDS=hadamard_rounds, **head_sizes(head_size))
 
-    def route(self, span: Span, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
+    def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         self._launch(
             route,
-            (span.width,),
-            *(span.state, *strided(logits), rule.bias, *(rule.table or (None, None)), float(rule.scale)),
+            (batch.width,),
+            *(batch.table, *strided(logits), rule.bias, *(rule.table or (None, None)), float(rule.scale)),
             *(out.experts, out.weights),
             COUNT=logits.shape[1],
             USED=out.experts.shape[1],
@@ -147,17 +153,17 @@ class CudaOps:
             **whole_row(logits.shape[1]),
         )
 
-    def experts(self, span: Span, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
-        self._expert_products(span, source, routing, experts, out, add)
+    def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+        self._expert_products(batch, source, routing, experts, out, add)
 
-    def delta_rule(self, span: Span, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
-        work = self._workspace.get(convolved(span.width, x.shape[1]))
+    def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
+        work = self._workspace.get(convolved(batch.width, x.shape[1]))
         sizes = {"STRIDE": x.shape[1], "KEY_HEADS": rule.key_heads, "CHANNELS": rule.channels}
         sizes |= head_sizes(rule.head_size)
         self._launch(
             delta_rule.convolve,
             (len(work), rule.channels // rule.head_size),
-            *(span.state, x, rule.ring, rule.conv_weights, rule.decay, rule.decay_bias, float(rule.eps), work),
+            *(batch.table, x, rule.ring, rule.conv_weights, rule.decay, rule.decay_bias, float(rule.eps), work),
             LENGTH=len(rule.ring),
             STEPS=rule.steps,
             num_warps=1,
@@ -167,7 +173,7 @@ class CudaOps:
         self._launch(
             delta_rule.recur,
             grid,
-            *(span.state, x, rule.ring, work, rule.state, *strided(out)),
+            *(batch.table, x, rule.ring, work, rule.state, *strided(out)),
             VALUES=STATE_VALUES,
             LENGTH=len(rule.ring),
             RING_COLUMNS=next_power_of_2(ceil_div(x.shape[1], math.prod(grid))),
@@ -175,22 +181,22 @@ class CudaOps:
             **sizes,
         )
 
-    def merge_streams(self, span: Span, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
-        grid, arguments = (span.width, ceil_div(out.shape[1], COPY_BLOCK)), (*strided(x), *strided(out), *_mix(mix))
-        self._launch(streams.merge_streams, grid, span.state, *arguments, WIDTH=out.shape[1], SIZE=COPY_BLOCK)
+    def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
+        grid, arguments = (batch.width, ceil_div(out.shape[1], COPY_BLOCK)), (*strided(x), *strided(out), *_mix(mix))
+        self._launch(streams.merge_streams, grid, batch.table, *arguments, WIDTH=out.shape[1], SIZE=COPY_BLOCK)
 
-    def spread_streams(self, span: Span, y: Tensor, mix: StreamMix, x: Tensor) -> None:
+    def spread_streams(self, batch: Batch, y: Tensor, mix: StreamMix, x: Tensor) -> None:
         grid, arguments = (
-            (span.width, ceil_div(y.shape[1], COPY_BLOCK)),
-            (span.state, *strided(y), *strided(x), *_mix(mix)),
+            (batch.width, ceil_div(y.shape[1], COPY_BLOCK)),
+            (batch.table, *strided(y), *strided(x), *_mix(mix)),
         )
         self._launch(streams.spread_streams, grid, *arguments, ROUNDS=mix.rounds, WIDTH=y.shape[1], SIZE=COPY_BLOCK)
 
-    def compress(self, span: Span, x: Tensor, how: Compressor) -> None:
+    def compress(self, batch: Batch, x: Tensor, how: Compressor) -> None:
         self._launch(
             compressed.compress,
-            (ceil_div(span.width, how.ratio),),
-            *(span.state, x, how.ring, how.ape, *norm_of(how.norm), how.angles.cos, how.angles.sin, how.entries),
+            (ceil_div(batch.width, how.ratio),),
+            *(batch.table, x, how.ring, how.ape, *norm_of(how.norm), how.angles.cos, how.angles.sin, how.entries),
             LENGTH=len(how.ring),
             RATIO=how.ratio,
             OVERLAP=how.overlap,
@@ -198,8 +204,8 @@ class CudaOps:
             **head_sizes(how.entries.shape[1]),
         )
 
-    def choose_entries(self, span: Span, q: Tensor, weights: Tensor, index: Index) -> None:
-        scores = self._workspace.get(entry_scores(span.width, len(index.keys))).view(torch.int32)
+    def choose_entries(self, batch: Batch, q: Tensor, weights: Tensor, index: Index) -> None:
+        scores = self._workspace.get(entry_scores(batch.width, len(index.keys))).view(torch.int32)
         sizes, size, keys = (
             {"RATIO": index.ratio, "TOP": index.chosen.shape[1]},
             index.keys.shape[1],
@@ -207,8 +213,8 @@ class CudaOps:
         )
         self._launch(
             compressed.score_entries,
-            (span.width, scoring_programs(span.width, ceil_div(len(index.keys), keys))),
-            *(span.state, q, *strided(weights), index.keys, *strided(scores)),
+            (batch.width, scoring_programs(batch.width, ceil_div(len(index.keys), keys))),
+            *(batch.table, q, *strided(weights), index.keys, *strided(scores)),
             COUNT=weights.shape[1],
             HEAD=size,
             STEP=self.tiles.dot_features(size),
@@ -217,10 +223,10 @@ class CudaOps:
             **sizes,
         )
         lists = *strided(scores), *strided(index.chosen)
-        self._launch(compressed.select_entries, (span.width,), span.state, *lists, num_warps=8, **sizes)
+        self._launch(compressed.select_entries, (batch.width,), batch.table, *lists, num_warps=8, **sizes)
 
-    def attend_shared(self, span: Span, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        heads, size, is_prefill = len(how.sinks), how.window.shape[1], span.width > TOKENS
+    def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
+        heads, size, is_prefill = len(how.sinks), how.window.shape[1], batch.width > TOKENS
         constants = compressed.SharedConstants(
             heads=heads,
             head_size=size,
@@ -231,51 +237,51 @@ class CudaOps:
             block_keys=self.tiles.shared_keys,
             dot_features=self.tiles.dot_features(size),
         )
-        values, partials = self.tiles.shared_values(size, is_prefill), self._partials(span, heads, size, SHARED_SPLITS)
-        work = span.width * ceil_div(heads, QUERIES) * (size // values)
+        values, partials = self.tiles.shared_values(size, is_prefill), self._partials(batch, heads, size, SHARED_SPLITS)
+        work = batch.width * ceil_div(heads, QUERIES) * (size // values)
         self._launch(
             compressed.attend_shared,
             (work if is_prefill else attention_programs(work * SHARED_SPLITS),),
-            *(span.state, q, how.sinks, how.window, len(how.window), how.entries, *strided(how.chosen), partials),
+            *(batch.table, q, how.sinks, how.window, len(how.window), how.entries, *strided(how.chosen), partials),
             VALUES=values,
             PREFILL=is_prefill,
             HOW=constants,
             num_stages=self.tiles.stages(self.tiles.tuned.attention_stages),
         )
-        self._merge(span, partials, out, 0)
+        self._merge(batch, partials, out, 0)
 
-    def scatter(self, span: Span, x: Tensor, columns: Tensor, out: Tensor) -> None:
-        arguments = span.state, *strided(x), columns, *strided(out), len(columns)
-        self._launch(rows.scatter, (span.width, ceil_div(len(columns), COPY_BLOCK)), *arguments, SIZE=COPY_BLOCK)
+    def scatter(self, batch: Batch, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        arguments = batch.table, *strided(x), columns, *strided(out), len(columns)
+        self._launch(rows.scatter, (batch.width, ceil_div(len(columns), COPY_BLOCK)), *arguments, SIZE=COPY_BLOCK)
 
-    def remember(self, span: Span, x: Tensor, ring: Tensor) -> None:
-        grid = min(span.width, len(ring)), ceil_div(x.shape[1], COPY_BLOCK)
+    def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
+        grid = min(batch.width, len(ring)), ceil_div(x.shape[1], COPY_BLOCK)
         self._launch(
-            rows.remember, grid, span.state, *strided(x), ring, COLUMNS=x.shape[1], LENGTH=len(ring), SIZE=COPY_BLOCK
+            rows.remember, grid, batch.table, *strided(x), ring, COLUMNS=x.shape[1], LENGTH=len(ring), SIZE=COPY_BLOCK
         )
 
-    def take_rows(self, span: Span, whole: Span, x: Tensor, out: Tensor) -> None:
-        arguments = span.state, whole.state, *strided(x), *strided(out), x.shape[1]
-        self._launch(rows.take_rows, (span.width, ceil_div(x.shape[1], COPY_BLOCK)), *arguments, SIZE=COPY_BLOCK)
+    def take_rows(self, batch: Batch, whole: Batch, x: Tensor, out: Tensor) -> None:
+        arguments = batch.table, whole.table, *strided(x), *strided(out), x.shape[1]
+        self._launch(rows.take_rows, (batch.width, ceil_div(x.shape[1], COPY_BLOCK)), *arguments, SIZE=COPY_BLOCK)
 
-    def sample(self, span: Span, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
+    def sample(self, batch: Batch, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         vocabulary, chunks = logits.shape[1], ceil_div(logits.shape[1], LOGIT_CHUNK)
-        scratch = sample.SamplerScratch(*self._workspace.each(layout.sampler(span.width, vocabulary)))
-        arguments = span.state, *strided(logits), vocabulary, tokens, *how, scratch
-        self._launch(sample.adjust_logits, (span.width, chunks), *arguments, num_warps=8)
-        self._launch(sample.sample, (span.width,), span.state, vocabulary, how.settings, scratch, picks, num_warps=8)
+        scratch = sample.SamplerScratch(*self._workspace.each(layout.sampler(batch.width, vocabulary)))
+        arguments = batch.table, *strided(logits), vocabulary, tokens, *how, scratch
+        self._launch(sample.adjust_logits, (batch.width, chunks), *arguments, num_warps=8)
+        self._launch(sample.sample, (batch.width,), batch.table, vocabulary, how.settings, scratch, picks, num_warps=8)
 
-    def extend(self, span: Span, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
-        self._launch(sample.extend, (1,), span.state, picks, confidence, tokens, draft, num_warps=1)
+    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
+        self._launch(sample.extend, (1,), batch.table, picks, confidence, tokens, draft, num_warps=1)
 
     def _rope_and_store(
-        self, span: Span, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, queries: Tensor, sharing: int
+        self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, queries: Tensor, sharing: int
     ) -> None:
         cache, (key_rounds, value_rounds) = how.cache, _mixing_rounds(how)
         self._launch(
             attention.rope_and_store,
-            (span.width, cache.heads),
-            *(span.state, *strided(q), k, *strided(v), how.angles.cos, *strided(how.angles.sin)),
+            (batch.width, cache.heads),
+            *(batch.table, *strided(q), k, *strided(v), how.angles.cos, *strided(how.angles.sin)),
             *(*norm_of(how.q_norm), *norm_of(how.k_norm), queries, cache.keys.data, cache.values.data, cache.capacity),
             KEY_ROUNDS=key_rounds,
             VALUE_ROUNDS=value_rounds,

@@ -13,7 +13,7 @@ from runtime.backends.cuda.matmul import Matrices
 from runtime.backends.cuda.packing import Format, Formats
 from runtime.backends.cuda.staging import Staged
 from runtime.backends.cuda.tiles import MAX_WEIGHTS_PER_LAUNCH, PANEL, TOKENS, Tiles, segment_columns
-from runtime.backends.ops import Glu, Norm, Normed, Plain, Projection, SigmoidGated, Source, Span, Weight
+from runtime.backends.ops import Batch, Glu, Norm, Normed, Plain, Projection, SigmoidGated, Source, Weight
 from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.workspace import Workspace
 
@@ -37,16 +37,16 @@ class Products:
         self._launch, self._tiles, self._workspace = launch, tiles, workspace
         self.last_inputs: Inputs = {}  # of the last `linear`
 
-    def staging_buffers(self, purpose: str, span: Span, per_token: int, weights: Sequence[Weight]) -> Inputs:
+    def staging_buffers(self, purpose: str, batch: Batch, per_token: int, weights: Sequence[Weight]) -> Inputs:
         inputs = {}
         for weight in weights:
-            buffers = layout.staged(purpose, span.width, per_token, weight.columns, weight.type)
+            buffers = layout.staged(purpose, batch.width, per_token, weight.columns, weight.type)
             inputs[input_type(weight)] = Staged(*self._workspace.each(buffers))
         return inputs
 
-    def stage(self, span: Span, source: Source, weights: Sequence[Weight], per_token: int = 1) -> Inputs:
-        count, columns = span.width * per_token, source.x.shape[1]
-        inputs = self.staging_buffers("staged", span, per_token, weights)
+    def stage(self, batch: Batch, source: Source, weights: Sequence[Weight], per_token: int = 1) -> Inputs:
+        count, columns = batch.width * per_token, source.x.shape[1]
+        inputs = self.staging_buffers("staged", batch, per_token, weights)
         norm, gate, limit, share = None, None, math.inf, None
         if isinstance(source, Normed):
             norm = Norm(source.scale, source.eps)
@@ -60,7 +60,7 @@ class Products:
         self._launch(
             staging.stage,
             (count,),
-            *(span.state, *strided(source.x), *norm_of(norm), *strided(gate), float(limit), *strided(share)),
+            *(batch.table, *strided(source.x), *norm_of(norm), *strided(gate), float(limit), *strided(share)),
             *(tuple(inputs.values()), columns),
             STRIDE=stride,
             SWIGLU=isinstance(source, Glu),
@@ -72,16 +72,16 @@ class Products:
         )
         return inputs
 
-    def linear(self, span: Span, source: Source, targets: Sequence[Projection], add: bool) -> None:
-        self.last_inputs = self.stage(span, source, [weight for weight, _ in targets])
+    def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool) -> None:
+        self.last_inputs = self.stage(batch, source, [weight for weight, _ in targets])
         for first in range(0, len(targets), MAX_WEIGHTS_PER_LAUNCH):
-            self._multiply(span, self.last_inputs, targets[first : first + MAX_WEIGHTS_PER_LAUNCH], add)
+            self._multiply(batch, self.last_inputs, targets[first : first + MAX_WEIGHTS_PER_LAUNCH], add)
 
-    def linear_groups(self, span: Span, x: Tensor, stack: Weight, out: Tensor) -> None:
-        inputs = self.stage(span, Plain(x.view(-1, stack.columns)), [stack], stack.count)
-        self._multiply(span, inputs, [(stack, out)], add=False)
+    def linear_groups(self, batch: Batch, x: Tensor, stack: Weight, out: Tensor) -> None:
+        inputs = self.stage(batch, Plain(x.view(-1, stack.columns)), [stack], stack.count)
+        self._multiply(batch, inputs, [(stack, out)], add=False)
 
-    def _multiply(self, span: Span, inputs: Inputs, targets: Sequence[Projection], add: bool) -> None:
+    def _multiply(self, batch: Batch, inputs: Inputs, targets: Sequence[Projection], add: bool) -> None:
         """A decoding step makes one launch for all the targets. Prefill makes one for each format."""
         tiles, first = self._tiles, targets[0][0]
         alike: dict[tuple[Format, bool], list[Projection]] = {}
@@ -90,13 +90,13 @@ class Products:
                 (weight, out)
             )
         options = {"X_STRIDE": round_up(first.columns, 32), "GROUPS": first.count, "ADD": add}
-        if span.width > TOKENS:
+        if batch.width > TOKENS:
             for (kind, _), group in alike.items():
                 batches = tiles.batches(kind.name)
                 self._launch(
                     matmul.matmul_prefill,
-                    (ceil_div(span.width, batches * TOKENS), sum(_panels(weight) for weight, _ in group)),
-                    *(span.state, _matrices(inputs, group), first.columns),
+                    (ceil_div(batch.width, batches * TOKENS), sum(_panels(weight) for weight, _ in group)),
+                    *(batch.table, _matrices(inputs, group), first.columns),
                     BATCHES=batches,
                     FORMAT=kind,
                     num_stages=tiles.stages(tiles.tuned.prompt_stages),
@@ -107,7 +107,7 @@ class Products:
         self._launch(
             matmul.matmul,
             (sum(_panels(weight) * _segments(weight) for weight, _ in targets),),
-            *(span.state, tuple(_matrices(inputs, group) for group in alike.values()), first.columns, parts, arrivals),
+            *(batch.table, tuple(_matrices(inputs, group) for group in alike.values()), first.columns, parts, arrivals),
             SEGMENTS=max(_segments(weight) for weight, _ in targets),
             FORMATS=Formats(tuple(kind for kind, _ in alike)),
             num_stages=tiles.stages(tiles.tuned.step_stages),

@@ -27,7 +27,7 @@ def _scores(x: tl.tensor, all_logits: tl.tensor, SOFTMAX: tl.constexpr) -> tl.te
 
 @triton.jit
 def route(
-    span: tl.tensor,
+    batch: tl.tensor,
     logits: tl.tensor,
     logit_stride: tl.tensor,
     bias: tl.tensor,
@@ -45,11 +45,11 @@ def route(
     """As `RoutingRule` describes."""
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(span + 1):
+    if row < tl.load(batch + 1):
         index, place = tl.arange(0, SIZE), tl.arange(0, RANKS)
         x = tl.load(logits + row * logit_stride + index, index < COUNT, -INFINITY)
         if table is not None:
-            chosen = tl.load(table + tl.load(tokens + tl.load(span) + row) * USED + place, place < USED, 0)
+            chosen = tl.load(table + tl.load(tokens + tl.load(batch) + row) * USED + place, place < USED, 0)
         else:
             if bias is not None:
                 ranks = _scores(x, x, SOFTMAX) + tl.load(bias + index, index < COUNT, 0.0)
@@ -76,10 +76,10 @@ def experts_of(chosen: tl.tensor, pair: tl.tensor, live_pairs: tl.tensor, USED: 
 
 
 @triton.jit
-def group_pairs(span: tl.tensor, chosen: tl.tensor, groups: tl.tensor, order: tl.tensor, USED: tl.constexpr) -> None:
+def group_pairs(batch: tl.tensor, chosen: tl.tensor, groups: tl.tensor, order: tl.tensor, USED: tl.constexpr) -> None:
     """Sort one expert's pairs into `order`, and note their first slot and their count in `groups`."""
     wait_for_inputs()
-    expert, pairs = tl.program_id(0), tl.load(span + 1) * USED
+    expert, pairs = tl.program_id(0), tl.load(batch + 1) * USED
     first = tl.full((), 0, tl.int32)
     for start in range(0, pairs, SCAN):
         first += tl.sum((experts_of(chosen, start + tl.arange(0, SCAN), pairs, USED) < expert).to(tl.int32))

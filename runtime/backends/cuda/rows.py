@@ -40,7 +40,7 @@ def apply_rope(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, HEAD: tl.constexpr,
 
 @triton.jit
 def per_head(
-    span: tl.tensor,
+    batch: tl.tensor,
     x: tl.tensor,
     stride: tl.tensor,
     out: tl.tensor,
@@ -55,7 +55,7 @@ def per_head(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(span + 1):
+    if row < tl.load(batch + 1):
         column, inside = tl.program_id(1) * HEAD + tl.arange(0, SIZE), tl.arange(0, SIZE) < HEAD
         values = normed(tl.load(x + row * stride + column, inside, 0.0), scales, eps, HEAD)
         if ROPE_DIMS > 0:
@@ -65,7 +65,7 @@ def per_head(
 
 @triton.jit
 def remember(
-    span: tl.tensor,
+    batch: tl.tensor,
     x: tl.tensor,
     stride: tl.tensor,
     ring: tl.tensor,
@@ -74,11 +74,11 @@ def remember(
     SIZE: tl.constexpr,
 ) -> None:
     wait_for_inputs()
-    row = tl.load(span + 1) - 1 - tl.program_id(0)
+    row = tl.load(batch + 1) - 1 - tl.program_id(0)
     if row >= 0:
         column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
         values = narrowed(tl.load(x + row * stride + column, column < COLUMNS), ring.dtype.element_ty)
-        tl.store(ring + (tl.load(span) + row) % LENGTH * COLUMNS + column, values, column < COLUMNS)
+        tl.store(ring + (tl.load(batch) + row) % LENGTH * COLUMNS + column, values, column < COLUMNS)
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def recalled(
 
 @triton.jit
 def take_rows(
-    span: tl.tensor,
+    batch: tl.tensor,
     whole: tl.tensor,
     x: tl.tensor,
     stride: tl.tensor,
@@ -111,15 +111,15 @@ def take_rows(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(span + 1):
+    if row < tl.load(batch + 1):
         column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
-        values = tl.load(x + (tl.load(span) - tl.load(whole) + row) * stride + column, column < columns)
+        values = tl.load(x + (tl.load(batch) - tl.load(whole) + row) * stride + column, column < columns)
         tl.store(out + row * out_stride + column, values, column < columns)
 
 
 @triton.jit
 def scatter(
-    span: tl.tensor,
+    batch: tl.tensor,
     x: tl.tensor,
     stride: tl.tensor,
     columns: tl.tensor,
@@ -130,7 +130,7 @@ def scatter(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(span + 1):
+    if row < tl.load(batch + 1):
         index = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
         values = tl.load(x + row * stride + index, index < count)
         tl.store(out + row * out_stride + tl.load(columns + index, index < count, 0), values, index < count)

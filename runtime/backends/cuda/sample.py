@@ -113,7 +113,7 @@ def _with_offsets(logits: tl.tensor, adjusted: tl.tensor, token: tl.tensor, logi
 
 @triton.jit
 def adjust_logits(
-    span: tl.tensor,
+    batch: tl.tensor,
     logits: tl.tensor,
     stride: tl.tensor,
     vocabulary: tl.tensor,
@@ -126,8 +126,8 @@ def adjust_logits(
     """A program has one chunk of one row."""
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(span + 1):
-        position, row_start = tl.load(span) + row, row * tl.num_programs(1) * CHUNK
+    if row < tl.load(batch + 1):
+        position, row_start = tl.load(batch) + row, row * tl.num_programs(1) * CHUNK
         group = tl.program_id(1) * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
         token = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
         values = tl.load(logits + row * stride + token, token < vocabulary, 0.0)
@@ -299,11 +299,11 @@ def _draw(
 
 
 @triton.jit
-def sample(span: tl.tensor, vocabulary: tl.tensor, settings: tl.tensor, scratch: tl.tuple, picks: tl.tensor) -> None:
+def sample(batch: tl.tensor, vocabulary: tl.tensor, settings: tl.tensor, scratch: tl.tuple, picks: tl.tensor) -> None:
     """The phases talk through global memory, so a barrier follows each one that writes."""
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(span + 1):
+    if row < tl.load(batch + 1):
         row_start, groups = row * tl.cdiv(vocabulary, CHUNK) * CHUNK, tl.cdiv(vocabulary, GROUP)
         adjusted, keys = scratch.adjusted + row_start, scratch.keys + row_start
         peaks, masses = scratch.peaks + row_start // GROUP, scratch.masses + row_start // GROUP
@@ -328,7 +328,7 @@ def sample(span: tl.tensor, vocabulary: tl.tensor, settings: tl.tensor, scratch:
                 total = _mass_from(keys, count, best, cut)
             if top_p < 1.0:  # the best token weighs 1, and always stays
                 cut = tl.maximum(cut, _threshold(keys, count, best, tl.maximum(top_p * total, 0.5), True, 0))
-            token = _draw(keys, count, cut, best, tl.load(span) + row, settings)
+            token = _draw(keys, count, cut, best, tl.load(batch) + row, settings)
             probability = tl.exp(tl.load(adjusted + token) - best) / total
             tl.store(picks + row * 2, token)
             tl.store(picks + row * 2 + 1, probability.to(tl.int32, bitcast=True))
@@ -337,16 +337,16 @@ def sample(span: tl.tensor, vocabulary: tl.tensor, settings: tl.tensor, scratch:
 
 
 @triton.jit
-def extend(span: tl.tensor, picks: tl.tensor, confidence: tl.tensor, tokens: tl.tensor, draft: tl.tensor) -> None:
+def extend(batch: tl.tensor, picks: tl.tensor, confidence: tl.tensor, tokens: tl.tensor, draft: tl.tensor) -> None:
     wait_for_inputs()
-    token, chance, position, count = tl.load(picks), _number(picks + 1), tl.load(span) + 1, tl.load(draft) + 1
+    token, chance, position, count = tl.load(picks), _number(picks + 1), tl.load(batch) + 1, tl.load(draft) + 1
     if confidence is not None:
         chance = sigmoid(tl.load(confidence))
-    sure = (tl.load(span + 1) > 0) & (token >= 0) & (chance >= _number(draft + 1))
+    sure = (tl.load(batch + 1) > 0) & (token >= 0) & (chance >= _number(draft + 1))
     tl.debug_barrier()  # every thread has read what one of them now changes
-    tl.store(span + 1, sure.to(tl.int32))
+    tl.store(batch + 1, sure.to(tl.int32))
     if sure:
-        tl.store(span, position)
+        tl.store(batch, position)
         tl.store(tokens + position, token)
         tl.store(draft, count)
         tl.store(draft + count * 2, token)

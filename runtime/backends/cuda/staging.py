@@ -39,7 +39,7 @@ def store_staged(
 
 @triton.jit
 def stage(
-    span: tl.tensor,
+    batch: tl.tensor,
     x: tl.tensor,
     stride: tl.tensor,
     norm: tl.tensor,
@@ -61,7 +61,7 @@ def stage(
     """The norm applies to each run of HEAD columns, usually the whole row. A gate is SwiGLU's, or a sigmoid."""
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(span + 1) * PER_TOKEN:
+    if row < tl.load(batch + 1) * PER_TOKEN:
         feature = tl.arange(0, FEATURES)[None, :]
         column = tl.arange(0, HEADS)[:, None] * HEAD + feature
         is_own = feature < (HEAD if HEADS > 1 else FEATURES)

@@ -12,7 +12,7 @@ STREAMS = tl.constexpr(sizes.STREAMS)
 
 @triton.jit
 def merge_streams(
-    span: tl.tensor,
+    batch: tl.tensor,
     x: tl.tensor,
     stride: tl.tensor,
     out: tl.tensor,
@@ -27,7 +27,7 @@ def merge_streams(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(span + 1):
+    if row < tl.load(batch + 1):
         column, total = tl.program_id(1) * SIZE + tl.arange(0, SIZE), tl.zeros((SIZE,), tl.float32)
         for stream in tl.static_range(STREAMS):
             values = tl.load(x + row * stride + stream * WIDTH + column, column < WIDTH, 0.0)
@@ -41,7 +41,7 @@ def merge_streams(
 
 @triton.jit
 def spread_streams(
-    span: tl.tensor,
+    batch: tl.tensor,
     y: tl.tensor,
     y_stride: tl.tensor,
     x: tl.tensor,
@@ -57,7 +57,7 @@ def spread_streams(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(span + 1):
+    if row < tl.load(batch + 1):
         stream, own = tl.arange(0, STREAMS), mixes + row * mix_stride
         post = 2 * sigmoid(tl.load(own + STREAMS + stream) * tl.load(scale + 1) + tl.load(base + STREAMS + stream))
         cell = (2 + stream[:, None]) * STREAMS + stream[None, :]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from runtime.backends.ops import (
     AttentionArgs,
     AttentionMask,
+    Batch,
     Norm,
     Normed,
     Ops,
@@ -15,7 +16,6 @@ from runtime.backends.ops import (
     Projection,
     SigmoidGated,
     Source,
-    Span,
     Weight,
 )
 from runtime.backends.scratch import AttentionSizes
@@ -79,9 +79,9 @@ class KeysAndValues:
         values = kind.projection(loader, "v", tuple(range(shape.head_size)), "v")
         return cls(source, kind.projection(loader, "k", kind.order, "k"), values, how)
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.linear(span, self.source, [self.k, self.v])
-        ops.store(span, self.k[1], self.v[1], self.how)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.linear(batch, self.source, [self.k, self.v])
+        ops.store(batch, self.k[1], self.v[1], self.how)
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,9 @@ class Attention:
         output = loader.matrix("attn_output", kind.shape.width, columns)
         return cls(source, targets, how, loader.rows("attended", columns), output)
 
-    def __call__(self, ops: Ops, span: Span) -> None:
+    def __call__(self, ops: Ops, batch: Batch) -> None:
         q, k, v, *gate = (buffer for _, buffer in self.targets)
-        ops.linear(span, self.source, self.targets)
-        ops.attend(span, q, k, v, self.how, self.attended)
+        ops.linear(batch, self.source, self.targets)
+        ops.attend(batch, q, k, v, self.how, self.attended)
         result = SigmoidGated(self.attended, gate[0]) if gate else Plain(self.attended)
-        ops.linear(span, result, [(self.attn_output, self.source.x)], add=True)
+        ops.linear(batch, result, [(self.attn_output, self.source.x)], add=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from runtime.backends.ops import Norm, Ops, Projection, Source, Span, Weight
+from runtime.backends.ops import Batch, Norm, Ops, Projection, Source, Weight
 from runtime.models.loading import Layer
 
 if TYPE_CHECKING:
@@ -20,9 +20,9 @@ class Embedding:
     table: Weight
     out: Tensor
 
-    def __call__(self, ops: Ops, span: Span) -> None:
+    def __call__(self, ops: Ops, batch: Batch) -> None:
         for stream in self.out.split(self.table.columns, 1):
-            ops.embed(span, self.tokens, self.table, stream)
+            ops.embed(batch, self.tokens, self.table, stream)
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Linear:
     targets: list[Projection]
     add: bool = False
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.linear(span, self.source, self.targets, self.add)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.linear(batch, self.source, self.targets, self.add)
 
 
 @dataclass(frozen=True)
@@ -41,32 +41,32 @@ class Copy:
     out: Tensor
     norm: Norm | None = None
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.per_head(span, self.x, self.x.shape[1], self.out, self.norm)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.per_head(batch, self.x, self.x.shape[1], self.out, self.norm)
 
 
 @dataclass(frozen=True)
 class TakeRows:
-    """Copies the span's rows from a buffer that belongs to another span."""
+    """Copies the batch's rows from a buffer that belongs to another batch."""
 
-    whole: Span
+    whole: Batch
     x: Tensor
     out: Tensor
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.take_rows(span, self.whole, self.x, self.out)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.take_rows(batch, self.whole, self.x, self.out)
 
 
 @dataclass(frozen=True)
 class OnSomeRows:
     """Runs layers on some of the step's rows, which it first copies to their buffer."""
 
-    span: Span
+    batch: Batch
     x: Tensor
     taken: Tensor
     layers: list[Layer]
 
-    def __call__(self, ops: Ops, whole: Span) -> None:
-        ops.take_rows(self.span, whole, self.x, self.taken)
+    def __call__(self, ops: Ops, whole: Batch) -> None:
+        ops.take_rows(self.batch, whole, self.x, self.taken)
         for layer in self.layers:
-            layer(ops, self.span)
+            layer(ops, self.batch)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gguf_loader.errors import BadInput
 from runtime.backends.ops import (
     AttentionMask,
+    Batch,
     Compressor,
     Index,
     Norm,
@@ -18,7 +19,6 @@ from runtime.backends.ops import (
     RopeAngles,
     SharedAttentionArgs,
     Source,
-    Span,
     Weight,
 )
 from runtime.backends.scratch import IndexerSizes, LinearSizes, SharedAttentionSizes
@@ -58,10 +58,10 @@ class WindowKeys:
         norm = Norm(loader.vector("attn_kv_a_norm", head), shape.eps)
         return cls(kv, norm, loader.rotation(kind.rope), loader.memory("window", ring))
 
-    def __call__(self, ops: Ops, span: Span) -> None:
+    def __call__(self, ops: Ops, batch: Batch) -> None:
         kv = self.kv[1]
-        ops.per_head(span, kv, kv.shape[1], kv, self.norm, self.angles)
-        ops.remember(span, kv, self.window)
+        ops.per_head(batch, kv, kv.shape[1], kv, self.norm, self.angles)
+        ops.remember(batch, kv, self.window)
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,9 @@ class _Pooling:
     def targets(self) -> list[Projection]:
         return list(zip(self.projections, self.inputs.chunk(2, 1), strict=True))
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.compress(span, self.inputs, self.how)
-        ops.remember(span, self.inputs, self.how.ring)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.compress(batch, self.inputs, self.how)
+        ops.remember(batch, self.inputs, self.how.ring)
 
 
 @dataclass(frozen=True)
@@ -124,10 +124,10 @@ class _Indexer:
             Index(pooling.how.entries, kind.ratio, chosen),
         )
 
-    def __call__(self, ops: Ops, span: Span) -> None:
+    def __call__(self, ops: Ops, batch: Batch) -> None:
         q = self.q[1]
-        ops.per_head(span, q, self.index.keys.shape[1], q, angles=self.angles)
-        ops.choose_entries(span, q, self.weights[1], self.index)
+        ops.per_head(batch, q, self.index.keys.shape[1], q, angles=self.angles)
+        ops.choose_entries(batch, q, self.weights[1], self.index)
 
 
 @dataclass(frozen=True)
@@ -154,10 +154,10 @@ class _Output:
             (loader.matrix("attn_output_b", shape.width, groups * rank), out),
         )
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.per_head(span, self.attended, self.head_size, self.attended, angles=self.inverse_angles)
-        ops.linear_groups(span, self.attended, *self.groups)
-        ops.linear(span, Plain(self.groups[1]), [self.attn_output_b])
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.per_head(batch, self.attended, self.head_size, self.attended, angles=self.inverse_angles)
+        ops.linear_groups(batch, self.attended, *self.groups)
+        ops.linear(batch, Plain(self.groups[1]), [self.attn_output_b])
 
 
 @dataclass(frozen=True)
@@ -203,13 +203,13 @@ class CompressedAttention:
             _Output.load(loader, kind, out),
         )
 
-    def __call__(self, ops: Ops, span: Span) -> None:
+    def __call__(self, ops: Ops, batch: Batch) -> None:
         q, pooled = self.q[1], [target for pooling in self.poolings for target in pooling.targets]
-        ops.linear(span, self.source, [self.q_a, self.keys.kv, *pooled, *(each.weights for each in self.indexers)])
-        ops.linear(span, self.latent, [self.q, *(each.q for each in self.indexers)])
-        ops.per_head(span, q, self.output.head_size, q, self.q_norm, self.keys.angles)
+        ops.linear(batch, self.source, [self.q_a, self.keys.kv, *pooled, *(each.weights for each in self.indexers)])
+        ops.linear(batch, self.latent, [self.q, *(each.q for each in self.indexers)])
+        ops.per_head(batch, q, self.output.head_size, q, self.q_norm, self.keys.angles)
         layers: list[Layer] = [self.keys, *self.poolings, *self.indexers]
         for layer in layers:
-            layer(ops, span)
-        ops.attend_shared(span, q, self.how, self.output.attended)
-        self.output(ops, span)
+            layer(ops, batch)
+        ops.attend_shared(batch, q, self.how, self.output.attended)
+        self.output(ops, batch)

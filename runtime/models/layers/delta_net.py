@@ -10,7 +10,7 @@ import numpy as np
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
-from runtime.backends.ops import DeltaRule, Glu, Norm, Normed, Ops, Projection, Span, Weight
+from runtime.backends.ops import Batch, DeltaRule, Glu, Norm, Normed, Ops, Projection, Weight
 from runtime.backends.scratch import DeltaRuleSizes
 from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up
 from runtime.models.loading import Loader, StateSpec
@@ -90,9 +90,9 @@ class DeltaNet:
             loader.matrix("ssm_out", shape.width, values),
         )
 
-    def __call__(self, ops: Ops, span: Span) -> None:
+    def __call__(self, ops: Ops, batch: Batch) -> None:
         inputs = self.inputs.split([weight.rows for weight in self.projections], 1)
-        ops.linear(span, self.source, [*zip(self.projections, inputs, strict=True), self.gate])
-        ops.delta_rule(span, self.inputs, self.rule, self.recalled)
+        ops.linear(batch, self.source, [*zip(self.projections, inputs, strict=True), self.gate])
+        ops.delta_rule(batch, self.inputs, self.rule, self.recalled)
         gated = Glu(self.recalled, self.gate[1], head_norm=self.ssm_norm)
-        ops.linear(span, gated, [(self.ssm_out, self.source.x)], add=True)
+        ops.linear(batch, gated, [(self.ssm_out, self.source.x)], add=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Experts, Glu, Normed, Ops, Projection, Routing, RoutingRule, Span
+from runtime.backends.ops import Batch, Experts, Glu, Normed, Ops, Projection, Routing, RoutingRule
 from runtime.backends.scratch import ExpertSizes
 from runtime.backends.sizes import MAX_EXPERTS, MAX_USED_EXPERTS
 from runtime.models.layers.basic import Linear
@@ -82,9 +82,9 @@ class Router:
         own = loader.matrix("ffn_gate_inp", mixture.count, mixture.width), loader.rows("router", mixture.count)
         return cls(source, [own, *others], rule, mixture.routing(loader))
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.linear(span, self.source, self.targets)
-        ops.route(span, self.targets[0][1], self.rule, self.routing)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.linear(batch, self.source, self.targets)
+        ops.route(batch, self.targets[0][1], self.rule, self.routing)
 
 
 @dataclass(frozen=True)
@@ -95,5 +95,5 @@ class Routed:
     out: Tensor
     add: bool
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.experts(span, self.source, self.routing, self.experts, self.out, self.add)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.experts(batch, self.source, self.routing, self.experts, self.out, self.add)

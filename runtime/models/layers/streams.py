@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Normed, Ops, Span, StreamMix
+from runtime.backends.ops import Batch, Normed, Ops, StreamMix
 from runtime.backends.sizes import STREAMS
 from runtime.models.layers.basic import Linear
 from runtime.models.loading import Layer, Loader
@@ -25,8 +25,8 @@ class Merge:
     mix: StreamMix | None
     out: Tensor
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.merge_streams(span, self.x, self.mix, self.out)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.merge_streams(batch, self.x, self.mix, self.out)
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class Spread:
     mix: StreamMix
     x: Tensor
 
-    def __call__(self, ops: Ops, span: Span) -> None:
-        ops.spread_streams(span, self.y, self.mix, self.x)
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.spread_streams(batch, self.y, self.mix, self.x)
 
 
 class Connections:
