@@ -10,19 +10,19 @@ from pathlib import Path
 import typer
 
 from benchmarks.engines import load
-from runtime.execution.loaded_stage import Rows
+from runtime.execution.rows import Rows
 from runtime.execution.settings import EngineSettings
 from runtime.sampling import Sampling
 
 
 def main(model: Path, steps: int = 50) -> None:
     engine = load(model, EngineSettings(512))
-    engine.set_sampling(Sampling(0).packed(engine.vocabulary))
+    engine.sampler.set(0, Sampling(0).packed(engine.vocabulary))
     with cProfile.Profile() as profile:
         for position in range(steps):
-            engine.step(Rows.committed(position, [0], 1))
+            engine.step_alone(Rows.committed(position, [0], 1))
     times = pstats.Stats(profile).get_stats_profile().func_profiles
-    guards = times["_guard"].cumtime + times["_collect"].tottime  # before and after the step
+    guards = times["shape_of"].cumtime + times["_collect"].tottime  # before and after the step
     print(f"{times['step'].cumtime / steps * 1e3:.1f} ms a step; guards take {guards / times['step'].cumtime:.2%}")
 
 

@@ -18,9 +18,9 @@ from benchmarks.engines import load
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
 from runtime.backends.cache_types import CACHE_TYPES
-from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.execution.limits import default_threads
-from runtime.execution.loaded_stage import Rows
+from runtime.execution.rows import Rows
 from runtime.execution.settings import EngineSettings
 from runtime.sampling import Sampling
 
@@ -31,14 +31,14 @@ def _ours(model: Path, text: str, chunks: int, cache: str) -> float:
     tokenizer = Tokenizer(ModelFile.open(model))
     ids, opening = tokenizer.encode(text), tokenizer.encode("")
     engine = load(model, EngineSettings(_CHUNK, cache_types=(CACHE_TYPES[cache], CACHE_TYPES[cache])))
-    engine.set_sampling(Sampling(0, temperature=0).packed(engine.vocabulary))
+    engine.sampler.set(0, Sampling(0, temperature=0).packed(engine.vocabulary))
     losses = []
     for start in range(0, chunks * _CHUNK, _CHUNK):
         chunk = opening + ids[start + len(opening) : start + _CHUNK]
-        engine.step(Rows.committed(0, chunk[: _CHUNK // 2], 0))
-        for position in range(_CHUNK // 2, _CHUNK - 1, MAX_SCORED_ROWS):
-            following = chunk[position + 1 :][:MAX_SCORED_ROWS]
-            engine.step(Rows.committed(position, chunk[position:][: len(following)], len(following)))
+        engine.step_alone(Rows.committed(0, chunk[: _CHUNK // 2], 0))
+        for position in range(_CHUNK // 2, _CHUNK - 1, MAX_SPAN_ROWS):
+            following = chunk[position + 1 :][:MAX_SPAN_ROWS]
+            engine.step_alone(Rows.committed(position, chunk[position:][: len(following)], len(following)))
             logits = engine.sampler.logits[: len(following)].cpu()
             losses += torch.nn.functional.cross_entropy(logits, torch.tensor(following), reduction="none").tolist()
     return math.exp(sum(losses) / len(losses))

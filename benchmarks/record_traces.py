@@ -14,12 +14,12 @@ from cli.bench.prompts import PROMPTS
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
 from runtime.chat.template import encode_chat
-from runtime.execution.sequence import Sequence
+from runtime.execution.rows import Rows
 from runtime.execution.settings import EngineSettings
 from runtime.generation.events import Token
 from runtime.generation.generation import Generation
-from runtime.generation.scheduler import run_alone
-from runtime.generation.slot import Slot
+from runtime.generation.request_state import RequestState
+from runtime.generation.scheduler import Scheduler, run_alone
 from runtime.request import Request
 from runtime.sampling import Sampling
 
@@ -38,10 +38,13 @@ def main(model: Path, drafter: Path, tokens: int = 256, held_out: bool = False) 
         for temperature in (0, 0.8):
             prompt = encode_chat(template, [{"role": "user", "content": text}], tokenizer)
             request = Request(prompt, Sampling(1, temperature), tokens, tokenizer.vocabulary.ends)
-            events = run_alone(Slot(Sequence(target), Generation(request, target.context, tokenizer.piece)))
-            reply, follower = [event.id for event in events if isinstance(event, Token)], Sequence(small)
-            small.set_sampling(request.sampling.packed(small.vocabulary))
-            picks = [list(follower.read(ids))[-1][0] for ids in (prompt, *([token] for token in reply[:-1]))]
+            generation = Generation(request, target.context, tokenizer.piece)
+            events = run_alone(Scheduler(target), RequestState(generation))
+            reply = [event.id for event in events if isinstance(event, Token)]
+            small.sampler.set(0, request.sampling.packed(small.vocabulary))
+            picks = small.step_alone(Rows.committed(0, prompt, 1))
+            for position, token in enumerate(reply[:-1], len(prompt)):
+                picks += small.step_alone(Rows.committed(position, [token], 1))
             trace = {"name": f"{name} at {temperature}", "made_by": [model.stem, drafter.stem], "prompt": prompt}
             trace |= {"reply": reply, "guesses": [(pick.token, round(pick.probability, 2)) for pick in picks]}
             print(json.dumps(trace, separators=(",", ":")))

@@ -20,14 +20,13 @@ import typer
 from benchmarks.engines import load
 from cli.bench.figures import figure, shown
 from cli.bench.peer import peer_turns, running
-from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.execution.limits import default_threads
-from runtime.execution.sequence import Sequence
 from runtime.execution.settings import EngineSettings
 from runtime.generation.events import Finished, Stats
 from runtime.generation.generation import Generation
-from runtime.generation.scheduler import run_alone
-from runtime.generation.slot import Slot
+from runtime.generation.request_state import RequestState
+from runtime.generation.scheduler import Scheduler, run_alone
 from runtime.request import Request
 from runtime.runs.timing import StepTimer
 from runtime.sampling import Sampling
@@ -47,23 +46,24 @@ class Work(NamedTuple):
         return [name for name, count in zip(names, self, strict=False) if count]
 
 
-def _generate(sequence: Sequence, prompt_tokens: int, new_tokens: int) -> Stats:
-    prompt = random.Random(0).choices(range(sequence.engine.vocabulary), k=prompt_tokens)
-    generation = Generation(Request(prompt, Sampling(seed=0), new_tokens), sequence.engine.context, lambda _: b"")
-    *_, finished = run_alone(Slot(sequence, generation))
+def _generate(scheduler: Scheduler, prompt_tokens: int, new_tokens: int) -> Stats:
+    engine = scheduler.engine
+    prompt = random.Random(0).choices(range(engine.vocabulary), k=prompt_tokens)
+    generation = Generation(Request(prompt, Sampling(seed=0), new_tokens), engine.context, lambda _: b"")
+    *_, finished = run_alone(scheduler, RequestState(generation))
     assert isinstance(finished, Finished)
     return finished.stats
 
 
-def _ours(sequence: Sequence, work: Work) -> Iterator[float]:
-    """Tokens per second. The sequence keeps the depth from round to round."""
+def _ours(scheduler: Scheduler, work: Work) -> Iterator[float]:
+    """Tokens per second. The pool keeps the depth from round to round."""
     if work.prompt:
-        sequence.rewind(0)
-        yield work.prompt / _generate(sequence, work.prompt, 1).prompt_seconds
+        scheduler.forget()
+        yield work.prompt / _generate(scheduler, work.prompt, 1).prompt_seconds
     if work.rows:
-        sequence.rewind(0)
-        yield work.rows / StepTimer(sequence.engine).stepping(0, work.rows, 3)
-    yield work.decode / _generate(sequence, work.depth or 1, work.decode + 1).generate_seconds
+        scheduler.forget()
+        yield work.rows / StepTimer(scheduler.engine).stepping(0, work.rows, 3)
+    yield work.decode / _generate(scheduler, work.depth or 1, work.decode + 1).generate_seconds
 
 
 def main(
@@ -73,17 +73,17 @@ def main(
     backend: str = "auto",
     threads: int = default_threads(),
     prompt: int = 512,
-    rows: Annotated[int, typer.Option(help="Also time a step that verifies this many.", max=MAX_SCORED_ROWS)] = 0,
+    rows: Annotated[int, typer.Option(help="Also time a step that verifies this many.", max=MAX_SPAN_ROWS)] = 0,
     decode: Annotated[int, typer.Option(min=1)] = 128,
     depth: Annotated[int, typer.Option(help="Time only decoding, after this many tokens.")] = 0,
     busy: Annotated[bool, typer.Option(help="Keep one core busy with another process.")] = False,
     rounds: int = 3,
 ) -> None:
     work = Work(0, 0, decode, depth) if depth else Work(prompt, rows, decode, 0)
-    settings = EngineSettings(sum(work) + MAX_SCORED_ROWS)
-    sequences = {model: Sequence(load(model, settings, backend, threads)) for model in models}
-    for sequence in sequences.values():
-        _generate(sequence, depth or min(prompt, settings.chunk) or 1, 2)  # llama-bench warms up too
+    settings = EngineSettings(sum(work) + MAX_SPAN_ROWS)
+    schedulers = {model: Scheduler(load(model, settings, backend, threads)) for model in models}
+    for scheduler in schedulers.values():
+        _generate(scheduler, depth or min(prompt, settings.chunk) or 1, 2)  # llama-bench warms up too
     turns, ours, theirs = models * rounds, _Speeds(list), _Speeds(list)
     peer = (
         peer_turns(llama_bench, turns, work[:2], decode, depth, "-t", threads, *peer_flags.split())
@@ -94,7 +94,7 @@ def main(
         if busy:
             held.enter_context(running(sys.executable, "-c", "while True: pass"))
         for model in turns:
-            for side, speeds in ((theirs, next(peer, [])), (ours, list(_ours(sequences[model], work)))):
+            for side, speeds in ((theirs, next(peer, [])), (ours, list(_ours(schedulers[model], work)))):
                 for name, speed in zip(work.names(), speeds, strict=False):
                     side[model, name].append(speed)
     print("| model | work | longdraft, tokens/s | llama.cpp, tokens/s | ratio (range) |\n|---|---|---|---|---|")

@@ -17,7 +17,8 @@ from cli.bench.drafts import measure_drafts, settings_of
 from cli.bench.figures import shown
 from cli.bench.prompts import PROMPTS
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags
-from cli.prepared import EngineFlags, Prepared
+from cli.load_flags import EngineFlags
+from cli.prepared import Prepared
 from cli.request import FlagRequests
 from gguf_loader.model_file import ModelFile
 from runtime.chat.chat_input import ChatInput

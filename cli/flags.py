@@ -105,6 +105,18 @@ class DeviceFlags:
 
 
 @dataclass(frozen=True)
+class SlotFlags:
+    slots: Annotated[
+        int | None,
+        flag("-np --parallel", "Sequences that run at once. -1 chooses by the devices and the memory.", "N_PARALLEL"),
+    ] = None
+
+    @property
+    def wanted(self) -> int | None:
+        return self.slots if self.slots and self.slots > 0 else None
+
+
+@dataclass(frozen=True)
 class PromptFlags:
     prompt: Annotated[
         str | None, flag("-p --prompt", r"The prompt. Escapes such as \n are expanded.", value="TEXT")

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from cli import plan_report
 from cli.chat.command import CHAT_FLAGS
-from cli.draft_plan import MODEL, affordable, named_kinds, plan_drafts
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -17,23 +16,25 @@ from cli.flags import (
     OutputFlags,
     PromptFlags,
     SamplingFlags,
+    SlotFlags,
     StopFlags,
     flag,
 )
 from cli.keeping_flags import RUN_SNAPSHOTS, TURN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
+from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import defused, note, write
-from cli.models import open_target
 from cli.parsing import with_flag_groups
 from cli.plan_report import mebibytes
-from cli.plan_request import find_machine, make_wishes
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import check_tokenizer
 from gguf_loader.vocabulary import Vocabulary
-from runtime.execution.devices import assumed_machine
-from runtime.execution.planner import make_plan
-from runtime.models.model import ARCHITECTURES, Model
+from runtime.execution.devices import assumed_machine, this_machine
+from runtime.models.model import ARCHITECTURES
 from runtime.models.sidecars import MTP, has_mtp_head, sidecar_kind
+from runtime.preparing.model_files import open_target
+from runtime.preparing.options import MODEL
+from runtime.preparing.prepare import PreparedModel, find_machine
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ def inspect(
     devices: DeviceFlags,
     draft: DraftFlags,
     own: InspectFlags,
+    slots: SlotFlags,
     prompt: PromptFlags,
     stop: StopFlags,
     sampling: SamplingFlags,
@@ -99,29 +101,33 @@ def inspect(
     logprobs: LogprobFlags,
 ) -> None:
     """Describe a model file, and show the memory plan for these flags. No weights are loaded."""
-    machine = assumed_machine(own.assumed) if own.assumed else find_machine(devices, draft)
+    assumed = assumed_machine(own.assumed) if own.assumed else None
     if devices.list_devices:
-        print(plan_report.device_list(machine))
+        print(plan_report.device_list(assumed or this_machine(devices.backend, note)))
         return
+    options = load_options(EngineFlags(source, draft, memory, devices))
+    machine = assumed or find_machine(options, COMMAND_LINE)
     if (prompt, stop, sampling) != (PromptFlags(), StopFlags(), SamplingFlags()):  # so a `run` line can be pasted
         note("flags on the prompt, on stopping and on sampling have no effect on the plan")
-    kinds, file = named_kinds(draft), open_target(source)
+    file = open_target(options.source, COMMAND_LINE)
     facts = _facts(file) | {"plan": None}
     sections = [_as_text(facts)]
     try:
-        target = Model.read(file)
+        prepared = PreparedModel(options, COMMAND_LINE, file)
         check_tokenizer(file)
         Vocabulary.read(file)
-        snapshots = TURN_SNAPSHOTS if own.for_turns else RUN_SNAPSHOTS * bool(saving.save or cache.prompt_cache)
-        drafts = plan_drafts(target, kinds, draft, source)
-        _, plan_request = affordable(
-            drafts, make_wishes(machine, target, drafts.model, devices, memory, draft, snapshots)
-        )
-        plan = make_plan(plan_request)
+        snapshots = RUN_SNAPSHOTS if saving.save or cache.prompt_cache else 0
+        if own.for_turns or slots.slots is not None:
+            snapshots = TURN_SNAPSHOTS
+        wanted_slots = 1 if slots.slots is None else slots.wanted
+        plan, plan_request = prepared.plan(prepared.plan_request_on(machine, snapshots), wanted_slots)
         facts["plan"] = plan_report.plan_fields(plan)
         plan_report.accept(plan, plan_request)
         places = [f"context {plan.target.settings.context:,}", f"model on {plan_report.placement(plan.target)}"]
-        places += [f"drafter on {plan_report.placement(plan.drafter)}"] if plan.drafter else []
+        if plan.drafter:
+            places.append(f"drafter on {plan_report.placement(plan.drafter)}")
+        if slots.slots is not None:
+            places.append(plan_report.slots_line(plan))
         sections += ["\n".join(places), plan_report.plan_table(plan)]
     except BadInput as error:  # what the file is still stands, though it cannot run
         facts["error"] = str(error)

@@ -50,7 +50,9 @@ class Typed(frozenset[str]):
         option, fresh = next(each for each in command.params if each.name == name), command.context_class(command)
         if option.is_flag and value.lower() not in (*ON, *OFF):
             raise typer.BadParameter(f"{option.opts[0]} must be on or off.")
-        words = option.opts[:1] * (value.lower() in ON) if option.is_flag else [option.opts[0], value]
+        words = [option.opts[0], value]
+        if option.is_flag:
+            words = [option.opts[0]] if value.lower() in ON else []
         TyperCommand.parse_args(command, fresh, words)
         return fresh.params[name]
 

@@ -4,11 +4,14 @@ from dataclasses import asdict
 from typing import Any
 
 from cli.messages import note
+from cli.remedies import remedies
 from gguf_loader.blocks import WIDENED_TYPES
 from gguf_loader.errors import BadInput
+from runtime.backends.sizes import PAGE
 from runtime.execution.devices import Device, Machine
 from runtime.execution.plan import ModelPlan, Plan
-from runtime.execution.planner import PlanRequest, remedies
+from runtime.execution.planner import PlanRequest
+from runtime.execution.slot_planner import with_one_slot
 
 _PARTS = ("weights", "caches", "buffers", "graphs", "drafter", "program", "total", "free")
 
@@ -18,10 +21,11 @@ def mebibytes(size: int) -> str:
 
 
 def device_list(machine: Machine) -> str:
-    devices = (*machine.gpus, machine.cpu)
-    return "\n".join(
-        f"{d.name}: {d.description}{', ' * bool(d.description)}{mebibytes(d.free)} MiB free" for d in devices
-    )
+    lines = []
+    for device in (*machine.gpus, machine.cpu):
+        description = f"{device.description}, " if device.description else ""
+        lines.append(f"{device.name}: {description}{mebibytes(device.free)} MiB free")
+    return "\n".join(lines)
 
 
 def _stages(placed: ModelPlan) -> list[dict[str, Any]]:
@@ -37,11 +41,27 @@ def _stages(placed: ModelPlan) -> list[dict[str, Any]]:
     ]
 
 
+def _slots_bytes(plan: Plan) -> int:
+    """What the plan takes beyond that for one sequence."""
+    return sum(use.total for use in plan.uses) - sum(use.total for use in with_one_slot(plan).uses)
+
+
+def slots_line(plan: Plan) -> str:
+    settings = plan.target.settings
+    if settings.slots == 1:
+        return "1 slot"
+    shared = f"{settings.slots} slots, which share a cache of {settings.pages * PAGE:,} tokens"
+    return f"{shared} and take {mebibytes(_slots_bytes(plan))} MiB more than one slot"
+
+
 def plan_fields(plan: Plan) -> dict[str, Any]:
     """Sizes are in bytes."""
     return {
         "fits": plan.fits(),
         "context": plan.target.settings.context,
+        "slots": plan.target.settings.slots,
+        "cache_tokens": plan.target.settings.pages * PAGE,
+        "slots_bytes": _slots_bytes(plan),
         "stages": _stages(plan.target),
         "drafter_stages": _stages(plan.drafter) if plan.drafter else [],
         "devices": [
@@ -59,21 +79,27 @@ def plan_table(plan: Plan) -> str:
 
 
 def placement(placed: ModelPlan, names: dict[Device, str] | None = None) -> str:
-    def described(stage: dict[str, Any], device: Device) -> str:
-        layers = stage["layers"]
+    parts = []
+    for stage, fields in zip(placed.stages, _stages(placed), strict=True):
+        layers = fields["layers"]
         held = [f"layers {layers[0]}-{layers[-1]}"] if layers else []
-        name = (names or {}).get(device, device.name)
-        return name if len(placed.stages) == 1 else f"{name} [{' and '.join(held + ['output'] * stage['output'])}]"
-
-    hosted = [f"the experts of {len(placed.hosted)} layers on the CPU"] * bool(placed.hosted)
-    return ", ".join([*map(described, _stages(placed), (stage.device for stage in placed.stages)), *hosted])
+        if fields["output"]:
+            held.append("output")
+        name = (names or {}).get(stage.device, stage.device.name)
+        parts.append(name if len(placed.stages) == 1 else f"{name} [{' and '.join(held)}]")
+    if placed.hosted:
+        parts.append(f"the experts of {len(placed.hosted)} layers on the CPU")
+    return ", ".join(parts)
 
 
 def widening(placed: ModelPlan) -> str | None:
-    stored = [tensor for tensor in placed.model.file.tensors.values() if tensor.type in WIDENED_TYPES]
-    types, wide = ", ".join(sorted({t.type for t in stored})), sum(2 * t.rows * t.shape[-1] for t in stored)
-    sizes = f"{mebibytes(sum(tensor.nbytes for tensor in stored))} MiB become {mebibytes(wide)} MiB"
-    return f"{types} weights are widened to F16: {sizes}" if stored else None
+    tensors = [tensor for tensor in placed.model.file.tensors.values() if tensor.type in WIDENED_TYPES]
+    if not tensors:
+        return None
+    types = ", ".join(sorted({tensor.type for tensor in tensors}))
+    stored = sum(tensor.nbytes for tensor in tensors)
+    widened = sum(2 * tensor.rows * tensor.shape[-1] for tensor in tensors)
+    return f"{types} weights are widened to F16: {mebibytes(stored)} MiB become {mebibytes(widened)} MiB"
 
 
 def accept(plan: Plan, plan_request: PlanRequest) -> None:

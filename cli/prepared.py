@@ -4,50 +4,42 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import typer
 
 from cli import plan_report
-from cli.draft_plan import affordable, named_kinds, plan_drafts
-from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags
+from cli.flags import DeviceFlags
+from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import note, say
-from cli.models import open_target
-from cli.plan_request import find_machine, longest_context, make_wishes
-from gguf_loader.tokenizer import Tokenizer
+from runtime.backends.sizes import MAX_SLOTS
 from runtime.errors import RunFailure
+from runtime.execution.devices import this_machine
 from runtime.execution.limits import usable_cpus
-from runtime.execution.planner import PlanRequest, make_plan
+from runtime.execution.planner import PlanRequest
 from runtime.generation.events import Event, Opened
-from runtime.models.model import Model
+from runtime.preparing.prepare import PreparedModel, find_machine
 from runtime.runs.job import Job, Setup
 from runtime.runs.runner import Runner
 
 
-class EngineFlags(NamedTuple):
-    source: ModelFlags
-    draft: DraftFlags
-    memory: MemoryFlags
-    devices: DeviceFlags
-
-
-def obey_list_devices(devices: DeviceFlags, draft: DraftFlags) -> None:
+def obey_list_devices(devices: DeviceFlags) -> None:
     if devices.list_devices:
-        print(plan_report.device_list(find_machine(devices, draft)))
+        print(plan_report.device_list(this_machine(devices.backend, note)))
         raise typer.Exit
 
 
-class Prepared:
+class Prepared(PreparedModel):
     def __init__(self, flags: EngineFlags, recovers: bool, patience: float | None = None) -> None:
-        obey_list_devices(flags.devices, flags.draft)
-        self.flags, kinds = flags, named_kinds(flags.draft)
-        self.target = Model.read(open_target(flags.source))
-        self.identity = self.target.file.identity
-        self.drafts = plan_drafts(self.target, kinds, flags.draft, flags.source)
+        obey_list_devices(flags.devices)
+        super().__init__(load_options(flags), COMMAND_LINE)
+        self.flags = flags
         # Each identity is taken now, and travels with the plan. A worker checks it whenever it loads that file.
+        self.identity = self.target.file.identity
         self.drafter_identity = self.drafts.model.file.identity if self.drafts.model else None
-        self.tokenizer, self.longest = Tokenizer(self.target.file), longest_context(self.target, flags.memory)
-        self.runner, self._seed = Runner(recovers, self._announce, patience), -1
+        _ = self.tokenizer  # a tokenizer that cannot be used is refused before any work
+        self.runner = Runner(recovers, self._announce, patience)
+        self._seed = -1
 
     def __enter__(self) -> Self:
         return self
@@ -59,19 +51,24 @@ class Prepared:
     def context(self) -> int:
         return self.setup.plan.target.settings.context
 
-    def plan_request(self, shortest_context: int = 1, snapshots: int = 0) -> PlanRequest:
-        _, draft, memory, devices = self.flags
-        machine = find_machine(devices, draft, self.runner.probe)
-        plan_request = make_wishes(machine, self.target, self.drafts.model, devices, memory, draft, snapshots)
-        return replace(plan_request, shortest_context=shortest_context)
+    def use_flags(self, flags: EngineFlags) -> None:
+        """For the plans that follow. The files stay the same."""
+        self.flags = flags
+        self.options = load_options(flags)
 
-    def settle(self, plan_request: PlanRequest, seed: int) -> None:
+    def plan_request(self, shortest_context: int = 1, snapshots: int = 0) -> PlanRequest:
+        machine = find_machine(self.options, COMMAND_LINE, self.runner.probe)
+        return replace(self.plan_request_on(machine, snapshots), shortest_context=shortest_context)
+
+    def settle(self, plan_request: PlanRequest, seed: int, slots: int | None = 1, most_slots: int = MAX_SLOTS) -> None:
         """Make the plan, or refuse. Nothing is loaded until it is needed."""
-        self.drafts, plan_request = affordable(self.drafts, plan_request)
-        plan_report.accept(plan := make_plan(plan_request), plan_request)
-        threads, self._seed, self.offered = self.flags.devices.threads, seed, plan_request.target.devices
-        self.setup = Setup(plan, threads if threads > 0 else None)
-        if threads > (usable := usable_cpus()) and any(use.device.backend != "cuda" for use in plan.uses):
+        plan, plan_request = self.plan(plan_request, slots, most_slots)
+        plan_report.accept(plan, plan_request)
+        self.offered = plan_request.target.devices
+        self.setup = Setup(plan, self.options.threads)
+        self._seed = seed
+        threads, usable = self.options.threads or 0, usable_cpus()
+        if threads > usable and any(use.device.backend != "cuda" for use in plan.uses):
             note(f"-t {threads} is more than the CPUs that this process may use ({usable}), which makes it slower")
 
     def load(self) -> None:
@@ -99,4 +96,5 @@ class Prepared:
         names = {use.device: opened.descriptions.get(use.device.name, use.device.name) for use in plan.uses}
         loaded = filter(None, (plan.target, plan.drafter))
         places = [f"{each.model.file.path.name} on {plan_report.placement(each, names)}" for each in loaded]
-        say(f"{'; drafter '.join(places)}, context {self.context}, seed {self._seed}")
+        slots = f", {plan.target.settings.slots} slots" if plan.target.settings.slots > 1 else ""
+        say(f"{'; drafter '.join(places)}, context {self.context}{slots}, seed {self._seed}")

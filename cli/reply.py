@@ -62,9 +62,24 @@ class Reply:
         except (RunFailure, OSError) as error:
             self._close(stop_reason=None, error=str(error))
             raise
+        self.finish(finished)
+        return finished
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, PromptProgress):
+            self.prompt = event
+        elif isinstance(event, Note):
+            if self._screen:
+                self._screen.make_room()
+            note(event.text)
+        else:
+            if isinstance(event, Token):
+                self.tokens.append(event)
+            self._push(event.text)
+
+    def finish(self, finished: Finished) -> None:
         stats = {name: value for name, value in dataclasses.asdict(finished.stats).items() if value is not None}
         self._close(stop_reason=finished.reason, stats=stats)
-        return finished
 
     def _stream(self, events: Iterable[Event]) -> Finished:
         with ExitStack() as showing:
@@ -75,16 +90,9 @@ class Reply:
                         bar = showing.enter_context(progress_bar("reading the prompt", event.total, "token"))
                     if bar is not None:
                         bar.update(event.tokens_read - bar.n)
-                    self.prompt = event
-                    continue
-                showing.close()
-                if isinstance(event, Note):
-                    if self._screen:
-                        self._screen.make_room()
-                    note(event.text)
                 else:
-                    self.tokens += [event] if isinstance(event, Token) else []
-                    self._push(event.text)
+                    showing.close()
+                self.add(event)
         assert isinstance(event, Finished)
         return event
 

@@ -9,8 +9,9 @@ import typer
 
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, OutputFlags, flag
 from cli.keeping_flags import RUN_SNAPSHOTS, RecoveryFlags
+from cli.load_flags import EngineFlags
 from cli.parsing import Typed, with_flag_groups
-from cli.prepared import EngineFlags, Prepared
+from cli.prepared import Prepared
 from cli.reply import Reply
 from cli.run import see_through
 from cli.saving import check_model, compared, make_header, merged_flags, restored_reading
@@ -71,7 +72,7 @@ def _plan_request(prepared: Prepared, length: int, recorded: RecordedPlacement |
             raise
         flags = prepared.flags
         devices = DeviceFlags(threads=flags.devices.threads, disable_graphs=flags.devices.disable_graphs)
-        prepared.flags = flags._replace(devices=devices, draft=replace(flags.draft, draft_devices=None))
+        prepared.use_flags(flags._replace(devices=devices, draft=replace(flags.draft, draft_devices=None)))
         plan_request = prepared.plan_request(length, RUN_SNAPSHOTS)
     if not recorded:
         return plan_request

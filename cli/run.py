@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import typer
 
-from cli.draft_plan import named_kinds
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -18,9 +17,10 @@ from cli.flags import (
     StopFlags,
 )
 from cli.keeping_flags import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
+from cli.load_flags import EngineFlags, draft_options
 from cli.messages import INTERRUPTED, note, say
 from cli.parsing import with_flag_groups
-from cli.prepared import EngineFlags, Prepared, obey_list_devices
+from cli.prepared import Prepared, obey_list_devices
 from cli.prompt import read_question
 from cli.reply import Reply
 from cli.request import FlagRequests, with_seed
@@ -46,8 +46,8 @@ def run(
     logprobs: LogprobFlags,
 ) -> None:
     """Write one reply to -p, -f or piped input."""
-    obey_list_devices(devices, draft)  # before standard input is read
-    named_kinds(draft)  # these refuse what they can before a download
+    obey_list_devices(devices)  # before standard input is read
+    draft_options(draft)  # these refuse what they can before a download
     question, prompt_cache = read_question(prompt), cache.resolved()
     if saving.save:
         refuse_existing(saving.save)
@@ -76,7 +76,7 @@ def see_through(prepared: Prepared, job: Job, reply: Reply, record: RunFile | No
     events = prepared.events(replace(job, state=record.state_path if record else None))
     try:
         with prepared.interruptible():
-            finished = reply.take(record.recording(events) if record else events)
+            finished = reply.take(map(record.record, events) if record else events)
     except (RunFailure, OSError, KeyboardInterrupt) as error:
         if record and not isinstance(error, BrokenPipeError):
             note(f"the run is saved; go on with: {resume_command(record.path)}")

@@ -10,8 +10,9 @@ from typing import Any
 from platformdirs import user_state_path
 
 from cli.flags import changed_flags, spellings
+from cli.load_flags import EngineFlags
 from cli.messages import note
-from cli.prepared import EngineFlags, Prepared
+from cli.prepared import Prepared
 from gguf_loader.errors import BadInput
 from runtime.chat.transcript import ReplyFormat
 from runtime.generation.events import Token

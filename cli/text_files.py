@@ -47,11 +47,15 @@ def _opened(flag: str, path: Path | None, errors: str = "strict") -> Iterator[Te
         raise BadInput(f"Cannot read {path or _PIPE}: {error.strerror}. Check the path after {flag}.") from error
 
 
-def _checked(text: str, origin: object, limit: int) -> str:
-    if "\0" in text:
+def _check(piece: str, length: int, origin: object, limit: int) -> None:
+    if "\0" in piece:
         raise BadInput(_NOT_TEXT.format(origin))
-    if len(text) > limit:
+    if length > limit:
         raise BadInput(f"{origin} is longer than the limit of {limit:,} characters. Shorten it.")
+
+
+def _checked(text: str, origin: object, limit: int) -> str:
+    _check(text, len(text), origin, limit)
     return text.removesuffix("\n")
 
 
@@ -61,6 +65,16 @@ def read_text(flag: str, path: Path | None, limit: int = MAX_CHARACTERS) -> str:
         # One read of `limit` characters would allocate room for them all, however short the file.
         pieces = islice(iter(partial(file.read, _PIECE), ""), limit // _PIECE + 1)
         return _checked("".join(pieces), path or _PIPE, limit)
+
+
+def copy_text(flag: str, path: Path | None, limit: int, copy: TextIO) -> None:
+    """As `read_text`, for text that need not fit in memory."""
+    with _opened(flag, path) as file:
+        length = 0
+        while piece := file.read(_PIECE):
+            length += len(piece)
+            _check(piece, length, path or _PIPE, limit)
+            copy.write(piece)
 
 
 def piped_lines() -> Iterator[str]:

@@ -15,6 +15,10 @@ class LastingFailure(RunFailure):
     """It follows from the model and the text, so another try would meet it again."""
 
 
+# These errors follow from one request, and end it alone. After any other, an engine cannot be trusted.
+REQUEST_ERRORS = BadInput, LastingFailure
+
+
 def describe(error: BaseException) -> str:
     if isinstance(error, BadInput | RunFailure | OSError):
         return str(error)

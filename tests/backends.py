@@ -5,9 +5,12 @@ import importlib.util
 import pytest
 import torch
 
+from runtime.backends.batch_table import encode, table_words
 from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.ops import Batch
+from runtime.backends.sizes import PAGE, BatchShape
 
+PAGES = 64
 _CARD = pytest.param("cuda", marks=pytest.mark.gpu)
 FAST = ["cpu", "cuda-interpreted", _CARD]
 ALL = ["reference", *FAST]
@@ -56,8 +59,20 @@ def cache_types(names):
     return tuple(CACHE_TYPES[name] for name in (names.split() * 2)[:2])
 
 
-def batch_of(backend, first, live, width=16, held=0, settled=0):
-    return Batch(backend.constant(torch.tensor([first, live, held, settled], dtype=torch.int32)), width)
+def batch_of_spans(backend, spans, width=16, pages=None):
+    """Each span is as `batch_table.encode` takes it. `pages` is the page table; by default it is in order."""
+    pages = torch.arange(PAGES + 1)[None] % PAGES if pages is None else torch.as_tensor(pages)
+    shape = BatchShape(width, min(len(pages), width), width <= 16)
+    words = encode(spans)
+    table = torch.tensor(words + [0] * (table_words(shape) - len(words)), dtype=torch.int32)
+    return Batch(backend.constant(table), pages.to(backend.device, torch.int32), shape)
+
+
+def batch_of(backend, first, live, width=16, state_at=None, state_until=None, ids=None, capacity=None):
+    """One sequence. `capacity` is the most positions that it can have."""
+    span = 0, first, [0] * live if ids is None else ids, first if state_at is None else state_at, state_until or 0, 0
+    count = -(-capacity // PAGE) if capacity else PAGES
+    return batch_of_spans(backend, [span] if live else [], width, torch.arange(count + 1)[None] % count)
 
 
 def rows_of(backend, values, width=16):

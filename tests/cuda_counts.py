@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map_only
 from triton.runtime import interpreter
 
 from runtime.backends.cuda.backend import CudaBackend
+from runtime.execution.rows import Rows
 from runtime.models.loading import BatchKind
 from tests import sidecars
 from tests.cuda_stand_ins import Address, InterpretedCard
@@ -73,9 +74,11 @@ def counts_of(name, capability, folder):
     card = InterpretedCard(capability)
     context = DEPTH + 256 if name != "llama-2-7b" else 4096
     engine = WatchedEngine(sidecars.real_model(folder, name), HollowBackend(card), context, chunk=16)
-    (graph,), loader = card.graphs, engine.stages[0].loader
+    (graph,) = card.graphs
     depth = context - 256
-    loader.batches.tensor[BatchKind.FED.value] = torch.tensor([depth, 1, depth, depth + 1])
+    tables, rows = engine.stages[0]._tables, Rows.committed(depth, [0], 1)
+    tables.map_pages([rows])
+    tables.send(BatchKind.FED, [rows.fields()])
     programs = {}
     for launch in graph:
         kernel = launch.kernel.__name__

@@ -35,7 +35,7 @@ from tests import machine_code, sidecars, tiny
 from tests.backends import batch_of
 from tests.cuda_counts import HollowBackend
 from tests.cuda_stand_ins import CompilingCard
-from tests.runs import GREEDY, WatchedEngine, with_head
+from tests.runs import WatchedEngine, with_head
 
 MAIN_TYPES = "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4"
 
@@ -121,15 +121,15 @@ def kernel_lines(card, folder, every_type, reference_line):
     for path, types in models:
         WatchedEngine(ModelFile.open(path), CudaBackend(card), cache=types)
     hybrid = sidecars.real_model(folder, "qwen3.6-35b-a3b", layers=2, interval=2, experts=16)
-    with_head(hybrid, hybrid, HollowBackend(card), GREEDY)
+    with_head(hybrid, hybrid, HollowBackend(card))
     if reference_line:
         file, head = sidecars.real_model(folder, "deepseek-v4-flash", layers=5), sidecars.real_dspark(folder, 5)
-        with_head(file, head, HollowBackend(card), GREEDY, context=137728)
+        with_head(file, head, HollowBackend(card), context=137728)
     sizes = tiny.SMALLEST | {"ratios": (4, 4)}
     own = sidecars.backbone_of(tiny.sizes_of("deepseek4", **sizes), 1)
     head = sidecars.write_block_drafter(folder / "d.gguf", own, [1], types=("F16",), reduced=64)
     file, host = tiny.model(folder, "deepseek4", ("F16",), **sizes), CudaBackend(card)
-    with_head(file, head, CudaBackend(card), GREEDY, chunk=32, host=host)
+    with_head(file, head, CudaBackend(card), chunk=32, host=host)
     for kernel, options in card.kernels.values():
         constants = {name: repr(value) for name, value in options.items() if name.isupper()}
         formats = options["FORMATS"].each if "FORMATS" in options else filter(None, [options.get("FORMAT")])

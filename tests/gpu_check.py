@@ -68,6 +68,10 @@ PARTS = {
         "the promise across widths, graphs, splits and drafters",
         gpu_tests("promise", "split", "recurrent", "rules", "constraint"),
     ),
+    "sequences": Part(
+        "the promise across requests: random arrivals, cancels, forks, pre-emptions and drafts",
+        gpu_tests("many_sequences"),
+    ),
     "bench-dense": Part("the speed of Llama-2-7B Q4_0", bench("llama-2-7b", 32)),
     "bench-experts": Part("the speed of Qwen3.6-35B-A3B Q4_K_M", bench("qwen3.6-35b-a3b", 40)),
     "runs": Part(

@@ -1,23 +1,25 @@
 """Runs generations and keeps everything that the promise covers."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from runtime.drafters.head import HeadDrafter
+from runtime.drafters.settings import DraftSettings
+from runtime.drafters.small_model import SmallModelDrafter
 from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
 from runtime.execution.head_engine import HeadEngine
-from runtime.execution.loaded_stage import Rows
 from runtime.execution.plan import ModelPlan
-from runtime.execution.sequence import Sequence
+from runtime.execution.rows import Rows
 from runtime.execution.settings import EngineSettings
 from runtime.execution.stage import Stage
 from runtime.generation.events import Finished, Token
 from runtime.generation.generation import Generation
-from runtime.generation.scheduler import run_alone
-from runtime.generation.slot import Slot
+from runtime.generation.request_state import RequestState
+from runtime.generation.scheduler import Scheduler, run_alone
 from runtime.models.dflash import DFlash
 from runtime.models.model import Model, Taps
 from runtime.models.mtp import Mtp
@@ -41,12 +43,33 @@ def placed(model, settings, backends, cuts=(), host=None):
     return ModelPlan(model, settings, stages), {device: each for each, device in devices.items()}
 
 
-def with_head(file, head_file, backend, sampling, longest=3, min_probability=0, draft_host=None, **settings):
+class ByModel(NamedTuple):
+    """Drafts of a fixed length, by a head or a small model."""
+
+    model: object
+    longest: int = 3
+    ngram: int = 0  # the longest n-gram draft, which comes first
+    ngram_size: int = 1
+
+    @property
+    def settings(self):
+        return DraftSettings(self.ngram, self.ngram_size, self.longest)
+
+
+def by_small_model(engine, target, longest, ngram=0):
+    return ByModel(SmallModelDrafter(engine, target.vocabulary), longest, ngram)
+
+
+def by_ngrams(size, longest):
+    return ByModel(None, 0, longest, size)
+
+
+def with_head(file, head_file, backend, longest=3, draft_host=None, **settings):
     """A tapped target, and a drafter on its last back end."""
     head = (DFlash if head_file.architecture == "dflash" else Mtp).attach(head_file, Model.read(file))
     target = WatchedEngine(file, backend, taps=head.taps, **settings)
     engine = HeadEngine(*placed(head, target.settings, [target.stages[-1].backend], host=draft_host))
-    return target, HeadDrafter(engine, target, sampling, longest, min_probability)
+    return target, ByModel(HeadDrafter(engine, target), longest)
 
 
 class WatchedEngine(Engine):
@@ -58,20 +81,25 @@ class WatchedEngine(Engine):
         `host` is a back end for all experts.
         """
         model = replace(Model.read(file), taps=taps or Taps())
-        self.settings = EngineSettings(context, cache_types=cache_types(cache), **settings)
+        settings = EngineSettings(context, cache_types=cache_types(cache), **settings)
         backends = backend if isinstance(backend, list) else [backend] * (len(cuts) + 1)
-        super().__init__(*placed(model, self.settings, backends, cuts, host))
-        loaders, self.seen = [stage.loader for stage in self.stages], {}
-        self.caches = [cache for loader in loaders for cache in loader.caches.values()]
-        self.memories = [memory for loader in loaders for memory in loader.memories.values()]
+        super().__init__(*placed(model, settings, backends, cuts, host))
+        self.seen = {}
+        self.caches = [cache for state in self.states for cache in state.caches.values()]
+        self.memories = [memory for state in self.states for memory in state.memories.values()]
 
     def feed(self, position, ids, scored):
-        return self.step(Rows.committed(position, ids, scored))
+        return self.step_alone(Rows.committed(position, ids, scored))
 
-    def _collect(self, rows):
-        picks = super()._collect(rows)
-        self.seen |= dict(enumerate(self.sampler.logits[: rows.scored].cpu().clone(), rows.end - rows.scored))
-        return picks
+    def _collect(self, step):
+        outcomes = super()._collect(step)
+        for rows, outcome in zip(step, outcomes, strict=True):
+            logits = self.sampler.logits[outcome.first_scored :][: rows.scored].cpu().clone()
+            self.saw(rows, dict(enumerate(logits, rows.end - rows.scored)))
+        return outcomes
+
+    def saw(self, rows, logits):
+        self.seen |= logits
 
 
 @dataclass
@@ -87,23 +115,22 @@ class Run:
         assert (self.text, self.finished.reason) == (other.text, other.finished.reason)
 
 
-def generate(engine, prompt, sampling, count, drafter=None, constraint=None, **rules):
-    request = Request(prompt, sampling, count, **rules)
-    generation = Generation(request, engine.context, b"<%d>".__mod__, constraint)
-    events = list(run_alone(Slot(Sequence(engine), generation, drafter)))
+def generate(engine, prompt, sampling, count, drafter=None, constraint=None, scheduler=None, **rules):
+    """`drafter` is a `ByModel`, or a stand-in for the n-gram drafter. With no `scheduler`, nothing is reused."""
+    generation = Generation(Request(prompt, sampling, count, **rules), engine.context, b"<%d>".__mod__, constraint)
+    if isinstance(drafter, ByModel):
+        scheduler, request = scheduler or Scheduler(engine, drafter.model), RequestState(generation, drafter.settings)
+    else:
+        request = RequestState(generation, DraftSettings(ngram=15 if drafter else 0), drafter)
+    events = list(run_alone(scheduler or Scheduler(engine), request))
     tokens = [event.id for event in events if isinstance(event, Token)]
     logits = torch.stack([engine.seen[len(prompt) - 1 + i] for i in range(len(tokens))])
     return Run(tokens, logits, "".join(getattr(event, "text", "") for event in events), events[-1])
 
 
-def sequence_on(engine, sampling=GREEDY):
-    engine.set_sampling(sampling.packed(engine.vocabulary))
-    return Sequence(engine)
-
-
 def all_logits(engine, ids):
     """The logits after each of `ids`."""
-    engine.set_sampling(GREEDY.packed(engine.vocabulary))
+    engine.sampler.set(0, GREEDY.packed(engine.vocabulary))
     for start in range(0, len(ids), 16):
         engine.feed(start, ids[start : start + 16], len(ids[start : start + 16]))
     return torch.stack([engine.seen[i] for i in range(len(ids))])
@@ -119,7 +146,7 @@ class ScriptedDrafter:
     def __init__(self, text, script):
         self.text, self.script = text, list(script)
 
-    def follow(self, tokens):
+    def follow(self, tokens, length):
         pass
 
     def propose(self, tokens, limit):

@@ -92,5 +92,5 @@ def test_a_widened_type_keeps_its_values_to_float16_precision(type_name, tmp_pat
     stored = tiny.stored_matrix(tmp_path, type_name, tiny.random_matrix(np.random.default_rng(0), type_name, 20, 512))
     backend, file = make_backend("cpu"), ModelFile(stored.path, {}, {"w.weight": stored})
     weight, out = StageLoader(file, backend, EngineSettings(256)).matrix("w", 20, 512), backend.rows(20, 512)
-    backend.ops.embed(batch_of(backend, 0, 20, 20), torch.arange(20, dtype=torch.int32), weight, out)
+    backend.ops.embed(batch_of(backend, 0, 20, 20, ids=list(range(20))), weight, out)
     assert out.any() and torch.equal(out, torch.from_numpy(stored.read_floats()).half().float())

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from runtime.backends.ops import AttentionArgs, AttentionMask, Norm, RopeAngles
+from runtime.backends.sizes import PAGE
 from tests.backends import KERNELS, batch_of, cache_types, make_backend, rows_of, same_bits
 
 NAMES = [name for name in KERNELS if name != "vnni-emulated"]
@@ -21,7 +22,8 @@ def kernels(request):
 class Layer:
     def __init__(self, backend, kv_heads, head_size, types, capacity=512, **options):
         self.options = options
-        self.backend, self.cache = backend, backend.new_cache("test", kv_heads, head_size, capacity, cache_types(types))
+        self.backend, self.capacity = backend, capacity
+        self.cache = backend.new_cache("test", kv_heads, head_size, capacity // PAGE, cache_types(types))
         rates = 0.5 ** torch.arange(head_size // 2, dtype=torch.float64) / math.tau
         rates[-1] = 0
         self.frequencies = backend.constant(torch.stack([-rates, rates], 1).flatten())
@@ -33,7 +35,8 @@ class Layer:
 
     def __call__(self, inputs, first, end):
         width = max(end - first, 16)
-        batch, out = batch_of(self.backend, first, end - first, width), self.backend.rows(width, inputs[0].shape[1])
+        batch = batch_of(self.backend, first, end - first, width, capacity=self.capacity)
+        out = self.backend.rows(width, inputs[0].shape[1])
         q, k, v = (rows_of(self.backend, x[first:end], width) for x in inputs)
         self.backend.ops.attend(batch, q, k, v, AttentionArgs(self.rotation(batch), self.cache, **self.options), out)
         return out[: end - first].cpu()
@@ -66,7 +69,7 @@ def test_attention_is_right_and_the_same_in_any_steps_over_more_parts_than_split
     inputs, layers = random_inputs(1560, 2, 1, 16), []
     for backend in map(make_backend, (kernels, "reference")):
         layers.append(layer := Layer(backend, 1, 16, "f32", 1792, mask=AttentionMask(window)))
-        batch = batch_of(backend, 0, 1520, 1520)
+        batch = batch_of(backend, 0, 1520, 1520, capacity=1792)
         how = AttentionArgs(layer.rotation(batch), layer.cache)
         backend.ops.store(batch, *(rows_of(backend, x[:1520], 1520) for x in inputs[1:]), how)
     whole, exact = (layer(inputs, 1520, 1560) for layer in layers)

@@ -5,11 +5,12 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from cli.batch.items import read_items
+from cli.batch.items import Items
 from gguf_loader.errors import BadInput
 from runtime.execution.engine import Engine
 from tests import tiny
@@ -46,13 +47,13 @@ def test_samples_have_consecutive_seeds_and_share_one_reading_of_the_prompt(fami
 
 
 def test_an_interrupted_item_keeps_its_finished_samples(batch, tmp_path, monkeypatch):
-    item, flags = {"id": 1, "prompt": "x", "n": 3, "logprobs": 2}, ("--spec-type", "none", *NOISY)
+    item, flags = {"id": 1, "prompt": "x", "n": 3, "logprobs": 2}, ("--spec-type", "none", "-np", 1, *NOISY)
     (whole,), step, steps = batch(item, flags=flags), Engine.step, []
     (tmp_path / "out").unlink()
 
     def interrupted(engine, rows):
         steps.append(rows)
-        if len(steps) == 11:
+        if len(steps) == 13:
             raise KeyboardInterrupt
         return step(engine, rows)
 
@@ -181,7 +182,8 @@ TABLES = {
 @pytest.mark.parametrize("form", TABLES)
 def test_a_table_gives_the_fields_of_the_same_lines(form, tmp_path):
     (path := tmp_path / "table").write_bytes(TABLES[form].encode())
-    assert [(item.fields, item.fault) for item in read_items(path)] == [(row, "") for row in ROWS]
+    with closing(Items(path)) as items:
+        assert [(item.fields, item.fault) for item in items] == [(row, "") for row in ROWS]
 
 
 def test_a_table_with_no_ids_numbers_its_rows_and_one_column_needs_no_quotes(batch, result, small_path):
@@ -213,7 +215,7 @@ def test_a_row_that_could_be_misread_gets_an_error_record(batch):
 def test_a_table_that_cannot_be_read_is_refused(tmp_path, text, message):
     (path := tmp_path / "table.csv").write_text(text)
     with pytest.raises(BadInput, match=message):
-        read_items(path)
+        Items(path)
 
 
 def test_a_dash_is_a_standard_stream(batch, small_path, tmp_path):

@@ -8,7 +8,8 @@ import torch
 
 from tests import oracles, plain_drafters, sidecars, tiny
 from tests.backends import is_interpreted, make_backend
-from tests.runs import GREEDY, NOISY, WatchedEngine, generate, random_prompt, sequence_on, with_head
+from tests.by_hand import Driver, head_after
+from tests.runs import NOISY, WatchedEngine, generate, random_prompt, with_head
 
 SLIDING = {"dflash.attention.sliding_window": 9, "dflash.attention.sliding_window_pattern": [True, False]}
 DRAFTERS = {
@@ -21,11 +22,8 @@ DRAFTERS = {
 
 
 def following(file, head, backend, ids, longest, **settings):
-    target, drafter = with_head(file, head, backend, GREEDY, longest, cache="f32", chunk=17, **settings)
-    sequence = sequence_on(target)
-    for _ in sequence.read(ids[:-1]):
-        drafter.follow(ids[: sequence.length + 1])
-    return drafter._engine
+    target, drafter = with_head(file, head, backend, longest, cache="f32", chunk=17, **settings)
+    return head_after(Driver(target), drafter, ids)
 
 
 @pytest.mark.parametrize("name", DRAFTERS)
@@ -44,16 +42,17 @@ def test_block_drafts_agree_with_a_plain_implementation(backend, name, tmp_path)
     mask = [9 if name == "dflash" else 99, 99][: own.layers], "causal" in name
     expected = list(plain_drafters.block_draft(own, weights, torch.cat(tapped, 1), ids[-1], block, skipped, *mask))
 
-    engine = following(file, head, backend, ids, 15, cuts=[1] if slow else [1, 2])
+    guesser = following(file, head, backend, ids, 15, cuts=[1] if slow else [1, 2])
+    engine = guesser.model.engine
     assert engine.head.longest == len(expected) == block - skipped
-    picks = engine.draft(len(ids) - 1, engine.head.block(ids[-1], len(expected)), len(expected), 0)
+    picks = guesser.picks(ids, len(expected))
     tokens, logits, confidences = zip(*expected, strict=True)
     assert tuple(pick.token for pick in picks) == tokens
     torch.testing.assert_close(engine.sampler.logits[0].cpu(), logits[-1], rtol=0, atol=3e-4)
     if "rank" in options:
         assert [pick.probability for pick in picks] == pytest.approx(confidences, abs=1e-4)
     if "rank" in options and not slow:
-        sure = engine.draft(44, engine.head.block(ids[-1], len(tokens)), len(tokens), min(confidences) + 2e-4)
+        sure = guesser.picks(ids, len(tokens), min(confidences) + 2e-4)
         assert sure == picks[: np.argmin(confidences)]
 
 
@@ -64,9 +63,9 @@ def test_deepseeks_mtp_sidecar_agrees_with_a_plain_implementation(name, tmp_path
     head = sidecars.write_mtp(tmp_path / "mtp.gguf", *tiny.parts_of("deepseek4", seed=1, mtp=True))
     streams = oracles.residuals(sizes, oracles.tensors_of(file), ids[:-1])[-1]
     draft, logits = plain_drafters.deepseek_mtp_draft(sizes, oracles.tensors_of(head), streams, ids, 4)
-    engine = following(file, head, make_backend(name), ids, 4, cuts=[2])
-    assert [pick.token for pick in engine.draft(44, ids[-1:], 4, 0)] == draft
-    torch.testing.assert_close(engine.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
+    guesser = following(file, head, make_backend(name), ids, 4, cuts=[2])
+    assert guesser.draft(ids, 4) == draft
+    torch.testing.assert_close(guesser.model.engine.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -76,7 +75,7 @@ def test_block_drafts_change_no_token_up_to_the_end_of_the_context(device, name,
     file, own = tiny.model(tmp_path, architecture, ("Q8_0",)), sidecars.backbone_of(tiny.sizes_of(architecture))
     head = sidecars.write_block_drafter(tmp_path / "d.gguf", own, [1, 2], block=16, **options)
     plain = generate(WatchedEngine(file, backend, 256), prompt, NOISY, None)
-    target, drafter = with_head(file, head, backend, NOISY, 15, context=256, chunk=20, cuts=[2])
+    target, drafter = with_head(file, head, backend, 15, context=256, chunk=20, cuts=[2])
     run = generate(target, prompt, NOISY, None, drafter)
     run.assert_same_as(plain)
     assert 30 < run.finished.stats.accepted < run.finished.stats.drafted - 30  # only the shared noise makes it right

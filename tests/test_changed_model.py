@@ -42,7 +42,7 @@ def test_a_fresh_worker_goes_on_only_with_the_same_weights(result, files, event,
             shutil.copy(other if event == "replaced" else copy, model)
         raise RunFailure("illegal address")
 
-    at_step(monkeypatch, 10, change_the_file_and_fail)
+    at_step(monkeypatch, 11, change_the_file_and_fail)
     if event == "replaced by a copy":
         assert result(*line)["tokens"] == whole["tokens"]
         return
@@ -57,9 +57,8 @@ def test_a_prompt_cache_bears_the_identity_of_the_weights_that_were_loaded(resul
     model, copy, other = files
     line = "--backend", "cpu", "-p", TEXT, "-s", 3, "-n", 9, "--spec-type", "none", *NOISY
     cached = *line, "--prompt-cache", tmp_path / "cache"
-    run = Engine.run
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "run", lambda *arguments: (other.exists() and other.replace(model), run(*arguments))[1])
+        at_step(patch, 1, lambda: other.replace(model))
         result("-m", model, *cached)
     assert result("-m", copy, *cached, "--prompt-cache-ro")["stats"]["reused_tokens"] > 300
     later = result("-m", model, *cached)

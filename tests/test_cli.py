@@ -41,7 +41,14 @@ def test_stdout_is_the_text_and_json_has_the_promised_fields(run_small, reply):
     assert result.items() >= expected.items()
     assert stats.pop("prompt_seconds") > 0 and stats.pop("generate_seconds") > 0
     counts = {"steps": 19, "drafted": 0, "accepted": 0, "graph_captures": 2, "graph_replays": 19}
-    assert stats == {"backend": "cpu", "reused_tokens": 0, "resumed_tokens": 0, "recoveries": 0, **counts}
+    assert stats == {
+        "backend": "cpu",
+        "reused_tokens": 0,
+        "resumed_tokens": 0,
+        "preemptions": 0,
+        "recoveries": 0,
+        **counts,
+    }
     start, summary = err.splitlines()
     assert "small.gguf on cpu (" in start and "20 generated at" in summary and "length" in summary
     assert "\x1b" not in err and "\r" not in err

@@ -6,13 +6,11 @@ import jsonschema
 import pytest
 
 from gguf_loader.tokenizer import Tokenizer
-from runtime.drafters.drafter import Chain
-from runtime.drafters.ngram import NgramDrafter
 from runtime.generation.constraint import Constraint
 from runtime.sampling import Sampling
 from tests import tiny
 from tests.backends import make_backend
-from tests.runs import ScriptedDrafter, WatchedEngine, generate, random_prompt
+from tests.runs import ScriptedDrafter, WatchedEngine, by_ngrams, generate, random_prompt
 
 ITEM = {"name": {"type": "string", "maxLength": 6}, "age": {"type": "integer", "minimum": 0, "maximum": 99}}
 ITEMS = {"type": "object", "properties": ITEM, "required": list(ITEM), "additionalProperties": False}
@@ -33,7 +31,7 @@ def test_a_random_model_writes_valid_json_and_drafts_change_nothing(name, tmp_pa
         assert plain.finished.reason == "eos"
         jsonschema.validate(json.loads(b"".join(map(tokenizer.piece, plain.tokens))), SCHEMA)
         script = ScriptedDrafter(prompt + plain.tokens + [5] * 15, [(15, 15), (9, 4), (3, 0)] * 200)
-        for drafter in (script, Chain([(NgramDrafter(2), 6)])):
+        for drafter in (script, by_ngrams(2, 6)):
             (drafted := run(seed, drafter)).assert_same_as(plain)
             assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
 

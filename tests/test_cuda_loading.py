@@ -15,8 +15,9 @@ from runtime.execution.footprint import PROGRAM_BYTES
 from tests import sidecars, tiny
 from tests.allocator_model import AllocatorModel
 from tests.backends import batch_of, make_backend
+from tests.by_hand import Driver
 from tests.cuda_stand_ins import RecordingCard, SeparateMailbox
-from tests.runs import GREEDY, WatchedEngine, all_logits, drafted, generate, random_prompt, sequence_on
+from tests.runs import GREEDY, WatchedEngine, all_logits, drafted, generate, random_prompt
 
 loading = pytest.importorskip("runtime.backends.cuda.loading")
 CudaBackend = pytest.importorskip("runtime.backends.cuda.backend").CudaBackend
@@ -40,7 +41,7 @@ def test_weights_in_more_pieces_than_buffers_arrive_whole_and_are_reported_in_or
     ids = [*range(5, 700, 64), 699]
     for name, (_, data) in matrices.items():
         out = backend.rows(16, 256)
-        backend.ops.embed(batch_of(backend, 0, len(ids)), backend.constant(np.int32(ids)), weights[name], out)
+        backend.ops.embed(batch_of(backend, 0, len(ids), ids=ids), weights[name], out)
         exact = torch.from_numpy(gguf.dequantize(data[ids], gguf.GGMLQuantizationType[name]))
         assert torch.equal(out[: len(ids)].cpu(), exact.half().float() if name == "IQ1_S" else exact)
 
@@ -128,7 +129,7 @@ def test_experts_on_the_cpu_are_right_and_keep_the_promise(card, architecture, t
 
 def test_a_layer_with_experts_on_the_cpu_makes_one_pinned_copy_each_way(tmp_path, monkeypatch):
     file = tiny.model(tmp_path, "deepseek4", layers=3)
-    sequence = sequence_on(WatchedEngine(file, CudaBackend(RecordingCard()), host=make_backend("cpu")))
+    driver = Driver(WatchedEngine(file, CudaBackend(RecordingCard()), host=make_backend("cpu")))
     copies = []
 
     def noted(direction):
@@ -148,5 +149,5 @@ def test_a_layer_with_experts_on_the_cpu_makes_one_pinned_copy_each_way(tmp_path
     monkeypatch.setattr(SeparateMailbox, "receive", noted("down"))
     monkeypatch.setattr(WatchedEngine, "_collect", lambda *_: [])
     with NoOtherCopies():
-        sequence.verify([5] * 4)
-    assert copies[2:] == [("down", 1 + 4), ("up", 4)] * 3  # the first two are the step's ids and its batch
+        driver.verify([5] * 4, 1)
+    assert copies[3:] == [("down", 1 + 4), ("up", 4)] * 3  # the first three are the page table and the batch tables

@@ -14,10 +14,12 @@ from runtime.backends.backend import Mailbox
 from runtime.errors import RunFailure
 from runtime.execution.engine import Engine
 from runtime.execution.program import Program
+from runtime.execution.rows import Rows
 from runtime.models.layers.basic import Linear
 from tests import sidecars, tiny
+from tests.by_hand import Driver, head_after
 from tests.cuda_stand_ins import FreedMemory, RecordingCard, SeparateMailbox, StandIn
-from tests.runs import GREEDY, WatchedEngine, sequence_on, with_head
+from tests.runs import WatchedEngine, with_head
 
 pytest.importorskip("triton")
 
@@ -89,8 +91,8 @@ def step_on_fake_tensors(file, cuts=(), cache="f16"):
     with FakeTensorMode(allow_non_fake_inputs=True):
         engine = FakeEngine(file, (backends * 2)[: len(cuts) + 1], 1024, cache, cuts)
         for position, rows, scored in [(0, 300, 1), (300, 1, 1), (301, 16, 16), (305, 17, 0), (1020, 4, 4)]:
-            engine.feed(position, [5] * rows, scored)
-        list(sequence_on(engine).read([5] * 1000))
+            engine.step([Rows.committed(position, [5] * rows, scored)])
+        Driver(engine).read([5] * 1000)
     return [[any(name.startswith("matmul") for name, *_ in trace) for trace in card.captured] for card in cards]
 
 
@@ -111,9 +113,9 @@ def test_a_layer_is_eleven_launches_and_a_step_waits_for_the_card_once(tmp_path,
             )
         )
         with FakeTensorMode(allow_non_fake_inputs=True):
-            sequence = sequence_on(FakeEngine(file, CudaBackend(card := FakeCard(0))))
+            driver = Driver(FakeEngine(file, CudaBackend(card := FakeCard(0))))
             waits.clear()
-            sequence.verify([5] * 8)
+            driver.verify([5] * 8, 1)
         assert waits == ["receive"]
         launches.append(len(card.trace))
     assert launches[1] - launches[0] == 11
@@ -139,14 +141,14 @@ def test_experts_on_another_device_and_a_draft_head_are_captured_safely(
     home, host = map(CudaBackend, cards)
     monkeypatch.setattr(WatchedEngine, "_collect", Engine._collect)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        target, drafter = with_head(file, head, home, GREEDY, draft_host=host, host=host, cuts=[2], context=1024)
-        sequence, tokens = sequence_on(target), [5] * 1000
-        for _ in sequence.read(tokens[:900]):
-            drafter.follow(tokens[: sequence.length + 1])
+        target, drafter = with_head(file, head, home, draft_host=host, host=host, cuts=[2], context=1024)
+        driver, tokens = Driver(target), [5] * 1000
+        guesser = head_after(driver, drafter, tokens[:901])
         for rows, kept in [(4, 2), (1, 1), (16, 16), (1, 1)]:
-            drafter.propose(tokens[: sequence.length + 1], 3)
-            sequence.verify(tokens[:rows])
-            sequence.commit(kept)
+            position = driver.sequence.length
+            guesser.draft(tokens[: position + 1], 3)
+            driver.verify(tokens[:rows], kept)
+            guesser.observe(tokens, position, kept)
     here, there = ({name for trace in card.captured for name, *_ in trace} for card in cards)
     assert {own_kernel, "route", "extend"} <= here and "matmul_experts" in there - here
 
@@ -162,11 +164,11 @@ def test_a_draft_heads_graphs_read_no_freed_tensor(drafter, tmp_path, monkeypatc
 
     def replay_every_graph():
         card = RecordingCard()
-        engines = with_head(file, head, CudaBackend(card), GREEDY)
+        engines = with_head(file, head, CudaBackend(card))
         gc.collect()
         for graph in card.graphs:
             card.replay(graph)
-        assert len(card.graphs) == engines[0].captures + engines[1]._engine.captures
+        assert len(card.graphs) == engines[0].captures + engines[1].model.engine.captures
 
     replay_every_graph()
 

@@ -33,7 +33,7 @@ def on_device(backend, values, dtype=torch.float32):
 def test_entries_are_pooled_as_the_reference_pools_them(kernels, ratio, overlap, first):
     def entries(backend):
         angles = RopeAngles(*(rows_of(backend, x) for x in numbers(2, 16, 16)))
-        ring, out = on_device(backend, numbers(ratio * overlap + 16, 96 * overlap)), backend.zeros(12, 48)
+        ring, out = on_device(backend, numbers(1, ratio * overlap + 16, 96 * overlap)), backend.zeros(128, 48)
         ape, norm = backend.constant(numbers(ratio * overlap * 48)), Norm(backend.constant(numbers(48)), 0.1)
         how = Compressor(ratio, overlap, ape, norm, angles, ring, out)
         backend.ops.compress(batch_of(backend, first, 9), rows_of(backend, numbers(16, 96 * overlap)), how)
@@ -48,10 +48,10 @@ def test_entries_are_pooled_as_the_reference_pools_them(kernels, ratio, overlap,
 @pytest.mark.parametrize(("first", "top"), [(1, 5), (22, 5), (2402, 37), (2402, 590)])
 def test_the_best_entries_are_chosen_and_ties_go_to_the_lower(kernels, first, top):
     def chosen(backend):  # whole numbers, so that every sum is exact and many are equal
-        keys = on_device(backend, (numbers(610, 16) / 2).round(), torch.float16)
+        keys = on_device(backend, (numbers(640, 16) / 2).round(), torch.float16)
         q, weights = rows_of(backend, (numbers(2, 19 * 16) / 2).round()), rows_of(backend, numbers(2, 19).round())
         index = Index(keys, 4, backend.rows(16, top).view(torch.int32).fill_(-1))
-        backend.ops.choose_entries(batch_of(backend, first, 2, 2), q, weights, index)
+        backend.ops.choose_entries(batch_of(backend, first, 2, 2, capacity=2560), q, weights, index)
         return index.chosen.tolist()
 
     assert chosen(make_backend(kernels)) == chosen(make_backend("reference"))
@@ -61,10 +61,12 @@ def test_the_best_entries_are_chosen_and_ties_go_to_the_lower(kernels, first, to
 @pytest.mark.parametrize(("first", "kind"), [(0, "all"), (300, "all"), (300, "chosen"), (75, "block")])
 def test_shared_attention_agrees_with_the_reference(kernels, first, kind):
     def attended(backend):
-        window, entries = (on_device(backend, numbers(rows, 48), torch.float16) for rows in (90, 80))
+        window, entries = (on_device(backend, numbers(rows, 48), torch.float16) for rows in (90, 128))
         chosen = backend.rows(16, 9).view(torch.int32).copy_(torch.arange(16 * 9).view(16, 9) * 7 % 75)
         seen = {"all": (entries, 4), "chosen": (entries, 4, chosen), "block": ()}[kind]
-        how = SharedAttentionArgs("", backend.constant(numbers(19)), window, AttentionMask(70, kind != "block"), *seen)
+        how = SharedAttentionArgs(
+            "", backend.constant(numbers(19)), window[None], AttentionMask(70, kind != "block"), *seen
+        )
         out = backend.rows(16, 19 * 48)
         backend.ops.attend_shared(batch_of(backend, first, 2), rows_of(backend, numbers(2, 19 * 48)), how, out)
         return out.cpu()
@@ -75,9 +77,9 @@ def test_shared_attention_agrees_with_the_reference(kernels, first, kind):
 @pytest.mark.parametrize("kernels", QUICK_KERNELS)
 def test_shared_attention_over_more_blocks_than_splits_has_the_same_bits_at_any_width(kernels):
     def attended(backend, width):
-        window, entries = (on_device(backend, numbers(rows, 16), torch.float16) for rows in (120, 620))
+        window, entries = (on_device(backend, numbers(rows, 16), torch.float16) for rows in (120, 640))
         how, out = (
-            SharedAttentionArgs("", backend.constant(numbers(3)), window, AttentionMask(70), entries, 4),
+            SharedAttentionArgs("", backend.constant(numbers(3)), window[None], AttentionMask(70), entries, 4),
             backend.rows(width, 48),
         )
         backend.ops.attend_shared(batch_of(backend, 2434, 2, width), rows_of(backend, numbers(2, 48), width), how, out)
@@ -94,7 +96,7 @@ def test_a_rejected_draft_that_closed_a_block_or_wrapped_the_window_changes_noth
     engine = WatchedEngine(
         tiny.model(tmp_path, "deepseek4", ("Q8_0", "MXFP4", "BF16"), group_rank=32), make_backend(name), chunk=16
     )
-    assert {len(memory) for kind, memory in engine.memories if kind.holds_a_step} == {56}
+    assert {memory.shape[1] for kind, memory in engine.memories if kind.holds_a_step} == {56}
     for before in range(2, min(edge, 17)):  # the draft passes the edge, and the accepted rows stop short of it
         prompt = random_prompt(edge - before)
         plain = generate(engine, prompt, SAMPLED, 60)

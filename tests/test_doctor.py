@@ -18,7 +18,6 @@ from runtime.errors import RunFailure
 from runtime.execution import open_backends
 from runtime.execution.devices import Device, Machine
 from runtime.execution.engine import Engine
-from runtime.execution.loaded_stage import Rows
 from runtime.generation.generation import Generation
 from runtime.runs.runner import Runner
 from runtime.runs.worker import Hang
@@ -71,7 +70,10 @@ def test_a_healthy_run_is_clean_and_the_report_keeps_the_prompt_private(family, 
 
 
 def test_state_that_is_not_rolled_back(doctor, longdraft, result, line, monkeypatch):
-    wrap(monkeypatch, Engine, "run", lambda run, engine, steps: run(engine, [Rows.committed(*x[:3]) for x in steps]))
+    def keeping_every_row(step, engine, spans):
+        return step(engine, [rows._replace(state_at=rows.position, state_until=rows.end) for rows in spans])
+
+    wrap(monkeypatch, Engine, "step", keeping_every_row)
     report = doctor(*line, "-dev", "CPU,CPU", "--include-prompt")
     found = report["first_difference"]
     assert report["at_fault"] == ["drafter"] and (found["op"], found["layer"]) == ("delta_rule", "blk.0")
@@ -104,7 +106,9 @@ def test_a_kernel_that_is_wrong_only_in_wide_steps_and_a_spoiled_prompt_cache(
 @pytest.mark.parametrize("broken", ["CUDA0", "CUDA2"])
 def test_a_crash_or_a_hang_on_one_device(doctor, line, monkeypatch, error, verdict, broken):
     cards = tuple(Device(f"CUDA{i}", "cpu", 1 << 33) for i in range(3))
-    monkeypatch.setattr("cli.plan_request.this_machine", lambda *_: Machine(Device("CPU", "cpu", 1 << 33), cards))
+    monkeypatch.setattr(
+        "runtime.preparing.prepare.this_machine", lambda *_: Machine(Device("CPU", "cpu", 1 << 33), cards)
+    )
 
     def opened(original, device, threads):
         if device.name == broken:

@@ -1,16 +1,21 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.vocabulary import check_same_vocabulary
-from runtime.drafters.drafter import Chain
+from runtime.drafters.drafter import Ask, Drafted
+from runtime.drafters.drafters import Drafters
 from runtime.drafters.ngram import NgramDrafter
+from runtime.drafters.settings import DraftSettings
 from runtime.drafters.small_model import SmallModelDrafter
+from runtime.execution.rows import Pick
 from tests import tiny
 from tests.backends import make_backend
-from tests.runs import SAMPLED, WatchedEngine, generate, random_prompt, sequence_on
+from tests.by_hand import Guesser
+from tests.runs import SAMPLED, WatchedEngine, by_small_model, generate, random_prompt
 
 
 def test_the_longest_match_wins_and_then_the_latest():
@@ -29,22 +34,25 @@ def test_the_longest_match_wins_and_then_the_latest():
 
 
 def test_a_draft_below_the_minimum_passes_to_the_next_drafter():
-    tokens = [1, 2, 3, 4, 5, 9, 1, 2]
-    assert Chain([(NgramDrafter(12), 15)], shortest=1).propose(tokens, 15) == [3]
-    assert Chain([(NgramDrafter(12), 15)], shortest=2).propose(tokens, 15) == []
-    assert Chain([(NgramDrafter(12), 15), (NgramDrafter(2), 3)], shortest=2).propose(tokens, 15) == [3, 4, 5]
+    model = SimpleNamespace(can_catch_up=True, guess=lambda asks, _: [[Pick(7, 1)] * ask.limit for ask in asks])
+
+    def draft(shortest, longest_by_model):
+        request = Drafted([1, 2, 3, 4, 5, 9, 1, 2], None, SAMPLED, DraftSettings(15, 12, longest_by_model, shortest))
+        drafters = Drafters(model)
+        drafters.open(request)
+        return drafters.propose([Ask(request, 15)], 1, 15)[0]
+
+    assert [draft(1, 3), draft(2, 0), draft(2, 1), draft(2, 3)] == [[3], [], [], [7, 7, 7]]
 
 
 def test_a_model_drafts_from_the_accepted_text_whatever_it_guessed_before(small):
     backend, rng, tokens = make_backend("cpu"), random.Random(0), random_prompt(20)
-    drafter, fresh = (
-        SmallModelDrafter(sequence_on(WatchedEngine(small, backend)), SAMPLED, 10**6),
-        WatchedEngine(small, backend),
-    )
+    guesser = Guesser(SmallModelDrafter(WatchedEngine(small, backend), 10**6), SAMPLED)
+    fresh = WatchedEngine(small, backend)
     for _ in range(40):
-        limit = rng.randint(0, 4)
-        draft = drafter.propose(tokens, limit)
-        assert draft == (generate(fresh, tokens, SAMPLED, limit).tokens if limit else [])
+        limit = rng.randint(1, 4)
+        draft = guesser.draft(tokens, limit)
+        assert draft == generate(fresh, tokens, SAMPLED, limit).tokens
         tokens = tokens + draft[: rng.randint(0, 4)] + random_prompt(rng.choice([0, 1, 1, 20]), rng.randrange(99))
 
 
@@ -56,10 +64,8 @@ def test_a_model_stops_drafting_where_it_is_unsure(small):
         for row, token in zip(plain.logits, plain.tokens, strict=True)
     ]
     first_doubt = next(i for i in range(1, 15) if chances[i] < 0.99 * min(chances[:i]))
-    drafter = SmallModelDrafter(
-        sequence_on(engine), SAMPLED, engine.vocabulary, min_probability=chances[first_doubt] * 1.005
-    )
-    assert drafter.propose(prompt, 15) == plain.tokens[:first_doubt]
+    guesser = Guesser(SmallModelDrafter(engine, engine.vocabulary), SAMPLED)
+    assert guesser.draft(prompt, 15, min_probability=chances[first_doubt] * 1.005) == plain.tokens[:first_doubt]
 
 
 @pytest.mark.parametrize("padded_is_target", [True, False])
@@ -69,9 +75,7 @@ def test_padding_rows_on_either_side_are_fine(small, tmp_path, padded_is_target)
     check_same_vocabulary(*files)
     plain = generate(target, [5], SAMPLED, 40)
     assert (max(plain.tokens) >= len(tiny.TOKENS)) == padded_is_target
-    generate(
-        target, [5], SAMPLED, 40, Chain([(SmallModelDrafter(sequence_on(draft), SAMPLED, target.vocabulary), 3)])
-    ).assert_same_as(plain)
+    generate(target, [5], SAMPLED, 40, by_small_model(draft, target, 3)).assert_same_as(plain)
 
 
 def test_another_vocabulary_is_refused_with_the_first_difference(small, tmp_path):

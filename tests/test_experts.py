@@ -15,9 +15,9 @@ from tests.backends import QUICK_KERNELS, batch_of, make_backend, rows_of, same_
 pytestmark = [pytest.mark.parametrize("kernels", QUICK_KERNELS), pytest.mark.filterwarnings("ignore:overflow")]
 
 
-def route(backend, logits, used, rule=RoutingRule()):  # noqa: B008
+def route(backend, logits, used, rule=RoutingRule(), ids=None):  # noqa: B008
     out = Routing(backend.rows(16, used).view(torch.int32), backend.rows(16, used))
-    backend.ops.route(batch_of(backend, 1, len(logits)), rows_of(backend, logits), rule, out)
+    backend.ops.route(batch_of(backend, 1, len(logits), ids=ids), rows_of(backend, logits), rule, out)
     return out.experts[: len(logits)].tolist(), out.weights[: len(logits)].cpu()
 
 
@@ -36,16 +36,16 @@ def test_every_routing_rule_means_the_same_on_every_back_end(kernels, choice):
     logits = torch.randn(4, 37, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1], [9], [2], [1]])
     logits[2], logits[3] = logits[2].round(), logits[3] - 12  # ties, and scores near zero
     logits[1, 3] = 120  # the table names it second, where a softmax that starts from the first would overflow
-    table, tokens = torch.arange(15) * 7 % 37 // 2, torch.tensor([9, 2, 0, 1, 2])
+    table, tokens = torch.arange(15) * 7 % 37 // 2, [2, 0, 1, 2]
     bias = torch.arange(37) % 5 / 16 + torch.arange(37) / 2**12 if choice == "with a bias" else None
-    listed = table.view(3, 5)[tokens[1:]] if choice == "by a table" else None
+    listed = table.view(3, 5)[tokens] if choice == "by a table" else None
     for backend, softmax, normalized in itertools.product(
         map(make_backend, (kernels, "reference")), (True, False), (True, False)
     ):
         rule = RoutingRule(softmax, normalized, 1.5, None if bias is None else backend.constant(bias))
         if listed is not None:
-            rule = replace(rule, table=(backend.constant(table.int()), backend.constant(tokens.int())))
-        chosen, weights = route(backend, logits, 5, rule)
+            rule = replace(rule, table=backend.constant(table.int()))
+        chosen, weights = route(backend, logits, 5, rule, tokens)
         expected, exact = expected_routing(logits, 5, softmax, normalized, bias, listed)
         assert chosen == expected, rule
         torch.testing.assert_close(weights, exact, rtol=1e-3, atol=1e-7)

@@ -7,9 +7,11 @@ import torch
 from gguf_loader.model_file import ModelFile
 from runtime.backends.ops import AttentionArgs, Experts, Glu, Normed, Ops, Plain, RopeAngles, Routing, SamplerBuffers
 from runtime.backends.sampling_rule import SETTINGS_WORDS
+from runtime.backends.sizes import BatchShape
 from runtime.errors import RunFailure
 from runtime.execution.checks import GuardError
 from runtime.execution.guards import GuardedOps
+from runtime.execution.rows import Rows
 from tests import sidecars, tiny
 from tests.backends import batch_of, cache_types, make_backend
 from tests.runs import GREEDY, WatchedEngine, generate, with_head
@@ -37,12 +39,18 @@ class Calls:
             self.batch, source, routing, Experts(up, up, down, follows_router=follows_router), self.x, True
         )
 
+    def embed(self, **changes):
+        self.ops.embed(dataclasses.replace(self.batch, **changes), self.weight, self.x)
+
+    def sample(self, logits, settings):
+        self.ops.sample(self.batch, logits, SamplerBuffers(settings[None], *[self.words[None]] * 3), self.words)
+
     def elsewhere(self):
         return dataclasses.replace(self.weight, data=(self.weight.data[0].to("meta"),))
 
-    def attend(self, q, k, capacity=256):
+    def attend(self, q, k, pages=1):
         cache, angles = (
-            self.backend.new_cache("blk.4", 2, 8, capacity, cache_types("f16")),
+            self.backend.new_cache("blk.4", 2, 8, pages, cache_types("f16")),
             RopeAngles(self.rows(8), self.rows(8)),
         )
         self.ops.attend(
@@ -63,29 +71,27 @@ CASES = {
     LINEAR + "gate of shape": lambda c: c.linear(Glu(c.x, c.out)),
     r"attend \(blk.4\).*k of shape": lambda c: c.attend(32, 24),
     r"attend \(blk.4\).*multiple of 16, got 24": lambda c: c.attend(24, 16),
-    "embed.*tokens of type torch.int32": lambda c: c.ops.embed(c.batch, c.words.long(), c.weight, c.x),
-    "embed.*at least one row, got 0": lambda c: c.ops.embed(
-        dataclasses.replace(c.batch, width=0), c.words, c.weight, c.x
-    ),
+    "embed.*batch of type torch.int32": lambda c: c.embed(table=c.batch.table.long()),
+    "embed.*a page table of type torch.int32": lambda c: c.embed(pages=c.batch.pages.long()),
+    "embed.*a page table of shape": lambda c: c.embed(pages=c.batch.pages[0]),
+    "embed.*at least one row, got 0": lambda c: c.embed(shape=BatchShape(0, 1, True)),
     "rotation.*frequencies of type torch.float64": lambda c: c.ops.rotation(
         c.batch, torch.ones(72), 1, RopeAngles(c.x, c.x)
     ),
-    "embed.*batch of shape": lambda c: c.ops.embed(dataclasses.replace(c.batch, table=c.words), c.words, c.weight, c.x),
-    "embed.*table on cpu, got meta": lambda c: c.ops.embed(c.batch, c.words, c.elsewhere(), c.x),
+    "embed.*a batch table with words up to": lambda c: c.embed(table=c.batch.table[:9]),
+    "embed.*table on cpu, got meta": lambda c: c.ops.embed(c.batch, c.elsewhere(), c.x),
     LINEAR + "weight on cpu, got meta": lambda c: c.ops.linear(c.batch, Plain(c.x), [(c.elsewhere(), c.out)]),
-    r"attend \(blk.4\).*cache with no empty dimension": lambda c: c.attend(32, 16, capacity=0),
-    "sample.*settings of shape": lambda c: c.ops.sample(
-        c.batch, c.x, c.words, SamplerBuffers(c.words[:9], c.words, c.words), c.words
-    ),
-    "sample.*vocabulary of at most 16777216, got 16777217": lambda c: c.ops.sample(
-        c.batch, make_backend("cpu").rows(16, 2**24 + 1), c.words, SamplerBuffers(*[c.words] * 3), c.words
+    r"attend \(blk.4\).*cache with no empty dimension": lambda c: c.attend(32, 16, pages=0),
+    "sample.*settings of shape": lambda c: c.sample(c.x, c.words[:9]),
+    "sample.*vocabulary of at most 16777216, got 16777217": lambda c: c.sample(
+        make_backend("cpu").rows(16, 2**24 + 1), c.words
     ),
     r"experts \(blk.1.ffn_up.weight\).*a source that the router has just read": lambda c: c.experts(
         follows_router=True
     ),
     r"experts.*bias of shape \(1, 104\), got \(104,\)": lambda c: c.experts(bias=torch.ones(104)),
-    "take_rows.*x of shape": lambda c: c.ops.take_rows(c.batch, c.batch, c.x, c.out),
-    "sample.*picks of shape": lambda c: c.ops.sample(c.batch, c.x, c.words, SamplerBuffers(*[c.words] * 3), c.words),
+    "take_rows.*x of shape": lambda c: c.ops.take_rows(c.batch, c.x, c.out),
+    "sample.*picks of shape": lambda c: c.sample(c.x, c.words),
 }
 
 
@@ -108,9 +114,27 @@ def test_a_bad_argument_stops_the_launch(small, message):
 )
 def test_a_bad_step_is_stopped_before_it_runs(small, position, ids, scored, message):
     engine = WatchedEngine(small, make_backend("cpu"), 256, chunk=32)
+    engine.stages = []  # so that nothing can run
     with pytest.raises(GuardError, match=f"small.gguf at position {position} on cpu: expected {message}"):
         engine.feed(position, ids, scored)
-    assert engine.replays == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"slot": 0}, r"distinct slots below 2, got \[0, 0\]"),
+        ({"slot": 2}, "distinct slots below 2"),
+        ({"pages": [1]}, "pages for positions up to 257, got 1 pages"),
+        ({"pages": [1, 1]}, "distinct pages below 3"),
+        ({"pages": [1, 3]}, "distinct pages below 3"),
+    ],
+)
+def test_a_bad_slot_or_page_is_stopped_before_the_step_runs(small, changes, message):
+    engine = WatchedEngine(small, make_backend("cpu"), slots=2, spare_pages=1)
+    second = Rows.committed(256, [5], 1)._replace(slot=1, pages=[1, 2])
+    assert len(engine.step([Rows.committed(0, [5], 1), second])) == 2
+    with pytest.raises(RunFailure, match=f"guard in .* expected {message}"):
+        engine.step([Rows.committed(0, [5], 1), second._replace(**changes)])
 
 
 @pytest.mark.parametrize("name", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -162,10 +186,10 @@ def spoiled(value):
 def test_every_tensor_of_every_op_is_checked(tmp_path):
     backend, file = make_backend("reference"), tiny.model(tmp_path, "qwen35moe")
     backend.ops = recorder = Recorder()
-    with_head(file, file, backend, GREEDY)
+    with_head(file, file, backend)
     own = sidecars.backbone_of(tiny.sizes_of("deepseek4"))
     head = sidecars.write_block_drafter(tmp_path / "d.gguf", own, [1], rank=16, reduced=50)
-    with_head(tiny.model(tmp_path, "deepseek4", ratios=(4, 4)), head, backend, GREEDY)
+    with_head(tiny.model(tmp_path, "deepseek4", ratios=(4, 4)), head, backend)
     assert recorder.calls.keys() == {name for name in vars(Ops) if not name.startswith("_")}
     for op, arguments in recorder.calls.items():
         for bad in spoiled(arguments):

@@ -30,6 +30,19 @@ def test_it_says_what_a_file_is_and_plans_for_cards_that_are_not_there(longdraft
     assert "4 shards" in text and "CUDA0 [layers 0-1], CUDA1 [output]" in text and "49,152" in text
 
 
+def test_it_shows_what_slots_cost_and_they_change_nothing_else(longdraft, tmp_path):
+    line = "inspect", "-m", tiny.model(tmp_path, "qwen35").path, "--assume-devices", "8G", "-c", 1024
+    one, eight = (json.loads(longdraft(*line, "-np", slots, "--json")[1])["plan"] for slots in (1, 8))
+    assert (one["slots"], one["slots_bytes"], eight["slots"], eight["cache_tokens"]) == (1, 0, 8, 8 * 1024)
+    assert (one["context"], one["stages"]) == (eight["context"], eight["stages"])
+    assert (
+        sum(b["total"] - a["total"] for a, b in zip(one["devices"], eight["devices"], strict=True))
+        == eight["slots_bytes"]
+        > 0
+    )
+    assert "8 slots, which share a cache of 8,192 tokens" in longdraft(*line, "-np", 8)[1]
+
+
 def test_it_loads_neither_torch_nor_weights(small_path):
     block = "import sys, gguf_loader.header as h; sys.modules['torch'] = h.StoredTensor.read_rows = None"
     command = [sys.executable, "-c", f"{block}; from cli.app import main; main()", "inspect", "-m", small_path]

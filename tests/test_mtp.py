@@ -6,11 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from runtime.drafters.drafter import Chain
-from runtime.drafters.ngram import NgramDrafter
 from tests import oracles, sidecars, tiny
 from tests.backends import is_interpreted, make_backend
-from tests.runs import GREEDY, NOISY, WatchedEngine, generate, random_prompt, sequence_on, with_head
+from tests.by_hand import Driver, head_after
+from tests.runs import NOISY, WatchedEngine, generate, random_prompt, with_head
 
 
 @torch.no_grad()
@@ -38,13 +37,11 @@ def test_drafts_agree_with_transformers(backend, architecture, as_sidecar, tmp_p
     parts, ids, count = tiny.parts_of(architecture, **changes), random_prompt(3 if slow else 45), 2 if slow else 4
     file = tiny.saved(tmp_path / "m.gguf", *parts)
     head = sidecars.write_mtp(tmp_path / "mtp.gguf", *parts) if as_sidecar else file
-    target, drafter = with_head(file, head, backend, GREEDY, count, cache="f32", chunk=17, cuts=[1])
-    sequence = sequence_on(target)
-    for _ in sequence.read(ids[:-1]):
-        drafter.follow(ids[: sequence.length + 1])
+    target, drafter = with_head(file, head, backend, count, cache="f32", chunk=17, cuts=[1])
+    guesser = head_after(Driver(target), drafter, ids)
     draft, logits = expected_draft(tiny.sizes_of(architecture, **changes), oracles.tensors_of(file), ids, count)
-    assert drafter.propose(ids, 15) == draft
-    torch.testing.assert_close(drafter._engine.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
+    assert guesser.draft(ids, count) == draft
+    torch.testing.assert_close(drafter.model.engine.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
 
 
 @pytest.fixture(scope="module")
@@ -58,31 +55,35 @@ def test_it_changes_no_token_and_drafts_as_a_fresh_head_would(hybrid, name, grap
     backend, prompt, drafts = make_backend(name), random_prompt(30), {}
     plain = generate(WatchedEngine(hybrid, backend, 256), prompt, NOISY, None)
     host = make_backend(name) if graphs else None
-    target, drafter = with_head(
-        hybrid, hybrid, backend, NOISY, 4, draft_host=host, context=256, graphs=graphs, chunk=20
-    )
-    propose = drafter.propose
-    drafter.propose = lambda tokens, limit: drafts.setdefault(len(tokens), propose(tokens, limit))
-    run = generate(target, prompt, NOISY, None, Chain([(NgramDrafter(1), 1), (drafter, 4)]))
+    target, drafter = with_head(hybrid, hybrid, backend, 4, draft_host=host, context=256, graphs=graphs, chunk=20)
+    guess = drafter.model.guess
+
+    def noted(asks, wants_more):
+        (picks,) = guess(asks, wants_more)
+        drafts[len(asks[0].request.tokens)] = [pick.token for pick in picks]
+        return [picks]
+
+    drafter.model.guess = noted
+    run = generate(target, prompt, NOISY, None, drafter._replace(ngram=1))
     run.assert_same_as(plain)
     assert run.finished.reason == "context" and 40 < run.finished.stats.accepted < run.finished.stats.drafted - 40
-    assert [] in drafts.values()  # so it has also followed steps that it did not draft for
+    assert len(drafts) < run.finished.stats.steps - 5  # so it has also followed steps that it did not draft for
     for length in [length for length, draft in drafts.items() if len(draft) == 4][-3:]:
-        target, fresh = with_head(hybrid, hybrid, backend, NOISY, 4, context=256)
-        generate(target, (prompt + plain.tokens)[: length - 1], NOISY, 1, fresh)
-        assert fresh.propose((prompt + plain.tokens)[:length], 4) == drafts[length]
+        target, fresh = with_head(hybrid, hybrid, backend, 4, context=256)
+        tokens = (prompt + plain.tokens)[:length]
+        assert head_after(Driver(target, NOISY), fresh, tokens).draft(tokens, 4) == drafts[length]
 
 
 def test_a_draft_waits_for_the_device_once_and_stops_where_it_is_unsure(hybrid, monkeypatch):
-    target, drafter = with_head(hybrid, hybrid, make_backend("cpu"), GREEDY, 15)
-    prompt, engine, waits = random_prompt(9), drafter._engine, []
-    anchor = generate(target, prompt, GREEDY, 1, drafter).tokens
-    monkeypatch.setattr(type(engine._draft), "receive", lambda _: waits.append(1))
-    monkeypatch.setattr(engine.loader.backend, "wait", lambda: waits.append(1))
-    picks = engine.draft(9, anchor, 15, 0)
+    target, drafter = with_head(hybrid, hybrid, make_backend("cpu"), 15)
+    tokens, waits = random_prompt(10), []
+    guesser = head_after(Driver(target), drafter, tokens)
+    monkeypatch.setattr(type(target.sampler.picks), "receive", lambda *_: waits.append(1))
+    monkeypatch.setattr(target.stages[0].backend, "wait", lambda: waits.append(1))
+    picks = guesser.picks(tokens, 15)
     assert (len(picks), len(waits)) == (15, 1)
     doubt = min(range(15), key=lambda i: picks[i].probability)
-    assert engine.draft(9, anchor, 15, picks[doubt].probability * 1.0001) == picks[:doubt]
+    assert guesser.picks(tokens, 15, picks[doubt].probability * 1.0001) == picks[:doubt]
 
 
 def test_the_head_is_loaded_only_when_it_is_used_and_shares_the_output(hybrid):
@@ -91,7 +92,7 @@ def test_the_head_is_loaded_only_when_it_is_used_and_shares_the_output(hybrid):
         return [tensor.name for tensor in backend.loaded]
 
     assert not any("blk.3." in name for name in loaded(lambda backend: WatchedEngine(hybrid, backend)))
-    names = loaded(lambda backend: with_head(hybrid, hybrid, backend, GREEDY))
+    names = loaded(lambda backend: with_head(hybrid, hybrid, backend))
     assert (
         "blk.3.nextn.eh_proj.weight" in names and names.count("output.weight") == names.count("token_embd.weight") == 1
     )

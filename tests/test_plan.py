@@ -10,20 +10,23 @@ from pathlib import Path
 
 import pytest
 
+from cli.remedies import remedies
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
+from runtime.backends.sizes import PAGE
 from runtime.execution.devices import Device
 from runtime.execution.footprint import scratch_buffers
 from runtime.execution.placement import PlacementRequest
 from runtime.execution.plan import Plan
-from runtime.execution.planner import PlanRequest, make_plan, remedies
+from runtime.execution.planner import PlanRequest, make_plan
 from runtime.execution.settings import EngineSettings
+from runtime.execution.slot_planner import with_slots
 from runtime.models.dry_run import Requirements
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp
 from tests import sidecars, tiny
 from tests.backends import make_backend
-from tests.runs import GREEDY, WatchedEngine, placed, with_head
+from tests.runs import WatchedEngine, placed, with_head
 
 GIB = 1 << 30
 
@@ -194,8 +197,8 @@ def test_the_footprint_covers_experts_recurrent_state_and_a_draft_head(name, arc
     sizes = {"width": 512, "hidden": 256, "expert_hidden": 256, "state_size": 64, "vocabulary": 3000}
     file = tiny.model(tmp_path, architecture, ("Q4_0", "Q8_0", "F16"), mtp=True, **sizes)
     allocated = watched_allocations(backend := make_backend(name))
-    target, drafter = with_head(file, file, backend, GREEDY, context=4096)
-    head, settings = drafter._engine.head, replace(target.settings, graphs=False)
+    target, drafter = with_head(file, file, backend, context=4096)
+    head, settings = drafter.model.engine.head, replace(target.settings, graphs=False)
     models = replace(head.target, taps=head.taps), head
     (use,) = Plan(*(placed(model, settings, [backend])[0] for model in models)).uses
     assert 1 <= (use.total - use.program) / allocated() < 1.02
@@ -225,3 +228,18 @@ def test_the_planned_peak_is_within_a_tenth_of_the_measured_one_and_unused_cache
     assert peak("-c", "8192", "-p", "x") < 250e6  # the cache alone is 1,600 MB. This run also compiles the kernels.
     (cpu,) = json.loads(longdraft("inspect", *flags, "-c", 2048, "--json")[1])["plan"]["devices"]
     assert peak("-c", "2048", "-p", "x" * 2047) == pytest.approx(cpu["total"], rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_slots_take_what_is_left_and_never_move_a_layer_or_cut_the_context(seed):
+    rng = random.Random(seed)
+    cards = [rng.choice([6, 8, 12, 24]) for _ in range(rng.randint(0, 2))]
+    alone = make_plan(plan_request(LLAMA_8B, cards, host=rng.choice([8, 24, 64]), context=rng.choice([None, 4096])))
+    plan = with_slots(alone, 16, GIB // 2, GIB)
+    settings = plan.target.settings
+    assert (plan.target.stages, settings.context) == (alone.target.stages, alone.target.settings.context)
+    assert settings.pages * PAGE >= settings.context and plan.fits(GIB // 2)
+    assert settings.pages <= settings.slots * settings.context_pages
+    assert settings.slots == 16 or not plan.with_settings(slots=settings.slots + 1, spare_pages=0).fits(GIB // 2)
+    is_whole = settings.pages == settings.slots * settings.context_pages
+    assert is_whole or not plan.with_settings(spare_pages=settings.spare_pages + 1).fits(GIB)

@@ -5,9 +5,6 @@ import pytest
 import torch
 
 from gguf_loader.model_file import ModelFile
-from runtime.drafters.drafter import Chain
-from runtime.drafters.ngram import NgramDrafter
-from runtime.drafters.small_model import SmallModelDrafter
 from tests import tiny
 from tests.backends import make_backend, same_bits
 from tests.runs import (
@@ -18,10 +15,10 @@ from tests.runs import (
     ScriptedDrafter,
     WatchedEngine,
     all_logits,
+    by_small_model,
     drafted,
     generate,
     random_prompt,
-    sequence_on,
 )
 
 SAMPLERS = {"greedy": GREEDY, "sampled": SAMPLED, "penalized": PENALIZED, "greedy-penalized": GREEDY_PENALIZED}
@@ -85,17 +82,13 @@ def test_real_drafters_change_nothing(device, mixed, small, sampling):
     engine, prompt = WatchedEngine(mixed, device), random_prompt(40)
     plain = generate(engine, prompt, sampling, 200)
 
-    def with_model(file):
-        return SmallModelDrafter(sequence_on(WatchedEngine(file, device, chunk=16)), sampling, engine.vocabulary)
+    def with_model(file, longest, ngram=0):
+        return by_small_model(WatchedEngine(file, device, chunk=16), engine, longest, ngram)
 
-    drafters = {
-        "twin": [(with_model(mixed), 5)],
-        "stranger": [(with_model(small), 3)],
-        "chain": [(NgramDrafter(1), 15), (with_model(mixed), 2)],
-    }
+    drafters = {"twin": with_model(mixed, 5), "stranger": with_model(small, 3), "chain": with_model(mixed, 2, ngram=15)}
     stats = {}
-    for name, chain in drafters.items():
-        run = generate(engine, prompt, sampling, 200, Chain(chain))
+    for name, drafter in drafters.items():
+        run = generate(engine, prompt, sampling, 200, drafter)
         run.assert_same_as(plain)
         stats[name] = run.finished.stats
     assert stats["twin"].accepted == stats["twin"].drafted > 150  # it shares the noise, so sampling loses nothing

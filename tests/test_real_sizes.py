@@ -14,7 +14,8 @@ from runtime.backends.ops import Experts, Normed, Routing
 from runtime.models import synthetic
 from tests import tiny
 from tests.backends import batch_of, make_backend, rows_of, same_bits
-from tests.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt, sequence_on
+from tests.by_hand import Driver
+from tests.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt
 
 REPLAYS = 1000
 STEP_SIZES = (64, 64), (16, 16), (1, 16)  # live rows, and the captured width
@@ -109,10 +110,10 @@ def test_a_few_real_layers_are_right_keep_the_promise_and_repeat_exactly(device,
     plain = generate(WatchedEngine(file, device, 4096, chunk=16, graphs=False), prompt, SAMPLED, 40)
     drafted(engine, prompt, SAMPLED, plain, [(15, 15), (7, 2), (0, 0), (3, 0), (1, 1)])
 
-    sequence, first = sequence_on(engine), None
+    first = None
     for _ in range(REPLAYS // 20):
-        sequence.rewind(0)
-        list(sequence.read(prompt[:40]))
-        sequence.verify(prompt[40:48])
+        driver = Driver(engine)
+        driver.read(prompt[:40])
+        driver.verify(prompt[40:48], 1)
         first = engine.seen[47] if first is None else first
         assert same_bits(engine.seen[47], first)

@@ -21,7 +21,7 @@ from tests.lines import NOISY, TEXT, batch_file, records
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Has the back end fail in the steps for which the rule holds, once it has done their work."""
+    """Has the back end fail in the decoding steps for which the rule holds, once it has done their work."""
 
     def planted(fails):
         step, run, steps = Engine.step, Pool.run, itertools.count(1)
@@ -30,11 +30,12 @@ def plant(monkeypatch):
             run(pool, table)
             raise RuntimeError("CUDA error: an illegal memory access")
 
-        def watched(engine, rows):
+        def watched(engine, spans):
+            decoding = [rows for rows in spans if rows.scored == len(rows.ids)]
             with monkeypatch.context() as patch:
-                if fails(next(steps), engine, rows):
+                if decoding and fails(next(steps), engine, decoding):
                     patch.setattr(Pool, "run", broken)
-                return step(engine, rows)
+                return step(engine, spans)
 
         monkeypatch.setattr(Engine, "step", watched)
 
@@ -46,7 +47,7 @@ def plant(monkeypatch):
     [
         (lambda step, *_: step == 7, 1, "with the same settings."),
         (lambda step, engine, _: step > 7 and engine.captures, 2, "without graphs."),
-        (lambda step, _, rows: step > 7 and len(rows.ids) > 1, 3, "without graphs or drafts."),
+        (lambda step, _, spans: step > 7 and len(spans[0].ids) > 1, 3, "without graphs or drafts."),
     ],
     ids=["once", "with graphs", "with drafts"],
 )
@@ -75,22 +76,25 @@ def test_a_fault_that_stays_ends_the_run_saved(result, plant, small_path, flags,
 
 def test_runs_that_fail_in_the_same_second_are_saved_apart(result, plant, small_path, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda *_: "20261226-120000")
-    plant(lambda _, __, rows: rows.position > 50)
+    plant(lambda _, __, spans: spans[0].position > 50)
     line = "-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-n", 99, "--no-recover", *NOISY
     saved = {re.search(r"go on with: longdraft resume (.*)", result(*line, code=1)["stderr"])[1] for _ in range(2)}
     assert len(saved) == 2
 
 
-def test_a_batch_survives_faults_and_records_an_item_that_cannot(family, longdraft, plant, tmp_path, monkeypatch):
+@pytest.mark.parametrize("slots", [1, 3])
+def test_a_batch_survives_faults_and_records_an_item_that_cannot(
+    family, longdraft, plant, tmp_path, monkeypatch, slots
+):
     healthy = Engine.step
     items = batch_file(tmp_path / "in", *({"id": i, "prompt": "x" * 40 * i} for i in (1, 3, 2)))
-    line = "batch", items, *family[0], "-s", 1, "-n", 20, *NOISY, "-o"
+    line = "batch", items, *family[0], "-np", slots, "-s", 1, "-n", 20, *NOISY, "-o"
     longdraft(*line, tmp_path / "whole")
-    plant(lambda step, _, rows: step == 5 or rows.position >= 140)
+    plant(lambda step, _, spans: step == 5 or any(rows.position >= 140 for rows in spans))
     assert longdraft(*line, tmp_path / "out")[0] == 1
     (first, second, third), whole = records(tmp_path / "out"), records(tmp_path / "whole")
     assert [first["tokens"], third["tokens"]] == [record["tokens"] for record in whole[::2]]
-    assert first["stats"]["recoveries"] == 1 and "illegal memory access" in second["error"]
+    assert first["stats"]["recoveries"] == (1 if slots == 1 else 2) and "illegal memory access" in second["error"]
     monkeypatch.setattr(Engine, "step", healthy)
     assert longdraft(*line, tmp_path / "out")[0] == 0
     retried = records(tmp_path / "out")[-1]
@@ -117,13 +121,25 @@ def test_a_killed_worker_is_replaced_and_none_outlives_its_parent(result, small_
     assert whole["tokens"] == tokens and whole["text"].startswith(text)
 
 
+def test_every_open_request_goes_on_in_the_fresh_worker(family, longdraft, plant, tmp_path):
+    items = batch_file(tmp_path / "in", *({"id": i, "prompt": f"{i}{TEXT[:40]}"} for i in range(6)))
+    line = "batch", items, *family[0], "--spec-type", "none", "-s", 1, "-n", 20, *NOISY, "-o"
+    longdraft(*line, tmp_path / "whole", "-np", 1)
+    plant(lambda step, *_: step == 9)
+    code, _, err = longdraft(*line, tmp_path / "out", "-np", 4)
+    recovered, whole = records(tmp_path / "out"), records(tmp_path / "whole")
+    assert code == 0 and "takes over 6 requests" in err
+    assert [record["tokens"] for record in recovered] == [record["tokens"] for record in whole]
+    assert [record["stats"]["recoveries"] for record in recovered] == [1, 1, 1, 1, 0, 0]
+
+
 def test_later_replies_say_that_they_run_with_the_safer_settings(longdraft, plant, small_path, tmp_path):
-    items = batch_file(tmp_path / "in", *({"id": i, "prompt": "ab" * 9} for i in range(2)))
-    line = "batch", items, "-m", small_path, "--backend", "cpu", "-s", 1, "-n", 20, *NOISY, "-o"
+    items = batch_file(tmp_path / "in", *({"id": i, "prompt": "ab" * 9} for i in range(4)))
+    line = "batch", items, "-m", small_path, "--backend", "cpu", "-np", 1, "-s", 1, "-n", 20, *NOISY, "-o"
     longdraft(*line, tmp_path / "whole")
     plant(lambda step, engine, _: step > 3 and engine.captures)
     code, _, err = longdraft(*line, tmp_path / "out")
-    first, second = (record["stats"] for record in records(tmp_path / "out"))
+    first, *_, second = (record["stats"] for record in records(tmp_path / "out"))
     assert (code, first["recoveries"], second["recoveries"], second["graph_captures"]) == (0, 2, 0, 0)
     assert first["fallback"] == second["fallback"] == "without graphs"
     assert err.count("since an earlier failure, the model runs without graphs") == 1
@@ -169,4 +185,4 @@ def test_an_item_with_nans_fails_alone_and_costs_no_reload(longdraft, tmp_path, 
     _, poisoned, after = records(tmp_path / "out")
     assert code == 1 and "logits that are finite" in poisoned["error"]
     assert after["tokens"] == records(tmp_path / "expected")[0]["tokens"]
-    assert err.count(", context 4096, seed 1") == 1  # each load says this
+    assert err.count(", context 4096, 3 slots, seed 1") == 1  # each load says this

@@ -6,29 +6,38 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.drafters.drafter import Chain
-from runtime.drafters.ngram import NgramDrafter
+from runtime.backends.backend import StepAborted
+from runtime.backends.cpu.pool import Pool
 from runtime.drafters.settings import DraftSettings
 from runtime.drafters.small_model import SmallModelDrafter
 from runtime.execution.checks import GuardError
 from runtime.execution.devices import Device
-from runtime.execution.loaded_stage import Rows
 from runtime.execution.plan import ModelPlan, Plan
-from runtime.execution.sequence import Sequence
+from runtime.execution.rows import Rows
 from runtime.execution.settings import EngineSettings
-from runtime.execution.snapshots import Snapshots
 from runtime.execution.stage import Stage
 from runtime.generation.events import Token
 from runtime.generation.generation import Generation
+from runtime.generation.request_state import RequestState
 from runtime.generation.scheduler import Scheduler, run_alone
-from runtime.generation.slot import Slot
 from runtime.models.model import Model
 from runtime.request import Request
 from runtime.runs.job import Job, PromptCache, Setup
 from runtime.runs.loaded_models import LoadedModels
 from tests import tiny
 from tests.backends import make_backend, same_bits
-from tests.runs import GREEDY, PENALIZED, SAMPLED, WatchedEngine, drafted, generate, random_prompt, sequence_on
+from tests.by_hand import Driver, Guesser
+from tests.runs import (
+    GREEDY,
+    PENALIZED,
+    SAMPLED,
+    WatchedEngine,
+    by_ngrams,
+    by_small_model,
+    drafted,
+    generate,
+    random_prompt,
+)
 
 TYPES = ("Q8_0", "Q4_0", "F16", "MXFP4", "F32")
 
@@ -48,27 +57,24 @@ def state_of(engine, length):
     parts = []
     for kind, tensor in engine.memories:
         if kind.is_ring:
-            tensor = tensor[torch.arange(max(length - kind.rows + 16, 0), length) % len(tensor)]
+            tensor = tensor[0, torch.arange(max(length - kind.rows + 16, 0), length) % tensor.shape[1]]
         parts.append(tensor[: length // kind.positions_per_row] if kind.positions_per_row else tensor)
     return torch.cat([part.float().flatten() for part in parts])
 
 
 def test_every_accepted_count_leaves_the_state_of_plain_decoding(device, model):
     engines = [WatchedEngine(model, device, 1536) for _ in range(2)]
-    plain, fast = (sequence_on(engine) for engine in engines)
+    plain, fast = map(Driver, engines)
     for length in range(16):
         for right in range(length + 1):
-            text = random_prompt(right + 2, seed=plain.length)
+            text = random_prompt(right + 2, seed=plain.sequence.length)
             for token in text:
-                plain.verify([token])
-                plain.commit(1)
-            fast.verify(text[:-1] + random_prompt(length - right))
-            fast.commit(right + 1)
-            fast.verify(text[-1:])
-            fast.commit(1)
-            states = [state_of(engine, plain.length) for engine in engines]
+                plain.verify([token], kept=1)
+            fast.verify(text[:-1] + random_prompt(length - right), kept=right + 1)
+            fast.verify(text[-1:], kept=1)
+            states = [state_of(engine, plain.sequence.length) for engine in engines]
             assert states[0].any() and same_bits(*states), (length, right)
-            assert same_bits(*(engine.seen[plain.length - 1] for engine in engines))
+            assert same_bits(*(engine.seen[plain.sequence.length - 1] for engine in engines))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -91,8 +97,8 @@ def test_any_mix_of_speed_settings_gives_the_plain_run_and_its_state(device, mod
 
 def test_the_comparison_sees_rejected_rows_left_in_the_recurrence(tmp_path, monkeypatch):
     engine, prompt = WatchedEngine(tiny.model(tmp_path, "qwen35"), make_backend("cpu")), random_prompt(9)
-    plain, run = generate(engine, prompt, SAMPLED, 12), engine.run
-    monkeypatch.setattr(engine, "run", lambda steps: run([Rows.committed(*rows[:3]) for rows in steps]))
+    plain, run = generate(engine, prompt, SAMPLED, 12), engine.step
+    monkeypatch.setattr(engine, "step", lambda step: run([Rows.committed(*rows[2:5]) for rows in step]))
     drafted(engine, prompt, SAMPLED, plain, [(3, 3)])
     with pytest.raises(AssertionError, match=r"the (tokens|logits) differ"):
         drafted(engine, prompt, SAMPLED, plain, [(3, 1)])
@@ -101,13 +107,13 @@ def test_the_comparison_sees_rejected_rows_left_in_the_recurrence(tmp_path, monk
 def test_a_recurrent_model_can_draft_for_another(device, model):
     engine, prompt = WatchedEngine(model, device), random_prompt(40)
     plain, twin = generate(engine, prompt, SAMPLED, 200), WatchedEngine(model, device, chunk=16)
-    run = generate(engine, prompt, SAMPLED, 200, Chain([(SmallModelDrafter(sequence_on(twin), SAMPLED, 10**6), 15)]))
+    run = generate(engine, prompt, SAMPLED, 200, by_small_model(twin, engine, 15))
     run.assert_same_as(plain)
     assert run.finished.stats.accepted == run.finished.stats.drafted > 150
 
-    drafter, rng, tokens = SmallModelDrafter(sequence_on(twin), SAMPLED, 10**6), np.random.default_rng(0), prompt
+    guesser, rng, tokens = Guesser(SmallModelDrafter(twin, 10**6), SAMPLED), np.random.default_rng(0), prompt
     for _ in range(15):
-        draft = drafter.propose(tokens, int(rng.integers(1, 16)))
+        draft = guesser.draft(tokens, int(rng.integers(1, 16)))
         assert draft == generate(engine, tokens, SAMPLED, len(draft)).tokens
         tokens = tokens + draft[: rng.integers(16)] + random_prompt(int(rng.choice([0, 1, 20])), len(tokens))
 
@@ -115,7 +121,7 @@ def test_a_recurrent_model_can_draft_for_another(device, model):
 def test_repetitive_text_with_short_ngram_matches_changes_nothing(device, model):
     engine, prompt, few = WatchedEngine(model, device), [5, 6, 7, 5, 6, 8] * 9, replace(SAMPLED, banned=(), top_k=2)
     few = replace(few, presence_penalty=-9, repeat_last_n=500)
-    plain, run = (generate(engine, prompt, few, 200, Chain([(NgramDrafter(2), n)])) for n in (0, 5))
+    plain, run = (generate(engine, prompt, few, 200, by_ngrams(2, n)) for n in (0, 5))
     run.assert_same_as(plain)
     assert 20 < run.finished.stats.accepted < run.finished.stats.drafted - 20
 
@@ -124,7 +130,7 @@ def test_rows_that_the_ring_cannot_hold_are_stopped(model):
     engine = WatchedEngine(model, make_backend("cpu"))
     for state_at, state_until, got in [(3, 21, "17 and then 19"), (20, 23, "0 and then 17"), (21, 40, "-1 and then 0")]:
         with pytest.raises(GuardError, match=f"rows past the recurrent state from 0 to 16, got {got}"):
-            engine.step(Rows(20, [5] * 20, 1, state_at, state_until))
+            engine.step_alone(Rows(0, [0], 20, [5] * 20, 1, state_at, state_until))
 
 
 def test_the_promise_holds_in_the_triton_interpreter(tmp_path):
@@ -151,9 +157,9 @@ def test_any_walk_through_edits_snapshots_and_state_files_gives_fresh_runs(model
         loaded = opened() if rng.random() < 0.2 else loaded
         kept = len(history) - int(rng.choice([0, 1, 7, 15, 16, 17, 30, 60]))
         prompt = history[: max(kept, 1)] + random_prompt(int(rng.choice([0, 1, 7, 16, 45])), turn)
-        count, branch = int(rng.choice([1, 2, 20])), int(rng.integers(len(prompt)))
+        count = int(rng.choice([1, 2, 20]))
         *events, finished = loaded.generate(
-            Job(Request(prompt, PENALIZED, count), DraftSettings(9, 1), (), branch, False, cache)
+            Job(Request(prompt, PENALIZED, count), DraftSettings(9, 1), prompt_cache=cache)
         )
         tokens = [event.id for event in events if isinstance(event, Token)]
         assert tokens == generate(fresh, prompt, PENALIZED, count).tokens
@@ -163,22 +169,34 @@ def test_any_walk_through_edits_snapshots_and_state_files_gives_fresh_runs(model
 
 @pytest.mark.parametrize("within_a_step", [True, False])
 @pytest.mark.parametrize("cuts", [[], [1, 2]])
-def test_a_cancelled_prefill_leaves_no_half_done_state(model, cuts, within_a_step):
+def test_a_cancelled_prefill_leaves_no_half_done_state(model, cuts, within_a_step, monkeypatch):
     engine, prompt = WatchedEngine(model, make_backend("cpu"), chunk=16, cuts=cuts, snapshots=2), random_prompt(120)
     plain = generate(engine, prompt, SAMPLED, 9)
-    sequence = Sequence(engine, Snapshots([each.loader for each in engine.stages]))
 
-    def slot(length):
-        return Slot(sequence, Generation(Request(prompt[:length], SAMPLED, 9), engine.context, lambda _: b""))
+    def request(length):
+        return RequestState(Generation(Request(prompt[:length], SAMPLED, 9), engine.context, lambda _: b""))
 
-    list(run_alone(slot(30)))
-    scheduler, reports = Scheduler(lambda _: within_a_step and sequence.length > 70), []
-    scheduler.submit(0, lambda: slot(120))
+    def is_far():
+        return cancelled.is_running and cancelled.needs_prefill and cancelled.sequence.length > 70
+
+    def aborted_at_its_end(pool, table):
+        """A tiny model's step is over before the pool asks."""
+        run(pool, table)
+        if pool.should_abort and pool.should_abort():
+            raise StepAborted
+
+    cancelled, reports, run = request(120), [], Pool.run
+    monkeypatch.setattr(Pool, "run", aborted_at_its_end)
+    scheduler = Scheduler(engine, is_cancel_on_its_way=lambda _: within_a_step and is_far())
+    list(run_alone(scheduler, request(30)))
+    scheduler.submit(0, cancelled)
     while scheduler.has_work:
         reports += scheduler.step()
-        if not within_a_step and sequence.length > 70:
+        if not within_a_step and is_far():
             scheduler.cancel(0)
     *progress, finished = (event for _, event in reports)
     assert finished.reason == "interrupt" and progress[-1].tokens_read == 78
-    *events, finished = run_alone(slot(120))
-    assert [e.id for e in events if isinstance(e, Token)] == plain.tokens and finished.stats.reused_tokens == 30
+    *events, finished = run_alone(scheduler, request(120))
+    assert [event.id for event in events if isinstance(event, Token)] == plain.tokens
+    is_intact = not within_a_step and not cuts  # a pipeline's first stages are ahead of its last
+    assert finished.stats.reused_tokens == (78 if is_intact else 30)

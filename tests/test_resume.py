@@ -20,10 +20,10 @@ def run_until_killed(arguments, environment, steps, delay):
     """In a process of its own. It dies within three steps of the given one, at a moment that the delay decides."""
     from cli.app import main
     from runtime.execution.engine import Engine
-    from runtime.runs import job_slot
+    from runtime.runs import job_state
 
     os.environ.update(environment)
-    job_slot.STATE_SECONDS, job_slot._WRITING_SHARE = 0.002, 0.5
+    job_state.STATE_SECONDS, job_state._WRITING_SHARE = 0.002, 0.5
     step, counter = Engine.step, iter(range(steps, -9, -1))
 
     def doomed(engine, rows):
@@ -40,7 +40,7 @@ def run_until_killed(arguments, environment, steps, delay):
 def kill(rng, *arguments):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["cli.app", "runtime.runs.loaded_models", "runtime.backends.cpu.backend", "pytest"])
-    moment = rng.randint(2, 12), rng.random() * 0.003
+    moment = rng.randint(4, 14), rng.random() * 0.003
     process = context.Process(target=run_until_killed, args=(arguments, dict(os.environ), *moment))
     process.start()
     process.join()
@@ -65,12 +65,12 @@ def test_a_run_that_is_killed_and_resumed_equals_an_unbroken_one(family, result,
 @KILLS
 def test_a_batch_that_is_killed_and_run_again_equals_an_unbroken_one(family, longdraft, kills, tmp_path):
     (model, drafter), rng, outputs = family, random.Random(kills), [tmp_path / name for name in ("killed", "whole")]
-    items = batch_file(tmp_path / "in", *({"id": i, "prompt": f"{TEXT[:99]} {i}"} for i in range(3 * kills)))
+    items = batch_file(tmp_path / "in", *({"id": i, "prompt": f"{TEXT[:99]} {i}"} for i in range(16 * kills)))
     line = "batch", items, *model, "-n", 22, *NOISY
     for done in range(kills):
-        kill(rng, *line, *drafter, "-o", outputs[0], *([] if done else ["-s", 9]))
-    assert longdraft(*line, "-o", outputs[0])[0] == 0
-    assert longdraft(*line, "-o", outputs[1], "-s", 9)[0] == 0
+        kill(rng, *line, *drafter, "-np", 8, "-o", outputs[0], *([] if done else ["-s", 9]))
+    assert longdraft(*line, "-np", 8, "-o", outputs[0])[0] == 0
+    assert longdraft(*line, "-np", 1, "-o", outputs[1], "-s", 9)[0] == 0
     killed, whole = ([(record["id"], record["tokens"]) for record in records(path)] for path in outputs)
     assert killed == whole and any(record["stats"]["resumed_tokens"] for record in records(outputs[0]))
     assert not list(tmp_path.glob("killed.runs/*.run"))

@@ -18,20 +18,19 @@ def sample(backend, logits, sampling, history=(), allowed=None, logit_offsets=No
         bytearray(sampling.packed(logits.shape[1], allowed is not None, bool(logit_offsets)).tobytes()),
         dtype=torch.int32,
     )
-    tokens, picks = (
-        backend.constant(torch.tensor(history, dtype=torch.int32)),
-        backend.zeros(count, 2, dtype=torch.int32),
-    )
+    tokens = backend.constant(torch.tensor(history, dtype=torch.int32))
+    picks = backend.zeros(count, 2, dtype=torch.int32)
     batch = batch_of(backend, len(history) - count, count, count)
     masks = backend.zeros(count, mask_words(logits.shape[1]), dtype=torch.int32)
     if allowed is not None:
         bits = np.packbits(np.pad(allowed, [(0, 0), (0, -logits.shape[1] % 32)]), 1, "little")
         masks.copy_(torch.from_numpy(bits.view(np.int32)))
-    how = SamplerBuffers(backend.constant(settings), masks, backend.zeros(count, OFFSET_WORDS, dtype=torch.int32))
+    offsets = backend.zeros(count, OFFSET_WORDS, dtype=torch.int32)
+    how = SamplerBuffers(backend.constant(settings)[None], tokens[None], masks, offsets)
     for row, own in zip(how.logit_offsets, logit_offsets or (), strict=False):
         words = [len(own), *(word for token, x in own.items() for word in (token, np.float32(x).view(np.int32)))]
         row[: len(words)] = torch.tensor(words)
-    backend.ops.sample(batch, rows_of(backend, logits, count), tokens, how, picks)
+    backend.ops.sample(batch, rows_of(backend, logits, count), how, picks)
     return picks[:, 0].tolist(), picks.view(torch.float32)[:, 1].cpu()
 
 

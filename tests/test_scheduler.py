@@ -1,103 +1,156 @@
-"""The scheduler against scripted slots, and then the worker's protocol across a real pipe."""
+"""Who runs when, what is shared and what is given up. Then the worker's protocol across a real pipe."""
 
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
-from types import SimpleNamespace
 
 import pytest
 
 from gguf_loader.errors import BadInput
-from runtime.errors import LastingFailure, RunFailure
+from runtime.backends.sizes import PAGE
+from runtime.errors import RunFailure
 from runtime.execution.devices import Device
 from runtime.execution.plan import ModelPlan, Plan
 from runtime.execution.settings import EngineSettings
 from runtime.execution.stage import Stage
-from runtime.generation.events import Failed, Finished, PromptProgress, Stats, Token
+from runtime.generation import scheduler as scheduler_module
+from runtime.generation.events import Failed, Finished, Token
+from runtime.generation.generation import Generation
+from runtime.generation.request_state import RequestState
 from runtime.generation.scheduler import Scheduler
 from runtime.models.model import Model
 from runtime.request import Request
 from runtime.runs.job import Job, Setup
 from runtime.runs.loaded_models import LoadedModels
 from runtime.runs.runner import Runner
-from tests.runs import SAMPLED
+from tests import tiny
+from tests.backends import make_backend
+from tests.runs import SAMPLED, WatchedEngine, generate, random_prompt
 
 
-class ScriptedSlot:
-    """It reads its prompt in one chunk. Each step then gives the script's next token, or raises its next error."""
+class Served:
+    """A scheduler, with a log of its steps and its reports."""
 
-    def __init__(self, *script):
-        self.script, self.is_prefilling, self.was_cleared = list(script), True, False
-        self.generation = SimpleNamespace(reason=None)
-        self.sequence = SimpleNamespace(clear=lambda: setattr(self, "was_cleared", True))
+    def __init__(self, file, context=512, **settings):
+        self.engine = WatchedEngine(file, make_backend("cpu"), context, **settings)
+        self.scheduler = Scheduler(self.engine)
+        self.steps, self.reports, self.count = [], [], 0
+        step = self.engine.step
+        self.engine.step = lambda rows: (self.steps.append([len(each.ids) for each in rows]), step(rows))[1]
 
-    def prefill(self, is_cancelled):
-        self.is_prefilling = False
-        return [PromptProgress(1, 1)]
+    def submit(self, prompt, count, sampling=SAMPLED, constraint=None):
+        generation = Generation(Request(prompt, sampling, count), self.engine.context, b"<%d>".__mod__, constraint)
+        self.scheduler.submit(self.count, RequestState(generation))
+        self.count += 1
 
-    def decode(self):
-        if isinstance(token := self.script.pop(0), Exception):
-            raise token
-        self.generation.reason = None if self.script else "length"
-        return [Token(0, token, "")]
-
-    def cancel(self):
-        self.generation.reason = "interrupt"
+    def step_until(self, condition):
+        while not condition():
+            self.reports += self.scheduler.step()
 
     def finish(self):
-        return [Finished(self.generation.reason, "", Stats(""))]
+        """Return each request's last report, in the order of their ends."""
+        self.step_until(lambda: not self.scheduler.has_work)
+        return {number: event for number, event in self.reports if isinstance(event, Finished | Failed)}
+
+    def tokens(self, request_id):
+        return [event.id for number, event in self.reports if number == request_id and isinstance(event, Token)]
 
 
-def scheduler_with(*slots):
-    scheduler = Scheduler()
-    for request_id, slot in enumerate(slots):
-        scheduler.submit(request_id, slot if callable(slot) else lambda slot=slot: slot)
-    return scheduler
+def test_a_waiting_request_takes_the_first_free_slot_in_the_order_of_arrival(small):
+    served = Served(small, slots=2, spare_pages=2)
+    for seed, count in enumerate([20, 3, 3, 3]):
+        served.submit(random_prompt(4, seed), count)
+    assert list(served.finish()) == [1, 2, 3, 0]
+    assert served.steps[:4] == [[4, 4], [1, 1], [1, 1], [1, 4]] and len(served.steps) == 20
 
 
-def outcomes(scheduler):
-    """Each token's id, stop reason and error message, in order and with its request's id."""
-    seen = []
-    while scheduler.has_work:
-        for request_id, event in scheduler.step():
-            match event:
-                case Token(id=outcome) | Finished(reason=outcome) | Failed(error=Exception(args=[outcome])):
-                    seen.append((request_id, outcome))
-    return seen
+def test_a_cancel_ends_its_own_request_at_once_whether_it_runs_or_waits(small):
+    served = Served(small)
+    for seed in range(3):
+        served.submit(random_prompt(4, seed), 9)
+    served.step_until(lambda: len(served.tokens(0)) == 2)
+    for request_id in (1, 0, 99):
+        served.scheduler.cancel(request_id)
+    ends = [(number, end.reason, len(served.tokens(number))) for number, end in served.finish().items()]
+    assert ends == [(1, "interrupt", 0), (0, "interrupt", 2), (2, "length", 9)]
 
 
-def test_requests_are_served_in_the_order_of_their_arrival():
-    served = outcomes(scheduler_with(ScriptedSlot(7, 8), ScriptedSlot(9)))
-    assert served == [(0, 7), (0, 8), (0, "length"), (1, 9), (1, "length")]
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen35", "deepseek4"])
+def test_prompts_that_share_a_prefix_read_it_once_and_store_it_once(tmp_path, architecture):
+    served = Served(tiny.model(tmp_path, architecture), 2304, slots=16, spare_pages=7 + 16 - 9, snapshots=2)
+    for seed in range(16):
+        served.submit([*random_prompt(2000), 3 + seed, *random_prompt(19, seed)], 8)
+    stats = [end.stats for end in served.finish().values()]
+    assert sorted(each.reused_tokens for each in stats) == [0] + [2000] * 15
+    assert sum(map(sum, served.steps)) == 2000 + 16 * (20 + 7)
+    assert not any(each.preemptions for each in stats) and max(map(len, served.steps)) > 12
 
 
-def test_a_cancel_ends_its_own_request_at_once_whether_it_runs_or_waits():
-    scheduler = scheduler_with(ScriptedSlot(1, 2, 3), ScriptedSlot(4), ScriptedSlot(5))
-    scheduler.step()
-    scheduler.cancel(1)
-    scheduler.cancel(0)
-    scheduler.cancel(99)
-    assert outcomes(scheduler) == [(1, "interrupt"), (0, "interrupt"), (2, 5), (2, "length")]
+def test_a_full_pool_preempts_the_newest_request_and_never_ends_a_reply(small):
+    served, prompts = Served(small, 2 * PAGE, slots=2), [random_prompt(200, seed) for seed in range(2)]
+    for prompt in prompts:
+        served.submit(prompt, None)
+    ends = served.finish()
+    assert [(end.reason, end.stats.preemptions) for end in ends.values()] == [("context", 0), ("context", 1)]
+    for number, prompt in enumerate(prompts):
+        assert served.tokens(number) == generate(served.engine, prompt, SAMPLED, None).tokens
 
 
-def test_a_request_that_fails_ends_alone_and_a_failed_device_ends_all():
-    def refused():
-        raise BadInput("schema")
+def test_a_long_prompt_is_read_in_chunks_that_keep_the_others_decoding(small, monkeypatch):
+    """The clock counts 5 ms for a row, so a whole chunk would take 2.6 s."""
+    served = Served(small, 4096, slots=2, spare_pages=1)
+    monkeypatch.setattr(scheduler_module.time, "perf_counter", lambda: 0.005 * sum(map(sum, served.steps)))
+    served.submit(random_prompt(9), 200)
+    served.step_until(lambda: served.tokens(0))
+    served.submit(random_prompt(4000, 1), 1)
+    assert list(served.finish()) == [1, 0]
+    assert 40 < max(map(sum, served.steps)) <= 50 and all(step[0] == 1 for step in served.steps[1:])
 
-    poisoned = ScriptedSlot(1, LastingFailure("NaN"))
-    served = outcomes(scheduler_with(refused, poisoned, ScriptedSlot(2)))
-    assert served == [(0, "schema"), (1, 1), (1, "NaN"), (2, 2), (2, "length")] and poisoned.was_cleared
-    with pytest.raises(RunFailure, match="device"):
-        outcomes(scheduler_with(ScriptedSlot(RunFailure("device")), ScriptedSlot(2)))
+
+class BrokenSchema:
+    """It allows every token, until it has seen three."""
+
+    def __init__(self):
+        self.seen = 0
+
+    def masks(self, draft):
+        if self.seen == 3:
+            raise BadInput("schema")
+
+    def accept(self, token):
+        self.seen += 1
+
+
+def test_a_request_that_fails_ends_alone_and_a_failed_device_ends_all(small, monkeypatch):
+    served = Served(small, slots=2, spare_pages=1)
+    monkeypatch.setattr(Generation, "sampler_settings", lambda self, size: self.request.sampling.packed(size))
+    served.submit([5, 6], 9, constraint=BrokenSchema())
+    served.submit([7, 8], 9)
+    failed, other = served.finish().values()
+    assert (str(failed.error), len(served.tokens(0)), other.reason) == ("schema", 3, "length")
+    assert served.tokens(1) == generate(served.engine, [7, 8], SAMPLED, 9).tokens
+
+    def broken(*_):
+        raise RuntimeError("device")
+
+    monkeypatch.setattr(served.engine.stages[0], "launch", broken)
+    served.submit([5], 9)
+    served.submit([6], 9)
+    with pytest.raises(RunFailure, match="2 rows of 2 sequences"):
+        served.finish()
 
 
 def test_a_request_that_is_cancelled_at_once_saves_no_other_requests_state(small, tmp_path):
-    model, models, scheduler = Model.read(small), LoadedModels(), Scheduler()
+    model, models = Model.read(small), LoadedModels()
     stages = (Stage(Device("CPU", "cpu", 0), model.all_units),)
     list(models.load(Setup(Plan(ModelPlan(model, EngineSettings(256), stages)), 1)))
-    list(models.generate(Job(Request([5, 6, 7], SAMPLED, 3), state=tmp_path / "first")))
-    scheduler.submit(0, lambda: models.open_slot(Job(Request([9, 9], SAMPLED), done=(4,), state=tmp_path / "second")))
-    scheduler.cancel(0)
-    assert outcomes(scheduler) == [(0, 4), (0, "interrupt")]
+    first = Job(Request([5, 6, 7], SAMPLED, 3), state=tmp_path / "first")
+    list(models.generate(first))
+    second = replace(first, request=Request([9, 9], SAMPLED), done=(4,), state=tmp_path / "second")
+    models.scheduler.submit(0, models.request_for(second))
+    models.scheduler.cancel(0)
+    (_, token), (_, end) = models.scheduler.step()
+    assert (token.id, end.reason) == (4, "interrupt")
     assert [path.name for path in tmp_path.iterdir()] == ["first"]
 
 

@@ -9,7 +9,7 @@ from gguf_loader.model_file import ModelFile
 from runtime.execution.loaded_stage import LoadedStage
 from tests import tiny
 from tests.backends import make_backend
-from tests.runs import PENALIZED, WatchedEngine, all_logits, drafted, generate, random_prompt, sequence_on
+from tests.runs import PENALIZED, WatchedEngine, all_logits, drafted, generate, random_prompt
 
 SCRIPT = [(3, 3), (5, 2), (0, 0), (15, 9), (1, 0), (2, 2)]
 EVERY_CUT = [cuts for count in (1, 2, 3) for cuts in combinations((1, 2, 3), count)]
@@ -51,17 +51,11 @@ def test_a_prompts_chunks_move_through_the_stages_in_a_pipeline(model, monkeypat
     backends[2].works_alone = True  # as a card does
     engine, launch = WatchedEngine(model, backends, cuts=[1, 2], chunk=20), LoadedStage.launch
 
-    def logged(stage, rows, width):
-        log.append(f"{'abc'[engine.stages.index(stage)]}{rows.position // 20}")
-        launch(stage, rows, width)
+    def logged(stage, step, *rest):
+        log.append(f"{'abc'[engine.stages.index(stage)]}{step[0].position // 20}")
+        launch(stage, step, *rest)
 
     monkeypatch.setattr(LoadedStage, "launch", logged)
     backends[0].wait = lambda: log.append("|")
-    sequence = sequence_on(engine, PENALIZED)
-    assert [(sequence.length, len(picks)) for picks in sequence.read(random_prompt(70))] == [
-        (20, 0),
-        (40, 0),
-        (60, 0),
-        (70, 1),
-    ]
+    generate(engine, random_prompt(70), PENALIZED, 1)
     assert " ".join(log) == "a0 | a1 b0 | c0 a2 b1 | c1 a3 b2 | c2 b3 c3"

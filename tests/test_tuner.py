@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from runtime.drafters.drafter import Chain
-from runtime.drafters.ngram import NgramDrafter
-from runtime.drafters.tuner import DraftLimits, Experience, Tuner
-from runtime.execution.engine import Pick
+from runtime.drafters.drafter import Ask, Drafted, Fed
+from runtime.drafters.drafters import Drafters
+from runtime.drafters.settings import DraftSettings
+from runtime.execution.rows import Pick
 from tests import tiny
 
 
@@ -45,7 +45,8 @@ class Replay:
         self.text, self.start = trace["prompt"] + trace["reply"], len(trace["prompt"])
         self.guesses = [Pick(-1 if i in useless else token, p) for i, (token, p) in enumerate(trace["guesses"])]
         self.step, self.first, self.later, self.reading = ALL_MACHINES[machine]
-        self.can_stop, self.now, self.spent, self.read = machine != "block", 0.0, 0.0, 0
+        self.can_stop = self.can_catch_up = machine != "block"
+        self.now, self.spent, self.read = 0.0, 0.0, 0
         self.random, self.noise, self.drafts = random.Random(seed), noise, []
 
     def spend(self, cost):
@@ -53,53 +54,63 @@ class Replay:
         self.now += 0.03 * cost * stall * self.random.lognormvariate(0, self.noise)
         self.spent += cost
 
-    def follow(self, tokens):
-        self.spend(self.reading * max(len(tokens) - self.read, 0))
-        self.read = len(tokens)
+    def follow(self, length):
+        self.spend(self.reading * max(length - self.read, 0))
+        self.read = length
 
-    def pause(self, tokens):
-        if not self.can_stop:
-            self.follow(tokens)
+    def observe(self, step):
+        (fed,) = step
+        if fed.is_prefill or not self.can_catch_up:
+            self.follow(fed.position + fed.kept + 1)
 
-    def guess(self, tokens, limit, wants_more):
-        self.follow(tokens)
-        picks, ahead = [], self.guesses[len(tokens) - self.start :][:limit]
-        while len(picks) < len(ahead) and (not picks or not self.can_stop or wants_more(picks)):
+    def guess(self, asks, wants_more):
+        ((request, limit),) = asks
+        self.follow(len(request.tokens))
+        picks, ahead = [], self.guesses[len(request.tokens) - self.start :][:limit]
+        while len(picks) < len(ahead) and (not picks or not self.can_stop or wants_more(request, picks)):
             self.spend(self.later if picks else self.first)
             picks.append(ahead[len(picks)])
-        return picks
+        return [picks]
 
-    def propose(self, tokens, limit):
-        return [pick.token for pick in self.guess(tokens, limit, lambda _: True)] if limit else []
+    def close(self, request):
+        pass
 
-    def speed(self, drafter):
+    def timed(self, cost):
+        start = self.now
+        self.spend(cost)
+        return self.now - start
+
+    def speed(self, settings, reply=None):
         """As a multiple of plain decoding's."""
-        for end in [*range(512, self.start, 512), self.start]:
-            self.spend((end - 1) % 512 / 16)
-            drafter.follow(self.text[: end + 1])
-        tokens, self.spent = self.text[: self.start + 1], 0
+        drafters, tokens = Drafters(self, clock=lambda: self.now), self.text[: self.start]
+        request = Drafted(tokens, None, None, settings, reply)
+        drafters.open(request)
+        for position in range(0, self.start, 512):
+            rows = min(512, self.start - position)
+            if position + rows == self.start:
+                tokens.append(self.text[self.start])
+            drafters.observe([Fed(request, position, rows, 0, True)], rows, self.timed(rows / 16))
+        self.spent = 0
         while len(tokens) < len(self.text):
-            draft = drafter.propose(tokens, min(15, len(self.text) - len(tokens) - 1))
+            position = len(tokens) - 1
+            (draft,) = drafters.propose([Ask(request, min(15, len(self.text) - len(tokens) - 1))], 1, 15)
             self.drafts.append(len(draft))
-            self.spend(self.step[len(draft)])
+            seconds = self.timed(self.step[len(draft)])
             for guess in [*draft, None]:
                 tokens.append(self.text[len(tokens)])
                 if guess != tokens[-1]:
                     break
+            drafters.observe([Fed(request, position, len(tokens) - 1 - position, 0, False)], 1 + len(draft), seconds)
+        self.remarks = drafters.close(request)
         return (len(self.text) - self.start - 1) / self.spent
 
     def tuned(self, ngram=15, model=15, shortest=0, reply=None):
-        limits = DraftLimits(ngram, model, shortest, self.start, reply)
-        self.tuner = Tuner(NgramDrafter(12), self, limits, Experience(), lambda: self.now)
-        return self.speed(self.tuner)
+        return self.speed(DraftSettings(ngram, 12, model, shortest, tunes=True), reply)
 
 
 def best_fixed(trace, machine):
-    def speed(length, ngrams):
-        replay = Replay(trace, machine)
-        return replay.speed(Chain([(NgramDrafter(12) if ngrams else replay, length)]))
-
-    return max(speed(length, ngrams) for length in range(16) for ngrams in (True, False))
+    every = [DraftSettings(**{kind: length}) for length in range(16) for kind in ("ngram", "model")]
+    return max(Replay(trace, machine).speed(settings) for settings in every)
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -111,9 +122,7 @@ def test_it_reaches_095_of_the_best_fixed_setting_through_noise_and_stalls(name,
 
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("name", HELD_OUT)
-def test_it_reaches_095_on_replies_that_it_was_not_fitted_to(name, machine, request):
-    if (name, machine) == ("json at 0.8", "block"):
-        request.applymarker(pytest.mark.xfail(reason="a missed target: see docs/performance.md", strict=True))
+def test_it_reaches_095_on_replies_that_it_was_not_fitted_to(name, machine):
     speeds = [Replay(HELD_OUT[name], machine, noise=0.08, seed=seed).tuned() for seed in range(20, 25)]
     assert statistics.median(speeds) >= 0.95 * best_fixed(HELD_OUT[name], machine)
 
@@ -131,7 +140,7 @@ def test_it_does_not_draft_too_far_where_rows_are_dear():
 @pytest.mark.parametrize("name", ["prose at 0", "prose at 0.8"])
 def test_a_useless_drafter_costs_at_most_3_percent_and_is_reported(name, machine):
     replay = Replay(TRACES[name], machine, useless=range(999), noise=0.08)
-    assert replay.tuned(ngram=0) >= 0.97 and "paused" in replay.tuner.remarks()[0]
+    assert replay.tuned(ngram=0) >= 0.97 and "paused" in replay.remarks[0]
 
 
 @pytest.mark.parametrize("length", [600, 2400])
@@ -163,7 +172,7 @@ def test_the_lengths_in_the_flags_are_limits():
 def test_a_long_prompt_is_read_by_the_drafter_only_if_the_reply_can_repay_it(reply, reads):
     replay = Replay(TRACES["code at 0"] | {"prompt": list(range(20_000))}, "cpu")
     replay.tuned(reply=reply)
-    assert (replay.read > 20_000) == reads == (not replay.tuner.remarks())
+    assert (replay.read > 20_000) == reads == (not replay.remarks)
 
 
 def test_auto_takes_the_files_head_only_if_memory_allows(longdraft, tmp_path):

@@ -58,8 +58,8 @@ def test_repacking_loses_nothing_and_adds_little(kernels, type_name, tmp_path):
     data = random_matrix(np.random.default_rng(1), type_name, 128, 512)
     weight, exact = load(backend, tmp_path, type_name, data)
     ids = [0, 15, 16, 77, 127]
-    out, tokens = backend.rows(16, 512), backend.constant(torch.tensor([9, 9, *ids], dtype=torch.int32))
-    backend.ops.embed(batch_of(backend, 2, len(ids), len(ids)), tokens, weight, out)
+    out = backend.rows(16, 512)
+    backend.ops.embed(batch_of(backend, 2, len(ids), len(ids), ids=ids), weight, out)
     assert torch.equal(out[: len(ids)].cpu(), exact[ids])
     size = sum({part.data_ptr(): part.nbytes for part in weight.data if part.ndim > 1}.values())
     assert (

@@ -48,7 +48,7 @@ def test_a_draft_head_is_accepted_as_often_after_all_free_memory_has_been_overwr
     if drafter != "mtp":
         own = sidecars.backbone_of(tiny.sizes_of("deepseek4"))
         head = sidecars.write_block_drafter(tmp_path / "d.gguf", own, [1, 2], rank=16, reduced=200)
-    target, drafts = with_head(file, head, backend, NOISY, 4)
+    target, drafts = with_head(file, head, backend, 4)
     before = generate(target, random_prompt(30), NOISY, 150, drafts)
 
     gc.collect()

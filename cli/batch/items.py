@@ -3,6 +3,8 @@
 import difflib
 import hashlib
 import json
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from cli.batch import table
 from cli.batch.line_options import FIELDS, line_options
 from cli.batch.openai_lines import TEXT, OpenAiLine, is_openai_line, translated
 from cli.messages import note_once
-from cli.text_files import file_or_stdin, read_text
+from cli.text_files import copy_text, file_or_stdin
 from gguf_loader.errors import BadInput
 from runtime.chat.chat_input import ChatInput, as_tools
 from runtime.chat.messages import read_messages
@@ -78,34 +80,68 @@ class Item:
         return line_options(self.fields, self.openai.options(defaults) if self.openai else defaults)
 
 
-def read_items(path: Path) -> list[Item]:
-    source = file_or_stdin(path)
-    text, origin = read_text("batch", source, MAX_CHARACTERS), str(source or "standard input")
-    start = text.lstrip()[:1]
-    if start != "{" and (header := table.find_header(text)):
-        rows = table.read_rows(text, header, origin)
-        items = [Item(row.line, row.fields.get("id"), row.fields, row.fault) for row in rows]
-    elif start == "[":
-        raise BadInput(f"{origin} holds a JSON array. Write one object on each line, as `jq -c '.[]'` does.")
-    elif start not in ("{", "") and path.suffix.lower() in (".csv", ".tsv"):
-        raise BadInput(f'{origin} has no "prompt" column. Name one so, in a row above the prompts.')
-    else:
-        items = _json_items(text)
-    if not items:
-        raise BadInput(f"{origin} is empty. Write one JSON object on each line, or rows under a prompt column.")
-    first_lines: dict[str, int] = {}
-    for item in items:
-        if not item.fault and (first := first_lines.setdefault(item.key, item.line)) != item.line:
-            raise BadInput(f"Lines {first} and {item.line} of {origin} have the same id, {item.key:.80}. Change one.")
-    return items
+class Items:
+    """The input is copied to a temporary file and read from there, as often as needed. So no item stays in memory."""
 
+    def __init__(self, path: Path) -> None:
+        source = file_or_stdin(path)
+        self._origin = str(source or "standard input")
+        self._text = tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n")  # noqa: SIM115
+        self._has_openai_lines = False
+        try:
+            copy_text("batch", source, MAX_CHARACTERS, self._text)
+            self._header = self._find_header(path)
+            self._count = self._check_ids()
+        except BaseException:
+            self.close()
+            raise
 
-def _json_items(text: str) -> list[Item]:
-    """Among OpenAI's lines, one that cannot be read at all is answered in that format too."""
-    items = [_item(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if any(item.openai for item in items):
-        return [replace(item, openai=OpenAiLine()) if item.fault else item for item in items]
-    return items
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Item]:
+        """One pass at a time. Among OpenAI's lines, one that cannot be read at all is answered in that format too."""
+        if self._header:
+            for row in table.read_rows(self._text, self._header, self._origin):
+                yield Item(row.line, row.fields.get("id"), row.fields, row.fault)
+            return
+        self._text.seek(0)
+        for number, line in enumerate(self._text, 1):
+            if line.strip():
+                item = _item(number, line.removesuffix("\n"))
+                yield replace(item, openai=OpenAiLine()) if item.fault and self._has_openai_lines else item
+
+    def close(self) -> None:
+        self._text.close()
+
+    def _find_header(self, path: Path) -> table.Header | None:
+        """Return None for JSON lines."""
+        self._text.seek(0)
+        start = next((line.lstrip()[0] for line in self._text if line.strip()), "")
+        if start in ("{", ""):
+            return None
+        if header := table.find_header(self._text):
+            return header
+        if start == "[":
+            raise BadInput(f"{self._origin} holds a JSON array. Write one object on each line, as `jq -c '.[]'` does.")
+        if path.suffix.lower() in (".csv", ".tsv"):
+            raise BadInput(f'{self._origin} has no "prompt" column. Name one so, in a row above the prompts.')
+        return None
+
+    def _check_ids(self) -> int:
+        """Return the number of items."""
+        count, first_lines = 0, dict[str, int]()
+        for item in self:
+            count += 1
+            self._has_openai_lines |= item.openai is not None
+            if not item.fault and (first := first_lines.setdefault(item.key, item.line)) != item.line:
+                lines = f"Lines {first} and {item.line} of {self._origin}"
+                raise BadInput(f"{lines} have the same id, {item.key:.80}. Change one.")
+        if not count:
+            raise BadInput(
+                f"{self._origin} is empty. Write one JSON object on each line, or rows under a prompt column."
+            )
+        return count
 
 
 def _without_nulls(given: Any) -> dict[str, Any]:

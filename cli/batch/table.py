@@ -2,14 +2,14 @@
 
 import contextlib
 import csv
-import io
 import re
+import sys
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from cli.batch.line_options import FIELDS, NUMBER, SWITCH, WHOLE
-from cli.messages import note
+from cli.messages import note_once
 from gguf_loader.errors import BadInput
 from runtime.chat.strict_json import parse_json
 
@@ -33,12 +33,13 @@ class Row(NamedTuple):
     fault: str
 
 
-def find_header(text: str) -> Header | None:
+def find_header(text: TextIO) -> Header | None:
     """Of the first rows that name a prompt column, by any delimiter, the one that names the most fields."""
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    csv.field_size_limit(sys.maxsize)
     found = []
     for delimiter in _DELIMITERS:
-        rows = csv.reader(io.StringIO(text), delimiter=delimiter)
+        text.seek(0)
+        rows = csv.reader(text, delimiter=delimiter)
         for index, cells in enumerate(islice(rows, _ROWS_TO_SEARCH)):
             names = [re.sub(r"[\s-]+", "_", cell.strip().strip('"').lower()) for cell in cells]
             if "prompt" not in names and "messages" not in names:
@@ -55,7 +56,7 @@ def _likelihood(header: Header) -> tuple[int, int, int]:
     return len(known), -header.rows_above, len(header.names)
 
 
-def read_rows(text: str, header: Header, origin: str) -> Iterator[Row]:
+def read_rows(text: TextIO, header: Header, origin: str) -> Iterator[Row]:
     """Empty rows and cells are left out. With no `id` column, the rows that are left are numbered from 1."""
     if twice := next((name for name in header.names if name and header.names.count(name) > 1), None):
         raise BadInput(f"{origin} has two columns named {twice!r:.60}. Rename one.")
@@ -63,7 +64,9 @@ def read_rows(text: str, header: Header, origin: str) -> Iterator[Row]:
         named = zip(header.names, cells, strict=False)
         fields = {name: _typed(name, cell) for name, cell in named if name and cell.strip(" ")}
         if header.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
-            note(f"the quotes on line {line} of {origin} enclose several lines with tabs, which are read as one cell")
+            note_once(
+                f"the quotes on line {line} of {origin} enclose several lines with tabs, which are read as one cell"
+            )
         if "id" not in header.names:
             fields["id"] = number
         fault = ""
@@ -74,9 +77,10 @@ def read_rows(text: str, header: Header, origin: str) -> Iterator[Row]:
         yield Row(line, fields, fault)
 
 
-def _filled_rows(text: str, header: Header, origin: str) -> Iterator[tuple[int, list[str]]]:
+def _filled_rows(text: TextIO, header: Header, origin: str) -> Iterator[tuple[int, list[str]]]:
     """The rows under the header, each with the line on which it starts."""
-    rows = csv.reader(io.StringIO(text), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
+    text.seek(0)
+    rows = csv.reader(text, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True)
     line = 1
     try:
         for index, cells in enumerate(rows):

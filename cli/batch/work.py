@@ -1,7 +1,10 @@
-"""Works through a batch. An item has a run file until it is finished, so it too survives a crash."""
+"""What a batch has done and has left to do, and the job and the record of each item.
+
+A sample has a run file until its item's record is written, so it too survives a crash.
+"""
 
 import json
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +23,8 @@ from gguf_loader.errors import BadInput
 from runtime.chat.chat_input import ChatInput
 from runtime.chat.openai_format import Completion
 from runtime.chat.transcript import ReplyFormat
-from runtime.errors import RunFailure
-from runtime.generation.events import StopReason
 from runtime.options import SEEDS
-from runtime.request import Request, shared_length
+from runtime.request import Request
 from runtime.runs.job import Job, PromptCache
 from runtime.runs.results import VERSION, Results, filled_context
 from runtime.runs.run_file import Header, RunFile
@@ -38,9 +39,12 @@ class Defaults:
     logprobs: int | None
 
 
-class Outcome(NamedTuple):
-    stop_reasons: list[StopReason]  # of each sample
-    error: str | None = None
+class Sample(NamedTuple):
+    """One reply that is ready to be submitted."""
+
+    job: Job
+    reply: Reply
+    run_file: RunFile | None
 
 
 class Work:
@@ -54,7 +58,6 @@ class Work:
         self._cache = cache
         self._done = results.done if results else {}
         self._unfinished = Unfinished(results.path) if results else None
-        self._asked: dict[int, tuple[Request, ReplyFormat]] = {}
         self._requests = FlagRequests(prepared, defaults.prompt, defaults.logprobs)
         self._requests.sampling(defaults.sampling, defaults.stop)  # this refuses bad flags before any item does
         self.seed = with_seed(defaults.sampling).seed
@@ -74,24 +77,36 @@ class Work:
             if place := next((place for place, origin in earlier if origin[name] != now), None):
                 raise BadInput(f"{place} was begun with another {name}. Use that one, or give -o another file.")
 
-    def remaining(self, items: list[Item]) -> list[Item]:
-        """Those that have no result, or one that a shorter context cut off."""
+    def check_earlier_work(self, items: Iterable[Item]) -> None:
+        """Refuse a prompt that has changed since it was answered or begun."""
         if not (self._results and self._unfinished):
-            return items
-        done = {key: each.origin for key, each in self._done.items()}
-        earlier = self._unfinished.origins | done
-        known = [(item, self._origin(item)) for item in items if item.key in earlier and not item.fault]
-        for item, origin in known:
-            if origin["prompt"] != earlier[item.key].get("prompt"):
+            return
+        stale = 0
+        for item in items:
+            done = self._done.get(item.key)
+            earlier = done.origin if done else self._unfinished.origins.get(item.key)
+            if item.fault or earlier is None:
+                continue
+            origin = self._origin(item)
+            if origin["prompt"] != earlier.get("prompt"):
                 raise BadInput(
                     f"The prompt of id {item.key:.80} has changed since {self._results.path} was begun. "
                     "Give it a new id, or give -o another file."
                 )
-        if stale := sum(item.key in done and done[item.key].get("settings") != now["settings"] for item, now in known):
+            if done and earlier.get("settings") != origin["settings"]:
+                stale += 1
+        if stale:
             note(f"{stale} finished items were made with other settings; delete their lines to make them again")
-        return [item for item in items if not self.is_done(item, self._prepared.longest)]
 
-    def is_done(self, item: Item, context: int) -> bool:
+    def remaining(self, items: Iterable[Item], context: int) -> Iterator[Item]:
+        """Those that have no result, or one that a shorter context cut off."""
+        return (item for item in items if not self._is_done(item, context))
+
+    def reopen(self, left: Iterable[Item]) -> None:
+        if self._results:
+            self._results.reopen({item.key for item in left if not item.fault and item.key in self._done})
+
+    def _is_done(self, item: Item, context: int) -> bool:
         if item.fault or not (done := self._done.get(item.key)):
             return False
         return done.filled_context is None or done.filled_context >= context
@@ -112,31 +127,27 @@ class Work:
         own = {"prompt": item.asked(defaults.shared), "settings": settings}
         return {"version": VERSION, "seed": self.seed, "model": self._prepared.identity} | own
 
-    def _ask(self, item: Item) -> tuple[Request, ReplyFormat]:
-        if item.line not in self._asked:
-            question, options = item.question(self._defaults.shared), item.options(self._options)
-            self._asked[item.line] = self._requests.builder.build(question, options, spelling_on(item.fields))
-        return self._asked[item.line]
+    def samples(self, item: Item) -> Iterator[Sample]:
+        """Each opens its run file as it is taken. Every sample after the first finds the prompt in the caches."""
+        question, options = item.question(self._defaults.shared), item.options(self._options)
+        first, reading = self._requests.builder.build(question, options, spelling_on(item.fields))
+        first.check(self._prepared.context)
+        for index in range(sample_count(item.fields)):
+            seed = (first.sampling.seed + index) % SEEDS
+            yield self._sample(item, index, replace(first, sampling=replace(first.sampling, seed=seed)), reading)
 
-    def do(self, item: Item, following: Item | None) -> Outcome:
-        """Answer an item, and write its record."""
-        origin = self._origin(item)
-        try:
-            branch = self._branch(item, following)
-            replies = [self._generate(item, sample, origin, branch) for sample in range(sample_count(item.fields))]
-        except (BadInput, RunFailure) as error:
-            if item.openai:
-                self._write(error_record(self._record_id(item), item.id, item.line, error) | {"batch": origin})
-            else:
-                self._write({"id": item.id, "line": item.line, "error": str(error), "batch": origin})
-            return Outcome([], str(error))
-        finally:
-            self._asked.pop(item.line, None)
-        self._write(self._record(item, replies, origin))
+    def write_answer(self, item: Item, replies: list[dict[str, Any]]) -> None:
+        self._write(self._record(item, replies, self._origin(item)))
         # Only an item that failed, or that filled the context, can go on from its run files.
         if self._unfinished and filled_context(replies) is None:
             self._unfinished.drop(item.key)
-        return Outcome([reply["stop_reason"] for reply in replies])
+
+    def write_error(self, item: Item, error: Exception) -> None:
+        origin = self._origin(item)
+        if item.openai:
+            self._write(error_record(self._record_id(item), item.id, item.line, error) | {"batch": origin})
+        else:
+            self._write({"id": item.id, "line": item.line, "error": str(error), "batch": origin})
 
     def _record(self, item: Item, replies: list[dict[str, Any]], origin: dict[str, Any]) -> dict[str, Any]:
         if not item.openai:
@@ -155,12 +166,6 @@ class Work:
         else:
             write(json.dumps(record) + "\n")
 
-    def _branch(self, item: Item, following: Item | None) -> int:
-        try:
-            return shared_length(self._ask(item)[0].prompt, self._ask(following)[0].prompt) if following else 0
-        except BadInput:  # it is reported in its own turn
-            return 0
-
     def _template_hash(self, item: Item) -> str:
         """Of what the chat template is, and what it is given besides the messages."""
         options = item.options(self._options)
@@ -168,34 +173,23 @@ class Work:
             [self._requests.template, options.template_variables, options.enable_thinking, options.reasoning_effort]
         )
 
-    def _generate(self, item: Item, sample: int, origin: dict[str, Any], branch: int) -> dict[str, Any]:
-        """Every sample after the first finds the prompt in the caches."""
-        (request, reading), prepared = self._ask(item), self._prepared
-        request = replace(request, sampling=replace(request.sampling, seed=(request.sampling.seed + sample) % SEEDS))
-        request.check(prepared.context)
-        job = Job(request, prepared.drafts.drafting, branch=branch, prompt_cache=self._cache, resumable=("interrupt",))
-        with ExitStack() as stack:
-            if self._unfinished:
-                header = make_header(
-                    prepared, request, reading, origin | {"key": item.key, "template": self._template_hash(item)}
-                )
-                record = _run_file(self._unfinished.path(item.key, sample), item, header)
-                stack.callback(record.close)
-                request = record.header.request
-                done = tuple(record.tokens[: request.max_tokens])
-                request.check(prepared.context, len(done))
-                events = record.recording(
-                    prepared.events(replace(job, request=request, done=done, state=record.state_path))
-                )
-            else:
-                events = prepared.events(job)
-            self._cache = None
-            reply = Reply(request, reading, prepared.tokenizer.piece, None)
-            with prepared.interruptible():
-                finished = reply.take(events)
-        if finished.reason == "interrupt" or prepared.runner.was_interrupted:
-            raise KeyboardInterrupt
-        return reply.fields
+    def _sample(self, item: Item, index: int, request: Request, reading: ReplyFormat) -> Sample:
+        prepared, run_file = self._prepared, None
+        job = Job(request, prepared.drafts.drafting, prompt_cache=self._cache, resumable=("interrupt",))
+        self._cache = None  # later jobs find its tokens in the caches
+        if self._unfinished:
+            origin = self._origin(item) | {"key": item.key, "template": self._template_hash(item)}
+            header = make_header(prepared, request, reading, origin)
+            run_file = _run_file(self._unfinished.path(item.key, index), item, header)
+            request = run_file.header.request
+            job = replace(job, request=request, done=tuple(run_file.tokens[: request.max_tokens]))
+            job = replace(job, state=run_file.state_path)
+            try:
+                request.check(prepared.context, len(job.done))
+            except BadInput:
+                run_file.close()
+                raise
+        return Sample(job, Reply(request, reading, prepared.tokenizer.piece, None), run_file)
 
 
 def _run_file(path: Path, item: Item, header: Header) -> RunFile:

@@ -24,9 +24,10 @@ from cli.flags import (
     flag,
 )
 from cli.keeping_flags import RecoveryFlags
+from cli.load_flags import EngineFlags
 from cli.messages import defused, note, say, write
 from cli.parsing import Typed, with_flag_groups
-from cli.prepared import EngineFlags, Prepared
+from cli.prepared import Prepared
 from cli.prompt import read_question
 from cli.request import FlagRequests
 from gguf_loader.cache import cache_folder

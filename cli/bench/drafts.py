@@ -6,12 +6,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cli.bench.figures import figure
-from cli.draft_plan import AUTO, NGRAM, DrafterChoice
 from cli.messages import note
 from gguf_loader.progress import progress_bar
 from runtime.drafters.settings import DraftSettings
 from runtime.errors import RunFailure
 from runtime.generation.events import Finished, Stats, Token
+from runtime.preparing.drafter_choice import DrafterChoice
+from runtime.preparing.options import AUTO, NGRAM
 from runtime.request import Request
 from runtime.runs.job import Job
 from runtime.runs.loaded_models import LoadedModels

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from cli.bench.figures import shown
-from cli.draft_plan import AUTO
 from cli.plan_report import mebibytes
 from cli.tables import table
+from runtime.preparing.options import AUTO
 
 
 def _speed_row(work: str, row: dict[str, Any]) -> dict[str, Any]:

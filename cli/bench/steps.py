@@ -7,7 +7,7 @@ from typing import Any
 from cli.bench.figures import figure
 from cli.bench.peer import peer_turns
 from gguf_loader.progress import progress_bar
-from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.execution.engine import Engine
 from runtime.execution.limits import default_threads
 from runtime.execution.open_backends import open_backend
@@ -15,7 +15,7 @@ from runtime.runs.job import Setup
 from runtime.runs.timing import ReadTimer, StepTimer, bytes_per_token
 
 PROMPT, DECODED, _REPEATS = 512, 32, 3
-WIDTHS = range(1, MAX_SCORED_ROWS + 1)
+WIDTHS = range(1, MAX_SPAN_ROWS + 1)
 
 
 def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, peer: Path | None) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, 
     readers = {use.device: ReadTimer(open_backend(use.device, threads), use.device.free - use.total) for use in uses}
     sizes = {device: bytes_per_token(placed, device) for device in readers}
     timer.reading(prompt)
-    timer.stepping(0, MAX_SCORED_ROWS, 2)
+    timer.stepping(0, MAX_SPAN_ROWS, 2)
     with progress_bar("timing steps", rounds, "round") as bar:
         for _ in range(rounds):
             seconds["prompt", prompt].append(timer.reading(prompt) / prompt)

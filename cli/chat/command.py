@@ -23,9 +23,10 @@ from cli.flags import (
     flag,
 )
 from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
+from cli.load_flags import EngineFlags
 from cli.messages import BAD_INPUT, FAILED, INTERRUPTED, say
 from cli.parsing import Typed, with_flag_groups
-from cli.prepared import EngineFlags, Prepared
+from cli.prepared import Prepared
 from cli.process import is_ending
 from cli.prompt import read_question
 from cli.request import FlagRequests, with_seed

@@ -12,8 +12,8 @@ from typing import Any
 import typer
 
 from cli.chat.talk import Talk
-from cli.draft_plan import redrafted
 from cli.flags import spellings
+from cli.load_flags import COMMAND_LINE, draft_options
 from cli.messages import say
 from cli.request import with_seed
 from cli.text_files import read_json, read_text
@@ -22,6 +22,7 @@ from runtime.chat.chat_input import as_tools
 from runtime.chat.conversation import FORMAT, Conversation
 from runtime.generation.events import Finished
 from runtime.options import SEEDS
+from runtime.preparing.drafter_choice import redrafted
 from runtime.request import TooLong
 from runtime.runs.files import replacing
 
@@ -176,5 +177,5 @@ class Commands:
         trial.sampling = with_seed(trial.sampling)
         talk.requests.sampling(trial.sampling, trial.stop)
         if group == "draft":
-            trial.drafts = redrafted(trial.drafts, trial.draft)
+            trial.drafts = redrafted(trial.drafts, draft_options(trial.draft), COMMAND_LINE)
         vars(talk.settings).update(vars(trial))

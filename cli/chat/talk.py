@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from cli.draft_plan import DrafterChoice
 from cli.flags import DraftFlags, OutputFlags, SamplingFlags, StopFlags
 from cli.messages import say, write
 from cli.prepared import Prepared
@@ -16,6 +15,7 @@ from runtime.chat.messages import Message
 from runtime.chat.transcript import ReplyFormat, Transcript
 from runtime.errors import TooLong
 from runtime.generation.events import Event, Finished, Note, Token
+from runtime.preparing.drafter_choice import DrafterChoice
 from runtime.request import Request
 from runtime.runs.job import Job, PromptCache
 

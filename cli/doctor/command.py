@@ -27,9 +27,10 @@ from cli.flags import (
     flag,
 )
 from cli.keeping_flags import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
+from cli.load_flags import EngineFlags
 from cli.messages import FAILED, defused, note, write
 from cli.parsing import Typed, with_flag_groups
-from cli.prepared import EngineFlags, Prepared
+from cli.prepared import Prepared
 from cli.prompt import read_question
 from cli.request import FlagRequests, with_seed
 from cli.saving import check_model, merged_flags, restored_reading

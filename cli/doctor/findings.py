@@ -51,8 +51,11 @@ class Findings:
             *(f"Warning: {x}" for x in self.warnings),
             *(f"{'Fault:' if i == 0 else 'Also: '} {x}" for i, x in enumerate(self.faults)),
         ]
-        lines += [f"The fastest clean command:\n  {self.clean_command}"] * bool(self.clean_command and self.faults)
-        return "\n\n".join(filter(None, [*sections, "\n".join(lines + ["No fault was found."] * (not self.faults))]))
+        if not self.faults:
+            lines.append("No fault was found.")
+        elif self.clean_command:
+            lines.append(f"The fastest clean command:\n  {self.clean_command}")
+        return "\n\n".join(filter(None, [*sections, "\n".join(lines)]))
 
     def _kernel_rows(self) -> list[dict[str, Any]]:
         counts = Counter(each["device"] for each in self.kernels)

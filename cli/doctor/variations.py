@@ -7,7 +7,7 @@ from typing import Any
 
 from cli.doctor.trials import Trial
 from runtime.backends.cache_types import CACHE_TYPES
-from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.drafters.settings import DraftSettings
 from runtime.execution.plan import Plan
 from runtime.execution.stage import Placement
@@ -53,10 +53,10 @@ def without_graphs(trial: Trial) -> Trial | None:
 
 
 def with_short_chunks(trial: Trial) -> Trial | None:
-    if min(trial.setup.plan.target.settings.chunk, len(trial.job.request.prompt)) <= MAX_SCORED_ROWS:
+    if min(trial.setup.plan.target.settings.chunk, len(trial.job.request.prompt)) <= MAX_SPAN_ROWS:
         return None
-    plan = trial.setup.plan.with_settings(chunk=MAX_SCORED_ROWS)
-    return _varied(trial, f"-ub {MAX_SCORED_ROWS}", "-ub", {"-ub": MAX_SCORED_ROWS}, plan)
+    plan = trial.setup.plan.with_settings(chunk=MAX_SPAN_ROWS)
+    return _varied(trial, f"-ub {MAX_SPAN_ROWS}", "-ub", {"-ub": MAX_SPAN_ROWS}, plan)
 
 
 def without_prompt_cache(trial: Trial) -> Trial | None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gguf_loader.tensors import StoredTensor
+from runtime.backends.batch_table import HEADER_WORDS
 from runtime.backends.cache_types import CacheType
 from runtime.backends.ops import Batch, KvCache, Ops, Store, Weight
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
@@ -59,7 +60,7 @@ class Transfer:
         """Called at the end of the captured step that writes the inputs."""
 
     def send(self, batch: Batch, host_batch: Batch, rows: int) -> None:
-        host_batch.table.copy_(batch.table)
+        host_batch.table[:HEADER_WORDS].copy_(batch.table[:HEADER_WORDS])  # experts read only the count of rows
         for here, there in self._pairs:
             copy_rows(here, there, rows)
 
@@ -130,18 +131,18 @@ class Backend(ABC):
         return self.zeros(round_up(len(vector), ROW_ALIGNMENT), dtype=vector.dtype)[: len(vector)].copy_(vector)
 
     def new_cache(
-        self, name: str, heads: int, head_size: int, capacity: int, types: tuple[CacheType, CacheType]
+        self, name: str, heads: int, head_size: int, pages: int, types: tuple[CacheType, CacheType]
     ) -> KvCache:
-        keys, values = (Store(kind, self._cache_memory(kind, heads, head_size, capacity)) for kind in types)
-        return KvCache(name, heads, head_size, capacity, keys, values)
+        keys, values = (Store(kind, self._cache_memory(kind, heads, head_size, pages)) for kind in types)
+        return KvCache(name, heads, head_size, pages, keys, values)
 
     @abstractmethod
-    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]: ...
+    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, pages: int) -> tuple[Tensor, ...]: ...
 
-    def filled_part(self, cache: KvCache, length: int) -> list[Tensor]:
-        """Views of the first positions, which their first axis follows. Here a store is [head, position, ...]."""
+    def by_page(self, cache: KvCache) -> list[Tensor]:
+        """Views of the cache, whose first axis is the page. The second follows the order of the positions."""
         tensors = dict.fromkeys((*cache.keys.data, *cache.values.data))
-        return [tensor.transpose(0, 1)[:length] for tensor in tensors]
+        return [tensor.transpose(1, 2) for tensor in tensors]  # here a store is [page, head, position, ...]
 
     def read_through(self, rows: Tensor) -> None:
         """Read a matrix as fast as the device can, and wait. This is for measuring bandwidth."""

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from runtime.backends.cache_types import CacheType
-from runtime.backends.sizes import ROW_ALIGNMENT, round_up
+from runtime.backends.sizes import PAGE, ROW_ALIGNMENT, BatchShape, round_up
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,14 +20,24 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Batch:
-    """The rows of a step. What changes between steps is in `table`, on the device, so no capture can freeze it.
+    """The rows of a step. What changes between steps is in device memory, so no capture can freeze it."""
 
-    `table` holds four int32: the position of the first row, the number of live rows, and the positions at which
-    recurrent state stands before the step and after it.
-    """
+    table: Tensor  # as `batch_table` lays it out
+    pages: Tensor  # the page table: [slot, position // PAGE]. A row has one spare entry, for prefetching.
+    shape: BatchShape
 
-    table: Tensor
-    width: int  # the most rows that can be live
+    @property
+    def width(self) -> int:
+        return self.shape.width
+
+    @property
+    def capacity(self) -> int:
+        """The most positions in a sequence."""
+        return (self.pages.shape[1] - 1) * PAGE
+
+    def within(self, whole: Batch) -> Batch:
+        """For a batch of some of `whole`'s rows: a narrow decoding step keeps its narrow kernels."""
+        return replace(self, shape=whole.shape) if whole.shape.is_decode else self
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,7 @@ class KvCache:
     name: str
     heads: int
     head_size: int
-    capacity: int
+    pages: int
     keys: Store
     values: Store
 
@@ -119,7 +129,7 @@ class RopeAngles:
 
 @dataclass(frozen=True)
 class AttentionMask:
-    """A row at position p sees position t if `p - t < window`. Unless it is causal, it sees its step's later rows."""
+    """A row at position p sees position t if `p - t < window`. Unless it is causal, it sees its span's later rows."""
 
     window: int = 1 << 30
     causal: bool = True
@@ -158,8 +168,8 @@ class RoutingRule:
     normalized: bool = True
     scale: float = 1
     bias: Tensor | None = None  # affects the choice, but not the weights
-    # Hash routing: a table of the experts for each token id, and the sequence's ids. It replaces the choice by score.
-    table: tuple[Tensor, Tensor] | None = None
+    # Hash routing: a table of the experts for each token id. It replaces the choice by score.
+    table: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -185,8 +195,8 @@ class DeltaRule:
     conv_weights: Tensor  # of the convolution: [step, channel], flattened, oldest first
     decay: Tensor  # per value head
     decay_bias: Tensor
-    ring: Tensor  # earlier input rows
-    state: Tensor  # one row of value_heads * head_size² numbers, in the back end's own order
+    ring: Tensor  # earlier input rows, for each slot
+    state: Tensor  # for each slot, one row of value_heads * head_size² numbers, in the back end's own order
 
     @property
     def channels(self) -> int:
@@ -225,8 +235,8 @@ class Compressor:
     ape: Tensor  # added to the scores: [position in the block, feature], flattened
     norm: Norm
     angles: RopeAngles  # by the position at which each row's block starts
-    ring: Tensor  # earlier input rows
-    entries: Tensor
+    ring: Tensor  # earlier input rows, for each slot
+    entries: Tensor  # paged: each page has PAGE // ratio rows
 
     @property
     def reach(self) -> int:
@@ -234,7 +244,7 @@ class Compressor:
 
 
 class Index(NamedTuple):
-    keys: Tensor  # one for each entry
+    keys: Tensor  # one for each entry, paged as the entries are
     ratio: int
     chosen: Tensor  # int32, for each row
 
@@ -245,11 +255,11 @@ class SharedAttentionArgs:
 
     name: str
     sinks: Tensor  # for each head, one more score whose value is zero
-    window: Tensor  # a ring
+    window: Tensor  # a ring for each slot
     mask: AttentionMask
     entries: Tensor | None = None
     ratio: int = 1
-    chosen: Tensor | None = None  # of those entries, if not all
+    chosen: Tensor | None = None  # the rows of `entries` to attend to, if not all
 
     @property
     def most_entries(self) -> int:
@@ -259,14 +269,15 @@ class SharedAttentionArgs:
 class SamplerBuffers(NamedTuple):
     """What the host tells the sampler, as `sampling_rule` lays it out. All are int32."""
 
-    settings: Tensor
-    masks: Tensor
-    logit_offsets: Tensor
+    settings: Tensor  # for each slot
+    history: Tensor  # for each slot, its tokens by position. Only the penalties read it.
+    masks: Tensor  # for each row
+    logit_offsets: Tensor  # for each row
 
 
 class Ops(Protocol):
-    def embed(self, batch: Batch, tokens: Tensor, table: Weight, out: Tensor) -> None:
-        """Look up each row's token. `tokens` is the sequence, indexed by position."""
+    def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
+        """Look up each row's token."""
 
     def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
         """Work out each row's RoPE angles from float64 turns per position. `magnitude` scales the turned features.
@@ -306,7 +317,7 @@ class Ops(Protocol):
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
         """Convolve, and run the recurrence token by token from where its state stands. Earlier rows are in the ring.
 
-        The state is saved only up to the batch's last position for it, so the rows after that can still be rejected.
+        The state is saved only up to the span's `state_until`, so the rows after that can still be rejected.
         At position 0 it is zero. The rows of x then go into the ring, as `remember` puts them.
         """
 
@@ -320,9 +331,9 @@ class Ops(Protocol):
         """Write the entry of each block that ends in the batch."""
 
     def choose_entries(self, batch: Batch, q: Tensor, weights: Tensor, index: Index) -> None:
-        """List each row's best entries in ascending order. A score is the weighted sum of each head's `relu(q · key)`.
+        """List each row's best entries in the order of their positions, as rows of the paged matrix.
 
-        Ties go to the lower entry.
+        A score is the weighted sum of each head's `relu(q · key)`. Ties go to the earlier entry.
         """
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
@@ -332,17 +343,20 @@ class Ops(Protocol):
         """Copy each column of x to the listed column of `out`."""
 
     def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
-        """Put the row at position p into row `p % len(ring)`, which is float32 or float16."""
+        """Put the row at position p into row `p % length` of its slot's ring, which is float32 or float16."""
 
-    def take_rows(self, batch: Batch, whole: Batch, x: Tensor, out: Tensor) -> None:
-        """Copy the rows of x, which belong to `whole`, at the positions of `batch`."""
+    def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
+        """Give each row a copy of the row of x that its record names as its source."""
 
-    def sample(self, batch: Batch, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
+    def sample(self, batch: Batch, logits: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         """Pick each row's next token as `sampling_rule` describes."""
 
-    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
-        """Append the one row's pick to `tokens` and to `draft`, and move the batch to it. If in doubt, empty the batch.
+    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, history: Tensor, drafts: Tensor) -> None:
+        """Add each row's pick to its draft, and move the row on to that token. Each span has one row.
 
-        `draft` is int32: a count and the bits of the lowest chance that is accepted, then a token and its chance for
-        each guess. The chance is the pick's probability, or the sigmoid of `confidence`.
+        A draft ends at its limit, or at the first pick whose chance is below its lowest. The chance is the pick's
+        probability, or the sigmoid of `confidence`. `sampling_rule` lays out a row of `drafts`.
+
+        The batch is then cut after the last row whose draft goes on. The rows must come in the order of falling limits.
+        A row whose draft has ended may thus stay live, but never moves past its limit.
         """

@@ -1,6 +1,6 @@
 """What the `sample` op reads, does and writes, on every back end.
 
-For the row at position p:
+For the row at position p, with the settings and the history of its slot:
 1. Penalize the tokens among the last `last_n` up to p, and remove the banned ones. If `has_offsets` is set, add the
    row's logit offsets: a count, and then pairs of a token and the bits of a float32, with no token twice.
    If `masked` is set, remove each token t for which bit `t % 32` of word `t // 32` in the row's mask is clear.
@@ -14,6 +14,8 @@ A row of `picks` gets the id, or NOT_FINITE, and the float32 bits of its probabi
 
 import numpy as np
 from numpy.typing import NDArray
+
+from runtime.backends.sizes import MAX_SPAN_ROWS
 
 MAX_BANNED, MAX_OFFSETS = 16, 2048
 OFFSET_WORDS = 1 + 2 * MAX_OFFSETS
@@ -36,6 +38,11 @@ SETTINGS = np.dtype(
 )
 SETTINGS_WORDS = SETTINGS.itemsize // 4
 WORD_OF = {name: field[1] // 4 for name, field in (SETTINGS.fields or {}).items()}
+
+# A row of the `extend` op's drafts starts with these words. A token and its chance follow for each guess.
+DRAFT_LENGTH, DRAFT_TRIES, DRAFT_LIMIT, DRAFT_LOWEST_CHANCE = range(4)
+DRAFT_HEADER_WORDS = 4
+DRAFT_WORDS = DRAFT_HEADER_WORDS + 2 * MAX_SPAN_ROWS
 
 NOT_FINITE = -1
 ID_BITS = 24  # a rank key is a logit's 32 ordered bits, followed by the id's inverted bits

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runtime.backends.sizes import MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up
+from runtime.backends.sizes import MAX_SPAN_ROWS, ROW_ALIGNMENT, BatchShape, round_up
 
 _ITEM_BYTES = {"uint8": 1, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
 
@@ -93,10 +93,10 @@ OpSizes = (
 )
 
 
-def entry_scores(width: int, entries: int) -> Scratch:
-    return Scratch.rows("entry scores", width, entries)
+def entry_scores(width: int, capacity: int, ratio: int) -> Scratch:
+    return Scratch.rows("entry scores", width, capacity // ratio)
 
 
-def convolved(width: int, columns: int) -> Scratch:
+def convolved(shape: BatchShape, columns: int) -> Scratch:
     """The delta rule also goes over the committed rows that its state has not taken in yet."""
-    return Scratch.rows("convolved", width + MAX_SCORED_ROWS, columns)
+    return Scratch.rows("convolved", shape.width + shape.spans * MAX_SPAN_ROWS, columns)

@@ -1,13 +1,26 @@
 """Sizes that the back ends and the memory plan share. Planning imports no torch, so that it answers at once."""
 
+from typing import NamedTuple
+
 ROW_ALIGNMENT = 16  # rows of activations are padded with zeros to a multiple of this many values
 ATTENTION_PART = 256  # keys are cut at multiples of this position, and the parts merged in order
-MAX_SCORED_ROWS = 16  # in a step: the last token and up to 15 drafts
+PAGE = ATTENTION_PART  # positions in a page of the KV cache. A page is one part, so paging changes no sum.
+MAX_SPAN_ROWS = 16  # that one sequence verifies in a step: its last token and up to 15 drafts
+MAX_DECODE_ROWS = 64  # a wider step runs the prefill kernels
+MAX_SLOTS = 256
 MAX_HEAD_SIZE = 512
 MAX_EXPERTS, MAX_USED_EXPERTS = 4096, 16  # in a layer, and for one token
 SMALLEST_SCORE_SUM = 1e-20  # normalized routing weights are divided by at least this
 STREAMS = 4  # in a residual with hyper-connections
 MAX_INDEX_FEATURES = 1 << 14  # in all the heads of an indexer
+
+
+class BatchShape(NamedTuple):
+    """What a captured step is sized for. Rows past the live count cost next to nothing."""
+
+    width: int  # the most rows
+    spans: int  # the most sequences
+    is_decode: bool  # whether a card uses its kernels for few rows, which split each sum among programs
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -16,8 +29,3 @@ def ceil_div(a: int, b: int) -> int:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
-
-
-def step_widths(chunk: int) -> list[int]:
-    """The widths that are captured. Rows past the live count cost next to nothing, so two serve every step."""
-    return sorted({MAX_SCORED_ROWS, max(chunk, MAX_SCORED_ROWS)})

@@ -12,8 +12,11 @@ import torch
 from gguf_loader.blocks import PACKED_TYPES
 from gguf_loader.model_file import ModelFile
 from runtime.backends.backend import Backend
+from runtime.backends.batch_table import encode
 from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.ops import Batch
+from runtime.backends.sampling_rule import DRAFT_LIMIT, DRAFT_WORDS
+from runtime.backends.sizes import BatchShape
 from runtime.diagnosis.probes import scores
 from runtime.execution.devices import Device
 from runtime.execution.open_backends import open_backend
@@ -69,9 +72,12 @@ def _draft_chain(backend: Backend) -> Iterator[tuple[str, object]]:
     def words(*values: int) -> torch.Tensor:
         return backend.constant(np.array(values, np.int32))
 
-    batch, x, out = Batch(words(1, 1, 0, 0), 1), backend.rows(1, 3).fill_(2), backend.rows(1, 9)
+    batch = Batch(words(*encode([(0, 1, [3], 1, 1, 0)])), words(0, 0).view(1, 2), BatchShape(1, 1, True))
+    x, out = backend.rows(1, 3).fill_(2), backend.rows(1, 9)
     backend.ops.scatter(batch, x, words(7, 0, 4), out)
     yield "scatter", out.tolist()
-    picks, tokens, draft = words(5, 0x3F000000).view(1, 2), words(0, 0, 0), words(*[0] * 32)
-    backend.ops.extend(batch, picks, None, tokens, draft)
-    yield "extend", [each.tolist() for each in (batch.table, tokens, draft)]
+    picks = words(5, np.float32(0.5).view(np.int32).item()).view(1, 2)
+    history, drafts = words(0, 0, 0).view(1, 3), words(*[0] * DRAFT_WORDS).view(1, DRAFT_WORDS)
+    drafts[0, DRAFT_LIMIT] = 2
+    backend.ops.extend(batch, picks, None, history, drafts)
+    yield "extend", [each.tolist() for each in (batch.table, history, drafts)]

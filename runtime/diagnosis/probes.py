@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.diagnosis.trace import Trace
 from runtime.execution.engine import Engine
-from runtime.execution.loaded_stage import Rows
 from runtime.execution.open_backends import open_backends
 from runtime.execution.plan import ModelPlan, Plan
+from runtime.execution.rows import Rows
 from runtime.runs.job import Job, Setup
 from runtime.runs.loaded_models import LoadedModels
 from runtime.sampling import Sampling
@@ -22,8 +22,7 @@ def traced_job(setup: Setup, job: Job, positions: int) -> Trace:
     """The bits of the first positions. The target must have no graphs."""
     trace, loaded = Trace(positions, exact=True), LoadedModels()
     list(loaded.load(setup, trace.watch))
-    run = loaded.engine.run
-    loaded.engine.run = lambda steps: (done for rows in steps for done in run([rows]))  # type: ignore[method-assign]
+    loaded.engine.pipeline = lambda steps: map(loaded.engine.step, steps)  # type: ignore[method-assign]
     list(loaded.generate(job))
     return trace
 
@@ -38,12 +37,12 @@ def scores(placed: ModelPlan, threads: int | None, ids: list[int], count: int) -
     """The logits after each of the last `count` ids, and what the sampler makes of them."""
     placed, trace = replace(placed, settings=replace(placed.settings, graphs=False)), Trace(len(ids), exact=False)
     engine = Engine(placed, open_backends(Plan(placed), threads), trace.watch)
-    engine.set_sampling(Sampling(1, repeat_penalty=1.3, presence_penalty=0.5).packed(engine.vocabulary))
+    engine.sampler.set(0, Sampling(1, repeat_penalty=1.3, presence_penalty=0.5).packed(engine.vocabulary))
     position, unscored, logits, picks = 0, len(ids) - count, [], list[int]()
     while position < len(ids):
-        end = min(position + engine.chunk, unscored) if position < unscored else position + MAX_SCORED_ROWS
+        end = min(position + engine.chunk, unscored) if position < unscored else position + MAX_SPAN_ROWS
         rows = Rows.committed(position, ids[position:end], len(ids[position:end]) * (position >= unscored))
-        picks += [pick.token for pick in engine.step(rows)]
+        picks += [pick.token for pick in engine.step_alone(rows)]
         logits.append(engine.sampler.logits[: rows.scored].cpu().clone())
         position = rows.end
     return Scores(torch.cat(logits).numpy(), picks, trace)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime.backends.batch_table import decode_spans
 from runtime.backends.ops import Batch, Ops
 
 _SKETCH = 16  # random projections that stand for a row, where nearness is enough
@@ -21,7 +22,7 @@ def _one(out: Any, owner: Any = None) -> _Outputs:
 
 # From an op's arguments after the batch. The others write only state, whose faults show in the op that reads it.
 _OUTPUTS: dict[str, Callable[..., _Outputs]] = {
-    "embed": lambda tokens, table, out: _one(out, table),
+    "embed": lambda table, out: _one(out, table),
     "linear": lambda source, targets, add=False: [(weight.name, out) for weight, out in targets],
     "linear_groups": lambda x, stack, out: _one(out, stack),
     "per_head": lambda x, size, out, norm=None, angles=None: _one(out),
@@ -52,7 +53,7 @@ def _projections(columns: int) -> NDArray[np.float32]:
 class Trace:
     """It sees only steps that run without graphs. A rejected row's record is replaced by the true one's.
 
-    Steps must come one at a time, with no pipeline, so that the ops come in the order of the layers.
+    Steps must have one sequence, and come with no pipeline, so that the ops come in the order of the layers.
     """
 
     def __init__(self, positions: int, exact: bool) -> None:
@@ -103,8 +104,10 @@ class _Watched:
     def __getattr__(self, op: str) -> Callable[..., None]:
         def call(batch: Batch, *arguments: Any, **named: Any) -> None:
             getattr(self._ops, op)(batch, *arguments, **named)
-            first, live = batch.table.tolist()[:2]
-            for owner, out in _OUTPUTS[op](*arguments, **named) if op in _OUTPUTS and live else ():
-                self._trace.add(op, owner, first, out[:live].cpu().numpy())
+            spans = decode_spans(batch.table.tolist())
+            if op in _OUTPUTS and spans:
+                (span,) = spans
+                for owner, out in _OUTPUTS[op](*arguments, **named):
+                    self._trace.add(op, owner, span.position, out[: span.rows].cpu().numpy())
 
         return call

@@ -1,50 +1,74 @@
-"""What the loop asks of a drafter, and how several are combined."""
+"""What drafters know of a request, and what the engine asks of a drafter that has weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from runtime.execution.engine import Pick
+from runtime.drafters.settings import DraftSettings
+from runtime.execution.rows import Pick
+from runtime.execution.sequence import Sequence
+from runtime.execution.stage_state import StageState
+from runtime.sampling import Sampling
 
 
-class Drafter(Protocol):
-    """Each call gets the whole history, which extends that of the call before.
+class Lookup(Protocol):
+    """Drafts from one sequence's text alone. Each call gets the whole history, which extends that of the last call."""
 
-    The target has been fed all of it but the last token. One of the two is called after each of the target's steps.
-    """
-
-    def follow(self, tokens: list[int]) -> None:
-        """Take in the history, without guessing."""
+    def follow(self, tokens: list[int], length: int) -> None:
+        """Take in the first `length` tokens, without guessing."""
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
-        """Guess at most `limit` tokens that follow. No guess is a valid answer, and the limit may be 0."""
+        """Guess at most `limit` tokens that follow. No guess is a valid answer."""
+
+    def match(self, tokens: list[int], limit: int) -> tuple[int, list[int]]:
+        """The length of the best match, and what followed it, however weak the match is."""
 
 
-class Guesser(Drafter, Protocol):
-    """A drafter with weights, whose guesses take time and come with a confidence."""
+@dataclass(eq=False)
+class Drafted:
+    """A running request, as drafters see it."""
+
+    tokens: list[int]  # the prompt and the reply so far. Once it decodes, the target has been fed all but the last.
+    sequence: Sequence  # the target's
+    sampling: Sampling
+    settings: DraftSettings
+    most_tokens: int | None = None  # that it may still generate
+    lookup: Lookup | None = None
+    uses_model: bool = False
+
+
+class Ask(NamedTuple):
+    request: Drafted
+    limit: int  # of its draft
+
+
+class Fed(NamedTuple):
+    """The rows of a request that the target's last step committed."""
+
+    request: Drafted
+    position: int
+    kept: int
+    first_row: int  # among the step's rows
+    is_prefill: bool
+
+
+WantsMore = Callable[[Drafted, list[Pick]], bool]
+
+
+class DraftModel(Protocol):
+    """A drafter with weights. Its guesses take time, and come with a confidence."""
 
     can_stop: bool  # whether it makes its guesses one by one, and asks after each
+    can_catch_up: bool  # whether it can later read tokens that it has skipped
+    shared_state: StageState | None  # what it keeps in the target's slots and pages
 
-    def guess(self, tokens: list[int], limit: int, wants_more: Callable[[list[Pick]], bool]) -> list[Pick]: ...
+    def observe(self, step: list[Fed]) -> None:
+        """Called after each of the target's steps, while the target's hidden states for those rows still exist."""
 
-    def pause(self, tokens: list[int]) -> None:
-        """Do only what cannot be made up for later."""
+    def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
+        """Each limit is at least 1."""
 
+    def close(self, request: Drafted) -> None: ...
 
-@dataclass(frozen=True)
-class Chain:
-    """Uses the first draft that is long enough to be worth verifying."""
-
-    drafters: list[tuple[Drafter, int]]  # each with its longest draft
-    shortest: int = 0
-
-    def follow(self, tokens: list[int]) -> None:
-        for drafter, _ in self.drafters:
-            drafter.follow(tokens)
-
-    def propose(self, tokens: list[int], limit: int) -> list[int]:
-        found: list[int] = []
-        for drafter, longest in self.drafters:
-            draft = drafter.propose(tokens, 0 if found else min(limit, longest))
-            found = found or (draft if len(draft) >= self.shortest else [])
-        return found
+    def forget(self) -> None:
+        """Drop all that closed requests have left."""

@@ -1,48 +1,69 @@
 """Guesses with a head that reads the target's own states."""
 
-from collections.abc import Callable
+from runtime.backends.sizes import PAGE
+from runtime.drafters.drafter import Ask, Drafted, Fed, WantsMore
+from runtime.execution.engine import Engine
+from runtime.execution.head_engine import HeadDraft, HeadEngine
+from runtime.execution.rows import Pick, Rows
+from runtime.execution.stage_state import StageState
 
-from runtime.execution.engine import Engine, Pick
-from runtime.execution.head_engine import HeadEngine
-from runtime.execution.loaded_stage import Rows
-from runtime.sampling import Sampling
+
+def _rows(request: Drafted, position: int, ids: list[int]) -> Rows:
+    """A head shares the target's slots and page numbers."""
+    sequence = request.sequence
+    return Rows(sequence.slot, sequence.page_numbers, position, ids, 0, position, position + len(ids))
 
 
 class HeadDrafter:
     """It takes in accepted rows only, over whatever a draft left there, so it has nothing to undo."""
 
     can_stop = False
+    can_catch_up = False
 
-    def __init__(
-        self, engine: HeadEngine, target: Engine, sampling: Sampling, longest: int, min_probability: float = 0
-    ) -> None:
-        self._engine, self._target, self._min_probability = engine, target, min_probability
-        self._longest = min(longest, engine.head.longest)
-        self._followed: Rows | None = target.last
-        engine.sampler.set(sampling.packed(target.vocabulary))
+    def __init__(self, engine: HeadEngine, target: Engine) -> None:
+        self.engine = engine
+        self.shared_state: StageState | None = engine.state
+        self._target = target
+        self._open = set[Drafted]()
 
-    def follow(self, tokens: list[int]) -> None:
-        rows, shift = self._target.last, self._engine.head.shift
-        if rows is None or rows is self._followed:
-            return
-        self._followed = rows
-        if shift and rows.position == 0:
-            self._engine.follow(0, tokens[:shift], None)
-        first = rows.position + shift
-        self._engine.follow(first, tokens[first : min(rows.end, len(tokens) - 1) + shift], self._target.taps)
+    def observe(self, step: list[Fed]) -> None:
+        if newcomers := [fed for fed in step if fed.request not in self._open]:
+            self._begin(newcomers)
+        shift = self.engine.head.shift
+        spans, sources = [], []
+        for request, position, count, first_row, _ in step:
+            known = min(position + count, len(request.tokens) - 1)  # a reply may end without a next token
+            if known > position:
+                spans.append(_rows(request, position + shift, request.tokens[position + shift : known + shift]))
+                sources.append(first_row)
+        if spans:
+            self.engine.follow(spans, self._target.taps, sources)
 
-    pause = follow
+    def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
+        return self.engine.draft([self._wanted(*ask) for ask in asks])
 
-    def propose(self, tokens: list[int], limit: int) -> list[int]:
-        return [pick.token for pick in self._draft(tokens, limit, self._longest)]
+    def close(self, request: Drafted) -> None:
+        self._open.discard(request)
 
-    def guess(self, tokens: list[int], limit: int, wants_more: Callable[[list[Pick]], bool]) -> list[Pick]:
-        return self._draft(tokens, limit, limit)
+    def forget(self) -> None:
+        """Its state is in the target's pool."""
 
-    def _draft(self, tokens: list[int], limit: int, room: int) -> list[Pick]:
-        """A block drafter's block has `room` for that many guesses."""
-        self.follow(tokens)
-        if not limit:
-            return []
-        block = self._engine.head.block(tokens[-1], room)
-        return self._engine.draft(len(tokens) - 1, block, min(limit, self._longest), self._min_probability)
+    def _begin(self, newcomers: list[Fed]) -> None:
+        """A head that pairs each token with the state before it has no state for the first row of a fresh page."""
+        first_rows = []
+        for request, position, *_ in newcomers:
+            self._open.add(request)
+            settings = request.sampling.packed(self._target.vocabulary)
+            self.engine.sampler.set(request.sequence.slot, settings, request.tokens)
+            if self.engine.head.shift and position % PAGE == 0:
+                first_rows.append(_rows(request, position, request.tokens[position : position + 1]))
+        if first_rows:
+            self.engine.follow(first_rows, None, [0] * len(first_rows))
+
+    def _wanted(self, request: Drafted, limit: int) -> HeadDraft:
+        """A block drafter's guesses depend on its block's length. With fixed settings, that length is fixed too."""
+        head, anchor = self.engine.head, len(request.tokens) - 1
+        limit = min(limit, head.longest)
+        room = limit if request.settings.tunes else min(request.settings.model, head.longest)
+        block = head.block(request.tokens[-1], room)[: self.engine.settings.context - anchor]
+        return HeadDraft(_rows(request, anchor, block), limit, request.settings.min_probability)

@@ -14,10 +14,12 @@ class _Chains:
     """Links each place where an n-gram ends to the last one before it that has the same hash."""
 
     def __init__(self, length: int) -> None:
-        self.length, self._latest, self._before = length, array("i", [0]) * _BUCKETS, array("i", [0]) * length
+        self.length = length
+        self._latest = array("i", [0]) * _BUCKETS
+        self._before = array("i", [0]) * length
 
-    def extend(self, tokens: list[int]) -> None:
-        for end in range(len(self._before), len(tokens) + 1):
+    def extend(self, tokens: list[int], length: int) -> None:
+        for end in range(len(self._before), length + 1):
             bucket = hash(tuple(tokens[end - self.length : end])) % _BUCKETS
             self._before.append(self._latest[bucket])
             self._latest[bucket] = end
@@ -35,19 +37,20 @@ class NgramDrafter:
         lengths = {min(SHORTEST_MATCH << doublings, longest_match) for doublings in range(longest_match.bit_length())}
         self._chains = [_Chains(length) for length in sorted(lengths, reverse=True)]
 
-    def follow(self, tokens: list[int]) -> None:
+    def follow(self, tokens: list[int], length: int) -> None:
         for chains in self._chains:
-            chains.extend(tokens)
+            chains.extend(tokens, length)
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         matched, draft = self.match(tokens, limit)
         return draft if matched == self._longest else draft[: matched - 1]  # a short match is weak evidence
 
     def match(self, tokens: list[int], limit: int) -> tuple[int, list[int]]:
-        """The length of the best match, and what followed it."""
-        self.follow(tokens)
+        self.follow(tokens, len(tokens))
         matched, end = self._best_match(tokens) if limit else (0, 0)
-        return matched, list(islice(cycle(tokens[end : end + limit]), limit * bool(matched)))
+        if not matched:
+            return 0, []
+        return matched, list(islice(cycle(tokens[end : end + limit]), limit))
 
     def _best_match(self, tokens: list[int]) -> tuple[int, int]:
         """Its length and its end. With no match as long as one kind of n-gram, the next shorter kind is tried."""

@@ -1,52 +1,119 @@
 """Guesses with a smaller model that has the same vocabulary."""
 
-from collections.abc import Callable
+from collections import deque
 
-from runtime.execution.engine import Pick
+from runtime.drafters.drafter import Ask, Drafted, Fed, WantsMore
+from runtime.execution.engine import Engine
+from runtime.execution.rows import Pick, Rows
 from runtime.execution.sequence import Sequence
-from runtime.sampling import Sampling
+from runtime.execution.stage_state import StageState
+from runtime.execution.state_pool import StatePool
+from runtime.execution.state_store import StateStore
+from runtime.request import shared_length
+
+
+class _Follower:
+    """The draft model's copy of one request."""
+
+    def __init__(self, sequence: Sequence, tokens: list[int]) -> None:
+        self.sequence = sequence
+        self.tokens = tokens  # the request's, and then the guesses
+        self.certain = len(tokens)  # how many of them are the request's
 
 
 class SmallModelDrafter:
-    """It samples with the target's settings and noise, so where the two models agree, so do their picks."""
+    """It samples with the target's settings and noise, so where the two models agree, so do their picks.
+
+    It has a pool of its own. A request for which that pool has no room goes without guesses.
+    """
 
     can_stop = True
+    can_catch_up = True
+    shared_state: StageState | None = None
 
-    def __init__(
-        self, sequence: Sequence, sampling: Sampling, target_vocabulary: int, min_probability: float = 0
-    ) -> None:
-        self._sequence, engine = sequence, sequence.engine
-        engine.set_sampling(sampling.packed(engine.vocabulary))
+    def __init__(self, engine: Engine, target_vocabulary: int) -> None:
+        self.engine = engine
+        self._pool = StatePool(StateStore(engine.states), engine.settings)
         self._shared = min(engine.vocabulary, target_vocabulary)  # either may have more rows of padding
-        self._min_probability = min_probability
-        self._guesses = list(sequence.tokens)  # the end of the sequence, which the target may not have accepted
+        self._followers: dict[Drafted, _Follower] = {}
 
-    def follow(self, tokens: list[int]) -> None:
-        list(self._sequence.read(self._unread(tokens)[:-1], keep_from=len(tokens) - 1, picks=False))
+    def observe(self, step: list[Fed]) -> None:
+        """It reads a prompt chunk by chunk beside the target, and a reply only when it is asked to guess."""
+        stops = {}
+        for request, position, count, _, is_prefill in step:
+            if is_prefill and (follower := self._synced(request)):
+                stops[follower] = min(position + count, follower.certain - 1)
+        self._read(stops, wants_picks=False)
 
-    def pause(self, tokens: list[int]) -> None:
-        pass
+    def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
+        """All requests guess in the same steps. Each leaves when it wants no more."""
+        guesses: dict[Drafted, list[Pick]] = {ask.request: [] for ask in asks}
+        active = {follower: ask for ask in asks if (follower := self._synced(ask.request))}
+        while active:
+            picks = self._read({follower: len(follower.tokens) for follower in active}, wants_picks=True)
+            going_on = {}
+            for follower, pick in picks.items():
+                request, limit = active[follower]
+                if pick.token < self._shared and pick.probability >= request.settings.min_probability:
+                    guesses[request].append(pick)
+                    follower.tokens.append(pick.token)
+                    if len(guesses[request]) < limit and wants_more(request, guesses[request]):
+                        going_on[follower] = active[follower]
+            active = going_on
+        return list(guesses.values())
 
-    def propose(self, tokens: list[int], limit: int) -> list[int]:
-        return [pick.token for pick in self.guess(tokens, limit, lambda _: True)] if limit else []
+    def close(self, request: Drafted) -> None:
+        if follower := self._followers.pop(request, None):
+            self._pool.close(follower.sequence)
 
-    def guess(self, tokens: list[int], limit: int, wants_more: Callable[[list[Pick]], bool]) -> list[Pick]:
-        picks, unread = list[Pick](), self._unread(tokens)
-        while len(picks) < limit and (not picks or wants_more(picks)):
-            self._guesses = [pick.token for pick in picks]
-            *_, (pick,) = self._sequence.read(self._guesses[-1:] or unread, keep_from=len(tokens) - 1)
-            if pick.token >= self._shared or pick.probability < self._min_probability:
-                break
-            picks.append(pick)
+    def forget(self) -> None:
+        self._pool.forget()
+
+    def _own_ids(self, tokens: list[int]) -> list[int]:
+        return [token if token < self._shared else 0 for token in tokens]
+
+    def _synced(self, request: Drafted) -> _Follower | None:
+        """Forget the rejected guesses. The request's last token is left to be read, since it gives the first guess."""
+        follower = self._followers.get(request)
+        if follower is None:
+            return self._open(request)
+        new = self._own_ids(request.tokens[follower.certain :])
+        agreed = follower.certain + shared_length(follower.tokens[follower.certain :], new)
+        follower.tokens[follower.certain :] = new
+        follower.certain = len(follower.tokens)
+        follower.sequence.rewind(min(agreed, follower.certain - 1))
+        return follower if self._pool.reserve(follower.sequence, follower.certain - 1) else None
+
+    def _open(self, request: Drafted) -> _Follower | None:
+        tokens = self._own_ids(request.tokens)
+        hit = self._pool.find(tokens)
+        if not self._pool.has_room(hit, len(tokens)):
+            return None
+        sequence = self._pool.open(tokens, hit)
+        self.engine.sampler.set(sequence.slot, request.sampling.packed(self.engine.vocabulary), tokens)
+        self._followers[request] = _Follower(sequence, tokens)
+        return self._followers[request]
+
+    def _read(self, stops: dict[_Follower, int], wants_picks: bool) -> dict[_Follower, Pick]:
+        """Feed each follower up to its stop, in as few steps as hold the rows."""
+        chunks = {
+            each: deque(each.sequence.prefill_rows(each.tokens, stop, self.engine.chunk, each.certain - 1, wants_picks))
+            for each, stop in stops.items()
+        }
+        picks = {}
+        while step := self._next_step(chunks):
+            outcomes = self.engine.step(list(step.values()))
+            for (follower, rows), outcome in zip(step.items(), outcomes, strict=True):
+                follower.sequence.commit(rows, len(rows.ids))
+                self._pool.publish(follower.sequence, min(follower.sequence.length, follower.certain - 1))
+                if outcome.picks:
+                    picks[follower] = outcome.picks[0]
         return picks
 
-    def _unread(self, tokens: list[int]) -> list[int]:
-        """Forget the rejected guesses, and return the tokens still to be fed. The last always is: it gives the pick."""
-        agreed = self._sequence.length - len(self._guesses)
-        for guess, token in zip(self._guesses, tokens[agreed:], strict=False):
-            if guess != token:
-                break
-            agreed += 1
-        self._sequence.rewind(min(agreed, len(tokens) - 1))
-        self._guesses = []
-        return [token if token < self._shared else 0 for token in tokens[self._sequence.length :]]
+    def _next_step(self, chunks: dict[_Follower, deque[Rows]]) -> dict[_Follower, Rows]:
+        step, room = {}, self.engine.settings.width
+        for follower, waiting in chunks.items():
+            if waiting and len(waiting[0].ids) <= room:
+                step[follower] = waiting.popleft()
+                room -= len(step[follower].ids)
+        return step

@@ -1,56 +1,56 @@
-"""`--spec-type auto`: picks each step's drafter and length, none included, for the most tokens per second.
+"""`--spec-type auto`: picks each sequence's drafter and draft length, none included, for the most tokens per second.
 
-Costs are in plain steps. At the recent rate of tokens per cost, a choice is worth the tokens that it is expected to
-add, less those that its time would have given anyway. The constants here, in `odds` and in `costs` were fitted
-to `tests/stored/traces.jsonl`.
+One tuner serves all sequences, so drafts get shorter by themselves as the steps fill up. The constants here, in
+`odds`, in `probing` and in `costs` were fitted to `tests/stored/traces.jsonl`.
 """
 
+import copy
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import accumulate
-from operator import mul
 from typing import NamedTuple
 
 from runtime.drafters.costs import Costs
-from runtime.drafters.drafter import Guesser
-from runtime.drafters.ngram import NgramDrafter
+from runtime.drafters.drafter import Ask, Drafted, DraftModel, Fed
 from runtime.drafters.odds import Odds
-from runtime.execution.engine import Pick
+from runtime.drafters.prices import Prices
+from runtime.drafters.probing import Probing
+from runtime.execution.rows import Pick
 
-_PROBING_SHARE, _LONGEST_BACKOFF = 0.02, 8  # of the time, while a model is paused; it is divided by the backoff
 _RECENT = 0.15  # the weight of one step in the rate
 _VERIFIED = 0.5  # the share of a whole block's guesses that will be worth a row; the doubtful ones are cut for free
 _LIKELY_SAVING = 0.3  # of a reply's time, by a model that has not been tried
 _PROMPT_ROWS_PER_STEP = 16  # a guess, until a step has been timed
 _CATCHING_UP = 17  # after more tokens than this, a draft's time is mostly that of reading them
 _FIRST_GUESSES = 2  # in a draft, until the model has been timed
-_READ_PER_GUESS = 8  # tokens that a model reads in the time of one guess, until its reading has been timed
-_FIRST_ALLOWANCE, _ALLOWANCE_PER_TOKEN = 4, 0.012  # plain steps that a paused model may spend on catching up
+
+
+class _Draft(NamedTuple):
+    odds: Odds
+    tokens: list[int]
+    evidence: list[float]  # for each token
+
+    def reaches(self) -> list[float]:
+        reaches, reach = [], 1.0
+        for evidence in self.evidence:
+            reach *= self.odds.chance(evidence)
+            reaches.append(reach)
+        return reaches
 
 
 @dataclass
-class Experience:
-    """It outlasts a reply."""
+class _Tuning:
+    """What the tuner knows of one request."""
 
-    costs: Costs = field(default_factory=Costs)
-    ngram: Odds = field(default_factory=lambda: Odds(-2, 1.25))
-    model: Odds = field(default_factory=lambda: Odds(0, 0.5))
-    reading: float | None = None  # plain steps that the model takes to read one token that it skipped
-
-
-class DraftLimits(NamedTuple):
-    ngram: int
-    model: int
-    shortest: int = 0
-    prompt: int = 0  # tokens
-    reply: int | None = None  # the most tokens that a model's reading of the prompt can pay off in
-
-
-class _Guess(NamedTuple):
-    token: int
-    evidence: float
+    ngram: Odds
+    model: Odds
+    drafts: list[_Draft] = field(default_factory=list)  # the next tokens will judge them, verified or not
+    chosen: _Draft | None = None
+    worth: float = 0  # of the chosen draft
+    model_length: int = 0  # the tokens that the model has read
+    steps: int = 0
+    paused_steps: int = 0
+    skips_the_model: bool = False
 
 
 def _evidence(pick: Pick) -> float:
@@ -59,135 +59,178 @@ def _evidence(pick: Pick) -> float:
 
 
 class Tuner:
-    def __init__(
-        self,
-        ngrams: NgramDrafter,
-        model: Guesser | None,
-        limits: DraftLimits,
-        experience: Experience,
-        clock: Callable[[], float] = time.perf_counter,
-    ) -> None:
-        self._ngrams, self._model, self._limits, self._known, self._clock = ngrams, model, limits, experience, clock
-        self._costs, self._tokens, self._cost = experience.costs, 1.0, 1.0
-        self._open: list[tuple[Odds, list[_Guess]]] = []  # guesses that the next tokens will judge, verified or not
-        self._length = self._model_length = self._verified = 0
-        self._since, self._spent = clock(), 0.0
-        self._idle, self._backoff = 0, 1
-        self._steps = self._paused_steps = 0
-        self._skips_the_model = self._used_the_model = False
-        self._allowance: float = _FIRST_ALLOWANCE  # it grows by what the model's drafts save
+    def __init__(self, model: DraftModel | None, clock: Callable[[], float]) -> None:
+        self._model = model
+        self._clock = clock
+        self._costs = Costs()
+        self._probing = Probing(self._costs)
+        self._ngram_odds = Odds(-2, 1.25)  # a request starts from those of the last one that ended
+        self._model_odds = Odds(0, 0.5)
+        self._open: dict[Drafted, _Tuning] = {}
+        self._recent_tokens = 1.0  # for each row of the step without its drafts
+        self._recent_cost = 1.0  # as a multiple of that step's
+        self._drafting_cost = 0.0  # of the current step
 
-    def follow(self, tokens: list[int]) -> None:
-        if not self._model:
-            return
-        start = self._clock()
-        self._model.follow(tokens)
-        reading, own, limits = start - self._since, self._clock() - start, self._limits
-        if not self._model_length and limits.reply is not None and len(tokens) < limits.prompt:
-            step = self._costs.seconds or reading / len(tokens) * _PROMPT_ROWS_PER_STEP
-            if own / len(tokens) * (limits.prompt - len(tokens)) > limits.reply * step * _LIKELY_SAVING:
-                self._model, self._skips_the_model = None, True
-        self._model_length = len(tokens)
+    def open(self, request: Drafted) -> None:
+        if not self._open:
+            self._probing.restart()
+            self._recent_tokens = self._recent_cost = 1.0
+        self._open[request] = _Tuning(copy.copy(self._ngram_odds), copy.copy(self._model_odds))
 
-    def propose(self, tokens: list[int], limit: int) -> list[int]:
-        self._review(tokens)
-        matched, found = self._ngrams.match(tokens, min(limit, self._limits.ngram))
-        guesses = [_Guess(token, math.log(matched + i)) for i, token in enumerate(found)]
-        self._open, self._spent = [(self._known.ngram, guesses)], 0
-        worth, count = self._best_cut(self._known.ngram, guesses)
-        self._used_the_model = False
-        if self._model and (own := self._ask_the_model(self._model, tokens, min(limit, self._limits.model), worth)):
-            self._open.append((self._known.model, own))
-            if (cut := self._best_cut(self._known.model, own))[0] > worth:
-                guesses, count, self._used_the_model = own, cut[1], True
-        self._length, self._verified, self._since = len(tokens), count, self._clock()
-        self._steps += 1
-        return [guess.token for guess in guesses[:count]]
-
-    def remarks(self) -> list[str]:
-        if self._skips_the_model:
+    def close(self, request: Drafted) -> list[str]:
+        """Return remarks for the user."""
+        tuning = self._open.pop(request)
+        self._ngram_odds, self._model_odds = tuning.ngram, tuning.model
+        if tuning.skips_the_model:
             return ["the drafter was not used: reading the prompt would have cost more than it could save"]
-        is_paused = self._limits.model and self._paused_steps > max(0.8 * self._steps, 50)
-        return ["the drafter was paused most of the time, since it cost more than it saved"] * bool(is_paused)
+        if request.settings.model and tuning.paused_steps > max(0.8 * tuning.steps, 50):
+            return ["the drafter was paused most of the time, since it cost more than it saved"]
+        return []
 
-    def _review(self, tokens: list[int]) -> None:
-        if not self._steps:
+    def propose(self, asks: list[Ask], rows: int, spare_rows: int) -> list[list[int]]:
+        """The step has `rows` rows without these drafts, and room for `spare_rows` more."""
+        rate = max(self._recent_tokens / self._recent_cost, 1)
+        prices = Prices(self._costs, rate, rows, len(asks))
+        self._drafting_cost = 0
+        for request, limit in asks:
+            self._look_up(request, limit, prices)
+        if self._model:
+            self._ask_the_model(self._model, [ask for ask in asks if ask.request.uses_model], prices)
+        chosen = [self._open[ask.request].chosen for ask in asks]
+        reaches = [draft.reaches() if draft else [] for draft in chosen]
+        lengths = prices.best_lengths(reaches, [ask.request.settings.shortest for ask in asks], spare_rows)
+        return [draft.tokens[:length] if draft else [] for draft, length in zip(chosen, lengths, strict=True)]
+
+    def saw_decoding(self, step: list[Fed], rows: int, seconds: float) -> None:
+        """The step had `rows` rows, with its drafts and its prompt chunks."""
+        decoded = [(fed, self._open[fed.request]) for fed in step if not fed.is_prefill and fed.request in self._open]
+        if not decoded:
             return
-        if self._steps > 1:  # the first step touches fresh memory
-            self._costs.saw_step(self._verified, self._clock() - self._since)
-        new = tokens[self._length :]
-        self._tokens += _RECENT * (len(new) - self._tokens)
-        self._cost += _RECENT * (self._costs.step[self._verified] + self._spent - self._cost)
-        self._allowance += _ALLOWANCE_PER_TOKEN * len(new)
-        if self._used_the_model:
-            self._allowance += max(len(new) - self._costs.step[self._verified] - self._spent, 0)
-        for odds, guesses in self._open:
-            for guess, token in zip(guesses, new, strict=False):
-                odds.learn(guess.evidence, guess.token == token)
-                if guess.token != token:
+        # A prompt chunk has no logits, and a reply's first step touches fresh memory. Neither time is typical.
+        if len(decoded) == len(step) and all(tuning.steps > 1 for _, tuning in decoded):
+            self._costs.saw_step(rows, seconds)
+        undrafted_rows = sum(fed.kept if fed.is_prefill else 1 for fed in step)
+        undrafted_cost, cost = self._costs.steps([undrafted_rows, rows])
+        cost += self._drafting_cost
+        tokens = sum(fed.kept for fed in step) / undrafted_rows
+        self._recent_tokens += _RECENT * (tokens - self._recent_tokens)
+        self._recent_cost += _RECENT * (cost / undrafted_cost - self._recent_cost)
+        used_the_model = any(tuning.chosen and tuning.chosen.odds is tuning.model for _, tuning in decoded)
+        self._probing.saw_step(tokens * undrafted_cost, tokens * undrafted_cost - cost if used_the_model else 0)
+        for fed, tuning in decoded:
+            if tuning.drafts:
+                self._judge(tuning, fed.request.tokens[fed.position + 1 :])
+
+    def saw_prefill(self, fed: Fed, target_seconds: float, model_seconds: float) -> None:
+        """The times are for one row. After the first chunk, drop a model whose reading cannot pay off in the reply."""
+        request, tuning = fed.request, self._open[fed.request]
+        end = fed.position + fed.kept
+        if not tuning.model_length and request.most_tokens is not None:
+            step_seconds = self._costs.seconds or target_seconds * _PROMPT_ROWS_PER_STEP
+            unread = len(request.tokens) - end - 1
+            if model_seconds * unread > request.most_tokens * step_seconds * _LIKELY_SAVING:
+                request.uses_model = False
+                tuning.skips_the_model = True
+        tuning.model_length = end + 1
+
+    def _judge(self, tuning: _Tuning, new_tokens: list[int]) -> None:
+        for draft in tuning.drafts:
+            for guess, evidence, token in zip(draft.tokens, draft.evidence, new_tokens, strict=False):
+                draft.odds.learn(evidence, guess == token)
+                if guess != token:
                     break
-                if odds is self._known.model:
-                    self._backoff = 1
+                if draft.odds is tuning.model:
+                    self._probing.saw_right_guess()
 
-    @property
-    def _rate(self) -> float:
-        return max(self._tokens / self._cost, 1)
+    def _look_up(self, request: Drafted, limit: int, prices: Prices) -> None:
+        tuning = self._open[request]
+        tuning.steps += 1
+        tuning.drafts, tuning.chosen, tuning.worth = [], None, 0
+        if request.lookup:
+            matched, found = request.lookup.match(request.tokens, min(limit, request.settings.ngram))
+            if found:
+                evidence = [math.log(matched + index) for index in range(len(found))]
+                self._offer(request, _Draft(tuning.ngram, found, evidence), prices)
 
-    def _best_cut(self, odds: Odds, guesses: list[_Guess]) -> tuple[float, int]:
-        """How many of the guesses to verify, after what that is worth."""
-        gains = accumulate(accumulate((odds.chance(guess.evidence) for guess in guesses), mul))
-        step, rate, shortest = self._costs.step, self._rate, self._limits.shortest
-        return max([(0.0, 0), *((x - rate * (step[n] - 1), n) for n, x in enumerate(gains, 1) if n >= shortest)])
+    def _offer(self, request: Drafted, draft: _Draft, prices: Prices) -> None:
+        tuning = self._open[request]
+        tuning.drafts.append(draft)
+        worth = prices.best_worth(draft.reaches(), request.settings.shortest)
+        if worth > tuning.worth or not tuning.chosen:
+            tuning.chosen, tuning.worth = draft, worth
 
-    def _outlook(self, made: int, reach: float, limit: int) -> tuple[float, int]:
-        """The worth of the best longer draft, and its length. `reach` is the chance that those made are all right."""
-        step, draft, rate, usual = self._costs.step, self._costs.draft, self._rate, self._known.model.usual
-        best, gain, verified = (0.0, made), 0.0, 1 if self._model and self._model.can_stop else _VERIFIED
+    def _outlook(self, odds: Odds, made: int, reach: float, limit: int, prices: Prices) -> tuple[float, int]:
+        """The worth of the model's best longer draft, and its length. `reach` is that of the last guess made."""
+        verified = 1 if self._model and self._model.can_stop else _VERIFIED
+        best, gain = (0.0, made), 0.0
         for count in range(made + 1, limit + 1):
-            reach *= usual
+            reach *= odds.usual
             gain += reach
-            cost = verified * (step[count] - step[made]) + draft[count] - draft[made]
-            best = max(best, (gain - rate * cost, count))
+            price = verified * (prices.verify[count] - prices.verify[made]) + prices.draft[count] - prices.draft[made]
+            best = max(best, (gain - price, count))
         return best
 
-    def _ask_the_model(self, model: Guesser, tokens: list[int], limit: int, to_beat: float) -> list[_Guess]:
-        if self._costs.drafts_seen < 2 and model.can_stop:  # its cost is not known yet
-            limit = min(limit, max(_FIRST_GUESSES, self._limits.shortest))
-        worth, planned = self._outlook(0, 1, limit)
-        self._paused_steps += not planned
-        behind = len(tokens) - self._model_length
-        if limit and not planned and self._is_time_to_probe(behind if model.can_stop else 0):
-            planned = 1
-        elif worth <= to_beat:
-            model.pause(tokens)
-            return []
+    def _plan(self, model: DraftModel, asks: list[Ask], prices: Prices) -> list[Ask]:
+        """The requests that take part in the model's round, each with the limit that the model gets."""
+        planned, paused = [], []
+        surplus, longest = 0.0, 0
+        for request, limit in asks:
+            tuning, shortest = self._open[request], request.settings.shortest
+            limit = min(limit, request.settings.model)
+            if model.can_stop and self._costs.drafts_seen < 2:  # its cost is not known yet
+                limit = min(limit, max(_FIRST_GUESSES, shortest))
+            worth, length = self._outlook(tuning.model, 0, 1, limit, prices)
+            ask = Ask(request, limit if model.can_stop else max(length, min(max(shortest, 1), limit)))
+            if not length:
+                tuning.paused_steps += 1
+                if limit:
+                    paused.append(ask)
+            elif worth > tuning.worth:
+                planned.append(ask)
+                surplus += worth - tuning.worth
+                longest = max(longest, length)
+        if planned and surplus <= prices.unshared(longest, len(planned)):
+            planned = []
+        if paused and self._probing.is_due(self._unread(paused) if model.can_catch_up else 0):
+            for ask in paused:
+                self._open[ask.request].model.loosen()
+            planned += paused
+        return planned
 
-        def wants_more(picks: list[Pick]) -> bool:
-            reach = math.prod(self._known.model.chance(_evidence(pick)) for pick in picks)
-            return len(picks) < self._limits.shortest or self._outlook(len(picks), reach, limit)[1] > len(picks)
+    def _unread(self, asks: list[Ask]) -> int:
+        return sum(len(ask.request.tokens) - self._open[ask.request].model_length for ask in asks)
 
-        start, self._idle = self._clock(), 0
-        picks = model.guess(
-            tokens, limit if model.can_stop else max(planned, min(self._limits.shortest, limit)), wants_more
-        )
-        made = max(len(picks), 1) if model.can_stop else planned
-        if behind < _CATCHING_UP:
-            self._costs.saw_draft(made, self._clock() - start)
-        elif self._costs.seconds:
-            catching_up = max((self._clock() - start) / self._costs.seconds - self._costs.draft[made], 0)
-            self._allowance -= catching_up
-            self._known.reading = catching_up / behind
-        self._model_length, self._spent = len(tokens), self._costs.draft[made]
-        return [_Guess(pick.token, _evidence(pick)) for pick in picks]
+    def _ask_the_model(self, model: DraftModel, asks: list[Ask], prices: Prices) -> None:
+        planned = self._plan(model, asks, prices)
+        if not planned:
+            return
+        limits = dict(planned)
 
-    def _is_time_to_probe(self, unread: int) -> bool:
-        """A paused model must first read all that it skipped. Probing less often does not make that cheaper."""
-        self._idle += 1
-        if self._idle < self._backoff * self._costs.draft[1] / _PROBING_SHARE:
-            return False
-        reading = self._costs.draft[1] / _READ_PER_GUESS if self._known.reading is None else self._known.reading
-        if unread * reading > max(self._allowance, 0):
-            return False
-        self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF)
-        self._known.model.loosen()
-        return True
+        def wants_more(request: Drafted, picks: list[Pick]) -> bool:
+            if len(picks) < request.settings.shortest:
+                return True
+            odds = self._open[request].model
+            reach = math.prod(odds.chance(_evidence(pick)) for pick in picks)
+            return self._outlook(odds, len(picks), reach, limits[request], prices)[1] > len(picks)
+
+        start = self._clock()
+        guesses = model.guess(planned, wants_more)
+        seconds = self._clock() - start
+        made = max(1, *map(len, guesses)) if model.can_stop else max(limits.values())
+        self._saw_round(planned, made, seconds)
+        for (request, _), picks in zip(planned, guesses, strict=True):
+            tuning = self._open[request]
+            tuning.model_length = len(request.tokens)
+            if picks:
+                draft = _Draft(tuning.model, [pick.token for pick in picks], list(map(_evidence, picks)))
+                self._offer(request, draft, prices)
+
+    def _saw_round(self, planned: list[Ask], guesses: int, seconds: float) -> None:
+        costs, unread = self._costs, self._unread(planned)
+        self._probing.saw_draft()
+        if unread < _CATCHING_UP * len(planned) or not (self._model and self._model.can_catch_up):
+            costs.saw_draft(guesses, len(planned), seconds)
+        elif costs.seconds:
+            guessing = costs.draft[guesses] * costs.step(len(planned))
+            self._probing.saw_catching_up(unread, max(seconds / costs.seconds - guessing, 0))
+        self._drafting_cost = costs.draft[guesses] * costs.step(len(planned))

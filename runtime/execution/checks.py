@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from runtime.backends.batch_table import table_words
 from runtime.backends.ops import Batch, Glu, Norm, Normed, RopeAngles, SigmoidGated, Source, Weight
-from runtime.backends.sizes import ROW_ALIGNMENT, round_up
+from runtime.backends.sizes import PAGE, ROW_ALIGNMENT, round_up
 from runtime.errors import LastingFailure, RunFailure
 
 
@@ -23,7 +24,14 @@ class Check:
     def __init__(self, op: str, layer: str, device: torch.device, batch: Batch) -> None:
         self._place, self._device, self._width = f"{op} ({layer}) on {device}", device, batch.width
         self.holds(batch.width > 0, "a batch", "of at least one row", batch.width)
-        self.vector("batch", batch.table, 4, torch.int32)
+        self.vector("batch", batch.table, None, torch.int32)
+        words = table_words(batch.shape)
+        self.holds(len(batch.table) >= words, "a batch table with words up to", words, len(batch.table))
+        self.placed("page table", batch.pages)
+        self.holds(batch.pages.dtype == torch.int32, "a page table of type", torch.int32, batch.pages.dtype)
+        is_table = batch.pages.ndim == 2 and batch.pages.shape[1] > 1
+        self.holds(is_table, "a page table of shape", "(slots, 2 or more)", tuple(batch.pages.shape))
+        self._slots = len(batch.pages)
 
     def holds(self, condition: bool, subject: str, expected: object, got: object) -> None:
         if not condition:
@@ -41,11 +49,12 @@ class Check:
         fits = tensor.ndim == 1 and length in (None, len(tensor))
         self.holds(fits, f"{name} of shape", f"({length or 'n'},)", tuple(tensor.shape))
 
-    def matrix(self, name: str, tensor: Tensor, columns: int, dtype: torch.dtype) -> None:
+    def matrix(self, name: str, tensor: Tensor, columns: int, dtype: torch.dtype, rows: int | None = None) -> None:
+        rows = rows or self._width
         self.placed(name, tensor)
         self.holds(tensor.dtype == dtype, f"{name} of type", dtype, tensor.dtype)
-        fits = tensor.ndim == 2 and len(tensor) >= self._width and tensor.shape[1] == columns
-        self.holds(fits, f"{name} of shape", f"({self._width} or more, {columns})", tuple(tensor.shape))
+        fits = tensor.ndim == 2 and len(tensor) >= rows and tensor.shape[1] == columns
+        self.holds(fits, f"{name} of shape", f"({rows} or more, {columns})", tuple(tensor.shape))
 
     def rows(self, columns: int, dtype: torch.dtype = torch.float32, **buffers: Tensor) -> None:
         """Whole buffers, whose rows are padded."""
@@ -64,11 +73,26 @@ class Check:
     def multiple(self, subject: str, value: int, factor: int = ROW_ALIGNMENT) -> None:
         self.holds(value % factor == 0, f"{subject} that is a multiple of", factor, value)
 
-    def memory(self, name: str, tensor: Tensor, rows: int, columns: int, *types: torch.dtype) -> None:
+    def slot_words(self, name: str, tensor: Tensor, columns: int) -> None:
+        """A row of int32 words for each slot."""
+        self.matrix(name, tensor, columns, torch.int32, self._slots)
+
+    def slot_memory(self, name: str, tensor: Tensor, rows: int, columns: int, *types: torch.dtype) -> None:
+        self._memory(name, tensor, types)
+        fits = tensor.ndim == 3 and tensor.shape[::2] == (self._slots, columns) and tensor.shape[1] >= rows
+        self.holds(fits, f"{name} of shape", f"({self._slots}, {rows} or more, {columns})", tuple(tensor.shape))
+
+    def paged_memory(self, name: str, tensor: Tensor, ratio: int, columns: int) -> None:
+        """It has a row for every `ratio` positions."""
+        self._memory(name, tensor, (torch.float16,))
+        self.holds(PAGE % ratio == 0, f"{name} with a ratio that divides", PAGE, ratio)
+        fits = tensor.shape[1:] == (columns,) and len(tensor) % (PAGE // ratio) == 0
+        self.holds(fits, f"{name} of shape", f"(a multiple of {PAGE // ratio}, {columns})", tuple(tensor.shape))
+
+    def _memory(self, name: str, tensor: Tensor, types: tuple[torch.dtype, ...]) -> None:
         self.placed(name, tensor)
         self.holds(tensor.dtype in (torch.float32, *types), f"{name} of type", torch.float32, tensor.dtype)
-        fits = tensor.is_contiguous() and len(tensor) >= rows and tensor.shape[1:] == (columns,)
-        self.holds(fits, f"{name} of shape", f"({rows} or more, {columns})", tuple(tensor.shape))
+        self.holds(tensor.is_contiguous(), f"{name} that is", "contiguous", f"strides of {tensor.stride()}")
 
     def weight(self, weight: Weight) -> None:
         self.placed("weight", *weight.data)

@@ -1,40 +1,46 @@
 """An engine owns a model's weights, its caches and its captured steps."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import TracebackType
 
 import numpy as np
 
 from runtime.backends.backend import Backend
 from runtime.backends.compile_progress import showing_compilation
 from runtime.backends.sampling_rule import NOT_FINITE
-from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.errors import RunFailure
-from runtime.execution.checks import GuardError, NotFinite
+from runtime.execution.checks import NotFinite
 from runtime.execution.devices import Device
-from runtime.execution.loaded_stage import LoadedStage, Rows
+from runtime.execution.loaded_stage import LoadedStage
 from runtime.execution.plan import ModelPlan
 from runtime.execution.program import Watch
+from runtime.execution.rows import Outcome, Pick, Rows
 from runtime.execution.stage_loader import stage_loaders
+from runtime.execution.step_guard import StepGuard, step_place
 
 
-class Pick(NamedTuple):
-    token: int
-    probability: float
+def row_count(step: Sequence[Rows]) -> int:
+    return sum([len(rows.ids) for rows in step])
 
 
-def _place(name: str, backend: Backend, position: int) -> str:
-    return f"the step of {name} at position {position} on {backend.device}"
+class Blaming:
+    """Within this block, a device's error gains the model, the position and the size of the step."""
 
+    def __init__(self, name: str, backend: Backend, step: Sequence[Rows]) -> None:
+        self._name = name
+        self._backend = backend
+        self._step = step
 
-@contextmanager
-def blaming(name: str, backend: Backend, position: int, rows: int) -> Iterator[None]:
-    try:
-        yield
-    except (RunFailure, RuntimeError) as error:
-        state = f"{rows} rows{backend.condition()}"
-        raise RunFailure(f"{_place(name, backend, position)} failed, with {state}: {error}") from error
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, RunFailure | RuntimeError):
+            place = step_place(self._name, self._backend, self._step[0].position)
+            sequences = f" of {len(self._step)} sequences" if len(self._step) > 1 else ""
+            state = f"{row_count(self._step)} rows{sequences}{self._backend.condition()}"
+            raise RunFailure(f"{place} failed, with {state}: {error}") from error
 
 
 class Engine:
@@ -42,26 +48,25 @@ class Engine:
 
     def __init__(self, placed: ModelPlan, backends: Mapping[Device, Backend], watch: Watch | None = None) -> None:
         model, settings = placed.model, placed.settings
-        self.name, self.vocabulary = model.file.path.name, model.architecture.vocabulary
-        self.context, self.chunk, self._widths = settings.context, settings.prompt_rows, settings.widths
+        self.name = model.file.path.name
+        self.vocabulary = model.architecture.vocabulary
+        self.settings = settings
+        self.context = settings.context
+        self.chunk = settings.prompt_rows
         with stage_loaders(placed, backends) as loaders:
             self.stages = [LoadedStage(model, s.units, each) for s, each in zip(placed.stages, loaders, strict=True)]
         assert self.stages[-1].sampler
         self.sampler = self.stages[-1].sampler
-        self.taps = self.stages[-1].handed_on[-1]  # of the `last` step, if the model is tapped
-        self.last: Rows | None = None
-        self.is_recurrent = any(loader.memories for loader in loaders)
+        self.taps = self.stages[-1].handed_on[-1]  # of the last step's rows, if the model is tapped
+        self.states = [stage.state for stage in self.stages]
         self._backends = [backends[device] for device in placed.devices]
         self.backend_names = "+".join(sorted({backend.name for backend in self._backends}))
+        self._guard = StepGuard(self.name, self.stages[0].backend, settings, self.vocabulary)
         with showing_compilation():
             for stage in self.stages:
-                for width in self._widths:
-                    stage.prepare(width, settings.graphs, watch)
+                for shape in settings.shapes:
+                    stage.prepare(shape, settings.graphs, watch)
         self.captures = sum(program.captures for stage in self.stages for program in stage.programs.values())
-        self.replays = 0
-
-    def set_sampling(self, settings: np.void) -> None:
-        self.sampler.set(settings)
 
     @contextmanager
     def aborting_when(self, condition: Callable[[], bool]) -> Iterator[None]:
@@ -74,67 +79,63 @@ class Engine:
             for backend in self._backends:
                 backend.abort_steps_when(None)
 
-    def step(self, rows: Rows) -> list[Pick]:
-        """Pick the token that follows each scored row.
+    def step(self, step: Sequence[Rows]) -> list[Outcome]:
+        """Pick the token that follows each scored row."""
+        shape, count = self._guard.shape_of(step, self.settings.shapes), row_count(step)
+        previous = None
+        for stage in self.stages:
+            with Blaming(self.name, stage.backend, step):
+                if previous:
+                    stage.take_over(previous, count)
+                stage.launch(step, shape, count)
+            previous = stage
+        return self._collect(step)
 
-        The picks stop short of a row whose logits are not finite. That is a fault only if it is the first: a later
-        row follows a draft that may be rejected.
-        """
-        ((_, picks),) = self.run([rows])
-        return picks
+    def step_alone(self, rows: Rows) -> list[Pick]:
+        """For a caller with one sequence, to whom logits that are not finite are an error."""
+        (outcome,) = self.step([rows])
+        self.check_finite(rows, outcome)
+        return outcome.picks
 
-    def run(self, steps: list[Rows]) -> Iterator[tuple[Rows, list[Pick]]]:
-        """A pipeline: in each round every stage takes the step that the one before it has just done."""
-        widths, stages = [self._guard(rows) for rows in steps], self.stages
+    def pipeline(self, steps: Sequence[Sequence[Rows]]) -> Iterator[list[Outcome]]:
+        """As `step` for each. In each round, every stage takes the step that the stage before it has just done."""
+        shapes, stages = [self._guard.shape_of(step, self.settings.shapes) for step in steps], self.stages
         for round_number in range(len(steps) + len(stages) - 1):
             busy = [(i, round_number - i) for i in range(len(stages)) if 0 <= round_number - i < len(steps)]
-            for i, step in (pair for pair in reversed(busy) if pair[0]):
-                with self._blaming(stages[i], steps[step]):
-                    stages[i].take_over(stages[i - 1], steps[step])
+            for i, number in reversed(busy):
+                if i > 0:
+                    with Blaming(self.name, stages[i].backend, steps[number]):
+                        stages[i].take_over(stages[i - 1], row_count(steps[number]))
             # Cards start first, so that they work while this thread runs the CPU's stages.
-            for i, step in sorted(busy, key=lambda pair: not stages[pair[0]].backend.works_alone):
-                with self._blaming(stages[i], steps[step]):
-                    stages[i].launch(steps[step], widths[step])
-            for i, step in busy if len(steps) > 1 else ():  # the next round rewrites what the launches read
-                with self._blaming(stages[i], steps[step]):
+            for i, number in sorted(busy, key=lambda pair: not stages[pair[0]].backend.works_alone):
+                with Blaming(self.name, stages[i].backend, steps[number]):
+                    stages[i].launch(steps[number], shapes[number], row_count(steps[number]))
+            for i, number in busy:  # the next round rewrites what the launches read
+                with Blaming(self.name, stages[i].backend, steps[number]):
                     stages[i].backend.wait()
             if (done := round_number - len(stages) + 1) >= 0:
-                yield steps[done], self._collect(steps[done])
+                yield self._collect(steps[done])
 
-    def _blaming(self, stage: LoadedStage, rows: Rows) -> AbstractContextManager[None]:
-        return blaming(self.name, stage.backend, rows.position, len(rows.ids))
+    def check_finite(self, rows: Rows, outcome: Outcome) -> None:
+        """Only the first scored row must have a pick. A later one follows a guess that may be rejected."""
+        if rows.scored and not outcome.picks:
+            place = step_place(self.name, self.stages[-1].backend, rows.end - rows.scored)
+            got = "NaN or infinity. The file may be damaged: download it again"
+            raise NotFinite(f"sample (output), {place}", "logits", "that are finite", got)
 
-    def _collect(self, rows: Rows) -> list[Pick]:
-        picks = self.sampler.picks
-        with self._blaming(self.stages[-1], rows):
-            picks.receive()
-        self.last, self.replays = rows, self.replays + bool(self.captures)
-        tokens, probabilities = picks.host[: rows.scored, 0].tolist(), picks.host.view(np.float32)[:, 1].tolist()
-        if NOT_FINITE in tokens:
-            tokens = tokens[: tokens.index(NOT_FINITE)]
-            if not tokens:
-                place = f"sample (output), {_place(self.name, self.stages[-1].backend, rows.end - rows.scored)}"
-                got = "NaN or infinity. The file may be damaged: download it again"
-                raise NotFinite(place, "logits", "that are finite", got)
-        return list(map(Pick, tokens, probabilities))
-
-    def _guard(self, rows: Rows) -> int:
-        """Return the captured width that holds the step."""
-        count, widest = len(rows.ids), self._widths[-1]
-
-        def refuse(subject: str, expected: int, got: object) -> GuardError:
-            return GuardError(_place(self.name, self.stages[0].backend, rows.position), subject, expected, got)
-
-        if not 0 < count <= widest:
-            raise refuse("a captured width, from 1 to", widest, count)
-        if not 0 <= rows.scored <= min(count, MAX_SCORED_ROWS):
-            raise refuse("scored rows up to", min(count, MAX_SCORED_ROWS), rows.scored)
-        if rows.position < 0 or rows.end > self.context:
-            raise refuse("rows within a cache of", self.context, f"rows up to {rows.end}")
-        waiting = rows.position - rows.state_at, rows.end - rows.state_until
-        if not 0 <= min(waiting) <= max(waiting) <= MAX_SCORED_ROWS or not 0 <= rows.state_at <= rows.state_until:
-            raise refuse("rows past the recurrent state from 0 to", MAX_SCORED_ROWS, "{} and then {}".format(*waiting))
-        if min(rows.ids) < 0 or max(rows.ids) >= self.vocabulary:
-            stray = next(token for token in rows.ids if not 0 <= token < self.vocabulary)
-            raise refuse("token ids from 0 to", self.vocabulary - 1, stray)
-        return MAX_SCORED_ROWS if count <= MAX_SCORED_ROWS else widest
+    def _collect(self, step: Sequence[Rows]) -> list[Outcome]:
+        mailbox = self.sampler.picks
+        with Blaming(self.name, self.stages[-1].backend, step):
+            mailbox.receive()
+        words = mailbox.host[: sum([rows.scored for rows in step])]
+        tokens = words[:, 0].tolist()
+        picks = list(map(Pick, tokens, words.view(np.float32)[:, 1].tolist()))
+        outcomes = []
+        first_row = first_scored = 0
+        for rows in step:
+            own = tokens[first_scored : first_scored + rows.scored]
+            finite = own.index(NOT_FINITE) if NOT_FINITE in own else rows.scored
+            outcomes.append(Outcome(picks[first_scored : first_scored + finite], first_row, first_scored))
+            first_row += len(rows.ids)
+            first_scored += rows.scored
+        return outcomes

@@ -1,5 +1,6 @@
 """The memory that a placed model takes on each device, from its headers. Tests compare this with real allocations."""
 
+import math
 from dataclasses import dataclass
 
 from gguf_loader.tensors import StoredTensor
@@ -8,7 +9,7 @@ from runtime.backends.cuda import layout as cuda_layout
 from runtime.backends.reference import layout as reference_layout
 from runtime.backends.sampling_rule import OFFSET_WORDS, mask_words
 from runtime.backends.scratch import SamplerSizes, Scratch
-from runtime.backends.sizes import ATTENTION_PART, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up
+from runtime.backends.sizes import PAGE, ROW_ALIGNMENT, round_up
 from runtime.execution.settings import EngineSettings
 from runtime.models.dry_run import Cache, Requirements
 from runtime.models.loading import StateSpec
@@ -40,24 +41,31 @@ def weight_bytes(tensor: StoredTensor, backend: str) -> int:
     return _LAYOUTS[backend].weight_bytes(tensor.type, tensor.rows // rows, rows, columns)
 
 
-def memory_shape(kind: StateSpec, settings: EngineSettings) -> tuple[int, int, int]:
-    """Its rows, its columns and the bytes of a number."""
-    rows = kind.rows + kind.holds_a_step * settings.widths[-1]
+def memory_shape(kind: StateSpec, settings: EngineSettings) -> tuple[int, ...]:
     if kind.positions_per_row:
-        rows += settings.context // kind.positions_per_row + 1
-    return rows, kind.columns, 2 if kind.cached and settings.cache_types[0].bits < 32 else 4
+        return settings.pages * (PAGE // kind.positions_per_row), kind.columns
+    rows = kind.rows + settings.width if kind.holds_a_step else kind.rows
+    return settings.slots, rows, kind.columns
+
+
+def number_bytes(kind: StateSpec, settings: EngineSettings) -> int:
+    return 2 if kind.cached and settings.cache_types[0].bits < 32 else 4
+
+
+def buffer_rows(is_short: bool, settings: EngineSettings) -> int:
+    return settings.scored_rows if is_short else settings.width
 
 
 def cache_bytes(cache: Cache, settings: EngineSettings, backend: str) -> int:
-    slot = sum(_LAYOUTS[backend].slot_bytes(kind, cache.head_size) for kind in settings.cache_types)
-    return round_up(settings.context, ATTENTION_PART) * cache.kv_heads * slot
+    per_head = sum(_LAYOUTS[backend].slot_bytes(kind, cache.head_size) for kind in settings.cache_types)
+    return settings.pages * PAGE * cache.kv_heads * per_head
 
 
 def state_bytes(needs: Requirements, settings: EngineSettings, backend: str) -> int:
     total = sum(cache_bytes(cache, settings, backend) for cache in needs.caches)
     for _, kind in needs.memories:
-        rows, columns, size = memory_shape(kind, settings)
-        total += (rows + settings.snapshots * kind.rows) * columns * size
+        numbers = math.prod(memory_shape(kind, settings)) + settings.snapshots * kind.rows * kind.columns
+        total += numbers * number_bytes(kind, settings)
     return total
 
 
@@ -67,18 +75,20 @@ def _row_bytes(columns: int) -> int:
 
 def scratch_buffers(needs: Requirements, settings: EngineSettings, backend: str) -> set[Scratch]:
     """What the ops keep between their own kernels. Everything on a device shares the buffers that are alike."""
+    capacity, key_bits = settings.context_pages * PAGE, settings.cache_types[0].bits
     return {
         scratch
         for op in needs.ops
-        for width in ([MAX_SCORED_ROWS] if op.is_short else settings.widths)
-        for scratch in _LAYOUTS[backend].scratch(op.sizes, width, settings.context, settings.cache_types[0].bits)
+        for shape in (settings.scored_shapes if op.is_short else settings.shapes)
+        for scratch in _LAYOUTS[backend].scratch(op.sizes, shape, capacity, key_bits)
     }
 
 
-def _sampler_input_bytes(needs: Requirements) -> int:
-    """The masks and the logit biases that the host sends."""
+def _sampler_input_bytes(needs: Requirements, settings: EngineSettings) -> int:
+    """The histories, the masks and the logit biases that the host sends."""
     vocabularies = [op.sizes.vocabulary for op in needs.ops if isinstance(op.sizes, SamplerSizes)]
-    return sum(MAX_SCORED_ROWS * 4 * (mask_words(vocabulary) + OFFSET_WORDS) for vocabulary in vocabularies)
+    filter_words = sum(mask_words(vocabulary) + OFFSET_WORDS for vocabulary in vocabularies)
+    return 4 * (settings.scored_rows * filter_words + len(vocabularies) * settings.slots * settings.context)
 
 
 def footprint(
@@ -96,14 +106,16 @@ def footprint(
         tensors = tensors - beside[0].tensors
         scratch -= scratch_buffers(*beside, backend)
     activations = sum(
-        (MAX_SCORED_ROWS if buffer.is_short else settings.widths[-1]) * _row_bytes(buffer.columns)
+        buffer_rows(buffer.is_short, settings) * _row_bytes(buffer.columns)
         for stage in stages
         for buffer in stage.buffers
     )
-    inputs = len(stages) * 4 * settings.context + _sampler_input_bytes(needs) + _TABLE_BYTES
+    page_tables = len(stages) * 4 * settings.slots * (settings.context_pages + 1)
+    inputs = page_tables + _sampler_input_bytes(needs, settings) + _TABLE_BYTES
+    captured_shapes = len(settings.shapes) if settings.graphs else 0
     return Footprint(
         weights=sum(weight_bytes(tensor, backend) for tensor in tensors),
         caches=state_bytes(needs, settings, backend),
         buffers=activations + inputs + sum(each.nbytes for each in scratch),
-        graphs=settings.graphs * len(settings.widths) * len(needs.tensors) * _GRAPH_BYTES_PER_TENSOR[backend],
+        graphs=captured_shapes * len(needs.tensors) * _GRAPH_BYTES_PER_TENSOR[backend],
     )

@@ -25,12 +25,12 @@ from runtime.backends.ops import (
     StreamMix,
     Weight,
 )
-from runtime.backends.sampling_rule import ID_BITS, OFFSET_WORDS, SETTINGS_WORDS, mask_words
+from runtime.backends.sampling_rule import DRAFT_WORDS, ID_BITS, OFFSET_WORDS, SETTINGS_WORDS, mask_words
 from runtime.backends.sizes import (
     MAX_EXPERTS,
     MAX_HEAD_SIZE,
     MAX_INDEX_FEATURES,
-    MAX_SCORED_ROWS,
+    MAX_SPAN_ROWS,
     MAX_USED_EXPERTS,
     STREAMS,
 )
@@ -49,12 +49,11 @@ class GuardedOps:
             self._router_source = None
         return Check(op, layer or f"after {self._layer}", self._device, batch)
 
-    def embed(self, batch: Batch, tokens: Tensor, table: Weight, out: Tensor) -> None:
+    def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
         check = self._check("embed", batch, table.name)
-        check.vector("tokens", tokens, None, torch.int32)
         check.placed("table", *table.data)
         check.columns(table.columns, out=out)
-        self._ops.embed(batch, tokens, table, out)
+        self._ops.embed(batch, table, out)
 
     def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
         check = self._check("rotation", batch, "all layers")
@@ -127,8 +126,8 @@ class GuardedOps:
         self._routing(check, out, count)
         if rule.bias is not None:
             check.vector("bias", rule.bias, count)
-        for name, numbers in zip(("table", "tokens"), rule.table or (), strict=False):
-            check.vector(name, numbers, None, torch.int32)
+        if rule.table is not None:
+            check.vector("table", rule.table, None, torch.int32)
         self._ops.route(batch, logits, rule, out)
 
     def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
@@ -154,8 +153,8 @@ class GuardedOps:
         check.vector("conv_weights", rule.conv_weights, rule.steps * rule.channels)
         check.vector("decay", rule.decay, rule.value_heads)
         check.vector("decay bias", rule.decay_bias, rule.value_heads)
-        check.memory("ring", rule.ring, rule.steps - 1 + MAX_SCORED_ROWS, x.shape[1])
-        check.memory("state", rule.state, 1, values * rule.head_size)
+        check.slot_memory("ring", rule.ring, rule.steps - 1 + MAX_SPAN_ROWS, x.shape[1])
+        check.slot_memory("state", rule.state, 1, values * rule.head_size)
         self._ops.delta_rule(batch, x, rule, out)
 
     def _streams(self, op: str, batch: Batch, streams: Tensor, one: Tensor, mix: StreamMix | None) -> None:
@@ -178,26 +177,28 @@ class GuardedOps:
         self._streams("spread_streams", batch, x, y, mix)
         self._ops.spread_streams(batch, y, mix, x)
 
-    def _shared(self, check: Check, name: str, vectors: Tensor, rows: int = 1) -> int:
-        """Check a matrix of vectors that all heads read, and return their size."""
+    def _shared_size(self, check: Check, name: str, vectors: Tensor) -> int:
+        """Check the size of vectors that all heads read, and return it."""
         size = vectors.shape[-1]
         check.multiple(f"{name} of a size", size)
         check.holds(size <= MAX_HEAD_SIZE, f"{name} of a size up to", MAX_HEAD_SIZE, size)
-        check.memory(name, vectors, rows, size, torch.float16)
         return size
 
     def compress(self, batch: Batch, x: Tensor, how: Compressor) -> None:
         check = self._check("compress", batch)
-        size = self._shared(check, "entries", how.entries)
+        size = self._shared_size(check, "entries", how.entries)
+        check.paged_memory("entries", how.entries, how.ratio, size)
         check.rows(2 * how.overlap * size, x=x)
         check.vector("ape", how.ape, how.reach * size)
         check.head(size, how.angles, how.norm)
-        check.memory("ring", how.ring, how.reach + MAX_SCORED_ROWS, x.shape[1])
+        check.slot_memory("ring", how.ring, how.reach + MAX_SPAN_ROWS, x.shape[1])
         self._ops.compress(batch, x, how)
 
     def choose_entries(self, batch: Batch, q: Tensor, weights: Tensor, index: Index) -> None:
         check, heads = self._check("choose_entries", batch), weights.shape[-1]
-        features = heads * self._shared(check, "keys", index.keys)
+        size = self._shared_size(check, "keys", index.keys)
+        check.paged_memory("keys", index.keys, index.ratio, size)
+        features = heads * size
         check.holds(features <= MAX_INDEX_FEATURES, "features up to", MAX_INDEX_FEATURES, features)
         check.rows(features, q=q)
         check.rows(heads, weights=weights)
@@ -206,11 +207,12 @@ class GuardedOps:
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
         check = self._check("attend_shared", batch, how.name)
-        size = self._shared(check, "window", how.window, how.mask.window + batch.width)
+        size = self._shared_size(check, "window", how.window)
+        check.slot_memory("window", how.window, how.mask.window + batch.width, size, torch.float16)
         check.vector("sinks", how.sinks, None)
         check.rows(len(how.sinks) * size, q=q, out=out)
         if how.entries is not None:
-            check.memory("entries", how.entries, 1, size, torch.float16)
+            check.paged_memory("entries", how.entries, how.ratio, size)
             check.holds(how.entries.dtype == how.window.dtype, "entries of type", how.window.dtype, how.entries.dtype)
         if how.chosen is not None:
             check.rows(how.chosen.shape[-1], torch.int32, chosen=how.chosen)
@@ -227,30 +229,29 @@ class GuardedOps:
         check = self._check("remember", batch)
         check.multiple("x with a width", x.shape[-1])
         check.columns(x.shape[-1], x=x)
-        check.memory("ring", ring, MAX_SCORED_ROWS, x.shape[1], torch.float16)
+        check.slot_memory("ring", ring, MAX_SPAN_ROWS, x.shape[1], torch.float16)
         self._ops.remember(batch, x, ring)
 
-    def take_rows(self, batch: Batch, whole: Batch, x: Tensor, out: Tensor) -> None:
-        self._check("take_rows", whole).columns(out.shape[-1], x=x)
-        self._check("take_rows", batch).columns(out.shape[-1], out=out)
-        self._ops.take_rows(batch, whole, x, out)
+    def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
+        self._check("take_rows", batch).columns(out.shape[-1], x=x, out=out)
+        self._ops.take_rows(batch, x, out)
 
-    def sample(self, batch: Batch, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
+    def sample(self, batch: Batch, logits: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         check = self._check("sample", batch, "output")
         check.rows(logits.shape[-1], logits=logits)
         check.holds(logits.shape[1] <= 1 << ID_BITS, "a vocabulary of at most", 1 << ID_BITS, logits.shape[1])
-        check.vector("tokens", tokens, None, torch.int32)
-        check.vector("settings", how.settings, SETTINGS_WORDS, torch.int32)
+        check.slot_words("history", how.history, how.history.shape[-1])
+        check.slot_words("settings", how.settings, SETTINGS_WORDS)
         check.matrix("picks", picks, 2, torch.int32)
         check.matrix("masks", how.masks, mask_words(logits.shape[1]), torch.int32)
         check.matrix("logit_offsets", how.logit_offsets, OFFSET_WORDS, torch.int32)
-        self._ops.sample(batch, logits, tokens, how, picks)
+        self._ops.sample(batch, logits, how, picks)
 
-    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
+    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, history: Tensor, drafts: Tensor) -> None:
         check = self._check("extend", batch, "output")
         check.matrix("picks", picks, 2, torch.int32)
         if confidence is not None:
             check.rows(1, confidence=confidence)
-        check.vector("tokens", tokens, None, torch.int32)
-        check.vector("draft", draft, 2 * MAX_SCORED_ROWS, torch.int32)
-        self._ops.extend(batch, picks, confidence, tokens, draft)
+        check.slot_words("history", history, history.shape[-1])
+        check.matrix("drafts", drafts, DRAFT_WORDS, torch.int32, batch.shape.spans)
+        self._ops.extend(batch, picks, confidence, history, drafts)

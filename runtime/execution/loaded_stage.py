@@ -1,62 +1,58 @@
 """One stage of a model, loaded: its layers, and its share of each captured step."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from runtime.backends.backend import copy_rows
+from runtime.backends.batch_table import SpanFields
+from runtime.backends.sizes import BatchShape
 from runtime.execution.program import Program, Watch
-from runtime.execution.sampler import RowFilters, Sampler
+from runtime.execution.rows import Rows
+from runtime.execution.sampler import Sampler
 from runtime.execution.stage_loader import StageLoader
 from runtime.models.loading import BatchKind
 from runtime.models.model import Model
 
 
-class Rows(NamedTuple):
-    """What one step feeds."""
-
-    position: int
-    ids: Sequence[int]
-    scored: int  # how many of the last rows get a pick
-    state_at: int  # where recurrent state stands before the step
-    state_until: int  # and after it. Later rows can still be taken back.
-    filters: RowFilters | None = None
-
-    @classmethod
-    def committed(cls, position: int, ids: Sequence[int], scored: int) -> "Rows":
-        """Rows that will not be taken back, after others of the kind."""
-        return cls(position, ids, scored, position, position + len(ids))
-
-    @property
-    def end(self) -> int:
-        return self.position + len(self.ids)
+def _scored_spans(step: Sequence[Rows]) -> list[SpanFields]:
+    """The source of a scored row is its place among all the step's rows."""
+    spans: list[SpanFields] = []
+    end_row = 0
+    for slot, _, position, ids, scored, *_ in step:
+        end_row += len(ids)
+        if scored:
+            first = position + len(ids) - scored
+            spans.append((slot, first, ids[-scored:], first, first, end_row - scored))
+    return spans
 
 
 class LoadedStage:
     def __init__(self, model: Model, units: range, loader: StageLoader) -> None:
-        self.loader, self.backend, self.sampler = loader, loader.backend, None
+        self.backend = loader.backend
+        self.state = loader.state
+        self.sampler: Sampler | None = None
+        self.programs: dict[BatchShape, Program] = {}
+        self._tables = loader.tables
         layers = [part for unit in units for part in model.parts(loader, unit)]
         self._parts = [*loader.rope_layers(), *layers]
         if model.layers in units:
-            self.sampler = Sampler(loader, loader.batch(BatchKind.SCORED), model.architecture.logits(loader.short()))
+            logits = model.architecture.logits(loader.short())
+            self.sampler = Sampler(self.backend, loader.settings, loader.batch(BatchKind.SCORED), logits)
             self._parts.append(self.sampler)
-        self._taken, self.handed_on = model.carried(loader, units.start), model.carried(loader, units.stop)
-        self.programs: dict[int, Program] = {}
+        self._taken = model.carried(loader, units.start)
+        self.handed_on = model.carried(loader, units.stop)
 
-    def prepare(self, width: int, graphs: bool, watch: Watch | None) -> None:
-        self.programs[width] = Program(
-            self._parts, self.backend, self.loader.batch(BatchKind.FED, width), graphs, watch
-        )
+    def prepare(self, shape: BatchShape, graphs: bool, watch: Watch | None) -> None:
+        batch = self._tables.batch(BatchKind.FED, shape)
+        self.programs[shape] = Program(self._parts, self.backend, batch, graphs, watch)
 
-    def take_over(self, previous: "LoadedStage", rows: Rows) -> None:
+    def take_over(self, previous: "LoadedStage", row_count: int) -> None:
         for source, target in zip(previous.handed_on, self._taken, strict=True):
-            copy_rows(source, target, len(rows.ids))
+            copy_rows(source, target, row_count)
 
-    def launch(self, rows: Rows, width: int) -> None:
-        self.loader.send_tokens(rows.position, rows.ids)
-        batches = self.loader.batches
-        batches.host[BatchKind.FED] = rows.position, len(rows.ids), rows.state_at, rows.state_until
-        batches.host[BatchKind.SCORED, :2] = rows.end - rows.scored, rows.scored
-        batches.send()
-        if self.sampler and rows.filters:
-            self.sampler.steer(rows.filters)
-        self.programs[width](len(rows.ids))
+    def launch(self, step: Sequence[Rows], shape: BatchShape, row_count: int) -> None:
+        self._tables.map_pages(step)
+        self._tables.send(BatchKind.FED, [rows.fields() for rows in step])
+        if self.sampler:
+            self._tables.send(BatchKind.SCORED, _scored_spans(step))
+            self.sampler.prepare(step)
+        self.programs[shape](row_count)

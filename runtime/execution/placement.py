@@ -24,8 +24,9 @@ class PlacementRequest:
     hosted: frozenset[int] | None = None  # the layers whose experts stay on the CPU; None is as few as can be
 
     def choices(self) -> list["PlacementRequest"]:
-        """Each with nothing left open, best first. Experts leave the devices before layers do, since most are idle."""
-        most, movable = len(self.model.units) * bool(self.devices), self.model.layers_with_experts
+        """The ways to settle what is open, best first. Experts leave the devices before layers: most are idle."""
+        most = len(self.model.units) if self.devices else 0
+        movable = self.model.layers_with_experts
         if self.offloaded is not None or not most:
             return [replace(self, offloaded=self.offloaded or 0, hosted=self.hosted or frozenset())]
         hosts = [frozenset(movable[:n]) for n in range(len(movable) + 1)] if self.hosted is None else [self.hosted]
@@ -49,12 +50,11 @@ class PlacementRequest:
         units = self.model.units[first:]
         if len(self.devices) < 2 or not units:
             return [len(units)]
-        backend, needs = (
-            self.devices[0].backend,
-            [Requirements.of(unit.at_home(self.hosted or frozenset())) for unit in units],
-        )
+        backend = self.devices[0].backend
+        needs = [Requirements.of(unit.at_home(self.hosted or frozenset())) for unit in units]
         costs = [
-            sum(weight_bytes(t, backend) for t in n.tensors) + state_bytes(n, self.settings, backend) for n in needs
+            sum(weight_bytes(tensor, backend) for tensor in need.tensors) + state_bytes(need, self.settings, backend)
+            for need in needs
         ]
         totals = list(accumulate(costs, initial=0))
         overhead = margin + footprint([Requirements.of(needs)], self.settings, backend).buffers
@@ -70,7 +70,10 @@ class PlacementRequest:
         low, high = 0.0, 2 * totals[-1] / max(rooms)
         for _ in range(30):
             middle = (low + high) / 2
-            low, high = (low, middle) if sum(filled_to(middle)) == len(units) else (middle, high)
+            if sum(filled_to(middle)) == len(units):
+                high = middle
+            else:
+                low = middle
         return filled_to(high)
 
 

@@ -1,6 +1,7 @@
-"""Captures a list of layers at one width: a graph for each run of them on one device, joined by copies."""
+"""Captures a list of layers at one shape: a graph for each run of them on one device, joined by copies."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from runtime.backends.backend import Backend, Step
@@ -57,7 +58,8 @@ class Program:
     def _add_offloaded(
         self, layers_before: list[Layer], offloaded: OffloadedLayer, backend: Backend, batch: Batch
     ) -> None:
-        transfer, host_batch = backend.transfer(offloaded.sent, offloaded.backend), Batch(offloaded.batch, batch.width)
+        transfer = backend.transfer(offloaded.sent, offloaded.backend)
+        host_batch = replace(offloaded.batch, shape=batch.shape)
         self._add_layers([*layers_before, lambda _, batch: transfer.record(batch)], backend, batch)
         self._actions.append(partial(transfer.send, batch, host_batch))
         self._add_layers([offloaded.layer], offloaded.backend, host_batch)

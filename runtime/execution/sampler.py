@@ -1,41 +1,57 @@
 """The layer that ends a step, and the words that it exchanges with the host."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
+from runtime.backends.backend import Backend
 from runtime.backends.ops import Batch, Ops, SamplerBuffers
 from runtime.backends.sampling_rule import OFFSET_WORDS, SETTINGS, SETTINGS_WORDS, mask_words
-from runtime.backends.sizes import MAX_SCORED_ROWS
-from runtime.execution.stage_loader import StageLoader
-
-
-class RowFilters(NamedTuple):
-    """For each scored row, as `sampling_rule` lays them out."""
-
-    masks: NDArray[np.int32] | None = None
-    logit_offsets: NDArray[np.int32] | None = None
+from runtime.execution.rows import Rows
+from runtime.execution.settings import EngineSettings
 
 
 class Sampler:
-    def __init__(self, loader: StageLoader, batch: Batch, logits: Tensor) -> None:
-        backend = loader.backend
-        self.logits, self._span, self._tokens = logits, batch, loader.tokens()
-        self._settings, self.picks = backend.mailbox(SETTINGS_WORDS), backend.mailbox(MAX_SCORED_ROWS, 2)
-        self._filters = [backend.mailbox(MAX_SCORED_ROWS, n) for n in (mask_words(logits.shape[1]), OFFSET_WORDS)]
+    def __init__(self, backend: Backend, settings: EngineSettings, batch: Batch, logits: Tensor) -> None:
+        self.logits = logits
+        self.picks = backend.mailbox(settings.scored_rows, 2)
+        self._batch = batch
+        self._context = settings.context
+        self._settings = backend.mailbox(settings.slots, SETTINGS_WORDS)
+        self._history = backend.mailbox(settings.slots * settings.context)
+        self.history = self._history.tensor.view(settings.slots, settings.context)
+        self._masks = backend.mailbox(settings.scored_rows, mask_words(logits.shape[1]))
+        self._logit_offsets = backend.mailbox(settings.scored_rows, OFFSET_WORDS)
+        self._penalized = set[int]()  # only these slots need their history on the device
 
-    def __call__(self, ops: Ops, _: Batch) -> None:
-        how = SamplerBuffers(*(mailbox.tensor for mailbox in (self._settings, *self._filters)))
-        ops.sample(self._span, self.logits, self._tokens, how, self.picks.tensor)
+    def __call__(self, ops: Ops, whole: Batch) -> None:
+        how = SamplerBuffers(self._settings.tensor, self.history, self._masks.tensor, self._logit_offsets.tensor)
+        ops.sample(self._batch.within(whole), self.logits, how, self.picks.tensor)
 
-    def set(self, settings: np.void) -> None:
-        self._settings.host.view(SETTINGS)[0] = settings
-        self._settings.send()
+    def set(self, slot: int, settings: np.void, tokens: Sequence[int] = ()) -> None:
+        """Give the slot to a sequence that starts with `tokens`."""
+        self._settings.host[slot].view(SETTINGS)[0] = settings
+        self._settings.send(slot, slot + 1)
+        self._penalized.discard(slot)
+        if settings["last_n"]:
+            self._penalized.add(slot)
+            self._send_history(slot, 0, tokens)
 
-    def steer(self, filters: RowFilters) -> None:
-        for mailbox, rows in zip(self._filters, filters, strict=True):
-            if rows is not None:
-                mailbox.host[: len(rows)] = rows
-                mailbox.send(0, len(rows))
+    def prepare(self, step: Sequence[Rows]) -> None:
+        """Send what the step adds to the histories, and the filters of its scored rows."""
+        first = 0
+        for rows in step:
+            if rows.slot in self._penalized:
+                self._send_history(rows.slot, rows.position, rows.ids)
+            if rows.filters:
+                for mailbox, values in zip((self._masks, self._logit_offsets), rows.filters, strict=True):
+                    if values is not None:
+                        mailbox.host[first : first + rows.scored] = values[: rows.scored]
+                        mailbox.send(first, first + rows.scored)
+            first += rows.scored
+
+    def _send_history(self, slot: int, position: int, ids: Sequence[int]) -> None:
+        start = slot * self._context + position
+        self._history.host[start : start + len(ids)] = ids
+        self._history.send(start, start + len(ids))

@@ -1,6 +1,6 @@
 """Gives the layers of one stage their weights and memory, on a device."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
@@ -13,11 +13,12 @@ from gguf_loader.progress import progress_bar
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.backend import Backend
 from runtime.backends.ops import Batch, KvCache, Ops, RopeAngles, Weight
-from runtime.backends.sizes import MAX_SCORED_ROWS
 from runtime.execution.devices import Device
-from runtime.execution.footprint import cache_bytes, memory_shape, weight_bytes
+from runtime.execution.footprint import buffer_rows, cache_bytes, memory_shape, number_bytes, weight_bytes
 from runtime.execution.plan import ModelPlan
 from runtime.execution.settings import EngineSettings
+from runtime.execution.stage_state import StageState
+from runtime.execution.tables import Tables
 from runtime.models.dry_run import Requirements
 from runtime.models.loading import BatchKind, Layer, Loader, Numbers, OffloadedLayer, PlacedLayer, StateSpec
 from runtime.models.rope import Rope
@@ -38,12 +39,11 @@ class StageLoader(Loader):
         self, file: ModelFile, backend: Backend, settings: EngineSettings, on_bytes: Callable[[int], object] = int
     ) -> None:
         super().__init__(file)
-        self.backend, self._settings, self._on_bytes = backend, settings, on_bytes
-        self.owner = ""  # put before the names of its state, to tell a draft head's from the target's
-        self.sequence, self.batches = backend.mailbox(settings.context), backend.mailbox(len(BatchKind), 4)
-        self.caches: dict[str, KvCache] = {}
-        self.memories: dict[str, tuple[StateSpec, Tensor]] = {}
-        self.copies: dict[str, Tensor] = {}  # of the memories that do not grow: one for each snapshot
+        self.backend = backend
+        self.settings = settings
+        self.state = StageState(backend)
+        self.tables = Tables(backend, settings)
+        self._on_bytes = on_bytes
         self.hosts: dict[int, StageLoader] = {}  # of the layers whose experts are elsewhere
         self._buffers: dict[tuple[object, int, bool], Tensor] = {}
         self._rope_layers: dict[tuple[Rope, bool], _RopeLayer] = {}
@@ -70,8 +70,10 @@ class StageLoader(Loader):
 
     def rows(self, name: object, columns: int, integers: bool = False, fill: float = 0) -> Tensor:
         if (key := (name, columns, self.is_short)) not in self._buffers:
-            rows = self.backend.rows(MAX_SCORED_ROWS if self.is_short else self._settings.widths[-1], columns)
-            self._buffers[key] = rows.view(torch.int32) if integers else rows.fill_(fill) if fill else rows
+            rows = self.backend.rows(buffer_rows(self.is_short, self.settings), columns)
+            if fill:
+                rows.fill_(fill)
+            self._buffers[key] = rows.view(torch.int32) if integers else rows
         return self._buffers[key]
 
     def rotation(self, rope: Rope) -> RopeAngles:
@@ -81,42 +83,26 @@ class StageLoader(Loader):
         return self._rope_layers[key].out
 
     def cache(self, heads: int, kv_heads: int, head_size: int) -> KvCache:
-        if (name := self.prefix.rstrip(".")) not in self.caches:
-            settings = self._settings
-            self.caches[name] = self.backend.new_cache(
-                name, kv_heads, head_size, settings.context, settings.cache_types
+        name, caches = self.prefix.rstrip("."), self.state.caches
+        if name not in caches:
+            caches[name] = self.backend.new_cache(
+                name, kv_heads, head_size, self.settings.pages, self.settings.cache_types
             )
-        return self.caches[name]
+        return caches[name]
 
     def memory(self, name: str, kind: StateSpec) -> Tensor:
-        if (name := self.prefix + name) not in self.memories:
-            rows, columns, size = memory_shape(kind, self._settings)
-            dtype = torch.float16 if size == 2 else torch.float32
-            self.memories[name] = kind, self.backend.zeros(rows, columns, dtype=dtype)
-            if kind.rows and self._settings.snapshots:
-                self.copies[name] = self.backend.zeros(self._settings.snapshots, kind.rows, columns, dtype=dtype)
-        return self.memories[name][1]
+        name, state = self.prefix + name, self.state
+        if name not in state.memories:
+            dtype = torch.float16 if number_bytes(kind, self.settings) == 2 else torch.float32
+            state.memories[name] = kind, self.backend.zeros(*memory_shape(kind, self.settings), dtype=dtype)
+            if kind.rows and self.settings.snapshots:
+                state.snapshots[name] = self.backend.zeros(
+                    self.settings.snapshots, kind.rows, kind.columns, dtype=dtype
+                )
+        return state.memories[name][1]
 
-    def grown(self, length: int) -> dict[str, Tensor]:
-        """Views of all that the first `length` tokens have added. Their first axis grows with the length."""
-        views = {
-            f"{name} {index}": view
-            for name, cache in self.caches.items()
-            for index, view in enumerate(self.backend.filled_part(cache, length))
-        }
-        growing = ((name, kind, x) for name, (kind, x) in self.memories.items() if kind.positions_per_row)
-        return views | {name: x[: length // kind.positions_per_row + 1] for name, kind, x in growing}
-
-    def tokens(self) -> Tensor:
-        return self.sequence.tensor
-
-    def send_tokens(self, first: int, ids: Sequence[int]) -> None:
-        self.sequence.host[first : first + len(ids)] = ids
-        self.sequence.send(first, first + len(ids))
-
-    def batch(self, which: BatchKind, width: int | None = None) -> Batch:
-        widest = self._settings.widths[-1] if which == BatchKind.FED else MAX_SCORED_ROWS
-        return Batch(self.batches.tensor[which.value], width or widest)
+    def batch(self, which: BatchKind) -> Batch:
+        return self.tables.batch(which)
 
     def movable(
         self, index: int, load: Callable[[Loader], Layer], sent: Callable[[Loader], list[Tensor]]
@@ -126,7 +112,7 @@ class StageLoader(Loader):
         host = self.hosts[index].under(self.prefix, self.file)
         host.is_short = self.is_short
         pairs = list(zip(sent(self), sent(host), strict=True))
-        return OffloadedLayer(load(host), host.backend, host.batch(BatchKind.FED).table, pairs)
+        return OffloadedLayer(load(host), host.backend, host.batch(BatchKind.FED), pairs)
 
 
 def _matrix_and_cache_bytes(placed: ModelPlan, device: Device, backend: Backend) -> int:

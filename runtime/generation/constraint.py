@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gguf_loader.errors import BadInput
 from gguf_loader.tokenizer import Tokenizer
 from runtime.backends.sampling_rule import mask_words
-from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.chat.markup import THOUGHT
 from runtime.errors import LastingFailure
 
@@ -50,7 +50,7 @@ class Constraint:
         grammar = f'%llguidance {{"no_forcing": true}}\nstart: {start}\nanswer: %json {json.dumps(described)}'
         wrapped = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, vocabulary, ends[0]))
         self._matcher = llguidance.LLMatcher(llguidance.LLTokenizer(wrapped, eos_token=ends), grammar, log_level=0)
-        self._ends, self._masks = set(ends), np.zeros((MAX_SCORED_ROWS, mask_words(vocabulary)), np.int32)
+        self._ends, self._masks = set(ends), np.zeros((MAX_SPAN_ROWS, mask_words(vocabulary)), np.int32)
         self._fill(0)
         if self._matcher.is_error():
             cause = self._matcher.get_error().splitlines()[0]

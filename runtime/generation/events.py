@@ -49,6 +49,7 @@ class Stats:
     graph_captures: int = 0
     graph_replays: int = 0  # among `steps`
     resumed_tokens: int = 0  # of the reply, from before the process that these figures cover
+    preemptions: int = 0  # times that it gave its pages to older requests, and later read its tokens again
     recoveries: int = 0
     fallback: str | None = None  # the safer settings that failures have led to, in this reply or an earlier one
 
@@ -68,3 +69,4 @@ class Failed:
 
 
 Event = Note | PromptProgress | Token | Finished
+Report = tuple[int, Event | Failed]  # a request's id, and what happened to it

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from runtime.execution.sampler import RowFilters
+from runtime.execution.rows import RowFilters
 from runtime.generation.budget import BudgetKeeper
 from runtime.generation.events import Finished, Stats, StopReason, Token
 from runtime.generation.logit_offsets import LogitOffsets
@@ -47,8 +47,10 @@ class Generation:
     def sampler_settings(self, vocabulary: int) -> np.void:
         return self.request.sampling.packed(vocabulary, bool(self._constraint), bool(self._logit_offsets))
 
-    def filters(self, draft: list[int]) -> RowFilters:
+    def filters(self, draft: list[int]) -> RowFilters | None:
         """For the last token and each guess. The masks end at the first guess that the schema forbids."""
+        if not self._constraint and not self._logit_offsets:
+            return None
         masks = self._constraint.masks(draft) if self._constraint else None
         logit_offsets = self._logit_offsets.rows(self.tokens, draft) if self._logit_offsets else None
         return RowFilters(masks, logit_offsets)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_OFFSETS, OFFSET_WORDS
-from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.sampling import Sampling
 
 _LONGEST_EXCESS = 128  # a run counts as at most this much longer than the allowed length
@@ -21,7 +21,7 @@ class LogitOffsets:
         self._biases: dict[int, float] = {}
         for token, bias in sampling.biases:
             self._biases[token] = self._biases.get(token, 0) + bias
-        self._rows = np.zeros((MAX_SCORED_ROWS, OFFSET_WORDS), np.int32)
+        self._rows = np.zeros((MAX_SPAN_ROWS, OFFSET_WORDS), np.int32)
 
     def rows(self, tokens: list[int], draft: list[int]) -> NDArray[np.int32]:
         """For the next token, and for the one after each guess."""

@@ -1,91 +1,293 @@
-"""Decides what each step does, and for which request. Every command's replies come from here.
+"""Decides what each step does, and for which requests. Every command's replies come from here.
 
-An engine holds one sequence, so there is one slot. Other requests wait for it, first come, first served.
+Each step holds a token and its draft for every request that is decoding, and then chunks of prompts. Requests join and
+leave between steps. None of these choices changes a bit of any reply.
 """
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from gguf_loader.errors import BadInput
-from runtime.errors import LastingFailure
-from runtime.generation.events import Event, Failed, Finished, Stats
+from runtime.backends.backend import StepAborted
+from runtime.backends.sizes import MAX_SPAN_ROWS
+from runtime.drafters.drafter import Ask, DraftModel, Fed
+from runtime.drafters.drafters import Drafters
+from runtime.errors import REQUEST_ERRORS
+from runtime.execution.rows import Outcome, Rows
+from runtime.execution.state_pool import StatePool
+from runtime.execution.state_store import StateStore
+from runtime.generation.admission import Admission
+from runtime.generation.events import Event, Failed, Note, Report
+from runtime.generation.prefill_budget import PrefillBudget
+from runtime.generation.request_state import RequestState
 
 if TYPE_CHECKING:
-    from runtime.generation.slot import Slot
+    from runtime.execution.engine import Engine
 
-Report = tuple[int, Event | Failed]  # a request's id, and what happened to it
-
-# These errors follow from one request. After any other, the engine cannot be trusted, and the error is raised.
-_REQUEST_ERRORS = BadInput, LastingFailure
+_PIPELINED_CHUNKS = 16  # for each stage of a split model. No request joins until they are read.
 
 
-class _Running(NamedTuple):
-    id: int
-    slot: Slot
+class _Work(NamedTuple):
+    """One request's part of a step."""
+
+    request: RequestState
+    rows: Rows
+    draft: list[int] | None = None  # None for a prompt chunk
 
 
 class Scheduler:
-    def __init__(self, is_cancel_on_its_way: Callable[[int], bool] = lambda _: False) -> None:
-        """`is_cancel_on_its_way` is asked during a request's prefill chunk, and aborts the chunk if it is true."""
+    def __init__(
+        self,
+        engine: Engine,
+        draft_model: DraftModel | None = None,
+        is_cancel_on_its_way: Callable[[int], bool] = lambda _: False,
+    ) -> None:
+        """`is_cancel_on_its_way` is asked during a step of prompt chunks alone, which can take a CPU minutes."""
+        settings = engine.settings
+        self.pool = StatePool(StateStore(engine.states, draft_model.shared_state if draft_model else None), settings)
+        self._drafters = Drafters(draft_model, reuses_prefixes=settings.snapshots > 0 or settings.slots > 1)
+        self.engine = engine
         self._is_cancel_on_its_way = is_cancel_on_its_way
-        self._waiting: dict[int, Callable[[], Slot]] = {}
-        self._running: _Running | None = None
+        self._ids: dict[RequestState, int] = {}
+        self._admission = Admission(self.pool, lookahead=settings.slots)
+        self._announced = set[RequestState]()  # their `before_admission` has been called
+        self._running: list[RequestState] = []  # oldest first
+        self._budget = PrefillBudget()
+        self._pipelined: list[_Work] = []  # chunks that the pipeline has not finished
+        self._pipeline: Iterator[list[Outcome]] = iter(())
         self._reports: list[Report] = []
 
     @property
     def has_work(self) -> bool:
-        return bool(self._running or self._waiting or self._reports)
+        return bool(self._ids or self._reports)
 
-    def submit(self, request_id: int, open_slot: Callable[[], Slot]) -> None:
-        """`open_slot` is called when the request's turn comes. Its last report is a `Finished` or a `Failed`."""
-        self._waiting[request_id] = open_slot
-        self._admit()
+    def submit(self, request_id: int, request: RequestState) -> None:
+        """Its last report is a `Finished` or a `Failed`."""
+        request.generation.stats.backend = self.engine.backend_names
+        request.generation.stats.graph_captures = self.engine.captures
+        self._ids[request] = request_id
+        self._admission.waiting.append(request)
 
     def cancel(self, request_id: int) -> None:
         """A request that has ended already is left alone."""
-        if self._running and self._running.id == request_id:
-            self._running.slot.cancel()
-        elif self._waiting.pop(request_id, None):
-            self._reports.append((request_id, Finished("interrupt", "", Stats(""))))
+        for request in [request for request, own_id in self._ids.items() if own_id == request_id]:
+            request.cancel()
+            if not request.is_running:
+                self._finish(request)
+            elif self._pipelined and self._pipelined[0].request is request:
+                self._abandon([request])
+
+    def forget(self) -> None:
+        """Drop all that earlier requests have left or taught. No request may be open."""
+        self.pool.forget()
+        self._drafters.forget()
 
     def step(self) -> list[Report]:
-        """Run at most one prefill chunk or one decoding step. Return all that has happened since the last call."""
-        self._admit()
-        if self._running:
-            request_id, slot = self._running
-            try:
-                self._reports += [(request_id, event) for event in self._advance(request_id, slot)]
-            except _REQUEST_ERRORS as error:
-                slot.sequence.clear()  # its caches may hold NaNs, which no later prompt may reuse
-                self._running = None
-                self._reports.append((request_id, Failed(error)))
+        """Run at most one step of the engine. Return all that has happened since the last call."""
+        if not self._pipelined:
+            for request in [request for request in self._running if request.has_ended]:
+                self._finish(request)
+            self._admit()
+        if self._running and not self._reports:  # a step can be long, so news goes out first
+            self._run_step()
         reports, self._reports = self._reports, []
         return reports
 
-    def _advance(self, request_id: int, slot: Slot) -> list[Event]:
-        if slot.is_prefilling:
-            return slot.prefill(lambda: self._is_cancel_on_its_way(request_id))
-        if not slot.generation.reason:
-            return slot.decode()
-        self._running = None
-        return slot.finish()
+    # Joining and leaving
 
     def _admit(self) -> None:
-        while self._waiting and not self._running:
-            request_id = next(iter(self._waiting))
-            open_slot = self._waiting.pop(request_id)
+        for request in self._admission.candidates():
+            if request not in self._announced:
+                self._announced.add(request)
+                self._report(request, request.before_admission())
+            if request.has_ended:
+                self._finish(request)
+            elif sequence := self._admission.admit(request, self._running):
+                generation = request.generation
+                settings = generation.sampler_settings(self.engine.vocabulary)
+                self.engine.sampler.set(sequence.slot, settings, generation.tokens)
+                self._report(request, request.start(sequence))
+                self._drafters.open(request.drafted)
+                self._running.append(request)
+
+    def _finish(self, request: RequestState) -> None:
+        if request.is_running:
+            self._report(request, request.before_closing())
+            self._report(request, list(map(Note, self._release(request))))
+        else:
+            self._admission.remove(request)
+        self._report(request, request.last_events())
+        self._forget(request)
+
+    def _fail(self, request: RequestState, error: Exception) -> None:
+        self._release(request, keeps_tokens=False)  # its state may hold NaNs, which no later prompt may reuse
+        request.cancel()
+        self._reports.append((self._ids[request], Failed(error)))
+        self._forget(request)
+
+    def _preempt(self, request: RequestState) -> None:
+        self._release(request)
+        request.preempt()
+        self._admission.waiting.insert(0, request)
+
+    def _release(self, request: RequestState, keeps_tokens: bool = True) -> list[str]:
+        """Return the drafters' remarks."""
+        self._running.remove(request)
+        self.pool.close(request.sequence, keeps_tokens)
+        self._admission.retry()
+        return self._drafters.close(request.drafted)
+
+    def _forget(self, request: RequestState) -> None:
+        del self._ids[request]
+        self._announced.discard(request)
+
+    def _abandon(self, requests: list[RequestState]) -> None:
+        """Their chunk may be half done, or only some stages may have read it."""
+        self._pipelined = []
+        for request in requests:
+            request.sequence.is_torn = True
+            request.cancel()
+
+    def _report(self, request: RequestState, events: list[Event]) -> None:
+        self._reports += [(self._ids[request], event) for event in events]
+
+    # Filling a step
+
+    def _make_room(self) -> list[RequestState]:
+        """Give each decoding request pages for its next rows, and return those requests. The newest ones give way."""
+        decoding = []
+        for request in list(self._running):
+            while request.is_running and not request.needs_prefill:
+                sequence = request.sequence
+                if self.pool.reserve(sequence, len(sequence.tokens)):
+                    decoding.append(request)
+                    break
+                self._preempt(self._running[-1])
+        return decoding
+
+    def _prompt_chunks(self, decoding: int) -> list[_Work]:
+        room = min(self.engine.chunk, self.engine.settings.width - decoding)
+        if decoding:
+            room = min(room, self._budget.prompt_rows(decoding))
+        work = []
+        for request in [request for request in self._running if request.needs_prefill]:
+            if room:
+                try:
+                    work.append(_Work(request, next(request.prefill_rows(room))))
+                    room -= len(work[-1].rows.ids)
+                except REQUEST_ERRORS as error:
+                    self._fail(request, error)
+        return work
+
+    def _verifications(self, decoding: list[RequestState], chunks: list[_Work]) -> list[_Work]:
+        settings = self.engine.settings
+        rows = len(decoding) + sum(len(each.rows.ids) for each in chunks)
+        scored = len(decoding) + sum(each.rows.scored for each in chunks)
+        spare_rows = min(settings.width - rows, settings.scored_rows - scored)
+        asks = [Ask(request.drafted, min(MAX_SPAN_ROWS, request.generation.room) - 1) for request in decoding]
+        work = []
+        for request, draft in zip(decoding, self._drafters.propose(asks, rows, spare_rows), strict=True):
             try:
-                self._running = _Running(request_id, open_slot())
-            except _REQUEST_ERRORS as error:
-                self._reports.append((request_id, Failed(error)))
+                work.append(_Work(request, request.verify_rows(draft), draft))
+            except REQUEST_ERRORS as error:
+                self._fail(request, error)
+        return work
+
+    def _start_pipeline(self, first: _Work) -> None:
+        """On a split model, the stages read consecutive chunks of one prompt at the same time."""
+        request, most = first.request, _PIPELINED_CHUNKS * len(self.engine.stages)
+        self._pipelined = [_Work(request, rows) for rows in islice(request.prefill_rows(self.engine.chunk), most)]
+        self._pipeline = self.engine.pipeline([[each.rows] for each in self._pipelined])
+
+    # Running it
+
+    def _run_step(self) -> None:
+        decoding = [] if self._pipelined else self._make_room()
+        for request in decoding:
+            if events := request.before_decoding():
+                self._report(request, events)
+        start = time.perf_counter()
+        work = self._pipelined[:1] or self._prompt_chunks(len(decoding))
+        if decoding:
+            work = self._verifications(decoding, work) + work
+        launch = time.perf_counter()
+        if not work or not (outcomes := self._launch(work)):
+            return
+        step = [fed for each, outcome in zip(work, outcomes, strict=True) if (fed := self._take(each, outcome))]
+        rows = sum([len(each.rows.ids) for each in work])
+        self._drafters.observe(step, rows, time.perf_counter() - launch)
+        seconds = time.perf_counter() - start
+        self._budget.saw_step(rows, work[-1].draft is None, seconds)
+        for each in work:
+            if each.request in self._ids:
+                self._settle(each, seconds)
+
+    def _launch(self, work: list[_Work]) -> list[Outcome] | None:
+        """Return None if all the step's requests were cancelled during it."""
+        if work[0].draft is not None:
+            return self.engine.step([each.rows for each in work])
+        fills_a_step = len(work) == 1 and work[0].rows.end < work[0].request.next_stop()
+        if len(self.engine.stages) > 1 and fills_a_step and not self._pipelined:
+            try:
+                self._start_pipeline(work[0])
+            except REQUEST_ERRORS as error:
+                self._fail(work[0].request, error)
+                return None
+        ids = [self._ids[each.request] for each in work]
+        try:
+            with self.engine.aborting_when(lambda: all(map(self._is_cancel_on_its_way, ids))):
+                if not self._pipelined:
+                    return self.engine.step([each.rows for each in work])
+                outcomes = next(self._pipeline)
+        except StepAborted:
+            self._abandon([each.request for each in work])
+            return None
+        del self._pipelined[0]
+        return outcomes
+
+    def _take(self, work: _Work, outcome: Outcome) -> Fed | None:
+        """Accept and commit. Return None if the request has failed."""
+        request, rows, draft = work
+        logits = None
+        if request.generation.request.logprobs is not None and outcome.picks:
+            first = outcome.first_scored
+            logits = self.engine.sampler.logits[first : first + len(outcome.picks)].cpu().numpy()
+        try:
+            self.engine.check_finite(rows, outcome)
+            if draft is None:
+                self._report(request, request.take_chunk(rows, outcome.picks, logits))
+                return Fed(request.drafted, rows.position, len(rows.ids), outcome.first_row, True)
+            taken = request.take_verified(rows, outcome.picks, draft, logits)
+        except REQUEST_ERRORS as error:
+            self._fail(request, error)
+            return None
+        self._report(request, list(taken))
+        return Fed(request.drafted, rows.position, len(taken), outcome.first_row, False)
+
+    def _settle(self, work: _Work, seconds: float) -> None:
+        """The drafters have followed the step, so other requests can now share its rows."""
+        request, rows, draft = work
+        stats = request.generation.stats
+        self.pool.publish(request.sequence)
+        if draft is None:
+            stats.prompt_seconds += seconds
+            is_at_a_stop = not request.needs_prefill or rows.end in request.snapshot_stops
+            if is_at_a_stop and not self._pipelined:
+                self.pool.snapshot(request.sequence)
+            return
+        stats.steps += 1
+        stats.drafted += len(draft)
+        stats.generate_seconds += seconds
+        if self.engine.captures:
+            stats.graph_replays += 1
 
 
-def run_alone(slot: Slot) -> Iterator[Event]:
+def run_alone(scheduler: Scheduler, request: RequestState) -> Iterator[Event]:
     """The events of one request, for a caller that holds the engine itself. A failure is raised."""
-    scheduler = Scheduler()
-    scheduler.submit(0, lambda: slot)
+    scheduler.submit(0, request)
     while scheduler.has_work:
         for _, event in scheduler.step():
             if isinstance(event, Failed):

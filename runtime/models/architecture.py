@@ -42,7 +42,7 @@ class Architecture(ABC):
         return loader.matrix(name, self.vocabulary, self.shape.width)
 
     def embedding(self, loader: Loader) -> Layer:
-        return Embedding(loader.tokens(), self.table(loader, "token_embd"), self.residual(loader))
+        return Embedding(self.table(loader, "token_embd"), self.residual(loader))
 
     @abstractmethod
     def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:

@@ -106,7 +106,7 @@ class DeepSeek4(Architecture):
         rule = RoutingRule(False, normalized, file.value(f"{prefix}expert_weights_scale", float, 1))
         if index < min(file.value(f"{prefix}hash_layer_count", int, 0), self.shape.layers):
             table = loader.indices("ffn_gate_tid2eid", self.vocabulary, mixture.used, below=mixture.count)
-            rule = replace(rule, table=(table, loader.tokens()))
+            rule = replace(rule, table=table)
         else:
             rule = replace(rule, bias=loader.vector("exp_probs_b.bias", mixture.count))
 

@@ -14,7 +14,7 @@ from runtime.backends.sizes import ROW_ALIGNMENT
 from runtime.models.deepseek4 import DeepSeek4
 from runtime.models.draft_head import DraftHead, HeadSteps
 from runtime.models.layers.basic import Copy, Linear
-from runtime.models.loading import BatchKind, Layer, Loader, PlacedLayer
+from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.model import Model, Taps
 from runtime.models.qwen import Qwen3
 from runtime.models.shape import size
@@ -25,23 +25,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class _BlockRow:
-    """Copies the row of the block that predicts what follows the batch's one position, into the first columns."""
+    """Copies the row of the block that predicts each row's next token, into the first columns."""
 
-    block: Batch
-    skipped: int
     x: Tensor
     out: Tensor
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
-        rest = replace(self.block, width=self.block.width - self.skipped)
-        ops.take_rows(batch, rest, self.x[self.skipped :], self.out[:, : self.x.shape[1]])
+        ops.take_rows(batch, self.x, self.out[:, : self.x.shape[1]])
 
 
 @dataclass(frozen=True)
 class _Markov:
     """Adds what the previous token says of the next. That token's features are left in the last columns of `state`."""
 
-    tokens: Tensor
     markov_w1: Weight
     markov_w2: Weight
     state: Tensor
@@ -49,7 +45,7 @@ class _Markov:
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
         features = self.state[:, -self.markov_w1.columns :]
-        ops.embed(batch, self.tokens, self.markov_w1, features)
+        ops.embed(batch, self.markov_w1, features)
         ops.linear(batch, Plain(features), [(self.markov_w2, self.logits)], add=True)
 
 
@@ -87,20 +83,19 @@ class DFlash(DraftHead):
         return "markov_w1.weight" in self.file.tensors
 
     @cached_property
-    def _skipped(self) -> int:
-        """1 if a row predicts its own position, so that the anchor's row is of no use."""
+    def skipped(self) -> int:
         return int(not self.file.value("dflash.sample_from_anchor", bool, self._has_markov))
 
     @property
     def longest(self) -> int:
-        return min(size(self.file, "block_size") - self._skipped, super().longest)
+        return min(size(self.file, "block_size") - self.skipped, super().longest)
 
     @property
     def has_confidence(self) -> bool:
         return not self._has_markov or "conf_proj.weight" in self.file.tensors
 
     def block(self, anchor: int, longest: int) -> list[int]:
-        return [anchor] + [self._mask] * (longest + self._skipped - 1)
+        return [anchor] + [self._mask] * (longest + self.skipped - 1)
 
     def steps(self, loader: Loader) -> HeadSteps:
         architecture, short, layers = self.architecture, loader.short(), range(self.architecture.shape.layers)
@@ -137,22 +132,22 @@ class DFlash(DraftHead):
     def _linked(self, loader: Loader, steps: HeadSteps, last: Normed, base: Tensor) -> HeadSteps:
         """Add what each guess does."""
         width, vocabulary, rows = self.architecture.shape.width, self.architecture.vocabulary, self._own_tokens
-        block, reduced = loader.batch(BatchKind.BLOCK), loader.has("d2t")
+        reduced = loader.has("d2t")
         logits = loader.rows("own logits", rows) if reduced else self.architecture.logits(loader)
-        steps.link.append(_BlockRow(block, self._skipped, base, logits))
+        steps.link.append(_BlockRow(base, logits))
         if self._has_markov:
             rank = loader.stored("markov_w1", vocabulary, None).shape[1]
             if rank % ROW_ALIGNMENT:
                 raise BadInput(f"{self.file.path} has a Markov rank of {rank}; it must be a multiple of 16.")
             state = loader.rows("markov state", width + rank)
             matrices = loader.matrix("markov_w1", vocabulary, rank), loader.matrix("markov_w2", rows, rank)
-            steps.link.append(_Markov(loader.tokens(), *matrices, state, logits))
+            steps.link.append(_Markov(*matrices, state, logits))
             if loader.has("conf_proj"):
                 if self.architecture.streams == 1:  # V4's head reads the state before its norm
                     steps.begin.append(Copy(last.x, last.x, Norm(last.scale, last.eps)))
                 bias = loader.vector("conf_proj.bias", 1) if loader.has("conf_proj.bias") else None
                 head = loader.weight(loader.one_row("conf_proj", width + rank), bias), loader.rows("confidence", 1)
-                steps.link.extend([_BlockRow(block, self._skipped, last.x, state), Linear(Plain(state), [head])])
+                steps.link.extend([_BlockRow(last.x, state), Linear(Plain(state), [head])])
                 steps = replace(steps, confidence=head[1])
         if reduced:
             whole = self.architecture.logits(loader, fill=-LARGEST_LOGIT)

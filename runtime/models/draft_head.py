@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 from gguf_loader.errors import BadInput
-from runtime.backends.sizes import MAX_SCORED_ROWS
+from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.models.dry_run import DryRunLoader, Unit
+from runtime.models.layers.basic import TakeRows
 from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.model import Model
 from runtime.models.shape import aligned_size
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 class HeadSteps:
     follow: list[Layer]  # takes in the taps of accepted rows
     begin: list[PlacedLayer]  # runs once for a draft, on the block's rows
-    link: list[PlacedLayer]  # runs for each guess, on one row, and ends in the logits
+    link: list[PlacedLayer]  # runs for each guess, on one row of each sequence, and ends in the logits
     confidence: Tensor | None = None
 
 
@@ -39,11 +40,16 @@ class DraftHead(Model, ABC):
 
     @cached_property
     def units(self) -> list[Unit]:
-        return [DryRunLoader.of(self.file, self.steps)]
+        return [DryRunLoader.of(self.file, self.load)]
 
     @property
     def longest(self) -> int:
-        return MAX_SCORED_ROWS - 1
+        return MAX_SPAN_ROWS - 1
+
+    @cached_property
+    def skipped(self) -> int:
+        """1 if a row of the block predicts its own position, so that the anchor's row is of no use."""
+        return 0
 
     @property
     def has_confidence(self) -> bool:
@@ -55,6 +61,15 @@ class DraftHead(Model, ABC):
 
     @abstractmethod
     def steps(self, loader: Loader) -> HeadSteps: ...
+
+    def load(self, loader: Loader) -> HeadSteps:
+        """`steps`, whose `follow` first gathers the accepted rows from `received`."""
+        steps = self.steps(loader)
+        return replace(steps, follow=[TakeRows(self.received(loader), self.tapped(loader)), *steps.follow])
+
+    def received(self, loader: Loader) -> Tensor:
+        """The taps of all the rows of the target's step."""
+        return loader.rows("received taps", self.taps.columns(self.target.architecture))
 
     def tapped(self, loader: Loader) -> Tensor:
         return self.taps.buffer(loader, self.target.architecture)

@@ -91,9 +91,6 @@ class DryRunLoader(Loader):
     def memory(self, name: str, kind: StateSpec) -> Any:
         self.needs.memories.add((self.prefix + name, kind))
 
-    def tokens(self) -> Any:
-        pass
-
     def batch(self, which: BatchKind) -> Any:
         pass
 

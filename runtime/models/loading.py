@@ -38,7 +38,7 @@ class OffloadedLayer:
 
     layer: Layer
     backend: Backend
-    batch: Tensor
+    batch: Batch
     sent: list[tuple[Tensor, Tensor]]
 
 
@@ -48,9 +48,9 @@ PlacedLayer = Layer | OffloadedLayer
 class BatchKind(IntEnum):
     """The batches of a stage."""
 
-    FED = 0
-    SCORED = 1
-    BLOCK = 2  # that a block drafter guesses at once
+    FED = 0  # all the rows of a step
+    SCORED = 1  # those that get logits
+    BLOCK = 2  # those that a draft head starts a draft from
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class StateSpec:
     columns: int
     rows: int = 0
     holds_a_step: bool = False  # whether it also has room for the widest step
-    positions_per_row: int = 0  # if set, it grows with the context
+    positions_per_row: int = 0  # if set, it grows with the context, and is paged
     is_ring: bool = False
     cached: bool = False  # whether it has the type of cached keys, and not float32
 
@@ -96,7 +96,8 @@ class Loader(ABC):
     def one_row(self, name: str, columns: int) -> StoredTensor:
         """A matrix of one row, which some files store flat."""
         flat = self.has(name) and len(self.file.tensors[self.full_name(name)].shape) == 1
-        return replace(self.stored(name, *(1, columns)[flat:]), shape=(1, columns))
+        stored = self.stored(name, columns) if flat else self.stored(name, 1, columns)
+        return replace(stored, shape=(1, columns))
 
     def weight(self, tensor: StoredTensor, bias: Tensor | None = None) -> Weight:
         """For a stack, the caller must also `expect` the op that reads it."""
@@ -143,15 +144,11 @@ class Loader(ABC):
 
     @abstractmethod
     def cache(self, heads: int, kv_heads: int, head_size: int) -> KvCache:
-        """The one of the layer that the prefix names."""
+        """The KV cache of the layer that the prefix names."""
 
     @abstractmethod
     def memory(self, name: str, kind: StateSpec) -> Tensor:
-        """Also one for each prefix."""
-
-    @abstractmethod
-    def tokens(self) -> Tensor:
-        """The sequence, by position."""
+        """The state of this name in the layer that the prefix names: [slot, row, column], or a paged matrix."""
 
     @abstractmethod
     def batch(self, which: BatchKind) -> Batch: ...

@@ -56,7 +56,7 @@ class _Tap:
     slot: int
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
-        ops.take_rows(batch, batch, self.x, self.taps.split(self.x.shape[1], 1)[self.slot])
+        ops.take_rows(batch, self.x, self.taps.split(self.x.shape[1], 1)[self.slot])
 
 
 @dataclass(frozen=True, eq=False)

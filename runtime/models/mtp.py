@@ -9,7 +9,7 @@ from gguf_loader.model_file import ModelFile
 from runtime.backends.ops import Batch, Norm, Ops, Plain, Weight
 from runtime.models.draft_head import DraftHead, HeadSteps
 from runtime.models.layers.basic import Embedding, TakeRows
-from runtime.models.loading import BatchKind, Layer, Loader
+from runtime.models.loading import Layer, Loader
 from runtime.models.model import Model, Taps, architecture_of
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class Mtp(DraftHead):
         follow = [architecture.mtp_state(loader.under("", self.target.file), "output_norm", self.tapped(loader), state)]
         return HeadSteps(
             follow=[*follow, *self._joined(loader), *architecture.context(loader, index)],
-            begin=[TakeRows(loader.batch(BatchKind.FED), state, last)],
+            begin=[TakeRows(state, last)],
             link=[
                 *self._joined(short),
                 *architecture.block(short, index),
@@ -78,8 +78,6 @@ class Mtp(DraftHead):
         enorm, hnorm = (Norm(own.vector(name, width), architecture.shape.eps) for name in ("enorm", "hnorm"))
         joined, projection = loader.rows("joined", 2 * width), own.matrix("eh_proj", width, 2 * width)
         return [
-            Embedding(
-                loader.tokens(), architecture.table(loader, self._own(loader, "embed_tokens", "token_embd")), embedded
-            ),
+            Embedding(architecture.table(loader, self._own(loader, "embed_tokens", "token_embd")), embedded),
             _Join(embedded, self._state(loader), enorm, hnorm, joined, projection, architecture.residual(loader)),
         ]

@@ -27,8 +27,7 @@ class Job:
     request: Request
     drafting: DraftSettings = DraftSettings()
     done: tuple[int, ...] = ()  # the reply so far
-    branch: int = 0  # how many tokens the next job's prompt shares with this one's
-    is_fresh: bool = False  # whether to forget the last job, so that the whole prompt is read
+    is_fresh: bool = False  # whether to forget the earlier jobs, so that the whole prompt is read. None may be open.
     prompt_cache: PromptCache | None = None
     state: Path | None = None  # written now and then, and when the run ends for one of the next reasons
     resumable: tuple[StopReason, ...] = ("interrupt", "length", "context")

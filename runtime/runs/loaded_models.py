@@ -1,22 +1,26 @@
-"""The loaded models, and the one history that they keep between jobs. This is what a worker holds."""
+"""The loaded models, with their pool and their scheduler. This is what a worker holds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from gguf_loader.tokenizer import Tokenizer
-from runtime.drafters.supply import DrafterSupply
+from runtime.backends.backend import Backend
+from runtime.drafters.drafter import DraftModel
+from runtime.drafters.head import HeadDrafter
+from runtime.drafters.small_model import SmallModelDrafter
 from runtime.errors import LastingFailure, RunFailure
+from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
+from runtime.execution.head_engine import HeadEngine
 from runtime.execution.open_backends import open_backends
 from runtime.execution.plan import Plan
 from runtime.execution.program import Watch
-from runtime.execution.sequence import Sequence
-from runtime.execution.snapshots import Snapshots
 from runtime.generation.events import Event, Opened
 from runtime.generation.generation import Generation
-from runtime.generation.scheduler import run_alone
-from runtime.generation.slot import Slot
+from runtime.generation.request_state import RequestState
+from runtime.generation.scheduler import Scheduler, run_alone
+from runtime.models.draft_head import DraftHead
 from runtime.runs.job import Job, Setup
-from runtime.runs.job_slot import JobSlot
+from runtime.runs.job_state import JobState
 from runtime.runs.state_file import StateFiles
 
 
@@ -27,34 +31,42 @@ def _check_files(plan: Plan) -> None:
         raise RunFailure(change)  # the run can recover without its drafter
 
 
+def _load_draft_model(plan: Plan, backends: Mapping[Device, Backend], target: Engine) -> DraftModel | None:
+    if not plan.drafter:
+        return None
+    if isinstance(plan.drafter.model, DraftHead):
+        return HeadDrafter(HeadEngine(plan.drafter, backends), target)
+    return SmallModelDrafter(Engine(plan.drafter, backends), target.vocabulary)
+
+
 class LoadedModels:
+    def __init__(self, is_cancel_on_its_way: Callable[[int], bool] = lambda _: False) -> None:
+        self._is_cancel_on_its_way = is_cancel_on_its_way
+
     def load(self, setup: Setup, watch: Watch | None = None) -> Iterator[Opened]:
         plan, backends = setup.plan, open_backends(setup.plan, setup.threads)
         yield Opened({device.name: backend.description for device, backend in backends.items()})
         _check_files(plan)
         try:
-            self.engine = engine = Engine(plan.target, backends, watch)
-            self._drafters = DrafterSupply(plan, backends, engine)
+            self.engine = Engine(plan.target, backends, watch)
+            model = _load_draft_model(plan, backends, self.engine)
         finally:
             _check_files(plan)  # a file that changed during the load is also the true cause of any error in it
+        self.scheduler = Scheduler(self.engine, model, self._is_cancel_on_its_way)
         self._tokenizer = Tokenizer(plan.target.model.file)
-        loaders = [*(stage.loader for stage in engine.stages), *self._drafters.loaders]
-        self._sequence = Sequence(engine, Snapshots(loaders))
-        self._files = StateFiles(plan, self._sequence, loaders)
+        self._files = StateFiles(plan, self.scheduler.pool)
 
-    def open_slot(self, job: Job) -> Slot:
+    def request_for(self, job: Job) -> RequestState:
         request, constraint = job.request, None
         if job.is_fresh:
-            self._sequence.clear()
-            self._drafters.forget()
+            self.scheduler.forget()
         if request.schema is not None:
             from runtime.generation.constraint import Constraint  # llguidance is needed only here
 
             constraint = Constraint(request.schema, self._tokenizer, self.engine.vocabulary, request.thinking)
         generation = Generation(request, self.engine.context, self._tokenizer.piece, constraint, job.done)
-        drafter = self._drafters.drafter(job.drafting, request, len(job.done))
-        return JobSlot(self._sequence, generation, drafter, job, self._files)
+        return JobState(generation, job, self._files)
 
     def generate(self, job: Job) -> Iterator[Event]:
         """For a caller in the same process."""
-        return run_alone(self.open_slot(job))
+        return run_alone(self.scheduler, self.request_for(job))

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.generation.events import Opened
-from runtime.generation.scheduler import Report
+from runtime.generation.events import Opened, Report
 from runtime.runs.job import Job, Setup
 
 
@@ -18,10 +17,9 @@ class Load:
 
 @dataclass(frozen=True)
 class Submit:
-    """The worker answers with `Reports`, until one holds the request's `Finished` or `Failed`."""
+    """The worker answers with `Reports`, until those have held each request's `Finished` or `Failed`."""
 
-    id: int
-    job: Job
+    jobs: dict[int, Job]  # by request id. They join the queue together, so their shared prefixes are known.
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Ready:
 
 @dataclass(frozen=True)
 class Reports:
-    """What one step did."""
+    """What one step did. It is sent even if it is empty, as a sign of life."""
 
     reports: list[Report]
 

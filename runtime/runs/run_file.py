@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -71,6 +71,7 @@ class RunFile:
         self.header = header
         self.tokens: list[int] = []
         self._logprobs: list[Logprobs] = []  # of each token, if the request asks for them
+        self._reported = 0  # tokens, by the worker
         self.state_path = self.path.with_name(self.path.name + ".state")
 
     @classmethod
@@ -136,19 +137,17 @@ class RunFile:
             self._journal.add({"max_tokens": header.request.max_tokens})
         self.header = header
 
-    def recording(self, events: Iterable[Event]) -> Iterator[Event]:
-        """Pass on the events of the whole reply. A new token is written before anything else sees it."""
-        length = 0
-        for event in events:
-            if isinstance(event, Token):
-                length = event.index + 1
-                if event.index == len(self.tokens):
-                    self._add([event])
-                elif self._logprobs:
-                    event = replace(event, logprobs=self._logprobs[event.index])
-            elif isinstance(event, Finished):
-                self._journal.add({"stop_reason": event.reason, "at": length}, sync=True)
-            yield event
+    def record(self, event: Event) -> Event:
+        """Take each event of the whole reply, before anything else sees it. A replayed token regains its logprobs."""
+        if isinstance(event, Token):
+            self._reported = event.index + 1
+            if event.index == len(self.tokens):
+                self._add([event])
+            elif self._logprobs:
+                return replace(event, logprobs=self._logprobs[event.index])
+        elif isinstance(event, Finished):
+            self._journal.add({"stop_reason": event.reason, "at": self._reported}, sync=True)
+        return event
 
     def drop_state(self) -> None:
         if is_state_file(self.state_path):

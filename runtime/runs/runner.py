@@ -1,42 +1,31 @@
-"""Sees jobs through. When a worker fails, a fresh one takes over at the last token, with ever safer settings."""
+"""Sees jobs through. When a worker fails, a fresh one takes over every open request at its last token."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TypeVar, cast
 
-from runtime.drafters.settings import DraftSettings
-from runtime.errors import LastingFailure, RunFailure
+from gguf_loader.errors import BadInput
+from runtime.errors import REQUEST_ERRORS, RunFailure
 from runtime.execution.devices import Device, probe_here
-from runtime.execution.plan import Plan
-from runtime.generation.events import Event, Failed, Finished, Note, Opened, Token
+from runtime.generation.events import Event, Failed, Finished, Note, Opened, Report, Token
+from runtime.runs import recovery
 from runtime.runs.job import Job, Setup
 from runtime.runs.protocol import Applied, Apply, Cancel, FromWorker, Load, Reports, Submit, ToWorker
+from runtime.runs.recovery import TAKEOVERS, WITHOUT_GRAPHS, OpenRequest
 from runtime.runs.worker import LocalWorker, RemoteWorker, Worker
 
 T = TypeVar("T")
-
-# Each takeover has safer settings than the one before. No layer moves, so the text stays the same.
-_TAKEOVERS = "with the same settings", "without graphs", "without graphs or drafts"
-_WITHOUT_GRAPHS, _WITHOUT_DRAFTS = 2, 3  # the number of failures that lead to each
 
 _SILENT_SECONDS = 300
 _SLOWEST_PREFILL = 2e10  # bytes of weights times tokens, in a second. Two AVX-512 cores reach six times this.
 
 
-def _safer(setup: Setup, failures: int) -> Setup:
-    plan = Plan(setup.plan.target) if failures >= _WITHOUT_DRAFTS else setup.plan
-    if failures >= _WITHOUT_GRAPHS:
-        plan = plan.with_settings(graphs=False)
-    return replace(setup, plan=plan)
-
-
-def _silence_limit(setup: Setup, failures: int) -> float:
+def _silence_limit(setup: Setup, level: int) -> float:
     """Seconds. It grows with each failure, so that a machine which is only slow still finishes the run."""
     weights = sum(use.target.weights for use in setup.plan.uses)
-    return (_SILENT_SECONDS + weights * setup.plan.target.settings.prompt_rows / _SLOWEST_PREFILL) * 4**failures
+    return (_SILENT_SECONDS + weights * setup.plan.target.settings.width / _SLOWEST_PREFILL) * 4**level
 
 
 class Runner:
@@ -50,9 +39,11 @@ class Runner:
         self._patience = patience
         self._worker: Worker | None = None
         self._is_loaded = False
+        self._is_sending = False
         self._request_ids = itertools.count()
-        self._open_request: int | None = None  # the worker has been given it, and has not reported its end
-        self._fallback = 0  # how many failures led to the settings of the loaded worker, if those are safer ones
+        self._open: dict[int, OpenRequest] = {}
+        self._notes: list[Report] = []
+        self._level = 0  # how many failures have led to the worker's settings
 
     def probe(self, wanted: set[int] | None) -> tuple[tuple[Device, ...], list[str]]:
         """Opening a card takes some of its memory, so only the process that will use it does so."""
@@ -67,84 +58,132 @@ class Runner:
 
     def load(self, setup: Setup) -> None:
         if not self._is_loaded:
-            self._send(Load(setup))
+            self._send(Load(recovery.safer(setup, self._level)))
             while isinstance(answer := self._receive(), Opened):
                 self._on_opened(answer)
             self._is_loaded = True
 
+    def submit(self, job: Job) -> int:
+        """Return the request's id. The worker gets it with the next call of `reports`."""
+        request = OpenRequest(next(self._request_ids), job, self._level if self._fallback else 0)
+        self._open[request.id] = request
+        if self._fallback:
+            self._notes.append((request.id, Note(f"since an earlier failure, the model runs {self._fallback}")))
+        return request.id
+
+    def cancel(self, request_id: int) -> None:
+        """The request still ends with a `Finished` or a `Failed`."""
+        if request := self._open.get(request_id):
+            request.is_cancelled = True
+
     def interrupt(self) -> None:
-        """For a signal handler. The first call ends the job in good order; a second, or one during a load, at once."""
+        """For a signal handler. The first call ends all jobs in good order; a second, or one during a load, at once."""
         if self.was_interrupted or not self._is_loaded:
             raise KeyboardInterrupt
         self.was_interrupted = True
-        self._cancel_open_request()
+        if not self._is_sending:
+            self._send_cancels()
+
+    def reports(self, setup: Setup) -> list[Report]:
+        """Wait for the worker's next step. Each token of a reply comes once, whatever fails. A request must be open."""
+        if self._notes:
+            notes, self._notes = self._notes, []
+            return notes
+        try:
+            self.load(setup)
+            self._send_requests()
+            answer = self._receive(_silence_limit(setup, self._level))
+        except (BadInput, RunFailure) as error:
+            return self._after_failure(error)
+        assert isinstance(answer, Reports)
+        return [report for report in answer.reports if self._is_news(*report)]
 
     def events(self, setup: Setup, job: Job) -> Iterator[Event]:
-        """Each token of the reply comes once, whatever fails."""
-        sent: list[int] = []
+        """For a caller with one job at a time. An earlier job that it has abandoned is cancelled."""
         self.was_interrupted = False
-        if earlier := self._fallback:
-            yield Note(f"since an earlier failure, the model runs {_TAKEOVERS[earlier - 1]}")
-        for recoveries in range(len(_TAKEOVERS) + 1):
-            failures = min(earlier + recoveries, _WITHOUT_DRAFTS)
-            attempt = replace(job, done=max(job.done, tuple(sent), key=len))
-            if failures == _WITHOUT_DRAFTS:
-                attempt = replace(attempt, drafting=DraftSettings())
-            try:
-                for event in self._attempt(setup, attempt, failures):
-                    if isinstance(event, Token):
-                        if event.index < len(sent):  # a fresh worker reports the whole reply again
-                            continue
-                        sent.append(event.id)
-                    elif isinstance(event, Finished):
-                        event.stats.recoveries = recoveries
-                        event.stats.fallback = _TAKEOVERS[failures - 1] if self._fallback else None
-                    yield event
-                return
-            except RunFailure as error:
-                if isinstance(error, LastingFailure) or not self.recovers or recoveries == len(_TAKEOVERS):
-                    raise
-                settings = _TAKEOVERS[min(failures, len(_TAKEOVERS) - 1)]
-                yield Note(f"{error}\nA fresh process takes over after token {len(sent):,}, {settings}.")
-
-    def close(self) -> None:
-        self._is_loaded = False
-        self._open_request = None
-        self._fallback = 0
-        if self._worker:
-            self._worker.close()
-        self._worker = None
-
-    def _attempt(self, setup: Setup, job: Job, failures: int) -> Iterator[Event]:
-        abandoned, self._open_request = self._open_request, None  # while it is None, the signal handler sends nothing
-        if abandoned is not None:
-            self._send(Cancel(abandoned))
-        self.load(_safer(setup, failures))
-        self._fallback = failures if failures >= _WITHOUT_GRAPHS else 0
-        request_id, silence_limit = next(self._request_ids), _silence_limit(setup, failures)
-        self._send(Submit(request_id, job))
-        self._open_request = request_id
-        if self.was_interrupted:
-            self._cancel_open_request()
-        while self._open_request == request_id:
-            answer = self._receive(silence_limit)
-            assert isinstance(answer, Reports)
-            for event in (event for owner, event in answer.reports if owner == request_id):
-                if isinstance(event, Finished | Failed):
-                    self._open_request = None
+        for abandoned in self._open:
+            self.cancel(abandoned)
+        self._send_cancels()
+        self._open.clear()
+        request_id = self.submit(job)
+        while request_id in self._open:
+            for _, event in self.reports(setup):
                 if isinstance(event, Failed):
                     raise event.error
                 yield event
 
-    def _cancel_open_request(self) -> None:
-        if self._open_request is not None:
-            self._send(Cancel(self._open_request))
+    def close(self) -> None:
+        self._is_loaded = False
+        self._level = 0
+        if self._worker:
+            self._worker.close()
+        self._worker = None
+
+    @property
+    def _fallback(self) -> str | None:
+        return TAKEOVERS[self._level - 1] if self._level >= WITHOUT_GRAPHS else None
+
+    def _is_news(self, request_id: int, event: Event | Failed) -> bool:
+        """Take note of a report. A fresh worker reports a whole reply again, which is no news."""
+        request = self._open.get(request_id)
+        if request is None:
+            return False
+        request.has_begun = True
+        if isinstance(event, Token):
+            if event.index < len(request.tokens):
+                return False
+            request.tokens.append(event.id)
+        elif isinstance(event, Finished | Failed):
+            del self._open[request_id]
+        if isinstance(event, Finished):
+            event.stats.recoveries = request.recoveries
+            event.stats.fallback = self._fallback
+        return True
+
+    def _after_failure(self, error: Exception) -> list[Report]:
+        """The worker has been closed."""
+        requests = list(self._open.values())
+        if isinstance(error, REQUEST_ERRORS) or not self.recovers:
+            self._open.clear()
+            return [(request.id, Failed(error)) for request in requests]
+        suspects = recovery.suspects(requests)
+        for request in requests:
+            if request.has_begun or request in suspects:
+                request.recoveries += 1
+            request.is_in_worker = request.has_begun = request.is_cancel_sent = False
+        level, first = recovery.strike(suspects), suspects[0]
+        if recovery.is_guilty(suspects):
+            del self._open[first.id]
+            recovery.acquit(requests)
+            return [(first.id, Failed(error))]
+        self._level = level
+        where = f"after token {len(first.tokens):,}" if len(requests) == 1 else f"{len(requests)} requests"
+        return [(first.id, Note(f"{error}\nA fresh process takes over {where}, {TAKEOVERS[level - 1]}."))]
+
+    def _send_requests(self) -> None:
+        if joining := recovery.admissible(list(self._open.values())):
+            self._send(Submit({request.id: request.job_at(self._level) for request in joining}))
+            for request in joining:
+                request.is_in_worker = True
+        self._send_cancels()
+
+    def _send_cancels(self) -> None:
+        for request in list(self._open.values()):
+            if self.was_interrupted:
+                request.is_cancelled = True
+            if request.is_cancelled and request.is_in_worker and not request.is_cancel_sent and self._is_loaded:
+                request.is_cancel_sent = True
+                self._send(Cancel(request.id))
 
     def _send(self, message: ToWorker) -> None:
         if not self._worker:
             self._worker = RemoteWorker(self._patience) if self.recovers or self._patience else LocalWorker()
-        with self._closing_on_error():
-            self._worker.send(message)
+        self._is_sending = True  # a signal handler must not send in the middle of this
+        try:
+            with self._closing_on_error():
+                self._worker.send(message)
+        finally:
+            self._is_sending = False
 
     def _receive(self, silence_limit: float = math.inf) -> FromWorker:
         assert self._worker

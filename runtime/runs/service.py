@@ -1,11 +1,12 @@
 """The worker's side of the protocol: it obeys messages between steps, and steps the scheduler."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from runtime.generation.scheduler import Scheduler
+from runtime.errors import REQUEST_ERRORS
+from runtime.generation.events import Failed
+from runtime.runs.job import Job, Setup
 from runtime.runs.protocol import Applied, Apply, Cancel, FromWorker, Load, Ready, Reports, Submit, ToWorker
 
 if TYPE_CHECKING:
@@ -16,13 +17,7 @@ class Service:
     def __init__(self) -> None:
         self._inbox = SimpleQueue[ToWorker]()
         self._cancels_in_inbox = set[int]()
-        self._scheduler = Scheduler(self._cancels_in_inbox.__contains__)
-
-    @cached_property
-    def _models(self) -> "LoadedModels":
-        from runtime.runs.loaded_models import LoadedModels  # it imports torch, which takes seconds
-
-        return LoadedModels()
+        self._models: LoadedModels | None = None
 
     def post(self, message: ToWorker) -> None:
         """Any thread may call this, and so may a signal handler."""
@@ -32,18 +27,33 @@ class Service:
 
     def work(self) -> Iterator[FromWorker]:
         """Obey the next message, or else run one step. With nothing to do, wait for a message."""
-        if self._scheduler.has_work and self._inbox.empty():
-            if reports := self._scheduler.step():
-                yield Reports(reports)
+        if self._models and self._models.scheduler.has_work and self._inbox.empty():
+            yield Reports(self._models.scheduler.step())
             return
         match self._inbox.get():
             case Load(setup):
-                yield from self._models.load(setup)
-                yield Ready()
-            case Submit(request_id, job):
-                self._scheduler.submit(request_id, lambda: self._models.open_slot(job))
+                yield from self._load(setup)
+            case Submit(jobs):
+                yield from self._submit(jobs)
             case Cancel(request_id):
                 self._cancels_in_inbox.discard(request_id)
-                self._scheduler.cancel(request_id)
+                if self._models:
+                    self._models.scheduler.cancel(request_id)
             case Apply(function, arguments):
                 yield Applied(function(*arguments))
+
+    def _load(self, setup: Setup) -> Iterator[FromWorker]:
+        from runtime.runs.loaded_models import LoadedModels  # it imports torch, which takes seconds
+
+        models = LoadedModels(self._cancels_in_inbox.__contains__)
+        yield from models.load(setup)
+        self._models = models
+        yield Ready()
+
+    def _submit(self, jobs: dict[int, Job]) -> Iterator[FromWorker]:
+        assert self._models
+        for request_id, job in jobs.items():
+            try:
+                self._models.scheduler.submit(request_id, self._models.request_for(job))
+            except REQUEST_ERRORS as error:
+                yield Reports([(request_id, Failed(error))])

@@ -3,23 +3,24 @@
 import json
 import zipfile
 import zlib
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from runtime.backends.sizes import PAGE, ceil_div
 from runtime.execution.plan import Plan
 from runtime.execution.sequence import Sequence
-from runtime.execution.snapshots import Mark
-from runtime.execution.stage_loader import StageLoader
+from runtime.execution.state_pool import StatePool
 from runtime.models.draft_head import DraftHead
 from runtime.request import shared_length
 from runtime.runs.arithmetic import arithmetic_version, device_kinds
 from runtime.runs.files import STATE_INDEX, is_state_file, replacing
 
 _LAYOUT = 1  # rises when a back end's caches or rings change their order
+_MOST_SNAPSHOTS = 8  # in a file
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, NotImplementedError, RuntimeError
 
 
@@ -27,10 +28,33 @@ class Unusable(Exception):
     """The message says why, to follow the file's name."""
 
 
+class _Mark(NamedTuple):
+    """A snapshot in a file. It serves any length from `state_at` to `length`."""
+
+    number: int
+    state_at: int
+    length: int
+    end: int
+
+
+def _write(member: IO[bytes], tensor: Tensor) -> None:
+    member.write(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+
+
+def _read_rows(member: IO[bytes], tensor: Tensor) -> None:
+    """A member may end before its last page does."""
+    if stored := bytearray(member.read(tensor.nbytes)):
+        rows = torch.frombuffer(stored, dtype=tensor.dtype).view(-1, *tensor.shape[1:])
+        tensor[: len(rows)].copy_(rows)
+
+
 class StateFiles:
-    def __init__(self, plan: Plan, sequence: Sequence, loaders: list[StageLoader]) -> None:
-        """`loaders` are the target's, and then those of a draft head."""
-        self._plan, self._sequence, self._loaders = plan, sequence, loaders
+    """Each tensor that has pages is one member, with the sequence's pages in order. So is each tensor of a snapshot."""
+
+    def __init__(self, plan: Plan, pool: StatePool) -> None:
+        self.writers = plan.target.settings.slots  # the most requests that share the time for writing
+        self._plan = plan
+        self._pool = pool
 
     @cached_property
     def _key(self) -> dict[str, Any]:
@@ -47,49 +71,67 @@ class StateFiles:
             else {}
         )
 
-    def _members(self, length: int, slots: dict[int, int]) -> dict[str, Tensor]:
-        """`slots` gives the place in memory of each snapshot in the file."""
-        members = {loader.owner + name: x for loader in self._loaders for name, x in loader.grown(length).items()}
-        for stored, slot in slots.items():
-            members |= {f"snapshot {stored}/{name}": x for name, x in self._sequence.snapshots.tensors(slot).items()}
-        return members
+    def reusable(self, tokens: list[int]) -> int:
+        return self._pool.find(tokens).length
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, sequence: Sequence) -> None:
         if path.exists() and path.stat().st_size and not is_state_file(path):
             raise Unusable("it is not a state file, and would be lost")
-        self._sequence.snapshot()
-        tokens, marks = self._sequence.tokens, self._sequence.snapshots.marks
+        self._pool.snapshot(sequence)
+        store, marks = self._pool.store, self._marks(sequence.tokens)
+        pages = sequence.page_numbers[: ceil_div(sequence.length, PAGE)]
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(STATE_INDEX, json.dumps({"key": self._key, "tokens": tokens, "marks": marks}))
-            for name, tensor in self._members(len(tokens), {mark.slot: mark.slot for mark in marks}).items():
+            archive.writestr(STATE_INDEX, json.dumps({"key": self._key, "tokens": sequence.tokens, "marks": marks}))
+            for name, tensor in store.by_page.items():
                 with archive.open(name, "w", force_zip64=True) as member:
-                    member.write(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+                    for page in pages:
+                        _write(member, tensor[page])
+            for mark in marks:
+                for name, tensor in store.by_snapshot.items():
+                    with archive.open(f"snapshot {mark.number}/{name}", "w", force_zip64=True) as member:
+                        _write(member, tensor[mark.number])
 
     def read(self, path: Path, wanted: list[int]) -> int:
-        """Take its state if that is closer to `wanted` than the sequence is. Return how many tokens it shares."""
+        """Give its state to the pool, if it has more of `wanted` than the pool. Return how many tokens it shares."""
         try:
             with zipfile.ZipFile(path) as archive:
                 index = json.loads(archive.read(STATE_INDEX))
                 if other := next((name for name, value in self._key.items() if index["key"].get(name) != value), None):
                     raise Unusable(f"it was made with another {other}")
                 shared = shared_length(index["tokens"], wanted)
-                if shared > shared_length(self._sequence.tokens, wanted):
-                    self._load(archive, index["tokens"], [Mark(*mark) for mark in index["marks"]], shared)
+                is_ahead = min(shared, len(wanted) - 1) > self.reusable(wanted)
+                if is_ahead and self._pool.load(wanted[:shared], partial(self._load_pages, archive)):
+                    self._load_snapshots(archive, [_Mark(*mark) for mark in index["marks"]], wanted[:shared])
                 return shared
         except _DAMAGE as error:
             raise Unusable(f"it is damaged, or not a state file ({error!s:.80})") from error
 
-    def _load(self, archive: zipfile.ZipFile, tokens: list[int], marks: list[Mark], shared: int) -> None:
-        sequence, snapshots = self._sequence, self._sequence.snapshots
-        sequence.rewind(0)
-        marks = sorted((mark for mark in marks if mark.state_at <= shared), key=lambda mark: -mark.length)
-        slots = {mark.slot: slot for slot, mark in enumerate(marks[: snapshots.slots])}
-        marks = [mark._replace(slot=slots[mark.slot]) for mark in marks if mark.slot in slots]
-        for name, tensor in self._members(shared, slots).items():
-            stored = torch.frombuffer(bytearray(archive.read(name)), dtype=tensor.dtype)
-            tensor.copy_(stored.view(-1, *tensor.shape[1:])[: len(tensor)])
-        for loader in self._loaders:
-            loader.send_tokens(0, tokens[:shared])  # the penalties read them
-        sequence.tokens[:], snapshots.marks = tokens[:shared], marks
-        snapshots.forget_after(shared)
-        sequence.abandon_step()
+    def _marks(self, tokens: list[int]) -> list[_Mark]:
+        """Of the snapshots that serve a prefix of the tokens."""
+        marks = []
+        for snapshot in self._pool.snapshots.kept:
+            length = shared_length(snapshot.tokens, tokens)
+            if length and length >= snapshot.state_at:
+                marks.append(_Mark(snapshot.index, snapshot.state_at, length, snapshot.end))
+        return sorted(marks, key=lambda mark: mark.length)[-_MOST_SNAPSHOTS:]
+
+    def _load_pages(self, archive: zipfile.ZipFile, pages: list[int], first: int) -> None:
+        for name, tensor in self._pool.store.by_page.items():
+            with archive.open(name) as member:
+                member.seek(first * tensor[0].nbytes)
+                for page in pages[first:]:
+                    _read_rows(member, tensor[page])
+                while member.read(1 << 20):  # the checksum is checked at the end
+                    pass
+
+    def _load_snapshots(self, archive: zipfile.ZipFile, marks: list[_Mark], tokens: list[int]) -> None:
+        snapshots = self._pool.snapshots
+        usable = sorted((mark for mark in marks if mark.state_at <= len(tokens)), key=lambda mark: -mark.length)
+        for mark in reversed(usable[: snapshots.count]):
+            stored = {}
+            for name, tensor in self._pool.store.by_snapshot.items():
+                member = bytearray(archive.read(f"snapshot {mark.number}/{name}"))
+                stored[name] = torch.frombuffer(member, dtype=tensor.dtype).view(tensor.shape[1:])
+            snapshot = snapshots.add(tokens[: mark.length], mark.state_at, mark.end)
+            for name, tensor in self._pool.store.by_snapshot.items():
+                tensor[snapshot.index].copy_(stored[name])

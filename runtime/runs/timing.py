@@ -7,8 +7,8 @@ import timeit
 from runtime.backends.backend import Backend
 from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
-from runtime.execution.loaded_stage import Rows
 from runtime.execution.plan import ModelPlan
+from runtime.execution.rows import Rows
 from runtime.models.dry_run import Requirements
 from runtime.sampling import Sampling
 
@@ -27,10 +27,10 @@ class StepTimer:
     def reading(self, count: int, start: int = 0) -> float:
         """Seconds for a prompt."""
         engine, stops = self._engine, [*range(start, count, self._engine.chunk), count]
-        steps = [Rows.committed(a, self._ids(b - a), int(b == count)) for a, b in zip(stops, stops[1:], strict=False)]
-        engine.set_sampling(Sampling(0).packed(engine.vocabulary))
+        steps = [[Rows.committed(a, self._ids(b - a), int(b == count))] for a, b in zip(stops, stops[1:], strict=False)]
+        engine.sampler.set(0, Sampling(0).packed(engine.vocabulary))
         began, self._filled = time.perf_counter(), max(self._filled, count)
-        list(engine.run(steps))
+        list(engine.pipeline(steps))
         return time.perf_counter() - began
 
     def stepping(self, depth: int, rows: int, steps: int) -> float:
@@ -39,7 +39,7 @@ class StepTimer:
             self.reading(depth, self._filled)
         began = time.perf_counter()
         for position in range(depth, depth + steps):
-            self._engine.step(Rows(position, self._ids(rows), rows, position, position + 1))
+            self._engine.step_alone(Rows.committed(position, self._ids(rows), rows)._replace(state_until=position + 1))
         return (time.perf_counter() - began) / steps
 
 

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from runtime.backends.cache_types import CacheType
+from runtime.backends.cpu.batch import BatchTable, PageTable, Span
 from runtime.backends.cpu.builder import F32, F64, LANES, Value, Variable, vec
 from runtime.backends.cpu.cache import SLAB, Keys, Values
 from runtime.backends.cpu.kernel import Kernel
@@ -17,6 +18,7 @@ _NO_SCORE = -1e30
 
 
 class _Cache(NamedTuple):
+    pages: PageTable
     heads: Value
     head_size: int
     keys: Keys
@@ -24,19 +26,24 @@ class _Cache(NamedTuple):
 
 
 def _cache(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheType) -> _Cache:
+    pages = PageTable(k)
     heads, keys, values = k.words(3)
     return _Cache(
-        heads, head_size, Keys(k, keys, heads, head_size, key_type), Values(k, values, heads, head_size, value_type)
+        pages,
+        heads,
+        head_size,
+        Keys(k, keys, heads, head_size, key_type),
+        Values(k, values, heads, head_size, value_type),
     )
 
 
 def rotation(k: Kernel) -> None:
-    first, live = k.batch()
+    batch = BatchTable(k)
     frequencies, features, block = k.words(3)
     magnitude = k.number()
     outputs = k.matrix(), k.matrix()
-    row = k.tile(live)
-    position = (first + row) // block * block
+    row = k.tile(batch.live)
+    position = batch.row(row).position // block * block
     with k.loop(0, features, LANES) as feature:
         rate = (frequencies + feature * 8).load(vec(F64))
         scale = rate.equals(0.0).choose(1.0, magnitude)
@@ -46,13 +53,13 @@ def rotation(k: Kernel) -> None:
 
 def rope_and_store(k: Kernel, head_size: int, *types: CacheType) -> None:
     """Turn the queries in place and scale them. Turn the keys, and put them in the cache with the values."""
-    first, live = k.batch()
+    batch = BatchTable(k)
     cache = _cache(k, head_size, *types)
     (sharing,) = k.words(1)
     q, keys, values, cos, sin = (k.matrix() for _ in range(5))
     q_norm, k_norm = ((k.words(1)[0], k.number()) for _ in range(2))
     # Tiles are heads, because the keys of neighbouring rows share cache lines. A short step is one tile.
-    heads_per_tile = (live > 2).choose(1, cache.heads)
+    heads_per_tile = (batch.live > 2).choose(1, cache.heads)
     start = k.tile(cache.heads // heads_per_tile)
     one_head, whole = vec(F32, head_size), 1 << (head_size - 1).bit_length()
 
@@ -64,14 +71,16 @@ def rope_and_store(k: Kernel, head_size: int, *types: CacheType) -> None:
         x = normed.value
         return k.fma(x, cos[row].load(one_head), x.pick([i ^ 1 for i in range(head_size)]) * sin[row].load(one_head))
 
-    with k.loop(start, start + heads_per_tile) as head, k.loop(0, live) as row:
+    with k.loop(start, start + heads_per_tile) as head, k.loop(0, batch.live) as row:
         with k.loop(head * sharing, (head + 1) * sharing) as query_head:
             address = q[row] + query_head * (4 * head_size)
             address.store(cache.keys.hadamard(apply_rope(address, q_norm, row)) * (1 / math.sqrt(head_size)))
         key, value = keys[row] + head * (4 * head_size), (values[row] + head * (4 * head_size)).load(one_head)
+        position = batch.row(row).position
+        page = cache.pages.page(batch.row(row).slot, position)
         # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
-        cache.keys.write(head, first + row, apply_rope(key, k_norm, row) + value * 0.0)
-        cache.values.write(head, first + row, is_finite(value).choose(value, 0.0))
+        cache.keys.write(cache.keys.page(page, head), position % PART, apply_rope(key, k_norm, row) + value * 0.0)
+        cache.values.write(cache.values.page(page, head), position % PART, is_finite(value).choose(value, 0.0))
 
 
 class _Query:
@@ -86,45 +95,63 @@ class _Query:
             (self.output + offset).store(k.constant(vec(F32)))
 
 
+class _Part(NamedTuple):
+    """The addresses of one head's part of the cache."""
+
+    keys: Value
+    values: Value
+    next_keys: Value  # of the part after it, for prefetching
+
+
+def _part(cache: _Cache, slot: Value, head: Value, position: Value) -> _Part:
+    page, following = cache.pages.page(slot, position), cache.pages.page(slot, position + PART)
+    return _Part(cache.keys.page(page, head), cache.values.page(page, head), cache.keys.page(following, head))
+
+
 def attention(k: Kernel, head_size: int, *types: CacheType) -> None:
-    first, live = k.batch()
+    """A tile is up to _QUERIES queries of one KV head and one span."""
+    batch = BatchTable(k)
     cache = _cache(k, head_size, *types)
     sharing, window, causal = k.words(3)
     q, out = k.matrix(), k.matrix()
 
-    def seen(row: Value) -> tuple[Value, Value]:
-        return (first + row + 1 - window).at_least(0), first + (causal > 0).choose(row + 1, live)
+    def tiles_per_head(span: Span) -> Value:
+        return (span.rows * sharing).ceil_div(_QUERIES)
 
-    batches = (live * sharing).ceil_div(_QUERIES)
-    tile = k.tile(cache.heads * batches)
-    head, start = tile // batches, tile % batches * _QUERIES
-    for count in k.cases((live * sharing - start).at_most(_QUERIES), _QUERIES):
-        places = [
-            ((start + i) // sharing, (head * sharing + (start + i) % sharing) * 4 * head_size) for i in range(count)
-        ]
+    span, tile = batch.tile_in_spans(lambda span: cache.heads * tiles_per_head(span))
+    head, start = tile // tiles_per_head(span), tile % tiles_per_head(span) * _QUERIES
+
+    def seen(row: Value) -> tuple[Value, Value]:
+        end = batch.row(row).position + 1
+        return (end - window).at_least(0), (causal > 0).choose(end, span.end)
+
+    for count in k.cases((span.rows * sharing - start).at_most(_QUERIES), _QUERIES):
+        rows = [span.first_row + (start + i) // sharing for i in range(count)]
+        offsets = [(head * sharing + (start + i) % sharing) * 4 * head_size for i in range(count)]
         features = round_up(head_size, LANES)
-        queries = [_Query(k, i, features, q[row] + offset, seen(row)) for i, (row, offset) in enumerate(places)]
+        queries = [_Query(k, i, features, q[rows[i]] + offsets[i], seen(rows[i])) for i in range(count)]
         end = queries[-1].end
-        with k.loop(queries[0].start // PART * PART, end, PART) as part:
-            used = (end - part).at_most(PART)
-            _score(k, cache, head, part, used, queries)
-            factors = [_soften(k, part, used, query) for query in queries]
-            _add_values(k, cache, head, part, used, queries, factors)
-        for query, (row, offset) in zip(queries, places, strict=True):
+        with k.loop(queries[0].start // PART * PART, end, PART) as position:
+            part, used = _part(cache, span.slot, head, position), (end - position).at_most(PART)
+            _score(k, cache, part, used, queries)
+            factors = [_soften(k, position, used, query) for query in queries]
+            _add_values(k, cache, part, used, queries, factors)
+        for query, row, offset in zip(queries, rows, offsets, strict=True):
             (out[row] + offset).store(cache.values.hadamard(query.output.load(vec(F32, head_size)) / query.mass.value))
 
 
-def _score(k: Kernel, cache: _Cache, head: Value, part: Value, used: Value, queries: list[_Query]) -> None:
+def _score(k: Kernel, cache: _Cache, part: _Part, used: Value, queries: list[_Query]) -> None:
     vectors = _SUMS // len(queries)
     with k.loop(0, used, vectors * LANES) as start:
-        upcoming = [(cache.values, part + start), (cache.keys, part + start + SLAB)]  # what is read next
+        next_keys = cache.keys.slot((start + SLAB < PART).choose(part.keys, part.next_keys), (start + SLAB) % PART)
+        upcoming = [(cache.values, cache.values.slot(part.values, start)), (cache.keys, next_keys)]
         sums = [[k.variable(vec(F32)) for _ in range(vectors)] for _ in queries]
         with k.loop(0, cache.head_size) as feature:
-            for store, position in upcoming:
+            for store, address in upcoming:
                 step = ceil_div(vectors * LANES * store.slot_bytes, cache.head_size)
-                k.prefetch(store.slot(head, position) + feature * step, step)
+                k.prefetch(address + feature * step, step)
             for i in range(vectors):
-                key = cache.keys.read(head, part + start + i * LANES, feature)
+                key = cache.keys.read(part.keys, start + i * LANES, feature)
                 for query, own in zip(queries, sums, strict=True):
                     own[i].value = k.fma(key, (query.address + feature * 4).load(F32), own[i].value)
         for query, own in zip(queries, sums, strict=True):
@@ -159,20 +186,18 @@ def _soften(k: Kernel, part: Value, used: Value, query: _Query) -> tuple[Value, 
 def _add_values(
     k: Kernel,
     cache: _Cache,
-    head: Value,
-    part: Value,
+    part: _Part,
     used: Value,
     queries: list[_Query],
     factors: list[tuple[Value, Value]],
 ) -> None:
     features = round_up(cache.head_size, LANES)
     vectors = math.gcd(_SUMS // len(queries), features // LANES)
-    slots = cache.values.slot(head, part)
     with k.loop(0, features, vectors * LANES) as start:
         sums = [[k.variable(vec(F32)) for _ in range(vectors)] for _ in queries]
         with k.loop(0, used) as position:
             for i in range(vectors):
-                value = cache.values.read(slots + position * cache.values.slot_bytes, start + i * LANES)
+                value = cache.values.read(cache.values.slot(part.values, position), start + i * LANES)
                 for query, own in zip(queries, sums, strict=True):
                     own[i].value = k.fma(value, (query.scores + position * 4).load(F32), own[i].value)
         for query, own, (old, new) in zip(queries, sums, factors, strict=True):

@@ -21,7 +21,7 @@ from runtime.backends.cpu.ops import CpuOps
 from runtime.backends.cpu.packing import repack
 from runtime.backends.cpu.panels import panel_bytes
 from runtime.backends.ops import KvCache, Weight
-from runtime.backends.sizes import ATTENTION_PART, ceil_div, round_up
+from runtime.backends.sizes import PAGE, ceil_div, round_up
 from runtime.backends.workspace import Workspace
 
 _PIECE_BYTES = 8 << 20  # one thread maps and repacks this much at a time
@@ -82,14 +82,12 @@ class CpuBackend(Backend):
             self._catch_up()
         return panels
 
-    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]:
-        return (
-            self.zeros(round_up(capacity, ATTENTION_PART) * heads * slot_bytes(kind, head_size), dtype=torch.uint8),
-        )
+    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, pages: int) -> tuple[Tensor, ...]:
+        return (self.zeros(pages * PAGE * heads * slot_bytes(kind, head_size), dtype=torch.uint8),)
 
-    def filled_part(self, cache: KvCache, length: int) -> list[Tensor]:
-        parts, used = ceil_div(cache.capacity, ATTENTION_PART), ceil_div(length, ATTENTION_PART)
-        return [store.data[0].view(parts, -1)[:used] for store in (cache.keys, cache.values)]
+    def by_page(self, cache: KvCache) -> list[Tensor]:
+        """A page's positions are interleaved, so it is one row of bytes."""
+        return [store.data[0].view(cache.pages, 1, -1) for store in (cache.keys, cache.values)]
 
     def read_through(self, rows: Tensor) -> None:
         self.ops.read_through(rows)

@@ -1,6 +1,6 @@
 """How kernels write and read cached keys and values.
 
-A store is [part, head, ...], so its used length is one stretch of memory. Values then go position by position. Keys go
+A store is [page, head, ...], so a page is one stretch of memory. Values then go position by position. Keys go
 in slabs of [feature, position], which gives each vector lane its own key. Quantized codes come before their steps.
 """
 
@@ -12,7 +12,7 @@ from runtime.backends.cpu.builder import F32, I8, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.layout import slot_bytes
 from runtime.backends.cpu.maths import as_stored, load_floats, nearest
-from runtime.backends.sizes import ATTENTION_PART as PART
+from runtime.backends.sizes import PAGE
 
 SLAB = 64
 
@@ -39,8 +39,12 @@ class _Store:
     def slot_bytes(self) -> int:
         return slot_bytes(self.type, self.head_size)
 
-    def slot(self, head: Value, position: Value) -> Value:
-        return self.start + ((position // PART * self.heads + head) * PART + position % PART) * self.slot_bytes
+    def page(self, number: Value, head: Value) -> Value:
+        """The address of one head's part of a page. The other methods take it, and a position within the page."""
+        return self.start + (number * self.heads + head) * (PAGE * self.slot_bytes)
+
+    def slot(self, page: Value, position: Value) -> Value:
+        return page + position * self.slot_bytes
 
     def hadamard(self, x: Value) -> Value:
         size = self.type.mixed_features(self.head_size)
@@ -67,11 +71,11 @@ class _Store:
 
 
 class Keys(_Store):
-    def _slab(self, head: Value, position: Value) -> tuple[Value, Value]:
-        return self.slot(head, position - position % SLAB), position % SLAB
+    def _slab(self, page: Value, position: Value) -> tuple[Value, Value]:
+        return self.slot(page, position - position % SLAB), position % SLAB
 
-    def write(self, head: Value, position: Value, key: Value) -> None:
-        slab, lane = self._slab(head, position)
+    def write(self, page: Value, position: Value, key: Value) -> None:
+        slab, lane = self._slab(page, position)
         if not self.type.quantized:
             numbers = self._floats(key)
             for feature in range(self.head_size):
@@ -82,9 +86,9 @@ class Keys(_Store):
                 (slab + lane + (index * codes.lanes + byte) * SLAB).store(codes[byte])
             (slab + self.code_bytes * SLAB + (lane + index * SLAB) * 2).store(step)
 
-    def read(self, head: Value, position: Value, feature: Value) -> Value:
+    def read(self, page: Value, position: Value, feature: Value) -> Value:
         """One feature of 16 positions."""
-        slab, lane = self._slab(head, position)
+        slab, lane = self._slab(page, position)
         if not self.type.quantized:
             return load_floats(self.k, slab + (feature * SLAB + lane) * (self.type.bits // 8), self.type.name.upper())
         line = feature if self.type.bits == 8 else feature // CACHE_BLOCK * LANES + feature % LANES
@@ -95,8 +99,8 @@ class Keys(_Store):
 
 
 class Values(_Store):
-    def write(self, head: Value, position: Value, value: Value) -> None:
-        slot = self.slot(head, position)
+    def write(self, page: Value, position: Value, value: Value) -> None:
+        slot = self.slot(page, position)
         if not self.type.quantized:
             slot.store(self._floats(value))
             return

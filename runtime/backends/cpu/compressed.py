@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 
 from gguf_loader.blocks import FLOAT_BYTES
+from runtime.backends.cpu.batch import BatchTable, PageTable, Rings, Span
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import as_stored, exp, lanes_below, load_floats
-from runtime.backends.cpu.rows import norm_and_rope, recalled
+from runtime.backends.cpu.rows import norm_and_rope
 
 _LINE = 4 * LANES
 _KEYS = 8  # that are widened and scored together
@@ -16,16 +17,18 @@ _LOWEST = -(2**31)
 
 
 def compress(k: Kernel, size: int, ratio: int, overlap: int, type_name: str) -> None:
-    first, live = k.batch()
-    ape, length, rope_dims, scales = k.words(4)
-    eps = k.number()
-    x, ring, entries, cos, sin = (k.matrix() for _ in range(5))
-    block = first // ratio + k.tile((first + live) // ratio - first // ratio)
+    """A tile is one block that ends in a span."""
+    batch, pages = BatchTable(k), PageTable(k)
+    ape, rope_dims, scales = k.words(3)
+    eps, x, rings = k.number(), k.matrix(), Rings(k)
+    entries, cos, sin = (k.matrix() for _ in range(3))
+    span, tile = batch.tile_in_spans(lambda span: span.end // ratio - span.position // ratio)
+    block = span.position // ratio + tile
     end, half = (block + 1) * ratio, 4 * size * overlap
 
     def token(position: Value, offset: Value) -> tuple[Value, Value]:
         own = offset + (position // ratio + (overlap - 1) - block) * (4 * size)
-        row = recalled(position, first, x, ring, length) + own
+        row = rings.recalled(position, span, x) + own
         return row.load(vec(F32)), (row + half).load(vec(F32)) + (ape + position % ratio * half + own).load(vec(F32))
 
     with k.loop(0, 4 * size, _LINE) as offset:
@@ -37,11 +40,13 @@ def compress(k: Kernel, size: int, ratio: int, overlap: int, type_name: str) -> 
             weight = exp(k, score - peak.value)
             mass.value, total.value = mass.value + weight, k.fma(value, weight, total.value)
         (k.scratch + offset).store(total.value / mass.value)
-    angles = rope_dims, cos[end - 1 - first], sin[end - 1 - first]
+    last_row = span.first_row + end - 1 - span.position
+    entry = entries[pages.entry_row(span.slot, block, ratio)]
+    angles = rope_dims, cos[last_row], sin[last_row]
     norm_and_rope(k, k.scratch, k.constant(I64, size), (scales, eps), angles, k.scratch)
     with k.loop(0, size, LANES) as feature:
         pooled = (k.scratch + feature * 4).load(vec(F32))
-        (entries[block] + feature * FLOAT_BYTES[type_name]).store(as_stored(k, pooled, type_name))
+        (entry + feature * FLOAT_BYTES[type_name]).store(as_stored(k, pooled, type_name))
 
 
 def _transpose(k: Kernel, q: Value, heads: Value, size: int, out: Value) -> None:
@@ -70,19 +75,27 @@ def _dots(k: Kernel, queries: Value, keys: Value, size: int) -> list[Value]:
     return [total.value for total in sums]
 
 
-def score_entries(k: Kernel, size: int, type_name: str) -> None:
+def score_entries(k: Kernel, size: int, ratio: int, type_name: str) -> None:
     """Scores are written as integers that have the same order."""
-    first, live = k.batch()
-    heads, ratio, top = k.words(3)
+    batch, pages = BatchTable(k), PageTable(k)
+    heads, top = k.words(2)
     q, weights, keys, scores = (k.matrix() for _ in range(4))
-    across = ((first + live) // ratio).ceil_div(_ENTRIES_PER_TILE)
-    tile = k.tile(((first + live) // ratio > top).choose(live * across, 0))
-    row, start = tile // across, tile % across * _ENTRIES_PER_TILE
-    visible, widened, queries = (first + row + 1) // ratio, k.scratch, k.scratch + 4 * _KEYS * size
+
+    def tiles_per_row(span: Span) -> Value:
+        return (span.end // ratio > top).choose((span.end // ratio).ceil_div(_ENTRIES_PER_TILE), 0)
+
+    span, tile = batch.tile_in_spans(lambda span: span.rows * tiles_per_row(span))
+    row, start = span.first_row + tile // tiles_per_row(span), tile % tiles_per_row(span) * _ENTRIES_PER_TILE
+    visible, slot = (batch.row(row).position + 1) // ratio, span.slot
+    widened, queries = k.scratch, k.scratch + 4 * _KEYS * size
+
+    def key_address(entry: Value) -> Value:
+        return keys[pages.entry_row(slot, entry, ratio)]
+
     with k.loop(0, heads, LANES) as head:
         _transpose(k, q[row] + head * (4 * size), heads - head, size, queries + head * (4 * size))
     with k.loop(start, (start + _ENTRIES_PER_TILE).at_most(visible), _KEYS) as entry:
-        _widen(k, lambda key: keys[(entry + key).at_most(visible - 1)], size, type_name, widened)
+        _widen(k, lambda key: key_address((entry + key).at_most(visible - 1)), size, type_name, widened)
         totals = [k.variable(vec(F32)) for _ in range(_KEYS)]
         with k.loop(0, heads, LANES) as head:
             weight = lanes_below(k, heads - head).choose((weights[row] + head * 4).load(vec(F32)), 0.0)
@@ -92,12 +105,15 @@ def score_entries(k: Kernel, size: int, type_name: str) -> None:
         (scores[row] + entry * 4).store(bits ^ (bits.shift_signed(31) >> 1))
 
 
-def select_entries(k: Kernel) -> None:
-    first, live = k.batch()
-    ratio, top = k.words(2)
+def select_entries(k: Kernel, ratio: int) -> None:
+    batch, pages = BatchTable(k), PageTable(k)
+    (top,) = k.words(1)
     scores, chosen = k.matrix(), k.matrix()
-    row = k.tile(live)
-    visible = (first + row + 1) // ratio
+    row = k.tile(batch.live)
+    visible = (batch.row(row).position + 1) // ratio
+
+    def list_entry(place: Value, entry: Value) -> None:
+        (chosen[row] + place * 4).store(pages.entry_row(batch.row(row).slot, entry, ratio).to(I32))
 
     def count_from(lowest: Value) -> Value:
         counts = k.variable(vec(I32))
@@ -108,7 +124,7 @@ def select_entries(k: Kernel) -> None:
 
     with k.when(visible <= top):
         with k.loop(0, visible) as entry:
-            (chosen[row] + entry * 4).store(entry.to(I32))
+            list_entry(entry, entry)
         k.finish()
     bar = k.variable(I64, _LOWEST)  # rises, bit by bit, to the score of the last entry that is chosen
     with k.loop(0, 32) as bit:
@@ -119,29 +135,33 @@ def select_entries(k: Kernel) -> None:
     with k.loop(0, visible) as entry:
         score = (scores[row] + entry * 4).load(I32).to(I64)
         with k.when((score > bar.value) | (score.equals(bar.value) & (ties.value > 0))):
-            (chosen[row] + taken.value * 4).store(entry.to(I32))
+            list_entry(taken.value, entry)
             taken.value += 1
             ties.value -= score.equals(bar.value).to(I64, unsigned=True)
 
 
-def attend_shared(k: Kernel, size: int, type_name: str) -> None:
+def attend_shared(k: Kernel, size: int, ratio: int, type_name: str) -> None:
     """A row's keys are a list of its own: its window, and then its entries."""
-    first, live = k.batch()
-    heads, sinks, reach, causal, length, ratio, top = k.words(7)
-    q, out, window, entries, chosen = (k.matrix() for _ in range(5))
+    batch, pages = BatchTable(k), PageTable(k)
+    heads, sinks, reach, causal, top = k.words(5)
+    q, out, window, entries, chosen = k.matrix(), k.matrix(), Rings(k), k.matrix(), k.matrix()
     groups = heads.ceil_div(LANES)
-    tile = k.tile(live * groups)
+    tile = k.tile(batch.live * groups)
     row, head = tile // groups, tile % groups * LANES
-    oldest = (first + row + 1 - reach).at_least(0)
-    recent = first + (causal > 0).choose(row + 1, live) - oldest
-    count = recent + ((first + row + 1) // ratio).at_most(top)
+    record = batch.row(row)
+    slot, end = record.slot, record.position + 1
+    oldest = (end - reach).at_least(0)
+    recent = (causal > 0).choose(end, batch.span_of(record).end) - oldest
+    count = recent + (end // ratio).at_most(top)
     queries, output, widened = (k.scratch + part * size * _LINE for part in range(3))
 
     def address_of(key: Value) -> Value:
-        entry = Variable(key - recent)
-        with k.when((chosen.address > 0) & (key >= recent)):
-            entry.value = (chosen[row] + entry.value * 4).load(I32).to(I64)
-        return (key < recent).choose(window[(oldest + key) % length], entries[entry.value])
+        address = Variable(window.row(slot, oldest + key))
+        with k.when((key >= recent) & (chosen.address > 0)):
+            address.value = entries[(chosen[row] + (key - recent) * 4).load(I32).to(I64)]
+        with k.when((key >= recent) & chosen.address.equals(0)):
+            address.value = entries[pages.entry_row(slot, key - recent, ratio)]
+        return address.value
 
     _transpose(k, q[row] + head * (4 * size), heads - head, size, queries)
     with k.loop(0, size * _LINE, _LINE) as offset:

@@ -1,11 +1,11 @@
-"""Gated DeltaNet. The state is [value head, run of 16 value features, key feature, lane]."""
+"""Gated DeltaNet. A slot's state is [value head, run of 16 value features, key feature, lane]."""
 
 import math
 
+from runtime.backends.cpu.batch import BatchTable, Rings
 from runtime.backends.cpu.builder import F32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import exp, inverse_root, sigmoid, silu, softplus, sum_of_squares
-from runtime.backends.cpu.rows import recalled
 
 _SUMS = 4  # running sums in flight
 _LINE = 4 * LANES
@@ -14,13 +14,16 @@ _PIECES = 4  # tiles in a row of the convolution
 
 def convolve(k: Kernel, size: int, steps: int) -> None:
     """Write q, k, v, beta and the decay, ready for `recur`, for each position from where the state stands."""
-    first, live, state_at, _ = k.recurrent_batch()
-    key_heads, value_heads, conv_weights, decay, decay_bias, length = k.words(6)
-    eps, x, ring, work = k.number(), k.matrix(), k.matrix(), k.matrix()
-    tile = k.tile((first + live - state_at) * _PIECES)
-    position, out, heads = state_at + tile // _PIECES, work[tile // _PIECES], key_heads * 2 + value_heads
+    batch = BatchTable(k)
+    key_heads, value_heads, conv_weights, decay, decay_bias = k.words(5)
+    eps, x, rings, work = k.number(), k.matrix(), Rings(k), k.matrix()
+    span, tile = batch.tile_in_spans(lambda span: (span.end - span.state_at) * _PIECES)
+    position = span.state_at + tile // _PIECES
+    out = work[span.first_work_row + tile // _PIECES]
+    heads = key_heads * 2 + value_heads
+    channel_bytes = heads * (4 * size)
     earlier = [position - (steps - 1 - step) for step in range(steps)]
-    inputs, channel_bytes = [recalled(at, first, x, ring, length) for at in earlier], heads * (4 * size)
+    inputs = [rings.recalled(at, span, x) for at in earlier]
 
     with k.loop(heads * (tile % _PIECES) // _PIECES, heads * (tile % _PIECES + 1) // _PIECES) as head:
         start = head * (4 * size)
@@ -46,10 +49,12 @@ def convolve(k: Kernel, size: int, steps: int) -> None:
 
 def recur(k: Kernel, size: int) -> None:
     """Value features are independent, so a run of 16 goes through all positions while its state is in the L1 cache."""
-    first, live, state_at, state_until = k.recurrent_batch()
-    key_heads, value_heads, state = k.words(3)
-    work, out = k.matrix(), k.matrix()
-    head = k.tile((first + live > state_at).choose(value_heads, 0))
+    batch = BatchTable(k)
+    key_heads, value_heads = k.words(2)
+    states, work, out = k.matrix(), k.matrix(), k.matrix()
+    tile = k.tile(batch.spans * value_heads)
+    span, head = batch.span(tile // value_heads), tile % value_heads
+    first, state_at, state_until, state = span.position, span.state_at, span.state_until, states[span.slot]
     q_at, k_at = (head % key_heads) * (4 * size), (key_heads + head % key_heads) * (4 * size)
     beta_at = (key_heads * 2 + value_heads) * (4 * size) + head * 4
     decay_at = beta_at + value_heads.ceil_div(LANES) * _LINE
@@ -58,15 +63,15 @@ def recur(k: Kernel, size: int) -> None:
         saved = state + feature * (4 * size)
         with k.when(state_at.equals(0)), k.loop(saved, saved + size * _LINE, _LINE) as address:
             address.store(k.constant(vec(F32)))
-        with k.loop(state_at, first + live) as position:
-            row = work[position - state_at]
+        with k.loop(state_at, span.end) as position:
+            row = work[span.first_work_row + position - state_at]
             before, after = ((at <= state_until).choose(saved, k.scratch) for at in (position, position + 1))
             beta, decay = (row + beta_at).load(F32), (row + decay_at).load(F32)
             value = (row + (key_heads * (2 * size) + feature) * 4).load(vec(F32))
             change = (value - _recall(k, size, before, row + k_at, saved) * decay) * beta
             result = _update(k, size, (before, after), decay, change, row + k_at, row + q_at)
             with k.when(position >= first):
-                (out[position - first] + feature * 4).store(result)
+                (out[span.first_row + position - first] + feature * 4).store(result)
 
 
 def _recall(k: Kernel, size: int, state: Value, key: Value, saved: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import math
 
+from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.layout import ROWS_PER_TILE
@@ -10,10 +11,10 @@ from runtime.backends.sizes import MAX_EXPERTS, SMALLEST_SCORE_SUM
 
 
 def route(k: Kernel, softmax: bool, normalized: bool, biased: bool) -> None:
-    first, live = k.batch()
-    count, used, bias, table, tokens = k.words(5)
+    batch = BatchTable(k)
+    count, used, bias, table = k.words(4)
     scale, logits, experts, weights = k.number(), k.matrix(), k.matrix(), k.matrix()
-    row = k.tile(live)
+    row = k.tile(batch.live)
     chosen_logits, ranks = k.scratch, k.scratch + 4 * LANES
 
     if softmax and (biased or not normalized):
@@ -36,8 +37,7 @@ def route(k: Kernel, softmax: bool, normalized: bool, biased: bool) -> None:
     with k.loop(0, used) as place:
         expert = Variable(_take_best(k, ranks, count))
         with k.when(table > 0):
-            token = (tokens + (first + row) * 4).load(I32).to(I64)
-            expert.value = (table + (token * used + place) * 4).load(I32)
+            expert.value = (table + (batch.row(row).token * used + place) * 4).load(I32)
         (experts[row] + place * 4).store(expert.value)
         (chosen_logits + place * 4).store((logits[row] + expert.value.to(I64) * 4).load(F32))
 
@@ -83,7 +83,7 @@ def group_pairs(k: Kernel) -> None:
 
     With no choices given, a pair's rank is its expert.
     """
-    _, live = k.batch()
+    live = BatchTable(k).live
     count, used, groups, order = k.words(4)
     chosen = k.matrix()
     k.tile(k.constant(I64, 1))
@@ -116,7 +116,7 @@ def group_pairs(k: Kernel) -> None:
 
 
 def weigh_pairs(k: Kernel) -> None:
-    _, live = k.batch()
+    live = BatchTable(k).live
     used, columns, add = k.words(3)
     weights, results, out = k.matrix(), k.matrix(), k.matrix()
     row = k.tile(live)

@@ -15,6 +15,7 @@ class Kernel(Builder):
         super().__init__(name)
         self.isa = isa
         self.scratch = self.parameters[2]
+        self.is_counting = self.parameters[1] < 0
         self._words_read = 0
 
     def words(self, count: int) -> list[Value]:
@@ -26,21 +27,11 @@ class Kernel(Builder):
         """The next argument, as a float."""
         return self.words(1)[0].to(I32).view(F32)
 
-    def batch(self) -> tuple[Value, Value]:
-        """The next argument, as a batch: its first position and its live rows."""
-        (state,) = self.words(1)
-        return state.load(I32).to(I64), (state + 4).load(I32).to(I64)
-
-    def recurrent_batch(self) -> tuple[Value, ...]:
-        """As `batch`, and then where recurrent state stands before the step and after it."""
-        (state,) = self.words(1)
-        return tuple((state + 4 * word).load(I32).to(I64) for word in range(4))
-
     def matrix(self) -> "Matrix":
         return Matrix(*self.words(2))
 
     def tile(self, count: Value) -> Value:
-        with self.when(self.parameters[1] < 0):
+        with self.when(self.is_counting):
             self.finish(count)
         return self.parameters[1]
 

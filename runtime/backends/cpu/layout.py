@@ -16,7 +16,7 @@ from runtime.backends.scratch import (
     entry_scores,
 )
 from runtime.backends.sizes import ROW_ALIGNMENT as LANES
-from runtime.backends.sizes import ceil_div, round_up
+from runtime.backends.sizes import BatchShape, ceil_div, round_up
 
 ROWS_PER_TILE = 64  # of a product. Their staged values stay in the L2 cache while a tile's panels go by.
 _LARGEST_BATCH = 8  # of the rows that an instruction set multiplies in one pass
@@ -63,8 +63,9 @@ def sampler(width: int, vocabulary: int) -> Scratch:
     return Scratch("sample", (width, _SAMPLER_WORDS * (vocabulary + 2 * LANES)), "int32")
 
 
-def scratch(op: OpSizes, width: int, context: int, key_bits: int) -> list[Scratch]:
-    """All that one op asks for at one step width."""
+def scratch(op: OpSizes, shape: BatchShape, capacity: int, key_bits: int) -> list[Scratch]:
+    """All that one op asks for in one captured step. A sequence has up to `capacity` positions."""
+    width = shape.width
     match op:
         case LinearSizes():
             pairs = sorted_pairs(width, op.groups, op.groups) if op.groups > 1 else []
@@ -78,9 +79,9 @@ def scratch(op: OpSizes, width: int, context: int, key_bits: int) -> list[Scratc
                 *expert_products(width, op.used, op.hidden, op.width),
             ]
         case IndexerSizes():
-            return [entry_scores(width, context // op.ratio + 1)]
+            return [entry_scores(width, capacity, op.ratio)]
         case DeltaRuleSizes():
-            return [convolved(width, op.columns)]
+            return [convolved(shape, op.columns)]
         case SamplerSizes():
             return [sampler(width, op.vocabulary)]
     return []

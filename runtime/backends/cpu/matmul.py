@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES
+from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I8, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.isa import Group
 from runtime.backends.cpu.kernel import Kernel, Matrix
@@ -16,7 +17,7 @@ _Place = Callable[[Value, int], Value]  # from a batch's first row and a row wit
 
 
 def matmul(k: Kernel, type_name: str) -> None:
-    _, live = k.batch()
+    live = BatchTable(k).live
     panel_count, panels_per_tile, columns, add, bias = k.words(5)
     panels, staged, out = k.matrix(), k.matrix(), k.matrix()
     across = panel_count.ceil_div(panels_per_tile)

@@ -56,12 +56,17 @@ _TILES_PER_THREAD = 6  # so that the threads finish together
 
 
 def _words(argument: Argument) -> list[int]:
-    """A matrix is passed as its address and its bytes per row; anything else as one word. Missing words are 0."""
+    """The words that a kernel reads for an argument. Missing words are 0."""
     if isinstance(argument, Batch):
         return [argument.table.data_ptr()]
-    if isinstance(argument, Tensor):
-        return [argument.data_ptr(), argument.stride(0) * argument.element_size()][: 1 + (argument.ndim == 2)]
-    return list(struct.unpack("i", struct.pack("f", argument))) if isinstance(argument, float) else [argument]
+    if isinstance(argument, float):
+        return list(struct.unpack("i", struct.pack("f", argument)))
+    if not isinstance(argument, Tensor):
+        return [argument]
+    if argument.ndim == 1:
+        return [argument.data_ptr()]
+    matrix = [argument.data_ptr(), argument.stride(-2) * argument.element_size()]
+    return matrix if argument.ndim == 2 else [*matrix, argument.shape[1]]  # rings also have their length
 
 
 def _optional(tensor: Tensor | None) -> int:
@@ -107,8 +112,8 @@ class CpuOps:
     def read_through(self, x: Tensor) -> None:
         self._launch((rows.read_through,), len(x), x)
 
-    def embed(self, batch: Batch, tokens: Tensor, table: Weight, out: Tensor) -> None:
-        self._launch((packing.embed, table.type), batch, tokens, table.columns, table.data[0], out)
+    def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
+        self._launch((packing.embed, table.type), batch, table.columns, table.data[0], out)
 
     def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
         self._launch(
@@ -152,7 +157,7 @@ class CpuOps:
 
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         sizes = logits.shape[1], out.experts.shape[1]
-        choice = _optional(rule.bias), *(rule.table or (0, 0)), float(rule.scale)
+        choice = _optional(rule.bias), _optional(rule.table), float(rule.scale)
         kernel = route, rule.softmax, rule.normalized, rule.bias is not None
         self._launch(kernel, batch, *sizes, *choice, logits, out.experts, out.weights)
 
@@ -170,11 +175,11 @@ class CpuOps:
         self._launch((weigh_pairs,), batch, used, out.shape[1], add, routing.weights, down, out)
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
-        work = self._workspace.get(convolved(batch.width, x.shape[1]))
+        work = self._workspace.get(convolved(batch.shape, x.shape[1]))
         heads = rule.key_heads, rule.value_heads
-        constants = rule.conv_weights, rule.decay, rule.decay_bias, len(rule.ring), float(rule.eps)
+        constants = rule.conv_weights, rule.decay, rule.decay_bias, float(rule.eps)
         self._launch((delta_rule.convolve, rule.head_size, rule.steps), batch, *heads, *constants, x, rule.ring, work)
-        self._launch((delta_rule.recur, rule.head_size), batch, *heads, rule.state.data_ptr(), work, out)
+        self._launch((delta_rule.recur, rule.head_size), batch, *heads, rule.state[:, 0], work, out)
         self.remember(batch, x, rule.ring)
 
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
@@ -185,42 +190,44 @@ class CpuOps:
 
     def compress(self, batch: Batch, x: Tensor, how: Compressor) -> None:
         kernel = compressed.compress, how.entries.shape[1], how.ratio, how.overlap, _float_type(how.entries)
-        constants = how.ape, len(how.ring), how.angles.cos.shape[1], *_norm(how.norm)
-        self._launch(kernel, batch, *constants, x, how.ring, how.entries, how.angles.cos, how.angles.sin)
+        constants = how.ape, how.angles.cos.shape[1], *_norm(how.norm)
+        self._launch(kernel, batch, batch.pages, *constants, x, how.ring, how.entries, how.angles.cos, how.angles.sin)
 
     def choose_entries(self, batch: Batch, q: Tensor, weights: Tensor, index: Index) -> None:
         keys, ratio, chosen = index
-        scores, top = self._workspace.get(entry_scores(batch.width, len(keys))), chosen.shape[1]
-        kernel = compressed.score_entries, keys.shape[1], _float_type(keys)
-        self._launch(kernel, batch, weights.shape[1], ratio, top, q, weights, keys, scores)
-        self._launch((compressed.select_entries,), batch, ratio, top, scores, chosen)
+        scores, top = self._workspace.get(entry_scores(batch.width, batch.capacity, ratio)), chosen.shape[1]
+        kernel = compressed.score_entries, keys.shape[1], ratio, _float_type(keys)
+        self._launch(kernel, batch, batch.pages, weights.shape[1], top, q, weights, keys, scores)
+        self._launch((compressed.select_entries, ratio), batch, batch.pages, top, scores, chosen)
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        kernel = compressed.attend_shared, how.window.shape[1], _float_type(how.window)
-        sizes = how.mask.window, how.mask.causal, len(how.window), how.ratio, how.most_entries
+        kernel = compressed.attend_shared, how.window.shape[-1], how.ratio, _float_type(how.window)
+        sizes = how.mask.window, how.mask.causal, how.most_entries
         lists = (each for each in (how.window, how.entries, how.chosen) if each is not None)
-        self._launch(kernel, batch, len(how.sinks), how.sinks, *sizes, q, out, *lists)
+        self._launch(kernel, batch, batch.pages, len(how.sinks), how.sinks, *sizes, q, out, *lists)
 
     def scatter(self, batch: Batch, x: Tensor, columns: Tensor, out: Tensor) -> None:
         self._launch((rows.scatter,), batch, len(columns), columns, x, out)
 
     def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
-        self._launch((rows.remember, _float_type(ring)), batch, x.shape[1], len(ring), x, ring)
+        self._launch((rows.remember, _float_type(ring)), batch, x.shape[1], x, ring)
 
-    def take_rows(self, batch: Batch, whole: Batch, x: Tensor, out: Tensor) -> None:
-        self._launch((rows.take_rows,), batch, whole, x.shape[1], x, out)
+    def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
+        self._launch((rows.take_rows,), batch, x.shape[1], x, out)
 
-    def sample(self, batch: Batch, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
+    def sample(self, batch: Batch, logits: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         work = self._workspace.get(layout.sampler(batch.width, logits.shape[1]))
-        self._launch((sample.sample,), batch, tokens, *how, logits.shape[1], logits, work, picks)
+        self._launch((sample.sample,), batch, *how, logits.shape[1], logits, work, picks)
 
-    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
-        self._launch((sample.extend,), batch, tokens, draft, _optional(confidence), picks)
+    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, history: Tensor, drafts: Tensor) -> None:
+        optional = () if confidence is None else (confidence,)
+        self._launch((sample.extend,), batch, history, drafts, picks, *optional)
 
     def _in_cache(self, kernel: Emitter, batch: Batch, how: AttentionArgs, *arguments: Argument) -> None:
         cache = how.cache
+        stores = cache.keys.data[0], cache.values.data[0]
         options = cache.head_size, cache.keys.type, cache.values.type
-        self._launch((kernel, *options), batch, cache.heads, cache.keys.data[0], cache.values.data[0], *arguments)
+        self._launch((kernel, *options), batch, batch.pages, cache.heads, *stores, *arguments)
 
     def _rope_arguments(self, how: AttentionArgs) -> tuple[Argument, ...]:
         return how.angles.cos, how.angles.sin, *_norm(how.q_norm), *_norm(how.k_norm)

@@ -1,7 +1,8 @@
 """The kernels that pack weights into panels, and unpack one row again."""
 
 from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, Bits, Field, width_of
-from runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
+from runtime.backends.cpu.batch import BatchTable
+from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import load_floats
 from runtime.backends.cpu.panels import PanelBlock, panel_bytes
@@ -89,11 +90,11 @@ def repack(k: Kernel, type_name: str) -> None:
 
 
 def embed(k: Kernel, type_name: str) -> None:
-    first, live = k.batch()
-    tokens, columns = k.words(2)
+    batch = BatchTable(k)
+    (columns,) = k.words(1)
     panels, out = k.matrix(), k.matrix()
-    row = k.tile(live)
-    token = (tokens + (first + row) * 4).load(I32).to(I64)
+    row = k.tile(batch.live)
+    token = batch.row(row).token
     panel, lane = panels[token // LANES], token % LANES
     if size := FLOAT_BYTES.get(type_name):
         with k.loop(0, columns) as column:

@@ -1,8 +1,9 @@
 """Kernels that move or reshape rows of activations."""
 
 from gguf_loader.blocks import FLOAT_BYTES
+from runtime.backends.cpu.batch import BatchTable, Rings
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, vec
-from runtime.backends.cpu.kernel import Kernel, Matrix
+from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import as_stored, inverse_root, sum_of_squares
 
 _COPIED_ROWS = 16  # in a tile
@@ -10,12 +11,14 @@ _READ_AHEAD = 3072  # bytes
 
 
 def take_rows(k: Kernel) -> None:
-    (first, live), (origin, _) = k.batch(), k.batch()
+    batch = BatchTable(k)
     (columns,) = k.words(1)
     x, out = k.matrix(), k.matrix()
-    k.tile(k.constant(first.type, 1))
-    with k.loop(0, live) as row, k.loop(0, columns * 4, 4 * LANES) as offset:
-        (out[row] + offset).store((x[first - origin + row] + offset).load(vec(F32)))
+    k.tile(k.constant(I64, 1))
+    with k.loop(0, batch.live) as row:
+        source = x[batch.row(row).source]
+        with k.loop(0, columns * 4, 4 * LANES) as offset:
+            (out[row] + offset).store((source + offset).load(vec(F32)))
 
 
 def read_through(k: Kernel) -> None:
@@ -28,7 +31,7 @@ def read_through(k: Kernel) -> None:
 
 
 def scatter(k: Kernel) -> None:
-    _, live = k.batch()
+    live = BatchTable(k).live
     count, columns = k.words(2)
     x, out = k.matrix(), k.matrix()
     row = k.tile(live)
@@ -37,19 +40,17 @@ def scatter(k: Kernel) -> None:
 
 
 def remember(k: Kernel, type_name: str) -> None:
-    first, live = k.batch()
-    columns, length = k.words(2)
-    x, ring = k.matrix(), k.matrix()
-    kept = live.at_most(length)
-    start = live - kept + k.tile(kept.ceil_div(_COPIED_ROWS)) * _COPIED_ROWS
-    with k.loop(start, (start + _COPIED_ROWS).at_most(live)) as row, k.loop(0, columns, LANES) as column:
-        values = as_stored(k, (x[row] + column * 4).load(vec(F32)), type_name)
-        (ring[(first + row) % length] + column * FLOAT_BYTES[type_name]).store(values)
-
-
-def recalled(position: Value, first: Value, x: Matrix, ring: Matrix, length: Value) -> Value:
-    """The address of a float32 row that is in this step, or else in the ring."""
-    return (position >= first).choose(x[position - first], ring[position.at_least(0) % length])
+    batch = BatchTable(k)
+    (columns,) = k.words(1)
+    x, rings = k.matrix(), Rings(k)
+    start = k.tile(batch.live.ceil_div(_COPIED_ROWS)) * _COPIED_ROWS
+    with k.loop(start, (start + _COPIED_ROWS).at_most(batch.live)) as index:
+        row = batch.row(index)
+        target = rings.row(row.slot, row.position)
+        fits = row.position + rings.length >= batch.span_of(row).end  # a long span leaves only its last rows
+        with k.when(fits), k.loop(0, columns, LANES) as column:
+            values = as_stored(k, (x[index] + column * 4).load(vec(F32)), type_name)
+            (target + column * FLOAT_BYTES[type_name]).store(values)
 
 
 def norm_and_rope(
@@ -70,7 +71,7 @@ def norm_and_rope(
 
 
 def per_head(k: Kernel) -> None:
-    _, live = k.batch()
+    live = BatchTable(k).live
     columns, size, scales = k.words(3)
     eps, x, out, (rope_dims,) = k.number(), k.matrix(), k.matrix(), k.words(1)
     cos, sin = k.matrix(), k.matrix()

@@ -4,10 +4,24 @@ import math
 import operator
 from collections.abc import Callable
 
+from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I16, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import exp, is_finite, lanes_below, log, sigmoid
-from runtime.backends.sampling_rule import ID_BITS, LARGEST_LOGIT, MIX_FIRST, MIX_SECOND, NOT_FINITE, STRIDE, WORD_OF
+from runtime.backends.sampling_rule import (
+    DRAFT_HEADER_WORDS,
+    DRAFT_LENGTH,
+    DRAFT_LIMIT,
+    DRAFT_LOWEST_CHANCE,
+    DRAFT_TRIES,
+    ID_BITS,
+    LARGEST_LOGIT,
+    MIX_FIRST,
+    MIX_SECOND,
+    NOT_FINITE,
+    STRIDE,
+    WORD_OF,
+)
 
 _ID_MASK = (1 << ID_BITS) - 1
 
@@ -31,15 +45,17 @@ class _Row:
 
 
 def sample(k: Kernel) -> None:
-    first, live = k.batch()
-    (tokens, settings), masks, logit_offsets, (vocabulary,) = k.words(2), k.matrix(), k.matrix(), k.words(1)
+    batch = BatchTable(k)
+    settings, history, masks, logit_offsets = (k.matrix() for _ in range(4))
+    (vocabulary,) = k.words(1)
     logits, work, picks = (k.matrix() for _ in range(3))
-    index = k.tile(live)
-    row, position = _Row(k, settings, work[index], vocabulary), first + index
+    index = k.tile(batch.live)
+    slot, position = batch.row(index).slot, batch.row(index).position
+    row = _Row(k, settings[slot], work[index], vocabulary)
     with k.when(~_copy_if_finite(row, logits[index])):
         picks[index].store(k.constant(I32, NOT_FINITE))
         k.finish()
-    _penalize(row, logits[index], tokens, position + 1)
+    _penalize(row, logits[index], history[slot], position + 1)
     with k.when(row.integer("has_offsets") > 0), k.loop(0, logit_offsets[index].load(I32).to(I64) * 8, 8) as pair:
         logit = row.logit((logit_offsets[index] + pair + 4).load(I32).to(I64))
         logit.store(logit.load(F32) + (logit_offsets[index] + pair + 8).load(F32))
@@ -165,17 +181,27 @@ def _draw(row: _Row, count: Value, cut: Value, best: Value, position: Value) -> 
 
 
 def extend(k: Kernel) -> None:
-    batch, tokens, draft, confidence = k.words(4)
-    picks = k.matrix()
-    k.tile((batch + 4).load(I32).to(I64))
-    token, chance = picks.address.load(I32), Variable((picks.address + 4).load(F32))
-    with k.when(confidence > 0):
-        chance.value = sigmoid(k, confidence.load(F32))
-    sure = (token >= 0) & (chance.value >= (draft + 4).load(F32))
-    (batch + 4).store(sure.to(I32, unsigned=True))
-    with k.when(sure):
-        position, count = batch.load(I32) + 1, draft.load(I32) + 1
-        batch.store(position)
-        (tokens + position.to(I64) * 4).store(token)
-        draft.store(count)
-        (draft + count.to(I64) * 8).store(k.vector([token, chance.value.view(I32)]))
+    batch = BatchTable(k)
+    history, drafts, picks, confidence = (k.matrix() for _ in range(4))
+    k.tile(k.constant(I64, 1))
+    live = k.variable(I64)
+    with k.loop(0, batch.live) as index:
+        draft, row = drafts[index], batch.row(index)
+        length, tries, limit = ((draft + 4 * word).load(I32) for word in (DRAFT_LENGTH, DRAFT_TRIES, DRAFT_LIMIT))
+        token, chance = picks[index].load(I32), Variable((picks[index] + 4).load(F32))
+        with k.when(confidence.address > 0):
+            chance.value = sigmoid(k, confidence[index].load(F32))
+        is_kept = length.equals(tries) & (token >= 0) & (chance.value >= (draft + 4 * DRAFT_LOWEST_CHANCE).load(F32))
+        with k.when(is_kept):
+            (draft + 4 * DRAFT_HEADER_WORDS + length.to(I64) * 8).store(k.vector([token, chance.value.view(I32)]))
+            (draft + 4 * DRAFT_LENGTH).store(length + 1)
+        (draft + 4 * DRAFT_TRIES).store(tries + 1)
+        with k.when(tries + 1 < limit):
+            position = row.position + 1
+            (history[row.slot] + position * 4).store(token.at_least(0))
+            row.set("token", token.at_least(0).to(I64))
+            row.set("position", position)
+            row.set("source", row.source + 1)
+            batch.span_of(row).set("position", position)
+            live.value = is_kept.choose(index + 1, live.value)
+    batch.cut_after(live.value)

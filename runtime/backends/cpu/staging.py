@@ -6,6 +6,7 @@ Rows are interleaved in batches of `Isa.tokens`, block by block, in the order th
 from collections.abc import Callable
 
 from gguf_loader.blocks import BLOCK_TYPES, BlockType
+from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.layout import StagedBlock
@@ -13,7 +14,7 @@ from runtime.backends.cpu.maths import inverse_root, nearest, sigmoid, silu, sum
 
 
 def stage(k: Kernel, type_name: str, source: str) -> None:
-    _, live = k.batch()
+    live = BatchTable(k).live
     per_token, columns = k.words(2)
     staged, x = k.matrix(), k.matrix()
     row = k.tile(live * per_token)

@@ -1,5 +1,6 @@
 """Hyper-connections. The 4 × 4 matrix that mixes the streams is one vector."""
 
+from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import exp, sigmoid
@@ -9,7 +10,7 @@ _LINE = 4 * LANES
 
 
 def merge_streams(k: Kernel) -> None:
-    _, live = k.batch()
+    live = BatchTable(k).live
     (width,), x, out = k.words(1), k.matrix(), k.matrix()
     mixes, (base, scale), eps = k.matrix(), k.words(2), k.number()
     row, shares = k.tile(live), k.variable(vec(F32), 1 / STREAMS)
@@ -23,7 +24,7 @@ def merge_streams(k: Kernel) -> None:
 
 
 def spread_streams(k: Kernel) -> None:
-    _, live = k.batch()
+    live = BatchTable(k).live
     (width,), y, x = k.words(1), k.matrix(), k.matrix()
     mixes, (base, scale), eps, (rounds,) = k.matrix(), k.words(2), k.number(), k.words(1)
     row = k.tile(live)

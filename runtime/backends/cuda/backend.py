@@ -18,6 +18,7 @@ from runtime.backends.cuda.ops import CudaOps
 from runtime.backends.cuda.packing import Format, codebook, kernel_planes
 from runtime.backends.cuda.tiles import PANEL, Tiles, Tuned
 from runtime.backends.ops import Weight
+from runtime.backends.sizes import PAGE
 from runtime.backends.workspace import Workspace
 
 
@@ -81,14 +82,10 @@ class CudaBackend(Backend):
             self._transfers[key] = PinnedTransfer(pairs, self._launch, self._card.mailbox, packet)
         return self._transfers[key]
 
-    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]:
+    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, pages: int) -> tuple[Tensor, ...]:
         def store(columns: int, dtype: torch.dtype) -> Tensor:
-            return (
-                self._take(heads * capacity * columns * dtype.itemsize)
-                .zero_()
-                .view(dtype)
-                .view(heads, capacity, columns)
-            )
+            memory = self._take(pages * heads * PAGE * columns * dtype.itemsize).zero_()
+            return memory.view(dtype).view(pages, heads, PAGE, columns)
 
         if not kind.quantized:
             numbers = store(head_size, torch.float16 if kind.bits == 16 else torch.float32)

@@ -1,7 +1,7 @@
 """How kernels write and read cached keys and values.
 
-A store is numbers or codes as [head, position, feature], with two neighbouring 4-bit codes in a byte, and the steps of
-a quantized type as [head, position, block].
+A store is numbers or codes as [page, head, position, feature], with two neighbouring 4-bit codes in a byte. The steps
+of a quantized type are [page, head, position, block]. Here a slot is one head's place at one position.
 """
 
 import triton

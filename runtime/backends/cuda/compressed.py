@@ -7,6 +7,16 @@ import triton
 import triton.language as tl
 
 from runtime.backends.cuda import tiles
+from runtime.backends.cuda.batch import (
+    POSITION,
+    entry_rows,
+    live_rows,
+    position_of,
+    row_record,
+    slot_of,
+    span_end,
+    span_of,
+)
 from runtime.backends.cuda.cache import narrowed
 from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import apply_rope, normed, recalled
@@ -28,6 +38,8 @@ def compress(
     cos: tl.tensor,
     sin: tl.tensor,
     entries: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
     LENGTH: tl.constexpr,
     RATIO: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -35,26 +47,29 @@ def compress(
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
+    """The program of a block's last row writes the block's entry."""
     wait_for_inputs()
     HALF: tl.constexpr = OVERLAP * HEAD
-    first = tl.load(batch)
-    block = first // RATIO + tl.program_id(0)
-    end = (block + 1) * RATIO
-    if end <= first + tl.load(batch + 1):
+    row = tl.program_id(0)
+    is_live = row < live_rows(batch)
+    end = tl.load(row_record(batch, row) + POSITION, is_live, 0) + 1
+    if is_live & (end % RATIO == 0):
+        span, block = span_of(batch, row), end // RATIO - 1
         feature = tl.arange(0, FEATURES)
         inside, peak = feature < HEAD, tl.full((FEATURES,), -INFINITY, tl.float32)
         mass, total = tl.zeros_like(peak), tl.zeros_like(peak)
         for position in range(tl.maximum(end - RATIO * OVERLAP, 0), end):
             column = (position // RATIO + OVERLAP - 1 - block) * HEAD + feature
-            value = recalled(position, first, x, ring, column, inside, 2 * HALF, LENGTH)
-            score = recalled(position, first, x, ring, HALF + column, inside, 2 * HALF, LENGTH)
+            value = recalled(position, span, x, ring, column, inside, 2 * HALF, LENGTH)
+            score = recalled(position, span, x, ring, HALF + column, inside, 2 * HALF, LENGTH)
             score += tl.load(ape + position % RATIO * HALF + column, inside, 0.0)
             higher = tl.maximum(peak, score)
             kept, weight = tl.exp(peak - higher), tl.exp(score - higher)
             peak, mass, total = higher, mass * kept + weight, total * kept + value * weight
-        angles = (end - 1 - first) * ROPE_DIMS
+        angles = row * ROPE_DIMS
         pooled = apply_rope(normed(total / mass, scales, eps, HEAD), cos + angles, sin + angles, HEAD, ROPE_DIMS)
-        tl.store(entries + block.to(tl.int64) * HEAD + feature, narrowed(pooled, entries.dtype.element_ty), inside)
+        place = entry_rows(pages + slot_of(batch, row) * page_stride, block, is_live, RATIO)
+        tl.store(entries + place.to(tl.int64) * HEAD + feature, narrowed(pooled, entries.dtype.element_ty), inside)
 
 
 @triton.jit
@@ -78,6 +93,8 @@ def score_entries(
     keys: tl.tensor,
     scores: tl.tensor,
     score_stride: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
     COUNT: tl.constexpr,
     RATIO: tl.constexpr,
     TOP: tl.constexpr,
@@ -88,14 +105,17 @@ def score_entries(
     """Scores are written as integers that have the same order."""
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
-    visible = (tl.load(batch) + tl.program_id(0) + 1) // RATIO
-    if (row < tl.load(batch + 1)) & (visible > TOP):
+    is_live = row < live_rows(batch)
+    visible = (tl.load(row_record(batch, row) + POSITION, is_live, 0) + 1) // RATIO
+    if is_live & (visible > TOP):
+        own_pages = pages + slot_of(batch, row) * page_stride
         for start in range(tl.program_id(1) * KEYS, visible, tl.num_programs(1) * KEYS):
             entry, total = start + tl.arange(0, KEYS), tl.zeros((KEYS,), tl.float32)
+            places = entry_rows(own_pages, entry, entry < visible, RATIO)
             for group in range(0, COUNT, HEADS):
                 head = group + tl.arange(0, HEADS)
                 queries = q + (row * COUNT + tl.minimum(head, COUNT - 1)) * HEAD
-                dots = _dots(queries, keys + entry.to(tl.int64) * HEAD, entry < visible, HEAD, STEP)
+                dots = _dots(queries, keys + places.to(tl.int64) * HEAD, entry < visible, HEAD, STEP)
                 weight = tl.load(weights + row * weight_stride + head, head < COUNT, 0.0)
                 total += tl.sum(tl.maximum(dots, 0.0) * weight[:, None], 0)
             bits = total.to(tl.int32, bitcast=True)
@@ -110,13 +130,16 @@ def select_entries(
     score_stride: tl.tensor,
     chosen: tl.tensor,
     chosen_stride: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
     RATIO: tl.constexpr,
     TOP: tl.constexpr,
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(batch + 1):
-        visible, own = (tl.load(batch) + row + 1) // RATIO, scores + row.to(tl.int64) * score_stride
+    if row < live_rows(batch):
+        visible, own = (position_of(batch, row) + 1) // RATIO, scores + row.to(tl.int64) * score_stride
+        own_pages = pages + slot_of(batch, row) * page_stride
         bar = tl.full((), -(2**31), tl.int64)  # rises, digit by digit, to the score of the last entry that is chosen
         above = tl.full((), 0, tl.int32)
         digit = tl.arange(0, DIGITS).to(tl.int64)
@@ -135,7 +158,8 @@ def select_entries(
             score = tl.load(own + entry, (entry < visible) & (visible > TOP), -(2**31)).to(tl.int64)
             tied = ((score == bar) & (entry < visible)).to(tl.int32)
             wanted = ((score > bar) | (tied > 0) & (tl.cumsum(tied, 0) <= ties)).to(tl.int32)
-            tl.store(chosen + row * chosen_stride + taken + tl.cumsum(wanted, 0) - 1, entry, wanted > 0)
+            places = entry_rows(own_pages, entry, wanted > 0, RATIO)
+            tl.store(chosen + row * chosen_stride + taken + tl.cumsum(wanted, 0) - 1, places, wanted > 0)
             ties, taken = ties - tl.sum(tied), taken + tl.sum(wanted)
 
 
@@ -162,6 +186,7 @@ def _attend_split(
     begin: tl.tensor,
     end: tl.tensor,
     entries: tl.tensor,
+    pages: tl.tensor,
     chosen: tl.tensor,
     entry_count: tl.tensor,
     feature: tl.tensor,
@@ -184,8 +209,10 @@ def _attend_split(
             entry = (block - window_blocks) * KEYS + tl.arange(0, KEYS)
             is_entry = (entry >= 0) & (entry < entry_count)
             if chosen is not None:
-                entry = tl.load(chosen + entry, is_entry, 0)
-            keys = tl.where(block < window_blocks, keys, entries + entry.to(tl.int64) * HOW.head_size)
+                place = tl.load(chosen + entry, is_entry, 0)
+            else:
+                place = entry_rows(pages, entry, is_entry, HOW.ratio)
+            keys = tl.where(block < window_blocks, keys, entries + place.to(tl.int64) * HOW.head_size)
             is_used |= is_entry
         scores = _dots(queries, keys, is_used, HOW.head_size, HOW.dot_features) * HOW.head_size**-0.5
         values = tl.load(keys[:, None] + feature[None, :], is_used[:, None], 0.0)
@@ -203,6 +230,8 @@ def attend_shared(
     entries: tl.tensor,
     chosen: tl.tensor,
     chosen_stride: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
     partials: tl.tuple,
     VALUES: tl.constexpr,
     PREFILL: tl.constexpr,
@@ -211,7 +240,7 @@ def attend_shared(
     """A piece of work is VALUES features of HEADS heads of one row: for one split, or in prefill for all of them."""
     wait_for_inputs()
     SLICES: tl.constexpr = HOW.head_size // VALUES
-    first, live = tl.load(batch), tl.load(batch + 1)
+    live = live_rows(batch)
     tiles = SLICES * tl.cdiv(HOW.heads, HEADS)
     for work in range(tl.program_id(0), live * tiles * (1 if PREFILL else SPLITS), tl.num_programs(0)):
         row, split = work // tiles % live, work // (tiles * live)
@@ -219,20 +248,35 @@ def attend_shared(
         feature, is_head = work % SLICES * VALUES + tl.arange(0, VALUES), head < HOW.heads
         query = row * HOW.heads + tl.minimum(head, HOW.heads - 1)
         queries, own_sinks = q + query.to(tl.int64) * HOW.head_size, tl.load(sinks + head, is_head, 0.0)
-        begin, end = tl.maximum(first + row + 1 - HOW.window, 0), first + (row + 1 if HOW.causal else live)
-        count = tl.minimum((first + row + 1) // HOW.ratio, HOW.most_entries)
+        position, slot = position_of(batch, row), slot_of(batch, row)
+        ring, own_pages = window + slot.to(tl.int64) * ring_length * HOW.head_size, pages + slot * page_stride
+        begin = tl.maximum(position + 1 - HOW.window, 0)
+        end = position + 1 if HOW.causal else span_end(span_of(batch, row))
+        count = tl.minimum((position + 1) // HOW.ratio, HOW.most_entries)
         splits = tl.minimum(tl.cdiv(end - begin, HOW.block_keys) + tl.cdiv(count, HOW.block_keys), SPLITS)
         own = None if chosen is None else chosen + row * chosen_stride
         if PREFILL:
             total = empty_state(HEADS, VALUES)
             for each in range(splits):
                 part = _attend_split(
-                    queries, own_sinks, window, ring_length, begin, end, entries, own, count, feature, each, HOW
+                    queries,
+                    own_sinks,
+                    ring,
+                    ring_length,
+                    begin,
+                    end,
+                    entries,
+                    own_pages,
+                    own,
+                    count,
+                    feature,
+                    each,
+                    HOW,
                 )
                 total = fold(total, part)
             store_state(partials, total, query, is_head, feature, 0, 1, 1, HOW.head_size)
         elif split < splits:
             state = _attend_split(
-                queries, own_sinks, window, ring_length, begin, end, entries, own, count, feature, split, HOW
+                queries, own_sinks, ring, ring_length, begin, end, entries, own_pages, own, count, feature, split, HOW
             )
             store_state(partials, state, query, is_head, feature, split, splits, SPLITS, HOW.head_size)

@@ -1,10 +1,25 @@
-"""Gated DeltaNet. The state is [value head, key feature, value feature]."""
+"""Gated DeltaNet. A slot's state is [value head, key feature, value feature]."""
 
 import triton
 import triton.language as tl
 
+from runtime.backends.cuda.batch import (
+    FIRST_POSITION,
+    FIRST_ROW,
+    FIRST_WORK_ROW,
+    ROW_COUNT,
+    SPAN_COUNT,
+    SPAN_SLOT,
+    STATE_AT,
+    STATE_UNTIL,
+    WORK_ROWS,
+    locate_in_spans,
+    of_each_span,
+    span_end,
+    span_record,
+)
 from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import recalled, sigmoid, softplus
+from runtime.backends.cuda.rows import recalled, ring_row, sigmoid, softplus
 
 
 @triton.jit
@@ -17,6 +32,7 @@ def convolve(
     decay_bias: tl.tensor,
     eps: tl.tensor,
     work: tl.tensor,
+    SPANS: tl.constexpr,
     STRIDE: tl.constexpr,
     LENGTH: tl.constexpr,
     STEPS: tl.constexpr,
@@ -25,15 +41,17 @@ def convolve(
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
-    """Write one head of q, k or v, and its beta and decay, for a position from where the state stands."""
+    """Write one head of q, k or v, and its beta and decay, for one work row."""
     wait_for_inputs()
-    head, first = tl.program_id(1), tl.load(batch)
-    position, out = tl.load(batch + 2) + tl.program_id(0), work + tl.program_id(0) * STRIDE
-    if position < first + tl.load(batch + 1):
+    work_row, head = tl.program_id(0), tl.program_id(1)
+    if work_row < tl.load(batch + WORK_ROWS):
+        ends = of_each_span(batch, FIRST_POSITION, SPANS) + of_each_span(batch, ROW_COUNT, SPANS)
+        span, offset = locate_in_spans(batch, work_row, ends - of_each_span(batch, STATE_AT, SPANS))
+        position, out = tl.load(span + STATE_AT) + offset, work + work_row * STRIDE
         channel, inside = head * HEAD + tl.arange(0, FEATURES), tl.arange(0, FEATURES) < HEAD
         total = tl.zeros((FEATURES,), tl.float32)
         for step in tl.static_range(STEPS):
-            values = recalled(position - (STEPS - 1 - step), first, x, ring, channel, inside, STRIDE, LENGTH)
+            values = recalled(position - (STEPS - 1 - step), span, x, ring, channel, inside, STRIDE, LENGTH)
             total += values * tl.load(conv_weights + step * CHANNELS + channel, inside, 0.0)
         total *= sigmoid(total)
         if head < 2 * KEY_HEADS:
@@ -41,8 +59,8 @@ def convolve(
         else:
             own = head - 2 * KEY_HEADS
             beta, alpha = CHANNELS + own, (CHANNELS + STRIDE) // 2 + own
-            tl.store(out + beta, sigmoid(recalled(position, first, x, ring, beta, own >= 0, STRIDE, LENGTH)))
-            time = recalled(position, first, x, ring, alpha, own >= 0, STRIDE, LENGTH) + tl.load(decay_bias + own)
+            tl.store(out + beta, sigmoid(recalled(position, span, x, ring, beta, own >= 0, STRIDE, LENGTH)))
+            time = recalled(position, span, x, ring, alpha, own >= 0, STRIDE, LENGTH) + tl.load(decay_bias + own)
             tl.store(out + alpha, tl.exp(tl.load(decay + own) * softplus(time)))
         tl.store(out + channel, total, inside)
 
@@ -70,24 +88,30 @@ def recur(
     `convolve` has finished with the ring, so each program also puts RING_COLUMNS of the input rows into it.
     """
     wait_for_inputs()
-    head, first, state_at, state_until = tl.program_id(1), tl.load(batch), tl.load(batch + 2), tl.load(batch + 3)
-    key, value = tl.arange(0, FEATURES), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
-    own, inside = saved + (head * HEAD + key[:, None]) * HEAD + value[None, :], key[:, None] < HEAD
-    state = tl.load(own, inside & (state_at > 0), 0.0)
-    for position in range(state_at, first + tl.load(batch + 1)):
-        row = work + (position - state_at) * STRIDE
-        q = tl.load(row + head % KEY_HEADS * HEAD + key, key < HEAD, 0.0)
-        k = tl.load(row + (KEY_HEADS + head % KEY_HEADS) * HEAD + key, key < HEAD, 0.0)
-        v = tl.load(row + (2 * KEY_HEADS + head) * HEAD + value)
-        state *= tl.load(row + (CHANNELS + STRIDE) // 2 + head)
-        change = (v - tl.sum(state * k[:, None], 0)) * tl.load(row + CHANNELS + head)
-        state += k[:, None] * change[None, :]
-        result = tl.sum(state * q[:, None], 0)
-        tl.store(out + (position - first) * out_stride + head * HEAD + value, result, position >= first)
-        if position + 1 == state_until:
-            tl.store(own, state, inside)
-    column = (head * tl.num_programs(0) + tl.program_id(0)) * RING_COLUMNS + tl.arange(0, RING_COLUMNS)
-    live = tl.load(batch + 1)
-    for kept in range(tl.maximum(live - LENGTH, 0), live):
-        inputs = tl.load(x + kept * STRIDE + column, column < STRIDE)
-        tl.store(ring + (first + kept) % LENGTH * STRIDE + column, inputs, column < STRIDE)
+    head = tl.program_id(1)
+    if tl.program_id(2) < tl.load(batch + SPAN_COUNT):
+        span = span_record(batch, tl.program_id(2))
+        first, end, slot = tl.load(span + FIRST_POSITION), span_end(span), tl.load(span + SPAN_SLOT)
+        state_at, state_until = tl.load(span + STATE_AT), tl.load(span + STATE_UNTIL)
+        row_offset = tl.load(span + FIRST_ROW) - first  # from a position to its row
+        work_offset = tl.load(span + FIRST_WORK_ROW) - state_at
+        key, value = tl.arange(0, FEATURES), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+        head_state = saved + (slot.to(tl.int64) * tl.num_programs(1) + head) * (HEAD * HEAD)
+        own, inside = head_state + key[:, None] * HEAD + value[None, :], key[:, None] < HEAD
+        state = tl.load(own, inside & (state_at > 0), 0.0)
+        for position in range(state_at, end):
+            row = work + (position + work_offset) * STRIDE
+            q = tl.load(row + head % KEY_HEADS * HEAD + key, key < HEAD, 0.0)
+            k = tl.load(row + (KEY_HEADS + head % KEY_HEADS) * HEAD + key, key < HEAD, 0.0)
+            v = tl.load(row + (2 * KEY_HEADS + head) * HEAD + value)
+            state *= tl.load(row + (CHANNELS + STRIDE) // 2 + head)
+            change = (v - tl.sum(state * k[:, None], 0)) * tl.load(row + CHANNELS + head)
+            state += k[:, None] * change[None, :]
+            result = tl.sum(state * q[:, None], 0)
+            tl.store(out + (position + row_offset) * out_stride + head * HEAD + value, result, position >= first)
+            if position + 1 == state_until:
+                tl.store(own, state, inside)
+        column = (head * tl.num_programs(0) + tl.program_id(0)) * RING_COLUMNS + tl.arange(0, RING_COLUMNS)
+        for kept in range(tl.maximum(end - LENGTH, first), end):
+            inputs = tl.load(x + (kept + row_offset) * STRIDE + column, column < STRIDE)
+            tl.store(ring_row(ring, slot, kept, STRIDE, LENGTH) + column, inputs, column < STRIDE)

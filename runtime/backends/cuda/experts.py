@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from runtime.backends import sizes
+from runtime.backends.cuda.batch import live_rows
 from runtime.backends.cuda.matmul import FEW_TOKENS, PANEL, TOKENS, multiply_segment, select, select_planes
 from runtime.backends.cuda.ordering import arrives_last, load_fresh, wait_for_inputs
 from runtime.backends.cuda.routing import RANKS, experts_of
@@ -167,7 +168,7 @@ def matmul_experts(
     wait_for_inputs()
     PANELS: tl.constexpr = _padded(ROWS, PANEL) // PANEL
     BATCH: tl.constexpr = TOKENS if FORMAT.tensor_cores else FEW_TOKENS
-    program, rank, live = tl.program_id(0), tl.program_id(1), tl.load(batch + 1)
+    program, rank, live = tl.program_id(0), tl.program_id(1), live_rows(batch)
     which, panel, segment = program // (PANELS * SEGMENTS), program // SEGMENTS % PANELS, program % SEGMENTS
     products, start = select(which, stacks.products), segment * length
     every_pair = tl.arange(0, _power_of_2(TOKENS * USED))
@@ -251,13 +252,13 @@ def activate(
     batch: tl.tensor, activation: tl.tuple, ROWS: tl.constexpr, SEGMENTS: tl.constexpr, USED: tl.constexpr
 ) -> None:
     wait_for_inputs()
-    if tl.program_id(0) < tl.load(batch + 1) * USED:
+    if tl.program_id(0) < live_rows(batch) * USED:
         _activate(activation, tl.program_id(0), ROWS, SEGMENTS)
 
 
 @triton.jit
 def combine(batch: tl.tensor, combination: tl.tuple, ROWS: tl.constexpr, USED: tl.constexpr, ADD: tl.constexpr) -> None:
     wait_for_inputs()
-    first, live = tl.program_id(0) * TOKENS, tl.load(batch + 1)
+    first, live = tl.program_id(0) * TOKENS, live_rows(batch)
     if first < live:
         _combine(combination, first + tl.arange(0, TOKENS), live, tl.program_id(1), ROWS, 1, USED, ADD)

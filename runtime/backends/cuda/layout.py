@@ -28,10 +28,16 @@ from runtime.backends.scratch import (
     convolved,
     entry_scores,
 )
-from runtime.backends.sizes import MAX_USED_EXPERTS, ceil_div, round_up
+from runtime.backends.sizes import MAX_USED_EXPERTS, BatchShape, ceil_div, round_up
 
-PARTIAL_SUMS = Scratch("partial sums", (MAX_WEIGHTS_PER_LAUNCH * PROGRAMS, TOKENS * PANEL))
-ARRIVALS = Scratch("arrivals", (MAX_WEIGHTS_PER_LAUNCH * PROGRAMS,), "int32")
+
+def split_k(width: int) -> list[Scratch]:
+    """Each program's partial sums in a decoding step's product, and a counter for each panel."""
+    programs = MAX_WEIGHTS_PER_LAUNCH * PROGRAMS
+    return [
+        Scratch("partial sums", (programs, round_up(width, TOKENS) * PANEL)),
+        Scratch("arrivals", (programs,), "int32"),
+    ]
 
 
 def staged(purpose: str, width: int, per_token: int, columns: int, weight_type: str) -> list[Scratch]:
@@ -64,9 +70,9 @@ def queries(width: int, heads: int, head_size: int, key_bits: int) -> Scratch:
     return Scratch("queries", (width, heads, head_size), "float32" if key_bits == 32 else "float16")
 
 
-def attention_partials(width: int, heads: int, head_size: int, splits: int) -> list[Scratch]:
+def attention_partials(batch: BatchShape, heads: int, head_size: int, splits: int) -> list[Scratch]:
     """The fields of `softmax.Partials`. In prefill, the splits are folded before they are stored."""
-    shape = width * heads, splits if width <= TOKENS else 1
+    shape = batch.width * heads, splits if batch.is_decode else 1
     counts = Scratch("split counts", shape[:1], "int32")
     return [Scratch("outputs", (*shape, head_size)), Scratch("softmaxes", (*shape, 2)), counts]
 
@@ -86,16 +92,17 @@ def sampler(width: int, vocabulary: int) -> list[Scratch]:
 
 
 def packet(width: int, words: int) -> Scratch:
-    """What goes to experts on the CPU: the batch, and then the rows."""
+    """What goes to experts on the CPU: the batch table's header, and then the rows."""
     return Scratch("packet", (1 + width, words), "int32")
 
 
-def scratch(op: OpSizes, width: int, context: int, key_bits: int) -> list[Scratch]:
-    """All that one op asks for at one step width."""
+def scratch(op: OpSizes, shape: BatchShape, capacity: int, key_bits: int) -> list[Scratch]:
+    """All that one op asks for in one captured step. A sequence has up to `capacity` positions."""
+    width = shape.width
     match op:
         case LinearSizes():
-            split_k = [PARTIAL_SUMS, ARRIVALS] if width <= TOKENS else []
-            return [*staged("staged", width, op.groups, op.columns, op.weight_type), *split_k]
+            sums = split_k(width) if shape.is_decode else []
+            return [*staged("staged", width, op.groups, op.columns, op.weight_type), *sums]
         case ExpertSizes():
             arrivals = [expert_arrivals(op.hidden), expert_arrivals(op.width)]
             return [
@@ -108,14 +115,14 @@ def scratch(op: OpSizes, width: int, context: int, key_bits: int) -> list[Scratc
                 *(arrivals if width <= TOKENS else sorted_pairs(width, op.count, op.used)),
             ]
         case AttentionSizes():
-            partials = attention_partials(width, op.heads, op.head_size, attention_splits(op.kv_heads))
+            partials = attention_partials(shape, op.heads, op.head_size, attention_splits(op.kv_heads))
             return [queries(width, op.heads, op.head_size, key_bits), *partials]
         case SharedAttentionSizes():
-            return attention_partials(width, op.heads, op.head_size, SHARED_SPLITS)
+            return attention_partials(shape, op.heads, op.head_size, SHARED_SPLITS)
         case IndexerSizes():
-            return [entry_scores(width, context // op.ratio + 1)]
+            return [entry_scores(width, capacity, op.ratio)]
         case DeltaRuleSizes():
-            return [convolved(width, op.columns)]
+            return [convolved(shape, op.columns)]
         case SamplerSizes():
             return sampler(width, op.vocabulary)
         case TransferSizes():

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from runtime.backends.cuda import tiles
+from runtime.backends.cuda.batch import TOKEN, live_rows, row_record
 from runtime.backends.cuda.ordering import arrives_last, load_fresh, prefetch_weights, wait_for_inputs
 from runtime.backends.cuda.unpack import unpack
 
@@ -34,7 +35,6 @@ class Matrices(NamedTuple):
 @triton.jit
 def embed(
     batch: tl.tensor,
-    tokens: tl.tensor,
     planes: tl.tuple,
     codebook: tl.tensor,
     out: tl.tensor,
@@ -44,8 +44,8 @@ def embed(
 ) -> None:
     wait_for_inputs()
     row, step = tl.program_id(0), tl.program_id(1)
-    if row < tl.load(batch + 1):
-        token = tl.load(tokens + tl.load(batch) + row)
+    if row < live_rows(batch):
+        token = tl.load(row_record(batch, row) + TOKEN)
         tile = (token // PANEL).to(tl.int64) * tl.num_programs(1) + step
         weights = unpack(planes, codebook, tile, tl.float32, FORMAT)
         values = tl.sum(tl.where(tl.arange(0, PANEL)[:, None] == token % PANEL, weights, 0.0), 0)
@@ -170,17 +170,22 @@ def _step_tokens(
     GROUPS: tl.constexpr,
     ADD: tl.constexpr,
     F: tl.constexpr,
+    BATCHES: tl.constexpr = 1,
 ) -> None:
     """Multiply one segment for some tokens. Write the outputs if it is the only one, and otherwise partial sums."""
     length = select(index, matrices.segment_columns)
     inputs = matrices.x.numbers + _input_rows(token, panel, select(index, matrices.rows), GROUPS) * X_STRIDE
     planes = select_planes(index, matrices.planes)
-    total = multiply_segment(planes, matrices.codebook, panel, inputs, start, length, columns, F)[0]
-    if length >= columns:
-        # Start from +0, as prefill does, so that -0 gets the same bits.
-        _write(tl.zeros_like(total) + total, matrices, index, panel, token, live, GROUPS, ADD)
-    else:
-        tl.store(_partial_sums(parts, token), total, token[None, :] < live)
+    sums = multiply_segment(
+        planes, matrices.codebook, panel, inputs, start, length, columns, F, BATCHES, GROUPS * X_STRIDE
+    )
+    for block in tl.static_range(BATCHES):
+        own = token + block * TOKENS
+        if length >= columns:
+            # Start from +0, as prefill does, so that -0 gets the same bits.
+            _write(tl.zeros_like(sums[block]) + sums[block], matrices, index, panel, own, live, GROUPS, ADD)
+        else:
+            tl.store(_partial_sums(parts, own), sums[block], own[None, :] < live)
 
 
 @triton.jit
@@ -192,6 +197,7 @@ def _step_program(
     columns: tl.tensor,
     parts: tl.tensor,
     arrivals: tl.tensor,
+    WIDTH: tl.constexpr,
     X_STRIDE: tl.constexpr,
     SEGMENTS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -209,12 +215,14 @@ def _step_program(
     prefetch_weights(select(index, matrices.planes[0]) + first_tile * F.tile_elements, tile_count * F.tile_elements)
     wait_for_inputs()
 
-    live = tl.load(batch + 1)
-    own = parts + (index * PROGRAMS + program) * (TOKENS * PANEL)
+    live = live_rows(batch)
+    own = parts + (index * PROGRAMS + program) * (WIDTH * PANEL)
     if live > 0:
         if F.tensor_cores:
             token = tl.arange(0, TOKENS)
-            _step_tokens(matrices, index, panel, start, columns, token, live, own, X_STRIDE, GROUPS, ADD, F)
+            _step_tokens(
+                matrices, index, panel, start, columns, token, live, own, X_STRIDE, GROUPS, ADD, F, WIDTH // TOKENS
+            )
         elif live == 1:  # without tensor cores, each idle row of a product costs as much as a live one
             only = tl.arange(0, 1)
             _step_tokens(matrices, index, panel, start, columns, only, live, own, X_STRIDE, GROUPS, ADD, F)
@@ -224,12 +232,14 @@ def _step_program(
                 _step_tokens(matrices, index, panel, start, columns, few, live, own, X_STRIDE, GROUPS, ADD, F)
         if segments > 1:  # noqa: SIM102, since Triton evaluates both sides of an `and`
             if arrives_last(arrivals + index * PROGRAMS + panel, segments):
-                every = tl.arange(0, TOKENS)
-                sums = _partial_sums(own - program % segments * (TOKENS * PANEL), every)
-                total = tl.zeros((PANEL, TOKENS), tl.float32)
-                for segment in tl.static_range(SEGMENTS):
-                    total += load_fresh(sums + segment * TOKENS * PANEL, (every[None, :] < live) & (segment < segments))
-                _write(total, matrices, index, panel, every, live, GROUPS, ADD)
+                for block in tl.static_range(WIDTH // TOKENS):
+                    every = block * TOKENS + tl.arange(0, TOKENS)
+                    sums = _partial_sums(own - program % segments * (WIDTH * PANEL), every)
+                    total = tl.zeros((PANEL, TOKENS), tl.float32)
+                    for segment in tl.static_range(SEGMENTS):
+                        is_written = (every[None, :] < live) & (segment < segments)
+                        total += load_fresh(sums + segment * WIDTH * PANEL, is_written)
+                    _write(total, matrices, index, panel, every, live, GROUPS, ADD)
 
 
 @triton.jit(do_not_specialize=["columns"])
@@ -239,6 +249,7 @@ def matmul(
     columns: tl.tensor,
     parts: tl.tensor,
     arrivals: tl.tensor,
+    WIDTH: tl.constexpr,
     X_STRIDE: tl.constexpr,
     SEGMENTS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -247,7 +258,8 @@ def matmul(
 ) -> None:
     """A decoding step's product. The grid lists each weight's panels in turn, and each panel's segments.
 
-    `by_format` has the `Matrices` of each of FORMATS. SEGMENTS is the most that any weight has.
+    `by_format` has the `Matrices` of each of FORMATS. SEGMENTS is the most that any weight has. The step has up to
+    WIDTH rows, which share each unpacked tile.
     """
     program, first_weight = tl.program_id(0), 0
     for kind in tl.static_range(len(by_format)):
@@ -258,7 +270,7 @@ def matmul(
             counts += (panels * tl.cdiv(columns, by_format[kind].segment_columns[weight]),)
             total += counts[weight]
         if (program >= 0) & (program < total):
-            own_parts = parts + first_weight * (PROGRAMS * TOKENS * PANEL)
+            own_parts = parts + first_weight * (PROGRAMS * WIDTH * PANEL)
             own_arrivals = arrivals + first_weight * PROGRAMS
             _step_program(
                 batch,
@@ -268,6 +280,7 @@ def matmul(
                 columns,
                 own_parts,
                 own_arrivals,
+                WIDTH,
                 X_STRIDE,
                 SEGMENTS,
                 GROUPS,
@@ -293,7 +306,7 @@ def matmul_prefill(
 ) -> None:
     """A program multiplies one panel by BATCHES batches of TOKENS rows, which share each unpacked tile."""
     wait_for_inputs()
-    live, first_token = tl.load(batch + 1), tl.program_id(0) * (BATCHES * TOKENS)
+    live, first_token = live_rows(batch), tl.program_id(0) * (BATCHES * TOKENS)
     if first_token < live:
         counts: tl.tuple = ()
         for weight in tl.static_range(len(matrices.rows)):

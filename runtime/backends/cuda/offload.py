@@ -8,25 +8,24 @@ import triton.language as tl
 from torch import Tensor
 
 from runtime.backends.backend import Mailbox, Transfer, padded_rows
+from runtime.backends.cuda.batch import HEADER_WORDS, live_rows
 from runtime.backends.cuda.launcher import Launcher
 from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.tiles import COPY_BLOCK
 from runtime.backends.ops import Batch
 from runtime.backends.sizes import ceil_div
 
-_HEADER_WORDS = tl.constexpr(4)
-
 
 @triton.jit
 def pack_rows(
     batch: tl.tensor, sources: tl.tuple, widths: tl.tuple, packet: tl.tensor, stride: tl.tensor, SIZE: tl.constexpr
 ) -> None:
-    """The packet's first row gets the batch. Each later row gets one live row of every source, side by side."""
+    """The packet's first row gets the batch table's header. Each later row gets one live row of every source."""
     wait_for_inputs()
     row, column = tl.program_id(0), tl.program_id(1) * SIZE + tl.arange(0, SIZE)
-    is_header = (row == 0) & (column < _HEADER_WORDS)
+    is_header = (row == 0) & (column < HEADER_WORDS)
     tl.store(packet + column, tl.load(batch + column, is_header), is_header)
-    if row < tl.load(batch + 1):
+    if row < live_rows(batch):
         out = packet + (row + 1) * stride
         for index in tl.static_range(len(sources)):
             inside = column < widths[index]
@@ -62,7 +61,7 @@ class PinnedTransfer(Transfer):
     def send(self, batch: Batch, host_batch: Batch, rows: int) -> None:
         self._packet.receive(1 + rows)
         packet, start = self._packet.host, 0
-        host_batch.table.numpy()[:] = packet[0, : len(host_batch.table)]
+        host_batch.table.numpy()[: HEADER_WORDS.value] = packet[0, : HEADER_WORDS.value]
         for twin in self._twins:
             twin[:rows] = packet[1 : 1 + rows, start : start + twin.shape[1]]
             start += twin.shape[1]

@@ -19,7 +19,6 @@ from runtime.backends.cuda.tiles import (
     QUERIES,
     SHARED_SPLITS,
     STATE_VALUES,
-    TOKENS,
     Tiles,
     attention_programs,
     attention_splits,
@@ -64,10 +63,10 @@ class CudaOps:
         self._products = Products(launch, tiles, self._workspace)
         self._expert_products = ExpertProducts(launch, tiles, self._workspace, self._products)
 
-    def embed(self, batch: Batch, tokens: Tensor, table: Weight, out: Tensor) -> None:
+    def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
         kind = Format.of(table.type, table.columns, self.tiles)
         grid = batch.width, ceil_div(table.columns, kind.step)
-        arguments = tokens, table.data[:-1], table.data[-1], *strided(out), table.columns
+        arguments = table.data[:-1], table.data[-1], *strided(out), table.columns
         self._launch(matmul.embed, grid, batch.table, *arguments, FORMAT=kind, num_warps=8)
 
     def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
@@ -100,7 +99,7 @@ class CudaOps:
 
     def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         cache, size = how.cache, how.cache.head_size
-        heads, sharing, is_prefill = q.shape[1] // size, q.shape[1] // k.shape[1], batch.width > TOKENS
+        heads, sharing, is_prefill = q.shape[1] // size, q.shape[1] // k.shape[1], not batch.shape.is_decode
         features = head_sizes(size)["FEATURES"]
         tile = self.tiles.attention(features, (cache.keys.type.bits, cache.values.type.bits), is_prefill)
         constants = attention.AttentionConstants(
@@ -115,14 +114,16 @@ class CudaOps:
             splits=attention_splits(cache.heads),
             block_keys=tile.keys,
         )
-        work = ceil_div(batch.width * sharing, tile.queries) * cache.heads
+        # A tile never crosses a span, so each span after the first may add one.
+        work = (ceil_div(batch.width * sharing, tile.queries) + batch.shape.spans - 1) * cache.heads
         queries = self._workspace.get(layout.queries(batch.width, heads, size, cache.keys.type.bits))
         partials = self._partials(batch, heads, size, constants.splits)
         self._rope_and_store(batch, q, k, v, how, queries, sharing)
         self._launch(
             attention.attend,
             (work if is_prefill else attention_programs(work * constants.splits),),
-            *(batch.table, queries, cache.keys.data, cache.values.data, cache.capacity, partials),
+            *(batch.table, queries, cache.keys.data, cache.values.data, *strided(batch.pages), partials),
+            SPANS=next_power_of_2(batch.shape.spans),
             QUERIES=tile.queries,
             FEATURES=features,
             PREFILL=is_prefill,
@@ -133,7 +134,7 @@ class CudaOps:
         self._merge(batch, partials, out, _mixing_rounds(how)[1])
 
     def _partials(self, batch: Batch, heads: int, head_size: int, splits: int) -> softmax.Partials:
-        return softmax.Partials(*self._workspace.each(layout.attention_partials(batch.width, heads, head_size, splits)))
+        return softmax.Partials(*self._workspace.each(layout.attention_partials(batch.shape, heads, head_size, splits)))
 
     def _merge(self, batch: Batch, partials: softmax.Partials, out: Tensor, hadamard_rounds: int) -> None:
         queries, splits, head_size = partials.outputs.shape
@@ -144,7 +145,7 @@ class CudaOps:
         self._launch(
             route,
             (batch.width,),
-            *(batch.table, *strided(logits), rule.bias, *(rule.table or (None, None)), float(rule.scale)),
+            *(batch.table, *strided(logits), rule.bias, rule.table, float(rule.scale)),
             *(out.experts, out.weights),
             COUNT=logits.shape[1],
             USED=out.experts.shape[1],
@@ -157,14 +158,15 @@ class CudaOps:
         self._expert_products(batch, source, routing, experts, out, add)
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
-        work = self._workspace.get(convolved(batch.width, x.shape[1]))
+        work = self._workspace.get(convolved(batch.shape, x.shape[1]))
         sizes = {"STRIDE": x.shape[1], "KEY_HEADS": rule.key_heads, "CHANNELS": rule.channels}
         sizes |= head_sizes(rule.head_size)
         self._launch(
             delta_rule.convolve,
             (len(work), rule.channels // rule.head_size),
             *(batch.table, x, rule.ring, rule.conv_weights, rule.decay, rule.decay_bias, float(rule.eps), work),
-            LENGTH=len(rule.ring),
+            SPANS=next_power_of_2(batch.shape.spans),
+            LENGTH=rule.ring.shape[1],
             STEPS=rule.steps,
             num_warps=1,
             **sizes,
@@ -172,10 +174,10 @@ class CudaOps:
         grid = rule.head_size // STATE_VALUES, rule.value_heads
         self._launch(
             delta_rule.recur,
-            grid,
+            (*grid, batch.shape.spans),
             *(batch.table, x, rule.ring, work, rule.state, *strided(out)),
             VALUES=STATE_VALUES,
-            LENGTH=len(rule.ring),
+            LENGTH=rule.ring.shape[1],
             RING_COLUMNS=next_power_of_2(ceil_div(x.shape[1], math.prod(grid))),
             num_warps=1,
             **sizes,
@@ -195,9 +197,10 @@ class CudaOps:
     def compress(self, batch: Batch, x: Tensor, how: Compressor) -> None:
         self._launch(
             compressed.compress,
-            (ceil_div(batch.width, how.ratio),),
+            (batch.width,),
             *(batch.table, x, how.ring, how.ape, *norm_of(how.norm), how.angles.cos, how.angles.sin, how.entries),
-            LENGTH=len(how.ring),
+            *strided(batch.pages),
+            LENGTH=how.ring.shape[1],
             RATIO=how.ratio,
             OVERLAP=how.overlap,
             ROPE_DIMS=how.angles.cos.shape[1],
@@ -205,16 +208,13 @@ class CudaOps:
         )
 
     def choose_entries(self, batch: Batch, q: Tensor, weights: Tensor, index: Index) -> None:
-        scores = self._workspace.get(entry_scores(batch.width, len(index.keys))).view(torch.int32)
-        sizes, size, keys = (
-            {"RATIO": index.ratio, "TOP": index.chosen.shape[1]},
-            index.keys.shape[1],
-            self.tiles.scored_keys,
-        )
+        scores = self._workspace.get(entry_scores(batch.width, batch.capacity, index.ratio)).view(torch.int32)
+        sizes = {"RATIO": index.ratio, "TOP": index.chosen.shape[1]}
+        size, keys = index.keys.shape[1], self.tiles.scored_keys
         self._launch(
             compressed.score_entries,
-            (batch.width, scoring_programs(batch.width, ceil_div(len(index.keys), keys))),
-            *(batch.table, q, *strided(weights), index.keys, *strided(scores)),
+            (batch.width, scoring_programs(batch.width, ceil_div(batch.capacity // index.ratio, keys))),
+            *(batch.table, q, *strided(weights), index.keys, *strided(scores), *strided(batch.pages)),
             COUNT=weights.shape[1],
             HEAD=size,
             STEP=self.tiles.dot_features(size),
@@ -222,11 +222,11 @@ class CudaOps:
             num_stages=self.tiles.stages(2),
             **sizes,
         )
-        lists = *strided(scores), *strided(index.chosen)
+        lists = *strided(scores), *strided(index.chosen), *strided(batch.pages)
         self._launch(compressed.select_entries, (batch.width,), batch.table, *lists, num_warps=8, **sizes)
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        heads, size, is_prefill = len(how.sinks), how.window.shape[1], batch.width > TOKENS
+        heads, size, is_prefill = len(how.sinks), how.window.shape[-1], not batch.shape.is_decode
         constants = compressed.SharedConstants(
             heads=heads,
             head_size=size,
@@ -242,7 +242,8 @@ class CudaOps:
         self._launch(
             compressed.attend_shared,
             (work if is_prefill else attention_programs(work * SHARED_SPLITS),),
-            *(batch.table, q, how.sinks, how.window, len(how.window), how.entries, *strided(how.chosen), partials),
+            *(batch.table, q, how.sinks, how.window, how.window.shape[1], how.entries, *strided(how.chosen)),
+            *(*strided(batch.pages), partials),
             VALUES=values,
             PREFILL=is_prefill,
             HOW=constants,
@@ -255,24 +256,25 @@ class CudaOps:
         self._launch(rows.scatter, (batch.width, ceil_div(len(columns), COPY_BLOCK)), *arguments, SIZE=COPY_BLOCK)
 
     def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
-        grid = min(batch.width, len(ring)), ceil_div(x.shape[1], COPY_BLOCK)
-        self._launch(
-            rows.remember, grid, batch.table, *strided(x), ring, COLUMNS=x.shape[1], LENGTH=len(ring), SIZE=COPY_BLOCK
-        )
+        grid = batch.width, ceil_div(x.shape[1], COPY_BLOCK)
+        sizes = {"COLUMNS": x.shape[1], "LENGTH": ring.shape[1], "SIZE": COPY_BLOCK}
+        self._launch(rows.remember, grid, batch.table, *strided(x), ring, **sizes)
 
-    def take_rows(self, batch: Batch, whole: Batch, x: Tensor, out: Tensor) -> None:
-        arguments = batch.table, whole.table, *strided(x), *strided(out), x.shape[1]
+    def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
+        arguments = batch.table, *strided(x), *strided(out), x.shape[1]
         self._launch(rows.take_rows, (batch.width, ceil_div(x.shape[1], COPY_BLOCK)), *arguments, SIZE=COPY_BLOCK)
 
-    def sample(self, batch: Batch, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
+    def sample(self, batch: Batch, logits: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         vocabulary, chunks = logits.shape[1], ceil_div(logits.shape[1], LOGIT_CHUNK)
         scratch = sample.SamplerScratch(*self._workspace.each(layout.sampler(batch.width, vocabulary)))
-        arguments = batch.table, *strided(logits), vocabulary, tokens, *how, scratch
+        inputs = how.settings, *strided(how.history), how.masks, how.logit_offsets
+        arguments = batch.table, *strided(logits), vocabulary, *inputs, scratch
         self._launch(sample.adjust_logits, (batch.width, chunks), *arguments, num_warps=8)
         self._launch(sample.sample, (batch.width,), batch.table, vocabulary, how.settings, scratch, picks, num_warps=8)
 
-    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
-        self._launch(sample.extend, (1,), batch.table, picks, confidence, tokens, draft, num_warps=1)
+    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, history: Tensor, drafts: Tensor) -> None:
+        arguments = batch.table, picks, *strided(confidence), *strided(history), drafts
+        self._launch(sample.extend, (1,), *arguments, ROWS=next_power_of_2(batch.shape.spans), num_warps=1)
 
     def _rope_and_store(
         self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, queries: Tensor, sharing: int
@@ -282,7 +284,8 @@ class CudaOps:
             attention.rope_and_store,
             (batch.width, cache.heads),
             *(batch.table, *strided(q), k, *strided(v), how.angles.cos, *strided(how.angles.sin)),
-            *(*norm_of(how.q_norm), *norm_of(how.k_norm), queries, cache.keys.data, cache.values.data, cache.capacity),
+            *(*norm_of(how.q_norm), *norm_of(how.k_norm), queries, cache.keys.data, cache.values.data),
+            *strided(batch.pages),
             KEY_ROUNDS=key_rounds,
             VALUE_ROUNDS=value_rounds,
             KEY_BITS=cache.keys.type.bits,

@@ -90,7 +90,7 @@ class Products:
                 (weight, out)
             )
         options = {"X_STRIDE": round_up(first.columns, 32), "GROUPS": first.count, "ADD": add}
-        if batch.width > TOKENS:
+        if not batch.shape.is_decode:
             for (kind, _), group in alike.items():
                 batches = tiles.batches(kind.name)
                 self._launch(
@@ -103,11 +103,12 @@ class Products:
                     **options,
                 )
             return
-        parts, arrivals = self._workspace.each([layout.PARTIAL_SUMS, layout.ARRIVALS])
+        parts, arrivals = self._workspace.each(layout.split_k(batch.width))
         self._launch(
             matmul.matmul,
             (sum(_panels(weight) * _segments(weight) for weight, _ in targets),),
             *(batch.table, tuple(_matrices(inputs, group) for group in alike.values()), first.columns, parts, arrivals),
+            WIDTH=round_up(batch.width, TOKENS),
             SEGMENTS=max(_segments(weight) for weight, _ in targets),
             FORMATS=Formats(tuple(kind for kind, _ in alike)),
             num_stages=tiles.stages(tiles.tuned.step_stages),

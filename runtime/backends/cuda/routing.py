@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from runtime.backends import sizes
+from runtime.backends.cuda.batch import TOKEN, live_rows, row_record
 from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import softplus
 
@@ -32,7 +33,6 @@ def route(
     logit_stride: tl.tensor,
     bias: tl.tensor,
     table: tl.tensor,
-    tokens: tl.tensor,
     scale: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
@@ -45,11 +45,11 @@ def route(
     """As `RoutingRule` describes."""
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(batch + 1):
+    if row < live_rows(batch):
         index, place = tl.arange(0, SIZE), tl.arange(0, RANKS)
         x = tl.load(logits + row * logit_stride + index, index < COUNT, -INFINITY)
         if table is not None:
-            chosen = tl.load(table + tl.load(tokens + tl.load(batch) + row) * USED + place, place < USED, 0)
+            chosen = tl.load(table + tl.load(row_record(batch, row) + TOKEN) * USED + place, place < USED, 0)
         else:
             if bias is not None:
                 ranks = _scores(x, x, SOFTMAX) + tl.load(bias + index, index < COUNT, 0.0)
@@ -79,7 +79,7 @@ def experts_of(chosen: tl.tensor, pair: tl.tensor, live_pairs: tl.tensor, USED: 
 def group_pairs(batch: tl.tensor, chosen: tl.tensor, groups: tl.tensor, order: tl.tensor, USED: tl.constexpr) -> None:
     """Sort one expert's pairs into `order`, and note their first slot and their count in `groups`."""
     wait_for_inputs()
-    expert, pairs = tl.program_id(0), tl.load(batch + 1) * USED
+    expert, pairs = tl.program_id(0), live_rows(batch) * USED
     first = tl.full((), 0, tl.int32)
     for start in range(0, pairs, SCAN):
         first += tl.sum((experts_of(chosen, start + tl.arange(0, SCAN), pairs, USED) < expert).to(tl.int32))

@@ -3,6 +3,18 @@
 import triton
 import triton.language as tl
 
+from runtime.backends.cuda.batch import (
+    FIRST_POSITION,
+    FIRST_ROW,
+    SOURCE,
+    SPAN_SLOT,
+    live_rows,
+    position_of,
+    row_record,
+    slot_of,
+    span_end,
+    span_of,
+)
 from runtime.backends.cuda.cache import narrowed
 from runtime.backends.cuda.ordering import wait_for_inputs
 
@@ -55,7 +67,7 @@ def per_head(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(batch + 1):
+    if row < live_rows(batch):
         column, inside = tl.program_id(1) * HEAD + tl.arange(0, SIZE), tl.arange(0, SIZE) < HEAD
         values = normed(tl.load(x + row * stride + column, inside, 0.0), scales, eps, HEAD)
         if ROPE_DIMS > 0:
@@ -74,34 +86,45 @@ def remember(
     SIZE: tl.constexpr,
 ) -> None:
     wait_for_inputs()
-    row = tl.load(batch + 1) - 1 - tl.program_id(0)
-    if row >= 0:
-        column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+    row = tl.program_id(0)
+    if row < live_rows(batch):
+        position, column = position_of(batch, row), tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+        fits = position + LENGTH >= span_end(span_of(batch, row))  # a long span leaves only its last rows
         values = narrowed(tl.load(x + row * stride + column, column < COLUMNS), ring.dtype.element_ty)
-        tl.store(ring + (tl.load(batch) + row) % LENGTH * COLUMNS + column, values, column < COLUMNS)
+        target = ring_row(ring, slot_of(batch, row), position, COLUMNS, LENGTH)
+        tl.store(target + column, values, fits & (column < COLUMNS))
+
+
+@triton.jit
+def ring_row(
+    rings: tl.tensor, slot: tl.tensor, position: tl.tensor, STRIDE: tl.constexpr, LENGTH: tl.constexpr
+) -> tl.tensor:
+    return rings + (slot.to(tl.int64) * LENGTH + position % LENGTH) * STRIDE
 
 
 @triton.jit
 def recalled(
     position: tl.tensor,
-    first: tl.tensor,
+    span: tl.tensor,
     x: tl.tensor,
-    ring: tl.tensor,
+    rings: tl.tensor,
     column: tl.tensor,
     inside: tl.tensor,
     STRIDE: tl.constexpr,
     LENGTH: tl.constexpr,
 ) -> tl.tensor:
-    """Values of a row that is in this step, or else in the ring. They are zero before position 0."""
-    fresh = tl.load(x + (position - first) * STRIDE + column, inside & (position >= first), 0.0)
-    older = tl.load(ring + position % LENGTH * STRIDE + column, inside & (position < first) & (position >= 0), 0.0)
+    """Values of a row that is in x, if the span has it, or else in the ring. They are zero before position 0."""
+    first = tl.load(span + FIRST_POSITION)
+    in_step = x + (tl.load(span + FIRST_ROW) + position - first) * STRIDE
+    in_ring = ring_row(rings, tl.load(span + SPAN_SLOT), position, STRIDE, LENGTH)
+    fresh = tl.load(in_step + column, inside & (position >= first), 0.0)
+    older = tl.load(in_ring + column, inside & (position < first) & (position >= 0), 0.0)
     return tl.where(position >= first, fresh, older)
 
 
 @triton.jit
 def take_rows(
     batch: tl.tensor,
-    whole: tl.tensor,
     x: tl.tensor,
     stride: tl.tensor,
     out: tl.tensor,
@@ -111,9 +134,9 @@ def take_rows(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(batch + 1):
+    if row < live_rows(batch):
         column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
-        values = tl.load(x + (tl.load(batch) - tl.load(whole) + row) * stride + column, column < columns)
+        values = tl.load(x + tl.load(row_record(batch, row) + SOURCE) * stride + column, column < columns)
         tl.store(out + row * out_stride + column, values, column < columns)
 
 
@@ -130,7 +153,7 @@ def scatter(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(batch + 1):
+    if row < live_rows(batch):
         index = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
         values = tl.load(x + row * stride + index, index < count)
         tl.store(out + row * out_stride + tl.load(columns + index, index < count, 0), values, index < count)

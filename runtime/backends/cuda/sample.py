@@ -14,6 +14,20 @@ import triton.language as tl
 
 from runtime.backends import sampling_rule as rule
 from runtime.backends.cuda import tiles
+from runtime.backends.cuda.batch import (
+    FIRST_POSITION,
+    LIVE_ROWS,
+    POSITION,
+    SLOT,
+    SOURCE,
+    SPAN_AT,
+    SPAN_COUNT,
+    TOKEN,
+    live_rows,
+    position_of,
+    row_record,
+    slot_of,
+)
 from runtime.backends.cuda.ordering import load_fresh, wait_for_inputs
 from runtime.backends.cuda.rows import sigmoid
 
@@ -27,6 +41,12 @@ MASKED, HAS_OFFSETS, OFFSET_WORDS = map(
 STRIDE, MIX_FIRST, MIX_SECOND = map(tl.constexpr, (rule.STRIDE, rule.MIX_FIRST, rule.MIX_SECOND))
 MAX_BANNED, NOT_FINITE, LARGEST_LOGIT = map(tl.constexpr, (rule.MAX_BANNED, rule.NOT_FINITE, rule.LARGEST_LOGIT))
 ID_BITS, ID_MASK = tl.constexpr(rule.ID_BITS), tl.constexpr((1 << rule.ID_BITS) - 1)
+SETTINGS_WORDS, DRAFT_WORDS, DRAFT_HEADER_WORDS = map(
+    tl.constexpr, (rule.SETTINGS_WORDS, rule.DRAFT_WORDS, rule.DRAFT_HEADER_WORDS)
+)
+DRAFT_LENGTH, DRAFT_TRIES, DRAFT_LIMIT, DRAFT_LOWEST_CHANCE = map(
+    tl.constexpr, (rule.DRAFT_LENGTH, rule.DRAFT_TRIES, rule.DRAFT_LIMIT, rule.DRAFT_LOWEST_CHANCE)
+)
 INFINITY, LOWEST = tl.constexpr(math.inf), tl.constexpr(-3e38)
 GROUP, CHUNK = tl.constexpr(tiles.LOGIT_GROUP), tl.constexpr(tiles.LOGIT_CHUNK)
 BLOCK = tl.constexpr(256)  # entries of a list at a time
@@ -117,8 +137,9 @@ def adjust_logits(
     logits: tl.tensor,
     stride: tl.tensor,
     vocabulary: tl.tensor,
-    history: tl.tensor,
-    settings: tl.tensor,
+    all_settings: tl.tensor,
+    histories: tl.tensor,
+    history_stride: tl.tensor,
     masks: tl.tensor,
     logit_offsets: tl.tensor,
     scratch: tl.tuple,
@@ -126,8 +147,10 @@ def adjust_logits(
     """A program has one chunk of one row."""
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(batch + 1):
-        position, row_start = tl.load(batch) + row, row * tl.num_programs(1) * CHUNK
+    if row < live_rows(batch):
+        position, slot = position_of(batch, row), slot_of(batch, row)
+        settings, history = all_settings + slot * SETTINGS_WORDS, histories + slot.to(tl.int64) * history_stride
+        row_start = row * tl.num_programs(1) * CHUNK
         group = tl.program_id(1) * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP)
         token = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
         values = tl.load(logits + row * stride + token, token < vocabulary, 0.0)
@@ -299,15 +322,18 @@ def _draw(
 
 
 @triton.jit
-def sample(batch: tl.tensor, vocabulary: tl.tensor, settings: tl.tensor, scratch: tl.tuple, picks: tl.tensor) -> None:
+def sample(
+    batch: tl.tensor, vocabulary: tl.tensor, all_settings: tl.tensor, scratch: tl.tuple, picks: tl.tensor
+) -> None:
     """The phases talk through global memory, so a barrier follows each one that writes."""
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(batch + 1):
+    if row < live_rows(batch):
         row_start, groups = row * tl.cdiv(vocabulary, CHUNK) * CHUNK, tl.cdiv(vocabulary, GROUP)
         adjusted, keys = scratch.adjusted + row_start, scratch.keys + row_start
         peaks, masses = scratch.peaks + row_start // GROUP, scratch.masses + row_start // GROUP
         listed = scratch.listed + row_start // GROUP
+        settings = all_settings + slot_of(batch, row) * SETTINGS_WORDS
         top_k, top_p = tl.load(settings + TOP_K), _number(settings + TOP_P)
         best, total = _best_and_mass(peaks, masses, groups)
         if total < INFINITY:
@@ -328,7 +354,7 @@ def sample(batch: tl.tensor, vocabulary: tl.tensor, settings: tl.tensor, scratch
                 total = _mass_from(keys, count, best, cut)
             if top_p < 1.0:  # the best token weighs 1, and always stays
                 cut = tl.maximum(cut, _threshold(keys, count, best, tl.maximum(top_p * total, 0.5), True, 0))
-            token = _draw(keys, count, cut, best, tl.load(batch) + row, settings)
+            token = _draw(keys, count, cut, best, position_of(batch, row), settings)
             probability = tl.exp(tl.load(adjusted + token) - best) / total
             tl.store(picks + row * 2, token)
             tl.store(picks + row * 2 + 1, probability.to(tl.int32, bitcast=True))
@@ -337,17 +363,43 @@ def sample(batch: tl.tensor, vocabulary: tl.tensor, settings: tl.tensor, scratch
 
 
 @triton.jit
-def extend(batch: tl.tensor, picks: tl.tensor, confidence: tl.tensor, tokens: tl.tensor, draft: tl.tensor) -> None:
+def extend(
+    batch: tl.tensor,
+    picks: tl.tensor,
+    confidence: tl.tensor,
+    confidence_stride: tl.tensor,
+    histories: tl.tensor,
+    history_stride: tl.tensor,
+    drafts: tl.tensor,
+    ROWS: tl.constexpr,
+) -> None:
+    """One program has all the rows."""
     wait_for_inputs()
-    token, chance, position, count = tl.load(picks), _number(picks + 1), tl.load(batch) + 1, tl.load(draft) + 1
+    row = tl.arange(0, ROWS)
+    is_live = row < live_rows(batch)
+    record, draft = row_record(batch, row), drafts + row * DRAFT_WORDS
+    token = tl.load(picks + row * 2, is_live, NOT_FINITE)
+    chance = tl.load(picks + row * 2 + 1, is_live, 0).to(tl.float32, bitcast=True)
     if confidence is not None:
-        chance = sigmoid(tl.load(confidence))
-    sure = (tl.load(batch + 1) > 0) & (token >= 0) & (chance >= _number(draft + 1))
-    tl.debug_barrier()  # every thread has read what one of them now changes
-    tl.store(batch + 1, sure.to(tl.int32))
-    if sure:
-        tl.store(batch, position)
-        tl.store(tokens + position, token)
-        tl.store(draft, count)
-        tl.store(draft + count * 2, token)
-        tl.store(draft + count * 2 + 1, chance.to(tl.int32, bitcast=True))
+        chance = sigmoid(tl.load(confidence + row * confidence_stride, is_live, 0.0))
+    length, tries = tl.load(draft + DRAFT_LENGTH, is_live, 0), tl.load(draft + DRAFT_TRIES, is_live, 0)
+    lowest_chance = tl.load(draft + DRAFT_LOWEST_CHANCE, is_live, 0).to(tl.float32, bitcast=True)
+    is_kept = (length == tries) & (token >= 0) & (chance >= lowest_chance)
+    moves = tries + 1 < tl.load(draft + DRAFT_LIMIT, is_live, 0)
+    position, source = tl.load(record + POSITION, is_live, 0) + 1, tl.load(record + SOURCE, is_live, 0) + 1
+    history = histories + tl.load(record + SLOT, is_live, 0).to(tl.int64) * history_stride
+    span = batch + tl.load(record + SPAN_AT, is_live, 0)
+    live = tl.max(tl.where(is_kept & moves, row + 1, 0))
+    tl.debug_barrier()  # every thread has read what others now change
+
+    tl.store(draft + DRAFT_HEADER_WORDS + length * 2, token, is_kept)
+    tl.store(draft + DRAFT_HEADER_WORDS + length * 2 + 1, chance.to(tl.int32, bitcast=True), is_kept)
+    tl.store(draft + DRAFT_LENGTH, length + 1, is_kept)
+    tl.store(draft + DRAFT_TRIES, tries + 1, is_live)
+    tl.store(history + position, tl.maximum(token, 0), moves)
+    tl.store(record + TOKEN, tl.maximum(token, 0), moves)
+    tl.store(record + POSITION, position, moves)
+    tl.store(record + SOURCE, source, moves)
+    tl.store(span + FIRST_POSITION, position, moves)
+    tl.store(batch + SPAN_COUNT, live)
+    tl.store(batch + LIVE_ROWS, live)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from runtime.backends.cuda.batch import live_rows
 from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import sigmoid
 
@@ -61,7 +62,7 @@ def stage(
     """The norm applies to each run of HEAD columns, usually the whole row. A gate is SwiGLU's, or a sigmoid."""
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(batch + 1) * PER_TOKEN:
+    if row < live_rows(batch) * PER_TOKEN:
         feature = tl.arange(0, FEATURES)[None, :]
         column = tl.arange(0, HEADS)[:, None] * HEAD + feature
         is_own = feature < (HEAD if HEADS > 1 else FEATURES)

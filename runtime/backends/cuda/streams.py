@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from runtime.backends import sizes
+from runtime.backends.cuda.batch import live_rows
 from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import sigmoid
 
@@ -27,7 +28,7 @@ def merge_streams(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(batch + 1):
+    if row < live_rows(batch):
         column, total = tl.program_id(1) * SIZE + tl.arange(0, SIZE), tl.zeros((SIZE,), tl.float32)
         for stream in tl.static_range(STREAMS):
             values = tl.load(x + row * stride + stream * WIDTH + column, column < WIDTH, 0.0)
@@ -57,7 +58,7 @@ def spread_streams(
 ) -> None:
     wait_for_inputs()
     row = tl.program_id(0)
-    if row < tl.load(batch + 1):
+    if row < live_rows(batch):
         stream, own = tl.arange(0, STREAMS), mixes + row * mix_stride
         post = 2 * sigmoid(tl.load(own + STREAMS + stream) * tl.load(scale + 1) + tl.load(base + STREAMS + stream))
         cell = (2 + stream[:, None]) * STREAMS + stream[None, :]

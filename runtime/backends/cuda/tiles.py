@@ -16,7 +16,7 @@ from gguf_loader.blocks import BLOCK_TYPES
 from runtime.backends.sizes import ceil_div, round_up
 
 PANEL = 64  # weight rows in a program
-TOKENS = 16  # rows of activations in a product on tensor cores, and the most in a decoding step
+TOKENS = 16  # rows of activations in a product on tensor cores
 FEW_TOKENS = 4  # rows of activations in a decoding step's product without tensor cores, unless there is only one
 MAX_PREFILL_BATCHES = 8  # the most products of TOKENS rows that share one unpacking of the weights, in prefill
 WIDEST_STEP = 256  # columns. Segments end at its multiples, so that they are the same for any `step_columns`.

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from runtime.backends.cache_types import CACHE_BLOCK, CacheType
-from runtime.backends.ops import AttentionArgs, AttentionMask, Norm, RopeAngles
+from runtime.backends.ops import AttentionArgs, AttentionMask, Norm, RopeAngles, Store
+from runtime.backends.sizes import PAGE, ceil_div
 
 
 def rms(x: Tensor, scale: Tensor, eps: float) -> Tensor:
@@ -45,16 +46,25 @@ def _rounded(x: Tensor, kind: CacheType) -> Tensor:
     return ((blocks / step).nan_to_num().round().clamp(lowest, -lowest - 1) * step).flatten(-2)
 
 
-def store(first: int, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
+def store(positions: Tensor, pages: Tensor, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
+    """Each row has its position, and the page that holds it."""
     cache, size = how.cache, how.cache.head_size
     for place, x in ((cache.keys, as_heads(k, size, how.k_norm, how.angles)), (cache.values, as_heads(v, size))):
-        place.data[0][:, first : first + len(k)] = _rounded(_hadamard(x, place.type), place.type)
+        place.data[0][pages, :, positions % PAGE] = _rounded(_hadamard(x, place.type), place.type).transpose(0, 1)
 
 
-def attend(first: int, q: Tensor, how: AttentionArgs) -> Tensor:
-    cache, end = how.cache, first + len(q)
-    queries = _hadamard(as_heads(q, cache.head_size, how.q_norm, how.angles), cache.keys.type)
-    sharing = len(queries) // cache.heads
-    keys, values = (x.data[0][:, :end].repeat_interleave(sharing, 0) for x in (cache.keys, cache.values))
-    scores = (queries @ keys.mT / math.sqrt(cache.head_size)).masked_fill(unseen(first, end, how.mask), -math.inf)
-    return _hadamard(scores.softmax(-1) @ values, cache.values.type).transpose(0, 1).flatten(1)
+def as_queries(q: Tensor, how: AttentionArgs) -> Tensor:
+    return _hadamard(as_heads(q, how.cache.head_size, how.q_norm, how.angles), how.cache.keys.type)
+
+
+def attend(first: int, queries: Tensor, pages: Tensor, how: AttentionArgs) -> Tensor:
+    """For one span, whose sequence has these pages."""
+    cache, end = how.cache, first + queries.shape[1]
+
+    def in_order(place: Store) -> Tensor:
+        by_head = place.data[0][pages[: ceil_div(end, PAGE)]].transpose(0, 1).flatten(1, 2)
+        return by_head[:, :end].repeat_interleave(len(queries) // cache.heads, 0)
+
+    scores = queries @ in_order(cache.keys).mT / math.sqrt(cache.head_size)
+    weights = scores.masked_fill(unseen(first, end, how.mask), -math.inf).softmax(-1)
+    return _hadamard(weights @ in_order(cache.values), cache.values.type).transpose(0, 1).flatten(1)

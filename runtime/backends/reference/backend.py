@@ -8,6 +8,7 @@ from runtime.backends.backend import Backend, Step, as_weight
 from runtime.backends.cache_types import CacheType
 from runtime.backends.ops import Weight
 from runtime.backends.reference.ops import ReferenceOps
+from runtime.backends.sizes import PAGE
 
 
 class ReferenceBackend(Backend):
@@ -24,8 +25,8 @@ class ReferenceBackend(Backend):
     def load(self, tensor: StoredTensor) -> Weight:
         return as_weight(tensor, torch.from_numpy(tensor.read_floats()))
 
-    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, capacity: int) -> tuple[Tensor, ...]:
-        return (torch.empty(heads, capacity, head_size),)
+    def _cache_memory(self, kind: CacheType, heads: int, head_size: int, pages: int) -> tuple[Tensor, ...]:
+        return (torch.empty(pages, heads, PAGE, head_size),)
 
     def capture(self, step: Step) -> Step:
         return step

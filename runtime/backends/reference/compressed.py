@@ -5,8 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from runtime.backends.batch_table import SpanRecord
 from runtime.backends.ops import Compressor, Index, RopeAngles, SharedAttentionArgs
 from runtime.backends.reference.attention import as_heads
+from runtime.backends.sizes import PAGE
 
 
 def history(start: int, first: int, x: Tensor, ring: Tensor) -> Tensor:
@@ -15,32 +17,42 @@ def history(start: int, first: int, x: Tensor, ring: Tensor) -> Tensor:
     return torch.cat([torch.where(earlier[:, None] < 0, 0, ring[earlier % len(ring)]), x])
 
 
-def compress(first: int, x: Tensor, how: Compressor) -> None:
-    ratio, size = how.ratio, how.entries.shape[1]
-    rows = history(first - how.reach, first, x, how.ring)
-    for block in range(first // ratio, (first + len(x)) // ratio):
+def entry_rows(pages: Tensor, count: int, ratio: int) -> Tensor:
+    """The rows of a paged matrix that hold a sequence's first entries."""
+    entries, per_page = torch.arange(count), PAGE // ratio
+    return pages[entries // per_page].long() * per_page + entries % per_page
+
+
+def compress(span: SpanRecord, pages: Tensor, x: Tensor, how: Compressor) -> None:
+    """x has the span's rows."""
+    first, ratio, size = span.position, how.ratio, how.entries.shape[1]
+    rows = history(first - how.reach, first, x, how.ring[span.slot])
+    places = entry_rows(pages, (first + len(x)) // ratio, ratio)
+    for block in range(first // ratio, len(places)):
         last = (block + 1) * ratio - 1 - first
         values, scores = rows[last + 1 :][: how.reach].view(-1, ratio, 2, how.overlap, size).unbind(2)
         scores = scores + how.ape.view(ratio, -1, size)
-        own = range(how.overlap)[-1 - bool(block) :]  # each block gives its own run of features
-        values, scores = (torch.cat([y[part, :, part] for part in own]) for y in (values, scores))
+        # Each block gives its own run of features. The first entry has no block before it.
+        parts = range(how.overlap) if block else [how.overlap - 1]
+        values, scores = (torch.cat([y[part, :, part] for part in parts]) for y in (values, scores))
         pooled = (values * scores.softmax(0)).sum(0, keepdim=True)
-        angles = RopeAngles(how.angles.cos[last:], how.angles.sin[last:])
-        how.entries[block] = as_heads(pooled, size, how.norm, angles).flatten()
+        angles = RopeAngles(how.angles.cos[span.first_row + last :], how.angles.sin[span.first_row + last :])
+        how.entries[places[block]] = as_heads(pooled, size, how.norm, angles).flatten()
 
 
-def best_entries(position: int, q: Tensor, weights: Tensor, index: Index) -> Tensor:
-    keys = index.keys[: (position + 1) // index.ratio].float()
-    scores = weights @ (q.view(len(weights), -1) @ keys.T).relu()
-    return scores.argsort(descending=True, stable=True)[: index.chosen.shape[1]].sort().values
+def best_entries(position: int, pages: Tensor, q: Tensor, weights: Tensor, index: Index) -> Tensor:
+    places = entry_rows(pages, (position + 1) // index.ratio, index.ratio)
+    scores = weights @ (q.view(len(weights), -1) @ index.keys[places].float().T).relu()
+    return places[scores.argsort(descending=True, stable=True)[: index.chosen.shape[1]].sort().values]
 
 
-def attend(position: int, end: int, row: int, q: Tensor, how: SharedAttentionArgs) -> Tensor:
-    seen = torch.arange(max(position + 1 - how.mask.window, 0), position + 1 if how.mask.causal else end)
-    keys = how.window[seen % len(how.window)]
+def attend(span: SpanRecord, row: int, pages: Tensor, q: Tensor, how: SharedAttentionArgs) -> Tensor:
+    position, window = span.position + row - span.first_row, how.window[span.slot]
+    end = position + 1 if how.mask.causal else span.position + span.rows
+    keys = window[torch.arange(max(position + 1 - how.mask.window, 0), end) % len(window)]
     if how.entries is not None:
         visible = (position + 1) // how.ratio
-        picked = torch.arange(visible) if how.chosen is None else how.chosen[row, :visible]
-        keys = torch.cat([keys, how.entries[picked]])
+        places = entry_rows(pages, visible, how.ratio) if how.chosen is None else how.chosen[row, :visible]
+        keys = torch.cat([keys, how.entries[places]])
     scores = q.view(len(how.sinks), -1) @ keys.float().T / math.sqrt(keys.shape[1])
     return (torch.cat([scores, how.sinks[:, None]], 1).softmax(1)[:, :-1] @ keys.float()).flatten()

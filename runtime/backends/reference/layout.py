@@ -2,9 +2,10 @@
 
 from runtime.backends.cache_types import CacheType
 from runtime.backends.scratch import OpSizes, Scratch
+from runtime.backends.sizes import BatchShape
 
 
-def scratch(op: OpSizes, width: int, context: int, key_bits: int) -> list[Scratch]:
+def scratch(op: OpSizes, shape: BatchShape, capacity: int, key_bits: int) -> list[Scratch]:
     return []
 
 

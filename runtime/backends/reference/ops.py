@@ -1,13 +1,23 @@
 """Each op in plain torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from runtime.backends.batch_table import (
+    HEADER_WORDS,
+    LIVE_ROWS,
+    ROW_WORDS,
+    SPAN_COUNT,
+    RowRecord,
+    SpanRecord,
+    decode_rows,
+    decode_spans,
+)
 from runtime.backends.ops import (
     AttentionArgs,
     Batch,
@@ -33,12 +43,33 @@ from runtime.backends.reference import attention, compressed
 from runtime.backends.reference.attention import as_heads, rms
 from runtime.backends.reference.compressed import history
 from runtime.backends.reference.sample import pick_token
-from runtime.backends.sampling_rule import SETTINGS
-from runtime.backends.sizes import SMALLEST_SCORE_SUM, STREAMS
+from runtime.backends.sampling_rule import (
+    DRAFT_HEADER_WORDS,
+    DRAFT_LENGTH,
+    DRAFT_LIMIT,
+    DRAFT_LOWEST_CHANCE,
+    DRAFT_TRIES,
+    SETTINGS,
+)
+from runtime.backends.sizes import PAGE, SMALLEST_SCORE_SUM, STREAMS
 
 
-def _rows(batch: Batch) -> list[int]:
-    return batch.table.tolist()[:2]
+def _live(batch: Batch) -> int:
+    return int(batch.table[LIVE_ROWS])
+
+
+def _rows(batch: Batch) -> list[RowRecord]:
+    return decode_rows(batch.table.tolist())
+
+
+def _of_each_row(batch: Batch, field: str) -> Tensor:
+    return torch.tensor([getattr(row, field) for row in _rows(batch)], dtype=torch.int64)
+
+
+def _spans(batch: Batch) -> Iterator[tuple[SpanRecord, slice]]:
+    """Each span, with its rows."""
+    for span in decode_spans(batch.table.tolist()):
+        yield span, slice(span.first_row, span.first_row + span.rows)
 
 
 def _value(source: Source, live: int) -> Tensor:
@@ -65,25 +96,51 @@ def _stream_weights(mix: StreamMix, live: int, part: int) -> Tensor:
     return mix.mixes[:live, own] * mix.scale[part] + mix.base[own]
 
 
+def _recur(span: SpanRecord, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
+    size, heads = rule.head_size, rule.value_heads
+    inputs = history(span.state_at - rule.steps + 1, span.position, x, rule.ring[span.slot])
+    saved = rule.state[span.slot].view(heads, size, size)
+    state = saved.clone() if span.state_at else torch.zeros_like(saved)
+    key_head = torch.arange(heads) % rule.key_heads
+    for position in range(span.state_at, span.position + span.rows):
+        recent = inputs[position - span.state_at :][: rule.steps]
+        mixed = silu((recent[:, : rule.channels] * rule.conv_weights.view(rule.steps, -1)).sum(0))
+        q, k, v = mixed.view(-1, size).split([rule.key_heads, rule.key_heads, heads])
+        q, k = (y[key_head] * torch.rsqrt(y[key_head].square().sum(1, keepdim=True) + rule.eps) for y in (q, k))
+        beta, alpha = recent[-1, rule.channels :].view(2, -1)[:, :heads]
+        state = state * (rule.decay * softplus(alpha + rule.decay_bias)).exp()[:, None, None]
+        change = beta.sigmoid()[:, None] * (v - torch.einsum("hk,hkv->hv", k, state))
+        state = state + k[:, :, None] * change[:, None, :]
+        if position >= span.position:
+            out[position - span.position] = torch.einsum("hk,hkv->hv", q, state).flatten() / math.sqrt(size)
+        if position + 1 == span.state_until:
+            saved.copy_(state)
+
+
+def _move_on(batch: Batch, index: int, row: RowRecord, token: int) -> None:
+    moved = row._replace(token=token, position=row.position + 1, source=row.source + 1)
+    batch.table[HEADER_WORDS + index * ROW_WORDS :][:ROW_WORDS] = torch.tensor(moved)
+    batch.table[row.span_at + SpanRecord._fields.index("position")] += 1
+
+
 class ReferenceOps:
-    def embed(self, batch: Batch, tokens: Tensor, table: Weight, out: Tensor) -> None:
-        first, live = _rows(batch)
-        out[:live] = table.data[0][tokens[first : first + live]]
+    def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
+        out[: _live(batch)] = table.data[0][_of_each_row(batch, "token")]
 
     def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
-        first, live = _rows(batch)
-        angles = (torch.arange(first, first + live) // block * block)[:, None] * frequencies * math.tau
+        live = _live(batch)
+        angles = (_of_each_row(batch, "position") // block * block)[:, None] * frequencies * math.tau
         scale = torch.where(frequencies == 0, 1, magnitude)
         out.cos[:live], out.sin[:live] = angles.cos() * scale, angles.sin() * scale
 
     def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
-        _, live = _rows(batch)
+        live = _live(batch)
         x = _value(source, live)
         for weight, out in targets:
             out[:live] = torch.nn.functional.linear(x, weight.data[0], weight.bias) + (out[:live] if add else 0)
 
     def linear_groups(self, batch: Batch, x: Tensor, stack: Weight, out: Tensor) -> None:
-        _, live = _rows(batch)
+        live = _live(batch)
         groups = x[:live].split(stack.columns, 1)
         out[:live] = torch.cat([_stacked_linear(group, stack, index) for index, group in enumerate(groups)], 1)
 
@@ -96,29 +153,30 @@ class ReferenceOps:
         norm: Norm | None = None,
         angles: RopeAngles | None = None,
     ) -> None:
-        _, live = _rows(batch)
+        live = _live(batch)
         out[:live] = as_heads(x[:live], size, norm, angles).transpose(0, 1).flatten(1)
 
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
-        first, live = _rows(batch)
-        attention.store(first, k[:live], v[:live], how)
+        live, positions = _live(batch), _of_each_row(batch, "position")
+        pages = batch.pages[_of_each_row(batch, "slot"), positions // PAGE]
+        attention.store(positions, pages, k[:live], v[:live], how)
 
     def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
-        first, live = _rows(batch)
         self.store(batch, k, v, how)
-        out[:live] = attention.attend(first, q[:live], how)
+        queries = attention.as_queries(q[: _live(batch)], how)
+        for span, rows in _spans(batch):
+            out[rows] = attention.attend(span.position, queries[:, rows], batch.pages[span.slot], how)
 
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
-        (first, live), used = _rows(batch), out.experts.shape[1]
+        live, used = _live(batch), out.experts.shape[1]
         logits = logits[:live]
         scores = logits.softmax(1) if rule.softmax else softplus(logits).sqrt()
         ranked = logits if rule.softmax else scores
         if rule.bias is not None:
             ranked = scores + rule.bias
         chosen = ranked.argsort(dim=1, descending=True, stable=True)[:, :used]
-        if rule.table:
-            table, tokens = rule.table
-            chosen = table.view(-1, used)[tokens[first : first + live]].long()
+        if rule.table is not None:
+            chosen = rule.table.view(-1, used)[_of_each_row(batch, "token")].long()
         weights = scores.gather(1, chosen)
         if rule.normalized and rule.softmax:
             weights = logits.gather(1, chosen).softmax(1)  # the same ratios, even where the scores round to zero
@@ -128,7 +186,7 @@ class ReferenceOps:
         out.weights[:live] = weights * rule.scale
 
     def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
-        _, live = _rows(batch)
+        live = _live(batch)
         x = _value(source, live)
         total = out[:live].clone() if add else torch.zeros_like(out[:live])
         for index in routing.experts[:live].unique().tolist():
@@ -139,33 +197,17 @@ class ReferenceOps:
         out[:live] = total
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
-        first, live, state_at, state_until = batch.table.tolist()
-        size, heads = rule.head_size, rule.value_heads
-        inputs = history(state_at - rule.steps + 1, first, x[:live], rule.ring)
-        saved = rule.state.view(heads, size, size)
-        state, key_head = saved.clone() if state_at else torch.zeros_like(saved), torch.arange(heads) % rule.key_heads
-        for position in range(state_at, first + live):
-            recent = inputs[position - state_at :][: rule.steps]
-            mixed = silu((recent[:, : rule.channels] * rule.conv_weights.view(rule.steps, -1)).sum(0))
-            q, k, v = mixed.view(-1, size).split([rule.key_heads, rule.key_heads, heads])
-            q, k = (y[key_head] * torch.rsqrt(y[key_head].square().sum(1, keepdim=True) + rule.eps) for y in (q, k))
-            beta, alpha = recent[-1, rule.channels :].view(2, -1)[:, :heads]
-            state = state * (rule.decay * softplus(alpha + rule.decay_bias)).exp()[:, None, None]
-            change = beta.sigmoid()[:, None] * (v - torch.einsum("hk,hkv->hv", k, state))
-            state = state + k[:, :, None] * change[:, None, :]
-            if position >= first:
-                out[position - first] = torch.einsum("hk,hkv->hv", q, state).flatten() / math.sqrt(size)
-            if position + 1 == state_until:
-                saved.copy_(state)
+        for span, rows in _spans(batch):
+            _recur(span, x[rows], rule, out[rows])
         self.remember(batch, x, rule.ring)
 
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
-        _, live = _rows(batch)
+        live = _live(batch)
         shares = (_stream_weights(mix, live, 0).sigmoid() + mix.eps)[..., None] if mix else 1 / STREAMS
         out[:live] = (x[:live].unflatten(1, (STREAMS, -1)) * shares).sum(1)
 
     def spread_streams(self, batch: Batch, y: Tensor, mix: StreamMix, x: Tensor) -> None:
-        _, live = _rows(batch)
+        live = _live(batch)
         matrix = _stream_weights(mix, live, 2).unflatten(1, (STREAMS, -1)).softmax(2) + mix.eps
         for axis in ([2, 1] * mix.rounds)[1:]:
             matrix = matrix / (matrix.sum(axis, keepdim=True) + mix.eps)
@@ -173,52 +215,56 @@ class ReferenceOps:
         x[:live] = (matrix.mT @ x[:live].unflatten(1, (STREAMS, -1)) + added).flatten(1)
 
     def compress(self, batch: Batch, x: Tensor, how: Compressor) -> None:
-        first, live = _rows(batch)
-        compressed.compress(first, x[:live], how)
+        for span, rows in _spans(batch):
+            compressed.compress(span, batch.pages[span.slot], x[rows], how)
 
     def choose_entries(self, batch: Batch, q: Tensor, weights: Tensor, index: Index) -> None:
-        first, live = _rows(batch)
-        for row in range(live):
-            best = compressed.best_entries(first + row, q[row], weights[row], index)
-            index.chosen[row, : len(best)] = best
+        for number, row in enumerate(_rows(batch)):
+            best = compressed.best_entries(row.position, batch.pages[row.slot], q[number], weights[number], index)
+            index.chosen[number, : len(best)] = best
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        first, live = _rows(batch)
-        for row in range(live):
-            out[row] = compressed.attend(first + row, first + live, row, q[row], how)
+        for span, rows in _spans(batch):
+            for row in range(rows.start, rows.stop):
+                out[row] = compressed.attend(span, row, batch.pages[span.slot], q[row], how)
 
     def scatter(self, batch: Batch, x: Tensor, columns: Tensor, out: Tensor) -> None:
-        _, live = _rows(batch)
+        live = _live(batch)
         out[:live, columns] = x[:live]
 
     def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
-        first, live = _rows(batch)
-        rows = torch.arange(live)[-len(ring) :]
-        ring[(first + rows) % len(ring)] = x[rows].to(ring.dtype)
+        length = ring.shape[1]
+        for span, rows in _spans(batch):
+            kept = torch.arange(span.rows)[-length:]
+            ring[span.slot, (span.position + kept) % length] = x[rows][kept].to(ring.dtype)
 
-    def take_rows(self, batch: Batch, whole: Batch, x: Tensor, out: Tensor) -> None:
-        first, live = _rows(batch)
-        out[:live] = x[first - int(whole.table[0]) :][:live]
+    def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
+        out[: _live(batch)] = x[_of_each_row(batch, "source")]
 
-    def sample(self, batch: Batch, logits: Tensor, tokens: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
-        first, live = _rows(batch)
-        for row in range(live):
-            earlier, rule = tokens[: first + row + 1].numpy(), how.settings.numpy().view(SETTINGS)[0]
+    def sample(self, batch: Batch, logits: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
+        for index, row in enumerate(_rows(batch)):
+            earlier = how.history[row.slot, : row.position + 1].numpy()
+            settings = how.settings[row.slot].numpy().view(SETTINGS)[0]
             token, probability = pick_token(
-                logits[row].numpy(), earlier, rule, how.masks[row].numpy(), how.logit_offsets[row].numpy()
+                logits[index].numpy(), earlier, settings, how.masks[index].numpy(), how.logit_offsets[index].numpy()
             )
-            picks.numpy()[row] = token, np.float32(probability).view(np.int32)
+            picks.numpy()[index] = token, np.float32(probability).view(np.int32)
 
-    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, tokens: Tensor, draft: Tensor) -> None:
-        (first, live), chances = _rows(batch), draft.view(torch.float32)[1::2]
-        token, chance = (
-            picks[0, 0],
-            picks.view(torch.float32)[0, 1] if confidence is None else confidence[0, 0].sigmoid(),
-        )
-        if live and token >= 0 and chance >= chances[0]:
-            batch.table[0] += 1
-            draft[0] += 1
-            tokens[first + 1] = draft[2 * draft[0]] = token
-            chances[draft[0]] = chance
-        else:
-            batch.table[1] = 0
+    def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, history: Tensor, drafts: Tensor) -> None:
+        live = 0
+        for index, row in enumerate(_rows(batch)):
+            draft, numbers, token = drafts[index], drafts[index].view(torch.float32), int(picks[index, 0])
+            chance = picks.view(torch.float32)[index, 1] if confidence is None else confidence[index, 0].sigmoid()
+            is_open = draft[DRAFT_LENGTH] == draft[DRAFT_TRIES]
+            is_kept = is_open and token >= 0 and chance >= numbers[DRAFT_LOWEST_CHANCE]
+            if is_kept:
+                place = DRAFT_HEADER_WORDS + 2 * int(draft[DRAFT_LENGTH])
+                draft[place], numbers[place + 1] = token, chance
+                draft[DRAFT_LENGTH] += 1
+            draft[DRAFT_TRIES] += 1
+            if draft[DRAFT_TRIES] < draft[DRAFT_LIMIT]:
+                _move_on(batch, index, row, max(token, 0))
+                history[row.slot, row.position + 1] = max(token, 0)
+                if is_kept:
+                    live = index + 1
+        batch.table[LIVE_ROWS] = batch.table[SPAN_COUNT] = live

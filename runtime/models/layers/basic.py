@@ -16,13 +16,12 @@ if TYPE_CHECKING:
 class Embedding:
     """Fills each stream of `out`."""
 
-    tokens: Tensor
     table: Weight
     out: Tensor
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
         for stream in self.out.split(self.table.columns, 1):
-            ops.embed(batch, self.tokens, self.table, stream)
+            ops.embed(batch, self.table, stream)
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,13 @@ class Copy:
 
 @dataclass(frozen=True)
 class TakeRows:
-    """Copies the batch's rows from a buffer that belongs to another batch."""
+    """Copies each row's source from a buffer that belongs to another batch."""
 
-    whole: Batch
     x: Tensor
     out: Tensor
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
-        ops.take_rows(batch, self.whole, self.x, self.out)
+        ops.take_rows(batch, self.x, self.out)
 
 
 @dataclass(frozen=True)
@@ -67,6 +65,7 @@ class OnSomeRows:
     layers: list[Layer]
 
     def __call__(self, ops: Ops, whole: Batch) -> None:
-        ops.take_rows(self.batch, whole, self.x, self.taken)
+        batch = self.batch.within(whole)
+        ops.take_rows(batch, self.x, self.taken)
         for layer in self.layers:
-            layer(ops, self.batch)
+            layer(ops, batch)

@@ -22,7 +22,7 @@ from runtime.backends.ops import (
     Weight,
 )
 from runtime.backends.scratch import IndexerSizes, LinearSizes, SharedAttentionSizes
-from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_INDEX_FEATURES, MAX_SCORED_ROWS, ROW_ALIGNMENT
+from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_INDEX_FEATURES, MAX_SPAN_ROWS, ROW_ALIGNMENT
 from runtime.models.loading import Layer, Loader, StateSpec, loaded_type
 from runtime.models.rope import Rope
 from runtime.models.shape import Shape, aligned_size, size
@@ -53,7 +53,7 @@ class WindowKeys:
     @classmethod
     def load(cls, loader: Loader, kind: CompressedKind) -> WindowKeys:
         shape, head = kind.shape, kind.shape.head_size
-        ring = StateSpec(head, kind.mask.window + MAX_SCORED_ROWS, holds_a_step=True, is_ring=True, cached=True)
+        ring = StateSpec(head, kind.mask.window + MAX_SPAN_ROWS, holds_a_step=True, is_ring=True, cached=True)
         kv = loader.matrix("attn_kv", head, shape.width), loader.rows("kv", head)
         norm = Norm(loader.vector("attn_kv_a_norm", head), shape.eps)
         return cls(kv, norm, loader.rotation(kind.rope), loader.memory("window", ring))
@@ -73,7 +73,7 @@ class _Pooling:
     @classmethod
     def load(cls, loader: Loader, name: str, kind: CompressedKind, head: int) -> _Pooling:
         ratio, overlap = kind.ratio, 1 + (kind.ratio == INDEXED_RATIO)
-        wide, ring = head * overlap, StateSpec(2 * head * overlap, ratio * overlap + MAX_SCORED_ROWS, is_ring=True)
+        wide, ring = head * overlap, StateSpec(2 * head * overlap, ratio * overlap + MAX_SPAN_ROWS, is_ring=True)
         how = Compressor(
             ratio,
             overlap,

@@ -12,7 +12,7 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.ops import Batch, DeltaRule, Glu, Norm, Normed, Ops, Projection, Weight
 from runtime.backends.scratch import DeltaRuleSizes
-from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SCORED_ROWS, ROW_ALIGNMENT, round_up
+from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SPAN_ROWS, ROW_ALIGNMENT, round_up
 from runtime.models.loading import Loader, StateSpec
 from runtime.models.shape import Shape, aligned_size, size
 
@@ -76,7 +76,7 @@ class DeltaNet:
             conv_weights=loader.vector("ssm_conv1d", channels, sizes.steps, arrange=np.transpose),
             decay=loader.vector("ssm_a", heads),
             decay_bias=loader.vector("ssm_dt.bias", heads),
-            ring=loader.memory("inputs", StateSpec(columns, sizes.steps - 1 + MAX_SCORED_ROWS, is_ring=True)),
+            ring=loader.memory("inputs", StateSpec(columns, sizes.steps - 1 + MAX_SPAN_ROWS, is_ring=True)),
             state=loader.memory("state", StateSpec(values * head_size, 1)),
         )
         return cls(

@@ -1,0 +1,180 @@
+"""Translates the flags on files, drafts, memory and devices into `LoadOptions`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags
+from cli.messages import note, note_once
+from cli.other_flags import OFF, ON
+from gguf_loader.errors import BadInput
+from runtime.preparing.drafter_choice import KINDS, check_draft_options
+from runtime.preparing.options import AUTO, NGRAM, DraftOptions, Frontend, LoadOptions, ModelSource, Placing
+
+_PLACING_FLAGS = {
+    "devices": "-dev",
+    "layers": "-ngl",
+    "all_experts_on_cpu": "-cmoe",
+    "first_experts_on_cpu": "-ncmoe",
+    "tensors_on_cpu": "-ot",
+    "key_type": "-ctk",
+    "value_type": "-ctv",
+}
+_FLAGS = {
+    "source.path": "-m",
+    "source.repo": "-hf",
+    "source.repo_file": "-hff",
+    "draft.kinds": "--spec-type",
+    "draft.path": "-md",
+    "draft.repo": "-hfd",
+    "draft.longest": "--spec-draft-n-max",
+    "draft.shortest": "--spec-draft-n-min",
+    "draft.min_probability": "--spec-draft-p-min",
+    "draft.ngram_size": "--spec-ngram-simple-size-n",
+    "main_device": "-mg",
+    "shares": "--tensor-split",
+    "context": "-c",
+    "slots": "-np",
+    **{f"placing.{name}": flag for name, flag in _PLACING_FLAGS.items()},
+    **{f"draft.placing.{name}": f"{flag}d" for name, flag in _PLACING_FLAGS.items()},
+}
+COMMAND_LINE = Frontend(note, _FLAGS.__getitem__)
+
+_PARSERS = {"int": int, "float": float, "str": str, "bool": {"true": True, "false": False}.__getitem__}
+
+
+class EngineFlags(NamedTuple):
+    source: ModelFlags
+    draft: DraftFlags
+    memory: MemoryFlags
+    devices: DeviceFlags
+
+
+def load_options(flags: EngineFlags) -> LoadOptions:
+    source, draft, memory, devices = flags
+    if memory.fit.lower() not in (*ON, *OFF):
+        raise BadInput(f"-fit must be on or off, but it is {memory.fit!r}.")
+    placing = Placing(
+        devices.devices,
+        _layers("-ngl", devices.gpu_layers),
+        devices.cpu_moe,
+        devices.n_cpu_moe,
+        _patterns("-ot", devices.tensor_places),
+        memory.key_type,
+        memory.value_type,
+    )
+    return LoadOptions(
+        model_source(source),
+        draft_options(draft),
+        placing,
+        backend=devices.backend,
+        main_device=_main_device(devices),
+        shares=_shares(devices.shares),
+        threads=devices.threads if devices.threads > 0 else None,
+        graphs=not devices.disable_graphs and "GGML_CUDA_DISABLE_GRAPHS" not in os.environ,
+        context=memory.context,
+        chunk=min(memory.chunk, memory.batch or memory.chunk),
+        fit=memory.fit.lower() in ON,
+        margin=memory.margin << 20,
+        fit_context=memory.fit_context,
+    )
+
+
+def model_source(flags: ModelFlags) -> ModelSource:
+    overrides = dict(_override(text) for listed in flags.overrides or () for text in listed.split(","))
+    shards = tuple(Path(name) for name in flags.shards.split(",") if name)
+    return ModelSource(flags.model, shards, flags.hf_repo, flags.hf_file, flags.hf_token, flags.offline, overrides)
+
+
+def draft_options(flags: DraftFlags) -> DraftOptions:
+    placing = Placing(
+        flags.draft_devices,
+        _layers("-ngld", flags.draft_gpu_layers),
+        flags.draft_cpu_moe,
+        flags.draft_n_cpu_moe,
+        _patterns("-otd", flags.draft_tensor_places),
+        flags.draft_key_type,
+        flags.draft_value_type,
+    )
+    options = DraftOptions(
+        _kinds(flags),
+        flags.draft_model,
+        flags.draft_repo,
+        flags.longest,
+        flags.shortest,
+        flags.min_probability,
+        flags.ngram_size,
+        placing,
+    )
+    check_draft_options(options, COMMAND_LINE)
+    return options
+
+
+def _kinds(flags: DraftFlags) -> tuple[str, ...]:
+    if not flags.spec_types:
+        return (AUTO,)
+    named = {NGRAM} if flags.spec_default else set()
+    for listed in flags.spec_types:
+        names = {_our_kind(name.strip()) for name in listed.split(",")}
+        if "none" not in names:
+            named |= names
+    return tuple(kind for kind in KINDS if kind in named)
+
+
+def _our_kind(name: str) -> str:
+    if name in ("ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"):
+        note_once(f"--spec-type {name} uses the one n-gram drafter, {NGRAM}")
+        return NGRAM
+    name = f"draft-{name}" if f"draft-{name}" in KINDS else name
+    if name not in ("none", *KINDS):
+        raise BadInput(f"--spec-type {name!r} is not supported. Choose from: none, {', '.join(KINDS)}.")
+    return name
+
+
+def _override(text: str) -> tuple[str, Any]:
+    key, _, typed = text.partition("=")
+    kind, _, value = typed.partition(":")
+    try:
+        return key, _PARSERS[kind](value)  # type: ignore[operator]
+    except (KeyError, ValueError) as error:
+        raise BadInput(f"--override-kv has {text!r}. Write KEY=TYPE:VALUE, with int, float, bool or str.") from error
+
+
+def _layers(flag: str, value: str) -> int | Literal["auto", "all"]:
+    if value in ("auto", "-1"):
+        return "auto"
+    if value in ("all", "-2"):
+        return "all"
+    if not re.fullmatch(r"[0-9]{1,9}", value):
+        raise BadInput(f"{flag} must be a number of layers, auto or all, but it is {value!r}.")
+    return int(value)
+
+
+def _patterns(flag: str, values: list[str] | None) -> tuple[str, ...]:
+    patterns = []
+    for listed in values or ():
+        for override in re.split(r"(?<==CPU),", listed, flags=re.I):
+            pattern, _, place = override.partition("=")
+            if place.upper() != "CPU":
+                advice = "tensors can be sent only to the CPU, as in exps=CPU. Use -ts for the rest"
+                raise BadInput(f"{flag} {override}: {advice}.")
+            patterns.append(pattern)
+    return tuple(patterns)
+
+
+def _main_device(flags: DeviceFlags) -> int | None:
+    if flags.split_mode not in ("layer", "none"):
+        raise BadInput(f"-sm must be layer or none, but it is {flags.split_mode!r}.")
+    if flags.split_mode == "none":
+        return flags.main_gpu
+    if flags.main_gpu:
+        note_once("-mg has no effect without -sm none and a device")
+    return None
+
+
+def _shares(text: str) -> tuple[float, ...]:
+    parts = [part.strip() for part in re.split("[,/]", text)] if text else []
+    if not all(re.fullmatch(r"[0-9]{1,9}\.?[0-9]*|\.[0-9]+", part) for part in parts):
+        raise BadInput(f"--tensor-split must be numbers that are not negative, such as 3,1, but it is {text!r}.")
+    return tuple(map(float, parts))

@@ -1,0 +1,114 @@
+"""Turns the options on devices and memory into what the planner is asked for."""
+
+from dataclasses import replace
+
+from gguf_loader.errors import BadInput
+from runtime.backends.cache_types import CACHE_TYPES, CacheType
+from runtime.backends.sizes import round_up
+from runtime.execution.devices import Device, Machine
+from runtime.execution.placement import PlacementRequest
+from runtime.execution.planner import CONTEXT_STEP, PlanRequest
+from runtime.execution.settings import EngineSettings
+from runtime.models.draft_head import DraftHead
+from runtime.models.model import Model
+from runtime.preparing.expert_placement import hosted_layers
+from runtime.preparing.options import Frontend, LoadOptions, Placing
+
+
+def longest_context(model: Model, options: LoadOptions) -> int:
+    return round_up(options.context or model.architecture.shape.context, CONTEXT_STEP)
+
+
+def make_plan_request(
+    machine: Machine, target: Model, drafter: Model | None, options: LoadOptions, snapshots: int, frontend: Frontend
+) -> PlanRequest:
+    trained = target.architecture.shape.context
+    if (options.context or 0) > trained:
+        shown = f"{frontend.spell('context')} {options.context}"
+        frontend.note(f"{shown} is longer than the {trained} tokens that the model was trained on")
+    placement = _target_placement(machine, target, options, snapshots, frontend)
+    request = PlanRequest(
+        machine.cpu,
+        placement,
+        fit_context=options.fit_context if options.fit and options.context is None else None,
+        margin=options.margin if options.fit else 0,
+    )
+    if drafter is None:
+        return request
+    own = _drafter_placement(machine, drafter, placement, options, _within(frontend, "draft.placing."))
+    return replace(request, drafter=own, drafter_is_pinned=options.draft.placing.devices is not None)
+
+
+def _within(frontend: Frontend, prefix: str) -> Frontend:
+    return frontend._replace(spell=lambda name: frontend.spell(prefix + name))
+
+
+def _target_placement(
+    machine: Machine, target: Model, options: LoadOptions, snapshots: int, frontend: Frontend
+) -> PlacementRequest:
+    placing, own = options.placing, _within(frontend, "placing.")
+    cache_types = _cache_types(target, placing, own)
+    settings = EngineSettings(longest_context(target, options), options.chunk, options.graphs, cache_types, snapshots)
+    devices = machine.gpus if placing.devices is None else machine.named(own.spell("devices"), placing.devices)
+    if options.main_device is not None:
+        devices = _main_device(devices, options.main_device, frontend)
+    if not devices and placing.layers not in ("auto", 0):
+        frontend.note(f"{own.spell('layers')} has no effect without a device")
+    hosted = hosted_layers(target, placing, own)
+    if hosted and set(devices) <= {machine.cpu}:
+        frontend.note("keeping experts on the CPU has no effect without a GPU")
+    shares = _shares(options.shares, len(devices), frontend)
+    return PlacementRequest(target, settings, devices, shares, _offloaded(target, placing, options.fit), hosted)
+
+
+def _drafter_placement(
+    machine: Machine, drafter: Model, target: PlacementRequest, options: LoadOptions, frontend: Frontend
+) -> PlacementRequest:
+    placing, devices = options.draft.placing, target.devices
+    settings = replace(target.settings, cache_types=_cache_types(drafter, placing, frontend))
+    if not isinstance(drafter, DraftHead):  # a head's state is saved with the target's
+        settings = replace(settings, snapshots=0)
+    if placing.devices is not None:
+        devices = machine.named(frontend.spell("devices"), placing.devices)
+        if isinstance(drafter, DraftHead) and len(devices) > 1:
+            frontend.note(f"a draft head stays on one device, so it goes to {devices[0].name}")
+            devices = devices[:1]
+    offloaded, hosted = _offloaded(drafter, placing, options.fit), hosted_layers(drafter, placing, frontend)
+    return PlacementRequest(drafter, settings, devices, offloaded=offloaded, hosted=hosted)
+
+
+def _cache_types(model: Model, placing: Placing, frontend: Frontend) -> tuple[CacheType, CacheType]:
+    def checked(setting: str, name: str) -> CacheType:
+        shown, kind = f"{frontend.spell(setting)} {name}", CACHE_TYPES.get(name.lower())
+        if kind is None:
+            raise BadInput(f"{shown} is not a cache type. Choose from: {', '.join(CACHE_TYPES)}.")
+        if kind.quantized and (obstacle := model.architecture.cache_obstacle()):
+            raise BadInput(f"{shown} {obstacle}. Use f16.")
+        return kind
+
+    return checked("key_type", placing.key_type), checked("value_type", placing.value_type)
+
+
+def _offloaded(model: Model, placing: Placing, fit: bool) -> int | None:
+    if isinstance(placing.layers, int):
+        return placing.layers
+    return None if placing.layers == "auto" and fit else len(model.units)
+
+
+def _main_device(devices: tuple[Device, ...], index: int, frontend: Frontend) -> tuple[Device, ...]:
+    shown = frontend.spell("main_device")
+    if devices and index >= len(devices):
+        raise BadInput(f"{shown} {index} is out of range: the devices count from 0 to {len(devices) - 1}.")
+    if index and not devices:
+        frontend.note(f"{shown} has no effect without a device")
+    return devices[index : index + 1]
+
+
+def _shares(shares: tuple[float, ...], devices: int, frontend: Frontend) -> tuple[float, ...]:
+    shown = frontend.spell("shares")
+    if shares and devices < 2:
+        frontend.note(f"{shown} has no effect with fewer than two devices")
+        return ()
+    if any(shares[devices:]):
+        raise BadInput(f"{shown} has {len(shares)} shares for {devices} devices. See --list-devices.")
+    return (*shares, *[0.0] * devices)[:devices] if any(shares) else ()

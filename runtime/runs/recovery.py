@@ -1,0 +1,80 @@
+"""Decides what follows a worker's failure: which settings the next one gets, and which requests are to blame."""
+
+from dataclasses import dataclass, field, replace
+
+from runtime.drafters.settings import DraftSettings
+from runtime.execution.plan import Plan
+from runtime.runs.job import Job, Setup
+
+# The settings after one, two and three failures. No layer moves, so the text stays the same.
+TAKEOVERS = "with the same settings", "without graphs", "without graphs or drafts"
+WITHOUT_GRAPHS, WITHOUT_DRAFTS = 2, 3
+
+_STRIKES_FOR_PROBATION = 2
+_TOKENS_TO_CLEAR = 32  # new tokens, after which a request on probation is past the place of the failure
+
+
+def safer(setup: Setup, level: int) -> Setup:
+    plan = Plan(setup.plan.target) if level >= WITHOUT_DRAFTS else setup.plan
+    if level >= WITHOUT_GRAPHS:
+        plan = plan.with_settings(graphs=False)
+    return replace(setup, plan=plan)
+
+
+@dataclass(eq=False)
+class OpenRequest:
+    """All that is needed to go on with a request in another worker."""
+
+    id: int
+    job: Job
+    first_level: int  # of the worker's settings when it was submitted
+    tokens: list[int] = field(default_factory=list)  # those that have been reported
+    is_in_worker: bool = False
+    has_begun: bool = False  # in this worker
+    is_cancelled: bool = False
+    is_cancel_sent: bool = False
+    recoveries: int = 0  # workers that failed while it was running
+    strikes: int = 0  # those of the failures that it may have caused
+    cleared_at: int | None = None  # while it is on probation, the number of tokens that ends that
+
+    def job_at(self, level: int) -> Job:
+        job = replace(self.job, done=max(self.job.done, tuple(self.tokens), key=len))
+        return replace(job, drafting=DraftSettings()) if level >= WITHOUT_DRAFTS else job
+
+    @property
+    def is_on_probation(self) -> bool:
+        return self.cleared_at is not None and len(self.tokens) < self.cleared_at
+
+
+def admissible(requests: list[OpenRequest]) -> list[OpenRequest]:
+    """Those that the worker should be given now. Requests on probation join one at a time, and before all others."""
+    outside = [request for request in requests if not request.is_in_worker]
+    suspect = next((request for request in requests if request.is_on_probation), None)
+    return [request for request in outside if suspect in (None, request) or request.is_cancelled]
+
+
+def suspects(requests: list[OpenRequest]) -> list[OpenRequest]:
+    """Of the failure that has just happened. With none that had begun, it was the load, and the oldest bears it."""
+    on_probation = [request for request in requests if request.is_on_probation]
+    return on_probation[:1] or [request for request in requests if request.has_begun] or requests[:1]
+
+
+def strike(suspects: list[OpenRequest]) -> int:
+    """Count a failure against these requests. Return the level of the next worker's settings."""
+    for request in suspects:
+        request.strikes += 1
+        if request.strikes >= _STRIKES_FOR_PROBATION:
+            request.cleared_at = max(len(request.tokens), len(request.job.done)) + _TOKENS_TO_CLEAR
+    return min(max(request.first_level + request.strikes for request in suspects), WITHOUT_DRAFTS)
+
+
+def is_guilty(suspects: list[OpenRequest]) -> bool:
+    """Whether one request has failed with each of the settings."""
+    return len(suspects) == 1 and suspects[0].strikes > len(TAKEOVERS)
+
+
+def acquit(requests: list[OpenRequest]) -> None:
+    """Another request has been found guilty."""
+    for request in requests:
+        request.strikes = request.first_level = 0
+        request.cleared_at = None
