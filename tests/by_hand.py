@@ -1,6 +1,6 @@
 """Drives an engine or a draft model for one sequence, with no scheduler."""
 
-from runtime.drafters.drafter import Ask, Drafted, Fed
+from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest
 from runtime.drafters.settings import DraftSettings
 from runtime.execution.sequence import Sequence
 from tests.runs import GREEDY
@@ -31,7 +31,7 @@ class Guesser:
 
     def __init__(self, model, sampling=GREEDY, sequence=None, longest=15):
         self.model = model
-        self.request = Drafted([], sequence, sampling, DraftSettings(model=longest))
+        self.request = DraftingRequest([], sequence, sampling, DraftSettings(model=longest))
 
     def picks(self, tokens, limit, min_probability=0):
         self.request.tokens = tokens
@@ -43,7 +43,7 @@ class Guesser:
 
     def observe(self, tokens, position, kept):
         self.request.tokens = tokens
-        self.model.observe([Fed(self.request, position, kept, 0, False)])
+        self.model.observe([CommittedRows(self.request, position, kept, 0, False)])
 
 
 def head_after(driver, drafter, tokens):

@@ -6,7 +6,7 @@ import pytest
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.vocabulary import check_same_vocabulary
-from runtime.drafters.drafter import Ask, Drafted
+from runtime.drafters.drafter import Ask, DraftingRequest
 from runtime.drafters.drafters import Drafters
 from runtime.drafters.ngram import NgramDrafter
 from runtime.drafters.settings import DraftSettings
@@ -37,7 +37,9 @@ def test_a_draft_below_the_minimum_passes_to_the_next_drafter():
     model = SimpleNamespace(can_catch_up=True, guess=lambda asks, _: [[Pick(7, 1)] * ask.limit for ask in asks])
 
     def draft(shortest, longest_by_model):
-        request = Drafted([1, 2, 3, 4, 5, 9, 1, 2], None, SAMPLED, DraftSettings(15, 12, longest_by_model, shortest))
+        request = DraftingRequest(
+            [1, 2, 3, 4, 5, 9, 1, 2], None, SAMPLED, DraftSettings(15, 12, longest_by_model, shortest)
+        )
         drafters = Drafters(model)
         drafters.open(request)
         return drafters.propose([Ask(request, 15)], 1, 15)[0]

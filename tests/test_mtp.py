@@ -6,10 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from runtime.drafters.settings import DraftSettings
+from runtime.generation.generation import Generation
+from runtime.generation.request_state import RequestState
+from runtime.generation.scheduler import Scheduler, run_alone
+from runtime.request import Request
 from tests import oracles, sidecars, tiny
 from tests.backends import is_interpreted, make_backend
 from tests.by_hand import Driver, head_after
-from tests.runs import NOISY, WatchedEngine, generate, random_prompt, with_head
+from tests.runs import NOISY, ScriptedDrafter, WatchedEngine, generate, random_prompt, with_head
 
 
 @torch.no_grad()
@@ -42,6 +47,16 @@ def test_drafts_agree_with_transformers(backend, architecture, as_sidecar, tmp_p
     draft, logits = expected_draft(tiny.sizes_of(architecture, **changes), oracles.tensors_of(file), ids, count)
     assert guesser.draft(ids, count) == draft
     torch.testing.assert_close(drafter.model.engine.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
+
+
+def test_the_head_has_a_page_for_the_row_after_a_whole_draft_that_ends_a_page(hybrid):
+    target, drafter = with_head(hybrid, hybrid, make_backend("cpu"))
+    prompt = random_prompt(240)
+    plain = generate(target, prompt, NOISY, 20)
+    generation = Generation(Request(prompt, NOISY, 20), target.context, lambda _: b"")
+    request = RequestState(generation, DraftSettings(15, model=3), ScriptedDrafter(prompt + plain.tokens, [(15, 15)]))
+    *_, finished = run_alone(Scheduler(target, drafter.model), request)
+    assert generation.tokens == prompt + plain.tokens and finished.stats.accepted >= 15
 
 
 @pytest.fixture(scope="module")

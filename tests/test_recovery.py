@@ -12,8 +12,10 @@ import psutil
 import pytest
 
 from runtime.backends.cpu.pool import Pool
+from runtime.errors import RunFailure
 from runtime.execution.engine import Engine
 from runtime.runs import runner, worker
+from runtime.runs.job_state import JobState
 from runtime.runs.protocol import Apply
 from tests import tiny
 from tests.lines import NOISY, TEXT, batch_file, records
@@ -131,6 +133,28 @@ def test_every_open_request_goes_on_in_the_fresh_worker(family, longdraft, plant
     assert code == 0 and "takes over 6 requests" in err
     assert [record["tokens"] for record in recovered] == [record["tokens"] for record in whole]
     assert [record["stats"]["recoveries"] for record in recovered] == [1, 1, 1, 1, 0, 0]
+
+
+def test_a_request_that_kills_the_worker_as_it_joins_fails_alone(longdraft, small_path, tmp_path, monkeypatch):
+    def deadly(request):
+        if request.generation.request.max_tokens == 7:
+            raise RunFailure("out of memory")
+        return join(request)
+
+    join, limits = JobState.before_admission, (400, 3, 7, 9)
+    items = batch_file(tmp_path / "in", *({"id": i, "prompt": "x", "n_predict": n} for i, n in enumerate(limits)))
+    monkeypatch.setattr(JobState, "before_admission", deadly)
+    line = "batch", items, "-o", tmp_path / "out", "-m", small_path, "--backend", "cpu", "-np", 2, *NOISY
+    assert longdraft(*line)[0] == 1
+    assert [len(record.get("tokens", [])) for record in records(tmp_path / "out")] == [400, 3, 0, 9]
+
+
+def test_without_recovery_a_fault_ends_only_the_items_that_were_running(longdraft, plant, small_path, tmp_path):
+    items = batch_file(tmp_path / "in", *({"id": i, "prompt": "x"} for i in range(5)))
+    plant(lambda step, *_: step == 3)
+    line = "batch", items, "-o", tmp_path / "out", "-m", small_path, "--backend", "cpu", "-np", 2, "-n", 40, *NOISY
+    assert longdraft(*line, "--no-recover")[0] == 1
+    assert ["error" in record for record in records(tmp_path / "out")] == [True, True, False, False, False]
 
 
 def test_later_replies_say_that_they_run_with_the_safer_settings(longdraft, plant, small_path, tmp_path):

@@ -140,6 +140,16 @@ def test_a_request_that_fails_ends_alone_and_a_failed_device_ends_all(small, mon
         served.finish()
 
 
+def test_a_failure_beside_a_prompt_on_a_split_model_changes_no_token(small, monkeypatch):
+    served, prompt = Served(small, slots=2, spare_pages=1, cuts=[1], chunk=32), random_prompt(400)
+    monkeypatch.setattr(Generation, "sampler_settings", lambda self, size: self.request.sampling.packed(size))
+    served.submit([5, 6], 9, constraint=BrokenSchema())
+    served.step_until(lambda: served.tokens(0))
+    served.submit(prompt, 9)
+    assert isinstance(served.finish()[0], Failed)
+    assert served.tokens(1) == generate(served.engine, prompt, SAMPLED, 9).tokens
+
+
 def test_a_request_that_is_cancelled_at_once_saves_no_other_requests_state(small, tmp_path):
     model, models = Model.read(small), LoadedModels()
     stages = (Stage(Device("CPU", "cpu", 0), model.all_units),)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime.drafters.drafter import Ask, Drafted, Fed
+from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest
 from runtime.drafters.drafters import Drafters
 from runtime.drafters.settings import DraftSettings
 from runtime.execution.rows import Pick
@@ -83,13 +83,13 @@ class Replay:
     def speed(self, settings, reply=None):
         """As a multiple of plain decoding's."""
         drafters, tokens = Drafters(self, clock=lambda: self.now), self.text[: self.start]
-        request = Drafted(tokens, None, None, settings, reply)
+        request = DraftingRequest(tokens, None, None, settings, reply)
         drafters.open(request)
         for position in range(0, self.start, 512):
             rows = min(512, self.start - position)
             if position + rows == self.start:
                 tokens.append(self.text[self.start])
-            drafters.observe([Fed(request, position, rows, 0, True)], rows, self.timed(rows / 16))
+            drafters.observe([CommittedRows(request, position, rows, 0, True)], rows, self.timed(rows / 16))
         self.spent = 0
         while len(tokens) < len(self.text):
             position = len(tokens) - 1
@@ -100,7 +100,9 @@ class Replay:
                 tokens.append(self.text[len(tokens)])
                 if guess != tokens[-1]:
                     break
-            drafters.observe([Fed(request, position, len(tokens) - 1 - position, 0, False)], 1 + len(draft), seconds)
+            drafters.observe(
+                [CommittedRows(request, position, len(tokens) - 1 - position, 0, False)], 1 + len(draft), seconds
+            )
         self.remarks = drafters.close(request)
         return (len(self.text) - self.start - 1) / self.spent
 

@@ -40,7 +40,7 @@ class Answering:
         self._owners: dict[int, Answer] = {}  # by request id
 
     def __iter__(self) -> Iterator[Answer]:
-        """After Ctrl-C, the open requests save their state and end, and then KeyboardInterrupt is raised."""
+        """After Ctrl-C, the running requests save their state, all end, and then KeyboardInterrupt is raised."""
         while True:
             while self._answers and self._answers[0].is_complete:
                 yield self._answers.popleft()

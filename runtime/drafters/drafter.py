@@ -25,7 +25,7 @@ class Lookup(Protocol):
 
 
 @dataclass(eq=False)
-class Drafted:
+class DraftingRequest:
     """A running request, as drafters see it."""
 
     tokens: list[int]  # the prompt and the reply so far. Once it decodes, the target has been fed all but the last.
@@ -38,21 +38,21 @@ class Drafted:
 
 
 class Ask(NamedTuple):
-    request: Drafted
+    request: DraftingRequest
     limit: int  # of its draft
 
 
-class Fed(NamedTuple):
+class CommittedRows(NamedTuple):
     """The rows of a request that the target's last step committed."""
 
-    request: Drafted
+    request: DraftingRequest
     position: int
     kept: int
     first_row: int  # among the step's rows
     is_prefill: bool
 
 
-WantsMore = Callable[[Drafted, list[Pick]], bool]
+WantsMore = Callable[[DraftingRequest, list[Pick]], bool]
 
 
 class DraftModel(Protocol):
@@ -62,13 +62,13 @@ class DraftModel(Protocol):
     can_catch_up: bool  # whether it can later read tokens that it has skipped
     shared_state: StageState | None  # what it keeps in the target's slots and pages
 
-    def observe(self, step: list[Fed]) -> None:
+    def observe(self, step: list[CommittedRows]) -> None:
         """Called after each of the target's steps, while the target's hidden states for those rows still exist."""
 
     def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
         """Each limit is at least 1."""
 
-    def close(self, request: Drafted) -> None: ...
+    def close(self, request: DraftingRequest) -> None: ...
 
     def forget(self) -> None:
         """Drop all that closed requests have left."""

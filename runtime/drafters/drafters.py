@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from runtime.drafters.drafter import Ask, Drafted, DraftModel, Fed
+from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, DraftModel
 from runtime.drafters.ngram import NgramDrafter
 from runtime.drafters.tuner import Tuner
 
@@ -21,7 +21,7 @@ class Drafters:
         self._clock = clock
         self._tuner = Tuner(model, clock)
 
-    def open(self, request: Drafted) -> None:
+    def open(self, request: DraftingRequest) -> None:
         settings = request.settings
         if settings.ngram and not request.lookup:
             request.lookup = NgramDrafter(settings.ngram_size)
@@ -31,7 +31,7 @@ class Drafters:
         if settings.tunes:
             self._tuner.open(request)
 
-    def close(self, request: Drafted) -> list[str]:
+    def close(self, request: DraftingRequest) -> list[str]:
         """Return remarks for the user."""
         if self.model:
             self.model.close(request)
@@ -54,7 +54,7 @@ class Drafters:
             drafts.update(zip([ask.request for ask in tuned], proposed, strict=True))
         return [drafts.get(ask.request, []) for ask in asks]
 
-    def observe(self, step: list[Fed], rows: int, seconds: float) -> None:
+    def observe(self, step: list[CommittedRows], rows: int, seconds: float) -> None:
         """The target has run a step of `rows` rows, drafts included, in so many seconds."""
         self._tuner.saw_decoding(step, rows, seconds)
         followed = [fed for fed in step if fed.request.uses_model]
@@ -69,7 +69,7 @@ class Drafters:
             if fed.is_prefill and fed.request.lookup:  # indexing a whole prompt at once would stall the other requests
                 fed.request.lookup.follow(fed.request.tokens, fed.position + fed.kept)
 
-    def _propose_fixed(self, asks: list[Ask], share: int) -> dict[Drafted, list[int]]:
+    def _propose_fixed(self, asks: list[Ask], share: int) -> dict[DraftingRequest, list[int]]:
         """The n-grams come first, and then the model. A draft counts only if it is as long as the settings ask."""
         drafts, for_the_model = {}, []
         for request, limit in asks:

@@ -1,14 +1,14 @@
 """Guesses with a head that reads the target's own states."""
 
 from runtime.backends.sizes import PAGE
-from runtime.drafters.drafter import Ask, Drafted, Fed, WantsMore
+from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, WantsMore
 from runtime.execution.engine import Engine
 from runtime.execution.head_engine import HeadDraft, HeadEngine
 from runtime.execution.rows import Pick, Rows
 from runtime.execution.stage_state import StageState
 
 
-def _rows(request: Drafted, position: int, ids: list[int]) -> Rows:
+def _rows(request: DraftingRequest, position: int, ids: list[int]) -> Rows:
     """A head shares the target's slots and page numbers."""
     sequence = request.sequence
     return Rows(sequence.slot, sequence.page_numbers, position, ids, 0, position, position + len(ids))
@@ -24,9 +24,9 @@ class HeadDrafter:
         self.engine = engine
         self.shared_state: StageState | None = engine.state
         self._target = target
-        self._open = set[Drafted]()
+        self._open = set[DraftingRequest]()
 
-    def observe(self, step: list[Fed]) -> None:
+    def observe(self, step: list[CommittedRows]) -> None:
         if newcomers := [fed for fed in step if fed.request not in self._open]:
             self._begin(newcomers)
         shift = self.engine.head.shift
@@ -42,13 +42,13 @@ class HeadDrafter:
     def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
         return self.engine.draft([self._wanted(*ask) for ask in asks])
 
-    def close(self, request: Drafted) -> None:
+    def close(self, request: DraftingRequest) -> None:
         self._open.discard(request)
 
     def forget(self) -> None:
         """Its state is in the target's pool."""
 
-    def _begin(self, newcomers: list[Fed]) -> None:
+    def _begin(self, newcomers: list[CommittedRows]) -> None:
         """A head that pairs each token with the state before it has no state for the first row of a fresh page."""
         first_rows = []
         for request, position, *_ in newcomers:
@@ -60,7 +60,7 @@ class HeadDrafter:
         if first_rows:
             self.engine.follow(first_rows, None, [0] * len(first_rows))
 
-    def _wanted(self, request: Drafted, limit: int) -> HeadDraft:
+    def _wanted(self, request: DraftingRequest, limit: int) -> HeadDraft:
         """A block drafter's guesses depend on its block's length. With fixed settings, that length is fixed too."""
         head, anchor = self.engine.head, len(request.tokens) - 1
         limit = min(limit, head.longest)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from runtime.drafters.costs import Costs
-from runtime.drafters.drafter import Ask, Drafted, DraftModel, Fed
+from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, DraftModel
 from runtime.drafters.odds import Odds
 from runtime.drafters.prices import Prices
 from runtime.drafters.probing import Probing
@@ -66,18 +66,18 @@ class Tuner:
         self._probing = Probing(self._costs)
         self._ngram_odds = Odds(-2, 1.25)  # a request starts from those of the last one that ended
         self._model_odds = Odds(0, 0.5)
-        self._open: dict[Drafted, _Tuning] = {}
+        self._open: dict[DraftingRequest, _Tuning] = {}
         self._recent_tokens = 1.0  # for each row of the step without its drafts
         self._recent_cost = 1.0  # as a multiple of that step's
         self._drafting_cost = 0.0  # of the current step
 
-    def open(self, request: Drafted) -> None:
+    def open(self, request: DraftingRequest) -> None:
         if not self._open:
             self._probing.restart()
             self._recent_tokens = self._recent_cost = 1.0
         self._open[request] = _Tuning(copy.copy(self._ngram_odds), copy.copy(self._model_odds))
 
-    def close(self, request: Drafted) -> list[str]:
+    def close(self, request: DraftingRequest) -> list[str]:
         """Return remarks for the user."""
         tuning = self._open.pop(request)
         self._ngram_odds, self._model_odds = tuning.ngram, tuning.model
@@ -101,7 +101,7 @@ class Tuner:
         lengths = prices.best_lengths(reaches, [ask.request.settings.shortest for ask in asks], spare_rows)
         return [draft.tokens[:length] if draft else [] for draft, length in zip(chosen, lengths, strict=True)]
 
-    def saw_decoding(self, step: list[Fed], rows: int, seconds: float) -> None:
+    def saw_decoding(self, step: list[CommittedRows], rows: int, seconds: float) -> None:
         """The step had `rows` rows, with its drafts and its prompt chunks."""
         decoded = [(fed, self._open[fed.request]) for fed in step if not fed.is_prefill and fed.request in self._open]
         if not decoded:
@@ -121,7 +121,7 @@ class Tuner:
             if tuning.drafts:
                 self._judge(tuning, fed.request.tokens[fed.position + 1 :])
 
-    def saw_prefill(self, fed: Fed, target_seconds: float, model_seconds: float) -> None:
+    def saw_prefill(self, fed: CommittedRows, target_seconds: float, model_seconds: float) -> None:
         """The times are for one row. After the first chunk, drop a model whose reading cannot pay off in the reply."""
         request, tuning = fed.request, self._open[fed.request]
         end = fed.position + fed.kept
@@ -142,7 +142,7 @@ class Tuner:
                 if draft.odds is tuning.model:
                     self._probing.saw_right_guess()
 
-    def _look_up(self, request: Drafted, limit: int, prices: Prices) -> None:
+    def _look_up(self, request: DraftingRequest, limit: int, prices: Prices) -> None:
         tuning = self._open[request]
         tuning.steps += 1
         tuning.drafts, tuning.chosen, tuning.worth = [], None, 0
@@ -152,7 +152,7 @@ class Tuner:
                 evidence = [math.log(matched + index) for index in range(len(found))]
                 self._offer(request, _Draft(tuning.ngram, found, evidence), prices)
 
-    def _offer(self, request: Drafted, draft: _Draft, prices: Prices) -> None:
+    def _offer(self, request: DraftingRequest, draft: _Draft, prices: Prices) -> None:
         tuning = self._open[request]
         tuning.drafts.append(draft)
         worth = prices.best_worth(draft.reaches(), request.settings.shortest)
@@ -206,7 +206,7 @@ class Tuner:
             return
         limits = dict(planned)
 
-        def wants_more(request: Drafted, picks: list[Pick]) -> bool:
+        def wants_more(request: DraftingRequest, picks: list[Pick]) -> bool:
             if len(picks) < request.settings.shortest:
                 return True
             odds = self._open[request].model

@@ -62,7 +62,7 @@ class PrefixTree:
             self._freed.append(self._detach(page))
 
     def allocate(self) -> Page:
-        """A CPU pays only for the memory that it has touched, so idle pages may at most double what was ever held."""
+        """Untouched pages cost no RAM. So once the idle pages equal the peak number in use, one is evicted instead."""
         self._most_held = max(self._most_held, self._count - self.available + 1)
         if self._freed:
             return Page(self._freed.pop())

@@ -132,7 +132,8 @@ class StatePool:
         return True
 
     def _pages_for(self, length: int) -> int:
-        return ceil_div(min(length + MAX_SPAN_ROWS, self._context), PAGE)
+        """An MTP head writes one row further than the target's longest step."""
+        return ceil_div(min(length + MAX_SPAN_ROWS + 1, self._context), PAGE)
 
     def _take_slot(self, state: Sequence | Snapshot | None) -> int:
         """Return a free slot that holds the state."""

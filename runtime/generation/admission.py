@@ -44,10 +44,14 @@ class Admission:
                 if self._blocked and self._blocked[0] is request:
                     return
 
+    def has_room(self, request: RequestState) -> bool:
+        tokens = request.generation.tokens
+        return self._pool.has_room(self._pool.find(tokens), len(tokens))
+
     def admit(self, request: RequestState, running: list[RequestState]) -> Sequence | None:
         tokens = request.generation.tokens
         hit = self._pool.find(tokens)
-        if self._finds_reader(request, hit, running):
+        if self._wait_for_a_reader(request, hit, running):
             return None
         if not self._pool.has_room(hit, len(tokens)):
             self._blocked = request, self._pool.tree.available
@@ -59,7 +63,7 @@ class Admission:
             request.snapshot_stops.update(sorted(later)[: max(self._pool.snapshots.count - 1, 1)])
         return self._pool.open(tokens, hit)
 
-    def retry(self) -> None:
+    def unblock(self) -> None:
         """A request has left the engine, so the first in line may fit now."""
         self._blocked = None
 
@@ -72,8 +76,8 @@ class Admission:
         del self._readers[request]
         return False
 
-    def _finds_reader(self, request: RequestState, hit: PrefixHit, running: list[RequestState]) -> bool:
-        """Whether a running request is about to read much more of this prompt than the pool has."""
+    def _wait_for_a_reader(self, request: RequestState, hit: PrefixHit, running: list[RequestState]) -> bool:
+        """Wait if a running request is about to read much more of this prompt than the pool has. Return whether."""
         for reader in running:
             if reader.needs_prefill:
                 length = _shared_prefix(reader, request)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.drafters.drafter import Drafted, Lookup
+from runtime.drafters.drafter import DraftingRequest, Lookup
 from runtime.drafters.settings import DraftSettings
 from runtime.execution.rows import Pick, Rows
 from runtime.execution.sequence import Sequence
@@ -28,7 +28,7 @@ class RequestState:
         self.snapshot_stops = set[int]()  # lengths at which a later prompt is expected to part from this one
         self._drafting = drafting or DraftSettings()
         self._lookup = lookup
-        self._drafted: Drafted | None = None
+        self._drafted: DraftingRequest | None = None
         self._has_read_prompt = False
         self._unreported: list[Token] = list(generation.replayed)  # these follow the prefill's progress
 
@@ -37,7 +37,7 @@ class RequestState:
         return self._drafted is not None
 
     @property
-    def drafted(self) -> Drafted:
+    def drafted(self) -> DraftingRequest:
         assert self._drafted
         return self._drafted
 
@@ -52,7 +52,7 @@ class RequestState:
     # A subclass can read and write files at these three points.
 
     def before_admission(self) -> list[Event]:
-        """Called once, when the request's turn has come and a slot is free."""
+        """Called once, when the request's turn has come and there is room for it."""
         return []
 
     def before_decoding(self) -> list[Event]:
@@ -66,7 +66,7 @@ class RequestState:
     def start(self, sequence: Sequence) -> list[Event]:
         generation, request = self.generation, self.generation.request
         most_tokens = None if request.max_tokens is None else generation.room
-        self._drafted = Drafted(
+        self._drafted = DraftingRequest(
             generation.tokens, sequence, request.sampling, self._drafting, most_tokens, self._lookup
         )
         if self._has_read_prompt:
@@ -86,7 +86,7 @@ class RequestState:
         self.needs_prefill = False
 
     def next_stop(self) -> int:
-        """Prefill pauses here for a snapshot. The one at the prompt's end also serves the rows just before it."""
+        """Prefill pauses here for a snapshot. Stops near the end are skipped: the last snapshot can be rewound."""
         end = len(self.generation.tokens)
         return min((at for at in self.snapshot_stops if self.sequence.length < at < end - MAX_SPAN_ROWS), default=end)
 

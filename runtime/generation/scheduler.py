@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from runtime.backends.backend import StepAborted
 from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.drafters.drafter import Ask, DraftModel, Fed
+from runtime.drafters.drafter import Ask, CommittedRows, DraftModel
 from runtime.drafters.drafters import Drafters
 from runtime.errors import REQUEST_ERRORS
 from runtime.execution.rows import Outcome, Rows
@@ -100,7 +100,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         for request in self._admission.candidates():
-            if request not in self._announced:
+            if request not in self._announced and self._admission.has_room(request):
                 self._announced.add(request)
                 self._report(request, request.before_admission())
             if request.has_ended:
@@ -120,13 +120,13 @@ class Scheduler:
         else:
             self._admission.remove(request)
         self._report(request, request.last_events())
-        self._forget(request)
+        self._drop_id(request)
 
     def _fail(self, request: RequestState, error: Exception) -> None:
-        self._release(request, keeps_tokens=False)  # its state may hold NaNs, which no later prompt may reuse
+        self._release(request, keeps_tokens=False)  # its last rows may hold NaNs
         request.cancel()
         self._reports.append((self._ids[request], Failed(error)))
-        self._forget(request)
+        self._drop_id(request)
 
     def _preempt(self, request: RequestState) -> None:
         self._release(request)
@@ -137,10 +137,10 @@ class Scheduler:
         """Return the drafters' remarks."""
         self._running.remove(request)
         self.pool.close(request.sequence, keeps_tokens)
-        self._admission.retry()
+        self._admission.unblock()
         return self._drafters.close(request.drafted)
 
-    def _forget(self, request: RequestState) -> None:
+    def _drop_id(self, request: RequestState) -> None:
         del self._ids[request]
         self._announced.discard(request)
 
@@ -196,11 +196,19 @@ class Scheduler:
                 self._fail(request, error)
         return work
 
-    def _start_pipeline(self, first: _Work) -> None:
-        """On a split model, the stages read consecutive chunks of one prompt at the same time."""
+    def _start_pipeline(self, first: _Work) -> list[_Work]:
+        """On a split model, the stages read consecutive chunks of one prompt at once. Return the next step's work."""
         request, most = first.request, _PIPELINED_CHUNKS * len(self.engine.stages)
-        self._pipelined = [_Work(request, rows) for rows in islice(request.prefill_rows(self.engine.chunk), most)]
-        self._pipeline = self.engine.pipeline([[each.rows] for each in self._pipelined])
+        if first.rows.end == request.next_stop():
+            return [first]
+        try:
+            chunks = list(islice(request.prefill_rows(self.engine.chunk), most))
+        except REQUEST_ERRORS as error:
+            self._fail(request, error)
+            return []
+        self._pipelined = [_Work(request, rows) for rows in chunks]
+        self._pipeline = self.engine.pipeline([[rows] for rows in chunks])
+        return self._pipelined[:1]
 
     # Running it
 
@@ -213,6 +221,8 @@ class Scheduler:
         work = self._pipelined[:1] or self._prompt_chunks(len(decoding))
         if decoding:
             work = self._verifications(decoding, work) + work
+        elif len(work) == 1 and not self._pipelined and len(self.engine.stages) > 1:
+            work = self._start_pipeline(work[0])
         launch = time.perf_counter()
         if not work or not (outcomes := self._launch(work)):
             return
@@ -229,13 +239,6 @@ class Scheduler:
         """Return None if all the step's requests were cancelled during it."""
         if work[0].draft is not None:
             return self.engine.step([each.rows for each in work])
-        fills_a_step = len(work) == 1 and work[0].rows.end < work[0].request.next_stop()
-        if len(self.engine.stages) > 1 and fills_a_step and not self._pipelined:
-            try:
-                self._start_pipeline(work[0])
-            except REQUEST_ERRORS as error:
-                self._fail(work[0].request, error)
-                return None
         ids = [self._ids[each.request] for each in work]
         try:
             with self.engine.aborting_when(lambda: all(map(self._is_cancel_on_its_way, ids))):
@@ -248,7 +251,7 @@ class Scheduler:
         del self._pipelined[0]
         return outcomes
 
-    def _take(self, work: _Work, outcome: Outcome) -> Fed | None:
+    def _take(self, work: _Work, outcome: Outcome) -> CommittedRows | None:
         """Accept and commit. Return None if the request has failed."""
         request, rows, draft = work
         logits = None
@@ -259,13 +262,13 @@ class Scheduler:
             self.engine.check_finite(rows, outcome)
             if draft is None:
                 self._report(request, request.take_chunk(rows, outcome.picks, logits))
-                return Fed(request.drafted, rows.position, len(rows.ids), outcome.first_row, True)
+                return CommittedRows(request.drafted, rows.position, len(rows.ids), outcome.first_row, True)
             taken = request.take_verified(rows, outcome.picks, draft, logits)
         except REQUEST_ERRORS as error:
             self._fail(request, error)
             return None
         self._report(request, list(taken))
-        return Fed(request.drafted, rows.position, len(taken), outcome.first_row, False)
+        return CommittedRows(request.drafted, rows.position, len(taken), outcome.first_row, False)
 
     def _settle(self, work: _Work, seconds: float) -> None:
         """The drafters have followed the step, so other requests can now share its rows."""

@@ -18,7 +18,7 @@ class JobState(RequestState):
         super().__init__(generation, job.drafting)
         self._job = job
         self._files = files
-        self._stale_cache: Path | None = None  # it is written once the prompt has been read
+        self._cache_to_write: Path | None = None  # it is written once the prompt has been read
         self._state_due = 0.0
 
     def before_admission(self) -> list[Event]:
@@ -33,24 +33,24 @@ class JobState(RequestState):
                     notes.append(Note(f"{path} is ignored: {error}"))
         self.snapshot_stops.add(stored)
         if cache and cache.writes and min(stored, self._files.reusable(tokens) + 1) < len(self._job.request.prompt):
-            self._stale_cache = cache.path
+            self._cache_to_write = cache.path
             if not self.generation.replayed:  # a prompt cache is filled even if no token is wanted
                 self.needs_prefill = True
         self._state_due = time.monotonic() + STATE_SECONDS
         return notes
 
     def before_decoding(self) -> list[Event]:
-        if not self._stale_cache and not (self._job.state and time.monotonic() > self._state_due):
+        if not self._cache_to_write and not (self._job.state and time.monotonic() > self._state_due):
             return []
         start = time.monotonic()
-        notes = self._save(self._stale_cache or self._job.state)
-        self._stale_cache = None
+        notes = self._save(self._cache_to_write or self._job.state)
+        self._cache_to_write = None
         self._state_due = start + max(STATE_SECONDS, self._files.writers * (time.monotonic() - start) / _WRITING_SHARE)
         return notes
 
     def before_closing(self) -> list[Event]:
         cache = self._job.prompt_cache
-        notes = self._save(cache.path if cache and cache.writes and cache.keeps_reply else self._stale_cache)
+        notes = self._save(cache.path if cache and cache.writes and cache.keeps_reply else self._cache_to_write)
         if self.generation.reason in self._job.resumable:
             notes += self._save(self._job.state)
         return notes

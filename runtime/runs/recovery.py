@@ -55,8 +55,12 @@ def admissible(requests: list[OpenRequest]) -> list[OpenRequest]:
 
 def suspects(requests: list[OpenRequest]) -> list[OpenRequest]:
     """Of the failure that has just happened. With none that had begun, it was the load, and the oldest bears it."""
-    on_probation = [request for request in requests if request.is_on_probation]
-    return on_probation[:1] or [request for request in requests if request.has_begun] or requests[:1]
+    if on_probation := [request for request in requests if request.is_on_probation]:
+        return on_probation[:1]
+    running = [request for request in requests if request.has_begun] or requests[:1]
+    if any(request.strikes for request in running):  # the cause may be a request that fails before its first report
+        return [request for request in requests if request.is_in_worker] or running
+    return running
 
 
 def strike(suspects: list[OpenRequest]) -> int:

@@ -89,12 +89,13 @@ class Runner:
         if self._notes:
             notes, self._notes = self._notes, []
             return notes
+        lasting_level = self._level if self._fallback else 0
         try:
             self.load(setup)
             self._send_requests()
             answer = self._receive(_silence_limit(setup, self._level))
         except (BadInput, RunFailure) as error:
-            return self._after_failure(error)
+            return self._after_failure(error, lasting_level)
         assert isinstance(answer, Reports)
         return [report for report in answer.reports if self._is_news(*report)]
 
@@ -140,18 +141,20 @@ class Runner:
             event.stats.fallback = self._fallback
         return True
 
-    def _after_failure(self, error: Exception) -> list[Report]:
-        """The worker has been closed."""
+    def _after_failure(self, error: Exception, lasting_level: int) -> list[Report]:
+        """The worker has been closed. The next one keeps at least `lasting_level`, unless one request is to blame."""
         requests = list(self._open.values())
-        if isinstance(error, REQUEST_ERRORS) or not self.recovers:
+        if isinstance(error, REQUEST_ERRORS):  # the model cannot be loaded
             self._open.clear()
             return [(request.id, Failed(error)) for request in requests]
         suspects = recovery.suspects(requests)
+        for request in [request for request in requests if request.has_begun] or suspects[:1]:
+            request.recoveries += 1
         for request in requests:
-            if request.has_begun or request in suspects:
-                request.recoveries += 1
             request.is_in_worker = request.has_begun = request.is_cancel_sent = False
-        level, first = recovery.strike(suspects), suspects[0]
+        if not self.recovers:
+            return [(self._open.pop(request.id).id, Failed(error)) for request in suspects]
+        level, first = max(recovery.strike(suspects), lasting_level), suspects[0]
         if recovery.is_guilty(suspects):
             del self._open[first.id]
             recovery.acquit(requests)
