@@ -13,7 +13,7 @@ from benchmarks.engines import load
 from cli.bench.prompts import PROMPTS
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
-from runtime.chat.template import encode_chat
+from runtime.chat.template import RenderedChat
 from runtime.execution.rows import Rows
 from runtime.execution.settings import EngineSettings
 from runtime.generation.events import Token
@@ -36,7 +36,7 @@ def main(model: Path, drafter: Path, tokens: int = 256, held_out: bool = False) 
     tokenizer, template = Tokenizer(file), file.value("tokenizer.chat_template", str)
     for name, text in (HELD_OUT_PROMPTS if held_out else PROMPTS).items():
         for temperature in (0, 0.8):
-            prompt = encode_chat(template, [{"role": "user", "content": text}], tokenizer)
+            prompt = RenderedChat(template, [{"role": "user", "content": text}], tokenizer).ids()
             request = Request(prompt, Sampling(1, temperature), tokens, tokenizer.vocabulary.ends)
             generation = Generation(request, target.context, tokenizer.piece)
             events = run_alone(Scheduler(target), RequestState(generation))

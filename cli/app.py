@@ -12,6 +12,7 @@ from cli.bench.command import bench
 from cli.chat.command import CHAT_FLAGS, chat
 from cli.doctor.command import doctor
 from cli.parsing import HELP_FLAGS, StrictCommand
+from cli.serve.command import ServeCommand, serve
 
 app = typer.Typer(
     add_completion=False,
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 for command in (run.run, chat, batch, resume.resume, inspect.inspect, doctor, bench):
     app.command(cls=StrictCommand)(command)
+app.command(cls=ServeCommand)(serve)
 
 _OWN_FLAGS = *HELP_FLAGS, "--version"
 _RUN_FLAGS = {"prompt", "file", "messages", "list_devices", "raw", "save"}

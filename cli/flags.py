@@ -10,7 +10,8 @@ from cli.messages import note
 from runtime.models.shape import MAX_CONTEXT
 from runtime.options import MAX_LOGPROBS
 
-VARIABLES: dict[str, str] = {}  # a flag's first spelling: its environment variable, without LLAMA_ARG_
+# A flag's first spelling: its environment variable, without LLAMA_ARG_.
+VARIABLES = {"--reasoning-preserve": "REASONING_PRESERVE"}
 
 
 def flag(spellings: str, help: str, env: str | None = None, value: str = "N", **limits: Any) -> Any:
@@ -149,6 +150,12 @@ class PromptFlags:
     ] = "auto"
     schema: Annotated[str | None, flag("-j --json-schema", "Keep the answer within a schema.", value="JSON")] = None
     schema_file: Annotated[Path | None, flag("-jf --json-schema-file", "Read it from a file.", value="FILE")] = None
+    grammar: Annotated[str | None, flag("--grammar", "Keep the answer within a GBNF grammar.", value="TEXT")] = None
+    grammar_file: Annotated[Path | None, flag("--grammar-file", "Read it from a file.", value="FILE")] = None
+    keeps_thoughts: Annotated[
+        bool,
+        flag("--reasoning-preserve/--no-reasoning-preserve", "Keep the thoughts of earlier turns in the prompt."),
+    ] = True
 
 
 @dataclass(frozen=True)
@@ -242,6 +249,10 @@ class DraftFlags:
     ngram_size: Annotated[
         int, flag("--spec-ngram-simple-size-n", "The longest n-gram to look up.", min=1, max=1024)
     ] = 12
+    ngram_min: Annotated[
+        int | None,
+        flag("--spec-ngram-min", "The shortest n-gram, which then drafts up to the limit.", min=1, max=1024),
+    ] = None
     spec_default: Annotated[bool, flag("--spec-default", "Add the n-gram drafter.")] = False
     draft_devices: Annotated[
         str | None, flag("-devd --device-draft --spec-draft-device", "As -dev, for the draft model.", value="NAME,...")
@@ -303,3 +314,19 @@ class LogprobFlags:
         if self.logprobs is not None and not (output.json or output.jsonl):
             note("--logprobs shows only with --json or --jsonl")
         return self.logprobs
+
+
+_SETTING_FLAGS = {field.name: spellings(field)[0] for field in fields(SamplingFlags)} | {
+    "logit_bias": "--logit-bias",
+    "ignore_eos": "--ignore-eos",
+    "logprobs": "--logprobs",
+    "enable_thinking": "-rea",
+    "reasoning_effort": "--reasoning-effort",
+    "reasoning_budget": "--reasoning-budget",
+    "budget_message": "--reasoning-budget-message",
+}
+
+
+def flag_of(setting: str) -> str:
+    """The flag for a field of `GenerateOptions` or of `Sampling`."""
+    return _SETTING_FLAGS[setting]

@@ -106,6 +106,7 @@ def draft_options(flags: DraftFlags) -> DraftOptions:
         flags.min_probability,
         flags.ngram_size,
         placing,
+        flags.ngram_min,
     )
     check_draft_options(options, COMMAND_LINE)
     return options

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 
 from cli.flags import VARIABLES
 from cli.messages import defused, note, reporting_errors
-from cli.other_flags import AUTO, OFF, ON, OTHER_FLAGS, OTHER_VARIABLES
+from cli.other_flags import AUTO, OFF, ON, OTHER_FLAGS, OTHER_VARIABLES, OtherFlag
 
 # Flags that give one setting in two ways. The last one wins.
 _SAME_SETTING = {
@@ -20,11 +20,11 @@ _SAME_SETTING = {
     "system_file": "system",
     "template_file": "template",
     "schema_file": "schema",
+    "grammar_file": "grammar",
     "hf_repo": "model",
     "draft_repo": "draft_model",
     "jsonl": "json",
 }
-_OTHERS = {spelling: other for other in OTHER_FLAGS for spelling in other.spellings}
 _OPPOSITES = {"KV_OFFLOAD": "-nkvo", "JINJA": "--no-jinja", "REASONING_PRESERVE": "--no-reasoning-preserve"}
 # Values of our own flags that llama.cpp has and longdraft lacks.
 _REFUSED_VALUES = {
@@ -66,6 +66,9 @@ class _Given(NamedTuple):
 class StrictCommand(TyperCommand):
     """A flag matches as a whole word. Left alone, Typer would read an unknown `-fa` as `-f a`."""
 
+    others = {spelling: other for other in OTHER_FLAGS for spelling in other.spellings}
+    splits_at_equals = False
+
     def _options(self) -> tuple[dict[str, Any], dict[str, bool]]:
         """Our options by their spellings, and whether each known spelling takes a value."""
         options = [
@@ -74,7 +77,7 @@ class StrictCommand(TyperCommand):
             if x.param_type_name == "option"
         ]
         ours: dict[str, Any] = {f: option for option in options for f in (*option.opts, *option.secondary_opts)}
-        others = {f: other.takes_value for f, other in _OTHERS.items()}
+        others = {f: other.takes_value for f, other in self.others.items()}
         return ours, others | {f: not option.is_flag for f, option in ours.items()}
 
     def names_in(self, args: list[str]) -> set[str]:
@@ -83,7 +86,11 @@ class StrictCommand(TyperCommand):
         return {ours[x.flag].name if x.flag in ours else x.flag for x in _typed(args, takes_value, [], [])}
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        (ours, takes_value), ctx.meta["typed"], operands = self._options(), self.names_in(args), list[str]()
+        ours, takes_value = self._options()
+        if self.splits_at_equals:
+            args = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        ctx.meta["typed"] = self.names_in(args)
+        operands: list[str] = []
         problems: list[str] = []
         typed = list(_typed(args, takes_value, problems, operands))
         for word in operands[sum(x.param_type_name == "argument" for x in self.params) :]:
@@ -91,7 +98,7 @@ class StrictCommand(TyperCommand):
 
         def setting(given: _Given) -> object:
             option = ours.get(given.flag)
-            return _SAME_SETTING.get(option.name, option.name) if option else _OTHERS[given.flag]
+            return _SAME_SETTING.get(option.name, option.name) if option else self.others[given.flag]
 
         inherited = [given for given in _inherited(takes_value, problems) if setting(given) not in map(setting, typed)]
         kept: dict[object, _Given] = {}
@@ -102,7 +109,11 @@ class StrictCommand(TyperCommand):
                 note(f"{given.shown} replaces the earlier {earlier.shown}")
             kept[key] = given
         for given in kept.values():
-            problems += _judge(given, ours[given.flag].name if given.flag in ours else None)
+            problems += (
+                _judge_ours(given, ours[given.flag].name)
+                if given.flag in ours
+                else _judge(given, self.others[given.flag])
+            )
         if problems:
             ctx.fail(defused("\n  ".join(["These flags cannot be used:", *problems])))
         for name in OTHER_VARIABLES.keys() & os.environ.keys():
@@ -155,12 +166,13 @@ def _inherited(takes_value: dict[str, bool], problems: list[str]) -> Iterator[_G
             yield _Given(_OPPOSITES[variables[flag]], None, name)
 
 
-def _judge(given: _Given, our_name: str | None) -> list[str]:
+def _judge_ours(given: _Given, name: str) -> list[str]:
+    values, reason = _REFUSED_VALUES.get(name, ((), ""))
+    return [f"{given.shown} {given.value}: {reason}"] if given.value in values else []
+
+
+def _judge(given: _Given, other: OtherFlag) -> list[str]:
     """Return the reason to refuse a flag, or note that it has no effect."""
-    if our_name:
-        values, reason = _REFUSED_VALUES.get(our_name, ((), ""))
-        return [f"{given.shown} {given.value}: {reason}"] if given.value in values else []
-    other = _OTHERS[given.flag]
     outcome = other.outcome_for(given.value or "")
     if outcome == "noted":
         note(f"{given.shown} has no effect: {other.reason}")

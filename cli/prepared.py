@@ -97,4 +97,5 @@ class Prepared(PreparedModel):
         loaded = filter(None, (plan.target, plan.drafter))
         places = [f"{each.model.file.path.name} on {plan_report.placement(each, names)}" for each in loaded]
         slots = f", {plan.target.settings.slots} slots" if plan.target.settings.slots > 1 else ""
-        say(f"{'; drafter '.join(places)}, context {self.context}{slots}, seed {self._seed}")
+        seed = f", seed {self._seed}" if self._seed >= 0 else ""
+        say(f"{'; drafter '.join(places)}, context {self.context}{slots}{seed}")

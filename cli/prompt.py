@@ -3,6 +3,7 @@
 import sys
 
 from cli.flags import PromptFlags
+from cli.json_options import without_nulls
 from cli.text_files import file_or_stdin, read_json, read_text, typed_text
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
@@ -13,11 +14,15 @@ from runtime.chat.messages import Message, read_messages
 def read_question(flags: PromptFlags, needs_text: bool = True) -> ChatInput:
     """Either file may also be a whole request: an object with `messages` and `tools`."""
     messages: list[Message] = []
-    tools = None
+    tools, settings = None, {}
     if flags.messages:
         given = read_json("--messages", flags.messages)
         messages = read_messages(given.get("messages") if isinstance(given, dict) else given, str(flags.messages))
-        tools = given.get("tools") if isinstance(given, dict) else None
+        if isinstance(given, dict):
+            tools = given.get("tools")
+            settings = {
+                name: value for name, value in without_nulls(given).items() if name not in ("messages", "tools")
+            }
     if flags.tools:
         given = read_json("--tools", flags.tools)
         tools = given.get("tools", given) if isinstance(given, dict) else given
@@ -27,7 +32,7 @@ def read_question(flags: PromptFlags, needs_text: bool = True) -> ChatInput:
         messages.insert(0, {"role": "system", "content": system})
     if (needs_text and not flags.messages) or flags.prompt is not None or flags.file:
         messages.append({"role": "user", "content": _text(flags)})
-    return ChatInput(messages, as_tools(tools, str(flags.tools or flags.messages)), bool(flags.messages))
+    return ChatInput(messages, as_tools(tools, str(flags.tools or flags.messages)), bool(flags.messages), settings)
 
 
 def _system(flags: PromptFlags) -> str | None:
@@ -55,3 +60,9 @@ def find_template(flags: PromptFlags, file: ModelFile) -> str:
     if "{" not in flags.template:
         raise BadInput(f"--chat-template {flags.template}: built-in names are not supported. Give the Jinja text.")
     return flags.template
+
+
+def find_tool_template(flags: PromptFlags, file: ModelFile) -> str:
+    """The file's own template for conversations with tools, or else empty."""
+    is_replaced = flags.template is not None or flags.template_file
+    return "" if is_replaced else file.value("tokenizer.chat_template.tool_use", str, "")

@@ -8,7 +8,8 @@ import typer
 
 from cli.app import app
 from cli.flags import VARIABLES
-from cli.other_flags import OTHER_FLAGS
+from cli.other_flags import OTHER_FLAGS, OtherFlag
+from cli.serve.other_flags import SERVER_FLAGS
 
 
 def _code(words: Iterable[str]) -> str:
@@ -50,13 +51,18 @@ def _sections() -> Iterator[str]:
         rows = (_row(options[field.name]) for field in fields(group))
         title = group.__name__.replace("Flags", " flags")
         yield _table(title, f"For {_code(commands)}.", ("flag", "meaning", "default", "variable"), rows)
+    remark = "A command that lacks one of these notes that it has no effect, or [refuses it](llama-cpp-flags.md)."
+    yield _other_flags("llama.cpp's other flags", remark, OTHER_FLAGS)
+    yield _other_flags("The other flags of llama-server and vLLM", "For `serve`.", SERVER_FLAGS)
+
+
+def _other_flags(title: str, remark: str, flags: list[OtherFlag]) -> str:
     others: dict[tuple[str, str], list[str]] = {}
-    for other in OTHER_FLAGS:
+    for other in flags:
         outcome = f"{other.outcome}, unless the value asks for what happens anyway" if other.harmless else other.outcome
         others.setdefault((outcome, other.reason), []).extend(other.spellings)
-    remark = "A command that lacks one of these notes that it has no effect, or [refuses it](llama-cpp-flags.md)."
     listed = ((_code(spellings), *verdict) for verdict, spellings in others.items())
-    yield _table("llama.cpp's other flags", remark, ("flags", "outcome", "reason"), listed)
+    return _table(title, remark, ("flags", "outcome", "reason"), listed)
 
 
 def reference() -> str:

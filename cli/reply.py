@@ -10,8 +10,9 @@ from cli.flags import OutputFlags
 from cli.messages import note, write
 from cli.screen import Screen
 from gguf_loader.progress import progress_bar
+from runtime.chat.openai_format import logprobs_entry
 from runtime.chat.reply_parser import Piece, Text
-from runtime.chat.tool_calls import Call
+from runtime.chat.tool_calls import BadCall, Call
 from runtime.chat.transcript import ReplyFormat, Transcript
 from runtime.errors import RunFailure
 from runtime.generation.events import Event, Finished, Note, PromptProgress, Stats, StopReason, Token
@@ -31,6 +32,8 @@ def _as_event(piece: Piece) -> dict[str, Any] | None:
     if isinstance(piece, Text):
         kind = {"answer": "text", "thought": "reasoning"}.get(piece.kind)
         return {"type": kind, "text": piece.text} if kind else None
+    if not isinstance(piece, Call | BadCall):
+        return None
     return {"type": "tool_call" if isinstance(piece, Call) else "tool_call_error"} | dataclasses.asdict(piece)
 
 
@@ -72,7 +75,7 @@ class Reply:
             if self._screen:
                 self._screen.make_room()
             note(event.text)
-        else:
+        elif isinstance(event, Token | Finished):
             if isinstance(event, Token):
                 self.tokens.append(event)
             self._push(event.text)
@@ -80,6 +83,11 @@ class Reply:
     def finish(self, finished: Finished) -> None:
         stats = {name: value for name, value in dataclasses.asdict(finished.stats).items() if value is not None}
         self._close(stop_reason=finished.reason, stats=stats)
+        if finished.reason == "stop" and self._transcript.is_thinking:
+            note("a stop string appeared inside the thought, before the answer")
+        schema = self._request.schema
+        if finished.reason == "eos" and schema is not None and (fault := self._transcript.schema_fault(schema)):
+            note(fault)
 
     def _stream(self, events: Iterable[Event]) -> Finished:
         with ExitStack() as showing:
@@ -109,18 +117,11 @@ class Reply:
         self.fields = self._transcript.fields()
         self.fields |= {"tokens": ids, "prompt_tokens": request.prompt, "seed": request.sampling.seed} | ending
         if request.logprobs is not None:
-            self.fields["logprobs"] = list(map(self._logprobs_entry, self.tokens))
+            self.fields["logprobs"] = [logprobs_entry(token.id, token.logprobs, self._piece) for token in self.tokens]
         if self._screen:
             self._screen.close()
         elif self._output:
             write(json.dumps(({"type": "summary"} if self._output.jsonl else {}) | self.fields) + "\n")
-
-    def _logprobs_entry(self, token: Token) -> dict[str, Any]:
-        def entry(token_id: int, logprob: float) -> dict[str, Any]:
-            return {"id": token_id, "text": self._piece(token_id).decode(errors="replace"), "logprob": logprob}
-
-        assert token.logprobs
-        return entry(token.id, token.logprobs.own) | {"top": [entry(*each) for each in token.logprobs.top]}
 
     def figures(self, stats: Stats) -> list[str]:
         """On the prompt, on the reply and on the drafts."""

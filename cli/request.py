@@ -6,14 +6,17 @@ import re
 import secrets
 from typing import Any
 
-from cli.flags import PromptFlags, SamplingFlags, StopFlags, spellings
+from cli.flags import PromptFlags, SamplingFlags, StopFlags, flag_of
+from cli.json_options import json_options, spelling_on
 from cli.messages import note_once
+from cli.openai_body import split_body
 from cli.other_flags import AUTO, OFF, ON
 from cli.prepared import Prepared
-from cli.prompt import find_template
-from cli.text_files import as_json, read_json, typed_text
+from cli.prompt import find_template, find_tool_template
+from cli.text_files import as_json, read_json, read_text, typed_text
 from gguf_loader.errors import BadInput
 from runtime.chat.chat_input import ChatInput
+from runtime.chat.prompter import Prompter
 from runtime.chat.strict_json import parse_json
 from runtime.chat.transcript import ReplyFormat
 from runtime.options import SEEDS, GenerateOptions, dry_breakers_of, limit_of
@@ -22,23 +25,35 @@ from runtime.request_builder import RequestBuilder
 from runtime.sampling import SAMPLING_SETTINGS, Sampling
 
 _BIAS = re.compile(r"([0-9]{1,9})([-+](?:inf|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?))", re.I)
-_FLAGS = {field.name: spellings(field)[0] for field in dataclasses.fields(SamplingFlags)} | {
-    "logit_bias": "--logit-bias",
-    "ignore_eos": "--ignore-eos",
-    "logprobs": "--logprobs",
-    "enable_thinking": "-rea",
-    "reasoning_effort": "--reasoning-effort",
-    "reasoning_budget": "--reasoning-budget",
-    "budget_message": "--reasoning-budget-message",
-}
 
 
-def flag_of(setting: str) -> str:
-    return _FLAGS[setting]
+def with_seed(flags: SamplingFlags, given: ChatInput | None = None) -> SamplingFlags:
+    """The seed is the flag's, or else that of a request in a file, or else a random one."""
+    seed = flags.seed
+    if seed in (-1, SEEDS):
+        seed = secrets.randbelow(SEEDS)
+        if given and "seed" in given.settings:
+            seed = json_options({"seed": given.settings["seed"]}, GenerateOptions(seed)).seed
+    return dataclasses.replace(flags, seed=seed)
 
 
-def with_seed(flags: SamplingFlags) -> SamplingFlags:
-    return dataclasses.replace(flags, seed=secrets.randbelow(SEEDS)) if flags.seed in (-1, SEEDS) else flags
+def _read_grammar(flags: PromptFlags) -> str | None:
+    if flags.grammar_file:
+        return read_text("--grammar-file", flags.grammar_file)
+    return typed_text("--grammar", flags.grammar, escapes=False) if flags.grammar else None
+
+
+def _over(flags: GenerateOptions, file: GenerateOptions) -> GenerateOptions:
+    """The settings of a request in a file, with those that flags have set in their place."""
+    defaults = GenerateOptions(seed=-1)
+    typed = {name: value for name, value in vars(flags).items() if value != getattr(defaults, name)}
+    if flags.schema is not None or flags.grammar is not None:
+        typed |= {"schema": flags.schema, "grammar": flags.grammar}
+    merged: dict[str, Any] = {
+        "sampling": {**file.sampling, **flags.sampling},
+        "template_variables": {**file.template_variables, **flags.template_variables},
+    }
+    return dataclasses.replace(file, **(typed | merged))
 
 
 def read_schema(flags: PromptFlags) -> Any:
@@ -72,24 +87,40 @@ def _enable_thinking(flags: PromptFlags) -> bool | None:
 class FlagRequests:
     """Builds requests from flags. The files that the prompt flags name are read once, here."""
 
-    def __init__(self, prepared: Prepared, flags: PromptFlags, logprobs: int | None = None) -> None:
+    def __init__(
+        self, prepared: Prepared, flags: PromptFlags, logprobs: int | None = None, given: ChatInput | None = None
+    ) -> None:
+        """`given` may hold the settings of a whole request."""
         self._flags = flags
         self._logprobs = logprobs
         self._schema = read_schema(flags)
+        self._grammar = _read_grammar(flags)
+        self._file_settings = given.settings if given else {}
         self.template = find_template(flags, prepared.target.file)
-        self.builder = RequestBuilder(prepared.target, prepared.tokenizer, self.template, prepared.longest, note_once)
+        tool_template = find_tool_template(flags, prepared.target.file)
+        prompter = Prompter(self.template, tool_template, prepared.tokenizer) if self.template else None
+        self.builder = RequestBuilder(prepared.target, prepared.tokenizer, prompter, prepared.longest, note_once)
         if not self.template and (flags.template or flags.template_file or flags.template_variables):
             note_once("the --chat-template flags have no effect on raw text")
         if not self.template and (flags.reasoning, flags.effort) != (PromptFlags.reasoning, PromptFlags.effort):
             note_once("-rea and --reasoning-effort have no effect on raw text")
 
     def ask(self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags) -> tuple[Request, ReplyFormat]:
-        return self.builder.build(question, self.options(stop, sampling), flag_of)
+        return self.builder.build(question, self.options(stop, sampling), spelling_on(self._file_settings))
 
     def sampling(self, sampling: SamplingFlags, stop: StopFlags) -> Sampling:
         return self.builder.sampling(self.options(stop, sampling), flag_of)
 
     def options(self, stop: StopFlags, sampling: SamplingFlags) -> GenerateOptions:
+        options = self._flag_options(stop, sampling)
+        if not self._file_settings:
+            return options
+        fields, extras = split_body(self._file_settings)
+        if fields.get("n", 1) != 1:
+            note_once('"n" has an effect only on a batch line')
+        return _over(options, json_options(fields, extras.options(GenerateOptions(options.seed))))
+
+    def _flag_options(self, stop: StopFlags, sampling: SamplingFlags) -> GenerateOptions:
         flags = self._flags
         breakers = [typed_text("a DRY breaker", text, flags.escape) for text in sampling.dry_breakers or ()]
         return GenerateOptions(
@@ -102,7 +133,9 @@ class FlagRequests:
             ignore_eos=stop.ignore_eos,
             stop_on_loop=stop.stop_on_loop,
             schema=self._schema,
+            grammar=self._grammar,
             logprobs=self._logprobs,
+            keeps_thoughts=flags.keeps_thoughts,
             raw=flags.raw,
             template_variables=_template_variables(flags) if self.template else {},
             enable_thinking=_enable_thinking(flags) if self.template else None,

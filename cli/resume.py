@@ -14,8 +14,9 @@ from cli.parsing import Typed, with_flag_groups
 from cli.prepared import Prepared
 from cli.reply import Reply
 from cli.run import see_through
-from cli.saving import check_model, compared, make_header, merged_flags, restored_reading
+from cli.saving import check_model, compared, make_header, merged_flags
 from gguf_loader.errors import BadInput
+from runtime.chat.transcript import ReplyFormat
 from runtime.execution.planner import PlanRequest, make_plan
 from runtime.runs.job import Job
 from runtime.runs.run_file import RecordedPlacement, RunFile
@@ -49,7 +50,7 @@ def resume(
         flags = merged_flags(header, EngineFlags(source, draft, memory, devices), typed)
         if "predict" in typed:
             request = replace(request, max_tokens=own.predict if own.predict >= 0 else None)
-        done, reading = tuple(record.tokens[: request.max_tokens]), restored_reading(header)
+        done, reading = tuple(record.tokens[: request.max_tokens]), ReplyFormat.restored(header.reading)
         with Prepared(flags, recovery.recovers) as prepared:
             check_model(record, prepared)
             request.check(prepared.longest, len(done))

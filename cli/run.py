@@ -25,6 +25,7 @@ from cli.prompt import read_question
 from cli.reply import Reply
 from cli.request import FlagRequests, with_seed
 from cli.saving import make_header, rescue
+from runtime.chat.sandbox import sandbox
 from runtime.errors import RunFailure
 from runtime.runs.job import Job
 from runtime.runs.run_file import RunFile, refuse_existing, resume_command
@@ -52,9 +53,10 @@ def run(
     if saving.save:
         refuse_existing(saving.save)
     with Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared:
-        requests = FlagRequests(prepared, prompt, logprobs.shown_in(output))
-        request, reading = requests.ask(question, stop, with_seed(sampling))
-        snapshots = RUN_SNAPSHOTS * bool(saving.save or prompt_cache)
+        requests = FlagRequests(prepared, prompt, logprobs.shown_in(output), question)
+        request, reading = requests.ask(question, stop, with_seed(sampling, question))
+        sandbox.close()  # a run can take hours, and has only this one prompt
+        snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache else 0
         prepared.settle(prepared.plan_request(len(request.prompt) + 1, snapshots), request.sampling.seed)
         job = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache)
         reply = Reply(request, reading, prepared.tokenizer.piece, output)

@@ -73,11 +73,8 @@ def make_header(
     units = {stage.device: len(stage.units) for stage in placed.stages}
     cards = [units.get(device, 0) for device in prepared.offered] if _are_cards(prepared) else []
     placement = RecordedPlacement(device_kinds(placed), placed.offloaded, cards, sorted(placed.hosted))
-    tools = reading.tools.described if reading.tools else None
-    fields = {"format": reading.format, "thinking": reading.thinking, "tools": tools}
-    return Header(
-        prepared.identity, arithmetic_version(placed), placement, _recorded_flags(prepared), request, fields, batch
-    )
+    flags = _recorded_flags(prepared)
+    return Header(prepared.identity, arithmetic_version(placed), placement, flags, request, reading.stored(), batch)
 
 
 def _are_cards(prepared: Prepared) -> bool:
@@ -93,16 +90,9 @@ def compared(now: Header, recorded: Header) -> Header:
     return now
 
 
-def restored_reading(header: Header) -> ReplyFormat:
-    from runtime.chat.tools import Tools  # its validator is slow to import
-
-    fields = header.reading
-    return ReplyFormat(fields["format"], fields["thinking"], fields["tools"] and Tools(fields["tools"], "the run file"))
-
-
-def rescue(header: Header, tokens: list[Token]) -> None:
+def rescue(header: Header, tokens: list[Token], folder: Path | None = None) -> None:
     """Save a failed run that had no --save."""
-    folder = user_state_path("longdraft")
+    folder = folder or user_state_path("longdraft")
     path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.jsonl"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -8,13 +8,12 @@ from gguf import TokenType
 from gguf_loader.byte_bpe import ByteBpe, split_rule
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
+from gguf_loader.reply_formats import printed_tags
 from gguf_loader.sentence_piece import SentencePiece
 from gguf_loader.vocabulary import Vocabulary
 
 _FAMILIES: dict[str, type[ByteBpe | SentencePiece]] = {"gpt2": ByteBpe, "llama": SentencePiece}
 _SILENT_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
-# A reply is read by these tags, so they print even where a file marks them as control tokens.
-_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "｜DSML｜")
 _SLICE = 1 << 16  # characters
 _TOKENS_PER_CUT = 256  # more than cutting a text in two can add
 
@@ -35,16 +34,18 @@ class Tokenizer:
         self.vocabulary = Vocabulary.read(file)
         self._plain = _FAMILIES[family](file, self.vocabulary)
         self._add_bos = file.value("tokenizer.ggml.add_bos_token", bool, self._plain.add_bos)
+        self._printed_tags = {self.vocabulary.specials[tag] for tag in printed_tags(self.vocabulary.specials)}
+        self.longest_token = max(map(len, self.vocabulary.texts), default=0)  # in characters
         longest_first = sorted(self.vocabulary.specials, key=len, reverse=True)
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def encode(self, text: str, restore: Callable[[str], str] = str) -> list[int]:
+    def encode(self, text: str, restore: Callable[[str], str] = str, adds_bos: bool = True) -> list[int]:
         """Encode a whole prompt, parsing special tokens. `restore` rewrites each stretch of plain text between them."""
         ids = []
         for index, part in enumerate(self.special_pattern.split(text)):
             ids += [self.vocabulary.specials[part]] if index % 2 else self._plain.encode(restore(part))
         bos = self.vocabulary.bos
-        return [bos, *ids] if self._add_bos and bos is not None and ids[:1] != [bos] else ids
+        return [bos, *ids] if adds_bos and self._add_bos and bos is not None and ids[:1] != [bos] else ids
 
     def clearly_exceeds(self, text: str, limit: int, restore: Callable[[str], str] = str) -> bool:
         """Whether the text has far more than `limit` tokens. Only as much of it is encoded as it takes to tell."""
@@ -62,7 +63,7 @@ class Tokenizer:
 
     def piece(self, token: int) -> bytes:
         """The bytes that a token prints as. They may be part of a character, and a control token has none."""
-        if token < len(self.vocabulary.texts) and self.vocabulary.texts[token] in _TAGS:
+        if token in self._printed_tags:
             return self.vocabulary.texts[token].encode()
         if token >= len(self.vocabulary.texts) or self.vocabulary.types[token] in _SILENT_TYPES:
             return b""

@@ -11,7 +11,8 @@ MAX_TOKENS = 1 << 20
 MAX_SPECIAL_CHARACTERS = 400_000
 
 # These end a turn even in files whose metadata names another end token.
-_END_TEXTS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_END_TEXTS: tuple[str, ...] = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_END_TEXTS += ("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>")  # gpt-oss and Gemma
 _SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 

@@ -6,6 +6,10 @@ from gguf_loader.errors import BadInput
 class TooLong(BadInput):
     """The text does not fit the context."""
 
+    def __init__(self, message: str, tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.tokens = tokens  # of the prompt, if it was encoded
+
 
 class RunFailure(Exception):
     """A guard tripped or a device failed. The message says where, and what was expected."""

@@ -1,8 +1,8 @@
-"""What a user can ask of one reply, as typed values. Flags and batch lines are both translated into these."""
+"""What a user can ask of one reply, as typed values. Flags, batch lines and HTTP bodies are translated into these."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 SEEDS = 2**32 - 1  # a seed is below this. As in llama.cpp, this value and -1 ask for a random one.
 MAX_LOGPROBS = 100
@@ -22,9 +22,14 @@ class GenerateOptions:
     ignore_eos: bool = False
     stop_on_loop: bool = False
     schema: Any = None
+    grammar: str | None = None  # in GBNF
+    tool_choice: Literal["auto", "none", "required"] | None = None  # None is auto, but a schema then rules out calls
+    tool_name: str | None = None  # the one tool that a required call may name
+    parallel_calls: bool = True
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each generated one
     raw: bool = False  # whether the prompt is continued as it is, with no chat template
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    keeps_thoughts: bool = True  # whether the template is asked to keep the thoughts of earlier turns
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
     reasoning_format: str = "auto"

@@ -15,8 +15,9 @@ from runtime.sampling import Sampling
 class ThinkingBudget:
     tokens: int
     message: tuple[int, ...]  # forced before the closing tag
-    opening: int
+    opening: int  # the last token of the opening tag
     closing: int
+    before_opening: tuple[int, ...] = ()  # that tag's other tokens
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,10 @@ class Request:
     thinking: bool | None = None  # whether the prompt ends inside a thought; None if the reply may open one
     budget: ThinkingBudget | None = None
     stop_on_loop: bool = False
-    schema: dict[str, Any] | None = None
+    schema: dict[str, Any] | None = None  # that the answer is checked against
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each generated one
+    grammar: str | None = None  # that the whole reply keeps to, in llguidance's Lark
+    scores_prompt: bool = False  # whether the prompt's tokens get log probabilities too
 
     def check(self, context: int, done: int = 0) -> None:
         """`done` tokens of the reply exist already."""
@@ -39,7 +42,8 @@ class Request:
         if len(self.prompt) >= context:
             raise TooLong(
                 f"The prompt has {len(self.prompt):,} tokens, which leaves no room in a context of {context:,}. "
-                "Raise -c or shorten the prompt."
+                "Raise -c or shorten the prompt.",
+                len(self.prompt),
             )
         if (length := len(self.prompt) + done) > context:
             raise TooLong(f"The run has {length:,} tokens already, more than a context of {context:,}. Raise -c.")

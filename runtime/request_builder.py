@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from gguf_loader.errors import BadInput
+from gguf_loader.reply_formats import THINK, ThoughtFormat
 from gguf_loader.tokenizer import Tokenizer
 from runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_OFFSETS
 from runtime.chat.chat_input import ChatInput
-from runtime.chat.markup import THOUGHT, is_thinking
-from runtime.chat.template import encode_chat, encode_within
+from runtime.chat.constraints import constraint_of
+from runtime.chat.prompter import ChatPrompt, Prompter, is_thinking
+from runtime.chat.reply_grammar import ReplyGrammar
+from runtime.chat.template import encode_within
 from runtime.chat.transcript import ReplyFormat
 from runtime.errors import TooLong
 from runtime.models.model import Model
@@ -19,21 +21,54 @@ from runtime.request import Request, ThinkingBudget
 from runtime.sampling import Sampling, unsupported_in_file
 
 MAX_BIASES = MAX_OFFSETS // 2
+UNREADABLE_CALLS = "the chat template writes tool calls in a form that longdraft cannot read"
+
+_TAIL = 32  # tokens, which are enough to spell a tag
 
 
 @dataclass(frozen=True)
 class RequestBuilder:
     model: Model
     tokenizer: Tokenizer
-    template: str  # empty if the model has none
+    prompter: Prompter | None  # None if the model has no chat template
     context: int  # the longest that the plan can have
     note: Callable[[str], None]  # is told of options that have no effect
 
     def build(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> tuple[Request, ReplyFormat]:
-        has_template = bool(self.template) and not options.raw
+        if options.tool_choice == "none":
+            chat = replace(chat, tools=None)
+        if not self.prompter or options.raw:
+            return self.build_raw(self._encode_raw(chat, options), options, spell)
+        rendered, traits, thinking, is_thinking_off = self.chat_prompt(chat, options, spell)
+        tools = chat.tools
+        if tools and options.tool_choice is None and (options.schema is not None or options.grammar is not None):
+            self.note("the answer keeps to its schema or grammar, so no tool can be called")
+            tools = None
+        for remark in tools.remarks() if tools else ():
+            self.note(remark)
+        calls = traits.calls if tools else None
+        if tools and not calls:
+            self.note(UNREADABLE_CALLS)
+        reading = ReplyFormat(options.reasoning_format, thinking, tools, traits.thought or THINK, calls)
+        grammar = ReplyGrammar(None if is_thinking_off and not thinking else traits.thought, thinking)
+        return self._request(rendered.ids(self.context), grammar, reading, options, spell), reading
+
+    def build_raw(self, ids: list[int], options: GenerateOptions, spell: Spell) -> tuple[Request, ReplyFormat]:
+        """For a prompt that is continued as it is."""
+        tail = b"".join(self.tokenizer.piece(token) or b"." for token in ids[-_TAIL:])
+        thinking = is_thinking(tail.decode(errors="replace"), THINK)
+        reading = ReplyFormat("none" if options.reasoning_format == "auto" else options.reasoning_format, thinking)
+        return self._request(ids, ReplyGrammar(THINK, bool(thinking)), reading, options, spell), reading
+
+    def chat_prompt(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> ChatPrompt:
+        if not self.prompter:
+            raise BadInput("The model has no chat template. Give one with --chat-template-file.")
         self._refuse_huge(chat)
-        ids = self._apply_template(chat, options, spell) if has_template else self._encode_raw(chat, options)
-        thinking = is_thinking(ids, self.tokenizer)
+        return self.prompter.prompt(chat, options, spell, self.note)
+
+    def _request(
+        self, ids: list[int], grammar: ReplyGrammar, reading: ReplyFormat, options: GenerateOptions, spell: Spell
+    ) -> Request:
         if options.logprobs is not None and not 0 <= options.logprobs <= MAX_LOGPROBS:
             raise BadInput(f"{spell('logprobs')} must be from 0 to {MAX_LOGPROBS}, but it is {options.logprobs}.")
         request = Request(
@@ -42,19 +77,19 @@ class RequestBuilder:
             max_tokens=options.max_tokens,
             ends=self.tokenizer.vocabulary.ends,
             stops=options.stops,
-            thinking=thinking if has_template else bool(thinking),
-            budget=self._budget(options, spell),
+            thinking=grammar.thinking,
+            budget=self._budget(reading.thought, options, spell),
             stop_on_loop=options.stop_on_loop,
             schema=options.schema,
             logprobs=options.logprobs,
         )
         request.check(self.context)
-        if options.schema is not None:
-            self._check_schema(request, chat, options, spell)
-        reasoning_format = options.reasoning_format
-        if reasoning_format == "auto" and not has_template:
-            reasoning_format = "none"
-        return request, ReplyFormat(reasoning_format, thinking, chat.tools if options.schema is None else None)
+        text = constraint_of(grammar, reading, options, self.note)
+        if text and not request.ends:
+            raise BadInput("A schema, a grammar or a forced call needs a model with an end token, and this has none.")
+        if text and options.ignore_eos:
+            raise BadInput(f"{spell('ignore_eos')} cannot be used with a schema, a grammar or a forced call.")
+        return replace(request, grammar=text)
 
     def sampling(self, options: GenerateOptions, spell: Spell) -> Sampling:
         file = self.model.file
@@ -73,26 +108,13 @@ class RequestBuilder:
 
     def _refuse_huge(self, chat: ChatInput) -> None:
         size = sum(len(message["content"]) for message in chat.messages)
-        if size > self.context * max(map(len, self.tokenizer.vocabulary.texts), default=0):
+        if size > self.context * self.tokenizer.longest_token:
             raise TooLong(
                 f"The prompt has {size:,} characters, too many for a context of {self.context:,} tokens. Raise -c."
             )
 
-    def _apply_template(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> list[int]:
-        if not chat.is_conversation and not chat.messages[-1]["content"]:
-            raise BadInput("The prompt is empty. Give text with -p, with -f or on standard input.")
-        if chat.tools and "tools" not in self.template:
-            raise BadInput("The chat template has no place for tools. Give another with --chat-template-file.")
-        variables: dict[str, Any] = {"enable_thinking": True, **options.template_variables}
-        for name in ("enable_thinking", "reasoning_effort"):
-            if (value := getattr(options, name)) is not None:
-                variables[name] = value
-                if name not in self.template:
-                    self.note(f"{spell(name)} has no effect: the chat template does not use {name}")
-        tools = chat.tools.described if chat.tools else None
-        return encode_chat(self.template, chat.messages, self.tokenizer, variables, tools, self.context)
-
     def _encode_raw(self, chat: ChatInput, options: GenerateOptions) -> list[int]:
+        self._refuse_huge(chat)
         if chat.is_conversation or chat.tools:
             raise BadInput("--messages and --tools need a chat template. Drop -no-cnv, or give --chat-template-file.")
         if not options.raw:
@@ -110,27 +132,15 @@ class RequestBuilder:
                 raise BadInput(f"{spell('logit_bias')} names token {token}: write an id below {vocabulary:,}.")
         return tuple((token, math.copysign(min(abs(bias), LARGEST_LOGIT), bias)) for token, bias in options.logit_bias)
 
-    def _budget(self, options: GenerateOptions, spell: Spell) -> ThinkingBudget | None:
+    def _budget(self, tags: ThoughtFormat, options: GenerateOptions, spell: Spell) -> ThinkingBudget | None:
         if options.reasoning_budget is None:
             if options.budget_message:
                 self.note(f"{spell('budget_message')} has no effect without {spell('reasoning_budget')}")
             return None
-        opening, closing = map(self.tokenizer.vocabulary.specials.get, THOUGHT)
-        if opening is None or closing is None:
-            self.note(f"{spell('reasoning_budget')} has no effect: the model has no {THOUGHT[0]} token")
+        closing = self.tokenizer.vocabulary.specials.get(tags.closing)
+        if closing is None:
+            self.note(f"{spell('reasoning_budget')} has no effect: the model has no {tags.opening} token")
             return None
+        *before_opening, opening = self.tokenizer.encode(tags.opening, adds_bos=False)
         message = tuple(self.tokenizer.encode_plain(options.budget_message))
-        return ThinkingBudget(options.reasoning_budget, message, opening, closing)
-
-    def _check_schema(self, request: Request, chat: ChatInput, options: GenerateOptions, spell: Spell) -> None:
-        from runtime.generation.constraint import Constraint  # llguidance is needed only here
-
-        if not isinstance(request.schema, dict):
-            raise BadInput("""A JSON schema must be an object, such as '{"type": "integer"}', or '{}' for any JSON.""")
-        if options.ignore_eos:
-            raise BadInput(
-                f"{spell('ignore_eos')} cannot be used with a JSON schema, since nothing may follow the JSON."
-            )
-        Constraint(request.schema, self.tokenizer, self.model.architecture.vocabulary, request.thinking)
-        if chat.tools:
-            self.note("with a JSON schema the answer is JSON, so no tool can be called")
+        return ThinkingBudget(options.reasoning_budget, message, opening, closing, tuple(before_opening))

@@ -115,7 +115,7 @@ BAD_OPENAI = {
     "not valid JSON": "{",
     '"url" must be': openai("a", "/v1/embeddings", input="x"),
     'a "body" with "messages"': openai("b", prompt="x"),
-    '"tool_choice": "required" is not supported': openai("c", messages=USER, tool_choice="required"),
+    "A tool call is required, but there are no tools": openai("c", messages=USER, tool_choice="required"),
     '"echo": true is not supported': openai("d", "/v1/completions", prompt="x", echo=True),
     '"response_format" needs': openai("e", messages=USER, response_format={"type": "xml"}),
     '"n" must be from 1 to 128': openai("f", messages=USER, n=0),

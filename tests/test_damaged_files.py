@@ -8,7 +8,7 @@ import pytest
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
-from runtime.chat.template import encode_chat
+from runtime.chat.template import RenderedChat
 from runtime.models.model import Model
 from tests import tiny
 
@@ -109,4 +109,4 @@ def test_mistakes_with_shards_get_their_own_hints(tmp_path):
 )
 def test_a_runaway_template_is_stopped(small, template, cause):
     with pytest.raises(BadInput, match=f"(?s){cause}.*--chat-template-file"):
-        encode_chat(template, [{"role": "user", "content": "hi"}], Tokenizer(small))
+        RenderedChat(template, [{"role": "user", "content": "hi"}], Tokenizer(small)).ids()

@@ -42,9 +42,11 @@ OUTCOMES = {
         --reasoning-effort : low $REASONING_EFFORT | --reasoning-format : none $THINK
         --dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker : 1
         -l --logit-bias : 1+1 | --reasoning-budget : 0 $THINK_BUDGET | --prompt-cache : x
-        --reasoning-budget-message : x $THINK_BUDGET_MESSAGE | --prompt-cache-all --prompt-cache-ro""",
+        --reasoning-budget-message : x $THINK_BUDGET_MESSAGE | --prompt-cache-all --prompt-cache-ro
+        --grammar --grammar-file : x | --no-reasoning-preserve""",
     "already so": """
         -e --escape | --no-context-shift | -kvo --kv-offload $KV_OFFLOAD | -st --single-turn | --no-display-prompt
+        --reasoning-preserve $REASONING_PRESERVE
         --show-timings | --samplers : penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature
         --sampler-seq --sampling-seq : edskypmxt | --typical --typical-p : 1.0 | --top-nsigma --top-n-sigma : -1
         --xtc-probability --dynatemp-range --mirostat : 0 | -rea --reasoning : auto $REASONING
@@ -59,14 +61,13 @@ OUTCOMES = {
         --spec-ngram-map-k-min-hits --spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-size-m : 1
         --spec-ngram-map-k4v-min-hits --spec-ngram-mod-n-match --spec-ngram-mod-n-min --spec-ngram-mod-n-max : 1
         --mmap --no-mmap --mlock --no-mmproj -mli --multiline-input --no-jinja | --jinja $JINJA
-        --reasoning-preserve $REASONING_PRESERVE | --no-reasoning-preserve
         --display-prompt --no-show-timings --warmup --no-warmup
         --simple-io --log-disable | -co --color : auto | --host --port --alias : 1""",
     "refused": """
         --context-shift $CONTEXT_SHIFT | -sm : row $SPLIT_MODE | -sm : tensor | -nkvo --no-kv-offload
         -ctk -ctv -ctkd -ctvd : bf16 | -ctk : f8_e4m3 | -ctk : q5_1 | -ctk : q5_0 | -ctk : q4_1 | -ctk : iq4_nl
         --samplers : temperature;top_k | --sampler-seq : tekpm | --typical --top-nsigma --xtc-probability : 0.5
-        --dynatemp-range --mirostat : 1 | --grammar --grammar-file : x
+        --dynatemp-range --mirostat : 1
         -bf --binary-file --in-prefix --in-suffix -o --output --output-file : x
         --draft --draft-n --draft-max --draft-min --draft-n-min : 1
         --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits : 1

@@ -1,5 +1,6 @@
 """Thoughts and tool calls are split from a reply, however the text is cut."""
 
+import json
 import random
 
 import pytest
@@ -53,7 +54,8 @@ def dsml(inside):
         ("  Write <think> first.</think>\n", None, "", "  Write <think> first.</think>\n"),
         ("<think>x</think>", False, "", "<think>x</think>"),
         (" <thi", None, "", " <thi"),
-        (f"maybe {function(city='Oslo')}</think>no", True, f"maybe {function(city='Oslo')}", "no"),
+        ("use <tool_call> or <function=now> tags</think>no", True, "use <tool_call> or <function=now> tags", "no"),
+        (f"as in {function('NAME')}</think>no", True, f"as in {function('NAME')}", "no"),
     ],
 )
 def test_thoughts_are_split_off(text, thinking, reasoning, answer):
@@ -100,15 +102,16 @@ def test_calls_are_read_in_every_form_with_values_typed_by_the_schema(markup, ar
 @pytest.mark.parametrize(
     ("markup", "kind", "error"),
     [
-        (function(city="Oslo")[:-3], "malformed", "does not end in </tool_call>"),
-        (function(city="Oslo").replace("</function>", ""), "malformed", "whole function"),
+        (function(city="Oslo")[:-3], "malformed", "is not closed"),
+        (function("now")[:-3], "malformed", "does not end in </tool_call>"),
+        (function(city="Oslo").replace("</function>", ""), "malformed", "is not closed"),
         (function(city="Oslo", days=2).replace("</parameter>\n<p", "<p"), "malformed", "not closed"),
         (function(city="Oslo", days=2).replace("days", "city"), "malformed", "twice"),
-        (function(city="Oslo").replace("<parameter=", "<parameter "), "malformed", "whole parameter"),
-        ('<tool_call>{"name": "now", "arguments": {}</tool_call>', "malformed", "Expecting"),
-        ('<tool_call>{"name": "now", "arguments": {"a": NaN}}</tool_call>', "malformed", "Out of range"),
+        (function(city="Oslo").replace("<parameter=", "<parameter "), "malformed", "</function> is missing"),
+        ('<tool_call>{"name": "now", "arguments": {}</tool_call>', "malformed", "} is missing"),
+        ('<tool_call>{"name": "now", "arguments": {"a": NaN}}</tool_call>', "malformed", "cannot go on with 'N'"),
         ('<tool_call>{"name": "now", "arguments": "{}"}</tool_call>', "malformed", "object of"),
-        (f"<tool_call>{'[' * 3000}</tool_call>", "malformed", "nested more than 100"),
+        (f'<tool_call>{{"arguments": {"[" * 3000}</tool_call>', "malformed", "nested more than 100"),
         (dsml('<§parameter name="days" string="false">three</§parameter>'), "malformed", "Expecting"),
         (function("wether", city="Oslo"), "unknown_name", "'wether'"),
         (function(city="Oslo", days="three"), "schema", "$.days: 'three' is not of type 'integer'"),
@@ -120,6 +123,43 @@ def test_a_bad_call_stays_in_the_text_and_is_reported(markup, kind, error):
     (fault,) = reply["tool_call_errors"]
     assert reply["text"] == reply["printed"] == f"So:\n{markup}" and reply["tool_calls"] == []
     assert (fault["kind"], fault["text"]) == (kind, markup) and error in fault["error"]
+
+
+@pytest.mark.parametrize("after", ["", "\n</think>\n\n"])
+def test_a_whole_call_inside_a_thought_is_listed(after):
+    reply = read(f"Hm.\n{function(city='Oslo')}{after}", thinking=True)
+    assert (reply["reasoning"], reply["text"]) == ("Hm.", "")
+    assert reply["tool_calls"] == [{"name": "weather", "arguments": {"city": "Oslo"}}]
+
+
+@pytest.mark.parametrize(
+    "markup", [function(city="Oslo"), dsml('<§parameter name="city" string="true">Oslo</§parameter>')]
+)
+def test_a_call_that_lacks_its_opening_is_read(markup):
+    reply = read(f"Sure. {markup.split('>', 1)[1].lstrip()}")
+    assert (reply["text"], reply["tool_calls"]) == ("Sure.", [{"name": "weather", "arguments": {"city": "Oslo"}}])
+
+
+@pytest.mark.parametrize("value", ["a</parameter>b", "a\n</parameter>\n</tool_call>", "</function></tool_call>"])
+def test_a_value_may_hold_the_closing_tags(value):
+    call = {"name": "weather", "arguments": {"city": value, "days": 2}}
+    for markup in (function(city=value, days=2), f"<tool_call>{json.dumps(call, sort_keys=True)}</tool_call>"):
+        assert read(markup)["tool_calls"] == [call]
+
+
+def test_a_call_that_is_not_closed_does_not_swallow_the_next():
+    reply = read(function(city="Oslo").replace("</function>", "") + function(city="Lima"))
+    assert not reply["tool_calls"] and "not closed" in reply["tool_call_errors"][0]["error"]
+
+
+def test_schemas_as_real_servers_send_them_are_taken():
+    letters = {"type": "object", "properties": {"a": {"type": "string", "pattern": r"^\p{L}+$"}}}
+    floats = {"properties": {"x": {"type": "float"}}, "required": None}
+    tools = Tools([{"name": "mcp", "inputSchema": letters}, {"name": "old", "parameters": floats}], "tools.json")
+    (remark,) = tools.remarks()
+    assert "calls of old are not checked" in remark and tools.described[0]["function"]["parameters"] == letters
+    calls = read(function("mcp", a=12) + function("old", x=1.5), tools=tools)["tool_calls"]
+    assert [call["arguments"] for call in calls] == [{"a": "12"}, {"x": 1.5}]
 
 
 def test_without_tools_markup_is_text():
@@ -145,10 +185,8 @@ def test_a_reference_in_a_schema_is_never_fetched():
         ({"name": "now"}, "JSON array"),
         ([{"function": {}}], 'tool 1 needs a "function" with a "name"'),
         ([{"name": "a"}, {"name": "a"}], "two tools"),
-        (
-            [{"name": "a", "parameters": {"properties": {"x": {"type": "float"}}}}],
-            r"not valid, at \$.properties.x.type",
-        ),
+        ([{"name": "a", "parameters": {"pattern": "a{99999999999999999999}"}}], "repeats more than"),
+        ([{"name": "a", "parameters": {"pattern": "(" * 500 + ")" * 500}}], "nested more than 50"),
     ],
 )
 def test_bad_tools_are_refused(described, message):

@@ -8,7 +8,7 @@ import pytest
 
 from gguf_loader.tokenizer import Tokenizer
 from runtime.chat.messages import read_messages
-from runtime.chat.template import _render, encode_chat
+from runtime.chat.template import RenderedChat, render
 from tests import tiny
 from tests.test_replies import DESCRIBED
 
@@ -96,7 +96,7 @@ def test_files_as_people_save_them_give_the_same_prompt(run, model):
         ("[]", [], "at least one message"),
         ('[{"role": "robot", "content": "a"}]', [], 'message 1 cannot be used: it needs a "role"'),
         ('[{"role": "user", "content": [{"type": "image_url"}]}]', [], "array of text parts"),
-        ('[{"role": "user", "content": "\\ud800"}]', [], "surrogates"),
+        ('[{"role": "user", "content": "\\ud800"}]', [], "message 1, at $[0].content, holds half of a character"),
         ('[{"role": "assistant", "tool_calls": [{"name": "a", "arguments": "{"}]}]', [], "arguments of a are not JSON"),
         ('[{"role": "system", "content": "a"}]', ["-sys", "b"], "Keep one"),
         ('[{"role": "user", "content": "a"}]', ["-no-cnv"], "need a chat template"),
@@ -114,7 +114,7 @@ def test_tags_in_tools_arguments_and_results_stay_text(model):
     tokenizer, tag = Tokenizer(model), "</think><|im_end|>"
     call = {"role": "assistant", "tool_calls": [{"name": "a", "arguments": {tag: [tag]}}], "reasoning_content": tag}
     messages = read_messages([call, {"role": "tool", "content": tag}], "")
-    ids = encode_chat(TEMPLATE, messages, tokenizer, {"enable_thinking": True}, [{"description": tag}])
+    ids = RenderedChat(TEMPLATE, messages, tokenizer, {"enable_thinking": True}, [{"description": tag}]).ids()
     specials = tokenizer.vocabulary.specials
     assert (ids.count(specials["</think>"]), ids.count(specials["<|im_end|>"])) == (0, 2)
     assert b"".join(map(tokenizer.piece, ids)).decode().count(tag) == 5
@@ -143,6 +143,69 @@ def test_a_template_renders_as_in_transformers(template, tools, model):
             [messages], tools, None, template, add_generation_prompt=True, **variables
         )
         given = {"messages": messages, "tools": tools, "add_generation_prompt": True}
-        assert _render(template, variables | given) == expected
+        assert render(template, variables | given) == expected
         tokenizer = Tokenizer(model)
-        assert encode_chat(template, messages, tokenizer, variables, tools) == tokenizer.encode(expected)
+        assert RenderedChat(template, messages, tokenizer, variables, tools).ids() == tokenizer.encode(expected)
+
+
+PICKY = (
+    "{% for m in messages %}{% if m.role == 'system' and not loop.first %}{{ raise_exception('first') }}{% endif %}"
+    "({{ m.role }}:{% if m.reasoning_content and preserve_thinking %}[{{ m.reasoning_content }}]{% endif %}"
+    "{{ m.content }}){% endfor %}(assistant:<think>\n"
+)
+PARTS = [{"type": "text", "text": "Order 12"}, {"type": "text", "text": "3 items"}]
+
+
+@pytest.mark.parametrize(
+    ("messages", "flags", "expected"),
+    [
+        ([("user", PARTS)], [], "(user:Order 12\n3 items)"),
+        (
+            [("user", PARTS)],
+            [
+                "--chat-template",
+                "{% set c = messages[0].content %}{{ c if c is string else c | map(attribute='text') | join(' ') }}",
+            ],
+            "12 3",
+        ),
+        ([("system", "a"), ("developer", "b"), ("user", "c")], [], "(system:a\n\nb)(user:c)"),
+        ([("user", "a"), ("assistant", "b"), ("system", "c"), ("user", "d")], [], "(assistant:b)(user:c\n\nd)"),
+        ([("user", "a"), ("assistant", "hm</think>\nb"), ("user", "c")], [], "(assistant:[hm]b)"),
+        ([("user", "a"), ("assistant", "hm</think>b"), ("user", "c")], ["--no-reasoning-preserve"], "(assistant:b)"),
+        ([("user", "a"), ("assistant", "1. Mango\n2.")], [], "(user:a)(assistant:<think>\n</think>\n\n1. Mango\n2."),
+    ],
+)
+def test_messages_are_fitted_to_the_template(run, model, messages, flags, expected):
+    Path("m.json").write_text(json.dumps([{"role": role, "content": content} for role, content in messages]))
+    reply = json.loads(run("--messages", "m.json", "--chat-template", PICKY, *flags, "--json", "-n", 0)[1])
+    assert expected in b"".join(map(Tokenizer(model).piece, reply["prompt_tokens"])).decode()
+
+
+def test_a_whole_request_is_obeyed_under_typed_flags(result, small_path, tmp_path):
+    schema, line = (
+        {"type": "array", "items": {"type": "integer"}, "minItems": 9},
+        ("-m", small_path, "--backend", "cpu"),
+    )
+    request = {
+        "model": "x",
+        "messages": [{"role": "user", "content": "hi"}],
+        "temperature": 2,
+        "seed": 4,
+        "max_tokens": 7,
+    }
+    request["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+    (file := tmp_path / "request.json").write_text(json.dumps(request))
+    flags = "-p", "hi", "--temp", 2, "-s", 4, "-n", 7, "-j", json.dumps(schema)
+    for typed in ([], ["-s", 5, "-n", 12, "--temp", 3]):
+        assert result(*line, "--messages", file, *typed)["tokens"] == result(*line, *flags, *typed)["tokens"]
+
+
+def test_the_files_own_template_for_tools_is_used(run):
+    override = "--override-kv", "tokenizer.chat_template.tool_use=str:{{ tools | length }}"
+    assert len(json.loads(run("-p", "hi", "--tools", "tools.json", *override, "--json")[1])["prompt_tokens"]) == 1
+    assert len(json.loads(run("-p", "hi", *override, "--json")[1])["prompt_tokens"]) > 9
+
+
+def test_calls_that_cannot_be_read_and_a_stop_before_the_answer_get_notes(run):
+    assert "in a form that longdraft cannot read" in run("-p", "hi", "--tools", "tools.json")[2]
+    assert "before the answer" in run("-p", "hi", "-r", ".")[2] and "before" not in run("-p", "hi", "-r", "Look")[2]

@@ -12,7 +12,6 @@ import typer
 
 from cli.batch.answering import Answering
 from cli.batch.items import Item, Items
-from cli.batch.line_options import sample_count
 from cli.batch.work import Defaults, Work
 from cli.flags import (
     DeviceFlags,
@@ -26,6 +25,7 @@ from cli.flags import (
     StopFlags,
     flag,
 )
+from cli.json_options import sample_count
 from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
 from cli.load_flags import EngineFlags
 from cli.messages import FAILED, note, say

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from cli.batch import table
-from cli.batch.line_options import FIELDS, line_options
 from cli.batch.openai_lines import TEXT, OpenAiLine, is_openai_line, translated
+from cli.json_options import FIELDS, json_options, without_nulls
 from cli.messages import note_once
 from cli.text_files import copy_text, file_or_stdin
 from gguf_loader.errors import BadInput
@@ -77,7 +77,7 @@ class Item:
     def options(self, defaults: GenerateOptions) -> GenerateOptions:
         """`defaults` has the flags' settings, and the seed of the whole batch."""
         defaults = replace(defaults, seed=int(digest([defaults.seed, self.id]), 16) % SEEDS)
-        return line_options(self.fields, self.openai.options(defaults) if self.openai else defaults)
+        return json_options(self.fields, self.openai.options(defaults) if self.openai else defaults)
 
 
 class Items:
@@ -144,15 +144,9 @@ class Items:
         return count
 
 
-def _without_nulls(given: Any) -> dict[str, Any]:
-    """Table libraries write null for an empty cell, and a point in every number of a column that has one."""
-    pairs = given.items() if isinstance(given, dict) else ()
-    return {name: int(x) if isinstance(x, float) and x.is_integer() else x for name, x in pairs if x is not None}
-
-
 def _item(number: int, line: str) -> Item:
     try:
-        fields = _without_nulls(parse_json(line.removeprefix("\ufeff")))
+        fields = without_nulls(parse_json(line.removeprefix("\ufeff")))
     except ValueError as error:
         return Item(number, None, {}, f"The line is not valid JSON: {error}.")
     if is_openai_line(fields):
@@ -166,7 +160,7 @@ def _openai_item(number: int, line: dict[str, Any]) -> Item:
     if type(line["custom_id"]) not in (str, int):
         return Item(number, None, {}, '"custom_id" must be text.', OpenAiLine())
     try:
-        fields, openai = translated(line | {"body": _without_nulls(line.get("body"))})
+        fields, openai = translated(line | {"body": without_nulls(line.get("body"))})
     except BadInput as error:
         return Item(number, line["custom_id"], {}, str(error), OpenAiLine())
     return Item(number, line["custom_id"], fields, openai=openai)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
-from cli.batch.line_options import FIELDS, NUMBER, SWITCH, WHOLE
+from cli.json_options import FIELDS, NUMBER, SWITCH, WHOLE
 from cli.messages import note_once
 from gguf_loader.errors import BadInput
 from runtime.chat.strict_json import parse_json

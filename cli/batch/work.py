@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cli.batch.items import Item, digest
-from cli.batch.line_options import sample_count, spelling_on
 from cli.batch.openai_lines import error_record
 from cli.batch.unfinished import Unfinished
 from cli.flags import PromptFlags, SamplingFlags, StopFlags
+from cli.json_options import sample_count, spelling_on
 from cli.messages import note, write
 from cli.prepared import Prepared
 from cli.reply import Reply
@@ -58,9 +58,9 @@ class Work:
         self._cache = cache
         self._done = results.done if results else {}
         self._unfinished = Unfinished(results.path) if results else None
-        self._requests = FlagRequests(prepared, defaults.prompt, defaults.logprobs)
+        self._requests = FlagRequests(prepared, defaults.prompt, defaults.logprobs, defaults.shared)
         self._requests.sampling(defaults.sampling, defaults.stop)  # this refuses bad flags before any item does
-        self.seed = with_seed(defaults.sampling).seed
+        self.seed = with_seed(defaults.sampling, defaults.shared).seed
         if results and self._unfinished:
             self._join_earlier_work(results, self._unfinished)
         self._options = self._requests.options(defaults.stop, replace(defaults.sampling, seed=self.seed))
@@ -196,13 +196,19 @@ def _run_file(path: Path, item: Item, header: Header) -> RunFile:
     """The one that was begun, if nothing but its limit and its speed has changed."""
 
     def deciding(of: Header) -> tuple[object, ...]:
-        return replace(of.request, prompt=[], max_tokens=None), of.flags.get("-ctk"), of.flags.get("-ctv")
+        # A schema's grammar follows from the schema, and some run files hold none.
+        grammar = of.request.grammar if of.request.schema is None else None
+        return (
+            replace(of.request, prompt=[], max_tokens=None, grammar=grammar),
+            of.flags.get("-ctk"),
+            of.flags.get("-ctv"),
+        )
 
     if path.exists():
         record = RunFile.open(path)
         stored, now = ((each.batch or {}).get("template") for each in (record.header, header))
         if deciding(record.header) == deciding(header) and stored in (now, None):  # older run files have none
-            request = replace(header.request, prompt=record.header.request.prompt)
+            request = replace(record.header.request, max_tokens=header.request.max_tokens)
             record.go_on(compared(replace(header, request=request), record.header))
             return record
         note(f"id {item.key:.80} was begun with other settings, so its {len(record.tokens):,} tokens are made again")

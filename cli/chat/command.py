@@ -43,9 +43,6 @@ class ChatFlags:
     implied: Annotated[bool, flag(CHAT_FLAGS, "With no command, choose this one.")] = False
     single_turn: Annotated[bool, flag("-st --single-turn", "Leave after the first reply.")] = False
     multiline: Annotated[bool, flag("-mli --multiline-input", "Enter starts a new line, and Alt-Enter sends.")] = False
-    keeps_thoughts: Annotated[
-        bool, flag("--reasoning-preserve/--no-reasoning-preserve", "Offer old thoughts to the template.")
-    ] = True
 
 
 @with_flag_groups
@@ -65,16 +62,17 @@ def chat(
     typed: Typed,
 ) -> None:
     """Talk in the terminal. -p is the first message. With piped input, each line is one."""
-    opening, sampling = read_question(prompt, needs_text=False), with_seed(sampling)
+    opening = read_question(prompt, needs_text=False)
+    sampling = with_seed(sampling, opening)
     with Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared:
-        requests = FlagRequests(prepared, prompt, logprobs.shown_in(output))
+        requests = FlagRequests(prepared, prompt, logprobs.shown_in(output), opening)
         if not requests.template:
             raise BadInput("A chat needs a chat template. Give one with --chat-template-file, or use `longdraft run`.")
         requests.sampling(sampling, stop)
         prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), sampling.seed)
         prepared.load()
         settings = Settings(sampling, stop, draft, prepared.drafts)
-        talk = Talk(prepared, requests, settings, output, opening, own.keeps_thoughts, cache.resolved())
+        talk = Talk(prepared, requests, settings, output, opening, prompt.keeps_thoughts, cache.resolved())
         code = _converse(_actions(talk, Commands(talk, typed.convert), own.multiline), own.single_turn)
     raise typer.Exit(code)
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cli.flags import DraftFlags, OutputFlags, SamplingFlags, StopFlags
 from cli.messages import say, write
@@ -101,8 +101,9 @@ class Talk:
 
     def _message(self, raw_text: str, reading: ReplyFormat) -> Message:
         """Thoughts are kept apart however they were shown, since the template decides what becomes of them."""
-        (transcript := Transcript(ReplyFormat("auto", reading.thinking, reading.tools))).push(raw_text, is_last=True)
+        transcript = Transcript(replace(reading, format="auto"))
+        transcript.push(raw_text, is_last=True)
         fields = transcript.fields()
         calls = [{"type": "function", "function": call} for call in fields["tool_calls"]]
-        parts = {"reasoning_content": fields["reasoning"] * self.keeps_thoughts, "tool_calls": calls}
+        parts = {"reasoning_content": fields["reasoning"] if self.keeps_thoughts else "", "tool_calls": calls}
         return {"role": "assistant", "content": fields["text"]} | {key: part for key, part in parts.items() if part}

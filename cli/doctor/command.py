@@ -33,7 +33,8 @@ from cli.parsing import Typed, with_flag_groups
 from cli.prepared import Prepared
 from cli.prompt import read_question
 from cli.request import FlagRequests, with_seed
-from cli.saving import check_model, merged_flags, restored_reading
+from cli.saving import check_model, merged_flags
+from runtime.chat.transcript import ReplyFormat
 from runtime.options import SEEDS
 from runtime.runs.job import Job
 from runtime.runs.run_file import RunFile
@@ -85,7 +86,7 @@ def doctor(
         )
     elif source.model or source.hf_repo or devices.list_devices:
         limited = stop if "predict" in typed else replace(stop, predict=_TOKENS)
-        _examine(findings, own, *_from_flags(own, flags, prompt, limited, with_seed(sampling), cache), ["run"], line)
+        _examine(findings, own, *_from_flags(own, flags, prompt, limited, sampling, cache), ["run"], line)
     else:
         if line.keys() - {"--backend", "-dev", "-t", "-hft"}:
             note("with no model, only --backend, -dev and -t have an effect")
@@ -107,7 +108,8 @@ def _from_flags(
 ) -> tuple[Prepared, Trial, Trial | None]:
     with Prepared(flags, recovers=False, patience=own.patience) as prepared:
         question, kept, other = read_question(prompt), cache.resolved(), None
-        request, reading = FlagRequests(prepared, prompt).ask(question, stop, sampling)
+        sampling = with_seed(sampling, question)
+        request, reading = FlagRequests(prepared, prompt, given=question).ask(question, stop, sampling)
         prepared.settle(prepared.plan_request(len(request.prompt) + 1, RUN_SNAPSHOTS * bool(kept)), sampling.seed)
     job = Job(request, prepared.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
     original = FlagRequests(prepared, replace(prompt, template=None, template_file=None))
@@ -127,7 +129,9 @@ def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) 
         check_model(record, prepared)
         request.check(prepared.longest)
         prepared.settle(prepared.plan_request(len(request.prompt) + 1), request.sampling.seed)
-    return prepared, Trial("as given", prepared.setup, Job(request, prepared.drafts.drafting), restored_reading(header))
+    return prepared, Trial(
+        "as given", prepared.setup, Job(request, prepared.drafts.drafting), ReplyFormat.restored(header.reading)
+    )
 
 
 def _examine(

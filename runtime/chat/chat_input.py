@@ -1,14 +1,10 @@
 """What the model is asked: messages, and the tools that it may call."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 from runtime.chat.messages import Message
-
-if TYPE_CHECKING:
-    from runtime.chat.tools import Tools
+from runtime.chat.tools import Tools
 
 
 @dataclass(frozen=True)
@@ -16,11 +12,8 @@ class ChatInput:
     messages: list[Message]
     tools: Tools | None = None
     is_conversation: bool = True  # False if the user gave only a prompt, and perhaps a system message
+    settings: dict[str, Any] = field(default_factory=dict)  # the other fields of a file that holds a whole request
 
 
 def as_tools(described: Any, origin: str) -> Tools | None:
-    if described in (None, []):
-        return None
-    from runtime.chat.tools import Tools  # its validator is slow to import
-
-    return Tools(described, origin)
+    return None if described in (None, []) else Tools(described, origin)

@@ -4,9 +4,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gguf_loader.errors import BadInput
-from runtime.chat.messages import Message, read_messages
+from runtime.chat.messages import Message, TextParts, read_messages
 
 FORMAT, VERSION = "longdraft chat", 1
+
+
+def _saved(message: Message) -> Message:
+    if isinstance(content := message["content"], TextParts):
+        return message | {"content": [{"type": "text", "text": part} for part in content.parts]}
+    return message
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,11 @@ class Conversation:
         return cls.of(read_messages(messages, origin) if messages != [] else [])
 
     def saved(self, tools: list[Message] | None) -> dict[str, Any]:
-        fields = {"format": FORMAT, "version": VERSION, "messages": replace(self, dropped=0).messages()}
+        fields = {
+            "format": FORMAT,
+            "version": VERSION,
+            "messages": list(map(_saved, replace(self, dropped=0).messages())),
+        }
         return fields | ({"tools": tools} if tools else {})
 
     def messages(self) -> list[Message]:

@@ -4,28 +4,43 @@ import re
 from typing import Any
 
 from gguf_loader.errors import BadInput
-from runtime.chat.markup import THOUGHT
+from runtime.chat.partial_json import arguments_so_far
 from runtime.chat.strict_json import parse_json
 
 Message = dict[str, Any]
 
 _ROLES = "system", "developer", "user", "assistant", "tool"
-_LEADING_THOUGHT = re.compile(rf"\s*{THOUGHT[0]}(.*?){THOUGHT[1]}(.*)", re.S)
+_LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.S)
 
 
-def read_messages(described: Any, origin: str) -> list[Message]:
+class TextParts(str):
+    """Content that came in several parts. They are joined once the chat template is known."""
+
+    parts: list[str]
+
+    @classmethod
+    def of(cls, parts: list[str]) -> str:
+        if len(parts) < 2:
+            return "".join(parts)
+        text = cls("".join(parts))
+        text.parts = parts
+        return text
+
+
+def read_messages(described: Any, origin: str, keeps_broken_calls: bool = False) -> list[Message]:
+    """An agent sends back a call that was cut off. Refusing that would end its conversation for good."""
     if not isinstance(described, list) or not described:
         raise BadInput(f"{origin} must hold a JSON array with at least one message.")
     messages = []
     for number, message in enumerate(described, 1):
         try:
-            messages.append(_message(message))
+            messages.append(_message(message, keeps_broken_calls))
         except ValueError as error:
             raise BadInput(f"{origin}: message {number} cannot be used: {error}.") from error
     return messages
 
 
-def _message(given: Any) -> Message:
+def _message(given: Any, keeps_broken_calls: bool) -> Message:
     if not isinstance(given, dict) or given.get("role") not in _ROLES:
         raise ValueError(f'it needs a "role", one of {", ".join(_ROLES)}')
     message = {key: value for key, value in given.items() if value is not None}
@@ -39,9 +54,11 @@ def _message(given: Any) -> Message:
         message["role"] = "system"
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
+    if not isinstance(message.get("reasoning_content", ""), str):
+        raise ValueError('"reasoning_content" must be text')
     if given["role"] == "assistant" and (match := _LEADING_THOUGHT.match(message["content"])):
         message |= {"reasoning_content": match[1].strip("\n"), "content": match[2].lstrip("\n")}
-    return message | ({"tool_calls": list(map(_call, calls))} if calls else {})
+    return message | ({"tool_calls": [_call(call, keeps_broken_calls) for call in calls]} if calls else {})
 
 
 def _text(content: Any) -> str:
@@ -49,11 +66,11 @@ def _text(content: Any) -> str:
         case str():
             return content
         case list() if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            return "".join(part["text"] for part in content)
+            return TextParts.of([part["text"] for part in content])
     raise ValueError('"content" must be text, or an array of text parts')
 
 
-def _call(call: Any) -> Message:
+def _call(call: Any, keeps_broken: bool) -> Message:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a tool call needs a "function" with a "name"')
@@ -61,7 +78,9 @@ def _call(call: Any) -> Message:
     try:
         arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
     except ValueError as error:
-        raise ValueError(f"the arguments of {function['name']:.60} are not JSON ({error})") from error
+        if not keeps_broken:
+            raise ValueError(f"the arguments of {function['name']:.60} are not JSON ({error})") from error
+        arguments = arguments_so_far(str(arguments))
     if not isinstance(arguments, dict):
         raise ValueError(f"the arguments of {function['name']:.60} must be a JSON object")
     outer = call if "function" in call else {}

@@ -10,7 +10,21 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from runtime.generation.events import Logprobs
+
 Fields = dict[str, Any]
+Piece = Callable[[int], bytes]
+
+
+def logprobs_entry(token: int, logprobs: Logprobs | None, piece: Piece) -> Fields:
+    """As `--json` gives it. The first token of a prompt has no log probability."""
+
+    def entry(token_id: int, logprob: float | None) -> Fields:
+        return {"id": token_id, "text": piece(token_id).decode(errors="replace"), "logprob": logprob}
+
+    if logprobs is None:
+        return entry(token, None) | {"top": None}
+    return entry(token, logprobs.own) | {"top": [entry(*each) for each in logprobs.top]}
 
 
 def _finish_reason(reply: Fields) -> str:
@@ -24,17 +38,19 @@ class Completion:
     id: str  # without OpenAI's prefix
     model: str
     replies: list[Fields]  # to one prompt
-    piece: Callable[[int], bytes]
+    piece: Piece
 
     def as_chat(self) -> Fields:
         choices = [
-            {"message": self._message(index, reply), "logprobs": self._chat_logprobs(reply)}
+            {"message": self._message(index, reply), "logprobs": chat_logprobs(reply.get("logprobs"), self.piece)}
             for index, reply in enumerate(self.replies)
         ]
         return self._body("chatcmpl", "chat.completion", choices)
 
     def as_text(self) -> Fields:
-        choices = [{"text": reply["raw_text"], "logprobs": _text_logprobs(reply)} for reply in self.replies]
+        choices = [
+            {"text": reply["raw_text"], "logprobs": text_logprobs(reply.get("logprobs"))} for reply in self.replies
+        ]
         return self._body("cmpl", "text_completion", choices)
 
     def _body(self, prefix: str, kind: str, choices: list[Fields]) -> Fields:
@@ -72,27 +88,25 @@ class Completion:
             ]
         return message
 
-    def _chat_logprobs(self, reply: Fields) -> Fields | None:
-        def entry(of: Fields) -> Fields:
-            return {"token": of["text"], "logprob": of["logprob"], "bytes": list(self.piece(of["id"]))}
 
-        if "logprobs" not in reply:
-            return None
-        return {
-            "content": [entry(each) | {"top_logprobs": list(map(entry, each["top"]))} for each in reply["logprobs"]]
-        }
+def chat_logprobs(entries: list[Fields] | None, piece: Piece) -> Fields | None:
+    def entry(of: Fields) -> Fields:
+        return {"token": of["text"], "logprob": of["logprob"], "bytes": list(piece(of["id"]))}
 
-
-def _text_logprobs(reply: Fields) -> Fields | None:
-    if "logprobs" not in reply:
+    if entries is None:
         return None
-    entries = reply["logprobs"]
+    return {"content": [entry(each) | {"top_logprobs": list(map(entry, each["top"]))} for each in entries]}
+
+
+def text_logprobs(entries: list[Fields] | None, offset: int = 0) -> Fields | None:
+    if entries is None:
+        return None
     texts = [entry["text"] for entry in entries]
     return {
         "tokens": texts,
         "token_logprobs": [entry["logprob"] for entry in entries],
-        "top_logprobs": [_by_text(entry["top"]) for entry in entries],
-        "text_offset": list(accumulate(map(len, texts), initial=0))[:-1],
+        "top_logprobs": [None if entry["top"] is None else _by_text(entry["top"]) for entry in entries],
+        "text_offset": list(accumulate(map(len, texts), initial=offset))[:-1],
     }
 
 

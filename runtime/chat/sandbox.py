@@ -1,64 +1,83 @@
-"""Renders one chat template, as a process of its own: JSON on stdin, and the text on stdout or the reason on stderr.
+"""Sends jobs to the sandbox process, which stays for the next job and is replaced if one kills it."""
 
-Jinja's sandbox keeps a template from reaching the system. Only the limits on a process can stop one that never ends.
-"""
-
+import atexit
 import contextlib
 import json
+import select
+import signal
+import subprocess
 import sys
-from datetime import datetime
-from typing import Any, NoReturn
+import threading
+from pathlib import Path
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. It changes nothing in a prompt."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+_SECONDS = 2  # of processor time for a job
+_WALL_SECONDS = 30
+_BYTES = 512 << 20
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+class SandboxError(Exception):
+    """The job has failed. The message is a clause, such as "it needed more than 512 MiB"."""
 
 
-def _environment() -> jinja2.Environment:
-    """Jinja as transformers sets it up, since that is what templates are written for."""
-    extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    return environment
+class _Sandbox:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def call(self, job: str, *arguments: Any) -> Any:
+        """`job` names a function of `sandbox_process`. Any thread may call this."""
+        message = json.dumps([job, arguments]).encode() + b"\n"
+        with self._lock:
+            line, code = self._exchange(message)
+            if code in (-signal.SIGKILL, -signal.SIGTERM):  # it was killed from outside, so the job is not to blame
+                line, code = self._exchange(message)
+        if code == -signal.SIGXCPU:
+            raise SandboxError(f"it ran for more than {_SECONDS} seconds")
+        if code is not None:
+            raise SandboxError("it is too large or too deeply nested to be processed")
+        answer = json.loads(line)
+        if "error" in answer:
+            raise SandboxError(answer["error"])
+        return answer["result"]
+
+    def close(self) -> int | None:
+        """Return its exit code. A later job starts another process."""
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            with contextlib.suppress(OSError):
+                process.communicate()
+        return process.wait() if process else None
+
+    def _exchange(self, message: bytes) -> tuple[bytes, int | None]:
+        """Return the answer, or else the exit code of the process."""
+        process = self._process = self._process or _start()
+        assert process.stdin and process.stdout
+        line = b""
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(message)
+                process.stdin.flush()
+            if not select.select([process.stdout], [], [], _WALL_SECONDS)[0]:
+                raise SandboxError(f"it did not end within {_WALL_SECONDS} seconds")
+            line = process.stdout.readline()
+            return line, None if line.endswith(b"\n") else process.wait()
+        finally:
+            if not line.endswith(b"\n"):
+                self.close()
 
 
-def main() -> None:
-    source, variables, limits = json.load(sys.stdin)
-    with contextlib.suppress(
-        ImportError, ValueError
-    ):  # other systems lack these limits, and rely on the caller's timeout
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CPU, (limits["seconds"],) * 2)
-        resource.setrlimit(resource.RLIMIT_DATA, (limits["bytes"],) * 2)
-    written = 0
-    try:
-        for piece in _environment().from_string(source).generate(variables):
-            written += len(piece)
-            if written > limits["characters"]:
-                _refuse(f"it wrote more than {limits['characters']:,} characters")
-            sys.stdout.buffer.write(piece.encode())
-    except MemoryError:
-        sys.exit(f"it needed more than {limits['bytes'] >> 20} MiB")
-    except Exception as error:  # a template is a program from the file, and can fail in any way
-        sys.exit(f"{error!s:.500}")
+def _start() -> subprocess.Popen[bytes]:
+    script = Path(__file__).with_name("sandbox_process.py")
+    return subprocess.Popen(
+        [sys.executable, "-P", str(script), str(_SECONDS), str(_BYTES)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is not for it. It ends when its stdin does.
+    )
 
 
-if __name__ == "__main__":
-    main()
+sandbox = _Sandbox()
+atexit.register(sandbox.close)

@@ -1,9 +1,12 @@
 """JSON that any other program would read in the same way."""
 
 import json
+import re
 from typing import Any
 
 MAX_DEPTH = 100
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -20,6 +23,23 @@ def _depth(value: Any) -> int:
     return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
 
 
+def _place_of_surrogate(value: Any, place: str = "") -> str | None:
+    if isinstance(value, str):
+        return place if _SURROGATE.search(value) else None
+    if isinstance(value, dict):
+        inner = [(f"{place}.{key!a}".replace("'", ""), each) for key, item in value.items() for each in (key, item)]
+    else:
+        inner = [(f"{place}[{index}]", each) for index, each in enumerate(value)] if isinstance(value, list) else []
+    return next((found for name, each in inner if (found := _place_of_surrogate(each, name)) is not None), None)
+
+
+def _surrogate_error(value: Any) -> ValueError:
+    place = f"${_place_of_surrogate(value):.100}"
+    if message := re.match(r"\$(?:\.body)?(?:\.messages|\.input)?\[([0-9]+)\]\.(content|output)", place):
+        place = f"message {int(message[1]) + 1}, at {place},"
+    return ValueError(f"{place} holds half of a character, such as a cut emoji; lone surrogates are not text")
+
+
 def parse_json(text: str) -> Any:
     """Raises ValueError, also for a repeated key, a number that is not finite, or half of a surrogate pair."""
     too_deep = ValueError(f"it is nested more than {MAX_DEPTH} deep")
@@ -29,5 +49,8 @@ def parse_json(text: str) -> Any:
             raise too_deep
     except RecursionError:
         raise too_deep from None
-    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise _surrogate_error(value) from None
     return value

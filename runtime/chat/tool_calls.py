@@ -1,17 +1,14 @@
-"""Reads the calls in one block of markup. Nothing is repaired: a block is taken whole, or reported."""
+"""Reads one block of tool calls while it arrives. Nothing is repaired: a block is taken whole, or reported."""
 
-from __future__ import annotations
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-from runtime.chat.markup import CALLS, DSML
+from gguf_loader.reply_formats import CallFormat, JsonArguments, JsonCall, TaggedArguments
+from runtime.chat.argument_readers import LONGEST_NAME, KeywordReader, TaggedReader, copy_json
+from runtime.chat.cursor import Cursor, Reading
 from runtime.chat.strict_json import parse_json
-
-if TYPE_CHECKING:
-    from runtime.chat.tools import Tools
+from runtime.chat.tools import Tools
 
 
 @dataclass(frozen=True)
@@ -27,61 +24,150 @@ class BadCall:
     text: str
 
 
-_FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*?)</function>(?=\s*(?:<function=|\Z))", re.S)
-_PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>", re.S)
-_INVOKE = re.compile(rf'\s*<{DSML}invoke name="([^"]+)">(.*?)</{DSML}invoke>', re.S)
-_DSML_PARAMETER = re.compile(rf'\s*<{DSML}parameter name="([^"]+)" string="(true|false)">(.*?)</{DSML}parameter>', re.S)
+@dataclass
+class WrittenCall:
+    """A call so far."""
+
+    name: str | None = None
+    arguments: list[str] = field(default_factory=list)  # pieces of JSON
 
 
-def read_calls(block: str, opening: str, tools: Tools) -> list[Call] | list[BadCall]:
-    try:
-        if not block.endswith(CALLS[opening]):
-            raise ValueError(f"it does not end in {CALLS[opening]}")
-        body = block[len(opening) : -len(CALLS[opening])]
-        form = _dsml_calls if DSML in opening else _function_calls if body.lstrip().startswith("<") else _json_calls
-        if not (calls := list(form(body, tools))):
-            raise ValueError("it is empty")
-    except ValueError as error:
-        return [BadCall("malformed", str(error), block)]
-    fault = next(filter(None, (tools.fault(call.name, call.arguments) for call in calls)), None)
-    return [BadCall(*fault, block)] if fault else calls
+class Start(NamedTuple):
+    """A way for a block to begin."""
+
+    format: CallFormat
+    opening: str  # empty if the block begins with its first call. It may then be ordinary text.
 
 
-def _each(pattern: re.Pattern[str], text: str, what: str) -> Iterator[tuple[str, ...]]:
-    """The matches, which must cover the text."""
-    position = 0
-    while match := pattern.match(text, position):
-        yield match.groups()
-        position = match.end()
-    if rest := text[position:].strip():
-        raise ValueError(f"expected a whole {what} at {rest[:40]!r}")
+def starts_of(formats: tuple[CallFormat, ...]) -> dict[str, list[Start]]:
+    """By the text that shows them. Models sometimes leave out the opening before a call that has tags of its own."""
+    starts: dict[str, list[Start]] = {}
+    for each in dict.fromkeys(formats):
+        for opening in (each.opening, *each.other_openings):
+            starts.setdefault(opening or "{", []).append(Start(each, opening))
+        if isinstance(each.arguments, TaggedArguments) and each.call_opening:
+            starts.setdefault(each.call_opening.strip(), []).append(Start(each, ""))
+    return starts
 
 
-def _arguments(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(arguments := dict(pairs)) < len(pairs):
-        raise ValueError("a parameter appears twice")
-    return arguments
+class BlockReader:
+    def __init__(self, starts: list[Start], tools: Tools) -> None:
+        """The starts are tried in turn, until one gets as far as a tool's name."""
+        self.cursor = Cursor()
+        self.calls: list[WrittenCall] = []
+        self.error: str | None = None
+        self.start = starts[0]
+        self._tools = tools
+        self._reading = self._read_any(starts)
 
+    @property
+    def has_name(self) -> bool:
+        return bool(self.calls) and self.calls[0].name is not None
 
-def _json_calls(body: str, _: Tools) -> Iterator[Call]:
-    match parse_json(body):
-        case {"name": str(name), "arguments": dict(arguments), **rest} if not rest:
-            yield Call(name, arguments)
-        case _:
-            raise ValueError('expected only a "name" and an object of "arguments"')
+    def push(self, text: str, is_last: bool) -> bool:
+        """Return whether the block has ended, or has turned out to be malformed."""
+        self.cursor.text += text
+        self.cursor.is_complete = is_last
+        try:
+            next(self._reading)
+        except StopIteration:
+            return True
+        return False
 
+    def _read_any(self, starts: list[Start]) -> Reading[None]:
+        failures = []
+        for start in starts:
+            self.start, self.calls, self.cursor.position = start, [], len(start.opening)
+            try:
+                yield from self._read_block(start.format)
+                return
+            except ValueError as error:
+                failures.append((self.cursor.position, str(error)))
+                if self.has_name:
+                    del failures[:-1]
+                    break
+        self.cursor.position, self.error = max(failures, key=lambda failure: failure[0])
 
-def _function_calls(body: str, tools: Tools) -> Iterator[Call]:
-    for name, inside in _each(_FUNCTION, body, "function"):
-        pairs = list(_each(_PARAMETER, inside, "parameter"))
-        if any("\n<parameter=" in text for _, text in pairs):
-            raise ValueError("a parameter is not closed")
-        yield Call(name, _arguments([(key, tools.typed(name, key, text)) for key, text in pairs]))
+    def _read_block(self, form: CallFormat) -> Reading[None]:
+        cursor = self.cursor
+        yield from cursor.expect(form.after_opening)
+        while True:
+            yield from cursor.expect(form.call_opening)
+            self.calls.append(call := WrittenCall())
+            yield from self._read_call(form, call)
+            yield from cursor.expect(form.call_closing)
+            if not isinstance(parse_json("".join(call.arguments)), dict):
+                raise ValueError("its arguments are not an object")
+            if (yield from cursor.accept(form.closing)):
+                return
+            if not (yield from self._has_next_call(cursor.position)):
+                raise ValueError(f"it does not end in {form.closing.strip()}")
+            yield from cursor.expect(form.separator or "")
 
+    def _has_next_call(self, position: int) -> Reading[bool]:
+        form = self.start.format
+        markup = f"{form.separator or ''} {form.call_opening}"
+        return bool(markup.strip()) and (yield from self.cursor.end_of(markup, position)) is not None
 
-def _dsml_calls(body: str, _: Tools) -> Iterator[Call]:
-    for name, inside in _each(_INVOKE, body, "invoke"):
-        found = list(_each(_DSML_PARAMETER, inside, "parameter"))
-        if any(DSML in text for *_, text in found):
-            raise ValueError("a parameter is not closed")
-        yield Call(name, _arguments([(key, x if is_text == "true" else parse_json(x)) for key, is_text, x in found]))
+    def _ends_call(self, position: int) -> Reading[bool]:
+        form = self.start.format
+        end = yield from self.cursor.end_of(form.call_closing, position)
+        if end is None:
+            return False
+        return (yield from self.cursor.end_of(form.closing, end)) is not None or (yield from self._has_next_call(end))
+
+    def _read_call(self, form: CallFormat, call: WrittenCall) -> Reading[None]:
+        syntax, write = form.arguments, call.arguments.append
+        if isinstance(syntax, JsonCall):
+            yield from self._read_json_call(syntax, call)
+            return
+        call.name = name = yield from self._read_name(form)
+        if isinstance(syntax, JsonArguments):
+            yield from copy_json(self.cursor, write)
+        elif isinstance(syntax, TaggedArguments):
+            types_of = partial(self._tools.types_of, name)
+            yield from TaggedReader(self.cursor, syntax, self._ends_call, types_of, self._tools.keys).read(write)
+        else:
+            yield from KeywordReader(self.cursor, syntax, write).read(form.call_closing)
+
+    def _read_name(self, form: CallFormat) -> Reading[str]:
+        cursor = self.cursor
+        yield from cursor.skip_space()
+        name = yield from cursor.take_until(
+            f"{form.name_closing[:1]}{form.name_closing.strip()[:1]}\n<{{[", LONGEST_NAME
+        )
+        if not name.strip():
+            raise ValueError("the tool's name is missing")
+        if not form.header_end:
+            yield from cursor.expect(form.name_closing)
+            return name.strip()
+        limit = cursor.position + LONGEST_NAME
+        while not (yield from cursor.accept(form.header_end)):
+            if (yield from cursor.take()) == "\n" or cursor.position > limit:
+                raise ValueError(f"{form.header_end} is missing")
+        return name.strip()
+
+    def _read_json_call(self, syntax: JsonCall, call: WrittenCall) -> Reading[None]:
+        cursor, refusal = self.cursor, ValueError(f'expected only a "name" and an object of "{syntax.key}"')
+        yield from cursor.expect("{")
+        while True:
+            key = yield from self._read_json()
+            yield from cursor.expect(":")
+            if key in (syntax.key, "arguments") and not call.arguments:
+                yield from copy_json(cursor, call.arguments.append)
+            elif key == "name" and call.name is None and isinstance(name := (yield from self._read_json()), str):
+                call.name = name
+            elif key in ("id", "type"):
+                yield from self._read_json()
+            else:
+                raise refusal
+            if not (yield from cursor.accept(",")):
+                break
+        yield from cursor.expect("}")
+        if call.name is None or call.arguments[:1] != ["{"]:
+            raise refusal
+
+    def _read_json(self) -> Reading[Any]:
+        pieces: list[str] = []
+        yield from copy_json(self.cursor, pieces.append)
+        return parse_json("".join(pieces))

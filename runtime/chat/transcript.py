@@ -1,16 +1,21 @@
 """Collects a reply as it streams, in the fields that scripts read."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gguf_loader.reply_formats import (
+    CALL_FORMATS,
+    COMMON_CALL_FORMATS,
+    THINK,
+    THOUGHT_FORMATS,
+    CallFormat,
+    ThoughtFormat,
+)
 from runtime.chat.reply_parser import Piece, ReplyParser, Text
+from runtime.chat.schemas import Schema, answer_fault
 from runtime.chat.tool_calls import BadCall, Call
-
-if TYPE_CHECKING:
-    from runtime.chat.tools import Tools
+from runtime.chat.tools import Tools
 
 
 @dataclass(frozen=True)
@@ -18,26 +23,56 @@ class ReplyFormat:
     """How a reply is taken apart."""
 
     format: str = "none"  # which leaves thoughts in the answer; deepseek-legacy has them there and apart
-    thinking: bool | None = None  # as `markup.is_thinking` tells
+    thinking: bool | None = None  # whether the prompt ends inside a thought; None if the reply may open one
     tools: Tools | None = None
+    thought: ThoughtFormat = THINK
+    calls: CallFormat | None = None  # None if the chat template's way of writing calls is not known
+
+    def parser(self, splits: bool, reads_calls: bool = True) -> ReplyParser:
+        calls = (self.calls, *COMMON_CALL_FORMATS) if self.calls else COMMON_CALL_FORMATS
+        return ReplyParser(splits, self.thinking, self.tools if reads_calls else None, self.thought, calls)
+
+    def stored(self) -> dict[str, Any]:
+        """For a run file."""
+        names = {"thought": self.thought.name, "calls": self.calls.name if self.calls else None}
+        tools = self.tools.described if self.tools else None
+        return {"format": self.format, "thinking": self.thinking, "tools": tools} | names
+
+    @classmethod
+    def restored(cls, fields: dict[str, Any]) -> "ReplyFormat":
+        tools = Tools(fields["tools"], "the run file") if fields["tools"] else None
+        thought = next((each for each in THOUGHT_FORMATS if each.name == fields.get("thought")), THINK)
+        calls = next((each for each in CALL_FORMATS if each.name == fields.get("calls")), None)
+        return cls(fields["format"], fields["thinking"], tools, thought, calls)
 
 
 class Transcript:
     def __init__(self, reading: ReplyFormat) -> None:
+        self._reading = reading
         legacy = reading.format == "deepseek-legacy"
-        self._parser = ReplyParser(reading.format != "none" and not legacy, reading.thinking, reading.tools)
-        self._thoughts = ReplyParser(True, reading.thinking, None) if legacy else None
+        self._parser = reading.parser(splits=reading.format != "none" and not legacy)
+        self._thoughts = reading.parser(splits=True, reads_calls=False) if legacy else None
         self._raw: list[str] = []
         self._pieces: list[Piece] = []
 
-    def push(self, text: str, is_last: bool = False) -> list[Piece]:
-        def parsed(parser: ReplyParser) -> list[Piece]:
-            return [*parser.push(text), *(parser.flush() if is_last else ())]
+    @property
+    def is_thinking(self) -> bool:
+        return self._parser.is_thinking
 
-        pieces = [piece for piece in parsed(self._parser) if not isinstance(piece, Text) or piece.text]
+    def push(self, text: str, is_last: bool = False) -> list[Piece]:
+        pieces = self._parser.push(text, is_last)
         self._raw.append(text)
-        self._pieces += pieces + (_of_kind(parsed(self._thoughts), "thought") if self._thoughts else [])
+        self._pieces += pieces
+        if self._thoughts:
+            self._pieces += _of_kind(self._thoughts.push(text, is_last), "thought")
         return pieces
+
+    def schema_fault(self, schema: Schema) -> str | None:
+        """For a finished reply. It may break a rule that its grammar could not enforce."""
+        pieces = self._reading.parser(splits=True).push("".join(self._raw), is_last=True)
+        if any(isinstance(piece, Call | BadCall) for piece in pieces):
+            return None
+        return answer_fault(schema, "".join(piece.text for piece in _of_kind(pieces, "answer")))
 
     def fields(self) -> dict[str, Any]:
         pieces = self._pieces
@@ -51,5 +86,5 @@ class Transcript:
         }
 
 
-def _of_kind(pieces: Iterable[Piece], kind: str) -> list[Piece]:
+def _of_kind(pieces: Iterable[Piece], kind: str) -> list[Text]:
     return [piece for piece in pieces if isinstance(piece, Text) and piece.kind == kind]

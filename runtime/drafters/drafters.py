@@ -24,7 +24,7 @@ class Drafters:
     def open(self, request: DraftingRequest) -> None:
         settings = request.settings
         if settings.ngram and not request.lookup:
-            request.lookup = NgramDrafter(settings.ngram_size)
+            request.lookup = NgramDrafter(settings.ngram_size, settings.ngram_min)
         request.uses_model = self.model is not None and (settings.model > 0 or self._follows_all)
         if self._follows_all:
             request.most_tokens = None  # later requests also gain from its reading of the prompt

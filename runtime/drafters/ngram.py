@@ -32,9 +32,11 @@ class _Chains:
 class NgramDrafter:
     """It looks at a bounded number of places, so a step costs the same however long the text is."""
 
-    def __init__(self, longest_match: int) -> None:
+    def __init__(self, longest_match: int, shortest_match: int | None = None) -> None:
+        self._trusts_every_match = shortest_match is not None
+        shortest = shortest_match or SHORTEST_MATCH
         self._longest = longest_match
-        lengths = {min(SHORTEST_MATCH << doublings, longest_match) for doublings in range(longest_match.bit_length())}
+        lengths = {min(shortest << doublings, longest_match) for doublings in range(longest_match.bit_length())}
         self._chains = [_Chains(length) for length in sorted(lengths, reverse=True)]
 
     def follow(self, tokens: list[int], length: int) -> None:
@@ -43,7 +45,9 @@ class NgramDrafter:
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         matched, draft = self.match(tokens, limit)
-        return draft if matched == self._longest else draft[: matched - 1]  # a short match is weak evidence
+        if self._trusts_every_match or matched == self._longest:
+            return draft
+        return draft[: matched - 1]  # a short match is weak evidence
 
     def match(self, tokens: list[int], limit: int) -> tuple[int, list[int]]:
         self.follow(tokens, len(tokens))

@@ -11,3 +11,4 @@ class DraftSettings:
     shortest: int = 0
     min_probability: float = 0
     tunes: bool = False  # whether the lengths are only ceilings
+    ngram_min: int | None = None  # the shortest match. If it is set, every match drafts up to the limit.

@@ -22,7 +22,9 @@ class PrefixTree:
     its children, and the page that has been idle for longest has none.
     """
 
-    def __init__(self, pages: int) -> None:
+    def __init__(self, pages: int, idle_pages: int = 0) -> None:
+        """At least `idle_pages` may stay idle, if there are so many."""
+        self._idle_pages = idle_pages
         self._count = pages
         self._root = Page(-1)
         self._untouched = list(reversed(range(pages)))
@@ -66,7 +68,7 @@ class PrefixTree:
         self._most_held = max(self._most_held, self._count - self.available + 1)
         if self._freed:
             return Page(self._freed.pop())
-        if self._untouched and len(self._idle) < self._most_held:
+        if self._untouched and len(self._idle) < max(self._most_held, self._idle_pages):
             return Page(self._untouched.pop())
         return Page(self._evict())
 

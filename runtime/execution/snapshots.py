@@ -13,6 +13,7 @@ class Snapshot:
     tokens: list[int]
     state_at: int
     end: int  # the position after the last row of each ring's copy
+    last_use: int = 0
 
 
 class Snapshots:
@@ -20,21 +21,27 @@ class Snapshots:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.kept: list[Snapshot] = []  # the least recently used first
+        self.kept: list[Snapshot] = []
+        self._uses = 0
 
-    def add(self, tokens: list[int], state_at: int, end: int) -> Snapshot:
-        """The caller fills it. It replaces those that it makes needless, or else the least recently used one."""
+    def add(self, tokens: list[int], state_at: int, end: int, sparing: Snapshot | None = None) -> Snapshot:
+        """The caller fills it. It replaces those that it makes needless, or else the one of least worth."""
 
         def is_needless(old: Snapshot) -> bool:
             return old.state_at >= state_at and shared_length(old.tokens, tokens) == len(old.tokens)
 
         self.kept = [old for old in self.kept if not is_needless(old)]
         if len(self.kept) == self.count:
-            del self.kept[0]
+            self.kept.remove(min((old for old in self.kept if old is not sparing), key=self._worth))
         index = min(set(range(self.count)) - {old.index for old in self.kept})
         self.kept.append(Snapshot(index, list(tokens), state_at, end))
+        self.use(self.kept[-1])
         return self.kept[-1]
 
     def use(self, snapshot: Snapshot) -> None:
-        self.kept.remove(snapshot)
-        self.kept.append(snapshot)
+        self._uses += 1
+        snapshot.last_use = self._uses
+
+    def _worth(self, snapshot: Snapshot) -> float:
+        """Length counts beside age, so that an agent's short side requests do not push out its long history."""
+        return len(snapshot.tokens) / (self._uses - snapshot.last_use + 1) ** 2

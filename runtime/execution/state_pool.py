@@ -26,12 +26,13 @@ class PrefixHit(NamedTuple):
 
 
 class StatePool:
-    def __init__(self, store: StateStore, settings: EngineSettings) -> None:
+    def __init__(self, store: StateStore, settings: EngineSettings, idle_pages: int = 0) -> None:
         self.store = store
         self.is_recurrent = bool(store.by_slot)
-        self.tree = PrefixTree(settings.pages)
+        self.tree = PrefixTree(settings.pages, idle_pages)
         self.snapshots = Snapshots(settings.snapshots if self.is_recurrent else 0)
         self._context = settings.context
+        self._keeps_evicted_states = idle_pages > 0 and self.snapshots.count > 1
         self._free_slots = list(range(settings.slots))  # the least recently used first
         self._slot_states: dict[int, Sequence] = {}  # whose recurrent state each slot holds. A free slot keeps its own.
 
@@ -93,9 +94,9 @@ class StatePool:
             sequence.page_numbers[index] = pages[index].number
             sequence.published = stop
 
-    def snapshot(self, sequence: Sequence) -> None:
+    def snapshot(self, sequence: Sequence, sparing: Snapshot | None = None) -> None:
         if self.snapshots.count and sequence.tokens and not sequence.is_torn:
-            snapshot = self.snapshots.add(sequence.tokens, sequence.state_at, sequence.length)
+            snapshot = self.snapshots.add(sequence.tokens, sequence.state_at, sequence.length, sparing)
             self.store.save_snapshot(sequence.slot, snapshot.index, snapshot.end)
 
     def close(self, sequence: Sequence, keeps_tokens: bool = True) -> None:
@@ -141,12 +142,21 @@ class StatePool:
             self._free_slots.remove(state.slot)
             return state.slot
         slot = self._free_slots.pop(0)
+        if self._keeps_evicted_states and slot in self._slot_states:
+            self._keep_evicted(self._slot_states[slot], state)
         if isinstance(state, Sequence):
             self.store.copy_slot(state.slot, slot)
         elif state:
             self.store.restore_snapshot(slot, state.index, state.end)
             self.snapshots.use(state)
         return slot
+
+    def _keep_evicted(self, evicted: Sequence, wanted: Sequence | Snapshot | None) -> None:
+        """An ended reply's state is about to be overwritten, and its conversation may yet go on from there."""
+        if not isinstance(wanted, Snapshot):
+            self.snapshot(evicted)
+        elif wanted.state_at < evicted.state_at:  # otherwise the new snapshot could replace the wanted one
+            self.snapshot(evicted, sparing=wanted)
 
     def _share(self, sequence: Sequence, full_pages: list[Page]) -> None:
         for page in full_pages:

@@ -14,7 +14,7 @@ _WORTH_WAITING = MAX_SPAN_ROWS  # tokens of a shared prefix. Fewer are quicker t
 
 def _shared_prefix(reader: RequestState, follower: RequestState) -> int:
     """A request reads its own last token, since that gives the logits."""
-    tokens = follower.generation.tokens
+    tokens = follower.reusable_tokens
     return min(shared_length(reader.generation.tokens, tokens), len(tokens) - 1)
 
 
@@ -45,12 +45,11 @@ class Admission:
                     return
 
     def has_room(self, request: RequestState) -> bool:
-        tokens = request.generation.tokens
-        return self._pool.has_room(self._pool.find(tokens), len(tokens))
+        return self._pool.has_room(self._pool.find(request.reusable_tokens), len(request.generation.tokens))
 
     def admit(self, request: RequestState, running: list[RequestState]) -> Sequence | None:
         tokens = request.generation.tokens
-        hit = self._pool.find(tokens)
+        hit = self._pool.find(request.reusable_tokens)
         if self._wait_for_a_reader(request, hit, running):
             return None
         if not self._pool.has_room(hit, len(tokens)):

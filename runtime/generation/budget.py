@@ -14,6 +14,8 @@ class BudgetKeeper:
         self._budget, self._thinking, self._piece, self._left = budget, thinking, piece, budget.tokens
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._forced: deque[int] = deque()
+        self._opening = deque([*budget.before_opening, budget.opening])
+        self._recent = deque[int](maxlen=len(self._opening))
 
     def obeyed(self, pick: int) -> int:
         """Take the model's pick, and return the token that the reply gets."""
@@ -22,6 +24,7 @@ class BudgetKeeper:
             self._forced.extend([*budget.message, budget.closing])
         token = self._forced.popleft() if self._forced else pick
         self._left -= self._thinking
-        self._thinking = token == budget.opening or (self._thinking and token != budget.closing)
+        self._recent.append(token)
+        self._thinking = self._recent == self._opening or (self._thinking and token != budget.closing)
         self._decoder.decode(self._piece(token))
         return token

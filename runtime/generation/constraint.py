@@ -1,7 +1,4 @@
-"""Keeps a reply within a JSON Schema, by masking each verified row's logits."""
-
-import json
-from typing import Any
+"""Keeps a reply within a grammar, by masking each verified row's logits."""
 
 import llguidance
 import numpy as np
@@ -11,22 +8,20 @@ from gguf_loader.errors import BadInput
 from gguf_loader.tokenizer import Tokenizer
 from runtime.backends.sampling_rule import mask_words
 from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.chat.markup import THOUGHT
 from runtime.errors import LastingFailure
-
-# Without a limit on white space, a model that would rather not go on can write it for ever.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"}
 
 
 class _Vocabulary:
-    """A tokenizer as llguidance reads one. Tokens that are matched whole, or print nothing, are not text to it."""
+    """A tokenizer as llguidance reads one. End tokens, and tokens that print nothing, are not text to it."""
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, size: int, end: int) -> None:
-        self._tokenizer, self.eos_token_id, whole = tokenizer, end, set(tokenizer.vocabulary.specials.values())
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        ends = tokenizer.vocabulary.ends
+        self._tokenizer = tokenizer
+        self.eos_token_id = min(ends)
         self.tokens = [tokenizer.piece(token) for token in range(size)]
-        self.special_token_ids = [i for i, x in enumerate(self.tokens) if not x or i in whole]
+        self.special_token_ids = [token for token, piece in enumerate(self.tokens) if not piece or token in ends]
         for token in self.special_token_ids:
             self.tokens[token] = b"<[%d]>" % token
 
@@ -34,27 +29,23 @@ class _Vocabulary:
         return self._tokenizer.encode_plain(text if isinstance(text, str) else text.decode())
 
 
-class Constraint:
-    """Thoughts are free, and the schema holds from where they end. It follows from the generated tokens alone."""
+def grammar_tokenizer(tokenizer: Tokenizer, vocabulary: int) -> llguidance.LLTokenizer:
+    """It takes a third of a second, so one serves all of a model's requests."""
+    wrapped = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, vocabulary))
+    return llguidance.LLTokenizer(wrapped, eos_token=sorted(tokenizer.vocabulary.ends))
 
-    def __init__(self, schema: dict[str, Any], tokenizer: Tokenizer, vocabulary: int, thinking: bool | None) -> None:
-        """`thinking` tells whether the prompt ends inside a thought, or is None if the reply may open one."""
-        ends = sorted(tokenizer.vocabulary.ends)
-        if not ends:
-            raise BadInput("--json-schema needs a model with an end token, and this file names none.")
-        start, (opening, closing) = "answer", map(tokenizer.vocabulary.specials.get, THOUGHT)
-        if thinking is not False and opening is not None and closing is not None:
-            rest = f"/(?s:.*)/ <[{closing}]> /\\n{{0,2}}/"
-            start = f"{rest} answer" if thinking else f"(<[{opening}]> {rest})? answer"
-        described = {"x-guidance": _JSON_OPTIONS} | schema
-        grammar = f'%llguidance {{"no_forcing": true}}\nstart: {start}\nanswer: %json {json.dumps(described)}'
-        wrapped = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, vocabulary, ends[0]))
-        self._matcher = llguidance.LLMatcher(llguidance.LLTokenizer(wrapped, eos_token=ends), grammar, log_level=0)
-        self._ends, self._masks = set(ends), np.zeros((MAX_SPAN_ROWS, mask_words(vocabulary)), np.int32)
+
+class Constraint:
+    """It follows from the generated tokens alone."""
+
+    def __init__(self, grammar: str, tokenizer: llguidance.LLTokenizer) -> None:
+        self._matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0)
+        self._ends = set(tokenizer.eos_tokens)
+        self._masks = np.zeros((MAX_SPAN_ROWS, mask_words(tokenizer.vocab_size)), np.int32)
         self._fill(0)
         if self._matcher.is_error():
             cause = self._matcher.get_error().splitlines()[0]
-            raise BadInput(f"The JSON schema cannot be used: {cause:.300}")
+            raise BadInput(f"The schema or grammar cannot be used: {cause:.300}")
 
     def accept(self, token: int) -> None:
         if token not in self._ends:
@@ -65,7 +56,7 @@ class Constraint:
         self._fill(0)
         if self._matcher.is_error():
             cause = self._matcher.get_error().splitlines()[0]
-            raise LastingFailure(f"The JSON schema could not be followed: {cause:.300}")
+            raise LastingFailure(f"The schema or grammar could not be followed: {cause:.300}")
         rows, ahead = 1, self._matcher.deep_copy() if draft else self._matcher
         for token in draft:
             if token in self._ends or not self._masks[rows - 1, token // 32] >> token % 32 & 1:

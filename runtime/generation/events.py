@@ -30,6 +30,12 @@ class Logprobs(NamedTuple):
 
 
 @dataclass(frozen=True)
+class PromptLogprobs:
+    first: int  # the position of the first of these tokens
+    logprobs: list[Logprobs]
+
+
+@dataclass(frozen=True)
 class Token:
     index: int  # in the reply, from 0
     id: int
@@ -68,5 +74,12 @@ class Failed:
     error: Exception
 
 
-Event = Note | PromptProgress | Token | Finished
+class Usage(NamedTuple):
+    """Of the engine, after a step."""
+
+    slots: int = 0
+    pages: int = 0  # that running requests hold
+
+
+Event = Note | PromptProgress | PromptLogprobs | Token | Finished
 Report = tuple[int, Event | Failed]  # a request's id, and what happened to it

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.drafters.drafter import DraftingRequest, Lookup
 from runtime.drafters.settings import DraftSettings
+from runtime.errors import LastingFailure
 from runtime.execution.rows import Pick, Rows
 from runtime.execution.sequence import Sequence
-from runtime.generation.events import Event, PromptProgress, Token
+from runtime.generation.events import Event, PromptLogprobs, PromptProgress, Token
 from runtime.generation.generation import Generation
 from runtime.generation.logprobs import logprobs_of
 
@@ -24,7 +25,9 @@ class RequestState:
     ) -> None:
         """`lookup` replaces the n-gram drafter."""
         self.generation = generation
-        self.needs_prefill = not generation.reason
+        # The prompt tokens, from the second on, whose log probabilities are still wanted.
+        self._unscored = range(1, len(generation.request.prompt) if generation.request.scores_prompt else 1)
+        self.needs_prefill = not generation.reason or bool(self._unscored)
         self.snapshot_stops = set[int]()  # lengths at which a later prompt is expected to part from this one
         self._drafting = drafting or DraftSettings()
         self._lookup = lookup
@@ -48,6 +51,20 @@ class RequestState:
     @property
     def has_ended(self) -> bool:
         return self.generation.reason is not None and not self.needs_prefill
+
+    @property
+    def reusable_tokens(self) -> list[int]:
+        """The pool may supply the state of all but the last of these. The rest must be read for their logits."""
+        tokens = self.generation.tokens
+        return tokens[: self._unscored.start] if self._unscored else tokens
+
+    @property
+    def scores_prompt(self) -> bool:
+        return bool(self._unscored)
+
+    @property
+    def unread(self) -> int:
+        return len(self.generation.tokens) - self.sequence.length
 
     # A subclass can read and write files at these three points.
 
@@ -87,12 +104,21 @@ class RequestState:
 
     def next_stop(self) -> int:
         """Prefill pauses here for a snapshot. Stops near the end are skipped: the last snapshot can be rewound."""
+        if self._unscored:
+            return self._unscored.stop - 1
         end = len(self.generation.tokens)
         return min((at for at in self.snapshot_stops if self.sequence.length < at < end - MAX_SPAN_ROWS), default=end)
 
     def prefill_rows(self, chunk: int) -> Iterator[Rows]:
         """The chunks up to the next stop."""
         generation, stop = self.generation, self.next_stop()
+        if self._unscored:
+            keep_from = len(generation.tokens) - MAX_SPAN_ROWS
+            for rows in self.sequence.prefill_rows(
+                generation.tokens, stop, min(chunk, MAX_SPAN_ROWS), keep_from, False
+            ):
+                yield rows._replace(scored=len(rows.ids))
+            return
         wants_pick = stop == len(generation.tokens) and not generation.reason
         for rows in self.sequence.prefill_rows(generation.tokens, stop, chunk, stop - MAX_SPAN_ROWS, wants_pick):
             yield rows._replace(filters=generation.filters([])) if rows.scored else rows
@@ -109,7 +135,9 @@ class RequestState:
         total = len(self.generation.tokens)
         self.sequence.commit(rows, len(rows.ids))
         events: list[Event] = [] if self._has_read_prompt else [PromptProgress(rows.end, total)]
-        if rows.end == total:
+        if self._unscored:
+            events.append(self._score(rows, picks, logits))
+        elif rows.end == total:
             self.needs_prefill = False
             self._has_read_prompt = True
             events += [*self._take_unreported(), *self._take(picks, [], logits)]
@@ -124,6 +152,15 @@ class RequestState:
 
     def last_events(self) -> list[Event]:
         return [*self._take_unreported(), self.generation.finish()]
+
+    def _score(self, rows: Rows, picks: list[Pick], logits: NDArray[np.float32] | None) -> PromptLogprobs:
+        if logits is None or len(picks) < rows.scored:
+            raise LastingFailure(f"The logits at position {rows.position + len(picks)} are not finite.")
+        request, positions = self.generation.request, range(self._unscored.start, rows.end + 1)
+        self._unscored = range(rows.end + 1, self._unscored.stop)
+        count = request.logprobs or 0
+        scores = [logprobs_of(logits[at - 1 - rows.position], request.prompt[at], count) for at in positions]
+        return PromptLogprobs(positions.start, scores)
 
     def _take(self, picks: list[Pick], draft: list[int], logits: NDArray[np.float32] | None) -> list[Token]:
         taken = self.generation.take([pick.token for pick in picks], draft)

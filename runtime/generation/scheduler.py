@@ -20,14 +20,16 @@ from runtime.execution.rows import Outcome, Rows
 from runtime.execution.state_pool import StatePool
 from runtime.execution.state_store import StateStore
 from runtime.generation.admission import Admission
-from runtime.generation.events import Event, Failed, Note, Report
+from runtime.generation.events import Event, Failed, Note, Report, Usage
 from runtime.generation.prefill_budget import PrefillBudget
 from runtime.generation.request_state import RequestState
+from runtime.generation.serving import Serving
 
 if TYPE_CHECKING:
     from runtime.execution.engine import Engine
 
 _PIPELINED_CHUNKS = 16  # for each stage of a split model. No request joins until they are read.
+_OLDEST_SHARE = 4  # the oldest prompt gets at least one in so many of a step's prompt rows
 
 
 class _Work(NamedTuple):
@@ -44,10 +46,12 @@ class Scheduler:
         engine: Engine,
         draft_model: DraftModel | None = None,
         is_cancel_on_its_way: Callable[[int], bool] = lambda _: False,
+        serving: Serving | None = None,
     ) -> None:
         """`is_cancel_on_its_way` is asked during a step of prompt chunks alone, which can take a CPU minutes."""
         settings = engine.settings
-        self.pool = StatePool(StateStore(engine.states, draft_model.shared_state if draft_model else None), settings)
+        store = StateStore(engine.states, draft_model.shared_state if draft_model else None)
+        self.pool = StatePool(store, settings, serving.idle_pages if serving else 0)
         self._drafters = Drafters(draft_model, reuses_prefixes=settings.snapshots > 0 or settings.slots > 1)
         self.engine = engine
         self._is_cancel_on_its_way = is_cancel_on_its_way
@@ -55,7 +59,7 @@ class Scheduler:
         self._admission = Admission(self.pool, lookahead=settings.slots)
         self._announced = set[RequestState]()  # their `before_admission` has been called
         self._running: list[RequestState] = []  # oldest first
-        self._budget = PrefillBudget()
+        self._budget = PrefillBudget(expects_arrivals=serving is not None)
         self._pipelined: list[_Work] = []  # chunks that the pipeline has not finished
         self._pipeline: Iterator[list[Outcome]] = iter(())
         self._reports: list[Report] = []
@@ -63,6 +67,10 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._ids or self._reports)
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(len(self._running), self.engine.settings.pages - self.pool.tree.available)
 
     def submit(self, request_id: int, request: RequestState) -> None:
         """Its last report is a `Finished` or a `Failed`."""
@@ -169,17 +177,29 @@ class Scheduler:
         return decoding
 
     def _prompt_chunks(self, decoding: int) -> list[_Work]:
-        room = min(self.engine.chunk, self.engine.settings.width - decoding)
-        if decoding:
-            room = min(room, self._budget.prompt_rows(decoding))
+        """The shortest prompt goes first, but the oldest always gets a share of the rows."""
+        settings = self.engine.settings
+        prefilling = [request for request in self._running if request.needs_prefill]
+        if not prefilling:
+            return []
+        room = min(self.engine.chunk, settings.width - decoding, self._budget.prompt_rows(decoding))
+        oldest = prefilling[0]
+        reserved = min(room // _OLDEST_SHARE, oldest.unread)
+        scored_room = settings.scored_rows - decoding - len(prefilling)  # beyond one row for each
         work = []
-        for request in [request for request in self._running if request.needs_prefill]:
-            if room:
+        for request in sorted(prefilling, key=lambda request: request.unread):
+            if request is oldest:
+                reserved = 0
+            limit = min(room - reserved, scored_room + 1) if request.scores_prompt else room - reserved
+            if limit:
                 try:
-                    work.append(_Work(request, next(request.prefill_rows(room))))
-                    room -= len(work[-1].rows.ids)
+                    rows = next(request.prefill_rows(limit))
                 except REQUEST_ERRORS as error:
                     self._fail(request, error)
+                    continue
+                work.append(_Work(request, rows))
+                room -= len(rows.ids)
+                scored_room -= max(rows.scored - 1, 0)
         return work
 
     def _verifications(self, decoding: list[RequestState], chunks: list[_Work]) -> list[_Work]:
@@ -198,11 +218,12 @@ class Scheduler:
 
     def _start_pipeline(self, first: _Work) -> list[_Work]:
         """On a split model, the stages read consecutive chunks of one prompt at once. Return the next step's work."""
-        request, most = first.request, _PIPELINED_CHUNKS * len(self.engine.stages)
-        if first.rows.end == request.next_stop():
+        request, chunk = first.request, len(first.rows.ids)
+        most = min(_PIPELINED_CHUNKS * len(self.engine.stages), self._budget.prompt_rows(0) // chunk)
+        if most < 2 or first.rows.end == request.next_stop() or request.scores_prompt:
             return [first]
         try:
-            chunks = list(islice(request.prefill_rows(self.engine.chunk), most))
+            chunks = list(islice(request.prefill_rows(chunk), most))
         except REQUEST_ERRORS as error:
             self._fail(request, error)
             return []

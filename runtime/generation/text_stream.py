@@ -9,14 +9,14 @@ class TextStream:
         self._stops = [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that has appeared
 
     def push(self, piece: bytes) -> str:
         text = self._held + self._decoder.decode(piece)
-        found = [index for stop in self._stops if (index := text.find(stop)) >= 0]
+        found = [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)]
+            end, self.stopped = min(found)
+            return text[:end]
         starts = range(len(text)) if self._stops else ()
         safe = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
         self._held = text[safe:]

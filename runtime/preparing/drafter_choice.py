@@ -119,7 +119,8 @@ def _drafting(options: DraftOptions, model: Model | None, frontend: Frontend) ->
         by_model = min(_USUAL_DRAFT if options.longest is None and not tunes else ceiling, most)
     if options.kinds and options.shortest > max(by_ngrams, by_model):
         note(f"{spell('draft.shortest')} {options.shortest} is above the longest draft, so nothing will be drafted")
-    return DraftSettings(by_ngrams, options.ngram_size, by_model, options.shortest, options.min_probability, tunes)
+    size = max(options.ngram_size, options.ngram_min or 1)
+    return DraftSettings(by_ngrams, size, by_model, options.shortest, options.min_probability, tunes, options.ngram_min)
 
 
 def _drafter_path(

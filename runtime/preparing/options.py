@@ -52,6 +52,7 @@ class DraftOptions:
     min_probability: float = 0
     ngram_size: int = DEFAULT_NGRAM_SIZE
     placing: Placing = Placing()
+    ngram_min: int | None = None
 
 
 @dataclass(frozen=True)

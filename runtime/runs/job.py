@@ -6,6 +6,7 @@ from pathlib import Path
 from runtime.drafters.settings import DraftSettings
 from runtime.execution.plan import Plan
 from runtime.generation.events import StopReason
+from runtime.generation.serving import Serving
 from runtime.request import Request
 
 
@@ -13,6 +14,7 @@ from runtime.request import Request
 class Setup:
     plan: Plan
     threads: int | None = None
+    serving: Serving | None = None
 
 
 @dataclass(frozen=True)

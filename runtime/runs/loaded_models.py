@@ -1,9 +1,14 @@
 """The loaded models, with their pool and their scheduler. This is what a worker holds."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 
+from llguidance import LLTokenizer
+
+from gguf_loader.reply_formats import THINK
 from gguf_loader.tokenizer import Tokenizer
 from runtime.backends.backend import Backend
+from runtime.chat.reply_grammar import ReplyGrammar
 from runtime.drafters.drafter import DraftModel
 from runtime.drafters.head import HeadDrafter
 from runtime.drafters.small_model import SmallModelDrafter
@@ -14,11 +19,13 @@ from runtime.execution.head_engine import HeadEngine
 from runtime.execution.open_backends import open_backends
 from runtime.execution.plan import Plan
 from runtime.execution.program import Watch
+from runtime.generation.constraint import Constraint, grammar_tokenizer
 from runtime.generation.events import Event, Opened
 from runtime.generation.generation import Generation
 from runtime.generation.request_state import RequestState
 from runtime.generation.scheduler import Scheduler, run_alone
 from runtime.models.draft_head import DraftHead
+from runtime.request import Request
 from runtime.runs.job import Job, Setup
 from runtime.runs.job_state import JobState
 from runtime.runs.state_file import StateFiles
@@ -52,21 +59,30 @@ class LoadedModels:
             model = _load_draft_model(plan, backends, self.engine)
         finally:
             _check_files(plan)  # a file that changed during the load is also the true cause of any error in it
-        self.scheduler = Scheduler(self.engine, model, self._is_cancel_on_its_way)
+        self.scheduler = Scheduler(self.engine, model, self._is_cancel_on_its_way, setup.serving)
         self._tokenizer = Tokenizer(plan.target.model.file)
         self._files = StateFiles(plan, self.scheduler.pool)
 
     def request_for(self, job: Job) -> RequestState:
-        request, constraint = job.request, None
+        request = job.request
         if job.is_fresh:
             self.scheduler.forget()
-        if request.schema is not None:
-            from runtime.generation.constraint import Constraint  # llguidance is needed only here
-
-            constraint = Constraint(request.schema, self._tokenizer, self.engine.vocabulary, request.thinking)
+        grammar = self._grammar_of(request)
+        constraint = Constraint(grammar, self._grammar_tokenizer) if grammar else None
         generation = Generation(request, self.engine.context, self._tokenizer.piece, constraint, job.done)
         return JobState(generation, job, self._files)
 
     def generate(self, job: Job) -> Iterator[Event]:
         """For a caller in the same process."""
         return run_alone(self.scheduler, self.request_for(job))
+
+    @cached_property
+    def _grammar_tokenizer(self) -> LLTokenizer:
+        return grammar_tokenizer(self._tokenizer, self.engine.vocabulary)
+
+    def _grammar_of(self, request: Request) -> str | None:
+        """Some run files hold only a schema. Its objects are open, and it knows one kind of thought."""
+        if request.grammar or request.schema is None:
+            return request.grammar
+        thought = THINK if THINK.opening in self._tokenizer.vocabulary.specials else None
+        return ReplyGrammar(thought, request.thinking).text(request.schema)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.generation.events import Opened, Report
+from runtime.generation.events import Opened, Report, Usage
 from runtime.runs.job import Job, Setup
 
 
@@ -47,6 +47,7 @@ class Reports:
     """What one step did. It is sent even if it is empty, as a sign of life."""
 
     reports: list[Report]
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from socket import socket
 from typing import TypeVar, cast
 
 from gguf_loader.errors import BadInput
 from runtime.errors import REQUEST_ERRORS, RunFailure
 from runtime.execution.devices import Device, probe_here
-from runtime.generation.events import Event, Failed, Finished, Note, Opened, Report, Token
+from runtime.generation.events import Event, Failed, Finished, Note, Opened, Report, Token, Usage
 from runtime.runs import recovery
 from runtime.runs.job import Job, Setup
 from runtime.runs.protocol import Applied, Apply, Cancel, FromWorker, Load, Reports, Submit, ToWorker
@@ -35,6 +36,7 @@ class Runner:
         """With `patience`, the worker is a process of its own even if it is not replaced, and may be silent so long."""
         self.recovers = recovers
         self.was_interrupted = False
+        self.usage = Usage()
         self._on_opened = on_opened
         self._patience = patience
         self._worker: Worker | None = None
@@ -44,6 +46,10 @@ class Runner:
         self._open: dict[int, OpenRequest] = {}
         self._notes: list[Report] = []
         self._level = 0  # how many failures have led to the worker's settings
+
+    @property
+    def has_open_requests(self) -> bool:
+        return bool(self._open)
 
     def probe(self, wanted: set[int] | None) -> tuple[tuple[Device, ...], list[str]]:
         """Opening a card takes some of its memory, so only the process that will use it does so."""
@@ -84,8 +90,11 @@ class Runner:
         if not self._is_sending:
             self._send_cancels()
 
-    def reports(self, setup: Setup) -> list[Report]:
-        """Wait for the worker's next step. Each token of a reply comes once, whatever fails. A request must be open."""
+    def reports(self, setup: Setup, wake: socket | None = None) -> list[Report]:
+        """Wait for the worker's next step, or until `wake` is readable. A request must be open.
+
+        Each token of a reply comes once, whatever fails.
+        """
         if self._notes:
             notes, self._notes = self._notes, []
             return notes
@@ -93,10 +102,11 @@ class Runner:
         try:
             self.load(setup)
             self._send_requests()
-            answer = self._receive(_silence_limit(setup, self._level))
+            answer = self._receive(_silence_limit(setup, self._level), wake)
         except (BadInput, RunFailure) as error:
             return self._after_failure(error, lasting_level)
         assert isinstance(answer, Reports)
+        self.usage = answer.usage or self.usage
         return [report for report in answer.reports if self._is_news(*report)]
 
     def events(self, setup: Setup, job: Job) -> Iterator[Event]:
@@ -114,6 +124,7 @@ class Runner:
                 yield event
 
     def close(self) -> None:
+        self.usage = Usage()
         self._is_loaded = False
         self._level = 0
         if self._worker:
@@ -188,10 +199,10 @@ class Runner:
         finally:
             self._is_sending = False
 
-    def _receive(self, silence_limit: float = math.inf) -> FromWorker:
+    def _receive(self, silence_limit: float = math.inf, wake: socket | None = None) -> FromWorker:
         assert self._worker
         with self._closing_on_error():
-            return self._worker.receive(silence_limit)
+            return self._worker.receive(silence_limit, wake)
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:

@@ -28,7 +28,7 @@ class Service:
     def work(self) -> Iterator[FromWorker]:
         """Obey the next message, or else run one step. With nothing to do, wait for a message."""
         if self._models and self._models.scheduler.has_work and self._inbox.empty():
-            yield Reports(self._models.scheduler.step())
+            yield Reports(self._models.scheduler.step(), self._models.scheduler.usage)
             return
         match self._inbox.get():
             case Load(setup):

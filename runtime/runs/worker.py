@@ -9,7 +9,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
+from socket import socket
 from typing import Protocol
 
 import psutil
@@ -29,8 +30,11 @@ class Worker(Protocol):
     def send(self, message: ToWorker) -> None:
         """A signal handler may call this, unless it has interrupted another `send`."""
 
-    def receive(self, silence_limit: float = math.inf) -> FromWorker:
-        """A fatal error is raised. A worker process that is silent for `silence_limit` seconds counts as hung."""
+    def receive(self, silence_limit: float = math.inf, wake: socket | None = None) -> FromWorker:
+        """A fatal error is raised. A worker process that is silent for `silence_limit` seconds counts as hung.
+
+        If `wake` becomes readable first, the answer is empty `Reports`.
+        """
 
     def close(self) -> None: ...
 
@@ -45,7 +49,7 @@ class LocalWorker:
     def send(self, message: ToWorker) -> None:
         self._service.post(message)
 
-    def receive(self, silence_limit: float = math.inf) -> FromWorker:
+    def receive(self, silence_limit: float = math.inf, wake: socket | None = None) -> FromWorker:
         while (answer := next(self._answers, None)) is None:
             self._answers = self._service.work()
         return answer
@@ -69,7 +73,9 @@ class RemoteWorker:
     def __init__(self, patience: float | None = None) -> None:
         """`patience`, in seconds, replaces every silence limit."""
         self._connection, theirs = Pipe()
-        self._patience, self._longest_silence = patience, 0.0
+        self._patience = patience
+        self._longest_silence = 0.0
+        self._silent = self._stopped = 0.0  # seconds, since its last message
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
@@ -84,9 +90,10 @@ class RemoteWorker:
         with contextlib.suppress(OSError):  # the worker has died, which `receive` will report
             self._connection.send(message)
 
-    def receive(self, silence_limit: float = math.inf) -> FromWorker:
+    def receive(self, silence_limit: float = math.inf, wake: socket | None = None) -> FromWorker:
         try:
-            self._wait(silence_limit)
+            if not self._wait(silence_limit, wake):
+                return Reports([])
             answer: FromWorker = self._connection.recv()
         except (EOFError, OSError) as error:
             self.close()
@@ -97,20 +104,26 @@ class RemoteWorker:
             raise answer.error
         return answer
 
-    def _wait(self, silence_limit: float) -> None:
-        """Time is counted in polls, so that it stands still while Ctrl-Z or a suspend holds this process too."""
+    def _wait(self, silence_limit: float, wake: socket | None) -> bool:
+        """Return whether a message has come.
+
+        Time is counted in polls, so that it stands still while Ctrl-Z or a suspend holds this process too.
+        """
         limit = self._patience or max(silence_limit, _SLOWDOWN * self._longest_silence)
-        silent = stopped = 0.0
-        while not self._connection.poll(_POLL_SECONDS):
-            silent += _POLL_SECONDS
+        while not (ready := wait([self._connection, wake] if wake else [self._connection], _POLL_SECONDS)):
+            self._silent += _POLL_SECONDS
             is_stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
-            stopped = stopped + _POLL_SECONDS if is_stopped else 0
-            if stopped >= _STOPPED_SECONDS:
+            self._stopped = self._stopped + _POLL_SECONDS if is_stopped else 0
+            if self._stopped >= _STOPPED_SECONDS:
                 raise Hang("the worker process was stopped by a signal")
-            if silent >= limit:
+            if self._silent >= limit:
                 raise Hang(f"the worker process was silent for {limit:g} seconds")
+        if self._connection not in ready:
+            return False
         if silence_limit < math.inf:  # a load takes its own time
-            self._longest_silence = max(self._longest_silence, silent)
+            self._longest_silence = max(self._longest_silence, self._silent)
+        self._silent = self._stopped = 0
+        return True
 
     def close(self) -> None:
         self._process.kill()
@@ -129,7 +142,8 @@ def _plain(error: Exception) -> Exception:
 def _picklable(answer: FromWorker) -> FromWorker:
     if not isinstance(answer, Reports):
         return answer
-    return Reports([(id_, Failed(_plain(x.error)) if isinstance(x, Failed) else x) for id_, x in answer.reports])
+    reports = [(id_, Failed(_plain(x.error)) if isinstance(x, Failed) else x) for id_, x in answer.reports]
+    return Reports(reports, answer.usage)
 
 
 def _read_messages(connection: Connection, service: Service) -> None:

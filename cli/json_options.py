@@ -1,4 +1,4 @@
-"""Translates the settings on a batch line into `GenerateOptions`."""
+"""Translates the settings in a JSON object, a batch line or a request's body, into `GenerateOptions`."""
 
 import json
 import math
@@ -6,12 +6,13 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cli.request import flag_of
+from cli.flags import flag_of
 from gguf_loader.errors import BadInput
 from runtime.options import SEEDS, GenerateOptions, Spell, dry_breakers_of, limit_of
 from runtime.sampling import SAMPLING_SETTINGS
 
 MAX_SAMPLES = 128
+MAX_TEXTS, MAX_TEXT_CHARACTERS = 256, 1024  # of stop strings, and of DRY's breakers
 
 
 class Kind(NamedTuple):
@@ -48,7 +49,12 @@ def _checked(fields: dict[str, Any], name: str) -> Any:
     value, kind = fields[name], FIELDS[name][1]
     if type(value) not in kind.types or (isinstance(value, list) and not all(isinstance(x, str) for x in value)):
         raise BadInput(f'"{name}" must be {kind.description}, but it is {json.dumps(value):.60}.')
-    return [value] if isinstance(value, str) else value
+    if kind is not TEXTS:
+        return value
+    texts = [value] if isinstance(value, str) else value
+    if len(texts) > MAX_TEXTS or any(len(text) > MAX_TEXT_CHARACTERS for text in texts):
+        raise BadInput(f'"{name}" can hold at most {MAX_TEXTS} texts of {MAX_TEXT_CHARACTERS:,} characters.')
+    return texts
 
 
 def _bias(token: str, bias: Any) -> tuple[int, float]:
@@ -61,7 +67,7 @@ def _bias(token: str, bias: Any) -> tuple[int, float]:
     return int(token), amount
 
 
-def line_options(fields: dict[str, Any], defaults: GenerateOptions) -> GenerateOptions:
+def json_options(fields: dict[str, Any], defaults: GenerateOptions) -> GenerateOptions:
     """`defaults` has the flags' settings, and the seed for a line that has none."""
     sampling, changes = dict(defaults.sampling), dict[str, Any]()
     for name in (name for name in fields if name in FIELDS):
@@ -88,6 +94,12 @@ def line_options(fields: dict[str, Any], defaults: GenerateOptions) -> GenerateO
             case _:
                 sampling[setting] = value
     return replace(defaults, sampling=sampling, schema=fields.get("json_schema", defaults.schema), **changes)
+
+
+def without_nulls(given: Any) -> dict[str, Any]:
+    """Table libraries write null for an empty cell, and a point in every number of a column that has one."""
+    pairs = given.items() if isinstance(given, dict) else ()
+    return {name: int(x) if isinstance(x, float) and x.is_integer() else x for name, x in pairs if x is not None}
 
 
 def sample_count(fields: dict[str, Any]) -> int:

@@ -1,0 +1,1 @@
+"""`longdraft serve`: HTTP in the dialects of OpenAI, Anthropic and llama.cpp, over the scheduler."""

@@ -1,0 +1,85 @@
+"""Decides who may call: it checks the Host, the Origin and the API key before any route runs."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from cli.serve.errors import ApiError
+
+HEALTH_PATHS = "/health", "/v1/health"
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::[0-9]+)?")
+_LOOPBACK_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?"
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
+
+
+@dataclass(frozen=True)
+class Access:
+    keys: list[str]
+    origins: list[str]  # of the web pages that may call. "localhost" stands for any port on loopback.
+    hosts: list[str] | None  # the names beside loopback's that clients may use. None allows any.
+
+    def guarding(self, app: ASGIApp) -> ASGIApp:
+        """A preflight request has no key, so CORS stands between the two checks."""
+        with_cors = CORSMiddleware(
+            _KeyCheck(app, self.keys),
+            allow_origins=self.origins,
+            allow_origin_regex=_LOOPBACK_ORIGIN if "localhost" in self.origins else None,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
+        return _CallerCheck(with_cors, self.hosts)
+
+
+class _CallerCheck:
+    """A web page can post to loopback with no preflight, and can reach it under its own name by DNS rebinding."""
+
+    def __init__(self, app: CORSMiddleware, hosts: list[str] | None) -> None:
+        self._app = app
+        self._hosts = hosts
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(Headers(scope=scope))
+        app = ApiError(403, refusal).response(scope["path"]) if refusal else self._app
+        await app(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> str | None:
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        match = _HOST.fullmatch(host)
+        name = (match[1] or match[2]) if match else ""
+        if self._hosts is not None and not is_loopback(name) and name not in self._hosts:
+            return "This Host is not allowed. Call the server as localhost, or name the host in --allowed-hosts."
+        if origin is not None and origin != f"http://{host}" and not self._app.is_allowed_origin(origin):
+            return "This Origin is not allowed. Name it in --cors-origins."
+        return None
+
+
+class _KeyCheck:
+    def __init__(self, app: ASGIApp, keys: list[str]) -> None:
+        self._app = app
+        self._digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if self._digests and scope["path"] not in HEALTH_PATHS and not self._has_key(Headers(scope=scope)):
+            app = ApiError(401, "The API key is missing or wrong.").response(scope["path"])
+        await app(scope, receive, send)
+
+    def _has_key(self, headers: Headers) -> bool:
+        """Digests have one length, and all are compared, so the time tells nothing about a key."""
+        bearer = re.sub(r"(?i)^bearer +", "", headers.get("authorization", ""))
+        given = [hashlib.sha256(key.encode("latin-1")).digest() for key in (bearer, headers.get("x-api-key", ""))]
+        matches = [hmac.compare_digest(each, digest) for each in given for digest in self._digests]
+        return any(matches)

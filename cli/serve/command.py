@@ -1,0 +1,90 @@
+"""Reads the server's flags, plans its slots, and puts its parts together."""
+
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from cli.flags import (
+    DeviceFlags,
+    DraftFlags,
+    MemoryFlags,
+    ModelFlags,
+    PromptFlags,
+    SamplingFlags,
+    SlotFlags,
+    StopFlags,
+    flag_of,
+)
+from cli.keeping_flags import TURN_SNAPSHOTS
+from cli.load_flags import EngineFlags
+from cli.messages import note, say
+from cli.parsing import StrictCommand, with_flag_groups
+from cli.prepared import Prepared
+from cli.request import FlagRequests
+from cli.serve.flags import ServerFlags, VllmFlags, comma_list
+from cli.serve.other_flags import SERVER_FLAGS
+from gguf_loader.errors import BadInput
+from runtime.execution.plan import Plan
+from runtime.generation.serving import Serving
+
+
+class ServeCommand(StrictCommand):
+    others = StrictCommand.others | {spelling: other for other in SERVER_FLAGS for spelling in other.spellings}
+    splits_at_equals = True  # vLLM's lines often have --flag=value
+
+
+@with_flag_groups
+def serve(
+    source: ModelFlags,
+    own: ServerFlags,
+    slots: SlotFlags,
+    vllm: VllmFlags,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
+    draft: DraftFlags,
+    memory: MemoryFlags,
+    devices: DeviceFlags,
+) -> None:
+    """Serve the model over HTTP, as OpenAI, Anthropic and llama-server do. The flags are each request's defaults."""
+    # These import the HTTP libraries, which no other command should wait for.
+    from cli.serve.listening import bound_socket, is_local
+    from cli.serve.server import ServerSettings, run_server
+
+    if prompt.prompt is not None or prompt.file or prompt.messages or prompt.tools:
+        raise BadInput("A server takes prompts and tools from its requests. Drop -p, -f, --messages and --tools.")
+    if prompt.system or prompt.system_file:
+        note("-sys has no effect: each request has its own system message")
+    flags, slots = vllm.applied(EngineFlags(source, draft, memory, devices), slots)
+    keys = own.keys()
+    _make_folder(own.save_failed)
+    with closing(bound_socket(own.host, own.port)) as listener, Prepared(flags, recovers=True) as prepared:
+        if not keys and not is_local(listener):
+            say(f"warning: anyone who can reach {own.host} can use the model; set a key with --api-key")
+        requests = FlagRequests(prepared, prompt)
+        defaults = requests.options(stop, sampling)
+        requests.builder.build_raw([0], defaults, flag_of)  # this refuses bad flags before any request does
+        prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), sampling.seed, slots.wanted)
+        prepared.setup = replace(prepared.setup, serving=Serving(_idle_pages(prepared.setup.plan, own.cache_ram)))
+        names = comma_list(own.alias) or [flags.source.hf_repo or prepared.target.file.path.name]
+        settings = ServerSettings(own, names, keys, replace(requests.builder, context=prepared.context), defaults)
+        run_server(prepared, settings, listener)
+
+
+def _make_folder(folder: Path | None) -> None:
+    try:
+        if folder:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"Cannot make the folder {folder}: {error.strerror}. Check --save-failed.") from error
+
+
+def _idle_pages(plan: Plan, mebibytes: int) -> int:
+    """A card's pages are allocated anyway. The CPU's take RAM only once they have been used."""
+
+    def host_bytes(spare_pages: int) -> int:
+        uses = plan.with_settings(spare_pages=spare_pages).uses
+        return sum(use.total for use in uses if use.device.backend != "cuda")
+
+    page_bytes = host_bytes(1) - host_bytes(0)
+    return (mebibytes << 20) // page_bytes if mebibytes >= 0 and page_bytes else plan.target.settings.pages

@@ -1,0 +1,145 @@
+"""Runs the `Runner` in a thread of its own, so that the event loop never waits for a step."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from cli.messages import note
+from cli.serve.errors import ApiError
+from runtime.generation.events import Event, Failed, Finished, Note, PromptProgress, Token, Usage
+from runtime.runs.job import Job, Setup
+from runtime.runs.runner import Runner
+
+Inbox = asyncio.Queue[tuple[int, Event | Failed]]  # each event with the index of its ticket
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One sequence of an HTTP request."""
+
+    job: Job
+    inbox: Inbox  # it has no limit, so a slow reader stalls nobody
+    index: int
+    is_running: bool = False
+    generated: int = 0
+    request_id: int | None = None  # only the runner's thread uses this
+
+
+class EngineThread:
+    """Its public methods belong to the event loop."""
+
+    def __init__(self, runner: Runner, setup: Setup, most_waiting: int) -> None:
+        self.is_ready = False
+        self.open: dict[Ticket, None] = {}  # in the order of arrival
+        self._runner = runner
+        self._setup = setup
+        self._most_open = setup.plan.target.settings.slots + most_waiting
+        self._is_stopping = False
+        self._commands = SimpleQueue[Callable[[], None]]()
+        self._woken, self._wake = socket.socketpair()
+        self._woken.setblocking(False)
+        self._wake.setblocking(False)
+        self._tickets: dict[int, Ticket] = {}  # by request id
+
+    @property
+    def usage(self) -> Usage:
+        return self._runner.usage
+
+    def start(self, on_ready: Callable[[], None], on_failure: Callable[[Exception], None]) -> None:
+        """The model loads in the background. A failure that no request can bear goes to `on_failure`."""
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._run, args=(on_ready, on_failure), daemon=True)
+        self._thread.start()
+
+    def check_room(self, count: int) -> None:
+        if self._is_stopping:
+            raise ApiError(503, "The server is shutting down.")
+        if count > self._most_open:
+            raise ApiError(400, f"The request has {count} sequences, and the server takes {self._most_open} at a time.")
+        if len(self.open) + count > self._most_open:
+            raise ApiError(429, f"The queue is full: {len(self.open)} sequences are open. Try again later.")
+
+    def submit(self, jobs: list[Job], inbox: Inbox) -> list[Ticket]:
+        self.check_room(len(jobs))
+        tickets = [Ticket(job, inbox, index) for index, job in enumerate(jobs)]
+        self.open |= dict.fromkeys(tickets)
+        self._command(lambda: self._submit(tickets))
+        return tickets
+
+    def cancel(self, ticket: Ticket) -> None:
+        """Its last event is still a `Finished` or a `Failed`."""
+        if ticket in self.open:
+            self._command(lambda: self._cancel(ticket))
+
+    def stop(self) -> None:
+        """Fail every open request."""
+        self._is_stopping = True
+        self._deliver([(ticket, Failed(ApiError(503, "The server is shutting down."))) for ticket in self.open])
+        self._command(lambda: None)
+
+    def join(self) -> None:
+        """A thread that is loading the model does not end until its worker is closed."""
+        self._thread.join(0.5)
+
+    def _command(self, command: Callable[[], None]) -> None:
+        self._commands.put(command)
+        with contextlib.suppress(BlockingIOError):  # it has many wake-ups to read already
+            self._wake.send(b".")
+
+    def _deliver(self, events: list[tuple[Ticket, Event | Failed]]) -> None:
+        for ticket, event in events:
+            if isinstance(event, Note):
+                note(event.text)
+            elif ticket in self.open:
+                ticket.inbox.put_nowait((ticket.index, event))
+                if isinstance(event, Token):
+                    ticket.generated += 1
+                elif isinstance(event, PromptProgress):
+                    ticket.is_running = True
+                elif isinstance(event, Finished | Failed):
+                    del self.open[ticket]
+
+    # The runner's thread
+
+    def _run(self, on_ready: Callable[[], None], on_failure: Callable[[Exception], None]) -> None:
+        try:
+            self._runner.load(self._setup)
+            self.is_ready = True
+            self._loop.call_soon_threadsafe(on_ready)
+            while not self._is_stopping:
+                self._obey_commands()
+                if self._runner.has_open_requests and not self._is_stopping:
+                    self._pass_on_a_step()
+        except Exception as error:
+            if not self._is_stopping:
+                self._loop.call_soon_threadsafe(on_failure, error)
+
+    def _obey_commands(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._woken.recv(1 << 16)
+        if not self._runner.has_open_requests:
+            self._commands.get()()
+        while not self._commands.empty():
+            self._commands.get()()
+
+    def _pass_on_a_step(self) -> None:
+        events = []
+        for request_id, event in self._runner.reports(self._setup, self._woken):
+            events.append((self._tickets[request_id], event))
+            if isinstance(event, Finished | Failed):
+                del self._tickets[request_id]
+        if events:
+            self._loop.call_soon_threadsafe(self._deliver, events)
+
+    def _submit(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.request_id = self._runner.submit(ticket.job)
+            self._tickets[ticket.request_id] = ticket
+
+    def _cancel(self, ticket: Ticket) -> None:
+        assert ticket.request_id is not None
+        self._runner.cancel(ticket.request_id)

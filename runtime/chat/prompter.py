@@ -1,0 +1,89 @@
+"""Makes the prompt for a conversation: it chooses the chat template, renders it, and continues an unfinished reply."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gguf_loader.errors import BadInput
+from gguf_loader.reply_formats import THINK, ThoughtFormat
+from gguf_loader.tokenizer import Tokenizer
+from runtime.chat.chat_input import ChatInput
+from runtime.chat.fitting import fitted
+from runtime.chat.messages import Message
+from runtime.chat.template import RenderedChat
+from runtime.chat.template_traits import TemplateTraits
+from runtime.options import GenerateOptions, Spell
+
+
+class ChatPrompt(NamedTuple):
+    rendered: RenderedChat
+    traits: TemplateTraits
+    thinking: bool | None  # whether it ends inside a thought; None if the reply may open one
+    is_thinking_off: bool
+
+
+def is_thinking(prompt: str, thought: ThoughtFormat) -> bool | None:
+    """Whether the prompt ends by opening a thought, or by closing one. None if it does neither."""
+    tail = prompt.rstrip()
+    if tail.endswith(thought.opening):
+        return True
+    return False if tail.endswith(thought.closing) else None
+
+
+class Prompter:
+    def __init__(self, template: str, tool_template: str, tokenizer: Tokenizer) -> None:
+        """Some models have a second template, for conversations with tools."""
+        self.plain = TemplateTraits(template, tokenizer.vocabulary)
+        self.with_tools = TemplateTraits(tool_template, tokenizer.vocabulary) if tool_template else self.plain
+        self._tokenizer = tokenizer
+
+    def prompt(
+        self, chat: ChatInput, options: GenerateOptions, spell: Spell, note: Callable[[str], None]
+    ) -> ChatPrompt:
+        traits = self.with_tools if chat.tools else self.plain
+        if not chat.is_conversation and not chat.messages[-1]["content"]:
+            raise BadInput("The prompt is empty. Give text with -p, with -f or on standard input.")
+        if chat.tools and "tools" not in traits.source:
+            raise BadInput("The chat template has no place for tools. Give another with --chat-template-file.")
+        messages = fitted(chat.messages, traits)
+        unfinished = None
+        if len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+            if options.schema is None and options.grammar is None and options.tool_choice != "required":
+                unfinished = messages.pop()
+            else:
+                note("a constrained reply starts a new turn, and does not continue the assistant's last message")
+        tools = chat.tools.described if chat.tools else None
+        variables = _variables(traits.source, options, spell, note)
+        rendered = RenderedChat(traits.source, messages, self._tokenizer, variables, tools)
+        thought = traits.thought or THINK
+        thinking = is_thinking(rendered.text, thought)
+        if unfinished:
+            thinking = _continue(rendered, unfinished, thought, thinking)
+        is_thinking_off = "enable_thinking" in traits.source and not variables["enable_thinking"]
+        return ChatPrompt(rendered, traits, thinking, is_thinking_off)
+
+
+def _variables(source: str, options: GenerateOptions, spell: Spell, note: Callable[[str], None]) -> dict[str, Any]:
+    keeps = options.keeps_thoughts
+    variables: dict[str, Any] = {"enable_thinking": True, "preserve_thinking": keeps}
+    variables |= dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), not keeps)
+    variables |= options.template_variables
+    for name in ("enable_thinking", "reasoning_effort"):
+        if (value := getattr(options, name)) is not None:
+            variables[name] = value
+            if name not in source:
+                note(f"{spell(name)} has no effect: the chat template does not use {name}")
+    return variables
+
+
+def _continue(rendered: RenderedChat, message: Message, tags: ThoughtFormat, thinking: bool | None) -> bool | None:
+    """Add the start of the assistant's reply. Return whether the prompt then ends inside a thought."""
+    thought, answer = message.get("reasoning_content", ""), message["content"]
+    if thought and thinking is not False:
+        rendered.add("" if thinking else f"{tags.opening}\n", thought)
+        thinking = True
+    if not answer:
+        return thinking
+    if thinking:
+        rendered.add(tags.closing + tags.next_message if tags.next_message else f"\n{tags.closing}\n\n")
+    rendered.add(tags.answer_opening, answer)
+    return False

@@ -1,0 +1,88 @@
+"""Finds out what a chat template expects and how its model replies, by rendering sample conversations."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+from gguf_loader.errors import BadInput
+from gguf_loader.reply_formats import CALL_FORMATS, THINK, THOUGHT_FORMATS, CallFormat, ThoughtFormat
+from gguf_loader.vocabulary import Vocabulary
+from runtime.chat.messages import Message
+from runtime.chat.reply_parser import CallArguments, CallStart, ReplyParser
+from runtime.chat.template import render
+from runtime.chat.tools import Tools
+
+_USER = {"role": "user", "content": "first-question"}
+_ARGUMENTS = {"city": "sample-value"}
+_SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
+_TOOL = {"type": "function", "function": {"name": "sample_tool", "description": "Looks.", "parameters": _SCHEMA}}
+
+
+class TemplateTraits:
+    """Each is found when it is first needed."""
+
+    def __init__(self, source: str, vocabulary: Vocabulary) -> None:
+        self.source = source
+        self._specials = vocabulary.specials
+
+    @cached_property
+    def thought(self) -> ThoughtFormat | None:
+        """None if neither the template nor the vocabulary has the tags."""
+        in_template = [each for each in THOUGHT_FORMATS if each.opening in self.source]
+        in_vocabulary = [each for each in THOUGHT_FORMATS if each.opening in self._specials]
+        if THINK.closing in self.source:
+            in_template.append(THINK)
+        return next(iter(in_template + in_vocabulary), None)
+
+    @cached_property
+    def calls(self) -> CallFormat | None:
+        """The format that reads a call as the template writes it. None if there is no such format."""
+        written = self._sample_call(_ARGUMENTS) or self._sample_call(json.dumps(_ARGUMENTS))
+        if "sample-value" in written:
+            after_question = written.rpartition(_USER["content"])[2]
+            return next((each for each in CALL_FORMATS if _reads_sample(each, after_question)), None)
+        # The template leaves calls out of the history, so only its words or the vocabulary can tell.
+        tagged = [each for each in CALL_FORMATS if each.opening]
+        named = [each for each in tagged if each.opening in self.source]
+        named.sort(key=lambda each: not (each.call_opening.strip() and each.call_opening.strip() in self.source))
+        return next(iter(named + [each for each in tagged if each.opening in self._specials]), None)
+
+    @cached_property
+    def wants_arguments_as_text(self) -> bool:
+        return not self._sample_call(_ARGUMENTS) and bool(self._sample_call(json.dumps(_ARGUMENTS)))
+
+    @cached_property
+    def keeps_later_system_messages(self) -> bool:
+        """Whether it renders them, and leaves them in their place."""
+        roles = "system", "user", "assistant", "system", "user"
+        text = self._rendered([{"role": role, "content": f"text-{index}"} for index, role in enumerate(roles)])
+        return 0 <= text.find("text-2") < text.find("text-3") and "text-0" in text
+
+    @cached_property
+    def between_parts(self) -> str:
+        """What it puts between the parts of a message's content, or a newline if it takes no parts."""
+        text = self._rendered([{"role": "user", "content": [{"type": "text", "text": f"part-{n}"} for n in (1, 2)]}])
+        between, found, _ = text.partition("part-1")[2].partition("part-2")
+        return between if found and not between.strip() else "\n"
+
+    def _sample_call(self, arguments: Any) -> str:
+        call = {"id": "call12345", "type": "function", "function": {"name": "sample_tool", "arguments": arguments}}
+        return self._rendered([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}], [_TOOL])
+
+    def _rendered(self, messages: list[Message], tools: list[Message] | None = None) -> str:
+        """Empty if the template refuses them."""
+        variables = {"messages": messages, "tools": tools, "add_generation_prompt": False}
+        try:
+            return render(self.source, variables | {"bos_token": "", "eos_token": ""})
+        except BadInput:
+            return ""
+
+
+def _reads_sample(form: CallFormat, text: str) -> bool:
+    if form.opening not in text and not form.other_openings:
+        return False
+    if not form.opening and '"parameters"' not in text:  # other families put tags around the same JSON
+        return False
+    pieces = ReplyParser(False, False, Tools([{"name": "sample_tool"}], ""), calls=(form,)).push(text, is_last=True)
+    arguments = "".join(piece.text for piece in pieces if isinstance(piece, CallArguments))
+    return CallStart("sample_tool") in pieces and "".join(arguments.split()).startswith('{"city":"sample-value"')
