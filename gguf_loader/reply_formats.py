@@ -69,6 +69,7 @@ class CallFormat:
     header_end: str = ""  # the end of `name_closing`. Before it, a model may put other things, such as the call's id.
     other_openings: tuple[str, ...] = ()
     id_length: int | None = None  # that the template demands of a call's id
+    hint: str = ""  # words that mark a template of the family which never writes a call itself
 
 
 THINK = ThoughtFormat("think", "<think>", "</think>")
@@ -179,6 +180,7 @@ CALL_FORMATS = (
         name_closing="(",
         call_closing=")",
         separator=", ",
+        hint="List of tools: ",
     ),
     CallFormat(
         "kimi-k2",

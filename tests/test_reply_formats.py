@@ -248,6 +248,7 @@ REAL = {
     "google-gemma-4-31B-it": "gemma",
     "openai-gpt-oss-120b": "gpt-oss",
     "LFM2.5-8B-A1B": "lfm2",
+    "LFM2-8B-A1B": "lfm2",
 }
 
 

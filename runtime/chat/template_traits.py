@@ -43,7 +43,7 @@ class TemplateTraits:
             return next((each for each in CALL_FORMATS if _reads_sample(each, after_question)), None)
         # The template leaves calls out of the history, so only its words or the vocabulary can tell.
         tagged = [each for each in CALL_FORMATS if each.opening]
-        named = [each for each in tagged if each.opening in self.source]
+        named = [each for each in tagged if each.opening in self.source or (each.hint and each.hint in self.source)]
         named.sort(key=lambda each: not (each.call_opening.strip() and each.call_opening.strip() in self.source))
         return next(iter(named + [each for each in tagged if each.opening in self._specials]), None)
 

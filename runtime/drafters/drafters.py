@@ -45,6 +45,8 @@ class Drafters:
 
     def propose(self, asks: list[Ask], rows: int, spare_rows: int) -> list[list[int]]:
         """The step has `rows` rows without drafts, and room for `spare_rows` more."""
+        if not any(ask.request.lookup or ask.request.uses_model or ask.request.settings.tunes for ask in asks):
+            return [[] for _ in asks]
         tuned = [ask for ask in asks if ask.request.settings.tunes]
         fixed = [ask for ask in asks if not ask.request.settings.tunes]
         drafts = self._propose_fixed(fixed, spare_rows // len(asks)) if fixed else {}

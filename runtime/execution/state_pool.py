@@ -74,9 +74,10 @@ class StatePool:
     def reserve(self, sequence: Sequence, length: int) -> bool:
         """Make room for `length` tokens and a draft after them. Return False if the pool is full."""
         count = self._pages_for(length)
-        if count - len(sequence.pages) > self.tree.available:
-            return False
-        self._grow(sequence, count)
+        if count > len(sequence.pages):
+            if count - len(sequence.pages) > self.tree.available:
+                return False
+            self._grow(sequence, count)
         written = sequence.pages[len(sequence.tokens) // PAGE]
         if written.holders != 1:
             raise GuardError(f"the pool at position {sequence.length}", "a written page with", "one holder", "more")

@@ -7,7 +7,7 @@ leave between steps. None of these choices changes a bit of any reply.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -159,8 +159,9 @@ class Scheduler:
             request.sequence.is_torn = True
             request.cancel()
 
-    def _report(self, request: RequestState, events: list[Event]) -> None:
-        self._reports += [(self._ids[request], event) for event in events]
+    def _report(self, request: RequestState, events: Iterable[Event]) -> None:
+        for event in events:
+            self._reports.append((self._ids[request], event))
 
     # Filling a step
 
@@ -247,9 +248,9 @@ class Scheduler:
         launch = time.perf_counter()
         if not work or not (outcomes := self._launch(work)):
             return
-        step = [fed for each, outcome in zip(work, outcomes, strict=True) if (fed := self._take(each, outcome))]
+        committed = [rows for rows in map(self._take, work, outcomes) if rows]
         rows = sum([len(each.rows.ids) for each in work])
-        self._drafters.observe(step, rows, time.perf_counter() - launch)
+        self._drafters.observe(committed, rows, time.perf_counter() - launch)
         seconds = time.perf_counter() - start
         self._budget.saw_step(rows, work[-1].draft is None, seconds)
         for each in work:
@@ -288,7 +289,7 @@ class Scheduler:
         except REQUEST_ERRORS as error:
             self._fail(request, error)
             return None
-        self._report(request, list(taken))
+        self._report(request, taken)
         return CommittedRows(request.drafted, rows.position, len(taken), outcome.first_row, False)
 
     def _settle(self, work: _Work, seconds: float) -> None:

@@ -13,11 +13,13 @@ class TextStream:
 
     def push(self, piece: bytes) -> str:
         text = self._held + self._decoder.decode(piece)
+        if not self._stops:
+            return text
         found = [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]
         if found:
             end, self.stopped = min(found)
             return text[:end]
-        starts = range(len(text)) if self._stops else ()
+        starts = range(len(text))
         safe = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
         self._held = text[safe:]
         return text[:safe]
