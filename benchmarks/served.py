@@ -13,13 +13,13 @@ import httpx
 LONGDRAFT = sys.executable, "-m", "cli", "serve"
 
 
-class Served(NamedTuple):
+class ServedModel(NamedTuple):
     http: httpx.Client
     process: subprocess.Popen[bytes]
 
 
 @contextmanager
-def serving(*command: object) -> Iterator[Served]:
+def serving(*command: object) -> Iterator[ServedModel]:
     """It is ready when this yields."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -33,7 +33,7 @@ def serving(*command: object) -> Iterator[Served]:
                 if process.poll() is not None:
                     sys.exit(f"This ended with code {process.returncode}: {' '.join(line)}")
                 time.sleep(0.1)
-            yield Served(http, process)
+            yield ServedModel(http, process)
         finally:
             process.terminate()
 

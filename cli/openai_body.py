@@ -25,9 +25,12 @@ _UNSUPPORTED: dict[str, Any] = {
     "top_n_sigma": -1,
     "lora": [],
     "grammar_lazy": False,
+    "samplers": ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
     **dict.fromkeys(("mirostat", "xtc_probability", "dynatemp_range"), 0),
     # These are vLLM's.
     "min_tokens": 0,
+    "include_stop_str_in_output": False,
+    "skip_special_tokens": True,
     "use_beam_search": False,
     "add_generation_prompt": True,
     "stop_token_ids": [],
@@ -79,7 +82,7 @@ def split_body(body: dict[str, Any]) -> tuple[dict[str, Any], BodyExtras]:
         if theirs in fields:
             fields[ours] = fields.pop(theirs)
     _translate_sampling(fields)
-    if (top := taken(fields, "top_logprobs", int, "a whole number")) is not None:
+    if (top := pop_typed(fields, "top_logprobs", int, "a whole number")) is not None:
         if top and fields.get("logprobs") is not True:
             raise BadInput('"top_logprobs" needs "logprobs": true.')
         fields["logprobs"] = top if fields.get("logprobs") else False
@@ -88,17 +91,17 @@ def split_body(body: dict[str, Any]) -> tuple[dict[str, Any], BodyExtras]:
     if fields.get("reasoning_format", "auto") not in _REASONING_FORMATS:
         raise BadInput(f'"reasoning_format" must be one of {", ".join(_REASONING_FORMATS)}.')
     return fields, BodyExtras(
-        taken(fields, "model", str, "text"),
-        taken(fields, "reasoning_effort", str, "text"),
+        pop_typed(fields, "model", str, "text"),
+        pop_typed(fields, "reasoning_effort", str, "text"),
         fields.pop("reasoning_format", None),
-        taken(fields, "chat_template_kwargs", dict, "an object"),
-        taken(fields, "grammar", str, "text"),
+        pop_typed(fields, "chat_template_kwargs", dict, "an object"),
+        pop_typed(fields, "grammar", str, "text"),
         *_tool_choice(fields.pop("tool_choice", None)),
-        taken(fields, "parallel_tool_calls", bool, "true or false") is not False,
+        pop_typed(fields, "parallel_tool_calls", bool, "true or false") is not False,
     )
 
 
-def taken(fields: dict[str, Any], name: str, kind: type, description: str) -> Any:
+def pop_typed(fields: dict[str, Any], name: str, kind: type, description: str) -> Any:
     """Remove a field, and return its value or None."""
     value = fields.pop(name, None)
     if value is not None and type(value) is not kind:

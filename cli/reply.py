@@ -13,7 +13,7 @@ from gguf_loader.progress import progress_bar
 from runtime.chat.openai_format import logprobs_entry
 from runtime.chat.reply_parser import Piece, Text
 from runtime.chat.tool_calls import BadCall, Call
-from runtime.chat.transcript import ReplyFormat, Transcript
+from runtime.chat.transcript import ParseSettings, Transcript
 from runtime.errors import RunFailure
 from runtime.generation.events import Event, Finished, Note, PromptProgress, Stats, StopReason, Token
 from runtime.request import Request
@@ -43,10 +43,10 @@ def _speed(tokens: int, seconds: float) -> str:
 
 class Reply:
     def __init__(
-        self, request: Request, reading: ReplyFormat, piece: Callable[[int], bytes], output: OutputFlags | None
+        self, request: Request, parsing: ParseSettings, piece: Callable[[int], bytes], output: OutputFlags | None
     ) -> None:
         """With no `output`, nothing is printed but notes."""
-        self._request, self._transcript, self._output = request, Transcript(reading), output
+        self._request, self._transcript, self._output = request, Transcript(parsing), output
         self._screen = Screen() if output and not (output.json or output.jsonl) else None
         self._piece = piece
         self.tokens: list[Token] = []

@@ -18,7 +18,7 @@ from gguf_loader.errors import BadInput
 from runtime.chat.chat_input import ChatInput
 from runtime.chat.prompter import Prompter
 from runtime.chat.strict_json import parse_json
-from runtime.chat.transcript import ReplyFormat
+from runtime.chat.transcript import ParseSettings
 from runtime.options import SEEDS, GenerateOptions, dry_breakers_of, limit_of
 from runtime.request import Request
 from runtime.request_builder import RequestBuilder
@@ -105,7 +105,7 @@ class FlagRequests:
         if not self.template and (flags.reasoning, flags.effort) != (PromptFlags.reasoning, PromptFlags.effort):
             note_once("-rea and --reasoning-effort have no effect on raw text")
 
-    def ask(self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags) -> tuple[Request, ReplyFormat]:
+    def ask(self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags) -> tuple[Request, ParseSettings]:
         return self.builder.build(question, self.options(stop, sampling), spelling_on(self._file_settings))
 
     def sampling(self, sampling: SamplingFlags, stop: StopFlags) -> Sampling:

@@ -16,7 +16,7 @@ from cli.reply import Reply
 from cli.run import see_through
 from cli.saving import check_model, compared, make_header, merged_flags
 from gguf_loader.errors import BadInput
-from runtime.chat.transcript import ReplyFormat
+from runtime.chat.transcript import ParseSettings
 from runtime.execution.planner import PlanRequest, make_plan
 from runtime.runs.job import Job
 from runtime.runs.run_file import RecordedPlacement, RunFile
@@ -50,7 +50,7 @@ def resume(
         flags = merged_flags(header, EngineFlags(source, draft, memory, devices), typed)
         if "predict" in typed:
             request = replace(request, max_tokens=own.predict if own.predict >= 0 else None)
-        done, reading = tuple(record.tokens[: request.max_tokens]), ReplyFormat.restored(header.reading)
+        done, parsing = tuple(record.tokens[: request.max_tokens]), ParseSettings.restored(header.reading)
         with Prepared(flags, recovery.recovers) as prepared:
             check_model(record, prepared)
             request.check(prepared.longest, len(done))
@@ -58,9 +58,9 @@ def resume(
                 prepared, len(request.prompt) + len(done) + 1, None if typed & _PLACING else header.placement
             )
             prepared.settle(plan_request, request.sampling.seed)
-            now = make_header(prepared, request, reading, header.batch)
+            now = make_header(prepared, request, parsing, header.batch)
             record.go_on(compared(now, header))
-            reply = Reply(request, reading, prepared.tokenizer.piece, output)
+            reply = Reply(request, parsing, prepared.tokenizer.piece, output)
             see_through(prepared, Job(request, prepared.drafts.drafting, done), reply, record)
 
 

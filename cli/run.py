@@ -54,21 +54,21 @@ def run(
         refuse_existing(saving.save)
     with Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared:
         requests = FlagRequests(prepared, prompt, logprobs.shown_in(output), question)
-        request, reading = requests.ask(question, stop, with_seed(sampling, question))
+        request, parsing = requests.ask(question, stop, with_seed(sampling, question))
         sandbox.close()  # a run can take hours, and has only this one prompt
         snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache else 0
         prepared.settle(prepared.plan_request(len(request.prompt) + 1, snapshots), request.sampling.seed)
         job = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache)
-        reply = Reply(request, reading, prepared.tokenizer.piece, output)
+        reply = Reply(request, parsing, prepared.tokenizer.piece, output)
         if saving.save:
-            with closing(RunFile.create(saving.save, make_header(prepared, request, reading))) as record:
+            with closing(RunFile.create(saving.save, make_header(prepared, request, parsing))) as record:
                 see_through(prepared, job, reply, record)
             return
         try:
             see_through(prepared, job, reply)
         except RunFailure:
             if reply.tokens:
-                rescue(make_header(prepared, request, reading), reply.tokens)
+                rescue(make_header(prepared, request, parsing), reply.tokens)
             raise
 
 

@@ -14,7 +14,7 @@ from cli.load_flags import EngineFlags
 from cli.messages import note
 from cli.prepared import Prepared
 from gguf_loader.errors import BadInput
-from runtime.chat.transcript import ReplyFormat
+from runtime.chat.transcript import ParseSettings
 from runtime.generation.events import Token
 from runtime.request import Request
 from runtime.runs.arithmetic import arithmetic_version, device_kinds
@@ -67,14 +67,14 @@ def check_model(record: RunFile, prepared: Prepared) -> None:
 
 
 def make_header(
-    prepared: Prepared, request: Request, reading: ReplyFormat, batch: dict[str, Any] | None = None
+    prepared: Prepared, request: Request, parsing: ParseSettings, batch: dict[str, Any] | None = None
 ) -> Header:
     placed = prepared.setup.plan.target
     units = {stage.device: len(stage.units) for stage in placed.stages}
     cards = [units.get(device, 0) for device in prepared.offered] if _are_cards(prepared) else []
     placement = RecordedPlacement(device_kinds(placed), placed.offloaded, cards, sorted(placed.hosted))
     flags = _recorded_flags(prepared)
-    return Header(prepared.identity, arithmetic_version(placed), placement, flags, request, reading.stored(), batch)
+    return Header(prepared.identity, arithmetic_version(placed), placement, flags, request, parsing.stored(), batch)
 
 
 def _are_cards(prepared: Prepared) -> bool:

@@ -13,7 +13,7 @@ from runtime.chat.constraints import constraint_of
 from runtime.chat.prompter import ChatPrompt, Prompter, is_thinking
 from runtime.chat.reply_grammar import ReplyGrammar
 from runtime.chat.template import encode_within
-from runtime.chat.transcript import ReplyFormat
+from runtime.chat.transcript import ParseSettings
 from runtime.errors import TooLong
 from runtime.models.model import Model
 from runtime.options import MAX_LOGPROBS, GenerateOptions, Spell
@@ -34,7 +34,7 @@ class RequestBuilder:
     context: int  # the longest that the plan can have
     note: Callable[[str], None]  # is told of options that have no effect
 
-    def build(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> tuple[Request, ReplyFormat]:
+    def build(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> tuple[Request, ParseSettings]:
         if options.tool_choice == "none":
             chat = replace(chat, tools=None)
         if not self.prompter or options.raw:
@@ -49,16 +49,16 @@ class RequestBuilder:
         calls = traits.calls if tools else None
         if tools and not calls:
             self.note(UNREADABLE_CALLS)
-        reading = ReplyFormat(options.reasoning_format, thinking, tools, traits.thought or THINK, calls)
+        parsing = ParseSettings(options.reasoning_format, thinking, tools, traits.thought or THINK, calls)
         grammar = ReplyGrammar(None if is_thinking_off and not thinking else traits.thought, thinking)
-        return self._request(rendered.ids(self.context), grammar, reading, options, spell), reading
+        return self._request(rendered.ids(self.context), grammar, parsing, options, spell), parsing
 
-    def build_raw(self, ids: list[int], options: GenerateOptions, spell: Spell) -> tuple[Request, ReplyFormat]:
+    def build_raw(self, ids: list[int], options: GenerateOptions, spell: Spell) -> tuple[Request, ParseSettings]:
         """For a prompt that is continued as it is."""
         tail = b"".join(self.tokenizer.piece(token) or b"." for token in ids[-_TAIL:])
         thinking = is_thinking(tail.decode(errors="replace"), THINK)
-        reading = ReplyFormat("none" if options.reasoning_format == "auto" else options.reasoning_format, thinking)
-        return self._request(ids, ReplyGrammar(THINK, bool(thinking)), reading, options, spell), reading
+        parsing = ParseSettings("none" if options.reasoning_format == "auto" else options.reasoning_format, thinking)
+        return self._request(ids, ReplyGrammar(THINK, bool(thinking)), parsing, options, spell), parsing
 
     def chat_prompt(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> ChatPrompt:
         if not self.prompter:
@@ -67,7 +67,7 @@ class RequestBuilder:
         return self.prompter.prompt(chat, options, spell, self.note)
 
     def _request(
-        self, ids: list[int], grammar: ReplyGrammar, reading: ReplyFormat, options: GenerateOptions, spell: Spell
+        self, ids: list[int], grammar: ReplyGrammar, parsing: ParseSettings, options: GenerateOptions, spell: Spell
     ) -> Request:
         if options.logprobs is not None and not 0 <= options.logprobs <= MAX_LOGPROBS:
             raise BadInput(f"{spell('logprobs')} must be from 0 to {MAX_LOGPROBS}, but it is {options.logprobs}.")
@@ -78,17 +78,17 @@ class RequestBuilder:
             ends=self.tokenizer.vocabulary.ends,
             stops=options.stops,
             thinking=grammar.thinking,
-            budget=self._budget(reading.thought, options, spell),
+            budget=self._budget(parsing.thought, options, spell),
             stop_on_loop=options.stop_on_loop,
             schema=options.schema,
             logprobs=options.logprobs,
         )
         request.check(self.context)
-        text = constraint_of(grammar, reading, options, self.note)
+        text = constraint_of(grammar, parsing, options, self.note)
         if text and not request.ends:
             raise BadInput("A schema, a grammar or a forced call needs a model with an end token, and this has none.")
         if text and options.ignore_eos:
-            raise BadInput(f"{spell('ignore_eos')} cannot be used with a schema, a grammar or a forced call.")
+            raise BadInput(f"{spell('ignore_eos')} cannot be used with a schema, a grammar or a rule for tool calls.")
         return replace(request, grammar=text)
 
     def sampling(self, options: GenerateOptions, spell: Spell) -> Sampling:

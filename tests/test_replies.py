@@ -8,7 +8,7 @@ import pytest
 from gguf_loader.errors import BadInput
 from runtime.chat.reply_parser import Text
 from runtime.chat.tools import Tools
-from runtime.chat.transcript import ReplyFormat, Transcript
+from runtime.chat.transcript import ParseSettings, Transcript
 
 PROPERTIES = {
     "city": {"type": "string"},
@@ -20,12 +20,13 @@ PROPERTIES = {
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city"], "$defs": {"stops": {"type": "array"}}}
 DESCRIBED = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}, {"name": "now"}]
 TOOLS = Tools(DESCRIBED, "tools.json")
+SKETCH = "I could write <tool_call>\n<function=weather>\n<parameter=city>\n" + "and so on" * 30
 
 
 def read(text, form="deepseek", thinking=None, tools=TOOLS):
     results = []
     for seed in range(12):
-        rng, transcript, shown, start = random.Random(seed), Transcript(ReplyFormat(form, thinking, tools)), [], 0
+        rng, transcript, shown, start = random.Random(seed), Transcript(ParseSettings(form, thinking, tools)), [], 0
         while start <= len(text):
             end = start + (len(text) + 1 if seed == 0 else rng.randint(1, seed))
             shown += transcript.push(text[start:end], is_last=end > len(text))
@@ -56,6 +57,7 @@ def dsml(inside):
         (" <thi", None, "", " <thi"),
         ("use <tool_call> or <function=now> tags</think>no", True, "use <tool_call> or <function=now> tags", "no"),
         (f"as in {function('NAME')}</think>no", True, f"as in {function('NAME')}", "no"),
+        (f"{SKETCH}</think>no", True, SKETCH, "no"),
     ],
 )
 def test_thoughts_are_split_off(text, thinking, reasoning, answer):
@@ -145,6 +147,11 @@ def test_a_value_may_hold_the_closing_tags(value):
     call = {"name": "weather", "arguments": {"city": value, "days": 2}}
     for markup in (function(city=value, days=2), f"<tool_call>{json.dumps(call, sort_keys=True)}</tool_call>"):
         assert read(markup)["tool_calls"] == [call]
+
+
+def test_a_mention_of_the_tag_does_not_swallow_a_later_call():
+    reply = read(f"Use `<tool_call>` so.\n{function(city='Oslo')}")
+    assert (reply["text"].strip(), len(reply["tool_calls"])) == ("Use `<tool_call>` so.", 1)
 
 
 def test_a_call_that_is_not_closed_does_not_swallow_the_next():

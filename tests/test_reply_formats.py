@@ -15,7 +15,7 @@ from runtime.chat.reply_grammar import ReplyGrammar
 from runtime.chat.reply_parser import CallArguments, CallStart
 from runtime.chat.template_traits import TemplateTraits
 from runtime.chat.tools import Tools
-from runtime.chat.transcript import ReplyFormat, Transcript
+from runtime.chat.transcript import ParseSettings, Transcript
 from runtime.generation.constraint import Constraint, grammar_tokenizer
 from runtime.options import GenerateOptions
 from tests import tiny
@@ -94,7 +94,7 @@ def test_every_format_has_a_sample():
 @pytest.mark.parametrize(("name", "written"), WRITTEN, ids=[name for name, _ in WRITTEN])
 def test_two_calls_are_read_however_the_text_is_cut(name, written, step):
     fields, _ = read(
-        f"Hm.</think>A {{b}}.\n{written}\n{written}", ReplyFormat("auto", True, TOOLS, THINK, CALLS[name]), step
+        f"Hm.</think>A {{b}}.\n{written}\n{written}", ParseSettings("auto", True, TOOLS, THINK, CALLS[name]), step
     )
     assert (fields["reasoning"], fields["text"], fields["tool_call_errors"]) == ("Hm.", "A {b}.", [])
     assert repr(fields["tool_calls"]) == repr([{"name": "get-it", "arguments": ARGUMENTS}] * 2)
@@ -102,7 +102,7 @@ def test_two_calls_are_read_however_the_text_is_cut(name, written, step):
 
 @pytest.mark.parametrize(("name", "written"), WRITTEN, ids=[name for name, _ in WRITTEN])
 def test_long_arguments_stream_as_json_while_they_are_written(name, written):
-    _, pieces = read(written.replace("TEXT", "x" * 2000), ReplyFormat("auto", False, TOOLS, THINK, CALLS[name]), 7)
+    _, pieces = read(written.replace("TEXT", "x" * 2000), ParseSettings("auto", False, TOOLS, THINK, CALLS[name]), 7)
     texts = [piece.text for piece in pieces if isinstance(piece, CallArguments)]
     assert pieces.count(CallStart("get-it")) == 1 and len(texts) > 250
     assert json.loads("".join(texts)) == ARGUMENTS | {"city": CITY.replace("TEXT", "x" * 2000)}
@@ -114,7 +114,7 @@ def test_a_damaged_call_loses_no_character(name, written):
     for _ in range(40):
         start = rng.randrange(len(written))
         text = written[:start] + rng.choice(["", "\n", '"', written[:30]]) + written[start + rng.choice([1, 9, 999]) :]
-        whole, cut = (read(text, ReplyFormat("none", False, TOOLS, THINK, CALLS[name]), step) for step in (10_000, 2))
+        whole, cut = (read(text, ParseSettings("none", False, TOOLS, THINK, CALLS[name]), step) for step in (10_000, 2))
         shown = "".join(piece.text for piece in cut[1] if getattr(piece, "kind", "") in ("answer", "markup"))
         assert shown == text and whole[0]["tool_calls"] == cut[0]["tool_calls"]
 
@@ -129,7 +129,7 @@ def test_a_damaged_call_loses_no_character(name, written):
 )
 def test_a_familys_thoughts_are_split_off(name, text):
     for step in (1, 999):
-        fields, _ = read(text, ReplyFormat("auto", None, None, THOUGHTS[name]), step)
+        fields, _ = read(text, ParseSettings("auto", None, None, THOUGHTS[name]), step)
         assert (fields["reasoning"], fields["text"]) == ("Hm.", "Yes.")
 
 
@@ -187,7 +187,7 @@ def grammar_of(reading, **options):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_any_reply_that_the_grammar_allows_has_the_required_calls(walk, name):
-    reading, seen = ReplyFormat("auto", True, STRICT_TOOLS, THINK, CALLS[name]), []
+    reading, seen = ParseSettings("auto", True, STRICT_TOOLS, THINK, CALLS[name]), []
     for options in ({}, {"tool_name": "get"}, {"parallel_calls": False}):
         grammar = grammar_of(reading, tool_choice="required", **options)
         for seed in range(12):
@@ -201,7 +201,7 @@ def test_any_reply_that_the_grammar_allows_has_the_required_calls(walk, name):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_strict_tool_is_enforced_once_the_model_has_begun_a_call(walk, name):
-    reading = ReplyFormat("auto", False, STRICT_TOOLS, THINK, CALLS[name])
+    reading = ParseSettings("auto", False, STRICT_TOOLS, THINK, CALLS[name])
     grammar = grammar_of(reading, tool_choice="auto")
     for seed in range(6):
         fields, _ = read(walk(grammar, seed, "So: " + (CALLS[name].opening or '{"name": "')), reading, 5)
@@ -211,7 +211,7 @@ def test_a_strict_tool_is_enforced_once_the_model_has_begun_a_call(walk, name):
 
 @pytest.mark.parametrize(("name", "written"), WRITTEN, ids=[name for name, _ in WRITTEN])
 def test_one_call_at_most_leaves_its_arguments_free(walk, name, written):
-    reading = ReplyFormat("auto", False, TOOLS, THINK, CALLS[name])
+    reading = ParseSettings("auto", False, TOOLS, THINK, CALLS[name])
     grammar = grammar_of(reading, tool_choice="auto", parallel_calls=False)
     if name in ("hermes", "qwen3-coder", "deepseek-v4", "deepseek-v3.1", "glm", "minimax-m2"):
         assert walk(grammar, 0, written) == written
@@ -220,7 +220,7 @@ def test_one_call_at_most_leaves_its_arguments_free(walk, name, written):
 
 
 def test_gpt_oss_answers_in_its_final_channel(walk):
-    reading = ReplyFormat("auto", None, None, THOUGHTS["gpt-oss"])
+    reading = ParseSettings("auto", None, None, THOUGHTS["gpt-oss"])
     reply = walk(grammar_of(reading, schema={"const": 7}), 0, "<|channel|>analysis<|message|>Hm.<|end|>")
     fields, _ = read(reply, reading, 5)
     assert (fields["reasoning"], fields["text"].strip()) == ("Hm.", "7")

@@ -28,7 +28,7 @@ from tests.backends import make_backend
 from tests.runs import SAMPLED, WatchedEngine, generate, random_prompt
 
 
-class Served:
+class ServedModel:
     """A scheduler, with a log of its steps and its reports."""
 
     def __init__(self, file, context=512, **settings):
@@ -57,7 +57,7 @@ class Served:
 
 
 def test_a_waiting_request_takes_the_first_free_slot_in_the_order_of_arrival(small):
-    served = Served(small, slots=2, spare_pages=2)
+    served = ServedModel(small, slots=2, spare_pages=2)
     for seed, count in enumerate([20, 3, 3, 3]):
         served.submit(random_prompt(4, seed), count)
     assert list(served.finish()) == [1, 2, 3, 0]
@@ -65,7 +65,7 @@ def test_a_waiting_request_takes_the_first_free_slot_in_the_order_of_arrival(sma
 
 
 def test_a_cancel_ends_its_own_request_at_once_whether_it_runs_or_waits(small):
-    served = Served(small)
+    served = ServedModel(small)
     for seed in range(3):
         served.submit(random_prompt(4, seed), 9)
     served.step_until(lambda: len(served.tokens(0)) == 2)
@@ -77,7 +77,7 @@ def test_a_cancel_ends_its_own_request_at_once_whether_it_runs_or_waits(small):
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen35", "deepseek4"])
 def test_prompts_that_share_a_prefix_read_it_once_and_store_it_once(tmp_path, architecture):
-    served = Served(tiny.model(tmp_path, architecture), 2304, slots=16, spare_pages=7 + 16 - 9, snapshots=2)
+    served = ServedModel(tiny.model(tmp_path, architecture), 2304, slots=16, spare_pages=7 + 16 - 9, snapshots=2)
     for seed in range(16):
         served.submit([*random_prompt(2000), 3 + seed, *random_prompt(19, seed)], 8)
     stats = [end.stats for end in served.finish().values()]
@@ -87,7 +87,7 @@ def test_prompts_that_share_a_prefix_read_it_once_and_store_it_once(tmp_path, ar
 
 
 def test_a_full_pool_preempts_the_newest_request_and_never_ends_a_reply(small):
-    served, prompts = Served(small, 2 * PAGE, slots=2), [random_prompt(200, seed) for seed in range(2)]
+    served, prompts = ServedModel(small, 2 * PAGE, slots=2), [random_prompt(200, seed) for seed in range(2)]
     for prompt in prompts:
         served.submit(prompt, None)
     ends = served.finish()
@@ -98,7 +98,7 @@ def test_a_full_pool_preempts_the_newest_request_and_never_ends_a_reply(small):
 
 def test_a_long_prompt_is_read_in_chunks_that_keep_the_others_decoding(small, monkeypatch):
     """The clock counts 5 ms for a row, so a whole chunk would take 2.6 s."""
-    served = Served(small, 4096, slots=2, spare_pages=1)
+    served = ServedModel(small, 4096, slots=2, spare_pages=1)
     monkeypatch.setattr(scheduler_module.time, "perf_counter", lambda: 0.005 * sum(map(sum, served.steps)))
     served.submit(random_prompt(9), 200)
     served.step_until(lambda: served.tokens(0))
@@ -122,7 +122,7 @@ class BrokenSchema:
 
 
 def test_a_request_that_fails_ends_alone_and_a_failed_device_ends_all(small, monkeypatch):
-    served = Served(small, slots=2, spare_pages=1)
+    served = ServedModel(small, slots=2, spare_pages=1)
     monkeypatch.setattr(Generation, "sampler_settings", lambda self, size: self.request.sampling.packed(size))
     served.submit([5, 6], 9, constraint=BrokenSchema())
     served.submit([7, 8], 9)
@@ -141,7 +141,7 @@ def test_a_request_that_fails_ends_alone_and_a_failed_device_ends_all(small, mon
 
 
 def test_a_failure_beside_a_prompt_on_a_split_model_changes_no_token(small, monkeypatch):
-    served, prompt = Served(small, slots=2, spare_pages=1, cuts=[1], chunk=32), random_prompt(400)
+    served, prompt = ServedModel(small, slots=2, spare_pages=1, cuts=[1], chunk=32), random_prompt(400)
     monkeypatch.setattr(Generation, "sampler_settings", lambda self, size: self.request.sampling.packed(size))
     served.submit([5, 6], 9, constraint=BrokenSchema())
     served.step_until(lambda: served.tokens(0))

@@ -108,11 +108,50 @@ def test_a_call_that_is_cut_off_ends_with_length_and_can_be_sent_back(server):
     assert long.finish_reason == "length" and long.message.tool_calls[0].function.arguments.startswith('{"city": "one')
     history = [*USER, long.message.model_dump(), {"role": "tool", "tool_call_id": "1", "content": "bad JSON"}]
     assert "<function=weather>" in prompt_of(server, "/v1/chat/completions", **CHAT | {"messages": history})
-    assert server.openai.responses.create(**RESPONSES, max_output_tokens=2).status == "incomplete"
+    cut = server.openai.responses.create(**RESPONSES, max_output_tokens=10)
+    assert [each.status for each in (cut, *cut.output)] == ["incomplete", "completed", "completed", "incomplete"]
     with server.anthropic.messages.stream(**MESSAGES | {"max_tokens": 10}) as stream:
         streamed = stream.get_final_message()
     whole = server.anthropic.messages.create(**MESSAGES | {"max_tokens": 10})
     assert (streamed.stop_reason, streamed.content[2].input) == ("max_tokens", whole.content[2].input)
+
+
+def test_a_long_call_that_turns_out_malformed_never_looks_whole(tmp_path):
+    start = '<tool_call>{"name": "weather", "arguments": {"days": 3, "city": "'
+    pieces = "</think>", start, *LONG, 'say "hi"', '"}}</tool_call>'
+    with Server("-m", tiny.reciting(tmp_path / "m.gguf", pieces, TEMPLATE).path) as server:
+        (call,) = server.openai.chat.completions.create(**CHAT).choices[0].message.tool_calls
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(call.function.arguments)
+        assert server.openai.responses.create(**RESPONSES).output[0].status == "incomplete"
+        with pytest.raises(anthropic.InternalServerError, match="malformed tool call"):
+            server.anthropic.messages.create(**MESSAGES)
+        with pytest.raises(anthropic.APIStatusError, match="malformed tool call"):
+            list(server.anthropic.messages.create(**MESSAGES, stream=True))
+
+
+def test_an_odd_history_does_not_end_a_conversation(server):
+    call = {"id": "1", "function": {"name": "weather", "arguments": "null"}}
+    history = [
+        *USER,
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "No </think> tag."}], "tool_calls": [call]},
+        {"role": "tool", "content": None},
+        {"role": "tool", "content": [{"type": "image_url", "image_url": {"url": "data:"}}]},
+    ]
+    prompt = server.post("/apply-template", **CHAT | {"messages": history})["prompt"]
+    assert "No </think> tag." in prompt and "reads only text" in prompt
+    result = {"type": "tool_result", "content": [{"type": "image", "source": {}}]}
+    turns = [*USER, {"role": "assistant", "content": [{"type": "server_tool_use"}]}, USER[0] | {"content": [result]}]
+    prompt = prompt_of(server, "/v1/messages", messages=turns, system="x-anthropic-billing-header: 1;\nBe brief.")
+    assert "Be brief." in prompt and "billing" not in prompt and "reads only text" in prompt
+
+
+@pytest.mark.parametrize(
+    "field", [{"include_stop_str_in_output": True}, {"samplers": ["top_k"]}, {"top_logprobs": 2}], ids=str
+)
+def test_a_known_field_that_is_not_implemented_is_refused(server, field):
+    with pytest.raises(openai.BadRequestError, match="not supported"):
+        server.openai.responses.create(**RESPONSES, extra_body=field)
 
 
 def test_tool_choices(server):

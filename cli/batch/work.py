@@ -22,7 +22,7 @@ from cli.saving import compared, make_header
 from gguf_loader.errors import BadInput
 from runtime.chat.chat_input import ChatInput
 from runtime.chat.openai_format import Completion
-from runtime.chat.transcript import ReplyFormat
+from runtime.chat.transcript import ParseSettings
 from runtime.options import SEEDS
 from runtime.request import Request
 from runtime.runs.job import Job, PromptCache
@@ -130,11 +130,11 @@ class Work:
     def samples(self, item: Item) -> Iterator[Sample]:
         """Each opens its run file as it is taken. Every sample after the first finds the prompt in the caches."""
         question, options = item.question(self._defaults.shared), item.options(self._options)
-        first, reading = self._requests.builder.build(question, options, spelling_on(item.fields))
+        first, parsing = self._requests.builder.build(question, options, spelling_on(item.fields))
         first.check(self._prepared.context)
         for index in range(sample_count(item.fields)):
             seed = (first.sampling.seed + index) % SEEDS
-            yield self._sample(item, index, replace(first, sampling=replace(first.sampling, seed=seed)), reading)
+            yield self._sample(item, index, replace(first, sampling=replace(first.sampling, seed=seed)), parsing)
 
     def write_answer(self, item: Item, replies: list[dict[str, Any]]) -> None:
         self._write(self._record(item, replies, self._origin(item)))
@@ -173,13 +173,13 @@ class Work:
             [self._requests.template, options.template_variables, options.enable_thinking, options.reasoning_effort]
         )
 
-    def _sample(self, item: Item, index: int, request: Request, reading: ReplyFormat) -> Sample:
+    def _sample(self, item: Item, index: int, request: Request, parsing: ParseSettings) -> Sample:
         prepared, run_file = self._prepared, None
         job = Job(request, prepared.drafts.drafting, prompt_cache=self._cache, resumable=("interrupt",))
         self._cache = None  # later jobs find its tokens in the caches
         if self._unfinished:
             origin = self._origin(item) | {"key": item.key, "template": self._template_hash(item)}
-            header = make_header(prepared, request, reading, origin)
+            header = make_header(prepared, request, parsing, origin)
             run_file = _run_file(self._unfinished.path(item.key, index), item, header)
             request = run_file.header.request
             job = replace(job, request=request, done=tuple(run_file.tokens[: request.max_tokens]))
@@ -189,7 +189,7 @@ class Work:
             except BadInput:
                 run_file.close()
                 raise
-        return Sample(job, Reply(request, reading, prepared.tokenizer.piece, None), run_file)
+        return Sample(job, Reply(request, parsing, prepared.tokenizer.piece, None), run_file)
 
 
 def _run_file(path: Path, item: Item, header: Header) -> RunFile:

@@ -12,7 +12,7 @@ from cli.request import FlagRequests
 from runtime.chat.chat_input import ChatInput
 from runtime.chat.conversation import Conversation
 from runtime.chat.messages import Message
-from runtime.chat.transcript import ReplyFormat, Transcript
+from runtime.chat.transcript import ParseSettings, Transcript
 from runtime.errors import TooLong
 from runtime.generation.events import Event, Finished, Note, Token
 from runtime.preparing.drafter_choice import DrafterChoice
@@ -45,14 +45,14 @@ class Talk:
 
     def answer(self, asked: Conversation) -> Finished:
         """The conversation changes only if some reply comes."""
-        self._asked, (request, reading), notes = self._fitted(asked, 0)
-        reply = Reply(request, reading, self.prepared.tokenizer.piece, self.output)
+        self._asked, (request, parsing), notes = self._fitted(asked, 0)
+        reply = Reply(request, parsing, self.prepared.tokenizer.piece, self.output)
         try:
             with self.prepared.interruptible():
                 finished = reply.take(self._events(request, notes))
         finally:
             if reply.tokens and reply.fields:
-                self.conversation = self._asked.answered(self._message(reply.fields["raw_text"], reading))
+                self.conversation = self._asked.answered(self._message(reply.fields["raw_text"], parsing))
         if not (self.output.json or self.output.jsonl or sys.stdout.isatty()):
             write("\n")
         if not reply.tokens:
@@ -63,12 +63,12 @@ class Talk:
         say(f"[{' | '.join([*reply.figures(finished.stats), f'{used}{self.prepared.context:,}', *ending])}]")
         return finished
 
-    def _fitted(self, asked: Conversation, done: int) -> tuple[Conversation, tuple[Request, ReplyFormat], list[Note]]:
+    def _fitted(self, asked: Conversation, done: int) -> tuple[Conversation, tuple[Request, ParseSettings], list[Note]]:
         """Drop turns until the prompt, and `done` tokens of the reply, leave room for one more."""
         while True:
             try:
                 question = ChatInput(asked.messages(), self.tools)
-                request, reading = self.requests.ask(question, self.settings.stop, self.settings.sampling)
+                request, parsing = self.requests.ask(question, self.settings.stop, self.settings.sampling)
                 request.check(self.prepared.context, done + 1)
                 break
             except TooLong:
@@ -77,7 +77,7 @@ class Talk:
                 asked = shorter
         dropped = asked.dropped > (self._asked if done else self.conversation).dropped
         text = f"the context is full, so the model no longer sees the first {asked.dropped} of {len(asked.turns)} turns"
-        return asked, (request, reading), [Note(text)] * dropped
+        return asked, (request, parsing), [Note(text)] * dropped
 
     def _events(self, request: Request, notes: list[Note]) -> Iterator[Event]:
         """A reply that fills the context goes on after older turns are dropped."""
@@ -99,9 +99,9 @@ class Talk:
                 return
             self._asked, (request, _), notes = self._fitted(self._asked, len(done))
 
-    def _message(self, raw_text: str, reading: ReplyFormat) -> Message:
+    def _message(self, raw_text: str, parsing: ParseSettings) -> Message:
         """Thoughts are kept apart however they were shown, since the template decides what becomes of them."""
-        transcript = Transcript(replace(reading, format="auto"))
+        transcript = Transcript(replace(parsing, format="auto"))
         transcript.push(raw_text, is_last=True)
         fields = transcript.fields()
         calls = [{"type": "function", "function": call} for call in fields["tool_calls"]]

@@ -34,7 +34,7 @@ from cli.prepared import Prepared
 from cli.prompt import read_question
 from cli.request import FlagRequests, with_seed
 from cli.saving import check_model, merged_flags
-from runtime.chat.transcript import ReplyFormat
+from runtime.chat.transcript import ParseSettings
 from runtime.options import SEEDS
 from runtime.runs.job import Job
 from runtime.runs.run_file import RunFile
@@ -109,7 +109,7 @@ def _from_flags(
     with Prepared(flags, recovers=False, patience=own.patience) as prepared:
         question, kept, other = read_question(prompt), cache.resolved(), None
         sampling = with_seed(sampling, question)
-        request, reading = FlagRequests(prepared, prompt, given=question).ask(question, stop, sampling)
+        request, parsing = FlagRequests(prepared, prompt, given=question).ask(question, stop, sampling)
         prepared.settle(prepared.plan_request(len(request.prompt) + 1, RUN_SNAPSHOTS * bool(kept)), sampling.seed)
     job = Job(request, prepared.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
     original = FlagRequests(prepared, replace(prompt, template=None, template_file=None))
@@ -117,7 +117,7 @@ def _from_flags(
         asked, name = original.ask(question, stop, sampling), "the file's own template"
         changes = dict.fromkeys(("--chat-template", "--chat-template-file"))
         other = Trial(name, prepared.setup, Job(asked[0]), asked[1], name, changes)
-    return prepared, Trial("as given", prepared.setup, job, reading), other
+    return prepared, Trial("as given", prepared.setup, job, parsing), other
 
 
 def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) -> tuple[Prepared, Trial]:
@@ -130,7 +130,7 @@ def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) 
         request.check(prepared.longest)
         prepared.settle(prepared.plan_request(len(request.prompt) + 1), request.sampling.seed)
     return prepared, Trial(
-        "as given", prepared.setup, Job(request, prepared.drafts.drafting), ReplyFormat.restored(header.reading)
+        "as given", prepared.setup, Job(request, prepared.drafts.drafting), ParseSettings.restored(header.reading)
     )
 
 

@@ -28,7 +28,7 @@ class Findings:
         row |= {figure: result.total(figure) for figure in ("drafted", "accepted")}
         row |= {"tokens_per_second": result.speed, "errors": sorted({run.error for run in result.faulty} - {""})}
         calls = {kind: result.calls[kind] for kind in CALL_FAULTS}
-        self.trials.append(row | ({"tool_call_errors": calls} if result.trial.reading.tools else {}))
+        self.trials.append(row | ({"tool_call_errors": calls} if result.trial.parsing.tools else {}))
         if (result.trial.job.drafting.ngram or result.trial.job.drafting.model) and not row["drafted"] + len(
             row["errors"]
         ):

@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from runtime.chat.transcript import ReplyFormat, Transcript
+from runtime.chat.transcript import ParseSettings, Transcript
 from runtime.errors import RunFailure
 from runtime.generation.events import Finished, Stats, Token
 from runtime.runs.job import Job, Setup
@@ -20,7 +20,7 @@ class Trial:
     name: str
     setup: Setup
     job: Job
-    reading: ReplyFormat
+    parsing: ParseSettings
     setting: str = ""  # the one that it changes
     flags: dict[str, Any] = field(default_factory=dict)  # that make the change. None removes a flag.
 
@@ -71,7 +71,7 @@ def run_trial(trial: Trial, seeds: list[int], patience: float, plain: Result | N
 
 
 def _run(runner: Runner, trial: Trial, seed: int) -> Run:
-    run, transcript = Run(seed), Transcript(trial.reading)
+    run, transcript = Run(seed), Transcript(trial.parsing)
     try:
         for event in runner.events(trial.setup, trial.seeded(seed)):
             if isinstance(event, Token):

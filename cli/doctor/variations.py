@@ -22,7 +22,7 @@ def _varied(
     trial: Trial, name: str, setting: str, flags: dict[str, Any], plan: Plan | None = None, **job: Any
 ) -> Trial:
     setup = replace(trial.setup, plan=plan or trial.setup.plan)
-    return Trial(name, setup, replace(trial.job, **job), trial.reading, setting, trial.flags | flags)
+    return Trial(name, setup, replace(trial.job, **job), trial.parsing, setting, trial.flags | flags)
 
 
 def without_drafts(trial: Trial) -> Trial | None:

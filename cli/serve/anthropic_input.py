@@ -1,13 +1,16 @@
 """Translates a request to Anthropic's Messages API into the body of a chat completion."""
 
+import re
 from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
 from cli.serve.served import Body
 from gguf_loader.errors import BadInput
+from runtime.chat.messages import LEFT_OUT
 
-_BILLING_HEADER = "x-anthropic-billing-header:"  # Claude Code changes it often, which would spoil the cached prefix
+# Claude Code changes this line often, which would spoil the cached prefix.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 
 _Content = str | list[dict[str, Any]]
@@ -25,7 +28,7 @@ class _Thinking(BaseModel, strict=True):
 
 class _ToolChoice(BaseModel, strict=True):
     type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str = ""
+    name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
@@ -55,7 +58,8 @@ def translate(body: Body) -> Translation:
     request = _Request.model_validate(body)
     if not request.messages:
         raise BadInput('"messages" must hold at least one message.')
-    system = [part for part in _parts(request.system) if part["text"] and not part["text"].startswith(_BILLING_HEADER)]
+    texts = (_BILLING_HEADER.sub("", part["text"]) for part in _parts(request.system))
+    system = [{"type": "text", "text": text} for text in texts if text]
     messages: list[Body] = [{"role": "system", "content": system}] if system else []
     for message in request.messages:
         messages += [_assistant(message.content)] if message.role == "assistant" else _others(message)
@@ -90,7 +94,7 @@ def _function(tool: Body) -> Body:
     return {"type": "function", "function": function}
 
 
-def _parts(content: Any) -> list[Body]:
+def _parts(content: Any, is_tool_result: bool = False) -> list[Body]:
     parts = []
     for block in content if isinstance(content, list) else [{"type": "text", "text": content or ""}]:
         match block:
@@ -98,6 +102,8 @@ def _parts(content: Any) -> list[Body]:
                 parts.append({"type": "text", "text": text})
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 parts.append({"type": "text", "text": text})
+            case {"type": "image" | "document"} if is_tool_result:
+                parts.append({"type": "text", "text": LEFT_OUT})
             case _:
                 kind = block.get("type") if isinstance(block, dict) else None
                 raise BadInput(f"A content block of type {kind!r:.40} cannot be used here. The model reads only text.")
@@ -112,6 +118,8 @@ def _assistant(content: _Content) -> Body:
                 message["reasoning_content"] = message.get("reasoning_content", "") + text
             case {"type": "redacted_thinking"}:
                 pass
+            case {"type": str(kind)} if kind == "server_tool_use" or kind.endswith("_tool_result"):
+                pass  # a hosted tool's work, from a turn with another server
             case {"type": "tool_use", "name": name}:
                 function = {"name": name, "arguments": block.get("input")}
                 message.setdefault("tool_calls", []).append({"id": block.get("id"), "function": function})
@@ -127,7 +135,7 @@ def _others(message: _Message) -> list[Body]:
     messages, rest = [], []
     for block in message.content:
         if block.get("type") == "tool_result":
-            content = _parts(block.get("content"))
+            content = _parts(block.get("content"), is_tool_result=True)
             messages.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content})
         else:
             rest.append(block)

@@ -5,7 +5,7 @@ from typing import Any
 from cli.serve.anthropic_input import translate
 from cli.serve.choice import Block, Choice, Update
 from cli.serve.errors import ApiError
-from cli.serve.served import Body, Served
+from cli.serve.served import Body, ServedModel
 from cli.serve.writer import Event, Writer
 from runtime.chat.partial_json import arguments_so_far
 
@@ -17,7 +17,7 @@ _DELTAS = {
 }
 
 
-def message(served: Served, body: Body) -> Writer:
+def message(served: ServedModel, body: Body) -> Writer:
     chat, skipped = translate(body)
     task = served.chat_task(chat)
     for kind in skipped:
@@ -25,7 +25,7 @@ def message(served: Served, body: Body) -> Writer:
     return _MessageWriter(task)
 
 
-def count_tokens(served: Served, body: Body) -> Body:
+def count_tokens(served: ServedModel, body: Body) -> Body:
     return {"input_tokens": len(served.chat_ids(translate(body).chat))}
 
 
@@ -41,6 +41,13 @@ def _content(block: Block, text: str) -> Body:
     return {"type": "text", "text": text}
 
 
+def _refuse_malformed_calls(choice: Choice) -> None:
+    """Clients would drop the broken argument and run the call with the rest. `max_tokens` warns them by itself."""
+    error = next((block.error for block in choice.calls if block.error), None)
+    if error and not (choice.finished and choice.ending == "length"):
+        raise ApiError(502, f"The model wrote a malformed tool call: {error}. Try again, or make the tool strict.")
+
+
 class _MessageWriter(Writer):
     def opening(self) -> list[Event]:
         """The cached tokens are not known yet. The last delta corrects the usage."""
@@ -50,6 +57,7 @@ class _MessageWriter(Writer):
         return [_event("ping")]
 
     def update(self, choice: Choice, update: Update) -> list[Event]:
+        _refuse_malformed_calls(choice)
         events = []
         for kind, block, text in update.changes:
             if kind == "start":
@@ -65,15 +73,18 @@ class _MessageWriter(Writer):
         return events
 
     def closing(self) -> list[Event]:
-        extras = self.task.figures() | self.task.token_ids()
+        extras = self.task.extra_fields() | self.task.token_ids()
         return [_event("message_delta", delta=self._ending(), usage=self._usage(), **extras), _event("message_stop")]
 
     def failure(self, error: ApiError) -> list[Event]:
         return [Event(error.for_anthropic(), "error")]
 
     def whole(self) -> Body:
+        _refuse_malformed_calls(self.task.choices[0])
         content = [_content(block, block.text) for block in self.task.choices[0].blocks]
-        return self._message() | {"content": content} | self._ending() | self.task.figures() | self.task.token_ids()
+        return (
+            self._message() | {"content": content} | self._ending() | self.task.extra_fields() | self.task.token_ids()
+        )
 
     def _message(self) -> Body:
         identity = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.task.model}

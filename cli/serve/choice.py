@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from runtime.chat.reply_parser import CallArguments, CallStart, Piece, Text
 from runtime.chat.tool_calls import BadCall, Call
-from runtime.chat.transcript import ReplyFormat, Transcript
+from runtime.chat.transcript import ParseSettings, Transcript
 from runtime.generation.events import Event, Finished, Logprobs, PromptLogprobs, PromptProgress, Stats, Token
 from runtime.generation.text_stream import TextStream
 from runtime.request import Request
@@ -25,6 +25,7 @@ class Block:
     name: str = ""  # of the tool
     id: str = field(default_factory=new_id)
     parts: list[str] = field(default_factory=list)  # of its text, or of its arguments' JSON
+    error: str | None = None  # why a call turned out to be malformed, after its start had been sent
 
     @property
     def text(self) -> str:
@@ -45,11 +46,11 @@ class Update(NamedTuple):
 
 
 class Choice:
-    def __init__(self, index: int, request: Request, reading: ReplyFormat, stops: tuple[str, ...]) -> None:
+    def __init__(self, index: int, request: Request, parsing: ParseSettings, stops: tuple[str, ...]) -> None:
         """Stop strings count only in the answer, so they are matched here and not in the worker."""
         self.index = index
         self.request = request
-        self.reading = reading
+        self.parsing = parsing
         self.blocks: list[Block] = []
         self.tokens: list[Token] = []
         self.prompt_logprobs: dict[int, Logprobs] = {}  # by position
@@ -60,8 +61,8 @@ class Choice:
         self.finished: Finished | None = None
         self._stops = stops
         self._answer = TextStream(stops)
-        self._transcript = Transcript(reading)
-        self._copied_thoughts = reading.parser(True, reads_calls=False) if reading.format == "deepseek-legacy" else None
+        self._transcript = Transcript(parsing)
+        self._copied_thoughts = parsing.parser(True, reads_calls=False) if parsing.format == "deepseek-legacy" else None
         self._open: Block | None = None
         self._changes: list[Change] = []
         self._has_begun = False
@@ -156,10 +157,11 @@ class Choice:
                 self._add("call", text)
             case Call():
                 self._close_block()
-            case BadCall(_, error, text):
+            case BadCall(kind, error, text):
                 # An announced call stays a call. An agent then tells the model what is wrong, and goes on.
                 self.notes.append(f"a tool call cannot be used: {error}")
                 if self._open and self._open.kind == "call":
+                    self._open.error = error if kind == "malformed" else None
                     self._close_block()
                 else:
                     self._add_answer(text)

@@ -50,7 +50,7 @@ class EngineThread:
         return self._runner.usage
 
     def start(self, on_ready: Callable[[], None], on_failure: Callable[[Exception], None]) -> None:
-        """The model loads in the background. A failure that no request can bear goes to `on_failure`."""
+        """The model loads in the background. `on_failure` gets fatal errors, such as a failed load."""
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._run, args=(on_ready, on_failure), daemon=True)
         self._thread.start()

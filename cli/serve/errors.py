@@ -16,9 +16,16 @@ _TYPES = {
     429: "rate_limit_error",
     500: "server_error",
     501: "not_supported_error",
+    502: "server_error",
     503: "unavailable_error",
 }
-_ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 501: "api_error", 503: "overloaded_error"}
+_ANTHROPIC_TYPES = {
+    413: "request_too_large",
+    500: "api_error",
+    501: "api_error",
+    502: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):

@@ -1,9 +1,9 @@
 """llama-server's own completion route."""
 
-from cli.openai_body import taken
+from cli.openai_body import pop_typed
 from cli.serve.choice import Choice, Update
 from cli.serve.openai_completions import prompts_of
-from cli.serve.served import Body, Served, Task
+from cli.serve.served import Body, ServedModel, Task
 from cli.serve.writer import Event, Writer
 from gguf_loader.errors import BadInput
 from runtime.generation.events import Token
@@ -11,22 +11,22 @@ from runtime.generation.events import Token
 _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
 
 
-def completion(served: Served, body: Body) -> Writer:
+def completion(served: ServedModel, body: Body) -> Writer:
     """`cache_prompt` is ignored, since the cache never changes a reply."""
     own = dict(body)
     if own.get("post_sampling_probs"):
         raise BadInput('"post_sampling_probs" is not supported. The probabilities are the model\'s own.')
-    if count := taken(own, "n_probs", int, "a whole number"):
+    if count := pop_typed(own, "n_probs", int, "a whole number"):
         own["logprobs"] = count
     if "n_cmpl" in own:
         own["n"] = own["n_cmpl"]
-    if taken(own, "return_tokens", bool, "true or false"):
+    if pop_typed(own, "return_tokens", bool, "true or false"):
         own["return_token_ids"] = True
     return _CompletionWriter(served, served.text_task(own, prompts_of(body)))
 
 
 class _CompletionWriter(Writer):
-    def __init__(self, served: Served, task: Task) -> None:
+    def __init__(self, served: ServedModel, task: Task) -> None:
         super().__init__(task)
         self._piece = served.tokenizer.piece
 
@@ -55,7 +55,7 @@ class _CompletionWriter(Writer):
 
     def _ending(self, choice: Choice) -> Body:
         assert choice.finished
-        return self.task.figures() | {
+        return self.task.extra_fields() | {
             "stop": True,
             "model": self.task.model,
             "stop_type": _STOP_TYPES[choice.ending],

@@ -3,9 +3,9 @@
 from abc import abstractmethod
 from typing import Any
 
-from cli.openai_body import taken
+from cli.openai_body import pop_typed
 from cli.serve.choice import Block, Choice, Update
-from cli.serve.served import Body, Served, Task
+from cli.serve.served import Body, ServedModel, Task
 from cli.serve.writer import Event, Writer
 from gguf_loader.errors import BadInput
 from runtime.chat.openai_format import chat_logprobs, logprobs_entry, text_logprobs
@@ -14,13 +14,13 @@ from runtime.generation.events import Token
 _FINISH_REASONS = {"eos": "stop", "stop": "stop", "calls": "tool_calls", "length": "length"}
 
 
-def chat_completion(served: Served, body: Body) -> Writer:
+def chat_completion(served: ServedModel, body: Body) -> Writer:
     return _ChatWriter(served, served.chat_task(body), body)
 
 
-def text_completion(served: Served, body: Body) -> Writer:
+def text_completion(served: ServedModel, body: Body) -> Writer:
     own = dict(body)
-    echoes, prompts = taken(own, "echo", bool, "true or false"), prompts_of(body)
+    echoes, prompts = pop_typed(own, "echo", bool, "true or false"), prompts_of(body)
     task = served.text_task(own, prompts, scores_prompts=bool(echoes) and own.get("logprobs", False) is not False)
     return _TextWriter(served, task, body, prompts if echoes else None)
 
@@ -40,10 +40,10 @@ class _CompletionWriter(Writer):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, served: Served, task: Task, body: Body) -> None:
+    def __init__(self, served: ServedModel, task: Task, body: Body) -> None:
         super().__init__(task)
         self._piece = served.tokenizer.piece
-        stream_options = taken(dict(body), "stream_options", dict, "an object") or {}
+        stream_options = pop_typed(dict(body), "stream_options", dict, "an object") or {}
         self._includes_usage = stream_options.get("include_usage") is True
 
     @abstractmethod
@@ -53,20 +53,22 @@ class _CompletionWriter(Writer):
         choices = [
             self._choice(choice, choice.tokens, True) | self._whole_choice(choice) for choice in self.task.choices
         ]
-        return self._envelope(self.whole_object, choices) | self._usage() | self.task.figures() | self._prompt_ids()
+        return (
+            self._envelope(self.whole_object, choices) | self._usage() | self.task.extra_fields() | self._prompt_ids()
+        )
 
     def closing(self) -> list[Event]:
-        usage = [Event(self._envelope(self.chunk_object, []) | self._usage() | self.task.figures())]
+        usage = [Event(self._envelope(self.chunk_object, []) | self._usage() | self.task.extra_fields())]
         return [*(usage if self._includes_usage else []), Event("[DONE]")]
 
     def _chunk(self, choice: Choice, update: Update, fields: Body) -> Event:
         own = self._choice(choice, [update.token] if update.token else [], is_last=update.token is None)
         chunk = self._envelope(self.chunk_object, [own | fields])
         if update.token is None and all(each.finished for each in self.task.choices):
-            chunk |= self.task.figures()
+            chunk |= self.task.extra_fields()
         return Event(chunk)
 
-    def _is_news(self, update: Update) -> bool:
+    def _needs_empty_chunk(self, update: Update) -> bool:
         """Whether a token that adds no text still needs a chunk."""
         return update.token is None or self.task.returns_ids or self.task.options.logprobs is not None
 
@@ -125,7 +127,7 @@ class _ChatWriter(_CompletionWriter):
             if not choice.calls and not choice.text_of("answer"):
                 deltas.append({"content": ""})
             deltas.append({})
-        elif not deltas and self._is_news(update):
+        elif not deltas and self._needs_empty_chunk(update):
             deltas.append({})
         if not deltas:
             return []
@@ -149,7 +151,7 @@ class _ChatWriter(_CompletionWriter):
 class _TextWriter(_CompletionWriter):
     prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, served: Served, task: Task, body: Body, echoed: list[Any] | None) -> None:
+    def __init__(self, served: ServedModel, task: Task, body: Body, echoed: list[Any] | None) -> None:
         super().__init__(served, task, body)
         self._echoed = echoed
         self._offsets: dict[Choice, int] = {}  # into the text of each choice that has begun to stream
@@ -160,7 +162,7 @@ class _TextWriter(_CompletionWriter):
 
     def update(self, choice: Choice, update: Update) -> list[Event]:
         text = "".join(change.text for change in update.changes)
-        if not text and not self._is_news(update):
+        if not text and not self._needs_empty_chunk(update):
             return []
         return [self._chunk(choice, update, self._fields(choice, text, [update.token] if update.token else []))]
 

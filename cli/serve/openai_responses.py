@@ -6,7 +6,7 @@ from typing import Any
 from cli.serve.choice import Block, Change, Choice, Update
 from cli.serve.errors import ApiError, Overflow
 from cli.serve.responses_input import OfferedTool, translate
-from cli.serve.served import Body, Served, Task
+from cli.serve.served import Body, ServedModel, Task
 from cli.serve.writer import Event, Writer
 from runtime.chat.partial_json import arguments_so_far
 
@@ -14,7 +14,7 @@ _ECHOED = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "ins
 _TEXT_KINDS = {"thought": "reasoning_text", "answer": "output_text"}
 
 
-def response(served: Served, body: Body) -> Writer:
+def response(served: ServedModel, body: Body) -> Writer:
     chat, tools, skipped = translate(body)
     try:
         writer = _ResponseWriter(served.chat_task(chat), body, tools)
@@ -28,7 +28,7 @@ def response(served: Served, body: Body) -> Writer:
     return writer
 
 
-def count_input_tokens(served: Served, body: Body) -> Body:
+def count_input_tokens(served: ServedModel, body: Body) -> Body:
     return {"object": "response.input_tokens", "input_tokens": len(served.chat_ids(translate(body).chat))}
 
 
@@ -73,7 +73,7 @@ class _ResponseWriter(Writer):
             "output_tokens_details": {"reasoning_tokens": choice.thought_tokens},
             "total_tokens": task.prompt_tokens + task.generated_tokens,
         }
-        return response | {"usage": usage} | task.figures() | task.token_ids()
+        return response | {"usage": usage} | task.extra_fields() | task.token_ids()
 
     def _response(self, status: str) -> Body:
         identity = {"id": f"resp_{self.id}", "object": "response", "created_at": self.created, "model": self.task.model}
@@ -83,7 +83,7 @@ class _ResponseWriter(Writer):
         return Event({"type": f"response.{name}", "sequence_number": next(self._numbers)} | fields, f"response.{name}")
 
     def _item(self, block: Block, is_done: bool) -> Body:
-        status = {"status": "completed" if is_done else "in_progress"}
+        status = {"status": "in_progress" if not is_done else "incomplete" if block.error else "completed"}
         if block.kind == "call":
             return self._call_item(block, is_done) | status
         content = [_part(block, block.text)] if is_done else []

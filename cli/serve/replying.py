@@ -37,7 +37,7 @@ class Backend:
     on_failure: Callable[[Choice], None]
 
 
-class Replying(Response):
+class GenerationResponse(Response):
     def __init__(self, backend: Backend, writer: Writer) -> None:
         self._backend = backend
         self._writer = writer
@@ -104,7 +104,7 @@ class Replying(Response):
             raise self._writer.early_error
         choices, patience = self._task.choices, self._backend.ping_seconds
         # Checking calls and JSON waits for the sandbox, which must not hold up the event loop.
-        may_wait = bool(choices[0].reading.tools or choices[0].request.schema is not None)
+        may_wait = bool(choices[0].parsing.tools or choices[0].request.schema is not None)
         unfinished = len(choices)
         while unfinished:
             try:

@@ -26,6 +26,8 @@ class _Request(BaseModel, strict=True):
     reasoning: _Reasoning = _Reasoning()
     text: _TextOptions = _TextOptions()
     max_output_tokens: int | None = None
+    top_logprobs: int = 0
+    include: list[str] = []
 
 
 class OfferedTool(NamedTuple):
@@ -47,6 +49,8 @@ def translate(body: Body) -> Translation:
         if body.get(name):
             raise BadInput(f'"{name}" is not supported, since nothing is stored. Send the whole history as "input".')
     request = _Request.model_validate(body)
+    if request.top_logprobs or "message.output_text.logprobs" in request.include:
+        raise BadInput("Log probabilities are not supported here. Ask /v1/chat/completions for them.")
     items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
     messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
     for item in items:
@@ -62,6 +66,9 @@ def translate(body: Body) -> Translation:
     translation = Translation(chat, {}, [])
     for tool in request.tools:
         _add_tool(translation, tool, None)
+    match chat.get("tool_choice"):
+        case {"name": str(name), "namespace": str(namespace)}:
+            chat["tool_choice"] = {"type": "function", "name": _flat_name(name, namespace)}
     return translation
 
 
@@ -76,7 +83,7 @@ def _add_tool(translation: Translation, tool: Any, namespace: str | None) -> Non
                 _add_tool(translation, inner, name)
         case {"type": "function" | "custom" as kind, "name": str(name)}:
             flat = _flat_name(name, namespace)
-            function = {"name": flat, "description": tool.get("description") or ""}
+            function = {"name": flat, "description": _description(tool)}
             function["parameters"] = _CUSTOM_PARAMETERS if kind == "custom" else tool.get("parameters") or {}
             if tool.get("strict"):
                 function["strict"] = True
@@ -86,6 +93,15 @@ def _add_tool(translation: Translation, tool: Any, namespace: str | None) -> Non
             translation.skipped_tools.append(kind[:40])
         case _:
             raise BadInput('A tool needs a "type" and a "name".')
+
+
+def _description(tool: Body) -> Any:
+    """A custom tool's grammar is shown to the model. It is not enforced."""
+    description = tool.get("description") or ""
+    match tool.get("format"):
+        case {"type": "grammar", "syntax": str(syntax), "definition": str(definition)}:
+            return f"{description}\n\nThe input must follow this {syntax} grammar:\n{definition}"
+    return description
 
 
 def _add_item(messages: list[Body], item: Body) -> None:
@@ -105,8 +121,8 @@ def _add_item(messages: list[Body], item: Body) -> None:
             _assistant_turn(messages)["content"] += _text(content)
         case {"role": role, "content": content} if item.get("type") in (None, "message"):
             messages.append({"role": role, "content": content})
-        case {"type": "web_search_call"}:  # a hosted tool's work, from a turn with another server
-            pass
+        case {"type": "web_search_call" | "file_search_call" | "tool_search_call" | "tool_search_output"}:
+            pass  # a hosted tool's work, from a turn with another server
         case _:
             raise BadInput(f'"input" has an item of type {item.get("type")!r:.40} that is incomplete or not supported.')
 

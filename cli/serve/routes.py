@@ -17,8 +17,8 @@ from cli.messages import say
 from cli.serve import anthropic_messages, llama_completion, openai_completions, openai_responses, status, tokens
 from cli.serve.access import HEALTH_PATHS
 from cli.serve.errors import ApiError, as_api_error
-from cli.serve.replying import Backend, Replying
-from cli.serve.served import Body, Served
+from cli.serve.replying import Backend, GenerationResponse
+from cli.serve.served import Body, ServedModel
 from cli.serve.writer import Writer
 from gguf_loader.errors import BadInput
 from runtime.chat.strict_json import parse_json
@@ -27,7 +27,7 @@ MAX_BODY_BYTES = 16 << 20
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
-_GENERATING: dict[str, Callable[[Served, Body], Writer]] = {
+_GENERATING: dict[str, Callable[[ServedModel, Body], Writer]] = {
     "/v1/chat/completions": openai_completions.chat_completion,
     "/chat/completions": openai_completions.chat_completion,
     "/v1/completions": openai_completions.text_completion,
@@ -37,7 +37,7 @@ _GENERATING: dict[str, Callable[[Served, Body], Writer]] = {
     "/completion": llama_completion.completion,
     "/completions": llama_completion.completion,
 }
-_COMPUTING: dict[str, Callable[[Served, Body], Body]] = {
+_COMPUTING: dict[str, Callable[[ServedModel, Body], Body]] = {
     "/v1/messages/count_tokens": anthropic_messages.count_tokens,
     "/v1/responses/input_tokens": openai_responses.count_input_tokens,
     "/tokenize": tokens.tokenize,
@@ -46,23 +46,23 @@ _COMPUTING: dict[str, Callable[[Served, Body], Body]] = {
 }
 
 
-def make_app(served: Served, backend: Backend, slots: int, lists_slots: bool) -> Starlette:
+def make_app(served: ServedModel, backend: Backend, slots: int, lists_slots: bool) -> Starlette:
     engine = backend.engine
 
     def check_ready() -> None:
         if not engine.is_ready:
             raise ApiError(503, "The model is loading.")
 
-    def generating(prepare: Callable[[Served, Body], Writer]) -> Endpoint:
+    def generating(prepare: Callable[[ServedModel, Body], Writer]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             check_ready()
             engine.check_room(1)
             data = await _read_body(request)
-            return Replying(backend, await run_in_threadpool(lambda: prepare(served, _parsed(data))))
+            return GenerationResponse(backend, await run_in_threadpool(lambda: prepare(served, _parsed(data))))
 
         return endpoint
 
-    def computing(compute: Callable[[Served, Body], Body]) -> Endpoint:
+    def computing(compute: Callable[[ServedModel, Body], Body]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             data = await _read_body(request)
             return await run_in_threadpool(lambda: JSONResponse(compute(served, _parsed(data))))

@@ -1,6 +1,5 @@
 """The model that is served, and the way from a request's fields to the replies that it asks for."""
 
-import functools
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,15 +7,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cli.json_options import MAX_SAMPLES, json_options, sample_count, spelling_on
-from cli.messages import note
-from cli.openai_body import split_body, taken
+from cli.openai_body import pop_typed, split_body
 from cli.serve.choice import Choice
 from cli.serve.errors import Overflow
 from gguf_loader.errors import BadInput
 from runtime.chat.chat_input import ChatInput, as_tools
 from runtime.chat.messages import read_messages
 from runtime.chat.template import RenderedChat, encode_within
-from runtime.chat.transcript import ReplyFormat
+from runtime.chat.transcript import ParseSettings
 from runtime.errors import TooLong
 from runtime.options import SEEDS, GenerateOptions, Spell
 from runtime.request import Request
@@ -24,9 +22,7 @@ from runtime.request_builder import UNREADABLE_CALLS, RequestBuilder
 
 Body = dict[str, Any]  # with no null fields
 
-_LEAST_COUNTED = 1 << 18  # tokens. A text is counted up to this many, or up to twice the context.
-
-_log_once = functools.lru_cache(256)(note)
+_MIN_COUNT_LIMIT = 1 << 18  # tokens. A text is counted up to this many, or up to twice the context.
 
 
 @dataclass
@@ -54,17 +50,17 @@ class Task:
     def generated_tokens(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
 
-    def add(self, request: Request, reading: ReplyFormat) -> None:
+    def add(self, request: Request, parsing: ParseSettings) -> None:
         for sample in range(self.samples):
             sampling = replace(request.sampling, seed=(request.sampling.seed + sample) % SEEDS)
             own = replace(request, sampling=sampling, stops=())
-            self.choices.append(Choice(len(self.choices), own, reading, request.stops))
+            self.choices.append(Choice(len(self.choices), own, parsing, request.stops))
 
     def note(self, text: str) -> None:
+        """A note can quote the request, so it goes into the reply and not into the log."""
         self.notes.append(text)
-        _log_once(text)
 
-    def figures(self) -> Body:
+    def extra_fields(self) -> Body:
         """The fields that every dialect adds to a finished reply."""
         first, notes = self.choices[0], self.notes + [text for choice in self.choices for text in choice.notes]
         figures = {"seed": first.request.sampling.seed, "timings": first.timings()}
@@ -76,7 +72,7 @@ class Task:
         return {"prompt_token_ids": first.request.prompt, "token_ids": first.ids} if self.returns_ids else {}
 
 
-class Served:
+class ServedModel:
     """Its methods run in worker threads, since templates and tokenizers take time."""
 
     def __init__(self, names: list[str], builder: RequestBuilder, defaults: GenerateOptions) -> None:
@@ -86,13 +82,13 @@ class Served:
         self.defaults = defaults
         self.tokenizer = builder.tokenizer
         self.context = builder.context
-        self.most_counted = max(_LEAST_COUNTED, 2 * self.context)
+        self.count_limit = max(_MIN_COUNT_LIMIT, 2 * self.context)
 
     def task(self, body: Body) -> Task:
         """It has the body's settings, and no prompt yet."""
         own = dict(body)
-        streams = taken(own, "stream", bool, "true or false") or False
-        returns_ids = taken(own, "return_token_ids", bool, "true or false") or False
+        streams = pop_typed(own, "stream", bool, "true or false") or False
+        returns_ids = pop_typed(own, "return_token_ids", bool, "true or false") or False
         fields, extras = split_body(own)
         defaults = self.defaults
         if defaults.seed in (-1, SEEDS) or fields.get("seed") in (-1, SEEDS):
@@ -126,10 +122,10 @@ class Served:
             with self._reporting_overflow():
                 if not (ids := self.encode(prompt, self.context)):
                     raise BadInput('The "prompt" is empty.')
-                request, reading = builder.build_raw(ids, replace(task.options, reasoning_format="none"), task.spell)
+                request, parsing = builder.build_raw(ids, replace(task.options, reasoning_format="none"), task.spell)
             if scores_prompts and request.grammar:
                 raise BadInput("A prompt's log probabilities cannot be combined with a schema or a grammar.")
-            task.add(replace(request, scores_prompt=scores_prompts), reading)
+            task.add(replace(request, scores_prompt=scores_prompts), parsing)
         return task
 
     def rendered(self, body: Body) -> RenderedChat:
@@ -137,13 +133,13 @@ class Served:
         task, chat = self.task(body), _chat_input(body)
         if task.options.tool_choice == "none":
             chat = replace(chat, tools=None)
-        builder = replace(self.builder, context=self.most_counted, note=task.note)
+        builder = replace(self.builder, context=self.count_limit, note=task.note)
         with self._reporting_overflow():
             return builder.chat_prompt(chat, task.options, task.spell).rendered
 
     def chat_ids(self, body: Body) -> list[int]:
         with self._reporting_overflow():
-            return self.rendered(body).ids(self.most_counted)
+            return self.rendered(body).ids(self.count_limit)
 
     def encode(self, prompt: Any, limit: int, adds_bos: bool = True) -> list[int]:
         """As in llama.cpp, only a text at the start gets the BOS token."""
@@ -155,7 +151,7 @@ class Served:
                     ids += encode_within(self.tokenizer, part, limit, adds_bos=adds_bos and not ids)
                 else:
                     ids.append(self.checked_id(part))
-                if len(ids) > self.most_counted:
+                if len(ids) > self.count_limit:
                     raise Overflow(None, self.context)
         return ids
 

@@ -14,7 +14,7 @@ from cli.serve.listening import is_local, listen
 from cli.serve.metrics import Metrics
 from cli.serve.replying import Backend
 from cli.serve.routes import make_app
-from cli.serve.served import Served
+from cli.serve.served import ServedModel
 from runtime.options import GenerateOptions
 from runtime.request_builder import RequestBuilder
 
@@ -33,12 +33,14 @@ def run_server(prepared: Prepared, settings: ServerSettings, listener: socket.so
 
     def save(choice: Choice) -> None:
         if flags.save_failed:
-            rescue(make_header(prepared, choice.request, choice.reading), choice.tokens, flags.save_failed)
+            rescue(make_header(prepared, choice.request, choice.parsing), choice.tokens, flags.save_failed)
 
     engine = EngineThread(prepared.runner, prepared.setup, flags.max_queue)
     ping_seconds = flags.ping_seconds if flags.ping_seconds > 0 else None
     backend = Backend(engine, prepared.drafts.drafting, Metrics(engine, sizes.pages), ping_seconds, save)
-    app = make_app(Served(settings.names, settings.builder, settings.defaults), backend, sizes.slots, flags.lists_slots)
+    app = make_app(
+        ServedModel(settings.names, settings.builder, settings.defaults), backend, sizes.slots, flags.lists_slots
+    )
     hosts = comma_list(flags.allowed_hosts.lower())
     checks_host = "*" not in hosts and (is_local(listener) or bool(hosts))
     origins = [origin.removesuffix("/") for origin in comma_list(flags.cors_origins)]

@@ -5,24 +5,24 @@ from importlib.metadata import version
 
 from cli.flags import flag_of
 from cli.serve.engine_thread import EngineThread
-from cli.serve.served import Body, Served
+from cli.serve.served import Body, ServedModel
 from cli.serve.tokens import tokenizer_info
 from runtime.sampling import SAMPLING_SETTINGS
 
 _STARTED = int(time.time())
 
 
-def model_entry(served: Served, name: str) -> Body:
+def model_entry(served: ServedModel, name: str) -> Body:
     meta = {"n_ctx": served.context, "n_vocab": served.builder.model.architecture.vocabulary}
     entry = {"id": name, "object": "model", "created": _STARTED, "owned_by": "longdraft"}
     return entry | {"aliases": served.names, "max_model_len": served.context, "meta": meta}
 
 
-def models(served: Served) -> Body:
+def models(served: ServedModel) -> Body:
     return {"object": "list", "data": [model_entry(served, served.names[0])]}
 
 
-def properties(served: Served, slots: int) -> Body:
+def properties(served: ServedModel, slots: int) -> Body:
     defaults = served.defaults
     sampling = served.builder.sampling(defaults, flag_of)
     params = {name: getattr(sampling, name) for name in SAMPLING_SETTINGS}
@@ -37,7 +37,7 @@ def properties(served: Served, slots: int) -> Body:
     }
 
 
-def slot_list(served: Served, engine: EngineThread, slots: int) -> list[Body]:
+def slot_list(served: ServedModel, engine: EngineThread, slots: int) -> list[Body]:
     """The running sequences come first, in the order of their arrival."""
     running = [ticket for ticket in engine.open if ticket.is_running]
     listed = [{"id": index, "n_ctx": served.context, "is_processing": index < len(running)} for index in range(slots)]

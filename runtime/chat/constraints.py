@@ -10,7 +10,7 @@ from runtime.chat.reply_grammar import CallRules, ReplyGrammar
 from runtime.chat.sandbox import SandboxError, sandbox
 from runtime.chat.schemas import Schema
 from runtime.chat.tools import Tools
-from runtime.chat.transcript import ReplyFormat
+from runtime.chat.transcript import ParseSettings
 from runtime.options import GenerateOptions
 
 Note = Callable[[str], None]
@@ -18,7 +18,7 @@ Note = Callable[[str], None]
 MAX_GBNF_CHARACTERS = 256 << 10
 
 
-def constraint_of(grammar: ReplyGrammar, reading: ReplyFormat, options: GenerateOptions, note: Note) -> str | None:
+def constraint_of(grammar: ReplyGrammar, parsing: ParseSettings, options: GenerateOptions, note: Note) -> str | None:
     """The grammar of the whole reply, or None if the reply is free."""
     schema = lark = None
     if options.schema is not None:
@@ -30,7 +30,7 @@ def constraint_of(grammar: ReplyGrammar, reading: ReplyFormat, options: Generate
         schema = _enforced_schema(options.schema, "the JSON schema", note)
     elif options.grammar is not None:
         lark = _lark_of_gbnf(options.grammar)
-    calls = _call_rules(reading, options, note)
+    calls = _call_rules(parsing, options, note)
     if schema is None and lark is None and calls is None:
         return None
     text = grammar.text(schema, lark, calls)
@@ -40,8 +40,8 @@ def constraint_of(grammar: ReplyGrammar, reading: ReplyFormat, options: Generate
     return text
 
 
-def _call_rules(reading: ReplyFormat, options: GenerateOptions, note: Note) -> CallRules | None:
-    tools, form, required = reading.tools, reading.calls, options.tool_choice == "required"
+def _call_rules(parsing: ParseSettings, options: GenerateOptions, note: Note) -> CallRules | None:
+    tools, form, required = parsing.tools, parsing.calls, options.tool_choice == "required"
     if required and not (tools and form):
         raise BadInput("A tool call is required, but there are no tools, or none whose calls can be read.")
     if not tools or not form:

@@ -34,7 +34,8 @@ def _split_thought(message: Message, traits: TemplateTraits) -> None:
     """A reply whose thought was opened by the template comes back with only the closing tag."""
     tags = traits.thought or THINK
     thought, closing, answer = message["content"].partition(tags.closing)
-    if closing and "reasoning_content" not in message and not tags.next_message:
+    is_mention = thought.endswith((" ", "`", '"', "'")) and not answer.startswith("\n")
+    if closing and not is_mention and "reasoning_content" not in message and not tags.next_message:
         message["reasoning_content"] = thought.lstrip().removeprefix(tags.opening).strip("\n")
         message["content"] = answer.lstrip("\n")
     # Some templates have another name for the thought. gpt-oss's refuses it beside both text and a call.

@@ -9,6 +9,10 @@ from runtime.chat.strict_json import parse_json
 
 Message = dict[str, Any]
 
+# It stands for an image or a file in a tool's result. Refusing one would end an agent's conversation for good.
+LEFT_OUT = "[Left out: the model reads only text.]"
+
+_MEDIA = "image_url", "input_image", "input_file", "file"
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.S)
 
@@ -47,9 +51,9 @@ def _message(given: Any, keeps_broken_calls: bool) -> Message:
     calls = message.pop("tool_calls", [])
     if not isinstance(calls, list):
         raise ValueError('"tool_calls" must be an array')
-    if "content" not in message and given["role"] != "assistant":
+    if "content" not in message and given["role"] not in ("assistant", "tool"):
         raise ValueError('it has no "content"')
-    message["content"] = _text(message.get("content", ""))
+    message["content"] = _text(message.get("content", ""), given["role"])
     if given["role"] == "developer":  # few templates know this newer name
         message["role"] = "system"
     if "reasoning" in message:
@@ -61,13 +65,19 @@ def _message(given: Any, keeps_broken_calls: bool) -> Message:
     return message | ({"tool_calls": [_call(call, keeps_broken_calls) for call in calls]} if calls else {})
 
 
-def _text(content: Any) -> str:
-    match content:
-        case str():
-            return content
-        case list() if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            return TextParts.of([part["text"] for part in content])
-    raise ValueError('"content" must be text, or an array of text parts')
+def _text(content: Any, role: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content if isinstance(content, list) else [None]:
+        match part:
+            case {"text": str(text)} | {"refusal": str(text)}:
+                texts.append(text)
+            case {"type": kind} if role == "tool" and kind in _MEDIA:
+                texts.append(LEFT_OUT)
+            case _:
+                raise ValueError('"content" must be text, or an array of text parts')
+    return TextParts.of(texts)
 
 
 def _call(call: Any, keeps_broken: bool) -> Message:
@@ -81,6 +91,8 @@ def _call(call: Any, keeps_broken: bool) -> Message:
         if not keeps_broken:
             raise ValueError(f"the arguments of {function['name']:.60} are not JSON ({error})") from error
         arguments = arguments_so_far(str(arguments))
+    if keeps_broken and not isinstance(arguments, dict):
+        arguments = {}
     if not isinstance(arguments, dict):
         raise ValueError(f"the arguments of {function['name']:.60} must be a JSON object")
     outer = call if "function" in call else {}

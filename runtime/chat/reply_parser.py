@@ -1,4 +1,7 @@
-"""Splits a reply into thoughts, answer and tool calls as it streams. How the text is cut makes no difference."""
+"""Splits a reply into thoughts, answer and tool calls as it streams.
+
+How the text is cut changes no call and no answer. It changes only how much of a malformed call is announced.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -190,18 +193,19 @@ class ReplyParser:
         else:
             block.has_ended = reader.push(text, self._is_complete)
         is_whole = block.has_ended and not reader.error
-        if block.names_are_known and not reader.error and (is_whole or cursor.position > _LONG_BLOCK):
+        may_stream = cursor.position > _LONG_BLOCK and not self.is_thinking  # a thought may only sketch a call
+        if block.names_are_known and not reader.error and (is_whole or may_stream):
             block.is_certain = True
             self._pieces += block.announcements()
         if not block.has_ended:
-            if block.is_certain and reader.has_name:
+            if block.is_certain and block.names_are_known:
                 self._pieces.append(block.markup(cursor.position))
             return False
         if not block.is_certain:
             self._emit(block.space + cursor.text[0])
             self._block, self._held = None, cursor.text[1:]
             return True
-        if reader.error and not self._skip_to_closing(reader):
+        if reader.error and not self._skip_to_end(block):
             return False
         verdict = block.verdict()
         self._pieces += [block.markup(cursor.position), *verdict]
@@ -209,11 +213,17 @@ class ReplyParser:
         self._block, self._held = None, cursor.text[cursor.position :]
         return True
 
-    def _skip_to_closing(self, reader: BlockReader) -> bool:
-        """A malformed block reaches to its closing tag, or else to the end. Return whether that has come."""
-        cursor, closing = reader.cursor, reader.start.format.closing.strip("\n]")
-        found = cursor.text.find(closing, cursor.position) if closing else -1
-        if found < 0 and not self._is_complete:
+    def _skip_to_end(self, block: _Block) -> bool:
+        """A malformed block reaches to its closing tag, or else to the reply's end. Return whether that has come."""
+        cursor, start = block.reader.cursor, block.reader.start
+        closing = start.format.closing.strip("\n]")
+        ends = []
+        if closing and (found := cursor.text.find(closing, cursor.position)) >= 0:
+            ends.append(found + len(closing))
+        # If it names no tool, the answer may have only mentioned the tag. A real call can follow.
+        if not block.names_are_known and (found := cursor.text.find(start.opening, 1)) >= 0:
+            ends.append(found)
+        if not ends and not self._is_complete:
             return False
-        cursor.position = len(cursor.text) if found < 0 else found + len(closing)
+        cursor.position = min(ends, default=len(cursor.text))
         return True

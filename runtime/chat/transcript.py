@@ -19,7 +19,7 @@ from runtime.chat.tools import Tools
 
 
 @dataclass(frozen=True)
-class ReplyFormat:
+class ParseSettings:
     """How a reply is taken apart."""
 
     format: str = "none"  # which leaves thoughts in the answer; deepseek-legacy has them there and apart
@@ -39,7 +39,7 @@ class ReplyFormat:
         return {"format": self.format, "thinking": self.thinking, "tools": tools} | names
 
     @classmethod
-    def restored(cls, fields: dict[str, Any]) -> "ReplyFormat":
+    def restored(cls, fields: dict[str, Any]) -> "ParseSettings":
         tools = Tools(fields["tools"], "the run file") if fields["tools"] else None
         thought = next((each for each in THOUGHT_FORMATS if each.name == fields.get("thought")), THINK)
         calls = next((each for each in CALL_FORMATS if each.name == fields.get("calls")), None)
@@ -47,11 +47,11 @@ class ReplyFormat:
 
 
 class Transcript:
-    def __init__(self, reading: ReplyFormat) -> None:
-        self._reading = reading
-        legacy = reading.format == "deepseek-legacy"
-        self._parser = reading.parser(splits=reading.format != "none" and not legacy)
-        self._thoughts = reading.parser(splits=True, reads_calls=False) if legacy else None
+    def __init__(self, parsing: ParseSettings) -> None:
+        self._parsing = parsing
+        legacy = parsing.format == "deepseek-legacy"
+        self._parser = parsing.parser(splits=parsing.format != "none" and not legacy)
+        self._thoughts = parsing.parser(splits=True, reads_calls=False) if legacy else None
         self._raw: list[str] = []
         self._pieces: list[Piece] = []
 
@@ -69,7 +69,7 @@ class Transcript:
 
     def schema_fault(self, schema: Schema) -> str | None:
         """For a finished reply. It may break a rule that its grammar could not enforce."""
-        pieces = self._reading.parser(splits=True).push("".join(self._raw), is_last=True)
+        pieces = self._parsing.parser(splits=True).push("".join(self._raw), is_last=True)
         if any(isinstance(piece, Call | BadCall) for piece in pieces):
             return None
         return answer_fault(schema, "".join(piece.text for piece in _of_kind(pieces, "answer")))

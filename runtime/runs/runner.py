@@ -107,7 +107,7 @@ class Runner:
             return self._after_failure(error, lasting_level)
         assert isinstance(answer, Reports)
         self.usage = answer.usage or self.usage
-        return [report for report in answer.reports if self._is_news(*report)]
+        return [report for report in answer.reports if self._needs_empty_chunk(*report)]
 
     def events(self, setup: Setup, job: Job) -> Iterator[Event]:
         """For a caller with one job at a time. An earlier job that it has abandoned is cancelled."""
@@ -135,7 +135,7 @@ class Runner:
     def _fallback(self) -> str | None:
         return TAKEOVERS[self._level - 1] if self._level >= WITHOUT_GRAPHS else None
 
-    def _is_news(self, request_id: int, event: Event | Failed) -> bool:
+    def _needs_empty_chunk(self, request_id: int, event: Event | Failed) -> bool:
         """Take note of a report. A fresh worker reports a whole reply again, which is no news."""
         request = self._open.get(request_id)
         if request is None:
