@@ -42,7 +42,9 @@ def test_every_routing_rule_means_the_same_on_every_back_end(kernels, choice):
     for backend, softmax, normalized in itertools.product(
         map(make_backend, (kernels, "reference")), (True, False), (True, False)
     ):
-        rule = RoutingRule(softmax, normalized, 1.5, None if bias is None else backend.constant(bias))
+        rule = RoutingRule(
+            "softmax" if softmax else "sqrt_softplus", normalized, 1.5, None if bias is None else backend.constant(bias)
+        )
         if listed is not None:
             rule = replace(rule, table=backend.constant(table.int()))
         chosen, weights = route(backend, logits, 5, rule, tokens)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from runtime.backends.cache_types import CacheType
 from runtime.backends.sizes import PAGE, ROW_ALIGNMENT, BatchShape, round_up
@@ -88,9 +88,15 @@ class Norm:
     eps: float
 
 
+# "gelu" is the tanh form. "swiglu_oai" is gpt-oss's: `gate * sigmoid(1.702 * gate)`, and 1 is added to the clipped x.
+Activation = Literal["silu", "gelu", "swiglu_oai"]
+GELU_TERMS = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715  # of g and g³, inside a sigmoid
+OAI_SLOPE = 1.702
+
+
 @dataclass(frozen=True)
 class Glu:
-    """Stands for `silu(min(gate, limit)) * clip(x, -limit, limit)`, times `sigmoid(share)`, which is one per row.
+    """Stands for `activation(min(gate, limit)) * clip(x, -limit, limit)`, times `sigmoid(share)`, which is one per row.
 
     With `head_norm`, each head of x is normed first. An op may then overwrite x.
     """
@@ -100,6 +106,7 @@ class Glu:
     limit: float = math.inf
     share: Tensor | None = None
     head_norm: Norm | None = None
+    activation: Activation = "silu"
 
 
 @dataclass(frozen=True)
@@ -117,6 +124,25 @@ class Plain:
 
 Source = Plain | Normed | Glu | SigmoidGated
 Projection = tuple[Weight, "Tensor"]
+
+
+class Temperature(NamedTuple):
+    """Stands for `1 + slope * log(1 + position // period)`."""
+
+    slope: float
+    period: int
+
+
+@dataclass(frozen=True)
+class Rescale:
+    """What is done to a row, in this order."""
+
+    norm: Norm | None = None
+    factor: float = 1
+    temperature: Temperature | None = None  # one more factor
+    add: bool = False  # whether what the output holds is added
+    gain: Tensor | None = None  # one number, which multiplies the sum
+    cap: float = 0  # if set, the result is `cap * tanh(result / cap)`
 
 
 @dataclass(frozen=True)
@@ -144,6 +170,7 @@ class AttentionArgs:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     mask: AttentionMask = AttentionMask()
+    sinks: Tensor | None = None  # for each head, one more score whose value is zero
 
 
 class Routing(NamedTuple):
@@ -153,23 +180,27 @@ class Routing(NamedTuple):
     weights: Tensor
 
 
+RoutingScore = Literal["softmax", "sigmoid", "sqrt_softplus"]
+
+
 @dataclass(frozen=True)
 class RoutingRule:
     """How a router's logits become a row's experts and their weights.
 
-    An expert's score is its share of a softmax over all experts, or else `sqrt(softplus(logit))`. The experts with the
+    An expert's score is its share of a softmax over all experts, or a function of its own logit. The experts with the
     highest `score + bias` are chosen, and a tie goes to the lower index. A softmax with no bias ranks by the logits,
     which keeps apart the scores that round to zero.
 
     A weight is the expert's score times `scale`. If `normalized`, it is divided by the sum of the chosen scores.
     """
 
-    softmax: bool = True
+    score: RoutingScore = "softmax"
     normalized: bool = True
     scale: float = 1
     bias: Tensor | None = None  # affects the choice, but not the weights
     # Hash routing: a table of the experts for each token id. It replaces the choice by score.
     table: Tensor | None = None
+    expert_scales: Tensor | None = None  # each expert's own factor, on top of `scale`
 
 
 @dataclass(frozen=True)
@@ -181,6 +212,7 @@ class Experts:
     # Whether the two ops before are the router's `linear`, on the same normed input, and `route`. A back end may then
     # reuse the copy of the input that it made for the router.
     follows_router: bool = False
+    activation: Activation = "silu"
 
 
 @dataclass(frozen=True)
@@ -197,6 +229,7 @@ class DeltaRule:
     decay_bias: Tensor
     ring: Tensor  # earlier input rows, for each slot
     state: Tensor  # for each slot, one row of value_heads * head_size² numbers, in the back end's own order
+    key_run: int = 1  # value head h uses key head `h // key_run % key_heads`
 
     @property
     def channels(self) -> int:
@@ -302,6 +335,9 @@ class Ops(Protocol):
     ) -> None:
         """Copy x, which may be `out`. On the way, norm each run of `size` features, and then turn the last of them."""
 
+    def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
+        """x may be `out`."""
+
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
         """Turn k, and put it in the cache with v."""
 
@@ -312,13 +348,19 @@ class Ops(Protocol):
         """Choose each row's experts."""
 
     def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
-        """Sum the chosen experts' SwiGLU results by their weights, in rank order. No other expert is read."""
+        """Sum the chosen experts' results by their weights, in rank order. No other expert is read."""
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
         """Convolve, and run the recurrence token by token from where its state stands. Earlier rows are in the ring.
 
         The state is saved only up to the span's `state_until`, so the rows after that can still be rejected.
         At position 0 it is zero. The rows of x then go into the ring, as `remember` puts them.
+        """
+
+    def short_convolution(self, batch: Batch, x: Tensor, weights: Tensor, ring: Tensor, out: Tensor) -> None:
+        """A row of x is B, C and v. Convolve `B * v` along the positions, and multiply the result by C.
+
+        `weights` is [step, channel], flattened, oldest first. Earlier rows are in the ring, and x then goes into it.
         """
 
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:

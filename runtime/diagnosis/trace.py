@@ -26,6 +26,8 @@ _OUTPUTS: dict[str, Callable[..., _Outputs]] = {
     "linear": lambda source, targets, add=False: [(weight.name, out) for weight, out in targets],
     "linear_groups": lambda x, stack, out: _one(out, stack),
     "per_head": lambda x, size, out, norm=None, angles=None: _one(out),
+    "rescale": lambda x, how, out: _one(out),
+    "short_convolution": lambda x, weights, ring, out: _one(out),
     "attend": lambda q, k, v, how, out: _one(out, how.cache),
     "attend_shared": lambda q, how, out: _one(out, how),
     "route": lambda logits, rule, out: _one(out.weights),

@@ -16,6 +16,7 @@ from runtime.backends.ops import (
     Normed,
     Ops,
     Projection,
+    Rescale,
     RopeAngles,
     Routing,
     RoutingRule,
@@ -95,6 +96,16 @@ class GuardedOps:
         check.head(size, angles, norm)
         self._ops.per_head(batch, x, size, out, norm, angles)
 
+    def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
+        check = self._check("rescale", batch)
+        check.columns(x.shape[-1], x=x, out=out)
+        check.head(x.shape[-1], None, how.norm)
+        if how.gain is not None:
+            check.vector("gain", how.gain, 1)
+        if how.temperature:
+            check.holds(how.temperature.period > 0, "a period of", "1 or more", how.temperature.period)
+        self._ops.rescale(batch, x, how, out)
+
     def _cached(self, op: str, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> Check:
         cache, check = how.cache, self._check(op, batch, how.cache.name)
         check.placed("cache", *cache.keys.data, *cache.values.data)
@@ -111,6 +122,8 @@ class GuardedOps:
         check = self._cached("attend", batch, k, v, how)
         check.multiple("q with a width", q.shape[-1], k.shape[-1])
         check.rows(q.shape[-1], q=q, out=out)
+        if how.sinks is not None:
+            check.vector("sinks", how.sinks, q.shape[-1] // how.cache.head_size)
         self._ops.attend(batch, q, k, v, how, out)
 
     def _routing(self, check: Check, routing: Routing, count: int) -> None:
@@ -128,6 +141,8 @@ class GuardedOps:
             check.vector("bias", rule.bias, count)
         if rule.table is not None:
             check.vector("table", rule.table, None, torch.int32)
+        if rule.expert_scales is not None:
+            check.vector("expert scales", rule.expert_scales, count)
         self._ops.route(batch, logits, rule, out)
 
     def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
@@ -156,6 +171,16 @@ class GuardedOps:
         check.slot_memory("ring", rule.ring, rule.steps - 1 + MAX_SPAN_ROWS, x.shape[1])
         check.slot_memory("state", rule.state, 1, values * rule.head_size)
         self._ops.delta_rule(batch, x, rule, out)
+
+    def short_convolution(self, batch: Batch, x: Tensor, weights: Tensor, ring: Tensor, out: Tensor) -> None:
+        check, channels = self._check("short_convolution", batch), out.shape[-1]
+        check.multiple("out with a width", channels)
+        check.rows(channels, out=out)
+        check.rows(3 * channels, x=x)
+        check.vector("weights", weights, None)
+        check.multiple("weights with a length", len(weights), channels)
+        check.slot_memory("ring", ring, len(weights) // channels - 1 + MAX_SPAN_ROWS, 3 * channels)
+        self._ops.short_convolution(batch, x, weights, ring, out)
 
     def _streams(self, op: str, batch: Batch, streams: Tensor, one: Tensor, mix: StreamMix | None) -> None:
         check = self._check(op, batch)

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.model_file import ModelFile
 from runtime.backends.cache_types import CACHE_BLOCK
-from runtime.backends.ops import AttentionMask, Norm, Normed, Source, Weight
+from runtime.backends.ops import AttentionMask, Norm, Normed, Rescale, Source, Weight
 from runtime.backends.scratch import SamplerSizes
-from runtime.models.layers.basic import Copy, Embedding, Linear
+from runtime.models.layers.basic import Copy, Embedding, Linear, Rescaled
 from runtime.models.loading import Layer, Loader, PlacedLayer
-from runtime.models.shape import Shape
+from runtime.models.shape import Shape, number
+from runtime.models.unsupported_keys import refuse_unsupported_keys
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,11 +21,20 @@ if TYPE_CHECKING:
 class Architecture(ABC):
     streams = 1  # side by side in the residual
     mask = AttentionMask()
+    final_norm = "output_norm"
+    spared: tuple[str, ...] = ()  # tensors that a file may hold though no layer reads them
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         """A sidecar that borrows its embedding is told the size of the vocabulary."""
-        self.shape, self._name = Shape.read(file), file.path.name
+        refuse_unsupported_keys(file)
+        self.shape, self._name = self.read_shape(file), file.path.name
         self.vocabulary = vocabulary or file.tensor("token_embd.weight", None, self.shape.width).rows
+        self.embedding_rescale = Rescale(factor=number(file, "embedding_scale", 1))
+        cap = number(file, "final_logit_softcapping", 0)
+        self._logit_rescale = Rescale(factor=number(file, "logit_scale", 1), cap=cap)
+
+    def read_shape(self, file: ModelFile) -> Shape:
+        return Shape.read(file)
 
     def cache_obstacle(self) -> str | None:
         """Why the cache cannot be quantized."""
@@ -35,14 +45,19 @@ class Architecture(ABC):
     def residual(self, loader: Loader) -> Tensor:
         return loader.rows("residual", self.streams * self.shape.width)
 
+    def carried(self, loader: Loader) -> list[Tensor]:
+        """What later layers read besides the residual. It crosses from device to device too."""
+        return []
+
     def normed(self, loader: Loader, name: str, x: Tensor) -> Normed:
         return Normed(x, loader.vector(name, self.shape.width), self.shape.eps)
 
     def table(self, loader: Loader, name: str) -> Weight:
         return loader.matrix(name, self.vocabulary, self.shape.width)
 
-    def embedding(self, loader: Loader) -> Layer:
-        return Embedding(self.table(loader, "token_embd"), self.residual(loader))
+    def embedding(self, loader: Loader) -> list[Layer]:
+        residual = self.residual(loader)
+        return [Embedding(self.table(loader, "token_embd"), residual), *_rescaled(residual, self.embedding_rescale)]
 
     @abstractmethod
     def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:
@@ -72,7 +87,13 @@ class Architecture(ABC):
         loader.expect(SamplerSizes(self.vocabulary))
         return loader.rows("logits", self.vocabulary, fill=fill)
 
-    def head(self, loader: Loader, norm: str = "output_norm", output: str | None = None) -> list[Layer]:
+    def head(self, loader: Loader, norm: str | None = None, output: str | None = None) -> list[Layer]:
         layers, x = self.merged(loader)
         matrix = self.table(loader, output) if output else self.output(loader)
-        return [*layers, Linear(self.normed(loader, norm, x), [(matrix, self.logits(loader))])]
+        logits = self.logits(loader)
+        layers.append(Linear(self.normed(loader, norm or self.final_norm, x), [(matrix, logits)]))
+        return layers + _rescaled(logits, self._logit_rescale)
+
+
+def _rescaled(x: Tensor, how: Rescale) -> list[Layer]:
+    return [] if how == Rescale() else [Rescaled(x, how, x)]

@@ -13,7 +13,7 @@ from runtime.backends.sizes import STREAMS
 from runtime.models.architecture import Architecture
 from runtime.models.layers.basic import Copy, Linear
 from runtime.models.layers.compressed_attention import INDEXED_RATIO, CompressedAttention, CompressedKind, WindowKeys
-from runtime.models.layers.feed_forward import Mixture, Routed, Router, swiglu
+from runtime.models.layers.feed_forward import Mixture, Routed, Router, gated_mlp
 from runtime.models.layers.streams import Connections, Merge, Spread
 from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.rope import Rope
@@ -101,9 +101,9 @@ class DeepSeek4(Architecture):
         limit = self._listed("swiglu_clamp_exp", min(index, self.shape.layers - 1), 0)
         shared_limit = self._listed("swiglu_clamp_shexp", min(index, self.shape.layers - 1), limit)
         sizes = self.shape.width, mixture.hidden * size(file, "expert_shared_count", 1)
-        targets, shared = swiglu(loader, "_shexp", sizes, self._result(loader), shared_limit or math.inf)
+        targets, shared = gated_mlp(loader, "_shexp", sizes, self._result(loader), shared_limit or math.inf)
         normalized = file.value(f"{prefix}expert_weights_norm", bool, True)
-        rule = RoutingRule(False, normalized, file.value(f"{prefix}expert_weights_scale", float, 1))
+        rule = RoutingRule("sqrt_softplus", normalized, file.value(f"{prefix}expert_weights_scale", float, 1))
         if index < min(file.value(f"{prefix}hash_layer_count", int, 0), self.shape.layers):
             table = loader.indices("ffn_gate_tid2eid", self.vocabulary, mixture.used, below=mixture.count)
             rule = replace(rule, table=table)

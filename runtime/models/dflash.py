@@ -105,7 +105,7 @@ class DFlash(DraftHead):
         follow: list[Layer] = [Linear(Plain(self.tapped(loader)), [(projection, context)])]
         follow += [layer for index in layers for layer in architecture.context(loader, index, source)]
 
-        begin: list[PlacedLayer] = [architecture.embedding(self._owner(short, "token_embd"))]
+        begin: list[PlacedLayer] = [*architecture.embedding(self._owner(short, "token_embd"))]
         begin += [part for index in layers for part in architecture.block(short, index, self._sight(index))]
         merging, merged = architecture.merged(short)
         last, rows = architecture.normed(short, "output_norm", merged), self._own_tokens

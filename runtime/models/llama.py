@@ -1,51 +1,112 @@
-"""The `llama` architecture: Llama 1 to 3, Mistral, SmolLM2 and their kin."""
+"""The `llama` architecture (Llama 1 to 3, Mistral, Mixtral, SmolLM2), and the two that differ least from it."""
 
+import math
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Normed, Source
+from runtime.backends.ops import AttentionMask, Normed, Projection, RoutingRule, Source, Temperature
 from runtime.models.architecture import Architecture
 from runtime.models.layers.attention import Attention, AttentionKind, KeysAndValues
 from runtime.models.layers.basic import Linear
-from runtime.models.layers.feed_forward import swiglu
+from runtime.models.layers.feed_forward import Mixture, Routed, Router, gated_mlp
 from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.rope import Rope
-from runtime.models.shape import size
+from runtime.models.shape import number, of_layer, size
 
 
 class Llama(Architecture):
     """Other architectures change its attention's options, its mixer or its feed-forward layer."""
 
-    options: ClassVar[dict[str, bool]] = {}
+    options: ClassVar[dict[str, Any]] = {}
     second_norm = "ffn_norm"
+    window_period = 0  # if the file has a window and no pattern, every layer of this period is global. 0 is none.
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
-        if file.value("llama.expert_count", int, 0):
-            raise BadInput(f"{file.path} is a Llama mixture of experts, which is not supported. Use a dense Llama.")
         super().__init__(file, vocabulary)
-        self.attention = AttentionKind(self.shape, Rope.read(file, self.shape), mask=AttentionMask(), **self.options)
+        self.file = file
+        self.attention = AttentionKind(self.shape, Rope.read(file, self.shape), **self.options)
+
+    def window(self, index: int) -> int:
+        """0 for a global layer."""
+        file, key = self.file, "attention.sliding_window_pattern"
+        if not (window := of_layer(file, "attention.sliding_window", index, 0)):
+            return 0
+        pattern = of_layer(file, key, index, self.window_period)
+        if isinstance(file.metadata.get(f"{file.architecture}.{key}"), list):
+            return window if pattern else 0
+        return 0 if pattern and (index + 1) % pattern == 0 else window
+
+    def has_rope(self, index: int) -> bool:
+        return bool(of_layer(self.file, "attention.rope_pattern", index, 1))
+
+    def attention_of(self, index: int) -> AttentionKind:
+        kind = self.attention
+        if window := self.window(index):
+            kind = replace(kind, mask=AttentionMask(window))
+            if f"{self.file.architecture}.rope.freq_base_swa" in self.file.metadata:
+                kind = replace(kind, rope=Rope.read(self.file, self.shape, "rope.freq_base_swa"))
+        return kind if self.has_rope(index) else replace(kind, rope=kind.rope.disabled())
 
     def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:
         loader = loader.under(f"blk.{index}.")
-        mixer = self.mixer(
-            loader, index, self.normed(loader, "attn_norm", self.residual(loader)), mask or AttentionMask()
-        )
+        mixer = self.mixer(loader, index, self.normed(loader, "attn_norm", self.residual(loader)), mask)
         return [mixer, *self.feed_forward(loader, index)]
 
     def context(self, loader: Loader, index: int, source: Source | None = None) -> list[Layer]:
         loader = loader.under(f"blk.{index}.")
         source = source or self.normed(loader, "attn_norm", self.residual(loader))
-        return [KeysAndValues.load(loader, self.attention, source)]
+        return [KeysAndValues.load(loader, self.attention_of(index), source)]
 
-    def mixer(self, loader: Loader, index: int, source: Normed, mask: AttentionMask) -> Layer:
-        return Attention.load(loader, replace(self.attention, mask=mask), source)
+    def mixer(self, loader: Loader, index: int, source: Normed, mask: AttentionMask | None) -> Layer:
+        kind = self.attention_of(index)
+        return Attention.load(loader, replace(kind, mask=mask or kind.mask), source, source.x, add=True)
 
     def second_source(self, loader: Loader) -> Normed:
         return self.normed(loader, self.second_norm, self.residual(loader))
 
     def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
-        sizes = self.shape.width, size(loader.file, "feed_forward_length")
-        targets, down = swiglu(loader, "", sizes, self.residual(loader))
+        if self.file.value(f"{self.file.architecture}.expert_count", int, 0):
+            return self.mixture(loader, index, Mixture.read(self.file), RoutingRule(), [])
+        return self.dense(loader)
+
+    def dense(self, loader: Loader) -> list[PlacedLayer]:
+        sizes = self.shape.width, size(self.file, "feed_forward_length")
+        targets, down = gated_mlp(loader, "", sizes, self.residual(loader))
         return [Linear(self.second_source(loader), targets), down]
+
+    def mixture(
+        self,
+        loader: Loader,
+        index: int,
+        mixture: Mixture,
+        rule: RoutingRule,
+        others: list[Projection],
+        limit: float = math.inf,
+    ) -> list[PlacedLayer]:
+        """`others` are a shared expert's projections, which read the same input as the router."""
+
+        def routed(place: Loader) -> Routed:
+            source = self.second_source(place)
+            experts = mixture.experts(place, follows_router=place is loader, limit=limit)
+            return Routed(source, mixture.routing(place), experts, source.x, add=True)
+
+        return [
+            Router.load(loader, mixture, self.second_source(loader), rule, others),
+            loader.movable(index, routed, lambda place: [*mixture.routing(place), self.residual(place)]),
+        ]
+
+
+class SmolLm3(Llama):
+    def has_rope(self, index: int) -> bool:
+        return bool(of_layer(self.file, "attention.rope_pattern", index, (index + 1) % 4))
+
+
+class Mistral3(Llama):
+    """Queries grow with the position, once it passes the context that the model was first trained on."""
+
+    def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
+        super().__init__(file, vocabulary)
+        if slope := number(file, "attention.temperature_scale", 0):
+            period = size(file, "rope.scaling.original_context_length", size(file, "context_length"))
+            self.attention = replace(self.attention, temperature=Temperature(slope, period))

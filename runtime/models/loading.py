@@ -21,6 +21,7 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor, WidenedTensor
 from runtime.backends.ops import Batch, KvCache, Ops, RopeAngles, Weight
 from runtime.backends.scratch import LinearSizes, OpSizes
+from runtime.backends.sizes import ROW_ALIGNMENT
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,7 +83,7 @@ class Loader(ABC):
         return other
 
     def full_name(self, name: str) -> str:
-        return self.prefix + name + ("" if name.endswith((".bias", "ssm_a", "d2t")) else ".weight")
+        return self.prefix + name + ("" if name.endswith((".bias", ".scale", "ssm_a", "d2t")) else ".weight")
 
     def has(self, name: str) -> bool:
         return self.full_name(name) in self.file.tensors
@@ -90,8 +91,8 @@ class Loader(ABC):
     def stored(self, name: str, *shape: int | None) -> StoredTensor:
         return checked_tensor(self.file, self.full_name(name), *shape)
 
-    def matrix(self, name: str, rows: int, columns: int) -> Weight:
-        return self.weight(self.stored(name, rows, columns))
+    def matrix(self, name: str, rows: int, columns: int, biased: bool = False) -> Weight:
+        return self.weight(self.stored(name, rows, columns), self.vector(f"{name}.bias", rows) if biased else None)
 
     def one_row(self, name: str, columns: int) -> StoredTensor:
         """A matrix of one row, which some files store flat."""
@@ -109,6 +110,12 @@ class Loader(ABC):
         """Float32 numbers, flattened once they are arranged."""
         tensor = self.stored(name, *shape)
         return self._vector(tensor, lambda: arrange(tensor.read_floats()).flatten())
+
+    def stack_bias(self, name: str, count: int, rows: int) -> Tensor | None:
+        """The biases of a stack of matrices, with padded rows."""
+        padding = (0, 0), (0, -rows % ROW_ALIGNMENT)
+        flat: Tensor | None = self.vector(name, count, rows, arrange=lambda x: np.pad(x, padding))
+        return None if flat is None else flat.view(count, -1)[:, :rows]  # a dry run has no tensors
 
     def indices(self, name: str, *shape: int | None, below: int) -> Tensor:
         """Int32 numbers, flattened. Kernels follow them unchecked."""

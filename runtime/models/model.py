@@ -13,10 +13,15 @@ from runtime.backends.ops import Batch, Ops
 from runtime.models.architecture import Architecture
 from runtime.models.deepseek4 import DeepSeek4
 from runtime.models.dry_run import DryRunLoader, Requirements, Unit
+from runtime.models.gemma import Gemma3, Gemma4
+from runtime.models.glm import Glm4Moe
+from runtime.models.gpt_oss import GptOss
 from runtime.models.layers.basic import OnSomeRows
-from runtime.models.llama import Llama
+from runtime.models.lfm2 import Lfm2
+from runtime.models.llama import Llama, Mistral3, SmolLm3
 from runtime.models.loading import BatchKind, Loader, PlacedLayer
-from runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe
+from runtime.models.muse_glimmer import MuseGlimmer
+from runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Moe
 from runtime.models.rope import DIVISORS
 from runtime.models.shape import size
 from runtime.models.sidecars import refuse_foreign_drafter, sidecar_kind
@@ -31,7 +36,16 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "qwen3moe": Qwen3Moe,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
+    "qwen3next": Qwen3Next,
     "deepseek4": DeepSeek4,
+    "smollm3": SmolLm3,
+    "mistral3": Mistral3,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gpt-oss": GptOss,
+    "glm4moe": Glm4Moe,
+    "lfm2": Lfm2,
+    "muse-glimmer": MuseGlimmer,
 }
 
 
@@ -85,7 +99,7 @@ class Model:
     def refuse_unused_tensors(self, spared: tuple[str, ...] = ()) -> None:
         """A tensor that no layer asks for means that the file is a variant whose text would come out wrong."""
         names = set(self.file.tensors) - {tensor.name for tensor in self.tensors}
-        if unused := [name for name in names if not name.startswith((*spared, DIVISORS))]:
+        if unused := [name for name in names if not name.startswith((*spared, *self.architecture.spared, DIVISORS))]:
             raise BadInput(
                 f"{self.file.path} is an unsupported variant of {self.file.architecture}: "
                 f"it has the tensor {min(unused):.80}."
@@ -114,12 +128,13 @@ class Model:
     def carried(self, loader: Loader, unit: int) -> list[Tensor]:
         """What a stage that starts at this unit needs of the one before."""
         tapped = any(earlier < unit for earlier in self.taps.units)
-        return [self.architecture.residual(loader), *([self.taps.buffer(loader, self.architecture)] if tapped else [])]
+        taps = [self.taps.buffer(loader, self.architecture)] if tapped else []
+        return [self.architecture.residual(loader), *self.architecture.carried(loader), *taps]
 
     def parts(self, loader: Loader, unit: int) -> list[PlacedLayer]:
         """The embedding goes with the first layer."""
         architecture, (residual, *_) = self.architecture, self.carried(loader, unit)
-        parts: list[PlacedLayer] = [] if unit else [architecture.embedding(loader)]
+        parts: list[PlacedLayer] = [] if unit else [*architecture.embedding(loader)]
         for slot in (slot for slot, tapped in enumerate(self.taps.units) if tapped == unit):
             layers, x = architecture.mean(loader) if self.taps.averaged else ([], residual)
             parts += [*layers, _Tap(x, self.taps.buffer(loader, architecture), slot)]

@@ -2,9 +2,9 @@
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Normed, Projection, RoutingRule
+from runtime.backends.ops import AttentionMask, Normed, RoutingRule
 from runtime.models.layers.delta_net import DeltaNet, DeltaSizes
-from runtime.models.layers.feed_forward import Mixture, Routed, Router, swiglu
+from runtime.models.layers.feed_forward import Mixture, gated_mlp
 from runtime.models.llama import Llama
 from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.shape import size
@@ -20,7 +20,7 @@ class Qwen3(Llama):
 
 class Qwen3Moe(Qwen3):
     def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
-        return _mixture(self, loader, index, [])
+        return self.mixture(loader, index, Mixture.read(self.file), RoutingRule(), [])
 
 
 class Qwen35(Llama):
@@ -28,15 +28,16 @@ class Qwen35(Llama):
 
     options = {"halves": True, "normed": True, "gated": True}
     second_norm = "post_attention_norm"
+    grouped = False  # see `DeltaSizes`
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
-        self._sizes, self._interval = DeltaSizes.read(file), size(file, "full_attention_interval", 4)
+        self._sizes, self._interval = DeltaSizes.read(file, self.grouped), size(file, "full_attention_interval", 4)
         self._listed = file.array(key := f"{file.architecture}.attention.recurrent_layers", int, [])
         if 0 < len(self._listed) < self.shape.layers:
             raise BadInput(f"{file.path}: {key} has {len(self._listed)} entries for {self.shape.layers} layers.")
 
-    def mixer(self, loader: Loader, index: int, source: Normed, mask: AttentionMask) -> Layer:
+    def mixer(self, loader: Loader, index: int, source: Normed, mask: AttentionMask | None) -> Layer:
         if index < self.shape.layers and (self._listed[index] if self._listed else (index + 1) % self._interval):
             return DeltaNet.load(loader, self.shape, self._sizes, source)
         return super().mixer(loader, index, source, mask)
@@ -46,19 +47,9 @@ class Qwen35Moe(Qwen35):
     def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
         width, hidden = self.shape.width, size(loader.file, "expert_shared_feed_forward_length")
         share = loader.weight(loader.one_row("ffn_gate_inp_shexp", width)), loader.rows("share", 1)
-        targets, down = swiglu(loader, "_shexp", (width, hidden), self.residual(loader), share=share[1])
-        return [*_mixture(self, loader, index, [*targets, share]), down]
+        targets, down = gated_mlp(loader, "_shexp", (width, hidden), self.residual(loader), share=share[1])
+        return [*self.mixture(loader, index, Mixture.read(self.file), RoutingRule(), [*targets, share]), down]
 
 
-def _mixture(architecture: Llama, loader: Loader, index: int, others: list[Projection]) -> list[PlacedLayer]:
-    mixture = Mixture.read(loader.file)
-
-    def routed(place: Loader) -> Routed:
-        source = architecture.second_source(place)
-        experts = mixture.experts(place, follows_router=place is loader)
-        return Routed(source, mixture.routing(place), experts, source.x, add=True)
-
-    return [
-        Router.load(loader, mixture, architecture.second_source(loader), RoutingRule(), others),
-        loader.movable(index, routed, lambda place: [*mixture.routing(place), architecture.residual(place)]),
-    ]
+class Qwen3Next(Qwen35Moe):
+    grouped = True

@@ -1,5 +1,6 @@
 """The sizes of a transformer, from its metadata."""
 
+import math
 from dataclasses import dataclass
 
 from gguf_loader.errors import BadInput
@@ -21,17 +22,18 @@ class Shape:
     eps: float
 
     @classmethod
-    def read(cls, file: ModelFile) -> "Shape":
+    def read(cls, file: ModelFile, kv_heads: int | None = None, suffix: str = "") -> "Shape":
+        """Where layers differ, the caller gives one's KV heads, and the `suffix` of the keys for its head size."""
         width, heads = size(file, "embedding_length"), size(file, "attention.head_count")
-        head_size = size(file, "attention.key_length", width // heads)
+        head_size = size(file, f"attention.key_length{suffix}", width // heads)
         shape = cls(
             layers=_trunk_layers(file),
             context=min(size(file, "context_length"), MAX_CONTEXT),
             width=width,
             heads=heads,
-            kv_heads=size(file, "attention.head_count_kv", heads),
+            kv_heads=kv_heads or size(file, "attention.head_count_kv", heads),
             head_size=head_size,
-            rope_dims=size(file, "rope.dimension_count", head_size),
+            rope_dims=size(file, f"rope.dimension_count{suffix}", head_size),
             eps=file.value(f"{file.architecture}.attention.layer_norm_rms_epsilon", float),
         )
         if not 0 <= shape.eps < 1:
@@ -52,6 +54,24 @@ def size(file: ModelFile, key: str, default: int | None = None) -> int:
     if value < 1:
         raise BadInput(f"{file.path}: {file.architecture}.{key} is {value}, but it must be positive.")
     return value
+
+
+def number(file: ModelFile, key: str, default: float) -> float:
+    """A positive number under the architecture's prefix. As in llama.cpp, 0 stands for the default."""
+    value = file.value(f"{file.architecture}.{key}", float, 0)
+    if not 0 <= value < math.inf:
+        raise BadInput(f"{file.path}: {key} is {value}, but it must be positive.")
+    return value or default
+
+
+def of_layer(file: ModelFile, key: str, index: int, default: int | None = None) -> int:
+    """The value of a key that holds one integer for all layers, or an array with one for each."""
+    key = f"{file.architecture}.{key}"
+    is_array = isinstance(file.metadata.get(key), list)
+    values = file.array(key, int)[index:] if is_array else [file.value(key, int, default)]
+    if not values or values[0] < 0:
+        raise BadInput(f"{file.path}: {key} needs a value of 0 or more for layer {index}.")
+    return values[0]
 
 
 def aligned_size(file: ModelFile, key: str) -> int:

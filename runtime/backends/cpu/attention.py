@@ -112,7 +112,7 @@ def attention(k: Kernel, head_size: int, *types: CacheType) -> None:
     """A tile is up to _QUERIES queries of one KV head and one span."""
     batch = BatchTable(k)
     cache = _cache(k, head_size, *types)
-    sharing, window, causal = k.words(3)
+    sharing, window, causal, sinks = k.words(4)
     q, out = k.matrix(), k.matrix()
 
     def tiles_per_head(span: Span) -> Value:
@@ -130,6 +130,10 @@ def attention(k: Kernel, head_size: int, *types: CacheType) -> None:
         offsets = [(head * sharing + (start + i) % sharing) * 4 * head_size for i in range(count)]
         features = round_up(head_size, LANES)
         queries = [_Query(k, i, features, q[rows[i]] + offsets[i], seen(rows[i])) for i in range(count)]
+        with k.when(sinks > 0):
+            for i, query in enumerate(queries):
+                query.peak.value = (sinks + (head * sharing + (start + i) % sharing) * 4).load(F32)
+                query.mass.value = k.constant(F32, 1)
         end = queries[-1].end
         with k.loop(queries[0].start // PART * PART, end, PART) as position:
             part, used = _part(cache, span.slot, head, position), (end - position).at_most(PART)

@@ -50,12 +50,13 @@ def convolve(k: Kernel, size: int, steps: int) -> None:
 def recur(k: Kernel, size: int) -> None:
     """Value features are independent, so a run of 16 goes through all positions while its state is in the L1 cache."""
     batch = BatchTable(k)
-    key_heads, value_heads = k.words(2)
+    key_heads, value_heads, key_run = k.words(3)
     states, work, out = k.matrix(), k.matrix(), k.matrix()
     tile = k.tile(batch.spans * value_heads)
     span, head = batch.span(tile // value_heads), tile % value_heads
     first, state_at, state_until, state = span.position, span.state_at, span.state_until, states[span.slot]
-    q_at, k_at = (head % key_heads) * (4 * size), (key_heads + head % key_heads) * (4 * size)
+    key_head = head // key_run % key_heads
+    q_at, k_at = key_head * (4 * size), (key_heads + key_head) * (4 * size)
     beta_at = (key_heads * 2 + value_heads) * (4 * size) + head * 4
     decay_at = beta_at + value_heads.ceil_div(LANES) * _LINE
 

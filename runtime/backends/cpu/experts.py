@@ -6,22 +6,27 @@ from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.layout import ROWS_PER_TILE
-from runtime.backends.cpu.maths import exp, is_finite, lanes_below, softplus, sqrt
+from runtime.backends.cpu.maths import exp, is_finite, lanes_below, sigmoid, softplus, sqrt
+from runtime.backends.ops import RoutingScore
 from runtime.backends.sizes import MAX_EXPERTS, SMALLEST_SCORE_SUM
 
 
-def route(k: Kernel, softmax: bool, normalized: bool, biased: bool) -> None:
+def route(k: Kernel, kind: RoutingScore, normalized: bool, biased: bool) -> None:
     batch = BatchTable(k)
-    count, used, bias, table = k.words(4)
+    count, used, bias, table, expert_scales = k.words(5)
     scale, logits, experts, weights = k.number(), k.matrix(), k.matrix(), k.matrix()
     row = k.tile(batch.live)
-    chosen_logits, ranks = k.scratch, k.scratch + 4 * LANES
+    chosen_logits, chosen_scales, ranks = k.scratch, k.scratch + 4 * LANES, k.scratch + 8 * LANES
+    chosen_scales.store(k.constant(vec(F32), 1))
+    softmax = kind == "softmax"
 
     if softmax and (biased or not normalized):
         peak, mass = _softmax_terms(k, logits[row], count)
 
     def score(x: Value) -> Value:
-        return exp(k, x - peak) / mass if softmax else sqrt(k, softplus(k, x))
+        if softmax:
+            return exp(k, x - peak) / mass
+        return sigmoid(k, x) if kind == "sigmoid" else sqrt(k, softplus(k, x))
 
     faults = k.variable(vec(F32))  # NaN if any logit is not finite, which the weights pass on
     with k.loop(0, count, LANES) as start:
@@ -40,6 +45,8 @@ def route(k: Kernel, softmax: bool, normalized: bool, biased: bool) -> None:
             expert.value = (table + (batch.row(row).token * used + place) * 4).load(I32)
         (experts[row] + place * 4).store(expert.value)
         (chosen_logits + place * 4).store((logits[row] + expert.value.to(I64) * 4).load(F32))
+        with k.when(expert_scales > 0):
+            (chosen_scales + place * 4).store((expert_scales + expert.value.to(I64) * 4).load(F32))
 
     x, is_chosen = chosen_logits.load(vec(F32)), lanes_below(k, used)
     if softmax and normalized:  # the other experts' terms cancel out
@@ -49,7 +56,7 @@ def route(k: Kernel, softmax: bool, normalized: bool, biased: bool) -> None:
     scores = is_chosen.choose(scores, 0.0)
     if normalized:
         scale /= scores.sum().at_least(SMALLEST_SCORE_SUM)
-    weights[row].store(scores * (scale + faults.value.sum()))
+    weights[row].store(scores * (scale + faults.value.sum()) * chosen_scales.load(vec(F32)))
 
 
 def _softmax_terms(k: Kernel, logits: Value, count: Value) -> tuple[Value, Value]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from runtime.backends.cpu.builder import F32, F64, I16, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.ops import GELU_TERMS
 
 _FLOAT16_MAX = 65504.0
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
@@ -51,6 +52,10 @@ def sigmoid(k: Kernel, x: Value) -> Value:
 
 def silu(k: Kernel, x: Value) -> Value:
     return x / (exp(k, 0.0 - x) + 1.0)
+
+
+def gelu(k: Kernel, x: Value) -> Value:
+    return x * sigmoid(k, x * (x * x * GELU_TERMS[1] + GELU_TERMS[0]))
 
 
 def softplus(k: Kernel, x: Value) -> Value:

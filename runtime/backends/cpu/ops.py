@@ -35,6 +35,7 @@ from runtime.backends.ops import (
     Normed,
     Plain,
     Projection,
+    Rescale,
     RopeAngles,
     Routing,
     RoutingRule,
@@ -147,18 +148,24 @@ class CpuOps:
         rope_arguments = (angles.cos.shape[1], angles.cos, angles.sin) if angles else ()
         self._launch((rows.per_head,), batch, x.shape[1], size, *_norm(norm), x, out, *rope_arguments)
 
+    def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
+        slope, period = how.temperature or (0, 0)
+        numbers = float(how.factor), float(slope), period, how.add, _optional(how.gain), float(how.cap)
+        self._launch((rows.rescale,), batch, x.shape[1], *_norm(how.norm), *numbers, x, out)
+
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
         self._in_cache(attention.rope_and_store, batch, how, 0, k, k, v, *self._rope_arguments(how))
 
     def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         sharing = q.shape[1] // k.shape[1]
         self._in_cache(attention.rope_and_store, batch, how, sharing, q, k, v, *self._rope_arguments(how))
-        self._in_cache(attention.attention, batch, how, sharing, how.mask.window, how.mask.causal, q, out)
+        mask, sinks = how.mask, _optional(how.sinks)
+        self._in_cache(attention.attention, batch, how, sharing, mask.window, mask.causal, sinks, q, out)
 
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         sizes = logits.shape[1], out.experts.shape[1]
-        choice = _optional(rule.bias), _optional(rule.table), float(rule.scale)
-        kernel = route, rule.softmax, rule.normalized, rule.bias is not None
+        choice = _optional(rule.bias), _optional(rule.table), _optional(rule.expert_scales), float(rule.scale)
+        kernel = route, rule.score, rule.normalized, rule.bias is not None
         self._launch(kernel, batch, *sizes, *choice, logits, out.experts, out.weights)
 
     def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
@@ -170,7 +177,8 @@ class CpuOps:
         }
         for weight, result in ((experts.gate, gate), (experts.up, up)):
             self._multiply_stacked(work, weight, used, used, staged[weight.type], result)
-        hidden = self._stage(batch, Glu(up[:, :hidden_size], gate, experts.limit), experts.down.type, used)
+        gated = Glu(up[:, :hidden_size], gate, experts.limit, activation=experts.activation)
+        hidden = self._stage(batch, gated, experts.down.type, used)
         self._multiply_stacked(work, experts.down, used, 1, hidden, down)
         self._launch((weigh_pairs,), batch, used, out.shape[1], add, routing.weights, down, out)
 
@@ -179,8 +187,13 @@ class CpuOps:
         heads = rule.key_heads, rule.value_heads
         constants = rule.conv_weights, rule.decay, rule.decay_bias, float(rule.eps)
         self._launch((delta_rule.convolve, rule.head_size, rule.steps), batch, *heads, *constants, x, rule.ring, work)
-        self._launch((delta_rule.recur, rule.head_size), batch, *heads, rule.state[:, 0], work, out)
+        self._launch((delta_rule.recur, rule.head_size), batch, *heads, rule.key_run, rule.state[:, 0], work, out)
         self.remember(batch, x, rule.ring)
+
+    def short_convolution(self, batch: Batch, x: Tensor, weights: Tensor, ring: Tensor, out: Tensor) -> None:
+        channels = out.shape[1]
+        self._launch((rows.short_convolution, len(weights) // channels), batch, channels, weights, x, ring, out)
+        self.remember(batch, x, ring)
 
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         self._launch((streams.merge_streams,), batch, out.shape[1], x, out, *(_mix(mix) if mix else ()))
@@ -264,5 +277,6 @@ class CpuOps:
             extra = source.gate, float(source.limit)
             if source.share is not None:
                 kind, extra = "Shared", (*extra, source.share)
-        self._launch((staging.stage, type_name, kind), batch, per_token, columns, staged, source.x, *extra)
+        activation = source.activation if isinstance(source, Glu) else None
+        self._launch((staging.stage, type_name, kind, activation), batch, per_token, columns, staged, source.x, *extra)
         return staged

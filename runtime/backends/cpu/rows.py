@@ -2,11 +2,12 @@
 
 from gguf_loader.blocks import FLOAT_BYTES
 from runtime.backends.cpu.batch import BatchTable, Rings
-from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, vec
+from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import as_stored, inverse_root, sum_of_squares
+from runtime.backends.cpu.maths import as_stored, inverse_root, log, sigmoid, sum_of_squares
 
 _COPIED_ROWS = 16  # in a tile
+_RESCALED_COLUMNS = 8192  # in a tile, so that threads share a row of logits
 _READ_AHEAD = 3072  # bytes
 
 
@@ -78,3 +79,50 @@ def per_head(k: Kernel) -> None:
     row = k.tile(live)
     with k.loop(0, columns * 4, size * 4) as head:
         norm_and_rope(k, x[row] + head, size, (scales, eps), (rope_dims, cos[row], sin[row]), out[row] + head)
+
+
+def rescale(k: Kernel) -> None:
+    """As `Rescale` describes. A step that is not wanted has the argument 0."""
+    batch = BatchTable(k)
+    columns, scales = k.words(2)
+    eps, factor, slope = k.number(), Variable(k.number()), k.number()
+    period, add, gain = k.words(3)
+    cap, x, out = k.number(), k.matrix(), k.matrix()
+    tile_columns = (scales > 0).choose(columns, _RESCALED_COLUMNS)
+    tiles_per_row = columns.ceil_div(tile_columns)
+    tile = k.tile(batch.live * tiles_per_row)
+    row, start = tile // tiles_per_row, tile % tiles_per_row * tile_columns
+    with k.when(scales > 0):
+        factor.value *= inverse_root(k, sum_of_squares(k, x[row], columns) / columns.to(F32) + eps)
+    with k.when(period > 0):
+        periods = (batch.row(row).position // period + 1).to(F32)
+        factor.value *= log(k, periods.spread())[0] * slope + 1.0
+    with k.loop(start * 4, (start + tile_columns).at_most(columns) * 4, 4 * LANES) as offset:
+        y = Variable((x[row] + offset).load(vec(F32)) * factor.value)
+        with k.when(scales > 0):
+            y.value *= (scales + offset).load(vec(F32))
+        with k.when(add > 0):
+            y.value += (out[row] + offset).load(vec(F32))
+        with k.when(gain > 0):
+            y.value *= gain.load(F32)
+        with k.when(cap > 0.0):  # the last term keeps the cap from hiding an infinity
+            y.value = (sigmoid(k, y.value * 2.0 / cap) * 2.0 - 1.0) * cap + y.value * 0.0
+        (out[row] + offset).store(y.value)
+
+
+def short_convolution(k: Kernel, steps: int) -> None:
+    batch = BatchTable(k)
+    channels, weights = k.words(2)
+    x, rings, out = k.matrix(), Rings(k), k.matrix()
+    index = k.tile(batch.live)
+    row, channel_bytes = batch.row(index), channels * 4
+    earlier = [row.position - (steps - 1 - step) for step in range(steps)]
+    inputs = [rings.recalled(at, batch.span_of(row), x) for at in earlier]
+    with k.loop(0, channel_bytes, 4 * LANES) as offset:
+        total = k.constant(vec(F32))
+        for step, (at, start) in enumerate(zip(earlier, inputs, strict=True)):
+            product = (start + offset).load(vec(F32)) * (start + channel_bytes * 2 + offset).load(vec(F32))
+            total = k.fma(
+                (at >= 0).choose(product, 0.0), (weights + channel_bytes * step + offset).load(vec(F32)), total
+            )
+        (out[index] + offset).store(total * (x[index] + channel_bytes + offset).load(vec(F32)))

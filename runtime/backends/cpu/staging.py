@@ -10,15 +10,16 @@ from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.layout import StagedBlock
-from runtime.backends.cpu.maths import inverse_root, nearest, sigmoid, silu, sum_of_squares
+from runtime.backends.cpu.maths import gelu, inverse_root, nearest, sigmoid, silu, sum_of_squares
+from runtime.backends.ops import OAI_SLOPE, Activation
 
 
-def stage(k: Kernel, type_name: str, source: str) -> None:
+def stage(k: Kernel, type_name: str, source: str, activation: Activation | None = None) -> None:
     live = BatchTable(k).live
     per_token, columns = k.words(2)
     staged, x = k.matrix(), k.matrix()
     row = k.tile(live * per_token)
-    read = _reader(k, source, x[row], row, columns)
+    read = _reader(k, source, activation, x[row], row, columns)
     layout, pass_rows = StagedBlock.of(type_name), k.isa.tokens
     with k.loop(0, columns.ceil_div(layout.values)) as index:
         block = staged[row // pass_rows] + (index * pass_rows + row % pass_rows) * layout.nbytes
@@ -28,7 +29,9 @@ def stage(k: Kernel, type_name: str, source: str) -> None:
             block.store(read(index * (4 * LANES)))
 
 
-def _reader(k: Kernel, source: str, x: Value, row: Value, columns: Value) -> Callable[[Value], Value]:
+def _reader(
+    k: Kernel, source: str, activation: Activation | None, x: Value, row: Value, columns: Value
+) -> Callable[[Value], Value]:
     """Return a function from a byte offset in the row to the 16 source values there."""
 
     def plain(offset: Value) -> Value:
@@ -42,8 +45,11 @@ def _reader(k: Kernel, source: str, x: Value, row: Value, columns: Value) -> Cal
         share = sigmoid(k, k.matrix()[row].load(F32)) if source == "Shared" else 1.0
 
         def gated(offset: Value) -> Value:
-            gate = silu(k, (gates + offset).load(vec(F32)).at_most(limit))
-            return gate * plain(offset).at_most(limit).at_least(0.0 - limit) * share
+            gate = (gates + offset).load(vec(F32)).at_most(limit)
+            value = plain(offset).at_most(limit).at_least(0.0 - limit)
+            if activation == "swiglu_oai":
+                return gate * sigmoid(k, gate * OAI_SLOPE) * (value + 1.0) * share
+            return (gelu(k, gate) if activation == "gelu" else silu(k, gate)) * value * share
 
         return gated
     if source == "Normed":

@@ -82,6 +82,7 @@ def recur(
     VALUES: tl.constexpr,
     LENGTH: tl.constexpr,
     RING_COLUMNS: tl.constexpr,
+    KEY_RUN: tl.constexpr,
 ) -> None:
     """Value features are independent, so a program keeps the state of some in registers through all positions.
 
@@ -101,8 +102,8 @@ def recur(
         state = tl.load(own, inside & (state_at > 0), 0.0)
         for position in range(state_at, end):
             row = work + (position + work_offset) * STRIDE
-            q = tl.load(row + head % KEY_HEADS * HEAD + key, key < HEAD, 0.0)
-            k = tl.load(row + (KEY_HEADS + head % KEY_HEADS) * HEAD + key, key < HEAD, 0.0)
+            q = tl.load(row + head // KEY_RUN % KEY_HEADS * HEAD + key, key < HEAD, 0.0)
+            k = tl.load(row + (KEY_HEADS + head // KEY_RUN % KEY_HEADS) * HEAD + key, key < HEAD, 0.0)
             v = tl.load(row + (2 * KEY_HEADS + head) * HEAD + value)
             state *= tl.load(row + (CHANNELS + STRIDE) // 2 + head)
             change = (v - tl.sum(state * k[:, None], 0)) * tl.load(row + CHANNELS + head)

@@ -52,9 +52,11 @@ class ExpertProducts:
         if batch.width <= TOKENS:
             is_fused = experts.up.rows <= FUSED_HIDDEN
             for targets in first_launches:
-                self._multiply(batch, routing, inputs, targets, used, activation=activation if is_fused else None)
+                self._multiply(
+                    batch, routing, inputs, targets, used, activation if is_fused else None, experts.activation
+                )
             if not is_fused:
-                self._activate(batch, activation, experts.up, used)
+                self._activate(batch, activation, experts, used)
             self._multiply(batch, routing, hidden, [down], 1, combination=combination, add=add)
             return
 
@@ -63,7 +65,7 @@ class ExpertProducts:
         self._launch(routing_kernels.group_pairs, (experts.up.count,), *arguments, USED=used, num_warps=1)
         for targets in first_launches:
             self._multiply_sorted(groups, order, inputs, targets, used, used)
-        self._activate(batch, activation, experts.up, used)
+        self._activate(batch, activation, experts, used)
         self._multiply_sorted(groups, order, hidden, [down], used, 1)
         grid = ceil_div(batch.width, TOKENS), ceil_div(experts.down.rows, PANEL)
         self._launch(kernels.combine, grid, batch.table, combination, ROWS=experts.down.rows, USED=used, ADD=add)
@@ -97,6 +99,7 @@ class ExpertProducts:
         targets: list[Projection],
         pairs_per_input: int,
         activation: Activation | None = None,
+        kind: str | None = None,
         combination: Combination | None = None,
         add: bool = False,
     ) -> None:
@@ -111,6 +114,7 @@ class ExpertProducts:
             SEGMENTS=segments,
             USED=used,
             ADD=add,
+            ACTIVATION=kind,
             num_warps=self._tiles.step_warps,
             **self._options(stack, pairs_per_input),
         )
@@ -128,7 +132,16 @@ class ExpertProducts:
             **self._options(stack, pairs_per_input),
         )
 
-    def _activate(self, batch: Batch, activation: Activation, up: Weight, used: int) -> None:
+    def _activate(self, batch: Batch, activation: Activation, experts: Experts, used: int) -> None:
+        up = experts.up
         sizes = {"ROWS": up.rows, "SEGMENTS": self._stored_segments(batch, up, used), "USED": used}
         warps = warps_for(next_power_of_2(up.rows))
-        self._launch(kernels.activate, (batch.width * used,), batch.table, activation, num_warps=warps, **sizes)
+        self._launch(
+            kernels.activate,
+            (batch.width * used,),
+            batch.table,
+            activation,
+            ACTIVATION=experts.activation,
+            num_warps=warps,
+            **sizes,
+        )

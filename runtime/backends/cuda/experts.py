@@ -15,7 +15,7 @@ from runtime.backends.cuda.batch import live_rows
 from runtime.backends.cuda.matmul import FEW_TOKENS, PANEL, TOKENS, multiply_segment, select, select_planes
 from runtime.backends.cuda.ordering import arrives_last, load_fresh, wait_for_inputs
 from runtime.backends.cuda.routing import RANKS, experts_of
-from runtime.backends.cuda.staging import store_staged, swiglu
+from runtime.backends.cuda.staging import glu, store_staged
 
 ROW_ALIGNMENT = tl.constexpr(sizes.ROW_ALIGNMENT)
 
@@ -31,7 +31,7 @@ class Stacks(NamedTuple):
 
 
 class Activation(NamedTuple):
-    """The SwiGLU of the gate and up products, staged for the down product."""
+    """The GLU of the gate and up products, staged for the down product."""
 
     gate: Any
     up: Any
@@ -106,12 +106,15 @@ def _sum_segments(
 
 
 @triton.jit
-def _activate(activation: tl.tuple, pair: tl.tensor, ROWS: tl.constexpr, SEGMENTS: tl.constexpr) -> None:
+def _activate(
+    activation: tl.tuple, pair: tl.tensor, ROWS: tl.constexpr, SEGMENTS: tl.constexpr, KIND: tl.constexpr
+) -> None:
     STRIDE: tl.constexpr = _padded(ROWS, 32)
     row = tl.arange(0, _power_of_2(STRIDE))
     gate = _sum_segments(activation.gate, pair, row, row < ROWS, ROWS, SEGMENTS)
     up = _sum_segments(activation.up, pair, row, row < ROWS, ROWS, SEGMENTS)
-    store_staged(swiglu(up, gate, activation.limit), (activation.hidden,), pair.to(tl.int64), row, row >= 0, STRIDE)
+    hidden = glu(up, gate, activation.limit, KIND)
+    store_staged(hidden, (activation.hidden,), pair.to(tl.int64), row, row >= 0, STRIDE)
 
 
 @triton.jit
@@ -158,6 +161,7 @@ def matmul_experts(
     USED: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     ADD: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> None:
     """A decoding step's product. A program has one segment of one panel of one stack, and one rank.
@@ -209,7 +213,8 @@ def matmul_experts(
                 # The count covers both gate and up, even where their types differ and each has its own launch.
                 if arrives_last(arrivals + own_pair, 2 * PANELS * SEGMENTS):
                     for finished in range(count):
-                        _activate(activation, tl.sum(tl.where(slot_of_pair == finished, every_pair, 0)), ROWS, SEGMENTS)
+                        finished_pair = tl.sum(tl.where(slot_of_pair == finished, every_pair, 0))
+                        _activate(activation, finished_pair, ROWS, SEGMENTS, ACTIVATION)
     if combination is not None:  # noqa: SIM102
         if arrives_last(arrivals + panel, USED * SEGMENTS):
             _combine(combination, tl.arange(0, TOKENS), live, panel, ROWS, SEGMENTS, USED, ADD)
@@ -249,11 +254,16 @@ def matmul_experts_prefill(
 
 @triton.jit
 def activate(
-    batch: tl.tensor, activation: tl.tuple, ROWS: tl.constexpr, SEGMENTS: tl.constexpr, USED: tl.constexpr
+    batch: tl.tensor,
+    activation: tl.tuple,
+    ROWS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    USED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
     wait_for_inputs()
     if tl.program_id(0) < live_rows(batch) * USED:
-        _activate(activation, tl.program_id(0), ROWS, SEGMENTS)
+        _activate(activation, tl.program_id(0), ROWS, SEGMENTS, ACTIVATION)
 
 
 @triton.jit

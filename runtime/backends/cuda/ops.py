@@ -34,6 +34,7 @@ from runtime.backends.ops import (
     Norm,
     Normed,
     Projection,
+    Rescale,
     RopeAngles,
     Routing,
     RoutingRule,
@@ -94,6 +95,20 @@ class CudaOps:
         arguments = batch.table, *strided(x), *strided(out), *norm_of(norm), *rope_arguments
         self._launch(rows.per_head, (batch.width, x.shape[1] // size), *arguments, HEAD=size, **whole_row(size))
 
+    def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
+        columns, (slope, period) = x.shape[1], how.temperature or (0, 0)
+        block = columns if how.norm else COPY_BLOCK
+        self._launch(
+            rows.rescale,
+            (batch.width, ceil_div(columns, block)),
+            *(batch.table, *strided(x), *strided(out), *norm_of(how.norm), float(how.factor), float(slope), how.gain),
+            COLUMNS=columns,
+            PERIOD=period,
+            ADD=how.add,
+            CAP=float(how.cap),
+            **whole_row(block),
+        )
+
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
         self._rope_and_store(batch, k, k, v, how, k, 0)
 
@@ -131,25 +146,27 @@ class CudaOps:
             num_stages=tile.stages,
             num_warps=tile.warps,
         )
-        self._merge(batch, partials, out, _mixing_rounds(how)[1])
+        self._merge(batch, partials, out, _mixing_rounds(how)[1], how.sinks)
 
     def _partials(self, batch: Batch, heads: int, head_size: int, splits: int) -> softmax.Partials:
         return softmax.Partials(*self._workspace.each(layout.attention_partials(batch.shape, heads, head_size, splits)))
 
-    def _merge(self, batch: Batch, partials: softmax.Partials, out: Tensor, hadamard_rounds: int) -> None:
+    def _merge(
+        self, batch: Batch, partials: softmax.Partials, out: Tensor, hadamard_rounds: int, sinks: Tensor | None = None
+    ) -> None:
         queries, splits, head_size = partials.outputs.shape
-        grid, arguments = (batch.width, queries // batch.width), (batch.table, partials, *strided(out))
+        grid, arguments = (batch.width, queries // batch.width), (batch.table, partials, sinks, *strided(out))
         self._launch(softmax.merge, grid, *arguments, SPLITS=splits, ROUNDS=hadamard_rounds, **head_sizes(head_size))
 
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         self._launch(
             route,
             (batch.width,),
-            *(batch.table, *strided(logits), rule.bias, rule.table, float(rule.scale)),
+            *(batch.table, *strided(logits), rule.bias, rule.table, rule.expert_scales, float(rule.scale)),
             *(out.experts, out.weights),
             COUNT=logits.shape[1],
             USED=out.experts.shape[1],
-            SOFTMAX=rule.softmax,
+            SCORE=rule.score,
             NORMALIZED=rule.normalized,
             **whole_row(logits.shape[1]),
         )
@@ -177,11 +194,19 @@ class CudaOps:
             (*grid, batch.shape.spans),
             *(batch.table, x, rule.ring, work, rule.state, *strided(out)),
             VALUES=STATE_VALUES,
+            KEY_RUN=rule.key_run,
             LENGTH=rule.ring.shape[1],
             RING_COLUMNS=next_power_of_2(ceil_div(x.shape[1], math.prod(grid))),
             num_warps=1,
             **sizes,
         )
+
+    def short_convolution(self, batch: Batch, x: Tensor, weights: Tensor, ring: Tensor, out: Tensor) -> None:
+        channels = out.shape[1]
+        sizes = {"CHANNELS": channels, "STEPS": len(weights) // channels, "LENGTH": ring.shape[1], "SIZE": COPY_BLOCK}
+        grid = batch.width, ceil_div(channels, COPY_BLOCK)
+        self._launch(rows.short_convolution, grid, batch.table, x, weights, ring, out, **sizes)
+        self.remember(batch, x, ring)
 
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         grid, arguments = (batch.width, ceil_div(out.shape[1], COPY_BLOCK)), (*strided(x), *strided(out), *_mix(mix))

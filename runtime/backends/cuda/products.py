@@ -63,7 +63,7 @@ class Products:
             *(batch.table, *strided(source.x), *norm_of(norm), *strided(gate), float(limit), *strided(share)),
             *(tuple(inputs.values()), columns),
             STRIDE=stride,
-            SWIGLU=isinstance(source, Glu),
+            ACTIVATION=source.activation if isinstance(source, Glu) else None,
             PER_TOKEN=per_token,
             HEAD=head,
             HEADS=heads,

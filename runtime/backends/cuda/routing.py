@@ -8,7 +8,7 @@ import triton.language as tl
 from runtime.backends import sizes
 from runtime.backends.cuda.batch import TOKEN, live_rows, row_record
 from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import softplus
+from runtime.backends.cuda.rows import sigmoid, softplus
 
 RANKS = tl.constexpr(sizes.MAX_USED_EXPERTS)  # the stride of a row of experts, and of their weights
 SMALLEST_SCORE_SUM = tl.constexpr(sizes.SMALLEST_SCORE_SUM)
@@ -16,11 +16,13 @@ INFINITY, SCAN, NO_EXPERT = tl.constexpr(math.inf), tl.constexpr(256), tl.conste
 
 
 @triton.jit
-def _scores(x: tl.tensor, all_logits: tl.tensor, SOFTMAX: tl.constexpr) -> tl.tensor:
+def _scores(x: tl.tensor, all_logits: tl.tensor, SCORE: tl.constexpr) -> tl.tensor:
     """`all_logits` are those that a softmax runs over, with minus infinity in the unused places."""
-    if SOFTMAX:
+    if SCORE == "softmax":
         peak = tl.max(all_logits)
         scores = tl.exp(x - peak) / tl.sum(tl.exp(all_logits - peak))
+    elif SCORE == "sigmoid":
+        scores = sigmoid(x)
     else:
         scores = tl.sqrt(softplus(x))
     return scores
@@ -33,17 +35,19 @@ def route(
     logit_stride: tl.tensor,
     bias: tl.tensor,
     table: tl.tensor,
+    expert_scales: tl.tensor,
     scale: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
     COUNT: tl.constexpr,
     SIZE: tl.constexpr,
     USED: tl.constexpr,
-    SOFTMAX: tl.constexpr,
+    SCORE: tl.constexpr,
     NORMALIZED: tl.constexpr,
 ) -> None:
     """As `RoutingRule` describes."""
     wait_for_inputs()
+    SOFTMAX: tl.constexpr = SCORE == "softmax"
     row = tl.program_id(0)
     if row < live_rows(batch):
         index, place = tl.arange(0, SIZE), tl.arange(0, RANKS)
@@ -52,9 +56,9 @@ def route(
             chosen = tl.load(table + tl.load(row_record(batch, row) + TOKEN) * USED + place, place < USED, 0)
         else:
             if bias is not None:
-                ranks = _scores(x, x, SOFTMAX) + tl.load(bias + index, index < COUNT, 0.0)
+                ranks = _scores(x, x, SCORE) + tl.load(bias + index, index < COUNT, 0.0)
             else:
-                ranks = x if SOFTMAX else _scores(x, x, SOFTMAX)
+                ranks = x if SOFTMAX else _scores(x, x, SCORE)
             ranks = tl.where(index < COUNT, tl.where(tl.abs(ranks) < INFINITY, ranks, 0.0), -INFINITY)
             chosen = tl.zeros((RANKS,), tl.int32)
             for rank in range(USED):
@@ -62,9 +66,11 @@ def route(
                 chosen, ranks = tl.where(place == rank, best, chosen), tl.where(index == best, -INFINITY, ranks)
         picked = tl.load(logits + row * logit_stride + chosen, place < USED, -INFINITY)
         # Normalizing cancels the other experts' terms of a softmax.
-        scores = tl.where(place < USED, _scores(picked, picked if NORMALIZED else x, SOFTMAX), 0.0)
+        scores = tl.where(place < USED, _scores(picked, picked if NORMALIZED else x, SCORE), 0.0)
         if NORMALIZED and not SOFTMAX:
             scores /= tl.maximum(tl.sum(scores), SMALLEST_SCORE_SUM)
+        if expert_scales is not None:
+            scores *= tl.load(expert_scales + chosen, place < USED, 0.0)
         tl.store(experts + row * RANKS + place, chosen, place < USED)
         fault = tl.sum(tl.where(index < COUNT, x * 0.0, 0.0))  # NaN if any logit is not finite
         tl.store(weights + row * RANKS + place, scores * scale + fault, place < USED)

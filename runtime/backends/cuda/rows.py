@@ -157,3 +157,66 @@ def scatter(
         index = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
         values = tl.load(x + row * stride + index, index < count)
         tl.store(out + row * out_stride + tl.load(columns + index, index < count, 0), values, index < count)
+
+
+@triton.jit
+def rescale(
+    batch: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    scales: tl.tensor,
+    eps: tl.tensor,
+    factor: tl.tensor,
+    slope: tl.tensor,
+    gain: tl.tensor,
+    COLUMNS: tl.constexpr,
+    PERIOD: tl.constexpr,
+    ADD: tl.constexpr,
+    CAP: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    """As `Rescale` describes. With a norm, one program has the whole row."""
+    wait_for_inputs()
+    row = tl.program_id(0)
+    if row < live_rows(batch):
+        column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+        inside = column < COLUMNS
+        y = normed(tl.load(x + row * stride + column, inside, 0.0), scales, eps, COLUMNS) * factor
+        if PERIOD > 0:
+            y *= 1.0 + slope * tl.log((position_of(batch, row) // PERIOD + 1).to(tl.float32))
+        if ADD:
+            y += tl.load(out + row * out_stride + column, inside, 0.0)
+        if gain is not None:
+            y *= tl.load(gain)
+        if CAP > 0:  # the last term keeps the cap from hiding an infinity
+            y = (sigmoid(y * (2.0 / CAP)) * 2.0 - 1.0) * CAP + y * 0.0
+        tl.store(out + row * out_stride + column, y, inside)
+
+
+@triton.jit
+def short_convolution(
+    batch: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    ring: tl.tensor,
+    out: tl.tensor,
+    CHANNELS: tl.constexpr,
+    STEPS: tl.constexpr,
+    LENGTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    STRIDE: tl.constexpr = 3 * CHANNELS
+    row = tl.program_id(0)
+    if row < live_rows(batch):
+        span, channel = span_of(batch, row), tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+        inside, total = channel < CHANNELS, tl.zeros((SIZE,), tl.float32)
+        for step in tl.static_range(STEPS):
+            position = position_of(batch, row) - (STEPS - 1 - step)
+            b = recalled(position, span, x, ring, channel, inside, STRIDE, LENGTH)
+            v = recalled(position, span, x, ring, 2 * CHANNELS + channel, inside, STRIDE, LENGTH)
+            total += b * v * tl.load(weights + step * CHANNELS + channel, inside, 0.0)
+        c = tl.load(x + row * STRIDE + CHANNELS + channel, inside, 0.0)
+        tl.store(out + row * CHANNELS + channel, total * c, inside)

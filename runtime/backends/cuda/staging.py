@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from runtime.backends import ops
 from runtime.backends.cuda.batch import live_rows
 from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import sigmoid
+
+GELU_LINEAR, GELU_CUBIC, OAI_SLOPE = map(tl.constexpr, (*ops.GELU_TERMS, ops.OAI_SLOPE))
 
 
 class Staged(NamedTuple):
@@ -19,10 +22,16 @@ class Staged(NamedTuple):
 
 
 @triton.jit
-def swiglu(x: tl.tensor, gate: tl.tensor, limit: tl.tensor) -> tl.tensor:
+def glu(x: tl.tensor, gate: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     gate = tl.where(gate > limit, limit, gate)  # unlike a minimum, this keeps a NaN
     x = tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
-    return x * (gate * sigmoid(gate))
+    if ACTIVATION == "swiglu_oai":
+        x, logit = x + 1.0, gate * OAI_SLOPE
+    elif ACTIVATION == "gelu":
+        logit = gate * (gate * gate * GELU_CUBIC + GELU_LINEAR)
+    else:
+        logit = gate
+    return x * (gate * sigmoid(logit))
 
 
 @triton.jit
@@ -53,13 +62,13 @@ def stage(
     copies: tl.tuple,
     columns: tl.tensor,
     STRIDE: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     PER_TOKEN: tl.constexpr,
     HEAD: tl.constexpr,
     HEADS: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
-    """The norm applies to each run of HEAD columns, usually the whole row. A gate is SwiGLU's, or a sigmoid."""
+    """The norm applies to each run of HEAD columns, usually the whole row. With no ACTIVATION, a gate is a sigmoid."""
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < live_rows(batch) * PER_TOKEN:
@@ -73,7 +82,7 @@ def stage(
             values = tl.where(inside, values * tl.load(norm + feature, feature < HEAD, 0.0), 0.0)
         if gate is not None:
             gates = tl.load(gate + row * gate_stride + column, inside, 0.0)
-            values = swiglu(values, gates, limit) if SWIGLU else values * sigmoid(gates)
+            values = values * sigmoid(gates) if ACTIVATION is None else glu(values, gates, limit, ACTIVATION)
         if share is not None:
             values *= sigmoid(tl.load(share + row * share_stride))
         store_staged(values, copies, row, column, is_own, STRIDE)

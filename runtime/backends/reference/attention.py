@@ -66,5 +66,8 @@ def attend(first: int, queries: Tensor, pages: Tensor, how: AttentionArgs) -> Te
         return by_head[:, :end].repeat_interleave(len(queries) // cache.heads, 0)
 
     scores = queries @ in_order(cache.keys).mT / math.sqrt(cache.head_size)
-    weights = scores.masked_fill(unseen(first, end, how.mask), -math.inf).softmax(-1)
+    scores = scores.masked_fill(unseen(first, end, how.mask), -math.inf)
+    if how.sinks is not None:
+        scores = torch.cat([scores, how.sinks[:, None, None].expand(-1, scores.shape[1], 1)], 2)
+    weights = scores.softmax(-1)[..., :end]
     return _hadamard(weights @ in_order(cache.values), cache.values.type).transpose(0, 1).flatten(1)

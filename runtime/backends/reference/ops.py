@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import gelu, silu, softplus
 
 from runtime.backends.batch_table import (
     HEADER_WORDS,
@@ -19,6 +19,7 @@ from runtime.backends.batch_table import (
     decode_spans,
 )
 from runtime.backends.ops import (
+    OAI_SLOPE,
     AttentionArgs,
     Batch,
     Compressor,
@@ -29,6 +30,7 @@ from runtime.backends.ops import (
     Norm,
     Normed,
     Projection,
+    Rescale,
     RopeAngles,
     Routing,
     RoutingRule,
@@ -82,7 +84,10 @@ def _value(source: Source, live: int) -> Tensor:
         if norm := source.head_norm:
             x = rms(x.unflatten(1, (-1, len(norm.scale))), norm.scale, norm.eps).flatten(1)
         share = 1 if source.share is None else source.share[:live].sigmoid()
-        return x.clamp(-source.limit, source.limit) * silu(source.gate[:live].clamp(max=source.limit)) * share
+        x, gate = x.clamp(-source.limit, source.limit), source.gate[:live].clamp(max=source.limit)
+        if source.activation == "swiglu_oai":
+            return (x + 1) * gate * (OAI_SLOPE * gate).sigmoid() * share
+        return x * (silu(gate) if source.activation == "silu" else gelu(gate, approximate="tanh")) * share
     return x
 
 
@@ -101,7 +106,7 @@ def _recur(span: SpanRecord, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
     inputs = history(span.state_at - rule.steps + 1, span.position, x, rule.ring[span.slot])
     saved = rule.state[span.slot].view(heads, size, size)
     state = saved.clone() if span.state_at else torch.zeros_like(saved)
-    key_head = torch.arange(heads) % rule.key_heads
+    key_head = torch.arange(heads) // rule.key_run % rule.key_heads
     for position in range(span.state_at, span.position + span.rows):
         recent = inputs[position - span.state_at :][: rule.steps]
         mixed = silu((recent[:, : rule.channels] * rule.conv_weights.view(rule.steps, -1)).sum(0))
@@ -156,6 +161,18 @@ class ReferenceOps:
         live = _live(batch)
         out[:live] = as_heads(x[:live], size, norm, angles).transpose(0, 1).flatten(1)
 
+    def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
+        live = _live(batch)
+        y = (rms(x[:live], how.norm.scale, how.norm.eps) if how.norm else x[:live]) * how.factor
+        if how.temperature:
+            periods = _of_each_row(batch, "position")[:, None] // how.temperature.period
+            y *= 1 + how.temperature.slope * periods.log1p()
+        if how.add:
+            y += out[:live]
+        if how.gain is not None:
+            y *= how.gain
+        out[:live] = how.cap * (y / how.cap).tanh() + y * 0 if how.cap else y
+
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
         live, positions = _live(batch), _of_each_row(batch, "position")
         pages = batch.pages[_of_each_row(batch, "slot"), positions // PAGE]
@@ -170,18 +187,24 @@ class ReferenceOps:
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         live, used = _live(batch), out.experts.shape[1]
         logits = logits[:live]
-        scores = logits.softmax(1) if rule.softmax else softplus(logits).sqrt()
-        ranked = logits if rule.softmax else scores
+        is_softmax = rule.score == "softmax"
+        if is_softmax:
+            scores = logits.softmax(1)
+        else:
+            scores = logits.sigmoid() if rule.score == "sigmoid" else softplus(logits).sqrt()
+        ranked = logits if is_softmax else scores
         if rule.bias is not None:
             ranked = scores + rule.bias
         chosen = ranked.argsort(dim=1, descending=True, stable=True)[:, :used]
         if rule.table is not None:
             chosen = rule.table.view(-1, used)[_of_each_row(batch, "token")].long()
         weights = scores.gather(1, chosen)
-        if rule.normalized and rule.softmax:
+        if rule.normalized and is_softmax:
             weights = logits.gather(1, chosen).softmax(1)  # the same ratios, even where the scores round to zero
         elif rule.normalized:
             weights = weights / weights.sum(1, keepdim=True).clamp(min=SMALLEST_SCORE_SUM)
+        if rule.expert_scales is not None:
+            weights = weights * rule.expert_scales[chosen]
         out.experts[:live] = chosen
         out.weights[:live] = weights * rule.scale
 
@@ -192,7 +215,8 @@ class ReferenceOps:
         for index in routing.experts[:live].unique().tolist():
             rows, ranks = (routing.experts[:live] == index).nonzero().T
             gate, up = (_stacked_linear(x[rows], stack, index) for stack in (experts.gate, experts.up))
-            result = _stacked_linear(_value(Glu(up, gate, experts.limit), len(rows)), experts.down, index)
+            hidden = _value(Glu(up, gate, experts.limit, activation=experts.activation), len(rows))
+            result = _stacked_linear(hidden, experts.down, index)
             total.index_add_(0, rows, result * routing.weights[rows, ranks, None])
         out[:live] = total
 
@@ -200,6 +224,13 @@ class ReferenceOps:
         for span, rows in _spans(batch):
             _recur(span, x[rows], rule, out[rows])
         self.remember(batch, x, rule.ring)
+
+    def short_convolution(self, batch: Batch, x: Tensor, weights: Tensor, ring: Tensor, out: Tensor) -> None:
+        taps = weights.view(-1, out.shape[1])
+        for span, rows in _spans(batch):
+            b, c, v = history(span.position - len(taps) + 1, span.position, x[rows], ring[span.slot]).chunk(3, 1)
+            out[rows] = ((b * v).unfold(0, len(taps), 1) * taps.T).sum(2) * c[len(taps) - 1 :]
+        self.remember(batch, x, ring)
 
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         live = _live(batch)

@@ -1,4 +1,4 @@
-"""Attention with grouped heads, and its options: biases, norms on q and k, and a gate on the result."""
+"""Attention with grouped heads, and its options: biases, norms, sinks, a window, and a gate on the result."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from runtime.backends.ops import (
     Ops,
     Plain,
     Projection,
+    Rescale,
     SigmoidGated,
     Source,
-    Weight,
+    Temperature,
 )
 from runtime.backends.scratch import AttentionSizes
-from runtime.models.loading import Loader
+from runtime.models.layers.basic import HeadNorm, Linear, Rescaled
+from runtime.models.loading import Layer, Loader
 from runtime.models.rope import Rope
 from runtime.models.shape import Shape
 
@@ -35,7 +37,14 @@ class AttentionKind:
     biased: bool = False
     normed: bool = False
     gated: bool = False  # whether each head's query rows are followed by as many gate rows
+    gate_apart: bool = False  # whether the gate is a matrix of its own, `attn_gate`
+    output_biased: bool = False
+    has_sinks: bool = False
+    norms_values: bool = False  # with no weight. A layer that has no `attn_v` then projects its values by `attn_k`.
+    score_gain: float = 1  # on top of 1 / sqrt(head_size). It is folded into the weight of the queries' norm.
+    temperature: Temperature | None = None  # of the queries
     mask: AttentionMask = AttentionMask()
+    kv_owner: str | None = None  # the prefix of the layer whose keys and values several layers read
 
     @property
     def order(self) -> tuple[int, ...]:
@@ -50,16 +59,23 @@ class AttentionKind:
         name, run = "attn_qkv", runs[index]
         if not loader.has(name):
             name, counts, index = f"attn_{which}", [counts[index]], 0
+        if name == "attn_v" and self.norms_values and not loader.has(name):
+            name = "attn_k"
         stored = loader.stored(name, sum(counts), shape.width).split(counts)[index].picked(run, within)
         own, bias = slice(sum(counts[:index]), sum(counts[: index + 1])), None
         if self.biased:
             bias = loader.vector(f"{name}.bias", sum(counts), arrange=lambda x: x[own].reshape(-1, run)[:, within])
         return loader.weight(stored, bias), loader.rows(buffer, stored.rows)
 
-    def norm(self, loader: Loader, name: str) -> Norm | None:
+    def norm(self, loader: Loader, name: str, gain: float = 1) -> Norm | None:
         if not self.normed:
             return None
-        return Norm(loader.vector(name, self.shape.head_size, arrange=lambda x: x[list(self.order)]), self.shape.eps)
+        scale = loader.vector(name, self.shape.head_size, arrange=lambda x: x[list(self.order)] * gain)
+        return Norm(scale, self.shape.eps)
+
+    def kv_buffer(self, which: str) -> str:
+        """The name of the buffer for k or v. Those that later layers read have their own."""
+        return f"{self.kv_owner or ''}{which}"
 
 
 @dataclass(frozen=True)
@@ -67,45 +83,67 @@ class KeysAndValues:
     """Only fills the cache, which is all that a drafter needs of the rows that it does not guess from."""
 
     source: Source
-    k: Projection
-    v: Projection
+    targets: list[Projection]
+    adjustments: list[Layer]  # between the projections and the cache
+    k: Tensor
+    v: Tensor
     how: AttentionArgs
 
     @classmethod
     def load(cls, loader: Loader, kind: AttentionKind, source: Source) -> KeysAndValues:
-        shape = kind.shape
-        cache = loader.cache(shape.heads, shape.kv_heads, shape.head_size)
-        how = AttentionArgs(loader.rotation(kind.rope), cache, None, kind.norm(loader, "attn_k_norm"), kind.mask)
-        values = kind.projection(loader, "v", tuple(range(shape.head_size)), "v")
-        return cls(source, kind.projection(loader, "k", kind.order, "k"), values, how)
+        """A layer that reads another's keys and values stores them again, since it may be on another device."""
+        shape, owner = kind.shape, loader.under(kind.kv_owner or loader.prefix)
+        cache = owner.cache(shape.heads, shape.kv_heads, shape.head_size)
+        how = AttentionArgs(loader.rotation(kind.rope), cache, None, kind.norm(owner, "attn_k_norm"), kind.mask)
+        k, v = (loader.rows(kind.kv_buffer(which), shape.kv_heads * shape.head_size) for which in "kv")
+        if owner.prefix != loader.prefix:
+            return cls(source, [], [], k, v, how)
+        values = kind.projection(loader, "v", tuple(range(shape.head_size)), kind.kv_buffer("v"))
+        keys = kind.projection(loader, "k", kind.order, kind.kv_buffer("k"))
+        adjustments: list[Layer] = []
+        if kind.norms_values:
+            adjustments.append(HeadNorm(v, Norm(loader.filled(shape.head_size, 1), shape.eps)))
+        return cls(source, [keys, values], adjustments, k, v, how)
+
+    def project(self, ops: Ops, batch: Batch) -> None:
+        ops.linear(batch, self.source, self.targets)
+        for layer in self.adjustments:
+            layer(ops, batch)
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
-        ops.linear(batch, self.source, [self.k, self.v])
-        ops.store(batch, self.k[1], self.v[1], self.how)
+        self.project(ops, batch)
+        ops.store(batch, self.k, self.v, self.how)
 
 
 @dataclass(frozen=True)
 class Attention:
-    source: Normed
-    targets: list[Projection]  # q, k, v and perhaps the gate
-    how: AttentionArgs
+    inputs: KeysAndValues  # with the projections of q and the gate
+    q: Tensor
     attended: Tensor
-    attn_output: Weight
+    output: Linear
 
     @classmethod
-    def load(cls, loader: Loader, kind: AttentionKind, source: Normed) -> Attention:
-        size, stored = kind.shape.head_size, KeysAndValues.load(loader, kind, source)
-        targets = [kind.projection(loader, "q", kind.order, "q"), stored.k, stored.v]
+    def load(cls, loader: Loader, kind: AttentionKind, source: Normed, out: Tensor, add: bool) -> Attention:
+        shape, stored = kind.shape, KeysAndValues.load(loader, kind, source)
+        size, columns = shape.head_size, shape.heads * shape.head_size
+        queries, attended = kind.projection(loader, "q", kind.order, "q"), loader.rows("attended", columns)
+        targets, adjustments, q = [queries, *stored.targets], list(stored.adjustments), queries[1]
         if kind.gated:
             targets.append(kind.projection(loader, "q", tuple(range(size, 2 * size)), "gate"))
-        how, columns = replace(stored.how, q_norm=kind.norm(loader, "attn_q_norm")), kind.shape.heads * size
-        loader.expect(AttentionSizes(kind.shape.heads, kind.shape.kv_heads, size))
-        output = loader.matrix("attn_output", kind.shape.width, columns)
-        return cls(source, targets, how, loader.rows("attended", columns), output)
+        elif kind.gate_apart:
+            targets.append((loader.matrix("attn_gate", columns, shape.width), loader.rows("gate", columns)))
+        if kind.temperature:
+            adjustments.append(Rescaled(q, Rescale(temperature=kind.temperature), q))
+        sinks = loader.vector("attn_sinks", shape.heads) if kind.has_sinks else None
+        how = replace(stored.how, q_norm=kind.norm(loader, "attn_q_norm", kind.score_gain), sinks=sinks)
+        loader.expect(AttentionSizes(shape.heads, shape.kv_heads, size))
+        result = SigmoidGated(attended, targets[-1][1]) if kind.gated or kind.gate_apart else Plain(attended)
+        matrix = loader.matrix("attn_output", shape.width, columns, kind.output_biased)
+        output = Linear(result, [(matrix, out)], add)
+        return cls(replace(stored, targets=targets, adjustments=adjustments, how=how), q, attended, output)
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
-        q, k, v, *gate = (buffer for _, buffer in self.targets)
-        ops.linear(batch, self.source, self.targets)
-        ops.attend(batch, q, k, v, self.how, self.attended)
-        result = SigmoidGated(self.attended, gate[0]) if gate else Plain(self.attended)
-        ops.linear(batch, result, [(self.attn_output, self.source.x)], add=True)
+        inputs = self.inputs
+        inputs.project(ops, batch)
+        ops.attend(batch, self.q, inputs.k, inputs.v, inputs.how, self.attended)
+        self.output(ops, batch)

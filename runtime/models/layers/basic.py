@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from runtime.backends.ops import Batch, Norm, Ops, Projection, Source, Weight
+from runtime.backends.ops import Batch, Norm, Ops, Projection, Rescale, Source, Weight
 from runtime.models.loading import Layer
 
 if TYPE_CHECKING:
@@ -42,6 +42,27 @@ class Copy:
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
         ops.per_head(batch, self.x, self.x.shape[1], self.out, self.norm)
+
+
+@dataclass(frozen=True)
+class Rescaled:
+    x: Tensor
+    how: Rescale
+    out: Tensor
+
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.rescale(batch, self.x, self.how, self.out)
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """Norms each head of x in place."""
+
+    x: Tensor
+    norm: Norm
+
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.per_head(batch, self.x, len(self.norm.scale), self.x, self.norm)
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,14 @@ class DeltaSizes:
     value_heads: int
     head_size: int
     steps: int
+    grouped: bool  # whether the value heads of one key head are neighbours, as in Qwen3-Next
 
     @classmethod
-    def read(cls, file: ModelFile) -> DeltaSizes:
+    def read(cls, file: ModelFile, grouped: bool = False) -> DeltaSizes:
         heads = size(file, "ssm.group_count"), size(file, "ssm.time_step_rank")
-        sizes = cls(*heads, aligned_size(file, "ssm.state_size"), size(file, "ssm.conv_kernel"))
+        sizes = cls(*heads, aligned_size(file, "ssm.state_size"), size(file, "ssm.conv_kernel"), grouped)
+        if grouped and sizes.value_heads % sizes.key_heads:
+            raise BadInput(f"{file.path}: {heads[1]} value heads cannot share {heads[0]} key heads evenly.")
         if sizes.head_size > MAX_HEAD_SIZE or sizes.steps > _MAX_STEPS:
             raise BadInput(
                 f"{file.path} has recurrent heads of {sizes.head_size:,} and a convolution of {sizes.steps:,}. "
@@ -63,7 +66,12 @@ class DeltaNet:
         heads, head_size = sizes.value_heads, sizes.head_size
         values, channels = heads * head_size, (2 * sizes.key_heads + heads) * head_size
         qkv, gate = _pair(loader, "attn_qkv_gate", ("attn_qkv", "attn_gate"), [channels, values], shape.width)
-        gates = _pair(loader, "ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), [heads, heads], shape.width)
+        run = heads // sizes.key_heads if sizes.grouped else 1
+        if sizes.grouped:  # each key head has its values' betas, and then their alphas
+            both = loader.stored("ssm_ba", 2 * run * sizes.key_heads, shape.width)
+            gates = [both.picked(2 * run, range(first, first + run)) for first in (0, run)]
+        else:
+            gates = _pair(loader, "ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), [heads, heads], shape.width)
         stored = [qkv, *(x.picked(heads, range(round_up(heads, ROW_ALIGNMENT))) for x in gates)]
         columns = sum(x.rows for x in stored)
         loader.expect(DeltaRuleSizes(columns))
@@ -78,6 +86,7 @@ class DeltaNet:
             decay_bias=loader.vector("ssm_dt.bias", heads),
             ring=loader.memory("inputs", StateSpec(columns, sizes.steps - 1 + MAX_SPAN_ROWS, is_ring=True)),
             state=loader.memory("state", StateSpec(values * head_size, 1)),
+            key_run=run,
         )
         return cls(
             source,

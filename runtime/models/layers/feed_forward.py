@@ -1,4 +1,4 @@
-"""SwiGLU layers: one for all tokens, or a few out of many experts."""
+"""Gated feed-forward layers: one for all tokens, or a few out of many experts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Batch, Experts, Glu, Normed, Ops, Projection, Routing, RoutingRule
+from gguf_loader.tensors import StoredTensor
+from runtime.backends.ops import Activation, Batch, Experts, Glu, Normed, Ops, Projection, Routing, RoutingRule, Weight
 from runtime.backends.scratch import ExpertSizes
 from runtime.backends.sizes import MAX_EXPERTS, MAX_USED_EXPERTS
 from runtime.models.layers.basic import Linear
@@ -19,19 +20,21 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-def swiglu(
+def gated_mlp(
     loader: Loader,
     suffix: str,
     sizes: tuple[int, int],
     out: Tensor,
     limit: float = math.inf,
     share: Tensor | None = None,
+    activation: Activation = "silu",
+    add: bool = True,
 ) -> tuple[list[Projection], Linear]:
-    """What to multiply the input by, and the layer that then adds the result to `out`."""
+    """What to multiply the input by, and the layer that then puts the result in `out`."""
     width, hidden = sizes
     gate, up = ((loader.matrix(f"ffn_{x}{suffix}", hidden, width), loader.rows(x, hidden)) for x in ("gate", "up"))
     down = loader.matrix(f"ffn_down{suffix}", width, hidden)
-    return [gate, up], Linear(Glu(up[1], gate[1], limit, share), [(down, out)], add=True)
+    return [gate, up], Linear(Glu(up[1], gate[1], limit, share, activation=activation), [(down, out)], add)
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,20 @@ class Mixture:
     count: int
     used: int
     hidden: int
+    activation: Activation = "silu"
+    biased: bool = False  # the router, and each matrix of each expert
 
     @classmethod
     def read(cls, file: ModelFile) -> Mixture:
-        keys = "embedding_length", "expert_count", "expert_used_count", "expert_feed_forward_length"
-        mixture = cls(*(size(file, key) for key in keys))
+        has_own_length = f"{file.architecture}.expert_feed_forward_length" in file.metadata  # Mixtral has not
+        keys = (
+            "embedding_length",
+            "expert_count",
+            "expert_used_count",
+            f"{'expert_' * has_own_length}feed_forward_length",
+        )
+        width, count, used, hidden = (size(file, key) for key in keys)
+        mixture = cls(width, count, used, hidden)
         if mixture.count > MAX_EXPERTS or mixture.used > min(mixture.count, MAX_USED_EXPERTS):
             raise BadInput(
                 f"{file.path} uses {mixture.used:,} of {mixture.count:,} experts. "
@@ -65,7 +77,14 @@ class Mixture:
             gate, up = (loader.stored(f"ffn_{x}_exps", count, hidden, width) for x in ("gate", "up"))
         down = loader.stored("ffn_down_exps", count, width, hidden)
         loader.expect(ExpertSizes(count, self.used, width, hidden, *map(loaded_type, (gate, up, down))))
-        return Experts(loader.weight(gate), loader.weight(up), loader.weight(down), limit, follows_router)
+
+        def stack(name: str, stored: StoredTensor) -> Weight:
+            bias = loader.stack_bias(f"ffn_{name}_exps.bias", count, stored.shape[1]) if self.biased else None
+            return loader.weight(stored, bias)
+
+        return Experts(
+            stack("gate", gate), stack("up", up), stack("down", down), limit, follows_router, self.activation
+        )
 
 
 @dataclass(frozen=True)
@@ -79,7 +98,8 @@ class Router:
     def load(
         cls, loader: Loader, mixture: Mixture, source: Normed, rule: RoutingRule, others: list[Projection]
     ) -> Router:
-        own = loader.matrix("ffn_gate_inp", mixture.count, mixture.width), loader.rows("router", mixture.count)
+        matrix = loader.matrix("ffn_gate_inp", mixture.count, mixture.width, mixture.biased)
+        own = matrix, loader.rows("router", mixture.count)
         return cls(source, [own, *others], rule, mixture.routing(loader))
 
     def __call__(self, ops: Ops, batch: Batch) -> None:

@@ -1,0 +1,20 @@
+"""gpt-oss: attention with sinks, a window in every other layer, and experts with biases."""
+
+from dataclasses import replace
+
+from runtime.backends.ops import RoutingRule
+from runtime.models.layers.feed_forward import Mixture
+from runtime.models.llama import Llama
+from runtime.models.loading import Loader, PlacedLayer
+
+_GLU_LIMIT = 7
+
+
+class GptOss(Llama):
+    options = {"halves": True, "biased": True, "output_biased": True, "has_sinks": True}
+    second_norm = "post_attention_norm"
+    window_period = 2
+
+    def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
+        mixture = replace(Mixture.read(self.file), activation="swiglu_oai", biased=True)
+        return self.mixture(loader, index, mixture, RoutingRule(), [], _GLU_LIMIT)
