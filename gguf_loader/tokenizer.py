@@ -7,12 +7,17 @@ from gguf import TokenType
 
 from gguf_loader.byte_bpe import ByteBpe, split_rule
 from gguf_loader.errors import BadInput
+from gguf_loader.gemma_bpe import GemmaBpe
 from gguf_loader.model_file import ModelFile
 from gguf_loader.reply_formats import printed_tags
 from gguf_loader.sentence_piece import SentencePiece
 from gguf_loader.vocabulary import Vocabulary
 
-_FAMILIES: dict[str, type[ByteBpe | SentencePiece]] = {"gpt2": ByteBpe, "llama": SentencePiece}
+_FAMILIES: dict[str, type[ByteBpe | GemmaBpe | SentencePiece]] = {
+    "gpt2": ByteBpe,
+    "gemma4": GemmaBpe,
+    "llama": SentencePiece,
+}
 _SILENT_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
 _SLICE = 1 << 16  # characters
 _TOKENS_PER_CUT = 256  # more than cutting a text in two can add
@@ -25,7 +30,25 @@ def check_tokenizer(file: ModelFile) -> str:
         raise BadInput(f"{file.path} uses the tokenizer {family!r:.60}. Supported: {', '.join(_FAMILIES)}.")
     if family == "gpt2":
         split_rule(file)
+    _check_options(file, family)
     return family
+
+
+def _check_options(file: ModelFile, family: str) -> None:
+    """Refuse the keys that change llama.cpp's ids and that longdraft does not implement."""
+    key = "tokenizer.ggml.add_eos_token"
+    if file.value(key, bool, False):
+        raise BadInput(
+            f"{file.path} asks for an end token after every prompt, which longdraft does not add. "
+            f"To run it without one, pass --override-kv {key}=bool:false."
+        )
+    key = "tokenizer.ggml.metaspace.prepend_scheme"
+    scheme = file.value(key, str, "never")
+    if scheme != "never" and family != "llama":  # SentencePiece follows add_space_prefix instead
+        raise BadInput(
+            f"{file.path} asks for a space before the prompt (scheme {scheme!r:.60}), which longdraft does not add. "
+            f"To run it without one, pass --override-kv {key}=str:never."
+        )
 
 
 class Tokenizer:
@@ -34,6 +57,8 @@ class Tokenizer:
         self.vocabulary = Vocabulary.read(file)
         self._plain = _FAMILIES[family](file, self.vocabulary)
         self._add_bos = file.value("tokenizer.ggml.add_bos_token", bool, self._plain.add_bos)
+        if family == "gemma4":
+            self._add_bos = True  # The model needs it, so llama.cpp overrules a file that says otherwise.
         self._printed_tags = {self.vocabulary.specials[tag] for tag in printed_tags(self.vocabulary.specials)}
         self.longest_token = max(map(len, self.vocabulary.texts), default=0)  # in characters
         longest_first = sorted(self.vocabulary.specials, key=len, reverse=True)
@@ -68,5 +93,7 @@ class Tokenizer:
         if token >= len(self.vocabulary.texts) or self.vocabulary.types[token] in _SILENT_TYPES:
             return b""
         if self.vocabulary.types[token] == TokenType.USER_DEFINED:
-            return self.vocabulary.texts[token].replace("\u2581", " ").encode()
+            text = self.vocabulary.texts[token]
+            # Only SentencePiece writes a space as U+2581 in such a token. DeepSeek's tags hold the character itself.
+            return (text.replace("\u2581", " ") if isinstance(self._plain, SentencePiece) else text).encode()
         return self._plain.piece(token)

@@ -6,13 +6,12 @@ from gguf import TokenType
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
+from gguf_loader.token_roles import TokenRoles
 
 MAX_TOKENS = 1 << 20
 MAX_SPECIAL_CHARACTERS = 400_000
+MAX_ENDS = 16  # as many as the sampler can ban
 
-# These end a turn even in files whose metadata names another end token.
-_END_TEXTS: tuple[str, ...] = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
-_END_TEXTS += ("<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<|tool_response>")  # gpt-oss and Gemma
 _SPECIAL_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
@@ -24,6 +23,7 @@ class Vocabulary:
     bos: int | None
     eos: int | None
     ends: frozenset[int]
+    suppressed: frozenset[int]  # tokens that must never be sampled
 
     @classmethod
     def read(cls, file: ModelFile) -> "Vocabulary":
@@ -32,18 +32,22 @@ class Vocabulary:
         if len(types) != len(texts):
             raise BadInput(f"{file.path} has {len(texts)} tokens but {len(types)} token types. Convert it again.")
 
-        def role(name: str) -> int | None:
-            token = file.value(f"tokenizer.ggml.{name}_token_id", int, -1)
-            return token if 0 <= token < len(texts) else None
-
+        roles = TokenRoles.read(file, texts, types)
+        types = list(types)  # The file's own list stays as it is.
+        for token in roles.markup:
+            if types[token] not in _SPECIAL_TYPES:
+                types[token] = TokenType.CONTROL
         specials = {text: i for i, text in enumerate(texts) if text and types[i] in _SPECIAL_TYPES}
         if len(texts) > MAX_TOKENS or sum(map(len, specials)) > MAX_SPECIAL_CHARACTERS:
             raise BadInput(
                 f"{file.path} has too large a vocabulary. The limits are {MAX_TOKENS:,} tokens, "
                 f"and {MAX_SPECIAL_CHARACTERS:,} characters in all special ones."
             )
-        ends = [role("eos"), role("eot"), role("eom"), *map(specials.get, _END_TEXTS)]
-        return cls(texts, types, specials, role("bos"), role("eos"), frozenset(i for i in ends if i is not None))
+        if len(roles.ends) > MAX_ENDS:
+            raise BadInput(f"{file.path} has {len(roles.ends)} tokens that end a reply. The limit is {MAX_ENDS}.")
+        listed = file.array("tokenizer.ggml.suppress_tokens", int, [])
+        suppressed = frozenset(token for token in listed if 0 <= token < len(texts))
+        return cls(texts, types, specials, roles.bos, roles.eos, roles.ends, suppressed)
 
     def first_difference(self, other: "Vocabulary") -> str | None:
         """Describe the first id that means something else in `other`. Padding entries don't count."""

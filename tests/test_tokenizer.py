@@ -3,13 +3,16 @@ import random
 
 import pytest
 import sentencepiece
+from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
 
 from gguf_loader.byte_bpe import SPLIT_RULES
 from gguf_loader.convert import convert
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from gguf_loader.tokenizer import Tokenizer
+from gguf_loader.tokenizer import Tokenizer, check_tokenizer
+from gguf_loader.vocabulary import MAX_ENDS
+from runtime.backends.sampling_rule import MAX_BANNED
 from runtime.chat.template import RenderedChat
 from tests import tiny
 from tests.texts import VARIED, random_text
@@ -18,16 +21,34 @@ RNG = random.Random(0)
 TEXTS = [*VARIED, *(random_text(RNG) for _ in range(200))]
 
 
-def tokenizer_with(small, **changes):
+def file_with(small, **changes):
+    """A value of None removes its key."""
     metadata = small.metadata | {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
-    return Tokenizer(ModelFile(small.path, metadata, {}))
+    return ModelFile(small.path, {key: value for key, value in metadata.items() if value is not None}, {})
+
+
+def tokenizer_with(small, **changes):
+    return Tokenizer(file_with(small, **changes))
+
+
+def tokenizer_adding(small, added, kind=TokenType.CONTROL, **changes):
+    types = [TokenType.CONTROL] * 3 + [TokenType.NORMAL] * (len(tiny.TOKENS) - 3) + [kind] * len(added)
+    return tokenizer_with(small, tokens=[*tiny.TOKENS, *added], token_type=types, **changes)
+
+
+def added_ends(tokenizer):
+    return {tokenizer.vocabulary.texts[token] for token in tokenizer.vocabulary.ends if token >= len(tiny.TOKENS)}
+
+
+def spelled(tokenizer, text):
+    return [tokenizer.vocabulary.texts[token] for token in tokenizer.encode(text, adds_bos=False)]
 
 
 def decoded(tokenizer, ids):
     return b"".join(map(tokenizer.piece, ids)).decode()
 
 
-@pytest.mark.parametrize("rule", ["smollm", "llama-bpe", "qwen2", "qwen35", "gpt-2", "joyai-llm"])
+@pytest.mark.parametrize("rule", {rule: name for name, rule in SPLIT_RULES.items()}.values())
 def test_byte_level_text_survives_a_round_trip(small, rule):
     tokenizer = tokenizer_with(small, pre=rule)
     for text in TEXTS:
@@ -51,12 +72,148 @@ def test_only_qwen35_keeps_a_combining_mark_with_its_letter(small, rule, count):
     assert len(tokenizer.encode("e\u0301")) == count
 
 
-def test_deepseeks_rule_isolates_digits_and_ideographs_and_joins_a_mark_to_its_word():
-    text, words = "a 12345東京x .py(é  b", []
-    for pattern in SPLIT_RULES["joyai-llm"].patterns:
-        split = pre_tokenizers.Split(Regex(pattern), "isolated")
-        words = [word for part in words or [text] for word, _ in split.pre_tokenize_str(part)]
-    assert words == ["a", " ", "123", "45", "東京", "x", " .", "py", "(", "é", " ", " b"]
+@pytest.mark.parametrize(
+    ("rules", "words"),
+    [
+        ("deepseek-v3 joyai-llm", ["a", " ", "123", "45", "東京", "x", " .", "py", "(", "é", " ", " b"]),
+        ("qwen2 deepseek-r1-qwen", ["camelCase", "'s", " ", "1", "2", ".\n", "/"]),
+        ("falcon3 lfm2 glm4 dbrx smaug-bpe", ["camelCase", "'s", " ", "123", "4", ".\n", "/"]),
+        ("tekken pixtral", ["camel", "Case", "'s", " HTTPServer", " ", "1", "2", ".\n/", "caféÉte\u0301"]),
+        ("gpt-4o llama4", ["camel", "Case's", " WE'LL", " ", "123", "4", ".\n/", "caféÉte\u0301"]),
+        ("deepseek-coder", ["a", " Բարեւ", " ((", "1", "2", "+ ", "\n", "\n", "€", "\u2003", "€"]),
+        ("deepseek-llm", ["a", " Բ", "արեւ", " (+", "1234", "東京", "\u2003", "。", "x", "  ", "\n", "\n"]),
+        ("default", ["it", "'", "s", " a", " ", "+=", " ", "123", "456", "7", " `"]),
+    ],
+)
+def test_each_rule_cuts_text_into_llama_cpps_words(rules, words):
+    for rule in rules.split():
+        found = ["".join(words)]
+        for pattern in SPLIT_RULES[rule].patterns:
+            split = pre_tokenizers.Split(Regex(pattern), "isolated")
+            found = [word for part in found for word, _ in split.pre_tokenize_str(part)]
+        assert found == words, rule
+
+
+@pytest.mark.parametrize(
+    ("rules", "pieces"),
+    [
+        ("falcon3 lfm2 tekken pixtral", ["<|im_start|>", "xyz"]),
+        ("glm4", ["xyz"]),
+        ("deepseek-r1-qwen smaug-bpe dbrx deepseek-coder deepseek-llm gpt-4o llama4 default", ["x", "y", "z"]),
+    ],
+)
+def test_a_rule_decides_the_start_token_and_whether_a_whole_word_skips_the_merges(small, rules, pieces):
+    for rule in rules.split():
+        tokenizer = tokenizer_adding(small, ["xyz"], TokenType.NORMAL, pre=rule, bos_token_id=1, add_bos_token=None)
+        assert [tokenizer.vocabulary.texts[token] for token in tokenizer.encode("xyz")] == pieces, rule
+
+
+@pytest.mark.parametrize("name", [None, ""])
+def test_a_file_that_names_no_rule_gets_the_default_one(small, name):
+    tokenizer = tokenizer_adding(small, ["12", "'s"], TokenType.NORMAL, pre=name, merges=["1 2", "' s"])
+    assert spelled(tokenizer, "1212's") == ["12", "1", "2", "'", "s"]
+
+
+def test_a_repeated_merge_keeps_its_first_rank(small):
+    tokenizer = tokenizer_adding(small, ["xy", "yz"], TokenType.NORMAL, merges=["x y", "y z", "x y"])
+    assert spelled(tokenizer, "xyz") == ["xy", "z"]
+
+
+@pytest.fixture
+def gemma(small):
+    merges = ["▁ é", "▁é ▁é", "é \n", "\n \n", "é !"]
+    words = ["é", "!", "▁", "\n", "\n\n\n", "▁é", "▁é▁é", "é\n", "\n\n"]
+    texts = ["<bos>", "<eos>", "é!", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    types = [TokenType.CONTROL] * 3 + [TokenType.BYTE] * 256 + [TokenType.NORMAL] * len(words)
+    keys = {"tokens": texts, "token_type": types, "merges": merges, "bos_token_id": 0, "eos_token_id": 1}
+    return tokenizer_with(small, model="gemma4", pre=None, add_bos_token=False, **keys)
+
+
+@pytest.mark.parametrize(
+    ("text", "pieces"),
+    [
+        ("é é é", ["é", "▁é▁é"]),
+        ("é\né", ["é", "\n", "é"]),
+        ("\n\n\n", ["\n\n\n"]),
+        ("\n\n\n\n", ["\n\n", "\n\n"]),
+        ("ñé", ["<0xC3>", "<0xB1>", "é"]),
+    ],
+)
+def test_gemma_merges_characters_across_spaces_but_not_across_lines(gemma, text, pieces):
+    assert spelled(gemma, text) == pieces
+
+
+def test_gemmas_text_survives_a_round_trip_and_always_has_a_start_token(gemma):
+    for text in [*TEXTS, "<0x41>"]:
+        ids = gemma.encode(text)
+        assert (ids[0], decoded(gemma, ids)) == (0, text)
+
+
+def test_gemmas_merges_never_produce_a_control_token(gemma):
+    assert gemma.encode("é!") == [0, 2]
+    assert decoded(gemma, gemma.encode_plain("é!")) == "é!"
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|end|>", "<end_of_turn>", "<|eot|>", "</s>", "<\uff5cend▁of▁sentence\uff5c>"], ["<|user|>"]),
+        (["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"], ["<|fim_prefix|>", "<|fim_middle|>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>", "<|start|>"]),
+        (["<|calls|>", "<|flush|>"], ["<|end|>"]),
+        (["<|call|>", "<|end|>"], []),
+        (["<eos>", "<turn|>", "<|tool_response>"], ["</s>"]),
+    ],
+)
+def test_end_tokens_are_known_by_their_text(small, ends, others):
+    assert added_ends(tokenizer_adding(small, ends + others)) == set(ends)
+
+
+def test_a_key_names_an_end_token_in_place_of_the_usual_text(small):
+    first = len(tiny.TOKENS)
+    tokenizer = tokenizer_adding(small, ["<a>", "<b>", "[PAD]"], fim_pad_token_id=first, eot_token_id=first + 1)
+    assert added_ends(tokenizer) == {"<a>", "<b>"}
+
+
+def test_markup_that_is_typed_as_text_becomes_special_but_an_html_tag_does_not(small):
+    markup = ["<end_of_turn>", "<|file_sep|>", "<|fim_prefix|>"]
+    tokenizer = tokenizer_adding(small, [*markup, "</s>"], TokenType.NORMAL)
+    assert added_ends(tokenizer) == {"<end_of_turn>", "<|file_sep|>"}
+    text = "".join(markup) + "</s>"
+    assert spelled(tokenizer, text) == [*markup, "<", "/", "s", ">"]
+    assert decoded(tokenizer, tokenizer.encode(text)) == "</s>"
+
+
+def test_a_vocabulary_has_no_more_end_tokens_than_the_sampler_can_ban(small):
+    ends = "<|end|> </s> <|eot_id|> <|eom_id|> <|eot|> <eos> <turn|> <EOT> _<EOT> [EOT] [EOS] [e~[ [PAD] <REPO>"
+    assert len(tokenizer_adding(small, ends.split()).vocabulary.ends) == MAX_ENDS <= MAX_BANNED
+    with pytest.raises(BadInput, match="17 tokens that end a reply"):
+        tokenizer_adding(small, [*ends.split(), "<|file_sep|>"])
+
+
+def test_sentence_piece_has_a_start_and_an_end_token_without_keys(small):
+    keys = {"tokens": ["<unk>", "<a>", "<b>", "▁"], "token_type": [2, 3, 3, 1], "scores": [0.0] * 4}
+    tokenizer = tokenizer_with(small, model="llama", bos_token_id=None, eos_token_id=None, **keys)
+    assert (tokenizer.encode(""), tokenizer.vocabulary.ends) == ([1], {2})
+
+
+def test_a_user_defined_token_prints_as_it_is_written(small):
+    tokenizer = tokenizer_adding(small, ["<a▁b>"], TokenType.USER_DEFINED)
+    assert tokenizer.piece(len(tiny.TOKENS)).decode() == "<a▁b>"
+
+
+def test_suppressed_tokens_are_those_listed_that_exist(small):
+    assert tokenizer_with(small, suppress_tokens=[5, -1, 7, 10**6]).vocabulary.suppressed == {5, 7}
+    assert not Tokenizer(small).vocabulary.suppressed
+
+
+@pytest.mark.parametrize(
+    ("key", "refused", "accepted"), [("add_eos_token", True, False), ("metaspace.prepend_scheme", "first", "never")]
+)
+def test_an_unsupported_key_that_changes_the_ids_is_refused_with_the_way_around_it(small, key, refused, accepted):
+    assert check_tokenizer(file_with(small, **{key: accepted})) == "gpt2"
+    with pytest.raises(BadInput, match=f"--override-kv tokenizer.ggml.{key}="):
+        tokenizer_with(small, **{key: refused})
 
 
 def test_sentence_piece_agrees_with_the_original_model(tmp_path):
