@@ -69,6 +69,8 @@ class KvCache:
     pages: int
     keys: Store
     values: Store
+    # A layer with a window has a ring of pages for each slot. This constant page table then replaces the batch's.
+    ring_table: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Norm:
 
 
 # "gelu" is the tanh form. "swiglu_oai" is gpt-oss's: `gate * sigmoid(1.702 * gate)`, and 1 is added to the clipped x.
-Activation = Literal["silu", "gelu", "swiglu_oai"]
+Activation = Literal["silu", "gelu", "swiglu_oai", "relu"]
 GELU_TERMS = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715  # of g and g³, inside a sigmoid
 OAI_SLOPE = 1.702
 
@@ -137,7 +139,9 @@ class Temperature(NamedTuple):
 class Rescale:
     """What is done to a row, in this order."""
 
+    gate: Tensor | None = None  # x is multiplied by its SiLU. This cannot be combined with `add`.
     norm: Norm | None = None
+    groups: int = 1  # runs of columns that are normed apart. The norm has a weight for each column.
     factor: float = 1
     temperature: Temperature | None = None  # one more factor
     add: bool = False  # whether what the output holds is added
@@ -200,11 +204,16 @@ class RoutingRule:
     bias: Tensor | None = None  # affects the choice, but not the weights
     # Hash routing: a table of the experts for each token id. It replaces the choice by score.
     table: Tensor | None = None
+    # Only the experts of the best `used_groups` can be chosen. A group's rank is the sum of its best two.
+    groups: int = 1
+    used_groups: int = 1
     expert_scales: Tensor | None = None  # each expert's own factor, on top of `scale`
 
 
 @dataclass(frozen=True)
 class Experts:
+    """If `gate` is `up`, it is multiplied once. With "relu", that gives a squared ReLU."""
+
     gate: Weight
     up: Weight
     down: Weight
@@ -213,6 +222,18 @@ class Experts:
     # reuse the copy of the input that it made for the router.
     follows_router: bool = False
     activation: Activation = "silu"
+
+
+@dataclass(frozen=True)
+class Mamba2:
+    """What turns a `DeltaRule` into Mamba-2, with C as q, B as k and dt as alpha.
+
+    q and k are not normed, the state is not corrected by what it recalls, and beta is the time step.
+    """
+
+    value_size: int  # of a head
+    conv_bias: Tensor
+    skip: Tensor  # for each value head, how much of v is added to its result
 
 
 @dataclass(frozen=True)
@@ -228,12 +249,17 @@ class DeltaRule:
     decay: Tensor  # per value head
     decay_bias: Tensor
     ring: Tensor  # earlier input rows, for each slot
-    state: Tensor  # for each slot, one row of value_heads * head_size² numbers, in the back end's own order
+    state: Tensor  # for each slot, one row of value_heads * head_size * value_size numbers, in the back end's own order
     key_run: int = 1  # value head h uses key head `h // key_run % key_heads`
+    mamba: Mamba2 | None = None
+
+    @property
+    def value_size(self) -> int:
+        return self.mamba.value_size if self.mamba else self.head_size
 
     @property
     def channels(self) -> int:
-        return (2 * self.key_heads + self.value_heads) * self.head_size
+        return 2 * self.key_heads * self.head_size + self.value_heads * self.value_size
 
     @property
     def gates(self) -> int:
@@ -288,11 +314,24 @@ class SharedAttentionArgs:
 
     name: str
     sinks: Tensor  # for each head, one more score whose value is zero
-    window: Tensor  # a ring for each slot
+    window: Tensor | None  # a ring for each slot. Without one, the mask's window is 0.
     mask: AttentionMask
     entries: Tensor | None = None
     ratio: int = 1
     chosen: Tensor | None = None  # the rows of `entries` to attend to, if not all
+    key_only: int = 0  # the features at the end of a vector that are no part of its value
+
+    @property
+    def ring(self) -> Tensor:
+        """The window, or else a stand-in of the right type, which is never read."""
+        if self.window is not None:
+            return self.window
+        assert self.entries is not None
+        return self.entries[None]
+
+    @property
+    def value_size(self) -> int:
+        return self.ring.shape[-1] - self.key_only
 
     @property
     def most_entries(self) -> int:
@@ -347,7 +386,7 @@ class Ops(Protocol):
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         """Choose each row's experts."""
 
-    def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+    def experts(self, batch: Batch, source: Source, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         """Sum the chosen experts' results by their weights, in rank order. No other expert is read."""
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
@@ -386,6 +425,9 @@ class Ops(Protocol):
 
     def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
         """Put the row at position p into row `p % length` of its slot's ring, which is float32 or float16."""
+
+    def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
+        """Put each row into a paged matrix that has a row for each position."""
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         """Give each row a copy of the row of x that its record names as its source."""

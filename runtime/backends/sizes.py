@@ -9,6 +9,7 @@ MAX_SPAN_ROWS = 16  # that one sequence verifies in a step: its last token and u
 MAX_DECODE_ROWS = 64  # a wider step runs the prefill kernels
 MAX_SLOTS = 256
 MAX_HEAD_SIZE = 512
+MAX_SHARED_SIZE = 640  # of a vector that all heads read: a latent and its RoPE features
 MAX_EXPERTS, MAX_USED_EXPERTS = 4096, 16  # in a layer, and for one token
 SMALLEST_SCORE_SUM = 1e-20  # normalized routing weights are divided by at least this
 STREAMS = 4  # in a residual with hyper-connections

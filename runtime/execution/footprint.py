@@ -1,6 +1,7 @@
 """The memory that a placed model takes on each device, from its headers. Tests compare this with real allocations."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from gguf_loader.tensors import StoredTensor
@@ -9,7 +10,7 @@ from runtime.backends.cuda import layout as cuda_layout
 from runtime.backends.reference import layout as reference_layout
 from runtime.backends.sampling_rule import OFFSET_WORDS, mask_words
 from runtime.backends.scratch import SamplerSizes, Scratch
-from runtime.backends.sizes import PAGE, ROW_ALIGNMENT, round_up
+from runtime.backends.sizes import MAX_SPAN_ROWS, PAGE, ROW_ALIGNMENT, ceil_div, round_up
 from runtime.execution.settings import EngineSettings
 from runtime.models.dry_run import Cache, Requirements
 from runtime.models.loading import StateSpec
@@ -56,9 +57,22 @@ def buffer_rows(is_short: bool, settings: EngineSettings) -> int:
     return settings.scored_rows if is_short else settings.width
 
 
+def window_pages(window: int) -> int:
+    """The most pages that a window can touch, with the rows that may yet be taken back. A snapshot keeps these."""
+    return ceil_div(window + MAX_SPAN_ROWS, PAGE) + 1
+
+
+def ring_pages(window: int, settings: EngineSettings) -> int:
+    """A step writes all its rows before any of them attends, so they must not land on the first row's window."""
+    return max(window_pages(window), ceil_div(window + MAX_SPAN_ROWS + settings.width, PAGE))
+
+
 def cache_bytes(cache: Cache, settings: EngineSettings, backend: str) -> int:
     per_head = sum(_LAYOUTS[backend].slot_bytes(kind, cache.head_size) for kind in settings.cache_types)
-    return settings.pages * PAGE * cache.kv_heads * per_head
+    pages = settings.pages
+    if cache.window:
+        pages = settings.slots * ring_pages(cache.window, settings) + settings.snapshots * window_pages(cache.window)
+    return pages * PAGE * cache.kv_heads * per_head
 
 
 def state_bytes(needs: Requirements, settings: EngineSettings, backend: str) -> int:
@@ -105,17 +119,21 @@ def footprint(
     if beside:
         tensors = tensors - beside[0].tensors
         scratch -= scratch_buffers(*beside, backend)
+    # Stages that share a layer's keys and values each have a cache of them.
+    repeats = Counter(cache for stage in stages for cache in stage.caches) - Counter(needs.caches)
     activations = sum(
         buffer_rows(buffer.is_short, settings) * _row_bytes(buffer.columns)
         for stage in stages
         for buffer in stage.buffers
     )
-    page_tables = len(stages) * 4 * settings.slots * (settings.context_pages + 1)
+    windows = sum(len({cache.window for cache in stage.caches} - {0}) for stage in stages)
+    page_tables = (len(stages) + windows) * 4 * settings.slots * (settings.context_pages + 1)
     inputs = page_tables + _sampler_input_bytes(needs, settings) + _TABLE_BYTES
     captured_shapes = len(settings.shapes) if settings.graphs else 0
     return Footprint(
         weights=sum(weight_bytes(tensor, backend) for tensor in tensors),
-        caches=state_bytes(needs, settings, backend),
+        caches=state_bytes(needs, settings, backend)
+        + sum(cache_bytes(x, settings, backend) for x in repeats.elements()),
         buffers=activations + inputs + sum(each.nbytes for each in scratch),
         graphs=captured_shapes * len(needs.tensors) * _GRAPH_BYTES_PER_TENSOR[backend],
     )

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from runtime.backends.ops import (
     AttentionArgs,
+    AttentionMask,
     Batch,
     Compressor,
     DeltaRule,
     Experts,
     Index,
     Norm,
-    Normed,
     Ops,
     Projection,
     Rescale,
@@ -31,8 +31,10 @@ from runtime.backends.sizes import (
     MAX_EXPERTS,
     MAX_HEAD_SIZE,
     MAX_INDEX_FEATURES,
+    MAX_SHARED_SIZE,
     MAX_SPAN_ROWS,
     MAX_USED_EXPERTS,
+    ROW_ALIGNMENT,
     STREAMS,
 )
 from runtime.execution.checks import Check
@@ -100,6 +102,11 @@ class GuardedOps:
         check = self._check("rescale", batch)
         check.columns(x.shape[-1], x=x, out=out)
         check.head(x.shape[-1], None, how.norm)
+        if how.groups > 1:
+            check.multiple("x with a width", x.shape[-1], how.groups * ROW_ALIGNMENT)
+        if how.gate is not None:
+            check.columns(x.shape[-1], gate=how.gate)
+            check.holds(not how.add, "a gate or a sum", "but not both", "both")
         if how.gain is not None:
             check.vector("gain", how.gain, 1)
         if how.temperature:
@@ -141,11 +148,14 @@ class GuardedOps:
             check.vector("bias", rule.bias, count)
         if rule.table is not None:
             check.vector("table", rule.table, None, torch.int32)
+        check.multiple("a count of experts", count, rule.groups)
+        eligible = count // rule.groups * min(rule.used_groups, rule.groups)
+        check.holds(out.experts.shape[-1] <= eligible, "used experts up to", eligible, out.experts.shape[-1])
         if rule.expert_scales is not None:
             check.vector("expert scales", rule.expert_scales, count)
         self._ops.route(batch, logits, rule, out)
 
-    def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+    def experts(self, batch: Batch, source: Source, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         gate, up, down = experts.gate, experts.up, experts.down
         follows_router = self._router_source is not None and self._router_source.x is source.x
         check = self._check("experts", batch, up.name)
@@ -161,11 +171,15 @@ class GuardedOps:
         self._ops.experts(batch, source, routing, experts, out, add)
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
-        check, values = self._check("delta_rule", batch, rule.name), rule.value_heads * rule.head_size
+        check, values = self._check("delta_rule", batch, rule.name), rule.value_heads * rule.value_size
         check.multiple("a head size", rule.head_size)
         check.rows(rule.channels + 2 * rule.gates, x=x)
         check.rows(values, out=out)
         check.vector("conv_weights", rule.conv_weights, rule.steps * rule.channels)
+        if rule.mamba:
+            check.multiple("a value size", rule.value_size)
+            check.vector("conv_bias", rule.mamba.conv_bias, rule.channels)
+            check.vector("skip", rule.mamba.skip, rule.value_heads)
         check.vector("decay", rule.decay, rule.value_heads)
         check.vector("decay bias", rule.decay_bias, rule.value_heads)
         check.slot_memory("ring", rule.ring, rule.steps - 1 + MAX_SPAN_ROWS, x.shape[1])
@@ -202,11 +216,11 @@ class GuardedOps:
         self._streams("spread_streams", batch, x, y, mix)
         self._ops.spread_streams(batch, y, mix, x)
 
-    def _shared_size(self, check: Check, name: str, vectors: Tensor) -> int:
+    def _shared_size(self, check: Check, name: str, vectors: Tensor, most: int = MAX_HEAD_SIZE) -> int:
         """Check the size of vectors that all heads read, and return it."""
         size = vectors.shape[-1]
         check.multiple(f"{name} of a size", size)
-        check.holds(size <= MAX_HEAD_SIZE, f"{name} of a size up to", MAX_HEAD_SIZE, size)
+        check.holds(size <= most, f"{name} of a size up to", most, size)
         return size
 
     def compress(self, batch: Batch, x: Tensor, how: Compressor) -> None:
@@ -232,13 +246,18 @@ class GuardedOps:
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
         check = self._check("attend_shared", batch, how.name)
-        size = self._shared_size(check, "window", how.window)
-        check.slot_memory("window", how.window, how.mask.window + batch.width, size, torch.float16)
+        size = self._shared_size(check, "window", how.ring, MAX_SHARED_SIZE)
+        if how.window is None:
+            check.holds(how.mask == AttentionMask(0), "a mask with", "no window", how.mask)
+        else:
+            check.slot_memory("window", how.window, how.mask.window + batch.width, size, torch.float16)
+        check.multiple("a value size", how.value_size)
         check.vector("sinks", how.sinks, None)
-        check.rows(len(how.sinks) * size, q=q, out=out)
+        check.rows(len(how.sinks) * size, q=q)
+        check.rows(len(how.sinks) * how.value_size, out=out)
         if how.entries is not None:
             check.paged_memory("entries", how.entries, how.ratio, size)
-            check.holds(how.entries.dtype == how.window.dtype, "entries of type", how.window.dtype, how.entries.dtype)
+            check.holds(how.entries.dtype == how.ring.dtype, "entries of type", how.ring.dtype, how.entries.dtype)
         if how.chosen is not None:
             check.rows(how.chosen.shape[-1], torch.int32, chosen=how.chosen)
         self._ops.attend_shared(batch, q, how, out)
@@ -256,6 +275,13 @@ class GuardedOps:
         check.columns(x.shape[-1], x=x)
         check.slot_memory("ring", ring, MAX_SPAN_ROWS, x.shape[1], torch.float16)
         self._ops.remember(batch, x, ring)
+
+    def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
+        check = self._check("store_entries", batch)
+        size = self._shared_size(check, "entries", entries, MAX_SHARED_SIZE)
+        check.paged_memory("entries", entries, 1, size)
+        check.rows(size, x=x)
+        self._ops.store_entries(batch, x, entries)
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         self._check("take_rows", batch).columns(out.shape[-1], x=x, out=out)

@@ -14,7 +14,15 @@ from gguf_loader.tensors import StoredTensor
 from runtime.backends.backend import Backend
 from runtime.backends.ops import Batch, KvCache, Ops, RopeAngles, Weight
 from runtime.execution.devices import Device
-from runtime.execution.footprint import buffer_rows, cache_bytes, memory_shape, number_bytes, weight_bytes
+from runtime.execution.footprint import (
+    buffer_rows,
+    cache_bytes,
+    memory_shape,
+    number_bytes,
+    ring_pages,
+    weight_bytes,
+    window_pages,
+)
 from runtime.execution.plan import ModelPlan
 from runtime.execution.settings import EngineSettings
 from runtime.execution.stage_state import StageState
@@ -47,6 +55,7 @@ class StageLoader(Loader):
         self.hosts: dict[int, StageLoader] = {}  # of the layers whose experts are elsewhere
         self._buffers: dict[tuple[object, int, bool], Tensor] = {}
         self._rope_layers: dict[tuple[Rope, bool], _RopeLayer] = {}
+        self._ring_tables: dict[int, Tensor] = {}  # by window
         self._fills: dict[tuple[int, float], Tensor] = {}
 
     def rope_layers(self) -> list[Layer]:
@@ -62,6 +71,9 @@ class StageLoader(Loader):
 
     def _vector(self, tensor: StoredTensor, read: Callable[[], Numbers]) -> Tensor:
         return self.backend.constant(read())
+
+    def constant(self, values: Numbers) -> Tensor:
+        return self.backend.constant(values)
 
     def filled(self, length: int, value: float) -> Tensor:
         if (length, value) not in self._fills:
@@ -82,13 +94,27 @@ class StageLoader(Loader):
             self._rope_layers[key] = _RopeLayer(self.backend.constant(np.array(rope.frequencies)), rope, out)
         return self._rope_layers[key].out
 
-    def cache(self, heads: int, kv_heads: int, head_size: int) -> KvCache:
-        name, caches = self.prefix.rstrip("."), self.state.caches
-        if name not in caches:
-            caches[name] = self.backend.new_cache(
-                name, kv_heads, head_size, self.settings.pages, self.settings.cache_types
-            )
-        return caches[name]
+    def cache(self, heads: int, kv_heads: int, head_size: int, window: int = 0) -> KvCache:
+        name, state, settings = self.prefix.rstrip("."), self.state, self.settings
+
+        def with_pages(pages: int) -> KvCache:
+            return self.backend.new_cache(name, kv_heads, head_size, pages, settings.cache_types)
+
+        if name not in state.caches and not window:
+            state.caches[name] = with_pages(settings.pages)
+        elif name not in state.caches:
+            rings = with_pages(settings.slots * ring_pages(window, settings))
+            state.caches[name] = replace(rings, ring_table=self._ring_table(window))
+            copies = with_pages(settings.snapshots * window_pages(window)) if settings.snapshots else None
+            state.add_page_rings(state.caches[name], copies, settings)
+        return state.caches[name]
+
+    def _ring_table(self, window: int) -> Tensor:
+        if window not in self._ring_tables:
+            slots, length = self.settings.slots, ring_pages(window, self.settings)
+            pages = np.arange(slots)[:, None] * length + np.arange(self.settings.context_pages + 1) % length
+            self._ring_tables[window] = self.backend.constant(pages.astype(np.int32).flatten()).view(slots, -1)
+        return self._ring_tables[window]
 
     def memory(self, name: str, kind: StateSpec) -> Tensor:
         name, state = self.prefix + name, self.state

@@ -1,13 +1,20 @@
 """The memory of one stage that outlasts a step."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
 from runtime.backends.backend import Backend
 from runtime.backends.ops import KvCache
 from runtime.backends.sizes import PAGE
+from runtime.execution.settings import EngineSettings
 from runtime.models.loading import StateSpec
+
+
+class SlotMemory(NamedTuple):
+    slots: Tensor  # [slot, row, ...]
+    ring_step: int  # the positions in a row of a ring, or 0 if it is not one
 
 
 @dataclass
@@ -16,18 +23,31 @@ class StageState:
     caches: dict[str, KvCache] = field(default_factory=dict)
     memories: dict[str, tuple[StateSpec, Tensor]] = field(default_factory=dict)
     snapshots: dict[str, Tensor] = field(default_factory=dict)  # of each memory that has slots
+    _page_rings: dict[str, SlotMemory] = field(default_factory=dict)
+
+    def add_page_rings(self, cache: KvCache, copies: KvCache | None, settings: EngineSettings) -> None:
+        """A windowed layer's cache is kept like recurrent state: by slot, with snapshots."""
+        for name, view in self._views(cache).items():
+            self._page_rings[name] = SlotMemory(view.unflatten(0, (settings.slots, -1)), PAGE)
+        for name, view in self._views(copies).items() if copies else ():
+            self.snapshots[name] = view.unflatten(0, (settings.snapshots, -1))
 
     def by_page(self) -> dict[str, Tensor]:
         """Views of all that grows with the text. The first axis is the page."""
         views = {}
-        for name, cache in self.caches.items():
-            for index, view in enumerate(self.backend.by_page(cache)):
-                views[f"{name} {index}"] = view
+        for cache in self.caches.values():
+            if cache.ring_table is None:
+                views |= self._views(cache)
         for name, (spec, memory) in self.memories.items():
             if spec.positions_per_row:
                 views[name] = memory.view(-1, PAGE // spec.positions_per_row, spec.columns)
         return views
 
-    def by_slot(self) -> dict[str, tuple[StateSpec, Tensor]]:
-        """Recurrent state and rings. The first axis is the slot."""
-        return {name: pair for name, pair in self.memories.items() if not pair[0].positions_per_row}
+    def by_slot(self) -> dict[str, SlotMemory]:
+        """Recurrent state and rings."""
+        memories = self.memories.items()
+        own = {name: SlotMemory(x, int(spec.is_ring)) for name, (spec, x) in memories if not spec.positions_per_row}
+        return own | self._page_rings
+
+    def _views(self, cache: KvCache) -> dict[str, Tensor]:
+        return {f"{cache.name} {index}": view for index, view in enumerate(self.backend.by_page(cache))}

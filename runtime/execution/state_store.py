@@ -1,11 +1,23 @@
 """Copies state between the pages, the slots and the snapshots of a model and its draft head."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from torch import Tensor
 
-from runtime.execution.stage_state import StageState
-from runtime.models.loading import StateSpec
+from runtime.backends.sizes import ceil_div
+from runtime.execution.stage_state import SlotMemory, StageState
+
+T = TypeVar("T")
+
+
+def _add(named: dict[str, T], owner: str, added: dict[str, T]) -> None:
+    """Stages that read one layer's keys and values each have a cache of that name. Later ones are marked."""
+    for name, item in added.items():
+        name = owner + name
+        while name in named:
+            name += " again"
+        named[name] = item
 
 
 class StateStore:
@@ -16,19 +28,19 @@ class StateStore:
         if head:
             owners.append(("drafter/", head))
         self.by_page: dict[str, Tensor] = {}
-        self.by_slot: dict[str, tuple[StateSpec, Tensor]] = {}
+        self.by_slot: dict[str, SlotMemory] = {}
         self.by_snapshot: dict[str, Tensor] = {}
         for owner, state in owners:
-            self.by_page |= {owner + name: view for name, view in state.by_page().items()}
-            self.by_slot |= {owner + name: pair for name, pair in state.by_slot().items()}
-            self.by_snapshot |= {owner + name: copies for name, copies in state.snapshots.items()}
+            _add(self.by_page, owner, state.by_page())
+            _add(self.by_slot, owner, state.by_slot())
+            _add(self.by_snapshot, owner, state.snapshots)
 
     def copy_page(self, source: int, target: int) -> None:
         for pages in self.by_page.values():
             pages[target].copy_(pages[source])
 
     def copy_slot(self, source: int, target: int) -> None:
-        for _, slots in self.by_slot.values():
+        for slots, _ in self.by_slot.values():
             slots[target].copy_(slots[source])
 
     def save_snapshot(self, slot: int, snapshot: int, end: int) -> None:
@@ -41,9 +53,9 @@ class StateStore:
 
     def _pairs(self, slot: int, snapshot: int, end: int) -> Iterator[tuple[Tensor, Tensor]]:
         """A snapshot has a ring's rows up to `end`, ordered by position. So it suits a ring of any length."""
-        for name, (spec, slots) in self.by_slot.items():
+        for name, (slots, ring_step) in self.by_slot.items():
             live, copy = slots[slot], self.by_snapshot[name][snapshot]
-            start = (end - len(copy)) % len(live) if spec.is_ring else 0
+            start = (ceil_div(end, ring_step) - len(copy)) % len(live) if ring_step else 0
             before_wrap = min(len(copy), len(live) - start)
             yield live[start : start + before_wrap], copy[:before_wrap]
             yield live[: len(copy) - before_wrap], copy[before_wrap:]

@@ -59,10 +59,16 @@ class _Scatter:
         ops.scatter(batch, self.x, self.columns, self.out)
 
 
+class _Backbone(Qwen3):
+    def window(self, index: int) -> int:
+        """`DFlash` gives each layer its mask."""
+        return 0
+
+
 class DFlash(DraftHead):
     @classmethod
     def attach(cls, file: ModelFile, target: Model) -> DFlash:
-        backbone = DeepSeek4 if "dflash.hyper_connection.count" in file.metadata else Qwen3
+        backbone = DeepSeek4 if "dflash.hyper_connection.count" in file.metadata else _Backbone
         architecture = backbone(file, None if "token_embd.weight" in file.tensors else target.architecture.vocabulary)
         tapped = tuple(file.array("dflash.target_layers", int))
         if not tapped or min(tapped) < 0:

@@ -25,6 +25,7 @@ class Cache(NamedTuple):
     heads: int
     kv_heads: int
     head_size: int
+    window: int = 0
 
 
 class OpCall(NamedTuple):
@@ -76,6 +77,9 @@ class DryRunLoader(Loader):
     def _vector(self, tensor: StoredTensor, read: object) -> None:
         self.needs.tensors.add(replace(tensor, shape=(tensor.rows * tensor.shape[-1],), row_bytes=tensor.nbytes))
 
+    def constant(self, values: object) -> Any:
+        pass
+
     def filled(self, length: int, value: float) -> Any:
         pass
 
@@ -85,8 +89,8 @@ class DryRunLoader(Loader):
     def rotation(self, rope: Rope) -> Any:
         self.rows(rope, 2 * len(rope.frequencies))
 
-    def cache(self, heads: int, kv_heads: int, head_size: int) -> Any:
-        self.needs.caches.add(Cache(self.prefix, heads, kv_heads, head_size))
+    def cache(self, heads: int, kv_heads: int, head_size: int, window: int = 0) -> Any:
+        self.needs.caches.add(Cache(self.prefix, heads, kv_heads, head_size, window))
 
     def memory(self, name: str, kind: StateSpec) -> Any:
         self.needs.memories.add((self.prefix + name, kind))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Batch, Glu, Norm, Normed, Ops, Plain, Projection, Rescale, RoutingRule
+from runtime.backends.ops import Batch, Glu, Norm, Normed, Ops, Plain, Projection, Rescale, RoutingRule
 from runtime.models.layers.attention import AttentionKind
 from runtime.models.layers.basic import Embedding, HeadNorm, Linear, Rescaled
 from runtime.models.layers.feed_forward import Mixture, Routed, Router
@@ -43,7 +43,7 @@ class Gemma3(PostNormed):
         if not (window := self.window(index)):
             return kind
         rope = Rope.read(self.file, kind.shape, "rope.freq_base_swa", scaled=False, divided=False)
-        return replace(kind, rope=rope, mask=AttentionMask(window))
+        return replace(kind, rope=rope).windowed(window)
 
 
 @dataclass(frozen=True)
@@ -135,10 +135,10 @@ class Gemma4(Gemma3):
 
         return [
             *layers,
-            Rescaled(result, Rescale(self.post_norm(loader, "post_ffw_norm_1")), result),
+            Rescaled(result, Rescale(norm=self.post_norm(loader, "post_ffw_norm_1")), result),
             Router.load(loader, mixture, Normed(self.residual(loader), scale, self.shape.eps), rule, []),
             loader.movable(index, routed, lambda place: [*mixture.routing(place), self.residual(place), mixed(place)]),
-            Rescaled(mixed(loader), Rescale(self.post_norm(loader, "post_ffw_norm_2"), add=True), result),
+            Rescaled(mixed(loader), Rescale(norm=self.post_norm(loader, "post_ffw_norm_2"), add=True), result),
         ]
 
     def block_end(self, loader: Loader, index: int) -> list[PlacedLayer]:

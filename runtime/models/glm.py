@@ -2,19 +2,17 @@
 
 from dataclasses import replace
 
-from gguf_loader.errors import BadInput
-from runtime.backends.ops import RoutingRule, RoutingScore
+from runtime.backends.ops import RoutingScore
 from runtime.models.layers.attention import AttentionKind
 from runtime.models.layers.feed_forward import Mixture, gated_mlp
 from runtime.models.llama import Llama
 from runtime.models.loading import Loader, PlacedLayer
-from runtime.models.shape import number, size
-
-_SCORES: dict[int, RoutingScore] = {0: "sigmoid", 1: "softmax", 2: "sigmoid"}  # by `expert_gating_func`
+from runtime.models.shape import size
 
 
 class Glm4Moe(Llama):
     second_norm = "post_attention_norm"
+    default_score: RoutingScore = "sigmoid"
 
     def attention_of(self, index: int) -> AttentionKind:
         """GLM-4.5-Air has no norms on q and k."""
@@ -25,15 +23,8 @@ class Glm4Moe(Llama):
         file, prefix = self.file, self.file.architecture
         if index < file.value(f"{prefix}.leading_dense_block_count", int, 0):
             return self.dense(loader)
-        if (function := file.value(f"{prefix}.expert_gating_func", int, 0)) not in _SCORES:
-            raise BadInput(f"{file.path} has the expert_gating_func {function}. Supported: softmax and sigmoid.")
         mixture = Mixture.read(file)
-        rule = RoutingRule(
-            _SCORES[function],
-            normalized=file.value(f"{prefix}.expert_weights_norm", bool, False),
-            scale=number(file, "expert_weights_scale", 1),
-            bias=loader.vector("exp_probs_b.bias", mixture.count),
-        )
+        rule = mixture.rule(loader, self.default_score)
         sizes = self.shape.width, mixture.hidden * size(file, "expert_shared_count")
         targets, down = gated_mlp(loader, "_shexp", sizes, self.residual(loader))
         return [*self.mixture(loader, index, mixture, rule, targets), down]

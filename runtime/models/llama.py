@@ -43,7 +43,7 @@ class Llama(Architecture):
     def attention_of(self, index: int) -> AttentionKind:
         kind = self.attention
         if window := self.window(index):
-            kind = replace(kind, mask=AttentionMask(window))
+            kind = kind.windowed(window)
             if f"{self.file.architecture}.rope.freq_base_swa" in self.file.metadata:
                 kind = replace(kind, rope=Rope.read(self.file, self.shape, "rope.freq_base_swa"))
         return kind if self.has_rope(index) else replace(kind, rope=kind.rope.disabled())

@@ -83,7 +83,7 @@ class Loader(ABC):
         return other
 
     def full_name(self, name: str) -> str:
-        return self.prefix + name + ("" if name.endswith((".bias", ".scale", "ssm_a", "d2t")) else ".weight")
+        return self.prefix + name + ("" if name.endswith((".bias", ".scale", "ssm_a", "ssm_d", "d2t")) else ".weight")
 
     def has(self, name: str) -> bool:
         return self.full_name(name) in self.file.tensors
@@ -138,6 +138,10 @@ class Loader(ABC):
     def _vector(self, tensor: StoredTensor, read: Callable[[], Numbers]) -> Any: ...
 
     @abstractmethod
+    def constant(self, values: Numbers) -> Tensor:
+        """A small vector that is not in the file."""
+
+    @abstractmethod
     def filled(self, length: int, value: float) -> Tensor:
         """A vector of one number."""
 
@@ -150,8 +154,8 @@ class Loader(ABC):
         """Angles that are worked out at the start of each step."""
 
     @abstractmethod
-    def cache(self, heads: int, kv_heads: int, head_size: int) -> KvCache:
-        """The KV cache of the layer that the prefix names."""
+    def cache(self, heads: int, kv_heads: int, head_size: int, window: int = 0) -> KvCache:
+        """The KV cache of the layer that the prefix names. With a window, it does not grow with the context."""
 
     @abstractmethod
     def memory(self, name: str, kind: StateSpec) -> Tensor:

@@ -11,6 +11,7 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.ops import Batch, Ops
 from runtime.models.architecture import Architecture
+from runtime.models.deepseek2 import DeepSeek2
 from runtime.models.deepseek4 import DeepSeek4
 from runtime.models.dry_run import DryRunLoader, Requirements, Unit
 from runtime.models.gemma import Gemma3, Gemma4
@@ -21,6 +22,7 @@ from runtime.models.lfm2 import Lfm2
 from runtime.models.llama import Llama, Mistral3, SmolLm3
 from runtime.models.loading import BatchKind, Loader, PlacedLayer
 from runtime.models.muse_glimmer import MuseGlimmer
+from runtime.models.nemotron import NemotronH
 from runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Moe
 from runtime.models.rope import DIVISORS
 from runtime.models.shape import size
@@ -44,6 +46,9 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "gemma4": Gemma4,
     "gpt-oss": GptOss,
     "glm4moe": Glm4Moe,
+    "deepseek2": DeepSeek2,
+    "nemotron_h": NemotronH,
+    "nemotron_h_moe": NemotronH,
     "lfm2": Lfm2,
     "muse-glimmer": MuseGlimmer,
 }

@@ -47,5 +47,5 @@ class PostNormed(Llama):
         return Norm(loader.vector(name, self.shape.width), self.post_eps or self.shape.eps)
 
     def add_result(self, loader: Loader, norm: str, gain: Tensor | None = None) -> Rescaled:
-        how = Rescale(self.post_norm(loader, norm), add=True, gain=gain)
+        how = Rescale(norm=self.post_norm(loader, norm), add=True, gain=gain)
         return Rescaled(self.result(loader), how, self.residual(loader))

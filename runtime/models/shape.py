@@ -26,6 +26,7 @@ class Shape:
         """Where layers differ, the caller gives one's KV heads, and the `suffix` of the keys for its head size."""
         width, heads = size(file, "embedding_length"), size(file, "attention.head_count")
         head_size = size(file, f"attention.key_length{suffix}", width // heads)
+        prefix = f"{file.architecture}.attention.layer_norm_"  # Nemotron has only the second key
         shape = cls(
             layers=_trunk_layers(file),
             context=min(size(file, "context_length"), MAX_CONTEXT),
@@ -34,7 +35,7 @@ class Shape:
             kv_heads=kv_heads or size(file, "attention.head_count_kv", heads),
             head_size=head_size,
             rope_dims=size(file, f"rope.dimension_count{suffix}", head_size),
-            eps=file.value(f"{file.architecture}.attention.layer_norm_rms_epsilon", float),
+            eps=file.value(f"{prefix}rms_epsilon", float, file.metadata.get(f"{prefix}epsilon")),
         )
         if not 0 <= shape.eps < 1:
             raise BadInput(f"{file.path}: the epsilon of its norms is {shape.eps}, but it must be from 0 to 1.")

@@ -14,7 +14,6 @@ _HARMLESS: dict[str, tuple[object, ...]] = {
     "router_logit_softcapping": (0,),
     "residual_scale": (0, 1),
     "use_parallel_residual": (False,),
-    "expert_group_count": (0, 1),
 }
 
 

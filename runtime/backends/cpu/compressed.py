@@ -140,7 +140,7 @@ def select_entries(k: Kernel, ratio: int) -> None:
             ties.value -= score.equals(bar.value).to(I64, unsigned=True)
 
 
-def attend_shared(k: Kernel, size: int, ratio: int, type_name: str) -> None:
+def attend_shared(k: Kernel, size: int, value_size: int, ratio: int, type_name: str) -> None:
     """A row's keys are a list of its own: its window, and then its entries."""
     batch, pages = BatchTable(k), PageTable(k)
     heads, sinks, reach, causal, top = k.words(5)
@@ -176,11 +176,11 @@ def attend_shared(k: Kernel, size: int, ratio: int, type_name: str) -> None:
             higher = higher.at_least(score)
         kept, weights = exp(k, peak.value - higher), [exp(k, score - higher) for score in scores]
         peak.value, mass.value = higher, sum(weights, mass.value * kept)
-        with k.loop(0, size) as feature:
+        with k.loop(0, value_size) as feature:
             total = (output + feature * _LINE).load(vec(F32)) * kept
             for key, weight in enumerate(weights):
                 total = k.fma(weight, (widened + feature * 4 + 4 * key * size).load(F32), total)
             (output + feature * _LINE).store(total)
-    with k.loop(0, (heads - head).at_most(LANES)) as lane, k.loop(0, size) as feature:
+    with k.loop(0, (heads - head).at_most(LANES)) as lane, k.loop(0, value_size) as feature:
         value = (output + feature * _LINE + lane * 4).load(F32) / mass.value[lane]
-        (out[row] + ((head + lane) * size + feature) * 4).store(value)
+        (out[row] + ((head + lane) * value_size + feature) * 4).store(value)

@@ -11,7 +11,7 @@ from runtime.backends.ops import RoutingScore
 from runtime.backends.sizes import MAX_EXPERTS, SMALLEST_SCORE_SUM
 
 
-def route(k: Kernel, kind: RoutingScore, normalized: bool, biased: bool) -> None:
+def route(k: Kernel, kind: RoutingScore, normalized: bool, biased: bool, groups: int, used_groups: int) -> None:
     batch = BatchTable(k)
     count, used, bias, table, expert_scales = k.words(5)
     scale, logits, experts, weights = k.number(), k.matrix(), k.matrix(), k.matrix()
@@ -39,6 +39,9 @@ def route(k: Kernel, kind: RoutingScore, normalized: bool, biased: bool) -> None
         finite = is_finite(rank).choose(rank, 0.0)
         (ranks + start * 4).store(lanes_below(k, count - start).choose(finite, -math.inf))
 
+    if groups > 1:
+        _keep_best_groups(k, ranks, count // groups, groups, used_groups)
+
     with k.loop(0, used) as place:
         expert = Variable(_take_best(k, ranks, count))
         with k.when(table > 0):
@@ -57,6 +60,23 @@ def route(k: Kernel, kind: RoutingScore, normalized: bool, biased: bool) -> None
     if normalized:
         scale /= scores.sum().at_least(SMALLEST_SCORE_SUM)
     weights[row].store(scores * (scale + faults.value.sum()) * chosen_scales.load(vec(F32)))
+
+
+def _keep_best_groups(k: Kernel, ranks: Value, size: Value, groups: int, used: int) -> None:
+    sums = ranks + 4 * (MAX_EXPERTS + LANES)
+    with k.loop(0, groups) as group:
+        best, second = k.variable(F32, -math.inf), k.variable(F32, -math.inf)
+        with k.loop(group * size, (group + 1) * size) as expert:
+            rank = (ranks + expert * 4).load(F32)
+            second.value, best.value = second.value.at_least(rank.at_most(best.value)), best.value.at_least(rank)
+        (sums + group * 4).store(best.value + second.value)
+    with k.loop(0, groups) as group:
+        own, ahead = (sums + group * 4).load(F32), k.variable(I64)
+        with k.loop(0, groups) as other:
+            theirs = (sums + other * 4).load(F32)
+            ahead.value += ((theirs > own) | (theirs.equals(own) & (other < group))).to(I64, unsigned=True)
+        with k.when(ahead.value >= used), k.loop(group * size, (group + 1) * size) as expert:
+            (ranks + expert * 4).store(k.constant(F32, -math.inf))
 
 
 def _softmax_terms(k: Kernel, logits: Value, count: Value) -> tuple[Value, Value]:

@@ -151,7 +151,8 @@ class CpuOps:
     def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
         slope, period = how.temperature or (0, 0)
         numbers = float(how.factor), float(slope), period, how.add, _optional(how.gain), float(how.cap)
-        self._launch((rows.rescale,), batch, x.shape[1], *_norm(how.norm), *numbers, x, out)
+        gate = () if how.gate is None else (how.gate,)
+        self._launch((rows.rescale,), batch, x.shape[1], how.groups, *_norm(how.norm), *numbers, x, out, *gate)
 
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
         self._in_cache(attention.rope_and_store, batch, how, 0, k, k, v, *self._rope_arguments(how))
@@ -165,18 +166,21 @@ class CpuOps:
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         sizes = logits.shape[1], out.experts.shape[1]
         choice = _optional(rule.bias), _optional(rule.table), _optional(rule.expert_scales), float(rule.scale)
-        kernel = route, rule.score, rule.normalized, rule.bias is not None
+        kernel = route, rule.score, rule.normalized, rule.bias is not None, rule.groups, rule.used_groups
         self._launch(kernel, batch, *sizes, *choice, logits, out.experts, out.weights)
 
-    def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+    def experts(self, batch: Batch, source: Source, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         used, hidden_size = routing.experts.shape[1], experts.up.rows
         gate, up, down = self._workspace.each(layout.expert_products(batch.width, used, hidden_size, experts.down.rows))
         work = self._group(batch, experts.up.count, used, routing.experts)
         staged = {
             name: self._stage(batch, source, name) for name in dict.fromkeys((experts.gate.type, experts.up.type))
         }
-        for weight, result in ((experts.gate, gate), (experts.up, up)):
-            self._multiply_stacked(work, weight, used, used, staged[weight.type], result)
+        self._multiply_stacked(work, experts.up, used, used, staged[experts.up.type], up)
+        if experts.gate is experts.up:
+            gate = up
+        else:
+            self._multiply_stacked(work, experts.gate, used, used, staged[experts.gate.type], gate)
         gated = Glu(up[:, :hidden_size], gate, experts.limit, activation=experts.activation)
         hidden = self._stage(batch, gated, experts.down.type, used)
         self._multiply_stacked(work, experts.down, used, 1, hidden, down)
@@ -186,8 +190,10 @@ class CpuOps:
         work = self._workspace.get(convolved(batch.shape, x.shape[1]))
         heads = rule.key_heads, rule.value_heads
         constants = rule.conv_weights, rule.decay, rule.decay_bias, float(rule.eps)
-        self._launch((delta_rule.convolve, rule.head_size, rule.steps), batch, *heads, *constants, x, rule.ring, work)
-        self._launch((delta_rule.recur, rule.head_size), batch, *heads, rule.key_run, rule.state[:, 0], work, out)
+        form = rule.head_size, rule.value_size, rule.mamba is not None
+        bias, skip = (rule.mamba.conv_bias, rule.mamba.skip) if rule.mamba else (0, 0)
+        self._launch((delta_rule.convolve, *form, rule.steps), batch, *heads, bias, *constants, x, rule.ring, work)
+        self._launch((delta_rule.recur, *form), batch, *heads, rule.key_run, skip, rule.state[:, 0], work, out)
         self.remember(batch, x, rule.ring)
 
     def short_convolution(self, batch: Batch, x: Tensor, weights: Tensor, ring: Tensor, out: Tensor) -> None:
@@ -214,9 +220,9 @@ class CpuOps:
         self._launch((compressed.select_entries, ratio), batch, batch.pages, top, scores, chosen)
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        kernel = compressed.attend_shared, how.window.shape[-1], how.ratio, _float_type(how.window)
+        kernel = compressed.attend_shared, how.ring.shape[-1], how.value_size, how.ratio, _float_type(how.ring)
         sizes = how.mask.window, how.mask.causal, how.most_entries
-        lists = (each for each in (how.window, how.entries, how.chosen) if each is not None)
+        lists = (each for each in (how.ring, how.entries, how.chosen) if each is not None)
         self._launch(kernel, batch, batch.pages, len(how.sinks), how.sinks, *sizes, q, out, *lists)
 
     def scatter(self, batch: Batch, x: Tensor, columns: Tensor, out: Tensor) -> None:
@@ -224,6 +230,9 @@ class CpuOps:
 
     def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
         self._launch((rows.remember, _float_type(ring)), batch, x.shape[1], x, ring)
+
+    def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
+        self._launch((rows.store_entries, _float_type(entries)), batch, batch.pages, x.shape[1], x, entries)
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         self._launch((rows.take_rows,), batch, x.shape[1], x, out)

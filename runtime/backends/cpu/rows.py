@@ -1,10 +1,10 @@
 """Kernels that move or reshape rows of activations."""
 
 from gguf_loader.blocks import FLOAT_BYTES
-from runtime.backends.cpu.batch import BatchTable, Rings
+from runtime.backends.cpu.batch import BatchTable, PageTable, Rings
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import as_stored, inverse_root, log, sigmoid, sum_of_squares
+from runtime.backends.cpu.maths import as_stored, inverse_root, log, sigmoid, silu, sum_of_squares
 
 _COPIED_ROWS = 16  # in a tile
 _RESCALED_COLUMNS = 8192  # in a tile, so that threads share a row of logits
@@ -54,6 +54,18 @@ def remember(k: Kernel, type_name: str) -> None:
             (target + column * FLOAT_BYTES[type_name]).store(values)
 
 
+def store_entries(k: Kernel, type_name: str) -> None:
+    batch, pages = BatchTable(k), PageTable(k)
+    (columns,) = k.words(1)
+    x, entries = k.matrix(), k.matrix()
+    index = k.tile(batch.live)
+    target = entries[pages.entry_row(batch.row(index).slot, batch.row(index).position, 1)]
+    with k.loop(0, columns, LANES) as column:
+        (target + column * FLOAT_BYTES[type_name]).store(
+            as_stored(k, (x[index] + column * 4).load(vec(F32)), type_name)
+        )
+
+
 def norm_and_rope(
     k: Kernel, source: Value, size: Value, norm: tuple[Value, Value], angles: tuple[Value, Value, Value], target: Value
 ) -> None:
@@ -84,21 +96,26 @@ def per_head(k: Kernel) -> None:
 def rescale(k: Kernel) -> None:
     """As `Rescale` describes. A step that is not wanted has the argument 0."""
     batch = BatchTable(k)
-    columns, scales = k.words(2)
+    columns, groups, scales = k.words(3)
     eps, factor, slope = k.number(), Variable(k.number()), k.number()
     period, add, gain = k.words(3)
-    cap, x, out = k.number(), k.matrix(), k.matrix()
-    tile_columns = (scales > 0).choose(columns, _RESCALED_COLUMNS)
+    cap, x, out, gate = k.number(), k.matrix(), k.matrix(), k.matrix()
+    tile_columns = (scales > 0).choose(columns // groups, _RESCALED_COLUMNS)
     tiles_per_row = columns.ceil_div(tile_columns)
     tile = k.tile(batch.live * tiles_per_row)
     row, start = tile // tiles_per_row, tile % tiles_per_row * tile_columns
+    offsets = start * 4, (start + tile_columns).at_most(columns) * 4, 4 * LANES
+    with k.when(gate.address > 0), k.loop(*offsets) as offset:
+        (out[row] + offset).store((x[row] + offset).load(vec(F32)) * silu(k, (gate[row] + offset).load(vec(F32))))
+    source = (gate.address > 0).choose(out[row], x[row])
     with k.when(scales > 0):
-        factor.value *= inverse_root(k, sum_of_squares(k, x[row], columns) / columns.to(F32) + eps)
+        squares = sum_of_squares(k, source + start * 4, tile_columns)
+        factor.value *= inverse_root(k, squares / tile_columns.to(F32) + eps)
     with k.when(period > 0):
         periods = (batch.row(row).position // period + 1).to(F32)
         factor.value *= log(k, periods.spread())[0] * slope + 1.0
-    with k.loop(start * 4, (start + tile_columns).at_most(columns) * 4, 4 * LANES) as offset:
-        y = Variable((x[row] + offset).load(vec(F32)) * factor.value)
+    with k.loop(*offsets) as offset:
+        y = Variable((source + offset).load(vec(F32)) * factor.value)
         with k.when(scales > 0):
             y.value *= (scales + offset).load(vec(F32))
         with k.when(add > 0):

@@ -49,6 +49,8 @@ def _reader(
             value = plain(offset).at_most(limit).at_least(0.0 - limit)
             if activation == "swiglu_oai":
                 return gate * sigmoid(k, gate * OAI_SLOPE) * (value + 1.0) * share
+            if activation == "relu":
+                return gate.at_least(0.0) * value * share
             return (gelu(k, gate) if activation == "gelu" else silu(k, gate)) * value * share
 
         return gated

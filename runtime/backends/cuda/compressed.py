@@ -169,6 +169,7 @@ class SharedConstants:
 
     heads: int
     head_size: int
+    value_size: int
     window: int
     causal: bool
     ratio: int
@@ -239,7 +240,7 @@ def attend_shared(
 ) -> None:
     """A piece of work is VALUES features of HEADS heads of one row: for one split, or in prefill for all of them."""
     wait_for_inputs()
-    SLICES: tl.constexpr = HOW.head_size // VALUES
+    SLICES: tl.constexpr = HOW.value_size // VALUES
     live = live_rows(batch)
     tiles = SLICES * tl.cdiv(HOW.heads, HEADS)
     for work in range(tl.program_id(0), live * tiles * (1 if PREFILL else SPLITS), tl.num_programs(0)):
@@ -274,9 +275,9 @@ def attend_shared(
                     HOW,
                 )
                 total = fold(total, part)
-            store_state(partials, total, query, is_head, feature, 0, 1, 1, HOW.head_size)
+            store_state(partials, total, query, is_head, feature, 0, 1, 1, HOW.value_size)
         elif split < splits:
             state = _attend_split(
                 queries, own_sinks, ring, ring_length, begin, end, entries, own_pages, own, count, feature, split, HOW
             )
-            store_state(partials, state, query, is_head, feature, split, splits, SPLITS, HOW.head_size)
+            store_state(partials, state, query, is_head, feature, split, splits, SPLITS, HOW.value_size)

@@ -16,7 +16,7 @@ from runtime.backends.cuda.launcher import Launcher, warps_for
 from runtime.backends.cuda.packing import Format
 from runtime.backends.cuda.products import Inputs, Products, input_type, planes_of
 from runtime.backends.cuda.tiles import FUSED_HIDDEN, PANEL, TOKENS, Tiles, batch_programs, expert_segment_columns
-from runtime.backends.ops import Batch, Experts, Normed, Projection, Routing, Weight
+from runtime.backends.ops import Batch, Experts, Projection, Routing, Source, Weight
 from runtime.backends.sizes import ceil_div, round_up
 from runtime.backends.workspace import Workspace
 
@@ -36,11 +36,12 @@ class ExpertProducts:
         self._launch, self._tiles, self._workspace, self._products = launch, tiles, workspace, products
 
     def __call__(
-        self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool
+        self, batch: Batch, source: Source, routing: Routing, experts: Experts, out: Tensor, add: bool
     ) -> None:
         used = routing.experts.shape[1]
-        gate = self._target("gate", batch, experts.gate, used)
+        is_gated = experts.gate is not experts.up
         up = self._target("up", batch, experts.up, used)
+        gate = self._target("gate", batch, experts.gate, used) if is_gated else up
         down = self._target("down", batch, experts.down, used)
         inputs = self._inputs(batch, source, experts)
         hidden = self._products.staging_buffers("hidden", batch, used, [experts.down])
@@ -48,6 +49,8 @@ class ExpertProducts:
         combination = Combination(down[1], routing.weights, out)
         are_alike = (experts.gate.type, experts.gate.bias is None) == (experts.up.type, experts.up.bias is None)
         first_launches = [[gate, up]] if are_alike else [[gate], [up]]
+        if not is_gated:
+            first_launches = [[up]]
 
         if batch.width <= TOKENS:
             is_fused = experts.up.rows <= FUSED_HIDDEN
@@ -70,7 +73,7 @@ class ExpertProducts:
         grid = ceil_div(batch.width, TOKENS), ceil_div(experts.down.rows, PANEL)
         self._launch(kernels.combine, grid, batch.table, combination, ROWS=experts.down.rows, USED=used, ADD=add)
 
-    def _inputs(self, batch: Batch, source: Normed, experts: Experts) -> Inputs:
+    def _inputs(self, batch: Batch, source: Source, experts: Experts) -> Inputs:
         weights, staged = [experts.gate, experts.up], self._products.last_inputs
         if experts.follows_router and all(input_type(weight) in staged for weight in weights):
             return staged
@@ -115,6 +118,7 @@ class ExpertProducts:
             USED=used,
             ADD=add,
             ACTIVATION=kind,
+            STACKS=1 if activation and activation.gate is activation.up else 2,
             num_warps=self._tiles.step_warps,
             **self._options(stack, pairs_per_input),
         )

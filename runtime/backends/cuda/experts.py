@@ -162,6 +162,7 @@ def matmul_experts(
     PAIRS_PER_INPUT: tl.constexpr,
     ADD: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    STACKS: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> None:
     """A decoding step's product. A program has one segment of one panel of one stack, and one rank.
@@ -211,7 +212,7 @@ def matmul_experts(
                 _store_product(products, product, pair * SEGMENTS + segment, slot < count, panel, ROWS)
             if activation is not None:  # noqa: SIM102
                 # The count covers both gate and up, even where their types differ and each has its own launch.
-                if arrives_last(arrivals + own_pair, 2 * PANELS * SEGMENTS):
+                if arrives_last(arrivals + own_pair, STACKS * PANELS * SEGMENTS):
                     for finished in range(count):
                         finished_pair = tl.sum(tl.where(slot_of_pair == finished, every_pair, 0))
                         _activate(activation, finished_pair, ROWS, SEGMENTS, ACTIVATION)

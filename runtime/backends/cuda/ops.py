@@ -32,7 +32,6 @@ from runtime.backends.ops import (
     Experts,
     Index,
     Norm,
-    Normed,
     Projection,
     Rescale,
     RopeAngles,
@@ -97,12 +96,14 @@ class CudaOps:
 
     def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
         columns, (slope, period) = x.shape[1], how.temperature or (0, 0)
-        block = columns if how.norm else COPY_BLOCK
+        block = columns // how.groups if how.norm else COPY_BLOCK
         self._launch(
             rows.rescale,
             (batch.width, ceil_div(columns, block)),
             *(batch.table, *strided(x), *strided(out), *norm_of(how.norm), float(how.factor), float(slope), how.gain),
+            *strided(how.gate),
             COLUMNS=columns,
+            BLOCK=block,
             PERIOD=period,
             ADD=how.add,
             CAP=float(how.cap),
@@ -168,31 +169,37 @@ class CudaOps:
             USED=out.experts.shape[1],
             SCORE=rule.score,
             NORMALIZED=rule.normalized,
+            GROUPS=rule.groups,
+            USED_GROUPS=rule.used_groups,
             **whole_row(logits.shape[1]),
         )
 
-    def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+    def experts(self, batch: Batch, source: Source, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         self._expert_products(batch, source, routing, experts, out, add)
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
         work = self._workspace.get(convolved(batch.shape, x.shape[1]))
         sizes = {"STRIDE": x.shape[1], "KEY_HEADS": rule.key_heads, "CHANNELS": rule.channels}
-        sizes |= head_sizes(rule.head_size)
+        sizes |= head_sizes(max(rule.head_size, rule.value_size)) | {
+            "HEAD": rule.head_size,
+            "VALUE_SIZE": rule.value_size,
+        }
+        bias, skip = (rule.mamba.conv_bias, rule.mamba.skip) if rule.mamba else (None, None)
         self._launch(
             delta_rule.convolve,
-            (len(work), rule.channels // rule.head_size),
-            *(batch.table, x, rule.ring, rule.conv_weights, rule.decay, rule.decay_bias, float(rule.eps), work),
+            (len(work), 2 * rule.key_heads + rule.value_heads),
+            *(batch.table, x, rule.ring, rule.conv_weights, bias, rule.decay, rule.decay_bias, float(rule.eps), work),
             SPANS=next_power_of_2(batch.shape.spans),
             LENGTH=rule.ring.shape[1],
             STEPS=rule.steps,
             num_warps=1,
             **sizes,
         )
-        grid = rule.head_size // STATE_VALUES, rule.value_heads
+        grid = rule.value_size // STATE_VALUES, rule.value_heads
         self._launch(
             delta_rule.recur,
             (*grid, batch.shape.spans),
-            *(batch.table, x, rule.ring, work, rule.state, *strided(out)),
+            *(batch.table, x, rule.ring, work, rule.state, skip, *strided(out)),
             VALUES=STATE_VALUES,
             KEY_RUN=rule.key_run,
             LENGTH=rule.ring.shape[1],
@@ -251,10 +258,11 @@ class CudaOps:
         self._launch(compressed.select_entries, (batch.width,), batch.table, *lists, num_warps=8, **sizes)
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        heads, size, is_prefill = len(how.sinks), how.window.shape[-1], not batch.shape.is_decode
+        heads, size, is_prefill = len(how.sinks), how.ring.shape[-1], not batch.shape.is_decode
         constants = compressed.SharedConstants(
             heads=heads,
             head_size=size,
+            value_size=how.value_size,
             window=how.mask.window,
             causal=how.mask.causal,
             ratio=how.ratio,
@@ -262,12 +270,13 @@ class CudaOps:
             block_keys=self.tiles.shared_keys,
             dot_features=self.tiles.dot_features(size),
         )
-        values, partials = self.tiles.shared_values(size, is_prefill), self._partials(batch, heads, size, SHARED_SPLITS)
-        work = batch.width * ceil_div(heads, QUERIES) * (size // values)
+        values = self.tiles.shared_values(how.value_size, is_prefill)
+        partials = self._partials(batch, heads, how.value_size, SHARED_SPLITS)
+        work = batch.width * ceil_div(heads, QUERIES) * (how.value_size // values)
         self._launch(
             compressed.attend_shared,
             (work if is_prefill else attention_programs(work * SHARED_SPLITS),),
-            *(batch.table, q, how.sinks, how.window, how.window.shape[1], how.entries, *strided(how.chosen)),
+            *(batch.table, q, how.sinks, how.ring, how.ring.shape[1], how.entries, *strided(how.chosen)),
             *(*strided(batch.pages), partials),
             VALUES=values,
             PREFILL=is_prefill,
@@ -284,6 +293,10 @@ class CudaOps:
         grid = batch.width, ceil_div(x.shape[1], COPY_BLOCK)
         sizes = {"COLUMNS": x.shape[1], "LENGTH": ring.shape[1], "SIZE": COPY_BLOCK}
         self._launch(rows.remember, grid, batch.table, *strided(x), ring, **sizes)
+
+    def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
+        arguments = batch.table, *strided(x), entries, *strided(batch.pages)
+        self._launch(rows.store_entries, (batch.width,), *arguments, COLUMNS=x.shape[1], **whole_row(x.shape[1]))
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         arguments = batch.table, *strided(x), *strided(out), x.shape[1]

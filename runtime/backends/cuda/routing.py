@@ -29,6 +29,23 @@ def _scores(x: tl.tensor, all_logits: tl.tensor, SCORE: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def _in_best_groups(ranks: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, USED: tl.constexpr) -> tl.tensor:
+    """The other experts' ranks become minus infinity."""
+    index = tl.arange(0, ranks.shape[0])
+    sums = tl.full(ranks.shape, -INFINITY, tl.float32)  # for each expert, its group's
+    for group in range(GROUPS):
+        own = tl.where(index // SIZE == group, ranks, -INFINITY)
+        best = tl.max(own)
+        second = tl.max(tl.where(index == tl.min(tl.where(own == best, index, NO_EXPERT)), -INFINITY, own))
+        sums = tl.where(index // SIZE == group, best + second, sums)
+    kept = tl.full(ranks.shape, -INFINITY, tl.float32)
+    for _ in range(USED):
+        is_best = index // SIZE == tl.min(tl.where(sums == tl.max(sums), index, NO_EXPERT)) // SIZE
+        kept, sums = tl.where(is_best, ranks, kept), tl.where(is_best, -INFINITY, sums)
+    return kept
+
+
+@triton.jit
 def route(
     batch: tl.tensor,
     logits: tl.tensor,
@@ -44,6 +61,8 @@ def route(
     USED: tl.constexpr,
     SCORE: tl.constexpr,
     NORMALIZED: tl.constexpr,
+    GROUPS: tl.constexpr,
+    USED_GROUPS: tl.constexpr,
 ) -> None:
     """As `RoutingRule` describes."""
     wait_for_inputs()
@@ -60,6 +79,8 @@ def route(
             else:
                 ranks = x if SOFTMAX else _scores(x, x, SCORE)
             ranks = tl.where(index < COUNT, tl.where(tl.abs(ranks) < INFINITY, ranks, 0.0), -INFINITY)
+            if GROUPS > 1:
+                ranks = _in_best_groups(ranks, COUNT // GROUPS, GROUPS, USED_GROUPS)
             chosen = tl.zeros((RANKS,), tl.int32)
             for rank in range(USED):
                 best = tl.min(tl.where(ranks == tl.max(ranks), index, SIZE))

@@ -8,6 +8,7 @@ from runtime.backends.cuda.batch import (
     FIRST_ROW,
     SOURCE,
     SPAN_SLOT,
+    entry_rows,
     live_rows,
     position_of,
     row_record,
@@ -96,6 +97,26 @@ def remember(
 
 
 @triton.jit
+def store_entries(
+    batch: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    entries: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
+    COLUMNS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    row = tl.program_id(0)
+    if row < live_rows(batch):
+        column = tl.arange(0, SIZE)
+        place = entry_rows(pages + slot_of(batch, row) * page_stride, position_of(batch, row), row >= 0, 1)
+        values = narrowed(tl.load(x + row * stride + column, column < COLUMNS), entries.dtype.element_ty)
+        tl.store(entries + place.to(tl.int64) * COLUMNS + column, values, column < COLUMNS)
+
+
+@triton.jit
 def ring_row(
     rings: tl.tensor, slot: tl.tensor, position: tl.tensor, STRIDE: tl.constexpr, LENGTH: tl.constexpr
 ) -> tl.tensor:
@@ -171,19 +192,28 @@ def rescale(
     factor: tl.tensor,
     slope: tl.tensor,
     gain: tl.tensor,
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
     COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
     PERIOD: tl.constexpr,
     ADD: tl.constexpr,
     CAP: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
-    """As `Rescale` describes. With a norm, one program has the whole row."""
+    """As `Rescale` describes. A program has BLOCK columns, which it norms together."""
     wait_for_inputs()
     row = tl.program_id(0)
     if row < live_rows(batch):
-        column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
-        inside = column < COLUMNS
-        y = normed(tl.load(x + row * stride + column, inside, 0.0), scales, eps, COLUMNS) * factor
+        column = tl.program_id(1) * BLOCK + tl.arange(0, SIZE)
+        inside = (column < COLUMNS) & (tl.arange(0, SIZE) < BLOCK)
+        y = tl.load(x + row * stride + column, inside, 0.0)
+        if gate is not None:
+            gates = tl.load(gate + row * gate_stride + column, inside, 0.0)
+            y *= gates * sigmoid(gates)
+        if scales is not None:
+            y = normed(y, scales + tl.program_id(1) * BLOCK, eps, BLOCK)
+        y *= factor
         if PERIOD > 0:
             y *= 1.0 + slope * tl.log((position_of(batch, row) // PERIOD + 1).to(tl.float32))
         if ADD:

@@ -31,7 +31,7 @@ def glu(x: tl.tensor, gate: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexp
         logit = gate * (gate * gate * GELU_CUBIC + GELU_LINEAR)
     else:
         logit = gate
-    return x * (gate * sigmoid(logit))
+    return x * (tl.where(gate < 0, 0.0, gate) if ACTIVATION == "relu" else gate * sigmoid(logit))
 
 
 @triton.jit

@@ -47,7 +47,7 @@ def best_entries(position: int, pages: Tensor, q: Tensor, weights: Tensor, index
 
 
 def attend(span: SpanRecord, row: int, pages: Tensor, q: Tensor, how: SharedAttentionArgs) -> Tensor:
-    position, window = span.position + row - span.first_row, how.window[span.slot]
+    position, window = span.position + row - span.first_row, how.ring[0 if how.window is None else span.slot]
     end = position + 1 if how.mask.causal else span.position + span.rows
     keys = window[torch.arange(max(position + 1 - how.mask.window, 0), end) % len(window)]
     if how.entries is not None:
@@ -55,4 +55,4 @@ def attend(span: SpanRecord, row: int, pages: Tensor, q: Tensor, how: SharedAtte
         places = entry_rows(pages, visible, how.ratio) if how.chosen is None else how.chosen[row, :visible]
         keys = torch.cat([keys, how.entries[places]])
     scores = q.view(len(how.sinks), -1) @ keys.float().T / math.sqrt(keys.shape[1])
-    return (torch.cat([scores, how.sinks[:, None]], 1).softmax(1)[:, :-1] @ keys.float()).flatten()
+    return (torch.cat([scores, how.sinks[:, None]], 1).softmax(1)[:, :-1] @ keys[:, : how.value_size].float()).flatten()

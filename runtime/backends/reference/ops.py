@@ -87,6 +87,8 @@ def _value(source: Source, live: int) -> Tensor:
         x, gate = x.clamp(-source.limit, source.limit), source.gate[:live].clamp(max=source.limit)
         if source.activation == "swiglu_oai":
             return (x + 1) * gate * (OAI_SLOPE * gate).sigmoid() * share
+        if source.activation == "relu":
+            return x * gate.relu() * share
         return x * (silu(gate) if source.activation == "silu" else gelu(gate, approximate="tanh")) * share
     return x
 
@@ -104,20 +106,27 @@ def _stream_weights(mix: StreamMix, live: int, part: int) -> Tensor:
 def _recur(span: SpanRecord, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
     size, heads = rule.head_size, rule.value_heads
     inputs = history(span.state_at - rule.steps + 1, span.position, x, rule.ring[span.slot])
-    saved = rule.state[span.slot].view(heads, size, size)
+    saved = rule.state[span.slot].view(heads, size, rule.value_size)
     state = saved.clone() if span.state_at else torch.zeros_like(saved)
     key_head = torch.arange(heads) // rule.key_run % rule.key_heads
     for position in range(span.state_at, span.position + span.rows):
         recent = inputs[position - span.state_at :][: rule.steps]
-        mixed = silu((recent[:, : rule.channels] * rule.conv_weights.view(rule.steps, -1)).sum(0))
-        q, k, v = mixed.view(-1, size).split([rule.key_heads, rule.key_heads, heads])
-        q, k = (y[key_head] * torch.rsqrt(y[key_head].square().sum(1, keepdim=True) + rule.eps) for y in (q, k))
+        mixed = (recent[:, : rule.channels] * rule.conv_weights.view(rule.steps, -1)).sum(0)
+        mixed = silu(mixed + rule.mamba.conv_bias if rule.mamba else mixed)
+        q, k = mixed[: 2 * rule.key_heads * size].view(2, -1, size)[:, key_head]
+        v = mixed[2 * rule.key_heads * size :].view(heads, -1)
         beta, alpha = recent[-1, rule.channels :].view(2, -1)[:, :heads]
-        state = state * (rule.decay * softplus(alpha + rule.decay_bias)).exp()[:, None, None]
-        change = beta.sigmoid()[:, None] * (v - torch.einsum("hk,hkv->hv", k, state))
+        time = softplus(alpha + rule.decay_bias)
+        state = state * (rule.decay * time).exp()[:, None, None]
+        if rule.mamba:
+            change, skipped = time[:, None] * v, rule.mamba.skip[:, None] * v
+        else:
+            q, k = (y * torch.rsqrt(y.square().sum(1, keepdim=True) + rule.eps) for y in (q, k))
+            q, skipped = q / math.sqrt(size), 0 * v
+            change = beta.sigmoid()[:, None] * (v - torch.einsum("hk,hkv->hv", k, state))
         state = state + k[:, :, None] * change[:, None, :]
         if position >= span.position:
-            out[position - span.position] = torch.einsum("hk,hkv->hv", q, state).flatten() / math.sqrt(size)
+            out[position - span.position] = (torch.einsum("hk,hkv->hv", q, state) + skipped).flatten()
         if position + 1 == span.state_until:
             saved.copy_(state)
 
@@ -163,7 +172,10 @@ class ReferenceOps:
 
     def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
         live = _live(batch)
-        y = (rms(x[:live], how.norm.scale, how.norm.eps) if how.norm else x[:live]) * how.factor
+        y = x[:live] if how.gate is None else x[:live] * silu(how.gate[:live])
+        if how.norm:
+            y = rms(y.unflatten(1, (how.groups, -1)), how.norm.scale.view(how.groups, -1), how.norm.eps).flatten(1)
+        y = y * how.factor
         if how.temperature:
             periods = _of_each_row(batch, "position")[:, None] // how.temperature.period
             y *= 1 + how.temperature.slope * periods.log1p()
@@ -195,6 +207,10 @@ class ReferenceOps:
         ranked = logits if is_softmax else scores
         if rule.bias is not None:
             ranked = scores + rule.bias
+        if rule.groups > 1:
+            grouped = ranked.unflatten(1, (rule.groups, -1))
+            places = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True).argsort(1)
+            ranked = grouped.masked_fill(places[..., None] >= rule.used_groups, -math.inf).flatten(1)
         chosen = ranked.argsort(dim=1, descending=True, stable=True)[:, :used]
         if rule.table is not None:
             chosen = rule.table.view(-1, used)[_of_each_row(batch, "token")].long()
@@ -208,7 +224,7 @@ class ReferenceOps:
         out.experts[:live] = chosen
         out.weights[:live] = weights * rule.scale
 
-    def experts(self, batch: Batch, source: Normed, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+    def experts(self, batch: Batch, source: Source, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         live = _live(batch)
         x = _value(source, live)
         total = out[:live].clone() if add else torch.zeros_like(out[:live])
@@ -268,6 +284,11 @@ class ReferenceOps:
         for span, rows in _spans(batch):
             kept = torch.arange(span.rows)[-length:]
             ring[span.slot, (span.position + kept) % length] = x[rows][kept].to(ring.dtype)
+
+    def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
+        positions = _of_each_row(batch, "position")
+        pages = batch.pages[_of_each_row(batch, "slot"), positions // PAGE]
+        entries[pages * PAGE + positions % PAGE] = x[: len(positions)].to(entries.dtype)
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         out[: _live(batch)] = x[_of_each_row(batch, "source")]

@@ -44,6 +44,7 @@ class AttentionKind:
     score_gain: float = 1  # on top of 1 / sqrt(head_size). It is folded into the weight of the queries' norm.
     temperature: Temperature | None = None  # of the queries
     mask: AttentionMask = AttentionMask()
+    kept: int = 0  # the positions that its cache keeps, if not all
     kv_owner: str | None = None  # the prefix of the layer whose keys and values several layers read
 
     @property
@@ -73,6 +74,9 @@ class AttentionKind:
         scale = loader.vector(name, self.shape.head_size, arrange=lambda x: x[list(self.order)] * gain)
         return Norm(scale, self.shape.eps)
 
+    def windowed(self, window: int) -> AttentionKind:
+        return replace(self, mask=AttentionMask(window), kept=window if window < self.shape.context else 0)
+
     def kv_buffer(self, which: str) -> str:
         """The name of the buffer for k or v. Those that later layers read have their own."""
         return f"{self.kv_owner or ''}{which}"
@@ -93,7 +97,7 @@ class KeysAndValues:
     def load(cls, loader: Loader, kind: AttentionKind, source: Source) -> KeysAndValues:
         """A layer that reads another's keys and values stores them again, since it may be on another device."""
         shape, owner = kind.shape, loader.under(kind.kv_owner or loader.prefix)
-        cache = owner.cache(shape.heads, shape.kv_heads, shape.head_size)
+        cache = owner.cache(shape.heads, shape.kv_heads, shape.head_size, kind.kept)
         how = AttentionArgs(loader.rotation(kind.rope), cache, None, kind.norm(owner, "attn_k_norm"), kind.mask)
         k, v = (loader.rows(kind.kv_buffer(which), shape.kv_heads * shape.head_size) for which in "kv")
         if owner.prefix != loader.prefix:
@@ -105,6 +109,10 @@ class KeysAndValues:
             adjustments.append(HeadNorm(v, Norm(loader.filled(shape.head_size, 1), shape.eps)))
         return cls(source, [keys, values], adjustments, k, v, how)
 
+    def paged(self, batch: Batch) -> Batch:
+        table = self.how.cache.ring_table
+        return batch if table is None else replace(batch, pages=table)
+
     def project(self, ops: Ops, batch: Batch) -> None:
         ops.linear(batch, self.source, self.targets)
         for layer in self.adjustments:
@@ -112,7 +120,7 @@ class KeysAndValues:
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
         self.project(ops, batch)
-        ops.store(batch, self.k, self.v, self.how)
+        ops.store(self.paged(batch), self.k, self.v, self.how)
 
 
 @dataclass(frozen=True)
@@ -145,5 +153,5 @@ class Attention:
     def __call__(self, ops: Ops, batch: Batch) -> None:
         inputs = self.inputs
         inputs.project(ops, batch)
-        ops.attend(batch, self.q, inputs.k, inputs.v, inputs.how, self.attended)
+        ops.attend(inputs.paged(batch), self.q, inputs.k, inputs.v, inputs.how, self.attended)
         self.output(ops, batch)

@@ -9,15 +9,30 @@ from typing import TYPE_CHECKING
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
-from runtime.backends.ops import Activation, Batch, Experts, Glu, Normed, Ops, Projection, Routing, RoutingRule, Weight
+from runtime.backends.ops import (
+    Activation,
+    Batch,
+    Experts,
+    Glu,
+    Normed,
+    Ops,
+    Projection,
+    Routing,
+    RoutingRule,
+    RoutingScore,
+    Source,
+    Weight,
+)
 from runtime.backends.scratch import ExpertSizes
 from runtime.backends.sizes import MAX_EXPERTS, MAX_USED_EXPERTS
 from runtime.models.layers.basic import Linear
 from runtime.models.loading import Loader, loaded_type
-from runtime.models.shape import size
+from runtime.models.shape import number, of_layer, size
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_SCORES: tuple[RoutingScore, ...] = "softmax", "sigmoid"  # `expert_gating_func` counts them from 1
 
 
 def gated_mlp(
@@ -64,13 +79,34 @@ class Mixture:
             )
         return mixture
 
+    def rule(self, loader: Loader, default_score: RoutingScore) -> RoutingRule:
+        """For the families whose files describe their routing."""
+        file = loader.file
+        if (function := of_layer(file, "expert_gating_func", 0, 0)) > len(_SCORES):
+            raise BadInput(f"{file.path} has the expert_gating_func {function}. Supported: softmax and sigmoid.")
+        groups, used_groups = (of_layer(file, f"expert_group_{x}", 0, 1) or 1 for x in ("count", "used_count"))
+        if used_groups >= groups:
+            groups = used_groups = 1
+        elif self.count % groups or self.count < 2 * groups or self.count // groups * used_groups < self.used:
+            raise BadInput(f"{file.path} cannot choose {self.used} experts from {used_groups} of {groups:,} groups.")
+        return RoutingRule(
+            _SCORES[function - 1] if function else default_score,
+            normalized=file.value(f"{file.architecture}.expert_weights_norm", bool, False),
+            scale=number(file, "expert_weights_scale", 1),
+            bias=loader.vector("exp_probs_b.bias", self.count) if loader.has("exp_probs_b.bias") else None,
+            groups=groups,
+            used_groups=used_groups,
+        )
+
     def routing(self, loader: Loader) -> Routing:
         return Routing(loader.rows("experts", self.used, integers=True), loader.rows("expert weights", self.used))
 
     def experts(self, loader: Loader, follows_router: bool, limit: float = math.inf) -> Experts:
         """`follows_router` is false if the experts are kept on another device than their router."""
         count, hidden, width = self.count, self.hidden, self.width
-        if loader.has("ffn_gate_up_exps"):
+        if self.activation == "relu":  # a squared ReLU, which has no gate
+            gate = up = loader.stored("ffn_up_exps", count, hidden, width)
+        elif loader.has("ffn_gate_up_exps"):
             both = loader.stored("ffn_gate_up_exps", count, 2 * hidden, width)
             gate, up = (both.picked(2 * hidden, range(first, first + hidden)).stacked(count) for first in (0, hidden))
         else:
@@ -82,9 +118,9 @@ class Mixture:
             bias = loader.stack_bias(f"ffn_{name}_exps.bias", count, stored.shape[1]) if self.biased else None
             return loader.weight(stored, bias)
 
-        return Experts(
-            stack("gate", gate), stack("up", up), stack("down", down), limit, follows_router, self.activation
-        )
+        ups = stack("up", up)
+        gates = ups if gate is up else stack("gate", gate)
+        return Experts(gates, ups, stack("down", down), limit, follows_router, self.activation)
 
 
 @dataclass(frozen=True)
@@ -109,7 +145,7 @@ class Router:
 
 @dataclass(frozen=True)
 class Routed:
-    source: Normed
+    source: Source
     routing: Routing
     experts: Experts
     out: Tensor

@@ -1,0 +1,40 @@
+"""The `deepseek2` architecture: DeepSeek-V3 and R1, GLM-4.7-Flash and Kimi K2. It is GLM-4.5 with latent attention."""
+
+from dataclasses import replace
+
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+from runtime.backends.ops import AttentionMask, Normed, Source
+from runtime.models.glm import Glm4Moe
+from runtime.models.layers.latent_attention import LatentAttention, LatentKind, Latents
+from runtime.models.loading import Layer, Loader
+from runtime.models.shape import Shape, aligned_size, number
+
+_GLM_FLASH = (47, 154880), (48, 154880)  # layers and tokens. Its early files lack the key that says sigmoid.
+
+
+class DeepSeek2(Glm4Moe):
+    second_norm = "ffn_norm"
+
+    def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
+        super().__init__(file, vocabulary)
+        if number(file, "attention.temperature_scale", 0):
+            raise BadInput(f"{file.path} is an unsupported variant of deepseek2: it sets attention.temperature_scale.")
+        self._kind = LatentKind.read(file, self.shape)
+        self.default_score = "sigmoid" if (self.shape.layers, self.vocabulary) in _GLM_FLASH else "softmax"
+
+    def read_shape(self, file: ModelFile) -> Shape:
+        if f"{file.architecture}.attention.key_length_mla" not in file.metadata:
+            raise BadInput(f"{file.path} was converted before llama.cpp had latent attention. Use a newer file.")
+        shape = Shape.read(file, 1, "_mla")
+        return replace(shape, rope_dims=min(aligned_size(file, "rope.dimension_count"), shape.head_size))
+
+    def cache_obstacle(self) -> str:
+        return f"cannot be used with {self._name}, whose cache is compressed already"
+
+    def mixer(self, loader: Loader, index: int, source: Normed, mask: AttentionMask | None) -> Layer:
+        return LatentAttention.load(loader, self._kind, source)
+
+    def context(self, loader: Loader, index: int, source: Source | None = None) -> list[Layer]:
+        loader = loader.under(f"blk.{index}.")
+        return [Latents.load(loader, self._kind, source or self.normed(loader, "attn_norm", self.residual(loader)))]
