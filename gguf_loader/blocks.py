@@ -173,6 +173,8 @@ BLOCK_TYPES = {kind.name: kind for kind in _TYPES}
 
 PACKED_TYPES = (*FLOAT_BYTES, *BLOCK_TYPES)  # those that the back ends have kernels for
 WIDENED_TYPES = ("IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0", "NVFP4")  # those that become F16 at load
+NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}  # llama.cpp has these, and the gguf package does not
+OTHER_QUANTIZATION = "Use another quantization of the model, such as Q4_K_M or Q8_0."
 
 
 def packed_row_bytes(type_name: str, columns: int) -> int:

@@ -9,7 +9,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from gguf_loader.blocks import NEWER_TYPES, OTHER_QUANTIZATION
 from gguf_loader.errors import BadInput
+from gguf_loader.foreign_files import why_not_gguf
 from gguf_loader.tensors import StoredTensor
 
 MAX_HEADER_BYTES = 128 << 20
@@ -88,7 +90,7 @@ class _Reader(gguf.GGUFReader):
             if not 1 <= len(dims) <= 4:
                 raise ValueError(f"{field.name!r:.80} has {len(dims)} dimensions")
             if type_id[0] not in gguf.GGML_QUANT_SIZES:
-                raise ValueError(f"{field.name!r:.80} has the unknown type {type_id[0]}")
+                raise BadInput(f"{self.path}: {field.name!r:.80} {_type_refusal(int(type_id[0]))}")
             if int(offset[0]) % self.alignment:
                 raise ValueError(f"{field.name!r:.80} is not aligned")
             kind, shape = gguf.GGMLQuantizationType(type_id[0]), tuple(reversed(dims.tolist()))
@@ -98,6 +100,13 @@ class _Reader(gguf.GGUFReader):
         for first, second in pairwise(sorted(self.stored, key=lambda tensor: tensor.offset)):
             if first.offset + first.nbytes > second.offset:
                 raise ValueError(f"{first.name!r:.80} overlaps {second.name!r:.80}")
+
+
+def _type_refusal(type_id: int) -> str:
+    if name := NEWER_TYPES.get(type_id):
+        return f"has the type {name}, a newer type that is not supported yet. {OTHER_QUANTIZATION}"
+    cause = "The file is for a newer llama.cpp or for a fork, or it is damaged."
+    return f"has the unknown type {type_id}. {cause} {OTHER_QUANTIZATION}"
 
 
 def _limit(what: str, count: int, most: int) -> None:
@@ -110,6 +119,8 @@ def read_header(path: Path) -> tuple[dict[str, Any], list[StoredTensor]]:
     try:
         if path.exists() and not path.is_file():
             raise ValueError("it is a folder, a pipe or a device")
+        if message := why_not_gguf(path):
+            raise BadInput(message)
         reader = _Reader(path)
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gguf_loader.blocks import OTHER_QUANTIZATION
 from gguf_loader.errors import BadInput
 from gguf_loader.header import read_header
 from gguf_loader.identity import read_identity
@@ -68,6 +69,16 @@ class ModelFile:
         except OSError as error:
             return f"{error.filename} cannot be read any more ({error.strerror})."
         return f"{self.path} holds other weights than when longdraft opened it."
+
+    def refuse_scaled_nvfp4(self) -> None:
+        """Newer NVFP4 files give each matrix a second scale, in a tensor of its own."""
+        for name, tensor in self.tensors.items():
+            stem = name.removesuffix(".weight")
+            if tensor.type == "NVFP4" and {f"{stem}.scale", f"{stem}.input_scale"} & self.tensors.keys():
+                raise BadInput(
+                    f"{self.path}: {name:.80} is NVFP4 with a separate scale tensor, "
+                    f"a newer type that is not supported yet. {OTHER_QUANTIZATION}"
+                )
 
     @property
     def architecture(self) -> str:

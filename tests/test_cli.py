@@ -189,7 +189,7 @@ def test_an_unusable_model_is_refused_with_the_cause(run_small, tmp_path, change
 
 
 @pytest.mark.parametrize(
-    ("length", "message"), [(0, "not a usable GGUF"), (900, "not a usable GGUF"), (-500, "cut short")]
+    ("length", "message"), [(0, "seems to be empty"), (900, "not a usable GGUF"), (-500, "cut short")]
 )
 def test_a_cut_file_is_refused(run_small, small_path, tmp_path, length, message):
     (tmp_path / "m.gguf").write_bytes(small_path.read_bytes()[:length])

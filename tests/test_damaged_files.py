@@ -1,7 +1,11 @@
 """A damaged or foreign file is refused with its cause, and never by a crash."""
 
+import bz2
+import gzip
+import lzma
 import random
 import struct
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +14,8 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
 from runtime.chat.template import RenderedChat
 from runtime.models.model import Model
+from runtime.preparing.options import Frontend, LoadOptions, ModelSource
+from runtime.preparing.prepare import PreparedModel
 from tests import tiny
 
 
@@ -75,10 +81,49 @@ def test_absurd_counts_in_a_huge_file_are_refused_by_their_limits(tmp_path, coun
     assert message in refusal(tmp_path / "file.gguf")
 
 
-def test_foreign_files_are_named(tmp_path):
-    (tmp_path / "page.gguf").write_text("<html>Not found</html>" * 9)
-    assert "magic" in refusal(tmp_path / "page.gguf")
-    assert "folder" in refusal(tmp_path)
+@pytest.mark.parametrize(
+    ("kind", "start"),
+    [
+        ("empty", b""),
+        ("web page", b"\n<!DOCTYPE html><html>"),
+        ("Git LFS pointer", b"version https://git-lfs.github.com/spec/v1\noid sha256:"),
+        ("safetensors file", struct.pack("<Q", 0x0280) + b'{"__metadata__":'),
+        ("PyTorch", b"PK\x03\x04" + bytes(26) + b"archive/data.pkl"),
+        ("PyTorch", b"\x80\x02\x8a\nl\xfc"),
+        ("zip archive", b"PK\x03\x04" + bytes(26) + b"model.gguf"),
+        ("old GGML", struct.pack("<II", 0x67676A74, 3)),
+        ("JSON", b'{\n  "error": "Invalid username or password."}'),
+        ("gzip", gzip.compress(b"GGUF")),
+        ("bzip2", bz2.compress(b"GGUF")),
+        ("xz", lzma.compress(b"GGUF")),
+        ("zeros", bytes(4096)),
+        ("starts with b'Entry not found'", b"Entry not found"),
+    ],
+    ids=range(14),
+)
+def test_foreign_files_are_named(tmp_path, kind, start):
+    (tmp_path / "file.gguf").write_bytes(start)
+    assert kind in refusal(tmp_path / "file.gguf").partition("is not a GGUF file")[2]
+
+
+def test_a_folder_is_no_file(tmp_path):
+    assert "it is a folder" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(("type_id", "name"), [(42, "Q2_0"), (43, "F8_E4M3")])
+def test_a_newer_weight_type_is_named(tmp_path, type_id, name):
+    tensor = _pair(b"t", 1, struct.pack("<QIQ", 64, type_id, 0))
+    (tmp_path / "file.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 1, 0) + tensor + bytes(99))
+    message = refusal(tmp_path / "file.gguf")
+    assert f"{name}, a newer type that is not supported yet" in message and "again" not in message
+
+
+def test_nvfp4_with_scale_tensors_is_named_as_a_newer_type(small):
+    weight = replace(small.tensors["blk.0.ffn_up.weight"], type="NVFP4")
+    scale = replace(weight, name="blk.0.ffn_up.scale", type="F32", shape=(1,))
+    file = replace(small, tensors=small.tensors | {weight.name: weight, scale.name: scale})
+    with pytest.raises(BadInput, match="NVFP4 with a separate scale tensor, a newer type"):
+        PreparedModel(LoadOptions(ModelSource()), Frontend(print, str), file)
 
 
 def test_mistakes_with_shards_get_their_own_hints(tmp_path):

@@ -144,6 +144,7 @@ def _drafter_path(
 
 def _open(target: Model, wanted: str | None, file: ModelFile, frontend: Frontend) -> tuple[str, Model]:
     refuse_foreign_drafter(file)
+    file.refuse_scaled_nvfp4()
     kind = MTP if wanted == MTP and has_mtp_head(file) else sidecar_kind(file) or MODEL
     if wanted not in (None, kind) and (wanted, kind) != (DFLASH, DSPARK):
         asked = f"{frontend.spell('draft.kinds')} {wanted}"

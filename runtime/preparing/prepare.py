@@ -30,7 +30,9 @@ class PreparedModel:
         check_draft_options(options.draft, frontend)
         self.options = options
         self._frontend = frontend
-        self.target = Model.read(file or open_target(options.source, frontend))
+        file = file or open_target(options.source, frontend)
+        file.refuse_scaled_nvfp4()
+        self.target = Model.read(file)
         self.drafts = choose_drafter(self.target, options.draft, options.source, frontend)
         self.longest = longest_context(self.target, options)
 
