@@ -37,7 +37,9 @@ def changed_flags(*groups: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class ModelFlags:
-    model: Annotated[Path | None, flag("-m --model", "A GGUF file.", "MODEL", "FILE")] = None
+    model: Annotated[
+        Path | None, flag("-m --model", "A GGUF file, or a safetensors checkpoint's folder.", "MODEL", "FILE")
+    ] = None
     shards: Annotated[str, flag("--shard --ple", "More files with its tensors.", "SHARD", "FILE,...")] = ""
     hf_repo: Annotated[
         str | None, flag("-hf -hfr --hf-repo", "A model on the Hugging Face hub.", "HF_REPO", "REPO[:QUANT]")

@@ -3,7 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -11,19 +12,33 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import disable_progress_bars
 
-from gguf_loader.cache import cache_folder, make_once
+from gguf_loader.cache import cache_folder
+from gguf_loader.checkpoints import (
+    CONVERTED_TYPES,
+    SMALL_FILES,
+    WEIGHTS,
+    check_convertible,
+    convert_once,
+    is_checkpoint,
+)
+from gguf_loader.download import download, is_busy, with_retries
 from gguf_loader.errors import BadInput
+from gguf_loader.hub_names import (
+    DEFAULT_QUANTS,
+    choose_model,
+    choose_sidecar,
+    main_models,
+    normalized,
+    tag_of,
+    with_tag,
+)
 from gguf_loader.model_file import shard_names
 
-DEFAULT_QUANT = "Q4_K_M"
-CONVERTED_TYPES = ("Q8_0", "Q4_0", "F16")  # the first is the default
+SIDECAR_KINDS = ("mtp", "dspark", "dflash")  # in order of preference
 
 _TIMEOUT_SECONDS = 30
 _FAILURES = errors.HTTPError, errors.HFValidationError, errors.EntryNotFoundError, OSError
 _SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
-_QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|MXFP4(?:_MOE)?))(?=[-./])", re.I)
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix|(?:^|/)(?:mtp|dflash\d?|dspark|eagle3)[-_.][^/]*$", re.I)
-_CHECKPOINT_FILE = re.compile(r"model[^/]*\.safetensors|[^/]*\.json|tokenizer\.model|chat_template\.jinja")
 
 
 class _Repository:
@@ -31,8 +46,9 @@ class _Repository:
         match = _SPEC.fullmatch(spec)
         if not match:
             raise BadInput(f"{spec!r} is not a repository name. Write user/model or user/model:Q8_0.")
-        self.name, self.quant = match[1], (match[2] or "").upper()
+        self.name, self.quant = match[1], normalized(match[2] or "")
         self._spec, self._token, self._offline = spec, token, offline
+        self._listing = cache_folder() / "listings" / f"{self.name}.txt"
 
     @cached_property
     def _api(self) -> hub.HfApi:
@@ -41,86 +57,128 @@ class _Repository:
         return hub.HfApi(os.environ.get("MODEL_ENDPOINT"), self._token)
 
     def files(self) -> list[str]:
-        # Unlike the listing calls, this one does not retry, so a machine that is offline finds out at once.
-        return [file.rfilename for file in self._api.model_info(self.name, timeout=_TIMEOUT_SECONDS).siblings or ()]
+        # Unlike the listing calls, this one does not retry a connection, so an offline machine finds out at once.
+        info = with_retries(lambda: self._api.model_info(self.name, timeout=_TIMEOUT_SECONDS))
+        names = [file.rfilename for file in info.siblings or ()]
+        with suppress(OSError):
+            self._listing.parent.mkdir(parents=True, exist_ok=True)
+            self._listing.write_text("\n".join(names), "utf-8")
+        return names
+
+    def known_files(self) -> list[str]:
+        """What `files` last returned, so that a later run makes the same choice without asking the hub."""
+        try:
+            return self._listing.read_text("utf-8", "replace").splitlines()
+        except OSError:
+            return []
 
     def download(self, names: Iterable[str]) -> list[Path]:
         if not sys.stderr.isatty():
             disable_progress_bars()
-        return [Path(self._api.hf_hub_download(self.name, name, cache_dir=_hub_cache())) for name in names]
+        return [download(self._api, self.name, name, _hub_cache()) for name in names]
 
     def failure(self, error: Exception, what: str = "") -> BadInput:
-        cause = " ".join(str(error).split()) or type(error).__name__
         advice = "Check the name, the connection and the disk; set HF_TOKEN for a gated model."
-        return BadInput(f"Cannot get {what}{self._spec}: {cause}\n{advice}")
+        if is_busy(error):
+            advice = "The hub is busy. Try again in a few minutes; HF_TOKEN raises its rate limit."
+        return BadInput(f"Cannot get {what}{self._spec}: {_cause(error)}\n{advice}")
 
 
-def fetch_model(spec: str, exact_file: str | None = None, token: str | None = None, offline: bool = False) -> Path:
+def fetch_model(
+    spec: str,
+    exact_file: str | None = None,
+    token: str | None = None,
+    offline: bool = False,
+    note: Callable[[str], None] = lambda _: None,
+) -> Path:
     """Return the first file of the model. One that is whole in the cache is used without asking the hub."""
     source = _Repository(spec, token, offline)
+    if exact_file:
+        return _fetch_exact(source, exact_file)
     repo, quant = source.name, source.quant
     type_name = quant or CONVERTED_TYPES[0]
     converted = cache_folder() / "models" / f"{repo}-{type_name}.gguf"
-    if converted.exists() and not exact_file:
+    if converted.exists():
         return converted
     cached = _cached_models(repo)
-    name = shard_names(exact_file)[0] if exact_file else _with_quant(_models(cached), quant or DEFAULT_QUANT)
+    name = with_tag(main_models(cached), quant or DEFAULT_QUANTS[0])
+    name = name or choose_model(main_models(source.known_files()), quant)
     if name and name in cached:
         return cached[name]
     try:
-        if exact_file:
-            return source.download(shard_names(exact_file))[0]
-        if models := _models(files := source.files()):
-            return source.download(shard_names(_choose(repo, models, quant)))[0]
-        return _convert(repo, files, converted, type_name, source.download)
+        files = source.files()
+        if not (models := main_models(files)):
+            return _convert(source, files, converted, type_name)
+        if not (name := choose_model(models, quant)):
+            raise BadInput(f"{repo} has no {quant} file. It has: {', '.join(sorted(set(map(tag_of, models))))}.")
+        return source.download(shard_names(name))[0]
     except _FAILURES as error:
-        if _models(cached) and not quant and not exact_file:
-            return cached[_models(cached)[0]]
-        raise source.failure(error) from error
+        if not (name := choose_model(main_models(cached), quant)):
+            raise source.failure(error) from error
+        cause = "--offline is set" if offline else f"the download failed: {_cause(error):.200}"
+        note(f"{spec} uses the cached {name}, because {cause}")
+        return cached[name]
 
 
 def fetch_sidecar(spec: str, kind: str, token: str | None = None, offline: bool = False) -> Path | None:
     """The file whose name starts with `kind`. Of several: a cached one, then the model's type, then Q8_0."""
     source = _Repository(spec, token, offline)
+    return _fetch_sidecar(source, [kind], source.files, f"the {kind} sidecar of ")
 
-    def best(files: Iterable[str]) -> str | None:
-        pattern = re.compile(rf"(?:^|/){kind}(?:[-_.][^/]*)?\.gguf$", re.I)
-        names = sorted({shard_names(name)[0] for name in files if pattern.search(name)})
-        return _with_quant(names, source.quant) or _with_quant(names, "Q8_0") or next(iter(names), None)
 
-    if name := best(cached := _cached_models(source.name)):
+def find_sidecar(spec: str, token: str | None, offline: bool, may_list: bool) -> Path | None:
+    """A sidecar of any kind. The hub is asked for the repository's files only if `may_list` and they are not known."""
+    source = _Repository(spec, token, offline)
+
+    def files() -> list[str]:
+        if offline:
+            return []
+        names = source.known_files()
+        if may_list and not names:
+            with suppress(*_FAILURES):  # fetching the main model in its place reports the failure
+                names = source.files()
+        return names
+
+    return _fetch_sidecar(source, SIDECAR_KINDS, files, "the sidecar of ")
+
+
+def has_main_model(spec: str) -> bool:
+    """As far as is known without asking the hub."""
+    source = _Repository(spec, None, offline=True)
+    files = [*source.known_files(), *_cached_models(source.name)]
+    return bool(main_models(files)) or is_checkpoint(files)
+
+
+def _fetch_exact(source: _Repository, name: str) -> Path:
+    shards = shard_names(name)
+    if path := _cached_models(source.name).get(shards[0]):
+        return path
+    try:
+        path = source.download(shards)[0]
+    except _FAILURES as error:
+        raise source.failure(error) from error
+    with suppress(*_FAILURES):
+        source.files()  # so that `find_sidecar` knows them
+    return path
+
+
+def _fetch_sidecar(source: _Repository, kinds: Sequence[str], files: Callable[[], list[str]], what: str) -> Path | None:
+    cached = _cached_models(source.name)
+    if name := choose_sidecar(cached, kinds, source.quant):
         return cached[name]
     try:
-        name = best(source.files())
+        name = choose_sidecar(files(), kinds, source.quant)
         return source.download(shard_names(name))[0] if name else None
     except _FAILURES as error:
-        raise source.failure(error, f"the {kind} sidecar of ") from error
+        raise source.failure(error, what) from error
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 def _hub_cache() -> Path:
-    return Path(os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE)
-
-
-def _models(files: Iterable[str]) -> list[str]:
-    """The first shard of each main model."""
-    return sorted({shard_names(name)[0] for name in files if name.endswith(".gguf") and not _NOT_A_MODEL.search(name)})
-
-
-def _quant_of(name: str) -> str:
-    found = _QUANT.findall(name)
-    return found[-1].upper() if found else Path(name).stem.upper()
-
-
-def _with_quant(models: Iterable[str], quant: str) -> str | None:
-    matches = (name for wanted in (quant, f"UD-{quant}") for name in models if _quant_of(name) == wanted)
-    return next(matches, None)
-
-
-def _choose(repo: str, models: list[str], quant: str) -> str:
-    name = _with_quant(models, quant or DEFAULT_QUANT)
-    if quant and not name:
-        raise BadInput(f"{repo} has no {quant} file. It has: {', '.join(sorted(set(map(_quant_of, models))))}.")
-    return name or models[0]
+    return Path(os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE).expanduser()
 
 
 def _cached_models(repo: str) -> dict[str, Path]:
@@ -133,16 +191,12 @@ def _cached_models(repo: str) -> dict[str, Path]:
     return found
 
 
-def _convert(
-    repo: str, files: list[str], target: Path, type_name: str, download: Callable[[Iterable[str]], list[Path]]
-) -> Path:
-    from gguf_loader import convert  # it imports torch
-
-    if "config.json" not in files or not any(re.fullmatch(r"model[^/]*\.safetensors", name) for name in files):
-        raise BadInput(f"{repo} holds neither a GGUF model nor a safetensors checkpoint.")
+def _convert(source: _Repository, files: list[str], target: Path, type_name: str) -> Path:
+    if not is_checkpoint(files):
+        raise BadInput(f"{source.name} holds neither a GGUF model nor a safetensors checkpoint.")
     if type_name not in CONVERTED_TYPES:
-        raise BadInput(f"{repo} has no GGUF files, and it can be converted to: {', '.join(CONVERTED_TYPES)}.")
-    folder = download(["config.json"])[0].parent
-    convert.read_config(folder)  # refuse another architecture before fetching its weights
-    download(filter(_CHECKPOINT_FILE.fullmatch, files))
-    return make_once(target, lambda partial: convert.convert(folder, partial, type_name))
+        raise BadInput(f"{source.name} has no GGUF files, and it can be converted to: {', '.join(CONVERTED_TYPES)}.")
+    folder = source.download(filter(SMALL_FILES.fullmatch, files))[0].parent
+    check_convertible(folder)
+    source.download(filter(WEIGHTS.fullmatch, files))
+    return convert_once(folder, target, type_name)

@@ -4,13 +4,17 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import gguf
 import pytest
+from huggingface_hub import constants
 
-from gguf_loader import convert, hub
+from gguf_loader import checkpoints, convert, download, hub
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
+from runtime.preparing.options import DraftOptions, Frontend, LoadOptions, ModelSource
+from runtime.preparing.prepare import PreparedModel
 from tests import sidecars, tiny
 
 REPO = "maker/model"
@@ -27,15 +31,25 @@ class Handler(BaseHTTPRequestHandler):
             body = json.dumps({"id": REPO, "siblings": [{"rfilename": path} for path in server.files]}).encode()
         if body is None or (name in server.refused and self.command == "GET"):
             status, body = 404, b"Not found"
+        if server.busy:
+            server.busy -= 1
+            status, body = 429, b"Too many requests"
+        etag = hashlib.sha256(body).hexdigest()
+        if status == 200 and self.headers["Range"] and server.takes_ranges:
+            status, body = 206, body[int(self.headers["Range"].removeprefix("bytes=").rstrip("-")) :]
         self.send_response(status)
         self.send_header("Content-Length", len(body))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("ETag", etag)
+        self.send_header("Retry-After", "0")
         self.send_header("X-Repo-Commit", "a" * 40)
         self.end_headers()
         return body
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        body = self.do_HEAD()
+        if "/resolve/" in self.path:
+            self.server.sent.append(len(body))
+        self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -45,10 +59,12 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.refused, server.requests = {}, set(), []
+        server.busy, server.takes_ranges, server.sent = 0, True, []
         monkeypatch.setenv("MODEL_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setenv("LONGDRAFT_CACHE", str(tmp_path / "cache"))
+        for module in (hub, checkpoints):  # compiled kernels stay in the shared cache
+            monkeypatch.setattr(module, "cache_folder", lambda: tmp_path / "cache")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -123,6 +139,86 @@ def test_an_unfinished_download_never_counts_as_cached(server):
 
 
 @pytest.mark.parametrize(
+    ("quant", "tags", "chosen"),
+    [
+        ("", "BF16 Q4_0 Q8_0", "Q8_0"),
+        ("", "BF16 IQ1_S Q5_K_M", "Q5_K_M"),
+        ("", "BF16 IQ1_S", "BF16"),
+        ("", "Q4_K_M-imat Q8_0", "Q4_K_M-imat"),
+        (":FP16", "BF16 fp16", "fp16"),
+        (":FP16", "BF16 F16", "F16"),
+        (":F16", "BF16 fp16", "fp16"),
+        (":Q4_K_M-XL", "Q4_K_M Q4_K_M-XL", "Q4_K_M-XL"),
+        (":Q4_K_M", "Q4_K_M Q4_K_M-XL", "Q4_K_M"),
+        (":BF16", "BF16-Q4_0 bf16-full", "bf16-full"),
+        (":APEX-Mini", "APEX-Mini Q8_0", "APEX-Mini"),
+    ],
+)
+def test_a_type_is_chosen_by_its_name_and_then_needs_no_hub(server, quant, tags, chosen):
+    serve(server, [f"m-{tag}.gguf" for tag in tags.split()])
+    assert hub.fetch_model(REPO + quant).name == f"m-{chosen}.gguf"
+    server.requests.clear()
+    assert (hub.fetch_model(REPO + quant).name, server.requests) == (f"m-{chosen}.gguf", [])
+
+
+def test_a_busy_hub_is_asked_again_and_a_cached_stand_in_is_noted(server):
+    serve(server, ["m-Q4_K_M.gguf", "m-Q4_K_M-XL.gguf"])
+    hub.fetch_model(f"{REPO}:Q4_K_M-XL")
+    server.busy, notes = 6, []
+    with pytest.raises(BadInput, match="429.*\n.*busy"):
+        hub.fetch_model(f"{REPO}:Q8_0")
+    assert hub.fetch_model(REPO, note=notes.append).name == "m-Q4_K_M-XL.gguf"
+    assert "uses the cached m-Q4_K_M-XL.gguf" in notes[0] and "429" in notes.pop()
+    server.busy = 1
+    assert (hub.fetch_model(REPO, note=notes.append).name, notes) == ("m-Q4_K_M.gguf", [])
+
+
+@pytest.fixture
+def partial(server, monkeypatch, tmp_path):
+    """What a download of 1,024 bytes leaves when it is interrupted after 768."""
+    server.files, get = {"m.gguf": bytes(range(256)) * 4}, download.http_get
+
+    def interrupted(url, file, **options):
+        def write(chunk):
+            if file.tell() == 768:
+                raise KeyboardInterrupt
+            file.write(chunk)
+
+        get(url, SimpleNamespace(write=write), **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 256)
+        patch.setattr(download, "http_get", interrupted)
+        hub.fetch_model(REPO)
+    server.sent.clear()
+    (path,) = tmp_path.rglob("*.incomplete")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("event", "sent"),
+    [
+        ("nothing", [256]),
+        ("the library left an orphan", [256]),
+        ("its bytes are damaged", [256, 1024]),
+        ("the hub ignores ranges", [1024]),
+        ("the hub has a new revision", [999]),
+    ],
+)
+def test_an_interrupted_download_goes_on_and_leaves_no_orphan(server, partial, event, sent):
+    if "orphan" in event:
+        partial.with_name(partial.name.partition(".")[0] + ".1a2b3c4d.incomplete").touch()
+    if "damaged" in event:
+        partial.write_bytes(bytes(768))
+    if "revision" in event:
+        server.files["m.gguf"] = b"x" * 999
+    server.takes_ranges = "ranges" not in event
+    path = hub.fetch_model(REPO)
+    assert (path.read_bytes(), server.sent) == (server.files["m.gguf"], sent)
+    assert list(partial.parent.iterdir()) == [path.resolve()]
+
+
+@pytest.mark.parametrize(
     ("spec", "message"),
     [("maker/absent", "Cannot get maker/absent: .*404"), ("model", "not a repository"), (REPO, "neither")],
 )
@@ -166,7 +262,38 @@ def test_what_cannot_be_converted_is_refused_before_its_weights_are_fetched(chec
     checkpoint.files["config.json"] = b'{"model_type": "gpt2"}'
     with pytest.raises(BadInput, match="model_type = 'gpt2'"):
         hub.fetch_model(REPO)
-    assert fetched(checkpoint) == ["config.json"]
+    assert not [name for name in fetched(checkpoint) if name.endswith(".safetensors")]
+
+
+def test_the_tokenizer_is_there_to_be_checked_before_any_weights_are(checkpoint, monkeypatch):
+    def refuse(folder):
+        raise BadInput(" ".join(sorted(path.name for path in folder.iterdir())))
+
+    monkeypatch.setattr(convert, "read_config", refuse)
+    with pytest.raises(BadInput, match="config.json .*tokenizer.json tokenizer_config.json"):
+        hub.fetch_model(REPO)
+    assert not [name for name in fetched(checkpoint) if name.endswith(".safetensors")]
+
+
+def test_a_local_checkpoint_is_converted_again_only_when_it_changes(checkpoint, longdraft, tmp_path):
+    folder = tmp_path / "source"
+
+    def inspected():
+        code, out, err = longdraft("inspect", "-m", folder, "--backend", "cpu", "--json")
+        assert code == 0, err
+        return json.loads(out), "is converted" in err
+
+    facts, converts = inspected()
+    assert converts and "Q8_0" in facts["types"] and facts["path"].startswith(str(tmp_path / "cache"))
+    assert (inspected()[0]["path"], inspected()[1]) == (facts["path"], False)
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    facts, converts = inspected()
+    assert converts and facts["template"] == "{{ messages[0].content }}"
+    code, out, _ = longdraft("-m", folder, "-p", "hi", "-n", 2, "--ignore-eos", "--backend", "reference", "--json")
+    assert code == 0 and len(json.loads(out)["tokens"]) == 2
+    (folder / "config.json").write_text("{")
+    assert "damaged" in longdraft("inspect", "-m", folder)[2]
+    assert "folder with no checkpoint" in longdraft("inspect", "-m", tmp_path)[2]
 
 
 def test_a_checkpoint_with_an_unknown_tokenizer_is_refused(tmp_path):
@@ -197,3 +324,56 @@ def test_spec_type_fetches_the_sidecar_beside_the_model(server, longdraft, tmp_p
     assert json.loads(longdraft(*line, "draft-dspark")[1])["stats"]["drafted"] > 0
     code, _, err = longdraft(*line, "draft-dflash")
     assert code == 2 and "needs a sidecar, and maker/model has none" in err
+
+
+@pytest.fixture
+def drafter_of(server, tmp_path):
+    """The hub holds a model and its sidecar. Returns the kind of drafter that is chosen, and the notes."""
+    head = sidecars.write_block_drafter(tmp_path / "d.gguf", tiny.sizes_of("qwen3"), [1], rank=16)
+    server.model = tiny.model(tmp_path, "qwen3").path
+    server.files = {"m.gguf": server.model.read_bytes(), "dspark-m.gguf": head.path.read_bytes()}
+
+    def choose(source, **draft):
+        notes = []
+        prepared = PreparedModel(LoadOptions(source, DraftOptions(**draft)), Frontend(notes.append, str))
+        return prepared.drafts.kind, " ".join(notes)
+
+    return choose
+
+
+def test_a_draft_repository_gives_its_sidecar_with_no_spec_type(server, drafter_of):
+    assert drafter_of(ModelSource(server.model), repo=REPO) == ("draft-dspark", "")
+    assert fetched(server) == ["dspark-m.gguf"]
+    assert drafter_of(ModelSource(server.model), repo=REPO, kinds=("draft-simple",)) == ("draft-simple", "")
+
+
+def test_a_draft_repository_whose_sidecar_does_not_fit_gives_its_model(server, drafter_of):
+    model = server.files.pop("m.gguf")
+    server.files["dspark-m.gguf"] = b"{}"
+    with pytest.raises(BadInput, match="dspark-m.gguf is not a GGUF"):
+        drafter_of(ModelSource(server.model), repo=REPO)
+    server.files["m.gguf"] = model
+    hub.fetch_model(REPO)
+    kind, notes = drafter_of(ModelSource(server.model), repo=REPO)
+    assert kind == "draft-simple" and "its sidecar cannot" in notes
+
+
+@pytest.mark.parametrize("exact_file", [None, "m.gguf"])
+def test_auto_uses_the_sidecar_beside_the_model_and_then_needs_no_hub(server, drafter_of, exact_file):
+    source = ModelSource(repo=REPO, repo_file=exact_file)
+    assert drafter_of(source, kinds=()) == (None, "") and fetched(server) == ["m.gguf"]
+    assert drafter_of(ModelSource(repo=REPO, offline=True)) == (None, "")
+    server.refused = {"dspark-m.gguf"}
+    kind, notes = drafter_of(source)
+    assert kind is None and "the sidecar of maker/model is not used" in notes
+    server.refused = set()
+    assert drafter_of(source) == ("draft-dspark", "")
+    server.requests.clear()
+    assert (drafter_of(source), server.requests) == (("draft-dspark", ""), [])
+
+
+def test_auto_does_not_ask_the_hub_again_for_a_sidecar_that_it_lacks(server, drafter_of):
+    del server.files["dspark-m.gguf"]
+    drafter_of(ModelSource(repo=REPO))
+    server.requests.clear()
+    assert (drafter_of(ModelSource(repo=REPO)), server.requests) == ((None, ""), [])

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
 from gguf_loader.vocabulary import check_same_vocabulary
 from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.drafters.settings import DraftSettings
@@ -14,7 +13,7 @@ from runtime.models.draft_head import DraftHead
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp
 from runtime.models.sidecars import DFLASH, DSPARK, MTP, has_mtp_head, refuse_foreign_drafter, sidecar_kind
-from runtime.preparing.model_files import fetch, fetch_drafter
+from runtime.preparing.model_files import fetch, fetch_drafter, find_drafter, holds_a_model, open_model
 from runtime.preparing.options import (
     AUTO,
     DEFAULT_NGRAM_SIZE,
@@ -55,14 +54,19 @@ def choose_drafter(target: Model, options: DraftOptions, source: ModelSource, fr
     named = next((kind for kind in options.kinds if kind not in (AUTO, NGRAM)), None)
     kind: str | None = None
     model: Model | None = None
-    if named or (AUTO in options.kinds and (options.path or options.repo)):
+    if not named and AUTO in options.kinds and options.repo:
+        kind, model = _repository_drafter(target, options.repo, source, frontend)
+    elif named or (AUTO in options.kinds and options.path):
         if path := _drafter_path(target, named, options, source, frontend):
-            kind, model = _open(target, named, ModelFile.open(path), frontend)
+            kind, model = _open(target, named, path, source, frontend)
         else:
             kind, model = MTP, Mtp.attach(target.file, target)
-    elif AUTO in options.kinds and has_mtp_head(target.file) and options.longest != 0:
-        model = _own_head(target, frontend)
-        kind = MTP if model else None
+    elif AUTO in options.kinds and options.longest != 0:
+        if has_mtp_head(target.file):
+            model = _own_head(target, frontend)
+            kind = MTP if model else None
+        elif source.repo:
+            kind, model = _own_sidecar(target, source.repo, source, frontend)
     _note_idle_options(options, model is not None, frontend)
     is_optional = not named and not options.placing.devices
     return DrafterChoice(_drafting(options, model, frontend), model, kind, is_optional)
@@ -103,6 +107,30 @@ def _own_head(target: Model, frontend: Frontend) -> Model | None:
     return head
 
 
+def _own_sidecar(target: Model, repo: str, source: ModelSource, frontend: Frontend) -> tuple[str | None, Model | None]:
+    """Nobody asked for the sidecar beside the target, so the run goes on without one that cannot be used."""
+    try:
+        if path := find_drafter(repo, source, may_list=False):
+            kind, model = _open(target, None, path, source, frontend)
+            _ = model.units  # this checks its tensors
+            return kind, model
+    except BadInput as error:
+        frontend.note(f"the sidecar of {repo} is not used: {error}")
+    return None, None
+
+
+def _repository_drafter(target: Model, repo: str, source: ModelSource, frontend: Frontend) -> tuple[str, Model]:
+    """The repository's sidecar. If it has none for this target, its main model is the drafter."""
+    try:
+        if path := find_drafter(repo, source, may_list=True):
+            return _open(target, None, path, source, frontend)
+    except BadInput as error:
+        if not holds_a_model(repo):
+            raise
+        frontend.note(f"the main model of {repo} drafts, because its sidecar cannot: {error}")
+    return _open(target, None, fetch(repo, None, source, frontend), source, frontend)
+
+
 def _drafting(options: DraftOptions, model: Model | None, frontend: Frontend) -> DraftSettings:
     note, spell = frontend
     tunes = AUTO in options.kinds
@@ -129,7 +157,7 @@ def _drafter_path(
     """None stands for the target's own head."""
     if options.repo:
         sidecar = fetch_drafter(options.repo, kind, source) if kind and kind != MODEL else None
-        return sidecar or fetch(options.repo, None, source)
+        return sidecar or fetch(options.repo, None, source, frontend)
     if options.path or (kind == MTP and has_mtp_head(target.file)):
         return options.path
     if source.repo and kind and (sidecar := fetch_drafter(source.repo, kind, source)):
@@ -142,7 +170,8 @@ def _drafter_path(
     raise BadInput(f"{asked} needs a sidecar{searched}. {_name_one(frontend)}")
 
 
-def _open(target: Model, wanted: str | None, file: ModelFile, frontend: Frontend) -> tuple[str, Model]:
+def _open(target: Model, wanted: str | None, path: Path, source: ModelSource, frontend: Frontend) -> tuple[str, Model]:
+    file = open_model(path, frontend)
     refuse_foreign_drafter(file)
     file.refuse_scaled_nvfp4()
     kind = MTP if wanted == MTP and has_mtp_head(file) else sidecar_kind(file) or MODEL

@@ -1,16 +1,19 @@
-"""Finds and opens model files. No weight is read."""
+"""Finds and opens model files. No weight is read, except to convert a checkpoint."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
+from gguf_loader.checkpoints import converted_folder
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from runtime.preparing.options import Frontend, ModelSource
 
 
-def fetch(repo: str, exact_file: str | None, source: ModelSource) -> Path:
+def fetch(repo: str, exact_file: str | None, source: ModelSource, frontend: Frontend) -> Path:
     from gguf_loader.hub import fetch_model  # the hub's library is slow to import
 
-    return fetch_model(repo, exact_file, source.token, source.offline)
+    return fetch_model(repo, exact_file, source.token, source.offline, frontend.note)
 
 
 def fetch_drafter(repo: str, kind: str, source: ModelSource) -> Path | None:
@@ -20,15 +23,35 @@ def fetch_drafter(repo: str, kind: str, source: ModelSource) -> Path | None:
     return fetch_sidecar(repo, kind.removeprefix("draft-"), source.token, source.offline)
 
 
+def find_drafter(repo: str, source: ModelSource, may_list: bool) -> Path | None:
+    """The repository's sidecar of any kind, if it has one."""
+    from gguf_loader.hub import find_sidecar
+
+    return find_sidecar(repo, source.token, source.offline, may_list)
+
+
+def holds_a_model(repo: str) -> bool:
+    from gguf_loader.hub import has_main_model
+
+    return has_main_model(repo)
+
+
+def open_model(path: Path, frontend: Frontend, shards: Sequence[Path] = ()) -> ModelFile:
+    """`path` is a GGUF file, or the folder of a checkpoint."""
+    if os.path.isdir(path):
+        path = converted_folder(path, frontend.note)
+    return ModelFile.open(path, shards)
+
+
 def open_target(source: ModelSource, frontend: Frontend) -> ModelFile:
     note, spell = frontend
-    path = fetch(source.repo, source.repo_file, source) if source.repo else source.path
+    path = fetch(source.repo, source.repo_file, source, frontend) if source.repo else source.path
     if path is None:
         raise BadInput(
             f"Name a model: a file with {spell('source.path')}, or a repository with {spell('source.repo')}."
         )
     if source.repo_file and not source.repo:
         note(f"{spell('source.repo_file')} has no effect without {spell('source.repo')}")
-    file = ModelFile.open(path, list(source.shards))
+    file = open_model(path, frontend, source.shards)
     file.metadata.update(source.overrides)
     return file
