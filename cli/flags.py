@@ -1,5 +1,6 @@
 """The flags, in groups that commands share. Spellings, defaults and environment variables are llama.cpp's."""
 
+import re
 from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -40,7 +41,7 @@ class ModelFlags:
     model: Annotated[
         Path | None, flag("-m --model", "A GGUF file, or a safetensors checkpoint's folder.", "MODEL", "FILE")
     ] = None
-    shards: Annotated[str, flag("--shard --ple", "More files with its tensors.", "SHARD", "FILE,...")] = ""
+    shards: Annotated[str, flag("--shard --ple", "More files with its tensors. Repeatable.", "SHARD", "FILE,...")] = ""
     hf_repo: Annotated[
         str | None, flag("-hf -hfr --hf-repo", "A model on the Hugging Face hub.", "HF_REPO", "REPO[:QUANT]")
     ] = None
@@ -53,9 +54,44 @@ class ModelFlags:
         list[str] | None,
         flag("--override-kv", "Replace metadata: int, float, bool or str.", value="KEY=TYPE:VALUE,..."),
     ] = None
+    rope_scaling: Annotated[
+        Literal["none", "linear", "yarn"] | None,
+        flag("--rope-scaling", "How RoPE is scaled. Default: the model's.", "ROPE_SCALING_TYPE", "none|linear|yarn"),
+    ] = None
+    rope_scale: Annotated[float | None, flag("--rope-scale", "Stretch the context N times.", "ROPE_SCALE")] = None
+    rope_freq_scale: Annotated[
+        float, flag("--rope-freq-scale", "Stretch the context 1/N times; 0 is the model's.", "ROPE_FREQ_SCALE")
+    ] = 0
+    rope_freq_base: Annotated[float, flag("--rope-freq-base", "RoPE's base; 0 is the model's.", "ROPE_FREQ_BASE")] = 0
+    yarn_orig_ctx: Annotated[
+        int,
+        flag("--yarn-orig-ctx", "The context before YaRN; 0 is the model's.", "YARN_ORIG_CTX", min=0, max=MAX_CONTEXT),
+    ] = 0
+    yarn_ext_factor: Annotated[
+        float, flag("--yarn-ext-factor", "1 is YaRN, 0 is linear, and -1 follows --rope-scaling.", "YARN_EXT_FACTOR")
+    ] = -1
+    yarn_attn_factor: Annotated[
+        float, flag("--yarn-attn-factor", "Multiply RoPE's magnitude by N; -1 leaves it.", "YARN_ATTN_FACTOR")
+    ] = -1
+    yarn_beta_fast: Annotated[
+        float, flag("--yarn-beta-fast", "YaRN keeps pairs that turn more often; -1 is the model's.", "YARN_BETA_FAST")
+    ] = -1
+    yarn_beta_slow: Annotated[
+        float, flag("--yarn-beta-slow", "YaRN fully scales pairs that turn less often.", "YARN_BETA_SLOW")
+    ] = -1
 
 
 _CACHE_HELP = "f32, f16, q8_0 or q4_0."
+
+
+def _largest_margin(value: object) -> int:
+    """llama.cpp takes a margin for each device. The plan has one for all of them."""
+    if not re.fullmatch(r"[0-9]{1,18}([,/]+[0-9]{1,18})*", str(value)):
+        raise typer.BadParameter(f"{value!r} is not a number of MiB, or a list such as 1024,512.")
+    margins = set(map(int, re.split("[,/]+", str(value))))
+    if len(margins) > 1:
+        note(f"-fitt {value} leaves the largest, {max(margins)} MiB, free on every device")
+    return max(margins)
 
 
 @dataclass(frozen=True)
@@ -71,9 +107,15 @@ class MemoryFlags:
     key_type: Annotated[str, flag("-ctk --cache-type-k", _CACHE_HELP, "CACHE_TYPE_K", "TYPE")] = "f16"
     value_type: Annotated[str, flag("-ctv --cache-type-v", _CACHE_HELP, "CACHE_TYPE_V", "TYPE")] = "f16"
     fit: Annotated[str, flag("-fit --fit", "Choose an unset -c and -ngl by free memory.", "FIT", "on|off")] = "on"
-    margin: Annotated[int, flag("-fitt --fit-target", "MiB that -fit leaves free per device.", "FIT_TARGET", min=0)] = (
-        1024
-    )
+    margin: Annotated[
+        int,
+        flag(
+            "-fitt --fit-target",
+            "MiB that -fit leaves free per device. Of a list, the largest.",
+            "FIT_TARGET",
+            parser=_largest_margin,
+        ),
+    ] = 1024
     fit_context: Annotated[
         int, flag("-fitc --fit-ctx", "The context that -fit moves layers to the CPU to keep.", "FIT_CTX", min=0)
     ] = 4096
@@ -129,7 +171,9 @@ class PromptFlags:
     system_file: Annotated[Path | None, flag("-sysf --system-prompt-file", "Read it from a file.", value="FILE")] = None
     raw: Annotated[bool, flag("-no-cnv --no-conversation", "Continue raw text, with no chat template.")] = False
     escape: Annotated[bool, flag("--escape/--no-escape -e", "Expand backslashes in -p and -r.")] = True
-    template: Annotated[str | None, flag("--chat-template", "A Jinja template.", "CHAT_TEMPLATE", "TEXT")] = None
+    template: Annotated[
+        str | None, flag("--chat-template", "A Jinja template, or chatml.", "CHAT_TEMPLATE", "TEXT")
+    ] = None
     template_file: Annotated[
         Path | None, flag("--chat-template-file", "Read it from a file.", "CHAT_TEMPLATE_FILE", "FILE")
     ] = None

@@ -10,7 +10,16 @@ from cli.messages import note, note_once
 from cli.other_flags import OFF, ON
 from gguf_loader.errors import BadInput
 from runtime.preparing.drafter_choice import KINDS, check_draft_options
-from runtime.preparing.options import AUTO, NGRAM, DraftOptions, Frontend, LoadOptions, ModelSource, Placing
+from runtime.preparing.options import (
+    AUTO,
+    NGRAM,
+    DraftOptions,
+    Frontend,
+    LoadOptions,
+    ModelSource,
+    Placing,
+    RopeOptions,
+)
 
 _PLACING_FLAGS = {
     "devices": "-dev",
@@ -25,6 +34,11 @@ _FLAGS = {
     "source.path": "-m",
     "source.repo": "-hf",
     "source.repo_file": "-hff",
+    "rope.scaling": "--rope-scaling",
+    "rope.factor": "--rope-scale",
+    "rope.original_context": "--yarn-orig-ctx",
+    "rope.beta_fast": "--yarn-beta-fast",
+    "rope.beta_slow": "--yarn-beta-slow",
     "draft.kinds": "--spec-type",
     "draft.path": "-md",
     "draft.repo": "-hfd",
@@ -84,7 +98,34 @@ def load_options(flags: EngineFlags) -> LoadOptions:
 def model_source(flags: ModelFlags) -> ModelSource:
     overrides = dict(_override(text) for listed in flags.overrides or () for text in listed.split(","))
     shards = tuple(Path(name) for name in flags.shards.split(",") if name)
-    return ModelSource(flags.model, shards, flags.hf_repo, flags.hf_file, flags.hf_token, flags.offline, overrides)
+    hub = flags.hf_repo, flags.hf_file, flags.hf_token, flags.offline
+    return ModelSource(flags.model, shards, *hub, overrides, rope_options(flags))
+
+
+def rope_options(flags: ModelFlags) -> RopeOptions:
+    factor = _rope_number("--rope-scale", flags.rope_scale, unset=None)
+    if frequency_scale := _rope_number("--rope-freq-scale", flags.rope_freq_scale, unset=0):
+        factor = 1 / frequency_scale
+    if flags.yarn_ext_factor not in (-1, 0, 1):
+        raise BadInput(f"--yarn-ext-factor must be 0, 1 or -1, but it is {flags.yarn_ext_factor:g}.")
+    return RopeOptions(
+        scaling=flags.rope_scaling,
+        factor=factor,
+        base=_rope_number("--rope-freq-base", flags.rope_freq_base, unset=0),
+        original_context=flags.yarn_orig_ctx or None,
+        extrapolates=None if flags.yarn_ext_factor == -1 else flags.yarn_ext_factor == 1,
+        attention_factor=_rope_number("--yarn-attn-factor", flags.yarn_attn_factor, unset=-1),
+        beta_fast=_rope_number("--yarn-beta-fast", flags.yarn_beta_fast, unset=-1),
+        beta_slow=_rope_number("--yarn-beta-slow", flags.yarn_beta_slow, unset=-1),
+    )
+
+
+def _rope_number(flag: str, value: float | None, unset: float | None) -> float | None:
+    if value is None or value == unset:
+        return None
+    if not 1e-6 <= value <= 1e12:
+        raise BadInput(f"{flag} must be a positive number from 1e-6 to 1e12, but it is {value:g}.")
+    return value
 
 
 def draft_options(flags: DraftFlags) -> DraftOptions:

@@ -24,8 +24,16 @@ _SAME_SETTING = {
     "hf_repo": "model",
     "draft_repo": "draft_model",
     "jsonl": "json",
+    "rope_freq_scale": "rope_scale",
 }
-_OPPOSITES = {"KV_OFFLOAD": "-nkvo", "JINJA": "--no-jinja", "REASONING_PRESERVE": "--no-reasoning-preserve"}
+_COMMA_LISTS = {"shards"}  # flags whose values are joined when they are repeated
+_TWO_VALUES = {"--control-vector-layer-range"}
+_OPPOSITES = {
+    "SHOW_TIMINGS": "--no-show-timings",
+    "KV_OFFLOAD": "-nkvo",
+    "JINJA": "--no-jinja",
+    "REASONING_PRESERVE": "--no-reasoning-preserve",
+}
 # Values of our own flags that llama.cpp has and longdraft lacks.
 _REFUSED_VALUES = {
     "split_mode": (("row", "tensor"), "models are split by layer; use -sm layer"),
@@ -105,7 +113,9 @@ class StrictCommand(TyperCommand):
         for given in (*inherited, *typed):
             repeats = given.flag in ours and ours[given.flag].multiple
             earlier = kept.get(key := object() if repeats else setting(given))
-            if earlier and given.value is not None:
+            if earlier and key in _COMMA_LISTS:
+                given = given._replace(value=f"{earlier.value},{given.value}")
+            elif earlier and given.value is not None:
                 note(f"{given.shown} replaces the earlier {earlier.shown}")
             kept[key] = given
         for given in kept.values():
@@ -138,6 +148,8 @@ def _typed(args: list[str], takes_value: dict[str, bool], problems: list[str], o
             problems.append(f"{word} needs a value")
         else:
             yield _Given(flag, words.pop(0) if takes_value[flag] else None, word)
+            if flag in _TWO_VALUES:
+                del words[:1]
         after_unknown = flag not in takes_value and word.startswith("-")
 
 

@@ -10,6 +10,11 @@ from gguf_loader.model_file import ModelFile
 from runtime.chat.chat_input import ChatInput, as_tools
 from runtime.chat.messages import Message, read_messages
 
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
 
 def read_question(flags: PromptFlags, needs_text: bool = True) -> ChatInput:
     """Either file may also be a whole request: an object with `messages` and `tools`."""
@@ -57,8 +62,11 @@ def find_template(flags: PromptFlags, file: ModelFile) -> str:
         return read_text("--chat-template-file", flags.template_file)
     if flags.template is None:
         return file.value("tokenizer.chat_template", str, "")
+    if flags.template == "chatml":
+        return _CHATML
     if "{" not in flags.template:
-        raise BadInput(f"--chat-template {flags.template}: built-in names are not supported. Give the Jinja text.")
+        advice = "Leave it out to use the model's own template, or give Jinja with --chat-template-file"
+        raise BadInput(f"--chat-template {flags.template}: of the built-in names, only chatml is supported. {advice}.")
     return flags.template
 
 

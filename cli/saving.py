@@ -10,7 +10,7 @@ from typing import Any
 from platformdirs import user_state_path
 
 from cli.flags import changed_flags, spellings
-from cli.load_flags import EngineFlags
+from cli.load_flags import EngineFlags, rope_options
 from cli.messages import note
 from cli.prepared import Prepared
 from gguf_loader.errors import BadInput
@@ -21,6 +21,7 @@ from runtime.runs.arithmetic import arithmetic_version, device_kinds
 from runtime.runs.run_file import Header, RecordedPlacement, RunFile, resume_command
 
 _PATHS, _NOT_RECORDED = ("-m", "-md"), ("-hf", "-hff", "-hft", "-hfd", "--disable-graphs")
+_ROPE_FACTORS = {"rope_scale", "rope_freq_scale"}  # two ways to give one setting
 
 
 def _recorded_flags(prepared: Prepared) -> dict[str, Any]:
@@ -44,13 +45,17 @@ def merged_flags(header: Header, given: EngineFlags, typed: frozenset[str]) -> E
         note(f"{recorded.pop('-md')} is gone, so the run goes on without it; -md names a drafter")
         recorded.pop("--spec-type", None)
 
-    def merged(group: Any) -> Any:
+    def merged(group: Any, typed: frozenset[str]) -> Any:
         kept = (field for field in dataclasses.fields(group) if field.name not in typed)
         return dataclasses.replace(
             group, **{each.name: recorded.get(spellings(each)[0], each.default) for each in kept}
         )
 
-    flags = EngineFlags(*map(merged, given))
+    if typed & _ROPE_FACTORS:
+        typed |= _ROPE_FACTORS
+    flags = EngineFlags(*(merged(group, typed) for group in given))
+    if rope_options(flags.source) != rope_options(merged(given.source, frozenset())):
+        raise BadInput("The run was made with other RoPE flags. These would change its text, so leave them out.")
     before = f"-ctk {recorded.get('-ctk', 'f16')} -ctv {recorded.get('-ctv', 'f16')}".lower()
     if before != f"-ctk {flags.memory.key_type} -ctv {flags.memory.value_type}".lower():
         raise BadInput(f"The run was made with {before}. Another cache type would change its text, so leave it out.")

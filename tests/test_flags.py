@@ -7,6 +7,7 @@ import pytest
 import typer
 
 from cli.app import app
+from gguf_loader.tokenizer import Tokenizer
 from tests import tiny
 
 # Spellings, then a value, then the variable after LLAMA_ARG_. This list is llama.cpp's, not derived from ours.
@@ -43,14 +44,19 @@ OUTCOMES = {
         --dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker : 1
         -l --logit-bias : 1+1 | --reasoning-budget : 0 $THINK_BUDGET | --prompt-cache : x
         --reasoning-budget-message : x $THINK_BUDGET_MESSAGE | --prompt-cache-all --prompt-cache-ro
-        --grammar --grammar-file : x | --no-reasoning-preserve""",
+        --grammar --grammar-file : x | --no-reasoning-preserve | --rope-scaling : yarn $ROPE_SCALING_TYPE
+        --rope-scale : 4 $ROPE_SCALE | --rope-freq-base : 9 $ROPE_FREQ_BASE | --rope-freq-scale : 0.5 $ROPE_FREQ_SCALE
+        --yarn-orig-ctx : 9 $YARN_ORIG_CTX | --yarn-ext-factor : 0 $YARN_EXT_FACTOR
+        --yarn-attn-factor : 2 $YARN_ATTN_FACTOR | --yarn-beta-slow : 2 $YARN_BETA_SLOW
+        --yarn-beta-fast : 9 $YARN_BETA_FAST""",
     "already so": """
         -e --escape | --no-context-shift | -kvo --kv-offload $KV_OFFLOAD | -st --single-turn | --no-display-prompt
         --reasoning-preserve $REASONING_PRESERVE
         --show-timings | --samplers : penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature
         --sampler-seq --sampling-seq : edskypmxt | --typical --typical-p : 1.0 | --top-nsigma --top-n-sigma : -1
         --xtc-probability --dynatemp-range --mirostat : 0 | -rea --reasoning : auto $REASONING
-        --reasoning-effort : default | --reasoning-budget : -1""",
+        --reasoning-effort : default | --reasoning-budget : -1 | --adaptive-target : -1 | --no-skip-chat-parsing
+        -gan --grp-attn-n : 1 $GRP_ATTN_N""",
     "noted": """
         -lm --load-mode : mmap $LOAD_MODE | --check-tensors | --keep -tb --threads-batch : 1
         -np --parallel : 1 $N_PARALLEL
@@ -62,7 +68,15 @@ OUTCOMES = {
         --spec-ngram-map-k4v-min-hits --spec-ngram-mod-n-match --spec-ngram-mod-n-min --spec-ngram-mod-n-max : 1
         --mmap --no-mmap --mlock --no-mmproj -mli --multiline-input --no-jinja | --jinja $JINJA
         --display-prompt --no-show-timings --warmup --no-warmup
-        --simple-io --log-disable | -co --color : auto | --host --port --alias : 1""",
+        --simple-io --log-disable | -co --color : auto | --host --port --alias : 1
+        -C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb --cpu-range-batch : 1
+        --cpu-strict-batch --prio-batch --poll-batch --spec-draft-threads -tbd --spec-draft-threads-batch : 1
+        -Cd -Crd -Cbd --cpu-strict-draft --prio-draft --poll-draft --spec-draft-prio-batch --poll-batch-draft : 1
+        --swa-full $SWA_FULL | -ctxcp --ctx-checkpoints --swa-checkpoints : 1 $CTX_CHECKPOINTS | --perf --no-perf $PERF
+        --verbose-prompt --repack -nr --no-repack --no-host --op-offload --no-op-offload -bs --backend-sampling
+        -mm --mmproj : x $MMPROJ | -mmu -mmdev --image-min-tokens --video-fps --adaptive-decay -lzm --rpc : 1
+        --moe-cache-mib --moe-cache-cpu-share -ncffn --spec-draft-n-ubatch --log-file --log-colors -lv : 1
+        --log-jsonl --log-prefix --no-log-timestamps --no-mmproj-offload --no-spec-draft-backend-sampling""",
     "refused": """
         --context-shift $CONTEXT_SHIFT | -sm : row $SPLIT_MODE | -sm : tensor | -nkvo --no-kv-offload
         -ctk -ctv -ctkd -ctvd : bf16 | -ctk : f8_e4m3 | -ctk : q5_1 | -ctk : q5_0 | -ctk : q4_1 | -ctk : iq4_nl
@@ -71,7 +85,10 @@ OUTCOMES = {
         -bf --binary-file --in-prefix --in-suffix -o --output --output-file : x
         --draft --draft-n --draft-max --draft-min --draft-n-min : 1
         --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits : 1
-        -cnv --conversation -i --interactive -if --interactive-first -sp --special""",
+        -cnv --conversation -i --interactive -if --interactive-first -sp --special
+        --lora --lora-scaled --control-vector --control-vector-scaled --image --audio --video -mu -dr --server-base : x
+        --adaptive-target -gan --spec-synth-len --spec-synth-rates : 2 | --skip-chat-parsing $SKIP_CHAT_PARSING
+        --version -cl --cache-list --completion-bash --gpt-oss-20b-default --in-prefix-bos""",
 }
 CASES = [
     (outcome, entry.strip())
@@ -131,6 +148,17 @@ def test_all_refused_flags_are_listed_at_once_with_their_successors(run_small):
     )
 
 
+def test_a_flag_with_two_values_is_refused_once(run_small):
+    code, _, err = run_small("--control-vector-layer-range", 1, 9, "-p", "hi")
+    assert code == 2 and "control vectors are not supported" in err and "unexpected" not in err
+
+
+def test_shards_add_up_and_the_largest_margin_counts(capsys):
+    parameters = RUN.make_context("run", shlex.split("--shard a,b --ple c -fitt 512,2048")).params
+    assert (parameters["shards"], parameters["margin"]) == ("a,b,c", 2048)
+    assert capsys.readouterr().err == "note: -fitt 512,2048 leaves the largest, 2048 MiB, free on every device\n"
+
+
 @pytest.fixture
 def result(longdraft, mixed):
     def run(line):
@@ -172,7 +200,11 @@ def test_published_lines_run_and_change_no_token(result, line, said):
         ("-ctk q3", "not a cache type"),
         ("-fit maybe", "on or off"),
         ("--override-kv a=list:1", "KEY=TYPE:VALUE"),
-        ("--chat-template chatml", "built-in names"),
+        ("--chat-template vicuna", "only chatml"),
+        ("-fitt 1024,x", "not a number of MiB"),
+        ("--rope-scale 0", "--rope-scale must be a positive"),
+        ("--rope-freq-base nan", "--rope-freq-base must be a positive"),
+        ("--yarn-ext-factor 0.5", "must be 0, 1 or -1"),
         ("--chat-template-kwargs []", "JSON object"),
         ("--shard SELF", "repeats the tensor"),
     ],
@@ -199,6 +231,11 @@ def test_templates_and_metadata_can_be_replaced(result, tmp_path):
     assert result(line)["prompt_tokens"] == [tiny.TOKENS.index("the"), 3]
     bos = "tokenizer.ggml.add_bos_token=bool:true,tokenizer.ggml.bos_token_id=int:0"
     assert result(f"--chat-template '{{{{ 1 }}}}' --override-kv {bos}")["prompt_tokens"] == [0, tiny.TOKENS.index("1")]
+
+
+def test_chatml_is_built_in(result, mixed):
+    text = "<|im_start|>system\nbe<|im_end|>\n<|im_start|>user\nabc abc abc<|im_end|>\n<|im_start|>assistant\n"
+    assert result("--chat-template chatml -sys be -n 1")["prompt_tokens"] == Tokenizer(mixed).encode(text)
 
 
 def test_devices_are_listed_with_no_model(longdraft):

@@ -24,6 +24,7 @@ from runtime.preparing.options import (
     ModelSource,
     Placing,
 )
+from runtime.preparing.rope_overrides import override_rope
 
 KINDS = AUTO, NGRAM, MODEL, MTP, DFLASH, DSPARK  # in the order in which they are tried
 LONGEST_DRAFT = MAX_SPAN_ROWS - 1
@@ -178,6 +179,8 @@ def _open(target: Model, wanted: str | None, path: Path, source: ModelSource, fr
     if wanted not in (None, kind) and (wanted, kind) != (DFLASH, DSPARK):
         asked = f"{frontend.spell('draft.kinds')} {wanted}"
         raise BadInput(f"{asked} cannot use {file.path}, which is a {kind} drafter. Use that type.")
+    if kind == MTP:  # it is one more layer of the target
+        override_rope(file, source.rope)
     model = Model.read(file) if kind == MODEL else (Mtp if kind == MTP else DFlash).attach(file, target)
     if kind == MODEL or "tokenizer.ggml.tokens" in file.metadata:
         check_same_vocabulary(target.file, file)

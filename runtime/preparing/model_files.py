@@ -8,6 +8,7 @@ from gguf_loader.checkpoints import converted_folder
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from runtime.preparing.options import Frontend, ModelSource
+from runtime.preparing.rope_overrides import note_idle_rope_options, override_rope
 
 
 def fetch(repo: str, exact_file: str | None, source: ModelSource, frontend: Frontend) -> Path:
@@ -54,4 +55,6 @@ def open_target(source: ModelSource, frontend: Frontend) -> ModelFile:
         note(f"{spell('source.repo_file')} has no effect without {spell('source.repo')}")
     file = open_model(path, frontend, source.shards)
     file.metadata.update(source.overrides)
+    override_rope(file, source.rope)
+    note_idle_rope_options(file, source.rope, frontend)
     return file

@@ -19,6 +19,20 @@ class Frontend(NamedTuple):
 
 
 @dataclass(frozen=True)
+class RopeOptions:
+    """None leaves a setting to the model file."""
+
+    scaling: str | None = None  # none, linear or yarn
+    factor: float | None = None  # by which the context is stretched
+    base: float | None = None
+    original_context: int | None = None
+    extrapolates: bool | None = None  # whether the fast frequencies stay unscaled, as in YaRN
+    attention_factor: float | None = None
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+
+
+@dataclass(frozen=True)
 class ModelSource:
     path: Path | None = None
     shards: tuple[Path, ...] = ()
@@ -27,6 +41,7 @@ class ModelSource:
     token: str | None = None
     offline: bool = False
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of metadata
+    rope: RopeOptions = RopeOptions()
 
 
 @dataclass(frozen=True)
