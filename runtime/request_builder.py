@@ -130,7 +130,13 @@ class RequestBuilder:
         for token, _ in options.logit_bias:
             if token >= vocabulary:
                 raise BadInput(f"{spell('logit_bias')} names token {token}: write an id below {vocabulary:,}.")
-        return tuple((token, math.copysign(min(abs(bias), LARGEST_LOGIT), bias)) for token, bias in options.logit_bias)
+        suppressed = [(token, -math.inf) for token in sorted(self.tokenizer.vocabulary.suppressed)]
+        if len(suppressed) + len(options.logit_bias) > MAX_BIASES:
+            raise BadInput(
+                f"The model suppresses {len(suppressed):,} tokens. With logit biases, the limit is {MAX_BIASES:,}."
+            )
+        biases = [*options.logit_bias, *suppressed]
+        return tuple((token, math.copysign(min(abs(bias), LARGEST_LOGIT), bias)) for token, bias in biases)
 
     def _budget(self, tags: ThoughtFormat, options: GenerateOptions, spell: Spell) -> ThinkingBudget | None:
         if options.reasoning_budget is None:

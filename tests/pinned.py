@@ -17,6 +17,7 @@ from runtime.execution.devices import Device
 from runtime.execution.plan import ModelPlan, Plan
 from runtime.execution.settings import EngineSettings
 from runtime.execution.stage import Stage
+from runtime.models import synthetic_families
 from runtime.models.model import Model
 from runtime.request import Request
 from runtime.runs.arithmetic import ARITHMETIC
@@ -40,6 +41,7 @@ FAMILIES = {
     "qwen35": (_SMALL_BLOCKS, "f16", {}),
     "qwen35moe": (_SMALL_BLOCKS, "f16", {}),
     "deepseek4": (_SMALL_BLOCKS, "f16", {"group_rank": 32}),
+    **dict.fromkeys([*synthetic_families.FAMILIES, "qwen3next"], (("Q8_0",), "f16", {})),
 }
 
 

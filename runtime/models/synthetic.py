@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,7 @@ import gguf
 import numpy as np
 
 from gguf_loader.random_weights import TOKENS, Tensors, random_matrix, tokenizer_keys, write_gguf
-
-Shapes = dict[str, tuple[int, ...]]
+from runtime.models.synthetic_families import FAMILIES, Shapes, mixture, mlp
 
 
 @dataclass(frozen=True)
@@ -50,27 +50,27 @@ class Sizes:
     index_top: int = 5
     hashed: int = 1
     limit: float = 2
+    latent_size: int = 64  # of latent attention, or of Nemotron's experts
+    # Gemma 4
+    per_layer_size: int = 0
+    shared_kv_layers: int = 0
 
     def ratio(self, layer: int) -> int:
         fixed = len(self.ratios) - 2
         return 0 if layer >= self.layers else self.ratios[min(layer, fixed + (layer - fixed) % 2)]
 
 
-def _swiglu(suffix: str, width: int, hidden: int, *count: int) -> Shapes:
-    shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
-    return {f"ffn_{name}{suffix}": (*count, *shape) for name, shape in shapes.items()}
-
-
-def _mixture(s: Sizes) -> Shapes:
-    return {"ffn_gate_inp": (s.experts, s.width)} | _swiglu("_exps", s.width, s.expert_hidden, s.experts)
+_HYBRIDS = "qwen35", "qwen35moe", "qwen3next"
 
 
 def _llama_or_qwen_block(s: Sizes, layer: int) -> Shapes:
-    hybrid, queries, shared = s.architecture.startswith("qwen35"), s.heads * s.head_size, s.kv_heads * s.head_size
+    hybrid, queries, shared = s.architecture in _HYBRIDS, s.heads * s.head_size, s.kv_heads * s.head_size
     shapes: Shapes = {"attn_norm": (s.width,), "post_attention_norm" if hybrid else "ffn_norm": (s.width,)}
     if hybrid and layer < s.layers and (layer + 1) % s.interval:
         values, channels = s.value_heads * s.state_size, (2 * s.key_heads + s.value_heads) * s.state_size
         rows = {"attn_qkv": channels, "attn_gate": values, "ssm_beta": s.value_heads, "ssm_alpha": s.value_heads}
+        if s.architecture == "qwen3next":
+            rows["ssm_ba"] = rows.pop("ssm_beta") + rows.pop("ssm_alpha")
         shapes |= {name: (count, s.width) for name, count in rows.items()} | {"ssm_out": (s.width, values)}
         shapes |= {"ssm_conv1d": (channels, 4), "ssm_norm": (s.state_size,)}
         shapes |= {"ssm_a": (s.value_heads,), "ssm_dt.bias": (s.value_heads,)}
@@ -81,9 +81,9 @@ def _llama_or_qwen_block(s: Sizes, layer: int) -> Shapes:
             shapes |= {f"{name}.bias": (count,) for name, count in rows.items()}
         elif s.architecture != "llama":
             shapes |= {"attn_q_norm": (s.head_size,), "attn_k_norm": (s.head_size,)}
-    if s.architecture == "qwen35moe":
-        shapes |= {"ffn_gate_inp_shexp": (s.width,)} | _swiglu("_shexp", s.width, s.hidden)
-    return shapes | (_mixture(s) if s.architecture.endswith("moe") else _swiglu("", s.width, s.hidden))
+    if s.architecture in _HYBRIDS[1:]:
+        shapes |= {"ffn_gate_inp_shexp": (s.width,)} | mlp("_shexp", s.width, s.hidden)
+    return shapes | (mixture(s) if s.architecture.endswith(("moe", "next")) else mlp("", s.width, s.hidden))
 
 
 def _streams(name: str, s: Sizes, outputs: int) -> Shapes:
@@ -106,15 +106,19 @@ def _deepseek_block(s: Sizes, layer: int) -> Shapes:
         shapes |= {"indexer.attn_q_b": (s.index_heads * s.index_size, s.q_rank)}
     shapes |= {"ffn_gate_tid2eid": (s.vocabulary, s.used)} if layer < s.hashed else {"exp_probs_b.bias": (s.experts,)}
     shapes |= _streams("hc_attn", s, 24) | _streams("hc_ffn", s, 24)
-    return shapes | _mixture(s) | _swiglu("_shexp", s.width, s.expert_hidden)
+    return shapes | mixture(s) | mlp("_shexp", s.width, s.expert_hidden)
 
 
 def shapes_of(s: Sizes) -> Shapes:
     is_deepseek = s.architecture == "deepseek4"
     shapes: Shapes = dict.fromkeys(("token_embd", "output"), (s.vocabulary, s.width))
     shapes |= {"output_norm": (s.width,)} | (_streams("output_hc", s, 4) if is_deepseek else {})
+    block_of: Callable[[int], Shapes] = partial(_deepseek_block if is_deepseek else _llama_or_qwen_block, s)
+    if s.architecture in FAMILIES:
+        _, block_of, others, left_out = FAMILIES[s.architecture](s)
+        shapes = {name: shape for name, shape in shapes.items() if name not in left_out} | others
     for layer in range(s.layers + s.mtp):
-        block = (_deepseek_block if is_deepseek else _llama_or_qwen_block)(s, layer)
+        block = dict(block_of(layer))
         if layer == s.layers:
             block |= {f"nextn.{name}": (s.width,) for name in ("enorm", "hnorm", "shared_head_norm")}
             block |= {"nextn.eh_proj": (s.width, 2 * s.width)}
@@ -130,9 +134,9 @@ def keys_of(s: Sizes) -> dict[str, Any]:
     keys |= {"rope.dimension_count": s.rope_dims, "rope.freq_base": float(s.rope_base)}
     attention: dict[str, Any] = {"head_count": s.heads, "head_count_kv": s.kv_heads, "layer_norm_rms_epsilon": 1e-6}
     attention |= {"key_length": s.head_size, "value_length": s.head_size}
-    if s.architecture.endswith(("moe", "deepseek4")):
+    if s.architecture.endswith(("moe", "next", "deepseek4")):
         keys |= {"expert_count": s.experts, "expert_used_count": s.used, "expert_feed_forward_length": s.expert_hidden}
-    if s.architecture.startswith("qwen35"):
+    if s.architecture in _HYBRIDS:
         keys |= {"ssm.conv_kernel": 4, "ssm.state_size": s.state_size, "ssm.group_count": s.key_heads}
         keys |= {"ssm.time_step_rank": s.value_heads, "ssm.inner_size": s.value_heads * s.state_size}
         keys |= {"full_attention_interval": s.interval, "rope.dimension_sections": [s.rope_dims // 2, 0, 0, 0]}
@@ -148,7 +152,8 @@ def keys_of(s: Sizes) -> dict[str, Any]:
         keys |= {"expert_weights_norm": True, "swiglu_clamp_exp": [float(s.limit)] * blocks}
         keys |= {"hyper_connection.count": 4, "hyper_connection.sinkhorn_iterations": 20}
         keys |= {"hyper_connection.epsilon": 1e-6}
-    return keys | {f"attention.{key}": value for key, value in attention.items()}
+    keys |= {f"attention.{key}": value for key, value in attention.items()}
+    return keys | FAMILIES[s.architecture](s).keys if s.architecture in FAMILIES else keys
 
 
 def metadata_of(s: Sizes) -> dict[str, Any]:
@@ -157,11 +162,16 @@ def metadata_of(s: Sizes) -> dict[str, Any]:
 
 
 def full_name(name: str) -> str:
-    return name + ("" if name.endswith((".bias", "ssm_a")) else ".weight")
+    return name + ("" if name.endswith((".bias", ".scale", "ssm_a", "ssm_d")) else ".weight")
+
+
+def _is_vector(name: str, shape: tuple[int, ...]) -> bool:
+    """Some are stored with two axes."""
+    return len(shape) == 1 or name.endswith((".bias", "norm", "ssm_a", "ssm_d"))
 
 
 def type_of(name: str, shape: tuple[int, ...], matrix_type: Callable[[str], str]) -> str:
-    plain = len(shape) == 1 or name.endswith(("conv1d", "_ape", "_fn"))
+    plain = _is_vector(name, shape) or name.endswith(("conv1d", ".conv", "_ape", "_fn"))
     return "I32" if name.endswith("tid2eid") else "F32" if plain else matrix_type(name)
 
 
@@ -171,10 +181,10 @@ def random_tensors(shapes: Shapes, experts: int, matrix_type: Callable[[str], st
         kind = type_of(name, shape, matrix_type)
         if kind == "I32":
             values = rng.random((shape[0], experts)).argsort(1)[:, : shape[1]].astype(np.int32)
-        elif len(shape) > 1:
+        elif not _is_vector(name, shape):
             spread = 1 if name.endswith(("token_embd", "_ape")) else (1 + (name == "output")) * shape[-1] ** -0.5
             values = random_matrix(rng, kind, int(np.prod(shape[:-1])), shape[-1], spread).reshape(*shape[:-1], -1)
-        elif name.endswith(("norm", "_scale", "ssm_a")):
+        elif name.endswith(("norm", "norm_1", "norm_2", "scale", "rope_freqs", "ssm_a")):
             values = (rng.uniform(0.5, 1.5, shape) * (-0.2 if name.endswith("ssm_a") else 1)).astype(np.float32)
         else:
             values = rng.normal(0, shape[0] ** -0.5 if name.endswith("shexp") else 0.3, shape).astype(np.float32)
@@ -194,6 +204,15 @@ def _as_deepseek_publishes(name: str) -> str:
     return "MXFP4" if name.endswith("_exps") else "BF16" if wide else "Q8_0"
 
 
+def _q4_k_m_or_8(odd: tuple[str, ...]) -> Callable[[str], str]:
+    """The rows of the `odd` matrices are no multiple of 256, so they cannot have a K type."""
+    return lambda name: "Q8_0" if name.endswith(odd) else _q4_k_m(name)
+
+
+def _as_gpt_oss_publishes(name: str) -> str:
+    return "MXFP4" if name.endswith("_exps") else "F32" if name.endswith("gate_inp") else "Q8_0"
+
+
 # fmt: off
 REAL: dict[str, tuple[Sizes, Callable[[str], str]]] = {
     "llama-2-7b": (Sizes("llama", 32, vocabulary=32000, width=4096, hidden=11008, heads=32, kv_heads=32, head_size=128,
@@ -208,6 +227,15 @@ REAL: dict[str, tuple[Sizes, Callable[[str], str]]] = {
                                 q_rank=1024, groups=8, group_rank=1024, window=128, ratios=(0, 0, 4, 128),
                                 index_heads=64, index_size=128, index_top=512, hashed=3, limit=10),
                           _as_deepseek_publishes),
+    "gemma-4-26b-a4b": (Sizes("gemma4", 30, vocabulary=262144, context=262144, width=2816, hidden=2112, heads=16,
+                              kv_heads=8, head_size=256, rope_base=1e6, experts=128, used=8, expert_hidden=704,
+                              interval=6, window=1024), _q4_k_m_or_8(("ffn_down", "ffn_down_exps"))),
+    "gpt-oss-20b": (Sizes("gpt-oss", 24, vocabulary=201088, context=131072, width=2880, heads=64, kv_heads=8,
+                          head_size=64, rope_dims=64, rope_base=1.5e5, experts=32, used=4, expert_hidden=2880,
+                          window=128), _as_gpt_oss_publishes),
+    "glm-4.7-flash": (Sizes("deepseek2", 47, vocabulary=154880, context=202752, width=2048, hidden=10240, heads=20,
+                            head_size=256, rope_dims=64, rope_base=1e6, experts=64, used=4, expert_hidden=1536,
+                            q_rank=768, latent_size=512, groups=1), _q4_k_m_or_8(("attn_k_b",))),
 }
 # fmt: on
 

@@ -1,0 +1,112 @@
+"""The promise and the back ends' agreement, for the families that `synthetic_families.py` describes.
+
+`test_checkpoints.py` compares them with transformers.
+"""
+
+import pytest
+import torch
+
+from gguf_loader.errors import BadInput
+from runtime.execution.footprint import state_bytes
+from runtime.execution.settings import EngineSettings
+from runtime.generation.scheduler import Scheduler
+from runtime.models.dry_run import Requirements
+from runtime.models.model import Model
+from runtime.models.synthetic_families import FAMILIES
+from tests import tiny
+from tests.backends import is_interpreted, make_backend
+from tests.runs import NOISY, SAMPLED, ScriptedDrafter, WatchedEngine, all_logits, generate, random_prompt, with_head
+
+NAMES = [*FAMILIES, "qwen3next"]
+# Between them these reach every kernel that the families add.
+WITH_OWN_KERNELS = ["mistral3", "gemma4", "gpt-oss", "deepseek2", "lfm2", "nemotron_h_moe", "qwen3next"]
+SMALL = {"width": 32, "hidden": 32, "heads": 2, "used": 2, "value_heads": 4, "window": 2, "mtp": False}
+
+
+@pytest.mark.parametrize("architecture", WITH_OWN_KERNELS)
+def test_logits_agree_with_the_reference(fast, architecture, tmp_path):
+    changes = SMALL if is_interpreted(fast) else {}
+    file, ids = tiny.model(tmp_path, architecture, **changes), random_prompt(3 if changes else 70)
+    got, exact = (all_logits(WatchedEngine(file, x, cache="f32"), ids) for x in (fast, make_backend("reference")))
+    torch.testing.assert_close(got, exact, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("architecture", NAMES)
+def test_speed_settings_change_no_bit(architecture, backend_name, tmp_path):
+    """The prompt wraps a window's ring of pages. One run has a stage for each layer, and rejected drafts."""
+    file, backend, prompt = (
+        tiny.model(tmp_path, architecture, ("Q8_0",)),
+        make_backend(backend_name),
+        random_prompt(790),
+    )
+    plain = generate(WatchedEngine(file, backend, 1024, chunk=16), prompt, SAMPLED, 30)
+    cuts = range(1, Model.read(file).layers + 1)
+    host = make_backend("cpu") if backend_name == "cpu" else None
+    engine = WatchedEngine(file, backend, 1024, cuts=cuts, host=host, chunk=300, slots=2)
+    drafted = generate(engine, prompt, SAMPLED, 30, ScriptedDrafter(prompt + plain.tokens, [(15, 3), (7, 0), (9, 9)]))
+    drafted.assert_same_as(plain)
+    assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
+
+
+def test_a_ring_of_pages_holds_what_a_whole_cache_would(tmp_path):
+    file, ids = tiny.model(tmp_path, "gpt-oss", window=300), random_prompt(1100)
+    ring = WatchedEngine(file, make_backend("cpu"), 2048, chunk=16)
+    file.metadata["gpt-oss.context_length"] = 300  # a window that covers the trained context gets no ring
+    whole = WatchedEngine(file, make_backend("cpu"), 2048, chunk=16)
+    assert [[cache.pages for cache in engine.caches] for engine in (ring, whole)] == [[3, 8], [8, 8]]
+    assert torch.equal(all_logits(ring, ids), all_logits(whole, ids))
+
+
+def test_the_plan_counts_only_the_window(tmp_path):
+    model = Model.read(tiny.model(tmp_path, "gemma3", interval=9))
+    needs = Requirements.of(unit.needs for unit in model.units)
+    assert len({state_bytes(needs, EngineSettings(context), "cpu") for context in (4096, 65536)}) == 1
+
+
+@pytest.mark.parametrize("architecture", ["gemma4", "lfm2", "nemotron_h", "deepseek2"])
+def test_a_reused_prefix_gives_the_bits_of_a_fresh_run(architecture, tmp_path):
+    file, prompt = tiny.model(tmp_path, architecture, ("Q8_0",)), random_prompt(900)
+    engine = WatchedEngine(file, make_backend("cpu"), 2048, cuts=(3,) if architecture == "gemma4" else (), snapshots=2)
+    scheduler = Scheduler(engine)
+    generate(engine, prompt, SAMPLED, 600, scheduler=scheduler)
+    again = generate(engine, [*prompt, 7, 8], SAMPLED, 9, scheduler=scheduler)
+    assert again.finished.stats.reused_tokens > 880
+    again.assert_same_as(generate(WatchedEngine(file, make_backend("cpu"), 2048), [*prompt, 7, 8], SAMPLED, 9))
+
+
+@pytest.mark.parametrize("architecture", ["glm4moe", "deepseek2", "nemotron_h_moe", "qwen3next"])
+def test_an_mtp_head_drafts_and_changes_no_bit(architecture, tmp_path):
+    file, backend, prompt = tiny.model(tmp_path, architecture, ("Q8_0",)), make_backend("cpu"), random_prompt(20)
+    target, drafter = with_head(file, file, backend)
+    drafted = generate(target, prompt, NOISY, 40, drafter)
+    drafted.assert_same_as(generate(WatchedEngine(file, backend), prompt, NOISY, 40))
+    assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
+
+
+@pytest.mark.parametrize(
+    ("architecture", "key", "value", "message"),
+    [
+        ("llama", "prism.hadamard.size", 64, "sets prism.hadamard.size to 64"),
+        ("llama", "llama.attention.causal", False, "sets llama.attention.causal to False"),
+        ("gemma3", "gemma3.attn_logit_softcapping", 50.0, "sets gemma3.attn_logit_softcapping"),
+        ("gemma4", "gemma4.attention.head_count_kv", [2], "needs a value of 0 or more for layer 1"),
+        ("gemma4", "gemma4.attention.shared_kv_layers", 3, "no earlier layer is of its kind"),
+        ("deepseek2", "deepseek2.expert_group_count", 4, "cannot choose 3 experts from 2 of 4 groups"),
+        ("deepseek2", "deepseek2.attention.kv_lora_rank", 1024, "at most 640"),
+        ("glm4moe", "glm4moe.expert_gating_func", 3, "softmax and sigmoid"),
+        ("nemotron_h", "nemotron_h.ssm.inner_size", 100, "Mamba heads"),
+    ],
+)
+def test_metadata_that_cannot_be_obeyed_is_refused(architecture, key, value, message, tmp_path):
+    file = tiny.model(tmp_path, architecture)
+    file.metadata[key] = value
+    with pytest.raises(BadInput, match=message):
+        Model.read(file)
+
+
+def test_a_token_that_the_file_suppresses_is_never_picked(result, tmp_path):
+    flags = "-p", "hi", "-n", 1, "--temp", 0, "--backend", "cpu"
+    (best,) = result("-m", tiny.write_llama(tmp_path / "a.gguf"), *flags)["tokens"]
+    path = tiny.write_llama(tmp_path / "b.gguf", {"tokenizer.ggml.suppress_tokens": [best]})
+    assert result("-m", path, *flags)["tokens"] != [best]
