@@ -263,7 +263,7 @@ class DraftFlags:
         list[str] | None,
         flag(
             "--spec-type",
-            "auto (the default), none, ngram-simple, or draft-simple, -mtp, -dflash or -dspark.",
+            "auto (the default), none, ngram-simple, or draft-simple, -mtp, -dflash, -dspark or -eagle3.",
             "SPEC_TYPE",
             "TYPE",
         ),

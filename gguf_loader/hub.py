@@ -34,7 +34,7 @@ from gguf_loader.hub_names import (
 )
 from gguf_loader.model_file import shard_names
 
-SIDECAR_KINDS = ("mtp", "dspark", "dflash")  # in order of preference
+SIDECAR_KINDS = ("mtp", "dspark", "dflash", "eagle3")  # in order of preference
 
 _TIMEOUT_SECONDS = 30
 _FAILURES = errors.HTTPError, errors.HFValidationError, errors.EntryNotFoundError, OSError

@@ -1,6 +1,6 @@
 """Reports what can be counted of the CUDA path with no GPU, as lines of JSON.
 
-    python -m tests.cuda_report 90 [--only PART...] [--every-type] [--reference-line] [--allow-wgmma]
+    python -m tests.cuda_report 90 [--only PART...] [--every-type] [--reference-line] [--families] [--allow-wgmma]
 
 | part | one line for each | with |
 |---|---|---|
@@ -9,8 +9,9 @@
 | models | real model | one token's launches, and the programs that work in its experts and its attention |
 
 `--every-type` adds the other weight types and cache types. `--reference-line` adds DeepSeek-V4-Flash and its DSpark
-sidecar, in their real sizes and types. `--allow-wgmma` lets Triton use Hopper's asynchronous products, to show what
-the check for overwritten operands finds in them.
+sidecar, in their real sizes and types. `--families` adds Gemma 4, gpt-oss and GLM-4.7-Flash in theirs, and tiny models
+with the other families' kernels. `--allow-wgmma` lets Triton use Hopper's asynchronous products, to show what the check
+for overwritten operands finds in them.
 """
 
 import argparse
@@ -37,6 +38,7 @@ from tests.cuda_counts import HollowBackend
 from tests.cuda_stand_ins import CompilingCard
 from tests.runs import WatchedEngine, with_head
 
+REAL_FAMILIES = {"gemma-4-26b-a4b": {"interval": 2}, "gpt-oss-20b": {}, "glm-4.7-flash": {}}
 MAIN_TYPES = "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4"
 
 
@@ -105,7 +107,7 @@ def product_lines(card, type_name):
             yield {"part": "products", "type": type_name, "loops": loops} | resources(kernel, code)
 
 
-def kernel_lines(card, folder, every_type, reference_line):
+def kernel_lines(card, folder, every_type, reference_line, families):
     """The models have a real one's proportions, since sizes decide which variants are compiled."""
     card.kernels.clear()
     real = {"width": 1024, "hidden": 2048, "heads": 8, "kv_heads": 2, "head_size": 128}
@@ -125,6 +127,15 @@ def kernel_lines(card, folder, every_type, reference_line):
     if reference_line:
         file, head = sidecars.real_model(folder, "deepseek-v4-flash", layers=5), sidecars.real_dspark(folder, 5)
         with_head(file, head, HollowBackend(card), context=137728)
+    if families:
+        for name, changes in REAL_FAMILIES.items():
+            WatchedEngine(sidecars.real_model(folder, name, layers=2, **changes), HollowBackend(card))
+        WatchedEngine(tiny.model(folder, "nemotron_h_moe", ("F16",), state_size=128, head_size=64), CudaBackend(card))
+        WatchedEngine(tiny.model(folder, "mistral3", ("F16",)), CudaBackend(card))
+    for architecture, layers in (("lfm2", 1), ("deepseek2", 2 if families else 1)):
+        WatchedEngine(
+            tiny.model(folder, architecture, ("F16",), layers=layers), CudaBackend(card), chunk=512 if families else 16
+        )
     sizes = tiny.SMALLEST | {"ratios": (4, 4)}
     own = sidecars.backbone_of(tiny.sizes_of("deepseek4", **sizes), 1)
     head = sidecars.write_block_drafter(folder / "d.gguf", own, [1], types=("F16",), reduced=64)
@@ -149,7 +160,7 @@ def main():
     parser.add_argument("capability", type=int)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--types", nargs="+", choices=PACKED_TYPES, default=MAIN_TYPES)
-    for flag in ("--every-type", "--reference-line", "--allow-wgmma"):
+    for flag in ("--every-type", "--reference-line", "--families", "--allow-wgmma"):
         parser.add_argument(flag, action="store_true")
     flags = parser.parse_args()
     if flags.allow_wgmma:
@@ -168,7 +179,7 @@ def main():
             show(product_lines(card, type_name))
     if "kernels" in flags.only:
         with tempfile.TemporaryDirectory() as folder:
-            show(kernel_lines(card, Path(folder), flags.every_type, flags.reference_line))
+            show(kernel_lines(card, Path(folder), flags.every_type, flags.reference_line, flags.families))
     if "models" in flags.only:
         show(model_lines(flags.capability))
 

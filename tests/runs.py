@@ -21,6 +21,7 @@ from runtime.generation.generation import Generation
 from runtime.generation.request_state import RequestState
 from runtime.generation.scheduler import Scheduler, run_alone
 from runtime.models.dflash import DFlash
+from runtime.models.eagle3 import Eagle3
 from runtime.models.model import Model, Taps
 from runtime.models.mtp import Mtp
 from runtime.request import Request
@@ -66,7 +67,7 @@ def by_ngrams(size, longest):
 
 def with_head(file, head_file, backend, longest=3, draft_host=None, **settings):
     """A tapped target, and a drafter on its last back end."""
-    head = (DFlash if head_file.architecture == "dflash" else Mtp).attach(head_file, Model.read(file))
+    head = {"dflash": DFlash, "eagle3": Eagle3}.get(head_file.architecture, Mtp).attach(head_file, Model.read(file))
     target = WatchedEngine(file, backend, taps=head.taps, **settings)
     engine = HeadEngine(*placed(head, target.settings, [target.stages[-1].backend], host=draft_host))
     return target, ByModel(HeadDrafter(engine, target), longest)

@@ -75,3 +75,18 @@ def real_dspark(folder, target_layers=43):
     sizes, matrix_type = synthetic.REAL["deepseek-v4-flash"]
     parts = block_drafter(backbone_of(sizes, 3), range(target_layers - 2, target_layers + 1), rank=256)
     return hollow(folder / "dspark.gguf", *parts, lambda x: "BF16" if x[:4] in ("mark", "conf") else matrix_type(x))
+
+
+def write_eagle3(path, sizes, taps, reduced=0, **keys):
+    own = replace(sizes, architecture="llama", layers=1, mtp=False)
+    shapes = {name: shape for name, shape in synthetic.shapes_of(own).items() if name not in ("token_embd", "output")}
+    shapes |= {f"blk.0.attn_{x}": (shapes[f"blk.0.attn_{x}"][0], 2 * own.width) for x in "qkv"}
+    shapes |= {"blk.0.attn_norm_2": (own.width,), "fc": (own.width, len(taps) * own.width)}
+    shapes |= {"enc.output_norm": (len(taps) * own.width,)} if keys.get("norm_before_fc") else {}
+    shapes |= {"output": (reduced, own.width)} if reduced else {}
+    tensors = synthetic.random_tensors(shapes, 0, lambda _: "F32", seed=1)
+    if reduced:
+        tensors["d2t"] = "I64", np.random.default_rng(0).permutation(sizes.vocabulary)[:reduced]
+    keys |= synthetic.keys_of(own) | {"target_layers": list(taps), "target_hidden_size": sizes.width}
+    metadata = {f"eagle3.{key}": value for key, value in keys.items()} | {"general.architecture": "eagle3"}
+    return tiny.saved(path, metadata | tokenizer_keys(), tensors)

@@ -119,7 +119,7 @@ def test_the_kind_is_detected_or_named_and_the_block_limits_the_draft(longdraft,
         ({"changes": {"dflash.hyper_connection.single_pass": True}}, [], "a DeepSeek-V4.1 drafter"),
         ({"changes": {"dflash.lilicorr.rank": 4}}, [], "a LiLiCorr drafter"),
         ({"changes": {"general.architecture": "deepseek4-dspark"}}, [], "another engine's layout (deepseek4-dspark)"),
-        ({}, ["--spec-type", "draft-eagle3"], "'draft-eagle3' is not supported"),
+        ({}, ["--spec-type", "draft-eagle3"], "draft-eagle3 cannot use"),
     ],
 )
 def test_a_sidecar_that_cannot_draft_is_refused_by_name(longdraft, pair, options, flags, message):

@@ -158,7 +158,7 @@ def test_an_unusable_prompt_file_is_refused(run_small, tmp_path, data, message):
         ("--temp nan", "--temp must be"),
         ("--repeat-penalty 0", "--repeat-penalty must be"),
         ("--repeat-last-n -1", "--repeat-last-n must be"),
-        ("--spec-type draft-eagle3", "'draft-eagle3' is not supported"),
+        ("--spec-type draft-medusa", "'draft-medusa' is not supported"),
         ("--spec-type draft-simple", "needs a draft model"),
         ("-m absent.gguf", "Cannot read absent.gguf"),
         ("-f absent.txt", "Cannot read absent.txt"),

@@ -83,7 +83,13 @@ def assert_mixed_launches_add_up_each_type_as_it_is_alone(kernels):
 
 @pytest.mark.parametrize(
     ("target", "flags"),
-    [(90, []), *(pytest.param(n, ["--every-type", "--reference-line"], marks=pytest.mark.slow) for n in SHARED_KIB)],
+    [
+        (90, []),
+        *(
+            pytest.param(n, ["--every-type", "--reference-line", "--families"], marks=pytest.mark.slow)
+            for n in SHARED_KIB
+        ),
+    ],
 )
 def test_every_kernel_compiles_and_fits(report, target, flags):
     kernels = report(target, *flags, "--only", "kernels")

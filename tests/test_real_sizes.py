@@ -25,6 +25,9 @@ _CUT_DOWN = {
     "llama-2-7b": {"layers": 2},
     "qwen3.6-35b-a3b": {"layers": 2, "interval": 2, "experts": 32, "mtp": False},
     "deepseek-v4-flash": {"layers": 2, "ratios": (4, 128), "experts": 8, "hashed": 1, "vocabulary": 32000},
+    "gemma-4-26b-a4b": {"layers": 2, "interval": 2, "experts": 16, "vocabulary": 32000},
+    "gpt-oss-20b": {"layers": 2, "experts": 8, "vocabulary": 32000},
+    "glm-4.7-flash": {"layers": 2, "experts": 8, "vocabulary": 32000},
 }
 
 

@@ -140,6 +140,7 @@ class Rescale:
     """What is done to a row, in this order."""
 
     gate: Tensor | None = None  # x is multiplied by its SiLU. This cannot be combined with `add`.
+    centers: bool = False  # whether the row's mean is taken off. This can be combined with nothing.
     norm: Norm | None = None
     groups: int = 1  # runs of columns that are normed apart. The norm has a weight for each column.
     factor: float = 1
@@ -163,6 +164,7 @@ class AttentionMask:
 
     window: int = 1 << 30
     causal: bool = True
+    first: int = 0  # `attend` sees no position before this one
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ class GuardedOps:
         check = self._check("rescale", batch)
         check.columns(x.shape[-1], x=x, out=out)
         check.head(x.shape[-1], None, how.norm)
-        if how.groups > 1:
+        if how.groups > 1 or how.centers:
             check.multiple("x with a width", x.shape[-1], how.groups * ROW_ALIGNMENT)
         if how.gate is not None:
             check.columns(x.shape[-1], gate=how.gate)

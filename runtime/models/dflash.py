@@ -13,7 +13,7 @@ from runtime.backends.sampling_rule import LARGEST_LOGIT
 from runtime.backends.sizes import ROW_ALIGNMENT
 from runtime.models.deepseek4 import DeepSeek4
 from runtime.models.draft_head import DraftHead, HeadSteps
-from runtime.models.layers.basic import Copy, Linear
+from runtime.models.layers.basic import Copy, Linear, Scatter
 from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.model import Model, Taps
 from runtime.models.qwen import Qwen3
@@ -47,16 +47,6 @@ class _Markov:
         features = self.state[:, -self.markov_w1.columns :]
         ops.embed(batch, self.markov_w1, features)
         ops.linear(batch, Plain(features), [(self.markov_w2, self.logits)], add=True)
-
-
-@dataclass(frozen=True)
-class _Scatter:
-    x: Tensor
-    columns: Tensor
-    out: Tensor
-
-    def __call__(self, ops: Ops, batch: Batch) -> None:
-        ops.scatter(batch, self.x, self.columns, self.out)
 
 
 class _Backbone(Qwen3):
@@ -111,11 +101,11 @@ class DFlash(DraftHead):
         follow: list[Layer] = [Linear(Plain(self.tapped(loader)), [(projection, context)])]
         follow += [layer for index in layers for layer in architecture.context(loader, index, source)]
 
-        begin: list[PlacedLayer] = [*architecture.embedding(self._owner(short, "token_embd"))]
+        begin: list[PlacedLayer] = [*architecture.embedding(self.owner(short, "token_embd"))]
         begin += [part for index in layers for part in architecture.block(short, index, self._sight(index))]
         merging, merged = architecture.merged(short)
         last, rows = architecture.normed(short, "output_norm", merged), self._own_tokens
-        output = short.matrix("output", rows, width) if short.has("output") else architecture.output(self._owner(short))
+        output = short.matrix("output", rows, width) if short.has("output") else architecture.output(self.owner(short))
         base = short.rows("block logits", rows)
         begin += [*merging, Linear(last, [(output, base)])]
         return self._linked(short, HeadSteps(follow, begin, []), last, base)
@@ -125,9 +115,6 @@ class DFlash(DraftHead):
         """How many its head predicts."""
         reduced = "d2t" in self.file.tensors
         return self.file.tensor("output.weight", None, None).rows if reduced else self.architecture.vocabulary
-
-    def _owner(self, loader: Loader, name: str = "output") -> Loader:
-        return loader if loader.has(name) else loader.under("", self.target.file)
 
     def _sight(self, index: int) -> AttentionMask:
         file, mask = self.file, self.architecture.mask
@@ -157,5 +144,5 @@ class DFlash(DraftHead):
                 steps = replace(steps, confidence=head[1])
         if reduced:
             whole = self.architecture.logits(loader, fill=-LARGEST_LOGIT)
-            steps.link.append(_Scatter(logits, loader.indices("d2t", rows, below=vocabulary), whole))
+            steps.link.append(Scatter(logits, loader.indices("d2t", rows, below=vocabulary), whole))
         return steps

@@ -74,9 +74,14 @@ class DraftHead(Model, ABC):
     def tapped(self, loader: Loader) -> Tensor:
         return self.taps.buffer(loader, self.target.architecture)
 
-    def check_fit(self) -> None:
+    def owner(self, loader: Loader, name: str = "output") -> Loader:
+        """The head's own file if it has this tensor, or else the target's."""
+        return loader if loader.has(name) else loader.under("", self.target.file)
+
+    def check_fit(self, target_width: int | None = None) -> None:
+        """`target_width` is needed if it is not the head's own."""
         own, target = self.architecture, self.target.architecture
-        sizes = [("states of width", own.shape.width, target.shape.width)]
+        sizes = [("states of width", target_width or own.shape.width, target.shape.width)]
         sizes.append(("a vocabulary of", own.vocabulary, target.vocabulary))
         sizes.append(("a layer count of at least", max(*self.taps.units, self.target.layers), self.target.layers))
         for what, wanted, got in sizes:

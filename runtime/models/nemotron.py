@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Glu, Normed, Plain, Projection
+from runtime.backends.ops import AttentionMask, Glu, Normed, Plain, Projection, Rescale
 from runtime.models.layers.attention import AttentionKind
-from runtime.models.layers.basic import Linear
+from runtime.models.layers.basic import Linear, Rescaled
 from runtime.models.layers.feed_forward import Mixture, Routed, Router
 from runtime.models.layers.mamba import Mamba
 from runtime.models.llama import Llama
@@ -32,7 +32,8 @@ class NemotronH(Llama):
         loader = loader.under(f"blk.{index}.")
         source = self.normed(loader, "attn_norm", self.residual(loader))
         if index >= self.shape.layers:
-            return [self.mixer(loader, index, source, mask), *self._mixture(loader, index, "post_attention_norm")]
+            layers = [self.mixer(loader, index, source, mask), *self._mixture(loader, index, "post_attention_norm")]
+            return [*layers, Rescaled(source.x, Rescale(centers=True), source.x)]  # its last norm is a LayerNorm
         if hidden := of_layer(self.file, "feed_forward_length", index):
             if loader.has("ffn_gate_inp"):
                 return self._mixture(loader, index, "attn_norm")

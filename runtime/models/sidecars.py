@@ -3,11 +3,11 @@
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 
-MTP, DFLASH, DSPARK = "draft-mtp", "draft-dflash", "draft-dspark"
+MTP, DFLASH, DSPARK, EAGLE3 = "draft-mtp", "draft-dflash", "draft-dspark", "draft-eagle3"
 
 _OTHER_LAYOUT = "a drafter in another engine's layout"
 _FOREIGN_ARCHITECTURES = {
-    "eagle3": "an EAGLE-3 drafter",
+    "gemma4-assistant": "Gemma 4's assistant",
     **dict.fromkeys(
         ("dflash-draft", "qwen35-dflash-draft", "deepseek4-dspark", "deepseek4_mtp_support"), _OTHER_LAYOUT
     ),
@@ -30,6 +30,8 @@ def has_mtp_head(file: ModelFile) -> bool:
 
 def sidecar_kind(file: ModelFile) -> str | None:
     """The `--spec-type` of a file that is only a drafter for another model."""
+    if file.architecture == "eagle3":
+        return EAGLE3
     if file.architecture == "dflash":
         return DSPARK if "markov_w1.weight" in file.tensors else DFLASH
     if has_mtp_head(file) and not any(name.startswith("blk.0.") for name in file.tensors):
@@ -45,5 +47,5 @@ def refuse_foreign_drafter(file: ModelFile) -> None:
     if kind:
         raise BadInput(
             f"{file.path} is {kind} ({file.architecture}), which is not supported. "
-            "Use an MTP, DFlash or DSpark sidecar from llama.cpp's converter, or --spec-type ngram-simple."
+            "Use an MTP, EAGLE-3, DFlash or DSpark sidecar from llama.cpp's converter, or --spec-type ngram-simple."
         )

@@ -10,9 +10,10 @@ from runtime.drafters.settings import DraftSettings
 from runtime.execution.planner import PlanRequest, make_plan
 from runtime.models.dflash import DFlash
 from runtime.models.draft_head import DraftHead
+from runtime.models.eagle3 import Eagle3
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp
-from runtime.models.sidecars import DFLASH, DSPARK, MTP, has_mtp_head, refuse_foreign_drafter, sidecar_kind
+from runtime.models.sidecars import DFLASH, DSPARK, EAGLE3, MTP, has_mtp_head, refuse_foreign_drafter, sidecar_kind
 from runtime.preparing.model_files import fetch, fetch_drafter, find_drafter, holds_a_model, open_model
 from runtime.preparing.options import (
     AUTO,
@@ -26,8 +27,9 @@ from runtime.preparing.options import (
 )
 from runtime.preparing.rope_overrides import override_rope
 
-KINDS = AUTO, NGRAM, MODEL, MTP, DFLASH, DSPARK  # in the order in which they are tried
+KINDS = AUTO, NGRAM, MODEL, MTP, DFLASH, DSPARK, EAGLE3  # in the order in which they are tried
 LONGEST_DRAFT = MAX_SPAN_ROWS - 1
+_HEADS: dict[str, type[Mtp | DFlash | Eagle3]] = {MTP: Mtp, DFLASH: DFlash, DSPARK: DFlash, EAGLE3: Eagle3}
 _USUAL_DRAFT = 3  # of a model whose drafts are not tuned
 
 
@@ -181,7 +183,7 @@ def _open(target: Model, wanted: str | None, path: Path, source: ModelSource, fr
         raise BadInput(f"{asked} cannot use {file.path}, which is a {kind} drafter. Use that type.")
     if kind == MTP:  # it is one more layer of the target
         override_rope(file, source.rope)
-    model = Model.read(file) if kind == MODEL else (Mtp if kind == MTP else DFlash).attach(file, target)
+    model = Model.read(file) if kind == MODEL else _HEADS[kind].attach(file, target)
     if kind == MODEL or "tokenizer.ggml.tokens" in file.metadata:
         check_same_vocabulary(target.file, file)
     return kind, model

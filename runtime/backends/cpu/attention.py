@@ -112,7 +112,7 @@ def attention(k: Kernel, head_size: int, *types: CacheType) -> None:
     """A tile is up to _QUERIES queries of one KV head and one span."""
     batch = BatchTable(k)
     cache = _cache(k, head_size, *types)
-    sharing, window, causal, sinks = k.words(4)
+    sharing, window, first, causal, sinks = k.words(5)
     q, out = k.matrix(), k.matrix()
 
     def tiles_per_head(span: Span) -> Value:
@@ -123,7 +123,7 @@ def attention(k: Kernel, head_size: int, *types: CacheType) -> None:
 
     def seen(row: Value) -> tuple[Value, Value]:
         end = batch.row(row).position + 1
-        return (end - window).at_least(0), (causal > 0).choose(end, span.end)
+        return (end - window).at_least(first), (causal > 0).choose(end, span.end)
 
     for count in k.cases((span.rows * sharing - start).at_most(_QUERIES), _QUERIES):
         rows = [span.first_row + (start + i) // sharing for i in range(count)]

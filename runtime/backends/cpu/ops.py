@@ -149,6 +149,9 @@ class CpuOps:
         self._launch((rows.per_head,), batch, x.shape[1], size, *_norm(norm), x, out, *rope_arguments)
 
     def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
+        if how.centers:
+            self._launch((rows.center,), batch, x.shape[1], x, out)
+            return
         slope, period = how.temperature or (0, 0)
         numbers = float(how.factor), float(slope), period, how.add, _optional(how.gain), float(how.cap)
         gate = () if how.gate is None else (how.gate,)
@@ -161,7 +164,7 @@ class CpuOps:
         sharing = q.shape[1] // k.shape[1]
         self._in_cache(attention.rope_and_store, batch, how, sharing, q, k, v, *self._rope_arguments(how))
         mask, sinks = how.mask, _optional(how.sinks)
-        self._in_cache(attention.attention, batch, how, sharing, mask.window, mask.causal, sinks, q, out)
+        self._in_cache(attention.attention, batch, how, sharing, mask.window, mask.first, mask.causal, sinks, q, out)
 
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         sizes = logits.shape[1], out.experts.shape[1]

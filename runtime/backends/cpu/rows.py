@@ -127,6 +127,18 @@ def rescale(k: Kernel) -> None:
         (out[row] + offset).store(y.value)
 
 
+def center(k: Kernel) -> None:
+    live = BatchTable(k).live
+    (columns,) = k.words(1)
+    x, out = k.matrix(), k.matrix()
+    row, total = k.tile(live), k.variable(vec(F32))
+    with k.loop(0, columns * 4, 4 * LANES) as offset:
+        total.value += (x[row] + offset).load(vec(F32))
+    mean = total.value.sum() / columns.to(F32)
+    with k.loop(0, columns * 4, 4 * LANES) as offset:
+        (out[row] + offset).store((x[row] + offset).load(vec(F32)) - mean)
+
+
 def short_convolution(k: Kernel, steps: int) -> None:
     batch = BatchTable(k)
     channels, weights = k.words(2)

@@ -43,6 +43,7 @@ class AttentionConstants:
     key_bits: int
     value_bits: int
     window: int
+    first: int
     causal: bool
     splits: int
     block_keys: int
@@ -156,6 +157,8 @@ def _attend_split(
         v = read(values, slots, position < end, HOW.head_size, q.shape[1], HOW.value_bits)
         distance = q_position[:, None] - position[None, :]
         is_seen = (distance < HOW.window) & (distance >= 0 if HOW.causal else position[None, :] < end)
+        if HOW.first > 0:
+            is_seen &= position[None, :] >= HOW.first
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * HOW.scale
         peak, masses, output = absorb(peak, masses, output, tl.where(is_seen, scores, -INFINITY), v)
     return peak, tl.max(masses, 1), output

@@ -96,7 +96,7 @@ class CudaOps:
 
     def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
         columns, (slope, period) = x.shape[1], how.temperature or (0, 0)
-        block = columns // how.groups if how.norm else COPY_BLOCK
+        block = columns // how.groups if how.norm or how.centers else COPY_BLOCK
         self._launch(
             rows.rescale,
             (batch.width, ceil_div(columns, block)),
@@ -104,6 +104,7 @@ class CudaOps:
             *strided(how.gate),
             COLUMNS=columns,
             BLOCK=block,
+            CENTERS=how.centers,
             PERIOD=period,
             ADD=how.add,
             CAP=float(how.cap),
@@ -126,6 +127,7 @@ class CudaOps:
             key_bits=cache.keys.type.bits,
             value_bits=cache.values.type.bits,
             window=how.mask.window,
+            first=how.mask.first,
             causal=how.mask.causal,
             splits=attention_splits(cache.heads),
             block_keys=tile.keys,

@@ -196,6 +196,7 @@ def rescale(
     gate_stride: tl.tensor,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
+    CENTERS: tl.constexpr,
     PERIOD: tl.constexpr,
     ADD: tl.constexpr,
     CAP: tl.constexpr,
@@ -211,6 +212,8 @@ def rescale(
         if gate is not None:
             gates = tl.load(gate + row * gate_stride + column, inside, 0.0)
             y *= gates * sigmoid(gates)
+        if CENTERS:
+            y -= tl.sum(y) / COLUMNS
         if scales is not None:
             y = normed(y, scales + tl.program_id(1) * BLOCK, eps, BLOCK)
         y *= factor

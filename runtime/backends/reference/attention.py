@@ -28,7 +28,7 @@ def as_heads(x: Tensor, size: int, norm: Norm | None = None, angles: RopeAngles 
 def unseen(first: int, end: int, mask: AttentionMask) -> Tensor:
     """[row, position]"""
     distance = torch.arange(first, end)[:, None] - torch.arange(end)
-    return (distance >= mask.window) | (distance < 0) & mask.causal
+    return (distance >= mask.window) | (distance < 0) & mask.causal | (torch.arange(end) < mask.first)
 
 
 def _hadamard(x: Tensor, kind: CacheType) -> Tensor:

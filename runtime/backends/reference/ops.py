@@ -173,6 +173,8 @@ class ReferenceOps:
     def rescale(self, batch: Batch, x: Tensor, how: Rescale, out: Tensor) -> None:
         live = _live(batch)
         y = x[:live] if how.gate is None else x[:live] * silu(how.gate[:live])
+        if how.centers:
+            y = y - y.mean(1, keepdim=True)
         if how.norm:
             y = rms(y.unflatten(1, (how.groups, -1)), how.norm.scale.view(how.groups, -1), how.norm.eps).flatten(1)
         y = y * how.factor

@@ -10,7 +10,6 @@ from runtime.backends.ops import (
     AttentionMask,
     Batch,
     Norm,
-    Normed,
     Ops,
     Plain,
     Projection,
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
 class AttentionKind:
     shape: Shape
     rope: Rope
+    input_width: int = 0  # if it is not the residual's
     halves: bool = False  # whether RoPE pairs feature i with i + n/2. The rows are reordered so that it need not.
     biased: bool = False
     normed: bool = False
@@ -62,7 +62,9 @@ class AttentionKind:
             name, counts, index = f"attn_{which}", [counts[index]], 0
         if name == "attn_v" and self.norms_values and not loader.has(name):
             name = "attn_k"
-        stored = loader.stored(name, sum(counts), shape.width).split(counts)[index].picked(run, within)
+        stored = (
+            loader.stored(name, sum(counts), self.input_width or shape.width).split(counts)[index].picked(run, within)
+        )
         own, bias = slice(sum(counts[:index]), sum(counts[: index + 1])), None
         if self.biased:
             bias = loader.vector(f"{name}.bias", sum(counts), arrange=lambda x: x[own].reshape(-1, run)[:, within])
@@ -131,7 +133,7 @@ class Attention:
     output: Linear
 
     @classmethod
-    def load(cls, loader: Loader, kind: AttentionKind, source: Normed, out: Tensor, add: bool) -> Attention:
+    def load(cls, loader: Loader, kind: AttentionKind, source: Source, out: Tensor, add: bool) -> Attention:
         shape, stored = kind.shape, KeysAndValues.load(loader, kind, source)
         size, columns = shape.head_size, shape.heads * shape.head_size
         queries, attended = kind.projection(loader, "q", kind.order, "q"), loader.rows("attended", columns)

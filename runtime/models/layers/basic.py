@@ -90,3 +90,13 @@ class OnSomeRows:
         ops.take_rows(batch, self.x, self.taken)
         for layer in self.layers:
             layer(ops, batch)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    x: Tensor
+    columns: Tensor
+    out: Tensor
+
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        ops.scatter(batch, self.x, self.columns, self.out)
