@@ -25,11 +25,12 @@ def read_config(folder: Path) -> dict[str, Any]:
     config["rope"] = config.get("rope_parameters") or config.get("rope_scaling") or {}
     config["rope_type"] = config["rope"].get("rope_type", config["rope"].get("type"))
     supported: dict[str, list[object]] = {
-        "model_type": ["llama", "mistral"],
+        "model_type": ["llama", "mistral", "smollm3"],
         "hidden_act": ["silu", None],
         "rope_type": ["default", "linear", "llama3", None],
         "attention_bias": [False, None],
         "mlp_bias": [False, None],
+        "use_sliding_window": [False, None],
         "quantization_config": [None],
     }
     for key, values in supported.items():
@@ -44,7 +45,8 @@ def read_config(folder: Path) -> dict[str, Any]:
 def convert(folder: Path, target: Path, type_name: str) -> None:
     """Write the checkpoint in `folder` to `target`, one tensor at a time."""
     try:
-        with closing(gguf.GGUFWriter(target, "llama")) as writer:
+        architecture = "smollm3" if read_config(folder)["model_type"] == "smollm3" else "llama"
+        with closing(gguf.GGUFWriter(target, architecture)) as writer:
             _write(writer, folder, Type[type_name])
     except (KeyError, ValueError, SafetensorError) as error:
         raise BadInput(f"The checkpoint in {folder} is damaged or incomplete: {error!r}") from error
@@ -114,6 +116,8 @@ def _write_settings(writer: gguf.GGUFWriter, config: dict[str, Any], head_size: 
     writer.add_rope_dimension_count(head_size)
     writer.add_rope_freq_base(_rope_base(config))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    if config["model_type"] == "smollm3":
+        writer.add_array("smollm3.attention.rope_pattern", [bool(turns) for turns in config["no_rope_layers"]])
     if config["rope_type"] == "linear":
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(config["rope"]["factor"])
