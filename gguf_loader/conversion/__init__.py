@@ -1,0 +1,1 @@
+"""Describes how the safetensors checkpoints of each model family become GGUF files."""
