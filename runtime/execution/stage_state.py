@@ -34,7 +34,7 @@ class StageState:
 
     def by_page(self) -> dict[str, Tensor]:
         """Views of all that grows with the text. The first axis is the page."""
-        views = {}
+        views: dict[str, Tensor] = {}
         for cache in self.caches.values():
             if cache.ring_table is None:
                 views |= self._views(cache)

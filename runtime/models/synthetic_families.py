@@ -161,7 +161,7 @@ def _nemotron(s: Sizes) -> Family:
     keys: dict[str, Any] = {"feed_forward_length": [s.hidden * (layer % 3 == 1) for layer in blocks]}
     keys |= {"attention.head_count_kv": [s.kv_heads * (layer % 3 == 2 or layer == s.layers) for layer in blocks]}
     keys |= {"ssm.conv_kernel": 4, "ssm.state_size": s.state_size, "ssm.group_count": s.key_heads}
-    keys |= {"ssm.time_step_rank": s.value_heads, "ssm.inner_size": inner}
+    keys |= {"ssm.time_step_rank": s.value_heads, "ssm.inner_size": inner, "attention.layer_norm_epsilon": 1e-6}
     if has_experts:
         keys |= _routed_keys(s) | {"expert_shared_feed_forward_length": s.hidden, "moe_latent_size": latent}
         feed_forward |= {"ffn_gate_inp": (s.experts, s.width), "exp_probs_b.bias": (s.experts,)}

@@ -16,6 +16,18 @@ CPU_LOGIT_HASHES = {
         "qwen35": "c0dc60603f75d1c6",
         "qwen35moe": "3bbd8977fdd903f5",
         "deepseek4": "cc02c3c2f2b3777f",
+        "smollm3": "47b6f66a4d4d5ad7",
+        "mistral3": "57b9642b565514d6",
+        "gemma3": "d9c6d2c6ca2d9a83",
+        "gemma4": "92ff685c584c4f03",
+        "gpt-oss": "8e9cbcb6a62d1016",
+        "glm4moe": "cd58160e8e7fcd30",
+        "deepseek2": "5f039d5c223dfe04",
+        "lfm2": "30654520375efab5",
+        "muse-glimmer": "3c97bd25025586fc",
+        "nemotron_h": "a375296463a71923",
+        "nemotron_h_moe": "4fb05859b9787ee9",
+        "qwen3next": "1bf804d8295e56a5",
     },
 }
 
