@@ -14,10 +14,11 @@ class ThoughtFormat:
     name: str
     opening: str
     closing: str
-    # The next three are for a family whose reply is a series of messages, any of which can be a thought.
+    # The rest are for a family whose reply is a series of messages, any of which can be a thought.
     next_message: str = ""
     answer_opening: str = ""
     other_headers: tuple[str, ...] = ()
+    call_header: str = ""  # comes before a block of calls, with the tool's name in place of {}
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,14 @@ THOUGHT_FORMATS = (
         next_message="<|start|>assistant",
         answer_opening="<|channel|>final<|message|>",
         other_headers=("<|channel|>commentary<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
+    ),
+    ThoughtFormat(
+        "muse",
+        "to=self<|message|>",
+        "<|eom|>",
+        next_message="<|start|>assistant",
+        answer_opening="to=user<|message|>",
+        call_header="to={}<|message|>",
     ),
     ThoughtFormat("gemma", "<|channel>thought", "<channel|>"),
     ThoughtFormat("mistral", "[THINK]", "[/THINK]"),
@@ -195,6 +204,7 @@ CALL_FORMATS = (
     ),
     _functions("seed", "seed:tool_call"),
     _invocations("minimax-m2", "minimax:tool_call", ""),
+    _invocations("muse", "atem:function_calls", "atem:"),
     _json_array("nemotron", "<TOOLCALL>", "</TOOLCALL>"),
     _json_array("apriel", "<tool_calls>", "</tool_calls>"),
     CallFormat("llama-3", "", JsonCall("parameters")),  # it has no tags, so it comes last

@@ -110,3 +110,11 @@ def test_a_token_that_the_file_suppresses_is_never_picked(result, tmp_path):
     (best,) = result("-m", tiny.write_llama(tmp_path / "a.gguf"), *flags)["tokens"]
     path = tiny.write_llama(tmp_path / "b.gguf", {"tokenizer.ggml.suppress_tokens": [best]})
     assert result("-m", path, *flags)["tokens"] != [best]
+
+
+def test_an_image_tower_is_left_out_with_a_note(longdraft, tmp_path):
+    metadata, tensors = tiny.parts_of("gemma3")
+    tower = {"v.blk.0.attn_q.weight": tensors["blk.0.attn_q.weight"]}
+    paths = (tiny.write_gguf(tmp_path / f"{len(x)}.gguf", metadata, tensors | x) for x in ({}, tower))
+    plain, got = (longdraft("-m", path, "-p", "hi", "-n", 5, "-s", 1, "--backend", "cpu") for path in paths)
+    assert got[:2] == plain[:2] and got[0] == 0 and "tower" in got[2]

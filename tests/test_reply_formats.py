@@ -50,6 +50,12 @@ WRITTEN = [
     ("qwen3-coder", f"<tool_call>\n<function=get-it>\n{PARAMETERS}</function>\n</tool_call>"),
     ("seed", f"<seed:tool_call>\n<function=get-it>\n{PARAMETERS}</function>\n</seed:tool_call>"),
     ("minimax-m2", f'<minimax:tool_call>\n<invoke name="get-it">\n{NAMED_PARAMETERS}</invoke>\n</minimax:tool_call>'),
+    (
+        "muse",
+        '<§function_calls>\n<§invoke name="get-it">\n{}</§invoke>\n</§function_calls>'.replace("§", "atem:").format(
+            tagged('<atem:parameter name="{}">{}</atem:parameter>\n')
+        ),
+    ),
     ("deepseek-v4", dsml("tool_calls")),
     ("deepseek-v3.2", dsml("function_calls")),
     ("deepseek-v3.1", DEEPSEEK.format(f"get-it<｜tool▁sep｜>{JSON}")),
@@ -123,6 +129,7 @@ def test_a_damaged_call_loses_no_character(name, written):
     ("name", "text"),
     [
         ("gpt-oss", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes."),
+        ("muse", " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>Yes."),
         ("gemma", "<|channel>thought\nHm.\n<channel|>Yes."),
         ("mistral", "[THINK]Hm.[/THINK]Yes."),
     ],
@@ -131,6 +138,12 @@ def test_a_familys_thoughts_are_split_off(name, text):
     for step in (1, 999):
         fields, _ = read(text, ParseSettings("auto", None, None, THOUGHTS[name]), step)
         assert (fields["reasoning"], fields["text"]) == ("Hm.", "Yes.")
+
+
+def test_the_header_of_a_message_to_a_tool_is_no_part_of_the_answer():
+    text = f" to=self<|message|>Hm.<|eom|><|start|>assistant to=get-it<|message|>{dict(WRITTEN)['muse']}"
+    fields, _ = read(text, ParseSettings("auto", None, TOOLS, THOUGHTS["muse"], CALLS["muse"]), 3)
+    assert (fields["reasoning"], fields["text"], len(fields["tool_calls"])) == ("Hm.", "", 1)
 
 
 def test_a_tag_prints_only_in_a_vocabulary_of_its_family():

@@ -112,6 +112,8 @@ class ReplyParser:
         if thought.next_message:
             self._headers = thought.opening, thought.closing, thought.next_message, thought.answer_opening
             self._headers += thought.other_headers
+        if thought.call_header and tools:
+            self._headers += tuple(map(thought.call_header.format, tools.schemas))
         self._may_open_thought = thinking is None
         self._skips_space = bool(thinking) and splits  # after a tag
         self._is_after_call = False

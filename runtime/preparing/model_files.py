@@ -37,11 +37,19 @@ def holds_a_model(repo: str) -> bool:
     return has_main_model(repo)
 
 
+_TOWERS = "v.", "a.", "mm."  # what their tensors' names start with
+
+
 def open_model(path: Path, frontend: Frontend, shards: Sequence[Path] = ()) -> ModelFile:
     """`path` is a GGUF file, or the folder of a checkpoint."""
     if os.path.isdir(path):
         path = converted_folder(path, frontend.note)
-    return ModelFile.open(path, shards)
+    file = ModelFile.open(path, shards)
+    if towers := [name for name in file.tensors if name.startswith(_TOWERS)]:
+        frontend.note(f"the image or audio tower of {path.name} is left out: longdraft reads only text")
+        for name in towers:
+            del file.tensors[name]
+    return file
 
 
 def open_target(source: ModelSource, frontend: Frontend) -> ModelFile:
