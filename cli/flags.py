@@ -54,6 +54,10 @@ class ModelFlags:
         list[str] | None,
         flag("--override-kv", "Replace metadata: int, float, bool or str.", value="KEY=TYPE:VALUE,..."),
     ] = None
+    lora: Annotated[str, flag("--lora", "Apply a GGUF LoRA adapter. Repeatable.", value="FILE,...")] = ""
+    lora_scaled: Annotated[
+        str, flag("--lora-scaled", "Apply a GGUF LoRA adapter times a scale. Repeatable.", value="FILE:SCALE,...")
+    ] = ""
     rope_scaling: Annotated[
         Literal["none", "linear", "yarn"] | None,
         flag("--rope-scaling", "How RoPE is scaled. Default: the model's.", "ROPE_SCALING_TYPE", "none|linear|yarn"),

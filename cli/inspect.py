@@ -26,6 +26,7 @@ from cli.messages import defused, note, write
 from cli.parsing import with_flag_groups
 from cli.plan_report import mebibytes
 from gguf_loader.errors import BadInput
+from gguf_loader.lora import adapted_name
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import check_tokenizer
 from gguf_loader.vocabulary import Vocabulary
@@ -57,7 +58,7 @@ def _facts(file: ModelFile) -> dict[str, Any]:
         "parameters": sum(tensor.rows * tensor.shape[-1] for tensor in tensors),
         "bytes": types.total(),
         "types": dict(types.most_common()),
-        "shards": len({file.path, *(tensor.path for tensor in tensors)}),
+        "shards": len({file.path, *(tensor.path for name, tensor in file.tensors.items() if not adapted_name(name))}),
         "layers": file.value(f"{name}.block_count", int, 0),
         "context": file.value(f"{name}.context_length", int, 0),
         "vocabulary": len(file.array("tokenizer.ggml.tokens", str, [])),

@@ -1,5 +1,7 @@
 """Translates the flags on files, drafts, memory and devices into `LoadOptions`."""
 
+import csv
+import math
 import os
 import re
 from pathlib import Path
@@ -9,6 +11,7 @@ from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags
 from cli.messages import note, note_once
 from cli.other_flags import OFF, ON
 from gguf_loader.errors import BadInput
+from gguf_loader.lora import Adapter
 from runtime.preparing.drafter_choice import KINDS, check_draft_options
 from runtime.preparing.options import (
     AUTO,
@@ -99,7 +102,31 @@ def model_source(flags: ModelFlags) -> ModelSource:
     overrides = dict(_override(text) for listed in flags.overrides or () for text in listed.split(","))
     shards = tuple(Path(name) for name in flags.shards.split(",") if name)
     hub = flags.hf_repo, flags.hf_file, flags.hf_token, flags.offline
-    return ModelSource(flags.model, shards, *hub, overrides, rope_options(flags))
+    return ModelSource(flags.model, shards, *hub, overrides, rope_options(flags), adapters(flags))
+
+
+def adapters(flags: ModelFlags) -> tuple[Adapter, ...]:
+    plain = (Adapter(Path(name)) for name in _listed("--lora", flags.lora))
+    return *plain, *map(_scaled_adapter, _listed("--lora-scaled", flags.lora_scaled))
+
+
+def _listed(flag: str, text: str) -> list[str]:
+    """As in llama.cpp, an item in double quotes may hold commas."""
+    try:
+        return [item for item in next(csv.reader([text])) if item]
+    except csv.Error as error:
+        raise BadInput(f"{flag} takes a list with commas between its items, not {text!r:.80}.") from error
+
+
+def _scaled_adapter(text: str) -> Adapter:
+    name, _, number = text.rpartition(":")
+    try:
+        scale = float(number)
+    except ValueError:
+        scale = math.nan
+    if not name or not math.isfinite(scale):
+        raise BadInput(f"--lora-scaled takes FILE:SCALE, such as adapter.gguf:0.5, not {text!r}.")
+    return Adapter(Path(name), scale)
 
 
 def rope_options(flags: ModelFlags) -> RopeOptions:

@@ -151,7 +151,6 @@ OTHER_FLAGS = [
     *each_flag("refused", "control tokens are not printed; --json has their ids", "-sp --special"),
     *each_flag("refused", "redirect stdout instead", "-o --output --output-file ="),
     *each_flag("refused", _TEXT_ONLY, "--image --audio --video ="),
-    *each_flag("refused", "LoRA adapters are not supported; merge one into the model", "--lora =", "--lora-scaled ="),
     *each_flag("refused", "control vectors are not supported",
                "--control-vector =", "--control-vector-scaled =", "--control-vector-layer-range ="),
     *each_flag("refused", "name a repository with -hf, or download the file and name it with -m",

@@ -26,7 +26,7 @@ _SAME_SETTING = {
     "jsonl": "json",
     "rope_freq_scale": "rope_scale",
 }
-_COMMA_LISTS = {"shards"}  # flags whose values are joined when they are repeated
+_COMMA_LISTS = {"shards", "lora", "lora_scaled"}  # flags whose values are joined when they are repeated
 _TWO_VALUES = {"--control-vector-layer-range"}
 _OPPOSITES = {
     "SHOW_TIMINGS": "--no-show-timings",

@@ -1,6 +1,8 @@
 """What a run file records of the command line. Flags are stored by their spelling, which later releases keep."""
 
+import csv
 import dataclasses
+import io
 import os
 import secrets
 import time
@@ -9,8 +11,8 @@ from typing import Any
 
 from platformdirs import user_state_path
 
-from cli.flags import changed_flags, spellings
-from cli.load_flags import EngineFlags, rope_options
+from cli.flags import ModelFlags, changed_flags, spellings
+from cli.load_flags import EngineFlags, adapters, rope_options
 from cli.messages import note
 from cli.prepared import Prepared
 from gguf_loader.errors import BadInput
@@ -22,12 +24,20 @@ from runtime.runs.run_file import Header, RecordedPlacement, RunFile, resume_com
 
 _PATHS, _NOT_RECORDED = ("-m", "-md"), ("-hf", "-hff", "-hft", "-hfd", "--disable-graphs")
 _ROPE_FACTORS = {"rope_scale", "rope_freq_scale"}  # two ways to give one setting
+_ADAPTERS = {"lora", "lora_scaled"}  # together they give one list
+
+
+def _with_absolute_adapters(source: ModelFlags) -> ModelFlags:
+    """All adapters are recorded under --lora-scaled."""
+    items = [f"{os.path.abspath(path)}:{scale}" for path, scale in adapters(source)]
+    csv.writer(listed := io.StringIO(), lineterminator="").writerow(items)
+    return dataclasses.replace(source, lora="", lora_scaled=listed.getvalue())
 
 
 def _recorded_flags(prepared: Prepared) -> dict[str, Any]:
     (source, draft, *others), drafter = prepared.flags, prepared.drafts.model
     shards = ",".join(os.path.abspath(name) for name in source.shards.split(",") if name)
-    source = dataclasses.replace(source, model=prepared.target.file.path, shards=shards)
+    source = dataclasses.replace(_with_absolute_adapters(source), model=prepared.target.file.path, shards=shards)
     if drafter and drafter.file is not prepared.target.file:
         draft = dataclasses.replace(draft, draft_model=drafter.file.path)
     changed = changed_flags(source, draft, *others)
@@ -51,8 +61,9 @@ def merged_flags(header: Header, given: EngineFlags, typed: frozenset[str]) -> E
             group, **{each.name: recorded.get(spellings(each)[0], each.default) for each in kept}
         )
 
-    if typed & _ROPE_FACTORS:
-        typed |= _ROPE_FACTORS
+    for setting in (_ROPE_FACTORS, _ADAPTERS):
+        if typed & setting:
+            typed |= setting
     flags = EngineFlags(*(merged(group, typed) for group in given))
     if rope_options(flags.source) != rope_options(merged(given.source, frozenset())):
         raise BadInput("The run was made with other RoPE flags. These would change its text, so leave them out.")
@@ -65,6 +76,12 @@ def merged_flags(header: Header, given: EngineFlags, typed: frozenset[str]) -> E
 def check_model(record: RunFile, prepared: Prepared) -> None:
     request, path = record.header.request, prepared.target.file.path
     if prepared.identity != record.header.model:
+        recorded = record.header.flags.get("--lora-scaled")
+        if recorded or adapters(prepared.flags.source):
+            raise BadInput(
+                f"{record.path} was made with another model than {path}, or with other adapters or scales. "
+                f"It had {f'--lora-scaled {recorded}' if recorded else 'no adapter'}."
+            )
         raise BadInput(f"{record.path} was made with another model than {path}. Name that one with -m.")
     ids = *request.prompt, *record.tokens, *request.sampling.banned, *dict(request.sampling.biases)
     if not all(0 <= token < prepared.target.architecture.vocabulary for token in ids):

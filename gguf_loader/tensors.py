@@ -67,7 +67,7 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class _View(StoredTensor):
+class TensorView(StoredTensor):
     """Its rows are worked out from those of another tensor."""
 
     source: StoredTensor
@@ -77,7 +77,7 @@ class _View(StoredTensor):
 
 
 @dataclass(frozen=True)
-class WidenedTensor(_View):
+class WidenedTensor(TensorView):
     """Reads as F16, whatever the file holds."""
 
     @classmethod
@@ -90,7 +90,7 @@ class WidenedTensor(_View):
 
 
 @dataclass(frozen=True)
-class PickedRows(_View):
+class PickedRows(TensorView):
     run: int
     within: range | tuple[int, ...]
 

@@ -102,7 +102,7 @@ class MetaCard(RecordingCard):
 def test_torchs_allocator_holds_little_more_than_the_tensors_during_a_load_and_after_it(
     name, layers, tmp_path, monkeypatch
 ):
-    for kind in ("StoredTensor", "_View"):
+    for kind in ("StoredTensor", "TensorView"):
         monkeypatch.setattr(f"gguf_loader.tensors.{kind}.read_into", lambda *_: None)
     file, allocator = sidecars.real_model(tmp_path, name, layers=layers), AllocatorModel()
     with AllocationLog(allocator) as log:

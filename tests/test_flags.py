@@ -15,6 +15,7 @@ OUTCOMES = {
     "obeyed": """
         -m --model : x $MODEL | --shard --ple : x $SHARD | -hf -hfr --hf-repo : a/b $HF_REPO
         -hff --hf-file : x $HF_FILE | -hft --hf-token : x | --offline $OFFLINE | --override-kv : a=int:1
+        --lora : x | --lora-scaled : x:0.5
         -md --model-draft --spec-draft-model : x $SPEC_DRAFT_MODEL
         -hfd -hfrd --hf-repo-draft --spec-draft-hf : a/b $SPEC_DRAFT_HF_REPO | -c --ctx-size : 9 $CTX_SIZE
         -n --predict --n-predict : -2 $N_PREDICT | -b --batch-size : 9 $BATCH | -ub --ubatch-size : 9 $UBATCH
@@ -86,7 +87,7 @@ OUTCOMES = {
         --draft --draft-n --draft-max --draft-min --draft-n-min : 1
         --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits : 1
         -cnv --conversation -i --interactive -if --interactive-first -sp --special
-        --lora --lora-scaled --control-vector --control-vector-scaled --image --audio --video -mu -dr --server-base : x
+        --control-vector --control-vector-scaled --image --audio --video -mu -dr --server-base : x
         --adaptive-target -gan --spec-synth-len --spec-synth-rates : 2 | --skip-chat-parsing $SKIP_CHAT_PARSING
         --version -cl --cache-list --completion-bash --gpt-oss-20b-default --in-prefix-bos""",
 }

@@ -73,6 +73,8 @@ def bench(
         raise BadInput(f"--plot {own.plot} must be in a folder that exists, and end in {', '.join(_PLOT_TYPES)}.")
     if own.shapes and (source.model or source.hf_repo):
         raise BadInput("--synthetic makes its own model. Leave out -m and -hf.")
+    if (source.lora or source.lora_scaled) and (own.shapes or own.peer):
+        raise BadInput("--synthetic and --peer time a model without adapters. Leave out --lora and --lora-scaled.")
     if not own.shapes and (own.layers or own.experts):
         note("--layers and --experts have no effect without --synthetic")
     own = replace(own, peer=find_peer(own.peer) if own.peer else None)

@@ -39,7 +39,7 @@ SERVER_FLAGS = [
                "--enable-expert-parallel"),
     *each_flag("refused", "the server only generates text",
                "--embedding --embeddings", "--rerank --reranking", "--pooling ="),
-    *each_flag("refused", "LoRA adapters are not supported; merge one into the model",
+    *each_flag("refused", "a request cannot choose an adapter; --lora applies one to all",
                "--enable-lora", "--lora-modules ="),
     *each_flag("refused", "one server has one model", "--models-dir =", "--models-preset =", "--models-max ="),
     *each_flag("refused", "put a proxy in front of the server for TLS and path prefixes",

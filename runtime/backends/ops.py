@@ -51,6 +51,16 @@ class Weight:
     data: tuple[Tensor, ...]
     count: int = 1
     bias: Tensor | None = None  # a vector; for a stack, a buffer with one row for each matrix
+    lora: Lora | None = None  # back ends ignore it, and `AdaptedOps` applies it
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Adds `b (a x)` to a weight's product with x."""
+
+    a: Weight
+    b: Weight  # with the adapter's scale in it
+    reduced: Tensor  # a buffer for `a x`
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import partial
 
 from runtime.backends.backend import Backend, Step
 from runtime.backends.ops import Batch, Ops
-from runtime.execution.guards import GuardedOps
+from runtime.execution.adapted_ops import AdaptedOps
 from runtime.models.loading import Layer, OffloadedLayer, PlacedLayer
 
 Watch = Callable[[Ops], Ops]  # wraps the ops, to see each call that is not replayed from a graph
@@ -41,7 +41,7 @@ class Program:
             action(rows)
 
     def _add_layers(self, layers: list[Layer], backend: Backend, batch: Batch) -> None:
-        ops = self._watch(GuardedOps(backend.ops, backend.device))
+        ops = self._watch(AdaptedOps(backend.ops, backend.device))
 
         def step() -> None:
             for layer in layers:

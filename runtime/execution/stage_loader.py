@@ -12,7 +12,7 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.progress import progress_bar
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.backend import Backend
-from runtime.backends.ops import Batch, KvCache, Ops, RopeAngles, Weight
+from runtime.backends.ops import Batch, KvCache, Lora, Ops, RopeAngles, Weight
 from runtime.execution.devices import Device
 from runtime.execution.footprint import (
     buffer_rows,
@@ -62,12 +62,12 @@ class StageLoader(Loader):
         """The layers that work out the angles, for buffers of this loader's length."""
         return [layer for (_, is_short), layer in self._rope_layers.items() if is_short == self.is_short]
 
-    def _weight(self, tensor: StoredTensor, bias: Tensor | None) -> Weight:
+    def _weight(self, tensor: StoredTensor, bias: Tensor | None, lora: Lora | None) -> Weight:
         loaded = self.backend.loaded
         if tensor not in loaded:
             loaded[tensor] = self.backend.load(tensor)
             self.backend.after_loads(lambda: self._on_bytes(tensor.nbytes))
-        return replace(loaded[tensor], bias=bias)
+        return replace(loaded[tensor], bias=bias, lora=lora)
 
     def _vector(self, tensor: StoredTensor, read: Callable[[], Numbers]) -> Tensor:
         return self.backend.constant(read())

@@ -71,7 +71,7 @@ class DryRunLoader(Loader):
         ask(dry_run := cls(file))
         return Unit(dry_run.needs, dry_run.experts, dry_run.transfers)
 
-    def _weight(self, tensor: StoredTensor, bias: object) -> None:
+    def _weight(self, tensor: StoredTensor, bias: object, lora: object) -> None:
         self.needs.tensors.add(tensor)
 
     def _vector(self, tensor: StoredTensor, read: object) -> None:

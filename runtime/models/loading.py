@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 
 from gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
 from gguf_loader.errors import BadInput
+from gguf_loader.lora import factors
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor, WidenedTensor
-from runtime.backends.ops import Batch, KvCache, Ops, RopeAngles, Weight
+from runtime.backends.ops import Batch, KvCache, Lora, Ops, RopeAngles, Weight
 from runtime.backends.scratch import LinearSizes, OpSizes
 from runtime.backends.sizes import ROW_ALIGNMENT
 
@@ -102,9 +103,22 @@ class Loader(ABC):
 
     def weight(self, tensor: StoredTensor, bias: Tensor | None = None) -> Weight:
         """For a stack, the caller must also `expect` the op that reads it."""
+        lora = None
         if len(tensor.shape) == 2:
             self.expect(LinearSizes(loaded_type(tensor), tensor.shape[1]))
-        return self._weight(WidenedTensor.of(tensor) if tensor.type in WIDENED_TYPES else tensor, bias)
+            lora = self._lora(tensor)
+        return self._weight(WidenedTensor.of(tensor) if tensor.type in WIDENED_TYPES else tensor, bias, lora)
+
+    def _lora(self, matrix: StoredTensor) -> Lora | None:
+        pair = factors(self.file, matrix, ROW_ALIGNMENT)
+        if pair is None:
+            return None
+        a, b = pair
+        for factor in pair:
+            self.expect(LinearSizes(factor.type, factor.shape[1]))
+        # One `linear` can have several adapted weights. So each has its own buffer, which all layers share.
+        reduced = self.rows(a.name.removeprefix(self.prefix), a.rows)
+        return Lora(self._weight(a, None, None), self._weight(b, None, None), reduced)
 
     def vector(self, name: str, *shape: int, arrange: Callable[[Numbers], Numbers] = np.asarray) -> Tensor:
         """Float32 numbers, flattened once they are arranged."""
@@ -132,7 +146,7 @@ class Loader(ABC):
         return self._vector(tensor, read)
 
     @abstractmethod
-    def _weight(self, tensor: StoredTensor, bias: Tensor | None) -> Any: ...
+    def _weight(self, tensor: StoredTensor, bias: Tensor | None, lora: Lora | None) -> Any: ...
 
     @abstractmethod
     def _vector(self, tensor: StoredTensor, read: Callable[[], Numbers]) -> Any: ...

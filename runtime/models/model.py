@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
+from gguf_loader.lora import adapted_name, cannot_adapt
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.ops import Batch, Ops
@@ -103,12 +104,17 @@ class Model:
 
     def refuse_unused_tensors(self, spared: tuple[str, ...] = ()) -> None:
         """A tensor that no layer asks for means that the file is a variant whose text would come out wrong."""
-        names = set(self.file.tensors) - {tensor.name for tensor in self.tensors}
-        if unused := [name for name in names if not name.startswith((*spared, *self.architecture.spared, DIVISORS))]:
-            raise BadInput(
-                f"{self.file.path} is an unsupported variant of {self.file.architecture}: "
-                f"it has the tensor {min(unused):.80}."
-            )
+        used, spared = {tensor.name for tensor in self.tensors}, (*spared, *self.architecture.spared, DIVISORS)
+        # An adapter's tensor is listed under its name in the model, but keeps the name that it has in its own file.
+        unused = [name for name, x in self.file.tensors.items() if x.name not in used and not name.startswith(spared)]
+        if not unused:
+            return
+        name = min(unused)
+        if matrix := adapted_name(name):
+            raise cannot_adapt(self.file.tensors[name].path, matrix)
+        raise BadInput(
+            f"{self.file.path} is an unsupported variant of {self.file.architecture}: it has the tensor {name:.80}."
+        )
 
     @property
     def layers(self) -> int:

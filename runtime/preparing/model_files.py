@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gguf_loader.checkpoints import converted_folder
 from gguf_loader.errors import BadInput
+from gguf_loader.lora import add_adapters
 from gguf_loader.model_file import ModelFile
 from runtime.preparing.options import Frontend, ModelSource
 from runtime.preparing.rope_overrides import note_idle_rope_options, override_rope
@@ -65,4 +66,5 @@ def open_target(source: ModelSource, frontend: Frontend) -> ModelFile:
     file.metadata.update(source.overrides)
     override_rope(file, source.rope)
     note_idle_rope_options(file, source.rope, frontend)
+    add_adapters(file, source.adapters)
     return file

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from gguf_loader.lora import Adapter
 from runtime.options import Spell
 
 AUTO, NGRAM, MODEL = "auto", "ngram-simple", "draft-simple"
@@ -42,6 +43,7 @@ class ModelSource:
     offline: bool = False
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of metadata
     rope: RopeOptions = RopeOptions()
+    adapters: tuple[Adapter, ...] = ()
 
 
 @dataclass(frozen=True)
