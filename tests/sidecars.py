@@ -1,6 +1,7 @@
 """Makes drafters for the models of `runtime.models.synthetic`, and files of their real sizes that take no room."""
 
 import os
+import re
 from dataclasses import replace
 
 import gguf
@@ -90,3 +91,23 @@ def write_eagle3(path, sizes, taps, reduced=0, **keys):
     keys |= synthetic.keys_of(own) | {"target_layers": list(taps), "target_hidden_size": sizes.width}
     metadata = {f"eagle3.{key}": value for key, value in keys.items()} | {"general.architecture": "eagle3"}
     return tiny.saved(path, metadata | tokenizer_keys(), tensors)
+
+
+def assistant(target, width=64):
+    """Gemma 4's, with one windowed and one global layer. `target` is that model's sizes."""
+    own = replace(target, layers=2, width=width, experts=0, per_layer_size=0, shared_kv_layers=0)
+    shapes = {name: x for name, x in synthetic.shapes_of(own).items() if not re.search("attn_[kv]|rope_freqs", name)}
+    shapes |= {"nextn.pre_projection": (width, 2 * target.width), "nextn.post_projection": (target.width, width)}
+    tensors = synthetic.random_tensors(shapes | {"rope_freqs": (own.head_size,)}, 0, lambda _: "F32", seed=1)
+    keys = synthetic.keys_of(own) | {"embedding_length_out": target.width, "nextn_predict_layers": 2}
+    metadata = {f"gemma4-assistant.{key}": value for key, value in keys.items()}
+    return metadata | {"general.architecture": "gemma4-assistant"} | tokenizer_keys(), tensors
+
+
+def gemma_and_assistant(folder):
+    sizes = {"shared_kv_layers": 0, "window": 8}
+    target_keys, target = tiny.parts_of("gemma4", **sizes)
+    target["token_embd.weight"][1].view(np.float32)[:] *= 0.1  # or else the embedding drowns what the layers add
+    keys, tensors = assistant(tiny.sizes_of("gemma4", **sizes))
+    tensors["rope_freqs.weight"] = target["rope_freqs.weight"]
+    return tiny.saved(folder / "gemma.gguf", target_keys, target), tiny.saved(folder / "assistant.gguf", keys, tensors)

@@ -13,13 +13,16 @@ from runtime.generation.scheduler import Scheduler
 from runtime.models.dry_run import Requirements
 from runtime.models.model import Model
 from runtime.models.synthetic_families import FAMILIES
-from tests import tiny
+from tests import sidecars, tiny
 from tests.backends import is_interpreted, make_backend
+from tests.by_hand import Driver, head_after
 from tests.runs import NOISY, SAMPLED, ScriptedDrafter, WatchedEngine, all_logits, generate, random_prompt, with_head
 
 NAMES = [*FAMILIES, "qwen3next"]
 # Between them these reach every kernel that the families add.
 WITH_OWN_KERNELS = ["mistral3", "gemma4", "gpt-oss", "deepseek2", "lfm2", "nemotron_h_moe", "qwen3next"]
+# The first token and the first draft of llama-server at commit f5e6915, on the same files.
+ASSISTANT_ANCHOR, ASSISTANT_DRAFT = [232], [86, 181, 192, 96, 183]
 SMALL = {"width": 32, "hidden": 32, "heads": 2, "used": 2, "value_heads": 4, "window": 2, "mtp": False}
 
 
@@ -82,6 +85,24 @@ def test_an_mtp_head_drafts_and_changes_no_bit(architecture, tmp_path):
     drafted = generate(target, prompt, NOISY, 40, drafter)
     drafted.assert_same_as(generate(WatchedEngine(file, backend), prompt, NOISY, 40))
     assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
+
+
+@pytest.mark.parametrize("name", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gemmas_assistant_guesses_as_in_llama_cpp(name, tmp_path):
+    file, head = sidecars.gemma_and_assistant(tmp_path)
+    target, drafter = with_head(file, head, make_backend(name), 5, cache="f32", chunk=17)
+    ids = random_prompt(30) + ASSISTANT_ANCHOR
+    assert head_after(Driver(target), drafter, ids).draft(ids, 5) == ASSISTANT_DRAFT
+
+
+def test_gemmas_assistant_changes_no_bit_and_fits_only_gemma(tmp_path):
+    (file, head), backend, prompt = sidecars.gemma_and_assistant(tmp_path), make_backend("cpu"), random_prompt(20)
+    target, drafter = with_head(file, head, backend, cuts=[1])
+    drafted = generate(target, prompt, NOISY, 90, drafter)
+    drafted.assert_same_as(generate(WatchedEngine(file, backend), prompt, NOISY, 90))
+    assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
+    with pytest.raises(BadInput, match="it needs a Gemma 4"):
+        with_head(tiny.model(tmp_path, "gemma3"), head, backend)
 
 
 @pytest.mark.parametrize(

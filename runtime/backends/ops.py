@@ -363,10 +363,12 @@ class Ops(Protocol):
     def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
         """Look up each row's token."""
 
-    def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+    def rotation(
+        self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
+    ) -> None:
         """Work out each row's RoPE angles from float64 turns per position. `magnitude` scales the turned features.
 
-        Positions are rounded down to a multiple of `block`.
+        Positions are rounded down to a multiple of `block`, and then `offset` is added.
         """
 
     def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool = False) -> None:

@@ -58,11 +58,13 @@ class GuardedOps:
         check.columns(table.columns, out=out)
         self._ops.embed(batch, table, out)
 
-    def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+    def rotation(
+        self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
+    ) -> None:
         check = self._check("rotation", batch, "all layers")
         check.vector("frequencies", frequencies, None, torch.float64)
         check.rows(len(frequencies), cos=out.cos, sin=out.sin)
-        self._ops.rotation(batch, frequencies, magnitude, out, block)
+        self._ops.rotation(batch, frequencies, magnitude, out, block, offset)
 
     def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
         for weight, out in targets:

@@ -39,7 +39,7 @@ class _RopeLayer:
     out: RopeAngles
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
-        ops.rotation(batch, self.frequencies, self.rope.magnitude, self.out, self.rope.block)
+        ops.rotation(batch, self.frequencies, self.rope.magnitude, self.out, self.rope.block, self.rope.offset)
 
 
 class StageLoader(Loader):

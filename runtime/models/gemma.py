@@ -76,10 +76,10 @@ class Gemma4(Gemma3):
         if layers > len(file.tensors):
             raise BadInput(f"{file.path} claims {layers:,} layers, but has only {len(file.tensors):,} tensors.")
         first = layers - of_layer(file, "attention.shared_kv_layers", 0, 0)
-        last_of_kind = {bool(self.window(index)): index for index in range(first)}
+        self.last_kv_layers = {bool(self.window(index)): index for index in range(first)}  # by whether it is windowed
         self._kv_owners: dict[int, int] = {}  # of the layers that share, and of the owners themselves
         for index in range(first, layers):
-            if (owner := last_of_kind.get(bool(self.window(index)))) is None:
+            if (owner := self.last_kv_layers.get(bool(self.window(index)))) is None:
                 raise BadInput(f"{file.path}: layer {index} shares a KV cache, but no earlier layer is of its kind.")
             self._kv_owners |= {owner: owner, index: owner}
         self.spared = tuple(f"blk.{index}.attn_{x}" for index in range(first, layers) for x in "kv")

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 from gguf_loader.model_file import ModelFile
 from runtime.backends.ops import Batch, Norm, Ops, Plain, Weight
 from runtime.models.draft_head import DraftHead, HeadSteps
+from runtime.models.gemma_assistant import GemmaAssistant
 from runtime.models.layers.basic import Embedding, TakeRows
 from runtime.models.loading import Layer, Loader
 from runtime.models.model import Model, Taps, architecture_of
+from runtime.models.sidecars import ASSISTANT
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,8 +43,10 @@ class Mtp(DraftHead):
     shift = 1
 
     @classmethod
-    def attach(cls, file: ModelFile, target: Model) -> Mtp:
+    def attach(cls, file: ModelFile, target: Model) -> DraftHead:
         """`file` is the target's own, or a sidecar."""
+        if file.architecture == ASSISTANT:
+            return GemmaAssistant.attach(file, target)
         head = cls(file, architecture_of(file)(file), Taps((target.layers,)), target=target)
         if file.architecture != target.file.architecture:
             raise head.misfit(f"it is a {file.architecture}, and that model is a {target.file.architecture}")

@@ -9,7 +9,7 @@ from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from runtime.backends.sizes import ROW_ALIGNMENT
 from runtime.models.loading import checked_tensor
-from runtime.models.shape import Shape, number, size
+from runtime.models.shape import MAX_CONTEXT, Shape, number, size
 
 DIVISORS = "rope_freqs.weight"
 
@@ -19,6 +19,7 @@ class Rope:
     frequencies: tuple[float, ...]  # per position, for each feature of a head; negative for the first of a pair
     magnitude: float
     block: int = 1  # positions are rounded down to a multiple of this
+    offset: int = 0  # is then added to them
 
     @classmethod
     def read(
@@ -63,6 +64,10 @@ class Rope:
     def disabled(self) -> "Rope":
         """For a layer that has no position encoding (NoPE)."""
         return Rope((0.0,) * len(self.frequencies), 1)
+
+    def one_step(self) -> "Rope":
+        """It turns every row as far as one position does."""
+        return replace(self, magnitude=1, block=MAX_CONTEXT, offset=1)
 
     def backwards(self) -> "Rope":
         return replace(self, frequencies=tuple(-turn for turn in self.frequencies))

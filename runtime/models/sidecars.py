@@ -5,9 +5,10 @@ from gguf_loader.model_file import ModelFile
 
 MTP, DFLASH, DSPARK, EAGLE3 = "draft-mtp", "draft-dflash", "draft-dspark", "draft-eagle3"
 
+ASSISTANT = "gemma4-assistant"
+
 _OTHER_LAYOUT = "a drafter in another engine's layout"
 _FOREIGN_ARCHITECTURES = {
-    "gemma4-assistant": "Gemma 4's assistant",
     **dict.fromkeys(
         ("dflash-draft", "qwen35-dflash-draft", "deepseek4-dspark", "deepseek4_mtp_support"), _OTHER_LAYOUT
     ),
@@ -30,6 +31,8 @@ def has_mtp_head(file: ModelFile) -> bool:
 
 def sidecar_kind(file: ModelFile) -> str | None:
     """The `--spec-type` of a file that is only a drafter for another model."""
+    if file.architecture == ASSISTANT:  # llama.cpp counts it as an MTP head
+        return MTP
     if file.architecture == "eagle3":
         return EAGLE3
     if file.architecture == "dflash":

@@ -39,11 +39,11 @@ def _cache(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheType
 
 def rotation(k: Kernel) -> None:
     batch = BatchTable(k)
-    frequencies, features, block = k.words(3)
+    frequencies, features, block, offset = k.words(4)
     magnitude = k.number()
     outputs = k.matrix(), k.matrix()
     row = k.tile(batch.live)
-    position = batch.row(row).position // block * block
+    position = batch.row(row).position // block * block + offset
     with k.loop(0, features, LANES) as feature:
         rate = (frequencies + feature * 8).load(vec(F64))
         scale = rate.equals(0.0).choose(1.0, magnitude)

@@ -116,9 +116,19 @@ class CpuOps:
     def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
         self._launch((packing.embed, table.type), batch, table.columns, table.data[0], out)
 
-    def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+    def rotation(
+        self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
+    ) -> None:
         self._launch(
-            (attention.rotation,), batch, frequencies, len(frequencies), block, float(magnitude), out.cos, out.sin
+            (attention.rotation,),
+            batch,
+            frequencies,
+            len(frequencies),
+            block,
+            offset,
+            float(magnitude),
+            out.cos,
+            out.sin,
         )
 
     def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool = False) -> None:

@@ -58,6 +58,7 @@ def rotation(
     sin: tl.tensor,
     stride: tl.tensor,
     BLOCK: tl.constexpr,
+    OFFSET: tl.constexpr,
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
@@ -66,7 +67,7 @@ def rotation(
     if row < live_rows(batch):
         feature = tl.arange(0, FEATURES)
         rate = tl.load(frequencies + feature, feature < HEAD, 0.0)
-        total = rate * (position_of(batch, row) // BLOCK * BLOCK).to(tl.float64)
+        total = rate * (position_of(batch, row) // BLOCK * BLOCK + OFFSET).to(tl.float64)
         angle = (total - tl.floor(total + 0.5)).to(tl.float32) * TAU
         scale = tl.where(rate == 0, 1.0, magnitude)
         tl.store(cos + row * stride + feature, tl.cos(angle) * scale, feature < HEAD)

@@ -69,10 +69,18 @@ class CudaOps:
         arguments = table.data[:-1], table.data[-1], *strided(out), table.columns
         self._launch(matmul.embed, grid, batch.table, *arguments, FORMAT=kind, num_warps=8)
 
-    def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+    def rotation(
+        self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
+    ) -> None:
         arguments = batch.table, frequencies, float(magnitude), out.cos, *strided(out.sin)
         self._launch(
-            attention.rotation, (batch.width,), *arguments, BLOCK=block, num_warps=1, **head_sizes(len(frequencies))
+            attention.rotation,
+            (batch.width,),
+            *arguments,
+            BLOCK=block,
+            OFFSET=offset,
+            num_warps=1,
+            **head_sizes(len(frequencies)),
         )
 
     def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool = False) -> None:

@@ -141,9 +141,11 @@ class ReferenceOps:
     def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
         out[: _live(batch)] = table.data[0][_of_each_row(batch, "token")]
 
-    def rotation(self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1) -> None:
+    def rotation(
+        self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
+    ) -> None:
         live = _live(batch)
-        angles = (_of_each_row(batch, "position") // block * block)[:, None] * frequencies * math.tau
+        angles = (_of_each_row(batch, "position") // block * block + offset)[:, None] * frequencies * math.tau
         scale = torch.where(frequencies == 0, 1, magnitude)
         out.cos[:live], out.sin[:live] = angles.cos() * scale, angles.sin() * scale
 
