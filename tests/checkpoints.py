@@ -64,6 +64,28 @@ _GEMMA4 = {
 }
 _K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _NO_TABLE = {"hidden_size_per_layer_input": 0}
+_GROUPS = {
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.8,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 48,
+    "kv_lora_rank": 64,
+    "q_lora_rank": 48,
+    "rms_norm_eps": 1e-6,  # transformers gives the latents' norms this one, whatever the setting
+}
+_MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 32, "n_groups": 2, "chunk_size": 16}
+_MAMBA_MOE = (
+    _MAMBA | _GROUPS | {"layers_block_type": [LINEAR, GLOBAL, "moe"], "moe_shared_expert_intermediate_size": 48}
+)
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 FAMILIES = {
@@ -121,18 +143,20 @@ FAMILIES = {
             "rope_parameters": _yarn(truncate=False),
         },
     ),
-    "glm4moe": Tiny(
-        "glm4moe",
-        "glm4_moe",
-        {
-            "n_routed_experts": 4,
-            "num_experts_per_tok": 2,
-            "moe_intermediate_size": 32,
-            "routed_scaling_factor": 1.8,
-            "attention_bias": True,
-            "use_qk_norm": True,
-        },
+    "glm4moe": Tiny("glm4moe", "glm4_moe", _GROUPS | {"attention_bias": True, "use_qk_norm": True}),
+    "deepseek3": Tiny(
+        "deepseek2",
+        "deepseek_v3",
+        _LATENT | _GROUPS | {"first_k_dense_replace": 1, "rope_parameters": _yarn(mscale=0.707, mscale_all_dim=0.707)},
     ),
+    "glm-flash": Tiny(
+        "deepseek2",
+        "glm4_moe_lite",
+        _LATENT | _GROUPS | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "n_shared_experts": 2},
+    ),
+    "nemotron": Tiny("nemotron_h", "nemotron_h", _MAMBA | {"layers_block_type": [LINEAR, GLOBAL, "mlp"]}),
+    "nemotron-moe": Tiny("nemotron_h_moe", "nemotron_h", _MAMBA_MOE | {"norm_topk_prob": False}),
+    "nemotron-latent": Tiny("nemotron_h_moe", "nemotron_h", _MAMBA_MOE | {"moe_latent_size": 32}),
     "lfm2": Tiny("lfm2", "lfm2", {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 48}),
     "muse-glimmer": Tiny(
         "muse-glimmer", "muse_glimmer_text", {"num_hidden_layers": 4, "sliding_window": 16}, "muse_glimmer", _TOWER
@@ -166,17 +190,18 @@ def build(name, **changes):
 
 
 def write_tokenizer(folder, pattern=None, whole_words=False):
-    """Byte-level BPE that splits by `pattern`, or else as SmolLM2 does."""
+    """Byte-level BPE that splits by `pattern`, which may be several, or else as SmolLM2 does."""
     import tokenizers
     from tokenizers import pre_tokenizers
 
     ids, merges = {text: i for i, text in enumerate(TOKENS)}, [tuple(merge.split()) for merge in MERGES]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, merges, ignore_merges=whole_words))
-    split = pre_tokenizers.Digits(individual_digits=True)
+    splits = [pre_tokenizers.Digits(individual_digits=True)]
     if pattern:
-        split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+        patterns = [pattern] if isinstance(pattern, str) else pattern
+        splits = [pre_tokenizers.Split(tokenizers.Regex(each), "isolated") for each in patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not pattern)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": "<|im_end|>"}))

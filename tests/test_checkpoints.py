@@ -101,11 +101,11 @@ def test_ministral_without_mscale_keeps_yarns_magnitude(tmp_path):
     assert_agrees(*checkpoints.converted("mistral3", tmp_path, rope_parameters=rope))
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "mixtral"])
+@pytest.mark.parametrize("name", ["qwen35moe", "mixtral", "nemotron-moe"])
 def test_stacked_experts_give_the_same_tensors_as_separate_ones(made, copied, name):
     (path, model), folder = made(name), copied(name)
     assert any(".experts.0." in key for key in tensors_in(folder))
-    assert any(key.endswith("experts.gate_up_proj") for key in model.state_dict())
+    assert any(key.endswith("experts.down_proj") for key in model.state_dict())
     replace_tensors(folder, model.state_dict())
     np.testing.assert_equal(values_of(converted(folder)), values_of(path))
 
@@ -121,6 +121,9 @@ GEMMA3_ROPE = {"rope_theta": 50000, "rope_local_base_freq": 2000, "rope_scaling"
         ("smollm3", {"rope_theta": 2e6, "rope_scaling": None}, ["rope_parameters", "no_rope_layers"]),
         ("qwen2", {"sliding_window": 16, "use_sliding_window": False}, ["layer_types"]),
         ("lfm2", {"block_ff_dim": 96}, ["layer_types", "intermediate_size"]),
+        ("glm-flash", {"first_k_dense_replace": 1}, ["mlp_layer_types", "rope_interleave"]),
+        ("nemotron", {"hybrid_override_pattern": "M*-", "attention_head_dim": 32}, ["layers_block_type", "head_dim"]),
+        ("nemotron-moe", {"layers_block_type": ["mamba", "attention", "moe"], "time_step_limit": [0, np.inf]}, []),
     ],
 )
 def test_an_older_way_to_write_the_settings_gives_the_same_file(made, copied, name, changes, without):
@@ -128,11 +131,12 @@ def test_an_older_way_to_write_the_settings_gives_the_same_file(made, copied, na
     assert converted(folder).read_bytes() == made(name)[0].read_bytes()
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss", "gemma4-moe", "lfm2"])
+@pytest.mark.parametrize("name", ["qwen35moe", "gpt-oss", "gemma4-moe", "lfm2", "nemotron"])
 def test_quantizing_spares_routers_convolutions_and_vectors(made, copied, name):
     path, exact = converted(copied(name), "Q8_0"), values_of(made(name)[0])
     for key, tensor in ModelFile.open(path).tensors.items():
         spared = exact[key].ndim == 1 or any(part in key for part in ("gate_inp", "conv1d", "conv.conv", ".bias"))
+        spared |= key.endswith(("ssm_a", "ssm_d", "ssm_norm.weight"))
         assert tensor.type == ("F32" if spared else "F16" if exact[key].shape[-1] % 32 else "Q8_0"), key
     for key, values in values_of(path).items():
         np.testing.assert_allclose(values, exact[key], atol=0.004)
@@ -187,12 +191,12 @@ QWEN_MTP = "mtp.layers.0.", "mtp.norm", "mtp.fc", "mtp.pre_fc_norm_embedding", "
 GLM_MTP = tuple(f"model.layers.2.{name}" for name in ("", "shared_head.norm", "eh_proj", "enorm", "hnorm"))
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen3next", "glm4moe"])
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe", "qwen3next", "glm4moe", "deepseek3"])
 @torch.no_grad()
 def test_the_mtp_head_drafts_as_transformers_layers_do(made, copied, name, tmp_path):
     """transformers drops the head, so a model of one layer stands in for its block."""
     folder, model = copied(name), made(name)[1]
-    is_glm = name == "glm4moe"
+    is_glm = name in ("glm4moe", "deepseek3")
     layer, norm, projection, enorm, hnorm = GLM_MTP if is_glm else QWEN_MTP
     changes = {"first_k_dense_replace": 0} if is_glm else {"layer_types": [GLOBAL]}
     block = checkpoints.write_checkpoint(name, tmp_path / "block", num_hidden_layers=1, **changes).get_decoder()
@@ -207,8 +211,34 @@ def test_the_mtp_head_drafts_as_transformers_layers_do(made, copied, name, tmp_p
     states = torch.cat([torch.zeros(1, 64), trunk(torch.tensor([ids[:-1]])).last_hidden_state[0]])
     joined = torch.cat([normed(trunk.embed_tokens.weight[ids], enorm), normed(states, hnorm)], 1) @ own[projection].T
     logits = model.lm_head(block(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0, -1])
+    assert_drafts(converted(folder), ids, logits)
 
-    file = ModelFile.open(converted(folder))
+
+@torch.no_grad()
+def test_nemotrons_two_mtp_layers_draft_as_one_block(made, copied):
+    """A model of two layers stands in for the head. The last norm is a LayerNorm, as in llama.cpp."""
+    folder, model = copied("nemotron-latent"), made("nemotron-latent")[1]
+    block = checkpoints.build("nemotron-latent", layers_block_type=[GLOBAL, "moe"]).model
+    block.norm_f = torch.nn.LayerNorm(64, bias=False)
+    block.norm_f.weight += torch.rand(64)
+    projection, enorm, hnorm = torch.randn(64, 128) / 8, torch.rand(64), torch.rand(64)
+    own = {"0.eh_proj": projection, "0.enorm": enorm, "0.hnorm": hnorm, "1.final_layernorm": block.norm_f.weight}
+    head = {f"mtp.layers.{key}.weight": x for key, x in own.items()} | block.layers.state_dict(prefix="mtp.layers.")
+    for part in ("up", "down"):
+        experts = head.pop(f"mtp.layers.1.mixer.experts.{part}_proj")
+        head |= {f"mtp.layers.1.mixer.experts.{index}.{part}_proj.weight": x for index, x in enumerate(experts)}
+    replace_tensors(folder, tensors_in(folder) | head)
+
+    ids, trunk = random_prompt(20), model.model
+    states = torch.cat([torch.zeros(1, 64), trunk(torch.tensor([ids[:-1]])).last_hidden_state[0]])
+    inputs = (trunk.embeddings.weight[ids], enorm), (states, hnorm)
+    joined = torch.cat([torch.nn.functional.rms_norm(x, [64], norm, 1e-5) for x, norm in inputs], 1) @ projection.T
+    logits = model.lm_head(block(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0, -1])
+    assert_drafts(converted(folder), ids, logits)
+
+
+def assert_drafts(path, ids, logits):
+    file = ModelFile.open(path)
     target, drafter = with_head(file, file, make_backend("reference"), 1, cache="f32")
     assert head_after(Driver(target), drafter, ids).draft(ids, 1) == [int(logits.argmax())]
     torch.testing.assert_close(drafter.model.engine.sampler.logits[0], logits, rtol=0, atol=3e-4)
@@ -243,7 +273,18 @@ def test_a_head_that_the_settings_claim_and_the_weights_lack_is_not_counted(made
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"per_layer_config": {"0": {"head_dim": 16}}}, "per_layer_config"),
         ("gpt-oss", {"swiglu_limit": 9.0}, "swiglu_limit"),
-        ("glm4moe", {"n_group": 2}, "n_group"),
+        ("glm4moe", {"n_group": 3}, "n_group = 3"),
+        ("glm4moe", {"topk_group": 1}, "topk_group = 1"),
+        ("deepseek3", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "mscale_all_dim = None"),
+        ("deepseek3", {"rope_parameters": {"type": "yarn", "mscale": 1, "mscale_all_dim": 2}}, "mscale_all_dim = 2"),
+        ("deepseek3", {"rope_interleave": False}, "rope_interleave"),
+        ("deepseek3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek3", {"n_shared_experts": 0}, "n_shared_experts"),
+        ("glm-flash", {"mlp_layer_types": ["sparse", "dense"]}, "mlp_layer_types"),
+        ("nemotron", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
+        ("nemotron", {"mamba_conv_bias": False}, "use_conv_bias"),
+        ("nemotron", {"layers_block_type": ["mlp", "moe"]}, "but not both"),
+        ("nemotron-moe", {"num_nextn_predict_layers": 1, "mtp_layers_block_type": ["moe"]}, "mtp_layers_block_type"),
         ("lfm2", {"conv_bias": True}, "conv_bias"),
         ("muse-glimmer", {"layer_rope_theta": [1e4] * 4}, "layer_rope_theta"),
     ],
@@ -289,6 +330,12 @@ GPT4 = ENDINGS + "|" + LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + S
 SIGNS = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + SPACES
 TEKKEN = f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|" + r"\p{N}" + SIGNS
 GPT4O = f"{LEAD}{UPPER}*{LOWER}+{ENDINGS}?|{LEAD}{UPPER}+{LOWER}*{ENDINGS}?|" + r"\p{N}{1,3}" + SIGNS
+DEEPSEEK = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
 
 
 @pytest.mark.parametrize(
@@ -300,8 +347,9 @@ GPT4O = f"{LEAD}{UPPER}*{LOWER}+{ENDINGS}?|{LEAD}{UPPER}+{LOWER}*{ENDINGS}?|" + 
         ("mistral3", TEKKEN, "tekken"),
         ("gpt-oss", GPT4O, "gpt-4o"),
         ("muse-glimmer", GPT4O, "llama4"),
+        ("deepseek3", DEEPSEEK, "deepseek-v3"),
     ],
-    ids=lambda value: value[:12],
+    ids=lambda value: str(value)[:12],
 )
 def test_a_split_rule_gets_llama_cpps_name(copied, name, pattern, pre):
     checkpoints.write_tokenizer(folder := copied(name), pattern, whole_words=True)

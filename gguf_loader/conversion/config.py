@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from gguf_loader.conversion import gemma, glm, gpt_oss, lfm2, llama, muse_glimmer, qwen
+from gguf_loader.conversion import deepseek, gemma, glm, gpt_oss, lfm2, llama, muse_glimmer, nemotron, qwen
 from gguf_loader.conversion.family import Config, Family, refusal, require
 
 # Keyed by the text model's `model_type`.
@@ -25,6 +25,9 @@ FAMILIES: dict[str, Family] = {
     "gemma4_unified_text": gemma.GEMMA4_UNIFIED,
     "gpt_oss": gpt_oss.GPT_OSS,
     "glm4_moe": glm.GLM4MOE,
+    "glm4_moe_lite": deepseek.GLM_FLASH,
+    "deepseek_v3": deepseek.DEEPSEEK3,
+    "nemotron_h": nemotron.NEMOTRON_H,
     "lfm2": lfm2.LFM2,
     "muse_glimmer_text": muse_glimmer.MUSE_GLIMMER,
 }
@@ -59,7 +62,7 @@ def read_settings(folder: Path) -> tuple[Family, Config]:
     if config.get("model_type") not in FAMILIES:
         raise refusal("model_type", config.get("model_type"), ", ".join(FAMILIES))
     family = FAMILIES[config["model_type"]]
-    config = family.defaults | config
+    family, config = family.adapt(family, family.defaults | config)
     if quantization := config.get("quantization_config") or config.get("quantization"):
         config["quant_method"] = quantization.get("quant_method") or "unknown"
     for key, accepted in {**_ACCEPTED, **family.accepted}.items():

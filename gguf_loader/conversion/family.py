@@ -26,6 +26,10 @@ def _no_vectors(config: Config) -> Vectors:
     return {}
 
 
+def _unchanged(family: "Family", config: Config) -> tuple["Family", Config]:
+    return family, config
+
+
 @dataclass(frozen=True)
 class Family:
     architecture: str
@@ -38,6 +42,8 @@ class Family:
     vectors: Callable[[Config], Vectors] = _no_vectors  # tensors that are computed from the settings
     split_rule: str = ""  # the `tokenizer.ggml.pre` to prefer, where several split text alike
     turn_ends: Sequence[str] = ()  # tokens that end a turn, even if the checkpoint does not list them
+    # Gives settings their usual names, and picks the architecture where it depends on them.
+    adapt: Callable[["Family", Config], tuple["Family", Config]] = _unchanged
 
 
 def refusal(key: str, value: object, supported: str) -> BadInput:

@@ -15,6 +15,10 @@ def plus_one(tensor: Tensor, config: Config) -> Tensor:
     return tensor.float() + 1
 
 
+def decay(a_log: Tensor, config: Config) -> Tensor:
+    return -a_log.float().exp()
+
+
 def first_half(tensor: Tensor, config: Config) -> Tensor:
     return tensor.chunk(2)[0]
 

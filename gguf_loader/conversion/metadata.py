@@ -81,6 +81,24 @@ def experts(config: Config) -> Metadata:
     return {"expert_count": expert_count(config), "expert_used_count": config["num_experts_per_tok"]}
 
 
+def sigmoid_experts(config: Config) -> Metadata:
+    """DeepSeek-V3's routing, which may choose the best groups of experts first."""
+    count, used = expert_count(config), config["num_experts_per_tok"]
+    groups, used_groups = config.get("n_group") or 1, config.get("topk_group") or 1
+    if groups > 1 and (count % groups or count < 2 * groups):
+        raise refusal("n_group", groups, f"a number that splits {count} experts into equal groups of two or more")
+    if used_groups > groups or count // groups * used_groups < used:
+        raise refusal("topk_group", used_groups, f"at most {groups}, and enough groups to hold {used} experts")
+    return experts(config) | {
+        "expert_feed_forward_length": config["moe_intermediate_size"],
+        "expert_group_count": groups,
+        "expert_group_used_count": used_groups,
+        "expert_gating_func": int(gguf.ExpertGatingFuncType.SIGMOID),
+        "expert_weights_scale": float(config["routed_scaling_factor"]),
+        "expert_weights_norm": bool(config["norm_topk_prob"]),
+    }
+
+
 def mtp(config: Config) -> Metadata:
     return {"nextn_predict_layers": config["mtp_blocks"]} if config["mtp_blocks"] else {}
 

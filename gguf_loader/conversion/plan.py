@@ -24,8 +24,8 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 
 _LAYER = re.compile(r"(mtp\.)?layers\.(\d+)\.(.+)")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
-_HAS_ENDING = re.compile(r"\.bias$|\.scale$|^ssm_a$")
-_STAYS_F32 = re.compile(r"\.bias$|ffn_gate_inp|ssm_conv1d|shortconv\.conv|per_layer_model_proj")
+_HAS_ENDING = re.compile(r"\.bias$|\.scale$|^ssm_[ad]$")
+_STAYS_F32 = re.compile(r"\.bias$|ffn_gate_inp|ssm_(conv1d|norm|[ad]$)|shortconv\.conv|per_layer_model_proj")
 
 Read = Callable[[], Tensor]
 
@@ -85,13 +85,13 @@ def _targets(family: Family, config: Config, key: str) -> dict[str, Layout | Non
     ending = ".bias" if key.endswith(".bias") else ".weight"
     module = _EXPERT.sub("E", key.removesuffix(ending))
     targets: Targets | None
-    if layer := _LAYER.fullmatch(module):
+    if module.startswith("mtp.") and module in family.block_tensors:
+        prefix, targets = f"blk.{layers}.", family.block_tensors[module]
+    elif layer := _LAYER.fullmatch(module):
         block = int(layer[2]) + (layers if layer[1] else 0)
         if block > layers:
             return {}  # Only the first MTP block drafts.
         prefix, targets = f"blk.{block}.", family.block_tensors.get(layer[3])
-    elif module.startswith("mtp."):
-        prefix, targets = f"blk.{layers}.", family.block_tensors.get(module)
     else:
         prefix, targets = "", family.model_tensors.get(module)
     if targets is None:

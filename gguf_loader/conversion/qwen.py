@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gguf_loader.conversion import metadata, names
 from gguf_loader.conversion.family import MODEL_TENSORS, Config, Family, Metadata, require
-from gguf_loader.conversion.layouts import squeezed
+from gguf_loader.conversion.layouts import decay, squeezed
 
 
 def _experts(config: Config) -> Metadata:
@@ -66,10 +66,6 @@ def _tiled_values(tensor: Tensor, config: Config) -> Tensor:
     return torch.cat([tensor[:start], _tiled(tensor[start:], config)])
 
 
-def _decay(a_log: Tensor, config: Config) -> Tensor:
-    return -a_log.float().exp()
-
-
 def _qkvz(tensor: Tensor, config: Config) -> list[Tensor]:
     """Qwen3-Next stores the queries, keys, values and gates of one key head together."""
     key_heads, keys = config["linear_num_key_heads"], config["linear_key_head_dim"]
@@ -99,7 +95,7 @@ _TILED_DELTA_NET: names.Names = {
     "linear_attn.in_proj_b": {"ssm_beta": _tiled},
     "linear_attn.in_proj_a": {"ssm_alpha": _tiled},
     "linear_attn.conv1d": {"ssm_conv1d": lambda kernel, config: _tiled_values(squeezed(kernel, config), config)},
-    "linear_attn.A_log": {"ssm_a": lambda a_log, config: _tiled(_decay(a_log, config), config)},
+    "linear_attn.A_log": {"ssm_a": lambda a_log, config: _tiled(decay(a_log, config), config)},
     "linear_attn.dt_bias": {"ssm_dt.bias": _tiled},
     "linear_attn.out_proj": {"ssm_out": lambda matrix, config: _tiled(matrix.T, config).T},
 }
@@ -110,7 +106,7 @@ _GROUPED_DELTA_NET: names.Names = {
     },
     "linear_attn.in_proj_ba": "ssm_ba",
     "linear_attn.conv1d": {"ssm_conv1d": squeezed},
-    "linear_attn.A_log": {"ssm_a": _decay},
+    "linear_attn.A_log": {"ssm_a": decay},
     "linear_attn.dt_bias": "ssm_dt.bias",
     "linear_attn.out_proj": "ssm_out",
 }

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 _SHARDS = "model*.safetensors"
-_PREFIX = re.compile(r"(?:model\.|language_model\.)*")
+_PREFIX = re.compile(r"(?:model\.|language_model\.|backbone\.)*")
 _BESIDE_LANGUAGE_MODEL = ("lm_head.", "mtp.")
 
 

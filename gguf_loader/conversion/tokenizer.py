@@ -40,6 +40,12 @@ def _cased_words(numbers: str, ending: str = "") -> str:
 _RESPELLED: dict[tuple[str, ...], list[str]] = {
     (_cased_words(DIGIT),): ["tekken"],
     (_cased_words(DIGIT + "{1,3}", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"),): ["gpt-4o", "llama4"],
+    (
+        DIGIT + "{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+        r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ): ["deepseek-v3"],
 }
 
 
@@ -165,7 +171,8 @@ def _split_rule_name(described: dict[str, Any], preferred: str) -> str:
         raise BadInput(_UNKNOWN_RULE)
     patterns, whole_words = _patterns(described), described["model"].get("ignore_merges", False)
     alike = [name for name, rule in SPLIT_RULES.items() if rule.patterns == patterns]
-    respelled = [name for name in _RESPELLED.get(patterns, []) if name in SPLIT_RULES]
+    escaped = tuple(pattern.replace("\r\n", r"\r\n") for pattern in patterns)
+    respelled = [name for name in _RESPELLED.get(escaped, []) if name in SPLIT_RULES]
     if preferred in alike + respelled:
         return preferred
     if names := respelled + [name for name in alike if SPLIT_RULES[name].whole_words == whole_words]:
