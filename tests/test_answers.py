@@ -90,7 +90,7 @@ def test_every_type_that_gguf_can_dequantize_is_packed_or_widened():
 @pytest.mark.parametrize("type_name", WIDENED_TYPES)
 def test_a_widened_type_keeps_its_values_to_float16_precision(type_name, tmp_path):
     stored = tiny.stored_matrix(tmp_path, type_name, tiny.random_matrix(np.random.default_rng(0), type_name, 20, 512))
-    backend, file = make_backend("cpu"), ModelFile(stored.path, {}, {"w.weight": stored})
+    backend, file = make_backend("cpu"), ModelFile(stored.path, {"general.architecture": "llama"}, {"w.weight": stored})
     weight, out = StageLoader(file, backend, EngineSettings(256)).matrix("w", 20, 512), backend.rows(20, 512)
     backend.ops.embed(batch_of(backend, 0, 20, 20, ids=list(range(20))), weight, out)
     assert out.any() and torch.equal(out, torch.from_numpy(stored.read_floats()).half().float())

@@ -180,7 +180,7 @@ def test_a_bad_flag_is_refused_by_name(run_small, flags, message):
         ({"llama.block_count": None}, "lacks the metadata key llama.block_count"),
         ({"llama.block_count": "two"}, "should be of type int"),
         ({"llama.feed_forward_length": 96}, "has shape (104, 72)"),
-        ({"llama.expert_count": 8}, "mixture of experts"),
+        ({"llama.expert_count": 8}, "lacks the metadata key llama.expert_used_count"),
     ],
 )
 def test_an_unusable_model_is_refused_with_the_cause(run_small, tmp_path, changes, message):

@@ -19,7 +19,7 @@ from tests.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, ra
 
 REPLAYS = 1000
 STEP_SIZES = (64, 64), (16, 16), (1, 16)  # live rows, and the captured width
-_SMALL = {"width": 256, "hidden": 256, "expert_hidden": 256, "heads": 8, "vocabulary": 300, "q_rank": 32}
+_SMALL = {"width": 256, "hidden": 256, "expert_hidden": 256, "heads": 8, "vocabulary": 300, "q_rank": 256}
 _SMALL |= {"kv_heads": 1, "group_rank": 32, "index_heads": 2, "key_heads": 1, "value_heads": 2}
 _CUT_DOWN = {
     "llama-2-7b": {"layers": 2},

@@ -60,6 +60,7 @@ def test_a_foreign_host_or_origin_is_refused(server):
     assert {status(host=host) for host in ("localhost", "127.0.0.1:9", "[::1]:80", "BOX")} == {200}
     assert {status(host=host) for host in ("evil.example", "localhost.evil.example", "127.0.0.1@evil", "")} == {403}
     assert {status(origin=origin) for origin in ("https://evil.example", "null", "http://localhost:1")} == {403}
+    assert status(**{"sec-fetch-site": "cross-site"}) == 403
     assert status(origin="https://ui.example") == status(origin=server.url) == 200
     asking = {"origin": "https://ui.example", "access-control-request-method": "POST"}
     preflight = httpx.options(f"{server.url}{CHAT}", headers=asking, trust_env=False)

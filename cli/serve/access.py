@@ -63,6 +63,8 @@ class _CallerCheck:
             return "This Host is not allowed. Call the server as localhost, or name the host in --allowed-hosts."
         if origin is not None and origin != f"http://{host}" and not self._app.is_allowed_origin(origin):
             return "This Origin is not allowed. Name it in --cors-origins."
+        if origin is None and headers.get("sec-fetch-site") == "cross-site":  # as an image or a link on a page sends
+            return "A request from another site needs an Origin that --cors-origins names."
         return None
 
 
