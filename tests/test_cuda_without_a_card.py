@@ -181,13 +181,16 @@ def test_a_draft_heads_graphs_read_no_freed_tensor(drafter, tmp_path, monkeypatc
         replay_every_graph()
 
 
+NORM_ON_THE_HOST = torch.ones(72)
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
         (lambda layer: layer.source.x[0, 0].item(), "_local_scalar_dense"),
         (lambda layer: layer.source.x.clone(), "clone"),
         (lambda layer: object.__setattr__(layer, "add", not layer.add), "would differ"),
-        (lambda layer: object.__setattr__(layer.source, "scale", torch.ones(72)), "norm on lazy:1, got cpu"),
+        (lambda layer: object.__setattr__(layer.source, "scale", NORM_ON_THE_HOST), "norm on lazy:1, got cpu"),
     ],
 )
 def test_the_capture_check_sees_a_planted_fault(small, monkeypatch, fault, message):

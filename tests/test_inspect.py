@@ -73,7 +73,7 @@ def test_layers_left_to_the_cpu_and_widened_weights_are_noted(longdraft, tmp_pat
         ("dflash", ["markov_w1"], [], ["draft-dspark"], "belongs after -md"),
         ("dflash", ["fc"], [], ["draft-dflash"], "belongs after -md"),
         ("qwen35", ["blk.4.nextn.eh_proj"], [], ["draft-mtp"], "belongs after -md"),
-        ("glm4moe", ["blk.0.attn_norm", "blk.4.nextn.eh_proj"], ["draft-mtp"], [], "architecture 'glm4moe'"),
+        ("glm5-next", ["blk.0.attn_norm", "blk.4.nextn.eh_proj"], ["draft-mtp"], [], "architecture 'glm5-next'"),
     ],
 )
 def test_a_file_that_cannot_run_is_still_described(longdraft, tmp_path, architecture, tensors, holds, serves_as, error):

@@ -158,12 +158,19 @@ def test_rerunning_a_finished_batch_does_not_hold_its_results_in_memory(longdraf
     line = "batch", items, "-m", small_path, "--backend", "cpu", "-n", 2, "-o", out
     longdraft(*line)
     first, second = records(out)
-    batch_file(out, first, second, *(first | {"id": f"old {i}", "tokens": list(range(9000))} for i in range(200)))
-    tracemalloc.start()
-    code, _, err = longdraft(*line)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert code == 0 and "2 done before" in err and peak < out.stat().st_size / 3
+
+    def peak_with(old_results):
+        old = (first | {"id": f"old {i}", "tokens": list(range(9000))} for i in range(old_results))
+        batch_file(out, first, second, *old)
+        tracemalloc.start()
+        code, _, err = longdraft(*line)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert code == 0 and "2 done before" in err
+        return peak
+
+    parsing_flags = peak_with(0)
+    assert peak_with(200) - parsing_flags < out.stat().st_size / 6
 
 
 @pytest.mark.parametrize("flags", [[], ["-no-cnv"]])

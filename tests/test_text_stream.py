@@ -14,8 +14,8 @@ def test_any_cut_into_tokens_prints_the_text_before_the_stop_string():
             size = rng.randint(1, 5)
             printed, data = printed + stream.push(data[:size]), data[size:]
         assert printed + stream.flush() == text.partition(stop)[0]
-        assert stream.stopped == (stop in text)
-        stopped += stream.stopped
+        assert stream.stopped == (stop if stop in text else None)
+        stopped += stop in text
     assert 100 < stopped < 400
 
 

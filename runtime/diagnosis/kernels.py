@@ -42,6 +42,11 @@ CASES = {
     "attention": Case(Sizes("qwen2", 1), tokens=300),
     "experts and recurrence": Case(Sizes("qwen35moe", rope_dims=8)),
     "compressed attention": Case(Sizes("deepseek4", 3, rope_dims=16, kv_heads=1), tokens=150),
+    "latent attention": Case(Sizes("deepseek2", head_size=64, experts=9, groups=3)),
+    "windows and sinks": Case(Sizes("gpt-oss")),
+    "post-norms and GELU": Case(Sizes("gemma4")),
+    "Mamba-2": Case(Sizes("nemotron_h_moe")),
+    "short convolution": Case(Sizes("lfm2", 1)),
     **{f"{name} cache": Case(Sizes("qwen3", 1), cache=name) for name in CACHE_TYPES if name != "f32"},
     **{f"{name} weights": Case(_WIDE, name) for name in PACKED_TYPES if name != "F32"},
 }
