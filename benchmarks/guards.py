@@ -20,7 +20,7 @@ def main(model: Path, steps: int = 50) -> None:
     engine.sampler.set(0, Sampling(0).packed(engine.vocabulary))
     with cProfile.Profile() as profile:
         for position in range(steps):
-            engine.step_alone(Rows.committed(position, [0], 1))
+            engine.step_alone(Rows.committed(position, [0], 1, range(position)))
     times = pstats.Stats(profile).get_stats_profile().func_profiles
     guards = times["shape_of"].cumtime + times["_collect"].tottime  # before and after the step
     print(f"{times['step'].cumtime / steps * 1e3:.1f} ms a step; guards take {guards / times['step'].cumtime:.2%}")

@@ -131,6 +131,9 @@ def kernel_lines(card, folder, every_type, reference_line, families):
         for name, changes in REAL_FAMILIES.items():
             WatchedEngine(sidecars.real_model(folder, name, layers=2, **changes), HollowBackend(card))
         WatchedEngine(tiny.model(folder, "nemotron_h_moe", ("F16",), state_size=128, head_size=64), CudaBackend(card))
+        qwen4 = {"layers": 2, "width": 2048, "heads": 16, "head_size": 256, "rope_dims": 64, "q_rank": 320}
+        qwen4 |= {"index_heads": 4, "index_size": 128, "index_top": 512}
+        WatchedEngine(tiny.model(folder, "qwen4exp", ("Q8_0",), **qwen4), CudaBackend(card))
         WatchedEngine(tiny.model(folder, "mistral3", ("F16",)), CudaBackend(card))
     for architecture, layers in (("lfm2", 1), ("deepseek2", 2 if families else 1)):
         WatchedEngine(

@@ -86,11 +86,13 @@ class WatchedEngine(Engine):
         backends = backend if isinstance(backend, list) else [backend] * (len(cuts) + 1)
         super().__init__(*placed(model, settings, backends, cuts, host))
         self.seen = {}
+        self._fed = []
         self.caches = [cache for state in self.states for cache in state.caches.values()]
         self.memories = [memory for state in self.states for memory in state.memories.values()]
 
     def feed(self, position, ids, scored):
-        return self.step_alone(Rows.committed(position, ids, scored))
+        self._fed[position:] = ids
+        return self.step_alone(Rows.committed(position, ids, scored, self._fed))
 
     def _collect(self, step):
         outcomes = super()._collect(step)

@@ -20,7 +20,7 @@ from tests.runs import NOISY, SAMPLED, ScriptedDrafter, WatchedEngine, all_logit
 
 NAMES = [*FAMILIES, "qwen3next"]
 # Between them these reach every kernel that the families add.
-WITH_OWN_KERNELS = ["mistral3", "gemma4", "gpt-oss", "deepseek2", "lfm2", "nemotron_h_moe", "qwen3next"]
+WITH_OWN_KERNELS = ["mistral3", "gemma4", "gpt-oss", "deepseek2", "lfm2", "nemotron_h_moe", "qwen3next", "qwen4exp"]
 # The first token and the first draft of llama-server at commit f5e6915, on the same files.
 ASSISTANT_ANCHOR, ASSISTANT_DRAFT = [232], [86, 181, 192, 96, 183]
 SMALL = {"width": 32, "hidden": 32, "heads": 2, "used": 2, "value_heads": 4, "window": 2, "mtp": False}
@@ -28,8 +28,10 @@ SMALL = {"width": 32, "hidden": 32, "heads": 2, "used": 2, "value_heads": 4, "wi
 
 @pytest.mark.parametrize("architecture", WITH_OWN_KERNELS)
 def test_logits_agree_with_the_reference(fast, architecture, tmp_path):
-    changes = SMALL if is_interpreted(fast) else {}
-    file, ids = tiny.model(tmp_path, architecture, **changes), random_prompt(3 if changes else 70)
+    changes, count = (SMALL, 3) if is_interpreted(fast) else ({}, 70)
+    if changes and architecture == "qwen4exp":  # its indexer must have blocks to choose from
+        changes, count = changes | {"layers": 2, "index_top": 1}, 10
+    file, ids = tiny.model(tmp_path, architecture, **changes), random_prompt(count)
     got, exact = (all_logits(WatchedEngine(file, x, cache="f32"), ids) for x in (fast, make_backend("reference")))
     torch.testing.assert_close(got, exact, rtol=0, atol=1e-3)
 
@@ -67,7 +69,7 @@ def test_the_plan_counts_only_the_window(tmp_path):
     assert len({state_bytes(needs, EngineSettings(context), "cpu") for context in (4096, 65536)}) == 1
 
 
-@pytest.mark.parametrize("architecture", ["gemma4", "lfm2", "nemotron_h", "deepseek2"])
+@pytest.mark.parametrize("architecture", ["gemma4", "lfm2", "nemotron_h", "deepseek2", "qwen4exp"])
 def test_a_reused_prefix_gives_the_bits_of_a_fresh_run(architecture, tmp_path):
     file, prompt = tiny.model(tmp_path, architecture, ("Q8_0",)), random_prompt(900)
     engine = WatchedEngine(file, make_backend("cpu"), 2048, cuts=(3,) if architecture == "gemma4" else (), snapshots=2)
@@ -78,7 +80,7 @@ def test_a_reused_prefix_gives_the_bits_of_a_fresh_run(architecture, tmp_path):
     again.assert_same_as(generate(WatchedEngine(file, make_backend("cpu"), 2048), [*prompt, 7, 8], SAMPLED, 9))
 
 
-@pytest.mark.parametrize("architecture", ["glm4moe", "deepseek2", "nemotron_h_moe", "qwen3next"])
+@pytest.mark.parametrize("architecture", ["glm4moe", "deepseek2", "nemotron_h_moe", "qwen3next", "qwen4exp"])
 def test_an_mtp_head_drafts_and_changes_no_bit(architecture, tmp_path):
     file, backend, prompt = tiny.model(tmp_path, architecture, ("Q8_0",)), make_backend("cpu"), random_prompt(20)
     target, drafter = with_head(file, file, backend)
@@ -116,6 +118,10 @@ def test_gemmas_assistant_changes_no_bit_and_fits_only_gemma(tmp_path):
         ("deepseek2", "deepseek2.expert_group_count", 4, "cannot choose 3 experts from 2 of 4 groups"),
         ("deepseek2", "deepseek2.attention.kv_lora_rank", 1024, "at most 640"),
         ("glm4moe", "glm4moe.expert_gating_func", 3, "softmax and sigmoid"),
+        ("qwen4exp", "qwen4exp.attention.compress_ratios", [0, 0, 0, 4], "layer 1 the compress ratio 0"),
+        ("qwen4exp", "qwen4exp.ple.head_vocab_sizes", [71, 74], "do not lie within the 144 rows"),
+        ("qwen4exp", "qwen4exp.ple.layer_multipliers", [3, 5], "needs 3 values"),
+        ("qwen4exp", "qwen4exp.ple.layers", [0, 2], "Supported: one"),
         ("nemotron_h", "nemotron_h.ssm.inner_size", 100, "Mamba heads"),
     ],
 )

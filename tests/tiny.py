@@ -72,6 +72,7 @@ def sizes_of(architecture, **changes):
         "qwen35": {"layers": 3, "rope_dims": 8, "mtp": True},
         "qwen35moe": {"layers": 3, "rope_dims": 8, "mtp": True},
         "qwen3next": {"layers": 3, "rope_dims": 8, "mtp": True},
+        "qwen4exp": {"layers": 3, "rope_dims": 8, "mtp": True},
         "deepseek4": {"layers": 3, "rope_dims": 16, "kv_heads": 1},
         "gemma4": {"layers": 4, "per_layer_size": 32, "shared_kv_layers": 2},
         "glm4moe": {"rope_dims": 16, "mtp": True},

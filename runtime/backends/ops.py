@@ -104,6 +104,7 @@ class Norm:
 Activation = Literal["silu", "gelu", "swiglu_oai", "relu"]
 GELU_TERMS = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715  # of g and g³, inside a sigmoid
 OAI_SLOPE = 1.702
+SMALLEST_MATCH = 1e-6
 
 
 @dataclass(frozen=True)
@@ -332,6 +333,9 @@ class SharedAttentionArgs:
     ratio: int = 1
     chosen: Tensor | None = None  # the rows of `entries` to attend to, if not all
     key_only: int = 0  # the features at the end of a vector that are no part of its value
+    value_only: int = 0  # the features at its start that are no part of its key
+    # Above 1, `chosen` lists blocks of this many entries. A row then also sees the entries of its unfinished block.
+    block: int = 1
 
     @property
     def ring(self) -> Tensor:
@@ -346,7 +350,12 @@ class SharedAttentionArgs:
         return self.ring.shape[-1] - self.key_only
 
     @property
+    def key_size(self) -> int:
+        return self.ring.shape[-1] - self.value_only
+
+    @property
     def most_entries(self) -> int:
+        """Or blocks, if `chosen` lists those."""
         return 0 if self.entries is None else 1 << 30 if self.chosen is None else self.chosen.shape[1]
 
 
@@ -414,6 +423,26 @@ class Ops(Protocol):
         """A row of x is B, C and v. Convolve `B * v` along the positions, and multiply the result by C.
 
         `weights` is [step, channel], flattened, oldest first. Earlier rows are in the ring, and x then goes into it.
+        """
+
+    def dilated_convolution(
+        self, batch: Batch, x: Tensor, weights: Tensor, dilation: int, ring: Tensor, out: Tensor
+    ) -> None:
+        """Convolve x over positions that are `dilation` apart, and add the result's SiLU to `out`.
+
+        The weights and the ring are as in `short_convolution`.
+        """
+
+    def sum_gated_streams(self, batch: Batch, x: Tensor, gates: Tensor, out: Tensor) -> None:
+        """Sum the streams of `x * sigmoid(gates)`."""
+
+    def add_to_streams(self, batch: Batch, y: Tensor, weights: Tensor, x: Tensor) -> None:
+        """Add `2 * sigmoid(weight) * y` to each stream of x. A row has one weight for each stream."""
+
+    def gate_by_match(self, batch: Batch, keys: Tensor, queries: Tensor, y: Tensor, out: Tensor) -> None:
+        """Give each stream of `out` a copy of y, times `sigmoid(sign(s) * sqrt(max(|s|, SMALLEST_MATCH)))`.
+
+        s is the dot product of the stream's key and query, divided by the root of their size.
         """
 
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:

@@ -47,6 +47,7 @@ CASES = {
     "post-norms and GELU": Case(Sizes("gemma4")),
     "Mamba-2": Case(Sizes("nemotron_h_moe")),
     "short convolution": Case(Sizes("lfm2", 1)),
+    "sparse attention and n-grams": Case(Sizes("qwen4exp", rope_dims=8)),
     **{f"{name} cache": Case(Sizes("qwen3", 1), cache=name) for name in CACHE_TYPES if name != "f32"},
     **{f"{name} weights": Case(_WIDE, name) for name in PACKED_TYPES if name != "F32"},
 }

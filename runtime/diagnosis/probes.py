@@ -41,7 +41,7 @@ def scores(placed: ModelPlan, threads: int | None, ids: list[int], count: int) -
     position, unscored, logits, picks = 0, len(ids) - count, [], list[int]()
     while position < len(ids):
         end = min(position + engine.chunk, unscored) if position < unscored else position + MAX_SPAN_ROWS
-        rows = Rows.committed(position, ids[position:end], len(ids[position:end]) * (position >= unscored))
+        rows = Rows.committed(position, ids[position:end], len(ids[position:end]) * (position >= unscored), ids)
         picks += [pick.token for pick in engine.step_alone(rows)]
         logits.append(engine.sampler.logits[: rows.scored].cpu().clone())
         position = rows.end

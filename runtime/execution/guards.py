@@ -34,6 +34,7 @@ from runtime.backends.sizes import (
     MAX_SHARED_SIZE,
     MAX_SPAN_ROWS,
     MAX_USED_EXPERTS,
+    PAGE,
     ROW_ALIGNMENT,
     STREAMS,
 )
@@ -198,7 +199,19 @@ class GuardedOps:
         check.slot_memory("ring", ring, len(weights) // channels - 1 + MAX_SPAN_ROWS, 3 * channels)
         self._ops.short_convolution(batch, x, weights, ring, out)
 
-    def _streams(self, op: str, batch: Batch, streams: Tensor, one: Tensor, mix: StreamMix | None) -> None:
+    def dilated_convolution(
+        self, batch: Batch, x: Tensor, weights: Tensor, dilation: int, ring: Tensor, out: Tensor
+    ) -> None:
+        check, channels = self._check("dilated_convolution", batch), x.shape[-1]
+        check.multiple("x with a width", channels)
+        check.rows(channels, x=x, out=out)
+        check.vector("weights", weights, None)
+        check.multiple("weights with a length", len(weights), channels)
+        check.holds(dilation > 0, "a dilation of", "1 or more", dilation)
+        check.slot_memory("ring", ring, (len(weights) // channels - 1) * dilation + MAX_SPAN_ROWS, channels)
+        self._ops.dilated_convolution(batch, x, weights, dilation, ring, out)
+
+    def _streams(self, op: str, batch: Batch, streams: Tensor, one: Tensor, mix: StreamMix | None = None) -> Check:
         check = self._check(op, batch)
         check.multiple("a stream with a width", one.shape[-1])
         check.rows(one.shape[-1], one=one)
@@ -209,6 +222,19 @@ class GuardedOps:
             check.rows(count, mixes=mix.mixes)
             check.vector("base", mix.base, count)
             check.vector("scale", mix.scale, 3 if whole else 1)
+        return check
+
+    def sum_gated_streams(self, batch: Batch, x: Tensor, gates: Tensor, out: Tensor) -> None:
+        self._streams("sum_gated_streams", batch, x, out).rows(x.shape[-1], gates=gates)
+        self._ops.sum_gated_streams(batch, x, gates, out)
+
+    def add_to_streams(self, batch: Batch, y: Tensor, weights: Tensor, x: Tensor) -> None:
+        self._streams("add_to_streams", batch, x, y).rows(STREAMS, weights=weights)
+        self._ops.add_to_streams(batch, y, weights, x)
+
+    def gate_by_match(self, batch: Batch, keys: Tensor, queries: Tensor, y: Tensor, out: Tensor) -> None:
+        self._streams("gate_by_match", batch, out, y).rows(out.shape[-1], keys=keys, queries=queries)
+        self._ops.gate_by_match(batch, keys, queries, y, out)
 
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         self._streams("merge_streams", batch, x, out, mix)
@@ -255,8 +281,10 @@ class GuardedOps:
             check.slot_memory("window", how.window, how.mask.window + batch.width, size, torch.float16)
         check.multiple("a value size", how.value_size)
         check.vector("sinks", how.sinks, None)
-        check.rows(len(how.sinks) * size, q=q)
-        check.rows(len(how.sinks) * how.value_size, out=out)
+        check.multiple("a key size", how.key_size)
+        check.rows(len(how.sinks) * how.key_size, q=q)
+        check.columns(len(how.sinks) * how.value_size, out=out)
+        check.multiple("a page with a length", PAGE // how.ratio, how.block)
         if how.entries is not None:
             check.paged_memory("entries", how.entries, how.ratio, size)
             check.holds(how.entries.dtype == how.ring.dtype, "entries of type", how.ring.dtype, how.entries.dtype)

@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 
-from runtime.backends.backend import copy_rows
+import numpy as np
+
+from runtime.backends.backend import Mailbox, copy_rows
 from runtime.backends.batch_table import SpanFields
 from runtime.backends.sizes import BatchShape
+from runtime.execution.checks import GuardError
 from runtime.execution.program import Program, Watch
 from runtime.execution.rows import Rows
 from runtime.execution.sampler import Sampler
 from runtime.execution.stage_loader import StageLoader
 from runtime.models.loading import BatchKind
 from runtime.models.model import Model
+from runtime.models.ngram_table import NgramTable
 
 
 def _scored_spans(step: Sequence[Rows]) -> list[SpanFields]:
@@ -25,6 +29,17 @@ def _scored_spans(step: Sequence[Rows]) -> list[SpanFields]:
     return spans
 
 
+def _send_embeddings(table: NgramTable, mailbox: Mailbox, step: Sequence[Rows]) -> None:
+    embeddings, end = mailbox.host.view(np.float32)[:, : table.columns], 0
+    for rows in step:
+        if len(rows.history) < rows.position:
+            raise GuardError("the n-gram table", "earlier tokens up to position", rows.position, len(rows.history))
+        earlier = rows.history[max(rows.position - table.order, 0) : rows.position]
+        start, end = end, end + len(rows.ids)
+        embeddings[start:end] = table.look_up(earlier, rows.ids)
+    mailbox.send(0, end)
+
+
 class LoadedStage:
     def __init__(self, model: Model, units: range, loader: StageLoader) -> None:
         self.backend = loader.backend
@@ -32,6 +47,7 @@ class LoadedStage:
         self.sampler: Sampler | None = None
         self.programs: dict[BatchShape, Program] = {}
         self._tables = loader.tables
+        self._lookups = loader.lookups
         layers = [part for unit in units for part in model.parts(loader, unit)]
         self._parts = [*loader.rope_layers(), *layers]
         if model.layers in units:
@@ -52,6 +68,8 @@ class LoadedStage:
     def launch(self, step: Sequence[Rows], shape: BatchShape, row_count: int) -> None:
         self._tables.map_pages(step)
         self._tables.send(BatchKind.FED, [rows.fields() for rows in step])
+        for table, mailbox in self._lookups:
+            _send_embeddings(table, mailbox, step)
         if self.sampler:
             self._tables.send(BatchKind.SCORED, _scored_spans(step))
             self.sampler.prepare(step)

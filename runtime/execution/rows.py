@@ -28,12 +28,13 @@ class Rows(NamedTuple):
     state_at: int  # where recurrent state stands before the step
     state_until: int  # and after it. Later rows can still be taken back.
     filters: RowFilters | None = None
+    history: Sequence[int] = ()  # the sequence's tokens, at least up to `position`. Only n-gram embeddings need them.
 
     @classmethod
-    def committed(cls, position: int, ids: Sequence[int], scored: int) -> "Rows":
+    def committed(cls, position: int, ids: Sequence[int], scored: int, history: Sequence[int] = ()) -> "Rows":
         """Rows that will not be taken back, for a caller that has the engine to itself and needs no pool."""
         end = position + len(ids)
-        return cls(0, list(range(ceil_div(end, PAGE))), position, ids, scored, position, end)
+        return cls(0, list(range(ceil_div(end, PAGE))), position, ids, scored, position, end, None, history)
 
     @property
     def end(self) -> int:

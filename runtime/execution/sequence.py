@@ -31,7 +31,9 @@ class Sequence:
     def verify_rows(self, ids: list[int], filters: RowFilters | None = None) -> Rows:
         """Each of `ids` gets a pick. At least the first must then be committed."""
         length = len(self.tokens)
-        return Rows(self.slot, self.page_numbers, length, ids, len(ids), self.state_at, length + 1, filters)
+        return Rows(
+            self.slot, self.page_numbers, length, ids, len(ids), self.state_at, length + 1, filters, self.tokens
+        )
 
     def prefill_rows(
         self, tokens: list[int], stop: int, chunk: int, keep_from: int, scores_last: bool
@@ -42,7 +44,8 @@ class Sequence:
             end = min(start + chunk, stop)
             state_until = max(state_at, min(end, keep_from))
             scored = 1 if scores_last and end == stop else 0
-            yield Rows(self.slot, self.page_numbers, start, tokens[start:end], scored, state_at, state_until)
+            ids = tokens[start:end]
+            yield Rows(self.slot, self.page_numbers, start, ids, scored, state_at, state_until, None, tokens)
             state_at = state_until
 
     def commit(self, rows: Rows, count: int) -> None:

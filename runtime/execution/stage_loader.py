@@ -11,8 +11,9 @@ from torch import Tensor
 from gguf_loader.model_file import ModelFile
 from gguf_loader.progress import progress_bar
 from gguf_loader.tensors import StoredTensor
-from runtime.backends.backend import Backend
+from runtime.backends.backend import Backend, Mailbox
 from runtime.backends.ops import Batch, KvCache, Lora, Ops, RopeAngles, Weight
+from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 from runtime.execution.devices import Device
 from runtime.execution.footprint import (
     buffer_rows,
@@ -29,6 +30,7 @@ from runtime.execution.stage_state import StageState
 from runtime.execution.tables import Tables
 from runtime.models.dry_run import Requirements
 from runtime.models.loading import BatchKind, Layer, Loader, Numbers, OffloadedLayer, PlacedLayer, StateSpec
+from runtime.models.ngram_table import NgramTable
 from runtime.models.rope import Rope
 
 
@@ -53,6 +55,7 @@ class StageLoader(Loader):
         self.tables = Tables(backend, settings)
         self._on_bytes = on_bytes
         self.hosts: dict[int, StageLoader] = {}  # of the layers whose experts are elsewhere
+        self.lookups: list[tuple[NgramTable, Mailbox]] = []
         self._buffers: dict[tuple[object, int, bool], Tensor] = {}
         self._rope_layers: dict[tuple[Rope, bool], _RopeLayer] = {}
         self._ring_tables: dict[int, Tensor] = {}  # by window
@@ -87,6 +90,11 @@ class StageLoader(Loader):
                 rows.fill_(fill)
             self._buffers[key] = rows.view(torch.int32) if integers else rows
         return self._buffers[key]
+
+    def looked_up(self, table: NgramTable) -> Tensor:
+        mailbox = self.backend.mailbox(self.settings.width, round_up(table.columns, ROW_ALIGNMENT))
+        self.lookups.append((table, mailbox))
+        return mailbox.tensor.view(torch.float32)[:, : table.columns]
 
     def rotation(self, rope: Rope) -> RopeAngles:
         if (key := (rope, self.is_short)) not in self._rope_layers:

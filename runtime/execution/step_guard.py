@@ -36,7 +36,7 @@ class StepGuard:
         return next(shape for shape in shapes if count <= shape.width)
 
     def _check_span(self, rows: Rows, widest: int) -> None:
-        _, pages, position, ids, scored, state_at, state_until, _ = rows
+        _, pages, position, ids, scored, state_at, state_until, *_ = rows
         count = len(ids)
         end = position + count
         if not count:

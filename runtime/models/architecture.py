@@ -22,6 +22,7 @@ class Architecture(ABC):
     streams = 1  # side by side in the residual
     mask = AttentionMask()
     final_norm = "output_norm"
+    mtp_final_norm = "shared_head_norm"
     spared: tuple[str, ...] = ()  # tensors that a file may hold though no layer reads them
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
@@ -71,6 +72,11 @@ class Architecture(ABC):
         """The residual as one stream, for the output head."""
         return [], self.residual(loader)
 
+    def output_source(self, loader: Loader, norm: str) -> tuple[list[Layer], Source]:
+        """What the output matrix reads, and the layers that must run first."""
+        layers, x = self.merged(loader)
+        return layers, self.normed(loader, norm, x)
+
     def mean(self, loader: Loader) -> tuple[list[Layer], Tensor]:
         """The residual as one stream, for a block drafter."""
         return [], self.residual(loader)
@@ -78,6 +84,10 @@ class Architecture(ABC):
     def mtp_state(self, loader: Loader, norm: str, x: Tensor, out: Tensor) -> Layer:
         """What an MTP head is given of a last residual."""
         return Copy(x, out, Norm(loader.vector(norm, self.shape.width), self.shape.eps))
+
+    def mtp_state_norm(self, loader: Loader, stream: int) -> Norm:
+        """With which an MTP head reads one stream of that state."""
+        return Norm(loader.vector("hnorm", self.shape.width), self.shape.eps)
 
     def output(self, loader: Loader) -> Weight:
         return self.table(loader, "output" if loader.has("output") else "token_embd")
@@ -88,10 +98,10 @@ class Architecture(ABC):
         return loader.rows("logits", self.vocabulary, fill=fill)
 
     def head(self, loader: Loader, norm: str | None = None, output: str | None = None) -> list[Layer]:
-        layers, x = self.merged(loader)
+        layers, source = self.output_source(loader, norm or self.final_norm)
         matrix = self.table(loader, output) if output else self.output(loader)
         logits = self.logits(loader)
-        layers.append(Linear(self.normed(loader, norm or self.final_norm, x), [(matrix, logits)]))
+        layers.append(Linear(source, [(matrix, logits)]))
         return layers + _rescaled(logits, self._logit_rescale)
 
 

@@ -11,6 +11,7 @@ from gguf_loader.tensors import StoredTensor
 from runtime.backends.scratch import OpSizes, TransferSizes
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 from runtime.models.loading import BatchKind, Layer, Loader, StateSpec
+from runtime.models.ngram_table import NgramTable
 from runtime.models.rope import Rope
 
 
@@ -85,6 +86,9 @@ class DryRunLoader(Loader):
 
     def rows(self, name: object, columns: int, integers: bool = False, fill: float = 0) -> Any:
         self.needs.buffers.add(Buffer(name, columns, self.is_short))
+
+    def looked_up(self, table: NgramTable) -> Any:
+        self.rows(table, table.columns)
 
     def rotation(self, rope: Rope) -> Any:
         self.rows(rope, 2 * len(rope.frequencies))

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from runtime.backends.backend import Backend
+    from runtime.models.ngram_table import NgramTable
     from runtime.models.rope import Rope
 
 Layer = Callable[[Ops, Batch], None]
@@ -94,6 +95,12 @@ class Loader(ABC):
 
     def matrix(self, name: str, rows: int, columns: int, biased: bool = False) -> Weight:
         return self.weight(self.stored(name, rows, columns), self.vector(f"{name}.bias", rows) if biased else None)
+
+    def pair(self, fused: str, names: tuple[str, str], rows: list[int], columns: int) -> list[StoredTensor]:
+        """Two matrices, which a file may keep stacked under a third name."""
+        if self.has(fused):
+            return self.stored(fused, sum(rows), columns).split(rows)
+        return [self.stored(name, count, columns) for name, count in zip(names, rows, strict=True)]
 
     def one_row(self, name: str, columns: int) -> StoredTensor:
         """A matrix of one row, which some files store flat."""
@@ -162,6 +169,10 @@ class Loader(ABC):
     @abstractmethod
     def rows(self, name: str, columns: int, integers: bool = False, fill: float = 0) -> Tensor:
         """A buffer with a row for each token. The layers of a stage share those of one name and size."""
+
+    @abstractmethod
+    def looked_up(self, table: NgramTable) -> Tensor:
+        """A buffer that the host fills with each row's embedding before a step."""
 
     @abstractmethod
     def rotation(self, rope: Rope) -> RopeAngles:

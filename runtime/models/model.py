@@ -25,6 +25,7 @@ from runtime.models.loading import BatchKind, Loader, PlacedLayer
 from runtime.models.muse_glimmer import MuseGlimmer
 from runtime.models.nemotron import NemotronH
 from runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Moe
+from runtime.models.qwen4 import Qwen4Exp
 from runtime.models.rope import DIVISORS
 from runtime.models.shape import size
 from runtime.models.sidecars import refuse_foreign_drafter, sidecar_kind
@@ -40,6 +41,7 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
     "qwen3next": Qwen3Next,
+    "qwen4exp": Qwen4Exp,
     "deepseek4": DeepSeek4,
     "smollm3": SmolLm3,
     "mistral3": Mistral3,

@@ -25,7 +25,7 @@ class _Join:
     embedded: Tensor
     state: Tensor
     enorm: Norm
-    hnorm: Norm
+    hnorms: list[Norm]  # for each stream
     joined: Tensor
     eh_proj: Weight
     residual: Tensor
@@ -34,8 +34,10 @@ class _Join:
         width = self.eh_proj.rows
         first, second = self.joined.split(width, 1)
         ops.per_head(batch, self.embedded, width, first, self.enorm)
-        for stream, out in zip(self.state.split(width, 1), self.residual.split(width, 1), strict=True):
-            ops.per_head(batch, stream, width, second, self.hnorm)
+        for stream, norm, out in zip(
+            self.state.split(width, 1), self.hnorms, self.residual.split(width, 1), strict=True
+        ):
+            ops.per_head(batch, stream, width, second, norm)
             ops.linear(batch, Plain(self.joined), [(self.eh_proj, out)])
 
 
@@ -56,7 +58,8 @@ class Mtp(DraftHead):
     def steps(self, loader: Loader) -> HeadSteps:
         architecture, index, short = self.architecture, self.architecture.shape.layers, loader.short()
         state, last = self._state(loader), self._state(short)
-        norm, output = self._own(short, "shared_head_norm", "output_norm"), self._own(short, "shared_head_head", "")
+        norm = self._own(short, architecture.mtp_final_norm, architecture.final_norm)
+        output = self._own(short, "shared_head_head", "")
         follow = [architecture.mtp_state(loader.under("", self.target.file), "output_norm", self.tapped(loader), state)]
         return HeadSteps(
             follow=[*follow, *self._joined(loader), *architecture.context(loader, index)],
@@ -79,9 +82,10 @@ class Mtp(DraftHead):
     def _joined(self, loader: Loader) -> list[Layer]:
         architecture, width = self.architecture, self.architecture.shape.width
         own, embedded = loader.under(f"blk.{architecture.shape.layers}.nextn."), loader.rows("embedded", width)
-        enorm, hnorm = (Norm(own.vector(name, width), architecture.shape.eps) for name in ("enorm", "hnorm"))
+        enorm = Norm(own.vector("enorm", width), architecture.shape.eps)
+        hnorms = [architecture.mtp_state_norm(own, stream) for stream in range(architecture.streams)]
         joined, projection = loader.rows("joined", 2 * width), own.matrix("eh_proj", width, 2 * width)
         return [
             Embedding(architecture.table(loader, self._own(loader, "embed_tokens", "token_embd")), embedded),
-            _Join(embedded, self._state(loader), enorm, hnorm, joined, projection, architecture.residual(loader)),
+            _Join(embedded, self._state(loader), enorm, hnorms, joined, projection, architecture.residual(loader)),
         ]

@@ -1,13 +1,20 @@
 """Qwen2 to Qwen3.6."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Normed, RoutingRule
+from runtime.backends.ops import AttentionMask, Normed, Projection, RoutingRule
 from runtime.models.layers.delta_net import DeltaNet, DeltaSizes
 from runtime.models.layers.feed_forward import Mixture, gated_mlp
 from runtime.models.llama import Llama
 from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.shape import size
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Qwen2(Llama):
@@ -32,23 +39,33 @@ class Qwen35(Llama):
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
-        self._sizes, self._interval = DeltaSizes.read(file, self.grouped), size(file, "full_attention_interval", 4)
+        self.delta_sizes, self._interval = DeltaSizes.read(file, self.grouped), size(file, "full_attention_interval", 4)
         self._listed = file.array(key := f"{file.architecture}.attention.recurrent_layers", int, [])
         if 0 < len(self._listed) < self.shape.layers:
             raise BadInput(f"{file.path}: {key} has {len(self._listed)} entries for {self.shape.layers} layers.")
 
+    def is_recurrent(self, index: int) -> bool:
+        if index >= self.shape.layers:
+            return False
+        return bool(self._listed[index] if self._listed else (index + 1) % self._interval)
+
     def mixer(self, loader: Loader, index: int, source: Normed, mask: AttentionMask | None) -> Layer:
-        if index < self.shape.layers and (self._listed[index] if self._listed else (index + 1) % self._interval):
-            return DeltaNet.load(loader, self.shape, self._sizes, source)
+        if self.is_recurrent(index):
+            return DeltaNet.load(loader, self.shape, self.delta_sizes, source, source.x, add=True)
         return super().mixer(loader, index, source, mask)
 
 
 class Qwen35Moe(Qwen35):
     def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
+        targets, down = self.shared_expert(loader, self.residual(loader))
+        return [*self.mixture(loader, index, Mixture.read(self.file), RoutingRule(), targets), down]
+
+    def shared_expert(self, loader: Loader, out: Tensor) -> tuple[list[Projection], Layer]:
+        """As `gated_mlp`. The result is multiplied by a gate of its own, and added to `out`."""
         width, hidden = self.shape.width, size(loader.file, "expert_shared_feed_forward_length")
         share = loader.weight(loader.one_row("ffn_gate_inp_shexp", width)), loader.rows("share", 1)
-        targets, down = gated_mlp(loader, "_shexp", (width, hidden), self.residual(loader), share=share[1])
-        return [*self.mixture(loader, index, Mixture.read(self.file), RoutingRule(), [*targets, share]), down]
+        targets, down = gated_mlp(loader, "_shexp", (width, hidden), out, share=share[1])
+        return [*targets, share], down
 
 
 class Qwen3Next(Qwen35Moe):

@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 
 from gguf_loader.random_weights import TOKENS, Tensors, random_matrix, tokenizer_keys, write_gguf
-from runtime.models.synthetic_families import FAMILIES, Shapes, mixture, mlp
+from runtime.models.synthetic_families import FAMILIES, Shapes, delta_net, hybrid_keys, mixture, mlp
 
 
 @dataclass(frozen=True)
@@ -67,13 +67,7 @@ def _llama_or_qwen_block(s: Sizes, layer: int) -> Shapes:
     hybrid, queries, shared = s.architecture in _HYBRIDS, s.heads * s.head_size, s.kv_heads * s.head_size
     shapes: Shapes = {"attn_norm": (s.width,), "post_attention_norm" if hybrid else "ffn_norm": (s.width,)}
     if hybrid and layer < s.layers and (layer + 1) % s.interval:
-        values, channels = s.value_heads * s.state_size, (2 * s.key_heads + s.value_heads) * s.state_size
-        rows = {"attn_qkv": channels, "attn_gate": values, "ssm_beta": s.value_heads, "ssm_alpha": s.value_heads}
-        if s.architecture == "qwen3next":
-            rows["ssm_ba"] = rows.pop("ssm_beta") + rows.pop("ssm_alpha")
-        shapes |= {name: (count, s.width) for name, count in rows.items()} | {"ssm_out": (s.width, values)}
-        shapes |= {"ssm_conv1d": (channels, 4), "ssm_norm": (s.state_size,)}
-        shapes |= {"ssm_a": (s.value_heads,), "ssm_dt.bias": (s.value_heads,)}
+        shapes |= delta_net(s)
     else:
         rows = {"attn_q": queries * (1 + hybrid), "attn_k": shared, "attn_v": shared}
         shapes |= {name: (count, s.width) for name, count in rows.items()} | {"attn_output": (s.width, queries)}
@@ -119,7 +113,7 @@ def shapes_of(s: Sizes) -> Shapes:
         shapes = {name: shape for name, shape in shapes.items() if name not in left_out} | others
     for layer in range(s.layers + s.mtp):
         block = dict(block_of(layer))
-        if layer == s.layers:
+        if layer == s.layers and "nextn.eh_proj" not in block:
             block |= {f"nextn.{name}": (s.width,) for name in ("enorm", "hnorm", "shared_head_norm")}
             block |= {"nextn.eh_proj": (s.width, 2 * s.width)}
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
@@ -137,10 +131,7 @@ def keys_of(s: Sizes) -> dict[str, Any]:
     if s.architecture.endswith(("moe", "next", "deepseek4")):
         keys |= {"expert_count": s.experts, "expert_used_count": s.used, "expert_feed_forward_length": s.expert_hidden}
     if s.architecture in _HYBRIDS:
-        keys |= {"ssm.conv_kernel": 4, "ssm.state_size": s.state_size, "ssm.group_count": s.key_heads}
-        keys |= {"ssm.time_step_rank": s.value_heads, "ssm.inner_size": s.value_heads * s.state_size}
-        keys |= {"full_attention_interval": s.interval, "rope.dimension_sections": [s.rope_dims // 2, 0, 0, 0]}
-        keys |= {"expert_shared_feed_forward_length": s.hidden}
+        keys |= hybrid_keys(s)
     if s.architecture == "deepseek4":
         attention |= {"q_lora_rank": s.q_rank, "sliding_window": s.window, "compress_rope_freq_base": 16 * s.rope_base}
         attention |= {"output_group_count": s.groups, "output_lora_rank": s.group_rank}
@@ -184,7 +175,9 @@ def random_tensors(shapes: Shapes, experts: int, matrix_type: Callable[[str], st
         elif not _is_vector(name, shape):
             spread = 1 if name.endswith(("token_embd", "_ape")) else (1 + (name == "output")) * shape[-1] ** -0.5
             values = random_matrix(rng, kind, int(np.prod(shape[:-1])), shape[-1], spread).reshape(*shape[:-1], -1)
-        elif name.endswith(("norm", "norm_1", "norm_2", "scale", "rope_freqs", "ssm_a")):
+        elif name.endswith(
+            ("norm", "norm_1", "norm_2", "norm_key", "norm_query", "norm_conv", "scale", "rope_freqs", "ssm_a")
+        ):
             values = (rng.uniform(0.5, 1.5, shape) * (-0.2 if name.endswith("ssm_a") else 1)).astype(np.float32)
         else:
             values = rng.normal(0, shape[0] ** -0.5 if name.endswith("shexp") else 0.3, shape).astype(np.float32)

@@ -1,4 +1,4 @@
-"""The metadata and the tensor shapes of synthetic models, for the families other than Llama, Qwen and DeepSeek-V4."""
+"""The metadata and the tensor shapes of synthetic models, for the families that `synthetic.py` does not describe."""
 
 from __future__ import annotations
 
@@ -25,6 +25,23 @@ def mlp(suffix: str, width: int, hidden: int, *count: int, gated: bool = True) -
 
 def mixture(s: Sizes) -> Shapes:
     return {"ffn_gate_inp": (s.experts, s.width)} | mlp("_exps", s.width, s.expert_hidden, s.experts)
+
+
+def delta_net(s: Sizes) -> Shapes:
+    values, channels = s.value_heads * s.state_size, (2 * s.key_heads + s.value_heads) * s.state_size
+    rows = {"attn_qkv": channels, "attn_gate": values, "ssm_beta": s.value_heads, "ssm_alpha": s.value_heads}
+    if s.architecture == "qwen3next":
+        rows["ssm_ba"] = rows.pop("ssm_beta") + rows.pop("ssm_alpha")
+    shapes: Shapes = {name: (count, s.width) for name, count in rows.items()}
+    shapes |= {"ssm_out": (s.width, values), "ssm_conv1d": (channels, 4), "ssm_norm": (s.state_size,)}
+    return shapes | {"ssm_a": (s.value_heads,), "ssm_dt.bias": (s.value_heads,)}
+
+
+def hybrid_keys(s: Sizes) -> dict[str, Any]:
+    keys: dict[str, Any] = {"ssm.conv_kernel": 4, "ssm.state_size": s.state_size, "ssm.group_count": s.key_heads}
+    keys |= {"ssm.time_step_rank": s.value_heads, "ssm.inner_size": s.value_heads * s.state_size}
+    keys |= {"full_attention_interval": s.interval, "rope.dimension_sections": [s.rope_dims // 2, 0, 0, 0]}
+    return keys | {"expert_shared_feed_forward_length": s.hidden}
 
 
 def _expert_keys(s: Sizes) -> dict[str, Any]:
@@ -177,6 +194,42 @@ def _nemotron(s: Sizes) -> Family:
     return Family(keys, block)
 
 
+def _qwen4exp(s: Sizes) -> Family:
+    """The n-gram table is tiny at any size. It has two heads, for bigrams and trigrams."""
+    streams, rank = 4 * s.width, s.q_rank
+    ratios = [4 if (layer + 1) % s.interval == 0 or layer == s.layers else 0 for layer in range(s.layers + s.mtp)]
+    keys = _expert_keys(s) | hybrid_keys(s) | {"hyper_connection.count": 4, "hyper_connection.low_rank": rank}
+    keys |= {"attention.indexer.head_count": s.index_heads, "attention.indexer.key_length": s.index_size}
+    keys |= {"attention.indexer.top_k": 4 * s.index_top, "attention.compress_ratios": ratios}
+    ngrams = {"layers": [0], "ngram_size": 3, "heads_per_ngram": 1, "conv_kernel": 4, "eos_token_id": 2}
+    ngrams |= {"layer_multipliers": [7919, 104729, 1299709], "head_offsets": [0, 71], "head_vocab_sizes": [71, 73]}
+    keys |= {f"ple.{key}": value for key, value in ngrams.items()} | {"embedding_length_per_layer_input": 32}
+
+    def gated_mean(name: str, injects: bool) -> Shapes:
+        down = {f"{name}_down_inject": (rank + 4, streams)} if injects else {f"{name}_down": (rank, streams)}
+        return down | {f"{name}_norm": (streams,), f"{name}_up": (streams, rank)}
+
+    attention = _attention(s, normed=True) | {"attn_q": (2 * s.heads * s.head_size, s.width)}
+    attention |= {"indexer.q_proj": (s.index_heads * s.index_size, s.width), "indexer.k_proj": (s.index_size, s.width)}
+    attention |= dict.fromkeys(("indexer.q_norm", "indexer.k_norm"), (s.index_size,))
+
+    def block(layer: int) -> Shapes:
+        shapes = (
+            gated_mean("hc_attn", True) | gated_mean("hc_ffn", True) | (attention if ratios[layer] else delta_net(s))
+        )
+        shapes |= mixture(s) | mlp("_shexp", s.width, s.hidden) | {"ffn_gate_inp_shexp": (s.width,)}
+        if layer == 0:
+            shapes |= {"ple_key": (streams, 64), "ple_value": (s.width, 64), "ple_conv1d": (streams, 4)}
+            shapes |= {f"ple_norm_{name}": (streams,) for name in ("key", "query", "conv")}
+        if layer == s.layers:
+            shapes |= {"nextn.eh_proj": (s.width, 2 * s.width), "nextn.enorm": (s.width,), "nextn.hnorm": (streams,)}
+            shapes |= gated_mean("nextn.hc_head", False)
+        return shapes
+
+    others = gated_mean("output_hc", False) | {"per_layer_token_embd": (144, 32)}
+    return Family(keys, block, others, left_out=("output_norm",))
+
+
 FAMILIES: dict[str, Callable[[Sizes], Family]] = {
     "smollm3": _smollm3,
     "mistral3": _mistral3,
@@ -189,4 +242,5 @@ FAMILIES: dict[str, Callable[[Sizes], Family]] = {
     "muse-glimmer": _muse_glimmer,
     "nemotron_h": _nemotron,
     "nemotron_h_moe": _nemotron,
+    "qwen4exp": _qwen4exp,
 }

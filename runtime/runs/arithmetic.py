@@ -28,6 +28,7 @@ CPU_LOGIT_HASHES = {
         "nemotron_h": "a375296463a71923",
         "nemotron_h_moe": "4fb05859b9787ee9",
         "qwen3next": "1bf804d8295e56a5",
+        "qwen4exp": "e65e7d0af9b99dd0",
     },
 }
 

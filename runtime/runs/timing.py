@@ -21,13 +21,14 @@ class StepTimer:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._random, self._filled = engine, random.Random(0), 0
 
-    def _ids(self, count: int) -> list[int]:
-        return self._random.choices(range(self._engine.vocabulary), k=count)
+    def _rows(self, position: int, count: int, scored: int) -> Rows:
+        ids = self._random.choices(range(self._engine.vocabulary), k=count)
+        return Rows.committed(position, ids, scored, history=range(position))
 
     def reading(self, count: int, start: int = 0) -> float:
         """Seconds for a prompt."""
         engine, stops = self._engine, [*range(start, count, self._engine.chunk), count]
-        steps = [[Rows.committed(a, self._ids(b - a), int(b == count))] for a, b in zip(stops, stops[1:], strict=False)]
+        steps = [[self._rows(a, b - a, int(b == count))] for a, b in zip(stops, stops[1:], strict=False)]
         engine.sampler.set(0, Sampling(0).packed(engine.vocabulary))
         began, self._filled = time.perf_counter(), max(self._filled, count)
         list(engine.pipeline(steps))
@@ -39,7 +40,7 @@ class StepTimer:
             self.reading(depth, self._filled)
         began = time.perf_counter()
         for position in range(depth, depth + steps):
-            self._engine.step_alone(Rows.committed(position, self._ids(rows), rows)._replace(state_until=position + 1))
+            self._engine.step_alone(self._rows(position, rows, rows)._replace(state_until=position + 1))
         return (time.perf_counter() - began) / steps
 
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's attention. All heads read the same keys, so the lanes of a vector are 16 heads."""
+"""Attention in which heads share their keys: DeepSeek's, and Qwen's sparse form. A vector's lanes are 16 heads."""
 
 import math
 from collections.abc import Callable
@@ -65,11 +65,12 @@ def _widen(k: Kernel, address_of: Callable[[Value], Value], size: int, type_name
             )
 
 
-def _dots(k: Kernel, queries: Value, keys: Value, size: int) -> list[Value]:
+def _dots(k: Kernel, queries: Value, keys: Value, size: int, skipped: int = 0) -> list[Value]:
+    """The first `skipped` features of each key have no partner in the queries."""
     sums = [k.variable(vec(F32)) for _ in range(_KEYS)]
     for start in range(0, _KEYS, k.isa.tokens):  # as many sums as the registers hold
-        with k.loop(0, size) as feature:
-            q = (queries + feature * _LINE).load(vec(F32))
+        with k.loop(skipped, size) as feature:
+            q = (queries + (feature - skipped) * _LINE).load(vec(F32))
             for key in range(start, start + k.isa.tokens):
                 sums[key].value = k.fma(q, (keys + feature * 4 + 4 * key * size).load(F32), sums[key].value)
     return [total.value for total in sums]
@@ -140,7 +141,7 @@ def select_entries(k: Kernel, ratio: int) -> None:
             ties.value -= score.equals(bar.value).to(I64, unsigned=True)
 
 
-def attend_shared(k: Kernel, size: int, value_size: int, ratio: int, type_name: str) -> None:
+def attend_shared(k: Kernel, size: int, key_size: int, value_size: int, ratio: int, block: int, type_name: str) -> None:
     """A row's keys are a list of its own: its window, and then its entries."""
     batch, pages = BatchTable(k), PageTable(k)
     heads, sinks, reach, causal, top = k.words(5)
@@ -152,25 +153,29 @@ def attend_shared(k: Kernel, size: int, value_size: int, ratio: int, type_name: 
     slot, end = record.slot, record.position + 1
     oldest = (end - reach).at_least(0)
     recent = (causal > 0).choose(end, batch.span_of(record).end) - oldest
-    count = recent + (end // ratio).at_most(top)
+    visible = end // ratio
+    listed = (visible // block).at_most(top) * block
+    count = recent + listed + visible % block
     queries, output, widened = (k.scratch + part * size * _LINE for part in range(3))
 
     def address_of(key: Value) -> Value:
         address = Variable(window.row(slot, oldest + key))
-        with k.when((key >= recent) & (chosen.address > 0)):
-            address.value = entries[(chosen[row] + (key - recent) * 4).load(I32).to(I64)]
-        with k.when((key >= recent) & chosen.address.equals(0)):
-            address.value = entries[pages.entry_row(slot, key - recent, ratio)]
+        entry = key - recent
+        is_listed = (chosen.address > 0) & (entry < listed)
+        with k.when((entry >= 0) & is_listed):
+            address.value = entries[(chosen[row] + entry // block * 4).load(I32).to(I64) * block + entry % block]
+        with k.when((entry >= 0) & ~is_listed):
+            address.value = entries[pages.entry_row(slot, visible - (count - key), ratio)]
         return address.value
 
-    _transpose(k, q[row] + head * (4 * size), heads - head, size, queries)
+    _transpose(k, q[row] + head * (4 * key_size), heads - head, key_size, queries)
     with k.loop(0, size * _LINE, _LINE) as offset:
         (output + offset).store(k.constant(vec(F32)))
     peak, mass = Variable((sinks + head * 4).load(vec(F32))), k.variable(vec(F32), 1)
     with k.loop(0, count, _KEYS) as start:
         _widen(k, lambda key: address_of((start + key).at_most(count - 1)), size, type_name, widened)
-        dots = enumerate(_dots(k, queries, widened, size))
-        scores = [(start + key < count).choose(dot * size**-0.5, -math.inf) for key, dot in dots]
+        dots = enumerate(_dots(k, queries, widened, size, size - key_size))
+        scores = [(start + key < count).choose(dot * key_size**-0.5, -math.inf) for key, dot in dots]
         higher = peak.value
         for score in scores:
             higher = higher.at_least(score)

@@ -214,6 +214,23 @@ class CpuOps:
         self._launch((rows.short_convolution, len(weights) // channels), batch, channels, weights, x, ring, out)
         self.remember(batch, x, ring)
 
+    def dilated_convolution(
+        self, batch: Batch, x: Tensor, weights: Tensor, dilation: int, ring: Tensor, out: Tensor
+    ) -> None:
+        channels = x.shape[1]
+        kernel = rows.dilated_convolution, len(weights) // channels, dilation
+        self._launch(kernel, batch, channels, weights, x, ring, out)
+        self.remember(batch, x, ring)
+
+    def sum_gated_streams(self, batch: Batch, x: Tensor, gates: Tensor, out: Tensor) -> None:
+        self._launch((streams.sum_gated_streams,), batch, out.shape[1], x, gates, out)
+
+    def add_to_streams(self, batch: Batch, y: Tensor, weights: Tensor, x: Tensor) -> None:
+        self._launch((streams.add_to_streams,), batch, y.shape[1], y, weights, x)
+
+    def gate_by_match(self, batch: Batch, keys: Tensor, queries: Tensor, y: Tensor, out: Tensor) -> None:
+        self._launch((streams.gate_by_match,), batch, y.shape[1], keys, queries, y, out)
+
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         self._launch((streams.merge_streams,), batch, out.shape[1], x, out, *(_mix(mix) if mix else ()))
 
@@ -233,7 +250,8 @@ class CpuOps:
         self._launch((compressed.select_entries, ratio), batch, batch.pages, top, scores, chosen)
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        kernel = compressed.attend_shared, how.ring.shape[-1], how.value_size, how.ratio, _float_type(how.ring)
+        features = how.ring.shape[-1], how.key_size, how.value_size
+        kernel = compressed.attend_shared, *features, how.ratio, how.block, _float_type(how.ring)
         sizes = how.mask.window, how.mask.causal, how.most_entries
         lists = (each for each in (how.ring, how.entries, how.chosen) if each is not None)
         self._launch(kernel, batch, batch.pages, len(how.sinks), how.sinks, *sizes, q, out, *lists)

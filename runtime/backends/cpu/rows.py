@@ -155,3 +155,19 @@ def short_convolution(k: Kernel, steps: int) -> None:
                 (at >= 0).choose(product, 0.0), (weights + channel_bytes * step + offset).load(vec(F32)), total
             )
         (out[index] + offset).store(total * (x[index] + channel_bytes + offset).load(vec(F32)))
+
+
+def dilated_convolution(k: Kernel, steps: int, dilation: int) -> None:
+    batch = BatchTable(k)
+    channels, weights = k.words(2)
+    x, rings, out = k.matrix(), Rings(k), k.matrix()
+    index = k.tile(batch.live)
+    row, channel_bytes = batch.row(index), channels * 4
+    earlier = [row.position - (steps - 1 - step) * dilation for step in range(steps)]
+    inputs = [rings.recalled(at, batch.span_of(row), x) for at in earlier]
+    with k.loop(0, channel_bytes, 4 * LANES) as offset:
+        total = k.constant(vec(F32))
+        for step, (at, start) in enumerate(zip(earlier, inputs, strict=True)):
+            values = (at >= 0).choose((start + offset).load(vec(F32)), 0.0)
+            total = k.fma(values, (weights + channel_bytes * step + offset).load(vec(F32)), total)
+        (out[index] + offset).store((out[index] + offset).load(vec(F32)) + silu(k, total))

@@ -3,7 +3,8 @@
 from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import exp, sigmoid
+from runtime.backends.cpu.maths import exp, sigmoid, sqrt
+from runtime.backends.ops import SMALLEST_MATCH
 from runtime.backends.sizes import STREAMS
 
 _LINE = 4 * LANES
@@ -42,6 +43,47 @@ def spread_streams(k: Kernel) -> None:
             for source, values in enumerate(old):
                 total = k.fma(values, matrix[source * STREAMS + target], total)
             place.store(total)
+
+
+def sum_gated_streams(k: Kernel) -> None:
+    live = BatchTable(k).live
+    (width,), x, gates, out = k.words(1), k.matrix(), k.matrix(), k.matrix()
+    row = k.tile(live)
+    with k.loop(0, width * 4, _LINE) as offset:
+        total = k.constant(vec(F32))
+        for stream in range(STREAMS):
+            values, gate = ((each[row] + width * (4 * stream) + offset).load(vec(F32)) for each in (x, gates))
+            total = k.fma(values, sigmoid(k, gate), total)
+        (out[row] + offset).store(total)
+
+
+def add_to_streams(k: Kernel) -> None:
+    live = BatchTable(k).live
+    (width,), y, weights, x = k.words(1), k.matrix(), k.matrix(), k.matrix()
+    row = k.tile(live)
+    shares = sigmoid(k, weights[row].load(vec(F32))) * 2.0
+    with k.loop(0, width * 4, _LINE) as offset:
+        result = (y[row] + offset).load(vec(F32))
+        for stream in range(STREAMS):
+            place = x[row] + width * (4 * stream) + offset
+            place.store(k.fma(result, shares[stream], place.load(vec(F32))))
+
+
+def gate_by_match(k: Kernel) -> None:
+    live = BatchTable(k).live
+    (width,) = k.words(1)
+    keys, queries, y, out = (k.matrix() for _ in range(4))
+    tile = k.tile(live * STREAMS)
+    row, start = tile // STREAMS, tile % STREAMS * width * 4
+    products = k.variable(vec(F32))
+    with k.loop(start, start + width * 4, _LINE) as offset:
+        key, query = ((each[row] + offset).load(vec(F32)) for each in (keys, queries))
+        products.value = k.fma(key, query, products.value)
+    match = products.value.sum() / sqrt(k, width.to(F32))
+    root = sqrt(k, match.at_least(0.0 - match).at_least(SMALLEST_MATCH))
+    gate = sigmoid(k, (match < 0.0).choose(0.0 - root, match.equals(0.0).choose(0.0, root)))
+    with k.loop(0, width * 4, _LINE) as offset:
+        (out[row] + start + offset).store((y[row] + offset).load(vec(F32)) * gate)
 
 
 def _balanced(k: Kernel, logits: Value, eps: Value, rounds: Value) -> Value:

@@ -1,4 +1,7 @@
-"""DeepSeek-V4's attention. A program serves one row, whose keys are a list of its own, so step width changes no bit."""
+"""Attention in which heads share their keys: DeepSeek's, and Qwen's sparse form.
+
+A program serves one row, whose keys are a list of its own, so step width changes no bit.
+"""
 
 import math
 from dataclasses import dataclass
@@ -168,14 +171,22 @@ class SharedConstants:
     """Those of `attend_shared` that are the same at every step width."""
 
     heads: int
-    head_size: int
+    head_size: int  # of a cached vector
+    key_size: int
     value_size: int
     window: int
     causal: bool
     ratio: int
+    block: int
     most_entries: int
     block_keys: int
     dot_features: int  # in each dot product of queries and keys
+
+
+@triton.jit
+def _entry_count(visible: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
+    """How many of the visible entries a row attends to."""
+    return tl.minimum(visible // HOW.block, HOW.most_entries) * HOW.block + visible % HOW.block
 
 
 @triton.jit
@@ -189,7 +200,7 @@ def _attend_split(
     entries: tl.tensor,
     pages: tl.tensor,
     chosen: tl.tensor,
-    entry_count: tl.tensor,
+    visible: tl.tensor,
     feature: tl.tensor,
     split: tl.tensor,
     HOW: tl.constexpr,
@@ -202,7 +213,7 @@ def _attend_split(
     peak = tl.where(split == 0, sinks, NO_SCORE)
     masses = tl.zeros((HEADS, MASS_COLUMNS), tl.float32) + tl.where(split == 0, 1.0, 0.0)
     output = tl.zeros((HEADS, feature.shape[0]), tl.float32)
-    window_blocks = tl.cdiv(end - begin, KEYS)
+    window_blocks, entry_count = tl.cdiv(end - begin, KEYS), _entry_count(visible, HOW)
     for block in range(split, window_blocks + tl.cdiv(entry_count, KEYS), SPLITS):
         position = begin + block * KEYS + tl.arange(0, KEYS)
         keys, is_used = window + position % ring_length * HOW.head_size, position < end
@@ -210,12 +221,17 @@ def _attend_split(
             entry = (block - window_blocks) * KEYS + tl.arange(0, KEYS)
             is_entry = (entry >= 0) & (entry < entry_count)
             if chosen is not None:
-                place = tl.load(chosen + entry, is_entry, 0)
+                is_listed = is_entry & (entry < entry_count - visible % HOW.block)
+                place = tl.load(chosen + entry // HOW.block, is_listed, 0) * HOW.block + entry % HOW.block
+                if HOW.block > 1:
+                    latest = entry_rows(pages, visible - entry_count + entry, is_entry & ~is_listed, HOW.ratio)
+                    place = tl.where(is_listed, place, latest)
             else:
                 place = entry_rows(pages, entry, is_entry, HOW.ratio)
             keys = tl.where(block < window_blocks, keys, entries + place.to(tl.int64) * HOW.head_size)
             is_used |= is_entry
-        scores = _dots(queries, keys, is_used, HOW.head_size, HOW.dot_features) * HOW.head_size**-0.5
+        own_keys = keys + (HOW.head_size - HOW.key_size)
+        scores = _dots(queries, own_keys, is_used, HOW.key_size, HOW.dot_features) * HOW.key_size**-0.5
         values = tl.load(keys[:, None] + feature[None, :], is_used[:, None], 0.0)
         peak, masses, output = absorb(peak, masses, output, tl.where(is_used[None, :], scores, -INFINITY), values)
     return peak, tl.max(masses, 1), output
@@ -248,12 +264,13 @@ def attend_shared(
         head = work % tiles // SLICES * HEADS + tl.arange(0, HEADS)
         feature, is_head = work % SLICES * VALUES + tl.arange(0, VALUES), head < HOW.heads
         query = row * HOW.heads + tl.minimum(head, HOW.heads - 1)
-        queries, own_sinks = q + query.to(tl.int64) * HOW.head_size, tl.load(sinks + head, is_head, 0.0)
+        queries, own_sinks = q + query.to(tl.int64) * HOW.key_size, tl.load(sinks + head, is_head, 0.0)
         position, slot = position_of(batch, row), slot_of(batch, row)
         ring, own_pages = window + slot.to(tl.int64) * ring_length * HOW.head_size, pages + slot * page_stride
         begin = tl.maximum(position + 1 - HOW.window, 0)
         end = position + 1 if HOW.causal else span_end(span_of(batch, row))
-        count = tl.minimum((position + 1) // HOW.ratio, HOW.most_entries)
+        visible = (position + 1) // HOW.ratio
+        count = _entry_count(visible, HOW)
         splits = tl.minimum(tl.cdiv(end - begin, HOW.block_keys) + tl.cdiv(count, HOW.block_keys), SPLITS)
         own = None if chosen is None else chosen + row * chosen_stride
         if PREFILL:
@@ -269,7 +286,7 @@ def attend_shared(
                     entries,
                     own_pages,
                     own,
-                    count,
+                    visible,
                     feature,
                     each,
                     HOW,
@@ -278,6 +295,6 @@ def attend_shared(
             store_state(partials, total, query, is_head, feature, 0, 1, 1, HOW.value_size)
         elif split < splits:
             state = _attend_split(
-                queries, own_sinks, ring, ring_length, begin, end, entries, own_pages, own, count, feature, split, HOW
+                queries, own_sinks, ring, ring_length, begin, end, entries, own_pages, own, visible, feature, split, HOW
             )
             store_state(partials, state, query, is_head, feature, split, splits, SPLITS, HOW.value_size)

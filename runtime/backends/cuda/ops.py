@@ -44,7 +44,7 @@ from runtime.backends.ops import (
     Weight,
 )
 from runtime.backends.scratch import convolved, entry_scores
-from runtime.backends.sizes import ceil_div
+from runtime.backends.sizes import STREAMS, ceil_div
 from runtime.backends.workspace import Workspace
 
 
@@ -225,6 +225,27 @@ class CudaOps:
         self._launch(rows.short_convolution, grid, batch.table, x, weights, ring, out, **sizes)
         self.remember(batch, x, ring)
 
+    def dilated_convolution(
+        self, batch: Batch, x: Tensor, weights: Tensor, dilation: int, ring: Tensor, out: Tensor
+    ) -> None:
+        channels = x.shape[1]
+        sizes = {"CHANNELS": channels, "STEPS": len(weights) // channels, "LENGTH": ring.shape[1], "SIZE": COPY_BLOCK}
+        grid = batch.width, ceil_div(channels, COPY_BLOCK)
+        self._launch(rows.dilated_convolution, grid, batch.table, x, weights, ring, out, DILATION=dilation, **sizes)
+        self.remember(batch, x, ring)
+
+    def sum_gated_streams(self, batch: Batch, x: Tensor, gates: Tensor, out: Tensor) -> None:
+        grid, sizes = (batch.width, ceil_div(out.shape[1], COPY_BLOCK)), {"WIDTH": out.shape[1], "SIZE": COPY_BLOCK}
+        self._launch(streams.sum_gated_streams, grid, batch.table, x, gates, out, **sizes)
+
+    def add_to_streams(self, batch: Batch, y: Tensor, weights: Tensor, x: Tensor) -> None:
+        grid, sizes = (batch.width, ceil_div(y.shape[1], COPY_BLOCK)), {"WIDTH": y.shape[1], "SIZE": COPY_BLOCK}
+        self._launch(streams.add_to_streams, grid, batch.table, y, *strided(weights), x, **sizes)
+
+    def gate_by_match(self, batch: Batch, keys: Tensor, queries: Tensor, y: Tensor, out: Tensor) -> None:
+        grid, width = (batch.width, STREAMS), y.shape[1]
+        self._launch(streams.gate_by_match, grid, batch.table, keys, queries, y, out, WIDTH=width, **whole_row(width))
+
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         grid, arguments = (batch.width, ceil_div(out.shape[1], COPY_BLOCK)), (*strided(x), *strided(out), *_mix(mix))
         self._launch(streams.merge_streams, grid, batch.table, *arguments, WIDTH=out.shape[1], SIZE=COPY_BLOCK)
@@ -272,13 +293,15 @@ class CudaOps:
         constants = compressed.SharedConstants(
             heads=heads,
             head_size=size,
+            key_size=how.key_size,
             value_size=how.value_size,
             window=how.mask.window,
             causal=how.mask.causal,
             ratio=how.ratio,
+            block=how.block,
             most_entries=how.most_entries,
             block_keys=self.tiles.shared_keys,
-            dot_features=self.tiles.dot_features(size),
+            dot_features=self.tiles.dot_features(how.key_size),
         )
         values = self.tiles.shared_values(how.value_size, is_prefill)
         partials = self._partials(batch, heads, how.value_size, SHARED_SPLITS)

@@ -253,3 +253,29 @@ def short_convolution(
             total += b * v * tl.load(weights + step * CHANNELS + channel, inside, 0.0)
         c = tl.load(x + row * STRIDE + CHANNELS + channel, inside, 0.0)
         tl.store(out + row * CHANNELS + channel, total * c, inside)
+
+
+@triton.jit
+def dilated_convolution(
+    batch: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    ring: tl.tensor,
+    out: tl.tensor,
+    CHANNELS: tl.constexpr,
+    STEPS: tl.constexpr,
+    DILATION: tl.constexpr,
+    LENGTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    row = tl.program_id(0)
+    if row < live_rows(batch):
+        span, channel = span_of(batch, row), tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+        inside, total = channel < CHANNELS, tl.zeros((SIZE,), tl.float32)
+        for step in tl.static_range(STEPS):
+            position = position_of(batch, row) - (STEPS - 1 - step) * DILATION
+            values = recalled(position, span, x, ring, channel, inside, CHANNELS, LENGTH)
+            total += values * tl.load(weights + step * CHANNELS + channel, inside, 0.0)
+        target = out + row * CHANNELS + channel
+        tl.store(target, tl.load(target, inside, 0.0) + total * sigmoid(total), inside)

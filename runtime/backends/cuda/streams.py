@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
-from runtime.backends import sizes
+from runtime.backends import ops, sizes
 from runtime.backends.cuda.batch import live_rows
 from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import sigmoid
 
 STREAMS = tl.constexpr(sizes.STREAMS)
+SMALLEST_MATCH = tl.constexpr(ops.SMALLEST_MATCH)
 
 
 @triton.jit
@@ -76,3 +77,59 @@ def spread_streams(
             total += shares[:, None] * tl.load(x + row * stride + source * WIDTH + column, column < WIDTH, 0.0)
         tl.debug_barrier()  # a thread writes streams that others read
         tl.store(x + row * stride + stream[:, None] * WIDTH + column, total, column < WIDTH)
+
+
+@triton.jit
+def sum_gated_streams(
+    batch: tl.tensor, x: tl.tensor, gates: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr
+) -> None:
+    wait_for_inputs()
+    row = tl.program_id(0)
+    if row < live_rows(batch):
+        column, total = tl.program_id(1) * SIZE + tl.arange(0, SIZE), tl.zeros((SIZE,), tl.float32)
+        for stream in tl.static_range(STREAMS):
+            place = (row * STREAMS + stream) * WIDTH + column
+            total += tl.load(x + place, column < WIDTH, 0.0) * sigmoid(tl.load(gates + place, column < WIDTH, 0.0))
+        tl.store(out + row * WIDTH + column, total, column < WIDTH)
+
+
+@triton.jit
+def add_to_streams(
+    batch: tl.tensor,
+    y: tl.tensor,
+    weights: tl.tensor,
+    weight_stride: tl.tensor,
+    x: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    row = tl.program_id(0)
+    if row < live_rows(batch):
+        column = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
+        result = tl.load(y + row * WIDTH + column, column < WIDTH, 0.0)
+        for stream in tl.static_range(STREAMS):
+            target = x + (row * STREAMS + stream) * WIDTH + column
+            share = 2 * sigmoid(tl.load(weights + row * weight_stride + stream))
+            tl.store(target, tl.load(target, column < WIDTH, 0.0) + share * result, column < WIDTH)
+
+
+@triton.jit
+def gate_by_match(
+    batch: tl.tensor,
+    keys: tl.tensor,
+    queries: tl.tensor,
+    y: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    row = tl.program_id(0)
+    if row < live_rows(batch):
+        column = tl.arange(0, SIZE)
+        place, inside = (row * STREAMS + tl.program_id(1)) * WIDTH + column, column < WIDTH
+        match = tl.sum(tl.load(keys + place, inside, 0.0) * tl.load(queries + place, inside, 0.0)) * WIDTH**-0.5
+        root = tl.sqrt(tl.maximum(tl.abs(match), SMALLEST_MATCH))
+        gate = sigmoid(tl.where(match < 0, -root, tl.where(match == 0, 0.0, root)))
+        tl.store(out + place, tl.load(y + row * WIDTH + column, inside, 0.0) * gate, inside)

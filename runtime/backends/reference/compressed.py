@@ -52,7 +52,11 @@ def attend(span: SpanRecord, row: int, pages: Tensor, q: Tensor, how: SharedAtte
     keys = window[torch.arange(max(position + 1 - how.mask.window, 0), end) % len(window)]
     if how.entries is not None:
         visible = (position + 1) // how.ratio
-        places = entry_rows(pages, visible, how.ratio) if how.chosen is None else how.chosen[row, :visible]
+        places = entry_rows(pages, visible, how.ratio)
+        if how.chosen is not None:
+            blocks = how.chosen[row, : visible // how.block]
+            in_blocks = blocks[:, None] * how.block + torch.arange(how.block)
+            places = torch.cat([in_blocks.flatten(), places[visible - visible % how.block :]])
         keys = torch.cat([keys, how.entries[places]])
-    scores = q.view(len(how.sinks), -1) @ keys.float().T / math.sqrt(keys.shape[1])
+    scores = q.view(len(how.sinks), -1) @ keys[:, how.value_only :].float().T / math.sqrt(how.key_size)
     return (torch.cat([scores, how.sinks[:, None]], 1).softmax(1)[:, :-1] @ keys[:, : how.value_size].float()).flatten()

@@ -20,6 +20,7 @@ from runtime.backends.batch_table import (
 )
 from runtime.backends.ops import (
     OAI_SLOPE,
+    SMALLEST_MATCH,
     AttentionArgs,
     Batch,
     Compressor,
@@ -251,6 +252,30 @@ class ReferenceOps:
             b, c, v = history(span.position - len(taps) + 1, span.position, x[rows], ring[span.slot]).chunk(3, 1)
             out[rows] = ((b * v).unfold(0, len(taps), 1) * taps.T).sum(2) * c[len(taps) - 1 :]
         self.remember(batch, x, ring)
+
+    def dilated_convolution(
+        self, batch: Batch, x: Tensor, weights: Tensor, dilation: int, ring: Tensor, out: Tensor
+    ) -> None:
+        taps = weights.view(-1, x.shape[1])
+        reach = (len(taps) - 1) * dilation
+        for span, rows in _spans(batch):
+            inputs = history(span.position - reach, span.position, x[rows], ring[span.slot])
+            out[rows] += silu((inputs.unfold(0, reach + 1, 1)[..., ::dilation] * taps.T).sum(2))
+        self.remember(batch, x, ring)
+
+    def sum_gated_streams(self, batch: Batch, x: Tensor, gates: Tensor, out: Tensor) -> None:
+        live = _live(batch)
+        out[:live] = (x[:live] * gates[:live].sigmoid()).unflatten(1, (STREAMS, -1)).sum(1)
+
+    def add_to_streams(self, batch: Batch, y: Tensor, weights: Tensor, x: Tensor) -> None:
+        live = _live(batch)
+        x[:live] += (2 * weights[:live, :, None].sigmoid() * y[:live, None]).flatten(1)
+
+    def gate_by_match(self, batch: Batch, keys: Tensor, queries: Tensor, y: Tensor, out: Tensor) -> None:
+        live = _live(batch)
+        match = (keys[:live] * queries[:live]).unflatten(1, (STREAMS, -1)).sum(2) / math.sqrt(y.shape[1])
+        gates = (match.sign() * match.abs().clamp(min=SMALLEST_MATCH).sqrt()).sigmoid()
+        out[:live] = (gates[..., None] * y[:live, None]).flatten(1)
 
     def merge_streams(self, batch: Batch, x: Tensor, mix: StreamMix | None, out: Tensor) -> None:
         live = _live(batch)

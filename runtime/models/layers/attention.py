@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from gguf_loader.tensors import StoredTensor
 from runtime.backends.ops import (
     AttentionArgs,
     AttentionMask,
@@ -52,21 +53,28 @@ class AttentionKind:
         half = self.shape.rope_dims // 2 * self.halves
         return *(i // 2 + i % 2 * half for i in range(2 * half)), *range(2 * half, self.shape.head_size)
 
-    def projection(self, loader: Loader, which: str, within: tuple[int, ...], buffer: str) -> Projection:
-        """Some rows of each head of q, k or v, whether the file keeps the three apart or stacked."""
+    def _place(self, loader: Loader, which: str) -> tuple[str, list[int], int]:
+        """The matrix that holds q, k or v, the row counts of its parts, and the number of the part."""
         shape, index = self.shape, "qkv".index(which)
-        runs = [shape.head_size * (1 + self.gated), shape.head_size, shape.head_size]
-        counts = [run * heads for run, heads in zip(runs, (shape.heads, shape.kv_heads, shape.kv_heads), strict=True)]
-        name, run = "attn_qkv", runs[index]
-        if not loader.has(name):
-            name, counts, index = f"attn_{which}", [counts[index]], 0
-        if name == "attn_v" and self.norms_values and not loader.has(name):
-            name = "attn_k"
-        stored = (
-            loader.stored(name, sum(counts), self.input_width or shape.width).split(counts)[index].picked(run, within)
-        )
-        own, bias = slice(sum(counts[:index]), sum(counts[: index + 1])), None
+        counts = [shape.heads * shape.head_size * (1 + self.gated), *[shape.kv_heads * shape.head_size] * 2]
+        if loader.has("attn_qkv"):
+            return "attn_qkv", counts, index
+        if which == "v" and self.norms_values and not loader.has("attn_v"):
+            which = "k"
+        return f"attn_{which}", [counts[index]], 0
+
+    def stored(self, loader: Loader, which: str) -> StoredTensor:
+        """The rows of q, k or v, whether the file keeps the three apart or stacked."""
+        name, counts, index = self._place(loader, which)
+        return loader.stored(name, sum(counts), self.input_width or self.shape.width).split(counts)[index]
+
+    def projection(self, loader: Loader, which: str, within: tuple[int, ...], buffer: str) -> Projection:
+        """Some rows of each head of q, k or v."""
+        run = self.shape.head_size * (2 if self.gated and which == "q" else 1)
+        stored, bias = self.stored(loader, which).picked(run, within), None
         if self.biased:
+            name, counts, index = self._place(loader, which)
+            own = slice(sum(counts[:index]), sum(counts[: index + 1]))
             bias = loader.vector(f"{name}.bias", sum(counts), arrange=lambda x: x[own].reshape(-1, run)[:, within])
         return loader.weight(stored, bias), loader.rows(buffer, stored.rows)
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.ops import Batch, DeltaRule, Glu, Norm, Normed, Ops, Projection, Weight
+from runtime.backends.ops import Batch, DeltaRule, Glu, Norm, Ops, Projection, SigmoidGated, Source, Weight
 from runtime.backends.scratch import DeltaRuleSizes
 from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SPAN_ROWS, ROW_ALIGNMENT, round_up
 from runtime.models.loading import Loader, StateSpec
@@ -44,34 +43,39 @@ class DeltaSizes:
         return sizes
 
 
-def _pair(loader: Loader, fused: str, names: tuple[str, str], rows: list[int], width: int) -> list[StoredTensor]:
-    if loader.has(fused):
-        return loader.stored(fused, sum(rows), width).split(rows)
-    return [loader.stored(name, count, width) for name, count in zip(names, rows, strict=True)]
-
-
 @dataclass(frozen=True)
 class DeltaNet:
-    source: Normed
+    source: Source
     projections: list[Weight]  # into `inputs`, side by side
     inputs: Tensor
     gate: Projection
     rule: DeltaRule
     ssm_norm: Norm
     recalled: Tensor
-    ssm_out: Weight
+    ssm_out: Projection
+    add: bool
+    sigmoid_gate: bool  # in place of SiLU
 
     @classmethod
-    def load(cls, loader: Loader, shape: Shape, sizes: DeltaSizes, source: Normed) -> DeltaNet:
+    def load(
+        cls,
+        loader: Loader,
+        shape: Shape,
+        sizes: DeltaSizes,
+        source: Source,
+        out: Tensor,
+        add: bool,
+        sigmoid_gate: bool = False,
+    ) -> DeltaNet:
         heads, head_size = sizes.value_heads, sizes.head_size
         values, channels = heads * head_size, (2 * sizes.key_heads + heads) * head_size
-        qkv, gate = _pair(loader, "attn_qkv_gate", ("attn_qkv", "attn_gate"), [channels, values], shape.width)
+        qkv, gate = loader.pair("attn_qkv_gate", ("attn_qkv", "attn_gate"), [channels, values], shape.width)
         run = heads // sizes.key_heads if sizes.grouped else 1
         if sizes.grouped:  # each key head has its values' betas, and then their alphas
             both = loader.stored("ssm_ba", 2 * run * sizes.key_heads, shape.width)
             gates = [both.picked(2 * run, range(first, first + run)) for first in (0, run)]
         else:
-            gates = _pair(loader, "ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), [heads, heads], shape.width)
+            gates = loader.pair("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), [heads, heads], shape.width)
         stored = [qkv, *(x.picked(heads, range(round_up(heads, ROW_ALIGNMENT))) for x in gates)]
         columns = sum(x.rows for x in stored)
         loader.expect(DeltaRuleSizes(columns))
@@ -96,12 +100,17 @@ class DeltaNet:
             rule,
             Norm(loader.vector("ssm_norm", head_size), shape.eps),
             loader.rows("attended", values),
-            loader.matrix("ssm_out", shape.width, values),
+            (loader.matrix("ssm_out", shape.width, values), out),
+            add,
+            sigmoid_gate,
         )
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
         inputs = self.inputs.split([weight.rows for weight in self.projections], 1)
         ops.linear(batch, self.source, [*zip(self.projections, inputs, strict=True), self.gate])
         ops.delta_rule(batch, self.inputs, self.rule, self.recalled)
-        gated = Glu(self.recalled, self.gate[1], head_norm=self.ssm_norm)
-        ops.linear(batch, gated, [(self.ssm_out, self.source.x)], add=True)
+        gated: Source = Glu(self.recalled, self.gate[1], head_norm=self.ssm_norm)
+        if self.sigmoid_gate:
+            ops.per_head(batch, self.recalled, self.rule.head_size, self.recalled, self.ssm_norm)
+            gated = SigmoidGated(self.recalled, self.gate[1])
+        ops.linear(batch, gated, [self.ssm_out], self.add)

@@ -14,7 +14,6 @@ from runtime.backends.ops import (
     Batch,
     Experts,
     Glu,
-    Normed,
     Ops,
     Projection,
     Routing,
@@ -125,14 +124,14 @@ class Mixture:
 
 @dataclass(frozen=True)
 class Router:
-    source: Normed
+    source: Source
     targets: list[Projection]  # the router's own, and then others that read the same source
     rule: RoutingRule
     routing: Routing
 
     @classmethod
     def load(
-        cls, loader: Loader, mixture: Mixture, source: Normed, rule: RoutingRule, others: list[Projection]
+        cls, loader: Loader, mixture: Mixture, source: Source, rule: RoutingRule, others: list[Projection]
     ) -> Router:
         matrix = loader.matrix("ffn_gate_inp", mixture.count, mixture.width, mixture.biased)
         own = matrix, loader.rows("router", mixture.count)

@@ -37,7 +37,7 @@ from runtime.models.shape import Shape, aligned_size, number
 if TYPE_CHECKING:
     from torch import Tensor
 
-_NO_SINK = -1e30
+NO_SINK = -1e30
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class LatentAttention:
             loader.expect(LinearSizes(loaded_type(stack), stack.shape[-1], heads))
         loader.expect(SharedAttentionSizes(heads, kind.latent_size))
         columns = np.arange(heads * size, dtype=np.int32).reshape(heads, size)[:, kind.latent_size :]
-        name, sinks = loader.prefix.rstrip("."), loader.filled(heads, _NO_SINK)
+        name, sinks = loader.prefix.rstrip("."), loader.filled(heads, NO_SINK)
         values = loader.rows("values", heads * kind.value_size)
         output = loader.matrix("attn_output", shape.width, heads * kind.value_size)
         return cls(

@@ -1,0 +1,99 @@
+"""`qwen4exp`: Qwen3.6's layers on four residual streams, with sparse attention and a table of n-gram embeddings."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
+from runtime.backends.ops import AttentionMask, Norm, Plain, RoutingRule, Source
+from runtime.backends.sizes import STREAMS
+from runtime.models.layers.basic import Copy
+from runtime.models.layers.delta_net import DeltaNet
+from runtime.models.layers.feed_forward import Mixture, Routed, Router
+from runtime.models.layers.gated_streams import GatedMean, Inject, injection_weights
+from runtime.models.layers.ngram_embedding import NgramEmbedding
+from runtime.models.layers.sparse_attention import SparseAttention, SparseKeys, SparseKind
+from runtime.models.layers.streams import Merge
+from runtime.models.loading import Layer, Loader, PlacedLayer
+from runtime.models.ngram_table import TABLE, NgramTable
+from runtime.models.qwen import Qwen35Moe
+from runtime.models.shape import aligned_size, number, size
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Qwen4Exp(Qwen35Moe):
+    streams = STREAMS
+    final_norm = "output_hc_norm"
+    mtp_final_norm = "hc_head_norm"
+
+    def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
+        super().__init__(file, vocabulary)
+        aligned_size(file, "embedding_length")
+        if (count := size(file, "hyper_connection.count")) != STREAMS:
+            raise BadInput(f"{file.path} has {count:,} streams. Supported: {STREAMS}.")
+        self._ngram_layers = file.array(f"{file.architecture}.ple.layers", int, [])
+        if len(self._ngram_layers) > 1 or not all(0 <= x < self.shape.layers for x in self._ngram_layers):
+            raise BadInput(f"{file.path} has n-gram embeddings in layers {self._ngram_layers!s:.60}. Supported: one.")
+        if self._ngram_layers:
+            self.spared = (TABLE,)
+
+    def cache_obstacle(self) -> str:
+        return f"cannot be used with {self._name}, whose attention is sparse"
+
+    def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:
+        loader = loader.under(f"blk.{index}.")
+        residual, source, result = self.residual(loader), Plain(self._merged(loader)), self._result(loader)
+        layers: list[PlacedLayer] = []
+        if index in self._ngram_layers:
+            layers.append(NgramEmbedding.load(loader, self.shape, NgramTable.read(self.file), residual))
+        mixer: Layer
+        if self.is_recurrent(index):
+            mixer = DeltaNet.load(loader, self.shape, self.delta_sizes, source, result, add=False, sigmoid_gate=True)
+        else:
+            mixer = SparseAttention.load(loader, SparseKind.read(self.file, self.attention, index), source, result)
+        inject = Inject(result, injection_weights(loader), residual)
+        layers += [self._gated_mean(loader, "hc_attn"), mixer, inject]
+        return [*layers, self._gated_mean(loader, "hc_ffn"), *self.feed_forward(loader, index), inject]
+
+    def context(self, loader: Loader, index: int, source: Source | None = None) -> list[Layer]:
+        loader, kind = loader.under(f"blk.{index}."), SparseKind.read(self.file, self.attention, index)
+        return [self._gated_mean(loader, "hc_attn"), SparseKeys.load(loader, kind, Plain(self._merged(loader)))]
+
+    def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
+        mixture, rule = Mixture.read(self.file), RoutingRule(scale=number(self.file, "expert_weights_scale", 1))
+        targets, shared = self.shared_expert(loader, self._result(loader))
+
+        def routed(place: Loader) -> Routed:
+            experts = mixture.experts(place, follows_router=place is loader)
+            return Routed(Plain(self._merged(place)), mixture.routing(place), experts, self._result(place), add=False)
+
+        return [
+            Router.load(loader, mixture, Plain(self._merged(loader)), rule, targets),
+            loader.movable(index, routed, lambda at: [*mixture.routing(at), self._merged(at), self._result(at)]),
+            shared,
+        ]
+
+    def output_source(self, loader: Loader, norm: str) -> tuple[list[Layer], Source]:
+        return [self._gated_mean(loader, norm.removesuffix("_norm"), injects=False)], Plain(self._merged(loader))
+
+    def mean(self, loader: Loader) -> tuple[list[Layer], Tensor]:
+        return [Merge(self.residual(loader), None, self._merged(loader))], self._merged(loader)
+
+    def mtp_state(self, loader: Loader, norm: str, x: Tensor, out: Tensor) -> Layer:
+        return Copy(x, out)
+
+    def mtp_state_norm(self, loader: Loader, stream: int) -> Norm:
+        scale = loader.vector("hnorm", STREAMS * self.shape.width, arrange=lambda x: x.reshape(STREAMS, -1)[stream])
+        return Norm(scale, self.shape.eps)
+
+    def _gated_mean(self, loader: Loader, name: str, injects: bool = True) -> Layer:
+        return GatedMean.load(loader, self.shape, name, self.residual(loader), self._merged(loader), injects)
+
+    def _merged(self, loader: Loader) -> Tensor:
+        return loader.rows("merged", self.shape.width)
+
+    def _result(self, loader: Loader) -> Tensor:
+        return loader.rows("result", self.shape.width)
