@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import gelu, silu, softplus
 
 from tests.oracles import rms
 from tests.sidecars import MASK
@@ -13,9 +13,9 @@ def _own(tensors, layer):
     return {name.removeprefix(f"blk.{layer}."): x for name, x in tensors.items()}
 
 
-def _apply_rope(s, x, positions):
+def _apply_rope(s, x, positions, divisors=1):
     """x is [position, head, feature]."""
-    angles = positions[:, None, None] * s.rope_base ** (-torch.arange(0, s.rope_dims, 2) / s.rope_dims)
+    angles = positions[:, None, None] * s.rope_base ** (-torch.arange(0, s.rope_dims, 2) / s.rope_dims) / divisors
     if s.architecture == "deepseek4":
         pairs = torch.view_as_complex(x[..., -s.rope_dims :].unflatten(-1, (-1, 2)).contiguous()) * (1j * angles).exp()
         return torch.cat([x[..., : -s.rope_dims], torch.view_as_real(pairs).flatten(-2)], -1)
@@ -23,23 +23,41 @@ def _apply_rope(s, x, positions):
     return torch.cat([pairs.real, pairs.imag], -1)
 
 
-def _scores(q, k, window, causal):
+def _scores(q, k, window, causal, scale=None):
     distance = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-    scores = torch.einsum("qhd,khd->hqk", q, k) / math.sqrt(q.shape[-1])
+    scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[-1] ** -0.5)
     return scores.masked_fill((distance >= window) | (distance < 0) & causal, -math.inf)
 
 
-def _qwen_layer(s, w, x, context, window, causal):
+def _glu(activation, gate, up):
+    if activation == "swigluoai":
+        gate = gate.clamp(max=7)
+        return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+    return up * (silu(gate) if activation == "silu" else gelu(gate, approximate="tanh"))
+
+
+def _base_layer(s, w, x, context, window, causal, keys, has_rope):
+    """It follows `build_inject` and `build_layers` of llama.cpp's DFlash graph."""
+
+    def rotated(y, positions):
+        return _apply_rope(s, y, positions, w.get("rope_freqs", 1)) if has_rope else y
+
+    def post_normed(y, name):
+        return rms(y, w[name]) if name in w else y
+
     u, positions = rms(x, w["attn_norm"]), torch.arange(len(context) + len(x))
-    q = rms((u @ w["attn_q"].T).view(len(x), s.heads, -1), w["attn_q_norm"])
-    k, v = ((torch.cat([context, u]) @ w[f"attn_{y}"].T).view(len(positions), s.kv_heads, -1) for y in "kv")
-    k, v = (
-        y.repeat_interleave(s.heads // s.kv_heads, 1) for y in (_apply_rope(s, rms(k, w["attn_k_norm"]), positions), v)
-    )
-    weights = _scores(_apply_rope(s, q, positions[len(context) :]), k, window, causal).softmax(-1)
-    x = x + torch.einsum("hqk,khd->qhd", weights, v).flatten(1) @ w["attn_output"].T
+    q = rotated(rms((u @ w["attn_q"].T).view(len(x), s.heads, -1), w["attn_q_norm"]), positions[len(context) :])
+    k = (torch.cat([context, u]) @ w["attn_k"].T).view(len(positions), s.kv_heads, -1)
+    v = (torch.cat([context, u]) @ w["attn_v"].T).view_as(k) if "attn_v" in w else rms(k)
+    k, v = (y.repeat_interleave(s.heads // s.kv_heads, 1) for y in (rotated(rms(k, w["attn_k_norm"]), positions), v))
+    scores = _scores(q, k, window, causal, keys.get("dflash.attention.scale"))
+    sinks = w.get("attn_sinks", torch.full((s.heads,), -math.inf))[:, None, None].expand(-1, len(x), 1)
+    weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+    attended = torch.einsum("hqk,khd->qhd", weights, v).flatten(1) @ w["attn_output"].T
+    x = x + post_normed(attended * keys.get("dflash.attention.value_scale", 1), "post_attention_norm")
     u = rms(x, w["ffn_norm"])
-    return x + (silu(u @ w["ffn_gate"].T) * (u @ w["ffn_up"].T)) @ w["ffn_down"].T
+    hidden = _glu(keys.get("dflash.hidden_activation", "silu"), u @ w["ffn_gate"].T, u @ w["ffn_up"].T)
+    return (x + post_normed(hidden @ w["ffn_down"].T, "post_ffw_norm")) * w.get("layer_output_scale", 1)
 
 
 def _merged(w, name, x):
@@ -80,16 +98,23 @@ def _deepseek_layer(s, w, x, context, _, causal):
     return _connected(w, "ffn", _connected(w, "attn", x, attention), lambda u: torch.stack(list(map(mixture, u))))
 
 
-def block_draft(s, w, taps, anchor, rows, skipped, windows, causal):
-    """Each guess with its logits and its confidence. `w` holds the borrowed tensors too."""
+def block_draft(s, w, taps, anchor, rows, skipped, windows, causal, keys=None):
+    """Each guess with its logits and its confidence. `w` holds the borrowed tensors too, and `keys` the metadata."""
+    keys = keys or {}
+    has_rope = keys.get("dflash.attention.rope_pattern", [True] * s.layers)
     is_deepseek, context = s.architecture == "deepseek4", rms(taps @ w["fc"].T, w["enc.output_norm"])
-    x = w["token_embd"][[anchor] + [MASK] * (rows - 1)]
+    x = w["token_embd"][[anchor] + [MASK] * (rows - 1)] * keys.get("dflash.embedding_scale", 1)
     x = x[:, None].repeat(1, 4, 1) if is_deepseek else x
     for layer, window in enumerate(windows):
-        x = (_deepseek_layer if is_deepseek else _qwen_layer)(s, _own(w, layer), x, context, window, causal)
+        if is_deepseek:
+            x = _deepseek_layer(s, _own(w, layer), x, context, window, causal)
+        else:
+            x = _base_layer(s, _own(w, layer), x, context, window, causal, keys, has_rope[layer])
     x = _merged(w, "output_hc", x)[0] if is_deepseek else x
     for merged, normed in zip(x[skipped:], rms(x, w["output_norm"])[skipped:], strict=True):
-        logits, confidence = w["output"] @ normed, None
+        logits, confidence = w["output"] @ normed * keys.get("dflash.logit_scale", 1), None
+        if cap := keys.get("dflash.final_logit_softcapping"):
+            logits = cap * (logits / cap).tanh()
         if "markov_w1" in w:
             logits = logits + w["markov_w2"] @ w["markov_w1"][anchor]
             state = torch.cat([merged if is_deepseek else normed, w["markov_w1"][anchor]])

@@ -15,10 +15,18 @@ from tests import tiny
 MASK = 7
 
 
-def block_drafter(sizes, taps, block=5, rank=0, own=(), reduced=0):
-    """The metadata and shapes of a DFlash, or with a Markov rank of a DSpark. `own` names what it does not borrow."""
+def block_drafter(sizes, taps, block=5, rank=0, own=(), reduced=0, extras=(), k_is_v=False):
+    """The metadata and shapes of a DFlash, or with a Markov rank of a DSpark.
+
+    `own` names what it does not borrow. `extras` names the optional vectors that each layer has.
+    """
     shapes = {k: v for k, v in synthetic.shapes_of(sizes).items() if k not in {"token_embd", "output"} - set(own)}
     shapes |= {"fc": (sizes.width, len(taps) * sizes.width), "enc.output_norm": (sizes.width,)}
+    lengths = {"attn_sinks": sizes.heads, "layer_output_scale": 1}
+    for layer in range(sizes.layers):
+        shapes |= {f"blk.{layer}.{name}": (lengths.get(name, sizes.width),) for name in extras}
+        if k_is_v:
+            del shapes[f"blk.{layer}.attn_v"]
     if reduced:
         shapes["output"] = reduced, sizes.width
     if rank:
@@ -35,9 +43,12 @@ def backbone_of(sizes, layers=2):
     return replace(sizes, layers=layers, mtp=False, rope_dims=sizes.rope_dims if "ratios" in plain else 32, **plain)
 
 
-def write_block_drafter(path, sizes, taps, changes=None, types=("F32",), **options):
+def write_block_drafter(path, sizes, taps, changes=None, types=("F32",), rope_freqs=(), ffn_gain=1, **options):
     metadata, shapes = block_drafter(sizes, taps, **options)
     tensors = synthetic.random_tensors(shapes, sizes.experts, lambda name: types[len(name) % len(types)], seed=1)
+    tensors["blk.0.ffn_norm.weight"][1][:] *= ffn_gain  # A large gain lets a clamped GLU reach its limit.
+    if rope_freqs:
+        tensors["rope_freqs.weight"] = "F32", np.array(rope_freqs, np.float32)
     if reduced := options.get("reduced"):
         tensors["d2t"] = "I64", np.random.default_rng(0).permutation(sizes.vocabulary)[:reduced]
     return tiny.saved(path, metadata | (changes or {}), tensors)

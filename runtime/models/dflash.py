@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Batch, Norm, Normed, Ops, Plain, Weight
+from runtime.backends.ops import AttentionMask, Batch, Norm, Normed, Ops, Plain, Rescale, Weight
 from runtime.backends.sampling_rule import LARGEST_LOGIT
 from runtime.backends.sizes import ROW_ALIGNMENT
 from runtime.models.deepseek4 import DeepSeek4
+from runtime.models.dflash_backbone import DFlashBackbone
 from runtime.models.draft_head import DraftHead, HeadSteps
-from runtime.models.layers.basic import Copy, Linear, Scatter
+from runtime.models.layers.basic import Copy, Linear, Rescaled, Scatter
 from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.model import Model, Taps
-from runtime.models.qwen import Qwen3
-from runtime.models.shape import size
+from runtime.models.shape import number, size
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,16 +49,10 @@ class _Markov:
         ops.linear(batch, Plain(features), [(self.markov_w2, self.logits)], add=True)
 
 
-class _Backbone(Qwen3):
-    def window(self, index: int) -> int:
-        """`DFlash` gives each layer its mask."""
-        return 0
-
-
 class DFlash(DraftHead):
     @classmethod
     def attach(cls, file: ModelFile, target: Model) -> DFlash:
-        backbone = DeepSeek4 if "dflash.hyper_connection.count" in file.metadata else _Backbone
+        backbone = DeepSeek4 if "dflash.hyper_connection.count" in file.metadata else DFlashBackbone
         architecture = backbone(file, None if "token_embd.weight" in file.tensors else target.architecture.vocabulary)
         tapped = tuple(file.array("dflash.target_layers", int))
         if not tapped or min(tapped) < 0:
@@ -77,6 +71,11 @@ class DFlash(DraftHead):
     @cached_property
     def _has_markov(self) -> bool:
         return "markov_w1.weight" in self.file.tensors
+
+    @cached_property
+    def _logit_rescale(self) -> Rescale:
+        """It comes before the Markov bias. The target's own scale and cap are not borrowed with its output."""
+        return Rescale(factor=number(self.file, "logit_scale", 1), cap=number(self.file, "final_logit_softcapping", 0))
 
     @cached_property
     def skipped(self) -> int:
@@ -108,6 +107,8 @@ class DFlash(DraftHead):
         output = short.matrix("output", rows, width) if short.has("output") else architecture.output(self.owner(short))
         base = short.rows("block logits", rows)
         begin += [*merging, Linear(last, [(output, base)])]
+        if self._logit_rescale != Rescale():
+            begin.append(Rescaled(base, self._logit_rescale, base))
         return self._linked(short, HeadSteps(follow, begin, []), last, base)
 
     @property
@@ -117,10 +118,10 @@ class DFlash(DraftHead):
         return self.file.tensor("output.weight", None, None).rows if reduced else self.architecture.vocabulary
 
     def _sight(self, index: int) -> AttentionMask:
-        file, mask = self.file, self.architecture.mask
-        if any(file.array("dflash.attention.sliding_window_pattern", int, [])[index : index + 1]):
-            mask = AttentionMask(size(file, "attention.sliding_window"))
-        return replace(mask, causal=file.value("dflash.attention.causal", bool, False))
+        mask = self.architecture.mask
+        if isinstance(self.architecture, DFlashBackbone):
+            mask = self.architecture.attention_of(index).mask
+        return replace(mask, causal=self.file.value("dflash.attention.causal", bool, False))
 
     def _linked(self, loader: Loader, steps: HeadSteps, last: Normed, base: Tensor) -> HeadSteps:
         """Add what each guess does."""

@@ -17,7 +17,6 @@ _FOREIGN_ARCHITECTURES = {
 _FOREIGN_MARKS = {
     "selector_hidden": "a DFlash2 drafter",
     "joint_proj": "a drafter with a recurrent Markov head",
-    "post_ffw_norm": "a Gemma drafter",
     "hyper_connection.single_pass": "a DeepSeek-V4.1 drafter",
     "attention.kv_lora_rank": "a drafter with latent attention",
     "lilicorr": "a LiLiCorr drafter",
