@@ -82,7 +82,10 @@ PARTS = {
         "each architecture and draft head against its oracle, and doctor's kernel checks",
         gpu_tests("answers", "qwen", "deepseek", "mtp", "block_drafters", "doctor"),
     ),
-    "families": Part("the other families against the reference, and their promise", gpu_tests("families", "eagle3")),
+    "families": Part(
+        "the other families against the reference, and their promise",
+        gpu_tests("families", "eagle3", "block_drafter_families"),
+    ),
     "memcheck": sanitized("memcheck", *_OP_FILES, only=_SOME_OPS),
     "racecheck": sanitized("racecheck", *_OP_FILES, only="Q4_K or more_parts"),
 }

@@ -130,7 +130,7 @@ def muse_assistant_guesses(head, weights, tapped, anchor):
     return [(int(logits.argmax()), logits, None) for logits in states @ weights["output"].T]
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu"])
+@pytest.mark.parametrize("device", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_guesses_agree_with_a_second_implementation(target_of, name, device, tmp_path):
     file, ids, residuals = target_of(VARIANTS[name][0])
