@@ -11,7 +11,9 @@ from typing import Any
 
 from gguf import quants
 
-FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+FP8, FP8_ID = "F8_E4M3", 43  # llama.cpp has this type, and the gguf package does not
+FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, FP8: 1}
+ROW_SCALE_BYTES = 4  # each packed row of FP8 has a float32 scale
 
 
 @dataclass(frozen=True)
@@ -173,11 +175,13 @@ BLOCK_TYPES = {kind.name: kind for kind in _TYPES}
 
 PACKED_TYPES = (*FLOAT_BYTES, *BLOCK_TYPES)  # those that the back ends have kernels for
 WIDENED_TYPES = ("IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0", "NVFP4")  # those that become F16 at load
-NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}  # llama.cpp has these, and the gguf package does not
+NEWER_TYPES = {42: "Q2_0"}  # llama.cpp has these, and the gguf package does not
 OTHER_QUANTIZATION = "Use another quantization of the model, such as Q4_K_M or Q8_0."
 
 
 def packed_row_bytes(type_name: str, columns: int) -> int:
     if kind := BLOCK_TYPES.get(type_name):
         return columns // kind.values * kind.packed_bytes
+    if type_name == FP8:
+        return ROW_SCALE_BYTES + columns
     return columns * FLOAT_BYTES[type_name]

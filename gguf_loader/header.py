@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_loader.blocks import NEWER_TYPES, OTHER_QUANTIZATION
+from gguf_loader.blocks import FP8, FP8_ID, NEWER_TYPES, OTHER_QUANTIZATION
 from gguf_loader.errors import BadInput
 from gguf_loader.foreign_files import why_not_gguf
 from gguf_loader.tensors import StoredTensor
@@ -89,17 +89,24 @@ class _Reader(gguf.GGUFReader):
             *_, dims, type_id, offset = field.parts
             if not 1 <= len(dims) <= 4:
                 raise ValueError(f"{field.name!r:.80} has {len(dims)} dimensions")
-            if type_id[0] not in gguf.GGML_QUANT_SIZES:
+            if type_id[0] not in gguf.GGML_QUANT_SIZES and type_id[0] != FP8_ID:
                 raise BadInput(f"{self.path}: {field.name!r:.80} {_type_refusal(int(type_id[0]))}")
             if int(offset[0]) % self.alignment:
                 raise ValueError(f"{field.name!r:.80} is not aligned")
-            kind, shape = gguf.GGMLQuantizationType(type_id[0]), tuple(reversed(dims.tolist()))
-            row_bytes = gguf.quant_shape_to_byte_shape(shape, kind)[-1]
+            shape = tuple(reversed(dims.tolist()))
+            type_name, row_bytes = _type_and_row_bytes(int(type_id[0]), shape)
             start = int(start_offs) + int(offset[0])
-            self.stored.append(StoredTensor(field.name, kind.name, shape, self.path, start, row_bytes))
+            self.stored.append(StoredTensor(field.name, type_name, shape, self.path, start, row_bytes))
         for first, second in pairwise(sorted(self.stored, key=lambda tensor: tensor.offset)):
             if first.offset + first.nbytes > second.offset:
                 raise ValueError(f"{first.name!r:.80} overlaps {second.name!r:.80}")
+
+
+def _type_and_row_bytes(type_id: int, shape: tuple[int, ...]) -> tuple[str, int]:
+    if type_id == FP8_ID:
+        return FP8, shape[-1]
+    kind = gguf.GGMLQuantizationType(type_id)
+    return kind.name, gguf.quant_shape_to_byte_shape(shape, kind)[-1]
 
 
 def _type_refusal(type_id: int) -> str:

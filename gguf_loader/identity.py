@@ -6,6 +6,8 @@ import hashlib
 import json
 from typing import TYPE_CHECKING
 
+from gguf_loader.tensors import ScaledTensor
+
 if TYPE_CHECKING:
     from gguf_loader.model_file import ModelFile
 
@@ -17,7 +19,8 @@ def read_identity(file: ModelFile) -> str:
     own = f"{file.architecture}.", "tokenizer.ggml.tokens"
     keys = {key: value for key, value in file.metadata.items() if key.startswith(own)}
     digest = hashlib.sha256(json.dumps(keys, sort_keys=True, default=repr).encode())
-    for name, tensor in sorted(file.tensors.items()):
+    scales = {tensor.scale.name: tensor.scale for tensor in file.tensors.values() if isinstance(tensor, ScaledTensor)}
+    for name, tensor in sorted((file.tensors | scales).items()):
         digest.update(json.dumps([name, tensor.type, tensor.shape]).encode())
         size = min(tensor.nbytes, _SAMPLE_BYTES)
         with tensor.path.open("rb") as stored:

@@ -11,14 +11,13 @@ from math import isfinite
 from pathlib import Path
 from typing import NamedTuple
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from gguf_loader.blocks import PACKED_TYPES
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from gguf_loader.tensors import PickedRows, StoredTensor, TensorView
+from gguf_loader.tensors import PickedRows, StoredTensor, TensorView, dequantize
 
 _IN_ADAPTER = re.compile(r"(.+)\.lora_[ab]")
 _IN_MODEL = re.compile(r"(.+)\.lora_[ab]\.\d+")  # ends with the adapter's number
@@ -112,7 +111,7 @@ def _check_pair(adapter: ModelFile, file: ModelFile, name: str) -> None:
 
 
 def _floats(tensor: StoredTensor, first: int, rows: int) -> NDArray[np.float32]:
-    return gguf.dequantize(tensor.read_rows(first, rows), gguf.GGMLQuantizationType[tensor.type])
+    return dequantize(tensor.read_rows(first, rows), tensor.type)
 
 
 @dataclass(frozen=True)

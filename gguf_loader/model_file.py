@@ -11,6 +11,7 @@ from gguf_loader.blocks import OTHER_QUANTIZATION
 from gguf_loader.errors import BadInput
 from gguf_loader.header import read_header
 from gguf_loader.identity import read_identity
+from gguf_loader.scales import attach_scales, refuse_unused_scale
 from gguf_loader.tensors import StoredTensor
 
 T = TypeVar("T")
@@ -24,6 +25,10 @@ def shard_names(name: str) -> list[str]:
     if not match or not int(match[2]):
         return [name]
     return [f"{match[1]}-{number:05}-of-{match[2]}.gguf" for number in range(1, int(match[2]) + 1)]
+
+
+def _architecture_or_nothing(metadata: dict[str, Any]) -> str:
+    return str(metadata.get("general.architecture", ""))
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,8 @@ class ModelFile:
         for tensor in (tensor for _, stored in headers for tensor in stored):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise BadInput(f"{tensor.path} repeats the tensor {tensor.name}. Download the model again.")
-        return cls(paths[0], headers[0][0], tensors)
+        metadata = headers[0][0]
+        return cls(paths[0], metadata, attach_scales(tensors, _architecture_or_nothing(metadata)))
 
     @cached_property
     def identity(self) -> str:
@@ -109,4 +115,5 @@ class ModelFile:
         lengths = zip(shape, tensor.shape, strict=False)
         if len(shape) != len(tensor.shape) or any(not got or want not in (None, got) for want, got in lengths):
             raise BadInput(f"{self.path}: {name} has shape {tensor.shape}, but the metadata calls for {shape}.")
+        refuse_unused_scale(tensor, self.tensors, _architecture_or_nothing(self.metadata))
         return tensor

@@ -1,13 +1,14 @@
 """Writes GGUF files of random numbers."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_loader.blocks import BLOCK_TYPES, WIDENED_TYPES
+from gguf_loader import fp8
+from gguf_loader.blocks import BLOCK_TYPES, FP8, FP8_ID, WIDENED_TYPES
 
 Tensors = dict[str, tuple[str, NDArray[Any]]]  # each with its type's name, and its bytes or numbers
 
@@ -35,7 +36,10 @@ def tokenizer_keys(padding: int = 0) -> dict[str, Any]:
 
 def random_matrix(rng: np.random.Generator, type_name: str, rows: int, columns: int, spread: float = 0) -> NDArray[Any]:
     """The bytes of a matrix. Quantized blocks are random bits, with d set so that the values have the given spread."""
-    spread, kind = spread or columns**-0.5, gguf.GGMLQuantizationType[type_name]
+    spread = spread or columns**-0.5
+    if type_name == FP8:
+        return fp8.encode(rng.normal(0, spread, (rows, columns)))
+    kind = gguf.GGMLQuantizationType[type_name]
     block = BLOCK_TYPES.get(type_name)
     if type_name in WIDENED_TYPES:  # random bytes, keeping only blocks whose values are modest
         values, size = gguf.GGML_QUANT_SIZES[kind]
@@ -77,7 +81,10 @@ def new_writer(path: Path, metadata: dict[str, Any], **options: Any) -> gguf.GGU
 def write_gguf(path: Path, metadata: dict[str, Any], tensors: Tensors, **options: Any) -> Path:
     writer = new_writer(path, metadata, **options)
     for name, (type_name, data) in tensors.items():
-        writer.add_tensor(name, data.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType[type_name])
+        if type_name == FP8:  # The writer looks up a type's block size only for unsigned bytes.
+            writer.add_tensor(name, data.view(np.int8), raw_dtype=cast(gguf.GGMLQuantizationType, FP8_ID))
+        else:
+            writer.add_tensor(name, data.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType[type_name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

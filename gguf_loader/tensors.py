@@ -1,15 +1,25 @@
-"""Tensors on disk, and views that rearrange or widen their rows as they are read."""
+"""Tensors on disk, and views that rearrange, widen or scale their rows as they are read."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from gguf_loader import fp8
+from gguf_loader.blocks import FP8, ROW_SCALE_BYTES
 from gguf_loader.errors import BadInput
+
+
+def dequantize(rows: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
+    if type_name == FP8:
+        return fp8.decode(rows)
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType[type_name])
 
 
 @dataclass(frozen=True)
@@ -61,9 +71,33 @@ class StoredTensor:
             if file.readinto(out.data) != out.nbytes:
                 raise BadInput(f"{self.path} ends within {self.name}. It was cut short after it was opened.")
 
+    def read_scales(self, first: int, count: int) -> NDArray[np.float32]:
+        """The number that each of some rows is multiplied by. Only FP8 has any other than 1."""
+        return np.ones(count, np.float32)
+
     def read_floats(self) -> NDArray[np.float32]:
-        values = gguf.dequantize(self.read_rows(0, self.rows), gguf.GGMLQuantizationType[self.type])
-        return np.array(values).reshape(self.shape)
+        values = np.array(dequantize(self.read_rows(0, self.rows), self.type))
+        if self.type == FP8:
+            values *= self.read_scales(0, self.rows)[:, None]
+        return values.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class ScaledTensor(StoredTensor):
+    """FP8 codes, whose scale is another tensor: one number, or one for each matrix of a stack."""
+
+    scale: StoredTensor
+    whole_offset: int  # `split` moves `offset`, and leaves this at the first row of the file's tensor
+    rows_per_scale: int
+
+    @classmethod
+    def of(cls, codes: StoredTensor, scale: StoredTensor) -> "ScaledTensor":
+        place = codes.path, codes.offset, codes.row_bytes
+        return cls(codes.name, codes.type, codes.shape, *place, scale, codes.offset, codes.rows // scale.shape[0])
+
+    def read_scales(self, first: int, count: int) -> NDArray[np.float32]:
+        first += (self.offset - self.whole_offset) // self.row_bytes
+        return self.scale.read_floats()[np.arange(first, first + count) // self.rows_per_scale]
 
 
 @dataclass(frozen=True)
@@ -85,8 +119,28 @@ class WidenedTensor(TensorView):
         return cls(source.name, "F16", source.shape, source.path, source.offset, 2 * source.shape[-1], source)
 
     def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
-        values = gguf.dequantize(self.source.read_rows(first, count), gguf.GGMLQuantizationType[self.source.type])
+        values = dequantize(self.source.read_rows(first, count), self.source.type)
         return values.astype(np.float16).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class Fp8Rows(TensorView):
+    """FP8 as the repackers take it. Each row is a float32 scale, and then its codes.
+
+    Kernels shift a code into a float16, so the scale includes `fp8.HALF_FACTOR`.
+    That shift makes a NaN code finite, so a row that holds one gets NaN as its scale.
+    """
+
+    @classmethod
+    def of(cls, source: StoredTensor) -> "Fp8Rows":
+        row_bytes = ROW_SCALE_BYTES + source.row_bytes
+        return cls(source.name, source.type, source.shape, source.path, source.offset, row_bytes, source)
+
+    def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
+        codes = self.source.read_rows(first, count)
+        scales = self.source.read_scales(first, count) * np.float32(fp8.HALF_FACTOR)
+        scales[fp8.rows_with_nan(codes)] = np.nan
+        return np.concatenate([scales[:, None].view(np.uint8), codes], axis=1)
 
 
 @dataclass(frozen=True)
@@ -95,10 +149,16 @@ class PickedRows(TensorView):
     within: range | tuple[int, ...]
 
     def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
+        return self._pick(self.source.read_rows, first, count)
+
+    def read_scales(self, first: int, count: int) -> NDArray[np.float32]:
+        return self._pick(self.source.read_scales, first, count)
+
+    def _pick(self, read: Callable[[int, int], NDArray[Any]], first: int, count: int) -> NDArray[Any]:
         runs, index = np.divmod(np.arange(first, first + count), len(self.within))
         within = np.array(self.within)[index]
         wanted = runs * self.run + np.minimum(within, self.run - 1)
         low, high = int(wanted.min()), int(wanted.max())
-        rows = np.asarray(self.source.read_rows(low, high + 1 - low))[wanted - low]
+        rows: NDArray[Any] = np.asarray(read(low, high + 1 - low))[wanted - low]
         rows[within >= self.run] = 0
         return rows

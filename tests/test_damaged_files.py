@@ -110,7 +110,7 @@ def test_a_folder_is_no_file(tmp_path):
     assert "it is a folder" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize(("type_id", "name"), [(42, "Q2_0"), (43, "F8_E4M3")])
+@pytest.mark.parametrize(("type_id", "name"), [(42, "Q2_0")])
 def test_a_newer_weight_type_is_named(tmp_path, type_id, name):
     tensor = _pair(b"t", 1, struct.pack("<QIQ", 64, type_id, 0))
     (tmp_path / "file.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 1, 0) + tensor + bytes(99))

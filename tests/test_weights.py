@@ -1,4 +1,4 @@
-"""Every weight type on every form of the kernels, against `gguf.dequantize`."""
+"""Every weight type on every form of the kernels, against `gguf.dequantize`, or torch for FP8."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.blocks import BLOCK_TYPES, PACKED_TYPES, packed_row_bytes
+from gguf_loader.blocks import BLOCK_TYPES, FP8, PACKED_TYPES, packed_row_bytes
 from runtime.backends.ops import Glu, Norm, Normed, Plain
 from tests.backends import KERNELS, batch_of, make_backend, rows_of, same_bits
 from tests.tiny import random_matrix, stored_matrix
@@ -32,7 +32,10 @@ every_type = on_all_kernels(PACKED_TYPES)
 
 
 def load(backend, folder, type_name, data):
-    exact = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
+    if type_name == FP8:
+        exact = torch.from_numpy(data).view(torch.float8_e4m3fn).float().numpy()
+    else:
+        exact = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
     return backend.load(stored_matrix(folder, type_name, data)), torch.from_numpy(exact.copy())
 
 

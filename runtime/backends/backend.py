@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gguf_loader.tensors import StoredTensor
+from gguf_loader.blocks import FP8
+from gguf_loader.tensors import Fp8Rows, StoredTensor
 from runtime.backends.batch_table import HEADER_WORDS
 from runtime.backends.cache_types import CacheType
 from runtime.backends.ops import Batch, KvCache, Ops, Store, Weight
@@ -74,10 +75,12 @@ def as_weight(tensor: StoredTensor, *data: Tensor) -> Weight:
     return Weight(tensor.name, tensor.type, rows, columns, data, tensor.rows // rows)
 
 
-def in_whole_panels(tensor: StoredTensor, panel: int) -> StoredTensor:
-    """The rows of a stack, with zeros after each matrix so that the next one starts a panel."""
-    rows = tensor.shape[-2]
-    return tensor.picked(rows, range(round_up(rows, panel))) if len(tensor.shape) == 3 else tensor
+def rows_to_pack(tensor: StoredTensor, panel: int) -> StoredTensor:
+    """The rows as a repacker reads them. Zeros follow each matrix of a stack, so that the next one starts a panel."""
+    if len(tensor.shape) == 3:
+        rows = tensor.shape[-2]
+        tensor = tensor.picked(rows, range(round_up(rows, panel)))
+    return Fp8Rows.of(tensor) if tensor.type == FP8 else tensor
 
 
 class Backend(ABC):

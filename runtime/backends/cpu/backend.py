@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gguf_loader.tensors import StoredTensor
-from runtime.backends.backend import Backend, Step, as_weight, in_whole_panels
+from runtime.backends.backend import Backend, Step, as_weight, rows_to_pack
 from runtime.backends.cache_types import CacheType
 from runtime.backends.cpu.builder import LANES
 from runtime.backends.cpu.compiler import compiled
@@ -63,7 +63,7 @@ class CpuBackend(Backend):
             self._packing.popleft().result()
 
     def load(self, tensor: StoredTensor) -> Weight:
-        return as_weight(tensor, self._repack(in_whole_panels(tensor, LANES)))
+        return as_weight(tensor, self._repack(rows_to_pack(tensor, LANES)))
 
     def _repack(self, tensor: StoredTensor) -> Tensor:
         columns = tensor.shape[-1]

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from runtime.backends.cpu.builder import F32, F64, I16, I32, LANES, Value, vec
+from gguf_loader.blocks import FP8
+from runtime.backends.cpu.builder import F32, F64, I8, I16, I32, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.ops import GELU_TERMS
 
@@ -93,7 +94,10 @@ def is_finite(x: Value) -> Value:
 
 
 def load_floats(k: Kernel, address: Value, type_name: str, lanes: int = LANES) -> Value:
-    """Load consecutive F32, F16 or BF16 numbers."""
+    """Load consecutive F32, F16, BF16 or FP8 numbers. FP8 numbers still need their row's scale: see `Fp8Rows`."""
+    if type_name == FP8:
+        # Widening copies the sign upwards. The shift puts one copy in bit 15, and the mask clears the one in bit 14.
+        return k.isa.from_half(address.load(vec(I8, lanes)).to(I16) << 7 & 0xBF80)
     if type_name == "F32":
         return address.load(vec(F32, lanes))
     bits = address.load(vec(I16, lanes))

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES
+from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8
 from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I8, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.isa import Group
 from runtime.backends.cpu.kernel import Kernel, Matrix
 from runtime.backends.cpu.layout import ROWS_PER_TILE, StagedBlock
 from runtime.backends.cpu.maths import load_floats
-from runtime.backends.cpu.panels import PanelBlock, panel_bytes
+from runtime.backends.cpu.panels import PanelBlock, float_column
 
 _PREFETCH_BYTES = 3072
 
@@ -105,12 +105,15 @@ def _float_product(
     totals = [k.variable(vec(F32)) for _ in starts]
     block_bytes = StagedBlock.of(type_name).nbytes
     with k.loop(0, columns, LANES) as first:
-        ahead.keep_up(panel_bytes(type_name, LANES))
+        ahead.keep_up(LANES * LANES * FLOAT_BYTES[type_name])
         block = first // LANES * (k.isa.tokens * block_bytes)
         with k.loop(0, (columns - first).at_most(LANES)) as column:
-            weights = load_floats(k, panel + (first + column) * (LANES * FLOAT_BYTES[type_name]), type_name)
+            weights = load_floats(k, float_column(panel, type_name, first + column), type_name)
             for start, total in zip(starts, totals, strict=True):
                 total.value = k.fma(weights, (start + (block + column * 4)).load(F32), total.value)
+    if type_name == FP8:
+        row_scales = panel.load(vec(F32))
+        return [total.value * row_scales for total in totals]
     return [total.value for total in totals]
 
 

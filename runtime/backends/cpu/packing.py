@@ -1,11 +1,11 @@
 """The kernels that pack weights into panels, and unpack one row again."""
 
-from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, Bits, Field, width_of
+from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, ROW_SCALE_BYTES, Bits, Field, width_of
 from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
-from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.kernel import Kernel, Matrix
 from runtime.backends.cpu.maths import load_floats
-from runtime.backends.cpu.panels import PanelBlock, panel_bytes
+from runtime.backends.cpu.panels import PanelBlock, float_column, panel_bytes
 
 
 def _gather(source: Value, piece: Bits, indices: list[int]) -> Value:
@@ -66,11 +66,23 @@ def _pack_block(layout: PanelBlock, source: Value, block: Value, lane: Value) ->
         (block + lane * 2 + layout.dmin).store((source + kind.dmin).load(I16))
 
 
+def _repack_fp8(k: Kernel, source: Matrix, panels: Matrix, rows: Value) -> None:
+    """The source is `Fp8Rows`."""
+    with k.loop(0, rows) as row:
+        panel, lane = panels[row // LANES], row % LANES
+        (panel + lane * ROW_SCALE_BYTES).store(source[row].load(F32))
+        with k.loop(0, source.row_bytes - ROW_SCALE_BYTES) as column:
+            (float_column(panel, FP8, column) + lane).store((source[row] + ROW_SCALE_BYTES + column).load(I8))
+
+
 def repack(k: Kernel, type_name: str) -> None:
     """Turn rows as the file has them into panels, in one call. The rows that fill up the last panel stay zero."""
     source = k.matrix()
     panels = k.matrix()
     (rows,) = k.words(1)
+    if type_name == FP8:
+        _repack_fp8(k, source, panels, rows)
+        return
     kind = BLOCK_TYPES.get(type_name)
     size, step = (
         (kind.nbytes, PanelBlock.of(type_name).nbytes) if kind else (FLOAT_BYTES[type_name], panel_bytes(type_name, 1))
@@ -98,7 +110,10 @@ def embed(k: Kernel, type_name: str) -> None:
     panel, lane = panels[token // LANES], token % LANES
     if size := FLOAT_BYTES.get(type_name):
         with k.loop(0, columns) as column:
-            (out[row] + column * 4).store(load_floats(k, panel + (column * LANES + lane) * size, type_name, 1))
+            value = load_floats(k, float_column(panel, type_name, column) + lane * size, type_name, 1)
+            if type_name == FP8:
+                value *= (panel + lane * ROW_SCALE_BYTES).load(F32)
+            (out[row] + column * 4).store(value)
         return
     layout = PanelBlock.of(type_name)
     kind = layout.kind

@@ -1,8 +1,10 @@
 """The layout of weights in memory, and how kernels read it.
 
 Sixteen rows lie together as a panel, so that each vector lane serves one output and nothing is summed across lanes.
-A float panel holds 16 numbers per column. A quantized one holds a block after another, each a run of lines. A line has
-the same few bytes of every row, and small numbers fill those bytes from the lowest bits up. In order:
+A float panel holds 16 numbers per column. In FP8, the 16 float32 scales of its rows come first.
+
+A quantized panel holds a block after another, each a run of lines. A line has the same few bytes of every row, and
+small numbers fill those bytes from the lowest bits up. In order:
 - a plane of lines for each piece of the codes, with four bytes per row. Bits `w*s` and up of byte b are a w-bit piece
   of code 4s+b. A grid type has one byte per row instead, and then its signs likewise;
 - the scales, then the mins, with a line for each pair of groups;
@@ -13,7 +15,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gguf_loader.blocks import BLOCK_TYPES, BlockType, packed_row_bytes
+from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, ROW_SCALE_BYTES, BlockType, packed_row_bytes
 from runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import load_floats
@@ -21,6 +23,12 @@ from runtime.backends.cpu.maths import load_floats
 
 def panel_bytes(type_name: str, columns: int) -> int:
     return LANES * packed_row_bytes(type_name, columns)
+
+
+def float_column(panel: Value, type_name: str, column: Value) -> Value:
+    """The address of one column's 16 numbers in a float panel."""
+    scale_bytes = LANES * ROW_SCALE_BYTES if type_name == FP8 else 0
+    return panel + scale_bytes + column * (LANES * FLOAT_BYTES[type_name])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gguf_loader.tensors import StoredTensor
-from runtime.backends.backend import Backend, Mailbox, Step, Transfer, as_weight, in_whole_panels
+from runtime.backends.backend import Backend, Mailbox, Step, Transfer, as_weight, rows_to_pack
 from runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from runtime.backends.cuda import layout
 from runtime.backends.cuda.device import Card
@@ -54,7 +54,7 @@ class CudaBackend(Backend):
 
     def load(self, tensor: StoredTensor) -> Weight:
         kind = Format.of(tensor.type, tensor.shape[-1], self.ops.tiles)
-        planes = self._loader.allocate(in_whole_panels(tensor, PANEL), kind, self._take)
+        planes = self._loader.allocate(rows_to_pack(tensor, PANEL), kind, self._take)
         if tensor.type not in self._codebooks:
             self._codebooks[tensor.type] = self.constant(codebook(tensor.type))
         if not self._is_loading:

@@ -13,7 +13,7 @@ import triton.language as tl
 from runtime.backends.cuda import tiles
 from runtime.backends.cuda.batch import TOKEN, live_rows, row_record
 from runtime.backends.cuda.ordering import arrives_last, load_fresh, prefetch_weights, wait_for_inputs
-from runtime.backends.cuda.unpack import unpack
+from runtime.backends.cuda.unpack import fp8_row_scales, unpack
 
 PANEL, TOKENS, FEW_TOKENS = tl.constexpr(tiles.PANEL), tl.constexpr(tiles.TOKENS), tl.constexpr(tiles.FEW_TOKENS)
 PROGRAMS = tl.constexpr(tiles.PROGRAMS)
@@ -48,6 +48,8 @@ def embed(
         token = tl.load(row_record(batch, row) + TOKEN)
         tile = (token // PANEL).to(tl.int64) * tl.num_programs(1) + step
         weights = unpack(planes, codebook, tile, tl.float32, FORMAT)
+        if FORMAT.is_fp8:
+            weights *= fp8_row_scales(planes, token // PANEL)
         values = tl.sum(tl.where(tl.arange(0, PANEL)[:, None] == token % PANEL, weights, 0.0), 0)
         column = step * FORMAT.step + tl.arange(0, FORMAT.step)
         tl.store(out + row * out_stride + column, values, column < columns)
@@ -81,6 +83,12 @@ def multiply_segment(
             values = tl.load(inputs[None, :] + column[:, None] + block * TOKENS * TOKEN_STRIDE)
             grown += (tl.dot(weights, values, sums[block], input_precision="ieee"),)
         sums = grown
+    if F.is_fp8:
+        row_scales = fp8_row_scales(planes, panel)
+        scaled: tl.tuple = ()
+        for block in tl.static_range(BATCHES):
+            scaled += (sums[block] * row_scales,)
+        sums = scaled
     return sums
 
 

@@ -6,10 +6,12 @@ Rows are padded to whole panels, and every plane is [panel, tile, ...], so a pro
 |---|---|
 | codes | [run of 32 columns, row, word]. A warp then reads its words from shared memory with no bank conflict. |
 | scales, mins, d, dmin; a grid type's codes and signs | [number, row], filling words from the lowest bits up |
-| a float matrix | [row, column] |
+| an F32, F16 or BF16 matrix | [row, column] |
 
 Bits `16h + w*s` and up of a word of codes are a w-bit piece of its code `2s + h`, so one shift and one mask make two
 float16 values. A table type's codes fill a word in order instead.
+
+FP8 has a plane of 8-bit codes. Its plane d is [panel, row]: the float32 scales of `Fp8Rows`.
 """
 
 import struct
@@ -20,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, Bits, BlockType, Field, width_of
+from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, ROW_SCALE_BYTES, Bits, BlockType, Field, width_of
 from runtime.backends.cuda.tiles import PANEL, Tiles
 from runtime.backends.sizes import round_up
 
@@ -41,7 +43,7 @@ class Planes(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
-    """The constants that tell a kernel how to unpack a weight. A float type has only the first four."""
+    """The constants that tell a kernel how to unpack a weight. F32, F16 and BF16 have only the first four."""
 
     name: str
     step: int  # columns in a tile
@@ -62,10 +64,13 @@ class Format:
     d_factor: float = 0
     mins: bool = False
     dmin: bool = False
+    is_fp8: bool = False
 
     @classmethod
     def of(cls, type_name: str, columns: int, tiles: Tiles) -> "Format":
         step, tensor_cores = tiles.step_columns(type_name, columns), tiles.uses_tensor_cores(type_name)
+        if type_name == FP8:
+            return cls(type_name, step, PANEL * step // 4, tensor_cores, low=8, is_fp8=True)
         kind = BLOCK_TYPES.get(type_name)
         if kind is None:
             return cls(type_name, step, PANEL * step, tensor_cores)
@@ -108,6 +113,8 @@ def codebook(type_name: str) -> Tensor:
 
 def plane_sizes(kind: Format, columns: int) -> dict[str, int]:
     """The bytes that one panel takes in each plane that the type has."""
+    if kind.is_fp8:
+        return {"low": PANEL * round_up(columns, kind.step), "d": PANEL * ROW_SCALE_BYTES}
     block = BLOCK_TYPES.get(kind.name)
     if block is None:
         return {"low": PANEL * round_up(columns, kind.step) * FLOAT_BYTES[kind.name]}
@@ -134,6 +141,19 @@ def _tiled(rows: Tensor, per_tile: int) -> Tensor:
     return rows.unflatten(0, (-1, PANEL)).unflatten(2, (-1, per_tile)).transpose(1, 2)
 
 
+def _in_pairs(codes: Tensor, width: int) -> Tensor:
+    """Order tiled codes so that a word's even codes go to its low half, and the odd ones to its high half."""
+    return codes.unflatten(3, (-1, 16 // width, 2)).transpose(4, 5)
+
+
+def _fp8_plane(name: str, raw: Tensor, kind: Format) -> Tensor:
+    scales, codes = raw[:, :ROW_SCALE_BYTES], raw[:, ROW_SCALE_BYTES:]
+    if name == "d":
+        return scales
+    padded = pad(codes, (0, -codes.shape[1] % kind.step))
+    return _in_pairs(_tiled(padded, 32), 8)
+
+
 class Repacker:
     """Repacks rows with torch ops that never wait for the device: the index vectors are uploaded only once."""
 
@@ -150,6 +170,8 @@ class Repacker:
             plane.view(packed.shape).copy_(packed)
 
     def _plane(self, name: str, raw: Tensor, kind: Format) -> Tensor:
+        if kind.is_fp8:
+            return _fp8_plane(name, raw, kind)
         block = BLOCK_TYPES.get(kind.name)
         if block is None:
             tile_bytes = kind.step * FLOAT_BYTES[kind.name]
@@ -171,8 +193,8 @@ class Repacker:
         if block.signs:
             return self._packed(_tiled(codes, 1), piece.width)
         codes = _tiled(codes, 32)
-        if not block.table:  # a word's even codes go to its low half, and the odd ones to its high half
-            codes = codes.unflatten(3, (-1, 16 // piece.width, 2)).transpose(4, 5)
+        if not block.table:
+            codes = _in_pairs(codes, piece.width)
         return self._packed(codes, piece.width)
 
     def _signs(self, blocks: Tensor, block: BlockType) -> Tensor:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from gguf_loader.blocks import BLOCK_TYPES
+from gguf_loader.blocks import BLOCK_TYPES, FP8
 from runtime.backends.sizes import ceil_div, round_up
 
 PANEL = 64  # weight rows in a program
@@ -121,8 +121,9 @@ class Tiles:
         if not self.uses_tensor_cores(type_name):
             return 32
         kind = BLOCK_TYPES.get(type_name)
-        # Floats, and the values that a grid type looks up, are prefetched at full size and would fill shared memory.
-        most = 64 if kind is None or kind.signs else self.tuned.step_columns
+        # 16-bit floats, and the values that a grid type looks up, are prefetched and would fill shared memory.
+        is_wide = bool(kind.signs) if kind else type_name != FP8
+        most = 64 if is_wide else self.tuned.step_columns
         return max(math.gcd(columns, most), 32)
 
     def batches(self, type_name: str) -> int:

@@ -168,9 +168,25 @@ def _scales_and_offsets(planes: tl.tuple, tile: tl.tensor, TYPE: tl.constexpr, F
 
 
 @triton.jit
+def _fp8_pairs(plane: tl.tensor, tile: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Pairs of float16. The shift leaves each sign in bit 14, and adding that bit to itself carries it to bit 15."""
+    shifted = _code_pairs(plane, tile, 8, F.step) << 7
+    return shifted + (shifted & (0x4000 * BOTH_HALVES))
+
+
+@triton.jit
+def fp8_row_scales(planes: tl.tuple, panel: tl.tensor) -> tl.tensor:
+    """[PANEL, 1] float32. A float16 weight cannot hold a code times its scale, so the scale is applied to the sum."""
+    _, _, _, _, _, d, _ = planes
+    return tl.load(d + panel * PANEL + tl.arange(0, PANEL)[:, None]).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def unpack(planes: tl.tuple, codebook: tl.tensor, tile: tl.tensor, TYPE: tl.constexpr, F: tl.constexpr) -> tl.tensor:
-    """The [PANEL, F.step] weights of one tile. In float32 they are exact."""
-    if F.low == 0:
+    """The [PANEL, F.step] weights of one tile. In float32 they are exact. FP8 still needs `fp8_row_scales`."""
+    if F.is_fp8:
+        weights = _halves(_fp8_pairs(planes[0], tile, F))
+    elif F.low == 0:
         place = tl.arange(0, PANEL)[:, None] * F.step + tl.arange(0, F.step)[None, :]
         weights = tl.load(planes[0] + tile * F.tile_elements + place)
         if weights.dtype == tl.bfloat16:
