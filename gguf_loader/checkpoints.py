@@ -8,14 +8,14 @@ from pathlib import Path
 
 from gguf_loader.cache import cache_folder, make_once
 from gguf_loader.errors import BadInput
+from gguf_loader.shard_index import has_weights, weight_files
 
 CONVERTED_TYPES = ("Q8_0", "Q4_0", "F16")  # the first is the default
-WEIGHTS = re.compile(r"model[^/]*\.safetensors")
 SMALL_FILES = re.compile(r"[^/]*\.json|tokenizer\.model|chat_template\.jinja")
 
 
 def is_checkpoint(names: Collection[str]) -> bool:
-    return "config.json" in names and any(map(WEIGHTS.fullmatch, names))
+    return "config.json" in names and has_weights(names)
 
 
 def check_convertible(folder: Path) -> None:
@@ -28,10 +28,10 @@ def check_convertible(folder: Path) -> None:
         raise BadInput(f"The checkpoint in {folder} is damaged or incomplete: {error!r}") from error
 
 
-def convert_once(folder: Path, target: Path, type_name: str) -> Path:
+def convert_once(folder: Path, target: Path, type_name: str, note: Callable[[str], None]) -> Path:
     from gguf_loader import convert
 
-    return make_once(target, lambda partial: convert.convert(folder, partial, type_name))
+    return make_once(target, lambda partial: convert.convert(folder, partial, type_name, note))
 
 
 def converted_folder(folder: Path, note: Callable[[str], None]) -> Path:
@@ -41,9 +41,8 @@ def converted_folder(folder: Path, note: Callable[[str], None]) -> Path:
         names = sorted(path.name for path in folder.iterdir())
         if not is_checkpoint(names):
             raise BadInput(_no_checkpoint(folder, names))
-        stats = {
-            name: (folder / name).stat() for name in names if WEIGHTS.fullmatch(name) or SMALL_FILES.fullmatch(name)
-        }
+        weights = weight_files(folder, names)
+        stats = {name: (folder / name).stat() for name in names if name in weights or SMALL_FILES.fullmatch(name)}
     except OSError as error:
         raise BadInput(f"Cannot read {error.filename}: {error.strerror}.") from error
     versions = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
@@ -53,7 +52,7 @@ def converted_folder(folder: Path, note: Callable[[str], None]) -> Path:
         return target
     check_convertible(folder)
     note(f"{folder} is converted once, to {target}")
-    return convert_once(folder, target, type_name)
+    return convert_once(folder, target, type_name, note)
 
 
 def _no_checkpoint(folder: Path, names: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Converts a safetensors checkpoint to GGUF, with the names, layouts and keys of llama.cpp's converter."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -13,36 +14,42 @@ from safetensors import SafetensorError
 from gguf_loader.conversion.config import read_settings
 from gguf_loader.conversion.family import Config, Family, Metadata
 from gguf_loader.conversion.plan import Planned, plan_tensors
-from gguf_loader.conversion.shards import text_tensors
+from gguf_loader.conversion.scaled_fp8 import Scaled, apply_scales, scale_names
+from gguf_loader.conversion.shards import text_names, text_tensors
 from gguf_loader.conversion.tokenizer import has_tokenizer, write_tokenizer
 from gguf_loader.errors import BadInput
 from gguf_loader.progress import progress_bar
+from gguf_loader.shard_index import read_index
 
 
 def read_config(folder: Path) -> Config:
     """Return the checkpoint's settings, if it is one that can be converted. No weights are needed.
 
-    The tokenizer is checked too, if its files are in the folder.
+    The tokenizer and the names of FP8 scales are checked too, if the tokenizer's files and the index are in the folder.
     """
     with _blaming(folder):
         family, config = read_settings(folder)
         rehearsal = gguf.GGUFWriter(None, family.architecture)
         _add_metadata(rehearsal, family.metadata(config))
         family.vectors(config)
+        scale_names(text_names(read_index(folder, os.listdir(folder))))
         if has_tokenizer(folder):
             write_tokenizer(rehearsal, folder, family, config)
     return config
 
 
-def convert(folder: Path, target: Path, type_name: str) -> None:
+def convert(folder: Path, target: Path, type_name: str, note: Callable[[str], None] = lambda _: None) -> None:
     """Write the checkpoint in `folder` to `target`, a piece of a tensor at a time."""
     with _blaming(folder):
         family, config = read_settings(folder)
-        plan = _computed(family, config) + plan_tensors(family, config, text_tensors(folder), Type[type_name])
+        tensors = apply_scales(text_tensors(folder), config["fp8_block"])
+        plan = _computed(family, config) + plan_tensors(family, config, tensors, Type[type_name])
         names = {tensor.name for tensor in plan}
         if "token_embd.weight" not in names:
             raise ValueError("it has no embedding")
         config["mtp_blocks"] = int(f"blk.{config['num_hidden_layers']}.nextn.eh_proj.weight" in names)
+        if any(isinstance(tensor, Scaled) for tensor in tensors.values()):
+            note(f"the conversion is not exact: FP8 weights are multiplied by their scales and rounded to {type_name}")
         with closing(gguf.GGUFWriter(target, family.architecture)) as writer:
             _add_metadata(writer, family.metadata(config))
             write_tokenizer(writer, folder, family, config)

@@ -16,7 +16,6 @@ from gguf_loader.cache import cache_folder
 from gguf_loader.checkpoints import (
     CONVERTED_TYPES,
     SMALL_FILES,
-    WEIGHTS,
     check_convertible,
     convert_once,
     is_checkpoint,
@@ -33,6 +32,7 @@ from gguf_loader.hub_names import (
     with_tag,
 )
 from gguf_loader.model_file import shard_names
+from gguf_loader.shard_index import weight_files
 
 SIDECAR_KINDS = ("mtp", "dspark", "dflash", "eagle3")  # in order of preference
 
@@ -108,7 +108,7 @@ def fetch_model(
     try:
         files = source.files()
         if not (models := main_models(files)):
-            return _convert(source, files, converted, type_name)
+            return _convert(source, files, converted, type_name, note)
         if not (name := choose_model(models, quant)):
             raise BadInput(f"{repo} has no {quant} file. It has: {', '.join(sorted(set(map(tag_of, models))))}.")
         return source.download(shard_names(name))[0]
@@ -191,12 +191,12 @@ def _cached_models(repo: str) -> dict[str, Path]:
     return found
 
 
-def _convert(source: _Repository, files: list[str], target: Path, type_name: str) -> Path:
+def _convert(source: _Repository, files: list[str], target: Path, type_name: str, note: Callable[[str], None]) -> Path:
     if not is_checkpoint(files):
         raise BadInput(f"{source.name} holds neither a GGUF model nor a safetensors checkpoint.")
     if type_name not in CONVERTED_TYPES:
         raise BadInput(f"{source.name} has no GGUF files, and it can be converted to: {', '.join(CONVERTED_TYPES)}.")
     folder = source.download(filter(SMALL_FILES.fullmatch, files))[0].parent
     check_convertible(folder)
-    source.download(filter(WEIGHTS.fullmatch, files))
-    return convert_once(folder, target, type_name)
+    source.download(weight_files(folder, files))
+    return convert_once(folder, target, type_name, note)

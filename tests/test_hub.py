@@ -15,7 +15,7 @@ from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from runtime.preparing.options import DraftOptions, Frontend, LoadOptions, ModelSource
 from runtime.preparing.prepare import PreparedModel
-from tests import sidecars, tiny
+from tests import fp8_models, sidecars, tiny
 
 REPO = "maker/model"
 
@@ -273,6 +273,40 @@ def test_the_tokenizer_is_there_to_be_checked_before_any_weights_are(checkpoint,
     with pytest.raises(BadInput, match="config.json .*tokenizer.json tokenizer_config.json"):
         hub.fetch_model(REPO)
     assert not [name for name in fetched(checkpoint) if name.endswith(".safetensors")]
+
+
+@pytest.fixture
+def fp8_checkpoint(server, tmp_path):
+    fp8_models.write_hybrid_checkpoint(tmp_path / "source")
+    server.files = {path.name: path.read_bytes() for path in (tmp_path / "source").iterdir()}
+    return server
+
+
+def test_an_fp8_checkpoint_is_fetched_by_its_index_and_converted_with_a_note(fp8_checkpoint, longdraft, tmp_path):
+    fp8_checkpoint.files["consolidated.safetensors"] = b"not in the index"
+    notes = []
+    file = ModelFile.open(hub.fetch_model(REPO, note=notes.append))
+    assert file.tensors["blk.3.ffn_up_exps.weight"].type == "Q8_0"
+    assert len(notes) == 1 and "not exact" in notes[0]
+    assert "mtp.safetensors" in fetched(fp8_checkpoint) and "consolidated.safetensors" not in fetched(fp8_checkpoint)
+    code, out, err = longdraft("-m", tmp_path / "source", "-p", "hi", "-n", 2, "--backend", "reference", "--json")
+    assert code == 0 and json.loads(out)["tokens"] and notes[0] in err
+
+
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("mlp.experts.2.up_proj.weight_scale_inv", "no scale for layers.0.mlp.experts.2.up_proj.weight,"),
+        ("linear_attn.out_proj.weight", "out_proj.weight_scale_inv, but no weight"),
+    ],
+)
+def test_a_missing_or_unused_fp8_scale_is_refused_from_the_index(fp8_checkpoint, lost, message):
+    index = json.loads(fp8_checkpoint.files["model.safetensors.index.json"])
+    del index["weight_map"][f"model.language_model.layers.0.{lost}"]
+    fp8_checkpoint.files["model.safetensors.index.json"] = json.dumps(index).encode()
+    with pytest.raises(BadInput, match=message):
+        hub.fetch_model(REPO)
+    assert not [name for name in fetched(fp8_checkpoint) if name.endswith(".safetensors")]
 
 
 def test_a_local_checkpoint_is_converted_again_only_when_it_changes(checkpoint, longdraft, tmp_path):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from gguf_loader.conversion import deepseek, gemma, glm, gpt_oss, lfm2, llama, muse_glimmer, nemotron, qwen
+from gguf_loader.conversion import deepseek, gemma, glm, gpt_oss, lfm2, llama, muse_glimmer, nemotron, qwen, scaled_fp8
 from gguf_loader.conversion.family import Config, Family, refusal, require
 
 # Keyed by the text model's `model_type`.
@@ -45,7 +45,7 @@ WRAPPERS = {
 
 # A family's own entry replaces the one here.
 _ACCEPTED: dict[str, Sequence[object]] = {
-    "quant_method": [],
+    "quant_method": scaled_fp8.METHODS,
     "hidden_act": ["silu"],
     "hidden_activation": ["silu"],
     "attention_bias": [False],
@@ -63,7 +63,8 @@ def read_settings(folder: Path) -> tuple[Family, Config]:
         raise refusal("model_type", config.get("model_type"), ", ".join(FAMILIES))
     family = FAMILIES[config["model_type"]]
     family, config = family.adapt(family, family.defaults | config)
-    if quantization := config.get("quantization_config") or config.get("quantization"):
+    quantization = config.get("quantization_config") or config.get("quantization") or {}
+    if quantization:
         config["quant_method"] = quantization.get("quant_method") or "unknown"
     for key, accepted in {**_ACCEPTED, **family.accepted}.items():
         require(config, key, *accepted)
@@ -73,6 +74,7 @@ def read_settings(folder: Path) -> tuple[Family, Config]:
         "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
         "num_key_value_heads": config.get("num_key_value_heads") or heads,
         "rope": _rope(config),
+        "fp8_block": scaled_fp8.block_size(config.get("quant_method"), quantization),
         "mtp_blocks": 0,  # only the weights can tell, because many checkpoints claim a head that they lack
     }
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gguf_loader.conversion.family import Config, Family, Layout, Targets
 from gguf_loader.conversion.metadata import expert_count
-from gguf_loader.conversion.shards import Stored, read_mxfp4
+from gguf_loader.conversion.shards import EXPERT_NUMBER, Stored, read_mxfp4
 from gguf_loader.errors import BadInput
 
 _READ_VALUES = 1 << 24  # read at a time from a matrix that keeps its layout
@@ -23,7 +23,6 @@ _CHUNK_VALUES = 1 << 18  # converted at a time, so that numpy's temporaries stay
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 _LAYER = re.compile(r"(mtp\.)?layers\.(\d+)\.(.+)")
-_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 _HAS_ENDING = re.compile(r"\.bias$|\.scale$|^ssm_[ad]$")
 _STAYS_F32 = re.compile(r"\.bias$|ffn_gate_inp|ssm_(conv1d|norm|[ad]$)|shortconv\.conv|per_layer_model_proj")
 
@@ -54,8 +53,8 @@ class Planned:
 def plan_tensors(family: Family, config: Config, tensors: dict[str, Stored], wanted: Type) -> list[Planned]:
     plan = []
     for key, stored in tensors.items():
-        expert = _EXPERT.search(key)
-        leader = _EXPERT.sub("0", re.sub("_scales$", "_blocks", key))
+        expert = EXPERT_NUMBER.search(key)
+        leader = EXPERT_NUMBER.sub("0", re.sub("_scales$", "_blocks", key))
         if leader != key:  # It is read with the first expert, or with its blocks.
             if leader not in tensors:
                 raise ValueError(f"{leader} is missing")
@@ -68,7 +67,7 @@ def plan_tensors(family: Family, config: Config, tensors: dict[str, Stored], wan
                 scales = tensors[key.removesuffix("_blocks") + "_scales"]
                 shape, pieces = _mxfp4_experts(stored, scales, layout, config)
             elif expert:
-                apart = [tensors[_EXPERT.sub(str(index), key)] for index in range(expert_count(config))]
+                apart = [tensors[EXPERT_NUMBER.sub(str(index), key)] for index in range(expert_count(config))]
                 shape, pieces = _separate_experts(apart, layout, config)
             elif name.endswith("_exps.weight"):
                 reads: list[Read] = [partial(stored.read, index) for index in range(stored.shape[0])]
@@ -83,7 +82,7 @@ def _targets(family: Family, config: Config, key: str) -> dict[str, Layout | Non
     """The GGUF tensors that a checkpoint's tensor becomes."""
     layers = config["num_hidden_layers"]
     ending = ".bias" if key.endswith(".bias") else ".weight"
-    module = _EXPERT.sub("E", key.removesuffix(ending))
+    module = EXPERT_NUMBER.sub("E", key.removesuffix(ending))
     targets: Targets | None
     if module.startswith("mtp.") and module in family.block_tensors:
         prefix, targets = f"blk.{layers}.", family.block_tensors[module]

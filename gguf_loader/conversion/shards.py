@@ -1,7 +1,8 @@
 """Finds the text model's tensors in a checkpoint's files, and reads them a piece at a time."""
 
-import json
+import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-_SHARDS = "model*.safetensors"
+from gguf_loader.shard_index import weight_files
+
+EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+
 _PREFIX = re.compile(r"(?:model\.|language_model\.|backbone\.)*")
 _BESIDE_LANGUAGE_MODEL = ("lm_head.", "mtp.")
 
@@ -24,35 +28,31 @@ class Stored:
     def read(self, index: int | slice = slice(None)) -> Tensor:
         """The file is mapped anew for each read, so that its pages don't pile up in the process."""
         with safe_open(self.path, "pt") as shard:
-            tensor: Tensor = shard.get_slice(self.key)[index]
+            tensor: Tensor = shard.get_slice(self.key)[index] if self.shape else shard.get_tensor(self.key)
         return tensor
 
 
-def _shards(folder: Path) -> list[Path]:
-    paths, index = sorted(folder.glob(_SHARDS)), folder / "model.safetensors.index.json"
-    if index.exists() and folder / "model.safetensors" not in paths:
-        for name in set(json.loads(index.read_bytes())["weight_map"].values()):
-            if Path(name).match(_SHARDS) and folder / name not in paths:
-                raise ValueError(f"{name} is missing")
-    return paths
+def text_names(keys: Collection[str]) -> dict[str, str]:
+    """The keys by their names after `model.`. Image and audio towers are left out."""
+    is_wrapped = any("language_model." in key for key in keys)
+    names = {}
+    for key in keys:
+        name = _PREFIX.sub("", key, count=1)
+        is_text = not is_wrapped or "language_model." in key or name.startswith(_BESIDE_LANGUAGE_MODEL)
+        if is_text and not name.endswith("rotary_emb.inv_freq"):
+            names[name] = key
+    return names
 
 
 def text_tensors(folder: Path) -> dict[str, Stored]:
-    """The tensors by their names after `model.`, in the order of the files. Image and audio towers are left out."""
-    found = []
-    for path in _shards(folder):
-        with safe_open(path, "pt") as shard:
+    """The tensors by their `text_names`, in the order of the files."""
+    found = {}
+    for name in weight_files(folder, os.listdir(folder)):
+        with safe_open(folder / name, "pt") as shard:
             for key in sorted(shard.keys()):
                 view = shard.get_slice(key)
-                found.append(Stored(path, key, tuple(view.get_shape()), view.get_dtype()))
-    is_wrapped = any("language_model." in stored.key for stored in found)
-    tensors = {}
-    for stored in found:
-        name = _PREFIX.sub("", stored.key, count=1)
-        is_text = not is_wrapped or "language_model." in stored.key or name.startswith(_BESIDE_LANGUAGE_MODEL)
-        if is_text and not name.endswith("rotary_emb.inv_freq"):
-            tensors[name] = stored
-    return tensors
+                found[key] = Stored(folder / name, key, tuple(view.get_shape()), view.get_dtype())
+    return {name: found[key] for name, key in text_names(found).items()}
 
 
 def read_mxfp4(blocks: Stored, scales: Stored, expert: int) -> Tensor:
