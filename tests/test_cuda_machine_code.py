@@ -127,6 +127,17 @@ def test_a_decoding_steps_product_never_waits_for_a_load_and_never_spills(report
             assert loop["per_weight"] <= {"Q4_0": 4.4, "Q4_K": 6.2}.get(product["type"], 12), product
 
 
+def test_fp8s_loops_are_short_and_never_spill(report):
+    products = report(90, "--only", "products", "--types", "F8_E4M3")
+    assert len(products) == 6
+    assert_sound(products, 90)
+    assert_one_order_of_addition(products)
+    for product in products:
+        (loop,) = product["loops"]
+        assert (loop["spills"], loop["blocking_loads"]) == (0, 0), product
+        assert loop["per_weight"] <= (6.6 if product["name"] == "matmul_prefill" else 4.4), product
+
+
 def test_one_token_does_not_pay_for_sixteen_without_tensor_cores(report):
     products = report(75, "--only", "products", "--types", "Q4_0", "Q4_K")
     assert_sound(products, 75)
