@@ -11,7 +11,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from gguf_loader.blocks import PACKED_TYPES
+from gguf_loader.blocks import FP8, PACKED_TYPES
 from runtime.drafters.settings import DraftSettings
 from runtime.execution.devices import Device
 from runtime.execution.plan import ModelPlan, Plan
@@ -30,11 +30,12 @@ from tests.runs import PENALIZED, WatchedEngine, all_logits, random_prompt
 STATE_FILE = Path(__file__).parent / "stored" / "hybrid.state"
 STATE_PROMPT = random_prompt(40)
 
+_ALL_BUT_FP8 = tuple(name for name in PACKED_TYPES if name != FP8)
 _SMALL_BLOCKS = "Q8_0", "Q4_0", "F16", "MXFP4", "BF16", "F32"
 
-# Each family's weight types, cache types and sizes. Between them they use every weight type and every cache type.
+# Each family's weight types, cache types and sizes. Between them they use every type but FP8.
 FAMILIES = {
-    "llama": (PACKED_TYPES, "f16", {"layers": 3, "width": 256, "hidden": 256, "heads": 8}),
+    "llama": (_ALL_BUT_FP8, "f16", {"layers": 3, "width": 256, "hidden": 256, "heads": 8}),
     "qwen2": (("F32",), "f32", {}),
     "qwen3": (_SMALL_BLOCKS, "q8_0 q4_0", {}),
     "qwen3moe": (_SMALL_BLOCKS, "q4_0 q8_0", {}),

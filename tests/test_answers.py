@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
+from gguf_loader.blocks import FP8, PACKED_TYPES, WIDENED_TYPES
 from gguf_loader.model_file import ModelFile
 from runtime.execution.settings import EngineSettings
 from runtime.execution.stage_loader import StageLoader
@@ -84,7 +84,7 @@ def test_stacked_projections_and_shards_give_the_same_logits(small, tmp_path):
 
 
 def test_every_type_that_gguf_can_dequantize_is_packed_or_widened():
-    assert {kind.name for kind in gguf.quants._type_traits} | {"F32", "F16"} == {*PACKED_TYPES, *WIDENED_TYPES}
+    assert {kind.name for kind in gguf.quants._type_traits} | {"F32", "F16", FP8} == {*PACKED_TYPES, *WIDENED_TYPES}
 
 
 @pytest.mark.parametrize("type_name", WIDENED_TYPES)

@@ -253,7 +253,7 @@ def test_a_head_that_the_settings_claim_and_the_weights_lack_is_not_counted(made
     ("name", "changes", "message"),
     [
         ("qwen3", {"model_type": "qwen3_vl_text"}, "model_type = 'qwen3_vl_text'"),
-        ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "quant_method = 'fp8'"),
+        ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "quant_method = 'awq'"),
         ("qwen3", {"quantization_config": {"quant_method": "mxfp4"}}, "quant_method = 'mxfp4'"),
         ("qwen3", {"quantization": {"bits": 4}}, "quant_method = 'unknown'"),
         ("qwen3", {"attention_bias": True}, "attention_bias"),
