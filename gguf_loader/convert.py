@@ -43,12 +43,14 @@ def convert(folder: Path, target: Path, type_name: str, note: Callable[[str], No
     with _blaming(folder):
         family, config = read_settings(folder)
         tensors = apply_scales(text_tensors(folder), config["fp8_block"])
+        has_fp8 = any(isinstance(tensor, Scaled) for tensor in tensors.values())
+        tensors, config = family.regroup(tensors, config)
         plan = _computed(family, config) + plan_tensors(family, config, tensors, Type[type_name])
         names = {tensor.name for tensor in plan}
         if "token_embd.weight" not in names:
             raise ValueError("it has no embedding")
         config["mtp_blocks"] = int(f"blk.{config['num_hidden_layers']}.nextn.eh_proj.weight" in names)
-        if any(isinstance(tensor, Scaled) for tensor in tensors.values()):
+        if has_fp8:
             note(f"the conversion is not exact: FP8 weights are multiplied by their scales and rounded to {type_name}")
         with closing(gguf.GGUFWriter(target, family.architecture)) as writer:
             _add_metadata(writer, family.metadata(config))
@@ -88,6 +90,8 @@ def _add_metadata(writer: gguf.GGUFWriter, metadata: Metadata) -> None:
                 writer.add_float32(key, value)
             case str():
                 writer.add_string(key, value)
+            case np.ndarray() if value.dtype == np.uint64:
+                writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
             case list():
                 writer.add_array(key, value)
             case _:

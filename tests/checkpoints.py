@@ -86,6 +86,9 @@ _MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 32, "n_g
 _MAMBA_MOE = (
     _MAMBA | _GROUPS | {"layers_block_type": [LINEAR, GLOBAL, "moe"], "moe_shared_expert_intermediate_size": 48}
 )
+_QWEN4 = {"hc_lowrank": 32, "output_gate_type": "sigmoid", "ple_layer_ids": [1], "heads_per_ngram": 2}
+_QWEN4 |= {"ngram_vocab_size_base": 50, "split_ngram_parts": 4, "indexer_kv_heads": 1, "indexer_compress_ratio": 4}
+_QWEN4 |= {"indexer_n_heads": 12, "indexer_head_dim": 32, "indexer_budget": 16}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 FAMILIES = {
@@ -107,6 +110,7 @@ FAMILIES = {
     ),
     "qwen35moe": Tiny("qwen35moe", "qwen3_5_moe_text", _HYBRID | _MROPE | _SHARED),
     "qwen3next": Tiny("qwen3next", "qwen3_next", _HYBRID | _SHARED),
+    "qwen4exp": Tiny("qwen4exp", "qwen4_exp_text", _HYBRID | _MROPE | _SHARED | _QWEN4),
     "gemma3": Tiny("gemma3", "gemma3_text", _GEMMA3, "gemma3", _TOWER),
     "gemma4": Tiny(
         "gemma4", "gemma4_text", _GEMMA4 | _K_IS_V | _NO_TABLE, "gemma4", _TOWER | {"position_embedding_size": 16}
@@ -182,6 +186,8 @@ def build(name, **changes):
         )
     model = maker.from_config(config, attn_implementation="eager").eval()
     for key, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            continue
         if tensor.ndim == 1 or key.endswith("bias"):
             tensor += 0.2 * torch.randn(tensor.shape)
         else:

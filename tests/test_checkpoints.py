@@ -79,8 +79,8 @@ def values_of(path):
     return {t.name: gguf.dequantize(np.array(t.data), t.tensor_type) for t in gguf.GGUFReader(path).tensors}
 
 
-def assert_agrees(path, model, backend="reference"):
-    ids = random_prompt(70)
+def assert_agrees(path, model, backend="reference", ids=None):
+    ids = ids or random_prompt(70)
     with torch.no_grad():
         expected = model(torch.tensor([ids])).logits[0]
     logits = all_logits(WatchedEngine(ModelFile.open(path), make_backend(backend), cache="f32"), ids)
@@ -235,6 +235,37 @@ def test_nemotrons_two_mtp_layers_draft_as_one_block(made, copied):
     joined = torch.cat([torch.nn.functional.rms_norm(x, [64], norm, 1e-5) for x, norm in inputs], 1) @ projection.T
     logits = model.lm_head(block(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0, -1])
     assert_drafts(converted(folder), ids, logits)
+
+
+@torch.no_grad()
+def test_qwen4s_mtp_head_joins_each_stream_with_the_embedding(made, copied, tmp_path):
+    """A model of one layer stands in for the head. Hooks give it the joined streams, and take the trunk's."""
+    folder, model = copied("qwen4exp"), made("qwen4exp")[1]
+    changes = {"num_hidden_layers": 1, "layer_types": [GLOBAL], "ple_layer_ids": []}
+    block = checkpoints.write_checkpoint("qwen4exp", tmp_path / "block", **changes).model
+    own = {"fc_embedding": torch.randn(64, 64) / 8, "fc_hidden": torch.randn(64, 64) / 8}
+    own |= {"pre_fc_norm_embedding": torch.rand(64), "pre_fc_norm_hidden": torch.rand(256)}
+    stored = tensors_in(tmp_path / "block")
+    head = {key.replace("model.", "mtp."): x for key, x in stored.items() if "layers." in key or "mixer" in key}
+    replace_tensors(folder, tensors_in(folder) | head | {f"mtp.{key}.weight": x for key, x in own.items()})
+
+    def normed(x, key):
+        return torch.nn.functional.rms_norm(x, [64], eps=block.config.rms_norm_eps) * (own[key].view(-1, 64) + 1)
+
+    ids, streams = random_prompt(30), []
+    with model.model.hyper_connection_mixer.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0][0])):
+        model(torch.tensor([ids[:-1]]))
+    states = torch.cat([torch.zeros(1, 256), streams[0]]).view(-1, 4, 64)
+    joined = normed(model.model.embed_tokens.weight[ids, None], "pre_fc_norm_embedding") @ own["fc_embedding"].T
+    joined = joined + normed(states, "pre_fc_norm_hidden") @ own["fc_hidden"].T
+    block.layers[0].register_forward_pre_hook(lambda _, inputs: (joined.view(1, -1, 256), *inputs[1:]))
+    logits = model.lm_head(block(torch.tensor([ids]), use_cache=False).last_hidden_state[0, -1])
+    assert_drafts(converted(folder), ids, logits)
+
+
+def test_an_ngram_does_not_reach_back_across_an_end_token(made):
+    path, model = made("qwen4exp")
+    assert_agrees(path, model, ids=[5, 6, 2, 7, 8, 2, 2, 9, 10, 11])
 
 
 def assert_drafts(path, ids, logits):

@@ -4,7 +4,19 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from gguf_loader.conversion import deepseek, gemma, glm, gpt_oss, lfm2, llama, muse_glimmer, nemotron, qwen, scaled_fp8
+from gguf_loader.conversion import (
+    deepseek,
+    gemma,
+    glm,
+    gpt_oss,
+    lfm2,
+    llama,
+    muse_glimmer,
+    nemotron,
+    qwen,
+    qwen4,
+    scaled_fp8,
+)
 from gguf_loader.conversion.family import Config, Family, refusal, require
 
 # Keyed by the text model's `model_type`.
@@ -20,6 +32,7 @@ FAMILIES: dict[str, Family] = {
     "qwen3_next": qwen.QWEN3NEXT,
     "qwen3_5_text": qwen.QWEN35,
     "qwen3_5_moe_text": qwen.QWEN35MOE,
+    "qwen4_exp_text": qwen4.QWEN4EXP,
     "gemma3_text": gemma.GEMMA3,
     "gemma4_text": gemma.GEMMA4,
     "gemma4_unified_text": gemma.GEMMA4_UNIFIED,
@@ -37,6 +50,7 @@ WRAPPERS = {
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen4_exp": "qwen4_exp_text",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
@@ -80,9 +94,11 @@ def read_settings(folder: Path) -> tuple[Family, Config]:
 
 
 def _text_config(config: Config) -> Config:
+    """`text_eos_token_id` is the text model's own, which a wrapper's does not replace."""
     if config.get("model_type") not in WRAPPERS:
-        return config
+        return config | {"text_eos_token_id": config.get("eos_token_id")}
     text = {"model_type": WRAPPERS[config["model_type"]]} | config["text_config"]
+    text["text_eos_token_id"] = text.get("eos_token_id", config.get("eos_token_id"))
     inherited = ("bos_token_id", "eos_token_id", "quantization_config", "quantization")
     return text | {key: config[key] for key in inherited if config.get(key) is not None}
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gguf_loader.conversion.shards import Stored
 from gguf_loader.errors import BadInput
 
 Config = dict[str, Any]  # the text model's part of config.json, with defaults filled in
@@ -24,6 +25,10 @@ MODEL_TENSORS: dict[str, Targets] = {"embed_tokens": "token_embd", "norm": "outp
 
 def _no_vectors(config: Config) -> Vectors:
     return {}
+
+
+def _as_stored(tensors: dict[str, Stored], config: Config) -> tuple[dict[str, Stored], Config]:
+    return tensors, config
 
 
 def _unchanged(family: "Family", config: Config) -> tuple["Family", Config]:
@@ -44,6 +49,8 @@ class Family:
     turn_ends: Sequence[str] = ()  # tokens that end a turn, even if the checkpoint does not list them
     # Gives settings their usual names, and picks the architecture where it depends on them.
     adapt: Callable[["Family", Config], tuple["Family", Config]] = _unchanged
+    # Joins tensors that GGUF keeps as one, and moves those that become metadata into the settings.
+    regroup: Callable[[dict[str, Stored], Config], tuple[dict[str, Stored], Config]] = _as_stored
 
 
 def refusal(key: str, value: object, supported: str) -> BadInput:

@@ -24,7 +24,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 
 _LAYER = re.compile(r"(mtp\.)?layers\.(\d+)\.(.+)")
 _HAS_ENDING = re.compile(r"\.bias$|\.scale$|^ssm_[ad]$")
-_STAYS_F32 = re.compile(r"\.bias$|ffn_gate_inp|ssm_(conv1d|norm|[ad]$)|shortconv\.conv|per_layer_model_proj")
+_STAYS_F32 = re.compile(r"\.bias$|ffn_gate_inp|ssm_(conv1d|norm|[ad]$)|ple_conv1d|shortconv\.conv|per_layer_model_proj")
 
 Read = Callable[[], Tensor]
 

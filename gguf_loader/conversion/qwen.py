@@ -45,7 +45,7 @@ def _with_shared_expert(config: Config) -> Metadata:
     return _experts(config) | {"expert_shared_feed_forward_length": config["shared_expert_intermediate_size"]}
 
 
-def _qwen35moe(config: Config) -> Metadata:
+def qwen35moe_metadata(config: Config) -> Metadata:
     return _qwen35({"intermediate_size": config["moe_intermediate_size"]} | config) | _with_shared_expert(config)
 
 
@@ -145,7 +145,7 @@ QWEN35 = Family(
     layer_types=("full_attention", "linear_attention"),
 )
 QWEN35MOE = replace(
-    QWEN35, architecture="qwen35moe", metadata=_qwen35moe, block_tensors=_HYBRID | _TILED_DELTA_NET | _MIXTURE
+    QWEN35, architecture="qwen35moe", metadata=qwen35moe_metadata, block_tensors=_HYBRID | _TILED_DELTA_NET | _MIXTURE
 )
 QWEN3NEXT = replace(
     QWEN35, architecture="qwen3next", metadata=_qwen3next, block_tensors=_HYBRID | _GROUPED_DELTA_NET | _MIXTURE

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +30,37 @@ class Stored:
         with safe_open(self.path, "pt") as shard:
             tensor: Tensor = shard.get_slice(self.key)[index] if self.shape else shard.get_tensor(self.key)
         return tensor
+
+
+@dataclass(frozen=True)
+class Joined(Stored):
+    """Matrices that read as one: each below the one before, or else side by side."""
+
+    parts: tuple[Stored, ...]
+    axis: int
+
+    @classmethod
+    def of(cls, parts: Sequence[Stored], axis: int) -> "Joined":
+        first = parts[0]
+        if any(
+            (len(part.shape), part.shape[1 - axis], part.dtype) != (2, first.shape[1 - axis], first.dtype)
+            for part in parts
+        ):
+            raise ValueError(f"{first.key} does not fit the tensors that it is joined with")
+        length = sum(part.shape[axis] for part in parts)
+        shape = (first.shape[0], length) if axis else (length, first.shape[1])
+        return cls(first.path, first.key, shape, first.dtype, tuple(parts), axis)
+
+    def read(self, index: int | slice = slice(None)) -> Tensor:
+        assert isinstance(index, slice)
+        if self.axis:
+            return torch.cat([part.read(index) for part in self.parts], 1)
+        pieces, (start, stop, _) = [], index.indices(self.shape[0])
+        for part in self.parts:
+            if start < part.shape[0] and stop > 0:
+                pieces.append(part.read(slice(max(start, 0), min(stop, part.shape[0]))))
+            start, stop = start - part.shape[0], stop - part.shape[0]
+        return torch.cat(pieces)
 
 
 def text_names(keys: Collection[str]) -> dict[str, str]:

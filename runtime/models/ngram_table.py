@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
-from gguf_loader.tensors import StoredTensor
+from gguf_loader.tensors import StoredTensor, dequantize
 from runtime.models.loading import checked_tensor
 from runtime.models.shape import of_layer, size
 
@@ -68,9 +67,13 @@ class NgramTable:
             within_page = start % mmap.PAGESIZE
             self._mapping.madvise(mmap.MADV_WILLNEED, start - within_page, within_page + self.tensor.row_bytes)
         table = np.frombuffer(self._mapping, np.uint8, self.tensor.nbytes, self.tensor.offset)
-        return gguf.dequantize(
-            table.reshape(self.tensor.rows, -1)[rows], gguf.GGMLQuantizationType[self.tensor.type]
-        ).reshape(len(ids), -1)
+        values = dequantize(table.reshape(self.tensor.rows, -1)[rows], self.tensor.type)
+        return values.reshape(len(ids), -1) * self._scale
+
+    @cached_property
+    def _scale(self) -> NDArray[np.float32]:
+        """An FP8 table has one for all its rows."""
+        return self.tensor.read_scales(0, 1)
 
     def _hashed(self, earlier: Sequence[int], ids: Sequence[int]) -> NDArray[np.int64]:
         """[token, head]"""
