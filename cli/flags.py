@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 import typer
 
 from cli.messages import note
+from runtime.backends.cache_types import CACHE_TYPES, MAX_TAIL
 from runtime.models.shape import MAX_CONTEXT
 from runtime.options import MAX_LOGPROBS
 
@@ -85,7 +86,7 @@ class ModelFlags:
     ] = -1
 
 
-_CACHE_HELP = "f32, f16, q8_0 or q4_0."
+_CACHE_HELP = f"One of: {', '.join(CACHE_TYPES)}."
 
 
 def _largest_margin(value: object) -> int:
@@ -110,6 +111,18 @@ class MemoryFlags:
     batch: Annotated[int | None, flag("-b --batch-size", "An upper limit on -ub.", "BATCH", min=1)] = None
     key_type: Annotated[str, flag("-ctk --cache-type-k", _CACHE_HELP, "CACHE_TYPE_K", "TYPE")] = "f16"
     value_type: Annotated[str, flag("-ctv --cache-type-v", _CACHE_HELP, "CACHE_TYPE_V", "TYPE")] = "f16"
+    cache_dtype: Annotated[
+        str, flag("--kv-cache-dtype", "vLLM's name for both types, such as fp8 or turboquant_4bit_nc.", value="TYPE")
+    ] = "auto"
+    exact_tail: Annotated[
+        int | None,
+        flag(
+            "--kv-tail-tokens",
+            "The latest tokens that a quantized cache keeps exact. Default: 128 for turbo3 and turbo4, or else 0.",
+            min=0,
+            max=MAX_TAIL,
+        ),
+    ] = None
     fit: Annotated[str, flag("-fit --fit", "Choose an unset -c and -ngl by free memory.", "FIT", "on|off")] = "on"
     margin: Annotated[
         int,

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from cli.cache_flags import cache_choice
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags
 from cli.messages import note, note_once
 from cli.other_flags import OFF, ON
@@ -49,6 +50,7 @@ _FLAGS = {
     "draft.shortest": "--spec-draft-n-min",
     "draft.min_probability": "--spec-draft-p-min",
     "draft.ngram_size": "--spec-ngram-simple-size-n",
+    "placing.exact_tail": "--kv-tail-tokens",
     "main_device": "-mg",
     "shares": "--tensor-split",
     "context": "-c",
@@ -78,8 +80,7 @@ def load_options(flags: EngineFlags) -> LoadOptions:
         devices.cpu_moe,
         devices.n_cpu_moe,
         _patterns("-ot", devices.tensor_places),
-        memory.key_type,
-        memory.value_type,
+        *cache_choice(memory),
     )
     return LoadOptions(
         model_source(source),

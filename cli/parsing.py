@@ -37,10 +37,6 @@ _OPPOSITES = {
 # Values of our own flags that llama.cpp has and longdraft lacks.
 _REFUSED_VALUES = {
     "split_mode": (("row", "tensor"), "models are split by layer; use -sm layer"),
-    **dict.fromkeys(
-        ("key_type", "value_type", "draft_key_type", "draft_value_type"),
-        (("bf16", "f8_e4m3", "q5_1", "q5_0", "q4_1", "iq4_nl"), "the cache types are f32, f16, q8_0 and q4_0"),
-    ),
 }
 
 

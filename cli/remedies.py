@@ -22,9 +22,10 @@ def remedies(request: PlanRequest) -> list[str]:
     }
     if target.devices and target.model.layers_with_experts:
         options["-cmoe"] = with_target(hosted=frozenset(target.model.layers_with_experts))
-    if not target.model.architecture.cache_obstacle():
-        q8_0 = CACHE_TYPES["q8_0"]
-        options["-ctk q8_0 -ctv q8_0"] = with_target(settings=replace(target.settings, cache_types=(q8_0, q8_0)))
+    for kind in (CACHE_TYPES["q8_0"], CACHE_TYPES["turbo4"]):
+        if not target.model.architecture.cache_obstacle(kind):
+            settings = replace(target.settings, cache_types=(kind, kind))
+            options[f"-ctk {kind} -ctv {kind}"] = with_target(settings=settings)
     if drafter:
         options["-devd none"] = replace(request, drafter=replace(drafter, devices=()))
     found = [flags for flags, changed in options.items() if changed != request and make_plan(changed).fits()]

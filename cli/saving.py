@@ -11,6 +11,7 @@ from typing import Any
 
 from platformdirs import user_state_path
 
+from cli.cache_flags import cache_choice
 from cli.flags import ModelFlags, changed_flags, spellings
 from cli.load_flags import EngineFlags, adapters, rope_options
 from cli.messages import note
@@ -67,8 +68,8 @@ def merged_flags(header: Header, given: EngineFlags, typed: frozenset[str]) -> E
     flags = EngineFlags(*(merged(group, typed) for group in given))
     if rope_options(flags.source) != rope_options(merged(given.source, frozenset())):
         raise BadInput("The run was made with other RoPE flags. These would change its text, so leave them out.")
-    before = f"-ctk {recorded.get('-ctk', 'f16')} -ctv {recorded.get('-ctv', 'f16')}".lower()
-    if before != f"-ctk {flags.memory.key_type} -ctv {flags.memory.value_type}".lower():
+    before = str(cache_choice(merged(given.memory, frozenset()))).lower()
+    if before != str(cache_choice(flags.memory)).lower():
         raise BadInput(f"The run was made with {before}. Another cache type would change its text, so leave it out.")
     return flags
 

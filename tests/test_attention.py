@@ -1,11 +1,13 @@
 """RoPE and attention on every form of the kernels, against the reference."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
-from runtime.backends.ops import AttentionArgs, AttentionMask, Norm, RopeAngles
+from runtime.backends.cache_types import FIRST_EXACT
+from runtime.backends.ops import AttentionArgs, AttentionMask, ExactTokens, Norm, RopeAngles
 from runtime.backends.sizes import PAGE
 from tests.backends import KERNELS, batch_of, cache_types, make_backend, rows_of, same_bits
 
@@ -20,10 +22,14 @@ def kernels(request):
 
 
 class Layer:
-    def __init__(self, backend, kv_heads, head_size, types, capacity=512, **options):
+    def __init__(self, backend, kv_heads, head_size, types, capacity=512, tail=0, **options):
         self.options = options
         self.backend, self.capacity = backend, capacity
         self.cache = backend.new_cache("test", kv_heads, head_size, capacity // PAGE, cache_types(types))
+        if tail:
+            shapes = (1, FIRST_EXACT), (1, tail + 16), (capacity,)
+            copies = (backend.zeros(*shape, 2 * kv_heads * head_size, dtype=torch.float16) for shape in shapes)
+            self.cache = replace(self.cache, exact=ExactTokens(tail, *copies))
         rates = 0.5 ** torch.arange(head_size // 2, dtype=torch.float64) / math.tau
         rates[-1] = 0
         self.frequencies = backend.constant(torch.stack([-rates, rates], 1).flatten())

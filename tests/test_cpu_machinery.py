@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from gguf_loader.blocks import PACKED_TYPES
-from runtime.backends.cpu import attention, matmul, pool, sample, staging
+from runtime.backends.cpu import attention, matmul, pool, rope, sample, staging
 from runtime.backends.cpu.builder import I64
 from runtime.backends.cpu.compiler import Compiled, optimized, target_machine
 from runtime.backends.cpu.isa import Avx2, Avx512Vnni, Neon, best_isa
@@ -28,8 +28,8 @@ def test_each_instruction_set_compiles_to_its_vector_instructions(isa, instructi
     kernels = [(matmul.matmul, type_name), (staging.stage, type_name, "Glu")]
     if type_name == "F16":
         kernels += [
-            (attention.attention, 64, *cache_types("f16 q4_0")),
-            (attention.rope_and_store, 64, *cache_types("f16 q4_0")),
+            (attention.attention, 64, *cache_types("turbo3 q4_0"), True),
+            (rope.rope_and_store, 64, *cache_types("turbo3 q4_0"), True),
             (sample.sample,),
         ]
     listings = [machine.emit_assembly(optimized(machine, isa, "kernel", *kernel)) for kernel in kernels]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from cli.batch.items import Item, digest
 from cli.batch.openai_lines import error_record
 from cli.batch.unfinished import Unfinished
+from cli.cache_flags import cache_choice
 from cli.flags import PromptFlags, SamplingFlags, StopFlags
 from cli.json_options import sample_count, spelling_on
 from cli.messages import note, write
@@ -112,7 +113,7 @@ class Work:
         return done.filled_context is None or done.filled_context >= context
 
     def _origin(self, item: Item) -> dict[str, Any]:
-        defaults, memory = self._defaults, self._prepared.flags.memory
+        defaults, cache = self._defaults, cache_choice(self._prepared.flags.memory)
         groups = defaults.prompt, defaults.stop, replace(defaults.sampling, seed=-1)
         flags = [{k: v for k, v in asdict(group).items() if v not in (getattr(type(group), k), [])} for group in groups]
         # These join the hash only when they are set, so results that were stored without them keep their hash.
@@ -121,9 +122,10 @@ class Work:
             item.openai and asdict(item.openai),
             item.fields.get("n"),
             item.fields.get("logprobs"),
+            None if cache.exact_tail is None else {"exact tail": cache.exact_tail},
         )
         others = [each for each in extras if each is not None]
-        settings = digest([item.fields, flags, memory.key_type, memory.value_type, *others])
+        settings = digest([item.fields, flags, cache.key_type, cache.value_type, *others])
         own = {"prompt": item.asked(defaults.shared), "settings": settings}
         return {"version": VERSION, "seed": self.seed, "model": self._prepared.identity} | own
 

@@ -49,7 +49,6 @@ SERVER_FLAGS = [
     *each_flag("refused", "use --temp and the other sampling flags", "--override-generation-config ="),
     *each_flag("refused", "use --override-kv", "--hf-overrides ="),
     *each_flag("refused", "use --cors-origins", "--allowed-origins ="),
-    OtherFlag("--kv-cache-dtype =", "refused", "use -ctk and -ctv", lambda value: value == "auto"),
     *(OtherFlag(spelled, "refused", _ONE_WAY, lambda value: value == "1")
       for spelled in ("-tp --tensor-parallel-size =", "-pp --pipeline-parallel-size =", "-dp --data-parallel-size =")),
 ]

@@ -72,6 +72,19 @@ class Store:
 
 
 @dataclass(frozen=True)
+class ExactTokens:
+    """Float16 copies of a quantized cache's first and latest tokens. A row is all heads' keys, and then their values.
+
+    A query at position p reads position t from these if `t < FIRST_EXACT` or `p - t < tail`.
+    """
+
+    tail: int
+    first: Tensor  # for each slot
+    ring: Tensor  # for each slot
+    fresh: Tensor  # the step's own rows, which go into the ring once they have been attended to
+
+
+@dataclass(frozen=True)
 class KvCache:
     name: str
     heads: int
@@ -81,6 +94,7 @@ class KvCache:
     values: Store
     # A layer with a window has a ring of pages for each slot. This constant page table then replaces the batch's.
     ring_table: Tensor | None = None
+    exact: ExactTokens | None = None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from gguf_loader.tensors import StoredTensor
+from runtime.backends.cache_types import FIRST_EXACT, tail_of
 from runtime.backends.cpu import layout as cpu_layout
 from runtime.backends.cuda import layout as cuda_layout
 from runtime.backends.reference import layout as reference_layout
@@ -50,7 +51,8 @@ def memory_shape(kind: StateSpec, settings: EngineSettings) -> tuple[int, ...]:
 
 
 def number_bytes(kind: StateSpec, settings: EngineSettings) -> int:
-    return 2 if kind.cached and settings.cache_types[0].bits < 32 else 4
+    is_half = kind.halves or (kind.cached and settings.cache_types[0].bits < 32)
+    return 2 if is_half else 4
 
 
 def buffer_rows(is_short: bool, settings: EngineSettings) -> int:
@@ -75,12 +77,30 @@ def cache_bytes(cache: Cache, settings: EngineSettings, backend: str) -> int:
     return pages * PAGE * cache.kv_heads * per_head
 
 
+def exact_copies(kv_heads: int, head_size: int, settings: EngineSettings) -> dict[str, StateSpec]:
+    """The memories that hold a quantized cache's first and latest tokens, if it keeps them exact."""
+    columns, tail = 2 * kv_heads * head_size, tail_of(settings.cache_types)
+    if not tail:
+        return {}
+    return {
+        "first tokens": StateSpec(columns, FIRST_EXACT, halves=True),
+        "latest tokens": StateSpec(columns, tail + MAX_SPAN_ROWS, is_ring=True, halves=True),
+    }
+
+
+def _memory_bytes(kind: StateSpec, settings: EngineSettings) -> int:
+    numbers = math.prod(memory_shape(kind, settings)) + settings.snapshots * kind.rows * kind.columns
+    return numbers * number_bytes(kind, settings)
+
+
+def _whole_cache_bytes(cache: Cache, settings: EngineSettings, backend: str) -> int:
+    copies = exact_copies(cache.kv_heads, cache.head_size, settings).values()
+    return cache_bytes(cache, settings, backend) + sum(_memory_bytes(kind, settings) for kind in copies)
+
+
 def state_bytes(needs: Requirements, settings: EngineSettings, backend: str) -> int:
-    total = sum(cache_bytes(cache, settings, backend) for cache in needs.caches)
-    for _, kind in needs.memories:
-        numbers = math.prod(memory_shape(kind, settings)) + settings.snapshots * kind.rows * kind.columns
-        total += numbers * number_bytes(kind, settings)
-    return total
+    caches = sum(_whole_cache_bytes(cache, settings, backend) for cache in needs.caches)
+    return caches + sum(_memory_bytes(kind, settings) for _, kind in needs.memories)
 
 
 def _row_bytes(columns: int) -> int:
@@ -126,6 +146,9 @@ def footprint(
         for stage in stages
         for buffer in stage.buffers
     )
+    if tail_of(settings.cache_types):  # the step's own exact copies
+        sizes = (size for stage in stages for size in {cache.kv_heads * cache.head_size for cache in stage.caches})
+        activations += sum(settings.width * 4 * size for size in sizes)
     windows = sum(len({cache.window for cache in stage.caches} - {0}) for stage in stages)
     page_tables = (len(stages) + windows) * 4 * settings.slots * (settings.context_pages + 1)
     inputs = page_tables + _sampler_input_bytes(needs, settings) + _TABLE_BYTES
@@ -133,7 +156,7 @@ def footprint(
     return Footprint(
         weights=sum(weight_bytes(tensor, backend) for tensor in tensors),
         caches=state_bytes(needs, settings, backend)
-        + sum(cache_bytes(x, settings, backend) for x in repeats.elements()),
+        + sum(_whole_cache_bytes(x, settings, backend) for x in repeats.elements()),
         buffers=activations + inputs + sum(each.nbytes for each in scratch),
         graphs=captured_shapes * len(needs.tensors) * _GRAPH_BYTES_PER_TENSOR[backend],
     )

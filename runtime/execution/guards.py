@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from runtime.backends.cache_types import FIRST_EXACT
 from runtime.backends.ops import (
     AttentionArgs,
     AttentionMask,
@@ -122,6 +123,17 @@ class GuardedOps:
         check.rows(cache.heads * cache.head_size, k=k, v=v)
         check.rows(cache.head_size, cos=how.angles.cos)
         check.head(cache.head_size, how.angles, how.q_norm, how.k_norm)
+        if exact := cache.exact:
+            columns = 2 * cache.heads * cache.head_size
+            check.multiple("a head size", cache.head_size)
+            check.holds(how.mask.causal, "a mask that is", "causal", how.mask)
+            check.rows(columns, torch.float16, fresh=exact.fresh)
+            for name, memory, rows in (
+                ("first", exact.first, FIRST_EXACT),
+                ("ring", exact.ring, exact.tail + MAX_SPAN_ROWS),
+            ):
+                check.slot_memory(name, memory, rows, columns, torch.float16)
+                check.holds(memory.dtype == torch.float16, f"{name} of type", torch.float16, memory.dtype)
         return check
 
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:

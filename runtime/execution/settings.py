@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from runtime.backends.cache_types import CACHE_TYPES, CacheType
+from runtime.backends.cache_types import CACHE_TYPES, CacheTypes
 from runtime.backends.sizes import MAX_DECODE_ROWS, MAX_SPAN_ROWS, PAGE, BatchShape, ceil_div, round_up
 
 
@@ -12,7 +12,7 @@ class EngineSettings:
     context: int  # the most tokens in one sequence
     chunk: int = 512  # prompt rows in one step
     graphs: bool = True
-    cache_types: tuple[CacheType, CacheType] = (CACHE_TYPES["f16"], CACHE_TYPES["f16"])
+    cache_types: CacheTypes = (CACHE_TYPES["f16"], CACHE_TYPES["f16"])
     snapshots: int = 0  # of recurrent state
     slots: int = 1  # sequences that can run at once
     spare_pages: int = 0  # of the KV cache, beyond those of one full context

@@ -12,12 +12,14 @@ from gguf_loader.model_file import ModelFile
 from gguf_loader.progress import progress_bar
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.backend import Backend, Mailbox
-from runtime.backends.ops import Batch, KvCache, Lora, Ops, RopeAngles, Weight
+from runtime.backends.cache_types import tail_of
+from runtime.backends.ops import Batch, ExactTokens, KvCache, Lora, Ops, RopeAngles, Weight
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 from runtime.execution.devices import Device
 from runtime.execution.footprint import (
     buffer_rows,
     cache_bytes,
+    exact_copies,
     memory_shape,
     number_bytes,
     ring_pages,
@@ -108,14 +110,27 @@ class StageLoader(Loader):
         def with_pages(pages: int) -> KvCache:
             return self.backend.new_cache(name, kv_heads, head_size, pages, settings.cache_types)
 
-        if name not in state.caches and not window:
-            state.caches[name] = with_pages(settings.pages)
-        elif name not in state.caches:
-            rings = with_pages(settings.slots * ring_pages(window, settings))
-            state.caches[name] = replace(rings, ring_table=self._ring_table(window))
+        if name in state.caches:
+            return state.caches[name]
+        if window:
+            cache = replace(
+                with_pages(settings.slots * ring_pages(window, settings)), ring_table=self._ring_table(window)
+            )
             copies = with_pages(settings.snapshots * window_pages(window)) if settings.snapshots else None
-            state.add_page_rings(state.caches[name], copies, settings)
+            state.add_page_rings(cache, copies, settings)
+        else:
+            cache = with_pages(settings.pages)
+        state.caches[name] = replace(cache, exact=self._exact_tokens(kv_heads, head_size))
         return state.caches[name]
+
+    def _exact_tokens(self, kv_heads: int, head_size: int) -> ExactTokens | None:
+        specs = exact_copies(kv_heads, head_size, self.settings)
+        if not specs:
+            return None
+        first, ring = (self.memory(name, spec) for name, spec in specs.items())
+        if (key := ("exact copies", ring.shape[2], False)) not in self._buffers:
+            self._buffers[key] = self.backend.zeros(self.settings.width, ring.shape[2], dtype=torch.float16)
+        return ExactTokens(tail_of(self.settings.cache_types), first, ring, self._buffers[key])
 
     def _ring_table(self, window: int) -> Tensor:
         if window not in self._ring_tables:

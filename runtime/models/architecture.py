@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from gguf_loader.model_file import ModelFile
-from runtime.backends.cache_types import CACHE_BLOCK
+from runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from runtime.backends.ops import AttentionMask, Norm, Normed, Rescale, Source, Weight
 from runtime.backends.scratch import SamplerSizes
 from runtime.models.layers.basic import Copy, Embedding, Linear, Rescaled
@@ -37,9 +37,9 @@ class Architecture(ABC):
     def read_shape(self, file: ModelFile) -> Shape:
         return Shape.read(file)
 
-    def cache_obstacle(self) -> str | None:
-        """Why the cache cannot be quantized."""
-        if self.shape.head_size % CACHE_BLOCK:
+    def cache_obstacle(self, kind: CacheType) -> str | None:
+        """Why the cache cannot have this type, which is neither f32 nor f16."""
+        if kind.quantized and self.shape.head_size % CACHE_BLOCK:
             return f"needs a head size that is a multiple of {CACHE_BLOCK}, and {self._name} has {self.shape.head_size}"
         return None
 

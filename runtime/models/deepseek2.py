@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
+from runtime.backends.cache_types import CacheType
 from runtime.backends.ops import AttentionMask, Normed, Source
 from runtime.models.glm import Glm4Moe
 from runtime.models.layers.latent_attention import LatentAttention, LatentKind, Latents
@@ -29,7 +30,7 @@ class DeepSeek2(Glm4Moe):
         shape = Shape.read(file, 1, "_mla")
         return replace(shape, rope_dims=min(aligned_size(file, "rope.dimension_count"), shape.head_size))
 
-    def cache_obstacle(self) -> str:
+    def cache_obstacle(self, kind: CacheType) -> str:
         return f"cannot be used with {self._name}, whose cache is compressed already"
 
     def mixer(self, loader: Loader, index: int, source: Normed, mask: AttentionMask | None) -> Layer:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
+from runtime.backends.cache_types import CacheType
 from runtime.backends.ops import AttentionMask, Normed, RoutingRule, Source
 from runtime.backends.sizes import STREAMS
 from runtime.models.architecture import Architecture
@@ -39,7 +40,7 @@ class DeepSeek4(Architecture):
         if (gating := size(file, "expert_gating_func")) != _ROOT_OF_SOFTPLUS:
             raise BadInput(f"{file.path} uses the expert gating function {gating}. Supported: {_ROOT_OF_SOFTPLUS}.")
 
-    def cache_obstacle(self) -> str:
+    def cache_obstacle(self, kind: CacheType) -> str:
         return f"cannot be used with {self._name}, whose cache is compressed already"
 
     def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:

@@ -66,6 +66,7 @@ class StateSpec:
     positions_per_row: int = 0  # if set, it grows with the context, and is paged
     is_ring: bool = False
     cached: bool = False  # whether it has the type of cached keys, and not float32
+    halves: bool = False  # whether it is float16, whatever the type of cached keys
 
 
 class Loader(ABC):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
+from runtime.backends.cache_types import CacheType
 from runtime.backends.ops import AttentionMask, Norm, Plain, RoutingRule, Source
 from runtime.backends.sizes import STREAMS
 from runtime.models.layers.basic import Copy
@@ -40,7 +41,7 @@ class Qwen4Exp(Qwen35Moe):
         if self._ngram_layers:
             self.spared = (TABLE,)
 
-    def cache_obstacle(self) -> str:
+    def cache_obstacle(self, kind: CacheType) -> str:
         return f"cannot be used with {self._name}, whose attention is sparse"
 
     def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:

@@ -57,6 +57,7 @@ class Placing:
     tensors_on_cpu: tuple[str, ...] = ()  # regular expressions
     key_type: str = "f16"
     value_type: str = "f16"
+    exact_tail: int | None = None  # the latest tokens of a quantized cache that stay exact. None is the type's default.
 
 
 @dataclass(frozen=True)

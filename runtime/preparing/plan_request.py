@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gguf_loader.errors import BadInput
-from runtime.backends.cache_types import CACHE_TYPES, CacheType
+from runtime.backends.cache_types import CACHE_TYPES, CacheType, CacheTypes, with_tail
 from runtime.backends.sizes import round_up
 from runtime.execution.devices import Device, Machine
 from runtime.execution.placement import PlacementRequest
@@ -65,7 +65,8 @@ def _drafter_placement(
     machine: Machine, drafter: Model, target: PlacementRequest, options: LoadOptions, frontend: Frontend
 ) -> PlacementRequest:
     placing, devices = options.draft.placing, target.devices
-    settings = replace(target.settings, cache_types=_cache_types(drafter, placing, frontend))
+    # A drafter cannot change the text, so it does without exact copies and the snapshots that they need.
+    settings = replace(target.settings, cache_types=with_tail(_cache_types(drafter, placing, frontend), 0))
     if not isinstance(drafter, DraftHead):  # a head's state is saved with the target's
         settings = replace(settings, snapshots=0)
     if placing.devices is not None:
@@ -77,16 +78,22 @@ def _drafter_placement(
     return PlacementRequest(drafter, settings, devices, offloaded=offloaded, hosted=hosted)
 
 
-def _cache_types(model: Model, placing: Placing, frontend: Frontend) -> tuple[CacheType, CacheType]:
+def _cache_types(model: Model, placing: Placing, frontend: Frontend) -> CacheTypes:
     def checked(setting: str, name: str) -> CacheType:
         shown, kind = f"{frontend.spell(setting)} {name}", CACHE_TYPES.get(name.lower())
         if kind is None:
             raise BadInput(f"{shown} is not a cache type. Choose from: {', '.join(CACHE_TYPES)}.")
-        if kind.quantized and (obstacle := model.architecture.cache_obstacle()):
+        if kind.name not in ("f32", "f16") and (obstacle := model.architecture.cache_obstacle(kind)):
             raise BadInput(f"{shown} {obstacle}. Use f16.")
         return kind
 
-    return checked("key_type", placing.key_type), checked("value_type", placing.value_type)
+    types = checked("key_type", placing.key_type), checked("value_type", placing.value_type)
+    if placing.exact_tail is None:
+        return types
+    if not any(kind.quantized for kind in types):
+        frontend.note(f"{frontend.spell('exact_tail')} has no effect without a quantized cache type")
+        return types
+    return with_tail(types, placing.exact_tail)
 
 
 def _offloaded(model: Model, placing: Placing, fit: bool) -> int | None:

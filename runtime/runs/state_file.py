@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from runtime.backends.cache_types import CacheTypes, tail_of
 from runtime.backends.sizes import PAGE, ceil_div
 from runtime.execution.plan import Plan
 from runtime.execution.sequence import Sequence
@@ -20,6 +21,7 @@ from runtime.runs.arithmetic import arithmetic_version, device_kinds
 from runtime.runs.files import STATE_INDEX, is_state_file, replacing
 
 _LAYOUT = 1  # rises when a back end's caches or rings change their order
+_CODE_LAYOUT = 2  # rises instead if only quantized caches do
 _MOST_SNAPSHOTS = 8  # in a file
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, NotImplementedError, RuntimeError
 
@@ -35,6 +37,11 @@ class _Mark(NamedTuple):
     state_at: int
     length: int
     end: int
+
+
+def _described(types: CacheTypes) -> list[str | int]:
+    names = [kind.name for kind in types]
+    return [*names, _CODE_LAYOUT, tail_of(types)] if any(kind.quantized for kind in types) else [*names]
 
 
 def _write(member: IO[bytes], tensor: Tensor) -> None:
@@ -62,11 +69,11 @@ class StateFiles:
         target, drafter = self._plan.target, self._plan.drafter
         return {
             "model": target.model.file.identity,
-            "cache type": list(map(str, target.settings.cache_types)),
+            "cache type": _described(target.settings.cache_types),
             "placement": device_kinds(target),
             "release": [_LAYOUT, arithmetic_version(target)],
         } | (
-            {"drafter": [drafter.model.file.identity, *map(str, drafter.settings.cache_types), device_kinds(drafter)]}
+            {"drafter": [drafter.model.file.identity, *_described(drafter.settings.cache_types), device_kinds(drafter)]}
             if drafter and isinstance(drafter.model, DraftHead)
             else {}
         )

@@ -141,6 +141,18 @@ def join(parts: Sequence[Value]) -> Value:
     return low.pick(range(2 * low.lanes), high)
 
 
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """Of a square matrix. Each round swaps one bit of the row's index with that bit of the lane's."""
+    rows, lanes = list(rows), len(rows)
+    for bit in (1 << n for n in range(lanes.bit_length() - 1)):
+        from_low = [lanes + (lane ^ bit) if lane & bit else lane for lane in range(lanes)]
+        from_high = [lanes + lane if lane & bit else lane ^ bit for lane in range(lanes)]
+        for low in (index for index in range(lanes) if not index & bit):
+            first, second = rows[low], rows[low | bit]
+            rows[low], rows[low | bit] = first.pick(from_low, second), first.pick(from_high, second)
+    return rows
+
+
 class Variable:
     """A value that loops and branches can change."""
 
@@ -241,6 +253,14 @@ class Builder:
             index = counter.value
             yield index
             counter.value = index + step
+
+    def steps(self, start: int, stop: int, step: int, unrolled: bool) -> Iterator[Value]:
+        """Emit the caller's loop body once for each index, or once within a loop."""
+        if unrolled:
+            yield from (self.constant(I64, index) for index in range(start, stop, step))
+        else:
+            with self.loop(start, stop, step) as index:
+                yield index
 
     def cases(self, count: Value, most: int) -> Iterator[int]:
         """Emit the caller's loop body once for each value from 1 to `most` that `count` may have."""

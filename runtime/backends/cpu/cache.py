@@ -1,26 +1,25 @@
-"""How kernels write and read cached keys and values.
+"""Where cached keys and values lie, and how kernels write them and unpack them to float32.
 
-A store is [page, head, ...], so a page is one stretch of memory. Values then go position by position. Keys go
-in slabs of [feature, position], which gives each vector lane its own key. Quantized codes come before their steps.
+A store is [page, head, ...], so a page is one stretch of memory. Values then go position by position: the codes, and
+then each block's numbers. Keys go in slabs of 64 positions, with the positions side by side, which gives each vector
+lane its own key. What lies side by side is a number, a byte code, or a 32-bit word of narrower codes.
 """
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from runtime.backends.cache_types import CACHE_BLOCK, CacheType
-from runtime.backends.cpu.builder import F32, I8, I32, LANES, Value, vec
+from runtime.backends.cache_types import CACHE_BLOCK, FIRST_EXACT, CacheType
+from runtime.backends.cpu.batch import PageTable, Rings, Span
+from runtime.backends.cpu.builder import I8, I16, I32, LANES, Value, join, vec
+from runtime.backends.cpu.cache_codes import as_float_type, dequantized, load_float_type, quantize
 from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.layout import slot_bytes
-from runtime.backends.cpu.maths import as_stored, load_floats, nearest
-from runtime.backends.sizes import PAGE
+from runtime.backends.cpu.maths import as_stored, load_floats
+from runtime.backends.sizes import MAX_HEAD_SIZE, PAGE
 
 SLAB = 64
-
-
-def _widen(codes: Value, bits: int, slot: Value) -> Value:
-    """The signed number in each byte, or in its nibble `slot`."""
-    wide = codes.to(I32)
-    return (wide if bits == 8 else (wide << (28 - slot * 4).to(I32)).shift_signed(28)).to(F32)
+# Where `write` works in the scratch memory.
+_HEAD_AT, _CODES_AT, _NUMBERS_AT = (part * 4 * MAX_HEAD_SIZE for part in range(3))
 
 
 @dataclass(frozen=True)
@@ -40,78 +39,134 @@ class _Store:
         return slot_bytes(self.type, self.head_size)
 
     def page(self, number: Value, head: Value) -> Value:
-        """The address of one head's part of a page. The other methods take it, and a position within the page."""
+        """The address of one head's part of a page."""
         return self.start + (number * self.heads + head) * (PAGE * self.slot_bytes)
 
     def slot(self, page: Value, position: Value) -> Value:
+        """The address of a position within the page. For keys it must start a slab."""
         return page + position * self.slot_bytes
 
-    def hadamard(self, x: Value) -> Value:
-        size = self.type.mixed_features(self.head_size)
-        for bit in (1 << n for n in range(size.bit_length() - 1)):
-            x = x.pick([i ^ bit for i in range(x.lanes)]) + x * [-1.0 if i & bit else 1.0 for i in range(x.lanes)]
-        return x * (1 / math.sqrt(size))
+    def _number_index(self, feature: Value) -> Value:
+        """Of the step of the feature's block."""
+        return feature // self.type.block(self.head_size) * self.type.numbers_per_block
 
-    def _floats(self, x: Value) -> Value:
-        return as_stored(self.k, x, self.type.name.upper())
+    def _encoded(self, head: Value) -> tuple[Value, Value]:
+        """Return where the codes are in the scratch memory, and where the blocks' numbers are."""
+        k = self.k
+        codes, numbers = k.scratch + _CODES_AT, k.scratch + _NUMBERS_AT
+        if self.type.quantized:
+            (k.scratch + _HEAD_AT).store(head)
+            quantize(k, k.scratch + _HEAD_AT, self.head_size, self.type, codes, numbers)
+        else:
+            codes.store(as_float_type(k, head, self.type))
+        return codes, numbers
 
-    def _blocks(self, x: Value) -> list[tuple[Value, Value]]:
-        """The codes and the step of each block. Two 4-bit codes that are 16 features apart share a byte."""
-        lowest, blocks = -(2.0 ** (self.type.bits - 1)), []
-        for block in self.hadamard(x).split(self.head_size // CACHE_BLOCK):
-            high, low = block.fold(Value.at_least), block.fold(Value.at_most)
-            step = as_stored(self.k, (high + low >= 0.0).choose(high, low) / lowest, "F16")
-            ratio = block / self.k.isa.from_half(step)
-            codes = nearest((ratio >= lowest).choose(ratio, lowest).at_most(-lowest - 1)).to(I32).to(I8)
-            if self.type.bits == 4:
-                first, second = codes.split(2)
-                codes = first & 15 | second << 4
-            blocks.append((codes, step))
-        return blocks
+    @property
+    def _number_count(self) -> int:
+        return self.head_size // self.type.block(self.head_size) * self.type.numbers_per_block
 
 
 class Keys(_Store):
-    def _slab(self, page: Value, position: Value) -> tuple[Value, Value]:
-        return self.slot(page, position - position % SLAB), position % SLAB
-
     def write(self, page: Value, position: Value, key: Value) -> None:
-        slab, lane = self._slab(page, position)
-        if not self.type.quantized:
-            numbers = self._floats(key)
-            for feature in range(self.head_size):
-                (slab + (lane + feature * SLAB) * (self.type.bits // 8)).store(numbers[feature])
-            return
-        for index, (codes, step) in enumerate(self._blocks(key)):
-            for byte in range(codes.lanes):
-                (slab + lane + (index * codes.lanes + byte) * SLAB).store(codes[byte])
-            (slab + self.code_bytes * SLAB + (lane + index * SLAB) * 2).store(step)
+        k, lane = self.k, position % SLAB
+        slab, (codes, numbers) = self.slot(page, position - lane), self._encoded(key)
+        unit = {8: I8, 16: I16}.get(self.type.bits, I32)
+        size = unit.width // 8
+        with k.loop(0, self.code_bytes, size) as offset:
+            (slab + offset * SLAB + lane * size).store((codes + offset).load(unit))
+        with k.loop(0, 2 * self._number_count, 2) as offset:
+            (slab + (offset + self.code_bytes) * SLAB + lane * 2).store((numbers + offset).load(I16))
 
-    def read(self, page: Value, position: Value, feature: Value) -> Value:
-        """One feature of 16 positions."""
-        slab, lane = self._slab(page, position)
-        if not self.type.quantized:
-            return load_floats(self.k, slab + (feature * SLAB + lane) * (self.type.bits // 8), self.type.name.upper())
-        line = feature if self.type.bits == 8 else feature // CACHE_BLOCK * LANES + feature % LANES
-        codes = _widen((slab + line * SLAB + lane).load(vec(I8)), self.type.bits, feature // LANES % 2)
-        return codes * load_floats(
-            self.k, slab + self.code_bytes * SLAB + (feature // CACHE_BLOCK * SLAB + lane) * 2, "F16"
-        )
+    @property
+    def run(self) -> int:
+        """The features that `read` gives at a time."""
+        return CACHE_BLOCK if self.type.quantized else 1
+
+    def read(self, slab: Value, lane: Value, feature: Value) -> Iterator[Value]:
+        """A run of features from `feature` on, each for 16 positions from `lane` on."""
+        k, kind, bits = self.k, self.type, self.type.bits
+        if not kind.quantized:
+            yield load_float_type(k, slab + (feature * SLAB + lane) * (bits // 8), kind)
+            return
+        numbers = slab + self.code_bytes * SLAB + (self._number_index(feature) * SLAB + lane) * 2
+        step = load_floats(k, numbers, "F16")
+        minimum = load_floats(k, numbers + 2 * SLAB, "F16") if kind.rule == "range" else None
+        codes = slab + feature * bits // 8 * SLAB
+        for index in range(CACHE_BLOCK):
+            if bits == 8:
+                own = (codes + index * SLAB + lane).load(vec(I8)).to(I32)
+            else:
+                word, shift = divmod(index * bits, 32)
+                own = (codes + (lane + word * SLAB) * 4).load(vec(I32)) >> shift
+                if shift + bits > 32:
+                    own |= (codes + (lane + (word + 1) * SLAB) * 4).load(vec(I32)) << 32 - shift
+            yield dequantized(k, own, kind, step, minimum)
 
 
 class Values(_Store):
     def write(self, page: Value, position: Value, value: Value) -> None:
-        slot = self.slot(page, position)
-        if not self.type.quantized:
-            slot.store(self._floats(value))
-            return
-        for index, (codes, step) in enumerate(self._blocks(value)):
-            (slot + index * codes.lanes).store(codes)
-            (slot + self.code_bytes + index * 2).store(step)
+        slot, (codes, numbers) = self.slot(page, position), self._encoded(value)
+        slot.store(codes.load(vec(I8, self.code_bytes)))
+        if self.type.quantized:
+            (slot + self.code_bytes).store(numbers.load(vec(I16, self._number_count)))
 
-    def read(self, slot: Value, feature: Value) -> Value:
-        """Sixteen features of one position."""
-        if not self.type.quantized:
-            return load_floats(self.k, slot + feature * (self.type.bits // 8), self.type.name.upper())
-        offset = feature if self.type.bits == 8 else feature // CACHE_BLOCK * LANES
-        codes = _widen((slot + offset).load(vec(I8)), self.type.bits, feature // LANES % 2)
-        return codes * load_floats(self.k, slot + self.code_bytes + feature // CACHE_BLOCK * 2, "F16", 1)[0]
+    def read(self, slot: Value, feature: Value, vectors: int) -> Iterator[Value]:
+        """So many vectors of one position's features. `feature` is a multiple of their size together."""
+        k, kind, bits = self.k, self.type, self.type.bits
+        for index in range(vectors):
+            codes = slot + feature // 8 * bits + index * 2 * bits
+            if not kind.quantized:
+                yield load_float_type(k, codes, kind)
+                continue
+            if index * LANES % kind.block(self.head_size) == 0:
+                numbers = slot + self.code_bytes + self._number_index(feature + index * LANES) * 2
+                step = load_floats(k, numbers, "F16", 1)[0].spread()
+                minimum = load_floats(k, numbers + 2, "F16", 1)[0].spread() if kind.rule == "range" else None
+            yield dequantized(k, self._codes(codes), kind, step, minimum)
+
+    def _codes(self, stream: Value) -> Value:
+        """Each lane gets the word that holds its code, shifted. The steps follow, so no load leaves the slot."""
+        bits = self.type.bits
+        if bits == 8:
+            return stream.load(vec(I8)).to(I32)
+        per_word = 8 if bits <= 4 else 4
+        starts = [first * bits // 8 for first in range(0, LANES, per_word)]
+        words = join([(stream + start).load(I32).spread(per_word) for start in starts])
+        return words >> [lane * bits - 8 * starts[lane // per_word] for lane in range(LANES)]
+
+
+class ExactRows:
+    """The kernel's next arguments: the fields of `ExactTokens`."""
+
+    def __init__(self, k: Kernel, heads: Value, head_size: int) -> None:
+        self._k, self._heads, self._head_bytes = k, heads, 2 * head_size
+        (self.tail,) = k.words(1)
+        self._first, self._ring, self._fresh = Rings(k), Rings(k), k.matrix()
+
+    def write(self, row: Value, slot: Value, position: Value, head: Value, key: Value, value: Value) -> None:
+        for offset, x in zip(self.offsets(head), (key, value), strict=True):
+            halves = as_stored(self._k, x, "F16")
+            (self._fresh[row] + offset).store(halves)
+            with self._k.when(position < FIRST_EXACT):
+                (self._first.row(slot, position) + offset).store(halves)
+
+    def offsets(self, head: Value) -> tuple[Value, Value]:
+        """Of a head's key and of its value, within a row."""
+        return head * self._head_bytes, (self._heads + head) * self._head_bytes
+
+    def row(self, span: Span, position: Value) -> Value:
+        """The address of a position's copy. For a position that has none, it is another's."""
+        position = position.at_most(span.end - 1)
+        later = self._ring.recalled(position, span, self._fresh)
+        return (position < FIRST_EXACT).choose(self._first.row(span.slot, position), later)
+
+
+class Cache:
+    """The kernel's next arguments: the page table, and one layer's cache."""
+
+    def __init__(self, k: Kernel, head_size: int, key_type: CacheType, value_type: CacheType, has_exact: bool) -> None:
+        self.head_size, self.pages = head_size, PageTable(k)
+        self.heads, keys, values = k.words(3)
+        self.keys = Keys(k, keys, self.heads, head_size, key_type)
+        self.values = Values(k, values, self.heads, head_size, value_type)
+        self.exact = ExactRows(k, self.heads, head_size) if has_exact else None

@@ -33,6 +33,7 @@ class Isa:
     cpu = "generic"
     features: tuple[str, ...] = ()
     tokens = 2  # rows of activations that share one pass over the weights
+    float_sums = 6  # vectors of running sums that fit in the registers, beside what is added to them
     signed_from = 0  # `add_group` takes codes of at least this many bits with their zero point subtracted
     fuses = False
 
@@ -169,6 +170,7 @@ class Avx512Vnni(_X86):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     signed_from = 9
     tokens = 8
+    float_sums = 24
 
     def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
         return total.k.call("llvm.x86.avx512.vpdpwssd.512", total.type, total, a, b)

@@ -7,7 +7,7 @@ otherwise it does that tile. Tiles are independent, so any thread may take any o
 from runtime.backends.cpu.builder import F32, I32, I64, Builder, Value
 from runtime.backends.cpu.isa import Isa
 
-SCRATCH_BYTES = 1 << 17  # per thread
+SCRATCH_BYTES = 1 << 19  # per thread
 
 
 class Kernel(Builder):

@@ -14,6 +14,7 @@ from runtime.backends.cpu import (
     layout,
     matmul,
     packing,
+    rope,
     rows,
     sample,
     staging,
@@ -120,7 +121,7 @@ class CpuOps:
         self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
     ) -> None:
         self._launch(
-            (attention.rotation,),
+            (rope.rotation,),
             batch,
             frequencies,
             len(frequencies),
@@ -168,13 +169,20 @@ class CpuOps:
         self._launch((rows.rescale,), batch, x.shape[1], how.groups, *_norm(how.norm), *numbers, x, out, *gate)
 
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
-        self._in_cache(attention.rope_and_store, batch, how, 0, k, k, v, *self._rope_arguments(how))
+        self._in_cache(rope.rope_and_store, batch, how, 0, k, k, v, *self._rope_arguments(how))
+        self._keep_tail(batch, how)
 
     def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         sharing = q.shape[1] // k.shape[1]
-        self._in_cache(attention.rope_and_store, batch, how, sharing, q, k, v, *self._rope_arguments(how))
+        self._in_cache(rope.rope_and_store, batch, how, sharing, q, k, v, *self._rope_arguments(how))
         mask, sinks = how.mask, _optional(how.sinks)
-        self._in_cache(attention.attention, batch, how, sharing, mask.window, mask.first, mask.causal, sinks, q, out)
+        sizes = _TILES_PER_THREAD * self._threads, sharing, mask.window, mask.first, mask.causal
+        self._in_cache(attention.attention, batch, how, *sizes, sinks, q, out)
+        self._keep_tail(batch, how)
+
+    def _keep_tail(self, batch: Batch, how: AttentionArgs) -> None:
+        if exact := how.cache.exact:
+            self.remember(batch, exact.fresh, exact.ring)
 
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         sizes = logits.shape[1], out.experts.shape[1]
@@ -260,7 +268,7 @@ class CpuOps:
         self._launch((rows.scatter,), batch, len(columns), columns, x, out)
 
     def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
-        self._launch((rows.remember, _float_type(ring)), batch, x.shape[1], x, ring)
+        self._launch((rows.remember, _float_type(x), _float_type(ring)), batch, x.shape[1], x, ring)
 
     def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
         self._launch((rows.store_entries, _float_type(entries)), batch, batch.pages, x.shape[1], x, entries)
@@ -279,8 +287,9 @@ class CpuOps:
     def _in_cache(self, kernel: Emitter, batch: Batch, how: AttentionArgs, *arguments: Argument) -> None:
         cache = how.cache
         stores = cache.keys.data[0], cache.values.data[0]
-        options = cache.head_size, cache.keys.type, cache.values.type
-        self._launch((kernel, *options), batch, batch.pages, cache.heads, *stores, *arguments)
+        options = cache.head_size, cache.keys.type, cache.values.type, cache.exact is not None
+        copies = (exact.tail, exact.first, exact.ring, exact.fresh) if (exact := cache.exact) else ()
+        self._launch((kernel, *options), batch, batch.pages, cache.heads, *stores, *copies, *arguments)
 
     def _rope_arguments(self, how: AttentionArgs) -> tuple[Argument, ...]:
         return how.angles.cos, how.angles.sin, *_norm(how.q_norm), *_norm(how.k_norm)

@@ -19,7 +19,7 @@ from runtime.backends.cpu.compiler import Compiled, compiled
 from runtime.backends.cpu.isa import Isa
 from runtime.backends.cpu.kernel import SCRATCH_BYTES, Kernel
 
-ROW_WORDS = 32  # of a table: a kernel's address, then its arguments. A row of zeros ends the table.
+ROW_WORDS = 40  # of a table: a kernel's address, then its arguments. A row of zeros ends the table.
 
 # Words of the shared state. Those that different threads write at the same time lie in different cache lines.
 _NEXT, _LIMIT, _BASE, _ROW, _DONE, _BUSY, _CANCEL, _CLOSED = 0, 1, 2, 3, 16, 32, 33, 34

@@ -4,7 +4,7 @@ from gguf_loader.blocks import FLOAT_BYTES
 from runtime.backends.cpu.batch import BatchTable, PageTable, Rings
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import as_stored, inverse_root, log, sigmoid, silu, sum_of_squares
+from runtime.backends.cpu.maths import as_stored, inverse_root, load_floats, log, sigmoid, silu, sum_of_squares
 
 _COPIED_ROWS = 16  # in a tile
 _RESCALED_COLUMNS = 8192  # in a tile, so that threads share a row of logits
@@ -40,7 +40,7 @@ def scatter(k: Kernel) -> None:
         (out[row] + (columns + offset).load(I32).to(I64) * 4).store((x[row] + offset).load(F32))
 
 
-def remember(k: Kernel, type_name: str) -> None:
+def remember(k: Kernel, source_type: str, type_name: str) -> None:
     batch = BatchTable(k)
     (columns,) = k.words(1)
     x, rings = k.matrix(), Rings(k)
@@ -50,8 +50,8 @@ def remember(k: Kernel, type_name: str) -> None:
         target = rings.row(row.slot, row.position)
         fits = row.position + rings.length >= batch.span_of(row).end  # a long span leaves only its last rows
         with k.when(fits), k.loop(0, columns, LANES) as column:
-            values = as_stored(k, (x[index] + column * 4).load(vec(F32)), type_name)
-            (target + column * FLOAT_BYTES[type_name]).store(values)
+            values = load_floats(k, x[index] + column * FLOAT_BYTES[source_type], source_type)
+            (target + column * FLOAT_BYTES[type_name]).store(as_stored(k, values, type_name))
 
 
 def store_entries(k: Kernel, type_name: str) -> None:

@@ -7,10 +7,12 @@ step or the page.
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from runtime.backends import cache_types, sizes
 from runtime.backends.cuda.batch import (
     FIRST_POSITION,
     FIRST_ROW,
@@ -22,14 +24,22 @@ from runtime.backends.cuda.batch import (
     position_of,
     slot_of,
 )
-from runtime.backends.cuda.cache import hadamard, narrowed, read, write
+from runtime.backends.cuda.cache import CacheFormat, mixed, narrowed, read, write
 from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import apply_rope, normed
+from runtime.backends.cuda.rows import apply_rope, normed, recalled
 from runtime.backends.cuda.softmax import MASS_COLUMNS, absorb, empty_state, fold, store_state
-from runtime.backends.sizes import ATTENTION_PART
 
-PART = tl.constexpr(ATTENTION_PART)
+PART, MAX_SPAN_ROWS = tl.constexpr(sizes.ATTENTION_PART), tl.constexpr(sizes.MAX_SPAN_ROWS)
+FIRST_EXACT = tl.constexpr(cache_types.FIRST_EXACT)
 TAU, INFINITY = tl.constexpr(math.tau), tl.constexpr(math.inf)
+
+
+class ExactCopies(NamedTuple):
+    """The tensors of `ExactTokens`."""
+
+    first: Any
+    ring: Any
+    fresh: Any
 
 
 @dataclass(frozen=True)
@@ -40,8 +50,9 @@ class AttentionConstants:
     sharing: int  # query heads for each KV head
     head_size: int
     scale: float
-    key_bits: int
-    value_bits: int
+    keys: CacheFormat
+    values: CacheFormat
+    tail: int  # as in `ExactTokens`, or 0
     window: int
     first: int
     causal: bool
@@ -94,13 +105,12 @@ def rope_and_store(
     values: tl.tuple,
     pages: tl.tensor,
     page_stride: tl.tensor,
+    exact: tl.tuple,
     SHARING: tl.constexpr,
-    KEY_BITS: tl.constexpr,
-    VALUE_BITS: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
     HEAD: tl.constexpr,
     FEATURES: tl.constexpr,
-    KEY_ROUNDS: tl.constexpr,
-    VALUE_ROUNDS: tl.constexpr,
 ) -> None:
     """`queries` is [row, head, feature], in the type that keys are read as."""
     wait_for_inputs()
@@ -111,7 +121,7 @@ def rope_and_store(
         c, s = cos + row * angle_stride, sin + row * angle_stride
         for own in range(head * SHARING, (head + 1) * SHARING):
             query = normed(tl.load(q + row * q_stride + own * HEAD + feature, inside, 0.0), q_scales, q_eps, HEAD)
-            stored = narrowed(hadamard(apply_rope(query, c, s, HEAD, HEAD), KEY_ROUNDS), queries.dtype.element_ty)
+            stored = narrowed(mixed(apply_rope(query, c, s, HEAD, HEAD), KEYS), queries.dtype.element_ty)
             tl.store(queries + (row * tl.num_programs(1) * SHARING + own) * HEAD + feature, stored, inside)
         key = normed(tl.load(k + row * kv_stride + head * HEAD + feature, inside, 0.0), k_scales, k_eps, HEAD)
         key = apply_rope(key, c, s, HEAD, HEAD)
@@ -120,8 +130,17 @@ def rope_and_store(
         page = tl.load(pages + slot_of(batch, row) * page_stride + position // PART)
         slot = (page.to(tl.int64) * tl.num_programs(1) + head) * PART + position % PART
         # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
-        write(keys, slot, hadamard(key + value * 0.0, KEY_ROUNDS), HEAD, KEY_BITS)
-        write(values, slot, hadamard(tl.where(tl.abs(value) < INFINITY, value, 0.0), VALUE_ROUNDS), HEAD, VALUE_BITS)
+        key, value = mixed(key + value * 0.0, KEYS), mixed(tl.where(tl.abs(value) < INFINITY, value, 0.0), VALUES)
+        write(keys, slot, key, KEYS)
+        write(values, slot, value, VALUES)
+        if exact is not None:
+            columns = 2 * tl.num_programs(1) * HEAD
+            first = exact.first + (slot_of(batch, row).to(tl.int64) * FIRST_EXACT + position) * columns
+            for part in tl.static_range(2):
+                copy = narrowed(value if part else key, tl.float16)
+                column = (part * tl.num_programs(1) + head) * HEAD + feature
+                tl.store(exact.fresh + row * columns + column, copy, inside)
+                tl.store(first + column, copy, inside & (position < FIRST_EXACT))
 
 
 @triton.jit
@@ -132,11 +151,66 @@ def _blocks_below(limit: tl.tensor, split: tl.tensor, SPLITS: tl.constexpr, PER_
 
 
 @triton.jit
+def _is_seen(q_position: tl.tensor, position: tl.tensor, end: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
+    distance = q_position[:, None] - position[None, :]
+    is_seen = (distance < HOW.window) & (distance >= 0 if HOW.causal else position[None, :] < end)
+    if HOW.first > 0:
+        is_seen &= position[None, :] >= HOW.first
+    return is_seen
+
+
+@triton.jit
+def _is_exact(q_position: tl.tensor, position: tl.tensor, HOW: tl.constexpr) -> tl.tensor:
+    return (q_position[:, None] - position[None, :] < HOW.tail) | (position[None, :] < FIRST_EXACT)
+
+
+@triton.jit
+def _exact_copies(
+    exact: tl.tuple, span: tl.tensor, position: tl.tensor, column: tl.tensor, inside: tl.tensor, HOW: tl.constexpr
+) -> tl.tensor:
+    """A position that has no copy gets another's."""
+    COLUMNS: tl.constexpr = 2 * HOW.kv_heads * HOW.head_size
+    is_first, slot = position < FIRST_EXACT, tl.load(span + SPAN_SLOT).to(tl.int64)
+    later = recalled(
+        position, span, exact.fresh, exact.ring, column, inside & ~is_first, COLUMNS, HOW.tail + MAX_SPAN_ROWS
+    )
+    return tl.load(exact.first + (slot * FIRST_EXACT + position) * COLUMNS + column, inside & is_first, later)
+
+
+@triton.jit
+def _attend_exact(
+    q: tl.tensor,
+    q_position: tl.tensor,
+    exact: tl.tuple,
+    span: tl.tensor,
+    head: tl.tensor,
+    end: tl.tensor,
+    HOW: tl.constexpr,
+) -> tl.tuple:
+    """The running softmax over the exact copies below `end`: the cache's first block of keys, and then the tail's."""
+    KEYS: tl.constexpr = HOW.block_keys
+    peak, _, output = empty_state(q.shape[0], q.shape[1])
+    masses, feature = tl.zeros((q.shape[0], MASS_COLUMNS), tl.float32), tl.arange(0, q.shape[1])[None, :]
+    before_tail = tl.maximum(tl.min(q_position) + 1 - HOW.tail - KEYS, 0) // KEYS
+    for block in tl.range(before_tail, tl.cdiv(end, KEYS), num_stages=1):
+        position = tl.where(block == before_tail, 0, block) * KEYS + tl.arange(0, KEYS)
+        column, inside = head * HOW.head_size + feature, (position < end)[:, None] & (feature < HOW.head_size)
+        k = _exact_copies(exact, span, position[:, None], column, inside, HOW).to(q.dtype)
+        v = _exact_copies(exact, span, position[:, None], column + HOW.kv_heads * HOW.head_size, inside, HOW)
+        is_seen = _is_seen(q_position, position, end, HOW) & _is_exact(q_position, position, HOW)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * HOW.scale
+        peak, masses, output = absorb(peak, masses, output, tl.where(is_seen, scores, -INFINITY), v)
+    return peak, masses, output
+
+
+@triton.jit
 def _attend_split(
     q: tl.tensor,
     q_position: tl.tensor,
     keys: tl.tuple,
     values: tl.tuple,
+    exact: tl.tuple,
+    span: tl.tensor,
     pages: tl.tensor,
     head: tl.tensor,
     begin: tl.tensor,
@@ -144,22 +218,26 @@ def _attend_split(
     split: tl.tensor,
     HOW: tl.constexpr,
 ) -> tl.tuple:
-    """The softmax state over one split's keys from `begin` to `end`. One loop covers them, so its loads stay ahead."""
+    """The softmax state over one split's keys from `begin` to `end`. One loop covers them, so its loads stay ahead.
+
+    The exact copies belong to the first split.
+    """
     KEYS: tl.constexpr = HOW.block_keys
     PER_PART: tl.constexpr = PART.value // KEYS
     peak, _, output = empty_state(q.shape[0], q.shape[1])
     masses = tl.zeros((q.shape[0], MASS_COLUMNS), tl.float32)
+    if exact is not None:
+        peak, masses, output = _attend_exact(q, q_position, exact, span, head, tl.where(split == 0, end, 0), HOW)
     first_block = _blocks_below(begin // KEYS, split, HOW.splits, PER_PART)
     for block in range(first_block, _blocks_below(tl.cdiv(end, KEYS), split, HOW.splits, PER_PART)):
         part, within = block // PER_PART * HOW.splits + split, block % PER_PART * KEYS + tl.arange(0, KEYS)
         position = part * PART + within
         slots = (tl.load(pages + part).to(tl.int64) * HOW.kv_heads + head) * PART + within
-        k = read(keys, slots, position < end, HOW.head_size, q.shape[1], HOW.key_bits)
-        v = read(values, slots, position < end, HOW.head_size, q.shape[1], HOW.value_bits)
-        distance = q_position[:, None] - position[None, :]
-        is_seen = (distance < HOW.window) & (distance >= 0 if HOW.causal else position[None, :] < end)
-        if HOW.first > 0:
-            is_seen &= position[None, :] >= HOW.first
+        k = read(keys, slots, position < end, q.shape[1], HOW.keys)
+        v = read(values, slots, position < end, q.shape[1], HOW.values)
+        is_seen = _is_seen(q_position, position, end, HOW)
+        if exact is not None:
+            is_seen &= ~_is_exact(q_position, position, HOW)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * HOW.scale
         peak, masses, output = absorb(peak, masses, output, tl.where(is_seen, scores, -INFINITY), v)
     return peak, tl.max(masses, 1), output
@@ -179,6 +257,7 @@ def attend(
     queries: tl.tensor,
     keys: tl.tuple,
     values: tl.tuple,
+    exact: tl.tuple,
     pages: tl.tensor,
     page_stride: tl.tensor,
     partials: tl.tuple,
@@ -209,9 +288,10 @@ def attend(
         if PREFILL:
             total = empty_state(QUERIES, FEATURES)
             for each in tl.range(splits, disable_licm=True):
-                total = fold(total, _attend_split(q, first + row, keys, values, own_pages, head, begin, end, each, HOW))
+                part = _attend_split(q, first + row, keys, values, exact, span, own_pages, head, begin, end, each, HOW)
+                total = fold(total, part)
             store_state(partials, total, query, row < rows, feature, 0, 1, 1, HOW.head_size)
         else:
             split = work // (tiles * HOW.kv_heads)
-            state = _attend_split(q, first + row, keys, values, own_pages, head, begin, end, split, HOW)
+            state = _attend_split(q, first + row, keys, values, exact, span, own_pages, head, begin, end, split, HOW)
             store_state(partials, state, query, row < rows, feature, split, splits, HOW.splits, HOW.head_size)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.backend import Backend, Mailbox, Step, Transfer, as_weight, rows_to_pack
-from runtime.backends.cache_types import CACHE_BLOCK, CacheType
+from runtime.backends.cache_types import CacheType
 from runtime.backends.cuda import layout
+from runtime.backends.cuda.cache import CacheFormat
 from runtime.backends.cuda.device import Card
 from runtime.backends.cuda.launcher import Launcher
 from runtime.backends.cuda.loading import WeightLoader
@@ -20,6 +21,8 @@ from runtime.backends.cuda.tiles import PANEL, Tiles, Tuned
 from runtime.backends.ops import Weight
 from runtime.backends.sizes import PAGE
 from runtime.backends.workspace import Workspace
+
+_FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.int16, "f8_e4m3": torch.int8}
 
 
 class CudaBackend(Backend):
@@ -88,9 +91,12 @@ class CudaBackend(Backend):
             return memory.view(dtype).view(pages, heads, PAGE, columns)
 
         if not kind.quantized:
-            numbers = store(head_size, torch.float16 if kind.bits == 16 else torch.float32)
-            return numbers, numbers  # it has no scales, but the kernels take a pair
-        return store(head_size * kind.bits // 8, torch.int8), store(head_size // CACHE_BLOCK, torch.float16)
+            numbers = store(head_size, _FLOAT_TYPES[kind.name])
+            return numbers, numbers, numbers  # the kernels take three tensors for any type
+        form = CacheFormat.of(kind, head_size)
+        low = store(head_size, torch.int8) if kind.bits == 8 else store(head_size * form.low_bits // 32, torch.int32)
+        high = store(head_size // 32, torch.int32) if kind.bits > form.low_bits else low
+        return low, high, store(form.numbers, torch.float16)
 
     def condition(self) -> str:
         return self._card.condition()

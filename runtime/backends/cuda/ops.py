@@ -8,6 +8,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from runtime.backends.cuda import attention, compressed, delta_rule, layout, matmul, rows, sample, softmax, streams
+from runtime.backends.cuda.cache import CacheFormat
 from runtime.backends.cuda.expert_products import ExpertProducts
 from runtime.backends.cuda.launcher import Launcher, head_sizes, norm_of, strided, whole_row
 from runtime.backends.cuda.packing import Format
@@ -31,6 +32,7 @@ from runtime.backends.ops import (
     DeltaRule,
     Experts,
     Index,
+    KvCache,
     Norm,
     Projection,
     Rescale,
@@ -48,9 +50,12 @@ from runtime.backends.sizes import STREAMS, ceil_div
 from runtime.backends.workspace import Workspace
 
 
-def _mixing_rounds(how: AttentionArgs) -> list[int]:
-    cache = how.cache
-    return [store.type.mixed_features(cache.head_size).bit_length() - 1 for store in (cache.keys, cache.values)]
+def _formats(cache: KvCache) -> tuple[CacheFormat, CacheFormat]:
+    return CacheFormat.of(cache.keys.type, cache.head_size), CacheFormat.of(cache.values.type, cache.head_size)
+
+
+def _exact_copies(cache: KvCache) -> attention.ExactCopies | None:
+    return attention.ExactCopies(cache.exact.first, cache.exact.ring, cache.exact.fresh) if cache.exact else None
 
 
 def _mix(mix: StreamMix | None) -> tuple[object, ...]:
@@ -121,19 +126,21 @@ class CudaOps:
 
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
         self._rope_and_store(batch, k, k, v, how, k, 0)
+        self._keep_tail(batch, how.cache)
 
     def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         cache, size = how.cache, how.cache.head_size
         heads, sharing, is_prefill = q.shape[1] // size, q.shape[1] // k.shape[1], not batch.shape.is_decode
-        features = head_sizes(size)["FEATURES"]
+        features, (key_format, value_format) = head_sizes(size)["FEATURES"], _formats(cache)
         tile = self.tiles.attention(features, (cache.keys.type.bits, cache.values.type.bits), is_prefill)
         constants = attention.AttentionConstants(
             kv_heads=cache.heads,
             sharing=sharing,
             head_size=size,
             scale=1 / math.sqrt(size),
-            key_bits=cache.keys.type.bits,
-            value_bits=cache.values.type.bits,
+            keys=key_format,
+            values=value_format,
+            tail=cache.exact.tail if cache.exact else 0,
             window=how.mask.window,
             first=how.mask.first,
             causal=how.mask.causal,
@@ -148,7 +155,8 @@ class CudaOps:
         self._launch(
             attention.attend,
             (work if is_prefill else attention_programs(work * constants.splits),),
-            *(batch.table, queries, cache.keys.data, cache.values.data, *strided(batch.pages), partials),
+            *(batch.table, queries, cache.keys.data, cache.values.data, _exact_copies(cache)),
+            *(*strided(batch.pages), partials),
             SPANS=next_power_of_2(batch.shape.spans),
             QUERIES=tile.queries,
             FEATURES=features,
@@ -157,17 +165,27 @@ class CudaOps:
             num_stages=tile.stages,
             num_warps=tile.warps,
         )
-        self._merge(batch, partials, out, _mixing_rounds(how)[1], how.sinks)
+        self._merge(batch, partials, out, value_format, how.sinks)
+        self._keep_tail(batch, cache)
+
+    def _keep_tail(self, batch: Batch, cache: KvCache) -> None:
+        if cache.exact:
+            self.remember(batch, cache.exact.fresh, cache.exact.ring)
 
     def _partials(self, batch: Batch, heads: int, head_size: int, splits: int) -> softmax.Partials:
         return softmax.Partials(*self._workspace.each(layout.attention_partials(batch.shape, heads, head_size, splits)))
 
     def _merge(
-        self, batch: Batch, partials: softmax.Partials, out: Tensor, hadamard_rounds: int, sinks: Tensor | None = None
+        self,
+        batch: Batch,
+        partials: softmax.Partials,
+        out: Tensor,
+        values: CacheFormat | None,
+        sinks: Tensor | None = None,
     ) -> None:
         queries, splits, head_size = partials.outputs.shape
         grid, arguments = (batch.width, queries // batch.width), (batch.table, partials, sinks, *strided(out))
-        self._launch(softmax.merge, grid, *arguments, SPLITS=splits, ROUNDS=hadamard_rounds, **head_sizes(head_size))
+        self._launch(softmax.merge, grid, *arguments, SPLITS=splits, VALUES=values, **head_sizes(head_size))
 
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         self._launch(
@@ -316,7 +334,7 @@ class CudaOps:
             HOW=constants,
             num_stages=self.tiles.stages(self.tiles.tuned.attention_stages),
         )
-        self._merge(batch, partials, out, 0)
+        self._merge(batch, partials, out, None)
 
     def scatter(self, batch: Batch, x: Tensor, columns: Tensor, out: Tensor) -> None:
         arguments = batch.table, *strided(x), columns, *strided(out), len(columns)
@@ -350,17 +368,16 @@ class CudaOps:
     def _rope_and_store(
         self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, queries: Tensor, sharing: int
     ) -> None:
-        cache, (key_rounds, value_rounds) = how.cache, _mixing_rounds(how)
+        cache, (key_format, value_format) = how.cache, _formats(how.cache)
         self._launch(
             attention.rope_and_store,
             (batch.width, cache.heads),
             *(batch.table, *strided(q), k, *strided(v), how.angles.cos, *strided(how.angles.sin)),
             *(*norm_of(how.q_norm), *norm_of(how.k_norm), queries, cache.keys.data, cache.values.data),
             *strided(batch.pages),
-            KEY_ROUNDS=key_rounds,
-            VALUE_ROUNDS=value_rounds,
-            KEY_BITS=cache.keys.type.bits,
-            VALUE_BITS=cache.values.type.bits,
+            _exact_copies(cache),
+            KEYS=key_format,
+            VALUES=value_format,
             SHARING=sharing,
             num_warps=1,
             **head_sizes(cache.head_size),

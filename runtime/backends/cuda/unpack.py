@@ -17,13 +17,13 @@ BOTH_HALVES = tl.constexpr(0x10001)
 
 
 @triton.jit
-def _permute_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
+def permute_bytes(low: tl.tensor, high: tl.tensor, selector: tl.tensor) -> tl.tensor:
     """Byte i of the result is the byte of (low, high) that nibble i of the selector names, from 0 to 7."""
     return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selector], tl.int32, True, 1)
 
 
 @triton.jit
-def _multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """`a * b + c` on pairs of float16. The compiler's own code would swap the halves back and forth."""
     return tl.inline_asm_elementwise("fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.int32, True, 1)
 
@@ -34,19 +34,19 @@ def _as_half(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _as_pair(half: tl.tensor) -> tl.tensor:
+def as_pair(half: tl.tensor) -> tl.tensor:
     return half.to(tl.uint16, bitcast=True).to(tl.int32) * BOTH_HALVES
 
 
 @triton.jit
-def _from_biased(pairs: tl.tensor, FACTOR: tl.constexpr, ADDEND: tl.constexpr) -> tl.tensor:
+def from_biased(pairs: tl.tensor, FACTOR: tl.constexpr, ADDEND: tl.constexpr) -> tl.tensor:
     """From pairs of 1024 + n to pairs of `(n + ADDEND) * FACTOR`."""
     factor, addend = tl.full((), FACTOR, tl.float16), tl.full((), (ADDEND - 1024) * FACTOR, tl.float16)
-    return _multiply_add(pairs, _as_pair(factor), _as_pair(addend))
+    return multiply_add(pairs, as_pair(factor), as_pair(addend))
 
 
 @triton.jit
-def _halves(pairs: tl.tensor) -> tl.tensor:
+def as_halves(pairs: tl.tensor) -> tl.tensor:
     return tl.join(_as_half(pairs), _as_half(pairs >> 16))
 
 
@@ -88,11 +88,11 @@ def _table_pairs(plane: tl.tensor, tile: tl.tensor, F: tl.constexpr) -> tl.tenso
     """Pairs of 1024 + a level. The 16 levels are the bytes of four constants, so a look-up reads no memory."""
     words = tl.reshape(_code_words(plane, tile, 4, F.step), (PANEL, F.step // 8))
     codes = words[:, :, None] >> (tl.arange(0, 2) * 16)[None, None, :]  # four in the low half of each
-    lower = _permute_bytes(F.level_words[0], F.level_words[1], codes & 0x7777)
-    upper = _permute_bytes(F.level_words[2], F.level_words[3], codes & 0x7777)
-    levels = _permute_bytes(lower, upper, ((codes >> 1) & 0x4444) | 0x3210)
+    lower = permute_bytes(F.level_words[0], F.level_words[1], codes & 0x7777)
+    upper = permute_bytes(F.level_words[2], F.level_words[3], codes & 0x7777)
+    levels = permute_bytes(lower, upper, ((codes >> 1) & 0x4444) | 0x3210)
     two_levels = 0x4140 + 0x0202 * tl.arange(0, 2)
-    return _permute_bytes(levels[:, :, :, None], HALF_1024 >> 8, two_levels[None, None, None, :])
+    return permute_bytes(levels[:, :, :, None], HALF_1024 >> 8, two_levels[None, None, None, :])
 
 
 @triton.jit
@@ -125,7 +125,7 @@ def _value_pairs(planes: tl.tuple, codebook: tl.tensor, tile: tl.tensor, F: tl.c
             # The grid's depth is 1, but the compiler cannot know that. So the number stays in a register, and one
             # instruction can apply both it and the mask.
             pairs |= HALF_1024 * BOTH_HALVES * tl.num_programs(2)
-        pairs = _from_biased(pairs, 1, -F.zero)
+        pairs = from_biased(pairs, 1, -F.zero)
     return pairs
 
 
@@ -136,7 +136,7 @@ def _block_scales(plane: tl.tensor, group: tl.tensor, TYPE: tl.constexpr, F: tl.
     if F.d_bits == 16:
         scales = bits * BOTH_HALVES if tl.float16 == TYPE else _as_half(bits).to(TYPE)
     elif tl.float16 == TYPE:  # the byte e stands for 2 ** (e - 128)
-        scales = _as_pair(((bits << 23).to(tl.float32, bitcast=True) * 0.5).to(TYPE))
+        scales = as_pair(((bits << 23).to(tl.float32, bitcast=True) * 0.5).to(TYPE))
     else:
         scales = tl.where(bits < 2, (bits + 1) << 21, (bits - 1) << 23).to(TYPE, bitcast=True)
     return scales
@@ -144,7 +144,7 @@ def _block_scales(plane: tl.tensor, group: tl.tensor, TYPE: tl.constexpr, F: tl.
 
 @triton.jit
 def _times(block_scales: tl.tensor, pairs: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    return _multiply_add(block_scales, pairs, 0) if tl.float16 == TYPE else block_scales * _as_half(pairs).to(TYPE)
+    return multiply_add(block_scales, pairs, 0) if tl.float16 == TYPE else block_scales * _as_half(pairs).to(TYPE)
 
 
 @triton.jit
@@ -156,14 +156,14 @@ def _scales_and_offsets(planes: tl.tuple, tile: tl.tensor, TYPE: tl.constexpr, F
     if F.scale_bits > 0:
         SIGN: tl.constexpr = 128 if F.scale_bits == 8 else 0  # a scale that fills a byte is signed
         stored = _numbers(scales, group, F.scale_bits) * (F.scale_step * BOTH_HALVES)
-        factor = _from_biased(stored ^ ((HALF_1024 | SIGN) * BOTH_HALVES), F.d_factor, F.scale_base - SIGN)
+        factor = from_biased(stored ^ ((HALF_1024 | SIGN) * BOTH_HALVES), F.d_factor, F.scale_base - SIGN)
         scale = _times(scale, factor, TYPE)
     offset = 0
     if F.dmin:
         offset = _block_scales(dmin, group, TYPE, F)
         if F.mins:
             stored = (_numbers(mins, group, F.scale_bits) + HALF_1024) * BOTH_HALVES
-            offset = _times(offset, _from_biased(stored, -1, 0), TYPE)
+            offset = _times(offset, from_biased(stored, -1, 0), TYPE)
     return scale, offset
 
 
@@ -185,7 +185,7 @@ def fp8_row_scales(planes: tl.tuple, panel: tl.tensor) -> tl.tensor:
 def unpack(planes: tl.tuple, codebook: tl.tensor, tile: tl.tensor, TYPE: tl.constexpr, F: tl.constexpr) -> tl.tensor:
     """The [PANEL, F.step] weights of one tile. In float32 they are exact. FP8 still needs `fp8_row_scales`."""
     if F.is_fp8:
-        weights = _halves(_fp8_pairs(planes[0], tile, F))
+        weights = as_halves(_fp8_pairs(planes[0], tile, F))
     elif F.low == 0:
         place = tl.arange(0, PANEL)[:, None] * F.step + tl.arange(0, F.step)[None, :]
         weights = tl.load(planes[0] + tile * F.tile_elements + place)
@@ -195,7 +195,7 @@ def unpack(planes: tl.tuple, codebook: tl.tensor, tile: tl.tensor, TYPE: tl.cons
         pairs = tl.reshape(_value_pairs(planes, codebook, tile, F), (PANEL, F.step // F.group, F.group // 2))
         scale, offset = _scales_and_offsets(planes, tile, TYPE, F)
         if tl.float16 == TYPE:
-            weights = _halves(_multiply_add(pairs, scale, offset))
+            weights = as_halves(multiply_add(pairs, scale, offset))
         else:
-            weights = tl.reshape(_halves(pairs), (PANEL, F.step // F.group, F.group)).to(TYPE) * scale + offset
+            weights = tl.reshape(as_halves(pairs), (PANEL, F.step // F.group, F.group)).to(TYPE) * scale + offset
     return tl.reshape(weights, (PANEL, F.step)).to(TYPE)

@@ -5,9 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from runtime.backends.cache_types import CACHE_BLOCK, CacheType
-from runtime.backends.ops import AttentionArgs, AttentionMask, Norm, RopeAngles, Store
+from runtime.backends.batch_table import SpanRecord
+from runtime.backends.cache_types import FIRST_EXACT, FP8_LARGEST, CacheType
+from runtime.backends.ops import AttentionArgs, AttentionMask, ExactTokens, KvCache, Norm, RopeAngles
 from runtime.backends.sizes import PAGE, ceil_div
+
+_FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f8_e4m3": torch.float8_e4m3fn}
 
 
 def rms(x: Tensor, scale: Tensor, eps: float) -> Tensor:
@@ -38,36 +41,87 @@ def _hadamard(x: Tensor, kind: CacheType) -> Tensor:
     return (x.unflatten(-1, (-1, len(matrix))) @ matrix).flatten(-2)
 
 
-def _rounded(x: Tensor, kind: CacheType) -> Tensor:
+def _mixed(x: Tensor, kind: CacheType) -> Tensor:
+    return _hadamard(x * torch.tensor(kind.signs(x.shape[-1])), kind)
+
+
+def _unmixed(x: Tensor, kind: CacheType) -> Tensor:
+    return _hadamard(x, kind) * torch.tensor(kind.signs(x.shape[-1]))
+
+
+def _nearest_level(ratio: Tensor, kind: CacheType) -> Tensor:
+    if not kind.table:
+        return ratio.nan_to_num().round().clamp(kind.levels[0], kind.levels[-1])
+    return torch.tensor(kind.levels, dtype=torch.float32)[torch.bucketize(ratio, torch.tensor(kind.thresholds))]
+
+
+def rounded(x: Tensor, kind: CacheType) -> Tensor:
+    """What the cache gives back for mixed heads."""
     if not kind.quantized:
-        return x.half().float() if kind.bits == 16 else x
-    blocks, lowest = x.unflatten(-1, (-1, CACHE_BLOCK)), -(2 ** (kind.bits - 1))
-    step = (blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / lowest).half().float()
-    return ((blocks / step).nan_to_num().round().clamp(lowest, -lowest - 1) * step).flatten(-2)
+        largest = FP8_LARGEST if kind.bits == 8 else math.inf
+        return x.clamp(-largest, largest).to(_FLOAT_TYPES[kind.name]).float()
+    blocks = x.unflatten(-1, (-1, kind.block(x.shape[-1])))
+    if kind.rule == "norm":
+        deviation = blocks.square().mean(-1, keepdim=True).sqrt()
+        levels = _nearest_level(blocks / deviation * kind.table_deviation, kind)
+        step = (blocks.norm(dim=-1, keepdim=True) / levels.norm(dim=-1, keepdim=True)).half().float()
+        return (levels * step).flatten(-2)
+    if kind.rule == "range":
+        least, greatest = blocks.aminmax(dim=-1, keepdim=True)
+        step, least = ((greatest - least) / kind.levels[-1]).half().float(), least.half().float()
+        return (_nearest_level((blocks - least) / step, kind) * step + least).flatten(-2)
+    step = (blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / kind.levels[0]).half().float()
+    return (_nearest_level(blocks / step, kind) * step).flatten(-2)
 
 
-def store(positions: Tensor, pages: Tensor, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
-    """Each row has its position, and the page that holds it."""
+def store(slots: Tensor, positions: Tensor, pages: Tensor, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
+    """Each row has its slot, its position, and the page that holds it."""
     cache, size = how.cache, how.cache.head_size
-    for place, x in ((cache.keys, as_heads(k, size, how.k_norm, how.angles)), (cache.values, as_heads(v, size))):
-        place.data[0][pages, :, positions % PAGE] = _rounded(_hadamard(x, place.type), place.type).transpose(0, 1)
+    keys = _mixed(as_heads(k, size, how.k_norm, how.angles), cache.keys.type).transpose(0, 1)
+    values = _mixed(as_heads(v, size), cache.values.type).transpose(0, 1)
+    for place, x in ((cache.keys, keys), (cache.values, values)):
+        place.data[0][pages, :, positions % PAGE] = rounded(x, place.type)
+    if exact := cache.exact:
+        exact.fresh[: len(k)] = rows = torch.cat([keys, values], 1).flatten(1).half()
+        is_first = positions < FIRST_EXACT
+        exact.first[slots[is_first], positions[is_first]] = rows[is_first]
 
 
 def as_queries(q: Tensor, how: AttentionArgs) -> Tensor:
-    return _hadamard(as_heads(q, how.cache.head_size, how.q_norm, how.angles), how.cache.keys.type)
+    return _mixed(as_heads(q, how.cache.head_size, how.q_norm, how.angles), how.cache.keys.type)
 
 
-def attend(first: int, queries: Tensor, pages: Tensor, how: AttentionArgs) -> Tensor:
+def _exact_copies(span: SpanRecord, cache: KvCache, exact: ExactTokens) -> Tensor:
+    """[keys or values, head, position, feature]. Positions that no query reads from here hold other tokens."""
+    earlier = exact.ring[span.slot, torch.arange(span.position) % exact.ring.shape[1]]
+    rows = torch.cat([earlier, exact.fresh[span.first_row :][: span.rows]])
+    rows[:FIRST_EXACT] = exact.first[span.slot, : len(rows)]
+    return rows.float().unflatten(1, (2, cache.heads, -1)).permute(1, 2, 0, 3)
+
+
+def attend(span: SpanRecord, queries: Tensor, pages: Tensor, how: AttentionArgs) -> Tensor:
     """For one span, whose sequence has these pages."""
-    cache, end = how.cache, first + queries.shape[1]
+    cache, end = how.cache, span.position + span.rows
 
-    def in_order(place: Store) -> Tensor:
-        by_head = place.data[0][pages[: ceil_div(end, PAGE)]].transpose(0, 1).flatten(1, 2)
-        return by_head[:, :end].repeat_interleave(len(queries) // cache.heads, 0)
+    def for_each_query_head(x: Tensor) -> Tensor:
+        return x[:, :end].repeat_interleave(len(queries) // cache.heads, 0)
 
-    scores = queries @ in_order(cache.keys).mT / math.sqrt(cache.head_size)
-    scores = scores.masked_fill(unseen(first, end, how.mask), -math.inf)
+    keys, values = (
+        for_each_query_head(place.data[0][pages[: ceil_div(end, PAGE)]].transpose(0, 1).flatten(1, 2))
+        for place in (cache.keys, cache.values)
+    )
+    scores = queries @ keys.mT
+    if cache.exact:
+        exact_keys, exact_values = map(for_each_query_head, _exact_copies(span, cache, cache.exact))
+        distance = torch.arange(span.position, end)[:, None] - torch.arange(end)
+        is_exact = (distance < cache.exact.tail) | (torch.arange(end) < FIRST_EXACT)
+        scores = torch.where(is_exact, queries @ exact_keys.mT, scores)
+    scores = (scores / math.sqrt(cache.head_size)).masked_fill(unseen(span.position, end, how.mask), -math.inf)
     if how.sinks is not None:
         scores = torch.cat([scores, how.sinks[:, None, None].expand(-1, scores.shape[1], 1)], 2)
     weights = scores.softmax(-1)[..., :end]
-    return _hadamard(weights @ in_order(cache.values), cache.values.type).transpose(0, 1).flatten(1)
+    if cache.exact:
+        output = (weights * ~is_exact) @ values + (weights * is_exact) @ exact_values
+    else:
+        output = weights @ values
+    return _unmixed(output, cache.values.type).transpose(0, 1).flatten(1)

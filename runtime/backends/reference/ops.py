@@ -191,15 +191,23 @@ class ReferenceOps:
         out[:live] = how.cap * (y / how.cap).tanh() + y * 0 if how.cap else y
 
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
-        live, positions = _live(batch), _of_each_row(batch, "position")
-        pages = batch.pages[_of_each_row(batch, "slot"), positions // PAGE]
-        attention.store(positions, pages, k[:live], v[:live], how)
+        self._write_cache(batch, k, v, how)
+        self._keep_tail(batch, how)
 
     def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
-        self.store(batch, k, v, how)
+        self._write_cache(batch, k, v, how)
         queries = attention.as_queries(q[: _live(batch)], how)
         for span, rows in _spans(batch):
-            out[rows] = attention.attend(span.position, queries[:, rows], batch.pages[span.slot], how)
+            out[rows] = attention.attend(span, queries[:, rows], batch.pages[span.slot], how)
+        self._keep_tail(batch, how)
+
+    def _write_cache(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
+        live, slots, positions = _live(batch), _of_each_row(batch, "slot"), _of_each_row(batch, "position")
+        attention.store(slots, positions, batch.pages[slots, positions // PAGE], k[:live], v[:live], how)
+
+    def _keep_tail(self, batch: Batch, how: AttentionArgs) -> None:
+        if exact := how.cache.exact:
+            self.remember(batch, exact.fresh, exact.ring)
 
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
         live, used = _live(batch), out.experts.shape[1]
