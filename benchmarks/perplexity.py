@@ -39,7 +39,7 @@ def _ours(model: Path, text: str, chunks: int, cache: str) -> float:
         for position in range(_CHUNK // 2, _CHUNK - 1, MAX_SPAN_ROWS):
             following = chunk[position + 1 :][:MAX_SPAN_ROWS]
             engine.step_alone(Rows.committed(position, chunk[position:][: len(following)], len(following), chunk))
-            logits = engine.sampler.logits[: len(following)].cpu()
+            logits = torch.from_numpy(engine.sampler.logits[: len(following)].cpu().numpy())
             losses += torch.nn.functional.cross_entropy(logits, torch.tensor(following), reduction="none").tolist()
     return math.exp(sum(losses) / len(losses))
 

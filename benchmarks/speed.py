@@ -1,13 +1,15 @@
-"""Speed with no drafts, as a ratio to llama.cpp on the same file and threads.
+"""Speed with no drafts, as a ratio to llama.cpp and ik_llama.cpp on the same file and threads.
 
-    python -m benchmarks.speed --llama-bench PATH MODEL.gguf...
+    python -m benchmarks.speed --llama-bench PATH --ik-llama-bench PATH MODEL.gguf...
 
-The two take turns, so that a noisy machine slows both alike. Our times cover sampling, for every row of a step;
+They take turns, so that a noisy machine slows all alike. Our times cover sampling, for every row of a step;
 llama-bench leaves sampling out, and makes logits for the last row alone.
 """
 
+import json
 import random
 import statistics
+import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,6 +22,7 @@ import typer
 from benchmarks.engines import load
 from cli.bench.figures import figure, shown
 from cli.bench.peer import peer_turns, running
+from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.execution.limits import default_threads
 from runtime.execution.settings import EngineSettings
@@ -66,11 +69,23 @@ def _ours(scheduler: Scheduler, work: Work) -> Iterator[float]:
     yield work.decode / _generate(scheduler, work.depth or 1, work.decode + 1).generate_seconds
 
 
+def _ik_turn(program: Path, model: Path, work: Work, *flags: object) -> list[float]:
+    """Its llama-bench prints nothing until it ends, so each turn is a process of its own."""
+    sizes = "-p", f"{work.prompt},{work.rows}", "-n", work.decode
+    command = program, "-m", model, *sizes, "-r", 1, "-o", "json", *flags
+    output = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+    return [float(result["avg_ts"]) for result in json.loads(output)]
+
+
 def main(
     models: list[Path],
     llama_bench: Annotated[Path | None, typer.Option(help="From a build with GGML_NATIVE=ON.")] = None,
     peer_flags: Annotated[str, typer.Option(help="More flags for it.")] = "",
+    ik_llama_bench: Annotated[Path | None, typer.Option(help="ik_llama.cpp's. It cannot be timed at depth.")] = None,
+    ik_flags: Annotated[str, typer.Option(help="More flags for it.")] = "-rtr 1",
     backend: str = "auto",
+    cache: str = "f16",
+    mmap: bool = True,
     threads: int = default_threads(),
     prompt: int = 512,
     rows: Annotated[int, typer.Option(help="Also time a step that verifies this many.", max=MAX_SPAN_ROWS)] = 0,
@@ -80,27 +95,30 @@ def main(
     rounds: int = 3,
 ) -> None:
     work = Work(0, 0, decode, depth) if depth else Work(prompt, rows, decode, 0)
-    settings = EngineSettings(sum(work) + MAX_SPAN_ROWS)
-    schedulers = {model: Scheduler(load(model, settings, backend, threads)) for model in models}
+    settings = EngineSettings(sum(work) + MAX_SPAN_ROWS, cache_types=(CACHE_TYPES[cache], CACHE_TYPES[cache]))
+    schedulers = {model: Scheduler(load(model, settings, backend, threads, mmap)) for model in models}
     for scheduler in schedulers.values():
         _generate(scheduler, depth or min(prompt, settings.chunk) or 1, 2)  # llama-bench warms up too
-    turns, ours, theirs = models * rounds, _Speeds(list), _Speeds(list)
-    peer = (
-        peer_turns(llama_bench, turns, work[:2], decode, depth, "-t", threads, *peer_flags.split())
-        if llama_bench
-        else iter(())
-    )
+    turns, ours = models * rounds, _Speeds(list)
+    peers: dict[str, Iterator[list[float]]] = {}
+    if llama_bench:
+        peers["llama.cpp"] = peer_turns(llama_bench, turns, work[:2], decode, depth, "-t", threads, *peer_flags.split())
+    if ik_llama_bench and not depth:
+        peers["ik_llama.cpp"] = (_ik_turn(ik_llama_bench, x, work, "-t", threads, *ik_flags.split()) for x in turns)
+    theirs = {peer: _Speeds(list) for peer in peers}
     with ExitStack() as held:
         if busy:
             held.enter_context(running(sys.executable, "-c", "while True: pass"))
         for model in turns:
-            for side, speeds in ((theirs, next(peer, [])), (ours, list(_ours(schedulers[model], work)))):
-                for name, speed in zip(work.names(), speeds, strict=False):
+            sides = [(theirs[peer], next(its_turns)) for peer, its_turns in peers.items()]
+            for side, speeds in (*sides, (ours, list(_ours(schedulers[model], work)))):
+                for name, speed in zip(work.names(), speeds, strict=True):
                     side[model, name].append(speed)
-    print("| model | work | longdraft, tokens/s | llama.cpp, tokens/s | ratio (range) |\n|---|---|---|---|---|")
+    heads = ["model", "work", "longdraft, tokens/s", *(f"{peer}, tokens/s | ratio (range)" for peer in peers)]
+    print(f"| {' | '.join(heads)} |\n|{'---|' * (3 + 2 * len(peers))}")
     for (model, name), speeds in ours.items():
         cells = [model.stem, name, f"{statistics.median(speeds):.1f}"]
-        if others := theirs[model, name]:
+        for others in (side[model, name] for side in theirs.values()):
             ratio = figure(a / b for a, b in zip(speeds, others, strict=True))
             cells += [f"{statistics.median(others):.1f}", shown(ratio, 2)]
         print(f"| {' | '.join(cells)} |")

@@ -1,14 +1,21 @@
 """The entry point. It imports the commands itself, so that an early Ctrl-C prints no traceback."""
 
+import gc
 import sys
 
 from cli import process
+from runtime.runs import worker_process
+
+_WITHOUT_WORKER = {"inspect", "doctor", "bench", "--no-recover", "--list-devices", "--version", "-h", "--help"}
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # Start-up makes many lasting objects, which Python would scan again and again.
     try:
         process.guard_streams()
         process.end_on_signals()
+        if sys.argv[1:] and not _WITHOUT_WORKER & set(sys.argv):
+            worker_process.start_early()
         from cli import app
 
         app.main()

@@ -136,6 +136,13 @@ class MemoryFlags:
     fit_context: Annotated[
         int, flag("-fitc --fit-ctx", "The context that -fit moves layers to the CPU to keep.", "FIT_CTX", min=0)
     ] = 4096
+    mmap: Annotated[
+        bool, flag("--mmap/--no-mmap", "Keep the CPU's repacked weights in the cache folder, and map them.", "MMAP")
+    ] = True
+    mmap_limit: Annotated[
+        int | None,
+        flag("--mmap-limit", "GiB that those files may take. Default: half of the free disk.", min=0, max=1 << 20),
+    ] = None
 
 
 @dataclass(frozen=True)

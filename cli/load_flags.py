@@ -96,7 +96,14 @@ def load_options(flags: EngineFlags) -> LoadOptions:
         fit=memory.fit.lower() in ON,
         margin=memory.margin << 20,
         fit_context=memory.fit_context,
+        map_limit=_map_limit(memory),
     )
+
+
+def _map_limit(flags: MemoryFlags) -> int | None:
+    if not flags.mmap:
+        return 0
+    return None if flags.mmap_limit is None else flags.mmap_limit << 30
 
 
 def model_source(flags: ModelFlags) -> ModelSource:

@@ -31,6 +31,7 @@ _TWO_VALUES = {"--control-vector-layer-range"}
 _OPPOSITES = {
     "SHOW_TIMINGS": "--no-show-timings",
     "KV_OFFLOAD": "-nkvo",
+    "MMAP": "--no-mmap",
     "JINJA": "--no-jinja",
     "REASONING_PRESERVE": "--no-reasoning-preserve",
 }

@@ -7,6 +7,7 @@ from cli.messages import note
 from cli.remedies import remedies
 from gguf_loader.blocks import WIDENED_TYPES
 from gguf_loader.errors import BadInput
+from runtime.backends.cpu.weight_folder import SMALLEST_MAPPED, weight_folder
 from runtime.backends.sizes import PAGE
 from runtime.execution.devices import Device, Machine
 from runtime.execution.plan import ModelPlan, Plan
@@ -73,8 +74,9 @@ def plan_fields(plan: Plan) -> dict[str, Any]:
 
 
 def plan_table(plan: Plan) -> str:
-    rows = [["MiB", *_PARTS]]
-    rows += [[device["name"], *(mebibytes(device[part]) for part in _PARTS)] for device in plan_fields(plan)["devices"]]
+    parts = (*_PARTS, "mapped") if plan.target.settings.experts_on_disk else _PARTS
+    rows = [["MiB", *parts]]
+    rows += [[device["name"], *(mebibytes(device[part]) for part in parts)] for device in plan_fields(plan)["devices"]]
     return "\n".join(f"{row[0]:<7}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows)
 
 
@@ -117,6 +119,12 @@ def accept(plan: Plan, plan_request: PlanRequest) -> None:
         note(f"{left} of {len(plan.target.model.units)} layers, counting the output, do not fit and run on the CPU")
     if plan_request.target.hosted is None and plan.target.hosted:
         note(f"the experts of {len(plan.target.hosted)} layers do not fit and run on the CPU")
+    if on_disk := sum(use.target.mapped for use in plan.uses):
+        note(f"{mebibytes(on_disk)} MiB of experts do not fit in memory, and are read from disk as they are used")
+    if plan.target.settings.map_limit and not plan.can_map and plan.repacked_bytes >= SMALLEST_MAPPED:
+        needed, room = mebibytes(plan.repacked_bytes), mebibytes(plan.target.settings.map_limit)
+        cause = f"they take {needed} MiB, and {weight_folder()} has room for {room}"
+        note(f"the weights are repacked at every start, since {cause}; see --mmap-limit")
     if context < plan_request.target.settings.context:
         note(
             f"the context is {context:,} of {plan_request.target.settings.context:,} tokens, to fit memory; -c sets it"

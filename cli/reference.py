@@ -4,9 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from typing import Any
 
-import typer
-
-from cli.app import app
+from cli.app import command_group
 from cli.flags import VARIABLES
 from cli.other_flags import OTHER_FLAGS, OtherFlag
 from cli.serve.other_flags import SERVER_FLAGS
@@ -37,13 +35,13 @@ def _row(option: Any) -> tuple[str, ...]:
 
 
 def _sections() -> Iterator[str]:
-    root: Any = typer.main.get_command(app)
+    root: Any = command_group()
     yield "# Flags\n\nMade by `python -m cli.reference > docs/flags.md`. A command's `-h` lists its own."
     summaries = ((_code([name]), command.help) for name, command in root.commands.items())
     yield _table("Commands", " ".join(root.help.split("\n\n")[1].split()), ("command", "job"), summaries)
     users: dict[Any, list[str]] = {}
     callback: Any
-    for callback in (info.callback for info in app.registered_commands):
+    for callback in (command.callback.__wrapped__ for command in command_group().commands.values()):
         for group in callback.groups:
             users.setdefault(group, []).append(callback.__name__)
     for group, commands in users.items():

@@ -1,5 +1,6 @@
 """Finds the flags that would make a memory plan fit."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +27,13 @@ def remedies(request: PlanRequest) -> list[str]:
         if not target.model.architecture.cache_obstacle(kind):
             settings = replace(target.settings, cache_types=(kind, kind))
             options[f"-ctk {kind} -ctv {kind}"] = with_target(settings=settings)
+    if target.model.layers_with_experts:
+        needed = make_plan(request).repacked_bytes
+        if needed > target.settings.map_limit:
+            settings = replace(target.settings, map_limit=needed)
+            options[f"--mmap --mmap-limit {math.ceil(needed / 2**30)}, with as many GiB of free disk"] = with_target(
+                settings=settings
+            )
     if drafter:
         options["-devd none"] = replace(request, drafter=replace(drafter, devices=()))
     found = [flags for flags, changed in options.items() if changed != request and make_plan(changed).fits()]

@@ -23,7 +23,7 @@ from runtime.request import Request
 from runtime.runs.arithmetic import arithmetic_version, device_kinds
 from runtime.runs.run_file import Header, RecordedPlacement, RunFile, resume_command
 
-_PATHS, _NOT_RECORDED = ("-m", "-md"), ("-hf", "-hff", "-hft", "-hfd", "--disable-graphs")
+_PATHS, _NOT_RECORDED = ("-m", "-md"), ("-hf", "-hff", "-hft", "-hfd", "--disable-graphs", "--no-mmap", "--mmap-limit")
 _ROPE_FACTORS = {"rope_scale", "rope_freq_scale"}  # two ways to give one setting
 _ADAPTERS = {"lora", "lora_scaled"}  # together they give one list
 

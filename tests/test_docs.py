@@ -5,9 +5,8 @@ import shlex
 from pathlib import Path
 
 import pytest
-import typer
 
-from cli.app import app
+from cli.app import command_group
 from cli.reference import reference
 
 ROOT = Path(__file__).parent.parent
@@ -22,7 +21,7 @@ def test_the_flag_reference_is_current():
 
 def test_the_flag_reference_has_every_spelling_of_every_command():
     listed = set(re.findall(r"`(-[\w-]+)", reference()))
-    for command in typer.main.get_command(app).commands.values():
+    for command in command_group().commands.values():
         assert {x for option in command.params for x in (*option.opts, *option.secondary_opts) if x[0] == "-"} <= listed
 
 
@@ -55,7 +54,7 @@ def spellings(command):
 
 
 def test_the_flags_in_example_lines_exist():
-    commands = typer.main.get_command(app).commands
+    commands = command_group().commands
     lines = [words for page in MANUAL for words in example_lines(page)]
     assert len(lines) > 15
     for words in lines:
@@ -65,7 +64,7 @@ def test_the_flags_in_example_lines_exist():
 
 def test_the_flags_that_the_text_names_exist():
     """The two pages of flags are left out: other tests compare them with the code."""
-    known = set().union(*map(spellings, typer.main.get_command(app).commands.values()))
+    known = set().union(*map(spellings, command_group().commands.values()))
     pages = [page for page in MANUAL if not page.name.endswith("flags.md")]
     named = {(page.name, flag) for page in pages for flag in re.findall(r"`(--?[a-z][\w-]*)", page.read_text())}
     assert {"run.md", "troubleshooting.md"} <= {page for page, _ in named}

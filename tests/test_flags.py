@@ -4,9 +4,8 @@ import json
 import shlex
 
 import pytest
-import typer
 
-from cli.app import app
+from cli.app import command_group
 from gguf_loader.tokenizer import Tokenizer
 from tests import tiny
 
@@ -97,7 +96,7 @@ CASES = [
     for entry in table.replace("\n", "|").split("|")
     if entry.strip()
 ]
-RUN = typer.main.get_command(app).commands["run"]
+RUN = command_group().commands["run"]
 
 
 @pytest.fixture

@@ -1,9 +1,8 @@
 """The RoPE flags act as the same settings in a file would, and stay with a saved run."""
 
 import pytest
-import typer
 
-from cli.app import app
+from cli.app import command_group
 from cli.flags import ModelFlags
 from cli.load_flags import COMMAND_LINE, model_source
 from gguf_loader.model_file import ModelFile
@@ -12,7 +11,7 @@ from runtime.models.shape import Shape
 from runtime.preparing.model_files import open_target
 from tests.lines import NOISY, records
 
-RUN = typer.main.get_command(app).commands["run"]
+RUN = command_group().commands["run"]
 YARN = "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 128"
 YARN_KEYS = {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.original_context_length": 128}
 

@@ -1,21 +1,26 @@
 """What a back end offers besides its ops: memory, weights and capture."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from gguf_loader.blocks import FP8
 from gguf_loader.tensors import Fp8Rows, StoredTensor
 from runtime.backends.batch_table import HEADER_WORDS
 from runtime.backends.cache_types import CacheType
+from runtime.backends.host_tensor import torch_tensor, type_name
 from runtime.backends.ops import Batch, KvCache, Ops, Store, Weight
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Step = Callable[[], None]
 
@@ -40,7 +45,7 @@ class Mailbox:
 
 def padded_rows(rows: Tensor) -> Tensor:
     """A buffer of activations with its padding, so that any run of its rows is one stretch of memory."""
-    return rows.as_strided((len(rows), rows.stride(0)), rows.stride())
+    return rows.as_strided((len(rows), rows.stride(0)), (rows.stride(0), 1))
 
 
 def copy_rows(source: Tensor, target: Tensor, count: int) -> None:
@@ -86,7 +91,7 @@ def rows_to_pack(tensor: StoredTensor, panel: int) -> StoredTensor:
 class Backend(ABC):
     name: str
     description: str
-    device: torch.device
+    device: Any  # as its tensors name it
     ops: Ops
     captures = True
     works_alone = False  # whether a step goes on after the call that starts it has returned
@@ -114,15 +119,26 @@ class Backend(ABC):
         """
         return nullcontext()
 
+    def load_together(  # noqa: B027
+        self, matrices: Collection[StoredTensor], on_bytes: Callable[[int], object]
+    ) -> None:
+        """Told of all the matrices that a model's layers will ask for, a back end may put them in `loaded` at once."""
+
     def after_loads(self, callback: Callable[[], object]) -> None:
         """Call back once the weights asked for so far have been read. This is for showing progress."""
         callback()
 
-    def transfer(self, pairs: Sequence[tuple[Tensor, Tensor]], host: "Backend") -> Transfer:
+    def transfer(self, pairs: Sequence[tuple[Tensor, Tensor]], host: Backend) -> Transfer:
         return Transfer(pairs)
 
-    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+    def zeros(self, *shape: int, dtype: object = "float32") -> Tensor:
+        import torch
+
+        return torch.zeros(shape, dtype=getattr(torch, type_name(dtype)), device=self.device)
+
+    def from_host(self, array: NDArray[Any]) -> Tensor:
+        """A tensor that shares the array's memory, to be copied to the device."""
+        return torch_tensor(array)
 
     def rows(self, count: int, columns: int) -> Tensor:
         """A buffer for activations."""
@@ -130,7 +146,7 @@ class Backend(ABC):
 
     def constant(self, values: Tensor | NDArray[Any]) -> Tensor:
         """A vector on the device, padded like a row."""
-        vector = torch.as_tensor(values)
+        vector = self.from_host(values) if isinstance(values, np.ndarray) else values
         return self.zeros(round_up(len(vector), ROW_ALIGNMENT), dtype=vector.dtype)[: len(vector)].copy_(vector)
 
     def new_cache(
@@ -162,4 +178,4 @@ class Backend(ABC):
         """Return once the device has done all that was asked of it."""
 
     def mailbox(self, *shape: int) -> Mailbox:
-        return Mailbox(self.zeros(*shape, dtype=torch.int32))
+        return Mailbox(self.zeros(*shape, dtype="int32"))

@@ -1,11 +1,14 @@
 """Holds a device's scratch buffers."""
 
-from collections.abc import Callable, Iterable
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from runtime.backends.scratch import Scratch
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Workspace:
@@ -17,7 +20,7 @@ class Workspace:
 
     def get(self, scratch: Scratch) -> Tensor:
         if scratch not in self.buffers:
-            self.buffers[scratch] = self._zeros(*scratch.shape, dtype=getattr(torch, scratch.dtype))
+            self.buffers[scratch] = self._zeros(*scratch.shape, dtype=scratch.dtype)
         return self.buffers[scratch]
 
     def each(self, scratches: Iterable[Scratch]) -> list[Tensor]:

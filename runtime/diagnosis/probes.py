@@ -43,9 +43,9 @@ def scores(placed: ModelPlan, threads: int | None, ids: list[int], count: int) -
         end = min(position + engine.chunk, unscored) if position < unscored else position + MAX_SPAN_ROWS
         rows = Rows.committed(position, ids[position:end], len(ids[position:end]) * (position >= unscored), ids)
         picks += [pick.token for pick in engine.step_alone(rows)]
-        logits.append(engine.sampler.logits[: rows.scored].cpu().clone())
+        logits.append(engine.sampler.logits[: rows.scored].cpu().numpy().copy())
         position = rows.end
-    return Scores(torch.cat(logits).numpy(), picks, trace)
+    return Scores(np.concatenate(logits), picks, trace)
 
 
 class Distance(NamedTuple):

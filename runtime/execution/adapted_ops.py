@@ -1,12 +1,16 @@
 """Adds the products of LoRA adapters to `linear`. They are plain `linear`s too, so a back end needs nothing more."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from runtime.backends.ops import Batch, Experts, Glu, Plain, Projection, Routing, Source
 from runtime.execution.guards import GuardedOps
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class AdaptedOps(GuardedOps):

@@ -1,12 +1,17 @@
 """What a guard can ask of a buffer, and the error that it raises."""
 
-import torch
-from torch import Tensor
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from runtime.backends.batch_table import table_words
+from runtime.backends.host_tensor import type_name
 from runtime.backends.ops import Batch, Glu, Norm, Normed, RopeAngles, SigmoidGated, Source, Weight
 from runtime.backends.sizes import PAGE, ROW_ALIGNMENT, round_up
 from runtime.errors import LastingFailure, RunFailure
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class GuardError(RunFailure):
@@ -21,14 +26,16 @@ class NotFinite(GuardError, LastingFailure):
 class Check:
     """The checks of one call."""
 
-    def __init__(self, op: str, layer: str, device: torch.device, batch: Batch) -> None:
+    def __init__(self, op: str, layer: str, device: object, batch: Batch) -> None:
         self._place, self._device, self._width = f"{op} ({layer}) on {device}", device, batch.width
         self.holds(batch.width > 0, "a batch", "of at least one row", batch.width)
-        self.vector("batch", batch.table, None, torch.int32)
+        self.vector("batch", batch.table, None, "int32")
         words = table_words(batch.shape)
         self.holds(len(batch.table) >= words, "a batch table with words up to", words, len(batch.table))
         self.placed("page table", batch.pages)
-        self.holds(batch.pages.dtype == torch.int32, "a page table of type", torch.int32, batch.pages.dtype)
+        self.holds(
+            type_name(batch.pages.dtype) == "int32", "a page table of type", "int32", type_name(batch.pages.dtype)
+        )
         is_table = batch.pages.ndim == 2 and batch.pages.shape[1] > 1
         self.holds(is_table, "a page table of shape", "(slots, 2 or more)", tuple(batch.pages.shape))
         self._slots = len(batch.pages)
@@ -43,20 +50,20 @@ class Check:
             self.holds(tensor.numel() > 0, f"{name} with", "no empty dimension", tuple(tensor.shape))
             self.holds(tensor.stride(-1) == 1, f"{name} with a last stride of", 1, tensor.stride(-1))
 
-    def vector(self, name: str, tensor: Tensor, length: int | None, dtype: torch.dtype = torch.float32) -> None:
+    def vector(self, name: str, tensor: Tensor, length: int | None, dtype: str = "float32") -> None:
         self.placed(name, tensor)
-        self.holds(tensor.dtype == dtype, f"{name} of type", dtype, tensor.dtype)
+        self.holds(type_name(tensor.dtype) == dtype, f"{name} of type", dtype, type_name(tensor.dtype))
         fits = tensor.ndim == 1 and length in (None, len(tensor))
         self.holds(fits, f"{name} of shape", f"({length or 'n'},)", tuple(tensor.shape))
 
-    def matrix(self, name: str, tensor: Tensor, columns: int, dtype: torch.dtype, rows: int | None = None) -> None:
+    def matrix(self, name: str, tensor: Tensor, columns: int, dtype: str, rows: int | None = None) -> None:
         rows = rows or self._width
         self.placed(name, tensor)
-        self.holds(tensor.dtype == dtype, f"{name} of type", dtype, tensor.dtype)
+        self.holds(type_name(tensor.dtype) == dtype, f"{name} of type", dtype, type_name(tensor.dtype))
         fits = tensor.ndim == 2 and len(tensor) >= rows and tensor.shape[1] == columns
         self.holds(fits, f"{name} of shape", f"({rows} or more, {columns})", tuple(tensor.shape))
 
-    def rows(self, columns: int, dtype: torch.dtype = torch.float32, **buffers: Tensor) -> None:
+    def rows(self, columns: int, dtype: str = "float32", **buffers: Tensor) -> None:
         """Whole buffers, whose rows are padded."""
         stride = round_up(columns, ROW_ALIGNMENT)
         for name, tensor in buffers.items():
@@ -66,33 +73,35 @@ class Check:
     def columns(self, columns: int, **buffers: Tensor) -> None:
         """Whole buffers, or some columns of one if they need no padding."""
         if columns % ROW_ALIGNMENT:
-            self.rows(columns, torch.float32, **buffers)
+            self.rows(columns, "float32", **buffers)
         for name, tensor in buffers.items():
-            self.matrix(name, tensor, columns, torch.float32)
+            self.matrix(name, tensor, columns, "float32")
 
     def multiple(self, subject: str, value: int, factor: int = ROW_ALIGNMENT) -> None:
         self.holds(value % factor == 0, f"{subject} that is a multiple of", factor, value)
 
     def slot_words(self, name: str, tensor: Tensor, columns: int) -> None:
         """A row of int32 words for each slot."""
-        self.matrix(name, tensor, columns, torch.int32, self._slots)
+        self.matrix(name, tensor, columns, "int32", self._slots)
 
-    def slot_memory(self, name: str, tensor: Tensor, rows: int, columns: int, *types: torch.dtype) -> None:
+    def slot_memory(self, name: str, tensor: Tensor, rows: int, columns: int, *types: str) -> None:
         self._memory(name, tensor, types)
         fits = tensor.ndim == 3 and tensor.shape[::2] == (self._slots, columns) and tensor.shape[1] >= rows
         self.holds(fits, f"{name} of shape", f"({self._slots}, {rows} or more, {columns})", tuple(tensor.shape))
 
     def paged_memory(self, name: str, tensor: Tensor, ratio: int, columns: int) -> None:
         """It has a row for every `ratio` positions."""
-        self._memory(name, tensor, (torch.float16,))
+        self._memory(name, tensor, ("float16",))
         self.holds(PAGE % ratio == 0, f"{name} with a ratio that divides", PAGE, ratio)
         fits = tensor.shape[1:] == (columns,) and len(tensor) % (PAGE // ratio) == 0
         self.holds(fits, f"{name} of shape", f"(a multiple of {PAGE // ratio}, {columns})", tuple(tensor.shape))
 
-    def _memory(self, name: str, tensor: Tensor, types: tuple[torch.dtype, ...]) -> None:
+    def _memory(self, name: str, tensor: Tensor, types: tuple[str, ...]) -> None:
         self.placed(name, tensor)
-        self.holds(tensor.dtype in (torch.float32, *types), f"{name} of type", torch.float32, tensor.dtype)
-        self.holds(tensor.is_contiguous(), f"{name} that is", "contiguous", f"strides of {tensor.stride()}")
+        self.holds(
+            type_name(tensor.dtype) in ("float32", *types), f"{name} of type", "float32", type_name(tensor.dtype)
+        )
+        self.holds(tensor.is_contiguous(), f"{name} that is", "contiguous", "gaps in it")
 
     def weight(self, weight: Weight) -> None:
         self.placed("weight", *weight.data)
@@ -105,7 +114,7 @@ class Check:
         self.holds(stack.count == count, "a stack of", count, stack.count)
         if (bias := stack.bias) is not None:
             self.placed("bias", bias)
-            self.holds(bias.dtype == torch.float32, "bias of type", torch.float32, bias.dtype)
+            self.holds(type_name(bias.dtype) == "float32", "bias of type", "float32", type_name(bias.dtype))
             self.holds(bias.shape == (count, stack.rows), "bias of shape", (count, stack.rows), tuple(bias.shape))
             stride = round_up(stack.rows, ROW_ALIGNMENT)
             self.holds(bias.stride(0) == stride, "bias with a row stride of", stride, bias.stride(0))

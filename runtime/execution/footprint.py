@@ -29,6 +29,7 @@ class Footprint:
     caches: int = 0
     buffers: int = 0
     graphs: int = 0
+    mapped: int = 0  # further weights, which are on disk and not in the total
 
     @property
     def total(self) -> int:

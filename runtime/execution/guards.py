@@ -1,11 +1,12 @@
 """Checks every op's arguments before a back end sees them. Kernels take raw addresses and check nothing."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from runtime.backends.cache_types import FIRST_EXACT
+from runtime.backends.host_tensor import type_name
 from runtime.backends.ops import (
     AttentionArgs,
     AttentionMask,
@@ -41,9 +42,12 @@ from runtime.backends.sizes import (
 )
 from runtime.execution.checks import Check
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 class GuardedOps:
-    def __init__(self, ops: Ops, device: torch.device) -> None:
+    def __init__(self, ops: Ops, device: object) -> None:
         self._ops, self._device = ops, device
         self._layer = "input"  # named by the last op that had a weight
         self._router_source: Source | None = None  # the last `linear`'s, until any op but `route` follows it
@@ -64,7 +68,7 @@ class GuardedOps:
         self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
     ) -> None:
         check = self._check("rotation", batch, "all layers")
-        check.vector("frequencies", frequencies, None, torch.float64)
+        check.vector("frequencies", frequencies, None, "float64")
         check.rows(len(frequencies), cos=out.cos, sin=out.sin)
         self._ops.rotation(batch, frequencies, magnitude, out, block, offset)
 
@@ -83,7 +87,7 @@ class GuardedOps:
         check.holds(stack.count <= MAX_EXPERTS, "groups up to", MAX_EXPERTS, stack.count)
         for name, rows, run in (("x", x, stack.columns), ("out", out, stack.rows)):
             check.multiple(f"a group of {name}", run)
-            check.rows(stack.count * run, torch.float32, **{name: rows})
+            check.rows(stack.count * run, "float32", **{name: rows})
         self._ops.linear_groups(batch, x, stack, out)
 
     def per_head(
@@ -127,13 +131,13 @@ class GuardedOps:
             columns = 2 * cache.heads * cache.head_size
             check.multiple("a head size", cache.head_size)
             check.holds(how.mask.causal, "a mask that is", "causal", how.mask)
-            check.rows(columns, torch.float16, fresh=exact.fresh)
+            check.rows(columns, "float16", fresh=exact.fresh)
             for name, memory, rows in (
                 ("first", exact.first, FIRST_EXACT),
                 ("ring", exact.ring, exact.tail + MAX_SPAN_ROWS),
             ):
-                check.slot_memory(name, memory, rows, columns, torch.float16)
-                check.holds(memory.dtype == torch.float16, f"{name} of type", torch.float16, memory.dtype)
+                check.slot_memory(name, memory, rows, columns, "float16")
+                check.holds(type_name(memory.dtype) == "float16", f"{name} of type", "float16", type_name(memory.dtype))
         return check
 
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
@@ -152,7 +156,7 @@ class GuardedOps:
         used = routing.experts.shape[-1]
         check.holds(count <= MAX_EXPERTS, "experts up to", MAX_EXPERTS, count)
         check.holds(used <= min(count, MAX_USED_EXPERTS), "used experts up to", min(count, MAX_USED_EXPERTS), used)
-        check.rows(used, torch.int32, experts=routing.experts)
+        check.rows(used, "int32", experts=routing.experts)
         check.rows(used, weights=routing.weights)
 
     def route(self, batch: Batch, logits: Tensor, rule: RoutingRule, out: Routing) -> None:
@@ -162,7 +166,7 @@ class GuardedOps:
         if rule.bias is not None:
             check.vector("bias", rule.bias, count)
         if rule.table is not None:
-            check.vector("table", rule.table, None, torch.int32)
+            check.vector("table", rule.table, None, "int32")
         check.multiple("a count of experts", count, rule.groups)
         eligible = count // rule.groups * min(rule.used_groups, rule.groups)
         check.holds(out.experts.shape[-1] <= eligible, "used experts up to", eligible, out.experts.shape[-1])
@@ -281,7 +285,7 @@ class GuardedOps:
         check.holds(features <= MAX_INDEX_FEATURES, "features up to", MAX_INDEX_FEATURES, features)
         check.rows(features, q=q)
         check.rows(heads, weights=weights)
-        check.rows(index.chosen.shape[-1], torch.int32, chosen=index.chosen)
+        check.rows(index.chosen.shape[-1], "int32", chosen=index.chosen)
         self._ops.choose_entries(batch, q, weights, index)
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
@@ -290,7 +294,7 @@ class GuardedOps:
         if how.window is None:
             check.holds(how.mask == AttentionMask(0), "a mask with", "no window", how.mask)
         else:
-            check.slot_memory("window", how.window, how.mask.window + batch.width, size, torch.float16)
+            check.slot_memory("window", how.window, how.mask.window + batch.width, size, "float16")
         check.multiple("a value size", how.value_size)
         check.vector("sinks", how.sinks, None)
         check.multiple("a key size", how.key_size)
@@ -301,12 +305,12 @@ class GuardedOps:
             check.paged_memory("entries", how.entries, how.ratio, size)
             check.holds(how.entries.dtype == how.ring.dtype, "entries of type", how.ring.dtype, how.entries.dtype)
         if how.chosen is not None:
-            check.rows(how.chosen.shape[-1], torch.int32, chosen=how.chosen)
+            check.rows(how.chosen.shape[-1], "int32", chosen=how.chosen)
         self._ops.attend_shared(batch, q, how, out)
 
     def scatter(self, batch: Batch, x: Tensor, columns: Tensor, out: Tensor) -> None:
         check = self._check("scatter", batch)
-        check.vector("columns", columns, None, torch.int32)
+        check.vector("columns", columns, None, "int32")
         check.rows(len(columns), x=x)
         check.rows(out.shape[-1], out=out)
         self._ops.scatter(batch, x, columns, out)
@@ -315,7 +319,7 @@ class GuardedOps:
         check = self._check("remember", batch)
         check.multiple("x with a width", x.shape[-1])
         check.columns(x.shape[-1], x=x)
-        check.slot_memory("ring", ring, MAX_SPAN_ROWS, x.shape[1], torch.float16)
+        check.slot_memory("ring", ring, MAX_SPAN_ROWS, x.shape[1], "float16")
         self._ops.remember(batch, x, ring)
 
     def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
@@ -335,16 +339,16 @@ class GuardedOps:
         check.holds(logits.shape[1] <= 1 << ID_BITS, "a vocabulary of at most", 1 << ID_BITS, logits.shape[1])
         check.slot_words("history", how.history, how.history.shape[-1])
         check.slot_words("settings", how.settings, SETTINGS_WORDS)
-        check.matrix("picks", picks, 2, torch.int32)
-        check.matrix("masks", how.masks, mask_words(logits.shape[1]), torch.int32)
-        check.matrix("logit_offsets", how.logit_offsets, OFFSET_WORDS, torch.int32)
+        check.matrix("picks", picks, 2, "int32")
+        check.matrix("masks", how.masks, mask_words(logits.shape[1]), "int32")
+        check.matrix("logit_offsets", how.logit_offsets, OFFSET_WORDS, "int32")
         self._ops.sample(batch, logits, how, picks)
 
     def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, history: Tensor, drafts: Tensor) -> None:
         check = self._check("extend", batch, "output")
-        check.matrix("picks", picks, 2, torch.int32)
+        check.matrix("picks", picks, 2, "int32")
         if confidence is not None:
             check.rows(1, confidence=confidence)
         check.slot_words("history", history, history.shape[-1])
-        check.matrix("drafts", drafts, DRAFT_WORDS, torch.int32, batch.shape.spans)
+        check.matrix("drafts", drafts, DRAFT_WORDS, "int32", batch.shape.spans)
         self._ops.extend(batch, picks, confidence, history, drafts)

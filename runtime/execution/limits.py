@@ -63,6 +63,11 @@ def _free_addresses() -> float:
     return min(limit - taken[kind] for kind, limit in limits.items()) - _UNPLANNED_ADDRESSES
 
 
+def limits_mappings() -> bool:
+    """Under `ulimit -v`, a mapped file counts in full."""
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
 def free_host_memory(root: Path = Path("/")) -> int:
     in_groups = map(_free_in_group, _groups(root, "memory"))
     return int(max(min(psutil.virtual_memory().available, _free_addresses(), *in_groups), 0))

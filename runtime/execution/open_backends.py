@@ -1,7 +1,5 @@
 """Starts a back end for each device of a plan."""
 
-import torch
-
 from runtime.backends.backend import Backend
 from runtime.execution.devices import Device
 from runtime.execution.limits import default_threads
@@ -9,11 +7,20 @@ from runtime.execution.plan import Plan
 
 
 def open_backends(plan: Plan, threads: int | None) -> dict[Device, Backend]:
-    return {use.device: open_backend(use.device, threads) for use in plan.uses}
+    """A plan that has only the CPU's back end does without torch."""
+    with_torch = any(use.device.backend != "cpu" for use in plan.uses)
+    settings = plan.target.settings
+    mapping = (settings.map_limit if plan.can_map else 0), settings.experts_on_disk
+    return {use.device: open_backend(use.device, threads, with_torch, *mapping) for use in plan.uses}
 
 
-def open_backend(device: Device, threads: int | None) -> Backend:
-    """Each is imported only if it is needed: Triton is slow to import, and may be absent."""
+def open_backend(
+    device: Device, threads: int | None, with_torch: bool = True, map_limit: int = 0, experts_on_disk: bool = False
+) -> Backend:
+    """Each is imported only if it is needed: Triton is slow to import, and may be absent.
+
+    The last three arguments are for `CpuBackend`.
+    """
     if device.backend == "cuda":
         from runtime.backends.cuda.backend import CudaBackend
         from runtime.backends.cuda.device import Card
@@ -25,5 +32,8 @@ def open_backend(device: Device, threads: int | None) -> Backend:
         return ReferenceBackend(threads)
     from runtime.backends.cpu.backend import CpuBackend
 
-    torch.set_num_threads(1)  # its own threads would spin beside ours after each copy between stages
-    return CpuBackend(threads or default_threads())
+    if with_torch:
+        import torch
+
+        torch.set_num_threads(1)  # its own threads would spin beside ours after each copy between stages
+    return CpuBackend(threads or default_threads(), None, with_torch, map_limit, experts_on_disk)

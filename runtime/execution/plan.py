@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from runtime.execution.devices import Device
-from runtime.execution.footprint import PROGRAM_BYTES, Footprint, footprint
+from runtime.execution.footprint import PROGRAM_BYTES, Footprint, footprint, weight_bytes
 from runtime.execution.settings import EngineSettings
 from runtime.execution.stage import Placement
 from runtime.models.dry_run import Requirements
@@ -48,6 +48,7 @@ class Use:
     target: Footprint
     drafter: int
     program: int
+    drafter_weights: int = 0  # a part of `drafter`
 
     @property
     def total(self) -> int:
@@ -63,12 +64,33 @@ class Plan:
     def uses(self) -> list[Use]:
         uses = []
         for device in dict.fromkeys(self.target.devices + (self.drafter.devices if self.drafter else [])):
-            needs, backend, drafter = self.target.needs(device), device.backend, 0
+            needs, backend, drafter = self.target.needs(device), device.backend, Footprint()
             if self.drafter:
                 target = Requirements.of(needs), self.target.settings
-                drafter = footprint(self.drafter.needs(device), self.drafter.settings, backend, target).total
-            uses.append(Use(device, footprint(needs, self.target.settings, backend), drafter, PROGRAM_BYTES[backend]))
+                drafter = footprint(self.drafter.needs(device), self.drafter.settings, backend, target)
+            own = footprint(needs, self.target.settings, backend)
+            if self.target.settings.experts_on_disk and backend == "cpu":
+                own = self._with_experts_on_disk(own, device)
+            uses.append(Use(device, own, drafter.total, PROGRAM_BYTES[backend], drafter.weights))
         return uses
+
+    def _with_experts_on_disk(self, whole: Footprint, device: Device) -> Footprint:
+        """Half of the memory that the dense weights leave is kept for the page cache, to hold the busiest experts."""
+        experts = Requirements.of(needs for unit in self.target.model.units for needs in unit.experts.values()).tensors
+        here = Requirements.of(self.target.needs(device)).tensors
+        size = sum(weight_bytes(tensor, "cpu") for tensor in experts & here if len(tensor.shape) == 3)
+        resident = min(size, max(device.free - (whole.weights - size), 0) // 2)
+        return replace(whole, weights=whole.weights - size + resident, mapped=size - resident)
+
+    @property
+    def repacked_bytes(self) -> int:
+        """Of the weights that the CPU's back end reads."""
+        own = (use for use in self.uses if use.device.backend == "cpu")
+        return sum(use.target.weights + use.target.mapped + use.drafter_weights for use in own)
+
+    @property
+    def can_map(self) -> bool:
+        return self.repacked_bytes <= self.target.settings.map_limit
 
     def with_settings(self, **changes: Any) -> "Plan":
         """For the target and the drafter. Nothing moves."""

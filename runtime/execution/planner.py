@@ -25,6 +25,7 @@ class PlanRequest:
     fit_context: int | None = None  # layers leave the devices only to keep a context this long; None fixes the context
     shortest_context: int = CONTEXT_STEP
     margin: int = 0  # bytes that automatic choices leave free on each device, if they can
+    may_leave_experts_on_disk: bool = False
 
 
 def _with_context(request: PlacementRequest, context: int) -> PlacementRequest:
@@ -107,10 +108,23 @@ def _contexts_to_try(request: PlanRequest) -> list[int]:
 
 
 def make_plan(request: PlanRequest) -> Plan:
-    """The best plan. If none fits, the result shows what was asked for, and its `fits` is false."""
+    """The best plan. If none fits, the result shows what was asked for, and its `fits` is false.
+
+    Experts stay on disk only if the target cannot fit without that.
+    """
+    plan = _plan_as_set(request)
+    if plan.fits() or not request.target.model.layers_with_experts or not request.may_leave_experts_on_disk:
+        return plan
+    if request.drafter and _plan_as_set(replace(request, drafter=None)).fits():
+        return plan
+    on_disk = _plan_as_set(_with_target(request, settings=replace(request.target.settings, experts_on_disk=True)))
+    return on_disk if on_disk.fits() and on_disk.can_map else plan
+
+
+def _plan_as_set(request: PlanRequest) -> Plan:
     if request.drafter and request.target.offloaded is None:
         # A drafter must not move a layer to the CPU, which would change the text.
-        alone = make_plan(replace(request, drafter=None)).target
+        alone = _plan_as_set(replace(request, drafter=None)).target
         request = _with_target(request, offloaded=alone.offloaded, hosted=alone.hosted)
     if request.drafter and isinstance(request.drafter.model, DraftHead):
         request = _with_target(request, model=replace(request.target.model, taps=request.drafter.model.taps))

@@ -1,15 +1,20 @@
 """The layer that ends a step, and the words that it exchanges with the host."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from torch import Tensor
 
 from runtime.backends.backend import Backend
 from runtime.backends.ops import Batch, Ops, SamplerBuffers
 from runtime.backends.sampling_rule import OFFSET_WORDS, SETTINGS, SETTINGS_WORDS, mask_words
 from runtime.execution.rows import Rows
 from runtime.execution.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Sampler:

@@ -16,6 +16,10 @@ class EngineSettings:
     snapshots: int = 0  # of recurrent state
     slots: int = 1  # sequences that can run at once
     spare_pages: int = 0  # of the KV cache, beyond those of one full context
+    map_limit: int = 0  # the bytes that repacked weights may take on disk. With 0, each start repacks them into memory.
+    experts_on_disk: bool = (
+        False  # whether the CPU's experts exceed its memory, and are read from disk as they are used
+    )
 
     @property
     def prompt_rows(self) -> int:

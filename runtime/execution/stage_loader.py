@@ -1,18 +1,20 @@
 """Gives the layers of one stage their weights and memory, on a device."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from gguf_loader.model_file import ModelFile
 from gguf_loader.progress import progress_bar
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.backend import Backend, Mailbox
 from runtime.backends.cache_types import tail_of
+from runtime.backends.host_tensor import reinterpreted
 from runtime.backends.ops import Batch, ExactTokens, KvCache, Lora, Ops, RopeAngles, Weight
 from runtime.backends.sizes import ROW_ALIGNMENT, round_up
 from runtime.execution.devices import Device
@@ -34,6 +36,9 @@ from runtime.models.dry_run import Requirements
 from runtime.models.loading import BatchKind, Layer, Loader, Numbers, OffloadedLayer, PlacedLayer, StateSpec
 from runtime.models.ngram_table import NgramTable
 from runtime.models.rope import Rope
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -90,13 +95,13 @@ class StageLoader(Loader):
             rows = self.backend.rows(buffer_rows(self.is_short, self.settings), columns)
             if fill:
                 rows.fill_(fill)
-            self._buffers[key] = rows.view(torch.int32) if integers else rows
+            self._buffers[key] = reinterpreted(rows, "int32") if integers else rows
         return self._buffers[key]
 
     def looked_up(self, table: NgramTable) -> Tensor:
         mailbox = self.backend.mailbox(self.settings.width, round_up(table.columns, ROW_ALIGNMENT))
         self.lookups.append((table, mailbox))
-        return mailbox.tensor.view(torch.float32)[:, : table.columns]
+        return reinterpreted(mailbox.tensor, "float32")[:, : table.columns]
 
     def rotation(self, rope: Rope) -> RopeAngles:
         if (key := (rope, self.is_short)) not in self._rope_layers:
@@ -129,7 +134,7 @@ class StageLoader(Loader):
             return None
         first, ring = (self.memory(name, spec) for name, spec in specs.items())
         if (key := ("exact copies", ring.shape[2], False)) not in self._buffers:
-            self._buffers[key] = self.backend.zeros(self.settings.width, ring.shape[2], dtype=torch.float16)
+            self._buffers[key] = self.backend.zeros(self.settings.width, ring.shape[2], dtype="float16")
         return ExactTokens(tail_of(self.settings.cache_types), first, ring, self._buffers[key])
 
     def _ring_table(self, window: int) -> Tensor:
@@ -142,7 +147,7 @@ class StageLoader(Loader):
     def memory(self, name: str, kind: StateSpec) -> Tensor:
         name, state = self.prefix + name, self.state
         if name not in state.memories:
-            dtype = torch.float16 if number_bytes(kind, self.settings) == 2 else torch.float32
+            dtype = "float16" if number_bytes(kind, self.settings) == 2 else "float32"
             state.memories[name] = kind, self.backend.zeros(*memory_shape(kind, self.settings), dtype=dtype)
             if kind.rows and self.settings.snapshots:
                 state.snapshots[name] = self.backend.zeros(
@@ -164,9 +169,8 @@ class StageLoader(Loader):
         return OffloadedLayer(load(host), host.backend, host.batch(BatchKind.FED), pairs)
 
 
-def _matrix_and_cache_bytes(placed: ModelPlan, device: Device, backend: Backend) -> int:
+def _matrix_and_cache_bytes(placed: ModelPlan, device: Device, matrices: list[StoredTensor]) -> int:
     needs = Requirements.of(placed.needs(device))
-    matrices = [tensor for tensor in needs.tensors if len(tensor.shape) > 1 and tensor not in backend.loaded]
     caches = sum(cache_bytes(cache, placed.settings, device.backend) for cache in needs.caches)
     return caches + sum(weight_bytes(matrix, device.backend) for matrix in matrices)
 
@@ -179,7 +183,10 @@ def stage_loaders(placed: ModelPlan, backends: Mapping[Device, Backend]) -> Iter
     size = sum(tensor.nbytes for tensor in fresh if len(tensor.shape) > 1)
     with progress_bar(f"loading {model.file.path.name}", size, "B") as bar, ExitStack() as loading:
         for device, backend in backends.items():
-            loading.enter_context(backend.loading(_matrix_and_cache_bytes(placed, device, backend)))
+            wanted = Requirements.of(placed.needs(device)).tensors
+            matrices = [tensor for tensor in wanted if len(tensor.shape) > 1 and tensor not in backend.loaded]
+            loading.enter_context(backend.loading(_matrix_and_cache_bytes(placed, device, matrices)))
+            backend.load_together(matrices, bar.update)
         loaders = []
         for stage in placed.stages:
             loaders.append(StageLoader(model.file, backends[stage.device], placed.settings, bar.update))

@@ -1,9 +1,9 @@
 """The memory of one stage that outlasts a step."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from __future__ import annotations
 
-from torch import Tensor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from runtime.backends.backend import Backend
 from runtime.backends.ops import KvCache
@@ -11,10 +11,17 @@ from runtime.backends.sizes import PAGE
 from runtime.execution.settings import EngineSettings
 from runtime.models.loading import StateSpec
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 class SlotMemory(NamedTuple):
     slots: Tensor  # [slot, row, ...]
     ring_step: int  # the positions in a row of a ring, or 0 if it is not one
+
+
+def _grouped(pages: Tensor, count: int) -> Tensor:
+    return pages.view(count, -1, *pages.shape[1:])
 
 
 @dataclass
@@ -28,9 +35,9 @@ class StageState:
     def add_page_rings(self, cache: KvCache, copies: KvCache | None, settings: EngineSettings) -> None:
         """A windowed layer's cache is kept like recurrent state: by slot, with snapshots."""
         for name, view in self._views(cache).items():
-            self._page_rings[name] = SlotMemory(view.unflatten(0, (settings.slots, -1)), PAGE)
+            self._page_rings[name] = SlotMemory(_grouped(view, settings.slots), PAGE)
         for name, view in self._views(copies).items() if copies else ():
-            self.snapshots[name] = view.unflatten(0, (settings.snapshots, -1))
+            self.snapshots[name] = _grouped(view, settings.snapshots)
 
     def by_page(self) -> dict[str, Tensor]:
         """Views of all that grows with the text. The first axis is the page."""

@@ -1,12 +1,15 @@
 """Copies state between the pages, the slots and the snapshots of a model and its draft head."""
 
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from __future__ import annotations
 
-from torch import Tensor
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from runtime.backends.sizes import ceil_div
 from runtime.execution.stage_state import SlotMemory, StageState
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 

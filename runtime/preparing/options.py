@@ -88,3 +88,4 @@ class LoadOptions:
     fit: bool = True  # whether the settings that were left open follow the free memory
     margin: int = 1 << 30  # bytes that those leave free on each device
     fit_context: int = 4096  # layers move to the CPU only to keep a context this long
+    map_limit: int | None = None  # bytes of repacked weights to keep on disk. None is half of the free space.

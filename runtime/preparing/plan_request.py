@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from gguf_loader.errors import BadInput
 from runtime.backends.cache_types import CACHE_TYPES, CacheType, CacheTypes, with_tail
+from runtime.backends.cpu import weight_folder
 from runtime.backends.sizes import round_up
 from runtime.execution.devices import Device, Machine
+from runtime.execution.limits import limits_mappings
 from runtime.execution.placement import PlacementRequest
 from runtime.execution.planner import CONTEXT_STEP, PlanRequest
 from runtime.execution.settings import EngineSettings
@@ -32,6 +34,7 @@ def make_plan_request(
         placement,
         fit_context=options.fit_context if options.fit and options.context is None else None,
         margin=options.margin if options.fit else 0,
+        may_leave_experts_on_disk=machine.cpu.backend == "cpu" and not limits_mappings(),
     )
     if drafter is None:
         return request
@@ -49,6 +52,7 @@ def _target_placement(
     placing, own = options.placing, _within(frontend, "placing.")
     cache_types = _cache_types(target, placing, own)
     settings = EngineSettings(longest_context(target, options), options.chunk, options.graphs, cache_types, snapshots)
+    settings = replace(settings, map_limit=weight_folder.room(options.map_limit))
     devices = machine.gpus if placing.devices is None else machine.named(own.spell("devices"), placing.devices)
     if options.main_device is not None:
         devices = _main_device(devices, options.main_device, frontend)

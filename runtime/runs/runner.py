@@ -25,7 +25,7 @@ _SLOWEST_PREFILL = 2e10  # bytes of weights times tokens, in a second. Two AVX-5
 
 def _silence_limit(setup: Setup, level: int) -> float:
     """Seconds. It grows with each failure, so that a machine which is only slow still finishes the run."""
-    weights = sum(use.target.weights for use in setup.plan.uses)
+    weights = sum(use.target.weights + use.target.mapped for use in setup.plan.uses)
     return (_SILENT_SECONDS + weights * setup.plan.target.settings.width / _SLOWEST_PREFILL) * 4**level
 
 

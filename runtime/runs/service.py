@@ -43,7 +43,7 @@ class Service:
                 yield Applied(function(*arguments))
 
     def _load(self, setup: Setup) -> Iterator[FromWorker]:
-        from runtime.runs.loaded_models import LoadedModels  # it imports torch, which takes seconds
+        from runtime.runs.loaded_models import LoadedModels  # only a worker needs these imports
 
         models = LoadedModels(self._cancels_in_inbox.__contains__)
         yield from models.load(setup)

@@ -1,16 +1,18 @@
 """A sequence's state on disk: a zip file, whose checksums show any damage. It can always be made again."""
 
+from __future__ import annotations
+
 import json
 import zipfile
 import zlib
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from runtime.backends.cache_types import CacheTypes, tail_of
+from runtime.backends.host_tensor import HostTensor, host_tensor, torch_tensor, type_name
 from runtime.backends.sizes import PAGE, ceil_div
 from runtime.execution.plan import Plan
 from runtime.execution.sequence import Sequence
@@ -19,6 +21,9 @@ from runtime.models.draft_head import DraftHead
 from runtime.request import shared_length
 from runtime.runs.arithmetic import arithmetic_version, device_kinds
 from runtime.runs.files import STATE_INDEX, is_state_file, replacing
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LAYOUT = 1  # rises when a back end's caches or rings change their order
 _CODE_LAYOUT = 2  # rises instead if only quantized caches do
@@ -45,14 +50,13 @@ def _described(types: CacheTypes) -> list[str | int]:
 
 
 def _write(member: IO[bytes], tensor: Tensor) -> None:
-    member.write(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+    member.write(tensor.cpu().numpy().tobytes())
 
 
-def _read_rows(member: IO[bytes], tensor: Tensor) -> None:
-    """A member may end before its last page does."""
-    if stored := bytearray(member.read(tensor.nbytes)):
-        rows = torch.frombuffer(stored, dtype=tensor.dtype).view(-1, *tensor.shape[1:])
-        tensor[: len(rows)].copy_(rows)
+def _fill(tensor: Tensor, stored: bytes) -> None:
+    """`stored` may have only the tensor's first rows."""
+    rows = np.frombuffer(stored, type_name(tensor.dtype)).reshape(-1, *tensor.shape[1:])
+    tensor[: len(rows)].copy_(host_tensor(rows) if isinstance(tensor, HostTensor) else torch_tensor(rows))
 
 
 class StateFiles:
@@ -127,7 +131,7 @@ class StateFiles:
             with archive.open(name) as member:
                 member.seek(first * tensor[0].nbytes)
                 for page in pages[first:]:
-                    _read_rows(member, tensor[page])
+                    _fill(tensor[page], member.read(tensor[page].nbytes))  # a member may end before its last page does
                 while member.read(1 << 20):  # the checksum is checked at the end
                     pass
 
@@ -137,8 +141,9 @@ class StateFiles:
         for mark in reversed(usable[: snapshots.count]):
             stored = {}
             for name, tensor in self._pool.store.by_snapshot.items():
-                member = bytearray(archive.read(f"snapshot {mark.number}/{name}"))
-                stored[name] = torch.frombuffer(member, dtype=tensor.dtype).view(tensor.shape[1:])
+                stored[name] = archive.read(f"snapshot {mark.number}/{name}")
+                if len(stored[name]) != tensor[0].nbytes:
+                    raise ValueError(f"a snapshot of {name} has another size")
             snapshot = snapshots.add(tokens[: mark.length], mark.state_at, mark.end)
             for name, tensor in self._pool.store.by_snapshot.items():
-                tensor[snapshot.index].copy_(stored[name])
+                _fill(tensor[snapshot.index], stored[name])

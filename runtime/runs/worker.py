@@ -1,15 +1,16 @@
 """Carries messages to a `Service` in this process, or in one that can die without taking the run with it."""
 
 import contextlib
+import gc
+import importlib
 import math
 import os
 import signal
-import subprocess
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, wait
 from socket import socket
 from typing import Protocol
 
@@ -18,9 +19,11 @@ import psutil
 from gguf_loader.errors import BadInput
 from runtime.errors import LastingFailure, RunFailure, describe
 from runtime.generation.events import Failed
+from runtime.runs import worker_process
 from runtime.runs.protocol import Fatal, FromWorker, Reports, ToWorker
 from runtime.runs.service import Service
 
+_NEEDED_BY_A_LOAD = "runtime.runs.loaded_models", "runtime.backends.cpu.backend"
 _POLL_SECONDS = 0.25
 _STOPPED_SECONDS = 5  # a worker that stays stopped this long is replaced
 _SLOWDOWN = 10  # a worker may always be silent this many times as long as it has been before
@@ -59,12 +62,6 @@ class LocalWorker:
         self._answers = iter(())
 
 
-def _ignore_signals() -> None:
-    """These signals can reach the whole process group, and it is the parent that decides what they mean."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-
-
 class Hang(RunFailure):
     pass
 
@@ -72,19 +69,10 @@ class Hang(RunFailure):
 class RemoteWorker:
     def __init__(self, patience: float | None = None) -> None:
         """`patience`, in seconds, replaces every silence limit."""
-        self._connection, theirs = Pipe()
+        self._process, self._connection = worker_process.take()
         self._patience = patience
         self._longest_silence = 0.0
         self._silent = self._stopped = 0.0  # seconds, since its last message
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                preexec_fn=_ignore_signals,
-            )
 
     def send(self, message: ToWorker) -> None:
         with contextlib.suppress(OSError):  # the worker has died, which `receive` will report
@@ -161,6 +149,9 @@ def _read_messages(connection: Connection, service: Service) -> None:
 def _serve(connection: Connection) -> None:
     service = Service()
     threading.Thread(target=_read_messages, args=(connection, service), daemon=True).start()
+    with contextlib.suppress(Exception):  # The load that needs a module reports its failure.
+        for module in _NEEDED_BY_A_LOAD:
+            importlib.import_module(module)
     while True:
         try:
             for answer in service.work():
@@ -170,5 +161,6 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # as in the command's own process
     with contextlib.suppress(EOFError, OSError):  # the parent has gone
         _serve(Connection(int(sys.argv[1])))

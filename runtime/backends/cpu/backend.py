@@ -1,54 +1,75 @@
 """The CPU back end."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from __future__ import annotations
 
-import numpy as np
-import torch
-from torch import Tensor
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
 
 from gguf_loader.tensors import StoredTensor
-from runtime.backends.backend import Backend, Step, as_weight, rows_to_pack
+from runtime.backends.backend import Backend, Step, as_weight
 from runtime.backends.cache_types import CacheType
-from runtime.backends.cpu.builder import LANES
-from runtime.backends.cpu.compiler import compiled
+from runtime.backends.cpu import weight_folder
 from runtime.backends.cpu.isa import Isa, best_isa
 from runtime.backends.cpu.layout import slot_bytes
 from runtime.backends.cpu.memory import Arena
 from runtime.backends.cpu.ops import CpuOps
-from runtime.backends.cpu.packing import repack
-from runtime.backends.cpu.panels import panel_bytes
+from runtime.backends.cpu.repacker import Panels, Repacker, panels_shape
+from runtime.backends.cpu.weight_file import WeightFile
+from runtime.backends.host_tensor import host_tensor, torch_tensor, type_name
 from runtime.backends.ops import KvCache, Weight
-from runtime.backends.sizes import PAGE, ceil_div, round_up
+from runtime.backends.sizes import PAGE
 from runtime.backends.workspace import Workspace
+from runtime.errors import LastingFailure
 
-_PIECE_BYTES = 8 << 20  # one thread maps and repacks this much at a time
-_MOST_READERS = 16
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def _zeros(arena: Arena, as_tensor: Callable[[NDArray[Any]], Tensor], *shape: int, dtype: object) -> Tensor:
+    """The workspace holds this and not the back end, so that no cycle of references keeps a dropped model in memory."""
+    return as_tensor(arena.zeros(shape, type_name(dtype)))
 
 
 class CpuBackend(Backend):
     name = "cpu"
-    device = torch.device("cpu")
     ops: CpuOps
 
-    def __init__(self, threads: int, isa: Isa | None = None) -> None:
-        self._isa, self._threads = isa or best_isa(), threads
-        self.description = f"cpu ({self._isa.name}, {self._threads} thread{'s' * (self._threads > 1)})"
+    def __init__(
+        self,
+        threads: int,
+        isa: Isa | None = None,
+        with_torch: bool = True,
+        map_limit: int = 0,
+        experts_on_disk: bool = False,
+    ) -> None:
+        """Only torch's tensors can be copied to another back end's. The last two are as in `EngineSettings`."""
+        isa = isa or best_isa()
+        self.description = f"cpu ({isa.name}, {threads} thread{'s' * (threads > 1)})"
+        self._as_tensor = torch_tensor if with_torch else host_tensor
         self._arena = Arena()
-        self._readers = ThreadPoolExecutor(min(self._threads, _MOST_READERS))
-        self._packing: deque[Future[None]] = deque()
+        self._repacker = Repacker(isa, threads)
+        self._packing: deque[Future[Panels]] = deque()
         self._backlog = 0
-        self.workspace = Workspace(self._arena.zeros)
-        self.ops = CpuOps(self._isa, self._threads, self.workspace)
+        self._map_limit, self._experts_on_disk = map_limit, experts_on_disk
+        self.device = self.zeros(1).device
+        self.workspace = Workspace(partial(_zeros, self._arena, self._as_tensor))
+        self.ops = CpuOps(isa, threads, self.workspace, experts_on_disk)
 
-    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self._arena.zeros(*shape, dtype=dtype)
+    def zeros(self, *shape: int, dtype: object = "float32") -> Tensor:
+        return _zeros(self._arena, self._as_tensor, *shape, dtype=dtype)
+
+    def from_host(self, array: NDArray[Any]) -> Tensor:
+        return self._as_tensor(array)
 
     @contextmanager
     def loading(self, planned_bytes: int = 0) -> Iterator[None]:
-        self._backlog = 4 * self._threads
+        self._backlog = self._repacker.backlog
         try:
             yield
         finally:
@@ -63,27 +84,35 @@ class CpuBackend(Backend):
             self._packing.popleft().result()
 
     def load(self, tensor: StoredTensor) -> Weight:
-        return as_weight(tensor, self._repack(rows_to_pack(tensor, LANES)))
-
-    def _repack(self, tensor: StoredTensor) -> Tensor:
-        columns = tensor.shape[-1]
-        panels = self.zeros(ceil_div(tensor.rows, LANES), panel_bytes(tensor.type, columns), dtype=torch.uint8)
-        kernel = compiled(self._isa, repack, tensor.type)
-        piece = round_up(ceil_div(_PIECE_BYTES, tensor.row_bytes), LANES)
-
-        def pack(first: int) -> None:
-            rows = tensor.read_rows(first, min(piece, tensor.rows - first))
-            words = [rows.ctypes.data, tensor.row_bytes, panels[first // LANES].data_ptr(), panels.stride(0), len(rows)]
-            arguments = np.array(words, np.int64)
-            kernel.call(arguments.ctypes.data, 0, 0)
-
-        for first in range(0, tensor.rows, piece):
-            self._packing.append(self._readers.submit(pack, first))
+        panels = self._arena.zeros(panels_shape(tensor), "uint8")
+        for piece in self._repacker.start(tensor, panels):
+            self._packing.append(piece)
             self._catch_up()
-        return panels
+        return as_weight(tensor, self._as_tensor(panels))
+
+    def load_together(self, matrices: Collection[StoredTensor], on_bytes: Callable[[int], object]) -> None:
+        if not self._map_limit or sum(matrix.nbytes for matrix in matrices) < weight_folder.SMALLEST_MAPPED:
+            return
+
+        def pack(ordered: list[StoredTensor]) -> Iterator[tuple[StoredTensor, Panels]]:
+            for matrix, piece in self._repacker.in_order(ordered):
+                on_bytes(piece.nbytes)
+                yield matrix, piece
+
+        try:
+            mapped = WeightFile(matrices).open(pack, self._map_limit, is_resident=not self._experts_on_disk)
+        except OSError as error:
+            if not self._experts_on_disk:
+                return  # A full or read-only cache folder costs time, and not the run.
+            raise LastingFailure(
+                f"the experts do not fit in memory, and cannot be kept in {weight_folder.weight_folder()}: {error}. "
+                "Free some space there, or name another folder in LONGDRAFT_CACHE."
+            ) from error
+        for matrix, panels in mapped.items():
+            self.loaded[matrix] = as_weight(matrix, self._as_tensor(panels.reshape(panels_shape(matrix))))
 
     def _cache_memory(self, kind: CacheType, heads: int, head_size: int, pages: int) -> tuple[Tensor, ...]:
-        return (self.zeros(pages * PAGE * heads * slot_bytes(kind, head_size), dtype=torch.uint8),)
+        return (self.zeros(pages * PAGE * heads * slot_bytes(kind, head_size), dtype="uint8"),)
 
     def by_page(self, cache: KvCache) -> list[Tensor]:
         """A page's positions are interleaved, so it is one row of bytes."""

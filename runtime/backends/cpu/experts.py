@@ -1,6 +1,7 @@
 """Chooses experts, and sorts the work by expert so that each is read once. A pair is `row * used + rank`."""
 
 import math
+import mmap
 
 from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
@@ -9,6 +10,8 @@ from runtime.backends.cpu.layout import ROWS_PER_TILE
 from runtime.backends.cpu.maths import exp, is_finite, lanes_below, sigmoid, softplus, sqrt
 from runtime.backends.ops import RoutingScore
 from runtime.backends.sizes import MAX_EXPERTS, SMALLEST_SCORE_SUM
+
+_READ_AHEAD_BYTES = 128 << 10  # Linux reads only so much for one call, on some disks
 
 
 def route(k: Kernel, kind: RoutingScore, normalized: bool, biased: bool, groups: int, used_groups: int) -> None:
@@ -140,6 +143,15 @@ def group_pairs(k: Kernel) -> None:
         own = counter(pair)
         (order + own.load(I64) * 8).store(pair)
         own.store(own.load(I64) + 1)
+
+
+def read_ahead(k: Kernel) -> None:
+    """Ask the system to read the chosen matrices of a mapped stack. The disk then works on all of them at once."""
+    groups, stack, matrix_bytes = k.words(3)
+    start = stack + (groups + (k.tile(groups.load(I64)) * 3 + 1) * 8).load(I64) * matrix_bytes
+    with k.loop(start // mmap.PAGESIZE * mmap.PAGESIZE, start + matrix_bytes, _READ_AHEAD_BYTES) as address:
+        length = (start + matrix_bytes - address).at_most(_READ_AHEAD_BYTES)
+        k.call("madvise", I32, address, length, k.constant(I32, mmap.MADV_WILLNEED))
 
 
 def weigh_pairs(k: Kernel) -> None:

@@ -3,9 +3,10 @@
 import contextlib
 import math
 import mmap
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from runtime.backends.sizes import round_up
 
@@ -15,22 +16,26 @@ _ALIGNMENT = 128
 
 class Arena:
     def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
+        self._free = np.empty(0, np.uint8)
 
-    def zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        nbytes = math.prod(shape) * dtype.itemsize
+    def zeros(self, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         size = round_up(nbytes, _ALIGNMENT)
         if size > len(self._free):
             self._free = _map(max(size, _SLAB_BYTES))
         taken, self._free = self._free[:nbytes], self._free[size:]
-        return taken.view(dtype).view(shape)
+        return taken.view(dtype).reshape(shape)
 
 
-def _map(nbytes: int) -> Tensor:
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def _map(nbytes: int) -> NDArray[np.uint8]:
     try:
         memory = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"the system refused {nbytes:,} bytes") from error
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    prefer_huge_pages(memory)
+    return np.frombuffer(memory, np.uint8)

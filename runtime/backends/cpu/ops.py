@@ -1,10 +1,10 @@
 """Each op as calls of compiled kernels."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Hashable, Sequence
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from runtime.backends.backend import Step
 from runtime.backends.cpu import (
@@ -21,7 +21,7 @@ from runtime.backends.cpu import (
     streams,
 )
 from runtime.backends.cpu.compiler import Emitter, compiled
-from runtime.backends.cpu.experts import group_pairs, route, weigh_pairs
+from runtime.backends.cpu.experts import group_pairs, read_ahead, route, weigh_pairs
 from runtime.backends.cpu.isa import Isa
 from runtime.backends.cpu.pool import Pool, make_table
 from runtime.backends.ops import (
@@ -51,7 +51,11 @@ from runtime.backends.scratch import convolved, entry_scores
 from runtime.backends.sizes import ceil_div
 from runtime.backends.workspace import Workspace
 
-Argument = Batch | Tensor | int | float
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    Argument = Batch | Tensor | int | float
+
 
 _TILE_BYTES = 256 << 10  # of weights; long enough to stream well
 _TILES_PER_THREAD = 6  # so that the threads finish together
@@ -63,7 +67,7 @@ def _words(argument: Argument) -> list[int]:
         return [argument.table.data_ptr()]
     if isinstance(argument, float):
         return list(struct.unpack("i", struct.pack("f", argument)))
-    if not isinstance(argument, Tensor):
+    if isinstance(argument, int):
         return [argument]
     if argument.ndim == 1:
         return [argument.data_ptr()]
@@ -84,14 +88,15 @@ def _mix(mix: StreamMix) -> tuple[Argument, ...]:
 
 
 def _float_type(tensor: Tensor) -> str:
-    return "F16" if tensor.dtype == torch.float16 else "F32"
+    return "F16" if tensor.element_size() == 2 else "F32"
 
 
 class CpuOps:
-    def __init__(self, isa: Isa, threads: int, workspace: Workspace) -> None:
+    def __init__(self, isa: Isa, threads: int, workspace: Workspace, experts_on_disk: bool = False) -> None:
         self._isa, self._threads = isa, threads
         self.pool = Pool(isa, threads)
         self._workspace = workspace
+        self._experts_on_disk = experts_on_disk
         self._recording: list[list[int]] | None = None
 
     def _launch(self, kernel: tuple[Emitter, *tuple[Hashable, ...]], *arguments: Argument) -> None:
@@ -194,6 +199,9 @@ class CpuOps:
         used, hidden_size = routing.experts.shape[1], experts.up.rows
         gate, up, down = self._workspace.each(layout.expert_products(batch.width, used, hidden_size, experts.down.rows))
         work = self._group(batch, experts.up.count, used, routing.experts)
+        if self._experts_on_disk:
+            for stack in {id(each): each for each in (experts.up, experts.gate, experts.down)}.values():
+                self._launch((read_ahead,), work[0], stack.data[0].data_ptr(), stack.data[0].nbytes // stack.count)
         staged = {
             name: self._stage(batch, source, name) for name in dict.fromkeys((experts.gate.type, experts.up.type))
         }

@@ -88,7 +88,7 @@ class _Pooling:
 
     @property
     def targets(self) -> list[Projection]:
-        return list(zip(self.projections, self.inputs.chunk(2, 1), strict=True))
+        return list(zip(self.projections, self.inputs.split(self.projections[0].rows, 1), strict=True))
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
         ops.compress(batch, self.inputs, self.how)

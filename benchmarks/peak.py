@@ -1,0 +1,76 @@
+"""The processor's peak int8 rate, and the share of it that the matrix product of each weight type reaches.
+
+    python -m benchmarks.peak Q4_K Q6_K Q8_0
+
+The peak is a loop of only the byte multiplications and their additions, on data in the first-level cache.
+"""
+
+import tempfile
+import timeit
+from pathlib import Path
+
+import numpy as np
+import typer
+
+from gguf_loader.model_file import ModelFile
+from gguf_loader.random_weights import random_matrix, write_gguf
+from runtime.backends.batch_table import encode
+from runtime.backends.cpu.backend import CpuBackend
+from runtime.backends.cpu.builder import I32, I64, LANES, vec
+from runtime.backends.cpu.compiler import Compiled
+from runtime.backends.cpu.isa import Group, best_isa
+from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.pool import make_table
+from runtime.backends.ops import Batch, Plain
+from runtime.backends.sizes import BatchShape
+from runtime.execution.limits import default_threads
+
+_QUADS, _REPEATS, _TILES = 64, 2000, 64
+_ROWS, _COLUMNS, _TOKENS = 4096, 2048, 512
+
+
+def only_multiply(k: Kernel) -> None:
+    k.tile(k.constant(I64, _TILES))
+    totals = [k.variable(vec(I32)) for _ in range(k.isa.tokens)]
+    with k.loop(0, _REPEATS) as repeat:
+        start = k.scratch + repeat % 2 * (4 * LANES)  # so that no load can leave the loop
+        group = Group(_QUADS, lambda index: (start + index * 4 * LANES).load(vec(I32)), 1, None)
+        inputs = [start + token * 4 * _QUADS for token in range(len(totals))]
+        for total, new in zip(totals, k.isa.add_group([x.value for x in totals], group, inputs), strict=True):
+            total.value = new
+    for index, total in enumerate(totals):
+        (k.scratch + index * 4 * LANES).store(total.value)
+
+
+def peak_rate(backend: CpuBackend) -> float:
+    """Multiplications in a second."""
+    kernel = Compiled(isa := best_isa(), only_multiply)
+    table = make_table([[kernel.address]])
+    seconds = min(timeit.repeat(lambda: backend.ops.pool.run(table), number=1, repeat=20))
+    return _TILES * _REPEATS * _QUADS * isa.tokens * 4 * LANES / seconds
+
+
+def product_rate(backend: CpuBackend, type_name: str) -> float:
+    rng = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        tensors = {"w": (type_name, random_matrix(rng, type_name, _ROWS, _COLUMNS, 1))}
+        weight = backend.load(ModelFile.open(write_gguf(Path(folder, "w.gguf"), {}, tensors)).tensors["w"])
+    table = backend.constant(np.array(encode([(0, 0, [0] * _TOKENS, 0, 0, 0)]), np.int32))
+    batch = Batch(table, backend.zeros(1, 3, dtype="int32"), BatchShape(_TOKENS, 1, False))
+    x, out = backend.rows(_TOKENS, _COLUMNS), backend.rows(_TOKENS, _ROWS)
+    x.copy_(backend.from_host(rng.standard_normal(x.shape, np.float32)))
+    step = backend.capture(lambda: backend.ops.linear(batch, Plain(x), [(weight, out)]))
+    return _ROWS * _COLUMNS * _TOKENS / min(timeit.repeat(step, number=1, repeat=20))
+
+
+def main(types: list[str], threads: int = default_threads()) -> None:
+    backend = CpuBackend(threads, with_torch=False)
+    peak = peak_rate(backend)
+    print(f"{backend.description}: {peak / 1e9:.0f} billion multiplications a second")
+    for type_name in types:
+        rate = product_rate(backend, type_name)
+        print(f"| {type_name} | {rate / 1e9:.0f} | {rate / peak:.0%} |", flush=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)
