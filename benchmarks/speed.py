@@ -34,7 +34,13 @@ from runtime.request import Request
 from runtime.runs.timing import StepTimer
 from runtime.sampling import Sampling
 
-_Speeds = defaultdict[tuple[Path, str], list[float]]
+
+class Subject(NamedTuple):
+    model: Path
+    cache: str
+
+
+_Speeds = defaultdict[tuple[Subject, str], list[float]]
 
 
 class Work(NamedTuple):
@@ -84,7 +90,7 @@ def main(
     ik_llama_bench: Annotated[Path | None, typer.Option(help="ik_llama.cpp's. It cannot be timed at depth.")] = None,
     ik_flags: Annotated[str, typer.Option(help="More flags for it.")] = "-rtr 1",
     backend: str = "auto",
-    cache: str = "f16",
+    cache: Annotated[str, typer.Option(help="Our cache types, with commas between. They take turns too.")] = "f16",
     mmap: bool = True,
     threads: int = default_threads(),
     prompt: int = 512,
@@ -95,11 +101,14 @@ def main(
     rounds: int = 3,
 ) -> None:
     work = Work(0, 0, decode, depth) if depth else Work(prompt, rows, decode, 0)
-    settings = EngineSettings(sum(work) + MAX_SPAN_ROWS, cache_types=(CACHE_TYPES[cache], CACHE_TYPES[cache]))
-    schedulers = {model: Scheduler(load(model, settings, backend, threads, mmap)) for model in models}
+    subjects = [Subject(model, name) for model in models for name in cache.split(",")]
+    schedulers = {}
+    for subject in subjects:
+        settings = EngineSettings(sum(work) + MAX_SPAN_ROWS, cache_types=(CACHE_TYPES[subject.cache],) * 2)
+        schedulers[subject] = Scheduler(load(subject.model, settings, backend, threads, mmap))
     for scheduler in schedulers.values():
-        _generate(scheduler, depth or min(prompt, settings.chunk) or 1, 2)  # llama-bench warms up too
-    turns, ours = models * rounds, _Speeds(list)
+        _generate(scheduler, depth or min(prompt, scheduler.engine.chunk) or 1, 2)  # llama-bench warms up too
+    turns, ours = [subject.model for subject in subjects] * rounds, _Speeds(list)
     peers: dict[str, Iterator[list[float]]] = {}
     if llama_bench:
         peers["llama.cpp"] = peer_turns(llama_bench, turns, work[:2], decode, depth, "-t", threads, *peer_flags.split())
@@ -109,16 +118,16 @@ def main(
     with ExitStack() as held:
         if busy:
             held.enter_context(running(sys.executable, "-c", "while True: pass"))
-        for model in turns:
+        for subject in subjects * rounds:
             sides = [(theirs[peer], next(its_turns)) for peer, its_turns in peers.items()]
-            for side, speeds in (*sides, (ours, list(_ours(schedulers[model], work)))):
+            for side, speeds in (*sides, (ours, list(_ours(schedulers[subject], work)))):
                 for name, speed in zip(work.names(), speeds, strict=True):
-                    side[model, name].append(speed)
+                    side[subject, name].append(speed)
     heads = ["model", "work", "longdraft, tokens/s", *(f"{peer}, tokens/s | ratio (range)" for peer in peers)]
     print(f"| {' | '.join(heads)} |\n|{'---|' * (3 + 2 * len(peers))}")
-    for (model, name), speeds in ours.items():
-        cells = [model.stem, name, f"{statistics.median(speeds):.1f}"]
-        for others in (side[model, name] for side in theirs.values()):
+    for (subject, name), speeds in ours.items():
+        cells = [f"{subject.model.stem}, {subject.cache} cache", name, f"{statistics.median(speeds):.1f}"]
+        for others in (side[subject, name] for side in theirs.values()):
             ratio = figure(a / b for a, b in zip(speeds, others, strict=True))
             cells += [f"{statistics.median(others):.1f}", shown(ratio, 2)]
         print(f"| {' | '.join(cells)} |")

@@ -6,60 +6,24 @@ for a score, and over positions for an output. A key that a query cannot see has
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
 from runtime.backends.cache_types import FIRST_EXACT, CacheType
+from runtime.backends.cpu.attention_tile import BLOCK_LINES, BLOCK_VECTORS, GROUP, LINE, Query, Tile, multiply
 from runtime.backends.cpu.batch import BatchTable, Span
 from runtime.backends.cpu.builder import F32, I64, LANES, Value, Variable, transposed, vec
 from runtime.backends.cpu.cache import SLAB, Cache
-from runtime.backends.cpu.cache_codes import unmixed
-from runtime.backends.cpu.kernel import Kernel, Matrix
+from runtime.backends.cpu.cache_codes import is_scaled_later, unmixed
+from runtime.backends.cpu.kernel import Kernel
 from runtime.backends.cpu.maths import exp, lanes_below, load_floats
 from runtime.backends.sizes import ATTENTION_PART as PART
-from runtime.backends.sizes import ceil_div, round_up
+from runtime.backends.sizes import ceil_div
 
-_LINE = 4 * LANES
-_GROUP = 6  # queries that share one pass over a block
-_MOST_QUERIES = 8 * _GROUP  # in a tile
-_BLOCK_LINES, _BLOCK_VECTORS = 64, SLAB // LANES  # an unpacked block has so many lines of so many vectors
+_MOST_QUERIES = 8 * GROUP  # in a tile
 _NO_SCORE = -1e30
 # With exact copies, a tile goes over its keys in three rounds. Without them it has only the second.
 _FIRST_TOKENS, _CACHED, _TAIL = range(3)
-
-
-class _Query:
-    """One query's place in the scratch memory."""
-
-    def __init__(self, address: Value, features: int) -> None:
-        self._address = address
-        self.peak, self.mass = address, address + 4  # of the parts that are merged so far
-        self.old_factor, self.new_factor = address + 8, address + 12  # that merge those parts with the current one
-        self.start, self.end = address + 16, address + 24  # of the positions that it sees in this round
-        self.scores = address + _LINE
-        self.q, self.sums, self.output = (self.scores + 4 * (PART + part * features) for part in range(3))
-
-    @staticmethod
-    def nbytes(features: int) -> int:
-        return _LINE + 4 * (PART + 3 * features)
-
-
-class _Tile:
-    def __init__(self, k: Kernel, cache: Cache, span: Span, head: Value, count: Value) -> None:
-        self.k, self.cache, self.span, self.head, self.count = k, cache, span, head, count
-        self.features = round_up(cache.head_size, LANES)
-        self.block = Matrix(k.scratch, k.constant(I64, 4 * SLAB))
-        self._queries = k.scratch + 4 * SLAB * _BLOCK_LINES
-
-    def query(self, index: Value) -> _Query:
-        return _Query(self._queries + index * _Query.nbytes(self.features), self.features)
-
-    def each_query(self) -> Iterator[_Query]:
-        with self.k.loop(0, self.count) as index:
-            yield self.query(index)
-
-    def clear(self, address: Value) -> None:
-        with self.k.loop(0, 4 * self.features, _LINE) as offset:
-            (address + offset).store(self.k.constant(vec(F32)))
 
 
 def attention(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheType, has_exact: bool) -> None:
@@ -68,15 +32,15 @@ def attention(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheT
     wanted_tiles, sharing, window, first, causal, sinks = k.words(6)
     q, out = k.matrix(), k.matrix()
     # Larger tiles unpack the cache less often, but every thread needs some.
-    tile_size = ((batch.live * sharing * cache.heads // wanted_tiles).at_most(_MOST_QUERIES) // _GROUP).at_least(1)
-    tile_size *= _GROUP
+    tile_size = ((batch.live * sharing * cache.heads // wanted_tiles).at_most(_MOST_QUERIES) // GROUP).at_least(1)
+    tile_size *= GROUP
 
     def tiles_per_head(span: Span) -> Value:
         return (span.rows * sharing).ceil_div(tile_size)
 
     span, number = batch.tile_in_spans(lambda span: cache.heads * tiles_per_head(span))
     head, start = number // tiles_per_head(span), number % tiles_per_head(span) * tile_size
-    tile = _Tile(k, cache, span, head, (span.rows * sharing - start).at_most(tile_size))
+    tile = Tile(k, cache, span, head, (span.rows * sharing - start).at_most(tile_size))
 
     def place(index: Value) -> tuple[Value, Value]:
         """A query's row, and its head."""
@@ -85,7 +49,7 @@ def attention(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheT
     with k.loop(0, tile.count) as index:
         query, (row, own_head) = tile.query(index), place(index)
         query.q.store((q[row] + own_head * (4 * head_size)).load(vec(F32, head_size)))
-        tile.clear(query.output)
+        tile.fill(query.output, 0.0)
         query.peak.store(k.constant(F32, _NO_SCORE))
         query.mass.store(k.constant(F32))
         with k.when(sinks > 0):
@@ -108,7 +72,7 @@ def attention(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheT
         (out[row] + own_head * (4 * head_size)).store(unmixed(result, value_type))
 
 
-def _attend_to_range(tile: _Tile, is_cached: Value) -> None:
+def _attend_to_range(tile: Tile, is_cached: Value) -> None:
     k = tile.k
     begin, end = tile.query(k.constant(I64)).start.load(I64), tile.query(tile.count - 1).end.load(I64)
     with k.loop(begin // PART * PART, (begin < end).choose(end, 0), PART) as part:
@@ -116,63 +80,36 @@ def _attend_to_range(tile: _Tile, is_cached: Value) -> None:
         _score(tile, part, used, is_cached)
         for query in tile.each_query():
             _soften(k, part, used, query)
-            tile.clear(query.sums)
+            tile.fill(query.sums, 0.0)
         _add_values(tile, part, used, is_cached)
         for query in tile.each_query():
             old, new = query.old_factor.load(F32), query.new_factor.load(F32)
-            with k.loop(0, 4 * tile.features, _LINE) as offset:
+            with k.loop(0, 4 * tile.features, LINE) as offset:
                 output, sums = ((address + offset).load(vec(F32)) for address in (query.output, query.sums))
                 (query.output + offset).store(output * old + sums * new)
 
 
-def _multiply(
-    tile: _Tile,
-    lines: Value,
-    vectors: int,
-    factors: Callable[[_Query], Value],
-    totals: Callable[[_Query], Value],
-    is_first: Value | None = None,
-) -> None:
-    """Add each of the block's lines, times a query's factor for it, to that query's totals.
-
-    If `is_first`, the totals start at 0.
-    """
-    k = tile.k
-    with k.loop(0, tile.count, _GROUP) as first:
-        for count in k.cases((tile.count - first).at_most(_GROUP), _GROUP):
-            queries = [tile.query(first + index) for index in range(count)]
-            at_once = max(n for n in (1, 2, 4) if vectors % n == 0 and (n == 1 or n * count <= k.isa.float_sums))
-            with k.loop(0, vectors * _LINE, at_once * _LINE) as start:
-                places = [[totals(query) + start + i * _LINE for i in range(at_once)] for query in queries]
-                sums = [[Variable(place.load(vec(F32))) for place in own] for own in places]
-                if is_first is not None:
-                    for total in (total for own in sums for total in own):
-                        total.value = is_first.choose(0.0, total.value)
-                with k.loop(0, lines) as line:
-                    numbers = [(tile.block[line] + start + i * _LINE).load(vec(F32)) for i in range(at_once)]
-                    for query, own in zip(queries, sums, strict=True):
-                        factor = (factors(query) + line * 4).load(F32)
-                        for number, total in zip(numbers, own, strict=True):
-                            total.value = k.fma(number, factor, total.value)
-                for own_places, own in zip(places, sums, strict=True):
-                    for place, total in zip(own_places, own, strict=True):
-                        place.store(total.value)
-
-
-def _score(tile: _Tile, part: Value, used: tuple[Value, Value], is_cached: Value) -> None:
+def _score(tile: Tile, part: Value, used: tuple[Value, Value], is_cached: Value) -> None:
     """A block's lines are features, and its lanes a slab's positions."""
     k, cache, keys = tile.k, tile.cache, tile.cache.keys
     page = keys.page(cache.pages.page(tile.span.slot, part), tile.head)
     values = cache.values.page(cache.pages.page(tile.span.slot, part), tile.head)
     next_page = keys.page(cache.pages.page(tile.span.slot, part + PART), tile.head)
-    with k.loop(*used, SLAB) as position, k.loop(0, cache.head_size, _BLOCK_LINES) as first:
-        lines = (k.constant(I64, cache.head_size) - first).at_most(_BLOCK_LINES)
+
+    def prefetch(position: Value, feature: Value, features: int) -> None:
+        """For some features of a slab, their share of the next slab's keys and of this one's values."""
         next_keys = (position + SLAB < PART).choose(keys.slot(page, position + SLAB), next_page)
-        upcoming = [(keys, next_keys), (cache.values, cache.values.slot(values, position))]
+        for store, address in ((keys, next_keys), (cache.values, cache.values.slot(values, position))):
+            step = ceil_div(SLAB * store.slot_bytes, cache.head_size)
+            k.prefetch(address + feature * step, step * features)
+
+    is_direct = is_cached & tile.count.equals(1)
+    with k.when(is_direct), k.loop(*used, SLAB) as position:
+        _score_one_query(tile, keys.slot(page, position), position, partial(prefetch, position))
+    with k.when(~is_direct), k.loop(*used, SLAB) as position, k.loop(0, cache.head_size, BLOCK_LINES) as first:
+        lines = (k.constant(I64, cache.head_size) - first).at_most(BLOCK_LINES)
         with k.when(is_cached), k.loop(0, lines, keys.run) as line:
-            for store, address in upcoming:
-                step = ceil_div(SLAB * store.slot_bytes, cache.head_size)
-                k.prefetch(address + (first + line) * step, step * keys.run)
+            prefetch(position, first + line, keys.run)
             for lane in k.steps(0, SLAB, LANES, unrolled=keys.run == 1):
                 for index, numbers in enumerate(keys.read(keys.slot(page, position), lane, first + line)):
                     (tile.block[line + index] + lane * 4).store(numbers)
@@ -183,12 +120,63 @@ def _score(tile: _Tile, part: Value, used: tuple[Value, Value], is_cached: Value
                     offset = exact.offsets(tile.head)[0] + (first + line) * 2
                     for index, numbers in enumerate(transposed([load_floats(k, row + offset, "F16") for row in rows])):
                         (tile.block[line + index] + lane * 4).store(numbers)
-        _multiply(
-            tile, lines, _BLOCK_VECTORS, lambda x: x.q + first * 4, lambda x: x.scores + position * 4, first.equals(0)
+        multiply(
+            tile, lines, BLOCK_VECTORS, lambda x: x.q + first * 4, lambda x: x.scores + position * 4, first.equals(0)
         )
+    if is_scaled_later(keys.type):
+        with k.when(is_cached):
+            _scale_scores(tile, page, used)
 
 
-def _soften(k: Kernel, part: Value, used: tuple[Value, Value], query: _Query) -> None:
+def _scale_scores(tile: Tile, page: Value, used: tuple[Value, Value]) -> None:
+    k, keys = tile.k, tile.cache.keys
+    for query in tile.each_query():
+        features = k.variable(vec(F32))
+        with k.loop(0, 4 * keys.head_size, LINE) as offset:
+            features.value += (query.q + offset).load(vec(F32))
+        of_lowest_level = features.value.sum() * float(keys.type.levels[0])
+        with k.loop(*used, LANES) as position:
+            scores, lane = query.scores + position * 4, position % SLAB
+            scores.store(
+                (scores.load(vec(F32)) + of_lowest_level) * keys.head_steps(keys.slot(page, position - lane), lane)
+            )
+
+
+def _scale_weights(tile: Tile, page: Value, used: tuple[Value, Value]) -> None:
+    """Multiply each weight by its value's step, and start the sums at what the lowest level adds to them."""
+    k, values, steps = tile.k, tile.cache.values, tile.block.address
+    with k.loop(*used, LANES) as position:
+        (steps + position * 4).store(values.head_steps(values.slot(page, position)))
+    for query in tile.each_query():
+        total = k.variable(vec(F32))
+        with k.loop(*used, LANES) as position:
+            weights = query.scores + position * 4
+            weights.store(weights.load(vec(F32)) * (steps + position * 4).load(vec(F32)))
+            total.value += weights.load(vec(F32))
+        tile.fill(query.sums, total.value.sum() * float(values.type.levels[0]))
+
+
+def _score_one_query(tile: Tile, slab: Value, position: Value, prefetch: Callable[[Value, int], None]) -> None:
+    """Each key is used once, so it goes straight from the cache into the sum."""
+    k, keys, query = tile.k, tile.cache.keys, tile.query(tile.k.constant(I64))
+    vectors = 2 if keys.type.quantized else BLOCK_VECTORS  # codes and steps need registers too
+    with k.loop(0, SLAB, vectors * LANES) as lane:
+        sums = [k.variable(vec(F32)) for _ in range(vectors)]
+        with k.loop(0, keys.head_size, keys.run) as feature:
+            prefetch(
+                (feature * vectors + lane // LANES * keys.head_size) // BLOCK_VECTORS,
+                keys.run * vectors // BLOCK_VECTORS,
+            )
+            runs = [keys.read(slab, lane + i * LANES, feature) for i in range(vectors)]
+            for index, features in enumerate(zip(*runs, strict=True)):
+                factor = (query.q + (feature + index) * 4).load(F32)
+                for numbers, total in zip(features, sums, strict=True):
+                    total.value = k.fma(numbers, factor, total.value)
+        for i, total in enumerate(sums):
+            (query.scores + (position + lane) * 4 + i * LINE).store(total.value)
+
+
+def _soften(k: Kernel, part: Value, used: tuple[Value, Value], query: Query) -> None:
     """Turn the part's scores into weights, and work out the factors that merge it with the earlier parts."""
     start, end = query.start.load(I64) - part, query.end.load(I64) - part
     peaks, masses = k.variable(vec(F32), _NO_SCORE), k.variable(vec(F32))
@@ -211,19 +199,35 @@ def _soften(k: Kernel, part: Value, used: tuple[Value, Value], query: _Query) ->
     query.new_factor.store(new)
 
 
-def _add_values(tile: _Tile, part: Value, used: tuple[Value, Value], is_cached: Value) -> None:
+def _add_values(tile: Tile, part: Value, used: tuple[Value, Value], is_cached: Value) -> None:
     """A block's lines are positions, and its lanes features."""
     k, cache, values = tile.k, tile.cache, tile.cache.values
     page = values.page(cache.pages.page(tile.span.slot, part), tile.head)
-    vectors = math.gcd(_BLOCK_VECTORS, tile.features // LANES)
-    with k.loop(*used, _BLOCK_LINES) as position, k.loop(0, tile.features, vectors * LANES) as feature:
-        lines = (used[1] - position).at_most(_BLOCK_LINES)
+    vectors = math.gcd(BLOCK_VECTORS, tile.features // LANES)
+    if is_scaled_later(values.type):
+        with k.when(is_cached):
+            _scale_weights(tile, page, used)
+    is_direct, query = is_cached & tile.count.equals(1), tile.query(k.constant(I64))
+    with k.when(is_direct), k.loop(0, tile.features, vectors * LANES) as feature:
+        sums = [Variable((query.sums + feature * 4 + i * LINE).load(vec(F32))) for i in range(vectors)]
+        with k.loop(*used) as position:
+            weight = (query.scores + position * 4).load(F32)
+            for numbers, total in zip(values.read(values.slot(page, position), feature, vectors), sums, strict=True):
+                total.value = k.fma(numbers, weight, total.value)
+        for i, total in enumerate(sums):
+            (query.sums + feature * 4 + i * LINE).store(total.value)
+    with (
+        k.when(~is_direct),
+        k.loop(*used, BLOCK_LINES) as position,
+        k.loop(0, tile.features, vectors * LANES) as feature,
+    ):
+        lines = (used[1] - position).at_most(BLOCK_LINES)
         with k.when(is_cached), k.loop(0, lines) as line:
             for index, numbers in enumerate(values.read(values.slot(page, position + line), feature, vectors)):
-                (tile.block[line] + index * _LINE).store(numbers)
+                (tile.block[line] + index * LINE).store(numbers)
         if exact := cache.exact:
             with k.when(~is_cached), k.loop(0, lines) as line:
                 row = exact.row(tile.span, part + position + line) + exact.offsets(tile.head)[1] + feature * 2
                 for index in range(vectors):
-                    (tile.block[line] + index * _LINE).store(load_floats(k, row + index * 2 * LANES, "F16"))
-        _multiply(tile, lines, vectors, lambda x: x.scores + position * 4, lambda x: x.sums + feature * 4)
+                    (tile.block[line] + index * LINE).store(load_floats(k, row + index * 2 * LANES, "F16"))
+        multiply(tile, lines, vectors, lambda x: x.scores + position * 4, lambda x: x.sums + feature * 4)

@@ -77,6 +77,10 @@ class Keys(_Store):
         with k.loop(0, 2 * self._number_count, 2) as offset:
             (slab + (offset + self.code_bytes) * SLAB + lane * 2).store((numbers + offset).load(I16))
 
+    def head_steps(self, slab: Value, lane: Value) -> Value:
+        """Of 16 positions, for a type that has one step for a head."""
+        return load_floats(self.k, slab + self.code_bytes * SLAB + lane * 2, "F16")
+
     @property
     def run(self) -> int:
         """The features that `read` gives at a time."""
@@ -109,6 +113,11 @@ class Values(_Store):
         slot.store(codes.load(vec(I8, self.code_bytes)))
         if self.type.quantized:
             (slot + self.code_bytes).store(numbers.load(vec(I16, self._number_count)))
+
+    def head_steps(self, slot: Value) -> Value:
+        """Of 16 positions from this one on, for a type that has one step for a head."""
+        steps = [(slot + index * self.slot_bytes + self.code_bytes).load(I16) for index in range(LANES)]
+        return self.k.isa.from_half(self.k.vector(steps))
 
     def read(self, slot: Value, feature: Value, vectors: int) -> Iterator[Value]:
         """So many vectors of one position's features. `feature` is a multiple of their size together."""

@@ -100,12 +100,22 @@ def quantize(k: Kernel, head: Value, head_size: int, kind: CacheType, stream: Va
             _store_codes(_codes(ratio, kind)[0], kind.bits, stream + (index * size + half * LANES) * kind.bits // 8)
 
 
+def is_scaled_later(kind: CacheType) -> bool:
+    """With one step for a whole head, attention applies it and the lowest level to a sum, and not to each feature."""
+    return kind.rule == "norm"
+
+
 def dequantized(k: Kernel, codes: Value, kind: CacheType, step: Value, minimum: Value | None) -> Value:
-    """A narrow code is in the lowest bits of its lane, and any bits may be above it. Only a minimum adds a rounding."""
+    """A narrow code is in the lowest bits of its lane, and any bits may be above it. Only a minimum adds a rounding.
+
+    A type that `is_scaled_later` gives only the level's distance from the lowest.
+    """
     if kind.bits == 8:
         return codes.to(F32) * step
     lowest, above_lowest = kind.levels[0], codes & 2**kind.bits - 1
     if kind.table:  # The three high bytes of each lane look up the lowest level, and so stay zero.
         table = tuple(level - lowest for level in kind.table) * (16 // len(kind.table))
         above_lowest = k.isa.look_up(table, above_lowest.view(I8)).view(I32)
+    if is_scaled_later(kind):
+        return above_lowest.to(F32)
     return k.fma(above_lowest.to(F32), step, step * float(lowest) if minimum is None else minimum)

@@ -22,6 +22,8 @@ class Group:
     quad: Callable[[int], Value]
     bits: int
     scale: Value | None  # in both 16-bit halves of each lane
+    # If given, `quad` has the codes' sizes, and this has all ones in the bytes of negative codes. See `splits_signs`.
+    negatives: Callable[[int], Value] | None = None
 
 
 class Isa:
@@ -36,6 +38,12 @@ class Isa:
     float_sums = 6  # vectors of running sums that fit in the registers, beside what is added to them
     signed_from = 0  # `add_group` takes codes of at least this many bits with their zero point subtracted
     fuses = False
+    # Whether byte codes are multiplied faster as sizes and signs. A negative code's size then meets the input's
+    # complement, which is one less than its negative. So the caller must add those sizes to the sum.
+    splits_signs = False
+
+    def takes_signed(self, bits: int) -> bool:
+        return bits >= self.signed_from
 
     def add_group(self, totals: list[Value], group: Group, inputs: list[Value]) -> list[Value]:
         """Add to each token's total the group's scaled dot product with the int8 values at that token's address."""
@@ -130,6 +138,7 @@ class Avx2(_X86):
     features = ("avx2", "fma", "f16c", "bmi2")
     signed_from = 8
     tokens = 4
+    splits_signs = True
 
     def add_group(self, totals: list[Value], group: Group, inputs: list[Value]) -> list[Value]:
         k = totals[0].k
@@ -153,9 +162,13 @@ class Avx2(_X86):
         totals = totals.copy()
         for index in range(group.quads):
             codes = group.quad(index).view(I8)
-            sizes = (codes < 0).choose(0 - codes, codes)
+            sizes = codes if group.negatives else (codes < 0).choose(0 - codes, codes)
+            negatives = group.negatives(index) if group.negatives else None
             for token, address in enumerate(inputs):
-                x = _by_register("llvm.x86.avx2.psign.b", vec(I8, 32), 2, _quad_at(address, index).view(I8), codes)
+                if negatives is None:
+                    x = _by_register("llvm.x86.avx2.psign.b", vec(I8, 32), 2, _quad_at(address, index).view(I8), codes)
+                else:  # `psign` would compete with the multiplications for the same two ports
+                    x = (_quad_at(address, index) ^ negatives).view(I8)
                 products = _by_register("llvm.x86.avx2.pmadd.ub.sw", vec(I16, 16), 2, sizes, x)
                 totals[token] = self.add_pairs(totals[token], products, scale)
         return totals

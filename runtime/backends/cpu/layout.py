@@ -18,7 +18,7 @@ from runtime.backends.scratch import (
 from runtime.backends.sizes import ROW_ALIGNMENT as LANES
 from runtime.backends.sizes import BatchShape, ceil_div, round_up
 
-ROWS_PER_TILE = 64  # of a product. Their staged values stay in the L2 cache while a tile's panels go by.
+ROWS_PER_TILE = 128  # of a product. Their staged values stay in the L2 cache while a tile's panels go by.
 _LARGEST_BATCH = 8  # of the rows that an instruction set multiplies in one pass
 _SAMPLER_WORDS = 4  # 32-bit words per token: its penalized logit, its weight, and two for its rank key
 

@@ -1,18 +1,25 @@
 """The matrix product. Each output adds its blocks from first to last in one lane, whatever the rows and the threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8
 from runtime.backends.cpu.batch import BatchTable
-from runtime.backends.cpu.builder import F32, I8, I32, I64, LANES, Value, Variable, vec
+from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.isa import Group
 from runtime.backends.cpu.kernel import Kernel, Matrix
 from runtime.backends.cpu.layout import ROWS_PER_TILE, StagedBlock
 from runtime.backends.cpu.maths import load_floats
 from runtime.backends.cpu.panels import PanelBlock, float_column
+from runtime.backends.cpu.unpacked import UnpackedBlock
 
 _PREFETCH_BYTES = 3072
+_PASSES_WORTH_UNPACKING = 3
+_UNPACKED_BYTES = 19 << 10  # at a time, which leaves room for their inputs in the first-level cache
 
+_Prefetch = Callable[[int], None]  # is told how many bytes of the panel are about to be read
+_Layout = PanelBlock | UnpackedBlock
 _Place = Callable[[Value, int], Value]  # from a batch's first row and a row within the batch to an address
 
 
@@ -83,7 +90,14 @@ def _multiply(
     product = _quantized_product if type_name in BLOCK_TYPES else _float_product
     with k.loop(*own_panels) as panel:
         ahead = _Prefetcher(k, panels[panel] + lead, passes)
-        with k.loop(first_row, end_row, pass_rows) as row:
+        rest = Variable(first_row)
+        if type_name in BLOCK_TYPES and _gains_from_unpacking(k, type_name):
+            with k.when(end_row - first_row >= _PASSES_WORTH_UNPACKING * pass_rows):
+                rest.value = end_row - (end_row - first_row) % pass_rows
+                totals = _unpacked_product(k, type_name, panels[panel], (first_row, rest.value), inputs, columns, ahead)
+                with k.loop(first_row, rest.value) as row:
+                    write(row, panel * (4 * LANES), totals[row - first_row].load(vec(F32)))
+        with k.loop(rest.value, end_row, pass_rows) as row:
             for tokens in k.cases((end_row - row).at_most(pass_rows), pass_rows):
                 starts = [inputs(row, token) for token in range(tokens)]
                 for token, total in enumerate(product(k, type_name, panels[panel], starts, columns, ahead)):
@@ -97,6 +111,28 @@ class _Prefetcher:
     def keep_up(self, bytes_read: int) -> None:
         self._k.prefetch(self._address.value, bytes_read)
         self._address.value += self._pace * bytes_read >> 10
+
+    def keep_up_exactly(self, bytes_read: Value) -> None:
+        """For a long stretch. It asks for each line only once."""
+        start = self._address.value
+        self._address.value += self._pace * bytes_read >> 10
+        with self._k.loop(start, self._address.value, 64) as line:
+            self._k.prefetch(line, 64)
+
+
+class _StoredTotal:
+    """It is used like a `Variable`, but stays in memory. That leaves the registers to the integer sums."""
+
+    def __init__(self, address: Value) -> None:
+        self._address = address
+
+    @property
+    def value(self) -> Value:
+        return self._address.load(vec(F32))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._address.store(new)
 
 
 def _float_product(
@@ -117,16 +153,62 @@ def _float_product(
     return [total.value for total in totals]
 
 
+def _gains_from_unpacking(k: Kernel, type_name: str) -> bool:
+    kind = BLOCK_TYPES[type_name]
+    return sum(kind.planes) < 8 or bool(kind.signs) or UnpackedBlock.of(kind, k.isa).has_split_signs
+
+
 def _quantized_product(
     k: Kernel, type_name: str, panel: Value, starts: list[Value], columns: Value, ahead: _Prefetcher
 ) -> list[Value]:
-    layout, x_layout = PanelBlock.of(type_name), StagedBlock.of(type_name)
-    kind = layout.kind
-    totals = [k.variable(vec(F32)) for _ in starts]
-    with k.loop(0, columns // kind.values) as index:
-        block = panel + index * layout.nbytes
+    layout, totals = PanelBlock.of(type_name), [k.variable(vec(F32)) for _ in starts]
+    _add_blocks(k, layout, panel, columns // layout.kind.values, starts, totals, ahead.keep_up)
+    return [total.value for total in totals]
+
+
+def _unpacked_product(
+    k: Kernel,
+    type_name: str,
+    panel: Value,
+    rows: tuple[Value, Value],
+    inputs: _Place,
+    columns: Value,
+    ahead: _Prefetcher,
+) -> Matrix:
+    """For whole passes of rows. Return their totals, which are in the scratch memory."""
+    layout, pass_rows = PanelBlock.of(type_name), k.isa.tokens
+    unpacked = UnpackedBlock.of(layout.kind, k.isa)
+    at_once = _UNPACKED_BYTES // unpacked.nbytes
+    totals, weights = Matrix(k.scratch, k.constant(I64, 4 * LANES)), k.scratch + ROWS_PER_TILE * 4 * LANES
+    with k.loop(0, rows[1] - rows[0]) as row:
+        totals[row].store(k.constant(vec(F32)))
+    with k.loop(0, columns // layout.kind.values, at_once) as first:
+        count = (columns // layout.kind.values - first).at_most(at_once)
+        with k.loop(0, count) as index:
+            unpacked.fill(k, weights + index * unpacked.nbytes, layout, panel + (first + index) * layout.nbytes)
+        with k.loop(*rows, pass_rows) as row:
+            ahead.keep_up_exactly(count * layout.nbytes)
+            skipped = first * (pass_rows * StagedBlock.of(type_name).nbytes)
+            starts = [inputs(row, token) + skipped for token in range(pass_rows)]
+            own = [_StoredTotal(totals[row - rows[0] + token]) for token in range(pass_rows)]
+            _add_blocks(k, unpacked, weights, count, starts, own, lambda _: None)
+    return totals
+
+
+def _add_blocks(
+    k: Kernel,
+    layout: _Layout,
+    blocks: Value,
+    count: Value,
+    starts: list[Value],
+    totals: Sequence[Variable | _StoredTotal],
+    prefetch: _Prefetch,
+) -> None:
+    kind, x_layout = layout.kind, StagedBlock.of(layout.kind.name)
+    with k.loop(0, count) as index:
+        block = blocks + index * layout.nbytes
         inputs = [start + index * (k.isa.tokens * x_layout.nbytes) for start in starts]
-        dots = (_grouped_dots if kind.scales else _simple_dots)(k, layout, block, inputs, ahead)
+        dots = (_grouped_dots if kind.scales else _simple_dots)(k, layout, block, inputs, prefetch)
         d = layout.load_d(k, block)
         values = [dot.to(F32) * d for dot in dots]
         if kind.dmin:
@@ -138,51 +220,45 @@ def _quantized_product(
             values = [k.fma(s.to(F32), dmin, value) for s, value in zip(sums, values, strict=True)]
         for total, value, x in zip(totals, values, inputs, strict=True):
             total.value = k.fma(value, (x + x_layout.scale).load(F32), total.value)
-    return [total.value for total in totals]
 
 
-def _signed(k: Kernel, layout: PanelBlock) -> bool:
-    return layout.kind.bits >= k.isa.signed_from
+def _group(k: Kernel, layout: _Layout, block: Value, run: Value, first_quad: int, scale: Value | None) -> Group:
+    quads = layout.multiplied_quads(k, block, run)
+    return Group(layout.kind.group_values // 4, lambda index: quads(first_quad + index), layout.kind.bits, scale)
 
 
-def _group(k: Kernel, layout: PanelBlock, block: Value, run: Value, first_quad: int, scale: Value | None) -> Group:
-    quads = layout.quads(k, block, run)
-
-    def quad(index: int) -> Value:
-        levels = quads(first_quad + index)
-        return (levels.view(I8) - layout.kind.zero).view(I32) if _signed(k, layout) else levels
-
-    return Group(layout.kind.group_values // 4, quad, layout.kind.bits, scale)
-
-
-def _simple_dots(k: Kernel, layout: PanelBlock, block: Value, inputs: list[Value], ahead: _Prefetcher) -> list[Value]:
-    ahead.keep_up(layout.nbytes)
+def _simple_dots(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _Prefetch) -> list[Value]:
+    prefetch(layout.nbytes)
     starts = [k.constant(vec(I32))] * len(inputs)
-    if layout.kind.zero and not _signed(k, layout):
+    if layout.kind.zero and not k.isa.takes_signed(layout.kind.bits):
         starts = [(x + StagedBlock.of(layout.kind.name).sums).load(I32).spread() for x in inputs]
-    return k.isa.add_group(starts, _group(k, layout, block, k.constant(I64), 0, None), inputs)
+    group = _group(k, layout, block, k.constant(I64), 0, None)
+    if isinstance(layout, UnpackedBlock) and layout.has_split_signs:
+        starts = [layout.negative_sizes(block)] * len(inputs)
+        group = replace(group, negatives=partial(layout.negatives, k, block))
+    return k.isa.add_group(starts, group, inputs)
 
 
-def _grouped_dots(k: Kernel, layout: PanelBlock, block: Value, inputs: list[Value], ahead: _Prefetcher) -> list[Value]:
+def _grouped_dots(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _Prefetch) -> list[Value]:
     kind = layout.kind
     dots = [k.variable(vec(I32)) for _ in inputs]
     with k.loop(0, kind.groups // 2) as pair:
-        ahead.keep_up(layout.nbytes * 2 // kind.groups)
+        prefetch(layout.nbytes * 2 // kind.groups)
         sums = [dot.value for dot in dots]
         for odd in range(2):
-            scale = layout.scale_pair(block, pair).pick([lane & ~1 | odd for lane in range(2 * LANES)]).view(I32)
+            scale = layout.scale(block, pair, odd)
             group = _group(k, layout, block, pair * (kind.group_values // 16), odd * kind.group_values // 4, scale)
             sums = k.isa.add_group(sums, group, [x + (pair * 2 + odd) * kind.group_values for x in inputs])
         for dot, new in zip(dots, sums, strict=True):
             dot.value = new
-    if _signed(k, layout) or not kind.zero:
+    if k.isa.takes_signed(layout.kind.bits) or not kind.zero:
         return [dot.value for dot in dots]
     excess = _weighted_sums(k, layout, layout.scale_pair, block, inputs)
     return [dot.value - extra * kind.zero for dot, extra in zip(dots, excess, strict=True)]
 
 
 def _weighted_sums(
-    k: Kernel, layout: PanelBlock, numbers: Callable[[Value, int], Value], block: Value, inputs: list[Value]
+    k: Kernel, layout: _Layout, numbers: Callable[[Value, int], Value], block: Value, inputs: list[Value]
 ) -> list[Value]:
     """For each token, add up each group's number times the sum of that group's inputs."""
     sums = StagedBlock.of(layout.kind.name).sums

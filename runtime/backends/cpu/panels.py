@@ -71,6 +71,13 @@ class PanelBlock:
 
         return quad
 
+    def multiplied_quads(self, k: Kernel, block: Value, run: Value) -> Callable[[int], Value]:
+        """As `quads`, but less the zero point if the instruction set takes signed codes."""
+        quads = self.quads(k, block, run)
+        if not k.isa.takes_signed(self.kind.bits):
+            return quads
+        return lambda index: (quads(index).view(I8) - self.kind.zero).view(I32)
+
     def _grid_quads(self, k: Kernel, block: Value, run: Value) -> Callable[[int], Value]:
         kind, grid = self.kind, k.table("grid", self.kind.grid)
         per_code = kind.code_values // 4
@@ -99,6 +106,10 @@ class PanelBlock:
     def scale_pair(self, block: Value, pair: Value | int) -> Value:
         """The scales of two groups, as the 16-bit halves of each lane."""
         return self._pair(block + self.scales, pair) * self.kind.scale_step + self.kind.scale_base
+
+    def scale(self, block: Value, pair: Value, odd: int) -> Value:
+        """One of a pair's scales, in both halves of each lane."""
+        return self.scale_pair(block, pair).pick([lane & ~1 | odd for lane in range(2 * LANES)]).view(I32)
 
     def min_pair(self, block: Value, pair: Value | int) -> Value:
         return self._pair(block + self.mins, pair)
