@@ -1,6 +1,6 @@
 """Counts the tool calls that arrive corrupt over HTTP, with each kind of drafting, alone and eight at once.
 
-    python -m benchmarks.served_calls MODEL.gguf TOOLS.json QUESTION NAME ARGUMENTS
+    python -m benchmarks.served_calls MODEL.gguf TOOLS.json QUESTION NAME ARGUMENTS [--flags "-ctk turbo3"]
 
 NAME and the JSON ARGUMENTS are those of the right call. The model needs an MTP head.
 The exit code is 1 if a call is corrupt, or if drafts change an id.
@@ -33,13 +33,13 @@ def _calls(reply: Any) -> list[tuple[str, Any]]:
     return [] if "notes" in reply else [(each["name"], json.loads(each["arguments"])) for each in functions]
 
 
-def main(model: Path, tools: Path, question: str, name: str, arguments: str, seeds: int = 30) -> None:
+def main(model: Path, tools: Path, question: str, name: str, arguments: str, seeds: int = 30, flags: str = "") -> None:
     body = {"messages": [{"role": "user", "content": question}], "tools": json.loads(tools.read_text())}
     body |= {"tool_choice": "auto", "max_tokens": 200, "return_token_ids": True}
     plain, faults = None, 0
     print("| drafts | at once | corrupt | other ids | accepted | rejected |\n|---|---|---|---|---|---|")
-    for label, flags in _DRAFTING.items():
-        with serving(*LONGDRAFT, "-m", model, "-np", 8, *flags) as server:
+    for label, drafting in _DRAFTING.items():
+        with serving(*LONGDRAFT, "-m", model, "-np", 8, *drafting, *flags.split()) as server:
             for clients in (1, 8):
                 with ThreadPoolExecutor(clients) as pool:
                     replies = list(pool.map(partial(_reply, server.http, body), range(1, seeds + 1)))

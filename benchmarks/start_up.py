@@ -1,39 +1,42 @@
-"""The time from the end of the imports to the first token, and the peak memory above the imports. Linux only.
+"""The time of a whole one-token command that has been started before, beside llama-bench's for one token.
 
-python -m benchmarks.start_up -m MODEL.gguf -p TEXT [any other flag of `longdraft run`]
+python -m benchmarks.start_up PATH/llama-bench MODEL.gguf
 """
 
-import importlib
-import sys
+import statistics
+import subprocess
 import time
 from pathlib import Path
-from unittest import mock
 
-from cli import app, screen
-from cli.messages import say
+import typer
 
-_IMPORTS = "gguf_loader.hub", "runtime.runs.loaded_models", "runtime.backends.cpu.backend"
-
-
-def _megabytes(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+from benchmarks.served import LONGDRAFT
+from cli.bench.figures import figure, shown
 
 
-def main() -> None:
-    for name in _IMPORTS:
-        importlib.import_module(name)
-    imported, start = _megabytes("VmRSS"), time.perf_counter()
-    writes: list[float] = []
-    sys.argv[1:1] = "run", "--no-recover"  # so that the model is in this process
-    with mock.patch.object(screen, "write", lambda _: writes.append(time.perf_counter())):
-        try:
-            app.main()
-        finally:
-            if writes:
-                peak = _megabytes("VmHWM") - imported
-                say(f"first token {writes[0] - start:.2f} s; peak {peak:,.0f} MB above the imports")
+def _seconds(*command: object) -> float:
+    start = time.perf_counter()
+    subprocess.run(list(map(str, command)), capture_output=True, check=True)
+    return time.perf_counter() - start
+
+
+def main(llama_bench: Path, model: Path, rounds: int = 7) -> None:
+    ours = *LONGDRAFT[:-1], "run", "-m", model, "-p", "Hi", "-n", 1
+    commands = {
+        "llama-bench": (llama_bench, "-m", model, "-p", 1, "-n", 0, "-r", 1, "--no-warmup"),
+        "one raw token": (*ours, "-no-cnv"),
+        "the same with --no-mmap": (*ours, "-no-cnv", "--no-mmap"),
+        "with the chat template": ours,
+    }
+    times: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(1 + rounds):  # the first fills the caches
+        for name, command in commands.items():
+            times[name].append(_seconds(*command))
+    print("| command | seconds | as a multiple of llama-bench's |\n|---|---|---|")
+    for name, seconds in times.items():
+        ratio = figure(a / b for a, b in zip(seconds[1:], times["llama-bench"][1:], strict=True))
+        print(f"| {name} | {statistics.median(seconds[1:]):.2f} | {shown(ratio, 2)} |")
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)

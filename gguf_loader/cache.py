@@ -1,4 +1,4 @@
-"""The folder for what longdraft can make again: converted models and compiled kernels."""
+"""The folder for what longdraft can make again: converted models, repacked weights and compiled kernels."""
 
 import os
 from collections.abc import Callable

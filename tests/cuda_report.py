@@ -120,6 +120,11 @@ def kernel_lines(card, folder, every_type, reference_line, families):
         models.append(
             (tiny.write_llama(folder / "long.gguf", types=("Q4_1",), **real | {"head_size": 256}), "q4_0 f16")
         )
+    models.append((tiny.write_llama(folder / "turbo.gguf", types=("Q6_K",), layers=1, **real), "turbo3 turbo4"))
+    if every_type:
+        for size, types in ((64, "bf16 q5_1"), (128, "f8_e4m3 iq4_nl"), (256, "q5_0 q4_1"), (512, "turbo4 turbo3")):
+            sizes = real | {"head_size": size, "layers": 1}
+            models.append((tiny.write_llama(folder / f"{size}.gguf", types=("Q6_K",), **sizes), types))
     for path, types in models:
         WatchedEngine(ModelFile.open(path), CudaBackend(card), cache=types)
     hybrid = sidecars.real_model(folder, "qwen3.6-35b-a3b", layers=2, interval=2, experts=16)
@@ -135,7 +140,7 @@ def kernel_lines(card, folder, every_type, reference_line, families):
         qwen4 |= {"index_heads": 4, "index_size": 128, "index_top": 512}
         WatchedEngine(tiny.model(folder, "qwen4exp", ("Q8_0",), **qwen4), CudaBackend(card))
         WatchedEngine(tiny.model(folder, "mistral3", ("F16",)), CudaBackend(card))
-    for architecture, layers in (("lfm2", 1), ("deepseek2", 2 if families else 1)):
+    for architecture, layers in (("lfm2", 1), ("qwen4exp", 2), ("deepseek2", 2 if families else 1)):
         WatchedEngine(
             tiny.model(folder, architecture, ("F16",), layers=layers), CudaBackend(card), chunk=512 if families else 16
         )

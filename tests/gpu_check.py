@@ -86,6 +86,7 @@ PARTS = {
         "the other families against the reference, and their promise",
         gpu_tests("families", "eagle3", "block_drafter_families"),
     ),
+    "cache-and-fp8": Part("each cache type and its promise, and FP8 weights", gpu_tests("cache_types", "fp8")),
     "memcheck": sanitized("memcheck", *_OP_FILES, only=_SOME_OPS),
     "racecheck": sanitized("racecheck", *_OP_FILES, only="Q4_K or more_parts"),
 }

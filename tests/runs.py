@@ -97,7 +97,7 @@ class WatchedEngine(Engine):
     def _collect(self, step):
         outcomes = super()._collect(step)
         for rows, outcome in zip(step, outcomes, strict=True):
-            logits = self.sampler.logits[outcome.first_scored :][: rows.scored].cpu().clone()
+            logits = torch.tensor(self.sampler.logits[outcome.first_scored :][: rows.scored].cpu().numpy())
             self.saw(rows, dict(enumerate(logits, rows.end - rows.scored)))
         return outcomes
 

@@ -13,7 +13,7 @@ from runtime.execution.settings import EngineSettings
 from runtime.generation.scheduler import Scheduler
 from runtime.models.dry_run import Requirements
 from runtime.models.model import Model
-from tests import tiny
+from tests import lines, tiny
 from tests.backends import cache_types, make_backend, same_bits
 from tests.runs import SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt
 from tests.test_attention import SLOW_IF_OLD_CARD, Layer, random_inputs
@@ -138,3 +138,26 @@ def test_the_exact_copies_count_in_the_bits_of_a_value(name, bits, tmp_path):
     needs = Requirements.of(unit.needs for unit in model.units)
     total = state_bytes(needs, EngineSettings(8192, cache_types=cache_types(name)), "cpu")
     assert bits - 0.1 < total * 8 / (8192 * 2 * 128) < bits
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen35"])
+@pytest.mark.parametrize("types", PAIRS)
+def test_a_resumed_run_equals_an_unbroken_one(architecture, types, result, tmp_path):
+    key_type, value_type = types.split()
+    line = "-m", model_of(tmp_path, architecture).path, "--backend", "cpu", "-ctk", key_type, "-ctv", value_type
+    line = *line, "-p", lines.TEXT, "-s", 1, *lines.NOISY
+    result(*line, "-n", 150, "--save", tmp_path / "run")
+    resumed = result("resume", tmp_path / "run", "-n", 200, "-ub", 7)
+    assert resumed["stats"]["reused_tokens"] > 400
+    assert resumed["tokens"] == result(*line, "-n", len(resumed["tokens"]), "--spec-type", "none")["tokens"]
+
+
+def test_the_flags_choose_the_types_and_the_tail_and_a_saved_run_keeps_them(result, longdraft, tmp_path):
+    line = "-m", model_of(tmp_path, "qwen3").path, "--backend", "cpu", "-p", lines.TEXT, "-s", 1, "-n", 60, *lines.NOISY
+    named = result(*line, "--kv-cache-dtype", "turboquant_k3v4_nc", "--save", tmp_path / "run")
+    own = "-ctk", "turbo3", "-ctv", "turbo4"
+    assert "nearest types here: -ctk turbo3 -ctv turbo4" in named["stderr"]
+    assert named["tokens"] == result(*line, *own)["tokens"] != result(*line, *own, "--kv-tail-tokens", 0)["tokens"]
+    code, _, err = longdraft("resume", tmp_path / "run", "-n", 70, "--kv-tail-tokens", 64)
+    assert code == 2 and "Another cache type would change its text" in err
+    assert "no effect without a quantized" in result(*line, "--kv-tail-tokens", 64)["stderr"]

@@ -48,7 +48,7 @@ OUTCOMES = {
         --rope-scale : 4 $ROPE_SCALE | --rope-freq-base : 9 $ROPE_FREQ_BASE | --rope-freq-scale : 0.5 $ROPE_FREQ_SCALE
         --yarn-orig-ctx : 9 $YARN_ORIG_CTX | --yarn-ext-factor : 0 $YARN_EXT_FACTOR
         --yarn-attn-factor : 2 $YARN_ATTN_FACTOR | --yarn-beta-slow : 2 $YARN_BETA_SLOW
-        --yarn-beta-fast : 9 $YARN_BETA_FAST""",
+        --yarn-beta-fast : 9 $YARN_BETA_FAST | --mmap --no-mmap""",
     "already so": """
         -e --escape | --no-context-shift | -kvo --kv-offload $KV_OFFLOAD | -st --single-turn | --no-display-prompt
         --reasoning-preserve $REASONING_PRESERVE
@@ -66,7 +66,7 @@ OUTCOMES = {
         --spec-ngram-simple-size-m --spec-ngram-simple-min-hits --spec-ngram-map-k-size-n --spec-ngram-map-k-size-m : 1
         --spec-ngram-map-k-min-hits --spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-size-m : 1
         --spec-ngram-map-k4v-min-hits --spec-ngram-mod-n-match --spec-ngram-mod-n-min --spec-ngram-mod-n-max : 1
-        --mmap --no-mmap --mlock --no-mmproj -mli --multiline-input --no-jinja | --jinja $JINJA
+        --mlock --no-mmproj -mli --multiline-input --no-jinja | --jinja $JINJA
         --display-prompt --no-show-timings --warmup --no-warmup
         --simple-io --log-disable | -co --color : auto | --host --port --alias : 1
         -C --cpu-mask -Cr --cpu-range --cpu-strict --prio --poll -Cb --cpu-mask-batch -Crb --cpu-range-batch : 1
@@ -79,7 +79,6 @@ OUTCOMES = {
         --log-jsonl --log-prefix --no-log-timestamps --no-mmproj-offload --no-spec-draft-backend-sampling""",
     "refused": """
         --context-shift $CONTEXT_SHIFT | -sm : row $SPLIT_MODE | -sm : tensor | -nkvo --no-kv-offload
-        -ctk -ctv -ctkd -ctvd : bf16 | -ctk : f8_e4m3 | -ctk : q5_1 | -ctk : q5_0 | -ctk : q4_1 | -ctk : iq4_nl
         --samplers : temperature;top_k | --sampler-seq : tekpm | --typical --top-nsigma --xtc-probability : 0.5
         --dynatemp-range --mirostat : 1
         -bf --binary-file --in-prefix --in-suffix -o --output --output-file : x
@@ -198,6 +197,8 @@ def test_published_lines_run_and_change_no_token(result, line, said):
         ("-dev CPU -sm none -mg 1", "-mg 1 is out of range"),
         ("-ngl most", "-ngl must be"),
         ("-ctk q3", "not a cache type"),
+        ("--kv-cache-dtype fp8_e5m2", "Choose from: auto, float16"),
+        ("--kv-cache-dtype fp8 -ctv q4_0", "contradicts -ctk or -ctv"),
         ("-fit maybe", "on or off"),
         ("--override-kv a=list:1", "KEY=TYPE:VALUE"),
         ("--chat-template vicuna", "only chatml"),

@@ -21,6 +21,7 @@ CASES = {
     "experts": ("qwen3moe", "f16", "block drafter"),
     "hybrid": ("qwen35", "f16", "small model"),
     "hybrid with experts": ("qwen35moe", "q8_0", "mtp"),
+    "exact tail": ("qwen3", "turbo3 turbo4", "small model"),
     "deepseek": ("deepseek4", "f16", "block drafter"),
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

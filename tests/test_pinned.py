@@ -2,6 +2,7 @@
 
 import pytest
 
+from runtime.backends.cpu.backend import CpuBackend
 from runtime.backends.cpu.isa import best_isa
 from runtime.generation.events import Note, Token
 from runtime.models.model import ARCHITECTURES
@@ -33,3 +34,11 @@ def test_a_stored_state_file_continues_with_the_bits_of_a_fresh_run(tmp_path):
     assert resumed[-1].stats.reused_tokens == len(pinned.STATE_PROMPT)
     assert [event for event in resumed if isinstance(event, Token)] == [x for x in fresh if isinstance(x, Token)]
     assert same_bits(logits, fresh_logits)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_tensors_without_torch_give_the_same_bits(architecture, tmp_path):
+    backend = CpuBackend(2, with_torch=False)
+    if not best_isa().fuses:
+        pytest.skip("the portable kernels round differently")
+    assert pinned.logits_hash(tmp_path, architecture, backend) == CPU_LOGIT_HASHES[ARITHMETIC][architecture]

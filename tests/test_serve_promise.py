@@ -10,8 +10,8 @@ import jsonschema
 import psutil
 import pytest
 
-from tests import lines
-from tests.servers import NOISY, Server, hybrid, wait_until
+from tests import fp8_models, lines, tiny
+from tests.servers import NOISY, TEMPLATE, Server, hybrid, wait_until
 
 CHAT = "/v1/chat/completions"
 NOISY_FLAGS = "--temp", 4, "--top-k", 0, "--min-p", 0, "--ignore-eos"
@@ -148,6 +148,33 @@ def test_drafts_and_other_requests_corrupt_no_call(model):
                 sum(each["timings"][key] for each in replies) for key in ("draft_n_accepted", "draft_n")
             )
             assert 0 < accepted < drafted if method else not drafted
+
+
+def test_an_fp8_hybrid_with_a_3_bit_cache_and_ngram_drafts_calls_tools_as_without_drafts(tmp_path):
+    """This set-up garbled tool calls in vLLM. The prompt is four times as long as the cache's exact tail."""
+    metadata, tensors = tiny.parts_of("qwen35moe")
+    packed, _ = fp8_models.quantize_parts(tensors)
+    path = tiny.write_gguf(tmp_path / "fp8.gguf", metadata | {"tokenizer.chat_template": TEMPLATE}, packed)
+    question = user(f"{lines.TEXT * 2} <function=weather>\n<parameter=city>\nTokyo")
+    fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "reasoning_effort": "none"}
+
+    def replies(*flags):
+        with (
+            Server(path, "--kv-cache-dtype", "turboquant_3bit_nc", "-np", 4, *flags) as server,
+            ThreadPoolExecutor(4) as pool,
+        ):
+            assert "-ctk turbo3 -ctv turbo3" in server.log
+            return list(pool.map(lambda seed: reply(server, question, seed, 400, ignore_eos=False, **fields), range(8)))
+
+    config = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2})
+    plain, drafted = replies("--spec-type", "none", "--enforce-eager"), replies("--speculative-config", config)
+    assert list(map(ids_of, drafted)) == list(map(ids_of, plain))
+    for each in drafted:
+        (call,) = each["choices"][0]["message"]["tool_calls"]
+        jsonschema.validate(json.loads(call["function"]["arguments"]), SCHEMA)
+        assert each["usage"]["prompt_tokens"] > 4 * 128
+    accepted, made = (sum(each["timings"][key] for each in drafted) for key in ("draft_n_accepted", "draft_n"))
+    assert 0 < accepted < made
 
 
 def test_a_named_tool_and_a_response_format_are_enforced(server):
