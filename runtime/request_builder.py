@@ -51,6 +51,9 @@ class RequestBuilder:
             self.note(UNREADABLE_CALLS)
         parsing = ParseSettings(options.reasoning_format, thinking, tools, traits.thought or THINK, calls)
         grammar = ReplyGrammar(None if is_thinking_off and not thinking else traits.thought, thinking)
+        if options.reasoning_budget is not None and not options.budget_message.endswith(traits.before_thought_closing):
+            # SmolLM3 starts a new turn, and thinks on, if the tag comes in the middle of a line.
+            options = replace(options, budget_message=options.budget_message + traits.before_thought_closing)
         return self._request(rendered.ids(self.context), grammar, parsing, options, spell), parsing
 
     def build_raw(self, ids: list[int], options: GenerateOptions, spell: Spell) -> tuple[Request, ParseSettings]:

@@ -95,6 +95,14 @@ def test_the_flags_reach_a_run_and_its_resumption(result, tmp_path):
     assert result(*line, "--stop-on-loop", "-l", "50+inf")["stop_reason"] == "loop"
 
 
+@pytest.mark.parametrize(("message", "thought"), [("", "ab\n"), ("!", "ab!\n"), ("!\n", "ab!\n")])
+def test_a_forced_closing_tag_gets_its_own_line_if_the_template_gives_it_one(result, tmp_path, message, thought):
+    template = r"{{ messages[0].content }}{% if not enable_thinking %}{{ '<think>\n\n</think>' }}{% endif %}"
+    model = tiny.reciting(tmp_path / "m.gguf", ["<think>", *"abcdef", "</think>", *"OK"], template).path
+    flags = "--temp", 0, "--reasoning-budget", 2, "--reasoning-budget-message", message
+    assert result("-m", model, "--backend", "cpu", "-p", "hi", *flags)["raw_text"] == f"<think>{thought}</think>OK"
+
+
 @pytest.mark.parametrize("flags", ["-l 267+1", "-l 5", "-l 5+nan", "--dry-penalty-last-n -1", "--dry-base 0.5"])
 def test_a_bad_bias_or_dry_setting_is_refused(run_small, flags):
     code, _, err = run_small("-p", "hi", *flags.split())

@@ -135,7 +135,14 @@ def test_it_does_not_draft_too_far_where_rows_are_dear():
         / best_fixed(trace, "steep")
         for trace in TRACES.values()
     ]
-    assert statistics.mean(shares) >= 0.95 and min(shares) >= 0.85, shares
+    assert statistics.mean(shares) >= 0.95 and min(shares) >= 0.9, shares
+
+
+@pytest.mark.parametrize("name", ["editing at 0", "editing at 0.8"])
+def test_it_edits_with_ngrams_alone_as_fast_as_the_best_length_where_rows_are_dear(name):
+    best = max(Replay(TRACES[name], "steep").speed(DraftSettings(ngram=length)) for length in range(16))
+    speeds = [Replay(TRACES[name], "steep", noise=0.08, seed=seed).tuned(model=0) for seed in range(20, 25)]
+    assert statistics.median(speeds) >= 0.95 * best
 
 
 @pytest.mark.parametrize("machine", MACHINES)

@@ -35,6 +35,12 @@ class TemplateTraits:
         return next(iter(in_template + in_vocabulary), None)
 
     @cached_property
+    def before_thought_closing(self) -> str:
+        """A newline, if the template writes the closing tag on a line of its own."""
+        closing = self.thought.closing if self.thought else THINK.closing
+        return "\n" if f"\n{closing}" in self.source or rf"\n{closing}" in self.source else ""
+
+    @cached_property
     def calls(self) -> CallFormat | None:
         """The format that reads a call as the template writes it. None if there is no such format."""
         written = self._sample_call(_ARGUMENTS) or self._sample_call(json.dumps(_ARGUMENTS))

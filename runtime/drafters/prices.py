@@ -5,9 +5,23 @@ A guess's reach is the chance that it and all the guesses before it are right, w
 """
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.drafters.costs import Costs
+
+
+def best_rate(costs: Costs, drafts: Sequence[Sequence[float]], rows: int) -> float:
+    """The highest `rate` that a step reaches with these drafts, given as reaches, all cut to one length."""
+    if not drafts:
+        return 1
+    gains, sizes = [0.0], [rows]
+    for column in zip_longest(*drafts):
+        reaches = [reach for reach in column if reach is not None]
+        gains.append(gains[-1] + sum(reaches))
+        sizes.append(sizes[-1] + len(reaches))
+    step_costs = costs.steps(sizes)
+    return max((1 + gain / rows) * step_costs[0] / cost for gain, cost in zip(gains, step_costs, strict=True))
 
 
 class Prices:

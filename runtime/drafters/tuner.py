@@ -13,7 +13,7 @@ from typing import NamedTuple
 from runtime.drafters.costs import Costs
 from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, DraftModel
 from runtime.drafters.odds import Odds
-from runtime.drafters.prices import Prices
+from runtime.drafters.prices import Prices, best_rate
 from runtime.drafters.probing import Probing
 from runtime.execution.rows import Pick
 
@@ -89,11 +89,14 @@ class Tuner:
 
     def propose(self, asks: list[Ask], rows: int, spare_rows: int) -> list[list[int]]:
         """The step has `rows` rows without these drafts, and room for `spare_rows` more."""
-        rate = max(self._recent_tokens / self._recent_cost, 1)
-        prices = Prices(self._costs, rate, rows, len(asks))
+        found = {request: draft for request, limit in asks if (draft := self._look_up(request, limit))}
+        # An n-gram guess that is left out now is offered again in the next step, at no cost. So time is worth at least
+        # what these drafts give at their best length.
+        offered = best_rate(self._costs, [draft.reaches() for draft in found.values()], rows)
+        prices = Prices(self._costs, max(self._recent_tokens / self._recent_cost, offered), rows, len(asks))
         self._drafting_cost = 0
-        for request, limit in asks:
-            self._look_up(request, limit, prices)
+        for request, draft in found.items():
+            self._offer(request, draft, prices)
         if self._model:
             self._ask_the_model(self._model, [ask for ask in asks if ask.request.uses_model], prices)
         chosen = [self._open[ask.request].chosen for ask in asks]
@@ -142,7 +145,7 @@ class Tuner:
                 if draft.odds is tuning.model:
                     self._probing.saw_right_guess()
 
-    def _look_up(self, request: DraftingRequest, limit: int, prices: Prices) -> None:
+    def _look_up(self, request: DraftingRequest, limit: int) -> _Draft | None:
         tuning = self._open[request]
         tuning.steps += 1
         tuning.drafts, tuning.chosen, tuning.worth = [], None, 0
@@ -150,7 +153,8 @@ class Tuner:
             matched, found = request.lookup.match(request.tokens, min(limit, request.settings.ngram))
             if found:
                 evidence = [math.log(matched + index) for index in range(len(found))]
-                self._offer(request, _Draft(tuning.ngram, found, evidence), prices)
+                return _Draft(tuning.ngram, found, evidence)
+        return None
 
     def _offer(self, request: DraftingRequest, draft: _Draft, prices: Prices) -> None:
         tuning = self._open[request]
