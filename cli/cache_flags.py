@@ -7,6 +7,7 @@ from cli.messages import note_once
 from gguf_loader.errors import BadInput
 from runtime.backends.cache_types import CACHE_TYPES
 
+CACHE_FLAGS = "-ctk", "-ctv", "--kv-cache-dtype", "--kv-tail-tokens"
 # The nearest types for keys and values.
 _VLLM_TYPES = {
     "float16": ("f16", "f16"),

@@ -104,7 +104,7 @@ def widening(placed: ModelPlan) -> str | None:
     return f"{types} weights are widened to F16: {mebibytes(stored)} MiB become {mebibytes(widened)} MiB"
 
 
-def accept(plan: Plan, plan_request: PlanRequest) -> None:
+def accept(plan: Plan, plan_request: PlanRequest, wants_mapping: bool = False) -> None:
     """Refuse a plan that does not fit, and note what an automatic choice gave up."""
     context = plan.target.settings.context
     if not plan.fits():
@@ -121,7 +121,7 @@ def accept(plan: Plan, plan_request: PlanRequest) -> None:
         note(f"the experts of {len(plan.target.hosted)} layers do not fit and run on the CPU")
     if on_disk := sum(use.target.mapped for use in plan.uses):
         note(f"{mebibytes(on_disk)} MiB of experts do not fit in memory, and are read from disk as they are used")
-    if plan.target.settings.map_limit and not plan.can_map and plan.repacked_bytes >= SMALLEST_MAPPED:
+    if wants_mapping and not plan.can_map and plan.repacked_bytes >= SMALLEST_MAPPED:
         needed, room = mebibytes(plan.repacked_bytes), mebibytes(plan.target.settings.map_limit)
         cause = f"they take {needed} MiB, and {weight_folder()} has room for {room}"
         note(f"the weights are repacked at every start, since {cause}; see --mmap-limit")

@@ -63,7 +63,7 @@ class Prepared(PreparedModel):
     def settle(self, plan_request: PlanRequest, seed: int, slots: int | None = 1, most_slots: int = MAX_SLOTS) -> None:
         """Make the plan, or refuse. Nothing is loaded until it is needed."""
         plan, plan_request = self.plan(plan_request, slots, most_slots)
-        plan_report.accept(plan, plan_request)
+        plan_report.accept(plan, plan_request, wants_mapping=self.options.map_limit != 0)
         self.offered = plan_request.target.devices
         self.setup = Setup(plan, self.options.threads)
         self._seed = seed

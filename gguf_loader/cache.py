@@ -4,12 +4,17 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock
 from platformdirs import user_cache_path
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("LONGDRAFT_CACHE") or user_cache_path("longdraft"))
+
+
+def lock_of(path: Path) -> BaseFileLock:
+    """It is held while the file is made."""
+    return FileLock(path.with_name(path.name + ".lock"))
 
 
 def make_once(path: Path, write: Callable[[Path], object]) -> Path:
@@ -18,7 +23,7 @@ def make_once(path: Path, write: Callable[[Path], object]) -> Path:
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
-    with FileLock(path.with_name(path.name + ".lock")):
+    with lock_of(path):
         if not path.exists():
             try:
                 write(partial)

@@ -25,7 +25,7 @@ from gguf_loader.shard_index import read_index
 def read_config(folder: Path) -> Config:
     """Return the checkpoint's settings, if it is one that can be converted. No weights are needed.
 
-    The tokenizer and the names of FP8 scales are checked too, if the tokenizer's files and the index are in the folder.
+    The tokenizer is checked too, and so are the names of FP8 scales if the folder has an index.
     """
     with _blaming(folder):
         family, config = read_settings(folder)
@@ -33,8 +33,12 @@ def read_config(folder: Path) -> Config:
         _add_metadata(rehearsal, family.metadata(config))
         family.vectors(config)
         scale_names(text_names(read_index(folder, os.listdir(folder))))
-        if has_tokenizer(folder):
-            write_tokenizer(rehearsal, folder, family, config)
+        if not has_tokenizer(folder):
+            raise BadInput(
+                f"The checkpoint in {folder} has neither tokenizer.json nor tokenizer.model. "
+                "Name a repository that has GGUF files."
+            )
+        write_tokenizer(rehearsal, folder, family, config)
     return config
 
 

@@ -12,6 +12,7 @@ _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|
 _FOUR_BITS_OR_MORE = re.compile(r"Q[4-8]|MXFP4")
 _ENDING = re.compile(r"(-\d{5}-OF-\d{5})?\.GGUF$")
 _NOT_A_MODEL = re.compile(r"mmproj|imatrix|(?:^|/)(?:mtp|dflash\d?|dspark|eagle3)[-_.][^/]*$", re.I)
+_SIDECAR_WORD = re.compile(r"(?:^|[-_./])(?:mtp|dflash\d?|dspark|eagle3)[-_./]", re.I)
 
 
 def normalized(text: str) -> str:
@@ -21,7 +22,9 @@ def normalized(text: str) -> str:
 
 def main_models(files: Iterable[str]) -> list[str]:
     """The first shard of each main model."""
-    return sorted({shard_names(name)[0] for name in files if name.endswith(".gguf") and not _NOT_A_MODEL.search(name)})
+    firsts = {shard_names(name)[0] for name in files if name.endswith(".gguf") and not _NOT_A_MODEL.search(name)}
+    # A whole model can have MTP in its name too. Such a file counts as a sidecar only beside one that has not.
+    return sorted({name for name in firsts if not _SIDECAR_WORD.search(name)} or firsts)
 
 
 def tag_of(name: str) -> str:
@@ -54,10 +57,11 @@ def choose_model(models: list[str], quant: str) -> str | None:
 
 
 def choose_sidecar(files: Iterable[str], kinds: Iterable[str], quant: str) -> str | None:
-    """A file whose name starts with the first of the kinds that has any. Of several: the model's type, then Q8_0."""
-    firsts = sorted({shard_names(name)[0] for name in files})
+    """A file whose name has the first of the kinds that any has. Of several: the model's type, then Q8_0."""
+    files = [name for name in files if name.endswith(".gguf")]
+    firsts = sorted({shard_names(name)[0] for name in files} - set(main_models(files)))
     for kind in kinds:
-        pattern = re.compile(rf"(?:^|/){kind}(?:[-_.][^/]*)?\.gguf$", re.I)
+        pattern = re.compile(rf"(?:^|[-_./]){kind}[-_./]", re.I)
         if names := list(filter(pattern.search, firsts)):
             return with_tag(names, quant) or with_quant(names, "Q8_0") or names[0]
     return None

@@ -27,6 +27,7 @@ _FIM_TEXTS = {
     "fim_sep": ("<|file_sep|>",),
 }
 _END_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
+MORE_END_TOKENS = "tokenizer.ggml.more_eos_token_ids"  # Our converter's own key. GGUF has only three for end tokens.
 _HARMONY_TEXTS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _KNOWN_TEXTS = frozenset(_END_TEXTS).union(_HARMONY_TEXTS, *_FIM_TEXTS.values())
 
@@ -54,6 +55,7 @@ class TokenRoles:
                 roles[role] = found[0]
                 markup.add(found[0])
         ends |= {roles[role] for role in _END_ROLES if role in roles}
+        ends |= {token for token in file.array(MORE_END_TOKENS, int, []) if 0 <= token < len(texts)}
 
         # In gpt-oss and Solar, `<|end|>` closes one of the several messages in a reply.
         if (

@@ -11,6 +11,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+import torch
+
 from gguf_loader.blocks import FP8, PACKED_TYPES
 from runtime.drafters.settings import DraftSettings
 from runtime.execution.devices import Device
@@ -44,11 +46,19 @@ FAMILIES = {
     "deepseek4": (_SMALL_BLOCKS, "f16", {"group_rank": 32}),
     **dict.fromkeys([*synthetic_families.FAMILIES, "qwen3next"], (("Q8_0",), "f16", {})),
 }
+# The cache types and the weight type that no family above has. Each is a Qwen3.
+OTHER_TYPES = {
+    "turbo": ((FP8,), "turbo3 turbo4", {"head_size": 64}),
+    "floats": (("Q8_0",), "bf16 f8_e4m3", {}),
+    "five bits": (("Q8_0",), "q5_0 q5_1", {}),
+    "four bits": (("Q8_0",), "iq4_nl q4_1", {}),
+}
 
 
-def logits_hash(folder, architecture, backend):
+def logits_hash(folder, name, backend):
     """The text is long enough to cross a part of the cache, and to close two of DeepSeek's long blocks."""
-    types, cache, sizes = FAMILIES[architecture]
+    types, cache, sizes = (FAMILIES | OTHER_TYPES)[name]
+    architecture = name if name in FAMILIES else "qwen3"
     engine = WatchedEngine(tiny.model(folder, architecture, types, **sizes), backend, cache=cache)
     logits = all_logits(engine, random_prompt(280))
     assert logits.isfinite().all()
@@ -62,13 +72,13 @@ def run_hybrid(folder, prompt, cache):
     loaded = LoadedModels()
     list(loaded.load(Setup(Plan(ModelPlan(model, EngineSettings(256, snapshots=1), stages)), 1)))
     events = list(loaded.generate(Job(Request(prompt, PENALIZED, 8), DraftSettings(), prompt_cache=cache)))
-    return events, loaded.engine.sampler.logits[0].clone()
+    return events, torch.tensor(loaded.engine.sampler.logits[0].numpy())
 
 
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        print({ARITHMETIC: {family: logits_hash(folder, family, make_backend("cpu")) for family in FAMILIES}})
+        print({ARITHMETIC: {name: logits_hash(folder, name, make_backend("cpu")) for name in FAMILIES | OTHER_TYPES}})
         run_hybrid(folder, STATE_PROMPT, PromptCache(folder / "state"))
         with zipfile.ZipFile(folder / "state") as fresh, zipfile.ZipFile(STATE_FILE, "w", zipfile.ZIP_DEFLATED) as kept:
             for member in fresh.namelist():

@@ -1,6 +1,8 @@
 """Each cache type on every form of the kernels, and the promise with exact first and latest tokens."""
 
 import math
+from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,12 +12,16 @@ from runtime.backends.ops import AttentionMask
 from runtime.backends.reference.attention import rounded
 from runtime.execution.footprint import state_bytes
 from runtime.execution.settings import EngineSettings
+from runtime.generation.events import Finished, Token
+from runtime.generation.generation import Generation
+from runtime.generation.request_state import RequestState
 from runtime.generation.scheduler import Scheduler
 from runtime.models.dry_run import Requirements
 from runtime.models.model import Model
+from runtime.request import Request
 from tests import lines, tiny
 from tests.backends import cache_types, make_backend, same_bits
-from tests.runs import SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt
+from tests.runs import NOISY, SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt
 from tests.test_attention import SLOW_IF_OLD_CARD, Layer, random_inputs
 
 # Each type that has no test in `test_attention.py` is the keys' once, and the values' once.
@@ -111,7 +117,7 @@ def model_of(folder, architecture):
 @pytest.mark.parametrize("backend_name", BACKENDS)
 @pytest.mark.parametrize(
     ("architecture", "types"),
-    [*((name, pair) for name in ("qwen3", "qwen35") for pair in PAIRS), ("gpt-oss", PAIRS[0])],
+    [*((name, pair) for name in ("qwen3", "qwen35") for pair in PAIRS), ("gpt-oss", PAIRS[0]), ("gemma4", PAIRS[0])],
 )
 def test_no_speed_setting_or_reused_prefix_changes_a_bit(architecture, types, backend_name, tmp_path):
     """The runs are over four times as long as the exact tail."""
@@ -161,3 +167,23 @@ def test_the_flags_choose_the_types_and_the_tail_and_a_saved_run_keeps_them(resu
     code, _, err = longdraft("resume", tmp_path / "run", "-n", 70, "--kv-tail-tokens", 64)
     assert code == 2 and "Another cache type would change its text" in err
     assert "no effect without a quantized" in result(*line, "--kv-tail-tokens", 64)["stderr"]
+
+
+@pytest.mark.parametrize("backend_name", BACKENDS)
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen35"])
+@pytest.mark.parametrize("types", PAIRS)
+def test_forks_that_share_their_steps_equal_runs_alone(architecture, types, backend_name, tmp_path):
+    file, backend, prompt = model_of(tmp_path, architecture), make_backend(backend_name), random_prompt(520)
+    alone = WatchedEngine(file, backend, 1024, types)
+    scheduler = Scheduler(WatchedEngine(file, backend, 1024, types, chunk=100, slots=3, snapshots=3, spare_pages=6))
+    samplings, tokens, reused = [replace(NOISY, seed=seed) for seed in range(3)], defaultdict(list), []
+    for number, sampling in enumerate(samplings):
+        scheduler.submit(number, RequestState(Generation(Request(prompt, sampling, 20), 1024, b"<%d>".__mod__)))
+    while len(reused) < len(samplings):
+        for number, event in scheduler.step():
+            if isinstance(event, Token):
+                tokens[number].append(event.id)
+            elif isinstance(event, Finished):
+                reused.append(event.stats.reused_tokens)
+    assert sorted(reused)[1] > 500
+    assert [tokens[number] for number in range(3)] == [generate(alone, prompt, each, 20).tokens for each in samplings]

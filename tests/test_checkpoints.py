@@ -407,6 +407,20 @@ def test_an_unknown_tokenizer_is_refused_without_the_weights(made, changes, mess
         convert.read_config(tmp_path)
 
 
+def test_a_checkpoint_without_a_tokenizer_is_refused_without_the_weights(made, tmp_path):
+    shutil.copy(made("qwen3")[0].parent / "config.json", tmp_path)
+    with pytest.raises(BadInput, match="neither tokenizer.json nor tokenizer.model"):
+        convert.read_config(tmp_path)
+
+
+def test_every_end_token_and_the_setting_for_bos_are_kept(copied):
+    folder = copied("qwen3")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 20, 21, 22, 23]}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"add_bos_token": True}))
+    tokenizer = Tokenizer(ModelFile.open(converted(folder)))
+    assert tokenizer.vocabulary.ends >= {2, 20, 21, 22, 23} and tokenizer.encode("a")[0] == 1
+
+
 def test_gemmas_bpe_agrees_with_the_original(copied):
     specials = ["<pad>", "<bos>", "<eos>", "<|channel>"]
     texts = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "t", "h", "e", "th", "the", "▁the", "\n"]

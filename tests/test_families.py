@@ -36,6 +36,16 @@ def test_logits_agree_with_the_reference(fast, architecture, tmp_path):
     torch.testing.assert_close(got, exact, rtol=0, atol=1e-3)
 
 
+def test_a_token_can_use_more_experts_than_a_vector_has_lanes(fast, tmp_path):
+    """Nemotron 3 Super uses 22."""
+    changes = SMALL | {"layers": 2, "experts": 25, "used": 22, "latent_size": 0}
+    file, ids = tiny.model(tmp_path, "nemotron_h_moe", **changes), random_prompt(2)
+    got, exact = (
+        all_logits(WatchedEngine(file, x, cache="f32", chunk=16), ids) for x in (fast, make_backend("reference"))
+    )
+    torch.testing.assert_close(got, exact, rtol=0, atol=1e-3)
+
+
 @pytest.mark.parametrize("backend_name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("architecture", NAMES)
 def test_speed_settings_change_no_bit(architecture, backend_name, tmp_path):
@@ -117,6 +127,16 @@ def test_gemmas_assistant_changes_no_bit_and_fits_only_gemma(tmp_path):
         ("gemma4", "gemma4.attention.shared_kv_layers", 3, "no earlier layer is of its kind"),
         ("deepseek2", "deepseek2.expert_group_count", 4, "cannot choose 3 experts from 2 of 4 groups"),
         ("deepseek2", "deepseek2.attention.kv_lora_rank", 1024, "at most 640"),
+        ("deepseek2", "deepseek2.rope.scaling.attn_factor", 2.0, "sets deepseek2.rope.scaling.attn_factor"),
+        ("deepseek2", "deepseek2.attention.sliding_window", 9, "sets deepseek2.attention.sliding_window"),
+        ("smollm3", "smollm3.hidden_activation", "gelu", "sets smollm3.hidden_activation"),
+        ("smollm3", "smollm3.attention.value_scale", 0.5, "sets smollm3.attention.value_scale"),
+        ("smollm3", "smollm3.attention.temperature_scale", 0.1, "sets smollm3.attention.temperature_scale"),
+        ("gpt-oss", "gpt-oss.expert_weights_scale", 2.0, "sets gpt-oss.expert_weights_scale"),
+        ("gpt-oss", "gpt-oss.swiglu_clamp_exp", [7.0, 9.0], "sets gpt-oss.swiglu_clamp_exp"),
+        ("qwen3moe", "qwen3moe.expert_gating_func", 2, "sets qwen3moe.expert_gating_func"),
+        ("mistral3", "mistral3.rope.scaling.yarn_attn_factor", 1.2, "may be the whole magnitude"),
+        ("gemma4", "gemma4.attention.shared_kv_layers", 99, "99 of its 4 layers"),
         ("glm4moe", "glm4moe.expert_gating_func", 3, "softmax and sigmoid"),
         ("qwen4exp", "qwen4exp.attention.compress_ratios", [0, 0, 0, 4], "layer 1 the compress ratio 0"),
         ("qwen4exp", "qwen4exp.ple.head_vocab_sizes", [71, 74], "do not lie within the 144 rows"),
@@ -130,6 +150,24 @@ def test_metadata_that_cannot_be_obeyed_is_refused(architecture, key, value, mes
     file.metadata[key] = value
     with pytest.raises(BadInput, match=message):
         Model.read(file)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "key", "same_as"),
+    [
+        ("mistral3", "rope.scaling.yarn_attn_factor", {"rope.scaling.attn_factor": 0.5}),
+        ("mistral3", "rope.scaling.yarn_ext_factor", None),
+        ("gemma3", "embedding_scale", None),
+    ],
+)
+def test_a_key_that_changes_the_maths_is_obeyed(architecture, key, same_as, tmp_path):
+    def logits(changes):
+        file = tiny.model(tmp_path, architecture)
+        file.metadata.update({f"{architecture}.{name}": value for name, value in changes.items()})
+        return all_logits(WatchedEngine(file, make_backend("reference")), random_prompt(20))
+
+    assert not torch.allclose(changed := logits({key: 0.5}), logits({}), atol=1e-2)
+    assert same_as is None or torch.allclose(changed, logits(same_as), atol=1e-2)
 
 
 def test_a_token_that_the_file_suppresses_is_never_picked(result, tmp_path):

@@ -10,7 +10,7 @@ import gguf
 import pytest
 from huggingface_hub import constants
 
-from gguf_loader import checkpoints, convert, download, hub
+from gguf_loader import checkpoints, convert, download, hub, hub_names
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from runtime.preparing.options import DraftOptions, Frontend, LoadOptions, ModelSource
@@ -411,3 +411,10 @@ def test_auto_does_not_ask_the_hub_again_for_a_sidecar_that_it_lacks(server, dra
     drafter_of(ModelSource(repo=REPO))
     server.requests.clear()
     assert (drafter_of(ModelSource(repo=REPO)), server.requests) == ((None, ""), [])
+
+
+@pytest.mark.parametrize("head", ["m-mtp-Q8_0.gguf", "MTP/m-Q8_0-MTP.gguf"])
+def test_a_name_with_mtp_inside_is_a_sidecar_only_beside_a_plain_model(head):
+    files = ["m-Q4_0.gguf", head]
+    assert (hub_names.main_models(files), hub_names.choose_sidecar(files, ["mtp"], "")) == (files[:1], head)
+    assert (hub_names.main_models([head]), hub_names.choose_sidecar([head], ["mtp"], "")) == ([head], None)

@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from gguf_loader.cache import lock_of
 from runtime.backends.cpu import repacker, weight_file, weight_folder
 from runtime.backends.cpu.ops import CpuOps
 from tests import tiny
@@ -93,11 +94,21 @@ def test_a_full_disk_costs_only_time(folder, model, tokens, monkeypatch):
     assert not [path for path in folder.iterdir() if path.stat().st_size]
 
 
-def test_a_source_that_changes_while_it_is_read_leaves_no_file(folder, model, tokens, monkeypatch):
+def test_a_source_that_changes_while_it_is_read_is_an_error(folder, model, longdraft, monkeypatch):
     make_room = weight_file.make_room
     monkeypatch.setattr(weight_file, "make_room", lambda *given: (make_room(*given), os.utime(model, (1, 1))))
-    tokens(model)
-    assert not files_in(folder)
+    code, _, err = longdraft("-m", model, "--backend", "cpu", "-p", "hi")
+    assert code == 1 and "changed while it was loading" in err and not files_in(folder)
+
+
+def test_a_file_that_another_process_is_writing_makes_no_room(folder):
+    folder.mkdir(parents=True)
+    busy, abandoned = (folder / f"{name}.1.1.panels.partial" for name in "ab")
+    for path in (busy, abandoned):
+        path.write_bytes(bytes(100))
+    with lock_of(busy.with_suffix("")):
+        weight_folder.make_room(folder / "c.1.1.panels", 100, 100)
+    assert busy.exists() and not abandoned.exists()
 
 
 def test_the_file_used_least_recently_makes_room(folder, tmp_path, tokens, monkeypatch):

@@ -14,7 +14,7 @@ from tests.runs import random_prompt
 
 
 @pytest.mark.parametrize("kernels", ["avx512vnni", "avx2", "neon"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, *pinned.OTHER_TYPES])
 def test_the_logits_have_the_bits_of_this_arithmetic_version(architecture, kernels, tmp_path):
     found = pinned.logits_hash(tmp_path, architecture, make_backend(kernels))
     assert found == CPU_LOGIT_HASHES[ARITHMETIC][architecture], "the bits changed: see runtime/runs/arithmetic.py"

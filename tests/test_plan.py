@@ -135,7 +135,7 @@ def test_a_plan_that_does_not_fit_comes_with_flags_that_make_it():
     asked = plan_request(LLAMA_8B, [8], context=32768, offloaded=99)
     assert not make_plan(asked).fits()
     shorter, *others = remedies(asked)
-    assert others == ["-ngl auto", "-ctk q8_0 -ctv q8_0"]
+    assert others == ["-ngl auto", "-ctk q8_0 -ctv q8_0", "-ctk turbo4 -ctv turbo4"]
     context = int(shorter.removeprefix("-c "))
     assert [
         make_plan(plan_request(LLAMA_8B, [8], context=n, offloaded=99)).fits() for n in (context, context + 256)
@@ -221,7 +221,7 @@ def test_the_planned_peak_is_within_a_tenth_of_the_measured_one_and_unused_cache
     flags = ["-m", tiny.write_llama(tmp_path / "m.gguf", types=("Q4_K",), **sizes), "--backend", "cpu", "-ctv", "f32"]
 
     def peak(*more):
-        command = [sys.executable, "-m", "benchmarks.start_up", *flags, "-no-cnv", "-n", "1", *more]
+        command = [sys.executable, "-m", "benchmarks.peak_memory", *flags, "-no-cnv", "-n", "1", *more]
         done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True, check=True)
         return 1e6 * int(re.search(r"peak ([\d,]+) MB", done.stderr)[1].replace(",", ""))
 

@@ -78,7 +78,7 @@ def test_a_file_that_counts_an_mtp_block_and_lacks_it_runs_but_cannot_draft(long
     ("key", "value", "message"),
     [
         ("expert_used_count", 8, "uses 8 of 7 experts"),
-        ("expert_count", 5000, "limits are 16 of 4,096"),
+        ("expert_count", 5000, "limits are 32 of 4,096"),
         ("ssm.state_size", 24, "multiple of 16"),
         ("ssm.conv_kernel", 99, "limits are 512 and 16"),
         ("attention.recurrent_layers", [True], "1 entries for 3 layers"),

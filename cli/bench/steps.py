@@ -6,6 +6,7 @@ from typing import Any
 
 from cli.bench.figures import figure
 from cli.bench.peer import peer_turns
+from cli.messages import note
 from gguf_loader.progress import progress_bar
 from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.execution.engine import Engine
@@ -23,7 +24,10 @@ def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, 
     placed, threads, timer = setup.plan.target, setup.threads or default_threads(), StepTimer(engine)
     prompt, seconds, theirs = min(PROMPT, engine.context), defaultdict(list), defaultdict(list)
     types, layers = placed.settings.cache_types, placed.offloaded * (placed.stages[-1].device.backend == "cuda")
-    options = "-t", threads, "-ctk", types[0], "-ctv", types[1], "-ub", engine.chunk, "-ngl", layers
+    if peer and any(kind.rule == "norm" for kind in types):
+        note("llama.cpp has no turbo types, so the peer gets q4_0 in their place")
+    key_type, value_type = ("q4_0" if kind.rule == "norm" else kind.name for kind in types)
+    options = "-t", threads, "-ctk", key_type, "-ctv", value_type, "-ub", engine.chunk, "-ngl", layers
     uses = [use for use in setup.plan.uses if use.device in placed.devices]
     readers = {use.device: ReadTimer(open_backend(use.device, threads), use.device.free - use.total) for use in uses}
     sizes = {device: bytes_per_token(placed, device) for device in readers}

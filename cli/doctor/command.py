@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from cli.cache_flags import CACHE_FLAGS
 from cli.doctor.examination import Examination
 from cli.doctor.findings import Findings
 from cli.doctor.machine import check_machine, describe_devices, versions
@@ -165,4 +166,4 @@ def _examine(
         compare_numbers(findings, plain.trial, plain.runs[0].tokens, own.patience)
     if {"back end", "cache type"} & {*findings.at_fault}:
         mended = "back end" not in findings.at_fault and findings.at_fault == ["cache type"]
-        findings.clean_command = command({"-ctk": None, "-ctv": None}) if mended else None
+        findings.clean_command = command(dict.fromkeys(CACHE_FLAGS)) if mended else None

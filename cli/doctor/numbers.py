@@ -26,6 +26,9 @@ def compare_numbers(findings: Findings, plain: Trial, reply: list[int], patience
 
     def placed(types: tuple[CacheType, CacheType], device: Device | None = None) -> ModelPlan:
         settings = EngineSettings(round_up(len(ids), ATTENTION_PART), 64, cache_types=types)
+        settings = replace(
+            settings, map_limit=target.settings.map_limit, experts_on_disk=target.settings.experts_on_disk
+        )
         return replace(
             target, settings=settings, stages=(Stage(device, target.model.all_units),) if device else target.stages
         )
@@ -35,7 +38,7 @@ def compare_numbers(findings: Findings, plain: Trial, reply: list[int], patience
             return runner.apply(scores, what, plain.setup.threads, ids, min(len(ids), _SCORED))
 
     given, free = target.settings.cache_types, free_host_memory()
-    unrounded = (CACHE_TYPES["f16"],) * 2 if any(kind.quantized for kind in given) else given
+    unrounded = (CACHE_TYPES["f16"],) * 2 if any(kind.is_coarser_than_f16 for kind in given) else given
     baselines = {
         "the reference": placed(_FLOATS, Device("CPU", "reference", free * 3 // 4)),
         "the CPU": placed(_FLOATS, Device("CPU", "cpu", free)),

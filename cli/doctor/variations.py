@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+from cli.cache_flags import CACHE_FLAGS
 from cli.doctor.trials import Trial
 from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.sizes import MAX_SPAN_ROWS
@@ -136,7 +137,7 @@ def calmer(trial: Trial) -> Iterator[Trial]:
     ):
         if (sampling := replace(request.sampling, **changes)) != request.sampling:  # type: ignore[arg-type]
             yield _varied(trial, name, name, flags, request=replace(request, sampling=sampling))
-    if any(kind.quantized for kind in plan.target.settings.cache_types):
+    if any(kind.is_coarser_than_f16 for kind in plan.target.settings.cache_types):
         context = min(plan.target.settings.context, len(request.prompt) + (request.max_tokens or 1 << 30))
         plan = plan.with_settings(cache_types=half, context=context)
-        yield _varied(trial, "an f16 cache", "an f16 cache", {"-ctk": None, "-ctv": None}, plan)
+        yield _varied(trial, "an f16 cache", "an f16 cache", dict.fromkeys(CACHE_FLAGS), plan)

@@ -50,6 +50,7 @@ def rope_scaling(config: Config, rope: Config) -> Metadata:
 def _yarn(config: Config, rope: Config) -> Metadata:
     for key in ("attention_factor", "attn_factor", "mscale", "mscale_all_dim"):
         require(rope, key)
+    require(rope, "extrapolation_factor", 1)
     trained = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
     keys = {
         "rope.scaling.type": "yarn",

@@ -13,10 +13,12 @@ from sentencepiece import sentencepiece_model_pb2
 from gguf_loader.byte_bpe import DIGIT, GPT2_WORDS, SPLIT_RULES
 from gguf_loader.conversion.family import Config, Family
 from gguf_loader.errors import BadInput
+from gguf_loader.token_roles import MORE_END_TOKENS
 
 Entries = dict[int, tuple[str, int, float]]  # id: text, type and score
 
 _UNKNOWN_RULE = "This checkpoint's tokenizer splits text by an unknown rule. Name a repository with GGUF files."
+_END_ROLES = "eos", "eot", "eom"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # Gemma 4's replies hold these tags, so they must be printed.
 _GEMMA4_TAGS = (
@@ -63,7 +65,7 @@ def write_tokenizer(writer: GGUFWriter, folder: Path, family: Family, config: Co
         entries = _sentence_piece(writer, folder / "tokenizer.model")
         add_bos = settings.get("add_bos_token", True)
     else:
-        add_bos = _adds_bos(folder / "tokenizer.json")
+        add_bos = _adds_bos(folder / "tokenizer.json") or bool(settings.get("add_bos_token"))
         entries = _byte_bpe(writer, described, family)
     added = {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
     added |= {token["id"]: token for token in described.get("added_tokens", [])}
@@ -82,6 +84,8 @@ def write_tokenizer(writer: GGUFWriter, folder: Path, family: Family, config: Co
     writer.add_token_types([int(kind) for kind in types])
     writer.add_token_scores(scores)
     writer.add_add_bos_token(add_bos)
+    if settings.get("add_eos_token"):
+        writer.add_add_eos_token(True)
     generation = _optional_json(folder / "generation_config.json")
     _write_roles(writer, texts, settings, config | generation, family)
     if family.architecture == "gemma4" and generation.get("suppress_tokens"):
@@ -107,8 +111,12 @@ def _write_roles(
         return [i for i in dict.fromkeys(found) if i is not None and i >= 0]
 
     ends = dict.fromkeys([*ids("eos"), *(texts.index(text) for text in family.turn_ends if text in texts)])
-    for role, token in [*zip(["bos"], ids("bos"), strict=False), *zip(["eos", "eot", "eom"], ends, strict=False)]:
+    if starts := ids("bos"):
+        writer.add_bos_token_id(starts[0])
+    for role, token in zip(_END_ROLES, ends, strict=False):
         writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
+    if more := list(ends)[len(_END_ROLES) :]:
+        writer.add_array(MORE_END_TOKENS, more)
 
 
 def _sentence_piece(writer: GGUFWriter, path: Path) -> Entries:
@@ -125,7 +133,7 @@ def _sentence_piece(writer: GGUFWriter, path: Path) -> Entries:
 def _adds_bos(path: Path) -> bool:
     """Whether the tokenizer starts a text with a token of its own."""
     try:
-        return bool(tokenizers.Tokenizer.from_file(str(path)).encode("").ids)
+        return tokenizers.Tokenizer.from_file(str(path)).encode("a").special_tokens_mask[:1] == [1]
     except Exception as error:  # the library raises no narrower type
         raise ValueError(f"{path.name}: {error}") from error
 

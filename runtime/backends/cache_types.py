@@ -44,6 +44,10 @@ class CacheType:
         return self.rule != "float"
 
     @property
+    def is_coarser_than_f16(self) -> bool:
+        return self.name not in ("f32", "f16")
+
+    @property
     def has_signs(self) -> bool:
         """Whether some features are negated before they are mixed, so that a constant head does not become a spike."""
         return self.rule == "norm"

@@ -71,6 +71,8 @@ def ring_pages(window: int, settings: EngineSettings) -> int:
 
 
 def cache_bytes(cache: Cache, settings: EngineSettings, backend: str) -> int:
+    if not cache.has_pages:
+        return 0
     per_head = sum(_LAYOUTS[backend].slot_bytes(kind, cache.head_size) for kind in settings.cache_types)
     pages = settings.pages
     if cache.window:

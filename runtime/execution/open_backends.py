@@ -9,9 +9,8 @@ from runtime.execution.plan import Plan
 def open_backends(plan: Plan, threads: int | None) -> dict[Device, Backend]:
     """A plan that has only the CPU's back end does without torch."""
     with_torch = any(use.device.backend != "cpu" for use in plan.uses)
-    settings = plan.target.settings
-    mapping = (settings.map_limit if plan.can_map else 0), settings.experts_on_disk
-    return {use.device: open_backend(use.device, threads, with_torch, *mapping) for use in plan.uses}
+    map_limit, on_disk = plan.target.settings.map_limit if plan.can_map else 0, plan.target.settings.experts_on_disk
+    return {use.device: open_backend(use.device, threads, with_torch, map_limit, on_disk) for use in plan.uses}
 
 
 def open_backend(
@@ -36,4 +35,6 @@ def open_backend(
         import torch
 
         torch.set_num_threads(1)  # its own threads would spin beside ours after each copy between stages
-    return CpuBackend(threads or default_threads(), None, with_torch, map_limit, experts_on_disk)
+    return CpuBackend(
+        threads or default_threads(), with_torch=with_torch, map_limit=map_limit, experts_on_disk=experts_on_disk
+    )

@@ -79,8 +79,9 @@ class Plan:
         experts = Requirements.of(needs for unit in self.target.model.units for needs in unit.experts.values()).tensors
         here = Requirements.of(self.target.needs(device)).tensors
         size = sum(weight_bytes(tensor, "cpu") for tensor in experts & here if len(tensor.shape) == 3)
-        resident = min(size, max(device.free - (whole.weights - size), 0) // 2)
-        return replace(whole, weights=whole.weights - size + resident, mapped=size - resident)
+        dense = whole.weights - size
+        resident = min(size, max(device.free - dense, 0) // 2)
+        return replace(whole, weights=dense + resident, mapped=size - resident)
 
     @property
     def repacked_bytes(self) -> int:

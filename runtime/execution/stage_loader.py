@@ -128,6 +128,10 @@ class StageLoader(Loader):
         state.caches[name] = replace(cache, exact=self._exact_tokens(kv_heads, head_size))
         return state.caches[name]
 
+    def shared_cache(self, owner: str, heads: int, kv_heads: int, head_size: int, window: int = 0) -> KvCache:
+        cache = self.under(owner).cache(heads, kv_heads, head_size, window)
+        return replace(cache, exact=self._exact_tokens(kv_heads, head_size))
+
     def _exact_tokens(self, kv_heads: int, head_size: int) -> ExactTokens | None:
         specs = exact_copies(kv_heads, head_size, self.settings)
         if not specs:

@@ -1,4 +1,4 @@
-"""The `deepseek2` architecture: DeepSeek-V3 and R1, GLM-4.7-Flash and Kimi K2. It is GLM-4.5 with latent attention."""
+"""The `deepseek2` architecture: DeepSeek-V3 and R1, and GLM-4.7-Flash. It is GLM-4.5 with latent attention."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from runtime.backends.ops import AttentionMask, Normed, Source
 from runtime.models.glm import Glm4Moe
 from runtime.models.layers.latent_attention import LatentAttention, LatentKind, Latents
 from runtime.models.loading import Layer, Loader
-from runtime.models.shape import Shape, aligned_size, number
+from runtime.models.shape import Shape, aligned_size
 
 _GLM_FLASH = (47, 154880), (48, 154880)  # layers and tokens. Its early files lack the key that says sigmoid.
 
@@ -19,8 +19,6 @@ class DeepSeek2(Glm4Moe):
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
-        if number(file, "attention.temperature_scale", 0):
-            raise BadInput(f"{file.path} is an unsupported variant of deepseek2: it sets attention.temperature_scale.")
         self._kind = LatentKind.read(file, self.shape)
         self.default_score = "sigmoid" if (self.shape.layers, self.vocabulary) in _GLM_FLASH else "softmax"
 

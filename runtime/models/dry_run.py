@@ -27,6 +27,7 @@ class Cache(NamedTuple):
     kv_heads: int
     head_size: int
     window: int = 0
+    has_pages: bool = True  # or else it reads another layer's, and has at most exact copies of its own
 
 
 class OpCall(NamedTuple):
@@ -95,6 +96,10 @@ class DryRunLoader(Loader):
 
     def cache(self, heads: int, kv_heads: int, head_size: int, window: int = 0) -> Any:
         self.needs.caches.add(Cache(self.prefix, heads, kv_heads, head_size, window))
+
+    def shared_cache(self, owner: str, heads: int, kv_heads: int, head_size: int, window: int = 0) -> Any:
+        self.under(owner).cache(heads, kv_heads, head_size, window)
+        self.needs.caches.add(Cache(self.prefix, heads, kv_heads, head_size, window, has_pages=False))
 
     def memory(self, name: str, kind: StateSpec) -> Any:
         self.needs.memories.add((self.prefix + name, kind))

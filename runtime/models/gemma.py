@@ -15,7 +15,7 @@ from runtime.models.layers.feed_forward import Mixture, Routed, Router
 from runtime.models.loading import Layer, Loader, PlacedLayer
 from runtime.models.post_norms import PostNormed
 from runtime.models.rope import Rope
-from runtime.models.shape import Shape, aligned_size, of_layer
+from runtime.models.shape import Shape, aligned_size, number, of_layer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -30,7 +30,7 @@ class Gemma3(PostNormed):
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
-        self.embedding_rescale = Rescale(factor=math.sqrt(self.shape.width))
+        self.embedding_rescale = Rescale(factor=number(file, "embedding_scale", math.sqrt(self.shape.width)))
 
     def attention_of(self, index: int) -> AttentionKind:
         shape, kind = self.shape, self.attention
@@ -75,7 +75,9 @@ class Gemma4(Gemma3):
         self._input_size = aligned_size(file, key) if of_layer(file, key, 0, 0) else 0
         if layers > len(file.tensors):
             raise BadInput(f"{file.path} claims {layers:,} layers, but has only {len(file.tensors):,} tensors.")
-        first = layers - of_layer(file, "attention.shared_kv_layers", 0, 0)
+        if (sharing := of_layer(file, "attention.shared_kv_layers", 0, 0)) > layers:
+            raise BadInput(f"{file.path} claims that {sharing:,} of its {layers:,} layers share a KV cache.")
+        first = layers - sharing  # of the layers that share
         self.last_kv_layers = {bool(self.window(index)): index for index in range(first)}  # by whether it is windowed
         self._kv_owners: dict[int, int] = {}  # of the layers that share, and of the owners themselves
         for index in range(first, layers):

@@ -26,6 +26,8 @@ from runtime.models.shape import Shape, of_layer
 if TYPE_CHECKING:
     from torch import Tensor
 
+_WINDOWED, _GLOBAL, _LAST_RESIDUAL = range(3)  # the parts of the taps
+
 
 class _Backbone(Gemma3):
     spared = ("masked_embd_",)  # they only speed up the output layer
@@ -92,13 +94,15 @@ class GemmaAssistant(DraftHead):
         borrowed, tapped = loader.under("", self.target.file), loader.rows("tapped", width)
         follow: list[Layer] = []
         begin: list[PlacedLayer] = []
-        for part, index in enumerate(self.taps.units[:2]):
+        for part, index in zip((_WINDOWED, _GLOBAL), self.taps.units, strict=False):
             place = borrowed.under(f"blk.{index}.")
             fill = KeysAndValues.load(place, self._kind(part), theirs.normed(place, "attn_norm", tapped))
             last = self._last_row(short, part)
             follow += [_CopyPart(taps, tapped, part), fill]
             begin += [TakeRows(fill.k, last.k), TakeRows(fill.v, last.v)]
-        follow.append(_CopyPart(taps, tapped, 2, Norm(borrowed.vector("output_norm", width), theirs.shape.eps)))
+        follow.append(
+            _CopyPart(taps, tapped, _LAST_RESIDUAL, Norm(borrowed.vector("output_norm", width), theirs.shape.eps))
+        )
 
         state, embedded, joined = (
             short.rows("state", width),
@@ -131,7 +135,7 @@ class GemmaAssistant(DraftHead):
         return KeysAndValues.load(loader.under("", self.target.file), self._kind(part), source)
 
     def _block(self, loader: Loader, index: int) -> list[PlacedLayer]:
-        own, part = self.architecture, 0 if self.architecture.window(index) else 1
+        own, part = self.architecture, _WINDOWED if self.architecture.window(index) else _GLOBAL
         kind = self._kind(part)
         kind = replace(kind, shape=replace(kind.shape, width=own.shape.width, heads=own.shape.heads))
         shape, queries = kind.shape, kind.projection(loader, "q", kind.order, "q")

@@ -20,7 +20,7 @@ class Llama(Architecture):
 
     options: ClassVar[dict[str, Any]] = {}
     second_norm = "ffn_norm"
-    window_period = 0  # if the file has a window and no pattern, every layer of this period is global. 0 is none.
+    window_period = 0  # Without a pattern in the file, every so many layers one is global. With 0, none is.
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
@@ -32,10 +32,12 @@ class Llama(Architecture):
         file, key = self.file, "attention.sliding_window_pattern"
         if not (window := of_layer(file, "attention.sliding_window", index, 0)):
             return 0
-        pattern = of_layer(file, key, index, self.window_period)
         if isinstance(file.metadata.get(f"{file.architecture}.{key}"), list):
-            return window if pattern else 0
-        return 0 if pattern and (index + 1) % pattern == 0 else window
+            is_global = not of_layer(file, key, index)
+        else:
+            period = of_layer(file, key, index, self.window_period)
+            is_global = period > 0 and (index + 1) % period == 0
+        return 0 if is_global else window
 
     def has_rope(self, index: int) -> bool:
         return bool(of_layer(self.file, "attention.rope_pattern", index, 1))

@@ -184,6 +184,13 @@ class Loader(ABC):
         """The KV cache of the layer that the prefix names. With a window, it does not grow with the context."""
 
     @abstractmethod
+    def shared_cache(self, owner: str, heads: int, kv_heads: int, head_size: int, window: int = 0) -> KvCache:
+        """The cache of the layer with the prefix `owner`, for a later layer to read.
+
+        Any exact copies are the reader's own, since the owner has moved its ring past the step's first rows by then.
+        """
+
+    @abstractmethod
     def memory(self, name: str, kind: StateSpec) -> Tensor:
         """The state of this name in the layer that the prefix names: [slot, row, column], or a paged matrix."""
 

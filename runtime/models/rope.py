@@ -14,6 +14,34 @@ from runtime.models.shape import MAX_CONTEXT, Shape, number, size
 DIVISORS = "rope_freqs.weight"
 
 
+def _yarn_correction_range(file: ModelFile, rope_dims: int, base: float) -> tuple[float, float]:
+    """The pairs between which YaRN's ramp rises. The faster ones keep their rate, and the slower ones are scaled."""
+    trained = size(file, "rope.scaling.original_context_length", size(file, "context_length"))
+
+    def pair_that_turns(times: float) -> float:
+        return rope_dims * math.log(trained / (math.tau * times)) / max(2 * math.log(base), 1e-3)
+
+    low = pair_that_turns(number(file, "rope.scaling.yarn_beta_fast", 32))
+    high = pair_that_turns(number(file, "rope.scaling.yarn_beta_slow", 1))
+    if file.value(f"{file.architecture}.rope.scaling.yarn_truncate", bool, True):
+        low, high = math.floor(low), math.ceil(high)
+    return max(low, 0), min(high, rope_dims - 1)
+
+
+def _yarn_attention_factor(file: ModelFile) -> float:
+    """llama.cpp's converter writes two settings under this key: a factor on YaRN's magnitude, and a replacement for it.
+
+    A replacement is never below 1.
+    """
+    key = f"{file.architecture}.rope.scaling.yarn_attn_factor"
+    if (value := number(file, "rope.scaling.yarn_attn_factor", 1)) > 1:
+        raise BadInput(
+            f"{file.path} sets {key} to {value:g}, which may be the whole magnitude or a factor on YaRN's. "
+            f"To run it as llama.cpp does, pass --override-kv {key}=float:1."
+        )
+    return value
+
+
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # per position, for each feature of a head; negative for the first of a pair
@@ -37,18 +65,13 @@ class Rope:
         if scaling == "linear":
             rates /= factor
         elif scaling == "yarn":
-            trained = size(file, "rope.scaling.original_context_length", size(file, "context_length"))
-            fast, slow = (
-                shape.rope_dims * math.log(trained / (math.tau * frequencies)) / max(2 * math.log(base), 1e-3)
-                for frequencies in (
-                    number(file, "rope.scaling.yarn_beta_fast", 32),
-                    number(file, "rope.scaling.yarn_beta_slow", 1),
-                )
-            )
-            if file.value(f"{file.architecture}.rope.scaling.yarn_truncate", bool, True):
-                fast, slow = math.floor(fast), math.ceil(slow)
-            low, high = max(fast, 0), min(slow, shape.rope_dims - 1)
-            rates += (rates / factor - rates) * ((pairs - low) / max(high - low, 1e-3)).clip(0, 1)
+            low, high = _yarn_correction_range(file, shape.rope_dims, base)
+            interpolated = ((pairs - low) / max(high - low, 1e-3)).clip(0, 1)
+            extrapolation = file.value(f"{file.architecture}.rope.scaling.yarn_ext_factor", float, -1)
+            if 0 <= extrapolation != 1:
+                interpolated = 1 - (1 - interpolated) * extrapolation
+            rates += (rates / factor - rates) * interpolated
+            magnitude *= _yarn_attention_factor(file)
             magnitude *= 1 + 0.1 * math.log(factor)
             magnitude /= 1 + 0.1 * math.log(factor) * number(file, "rope.scaling.yarn_log_multiplier", 0)
         elif scaling != "none":

@@ -87,7 +87,7 @@ def _cache_types(model: Model, placing: Placing, frontend: Frontend) -> CacheTyp
         shown, kind = f"{frontend.spell(setting)} {name}", CACHE_TYPES.get(name.lower())
         if kind is None:
             raise BadInput(f"{shown} is not a cache type. Choose from: {', '.join(CACHE_TYPES)}.")
-        if kind.name not in ("f32", "f16") and (obstacle := model.architecture.cache_obstacle(kind)):
+        if kind.is_coarser_than_f16 and (obstacle := model.architecture.cache_obstacle(kind)):
             raise BadInput(f"{shown} {obstacle}. Use f16.")
         return kind
 

@@ -29,6 +29,10 @@ CPU_LOGIT_HASHES = {
         "nemotron_h_moe": "4fb05859b9787ee9",
         "qwen3next": "1bf804d8295e56a5",
         "qwen4exp": "e65e7d0af9b99dd0",
+        "turbo": "2ff706aed4c7ea1d",
+        "floats": "bd996451274afd90",
+        "five bits": "0be085e1f7dd26b9",
+        "four bits": "e0f237a471954013",
     },
 }
 

@@ -61,7 +61,8 @@ def attention(k: Kernel, head_size: int, key_type: CacheType, value_type: CacheT
             begin, end = (after - window).at_least(first), (causal > 0).choose(after, span.end)
             if cache.exact:
                 tail = (after - cache.exact.tail).at_least(FIRST_EXACT)
-                bounds = k.vector([k.constant(I64), k.constant(I64, FIRST_EXACT), tail, end])  # between the rounds
+                # The first tokens end where the cached ones start, and those end where the tail starts.
+                bounds = k.vector([k.constant(I64), k.constant(I64, FIRST_EXACT), tail, end])
                 begin, end = begin.at_least(bounds[source]), end.at_most(bounds[source + 1])
             tile.query(index).start.store(begin)
             tile.query(index).end.store(end)
@@ -113,19 +114,27 @@ def _score(tile: Tile, part: Value, used: tuple[Value, Value], is_cached: Value)
             for lane in k.steps(0, SLAB, LANES, unrolled=keys.run == 1):
                 for index, numbers in enumerate(keys.read(keys.slot(page, position), lane, first + line)):
                     (tile.block[line + index] + lane * 4).store(numbers)
-        if exact := cache.exact:
-            with k.when(~is_cached), k.loop(0, (used[1] - position).at_most(SLAB), LANES) as lane:
-                rows = [exact.row(tile.span, part + position + lane + i) for i in range(LANES)]
-                with k.loop(0, lines, LANES) as line:
-                    offset = exact.offsets(tile.head)[0] + (first + line) * 2
-                    for index, numbers in enumerate(transposed([load_floats(k, row + offset, "F16") for row in rows])):
-                        (tile.block[line + index] + lane * 4).store(numbers)
+        if cache.exact:
+            with k.when(~is_cached):
+                _unpack_exact_keys(tile, part + position, (used[1] - position).at_most(SLAB), first, lines)
         multiply(
             tile, lines, BLOCK_VECTORS, lambda x: x.q + first * 4, lambda x: x.scores + position * 4, first.equals(0)
         )
     if is_scaled_later(keys.type):
         with k.when(is_cached):
             _scale_scores(tile, page, used)
+
+
+def _unpack_exact_keys(tile: Tile, position: Value, count: Value, first: Value, lines: Value) -> None:
+    """The copies are stored by position, so squares of them are transposed into the block."""
+    k, exact = tile.k, tile.cache.exact
+    assert exact
+    with k.loop(0, count, LANES) as lane:
+        rows = [exact.row(tile.span, position + lane + i) for i in range(LANES)]
+        with k.loop(0, lines, LANES) as line:
+            offset = exact.offsets(tile.head)[0] + (first + line) * 2
+            for index, numbers in enumerate(transposed([load_floats(k, row + offset, "F16") for row in rows])):
+                (tile.block[line + index] + lane * 4).store(numbers)
 
 
 def _scale_scores(tile: Tile, page: Value, used: tuple[Value, Value]) -> None:
@@ -163,10 +172,8 @@ def _score_one_query(tile: Tile, slab: Value, position: Value, prefetch: Callabl
     with k.loop(0, SLAB, vectors * LANES) as lane:
         sums = [k.variable(vec(F32)) for _ in range(vectors)]
         with k.loop(0, keys.head_size, keys.run) as feature:
-            prefetch(
-                (feature * vectors + lane // LANES * keys.head_size) // BLOCK_VECTORS,
-                keys.run * vectors // BLOCK_VECTORS,
-            )
+            vectors_read = lane // LANES * keys.head_size + feature * vectors
+            prefetch(vectors_read // BLOCK_VECTORS, keys.run * vectors // BLOCK_VECTORS)
             runs = [keys.read(slab, lane + i * LANES, feature) for i in range(vectors)]
             for index, features in enumerate(zip(*runs, strict=True)):
                 factor = (query.q + (feature + index) * 4).load(F32)

@@ -29,17 +29,23 @@ def unmixed(head: Value, kind: CacheType) -> Value:
     return _hadamard(head, kind) * kind.signs(head.lanes)
 
 
+def _rounded_shift(bits: Value, count: int) -> Value:
+    """Drop the lowest bits. A tie goes to the even result."""
+    is_odd = (bits >> count) & 1
+    return (bits + (2 ** (count - 1) - 1) + is_odd) >> count
+
+
 def as_float_type(k: Kernel, x: Value, kind: CacheType) -> Value:
     """Round to nearest even. A NaN stays one."""
     if kind.name in ("f32", "f16"):
         return as_stored(k, x, kind.name.upper())
     bits, is_number = x.view(I32), x.equals(x)
     if kind.name == "bf16":
-        return is_number.choose(bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0).to(I16)
+        return is_number.choose(_rounded_shift(bits, 16), 0x7FC0).to(I16)
     size = is_number.choose((bits & 0x7FFFFFFF).view(F32), 0.0).at_most(FP8_LARGEST)
-    normal = (size.view(I32) + 0x7FFFF + (size.view(I32) >> 20 & 1) >> 20) - (120 << 3)
+    normal = _rounded_shift(size.view(I32), 20) - (120 << 3)  # the exponent's bias falls from 127 to 7
     code = (size < 2.0**-6).choose(nearest(size * 2.0**9).to(I32), normal)
-    return is_number.choose(code | bits >> 24 & 0x80, _FP8_NAN).to(I8)
+    return is_number.choose(code | ((bits >> 24) & 0x80), _FP8_NAN).to(I8)
 
 
 def load_float_type(k: Kernel, address: Value, kind: CacheType) -> Value:

@@ -14,13 +14,16 @@ from runtime.backends.sizes import MAX_EXPERTS, SMALLEST_SCORE_SUM
 _READ_AHEAD_BYTES = 128 << 10  # Linux reads only so much for one call, on some disks
 
 
-def route(k: Kernel, kind: RoutingScore, normalized: bool, biased: bool, groups: int, used_groups: int) -> None:
+def route(
+    k: Kernel, kind: RoutingScore, normalized: bool, biased: bool, groups: int, used_groups: int, places: int
+) -> None:
+    """`places` is the number of used experts, rounded up to whole vectors."""
     batch = BatchTable(k)
     count, used, bias, table, expert_scales = k.words(5)
     scale, logits, experts, weights = k.number(), k.matrix(), k.matrix(), k.matrix()
     row = k.tile(batch.live)
-    chosen_logits, chosen_scales, ranks = k.scratch, k.scratch + 4 * LANES, k.scratch + 8 * LANES
-    chosen_scales.store(k.constant(vec(F32), 1))
+    chosen_logits, chosen_scales, ranks = k.scratch, k.scratch + 4 * places, k.scratch + 8 * places
+    chosen_scales.store(k.constant(vec(F32, places), 1))
     softmax = kind == "softmax"
 
     if softmax and (biased or not normalized):
@@ -54,7 +57,7 @@ def route(k: Kernel, kind: RoutingScore, normalized: bool, biased: bool, groups:
         with k.when(expert_scales > 0):
             (chosen_scales + place * 4).store((expert_scales + expert.value.to(I64) * 4).load(F32))
 
-    x, is_chosen = chosen_logits.load(vec(F32)), lanes_below(k, used)
+    x, is_chosen = chosen_logits.load(vec(F32, places)), k.constant(vec(I32, places), range(places)) < used.to(I32)
     if softmax and normalized:  # the other experts' terms cancel out
         scores = exp(k, x - is_chosen.choose(x, -math.inf).fold(Value.at_least))
     else:
@@ -62,7 +65,7 @@ def route(k: Kernel, kind: RoutingScore, normalized: bool, biased: bool, groups:
     scores = is_chosen.choose(scores, 0.0)
     if normalized:
         scale /= scores.sum().at_least(SMALLEST_SCORE_SUM)
-    weights[row].store(scores * (scale + faults.value.sum()) * chosen_scales.load(vec(F32)))
+    weights[row].store(scores * (scale + faults.value.sum()) * chosen_scales.load(vec(F32, places)))
 
 
 def _keep_best_groups(k: Kernel, ranks: Value, size: Value, groups: int, used: int) -> None:
@@ -145,10 +148,16 @@ def group_pairs(k: Kernel) -> None:
         own.store(own.load(I64) + 1)
 
 
+def group_record(groups: Value, index: Value) -> list[Value]:
+    """Its expert, its first slot and its end, as `group_pairs` has listed them."""
+    return [(groups + (1 + index * 3 + word) * 8).load(I64) for word in range(3)]
+
+
 def read_ahead(k: Kernel) -> None:
     """Ask the system to read the chosen matrices of a mapped stack. The disk then works on all of them at once."""
     groups, stack, matrix_bytes = k.words(3)
-    start = stack + (groups + (k.tile(groups.load(I64)) * 3 + 1) * 8).load(I64) * matrix_bytes
+    expert, _, _ = group_record(groups, k.tile(groups.load(I64)))
+    start = stack + expert * matrix_bytes
     with k.loop(start // mmap.PAGESIZE * mmap.PAGESIZE, start + matrix_bytes, _READ_AHEAD_BYTES) as address:
         length = (start + matrix_bytes - address).at_most(_READ_AHEAD_BYTES)
         k.call("madvise", I32, address, length, k.constant(I32, mmap.MADV_WILLNEED))

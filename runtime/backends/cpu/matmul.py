@@ -7,6 +7,7 @@ from functools import partial
 from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8
 from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
+from runtime.backends.cpu.experts import group_record
 from runtime.backends.cpu.isa import Group
 from runtime.backends.cpu.kernel import Kernel, Matrix
 from runtime.backends.cpu.layout import ROWS_PER_TILE, StagedBlock
@@ -52,7 +53,7 @@ def matmul_stacked(k: Kernel, type_name: str) -> None:
     biases, panels, staged, out = k.matrix(), k.matrix(), k.matrix(), k.matrix()
     across = panel_count.ceil_div(panels_per_tile)
     tile = k.tile(across * groups.load(I64))
-    index, start, end = ((groups + (tile // across * 3 + word) * 8).load(I64) for word in (1, 2, 3))
+    index, start, end = group_record(groups, tile // across)
     first_panel, pass_rows = tile % across * panels_per_tile, k.isa.tokens
 
     def pair(slot: Value) -> Value:

@@ -193,7 +193,7 @@ class CpuOps:
         sizes = logits.shape[1], out.experts.shape[1]
         choice = _optional(rule.bias), _optional(rule.table), _optional(rule.expert_scales), float(rule.scale)
         kernel = route, rule.score, rule.normalized, rule.bias is not None, rule.groups, rule.used_groups
-        self._launch(kernel, batch, *sizes, *choice, logits, out.experts, out.weights)
+        self._launch((*kernel, out.experts.stride(0)), batch, *sizes, *choice, logits, out.experts, out.weights)
 
     def experts(self, batch: Batch, source: Source, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
         used, hidden_size = routing.experts.shape[1], experts.up.rows

@@ -67,7 +67,8 @@ class UnpackedBlock:
             sizes, negatives = (codes < 0).choose(0 - codes, codes).view(I32), codes.shift_signed(7).view(I32)
             self._quad(block, run, index).store(sizes)
             (self._quad(block, run, index) + _LINE).store(negatives)
-            halves += (sizes & negatives & 0x00FF00FF) + ((sizes & negatives) >> 8 & 0x00FF00FF)
+            of_negatives = sizes & negatives
+            halves += (of_negatives & 0x00FF00FF) + ((of_negatives >> 8) & 0x00FF00FF)
         (block + _LINE).store((halves & 0xFFFF) + (halves >> 16))
 
     def negatives(self, k: Kernel, block: Value, index: int) -> Value:

@@ -10,6 +10,7 @@ import mmap
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
@@ -24,6 +25,7 @@ from runtime.backends.cpu.layout import weight_bytes
 from runtime.backends.cpu.memory import prefer_huge_pages
 from runtime.backends.cpu.weight_folder import SUFFIX, make_room, weight_folder
 from runtime.backends.sizes import round_up
+from runtime.errors import LastingFailure
 
 _ALIGNMENT = 4096  # of each matrix. The file also ends with so much padding, which a kernel's last load may reach.
 _WRITE_BYTES = 2 << 20  # Whole, aligned writes of this size let the page cache hold the file in huge pages.
@@ -31,13 +33,10 @@ _WRITE_BYTES = 2 << 20  # Whole, aligned writes of this size let the page cache 
 _PACKING_CODE = (
     *(Path(gguf_loader.__file__).with_name(f"{name}.py") for name in ("blocks", "fp8", "lora", "tensors")),
     *(Path(__file__).with_name(f"{name}.py") for name in ("packing", "panels", "repacker", "weight_file")),
+    Path(__file__).parents[1] / "backend.py",
 )
 
 Pack = Callable[[list[StoredTensor]], Iterable[tuple[StoredTensor, NDArray[np.uint8]]]]  # pieces, in order
-
-
-class SourceChanged(OSError):
-    pass
 
 
 def _sources(value: object) -> Iterator[Path]:
@@ -46,9 +45,10 @@ def _sources(value: object) -> Iterator[Path]:
         yield value.path
         for field in dataclasses.fields(value):
             yield from _sources(getattr(value, field.name))
-    elif isinstance(value, tuple) and not isinstance(next(iter(value), 0), int):
+    elif isinstance(value, tuple):
         for item in value:
-            yield from _sources(item)
+            if not isinstance(item, int):
+                yield from _sources(item)
 
 
 def _digest(*parts: object) -> str:
@@ -83,7 +83,7 @@ class WeightFile:
     def _source_version(self) -> str:
         """Any write to a file moves its ctime, which, unlike its mtime, no program can set back."""
         stamps = [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(os.stat, self._sources)]
-        return _digest(stamps, [path.read_bytes() for path in _PACKING_CODE])
+        return _digest(stamps, version("gguf"), [path.read_bytes() for path in _PACKING_CODE])
 
     def open(self, pack: Pack, most_bytes: int, is_resident: bool) -> dict[StoredTensor, NDArray[np.uint8]]:
         """Map each matrix's bytes, after writing the file if need be. `most_bytes` bounds the whole folder."""
@@ -111,7 +111,7 @@ class WeightFile:
             writer.pad_to(self.nbytes)
             writer.flush()
         if self._source_version() != self._version:
-            raise SourceChanged(f"{self._sources[0]} changed while it was read")
+            raise LastingFailure(f"{self._sources[0]} changed while it was loading. Start again once it is whole.")
 
 
 class _AlignedWriter:

@@ -4,7 +4,9 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from gguf_loader.cache import cache_folder
+from filelock import Timeout
+
+from gguf_loader.cache import cache_folder, lock_of
 
 SUFFIX = ".panels"
 SMALLEST_MAPPED = 32 << 20  # Fewer bytes of weights are repacked in a few milliseconds.
@@ -29,9 +31,24 @@ def room(limit: int | None) -> int:
     """The bytes that the folder may hold. With no limit, that is half of what it could take of its disk."""
     if limit == 0:
         return 0
-    existing = next(folder for folder in weight_folder().absolute().parents if folder.exists())
-    available = max(shutil.disk_usage(existing).free + sum(size for _, size in _files()) - _SPARE_DISK, 0)
+    try:
+        folder = weight_folder().absolute()
+        free = shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+        available = max(free + sum(size for _, size in _files()) - _SPARE_DISK, 0)
+    except OSError:  # the cache folder cannot be read
+        return 0
     return available // 2 if limit is None else min(limit, available)
+
+
+def _remove(path: Path) -> bool:
+    """Return whether it is gone. A file that another process is writing stays."""
+    lock = lock_of(path.with_name(path.name.removesuffix(".partial")))
+    try:
+        with lock.acquire(timeout=0):
+            path.unlink(missing_ok=True)
+    except Timeout:
+        return False
+    return True
 
 
 def make_room(new: Path, nbytes: int, most_bytes: int) -> None:
@@ -41,11 +58,11 @@ def make_room(new: Path, nbytes: int, most_bytes: int) -> None:
     mapped a removed file keeps its pages.
     """
     place, version, *_ = new.name.split(".")
+    for path, _ in _files():
+        if path.name.startswith(f"{place}.") and not path.name.startswith(f"{place}.{version}."):
+            _remove(path)
     files = _files()
-    outdated = [(path, size) for path, size in files if path.name.startswith(f"{place}.") and version not in path.name]
     total = sum(size for _, size in files) + nbytes
-    for path, size in [*outdated, *(each for each in files if each not in outdated)]:
-        if (path, size) in outdated or total > most_bytes:
-            path.unlink(missing_ok=True)
-            path.with_name(f"{path.name.removesuffix('.partial')}.lock").unlink(missing_ok=True)
+    for path, size in files:
+        if total > most_bytes and _remove(path):
             total -= size

@@ -14,7 +14,7 @@ from runtime.backends import sizes
 from runtime.backends.cuda.batch import live_rows
 from runtime.backends.cuda.matmul import FEW_TOKENS, PANEL, TOKENS, multiply_segment, select, select_planes
 from runtime.backends.cuda.ordering import arrives_last, load_fresh, wait_for_inputs
-from runtime.backends.cuda.routing import RANKS, experts_of
+from runtime.backends.cuda.routing import experts_of, rank_stride
 from runtime.backends.cuda.staging import glu, store_staged
 
 ROW_ALIGNMENT = tl.constexpr(sizes.ROW_ALIGNMENT)
@@ -134,7 +134,7 @@ def _combine(
     total = tl.load(out, inside, 0.0) if ADD else tl.zeros(inside.shape, tl.float32)
     for rank in tl.static_range(USED):
         result = _sum_segments(combination.down, token[:, None] * USED + rank, row, inside, ROWS, SEGMENTS)
-        total += result * tl.load(combination.weights + token * RANKS + rank, token < live, 0.0)[:, None]
+        total += result * tl.load(combination.weights + token * rank_stride(USED) + rank, token < live, 0.0)[:, None]
     tl.store(out, total, inside)
 
 

@@ -10,9 +10,15 @@ from runtime.backends.cuda.batch import TOKEN, live_rows, row_record
 from runtime.backends.cuda.ordering import wait_for_inputs
 from runtime.backends.cuda.rows import sigmoid, softplus
 
-RANKS = tl.constexpr(sizes.MAX_USED_EXPERTS)  # the stride of a row of experts, and of their weights
+ROW_ALIGNMENT = tl.constexpr(sizes.ROW_ALIGNMENT)
 SMALLEST_SCORE_SUM = tl.constexpr(sizes.SMALLEST_SCORE_SUM)
 INFINITY, SCAN, NO_EXPERT = tl.constexpr(math.inf), tl.constexpr(256), tl.constexpr(1 << 30)
+
+
+@triton.constexpr_function
+def rank_stride(used: int) -> int:
+    """Of a row of experts, and of their weights."""
+    return -(-used // ROW_ALIGNMENT.value) * ROW_ALIGNMENT.value
 
 
 @triton.jit
@@ -66,6 +72,7 @@ def route(
 ) -> None:
     """As `RoutingRule` describes."""
     wait_for_inputs()
+    RANKS: tl.constexpr = rank_stride(USED)
     SOFTMAX: tl.constexpr = SCORE == "softmax"
     row = tl.program_id(0)
     if row < live_rows(batch):
@@ -99,7 +106,7 @@ def route(
 
 @triton.jit
 def experts_of(chosen: tl.tensor, pair: tl.tensor, live_pairs: tl.tensor, USED: tl.constexpr) -> tl.tensor:
-    return tl.load(chosen + pair // USED * RANKS + pair % USED, pair < live_pairs, NO_EXPERT)
+    return tl.load(chosen + pair // USED * rank_stride(USED) + pair % USED, pair < live_pairs, NO_EXPERT)
 
 
 @triton.jit

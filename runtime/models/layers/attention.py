@@ -50,8 +50,13 @@ class AttentionKind:
 
     @property
     def order(self) -> tuple[int, ...]:
-        half = self.shape.rope_dims // 2 * self.halves
-        return *(i // 2 + i % 2 * half for i in range(2 * half)), *range(2 * half, self.shape.head_size)
+        """Of a head's rows, such that RoPE turns neighbours together."""
+        rope_dims, head_size = self.shape.rope_dims, self.shape.head_size
+        if not self.halves:
+            return tuple(range(head_size))
+        half = rope_dims // 2
+        pairs = [row for first in range(half) for row in (first, first + half)]
+        return *pairs, *range(rope_dims, head_size)
 
     def _place(self, loader: Loader, which: str) -> tuple[str, list[int], int]:
         """The matrix that holds q, k or v, the row counts of its parts, and the number of the part."""
@@ -107,10 +112,11 @@ class KeysAndValues:
     def load(cls, loader: Loader, kind: AttentionKind, source: Source) -> KeysAndValues:
         """A layer that reads another's keys and values stores them again, since it may be on another device."""
         shape, owner = kind.shape, loader.under(kind.kv_owner or loader.prefix)
-        cache = owner.cache(shape.heads, shape.kv_heads, shape.head_size, kind.kept)
+        is_owner, sizes = owner.prefix == loader.prefix, (shape.heads, shape.kv_heads, shape.head_size, kind.kept)
+        cache = loader.cache(*sizes) if is_owner else loader.shared_cache(owner.prefix, *sizes)
         how = AttentionArgs(loader.rotation(kind.rope), cache, None, kind.norm(owner, "attn_k_norm"), kind.mask)
         k, v = (loader.rows(kind.kv_buffer(which), shape.kv_heads * shape.head_size) for which in "kv")
-        if owner.prefix != loader.prefix:
+        if not is_owner:
             return cls(source, [], [], k, v, how)
         values = kind.projection(loader, "v", tuple(range(shape.head_size)), kind.kv_buffer("v"))
         keys = kind.projection(loader, "k", kind.order, kind.kv_buffer("k"))

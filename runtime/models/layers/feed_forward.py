@@ -62,19 +62,17 @@ class Mixture:
 
     @classmethod
     def read(cls, file: ModelFile) -> Mixture:
-        has_own_length = f"{file.architecture}.expert_feed_forward_length" in file.metadata  # Mixtral has not
-        keys = (
-            "embedding_length",
-            "expert_count",
-            "expert_used_count",
-            f"{'expert_' * has_own_length}feed_forward_length",
-        )
+        hidden_key = "expert_feed_forward_length"
+        if f"{file.architecture}.{hidden_key}" not in file.metadata:  # as in Mixtral
+            hidden_key = "feed_forward_length"
+        keys = "embedding_length", "expert_count", "expert_used_count", hidden_key
         width, count, used, hidden = (size(file, key) for key in keys)
         mixture = cls(width, count, used, hidden)
-        if mixture.count > MAX_EXPERTS or mixture.used > min(mixture.count, MAX_USED_EXPERTS):
+        if used > count:
+            raise BadInput(f"{file.path} uses {used:,} of {count:,} experts, which is more than it has.")
+        if count > MAX_EXPERTS or used > MAX_USED_EXPERTS:
             raise BadInput(
-                f"{file.path} uses {mixture.used:,} of {mixture.count:,} experts. "
-                f"The limits are {MAX_USED_EXPERTS} of {MAX_EXPERTS:,}."
+                f"{file.path} uses {used:,} of {count:,} experts. The limits are {MAX_USED_EXPERTS} of {MAX_EXPERTS:,}."
             )
         return mixture
 
