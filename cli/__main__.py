@@ -7,6 +7,7 @@ from cli import process
 from runtime.runs import worker_process
 
 _WITHOUT_WORKER = {"inspect", "doctor", "bench", "--no-recover", "--list-devices", "--version", "-h", "--help"}
+_WITHOUT_WORKER |= {"--distributed", "--ray"}
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ from gguf_loader.lora import adapted_name
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import check_tokenizer
 from gguf_loader.vocabulary import Vocabulary
-from runtime.execution.devices import assumed_machine, this_machine
+from runtime.execution.devices import Machine, assumed_hosts, assumed_machine, this_machine
 from runtime.models.model import ARCHITECTURES
 from runtime.models.sidecars import MTP, has_mtp_head, sidecar_kind
 from runtime.preparing.model_files import open_target
@@ -42,6 +42,9 @@ from runtime.preparing.prepare import PreparedModel, find_machine
 class InspectFlags:
     assumed: Annotated[
         str | None, flag("--assume-devices", "Plan for cards with this much free memory.", value="48G,...")
+    ] = None
+    assumed_hosts: Annotated[
+        str | None, flag("--assume-hosts", "Plan for --distributed: each host's RAM and cards.", value="64G+24G,...")
     ] = None
     for_turns: Annotated[bool, flag(CHAT_FLAGS, "Plan for a chat or a batch, which keep snapshots.")] = False
 
@@ -84,6 +87,14 @@ def _as_text(facts: dict[str, Any]) -> str:
     return "\n".join(f"{label:<15}{value}" for label, value in lines.items())
 
 
+def _assumed(flags: InspectFlags) -> Machine | None:
+    if flags.assumed and flags.assumed_hosts:
+        raise BadInput("--assume-hosts lists each host's cards too. Drop --assume-devices.")
+    if flags.assumed_hosts:
+        return assumed_hosts(flags.assumed_hosts)
+    return assumed_machine(flags.assumed) if flags.assumed else None
+
+
 @with_flag_groups
 def inspect(
     source: ModelFlags,
@@ -102,7 +113,7 @@ def inspect(
     logprobs: LogprobFlags,
 ) -> None:
     """Describe a model file, and show the memory plan for these flags. No weights are loaded."""
-    assumed = assumed_machine(own.assumed) if own.assumed else None
+    assumed = _assumed(own)
     if devices.list_devices:
         print(plan_report.device_list(assumed or this_machine(devices.backend, note)))
         return

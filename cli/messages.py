@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import typer
+from tqdm import tqdm
 
 from gguf_loader.errors import BadInput
 from runtime.errors import describe
@@ -35,7 +36,8 @@ def write(text: str) -> None:
 
 
 def say(line: str) -> None:
-    print(defused(line), file=sys.stderr, flush=True)
+    with tqdm.external_write_mode(sys.stderr, nolock=True):  # a progress bar is drawn again below the line
+        print(defused(line), file=sys.stderr, flush=True)
 
 
 def note(text: str) -> None:

@@ -23,7 +23,7 @@ def mebibytes(size: int) -> str:
 
 def device_list(machine: Machine) -> str:
     lines = []
-    for device in (*machine.gpus, machine.cpu):
+    for device in (device for host in (machine, *machine.others) for device in (*host.gpus, host.cpu)):
         description = f"{device.description}, " if device.description else ""
         lines.append(f"{device.name}: {description}{mebibytes(device.free)} MiB free")
     return "\n".join(lines)

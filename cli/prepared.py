@@ -1,10 +1,12 @@
 """The models that the flags name: checked, planned, and handed to a runner. Commands that generate start here."""
 
+from __future__ import annotations
+
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import typer
 
@@ -14,13 +16,16 @@ from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import note, say
 from runtime.backends.sizes import MAX_SLOTS
 from runtime.errors import RunFailure
-from runtime.execution.devices import this_machine
+from runtime.execution.devices import share_of_host, this_machine
 from runtime.execution.limits import usable_cpus
 from runtime.execution.planner import PlanRequest
 from runtime.generation.events import Event, Opened
 from runtime.preparing.prepare import PreparedModel, find_machine
 from runtime.runs.job import Job, Setup
 from runtime.runs.runner import Runner
+
+if TYPE_CHECKING:
+    from runtime.ranks.leader import Leader
 
 
 def obey_list_devices(devices: DeviceFlags) -> None:
@@ -30,7 +35,10 @@ def obey_list_devices(devices: DeviceFlags) -> None:
 
 
 class Prepared(PreparedModel):
-    def __init__(self, flags: EngineFlags, recovers: bool, patience: float | None = None) -> None:
+    def __init__(
+        self, flags: EngineFlags, recovers: bool, patience: float | None = None, ranks: Leader | None = None
+    ) -> None:
+        """With `ranks`, the model is split over hosts. This process then holds the engine, and does not recover."""
         obey_list_devices(flags.devices)
         super().__init__(load_options(flags), COMMAND_LINE)
         self.flags = flags
@@ -38,7 +46,10 @@ class Prepared(PreparedModel):
         self.identity = self.target.file.identity
         self.drafter_identity = self.drafts.model.file.identity if self.drafts.model else None
         _ = self.tokenizer  # a tokenizer that cannot be used is refused before any work
-        self.runner = Runner(recovers, self._announce, patience)
+        self.ranks = ranks
+        if ranks:
+            ranks.meet(self.options.source, self.identity)
+        self.runner = Runner(recovers and not ranks, self._announce, patience)
         self._seed = -1
 
     def __enter__(self) -> Self:
@@ -58,6 +69,8 @@ class Prepared(PreparedModel):
 
     def plan_request(self, shortest_context: int = 1, snapshots: int = 0) -> PlanRequest:
         machine = find_machine(self.options, COMMAND_LINE, self.runner.probe)
+        if self.ranks:
+            machine = replace(share_of_host(machine), others=self.ranks.machines)
         return replace(self.plan_request_on(machine, snapshots), shortest_context=shortest_context)
 
     def settle(self, plan_request: PlanRequest, seed: int, slots: int | None = 1, most_slots: int = MAX_SLOTS) -> None:
@@ -65,7 +78,7 @@ class Prepared(PreparedModel):
         plan, plan_request = self.plan(plan_request, slots, most_slots)
         plan_report.accept(plan, plan_request, wants_mapping=self.options.map_limit != 0)
         self.offered = plan_request.target.devices
-        self.setup = Setup(plan, self.options.threads)
+        self.setup = Setup(plan, self.options.threads, ranks=self.ranks)
         self._seed = seed
         threads, usable = self.options.threads or 0, usable_cpus()
         if threads > usable and any(use.device.backend != "cuda" for use in plan.uses):

@@ -9,6 +9,7 @@ from typing import Any
 
 _STDIN, _STDOUT, _STDERR = 0, 1, 2
 _is_ending = False
+_ignores_termination = False
 
 
 class _LossyFile(io.FileIO):
@@ -44,6 +45,8 @@ def end_on_signals() -> None:
     def interrupt(number: int, frame: FrameType | None) -> None:
         global _is_ending
         _is_ending = True
+        if _ignores_termination:
+            return
         on_ctrl_c = signal.getsignal(signal.SIGINT)
         if not callable(on_ctrl_c):
             raise KeyboardInterrupt
@@ -52,6 +55,12 @@ def end_on_signals() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, interrupt)
+
+
+def ignore_termination() -> None:
+    """For a process that is already on its way out. Any thread may call this."""
+    global _ignores_termination
+    _ignores_termination = True
 
 
 def is_ending() -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import re
 import secrets
-from typing import Any
+from typing import Any, NamedTuple
 
 from cli.flags import PromptFlags, SamplingFlags, StopFlags, flag_of
 from cli.json_options import json_options, spelling_on
@@ -15,6 +15,7 @@ from cli.prepared import Prepared
 from cli.prompt import find_template, find_tool_template
 from cli.text_files import as_json, read_json, read_text, typed_text
 from gguf_loader.errors import BadInput
+from gguf_loader.model_file import ModelFile
 from runtime.chat.chat_input import ChatInput
 from runtime.chat.prompter import Prompter
 from runtime.chat.strict_json import parse_json
@@ -84,20 +85,39 @@ def _enable_thinking(flags: PromptFlags) -> bool | None:
     return None if reasoning in AUTO else reasoning in ON
 
 
+class PromptFiles(NamedTuple):
+    """What the prompt flags give, with the files that they name read."""
+
+    schema: Any
+    grammar: str | None
+    template: str
+    tool_template: str
+
+    @classmethod
+    def read(cls, flags: PromptFlags, model: ModelFile) -> "PromptFiles":
+        return cls(
+            read_schema(flags), _read_grammar(flags), find_template(flags, model), find_tool_template(flags, model)
+        )
+
+
 class FlagRequests:
-    """Builds requests from flags. The files that the prompt flags name are read once, here."""
+    """Builds requests from flags."""
 
     def __init__(
-        self, prepared: Prepared, flags: PromptFlags, logprobs: int | None = None, given: ChatInput | None = None
+        self,
+        prepared: Prepared,
+        flags: PromptFlags,
+        logprobs: int | None = None,
+        given: ChatInput | None = None,
+        files: PromptFiles | None = None,
     ) -> None:
-        """`given` may hold the settings of a whole request."""
+        """`given` may hold the settings of a whole request. Without `files`, they are read here, once."""
         self._flags = flags
         self._logprobs = logprobs
-        self._schema = read_schema(flags)
-        self._grammar = _read_grammar(flags)
+        self._schema, self._grammar, self.template, tool_template = files or PromptFiles.read(
+            flags, prepared.target.file
+        )
         self._file_settings = given.settings if given else {}
-        self.template = find_template(flags, prepared.target.file)
-        tool_template = find_tool_template(flags, prepared.target.file)
         prompter = Prompter(self.template, tool_template, prepared.tokenizer) if self.template else None
         self.builder = RequestBuilder(prepared.target, prepared.tokenizer, prompter, prepared.longest, note_once)
         if not self.template and (flags.template or flags.template_file or flags.template_variables):

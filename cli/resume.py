@@ -12,6 +12,7 @@ from cli.keeping_flags import RUN_SNAPSHOTS, RecoveryFlags
 from cli.load_flags import EngineFlags
 from cli.parsing import Typed, with_flag_groups
 from cli.prepared import Prepared
+from cli.ranks import RankFlags, joined
 from cli.reply import Reply
 from cli.run import see_through
 from cli.saving import check_model, compared, make_header, merged_flags
@@ -40,18 +41,20 @@ def resume(
     draft: DraftFlags,
     memory: MemoryFlags,
     devices: DeviceFlags,
+    rank_flags: RankFlags,
     recovery: RecoveryFlags,
     output: OutputFlags,
     typed: Typed,
 ) -> None:
     """Go on with a saved run, and print its whole reply. A flag that is not given stays as it was recorded."""
-    with closing(RunFile.open(own.path)) as record:
+    given = EngineFlags(source, draft, memory, devices)
+    with joined(rank_flags, given) as ranks, closing(RunFile.open(own.path)) as record:
         header, request = record.header, record.header.request
-        flags = merged_flags(header, EngineFlags(source, draft, memory, devices), typed)
+        flags = merged_flags(header, given, typed)
         if "predict" in typed:
             request = replace(request, max_tokens=own.predict if own.predict >= 0 else None)
         done, parsing = tuple(record.tokens[: request.max_tokens]), ParseSettings.restored(header.reading)
-        with Prepared(flags, recovery.recovers) as prepared:
+        with Prepared(flags, recovery.recovers, ranks=ranks) as prepared:
             check_model(record, prepared)
             request.check(prepared.longest, len(done))
             plan_request = _plan_request(
@@ -75,7 +78,7 @@ def _plan_request(prepared: Prepared, length: int, recorded: RecordedPlacement |
         devices = DeviceFlags(threads=flags.devices.threads, disable_graphs=flags.devices.disable_graphs)
         prepared.use_flags(flags._replace(devices=devices, draft=replace(flags.draft, draft_devices=None)))
         plan_request = prepared.plan_request(length, RUN_SNAPSHOTS)
-    if not recorded:
+    if not recorded or (prepared.ranks and recorded.offloaded < len(prepared.target.units)):
         return plan_request
     split = replace(plan_request.target, offloaded=recorded.offloaded, hosted=frozenset(recorded.experts_on_cpu))
     if any(recorded.shares) and len(recorded.shares) == len(split.devices):

@@ -1,6 +1,6 @@
 """`longdraft run`: one reply to one prompt."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import typer
@@ -22,6 +22,7 @@ from cli.messages import INTERRUPTED, note, say
 from cli.parsing import with_flag_groups
 from cli.prepared import Prepared, obey_list_devices
 from cli.prompt import read_question
+from cli.ranks import RankFlags, joined
 from cli.reply import Reply
 from cli.request import FlagRequests, with_seed
 from cli.saving import make_header, rescue
@@ -40,6 +41,7 @@ def run(
     draft: DraftFlags,
     memory: MemoryFlags,
     devices: DeviceFlags,
+    rank_flags: RankFlags,
     saving: SaveFlags,
     cache: CacheFlags,
     recovery: RecoveryFlags,
@@ -49,10 +51,13 @@ def run(
     """Write one reply to -p, -f or piped input."""
     obey_list_devices(devices)  # before standard input is read
     draft_options(draft)  # these refuse what they can before a download
-    question, prompt_cache = read_question(prompt), cache.resolved()
-    if saving.save:
-        refuse_existing(saving.save)
-    with Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared:
+    flags = EngineFlags(source, draft, memory, devices)
+    with ExitStack() as held:
+        ranks = held.enter_context(joined(rank_flags, flags))
+        question, prompt_cache = read_question(prompt), cache.resolved()
+        if saving.save:
+            refuse_existing(saving.save)
+        prepared = held.enter_context(Prepared(flags, recovery.recovers, ranks=ranks))
         requests = FlagRequests(prepared, prompt, logprobs.shown_in(output), question)
         request, parsing = requests.ask(question, stop, with_seed(sampling, question))
         sandbox.close()  # a run can take hours, and has only this one prompt

@@ -19,6 +19,10 @@ class LastingFailure(RunFailure):
     """It follows from the model and the text, so another try would meet it again."""
 
 
+class RanksLost(RunFailure):
+    """A rank of a model that is split over hosts has failed. Only starting all the ranks again mends that."""
+
+
 # These errors follow from one request, and end it alone. After any other, an engine cannot be trusted.
 REQUEST_ERRORS = BadInput, LastingFailure
 

@@ -190,7 +190,7 @@ def test_a_stopped_or_hung_worker_is_replaced(result, small_path, tmp_path, monk
 
     monkeypatch.setattr(runner, "RemoteWorker", faulty)
     monkeypatch.setattr(worker, "_STOPPED_SECONDS", 1)
-    monkeypatch.setattr(runner, "_SILENT_SECONDS", 4)
+    monkeypatch.setattr("runtime.runs.job._SILENT_SECONDS", 4)
     recovered = result(*line)
     assert recovered["tokens"] == whole["tokens"] and said in recovered["stderr"]
 

@@ -1,12 +1,12 @@
-"""Keeps the worker's slots full, and hands back the items in the order of the input."""
+"""Keeps the worker's slots full with the items of a batch."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from cli.batch.items import Item
-from cli.batch.work import Sample, Work
+from cli.batch.samples import Sample
 from cli.prepared import Prepared
 from gguf_loader.errors import BadInput
 from runtime.generation.events import Event, Failed, Finished
@@ -14,8 +14,15 @@ from runtime.generation.events import Event, Failed, Finished
 _WAITING_ITEMS_PER_SLOT = 64  # finished items that may wait in memory for an earlier one
 
 
+class Answer(NamedTuple):
+    item: Item
+    replies: list[dict[str, Any]]  # one for each sample
+    error: Exception | None = None
+    place: dict[str, str] = {}  # the host and the kind of device, if a replica answered
+
+
 @dataclass(eq=False)
-class Answer:
+class _OpenItem:
     item: Item
     unsubmitted: Iterator[Sample] | None
     replies: list[dict[str, Any]] = field(default_factory=list)  # of each sample. It is empty until that has ended.
@@ -26,36 +33,55 @@ class Answer:
     def is_complete(self) -> bool:
         return self.unsubmitted is None and not self.running
 
+    def answer(self) -> Answer:
+        return Answer(self.item, self.replies, self.error)
+
 
 class Answering:
-    def __init__(self, prepared: Prepared, work: Work, items: Iterator[Item]) -> None:
+    def __init__(
+        self, prepared: Prepared, samples: Callable[[Item], Iterator[Sample]], next_item: Callable[[], Item | None]
+    ) -> None:
+        """`next_item` returns None if there is no item at the moment."""
         self._runner = prepared.runner
         self._setup = prepared.setup
-        self._work = work
-        self._items = items
+        self._samples = samples
+        self._next_item = next_item
         slots = prepared.setup.plan.target.settings.slots
         self._most_requests = 2 * slots + 1  # the queue in the worker shows it which prefixes will be shared
         self._most_items = self._most_requests + _WAITING_ITEMS_PER_SLOT * slots
-        self._answers = deque[Answer]()  # in the order of the input
-        self._owners: dict[int, Answer] = {}  # by request id
+        self._open = deque[_OpenItem]()  # in the order of the input
+        self._owners: dict[int, _OpenItem] = {}  # by request id
 
-    def __iter__(self) -> Iterator[Answer]:
+    def in_order(self) -> Iterator[Answer]:
         """After Ctrl-C, the running requests save their state, all end, and then KeyboardInterrupt is raised."""
         while True:
-            while self._answers and self._answers[0].is_complete:
-                yield self._answers.popleft()
-            if not self._runner.was_interrupted and self._submit_one():
-                continue
-            if not self._owners:
+            while self._open and self._open[0].is_complete:
+                yield self._open.popleft().answer()
+            if not self.advance():
                 break
-            for request_id, event in self._runner.reports(self._setup):
-                self._take(request_id, event)
         if self._runner.was_interrupted:
             raise KeyboardInterrupt
 
+    def advance(self) -> bool:
+        """Submit one sample, or else wait for one step. Return False if there was nothing to do."""
+        if not self._runner.was_interrupted and self._submit_one():
+            return True
+        if not self._owners:
+            return False
+        for request_id, event in self._runner.reports(self._setup):
+            self._take(request_id, event)
+        return True
+
+    def take_complete(self) -> list[Answer]:
+        """Those that are ready, whether or not the items before them are."""
+        complete = [each for each in self._open if each.is_complete]
+        for each in complete:
+            self._open.remove(each)
+        return [each.answer() for each in complete]
+
     def close(self) -> None:
-        for answer in self._answers:
-            for _, sample in answer.running.values():
+        for owner in self._open:
+            for _, sample in owner.running.values():
                 if sample.run_file:
                     sample.run_file.close()
 
@@ -63,44 +89,44 @@ class Answering:
         """Return False if there is no room, or nothing left."""
         if len(self._owners) >= self._most_requests:
             return False
-        if not self._answers or self._answers[-1].unsubmitted is None:
-            if len(self._answers) >= self._most_items or (item := next(self._items, None)) is None:
+        if not self._open or self._open[-1].unsubmitted is None:
+            if len(self._open) >= self._most_items or (item := self._next_item()) is None:
                 return False
-            self._answers.append(Answer(item, self._work.samples(item)))
-        answer = self._answers[-1]
-        assert answer.unsubmitted
+            self._open.append(_OpenItem(item, self._samples(item)))
+        owner = self._open[-1]
+        assert owner.unsubmitted
         try:
-            sample = next(answer.unsubmitted)
+            sample = next(owner.unsubmitted)
         except StopIteration:
-            answer.unsubmitted = None
+            owner.unsubmitted = None
         except BadInput as error:
-            self._fail(answer, error)
+            self._fail(owner, error)
         else:
             request_id = self._runner.submit(sample.job)
-            self._owners[request_id] = answer
-            answer.running[request_id] = len(answer.replies), sample
-            answer.replies.append({})
+            self._owners[request_id] = owner
+            owner.running[request_id] = len(owner.replies), sample
+            owner.replies.append({})
         return True
 
     def _take(self, request_id: int, event: Event | Failed) -> None:
-        answer = self._owners[request_id]
-        index, (_, reply, run_file) = answer.running[request_id]
+        owner = self._owners[request_id]
+        index, (_, reply, _, run_file) = owner.running[request_id]
         if isinstance(event, Failed):
-            self._fail(answer, event.error)
+            self._fail(owner, event.error)
         else:
             reply.add(run_file.record(event) if run_file else event)
         if isinstance(event, Finished):
             reply.finish(event)
-            answer.replies[index] = reply.fields
-            if event.reason == "interrupt" and not answer.error:
-                answer.unsubmitted = iter(())  # it stays incomplete, so no record is written for it
+            owner.replies[index] = reply.fields
+            if event.reason == "interrupt" and not owner.error:
+                owner.unsubmitted = iter(())  # it stays incomplete, so no record is written for it
         if isinstance(event, Finished | Failed):
-            del self._owners[request_id], answer.running[request_id]
+            del self._owners[request_id], owner.running[request_id]
             if run_file:
                 run_file.close()
 
-    def _fail(self, answer: Answer, error: Exception) -> None:
-        answer.error = answer.error or error
-        answer.unsubmitted = None
-        for request_id in answer.running:
+    def _fail(self, owner: _OpenItem, error: Exception) -> None:
+        owner.error = owner.error or error
+        owner.unsubmitted = None
+        for request_id in owner.running:
             self._runner.cancel(request_id)

@@ -4,15 +4,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from cli.batch.answering import Answering
+from cli.batch.answering import Answer, Answering
+from cli.batch.cluster.flags import RayFlags
+from cli.batch.cluster.replica import Assignment
+from cli.batch.cluster.starting import started
 from cli.batch.items import Item, Items
-from cli.batch.work import Defaults, Work
+from cli.batch.samples import Defaults
+from cli.batch.work import Work
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -32,7 +37,9 @@ from cli.messages import FAILED, note, say
 from cli.parsing import with_flag_groups
 from cli.prepared import Prepared
 from cli.prompt import read_question
+from cli.ranks import RankFlags, joined
 from cli.reply import ENDINGS
+from cli.request import PromptFiles
 from cli.text_files import STANDARD_STREAM
 from gguf_loader.errors import BadInput
 from gguf_loader.progress import progress_bar
@@ -58,6 +65,8 @@ class BatchFlags:
 def batch(
     own: BatchFlags,
     slots: SlotFlags,
+    ray: RayFlags,
+    rank_flags: RankFlags,
     source: ModelFlags,
     prompt: PromptFlags,
     stop: StopFlags,
@@ -72,22 +81,41 @@ def batch(
     """Answer many prompts with one load. The flags are the defaults of each line."""
     if prompt.prompt is not None or prompt.file:
         raise BadInput(f"A batch takes its prompts from {own.items}. For text that they all share, use -sys or -sysf.")
+    ray.check()
+    if ray.ray_address and rank_flags.distributed:
+        raise BadInput("--ray gives each replica the whole model, and --distributed splits one. Use one of them.")
+    if ray.ray_address and cache.prompt_cache:
+        note("--prompt-cache has no effect with --ray: each replica reads a shared prefix once")
+    flags = EngineFlags(source, draft, memory, devices)
     with ExitStack() as held:
+        ranks = held.enter_context(joined(rank_flags, flags))
         items = held.enter_context(closing(Items(own.items)))
-        defaults = Defaults(read_question(prompt, needs_text=False), prompt, stop, sampling, logprobs.logprobs)
-        prepared = held.enter_context(Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers))
+        shared = read_question(prompt, needs_text=False)
+        prepared = held.enter_context(Prepared(flags, recovery.recovers, ranks=ranks))
+        files = PromptFiles.read(prompt, prepared.target.file)
+        defaults = Defaults(shared, prompt, files, stop, sampling, logprobs.logprobs)
         results = None if own.out == STANDARD_STREAM else held.enter_context(closing(Results(own.out)))
         work = Work(prepared, defaults, results, cache.resolved())
+        held.callback(work.sync)
         work.check_earlier_work(items)
-        context = prepared.longest
-        if samples := _samples_up_to(MAX_SLOTS, work.remaining(items, context)):
-            plan_request = prepared.plan_request(snapshots=TURN_SNAPSHOTS)
-            prepared.settle(plan_request, work.seed, slots.wanted, most_slots=samples)
+        samples = _samples_up_to(MAX_SLOTS, work.remaining(items, prepared.longest))
+        if not samples:
+            left, answers = work.reopen(()), iter(list[Answer]())
+        elif ray.ray_address:
+            assignment = Assignment(
+                flags, Path.cwd(), prepared.identity, defaults, work.seed, slots.wanted, samples, recovery.recovers
+            )
+            driver = held.enter_context(started(ray, assignment, samples if samples < MAX_SLOTS else None))
+            left = work.reopen(work.remaining(items, driver.context()))
+            answers = driver.answers(work.remaining(items, driver.context()), work.sync)
+        else:
+            prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), work.seed, slots.wanted, samples)
             prepared.load()
-            context = prepared.context
-        work.reopen(work.remaining(items, context))
-        left = sum(1 for _ in work.remaining(items, context))
-        endings = _answer(prepared, work, work.remaining(items, context), left) if left else Counter[str]()
+            left = work.reopen(work.remaining(items, prepared.context))
+            next_item = partial(next, work.remaining(items, prepared.context), None)
+            answers = held.enter_context(closing(Answering(prepared, work.samples, next_item))).in_order()
+            held.enter_context(prepared.interruptible())
+        endings = _write_all(work, answers, left)
     for reason in ("length", "loop", "context"):
         if endings[reason]:
             note(f"{endings[reason]} answers were cut off: {ENDINGS[reason]}")
@@ -107,22 +135,16 @@ def _samples_up_to(limit: int, items: Iterator[Item]) -> int:
     return min(count, limit)
 
 
-def _answer(prepared: Prepared, work: Work, items: Iterator[Item], count: int) -> Counter[str]:
-    """Write a record for each item. Return how many replies ended for each reason, and how many items failed."""
+def _write_all(work: Work, answers: Iterator[Answer], count: int) -> Counter[str]:
+    """Return how many replies ended for each reason, and how many items failed."""
     endings = Counter[str]()
-    with (
-        progress_bar("answering", count, "item", delay=0) as bar,
-        closing(Answering(prepared, work, items)) as answers,
-        prepared.interruptible(),
-    ):
+    with progress_bar("answering", count, "item", delay=0) as bar:
         for answer in answers:
+            work.write(answer)
             if answer.error:
-                work.write_error(answer.item, answer.error)
                 endings["error"] += 1
-                with bar.external_write_mode():
-                    say(f"error: line {answer.item.line}: {answer.error}")
+                say(f"error: line {answer.item.line}: {answer.error}")
             else:
-                work.write_answer(answer.item, answer.replies)
                 endings.update(reply["stop_reason"] for reply in answer.replies)
             bar.update()
     return endings

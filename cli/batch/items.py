@@ -5,6 +5,7 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from runtime.chat.chat_input import ChatInput, as_tools
 from runtime.chat.messages import read_messages
 from runtime.chat.strict_json import parse_json
 from runtime.options import SEEDS, GenerateOptions
+from runtime.runs.disk_map import DiskMap
 from runtime.runs.results import key_of
 
 MAX_CHARACTERS = 1 << 30
@@ -130,13 +132,17 @@ class Items:
 
     def _check_ids(self) -> int:
         """Return the number of items."""
-        count, first_lines = 0, dict[str, int]()
-        for item in self:
-            count += 1
-            self._has_openai_lines |= item.openai is not None
-            if not item.fault and (first := first_lines.setdefault(item.key, item.line)) != item.line:
-                lines = f"Lines {first} and {item.line} of {self._origin}"
-                raise BadInput(f"{lines} have the same id, {item.key:.80}. Change one.")
+        count = 0
+        with closing(DiskMap()) as lines_by_key:
+            for item in self:
+                count += 1
+                self._has_openai_lines |= item.openai is not None
+                if item.fault:
+                    continue
+                if first := lines_by_key.get(item.key):
+                    lines = f"Lines {first} and {item.line} of {self._origin}"
+                    raise BadInput(f"{lines} have the same id, {item.key:.80}. Change one.")
+                lines_by_key[item.key] = item.line
         if not count:
             raise BadInput(
                 f"{self._origin} is empty. Write one JSON object on each line, or rows under a prompt column."

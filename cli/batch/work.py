@@ -1,51 +1,29 @@
-"""What a batch has done and has left to do, and the job and the record of each item.
+"""What a batch has done and has left to do, and the record of each item.
 
 A sample has a run file until its item's record is written, so it too survives a crash.
 """
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from cli.batch.answering import Answer
 from cli.batch.items import Item, digest
 from cli.batch.openai_lines import error_record
+from cli.batch.samples import Defaults, Sample, Samples
 from cli.batch.unfinished import Unfinished
 from cli.cache_flags import cache_choice
-from cli.flags import PromptFlags, SamplingFlags, StopFlags
-from cli.json_options import sample_count, spelling_on
 from cli.messages import note, write
 from cli.prepared import Prepared
-from cli.reply import Reply
-from cli.request import FlagRequests, with_seed
+from cli.request import with_seed
 from cli.saving import compared, make_header
 from gguf_loader.errors import BadInput
-from runtime.chat.chat_input import ChatInput
 from runtime.chat.openai_format import Completion
-from runtime.chat.transcript import ParseSettings
-from runtime.options import SEEDS
-from runtime.request import Request
-from runtime.runs.job import Job, PromptCache
-from runtime.runs.results import VERSION, Results, filled_context
+from runtime.runs.job import PromptCache
+from runtime.runs.results import VERSION, Done, Results, filled_context
 from runtime.runs.run_file import Header, RunFile
-
-
-@dataclass(frozen=True)
-class Defaults:
-    shared: ChatInput
-    prompt: PromptFlags
-    stop: StopFlags
-    sampling: SamplingFlags
-    logprobs: int | None
-
-
-class Sample(NamedTuple):
-    """One reply that is ready to be submitted."""
-
-    job: Job
-    reply: Reply
-    run_file: RunFile | None
 
 
 class Work:
@@ -57,34 +35,37 @@ class Work:
         self._defaults = defaults
         self._results = results
         self._cache = cache
-        self._done = results.done if results else {}
         self._unfinished = Unfinished(results.path) if results else None
-        self._requests = FlagRequests(prepared, defaults.prompt, defaults.logprobs, defaults.shared)
-        self._requests.sampling(defaults.sampling, defaults.stop)  # this refuses bad flags before any item does
         self.seed = with_seed(defaults.sampling, defaults.shared).seed
         if results and self._unfinished:
             self._join_earlier_work(results, self._unfinished)
-        self._options = self._requests.options(defaults.stop, replace(defaults.sampling, seed=self.seed))
+        self._samples = Samples(prepared, defaults, self.seed)
+        groups = defaults.prompt, defaults.stop, replace(defaults.sampling, seed=-1)
+        self._changed_flags = [_changed_fields(group) for group in groups]
+        self._cache_types = cache_choice(prepared.flags.memory)
 
     def _join_earlier_work(self, results: Results, unfinished: Unfinished) -> None:
-        for key, done in results.done.items():  # a process may have stopped between the result and the removal
-            if key in unfinished.origins and done.filled_context is None:
+        for key in list(unfinished.origins):  # a process may have stopped between the result and the removal
+            if (done := results.done(key)) and done.filled_context is None:
                 unfinished.drop(key)
-        earlier = [(results.path, done.origin) for done in results.done.values()]
-        earlier += [(unfinished.folder, origin) for origin in unfinished.origins.values()]
-        if earlier and self.seed != self._defaults.sampling.seed:  # no seed was given
-            self.seed = earlier[0][1]["seed"]
-        for name, now in (("model", self._prepared.identity), ("seed", self.seed)):
-            if place := next((place for place, origin in earlier if origin[name] != now), None):
-                raise BadInput(f"{place} was begun with another {name}. Use that one, or give -o another file.")
+        takes_their_seed = self.seed != self._defaults.sampling.seed  # no seed was given
+        for place, origins in (results.path, results.origins()), (unfinished.folder, unfinished.origins.values()):
+            for origin in origins:
+                if takes_their_seed:
+                    self.seed, takes_their_seed = origin["seed"], False
+                for name, now in ("model", self._prepared.identity), ("seed", self.seed):
+                    if origin[name] != now:
+                        raise BadInput(f"{place} was begun with another {name}. Use that one, or give -o another file.")
 
     def check_earlier_work(self, items: Iterable[Item]) -> None:
         """Refuse a prompt that has changed since it was answered or begun."""
         if not (self._results and self._unfinished):
             return
+        if not (self._results.has_earlier_results or self._unfinished.origins):
+            return
         stale = 0
         for item in items:
-            done = self._done.get(item.key)
+            done = self._results.done(item.key)
             earlier = done.origin if done else self._unfinished.origins.get(item.key)
             if item.fault or earlier is None:
                 continue
@@ -103,19 +84,27 @@ class Work:
         """Those that have no result, or one that a shorter context cut off."""
         return (item for item in items if not self._is_done(item, context))
 
-    def reopen(self, left: Iterable[Item]) -> None:
+    def reopen(self, left: Iterable[Item]) -> int:
+        """Make room for the results of these items, and return their number."""
+        count, redone = 0, set[str]()
+        for item in left:
+            count += 1
+            if self._earlier_result(item):
+                redone.add(item.key)
         if self._results:
-            self._results.reopen({item.key for item in left if not item.fault and item.key in self._done})
+            self._results.reopen(redone)
+        return count
+
+    def _earlier_result(self, item: Item) -> Done | None:
+        return self._results.done(item.key) if self._results and not item.fault else None
 
     def _is_done(self, item: Item, context: int) -> bool:
-        if item.fault or not (done := self._done.get(item.key)):
+        if not (done := self._earlier_result(item)):
             return False
         return done.filled_context is None or done.filled_context >= context
 
     def _origin(self, item: Item) -> dict[str, Any]:
-        defaults, cache = self._defaults, cache_choice(self._prepared.flags.memory)
-        groups = defaults.prompt, defaults.stop, replace(defaults.sampling, seed=-1)
-        flags = [{k: v for k, v in asdict(group).items() if v not in (getattr(type(group), k), [])} for group in groups]
+        defaults, cache = self._defaults, self._cache_types
         # These join the hash only when they are set, so results that were stored without them keep their hash.
         extras = (
             defaults.logprobs,
@@ -125,27 +114,36 @@ class Work:
             None if cache.exact_tail is None else {"exact tail": cache.exact_tail},
         )
         others = [each for each in extras if each is not None]
-        settings = digest([item.fields, flags, cache.key_type, cache.value_type, *others])
+        settings = digest([item.fields, self._changed_flags, cache.key_type, cache.value_type, *others])
         own = {"prompt": item.asked(defaults.shared), "settings": settings}
         return {"version": VERSION, "seed": self.seed, "model": self._prepared.identity} | own
 
     def samples(self, item: Item) -> Iterator[Sample]:
-        """Each opens its run file as it is taken. Every sample after the first finds the prompt in the caches."""
-        question, options = item.question(self._defaults.shared), item.options(self._options)
-        first, parsing = self._requests.builder.build(question, options, spelling_on(item.fields))
-        first.check(self._prepared.context)
-        for index in range(sample_count(item.fields)):
-            seed = (first.sampling.seed + index) % SEEDS
-            yield self._sample(item, index, replace(first, sampling=replace(first.sampling, seed=seed)), parsing)
+        """Each opens its run file as it is taken."""
+        for index, sample in enumerate(self._samples.of(item)):
+            cache, self._cache = self._cache, None  # later jobs find its tokens in the caches
+            if self._unfinished:
+                sample = self._with_run_file(sample, item, self._unfinished.path(item.key, index))
+            yield sample._replace(job=replace(sample.job, prompt_cache=cache))
 
-    def write_answer(self, item: Item, replies: list[dict[str, Any]]) -> None:
-        self._write(self._record(item, replies, self._origin(item)))
+    def write(self, answer: Answer) -> None:
+        item, origin = answer.item, self._origin(answer.item) | answer.place
+        if answer.error:
+            self._write_error(item, answer.error, origin)
+            return
+        self._write(self._record(item, answer.replies, origin))
         # Only an item that failed, or that filled the context, can go on from its run files.
-        if self._unfinished and filled_context(replies) is None:
+        if not self._unfinished or filled_context(answer.replies) is not None:
+            return
+        if not answer.place or item.key in self._unfinished.origins:  # a replica makes no run files
+            self.sync()
             self._unfinished.drop(item.key)
 
-    def write_error(self, item: Item, error: Exception) -> None:
-        origin = self._origin(item)
+    def sync(self) -> None:
+        if self._results:
+            self._results.sync()
+
+    def _write_error(self, item: Item, error: Exception, origin: dict[str, Any]) -> None:
         if item.openai:
             self._write(error_record(self._record_id(item), item.id, item.line, error) | {"batch": origin})
         else:
@@ -168,30 +166,22 @@ class Work:
         else:
             write(json.dumps(record) + "\n")
 
-    def _template_hash(self, item: Item) -> str:
-        """Of what the chat template is, and what it is given besides the messages."""
-        options = item.options(self._options)
-        return digest(
-            [self._requests.template, options.template_variables, options.enable_thinking, options.reasoning_effort]
-        )
+    def _with_run_file(self, sample: Sample, item: Item, path: Path) -> Sample:
+        origin = self._origin(item) | {"key": item.key, "template": self._samples.template_hash(item)}
+        run_file = _run_file(path, item, make_header(self._prepared, sample.job.request, sample.parsing, origin))
+        request = run_file.header.request
+        done = tuple(run_file.tokens[: request.max_tokens])
+        try:
+            request.check(self._prepared.context, len(done))
+        except BadInput:
+            run_file.close()
+            raise
+        sample = self._samples.for_request(request, sample.parsing)
+        return sample._replace(job=replace(sample.job, done=done, state=run_file.state_path), run_file=run_file)
 
-    def _sample(self, item: Item, index: int, request: Request, parsing: ParseSettings) -> Sample:
-        prepared, run_file = self._prepared, None
-        job = Job(request, prepared.drafts.drafting, prompt_cache=self._cache, resumable=("interrupt",))
-        self._cache = None  # later jobs find its tokens in the caches
-        if self._unfinished:
-            origin = self._origin(item) | {"key": item.key, "template": self._template_hash(item)}
-            header = make_header(prepared, request, parsing, origin)
-            run_file = _run_file(self._unfinished.path(item.key, index), item, header)
-            request = run_file.header.request
-            job = replace(job, request=request, done=tuple(run_file.tokens[: request.max_tokens]))
-            job = replace(job, state=run_file.state_path)
-            try:
-                request.check(prepared.context, len(job.done))
-            except BadInput:
-                run_file.close()
-                raise
-        return Sample(job, Reply(request, parsing, prepared.tokenizer.piece, None), run_file)
+
+def _changed_fields(flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in asdict(flags).items() if value not in (getattr(type(flags), name), [])}
 
 
 def _run_file(path: Path, item: Item, header: Header) -> RunFile:

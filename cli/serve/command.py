@@ -1,6 +1,6 @@
 """Reads the server's flags, plans its slots, and puts its parts together."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from cli.load_flags import EngineFlags
 from cli.messages import note, say
 from cli.parsing import StrictCommand, with_flag_groups
 from cli.prepared import Prepared
+from cli.ranks import RankFlags, joined
 from cli.request import FlagRequests
 from cli.serve.flags import ServerFlags, VllmFlags, comma_list
 from cli.serve.other_flags import SERVER_FLAGS
@@ -45,6 +46,7 @@ def serve(
     draft: DraftFlags,
     memory: MemoryFlags,
     devices: DeviceFlags,
+    rank_flags: RankFlags,
 ) -> None:
     """Serve the model over HTTP, as OpenAI, Anthropic and llama-server do. The flags are each request's defaults."""
     # These import the HTTP libraries, which no other command should wait for.
@@ -56,9 +58,12 @@ def serve(
     if prompt.system or prompt.system_file:
         note("-sys has no effect: each request has its own system message")
     flags, slots = vllm.applied(EngineFlags(source, draft, memory, devices), slots)
-    keys = own.keys()
-    _make_folder(own.save_failed)
-    with closing(bound_socket(own.host, own.port)) as listener, Prepared(flags, recovers=True) as prepared:
+    with ExitStack() as held:
+        ranks = held.enter_context(joined(rank_flags, flags))
+        keys = own.keys()
+        _make_folder(own.save_failed)
+        listener = held.enter_context(closing(bound_socket(own.host, own.port)))
+        prepared = held.enter_context(Prepared(flags, recovers=True, ranks=ranks))
         if not keys and not is_local(listener):
             say(f"warning: anyone who can reach {own.host} can use the model; set a key with --api-key")
         requests = FlagRequests(prepared, prompt)

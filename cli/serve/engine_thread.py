@@ -54,6 +54,9 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._run, args=(on_ready, on_failure), daemon=True)
         self._thread.start()
+        if self._setup.ranks:  # an idle server must notice a lost rank too
+            lost = asyncio.wrap_future(self._setup.ranks.ring.failure)
+            lost.add_done_callback(lambda _: on_failure(lost.result()))
 
     def check_room(self, count: int) -> None:
         if self._is_stopping:
@@ -82,8 +85,11 @@ class EngineThread:
         self._command(lambda: None)
 
     def join(self) -> None:
-        """A thread that is loading the model does not end until its worker is closed."""
-        self._thread.join(0.5)
+        """A thread that is loading the model does not end until its worker is closed.
+
+        With several ranks the steps run in that thread, and the process must not free their memory during one.
+        """
+        self._thread.join(None if self._setup.ranks and self.is_ready else 0.5)
 
     def _command(self, command: Callable[[], None]) -> None:
         self._commands.put(command)

@@ -1,9 +1,10 @@
 """The devices that a model can be placed on: this machine's, or made-up ones."""
 
+import os
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +21,7 @@ class Device:
     description: str = ""
     capability: int = 0  # of a card: 90 for sm_90
     has_fma: bool = True  # the CPU's portable kernels lack fused multiply-add, and so round differently
+    rank: int = 0  # of its host, if the model is split over several. The other ranks' names end as in "CUDA0@1".
 
     @property
     def kind(self) -> str:
@@ -33,11 +35,16 @@ class Device:
 class Machine:
     cpu: Device
     gpus: tuple[Device, ...] = ()
+    others: tuple["Machine", ...] = ()  # ranks 1, 2 and so on, if the model is split over hosts
+
+    def on_rank(self, rank: int) -> "Machine":
+        cpu, *gpus = (replace(each, name=f"{each.name}@{rank}", rank=rank) for each in (self.cpu, *self.gpus))
+        return Machine(cpu, tuple(gpus))
 
     def named(self, flag: str, names: str) -> tuple[Device, ...]:
         if names.strip().lower() == "none":
             return ()
-        known = {device.name: device for device in (*self.gpus, self.cpu)}
+        known = {device.name: device for host in (self, *self.others) for device in (*host.gpus, host.cpu)}
         wanted = [name.strip().upper() for name in names.split(",")]
         for name in wanted:
             if name not in known:
@@ -79,13 +86,33 @@ def this_machine(
     return Machine(Device("CPU", "cpu", free_host_memory(), has_fma=best_isa().fuses), gpus)
 
 
+def share_of_host(machine: Machine) -> Machine:
+    """The ranks that torchrun starts on one host share its memory equally, and take its cards in turn."""
+    own, count = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return Machine(replace(machine.cpu, free=machine.cpu.free // count), machine.gpus[own::count])
+
+
 def assumed_machine(sizes: str) -> Machine:
     """This machine's CPU, and cards with the free memory in a list such as `48G,48G,32G`."""
-    gpus = []
-    for index, size in enumerate(sizes.split(",")):
-        match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MG])(?:i?B)?", size.strip(), re.I)
-        if not match:
-            raise BadInput(f"--assume-devices has {size!r}. Write sizes such as 48G,24G,8192M.")
-        free = int(float(match[1]) * (1 << 20 if match[2] in "Mm" else 1 << 30))
-        gpus.append(Device(f"CUDA{index}", "cuda", free, "assumed"))
-    return Machine(Device("CPU", "cpu", free_host_memory()), tuple(gpus))
+    example = "--assume-devices has {!r}. Write sizes such as 48G,24G,8192M."
+    return _with_cards(free_host_memory(), [_size(size, example) for size in sizes.split(",")])
+
+
+def assumed_hosts(sizes: str) -> Machine:
+    """Hosts with the free memory in a list such as `128G+24G+24G,64G`: each one's RAM, and then its cards."""
+    example = "--assume-hosts has {!r}. Write each host's RAM and then its cards, such as 128G+24G+24G,64G."
+    hosts = [[_size(size, example) for size in host.split("+")] for host in sizes.split(",")]
+    first, *others = (_with_cards(ram, cards) for ram, *cards in hosts)
+    return replace(first, others=tuple(machine.on_rank(rank) for rank, machine in enumerate(others, 1)))
+
+
+def _size(text: str, refusal: str) -> int:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MG])(?:i?B)?", text.strip(), re.I)
+    if not match:
+        raise BadInput(refusal.format(text))
+    return int(float(match[1]) * (1 << 20 if match[2] in "Mm" else 1 << 30))
+
+
+def _with_cards(ram: int, cards: list[int]) -> Machine:
+    gpus = (Device(f"CUDA{index}", "cuda", free, "assumed") for index, free in enumerate(cards))
+    return Machine(Device("CPU", "cpu", ram), tuple(gpus))

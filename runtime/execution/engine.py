@@ -9,6 +9,7 @@ import numpy as np
 from runtime.backends.backend import Backend
 from runtime.backends.compile_progress import showing_compilation
 from runtime.backends.sampling_rule import NOT_FINITE
+from runtime.backends.sizes import BatchShape
 from runtime.errors import RunFailure
 from runtime.execution.checks import NotFinite
 from runtime.execution.devices import Device
@@ -17,6 +18,8 @@ from runtime.execution.plan import ModelPlan
 from runtime.execution.program import Watch
 from runtime.execution.rows import Outcome, Pick, Rows
 from runtime.execution.stage_loader import stage_loaders
+from runtime.execution.stage_state import StageState
+from runtime.execution.state_store import StateStore
 from runtime.execution.step_guard import StepGuard, step_place
 
 
@@ -43,6 +46,27 @@ class Blaming:
             raise RunFailure(f"{place} failed, with {state}: {error}") from error
 
 
+def load_stages(placed: ModelPlan, backends: Mapping[Device, Backend], watch: Watch | None = None) -> list[LoadedStage]:
+    """With all their steps captured."""
+    with stage_loaders(placed, backends) as loaders:
+        stages = [LoadedStage(placed.model, s.units, each) for s, each in zip(placed.stages, loaders, strict=True)]
+    with showing_compilation():
+        for stage in stages:
+            for shape in placed.settings.shapes:
+                stage.prepare(shape, placed.settings.graphs, watch)
+    return stages
+
+
+def launch_in_order(name: str, stages: Sequence[LoadedStage], step: Sequence[Rows], shape: BatchShape) -> None:
+    count, previous = row_count(step), None
+    for stage in stages:
+        with Blaming(name, stage.backend, step):
+            if previous:
+                stage.take_over(previous, count)
+            stage.launch(step, shape, count)
+        previous = stage
+
+
 class Engine:
     """Runs steps. Everything is allocated, compiled and captured here in the constructor, and never again."""
 
@@ -53,8 +77,8 @@ class Engine:
         self.settings = settings
         self.context = settings.context
         self.chunk = settings.prompt_rows
-        with stage_loaders(placed, backends) as loaders:
-            self.stages = [LoadedStage(model, s.units, each) for s, each in zip(placed.stages, loaders, strict=True)]
+        self.stages = load_stages(placed, backends, watch)
+        self.stage_count = len(self.stages)  # of the whole model
         assert self.stages[-1].sampler
         self.sampler = self.stages[-1].sampler
         self.taps = self.stages[-1].handed_on[-1]  # of the last step's rows, if the model is tapped
@@ -62,11 +86,11 @@ class Engine:
         self._backends = [backends[device] for device in placed.devices]
         self.backend_names = "+".join(sorted({backend.name for backend in self._backends}))
         self._guard = StepGuard(self.name, self.stages[0].backend, settings, self.vocabulary)
-        with showing_compilation():
-            for stage in self.stages:
-                for shape in settings.shapes:
-                    stage.prepare(shape, settings.graphs, watch)
         self.captures = sum(program.captures for stage in self.stages for program in stage.programs.values())
+
+    def state_store(self, head: StageState | None = None) -> StateStore:
+        """`head` is the state of a draft head, which shares the model's slots and pages."""
+        return StateStore(self.states, head)
 
     @contextmanager
     def aborting_when(self, condition: Callable[[], bool]) -> Iterator[None]:
@@ -81,14 +105,7 @@ class Engine:
 
     def step(self, step: Sequence[Rows]) -> list[Outcome]:
         """Pick the token that follows each scored row."""
-        shape, count = self._guard.shape_of(step, self.settings.shapes), row_count(step)
-        previous = None
-        for stage in self.stages:
-            with Blaming(self.name, stage.backend, step):
-                if previous:
-                    stage.take_over(previous, count)
-                stage.launch(step, shape, count)
-            previous = stage
+        launch_in_order(self.name, self.stages, step, self._guard.shape_of(step, self.settings.shapes))
         return self._collect(step)
 
     def step_alone(self, rows: Rows) -> list[Pick]:

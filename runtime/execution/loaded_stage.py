@@ -54,7 +54,9 @@ class LoadedStage:
             logits = model.architecture.logits(loader.short())
             self.sampler = Sampler(self.backend, loader.settings, loader.batch(BatchKind.SCORED), logits)
             self._parts.append(self.sampler)
-        self._taken = model.carried(loader, units.start)
+        # How many of a sequence's earlier tokens a step reads.
+        self.lookback = max((table.order for table, _ in self._lookups), default=0)
+        self.taken = model.carried(loader, units.start)
         self.handed_on = model.carried(loader, units.stop)
 
     def prepare(self, shape: BatchShape, graphs: bool, watch: Watch | None) -> None:
@@ -62,7 +64,7 @@ class LoadedStage:
         self.programs[shape] = Program(self._parts, self.backend, batch, graphs, watch)
 
     def take_over(self, previous: "LoadedStage", row_count: int) -> None:
-        for source, target in zip(previous.handed_on, self._taken, strict=True):
+        for source, target in zip(previous.handed_on, self.taken, strict=True):
             copy_rows(source, target, row_count)
 
     def launch(self, step: Sequence[Rows], shape: BatchShape, row_count: int) -> None:

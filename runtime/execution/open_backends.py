@@ -24,7 +24,7 @@ def open_backend(
         from runtime.backends.cuda.backend import CudaBackend
         from runtime.backends.cuda.device import Card
 
-        return CudaBackend(Card(int(device.name.removeprefix("CUDA"))))
+        return CudaBackend(Card(int(device.name.removeprefix("CUDA").partition("@")[0])))
     if device.backend == "reference":
         from runtime.backends.reference.backend import ReferenceBackend
 

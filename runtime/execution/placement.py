@@ -22,6 +22,8 @@ class PlacementRequest:
     shares: tuple[float, ...] = ()  # one for each device; none goes by free memory
     offloaded: int | None = None  # how many of the last units go to the devices; None is as many as fit
     hosted: frozenset[int] | None = None  # the layers whose experts stay on the CPU; None is as few as can be
+    # The CPU of each rank, if the model is split over hosts. Then all units go to `devices`, and rank 0's come last.
+    cpus: tuple[Device, ...] = ()
 
     def choices(self) -> list["PlacementRequest"]:
         """The ways to settle what is open, best first. Experts leave the devices before layers: most are idle."""
@@ -31,17 +33,29 @@ class PlacementRequest:
             return [replace(self, offloaded=self.offloaded or 0, hosted=self.hosted or frozenset())]
         hosts = [frozenset(movable[:n]) for n in range(len(movable) + 1)] if self.hosted is None else [self.hosted]
         choices = [replace(self, offloaded=most, hosted=hosted) for hosted in hosts]
+        if self.cpus:
+            return choices
         return choices + [replace(choices[-1], offloaded=count) for count in reversed(range(most))]
 
     def place(self, cpu: Device, margin: int) -> Placement:
         count = len(self.model.units)
         first = max(count - (self.offloaded or 0), 0) if self.devices else count
         lengths = _in_proportion(count - first, self.shares) if self.shares else self._by_free_memory(first, margin)
+        if self.cpus:
+            self._give_rank_0_the_output(lengths)
         ends = list(accumulate(lengths, initial=first))
         runs = [(cpu, range(first)), *zip(self.devices, map(range, ends, ends[1:]), strict=False)]
         return tuple(self._stage(device, units, cpu) for device, units in runs if units)
 
+    def _give_rank_0_the_output(self, lengths: list[int]) -> None:
+        last_used = max(index for index, length in enumerate(lengths) if length)
+        if self.devices[last_used].rank:
+            lengths[last_used] -= 1
+            lengths[-1] += 1
+
     def _stage(self, device: Device, units: range, cpu: Device) -> Stage:
+        if device.rank:
+            cpu = self.cpus[device.rank]
         hosted = (self.hosted or frozenset()) & {index for unit in units for index in self.model.units[unit].experts}
         return Stage(device, units, cpu, hosted) if hosted and device != cpu else Stage(device, units)
 

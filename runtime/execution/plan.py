@@ -28,6 +28,9 @@ class ModelPlan:
     def hosted(self) -> frozenset[int]:
         return frozenset().union(*(stage.hosted for stage in self.stages))
 
+    def on_rank(self, rank: int) -> "ModelPlan":
+        return replace(self, stages=tuple(stage for stage in self.stages if stage.device.rank == rank))
+
     def needs(self, device: Device) -> list[Requirements]:
         """Of each stage on the device, and of each stage whose experts it hosts."""
         found = []
@@ -85,9 +88,13 @@ class Plan:
 
     @property
     def repacked_bytes(self) -> int:
-        """Of the weights that the CPU's back end reads."""
-        own = (use for use in self.uses if use.device.backend == "cpu")
+        """Of the weights that the CPU's back end reads, on the host that has the last stage."""
+        own = (use for use in self.uses if use.device.backend == "cpu" and use.device.rank == self._last_rank)
         return sum(use.target.weights + use.target.mapped + use.drafter_weights for use in own)
+
+    @property
+    def _last_rank(self) -> int:
+        return self.target.stages[-1].device.rank
 
     @property
     def can_map(self) -> bool:

@@ -183,7 +183,8 @@ def _matrix_and_cache_bytes(placed: ModelPlan, device: Device, matrices: list[St
 def stage_loaders(placed: ModelPlan, backends: Mapping[Device, Backend]) -> Iterator[list[StageLoader]]:
     """One for each stage. The weights are whole once the block ends."""
     model = placed.model
-    fresh = model.tensors.difference(*(backend.loaded for backend in backends.values()))
+    tensors = Requirements.of(needs for device in placed.devices for needs in placed.needs(device)).tensors
+    fresh = tensors.difference(*(backend.loaded for backend in backends.values()))
     size = sum(tensor.nbytes for tensor in fresh if len(tensor.shape) > 1)
     with progress_bar(f"loading {model.file.path.name}", size, "B") as bar, ExitStack() as loading:
         for device, backend in backends.items():

@@ -28,7 +28,7 @@ class PrefixHit(NamedTuple):
 class StatePool:
     def __init__(self, store: StateStore, settings: EngineSettings, idle_pages: int = 0) -> None:
         self.store = store
-        self.is_recurrent = bool(store.by_slot)
+        self.is_recurrent = store.is_recurrent
         self.tree = PrefixTree(settings.pages, idle_pages)
         self.snapshots = Snapshots(settings.snapshots if self.is_recurrent else 0)
         self._context = settings.context

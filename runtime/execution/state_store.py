@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
+import numpy as np
+
+from runtime.backends.host_tensor import HostTensor, host_tensor, torch_tensor, type_name
 from runtime.backends.sizes import ceil_div
 from runtime.execution.stage_state import SlotMemory, StageState
 
@@ -14,13 +17,45 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-def _add(named: dict[str, T], owner: str, added: dict[str, T]) -> None:
+def add_named(named: dict[str, T], added: dict[str, T], owner: str = "") -> None:
     """Stages that read one layer's keys and values each have a cache of that name. Later ones are marked."""
     for name, item in added.items():
         name = owner + name
         while name in named:
             name += " again"
         named[name] = item
+
+
+class SavedTensor(Protocol):
+    """The bytes of a tensor, for a state file. Its entries are its pages, or its snapshots."""
+
+    @property
+    def entry_bytes(self) -> int: ...
+
+    def read(self, indices: Sequence[int]) -> bytes: ...
+
+    def write(self, indices: Sequence[int], data: bytes) -> None:
+        """`data` may end before the last entry does."""
+
+
+class _LocalTensor:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self.entry_bytes = tensor[0].nbytes
+
+    def read(self, indices: Sequence[int]) -> bytes:
+        return b"".join(self._tensor[index].cpu().numpy().tobytes() for index in indices)
+
+    def write(self, indices: Sequence[int], data: bytes) -> None:
+        as_tensor = host_tensor if isinstance(self._tensor, HostTensor) else torch_tensor
+        for number, index in enumerate(indices):
+            stored = memoryview(data)[number * self.entry_bytes :][: self.entry_bytes]
+            rows = np.frombuffer(stored, type_name(self._tensor.dtype)).reshape(-1, *self._tensor.shape[2:])
+            self._tensor[index][: len(rows)].copy_(as_tensor(rows))
+
+
+def _saved(tensors: dict[str, Tensor]) -> dict[str, SavedTensor]:
+    return {name: _LocalTensor(tensor) for name, tensor in tensors.items()}
 
 
 class StateStore:
@@ -34,9 +69,12 @@ class StateStore:
         self.by_slot: dict[str, SlotMemory] = {}
         self.by_snapshot: dict[str, Tensor] = {}
         for owner, state in owners:
-            _add(self.by_page, owner, state.by_page())
-            _add(self.by_slot, owner, state.by_slot())
-            _add(self.by_snapshot, owner, state.snapshots)
+            add_named(self.by_page, state.by_page(), owner)
+            add_named(self.by_slot, state.by_slot(), owner)
+            add_named(self.by_snapshot, state.snapshots, owner)
+        self.is_recurrent = bool(self.by_slot)
+        self.saved_pages = _saved(self.by_page)
+        self.saved_snapshots = _saved(self.by_snapshot)
 
     def copy_page(self, source: int, target: int) -> None:
         for pages in self.by_page.values():

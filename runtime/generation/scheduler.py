@@ -18,7 +18,6 @@ from runtime.drafters.drafters import Drafters
 from runtime.errors import REQUEST_ERRORS
 from runtime.execution.rows import Outcome, Rows
 from runtime.execution.state_pool import StatePool
-from runtime.execution.state_store import StateStore
 from runtime.generation.admission import Admission
 from runtime.generation.events import Event, Failed, Note, Report, Usage
 from runtime.generation.prefill_budget import PrefillBudget
@@ -32,7 +31,7 @@ _PIPELINED_CHUNKS = 16  # for each stage of a split model. No request joins unti
 _OLDEST_SHARE = 4  # the oldest prompt gets at least one in so many of a step's prompt rows
 
 
-class _Work(NamedTuple):
+class Work(NamedTuple):
     """One request's part of a step."""
 
     request: RequestState
@@ -50,7 +49,7 @@ class Scheduler:
     ) -> None:
         """`is_cancel_on_its_way` is asked during a step of prompt chunks alone, which can take a CPU minutes."""
         settings = engine.settings
-        store = StateStore(engine.states, draft_model.shared_state if draft_model else None)
+        store = engine.state_store(draft_model.shared_state if draft_model else None)
         self.pool = StatePool(store, settings, serving.idle_pages if serving else 0)
         self._drafters = Drafters(draft_model, reuses_prefixes=settings.snapshots > 0 or settings.slots > 1)
         self.engine = engine
@@ -60,7 +59,7 @@ class Scheduler:
         self._announced = set[RequestState]()  # their `before_admission` has been called
         self._running: list[RequestState] = []  # oldest first
         self._budget = PrefillBudget(expects_arrivals=serving is not None)
-        self._pipelined: list[_Work] = []  # chunks that the pipeline has not finished
+        self._pipelined: list[Work] = []  # chunks that the pipeline has not finished
         self._pipeline: Iterator[list[Outcome]] = iter(())
         self._reports: list[Report] = []
 
@@ -165,25 +164,44 @@ class Scheduler:
 
     # Filling a step
 
-    def _make_room(self) -> list[RequestState]:
+    def _fill_step(self, requests: list[RequestState]) -> tuple[list[Work], float]:
+        """The work of these running requests, and the time at which their step began."""
+        decoding = self._make_room(requests)
+        for request in decoding:
+            if events := request.before_decoding():
+                self._report(request, events)
+        start = time.perf_counter()
+        chunks = self._prompt_chunks(requests, len(decoding))
+        return (self._verifications(decoding, chunks) + chunks if decoding else chunks), start
+
+    def _make_room(self, requests: list[RequestState]) -> list[RequestState]:
         """Give each decoding request pages for its next rows, and return those requests. The newest ones give way."""
         decoding = []
-        for request in list(self._running):
+        for request in requests:
             while request.is_running and not request.needs_prefill:
                 sequence = request.sequence
                 if self.pool.reserve(sequence, len(sequence.tokens)):
                     decoding.append(request)
                     break
+                if not self._can_preempt(self._running[-1]):
+                    break
                 self._preempt(self._running[-1])
         return decoding
 
-    def _prompt_chunks(self, decoding: int) -> list[_Work]:
+    def _can_preempt(self, request: RequestState) -> bool:
+        return True
+
+    def _draft_limit(self, request: RequestState) -> int:
+        return min(MAX_SPAN_ROWS, request.generation.room) - 1
+
+    def _prompt_chunks(self, requests: list[RequestState], decoding: int) -> list[Work]:
         """The shortest prompt goes first, but the oldest always gets a share of the rows."""
         settings = self.engine.settings
-        prefilling = [request for request in self._running if request.needs_prefill]
+        prefilling = [request for request in requests if request.needs_prefill and request.is_running]
         if not prefilling:
             return []
-        room = min(self.engine.chunk, settings.width - decoding, self._budget.prompt_rows(decoding))
+        budget = self._budget.prompt_rows(sum(not request.needs_prefill for request in self._running))
+        room = min(self.engine.chunk, settings.width - decoding, budget)
         oldest = prefilling[0]
         reserved = min(room // _OLDEST_SHARE, oldest.unread)
         scored_room = settings.scored_rows - decoding - len(prefilling)  # beyond one row for each
@@ -198,29 +216,29 @@ class Scheduler:
                 except REQUEST_ERRORS as error:
                     self._fail(request, error)
                     continue
-                work.append(_Work(request, rows))
+                work.append(Work(request, rows))
                 room -= len(rows.ids)
                 scored_room -= max(rows.scored - 1, 0)
         return work
 
-    def _verifications(self, decoding: list[RequestState], chunks: list[_Work]) -> list[_Work]:
+    def _verifications(self, decoding: list[RequestState], chunks: list[Work]) -> list[Work]:
         settings = self.engine.settings
         rows = len(decoding) + sum(len(each.rows.ids) for each in chunks)
         scored = len(decoding) + sum(each.rows.scored for each in chunks)
         spare_rows = min(settings.width - rows, settings.scored_rows - scored)
-        asks = [Ask(request.drafted, min(MAX_SPAN_ROWS, request.generation.room) - 1) for request in decoding]
+        asks = [Ask(request.drafted, self._draft_limit(request)) for request in decoding]
         work = []
         for request, draft in zip(decoding, self._drafters.propose(asks, rows, spare_rows), strict=True):
             try:
-                work.append(_Work(request, request.verify_rows(draft), draft))
+                work.append(Work(request, request.verify_rows(draft), draft))
             except REQUEST_ERRORS as error:
                 self._fail(request, error)
         return work
 
-    def _start_pipeline(self, first: _Work) -> list[_Work]:
+    def _start_pipeline(self, first: Work) -> list[Work]:
         """On a split model, the stages read consecutive chunks of one prompt at once. Return the next step's work."""
         request, chunk = first.request, len(first.rows.ids)
-        most = min(_PIPELINED_CHUNKS * len(self.engine.stages), self._budget.prompt_rows(0) // chunk)
+        most = min(_PIPELINED_CHUNKS * self.engine.stage_count, self._budget.prompt_rows(0) // chunk)
         if most < 2 or first.rows.end == request.next_stop() or request.scores_prompt:
             return [first]
         try:
@@ -228,26 +246,25 @@ class Scheduler:
         except REQUEST_ERRORS as error:
             self._fail(request, error)
             return []
-        self._pipelined = [_Work(request, rows) for rows in chunks]
+        self._pipelined = [Work(request, rows) for rows in chunks]
         self._pipeline = self.engine.pipeline([[rows] for rows in chunks])
         return self._pipelined[:1]
 
     # Running it
 
     def _run_step(self) -> None:
-        decoding = [] if self._pipelined else self._make_room()
-        for request in decoding:
-            if events := request.before_decoding():
-                self._report(request, events)
-        start = time.perf_counter()
-        work = self._pipelined[:1] or self._prompt_chunks(len(decoding))
-        if decoding:
-            work = self._verifications(decoding, work) + work
-        elif len(work) == 1 and not self._pipelined and len(self.engine.stages) > 1:
-            work = self._start_pipeline(work[0])
+        if self._pipelined:
+            work, start = self._pipelined[:1], time.perf_counter()
+        else:
+            work, start = self._fill_step(list(self._running))
+            if len(work) == 1 and work[0].draft is None and self.engine.stage_count > 1:
+                work = self._start_pipeline(work[0])
         launch = time.perf_counter()
-        if not work or not (outcomes := self._launch(work)):
-            return
+        if work and (outcomes := self._launch(work)):
+            self._conclude(work, outcomes, start, launch)
+
+    def _conclude(self, work: list[Work], outcomes: list[Outcome], start: float, launch: float) -> None:
+        """`start` is when the step began, with its drafts. `launch` is when the engine began on it."""
         committed = [rows for rows in map(self._take, work, outcomes) if rows]
         rows = sum([len(each.rows.ids) for each in work])
         self._drafters.observe(committed, rows, time.perf_counter() - launch)
@@ -257,7 +274,7 @@ class Scheduler:
             if each.request in self._ids:
                 self._settle(each, seconds)
 
-    def _launch(self, work: list[_Work]) -> list[Outcome] | None:
+    def _launch(self, work: list[Work]) -> list[Outcome] | None:
         """Return None if all the step's requests were cancelled during it."""
         if work[0].draft is not None:
             return self.engine.step([each.rows for each in work])
@@ -273,7 +290,7 @@ class Scheduler:
         del self._pipelined[0]
         return outcomes
 
-    def _take(self, work: _Work, outcome: Outcome) -> CommittedRows | None:
+    def _take(self, work: Work, outcome: Outcome) -> CommittedRows | None:
         """Accept and commit. Return None if the request has failed."""
         request, rows, draft = work
         logits = None
@@ -292,7 +309,7 @@ class Scheduler:
         self._report(request, taken)
         return CommittedRows(request.drafted, rows.position, len(taken), outcome.first_row, False)
 
-    def _settle(self, work: _Work, seconds: float) -> None:
+    def _settle(self, work: Work, seconds: float) -> None:
         """The drafters have followed the step, so other requests can now share its rows."""
         request, rows, draft = work
         stats = request.generation.stats

@@ -53,6 +53,8 @@ def _target_placement(
     cache_types = _cache_types(target, placing, own)
     settings = EngineSettings(longest_context(target, options), options.chunk, options.graphs, cache_types, snapshots)
     settings = replace(settings, map_limit=weight_folder.room(options.map_limit))
+    if machine.others:
+        return _over_hosts(machine, PlacementRequest(target, settings), options, frontend)
     devices = machine.gpus if placing.devices is None else machine.named(own.spell("devices"), placing.devices)
     if options.main_device is not None:
         devices = _main_device(devices, options.main_device, frontend)
@@ -65,16 +67,46 @@ def _target_placement(
     return PlacementRequest(target, settings, devices, shares, _offloaded(target, placing, options.fit), hosted)
 
 
+def _over_hosts(
+    machine: Machine, request: PlacementRequest, options: LoadOptions, frontend: Frontend
+) -> PlacementRequest:
+    """Each rank offers its cards, or its CPU if it has none. The options list devices by rank, from rank 0 on."""
+    placing, own, hosts = options.placing, _within(frontend, "placing."), (machine, *machine.others)
+    cpus = tuple(host.cpu for host in hosts)
+    if placing.devices is None:
+        devices = tuple(device for host in hosts for device in host.gpus or [host.cpu])
+    else:
+        devices = machine.named(own.spell("devices"), placing.devices) or cpus
+    if all(device.rank for device in devices):
+        raise BadInput(f"{own.spell('devices')} names no device of rank 0, which must hold the output head.")
+    offloaded = _offloaded(request.model, placing, options.fit)
+    if options.main_device is not None or (offloaded is not None and offloaded < len(request.model.units)):
+        advice = f"Choose devices with {own.spell('devices')}, and their shares with {frontend.spell('shares')}"
+        raise BadInput(f"A model that is split over hosts takes no -sm none, and no {own.spell('layers')} N. {advice}.")
+    shares = _shares(options.shares, len(devices), frontend)
+    order = sorted(range(len(devices)), key=lambda index: devices[index].rank or len(hosts))  # rank 0 comes last
+    return replace(
+        request,
+        devices=tuple(devices[index] for index in order),
+        shares=tuple(shares[index] for index in order) if shares else (),
+        offloaded=offloaded,
+        hosted=hosted_layers(request.model, placing, own),
+        cpus=cpus,
+    )
+
+
 def _drafter_placement(
     machine: Machine, drafter: Model, target: PlacementRequest, options: LoadOptions, frontend: Frontend
 ) -> PlacementRequest:
-    placing, devices = options.draft.placing, target.devices
+    placing, devices = options.draft.placing, tuple(device for device in target.devices if not device.rank)
     # A drafter cannot change the text, so it does without exact copies and the snapshots that they need.
     settings = replace(target.settings, cache_types=with_tail(_cache_types(drafter, placing, frontend), 0))
     if not isinstance(drafter, DraftHead):  # a head's state is saved with the target's
         settings = replace(settings, snapshots=0)
     if placing.devices is not None:
         devices = machine.named(frontend.spell("devices"), placing.devices)
+        if any(device.rank for device in devices):
+            raise BadInput(f"{frontend.spell('devices')} names a device of another rank. A drafter runs on rank 0.")
         if isinstance(drafter, DraftHead) and len(devices) > 1:
             frontend.note(f"a draft head stays on one device, so it goes to {devices[0].name}")
             devices = devices[:1]

@@ -1,5 +1,7 @@
 """What the bits of the logits depend on, besides the model and the cache type."""
 
+from importlib.metadata import version
+
 from runtime.execution.plan import ModelPlan
 
 ARITHMETIC = 1  # rises with any change of a kernel that changes a result's bits
@@ -41,6 +43,11 @@ def arithmetic_version(placed: ModelPlan) -> int:
     """Both numbers only rise, so their sum changes whenever either does."""
     uses_cuda = any(device.backend == "cuda" for device in placed.devices)
     return ARITHMETIC + (CUDA_REVISION if uses_cuda else 0)
+
+
+def release() -> str:
+    """Hosts that work together must agree on this."""
+    return f"longdraft {version('longdraft')} with arithmetic {ARITHMETIC}.{CUDA_REVISION}"
 
 
 def device_kinds(placed: ModelPlan) -> list[str]:

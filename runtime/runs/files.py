@@ -92,13 +92,22 @@ class Journal:
 
     def add(self, record: Any, sync: bool = False) -> None:
         """The system has the line at once, and the disk within about a second."""
-        try:
+        with self._naming_errors():
             line = as_line(record)
             while line:
                 line = line[self._file.write(line) :]
-            if sync or time.monotonic() - self._synced > _SYNC_SECONDS:
-                os.fsync(self._file.fileno())
-                self._synced = time.monotonic()
+        if sync or time.monotonic() - self._synced > _SYNC_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        with self._naming_errors():
+            os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise OSError(f"Cannot write {self.path}: {error.strerror}. What it holds so far is kept.") from error
 

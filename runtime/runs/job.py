@@ -1,7 +1,10 @@
 """What a worker is asked to load, and what to generate. Both cross a process boundary, and neither needs torch."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from runtime.drafters.settings import DraftSettings
 from runtime.execution.plan import Plan
@@ -9,12 +12,25 @@ from runtime.generation.events import StopReason
 from runtime.generation.serving import Serving
 from runtime.request import Request
 
+if TYPE_CHECKING:
+    from runtime.ranks.leader import Leader
+
+_SILENT_SECONDS = 300
+_SLOWEST_PREFILL = 2e10  # bytes of weights times tokens, in a second. Two AVX-512 cores reach six times this.
+
 
 @dataclass(frozen=True)
 class Setup:
     plan: Plan
     threads: int | None = None
     serving: Serving | None = None
+    ranks: Leader | None = None  # if the model is split over hosts. The worker is then in the command's own process.
+
+    @property
+    def longest_step_seconds(self) -> float:
+        """A step that takes longer counts as hung."""
+        weights = sum(use.target.weights + use.target.mapped for use in self.plan.uses)
+        return _SILENT_SECONDS + weights * self.plan.target.settings.width / _SLOWEST_PREFILL
 
 
 @dataclass(frozen=True)

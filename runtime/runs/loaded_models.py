@@ -22,6 +22,7 @@ from runtime.execution.program import Watch
 from runtime.generation.constraint import Constraint, grammar_tokenizer
 from runtime.generation.events import Event, Opened
 from runtime.generation.generation import Generation
+from runtime.generation.overlapping import OverlappingScheduler
 from runtime.generation.request_state import RequestState
 from runtime.generation.scheduler import Scheduler, run_alone
 from runtime.models.draft_head import DraftHead
@@ -38,6 +39,14 @@ def _check_files(plan: Plan) -> None:
         raise RunFailure(change)  # the run can recover without its drafter
 
 
+def _load_target(setup: Setup, backends: Mapping[Device, Backend], watch: Watch | None) -> Engine:
+    if not setup.ranks:
+        return Engine(setup.plan.target, backends, watch)
+    from runtime.ranks.ring_engine import RingEngine  # it imports torch
+
+    return RingEngine(setup.plan.target, backends, setup.ranks, setup.longest_step_seconds)
+
+
 def _load_draft_model(plan: Plan, backends: Mapping[Device, Backend], target: Engine) -> DraftModel | None:
     if not plan.drafter:
         return None
@@ -51,15 +60,17 @@ class LoadedModels:
         self._is_cancel_on_its_way = is_cancel_on_its_way
 
     def load(self, setup: Setup, watch: Watch | None = None) -> Iterator[Opened]:
-        plan, backends = setup.plan, open_backends(setup.plan, setup.threads)
+        plan = setup.plan
+        backends = open_backends(Plan(plan.target.on_rank(0), plan.drafter), setup.threads)
         yield Opened({device.name: backend.description for device, backend in backends.items()})
         _check_files(plan)
         try:
-            self.engine = Engine(plan.target, backends, watch)
+            self.engine = _load_target(setup, backends, watch)
             model = _load_draft_model(plan, backends, self.engine)
         finally:
             _check_files(plan)  # a file that changed during the load is also the true cause of any error in it
-        self.scheduler = Scheduler(self.engine, model, self._is_cancel_on_its_way, setup.serving)
+        scheduler_class = OverlappingScheduler if setup.ranks else Scheduler
+        self.scheduler = scheduler_class(self.engine, model, self._is_cancel_on_its_way, setup.serving)
         self._tokenizer = Tokenizer(plan.target.model.file)
         self._files = StateFiles(plan, self.scheduler.pool)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gguf_loader.errors import BadInput
+from runtime.runs.disk_map import DiskMap
 from runtime.runs.files import Journal, as_line, parsed, replacing
 
 VERSION = 1
@@ -59,13 +60,24 @@ def _is_torn(line: bytes) -> bool:
 class Results:
     def __init__(self, path: Path) -> None:
         self.path, self._journal = path, Journal(path, os.O_CREAT)
-        self.done: dict[str, Done] = {}
+        self._done = DiskMap()  # of the earlier runs, by the item's key
         self._has_errors = False
         for record in self._records():
             if _is_error(record):
                 self._has_errors = True
             else:
-                self.done[_key(record)] = Done.of(record)
+                self._done[_key(record)] = Done.of(record)
+
+    @property
+    def has_earlier_results(self) -> bool:
+        return bool(self._done)
+
+    def done(self, key: str) -> Done | None:
+        found = self._done.get(key)
+        return Done(*found) if found else None
+
+    def origins(self) -> Iterator[dict[str, Any]]:
+        return (Done(*each).origin for each in self._done.values())
 
     def _records(self) -> Iterator[Record]:
         for number, line in enumerate(self._journal.lines(), 1):
@@ -83,7 +95,7 @@ class Results:
 
     def reopen(self, redone: set[str]) -> None:
         """Drop a torn last line, the errors, and the results that are about to be replaced."""
-        if not self._has_errors and redone.isdisjoint(self.done):
+        if not self._has_errors and not redone:
             self._journal.mend()
             return
         with replacing(self.path.resolve()) as file:
@@ -94,7 +106,12 @@ class Results:
         replaced.close()
 
     def add(self, record: Record) -> None:
-        self._journal.add(record, sync=True)
+        """The record outlasts this process at once, and a power cut after the next `sync`."""
+        self._journal.add(record)
+
+    def sync(self) -> None:
+        self._journal.sync()
 
     def close(self) -> None:
+        self._done.close()
         self._journal.close()

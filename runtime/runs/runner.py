@@ -8,7 +8,7 @@ from socket import socket
 from typing import TypeVar, cast
 
 from gguf_loader.errors import BadInput
-from runtime.errors import REQUEST_ERRORS, RunFailure
+from runtime.errors import REQUEST_ERRORS, RanksLost, RunFailure
 from runtime.execution.devices import Device, probe_here
 from runtime.generation.events import Event, Failed, Finished, Note, Opened, Report, Token, Usage
 from runtime.runs import recovery
@@ -19,14 +19,10 @@ from runtime.runs.worker import LocalWorker, RemoteWorker, Worker
 
 T = TypeVar("T")
 
-_SILENT_SECONDS = 300
-_SLOWEST_PREFILL = 2e10  # bytes of weights times tokens, in a second. Two AVX-512 cores reach six times this.
-
 
 def _silence_limit(setup: Setup, level: int) -> float:
     """Seconds. It grows with each failure, so that a machine which is only slow still finishes the run."""
-    weights = sum(use.target.weights + use.target.mapped for use in setup.plan.uses)
-    return (_SILENT_SECONDS + weights * setup.plan.target.settings.width / _SLOWEST_PREFILL) * 4**level
+    return setup.longest_step_seconds * 4**level
 
 
 class Runner:
@@ -103,11 +99,14 @@ class Runner:
             self.load(setup)
             self._send_requests()
             answer = self._receive(_silence_limit(setup, self._level), wake)
+        except RanksLost:  # no request can go on
+            self._open.clear()
+            raise
         except (BadInput, RunFailure) as error:
             return self._after_failure(error, lasting_level)
         assert isinstance(answer, Reports)
         self.usage = answer.usage or self.usage
-        return [report for report in answer.reports if self._needs_empty_chunk(*report)]
+        return [report for report in answer.reports if self._is_news(*report)]
 
     def events(self, setup: Setup, job: Job) -> Iterator[Event]:
         """For a caller with one job at a time. An earlier job that it has abandoned is cancelled."""
@@ -135,7 +134,7 @@ class Runner:
     def _fallback(self) -> str | None:
         return TAKEOVERS[self._level - 1] if self._level >= WITHOUT_GRAPHS else None
 
-    def _needs_empty_chunk(self, request_id: int, event: Event | Failed) -> bool:
+    def _is_news(self, request_id: int, event: Event | Failed) -> bool:
         """Take note of a report. A fresh worker reports a whole reply again, which is no news."""
         request = self._open.get(request_id)
         if request is None:

@@ -7,12 +7,9 @@ import zipfile
 import zlib
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from runtime.backends.cache_types import CacheTypes, tail_of
-from runtime.backends.host_tensor import HostTensor, host_tensor, torch_tensor, type_name
 from runtime.backends.sizes import PAGE, ceil_div
 from runtime.execution.plan import Plan
 from runtime.execution.sequence import Sequence
@@ -22,12 +19,10 @@ from runtime.request import shared_length
 from runtime.runs.arithmetic import arithmetic_version, device_kinds
 from runtime.runs.files import STATE_INDEX, is_state_file, replacing
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
 _LAYOUT = 1  # rises when a back end's caches or rings change their order
 _CODE_LAYOUT = 2  # rises instead if only quantized caches do
 _MOST_SNAPSHOTS = 8  # in a file
+_PIECE_PAGES = 16
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, NotImplementedError, RuntimeError
 
 
@@ -49,14 +44,9 @@ def _described(types: CacheTypes) -> list[str | int]:
     return [*names, _CODE_LAYOUT, tail_of(types)] if any(kind.quantized for kind in types) else [*names]
 
 
-def _write(member: IO[bytes], tensor: Tensor) -> None:
-    member.write(tensor.cpu().numpy().tobytes())
-
-
-def _fill(tensor: Tensor, stored: bytes) -> None:
-    """`stored` may have only the tensor's first rows."""
-    rows = np.frombuffer(stored, type_name(tensor.dtype)).reshape(-1, *tensor.shape[1:])
-    tensor[: len(rows)].copy_(host_tensor(rows) if isinstance(tensor, HostTensor) else torch_tensor(rows))
+def _in_pieces(pages: list[int]) -> list[list[int]]:
+    """Few pieces mean few round trips to another host, and short ones take little memory."""
+    return [pages[start : start + _PIECE_PAGES] for start in range(0, len(pages), _PIECE_PAGES)]
 
 
 class StateFiles:
@@ -93,14 +83,14 @@ class StateFiles:
         pages = sequence.page_numbers[: ceil_div(sequence.length, PAGE)]
         with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(STATE_INDEX, json.dumps({"key": self._key, "tokens": sequence.tokens, "marks": marks}))
-            for name, tensor in store.by_page.items():
+            for name, tensor in store.saved_pages.items():
                 with archive.open(name, "w", force_zip64=True) as member:
-                    for page in pages:
-                        _write(member, tensor[page])
+                    for piece in _in_pieces(pages):
+                        member.write(tensor.read(piece))
             for mark in marks:
-                for name, tensor in store.by_snapshot.items():
+                for name, tensor in store.saved_snapshots.items():
                     with archive.open(f"snapshot {mark.number}/{name}", "w", force_zip64=True) as member:
-                        _write(member, tensor[mark.number])
+                        member.write(tensor.read([mark.number]))
 
     def read(self, path: Path, wanted: list[int]) -> int:
         """Give its state to the pool, if it has more of `wanted` than the pool. Return how many tokens it shares."""
@@ -127,11 +117,11 @@ class StateFiles:
         return sorted(marks, key=lambda mark: mark.length)[-_MOST_SNAPSHOTS:]
 
     def _load_pages(self, archive: zipfile.ZipFile, pages: list[int], first: int) -> None:
-        for name, tensor in self._pool.store.by_page.items():
+        for name, tensor in self._pool.store.saved_pages.items():
             with archive.open(name) as member:
-                member.seek(first * tensor[0].nbytes)
-                for page in pages[first:]:
-                    _fill(tensor[page], member.read(tensor[page].nbytes))  # a member may end before its last page does
+                member.seek(first * tensor.entry_bytes)
+                for piece in _in_pieces(pages[first:]):
+                    tensor.write(piece, member.read(len(piece) * tensor.entry_bytes))
                 while member.read(1 << 20):  # the checksum is checked at the end
                     pass
 
@@ -140,10 +130,10 @@ class StateFiles:
         usable = sorted((mark for mark in marks if mark.state_at <= len(tokens)), key=lambda mark: -mark.length)
         for mark in reversed(usable[: snapshots.count]):
             stored = {}
-            for name, tensor in self._pool.store.by_snapshot.items():
+            for name, tensor in self._pool.store.saved_snapshots.items():
                 stored[name] = archive.read(f"snapshot {mark.number}/{name}")
-                if len(stored[name]) != tensor[0].nbytes:
+                if len(stored[name]) != tensor.entry_bytes:
                     raise ValueError(f"a snapshot of {name} has another size")
             snapshot = snapshots.add(tokens[: mark.length], mark.state_at, mark.end)
-            for name, tensor in self._pool.store.by_snapshot.items():
-                _fill(tensor[snapshot.index], stored[name])
+            for name, tensor in self._pool.store.saved_snapshots.items():
+                tensor.write([snapshot.index], stored[name])

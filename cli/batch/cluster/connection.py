@@ -1,0 +1,64 @@
+"""Starts a private Ray instance or joins a cluster, and lists its nodes."""
+
+import logging
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+from cli.batch.cluster.flags import LOCAL
+from cli.batch.cluster.sizing import Node
+from gguf_loader.errors import BadInput
+
+_PRIVATE_INSTANCE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this makes Ray listen on the loopback address only.
+}
+_OBJECT_STORE_BYTES = 256 << 20  # Only items and replies pass through it. Ray's default is 30% of the memory.
+_CONNECT_SECONDS = 10
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    """Ray must not be imported before this, because it reads its environment variables on import."""
+    if address == LOCAL:
+        os.environ.update(_PRIVATE_INSTANCE)
+    elif address != "auto":
+        _check_reachable(address)
+    import ray
+
+    private = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES} if address == LOCAL else {}
+    on_termination = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **private)  # type: ignore[arg-type]
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise BadInput(f"--ray {address} failed: {error}") from error
+    signal.signal(signal.SIGTERM, on_termination)  # Ray's own handler would exit without a sync
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would try for many minutes."""
+    advice = "Write local, auto, or the address that `ray start --head` printed, such as 10.0.0.1:6379."
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError("it needs a host and a port")
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise BadInput(
+            f"Cannot reach Ray at {address}: {getattr(error, 'strerror', None) or error}. {advice}"
+        ) from error
+
+
+def live_nodes() -> list[Node]:
+    """Those that offer cores. A head node often offers none."""
+    import ray
+
+    offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [Node(int(offer["CPU"]), int(offer.get("GPU", 0))) for offer in offers if offer.get("CPU", 0) >= 1]

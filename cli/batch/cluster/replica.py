@@ -1,0 +1,118 @@
+"""A Ray actor that holds one copy of the model, and answers the items that the driver sends it. It writes no files."""
+
+import functools
+import io
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cli.batch.answering import Answering
+from cli.batch.items import Item
+from cli.batch.samples import Defaults, Samples
+from cli.keeping_flags import TURN_SNAPSHOTS
+from cli.load_flags import EngineFlags
+from cli.prepared import Prepared
+from gguf_loader.errors import BadInput
+from runtime.errors import RunFailure, describe
+from runtime.execution.limits import default_threads
+from runtime.runs.arithmetic import device_kinds, release
+
+_GATHER_SECONDS = 0.25  # how long an answer may wait for others, while the replica has enough items
+_QUIET_SECONDS = 1  # after this long without an answer, the replica asks for items all the same
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a replica needs to answer as the driver's own host would."""
+
+    flags: EngineFlags
+    folder: Path  # the driver's working directory, where the relative paths of those flags start
+    identity: str  # of the driver's model
+    defaults: Defaults
+    seed: int
+    slots: int | None
+    most_slots: int
+    recovers: bool
+
+
+class Loaded(NamedTuple):
+    device_kinds: list[str]  # of each layer
+    context: int
+    slots: int
+
+
+class Answered(NamedTuple):
+    line: int  # of the item
+    replies: list[dict[str, Any]]
+    error: Exception | None
+
+
+def _plain(error: Exception) -> Exception:
+    """Without the classes and the causes that the driver may be unable to unpickle."""
+    return (BadInput if isinstance(error, BadInput) else RunFailure)(describe(error))
+
+
+def _reporting(method: Callable[..., Any]) -> Callable[..., tuple[Any, list[str]]]:
+    """The driver gets the result or the error, and the notes that were written to stderr."""
+
+    @functools.wraps(method)
+    def reported(*arguments: Any) -> tuple[Any, list[str]]:
+        with redirect_stderr(io.StringIO()) as notes:
+            try:
+                result = method(*arguments)
+            except Exception as error:
+                result = _plain(error)
+        return result, notes.getvalue().splitlines()
+
+    return reported
+
+
+class Replica:
+    def hello(self) -> tuple[str, str]:
+        """The host and the release. Every release must answer this call in this form."""
+        return socket.gethostname(), release()
+
+    @_reporting
+    def load(self, assignment: Assignment, cores: int) -> Loaded:
+        flags = assignment.flags
+        if assignment.folder.is_dir():
+            os.chdir(assignment.folder)
+        if flags.devices.threads <= 0:  # Ray counts logical cores
+            flags = flags._replace(devices=replace(flags.devices, threads=min(cores, default_threads())))
+        with redirect_stderr(io.StringIO()):  # the driver has given these notes itself
+            prepared = Prepared(flags, assignment.recovers)
+            if prepared.identity != assignment.identity:
+                raise BadInput(f"its {prepared.target.file.path} is another model than the driver's.")
+            samples = Samples(prepared, assignment.defaults, assignment.seed)
+        plan_request = prepared.plan_request(snapshots=TURN_SNAPSHOTS)
+        prepared.settle(plan_request, assignment.seed, assignment.slots, assignment.most_slots)
+        prepared.load()
+        placed = prepared.setup.plan.target
+        self._slots = placed.settings.slots
+        self._waiting = deque[Item]()
+        self._held = 0
+        self._answering = Answering(prepared, samples.of, lambda: self._waiting.popleft() if self._waiting else None)
+        return Loaded(device_kinds(placed), prepared.context, self._slots)
+
+    @_reporting
+    def exchange(self, items: list[Item]) -> list[Answered]:
+        """Take more items, and work until there is something to report. The worker goes on between two calls."""
+        self._waiting += items
+        self._held += len(items)
+        answers: list[Answered] = []
+        start = time.monotonic()
+        while self._answering.advance():
+            for item, replies, error, _ in self._answering.take_complete():
+                answers.append(Answered(item.line, replies, error and _plain(error)))
+                self._held -= 1
+            if answers and self._held <= 2 * self._slots:
+                break
+            if time.monotonic() - start > (_GATHER_SECONDS if answers else _QUIET_SECONDS):
+                break
+        return answers

@@ -1,0 +1,47 @@
+"""From the flags to a driver whose replicas are starting."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from cli.batch.cluster.connection import connected, live_nodes
+from cli.batch.cluster.flags import LOCAL, RayFlags
+from cli.batch.cluster.replica import Assignment
+from cli.batch.cluster.sizing import replica_size
+from cli.flags import DeviceFlags
+from cli.messages import note
+from gguf_loader.errors import BadInput
+
+if TYPE_CHECKING:
+    from cli.batch.cluster.driver import Driver
+
+
+def _may_use_gpus(devices: DeviceFlags) -> bool:
+    return devices.backend in ("auto", "cuda") and (devices.devices or "").strip().lower() not in ("none", "cpu")
+
+
+@contextmanager
+def started(flags: RayFlags, assignment: Assignment, most_replicas: int | None) -> Iterator["Driver"]:
+    """A batch with few items has use for only `most_replicas`."""
+    assert flags.ray_address
+    with connected(flags.ray_address):
+        from cli.batch.cluster.driver import Driver  # it imports Ray
+
+        nodes, devices = live_nodes(), assignment.flags.devices
+        gpus = flags.replica_gpus
+        if gpus is None:
+            gpus = int(_may_use_gpus(devices) and any(node.gpus for node in nodes))
+        size = replica_size(nodes, flags.replicas, devices.threads if devices.threads > 0 else None, gpus)
+        room = size.room_on(nodes)
+        waits_for_nodes = bool(flags.replicas) and flags.ray_address != LOCAL
+        if not room and not waits_for_nodes:
+            raise BadInput(f"No node of Ray has room for a replica of {size}. Lower -t or --replica-gpus.")
+        count = flags.replicas or room
+        if count > room:
+            note(f"Ray has room for {room} of the {count} replicas, at {size} each")
+        count = min(count if waits_for_nodes else min(count, room), most_replicas or count)
+        if not gpus and devices.backend == "auto":  # Ray may show a replica the cards that it has given to others
+            on_cpu = assignment.flags._replace(devices=replace(devices, backend="cpu"))
+            assignment = replace(assignment, flags=on_cpu)
+        yield Driver(assignment, size, count, waits_for_nodes)

@@ -1,0 +1,65 @@
+"""The flags that split a model over hosts, and what each rank does with its command line."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cli import process
+from cli.flags import flag
+from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
+from cli.messages import note
+from gguf_loader.errors import BadInput
+from runtime.errors import RanksLost
+from runtime.runs.arithmetic import release
+
+if TYPE_CHECKING:
+    from runtime.ranks.leader import Leader
+
+
+@dataclass(frozen=True)
+class RankFlags:
+    distributed: Annotated[bool, flag("--distributed", "Split the model over the ranks that torchrun started.")] = False
+    rank_timeout: Annotated[
+        int, flag("--rank-timeout", "Seconds of silence after which a rank counts as lost.", min=2, max=86400)
+    ] = 30
+
+
+@contextmanager
+def joined(flags: RankFlags, engine: EngineFlags) -> Iterator["Leader | None"]:
+    """Only rank 0 enters the block. Every other rank runs its layers until rank 0 has finished, and then exits."""
+    has_other_ranks = os.environ.get("WORLD_SIZE", "1") != "1" and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
+    if flags.distributed and "WORLD_SIZE" not in os.environ:
+        raise BadInput("--distributed needs torchrun. Start each host with: torchrun ... --no-python longdraft ...")
+    if has_other_ranks and not flags.distributed:
+        note("each rank of torchrun runs alone; --distributed splits one model over them")
+    if not (flags.distributed and has_other_ranks):
+        yield None
+        return
+    # These import torch.
+    from runtime.ranks.follower import Follower
+    from runtime.ranks.leader import Leader
+    from runtime.ranks.ring import Ring
+
+    with closing(Ring(flags.rank_timeout)) as ring:
+        # When one rank fails, torchrun ends the others on its host. They must first save the run and name the cause.
+        ring.failure.add_done_callback(lambda _: process.ignore_termination())
+        if ring.rank == 0:
+            yield Leader(ring, release())
+            return
+        if os.environ.get("GROUP_RANK") == "0":  # Ctrl-C reaches rank 0 too, which still needs this rank's state
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                signal.signal(number, signal.SIG_IGN)
+        try:
+            Follower(ring, load_options(engine), COMMAND_LINE, release()).run()
+        except BadInput as error:
+            ring.fail(BadInput(f"{ring.name_of(ring.rank)} is refused: {error}"))
+            raise
+        except KeyboardInterrupt:
+            ring.fail(RanksLost(f"{ring.name_of(ring.rank)} was interrupted. Start all the ranks again."))
+            raise
+        raise typer.Exit

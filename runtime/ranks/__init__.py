@@ -1,0 +1,1 @@
+"""One model split over several hosts, as a pipeline on torch.distributed."""

@@ -1,0 +1,50 @@
+"""Rank 0's end of the ring. Each message that it sends visits every other rank, and comes back as its answer."""
+
+import itertools
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from runtime.execution.devices import Machine
+from runtime.preparing.options import ModelSource
+from runtime.ranks.plain_data import read_machine
+from runtime.ranks.ring import Message, Ring
+
+
+class Leader:
+    def __init__(self, ring: Ring, release: str) -> None:
+        self.ring = ring
+        self.machines: tuple[Machine, ...] = ()  # of the other ranks
+        self._release = release
+        self._numbers = itertools.count()
+        self._answers: dict[int, Message] = {}  # that came while an earlier one was awaited
+        self._copies: list[list[Any]] = []
+
+    def meet(self, source: ModelSource, identity: str) -> None:
+        """Each rank checks its release and its model against ours, and reports its devices."""
+        described = TypeAdapter(ModelSource).dump_python(source, mode="json", exclude={"token"})
+        fields = {"release": self._release, "source": described, "identity": identity, "machines": []}
+        answer = self.answer(self.send("hello", fields))
+        self.machines = tuple(map(read_machine, answer.fields["machines"]))
+
+    def copy_state(self, *call: object) -> None:
+        """A call of a `StateStore` method, for every rank. It travels with the next message."""
+        self._copies.append(list(call))
+
+    def send(self, kind: str, fields: dict[str, Any], data: bytes = b"") -> int:
+        """Return the number of the answer."""
+        number = next(self._numbers)
+        self.ring.send(Message(kind, fields | {"number": number, "copies": self._copies}, data))
+        self._copies = []
+        return number
+
+    def answer(self, number: int, seconds: float | None = None) -> Message:
+        while number not in self._answers:
+            message = self.ring.receive(seconds)
+            self._answers[message.fields["number"]] = message
+        return self._answers.pop(number)
+
+    def drop_answers_before(self, number: int) -> None:
+        """Nobody waits for the steps of a prompt that was cancelled."""
+        for earlier in [earlier for earlier in self._answers if earlier < number]:
+            del self._answers[earlier]

@@ -1,0 +1,66 @@
+"""The engine of rank 0, in a model that is split over hosts.
+
+Ranks 1, 2 and so on hold the first layers, in that order. Rank 0 holds the last layers and the output head, so the
+logits, the sampler and the drafters are all beside the scheduler. A step is one trip round the ring.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+
+from runtime.backends.backend import Backend
+from runtime.execution.devices import Device
+from runtime.execution.engine import Engine, row_count
+from runtime.execution.plan import ModelPlan
+from runtime.execution.rows import Outcome, Rows
+from runtime.execution.stage_state import StageState
+from runtime.execution.state_store import StateStore
+from runtime.ranks.activations import card_senders, take_activations
+from runtime.ranks.leader import Leader
+from runtime.ranks.plain_data import plan_fields, step_fields
+from runtime.ranks.ring_store import RingStore
+
+
+class RingEngine(Engine):
+    def __init__(
+        self, placed: ModelPlan, backends: Mapping[Device, Backend], leader: Leader, step_seconds: float
+    ) -> None:
+        """A step that takes the other ranks longer than `step_seconds` counts as hung."""
+        own, ring = placed.on_rank(0), leader.ring
+        leader.send("load", plan_fields(placed))  # the ranks load at the same time
+        ring.link_cards(card_senders(placed, ring.size), backends[own.stages[0].device].device)
+        super().__init__(own, backends)
+        self._ranks = leader.answer(leader.send("describe", {"ranks": []})).fields["ranks"]
+        self._lookback = max(rank["lookback"] for rank in self._ranks)
+        self._leader = leader
+        self._step_seconds = step_seconds
+        self._has_first_layer = own.stages[0].units.start == 0
+        self.rank_count = ring.size
+        self.stage_count = len(placed.stages)
+        self.backend_names = "+".join(sorted({device.backend for device in placed.devices}))
+
+    def state_store(self, head: StageState | None = None) -> StateStore:
+        return RingStore(self.states, head, self._leader, self._ranks)
+
+    def start(self, step: Sequence[Rows]) -> int:
+        """Send a step to the other ranks, and return its number. Steps must be finished in the same order."""
+        self._guard.shape_of(step, self.settings.shapes)
+        return self._leader.send("step", {"spans": step_fields(step, self._lookback)})
+
+    def finish(self, number: int, step: Sequence[Rows]) -> list[Outcome]:
+        answer = self._leader.answer(number, self._step_seconds)
+        self._leader.drop_answers_before(number)
+        if not self._has_first_layer:
+            take_activations(answer, self.stages[0], row_count(step))
+        return super().step(step)
+
+    def step(self, step: Sequence[Rows]) -> list[Outcome]:
+        return self.finish(self.start(step), step)
+
+    def pipeline(self, steps: Sequence[Sequence[Rows]]) -> Iterator[list[Outcome]]:
+        started = deque[tuple[int, Sequence[Rows]]]()
+        for step in steps:
+            started.append((self.start(step), step))
+            if len(started) == self.rank_count:
+                yield self.finish(*started.popleft())
+        while started:
+            yield self.finish(*started.popleft())
