@@ -20,7 +20,9 @@ _COMMANDS = {
     "doctor": "cli.doctor.command",
     "bench": "cli.bench.command",
     "serve": "cli.serve.command",
+    "models": "cli.models.command",
 }
+_OWN_PARSERS = {"serve": "ServeCommand", "models": "ModelsCommand"}  # classes in those modules
 _OWN_FLAGS = *HELP_FLAGS, "--version"
 _RUN_FLAGS = {"prompt", "file", "messages", "list_devices", "raw", "save"}
 
@@ -51,7 +53,8 @@ def command_group(names: Iterable[str] = _COMMANDS) -> Any:
     app.callback()(longdraft)
     for name in names:
         module = import_module(_COMMANDS[name])
-        app.command(cls=module.ServeCommand if name == "serve" else StrictCommand)(getattr(module, name))
+        parser = getattr(module, _OWN_PARSERS[name]) if name in _OWN_PARSERS else StrictCommand
+        app.command(cls=parser)(getattr(module, name))
     return typer.main.get_command(app)
 
 
