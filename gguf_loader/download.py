@@ -4,6 +4,7 @@ The hub's library throws a partial file away. So the weights are fetched here, a
 """
 
 import hashlib
+import os
 import re
 import time
 from collections.abc import Callable
@@ -14,6 +15,8 @@ import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers
+
+from gguf_loader import download_record
 
 T = TypeVar("T")
 
@@ -41,13 +44,22 @@ def with_retries(request: Callable[[], T]) -> T:
 
 
 def download(api: hub.HfApi, repo: str, name: str, cache: Path) -> Path:
+    folder = cache / repo_folder_name(repo_id=repo, repo_type="model")
+    # Where a disk has no links, the snapshots hold the files themselves.
+    held = {os.path.realpath(path) for path in (*folder.glob("blobs/*"), *folder.glob("snapshots/**/*"))}
     if name.endswith((".gguf", ".safetensors")):
-        _fetch_blob(api, repo, name, cache)
-    return Path(api.hf_hub_download(repo, name, cache_dir=cache))
+        _fetch_blob(api, repo, name, cache, held)
+    path = Path(api.hf_hub_download(repo, name, cache_dir=cache))
+    if os.path.realpath(path) not in held:
+        download_record.record(path)
+    return path
 
 
-def _fetch_blob(api: hub.HfApi, repo: str, name: str, cache: Path) -> None:
-    """Put the file where the library looks before it downloads. An unusual file is left to the library."""
+def _fetch_blob(api: hub.HfApi, repo: str, name: str, cache: Path, held: set[str]) -> None:
+    """Put the file where the library looks before it downloads. An unusual file is left to the library.
+
+    If another process fetches it meanwhile, its real path is added to `held`.
+    """
     if api.hf_hub_download(repo, name, cache_dir=cache, dry_run=True).is_cached:
         return
     url = hub.hf_hub_url(repo, name, endpoint=api.endpoint)
@@ -61,6 +73,7 @@ def _fetch_blob(api: hub.HfApi, repo: str, name: str, cache: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
     with WeakFileLock(lock):  # the library takes the same lock
         if blob.exists():
+            held.add(os.path.realpath(blob))
             return
         partial = _partial_file(blob, name)
         is_resumed = partial.exists()
@@ -71,6 +84,7 @@ def _fetch_blob(api: hub.HfApi, repo: str, name: str, cache: Path) -> None:
             partial.unlink()
             _fetch_rest(api, url, name, partial, size)
         partial.replace(blob)
+        download_record.record(blob)  # Ctrl-C may come before the library links it.
 
 
 def _partial_file(blob: Path, name: str) -> Path:

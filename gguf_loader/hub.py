@@ -1,7 +1,6 @@
 """Turns `user/model[:quant]` into a local GGUF file, by download or by conversion."""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -9,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
 from gguf_loader.cache import cache_folder
@@ -24,6 +23,7 @@ from gguf_loader.download import download, is_busy, with_retries
 from gguf_loader.errors import BadInput
 from gguf_loader.hub_names import (
     DEFAULT_QUANTS,
+    REPOSITORY_SPEC,
     choose_model,
     choose_sidecar,
     main_models,
@@ -31,6 +31,7 @@ from gguf_loader.hub_names import (
     tag_of,
     with_tag,
 )
+from gguf_loader.library.folders import hub_cache
 from gguf_loader.model_file import shard_names
 from gguf_loader.shard_index import weight_files
 
@@ -38,12 +39,11 @@ SIDECAR_KINDS = ("mtp", "dspark", "dflash", "eagle3")  # in order of preference
 
 _TIMEOUT_SECONDS = 30
 _FAILURES = errors.HTTPError, errors.HFValidationError, errors.EntryNotFoundError, OSError
-_SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 
 
 class _Repository:
     def __init__(self, spec: str, token: str | None, offline: bool) -> None:
-        match = _SPEC.fullmatch(spec)
+        match = REPOSITORY_SPEC.fullmatch(spec)
         if not match:
             raise BadInput(f"{spec!r} is not a repository name. Write user/model or user/model:Q8_0.")
         self.name, self.quant = match[1], normalized(match[2] or "")
@@ -75,7 +75,7 @@ class _Repository:
     def download(self, names: Iterable[str]) -> list[Path]:
         if not sys.stderr.isatty():
             disable_progress_bars()
-        return [download(self._api, self.name, name, _hub_cache()) for name in names]
+        return [download(self._api, self.name, name, hub_cache()) for name in names]
 
     def failure(self, error: Exception, what: str = "") -> BadInput:
         advice = "Check the name, the connection and the disk; set HF_TOKEN for a gated model."
@@ -177,14 +177,10 @@ def _cause(error: Exception) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def _hub_cache() -> Path:
-    return Path(os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE).expanduser()
-
-
 def _cached_models(repo: str) -> dict[str, Path]:
     """Files with their whole set in the cache. The hub's library shows a file there only once it is whole."""
     found = {}
-    for snapshot in sorted(_hub_cache().glob(f"models--{repo.replace('/', '--')}/snapshots/*"), key=os.path.getmtime):
+    for snapshot in sorted(hub_cache().glob(f"models--{repo.replace('/', '--')}/snapshots/*"), key=os.path.getmtime):
         for name in (path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")):
             if all((snapshot / shard).exists() for shard in shard_names(name)):
                 found[name] = snapshot / name

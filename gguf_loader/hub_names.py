@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from gguf_loader.model_file import shard_names
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # in order of preference
+REPOSITORY_SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")  # user/model[:quant]
 
 _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|MXFP4(?:_MOE)?|NVFP4))(?=[-./]|$)")
 _FOUR_BITS_OR_MORE = re.compile(r"Q[4-8]|MXFP4")

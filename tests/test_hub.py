@@ -10,7 +10,7 @@ import gguf
 import pytest
 from huggingface_hub import constants
 
-from gguf_loader import checkpoints, convert, download, hub, hub_names
+from gguf_loader import checkpoints, convert, download, download_record, hub, hub_names
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from runtime.preparing.options import DraftOptions, Frontend, LoadOptions, ModelSource
@@ -63,7 +63,7 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setenv("MODEL_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "hub"))
-        for module in (hub, checkpoints):  # compiled kernels stay in the shared cache
+        for module in (hub, checkpoints, download_record):  # compiled kernels stay in the shared cache
             monkeypatch.setattr(module, "cache_folder", lambda: tmp_path / "cache")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

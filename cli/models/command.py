@@ -1,12 +1,18 @@
 """`longdraft models`: reads the action and its flags."""
 
+import shlex
 from dataclasses import dataclass
 from typing import Annotated, Any
 
+import typer
 from typer.core import TyperCommand
 
 from cli.flags import flag
+from cli.messages import BAD_INPUT, defused, note, say, write
 from cli.parsing import with_flag_groups
+from gguf_loader.errors import BadInput
+
+_SYNONYMS = {"ls": "list", "remove": "rm"}
 
 
 class ModelsCommand(TyperCommand):
@@ -19,9 +25,69 @@ class ModelsCommand(TyperCommand):
 
 @dataclass(frozen=True)
 class ModelsFlags:
+    action: Annotated[str, typer.Argument(help="list, pull or rm.", metavar="ACTION")] = "list"
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="For pull, REPO[:QUANT] on the hub. For rm, names from the list.", metavar="NAME"),
+    ] = None
+    json: Annotated[bool, flag("--json", "Print the list as one JSON object.")] = False
+    hf_file: Annotated[str | None, flag("--hf-file -hff", "Pull this exact file.", value="FILE")] = None
+    hf_token: Annotated[str | None, flag("--hf-token -hft", "The hub's token. Default HF_TOKEN.", value="TOKEN")] = None
     verbose: Annotated[bool, flag("-v --verbose", "Show a traceback on errors.")] = False
 
 
 @with_flag_groups
 def models(flags: ModelsFlags) -> None:
     """List, download or remove models. -m and -md take the names in the list."""
+    action = _SYNONYMS.get(flags.action, flags.action)
+    actions = {"list": _list, "pull": _pull, "rm": _remove}
+    if action not in actions:
+        raise BadInput(f"`longdraft models` has no action {flags.action!r}. Choose from: list, pull, rm.")
+    if flags.json and action != "list":
+        raise BadInput("--json is only for `longdraft models list`.")
+    if (flags.hf_file or flags.hf_token) and action != "pull":
+        raise BadInput("-hff and -hft are only for `longdraft models pull`.")
+    actions[action](flags)
+
+
+# Each action imports its own code, because `longdraft -h` loads this module too.
+
+
+def _list(flags: ModelsFlags) -> None:
+    from cli.models.listing import print_list
+
+    if flags.names:
+        raise BadInput(f"`longdraft models list` takes no name, but it was given {flags.names[0]!r}.")
+    print_list(flags.json)
+
+
+def _pull(flags: ModelsFlags) -> None:
+    from runtime.library.pulling import pull
+
+    if not flags.names:
+        raise BadInput("Name a repository, as in `longdraft models pull user/model:Q8_0`.")
+    for spec in flags.names:
+        pulled = pull(spec, flags.hf_file, flags.hf_token, note)
+        drafting = ["-md", pulled.sidecar] if pulled.sidecar else []
+        say(f"Run it with: {shlex.join(['longdraft', '-m', pulled.model, *drafting])}")
+        write(defused(pulled.model) + "\n")
+
+
+def _remove(flags: ModelsFlags) -> None:
+    from cli.models.listing import size_text
+    from runtime.library.removal import Refused, remove
+
+    if not flags.names:
+        raise BadInput("Name the models to remove. `longdraft models` lists the names.")
+    sizes, has_refused = [], False
+    for outcome in remove(flags.names):
+        if isinstance(outcome, Refused):
+            say(f"error: {outcome.message}")
+            has_refused = True
+        else:
+            write(defused(f"removed {outcome.what}: {size_text(outcome.nbytes)}\n"))
+            sizes.append(outcome.nbytes)
+    if sizes:
+        write(f"freed {size_text(sum(sizes))}\n")
+    if has_refused:
+        raise typer.Exit(BAD_INPUT)

@@ -41,8 +41,24 @@ def holds_a_model(repo: str) -> bool:
 _TOWERS = "v.", "a.", "mm."  # what their tensors' names start with
 
 
+def _located(path: Path, frontend: Frontend, repo_option: str) -> Path:
+    """A path that exists, is absolute or ends in .gguf stays as it is. Any other is a name from the library."""
+    if os.path.lexists(path) or path.is_absolute() or path.suffix == ".gguf":
+        return path
+    from gguf_loader.hub_names import REPOSITORY_SPEC
+    from runtime.library.catalog import Catalog  # it imports the hub's library
+
+    if entry := Catalog().find(str(path)):
+        return entry.path
+    remedy = "Check the path or the name."
+    if REPOSITORY_SPEC.fullmatch(str(path)):
+        remedy = f"To download it from the Hugging Face hub, use {frontend.spell(repo_option)} {path}."
+    raise BadInput(f"{path} is neither a file nor a name that `longdraft models` lists. {remedy}")
+
+
 def open_model(path: Path, frontend: Frontend, shards: Sequence[Path] = ()) -> ModelFile:
-    """`path` is a GGUF file, or the folder of a checkpoint."""
+    """`path` is a GGUF file, the folder of a checkpoint, or a drafter's name in the library."""
+    path = _located(path, frontend, "draft.repo")
     if os.path.isdir(path):
         path = converted_folder(path, frontend.note)
     file = ModelFile.open(path, shards)
@@ -62,7 +78,7 @@ def open_target(source: ModelSource, frontend: Frontend) -> ModelFile:
         )
     if source.repo_file and not source.repo:
         note(f"{spell('source.repo_file')} has no effect without {spell('source.repo')}")
-    file = open_model(path, frontend, source.shards)
+    file = open_model(_located(path, frontend, "source.repo"), frontend, source.shards)
     file.metadata.update(source.overrides)
     override_rope(file, source.rope)
     note_idle_rope_options(file, source.rope, frontend)

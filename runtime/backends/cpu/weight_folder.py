@@ -1,7 +1,10 @@
 """The folder that keeps repacked weights between runs, and the bound on its size."""
 
 import contextlib
+import hashlib
+import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import Timeout
@@ -49,6 +52,21 @@ def _remove(path: Path) -> bool:
     except Timeout:
         return False
     return True
+
+
+def remove_repacked(shards: Sequence[Path]) -> int:
+    """Remove the files that were repacked from this model, and return their bytes. `WeightFile` names them.
+
+    A split model's file can come from any choice of its shards. So for it only the shard's name is compared.
+    """
+    stems = [re.sub(r"[^\w-]", "_", shard.stem, flags=re.ASCII)[:80] for shard in shards]
+    digest = hashlib.sha256(repr(([shards[0].resolve()],)).encode()).hexdigest()[:20]
+    freed = 0
+    for path, size in _files():
+        stem, _, sources = path.name.partition(".")[0].rpartition("-")
+        if stem in stems and (len(shards) > 1 or sources == digest) and _remove(path):
+            freed += size
+    return freed
 
 
 def make_room(new: Path, nbytes: int, most_bytes: int) -> None:

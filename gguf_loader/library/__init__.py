@@ -1,0 +1,1 @@
+"""Finds, names and deletes the model files on this machine."""

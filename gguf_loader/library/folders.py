@@ -1,0 +1,47 @@
+"""Where the hub's library, llama.cpp and LM Studio keep models."""
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import constants
+from platformdirs import user_cache_path
+
+
+def hub_cache() -> Path:
+    """Downloads go here, as llama.cpp's do."""
+    return Path(os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE).expanduser()
+
+
+def hub_caches() -> list[Path]:
+    """The hub's library ignores LLAMA_CACHE, so there can be two."""
+    return _distinct([hub_cache(), Path(constants.HF_HUB_CACHE)])
+
+
+def llama_cpp_folders() -> list[Path]:
+    """They hold what llama.cpp downloaded from a URL, and all that it downloaded before it used the hub cache."""
+    chosen = [hub_cache()] if os.environ.get("LLAMA_CACHE") else []
+    return _distinct([*chosen, user_cache_path("llama.cpp")])
+
+
+def lm_studio_folders() -> list[Path]:
+    user = Path(os.path.expanduser("~"))
+    homes = [user / ".lmstudio", user / ".cache" / "lm-studio"]
+    with suppress(OSError, ValueError):
+        homes.insert(0, Path((user / ".lmstudio-home-pointer").read_text("utf-8").strip()))
+    folders = []
+    for home in homes:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            folders.append(Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"]))
+        folders.append(home / "models")
+    return _distinct(folder for folder in folders if folder.is_absolute())
+
+
+def _distinct(folders: Iterable[Path]) -> list[Path]:
+    """Those that exist, each once."""
+    found: dict[str, Path] = {}
+    for folder in filter(os.path.isdir, folders):
+        found.setdefault(os.path.realpath(folder), folder)
+    return list(found.values())

@@ -1,0 +1,35 @@
+"""Gets the files that a run with a repository's name would get."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from gguf_loader.errors import BadInput
+from gguf_loader.hub import fetch_model, find_sidecar
+from gguf_loader.model_file import ModelFile
+from runtime.library.catalog import Catalog
+from runtime.models.sidecars import has_mtp_head
+
+
+class Pulled(NamedTuple):
+    """Names in the list."""
+
+    model: str
+    sidecar: str | None
+
+
+def pull(spec: str, exact_file: str | None, token: str | None, note: Callable[[str], None]) -> Pulled:
+    path = fetch_model(spec, exact_file, token, note=note)
+    sidecar = None
+    if not has_mtp_head(ModelFile.open(path)):
+        try:
+            sidecar = find_sidecar(spec, token, offline=False, may_list=True)
+        except BadInput as error:
+            note(f"the model has no sidecar for now: {error}")
+    catalog = Catalog()
+    return Pulled(_name_of(catalog, path), _name_of(catalog, sidecar) if sidecar and sidecar != path else None)
+
+
+def _name_of(catalog: Catalog, path: Path) -> str:
+    entry = catalog.at(path)
+    return entry.name if entry and entry.facts.role != "other" else str(path)

@@ -1,0 +1,97 @@
+"""Removes what longdraft downloaded or made for a model, and nothing else."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gguf_loader.errors import BadInput
+from gguf_loader.library import scan
+from gguf_loader.library.deleting import delete_conversion, delete_downloads
+from gguf_loader.model_file import shard_names
+from runtime.backends.cpu.weight_folder import remove_repacked
+from runtime.library.catalog import Catalog, Entry, Leftover
+
+Target = Entry | Leftover | Path  # A path is a file that is not in the list.
+
+_OWNERS = {
+    scan.HUB: "it is in the Hugging Face hub cache, and longdraft has no record of downloading it",
+    scan.LLAMA_CPP: "it belongs to llama.cpp",
+    scan.LM_STUDIO: "it belongs to LM Studio",
+}
+
+
+class Removed(NamedTuple):
+    what: str
+    nbytes: int
+
+
+class Refused(NamedTuple):
+    message: str
+
+
+def remove(names: Sequence[str]) -> Iterator[Removed | Refused]:
+    """If any name is unknown or ambiguous, nothing is removed."""
+    catalog = Catalog()
+    targets: list[Target] = []
+    for name in names:
+        targets += [target for target in _targets(catalog, name) if target not in targets]
+    models = [target for target in targets if isinstance(target, Entry) and target.facts.role == "model"]
+    for target in targets:
+        if isinstance(target, Entry):
+            yield from _remove_entry(target)
+        elif isinstance(target, Leftover):
+            yield Removed(target.name, delete_downloads(target.repository, target.paths))
+        else:
+            yield from _remove_repacked(str(target), [target.with_name(name) for name in shard_names(target.name)])
+            yield Refused(f"{target} is not removed: longdraft did not download or make it.")
+    yield from _remove_companions(models)
+
+
+def _targets(catalog: Catalog, name: str) -> Sequence[Target]:
+    if os.path.isfile(name):
+        return [catalog.at(Path(name)) or Path(name)]
+    if entry := catalog.find(name):
+        return [entry]
+    wanted = name.casefold(), f"{name.casefold()}:unfinished"
+    if leftovers := [leftover for leftover in catalog.leftovers() if leftover.name.casefold() in wanted]:
+        return leftovers
+    raise BadInput(f"No model is named {name}. `longdraft models` lists the names.")
+
+
+def _remove_repacked(name: str, shards: Sequence[Path]) -> Iterator[Removed]:
+    if freed := remove_repacked(shards):
+        yield Removed(f"the repacked weights of {name}", freed)
+
+
+def _remove_entry(entry: Entry) -> Iterator[Removed | Refused]:
+    files, is_ours = entry.files, entry.is_ours
+    yield from _remove_repacked(entry.name, files.paths)
+    if files.location == scan.CONVERTED:
+        yield Removed(entry.name, delete_conversion(entry.path))
+    elif ours := list(filter(files.is_ours, (*files.paths, *files.older))):
+        repository = next(folder for _, folder in scan.hub_repositories() if entry.path.is_relative_to(folder))
+        what = entry.name if is_ours else f"the files of {entry.name} that longdraft downloaded"
+        yield Removed(what, delete_downloads(repository, ours))
+    if not is_ours:
+        yield Refused(f"{entry.name} is not removed: {_OWNERS[files.location]}. Its file is {str(entry.path)!r}.")
+
+
+def _remove_companions(removed: Sequence[Entry]) -> Iterator[Removed | Refused]:
+    """A repository's sidecars go with its last model, and its checkpoint with its last conversion."""
+    catalog = Catalog()
+    for repo in dict.fromkeys(entry.files.repo for entry in removed):
+        gone = [entry for entry in removed if entry.files.repo == repo]
+        kept = catalog.in_repo(repo, "model")
+        if _has_conversion(gone) and not _has_conversion(kept):
+            for name, folder in scan.hub_repositories():
+                if name == repo and (paths := scan.checkpoint_files(folder)):
+                    yield Removed(f"the checkpoint of {repo}", delete_downloads(folder, paths))
+        if not kept:
+            for sidecar in catalog.in_repo(repo, "sidecar"):
+                if sidecar.is_ours:
+                    yield from _remove_entry(sidecar)
+
+
+def _has_conversion(entries: Sequence[Entry]) -> bool:
+    return any(entry.files.location == scan.CONVERTED for entry in entries)
