@@ -25,28 +25,38 @@ from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import defused, note, write
 from cli.parsing import with_flag_groups
 from cli.plan_report import mebibytes
+from cli.tables import counted, paragraph
 from gguf_loader.errors import BadInput
 from gguf_loader.lora import adapted_name
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import check_tokenizer
 from gguf_loader.vocabulary import Vocabulary
 from runtime.execution.devices import Machine, assumed_hosts, assumed_machine, this_machine
+from runtime.execution.plan import Plan
 from runtime.models.model import ARCHITECTURES
 from runtime.models.sidecars import MTP, has_mtp_head, sidecar_kind
 from runtime.preparing.model_files import open_target
 from runtime.preparing.options import MODEL
 from runtime.preparing.prepare import PreparedModel, find_machine
 
+_PLAN_CAPTION = (
+    "Memory use on each device: caches are the KV cache and any recurrent state, buffers are the compute buffers, "
+    "graphs are the captured graphs, program is longdraft itself, and free is what the device has before loading."
+)
+
 
 @dataclass(frozen=True)
 class InspectFlags:
     assumed: Annotated[
-        str | None, flag("--assume-devices", "Plan for cards with this much free memory.", value="48G,...")
+        str | None, flag("--assume-devices", "Plan for GPUs with this much free memory each.", value="48G,...")
     ] = None
     assumed_hosts: Annotated[
-        str | None, flag("--assume-hosts", "Plan for --distributed: each host's RAM and cards.", value="64G+24G,...")
+        str | None,
+        flag("--assume-hosts", "Plan for --distributed, given each host's RAM and GPU memory.", value="64G+24G,..."),
     ] = None
-    for_turns: Annotated[bool, flag(CHAT_FLAGS, "Plan for a chat or a batch, which keep snapshots.")] = False
+    for_turns: Annotated[
+        bool, flag(CHAT_FLAGS, "Plan for a chat or a batch, whose state snapshots take more memory.")
+    ] = False
 
 
 def _facts(file: ModelFile) -> dict[str, Any]:
@@ -71,25 +81,42 @@ def _facts(file: ModelFile) -> dict[str, Any]:
     }
 
 
+def _labelled(lines: dict[str, str]) -> str:
+    return "\n".join(f"{label:<18}{value}" for label, value in lines.items())
+
+
 def _as_text(facts: dict[str, Any]) -> str:
+    template = facts["template"]
     lines = {
-        "file": f"{facts['path']}, {facts['shards']} shard{'s' * (facts['shards'] > 1)}",
+        "file": f"{facts['path']}, {counted(facts['shards'], 'shard')}",
         "name": facts["name"] or "none",
-        "architecture": f"{facts['architecture']}, {facts['layers']} layers",
-        "size": f"{facts['parameters']:,} parameters, {mebibytes(facts['bytes'])} MiB",
-        "types": ", ".join(f"{name} {mebibytes(size)} MiB" for name, size in facts["types"].items()),
-        "context": f"{facts['context']:,} tokens",
-        "vocabulary": f"{facts['vocabulary']:,} tokens",
-        "template": f"{len(facts['template']):,} characters of Jinja" if facts["template"] else "none",
-        "holds drafter": ", ".join(facts["holds"]) or "none",
-        "can draft as": ", ".join(facts["serves_as"]) or "nothing",
+        "architecture": f"{facts['architecture']}, {counted(facts['layers'], 'layer')}",
+        "size": f"{counted(facts['parameters'], 'parameter')}, {mebibytes(facts['bytes'])} MiB",
+        "weight types": ", ".join(f"{name} {mebibytes(size)} MiB" for name, size in facts["types"].items()),
+        "trained context": counted(facts["context"], "token"),
+        "vocabulary": counted(facts["vocabulary"], "token"),
+        "chat template": f"{counted(len(template), 'character')} of Jinja" if template else "none",
+        "built-in drafter": ", ".join(f"an MTP head (--spec-type {kind})" for kind in facts["holds"]) or "none",
+        "usable with -md": ", ".join(f"yes (--spec-type {kind})" for kind in facts["serves_as"]) or "no",
     }
-    return "\n".join(f"{label:<15}{value}" for label, value in lines.items())
+    return _labelled(lines)
+
+
+def _plan_as_text(plan: Plan, shows_slots: bool) -> str:
+    lines = {
+        "planned context": counted(plan.target.settings.context, "token"),
+        "model runs on": plan_report.placement(plan.target),
+    }
+    if plan.drafter:
+        lines["drafter runs on"] = plan_report.placement(plan.drafter)
+    if shows_slots:
+        lines["parallel slots"] = plan_report.slots_line(plan)
+    return _labelled(lines)
 
 
 def _assumed(flags: InspectFlags) -> Machine | None:
     if flags.assumed and flags.assumed_hosts:
-        raise BadInput("--assume-hosts lists each host's cards too. Drop --assume-devices.")
+        raise BadInput("--assume-hosts already lists each host's GPUs. Leave out --assume-devices.")
     if flags.assumed_hosts:
         return assumed_hosts(flags.assumed_hosts)
     return assumed_machine(flags.assumed) if flags.assumed else None
@@ -112,7 +139,7 @@ def inspect(
     output: OutputFlags,
     logprobs: LogprobFlags,
 ) -> None:
-    """Describe a model file, and show the memory plan for these flags. No weights are loaded."""
+    """Describe a model file, and say whether it fits in memory with these flags. No weights are loaded."""
     assumed = _assumed(own)
     if devices.list_devices:
         print(plan_report.device_list(assumed or this_machine(devices.backend, note)))
@@ -120,7 +147,7 @@ def inspect(
     options = load_options(EngineFlags(source, draft, memory, devices))
     machine = assumed or find_machine(options, COMMAND_LINE)
     if (prompt, stop, sampling) != (PromptFlags(), StopFlags(), SamplingFlags()):  # so a `run` line can be pasted
-        note("flags on the prompt, on stopping and on sampling have no effect on the plan")
+        note("the prompt, stop and sampling flags have no effect on the plan")
     file = open_target(options.source, COMMAND_LINE)
     facts = _facts(file) | {"plan": None}
     sections = [_as_text(facts)]
@@ -134,15 +161,15 @@ def inspect(
         wanted_slots = 1 if slots.slots is None else slots.wanted
         plan, plan_request = prepared.plan(prepared.plan_request_on(machine, snapshots), wanted_slots)
         facts["plan"] = plan_report.plan_fields(plan)
+        sections.append(_plan_as_text(plan, shows_slots=slots.slots is not None))
+        if plan.fits():  # Otherwise the error shows the table.
+            sections.append(f"{paragraph(_PLAN_CAPTION)}\n{plan_report.plan_table(plan)}")
+        sections.append(plan_report.fit_verdict(plan))
         plan_report.accept(plan, plan_request)
-        places = [f"context {plan.target.settings.context:,}", f"model on {plan_report.placement(plan.target)}"]
-        if plan.drafter:
-            places.append(f"drafter on {plan_report.placement(plan.drafter)}")
-        if slots.slots is not None:
-            places.append(plan_report.slots_line(plan))
-        sections += ["\n".join(places), plan_report.plan_table(plan)]
     except BadInput as error:  # what the file is still stands, though it cannot run
         facts["error"] = str(error)
+        if facts["plan"] is None:
+            sections.append("The model cannot run with these flags, so there is no memory plan.")
         raise
     finally:
         write((json.dumps(facts) if output.json or output.jsonl else defused("\n\n".join(sections))) + "\n")

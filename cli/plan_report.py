@@ -5,6 +5,7 @@ from typing import Any
 
 from cli.messages import note
 from cli.remedies import remedies
+from cli.tables import counted
 from gguf_loader.blocks import WIDENED_TYPES
 from gguf_loader.errors import BadInput
 from runtime.backends.cpu.weight_folder import SMALLEST_MAPPED, weight_folder
@@ -80,17 +81,21 @@ def plan_table(plan: Plan) -> str:
     return "\n".join(f"{row[0]:<7}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows)
 
 
-def placement(placed: ModelPlan, names: dict[Device, str] | None = None) -> str:
+def placement(placed: ModelPlan, names: dict[Device, str] | None = None, for_json: bool = False) -> str:
+    """Which device holds what. JSON keeps one form for any count, such as "layers 3-3", since scripts parse it."""
     parts = []
     for stage, fields in zip(placed.stages, _stages(placed), strict=True):
         layers = fields["layers"]
         held = [f"layers {layers[0]}-{layers[-1]}"] if layers else []
+        if len(layers) == 1 and not for_json:
+            held = [f"layer {layers[0]}"]
         if fields["output"]:
             held.append("output")
         name = (names or {}).get(stage.device, stage.device.name)
         parts.append(name if len(placed.stages) == 1 else f"{name} [{' and '.join(held)}]")
     if placed.hosted:
-        parts.append(f"the experts of {len(placed.hosted)} layers on the CPU")
+        count = f"{len(placed.hosted)} layers" if for_json else counted(len(placed.hosted), "layer")
+        parts.append(f"the experts of {count} on the CPU")
     return ", ".join(parts)
 
 
@@ -104,11 +109,25 @@ def widening(placed: ModelPlan) -> str | None:
     return f"{types} weights are widened to F16: {mebibytes(stored)} MiB become {mebibytes(widened)} MiB"
 
 
+def _full_devices(plan: Plan) -> str:
+    return " and ".join(use.device.name for use in plan.uses if use.total > use.device.free)
+
+
+def fit_verdict(plan: Plan) -> str:
+    """One sentence that says whether the plan fits."""
+    subject = "With its drafter, the model" if plan.drafter else "The model"
+    if not plan.fits():
+        return f"{subject} does not fit in the free memory of {_full_devices(plan)}."
+    if on_disk := sum(use.target.mapped for use in plan.uses):
+        return f"{subject} fits only because {mebibytes(on_disk)} MiB of experts stay on disk."
+    return f"{subject} fits in memory."
+
+
 def accept(plan: Plan, plan_request: PlanRequest, wants_mapping: bool = False) -> None:
     """Refuse a plan that does not fit, and note what an automatic choice gave up."""
     context = plan.target.settings.context
     if not plan.fits():
-        full = " and ".join(use.device.name for use in plan.uses if use.total > use.device.free)
+        full = _full_devices(plan)
         ways = remedies(plan_request)
         advice = (
             f"Any one of these makes it fit: {'; '.join(ways)}." if ways else "Use a smaller quantization or model."
@@ -116,9 +135,11 @@ def accept(plan: Plan, plan_request: PlanRequest, wants_mapping: bool = False) -
         raise BadInput(f"The run does not fit on {full}, with a context of {context:,}.\n{plan_table(plan)}\n{advice}")
     left = len(plan.target.model.units) - plan.target.offloaded
     if plan_request.target.devices and plan_request.target.offloaded is None and left:
-        note(f"{left} of {len(plan.target.model.units)} layers, counting the output, do not fit and run on the CPU")
+        layers = f"{left} of {len(plan.target.model.units)} layers (counting the output layer)"
+        note(f"the CPU runs {layers}, because GPU memory is too small for the whole model")
     if plan_request.target.hosted is None and plan.target.hosted:
-        note(f"the experts of {len(plan.target.hosted)} layers do not fit and run on the CPU")
+        layers = counted(len(plan.target.hosted), "layer")
+        note(f"the CPU runs the experts of {layers}, because they do not fit in GPU memory")
     if on_disk := sum(use.target.mapped for use in plan.uses):
         note(f"{mebibytes(on_disk)} MiB of experts do not fit in memory, and are read from disk as they are used")
     if wants_mapping and not plan.can_map and plan.repacked_bytes >= SMALLEST_MAPPED:
@@ -126,9 +147,8 @@ def accept(plan: Plan, plan_request: PlanRequest, wants_mapping: bool = False) -
         cause = f"they take {needed} MiB, and {weight_folder()} has room for {room}"
         note(f"the weights are repacked at every start, since {cause}; see --mmap-limit")
     if context < plan_request.target.settings.context:
-        note(
-            f"the context is {context:,} of {plan_request.target.settings.context:,} tokens, to fit memory; -c sets it"
-        )
+        wanted = plan_request.target.settings.context
+        note(f"the context is reduced from {wanted:,} to {context:,} tokens to fit in memory; -c sets another size")
     for placed in {each.model.file.path: each for each in (plan.target, plan.drafter) if each}.values():
         if widened := widening(placed):
             note(widened)

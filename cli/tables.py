@@ -1,6 +1,19 @@
-"""Lays out rows of figures for a terminal."""
+"""Lays out figures for a terminal: tables, their captions, and counts."""
 
+import textwrap
 from typing import Any
+
+_CAPTION_WIDTH = 100
+
+
+def counted(count: int, noun: str) -> str:
+    """For example "1 layer" or "4,096 tokens"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def paragraph(text: str) -> str:
+    """Wrap the text, but never inside a flag or a path."""
+    return textwrap.fill(text, _CAPTION_WIDTH, break_long_words=False, break_on_hyphens=False)
 
 
 def table(rows: list[dict[str, Any]]) -> str:
@@ -9,3 +22,10 @@ def table(rows: list[dict[str, Any]]) -> str:
     lines = [headings, *([str(row.get(heading, "")) for heading in headings] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines) if rows else ""
+
+
+def captioned_table(caption: str, rows: list[dict[str, Any]]) -> str:
+    """A table, indented under the sentences that explain it. With no rows, the result is empty."""
+    if not rows:
+        return ""
+    return f"{paragraph(caption)}\n{textwrap.indent(table(rows), '  ')}"

@@ -1,6 +1,7 @@
 """`longdraft bench`: what it runs and how it reports. No test depends on a time."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -40,7 +41,9 @@ def test_each_drafter_and_length_is_measured_on_each_prompt(bench, small_path, p
     line = "-m", small_path, "-md", small_path, "-n", 13, "--ignore-eos", "--spec-draft-n-max", 3, "-t", 1
     code, out, err = bench(*line, "--peer", peer.parent, "--plot", tmp_path / "plot.png", "--json")
     results = json.loads(out)
-    assert code == 0 and "past 300 do not fit" in err and (tmp_path / "plot.png").read_bytes()[1:4] == b"PNG"
+    assert "depth 99,999 is skipped: it needs a context of 100,063 tokens, and the context is 1,024" in err
+    assert "so bench uses its built-in prompts: prose, reasoning, code, editing" in err
+    assert code == 0 and (tmp_path / "plot.png").read_bytes()[1:4] == b"PNG"
     assert [row["prompt"] for row in results["drafts"][::6]] == ["prose", "reasoning", "code", "editing"]
     rows = [(row["drafter"], row["length"], row["added_bytes"] > 0) for row in results["drafts"][:6]]
     models = [("draft-simple", n, True) for n in (1, 2, 3)]
@@ -52,7 +55,10 @@ def test_each_drafter_and_length_is_measured_on_each_prompt(bench, small_path, p
     calls = (tmp_path / "calls").read_text().splitlines()
     assert [call.split()[7] for call in calls] == ["0", "300"] * 2 and "-t 1" in calls[0]
 
-    text = bench(*line, "-p", "hi")[1]
+    _, text, err = bench(*line, "-p", "hi")
+    assert text.splitlines()[-2] == "Every draft setting produced the same text as decoding without drafts."
+    assert "Time of one forward pass, by batch size." in text and "built-in" not in err
+    assert "plain" not in text and "rows" not in text
     assert "your prompt" in text and "prose" not in text and text.splitlines()[-1].startswith("Use --spec-type ")
 
 
@@ -86,7 +92,14 @@ def test_a_change_of_text_stops_it(bench, small_path, monkeypatch):
     append = Generation._append
     monkeypatch.setattr(Generation, "_append", lambda own, pick: append(own, 9 if own.stats.drafted else pick))
     code, _, err = bench("-m", small_path, "-md", small_path, "-p", "hi", "-n", 9, "--ignore-eos")
-    assert code == 1 and "The text changed" in err
+    assert code == 1 and "The text changed between a run with `--spec-type " in err
+    assert len(set(re.findall(r"`(--spec-type [^`]*)`", err))) == 2
+
+
+def test_with_one_round_and_no_drafter_it_claims_no_median_and_no_comparison(bench, small_path):
+    text = bench("-m", small_path, "-p", "hi", "-n", 4, "--ignore-eos", "--spec-type", "none", "--rounds", 1)[1]
+    assert "Each figure comes from 1 round." in text and "same text" not in text
+    assert text.endswith("Drafting is off with these flags, so no drafter was measured.\n")
 
 
 @pytest.mark.parametrize(

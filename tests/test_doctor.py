@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from dataclasses import replace
 
 import pytest
 
+from cli.bench.prompts import PROMPTS
 from runtime.backends.cpu.ops import CpuOps
 from runtime.backends.ops import AttentionMask, Ops
 from runtime.diagnosis import kernels
@@ -69,6 +71,45 @@ def test_a_healthy_run_is_clean_and_the_report_keeps_the_prompt_private(family, 
     assert "secret" not in json.dumps(report) and "hf_token" not in json.dumps(report)
 
 
+@pytest.fixture
+def unprompted(small_path):
+    return "-m", small_path, "--backend", "cpu", "-n", 4, "-s", 1, "--ignore-eos"
+
+
+def test_the_text_report_explains_its_terms_and_says_that_the_texts_were_equal(longdraft, unprompted):
+    code, out, err = longdraft("doctor", *unprompted, "-p", "hi")
+    words = " ".join(out.split())
+    assert code == 0 and "Your flags produced the same text as the baseline, token for token.\n" in out
+    assert "device description" in words and "The baseline turns off drafts" in words
+    assert "0 means identical, and a median over the tokens above 0.05 is a fault." in words
+    assert "plain" not in out + err and "built-in" not in err
+
+
+def test_texts_are_not_called_equal_when_the_baseline_crashed(longdraft, unprompted, monkeypatch):
+    def crash_without_graphs(original, runner, setup, job):
+        if not setup.plan.target.settings.graphs:
+            raise RunFailure("illegal address")
+        return original(runner, setup, job)
+
+    wrap(monkeypatch, Runner, "events", crash_without_graphs)
+    code, out, _ = longdraft("doctor", *unprompted, "-p", "hi")
+    assert code == 1 and "Fault: Even the baseline crashed: illegal address" in out
+    assert re.search(r"your flags +finished", out) and "same text" not in out
+
+
+@pytest.mark.parametrize("piped", [None, "", "hi"], ids=["terminal", "empty pipe", "piped prompt"])
+def test_with_no_prompt_it_uses_a_built_in_one_and_says_so(longdraft, unprompted, tmp_path, monkeypatch, piped):
+    (tmp_path / "stdin").write_text(piped or "")
+    with open(tmp_path / "stdin") as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(stdin, "isatty", lambda: piped is None)
+        code, out, err = longdraft("doctor", *unprompted, "--json")
+    report, is_built_in = json.loads(out), not piped
+    assert code == 0 and ("so doctor uses its built-in prompt" in err) == is_built_in
+    assert (PROMPTS["prose"] in shlex.split(report["clean_command"])) == is_built_in
+    assert (report["model"]["prompt_length"] > len(PROMPTS["prose"])) == is_built_in
+
+
 def test_state_that_is_not_rolled_back(doctor, longdraft, result, line, monkeypatch):
     def keeping_every_row(step, engine, spans):
         return step(engine, [rows._replace(state_at=rows.position, state_until=rows.end) for rows in spans])
@@ -81,7 +122,14 @@ def test_state_that_is_not_rolled_back(doctor, longdraft, result, line, monkeypa
     assert broken["tokens"][: found["index"]] == mended["tokens"][: found["index"]]
     assert broken["tokens"][found["index"]] != mended["tokens"][found["index"]] and found["plain"] != found["given"]
     text = longdraft("doctor", *line)[1]
-    assert all(part in text for part in ("differs in 1 of 1", "the drafter is involved", "--spec-type none"))
+    assert "Fault: With your flags, the run produced different text from the baseline.\n" in text
+    assert "The fault went away in the trial 'no drafts'.\n" in text and "--spec-type none" in text
+    assert "The first op whose output differs is delta_rule (blk.0)" in text
+    assert re.search(r"your flags +produced different text", text) and "Your flags produced the same" not in text
+    assert report["faults"] == [
+        "as given, 1 of 1 runs failed. The first changed the text",
+        "the drafter is involved: the trial 'no drafts' is clean.",
+    ]
 
 
 def test_a_length_that_is_frozen_in_a_graph(doctor, line, monkeypatch):
@@ -110,10 +158,10 @@ def test_a_crash_or_a_hang_on_one_device(doctor, line, monkeypatch, error, verdi
         "runtime.preparing.prepare.this_machine", lambda *_: Machine(Device("CPU", "cpu", 1 << 33), cards)
     )
 
-    def opened(original, device, threads):
+    def opened(original, device, *rest):
         if device.name == broken:
             raise error if verdict == "hung" else RunFailure(str(error))
-        return original(device, threads)
+        return original(device, *rest)
 
     wrap(monkeypatch, open_backends, "open_backend", opened)
     report = doctor(*line, "-ts", "2,1,1")

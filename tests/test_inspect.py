@@ -30,6 +30,24 @@ def test_it_says_what_a_file_is_and_plans_for_cards_that_are_not_there(longdraft
     assert "4 shards" in text and "CUDA0 [layers 0-1], CUDA1 [output]" in text and "49,152" in text
 
 
+def test_it_says_whether_the_model_fits_and_names_each_context(longdraft, small_path):
+    line = "inspect", "-m", small_path, "--assume-devices", "300M", "-ngl", 99
+    code, out, _ = longdraft(*line, "-c", 512)
+    assert code == 0 and out.endswith("\nThe model fits in memory.\n")
+    contexts = [row for row in out.splitlines() if "context " in row]
+    assert contexts == ["trained context   1,024 tokens", "planned context   512 tokens"]
+    code, out, _ = longdraft(*line, "-c", 200_000)
+    assert code == 2 and out.endswith("\nThe model does not fit in the free memory of CUDA0.\n")
+
+
+def test_one_of_a_thing_is_singular(longdraft, tmp_path):
+    out = longdraft("inspect", "-m", tiny.write_llama(tmp_path / "one.gguf", layers=1), "--assume-devices", "8G")[1]
+    assert "llama, 1 layer\n" in out and ", 1 shard\n" in out
+    moe = tiny.model(tmp_path, "qwen35moe").path
+    assert "experts of 1 layer on" in longdraft("inspect", "-m", moe, "--assume-devices", "8G", "-ncmoe", 1)[1]
+    assert "[layer 2 and output]" in longdraft("inspect", "-m", moe, "--assume-devices", "8G", "-ngl", 2)[1]
+
+
 def test_it_shows_what_slots_cost_and_they_change_nothing_else(longdraft, tmp_path):
     line = "inspect", "-m", tiny.model(tmp_path, "qwen35").path, "--assume-devices", "8G", "-c", 1024
     one, eight = (json.loads(longdraft(*line, "-np", slots, "--json")[1])["plan"] for slots in (1, 8))
@@ -83,6 +101,7 @@ def test_a_file_that_cannot_run_is_still_described(longdraft, tmp_path, architec
     facts = json.loads(out)
     assert (code, facts["holds"], facts["serves_as"], facts["plan"]) == (2, holds, serves_as, None)
     assert error in err and error in facts["error"]
+    assert longdraft("inspect", "-m", path)[1].endswith("so there is no memory plan.\n")
     assert error in longdraft("-m", path, "-p", "hi")[2]
 
 

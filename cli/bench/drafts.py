@@ -47,17 +47,25 @@ def measure_drafts(
     rows, order = [], random.Random(0)
     with progress_bar("timing drafts", len(requests) * len(settings) * rounds, "run") as bar:
         for name, request in requests.items():
-            runs, texts = {setting: list[Stats]() for setting in settings}, set()
+            runs = {setting: list[Stats]() for setting in settings}
+            texts: dict[tuple[int, ...], Setting] = {}  # each text, and the first setting that produced it
             for setting in (each for _ in range(rounds) for each in order.sample(settings, len(settings))):
                 *events, finished = loaded.generate(Job(request, setting.drafting, is_fresh=True))
                 assert isinstance(finished, Finished)
-                texts.add(tokens := tuple(event.id for event in events if isinstance(event, Token)))
+                tokens = tuple(event.id for event in events if isinstance(event, Token))
+                texts.setdefault(tokens, setting)
                 runs[setting].append(finished.stats)
                 bar.update()
                 if len(texts) > 1:
-                    raise RunFailure(f"The text changed with --spec-type {setting.drafter}. Run `longdraft doctor`.")
+                    first, second = (_flags(each.drafter, each.length) for each in texts.values())
+                    raise RunFailure(
+                        f"The text changed between a run with `{first}` and a run with `{second}`, which is a fault. "
+                        "Run `longdraft doctor` with the same model and prompt to find the cause."
+                    )
             if len(tokens) < 2:
-                note(f"the reply to the {name} prompt is too short to time")
+                note(
+                    f"drafts are not timed on {name!r}, because the reply is under 2 tokens; --ignore-eos lengthens it"
+                )
                 continue
             for setting, own in runs.items():
                 row = {"prompt": name, "drafter": setting.drafter, "length": setting.length}
@@ -83,5 +91,10 @@ def recommendation(rows: list[dict[str, Any]]) -> dict[str, Any]:
         gains.setdefault((row["drafter"], row["length"]), []).append(row["speed_up"]["median"])
     means = {setting: statistics.geometric_mean(values) for setting, values in gains.items()}
     drafter, length = best = max(means, key=lambda setting: means[setting] * (1.05 if setting[0] == AUTO else 1))
-    flags = f"--spec-type {drafter}" + f" --spec-draft-n-max {length}" * (drafter not in (AUTO, "none"))
-    return {"flags": flags, "speed_up": means[best]}
+    return {"flags": _flags(drafter, length), "speed_up": means[best]}
+
+
+def _flags(drafter: str, length: int) -> str:
+    if drafter in (AUTO, "none"):
+        return f"--spec-type {drafter}"
+    return f"--spec-type {drafter} --spec-draft-n-max {length}"

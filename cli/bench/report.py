@@ -6,41 +6,80 @@ from typing import Any
 
 from cli.bench.figures import shown
 from cli.plan_report import mebibytes
-from cli.tables import table
+from cli.tables import captioned_table, counted, paragraph
 from runtime.preparing.options import AUTO
 
+_SPEED_CAPTION = "Speed without drafts. The depth is the number of tokens already in the context."
+_PEER_CAPTION = " The ratio is longdraft's speed divided by llama.cpp's."
+_STEPS_CAPTION = "Time of one forward pass, by batch size. Verifying a draft of 3 tokens takes a batch of 4."
+_DRAFTS_CAPTION = (
+    "Speed with drafts. The speed-up and the extra prompt time and memory are relative to no drafts (none). "
+    "Tokens/pass is how many tokens one forward pass of the model yields."
+)
 
-def _speed_row(work: str, row: dict[str, Any]) -> dict[str, Any]:
-    peer = {"llama.cpp": shown(row["peer"]), "ratio": shown(row["ratio"], 2)} if "peer" in row else {}
-    return {"work": work, "tokens/s": shown(row["tokens_per_second"])} | peer
+
+def _speed_row(test: str, row: dict[str, Any]) -> dict[str, Any]:
+    peer = {"llama.cpp tokens/s": shown(row["peer"]), "ratio": shown(row["ratio"], 2)} if "peer" in row else {}
+    return {"test": test, "tokens/s": shown(row["tokens_per_second"])} | peer
+
+
+def _step_row(row: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "batch size": row["rows"],
+        "ms": shown(row["milliseconds"]),
+        "relative to batch size 1": shown(row["relative"], 2),
+    }
 
 
 def _draft_row(row: dict[str, Any]) -> dict[str, Any]:
-    return {name: row[name] for name in ("prompt", "drafter", "length")} | {
+    return {
+        "prompt": row["prompt"],
+        "drafter": row["drafter"],
+        "max draft": row["length"],
         "tokens/s": f"{row['tokens_per_second']['median']:.1f}",
         "speed-up": shown(row["speed_up"], 2),
-        "tokens a step": f"{row['accepted_length']:.2f}",
+        "tokens/pass": f"{row['accepted_length']:.2f}",
         "prompt time": f"{row['added_prompt_seconds']:+.2f} s",
         "memory": f"+{mebibytes(row['added_bytes'])} MiB",
     }
 
 
-def as_text(results: dict[str, Any]) -> str:
-    speeds = [_speed_row(f"reading {results['prompt']['tokens']} tokens", results["prompt"])]
+def _rounds(rounds: int) -> str:
+    if rounds == 1:
+        return "Each figure comes from 1 round. Raise --rounds to see how much it varies."
+    return f"Each figure is the median of {rounds} rounds, with the lowest and the highest in brackets."
+
+
+def _bandwidth(memory: dict[str, Any]) -> str:
+    return paragraph(
+        f"Decoding reads {mebibytes(memory['bytes_per_token'])} MiB of weights for each token. "
+        f"That uses {memory['share']['median']:.0%} of the measured memory bandwidth, "
+        f"which is {memory['bytes_per_second']['median'] / 1e9:.1f} GB/s."
+    )
+
+
+def _conclusion(drafts: list[dict[str, Any]], best: dict[str, Any] | None) -> str:
+    if not best:
+        return ""
+    if all(row["drafter"] == "none" for row in drafts):
+        return "Drafting is off with these flags, so no drafter was measured."
+    same_text = "Every draft setting produced the same text as decoding without drafts."
+    if best["flags"] == "--spec-type none":
+        return f"{same_text}\nUse --spec-type none. No drafter was faster than decoding without drafts."
+    return f"{same_text}\nUse {best['flags']}. It decoded {best['speed_up']:.2f} times as fast as no drafts."
+
+
+def as_text(results: dict[str, Any], placement: str) -> str:
+    prompt = results["prompt"]
+    speeds = [_speed_row(f"prompt processing, {counted(prompt['tokens'], 'token')}", prompt)]
     speeds += [_speed_row(f"decoding at depth {row['depth']:,}", row) for row in results["decode"]]
-    steps = [
-        {"rows in a step": row["rows"], "ms": shown(row["milliseconds"]), "of one row": shown(row["relative"], 2)}
-        for row in results["steps"]
-    ]
-    memory, best = results["bandwidth"], results["recommendation"]
     sections = [
-        f"{results['model']} on {results['placement']}: medians of {results['rounds']} rounds, with their range",
-        table(speeds),
-        f"Decoding reads {mebibytes(memory['bytes_per_token'])} MiB a token: {memory['share']['median']:.0%} of the "
-        f"{memory['bytes_per_second']['median'] / 1e9:.1f} GB/s that a loop of plain reads reaches.",
-        table(steps),
-        table(list(map(_draft_row, results["drafts"]))),
-        best and f"Use {best['flags']}. Over these prompts it gives {best['speed_up']:.2f} times the plain speed.",
+        f"{results['model']} ran on {placement}.\n{_rounds(results['rounds'])}",
+        captioned_table(_SPEED_CAPTION + (_PEER_CAPTION if "peer" in prompt else ""), speeds),
+        _bandwidth(results["bandwidth"]),
+        captioned_table(_STEPS_CAPTION, list(map(_step_row, results["steps"]))),
+        captioned_table(_DRAFTS_CAPTION, list(map(_draft_row, results["drafts"]))),
+        _conclusion(results["drafts"], results["recommendation"]),
     ]
     return "\n\n".join(filter(None, sections))
 
@@ -64,9 +103,9 @@ def plot(results: dict[str, Any], path: Path) -> None:
         panel.set_title(name)
     if not prompts:
         points = [(row["rows"] - 1, 1e3 * row["rows"] / row["milliseconds"]["median"]) for row in results["steps"]]
-        panels[0].plot(*zip(*points, strict=True), marker="o", label="if every guess were right and free")
+        panels[0].plot(*zip(*points, strict=True), marker="o", label="upper bound: every draft accepted, at no cost")
     for panel in panels:
-        panel.set(xlabel="longest draft", xticks=range(0, 16, 3))
+        panel.set(xlabel="maximum draft length", xticks=range(0, 16, 3))
     panels[0].set(ylabel="tokens per second", ylim=(0, None))
     panels[0].legend()
     figure.suptitle(results["model"], parse_math=False)

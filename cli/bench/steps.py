@@ -25,7 +25,7 @@ def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, 
     prompt, seconds, theirs = min(PROMPT, engine.context), defaultdict(list), defaultdict(list)
     types, layers = placed.settings.cache_types, placed.offloaded * (placed.stages[-1].device.backend == "cuda")
     if peer and any(kind.rule == "norm" for kind in types):
-        note("llama.cpp has no turbo types, so the peer gets q4_0 in their place")
+        note("llama.cpp has no turbo cache types, so llama-bench runs with q4_0 in their place")
     key_type, value_type = ("q4_0" if kind.rule == "norm" else kind.name for kind in types)
     options = "-t", threads, "-ctk", key_type, "-ctv", value_type, "-ub", engine.chunk, "-ngl", layers
     uses = [use for use in setup.plan.uses if use.device in placed.devices]
@@ -33,7 +33,7 @@ def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, 
     sizes = {device: bytes_per_token(placed, device) for device in readers}
     timer.reading(prompt)
     timer.stepping(0, MAX_SPAN_ROWS, 2)
-    with progress_bar("timing steps", rounds, "round") as bar:
+    with progress_bar("timing the model", rounds, "round") as bar:
         for _ in range(rounds):
             seconds["prompt", prompt].append(timer.reading(prompt) / prompt)
             seconds["reads", 0].append(sum(reader.seconds_for(sizes[x]) for x, reader in readers.items()))

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,10 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
+from cli.bench.prompts import PROMPTS
 from cli.cache_flags import CACHE_FLAGS
 from cli.doctor.examination import Examination
 from cli.doctor.findings import Findings
 from cli.doctor.machine import check_machine, describe_devices, versions
+from cli.doctor.report import as_text
 from cli.doctor.trials import Trial
 from cli.flags import (
     DeviceFlags,
@@ -35,23 +38,35 @@ from cli.prepared import Prepared
 from cli.prompt import read_question
 from cli.request import FlagRequests, with_seed
 from cli.saving import check_model, merged_flags
+from cli.text_files import read_text
+from runtime.chat.chat_input import ChatInput
 from runtime.chat.transcript import ParseSettings
 from runtime.options import SEEDS
 from runtime.runs.job import Job
 from runtime.runs.run_file import RunFile
 
 _TOKENS = 512
+_BUILT_IN_PROMPT = PROMPTS["prose"]
 _PRIVATE = "-p", "-sys", "-r", "-j", "--chat-template", "--chat-template-kwargs", "--reasoning-budget-message"
 
 
 @dataclass(frozen=True)
 class DoctorFlags:
-    saved: Annotated[Path | None, typer.Argument(help="A file from --save.", metavar="[RUN]", show_default=False)] = (
-        None
-    )
-    repeat: Annotated[int, flag("--repeat", "Seeds in each trial.", min=1, max=10_000)] = 1
-    patience: Annotated[int, flag("--timeout", "Seconds of silence that count as a hang.", min=1)] = 600
-    shows_prompt: Annotated[bool, flag("--include-prompt", "Put the prompt and the reply's text in --json.")] = False
+    saved: Annotated[
+        Path | None,
+        typer.Argument(
+            help="A run that --save wrote, to check in place of -m and a prompt.", metavar="[RUN]", show_default=False
+        ),
+    ] = None
+    repeat: Annotated[
+        int, flag("--repeat", "Test each setting with this many seeds, to catch a rare fault.", min=1, max=10_000)
+    ] = 1
+    patience: Annotated[
+        int, flag("--timeout", "Count a run as hung after this many seconds without progress.", min=1)
+    ] = 600
+    shows_prompt: Annotated[
+        bool, flag("--include-prompt", "Include the prompt and excerpts of the reply in --json.")
+    ] = False
 
 
 @with_flag_groups
@@ -71,7 +86,7 @@ def doctor(
     logprobs: LogprobFlags,
     typed: Typed,
 ) -> None:
-    """Find the setting that breaks a run: give its flags, or a saved run. With no model, check this machine."""
+    """Find the setting that makes a run crash, hang or change its text. With no model, check this machine."""
     findings, flags = Findings(versions()), EngineFlags(source, draft, memory, devices)
     is_private = (output.json or output.jsonl) and not own.shows_prompt
     line = changed_flags(*flags, prompt, stop, sampling, saving, cache, recovery, logprobs) | {"-hft": None}
@@ -80,45 +95,61 @@ def doctor(
         if (prompt, sampling, cache) != (PromptFlags(), SamplingFlags(), CacheFlags()) or replace(
             stop, predict=-1
         ) != StopFlags():
-            note("a saved run has its own prompt, sampling and stop rules, so such flags have no effect")
+            note("a saved run has its own prompt, sampling and stop rules, so the flags for those have no effect")
         prepared, given = _from_saved(own, flags, typed, stop.predict if "predict" in typed else _TOKENS)
         _examine(
             findings, own, prepared, given, None, ["resume", str(own.saved)], changed_flags(*flags) | {"-hft": None}
         )
     elif source.model or source.hf_repo or devices.list_devices:
         limited = stop if "predict" in typed else replace(stop, predict=_TOKENS)
-        _examine(findings, own, *_from_flags(own, flags, prompt, limited, sampling, cache), ["run"], line)
+        with Prepared(flags, recovers=False, patience=own.patience) as prepared:
+            question, is_built_in = _question(prompt)
+            given, own_template = _from_flags(prepared, question, prompt, limited, sampling, cache)
+        if is_built_in:
+            line["-p"] = _BUILT_IN_PROMPT  # so that the command in the report repeats this run
+        _examine(findings, own, prepared, given, own_template, ["run"], line)
     else:
         if line.keys() - {"--backend", "-dev", "-t", "-hft"}:
             note("with no model, only --backend, -dev and -t have an effect")
         check_machine(findings, devices, own.patience)
     if is_private and findings.first_difference:
         findings.first_difference |= dict.fromkeys(("before", "plain", "given"))
-    write((json.dumps(findings.fields()) if output.json or output.jsonl else defused(findings.text())) + "\n")
+    write((json.dumps(findings.fields()) if output.json or output.jsonl else defused(as_text(findings))) + "\n")
     if findings.faults:
         raise typer.Exit(FAILED)
 
 
+def _question(prompt: PromptFlags) -> tuple[ChatInput, bool]:
+    """Return what the model is asked, and whether that is the built-in prompt."""
+    question = read_question(prompt, needs_text=False)
+    if prompt.prompt is not None or prompt.file or prompt.messages:
+        return question, False
+    piped = "" if sys.stdin.isatty() else read_text("-f", None)
+    if not piped:
+        note(f'no prompt was given with -p or -f, so doctor uses its built-in prompt: "{_BUILT_IN_PROMPT}"')
+    question.messages.append({"role": "user", "content": piped or _BUILT_IN_PROMPT})
+    return question, not piped
+
+
 def _from_flags(
-    own: DoctorFlags,
-    flags: EngineFlags,
+    prepared: Prepared,
+    question: ChatInput,
     prompt: PromptFlags,
     stop: StopFlags,
     sampling: SamplingFlags,
     cache: CacheFlags,
-) -> tuple[Prepared, Trial, Trial | None]:
-    with Prepared(flags, recovers=False, patience=own.patience) as prepared:
-        question, kept, other = read_question(prompt), cache.resolved(), None
-        sampling = with_seed(sampling, question)
-        request, parsing = FlagRequests(prepared, prompt, given=question).ask(question, stop, sampling)
-        prepared.settle(prepared.plan_request(len(request.prompt) + 1, RUN_SNAPSHOTS * bool(kept)), sampling.seed)
+) -> tuple[Trial, Trial | None]:
+    kept, other = cache.resolved(), None
+    sampling = with_seed(sampling, question)
+    request, parsing = FlagRequests(prepared, prompt, given=question).ask(question, stop, sampling)
+    prepared.settle(prepared.plan_request(len(request.prompt) + 1, RUN_SNAPSHOTS * bool(kept)), sampling.seed)
     job = Job(request, prepared.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
     original = FlagRequests(prepared, replace(prompt, template=None, template_file=None))
     if question.tools and (prompt.template or prompt.template_file) and "tools" in original.template:
         asked, name = original.ask(question, stop, sampling), "the file's own template"
         changes = dict.fromkeys(("--chat-template", "--chat-template-file"))
         other = Trial(name, prepared.setup, Job(asked[0]), asked[1], name, changes)
-    return prepared, Trial("as given", prepared.setup, job, parsing), other
+    return Trial("as given", prepared.setup, job, parsing), other
 
 
 def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) -> tuple[Prepared, Trial]:
@@ -160,7 +191,8 @@ def _examine(
     findings.model |= {"prompt_tokens": request.prompt} if own.shows_prompt else {}
     describe_devices(findings, [use.device for use in given.setup.plan.uses])
     if given.job.prompt_cache and not given.job.prompt_cache.path.exists():
-        findings.warnings.append(f"{given.job.prompt_cache.path} does not exist, so it was not tried.")
+        missing = f"{given.job.prompt_cache.path} does not exist"
+        findings.warn(f"{missing}, so it was not tried.", f"The prompt cache {missing}, so it was not tested.")
     plain = Examination(findings, seeds, own.patience, prepared.tokenizer.piece, command).examine(given, own_template)
     if not plain.faulty:
         compare_numbers(findings, plain.trial, plain.runs[0].tokens, own.patience)

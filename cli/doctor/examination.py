@@ -7,8 +7,9 @@ from typing import Any
 
 from cli.doctor import variations
 from cli.doctor.findings import Findings
-from cli.doctor.trials import Result, Run, Trial, run_trial
+from cli.doctor.trials import CALL_FAULTS, FAILURES, Result, Run, Trial, run_trial
 from cli.messages import say
+from cli.tables import counted
 from runtime.errors import RunFailure
 from runtime.request import shared_length
 from runtime.runs.runner import Runner
@@ -40,13 +41,14 @@ class Examination:
         return plain
 
     def _run(self, trial: Trial, plain: Result | None = None) -> Result:
-        say(f"trying: {trial.name}")
+        say(f"running the trial: {trial.label}")
         return self.findings.add(run_trial(trial, self.seeds, self.patience, plain))
 
     def _explain_a_plain_failure(self, given: Result, plain: Result) -> list[Result]:
         results = [self._run(trial) for trial in variations.without_each_device(given.trial)]
         cures = [result.trial for result in results if not result.faulty]
-        self.findings.faults.append(f"even the plain run {plain.faulty[0].verdict}: {plain.faulty[0].error}")
+        what = f"{plain.faulty[0].verdict}: {plain.faulty[0].error}"
+        self.findings.add_fault(f"even the plain run {what}", f"Even the baseline {what}")
         self._blame(cures, "plain run")
         return results
 
@@ -55,10 +57,16 @@ class Examination:
         trials = [*filter(None, (vary(given.trial) for vary in variations.SPEED))]
         results = [self._run(trial, plain) for trial in (*trials, *variations.without_each_device(given.trial))]
         what = "changed the text" if first.verdict == "differs" else f"{first.verdict}: {first.error}"
-        self.findings.faults.append(f"as given, {len(given.faulty)} of {len(given.runs)} runs failed. The first {what}")
+        failed = f"{len(given.faulty)} of {len(given.runs)} runs failed"
+        outcome = f"{first.verdict}: {first.error}" if first.error else f"{FAILURES['differs']} from the baseline."
+        subject = "the run" if len(given.runs) == 1 else f"{failed}. The first"
+        self.findings.add_fault(f"as given, {failed}. The first {what}", f"With your flags, {subject} {outcome}")
         self._blame((result.trial for result in results if not result.faulty), "several settings")
         if len(given.faulty) < min(_SURE_FAULTS, len(given.runs)):
-            self.findings.warnings.append("The fault is rare, so a trial may be clean by chance. Raise --repeat.")
+            self.findings.warn(
+                "The fault is rare, so a trial may be clean by chance. Raise --repeat.",
+                f"The fault is rare, so a trial may pass by chance. Raise --repeat above {len(given.runs)}.",
+            )
         if changed := next((run for run in given.faulty if run.verdict == "differs"), None):
             self._show_the_difference(given.trial, changed, plain.trial, plain.runs[self.seeds.index(changed.seed)])
         return results
@@ -66,9 +74,15 @@ class Examination:
     def _blame(self, cures: Iterable[Trial], otherwise: str) -> None:
         before = len(self.findings.at_fault)
         for trial in cures:
-            self.findings.blame(trial.setting, f"the {trial.setting} is involved: the trial '{trial.name}' is clean.")
+            self.findings.blame(
+                trial.setting,
+                f"the {trial.setting} is involved: the trial '{trial.name}' is clean.",
+                f"The fault went away in the trial '{trial.label}'.",
+            )
         if len(self.findings.at_fault) == before:
-            self.findings.blame(otherwise, "no one change of a setting removes it.")
+            self.findings.blame(
+                otherwise, "no one change of a setting removes it.", "No change of a single setting removed the fault."
+            )
 
     def _show_the_difference(self, given: Trial, run: Run, plain: Trial, expected: Run) -> None:
         index = shared_length(run.tokens, expected.tokens)
@@ -84,7 +98,7 @@ class Examination:
     def _first_op(self, given: Trial, plain: Trial, seed: int, index: int) -> dict[str, Any]:
         from runtime.diagnosis.probes import traced_job  # it imports torch
 
-        say("tracing each op")
+        say("tracing both runs to find the first op whose output differs")
         traces, positions = [], len(plain.job.request.prompt) + index
         try:
             for trial in (plain, variations.without_graphs(given) or given):
@@ -93,17 +107,27 @@ class Examination:
                     short = replace(job, request=replace(job.request, max_tokens=index + 1 + _TOKENS_SHOWN))
                     traces.append(runner.apply(traced_job, trial.setup, short, positions))
         except RunFailure as error:
-            return {"cause": f"The ops could not be traced: {error}"}
+            self.findings.trace_text = f"The ops could not be traced: {error}"
+            return {"cause": self.findings.trace_text}
         if difference := traces[0].first_difference(traces[1]):
             position, place = difference
             cause = f"The first numbers that differ are at position {position}, from {place}."
+            self.findings.trace_text = f"The first op whose output differs is {place}, at token position {position}."
             return {"position": position, "op": place.op, "layer": place.owner, "cause": cause}
+        self.findings.trace_text = (
+            "With graph capture off, every op gave the same output in both runs. "
+            "The cause is graph capture, the sampler, or a fault that is rare."
+        )
         return {"cause": "Run one op at a time, no number differs: look to the graphs, the sampler, or a rare fault."}
 
     def _mend_calls(self, plain: Result, own_template: Trial | None) -> dict[str, Any] | None:
         """Return the flags that make the calls whole, if any do."""
         counts = ", ".join(f"{count} {kind}" for kind, count in plain.calls.items())
-        self.findings.faults.append(f"the plain run has faulty tool calls too ({counts}), so speed is not their cause.")
+        in_words = ", ".join(counted(count, CALL_FAULTS[kind]) for kind, count in plain.calls.items())
+        self.findings.add_fault(
+            f"the plain run has faulty tool calls too ({counts}), so speed is not their cause.",
+            f"Even the baseline made invalid tool calls ({in_words}), so no speed setting causes them.",
+        )
         trials = list(variations.calmer(plain.trial))
         if own_template:
             flags = plain.trial.flags | own_template.flags
@@ -112,8 +136,16 @@ class Examination:
         results = [self._run(trial) for trial in trials]
         cures = [result.trial for result in results if not (result.calls or result.faulty)]
         for trial in cures:
-            self.findings.blame(trial.setting, f"the calls are whole with {trial.name}.")
+            self.findings.blame(
+                trial.setting,
+                f"the calls are whole with {trial.name}.",
+                f"The tool calls were valid with {trial.label}.",
+            )
         if not cures:
-            self.findings.blame("model", "no change of sampling, cache or template makes them whole.")
+            self.findings.blame(
+                "model",
+                "no change of sampling, cache or template makes them whole.",
+                "No change of the sampling, the KV cache type or the chat template made the tool calls valid.",
+            )
             return None
         return {flag: value for flag, value in cures[0].flags.items() if flag not in plain.trial.flags}

@@ -1,11 +1,14 @@
-"""What the doctor has found, as text for a person and as JSON for a bug tracker."""
+"""What the doctor has found, and its form as JSON for scripts and bug trackers."""
 
-from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from cli.doctor.trials import CALL_FAULTS, Result
-from cli.tables import table
+from cli.doctor.trials import CALL_FAULTS, FAILURES, Result
+
+
+class Finding(NamedTuple):
+    brief: str  # for --json, where scripts may match it, so its wording is fixed
+    text: str  # for the text report
 
 
 @dataclass
@@ -13,81 +16,59 @@ class Findings:
     versions: dict[str, str]
     devices: list[dict[str, Any]] = field(default_factory=list)
     kernels: list[dict[str, Any]] = field(default_factory=list)
-    trials: list[dict[str, Any]] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
     numbers: list[dict[str, Any]] = field(default_factory=list)
     first_difference: dict[str, Any] | None = None
     at_fault: list[str] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    faults: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
     clean_command: str | None = None
     model: dict[str, Any] | None = None
+    trace_text: str = ""  # what tracing the ops showed about the first difference
 
     def add(self, result: Result) -> Result:
-        row: dict[str, Any] = {"name": result.trial.name, "runs": len(result.runs)}
-        row |= {kind: sum(run.verdict == kind for run in result.runs) for kind in ("differs", "crashed", "hung")}
-        row |= {figure: result.total(figure) for figure in ("drafted", "accepted")}
-        row |= {"tokens_per_second": result.speed, "errors": sorted({run.error for run in result.faulty} - {""})}
-        calls = {kind: result.calls[kind] for kind in CALL_FAULTS}
-        self.trials.append(row | ({"tool_call_errors": calls} if result.trial.parsing.tools else {}))
-        if (result.trial.job.drafting.ngram or result.trial.job.drafting.model) and not row["drafted"] + len(
-            row["errors"]
-        ):
-            self.warnings.append(f"'{result.trial.name}' drafted nothing, so it proves nothing about drafts.")
+        self.results.append(result)
+        trial = result.trial
+        should_draft = trial.job.drafting.ngram or trial.job.drafting.model
+        if should_draft and not result.total("drafted") and not any(run.error for run in result.runs):
+            self.warn(
+                f"'{trial.name}' drafted nothing, so it proves nothing about drafts.",
+                f"The trial '{trial.label}' drafted no tokens, so it did not test drafting.",
+            )
         return result
 
-    def blame(self, setting: str, text: str) -> None:
+    def warn(self, brief: str, text: str) -> None:
+        self.warnings.append(Finding(brief, text))
+
+    def add_fault(self, brief: str, text: str) -> None:
+        self.faults.append(Finding(brief, text))
+
+    def blame(self, setting: str, brief: str, text: str) -> None:
         self.at_fault.append(setting)
-        self.faults.append(text)
+        self.add_fault(brief, text)
 
     def fields(self) -> dict[str, Any]:
-        return {"clean": not self.faults} | vars(self)
-
-    def text(self) -> str:
-        sections = [", ".join(f"{name} {version}" for name, version in self.versions.items())]
-        sections += [table([{"device": x["name"], "is": x["description"]} for x in self.devices])]
-        sections += [table(self._kernel_rows()), table(list(map(_trial_row, self.trials)))]
-        sections += [table(list(map(_number_row, self.numbers))), _difference(self.first_difference)]
-        lines = [
-            *(f"Warning: {x}" for x in self.warnings),
-            *(f"{'Fault:' if i == 0 else 'Also: '} {x}" for i, x in enumerate(self.faults)),
-        ]
-        if not self.faults:
-            lines.append("No fault was found.")
-        elif self.clean_command:
-            lines.append(f"The fastest clean command:\n  {self.clean_command}")
-        return "\n\n".join(filter(None, [*sections, "\n".join(lines)]))
-
-    def _kernel_rows(self) -> list[dict[str, Any]]:
-        counts = Counter(each["device"] for each in self.kernels)
-        wrong = Counter(each["device"] for each in self.kernels if each["fault"])
-        return [{"kernels on": name, "checks": count, "wrong": wrong[name]} for name, count in counts.items()]
+        return {
+            "clean": not self.faults,
+            "versions": self.versions,
+            "devices": self.devices,
+            "kernels": self.kernels,
+            "trials": list(map(_trial_fields, self.results)),
+            "numbers": self.numbers,
+            "first_difference": self.first_difference,
+            "at_fault": self.at_fault,
+            "faults": [fault.brief for fault in self.faults],
+            "warnings": [warning.brief for warning in self.warnings],
+            "clean_command": self.clean_command,
+            "model": self.model,
+        }
 
 
-def _trial_row(trial: dict[str, Any]) -> dict[str, Any]:
-    verdicts = [f"{kind} in {trial[kind]} of {trial['runs']}" for kind in ("differs", "crashed", "hung") if trial[kind]]
-    row = {
-        "trial": trial["name"],
-        "result": ", ".join(verdicts) or ("bad calls" if any(trial.get("tool_call_errors", {}).values()) else "ok"),
-        "accepted": f"{trial['accepted']}/{trial['drafted']}",
-    }
-    return row | {"tokens/s": f"{trial['tokens_per_second']:.1f}"} | trial.get("tool_call_errors", {})
-
-
-def _number_row(row: dict[str, Any]) -> dict[str, Any]:
-    figures = {"median KL": f"{row['median_kl']:.4f}", "mean KL": f"{row['mean_kl']:.4f}"}
-    return {
-        "compared": row["name"],
-        "with": row["baseline"],
-        **figures,
-        "same top token": f"{row['top_agreement']:.0%}",
-    }
-
-
-def _difference(found: dict[str, Any] | None) -> str:
-    if not found:
-        return ""
-    lines = [f"With seed {found['seed']}, token {found['index']} of the reply is the first that differs."]
-    lines += [
-        f"  {name:<9}{found['before']!r} + {found[key]!r}" for name, key in (("plain", "plain"), ("as given", "given"))
-    ]
-    return "\n".join([*lines, found["cause"]])
+def _trial_fields(result: Result) -> dict[str, Any]:
+    row: dict[str, Any] = {"name": result.trial.name, "runs": len(result.runs)}
+    row |= {kind: result.count(kind) for kind in FAILURES}
+    row |= {figure: result.total(figure) for figure in ("drafted", "accepted")}
+    row |= {"tokens_per_second": result.speed, "errors": sorted({run.error for run in result.faulty} - {""})}
+    if result.trial.parsing.tools:
+        row["tool_call_errors"] = {kind: result.calls[kind] for kind in CALL_FAULTS}
+    return row

@@ -36,10 +36,11 @@ def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> No
         unused: list[str] = []
         machine = this_machine(flags.backend, unused.append, flags.devices, runner.probe)
         for text in unused:
+            sentence = f"{text[0].upper()}{text[1:]}."
             if flags.backend == "auto" and flags.devices is None:
-                findings.blame("torch", f"{text}.")
+                findings.blame("torch", f"{text}.", sentence)
             else:
-                findings.warnings.append(f"{text}.")
+                findings.warn(f"{text}.", sentence)
         devices = list(dict.fromkeys(machine.named("-dev", flags.devices) if flags.devices else ()))
         describe_devices(findings, devices := devices or [*machine.gpus, machine.cpu])
         checks = [(device, name) for device in devices for name in (*CASES, DRAFTING)]
@@ -51,5 +52,9 @@ def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> No
                     fault = str(error)
                 findings.kernels.append({"device": device.name, "check": name, "fault": fault})
                 if fault:
-                    findings.blame(f"kernel on {device.name}", f"on {device.name}, in the check of {name}: {fault}.")
+                    findings.blame(
+                        f"kernel on {device.name}",
+                        f"on {device.name}, in the check of {name}: {fault}.",
+                        f"The kernel check '{name}' failed on {device.name}: {fault}.",
+                    )
                 bar.update()

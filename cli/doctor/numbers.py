@@ -4,7 +4,8 @@ from contextlib import closing
 from dataclasses import replace
 
 from cli.doctor.findings import Findings
-from cli.doctor.trials import Trial
+from cli.doctor.report import compared_with
+from cli.doctor.trials import MOST_KL, Trial
 from runtime.backends.cache_types import CACHE_TYPES, CacheType
 from runtime.backends.sizes import ATTENTION_PART, round_up
 from runtime.diagnosis.probes import Scores, distance, scores
@@ -17,7 +18,7 @@ from runtime.execution.stage import Stage
 from runtime.runs.runner import Runner
 
 _POSITIONS, _SCORED = 512, 64
-MOST_KL, _WRONG_OP = 0.05, 0.15  # of the median row; the rise in relative error that marks an op
+_WRONG_OP = 0.15  # the rise in relative error that marks an op
 _FLOATS = (CACHE_TYPES["f32"],) * 2
 
 
@@ -46,9 +47,11 @@ def compare_numbers(findings: Findings, plain: Trial, reply: list[int], patience
     }
     baseline = next((name for name, each in baselines.items() if Plan(each).fits()), "an f32 cache")
     if baseline != "the reference":
-        findings.warnings.append(
-            f"The reference does not fit in memory, so the baseline is {baseline}. "
-            "Run `longdraft doctor` with no model to check the kernels."
+        advice = "Run `longdraft doctor` with no model to check the kernels."
+        findings.warn(
+            f"The reference does not fit in memory, so the baseline is {baseline}. {advice}",
+            "The model does not fit in memory on the reference back end, "
+            f"so the KL divergence is measured against {compared_with(baseline)}. {advice}",
         )
     kinds = " and ".join(dict.fromkeys(device.kind for device in target.devices))
     subjects = {unrounded: ("back end", kinds)}
@@ -60,18 +63,26 @@ def compare_numbers(findings: Findings, plain: Trial, reply: list[int], patience
             findings.numbers.append({"setting": setting, "name": name, "baseline": baseline} | apart._asdict())
             if apart.median_kl > MOST_KL:
                 far = f"the {setting} ({name}) is far from {baseline}: the median KL is {apart.median_kl:.3f}"
+                advice = _culprit(got, exact) if setting == "back end" else "Use q8_0 or f16."
                 findings.blame(
-                    setting, f"{far}.{_culprit(got, exact) if setting == 'back end' else ' Use q8_0 or f16.'}"
+                    setting,
+                    f"{far}. {advice}",
+                    f"The {setting} ({name}) is inaccurate.\nIts median KL divergence from {compared_with(baseline)} "
+                    f"is {apart.median_kl:.3f}, and the limit is {MOST_KL}.\n{advice}",
                 )
                 break
     except RunFailure as error:
-        findings.blame("back end", f"the comparison with {baseline} failed: {error}")
+        findings.blame(
+            "back end",
+            f"the comparison with {baseline} failed: {error}",
+            f"The comparison with {compared_with(baseline)} failed: {error}",
+        )
 
 
 def _culprit(got: Scores, exact: Scores) -> str:
     highest = 0.0
     for place, error in got.trace.errors(exact.trace).items():
         if error > highest + _WRONG_OP:
-            return f" The first op that is far off is {place}, by {error:.0%}."
+            return f"The first op that is far off is {place}, by {error:.0%}."
         highest = max(highest, error)
-    return " No one op is far off."
+    return "No one op is far off."

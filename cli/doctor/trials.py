@@ -12,7 +12,11 @@ from runtime.runs.job import Job, Setup
 from runtime.runs.runner import Runner
 from runtime.runs.worker import Hang
 
-CALL_FAULTS = "malformed", "unknown_name", "schema"
+# Each kind of faulty tool call, and its name in the text report.
+CALL_FAULTS = {"malformed": "malformed call", "unknown_name": "unknown tool name", "schema": "schema violation"}
+FAILURES = {"differs": "produced different text", "crashed": "crashed", "hung": "hung"}  # likewise, for a run's verdict
+MOST_KL = 0.05  # A greater median KL divergence from the reference is a fault.
+_LABELS = {"plain": "baseline", "as given": "your flags", "drafts of 1": "draft length 1"}
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,11 @@ class Trial:
     parsing: ParseSettings
     setting: str = ""  # the one that it changes
     flags: dict[str, Any] = field(default_factory=dict)  # that make the change. None removes a flag.
+
+    @property
+    def label(self) -> str:
+        """What the text report calls this trial. --json uses `name`."""
+        return _LABELS.get(self.name, self.name)
 
     def seeded(self, seed: int) -> Job:
         request = self.job.request
@@ -43,6 +52,7 @@ class Run:
 class Result:
     trial: Trial
     runs: list[Run]
+    is_compared: bool = False  # whether each run had a finished plain run to be compared with
 
     @property
     def faulty(self) -> list[Run]:
@@ -51,6 +61,9 @@ class Result:
     @property
     def calls(self) -> Counter[str]:
         return sum((run.calls for run in self.runs), Counter[str]())
+
+    def count(self, verdict: str) -> int:
+        return sum(run.verdict == verdict for run in self.runs)
 
     def total(self, figure: str) -> Any:
         return sum(getattr(run.stats, figure) for run in self.runs if run.stats)
@@ -67,7 +80,7 @@ def run_trial(trial: Trial, seeds: list[int], patience: float, plain: Result | N
     for run, expected in zip(runs, plain.runs if plain else (), strict=False):
         if not (run.error or expected.error) and run.tokens != expected.tokens:
             run.verdict = "differs"
-    return Result(trial, runs)
+    return Result(trial, runs, is_compared=plain is not None and not plain.faulty)
 
 
 def _run(runner: Runner, trial: Trial, seed: int) -> Run:
