@@ -20,7 +20,7 @@ def main() -> None:
         app.main()
     entries = pstats.Stats(profile).stats.items()  # type: ignore[attr-defined]
     times = {f"{Path(file).stem}.{name}": cumulative for (file, _, name), (*_, cumulative, _) in entries}
-    whole, head = times["loop._read_prompt"], times.get("head_engine.follow", 0)
+    whole, head = times["scheduler._run_step"], times.get("head_engine.follow", 0)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     say(f"the head adds {head / (whole - head):.1%} to a prompt of {whole:.2f} s; the peak is {peak:,.0f} MiB")
 

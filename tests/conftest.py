@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from benchmarks.hosts import Hosts, can_make_hosts
 from gguf_loader.model_file import ModelFile
 from tests import tiny
 from tests.backends import ALL, FAST, make_backend
@@ -74,3 +75,12 @@ def longdraft(monkeypatch, capfd):
 @pytest.fixture
 def run_small(longdraft, small_path):
     return functools.partial(longdraft, "run", "-m", small_path, "--backend", "cpu")
+
+
+@pytest.fixture
+def hosts():
+    """Three hosts, with a network of their own and no route out."""
+    if not can_make_hosts():
+        pytest.skip("network namespaces cannot be made here; they need unshare and ip")
+    with Hosts(3) as made:
+        yield made

@@ -73,9 +73,24 @@ def with_head(file, head_file, backend, longest=3, draft_host=None, **settings):
     return target, ByModel(HeadDrafter(engine, target), longest)
 
 
-class WatchedEngine(Engine):
-    """Keeps the logits last computed for each position. Those of a rejected row are replaced by the true ones."""
+class Watching:
+    """For an engine. It keeps the logits last computed for each position.
 
+    Those of a rejected row are replaced by the true ones.
+    """
+
+    def _collect(self, step):
+        outcomes = super()._collect(step)
+        for rows, outcome in zip(step, outcomes, strict=True):
+            logits = torch.tensor(self.sampler.logits[outcome.first_scored :][: rows.scored].cpu().numpy())
+            self.saw(rows, dict(enumerate(logits, rows.end - rows.scored)))
+        return outcomes
+
+    def saw(self, rows, logits):
+        self.seen |= logits
+
+
+class WatchedEngine(Watching, Engine):
     def __init__(self, file, backend, context=512, cache="f16", cuts=(), host=None, taps=None, **settings):
         """`cuts` are the units at which a new stage starts. `backend` is one for all stages, or a list.
 
@@ -93,16 +108,6 @@ class WatchedEngine(Engine):
     def feed(self, position, ids, scored):
         self._fed[position:] = ids
         return self.step_alone(Rows.committed(position, ids, scored, self._fed))
-
-    def _collect(self, step):
-        outcomes = super()._collect(step)
-        for rows, outcome in zip(step, outcomes, strict=True):
-            logits = torch.tensor(self.sampler.logits[outcome.first_scored :][: rows.scored].cpu().numpy())
-            self.saw(rows, dict(enumerate(logits, rows.end - rows.scored)))
-        return outcomes
-
-    def saw(self, rows, logits):
-        self.seen |= logits
 
 
 @dataclass

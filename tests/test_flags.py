@@ -173,7 +173,7 @@ def result(longdraft, mixed):
     [
         ("--host ::1 --port 8080 --alias x -np 1 --jinja --no-mmap --no-mmproj -fa -ngl 99", "-ngl has no effect"),
         ("--spec-type ngram-mod,ngram-map-k --spec-ngram-mod-n-max 64", "ngram-mod uses the one n-gram drafter"),
-        ("-dev CPU,CPU,CPU -sm layer --tensor-split 1,1,1 -md SELF -devd CPU,CPU", "[layers 1-1], cpu"),
+        ("-dev CPU,CPU,CPU -sm layer --tensor-split 1,1,1 -md SELF -devd CPU,CPU", "[layer 1], cpu"),
         ("-dev cpu,CPU -ts 0/1 -ngl 1 -ub 4 -md SELF -ngld 0 -ctkd q4_0 -ctvd q8_0", "[layers 0-1], cpu"),
         (
             "--override-kv llama.nextn_predict_layers=int:1 --spec-type none",

@@ -28,14 +28,14 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Models:
-    def __init__(self, folder, case, device):
+    def __init__(self, folder, case, device, threads=2):
         architecture, self.cache, self.drafter = CASES[case]
         sizes = {"group_rank": 32} if architecture == "deepseek4" else {}
         self.file = self.head = tiny.model(folder, architecture, TYPES, **sizes)
         if self.drafter == "block drafter":
             backbone = sidecars.backbone_of(tiny.sizes_of(architecture, **sizes), 1)
             self.head = sidecars.write_block_drafter(folder / "d.gguf", backbone, [1, 0], block=5, rank=16)
-        self.backend = make_backend(device)
+        self.backend = make_backend(device, threads)
         self.alone = WatchedEngine(self.file, self.backend, CONTEXT, self.cache)
 
     def shared(self, **settings):

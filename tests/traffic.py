@@ -58,11 +58,11 @@ def random_clients(engine, rng, count):
 class Traffic:
     """`events` counts what has happened."""
 
-    def __init__(self, engine, draft_model, rng):
+    def __init__(self, engine, draft_model, rng, scheduler_class=Scheduler):
         self.events = Counter()
         self.most_decoding = 0
         self._engine, self._rng = engine, rng
-        self._scheduler = Scheduler(engine, draft_model)
+        self._scheduler = scheduler_class(engine, draft_model)
         self._model_guesses = 4 if draft_model else 0
         self._clients = []
         self._step = []

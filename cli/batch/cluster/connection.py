@@ -12,7 +12,7 @@ from cli.batch.cluster.flags import LOCAL
 from cli.batch.cluster.sizing import Node
 from gguf_loader.errors import BadInput
 
-_PRIVATE_INSTANCE = {
+PRIVATE_INSTANCE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this makes Ray listen on the loopback address only.
 }
@@ -24,7 +24,7 @@ _CONNECT_SECONDS = 10
 def connected(address: str) -> Iterator[None]:
     """Ray must not be imported before this, because it reads its environment variables on import."""
     if address == LOCAL:
-        os.environ.update(_PRIVATE_INSTANCE)
+        os.environ.update(PRIVATE_INSTANCE)
     elif address != "auto":
         _check_reachable(address)
     import ray

@@ -1,0 +1,84 @@
+"""Rank 0 of `test_ranks.py`. It serves random traffic on the ring, and compares each reply with that of one process.
+
+It prints the counts of what happened, as a line of JSON for each model.
+"""
+
+import json
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from runtime.drafters.head import HeadDrafter
+from runtime.execution.devices import Device
+from runtime.execution.head_engine import HeadEngine
+from runtime.execution.plan import ModelPlan
+from runtime.execution.settings import EngineSettings
+from runtime.execution.stage import Stage
+from runtime.generation.overlapping import OverlappingScheduler
+from runtime.models.dflash import DFlash
+from runtime.models.model import Model
+from runtime.models.mtp import Mtp
+from runtime.preparing.options import ModelSource
+from runtime.ranks.leader import Leader
+from runtime.ranks.ring import Ring
+from runtime.ranks.ring_engine import RingEngine
+from runtime.runs.arithmetic import release
+from tests.backends import cache_types
+from tests.runs import WatchedEngine, Watching, by_small_model, placed
+from tests.test_many_sequences import CONTEXT, Models
+from tests.traffic import Traffic, random_clients
+
+
+class WatchedRing(Watching, RingEngine):
+    in_flight = most_in_flight = 0
+
+    def start(self, step):
+        self.in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        return super().start(step)
+
+    def finish(self, number, step):
+        self.in_flight -= 1
+        return super().finish(number, step)
+
+
+def on_ring(leader, models, **settings):
+    """An engine that has some layers on every rank, and its draft model."""
+    model, head = Model.read(models.file), None
+    if models.drafter != "small model":
+        head = (Mtp if models.drafter == "mtp" else DFlash).attach(models.head, model)
+        model = replace(model, taps=head.taps)
+    own = Device("CPU", "cpu", 0)
+    devices = [*(machine.cpu for machine in leader.machines), own]
+    cuts = [len(model.units) * index // len(devices) for index in range(len(devices) + 1)]
+    stages = tuple(map(Stage, devices, map(range, cuts, cuts[1:])))
+    assert all(stage.units for stage in stages)
+    plan = ModelPlan(model, EngineSettings(CONTEXT, cache_types=cache_types(models.cache), **settings), stages)
+    engine = WatchedRing(plan, {own: models.backend}, leader, 120)
+    if head:
+        return engine, HeadDrafter(HeadEngine(*placed(head, engine.settings, [models.backend])), engine)
+    small = WatchedEngine(models.file, models.backend, CONTEXT, models.cache, **settings)
+    return engine, by_small_model(small, engine, 4).model
+
+
+def main(folder, seed, *cases):
+    with closing(Ring(60)) as ring:
+        leader = Leader(ring, release())
+        for case in cases:
+            (own_folder := Path(folder, case)).mkdir()
+            models, rng = Models(own_folder, case, "cpu", threads=1), np.random.default_rng(int(seed))
+            leader.meet(ModelSource(models.file.path), models.file.identity)
+            clients = random_clients(models.alone, rng, 24)
+            engine, draft_model = on_ring(leader, models, slots=6, spare_pages=2, snapshots=3, chunk=64)
+            traffic = Traffic(engine, draft_model, rng, OverlappingScheduler)
+            traffic.serve(clients)
+            for client in clients:
+                client.assert_as_alone()
+            print(json.dumps(dict(traffic.events) | {"steps in flight": engine.most_in_flight}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,138 @@
+"""Batches on Ray. Ray runs only in namespaces of the test's own, with no route out and no telemetry."""
+
+import ipaddress
+import json
+import signal
+import sys
+
+import pytest
+
+from benchmarks.hosts import LONGDRAFT
+from tests import tiny
+from tests.lines import NOISY, TEXT, batch_file, records
+from tests.servers import wait_until
+
+COUNT = 150
+QUICK_HEALTH_CHECKS = {  # Ray's defaults take half a minute to give a node up
+    "RAY_health_check_period_ms": 500,
+    "RAY_health_check_timeout_ms": 2000,
+    "RAY_health_check_failure_threshold": 4,
+}
+
+
+class Batch:
+    """Items with three shared prefixes."""
+
+    def __init__(self, folder, longdraft, count):
+        self.model = tiny.model(folder, "qwen35moe", ("Q8_0",)).path
+        items = ({"id": n, "prompt": f"{TEXT[n % 3 * 50 :][:60]} {n}"} for n in range(count))
+        self.line = "batch", batch_file(folder / "in.jsonl", *items), "-m", self.model, "--backend", "cpu"
+        self.line += "-c", 256, "-n", 60, "-np", 2, "--seed", 1, *NOISY
+        self._longdraft, self._local = longdraft, folder / "local.jsonl"
+        self.out = folder / "out.jsonl"
+
+    def start(self, host, *flags, **variables):
+        return host.start(*LONGDRAFT, *self.line, "-o", self.out, *flags, **variables)
+
+    def written(self):
+        """The whole lines so far."""
+        return [json.loads(line) for line in self.out.read_text().split("\n")[:-1]] if self.out.exists() else []
+
+    def hosts(self):
+        return {record["batch"].get("host") for record in self.written()}
+
+    def assert_as_local(self):
+        """Every id is there once."""
+        assert self._longdraft(*self.line, "-o", self._local)[0] == 0
+        assert self._ids(self.out) == self._ids(self._local)
+
+    def _ids(self, path):
+        return sorted((record["id"], record["tokens"]) for record in records(path))
+
+
+def test_a_private_instance_gives_the_ids_of_a_local_batch_and_listens_only_on_loopback(hosts, longdraft, tmp_path):
+    batch = Batch(tmp_path, longdraft, 60)
+    del hosts[0].environment["RAY_USAGE_STATS_ENABLED"]  # longdraft must turn it off itself
+    driver = batch.start(hosts[0], "--ray", "local", "--replicas", 2, "-t", 1)
+    wait_until(lambda: batch.written() or driver.has_ended)
+    with driver.paused():
+        sockets = hosts[0].start("ss", "-Hltn").output()
+        server = next(each for each in driver.process.children() if each.name() == "gcs_server")
+        assert server.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert driver.wait() == 0, driver.err
+    batch.assert_as_local()
+    assert {(record["batch"]["host"], record["batch"]["device"]) for record in batch.written()} == {("host0", "cpu")}
+    listening = [line.split()[3].rpartition(":") for line in sockets.splitlines()]
+    addresses = [
+        ipaddress.ip_address(host.strip("[]").removeprefix("::ffff:").replace("*", "::")) for host, *_ in listening
+    ]
+    assert addresses and all(address.is_loopback for address in addresses), sockets
+    assert "8265" not in [port for *_, port in listening]  # the dashboard's
+
+
+def test_two_nodes_give_the_ids_of_a_local_batch_after_the_driver_and_then_a_node_are_killed(
+    hosts, longdraft, tmp_path
+):
+    batch = Batch(tmp_path, longdraft, COUNT)
+    address = hosts.start_ray([1, 1], **QUICK_HEALTH_CHECKS)
+
+    driver = batch.start(hosts[0], "--ray", address)
+    wait_until(lambda: batch.written() or driver.has_ended)
+    driver.process.kill()
+    driver.wait()
+    first = len(batch.written())
+    assert 0 < first < COUNT, driver.err
+    without_ray = tmp_path / "without-ray.jsonl"
+    without_ray.write_bytes(batch.out.read_bytes())
+
+    driver = batch.start(hosts[0], "--ray", "auto")
+    wait_until(lambda: "host1" in {each["batch"]["host"] for each in batch.written()[first:]} or driver.has_ended)
+    hosts[1].kill()
+    assert driver.wait() == 0, driver.err
+    assert "the replica on host1 is lost" in driver.err and "Its items go to the others" in driver.err
+    assert f"{first} done before" in driver.err
+    assert batch.hosts() == {"host0", "host1"}
+    batch.assert_as_local()
+
+    batch.out = without_ray
+    assert longdraft(*batch.line, "-o", batch.out)[0] == 0
+    batch.assert_as_local()
+
+
+@pytest.mark.parametrize("fault", ["model", "release", "device"])
+def test_a_replica_that_differs_is_refused_or_noted(hosts, longdraft, tmp_path, small_path, fault):
+    """The difference is planted on host1, by a mount or by a module that Python imports at its start."""
+    batch = Batch(tmp_path, longdraft, 10_000)
+    planted = {
+        "model": "",
+        "release": "from runtime.runs import arithmetic; arithmetic.ARITHMETIC += 1",
+        "device": "from runtime.execution.devices import Device; Device.kind = 'sm_90'",
+    }
+    (tmp_path / "sitecustomize.py").write_text(planted[fault])
+    hosts[1].environment["PYTHONPATH"] += f":{tmp_path}"
+    if fault == "model":
+        hosts[1].start("mount", "--bind", small_path, batch.model).output()
+    driver = batch.start(hosts[0], "--ray", hosts.start_ray([int(fault == "device"), 1]))
+    if fault == "device":
+        wait_until(lambda: len(batch.hosts()) == 2 or driver.has_ended)
+        driver.process.send_signal(signal.SIGINT)
+        assert driver.wait() == 130 and "the cluster is mixed" in driver.err
+        places = {(record["batch"]["host"], record["batch"]["device"]) for record in batch.written()}
+        assert places == {("host0", "cpu"), ("host1", "sm_90")}
+    else:
+        cause = "is another model than the driver's" if fault == "model" else "and the driver runs longdraft"
+        assert driver.wait() == 2
+        assert "the replica on host1 is refused" in driver.err and cause in driver.err
+        assert not batch.written()
+
+
+def test_an_address_that_does_not_answer_is_refused_at_once(hosts, longdraft, tmp_path):
+    driver = Batch(tmp_path, longdraft, 1).start(hosts[0], "--ray", f"{hosts[1].address}:6379")
+    assert driver.wait(120) == 2 and f"Cannot reach Ray at {hosts[1].address}:6379" in driver.err
+
+
+def test_without_ray_the_flag_gives_the_install_line(longdraft, small_path, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    items = batch_file(tmp_path / "in.jsonl", {"id": 1, "prompt": "a"})
+    code, _, err = longdraft("batch", items, "-o", tmp_path / "out.jsonl", "-m", small_path, "--ray", "local")
+    assert code == 2 and "pip install '.[ray]'" in err
