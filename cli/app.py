@@ -1,5 +1,7 @@
 """The list of commands, and which one a line with none means."""
 
+import difflib
+import os
 import sys
 from collections.abc import Iterable
 from importlib import import_module
@@ -7,8 +9,13 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
+from cli.bars import draw_progress
+from cli.config import Config
+from cli.messages import BAD_INPUT, say
 from cli.parsing import HELP_FLAGS, StrictCommand
+from gguf_loader.errors import BadInput
 
 # The module that has each command's function. A run imports only its own, which makes the start shorter.
 _COMMANDS = {
@@ -23,8 +30,18 @@ _COMMANDS = {
     "models": "cli.models.command",
 }
 _OWN_PARSERS = {"serve": "ServeCommand", "models": "ModelsCommand"}  # classes in those modules
-_OWN_FLAGS = *HELP_FLAGS, "--version"
+_OWN_FLAGS = *HELP_FLAGS, "--version", "--install-completion", "--show-completion"
 _RUN_FLAGS = {"prompt", "file", "messages", "list_devices", "raw", "save"}
+_CHAT_FLAGS = {"implied", "continues"}
+_COMPLETING = "_LONGDRAFT_COMPLETE"  # the shell sets this variable when Tab is pressed
+_EXAMPLES = """\b
+Examples:
+  longdraft models pull HuggingFaceTB/SmolLM3-3B     download a model
+  longdraft -m model.gguf                            chat
+  longdraft -m model.gguf "Why is the sky blue?"     write one reply
+  longdraft serve -m model.gguf                      serve OpenAI and Anthropic clients
+  longdraft run --help                               list a command's flags
+"""
 
 
 def _print_version(wanted: bool) -> None:
@@ -38,13 +55,22 @@ def longdraft(
 ) -> None:
     """Long generations from GGUF models. Speed settings never change the text.
 
-    With flags and no command, the command is `run` if there is a prompt or piped input, and otherwise `chat`.
+    With no command, longdraft does `run` if there is a prompt or piped input, and otherwise `chat`.
     """
+
+
+class _Group(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing and args and args[0] not in _COMMANDS:  # Tab was pressed on a line with no command
+            args = ["run", *args]
+        return super().parse_args(ctx, args)
 
 
 def command_group(names: Iterable[str] = _COMMANDS) -> Any:
     app = typer.Typer(
-        add_completion=False,
+        cls=_Group,
+        epilog=_EXAMPLES,
+        add_completion=names is _COMMANDS,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -59,17 +85,44 @@ def command_group(names: Iterable[str] = _COMMANDS) -> Any:
 
 
 def _implied_command(group: Any, arguments: list[str]) -> str:
-    given = group.commands["run"].names_in(arguments)
-    has_prompt = given & _RUN_FLAGS or not (sys.stdin and sys.stdin.isatty())
-    return "run" if has_prompt and not given & set(import_module(_COMMANDS["chat"]).CHAT_FLAGS.split()) else "chat"
+    run, chat = group.commands["run"], group.commands["chat"]
+    if chat.names_in(arguments) & _CHAT_FLAGS:
+        return "chat"
+    operands = run.read(arguments).operands
+    if operands and "--" not in arguments and (command := _command_like(operands[0])):
+        say(f"error: {operands[0]!r} looks like the command `longdraft {command}`, which goes first on the line.")
+        say(f"To use that word as the prompt, write: longdraft run {operands[0]}")
+        sys.exit(BAD_INPUT)
+    has_prompt = operands or run.names_in(arguments) & _RUN_FLAGS or not (sys.stdin and sys.stdin.isatty())
+    return "run" if has_prompt else "chat"
+
+
+def _command_like(word: str) -> str | None:
+    """The command that a word is, or that it is a slip of the fingers for."""
+    swapped = [name for name in _COMMANDS if sorted(name) == sorted(word)]
+    return next(iter(swapped or difflib.get_close_matches(word, _COMMANDS, 1, 0.8)), None)
+
+
+def _has_default_model() -> bool:
+    if {"LLAMA_ARG_MODEL", "LLAMA_ARG_HF_REPO"} & os.environ.keys():
+        return True
+    try:
+        return Config().names_a_model()
+    except BadInput:  # the command reports it
+        return True
 
 
 def main() -> None:
     arguments = sys.argv[1:]
-    first = arguments[0] if arguments else ""
-    if first.startswith("-") and first not in _OWN_FLAGS:
+    if arguments[:1] == ["help"] and set(arguments[1:]) <= _COMMANDS.keys():
+        arguments = [*arguments[1:], "--help"]
+    first = arguments[0] if arguments else None
+    if first in _COMMANDS:
+        group = command_group([str(first)])
+    elif first in _OWN_FLAGS or _COMPLETING in os.environ or not (arguments or _has_default_model()):
+        group = command_group()
+    else:
         group = command_group(["run", "chat"])
         arguments.insert(0, _implied_command(group, arguments))
-    else:
-        group = command_group([first] if first in _COMMANDS else _COMMANDS)
+    draw_progress()
     group(arguments, prog_name="longdraft")

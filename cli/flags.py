@@ -37,23 +37,40 @@ def changed_flags(*groups: Any) -> dict[str, Any]:
     }
 
 
+def _model_names(incomplete: str) -> list[str]:
+    """For the shell's completion, which offers files if no name fits."""
+    from runtime.library.catalog import Catalog  # it imports the hub's library
+
+    return [entry.name for entry in Catalog().models()] if incomplete else []
+
+
 @dataclass(frozen=True)
 class ModelFlags:
     model: Annotated[
-        Path | None, flag("-m --model", "A GGUF file, or a safetensors checkpoint's folder.", "MODEL", "FILE")
+        Path | None,
+        flag(
+            "-m --model",
+            "A GGUF file, a name from `longdraft models`, or a safetensors folder.",
+            "MODEL",
+            "FILE",
+            autocompletion=_model_names,
+        ),
     ] = None
-    shards: Annotated[str, flag("--shard --ple", "More files with its tensors. Repeatable.", "SHARD", "FILE,...")] = ""
+    shards: Annotated[
+        str, flag("--shard --ple", "More files that hold tensors of the model. Repeatable.", "SHARD", "FILE,...")
+    ] = ""
     hf_repo: Annotated[
-        str | None, flag("-hf -hfr --hf-repo", "A model on the Hugging Face hub.", "HF_REPO", "REPO[:QUANT]")
+        str | None,
+        flag("-hf -hfr --hf-repo", "Download this model from the Hugging Face hub.", "HF_REPO", "REPO[:QUANT]"),
     ] = None
-    hf_file: Annotated[str | None, flag("-hff --hf-file", "An exact file in that repository.", "HF_FILE", "FILE")] = (
-        None
-    )
+    hf_file: Annotated[
+        str | None, flag("-hff --hf-file", "The exact file to take from the repository of -hf.", "HF_FILE", "FILE")
+    ] = None
     hf_token: Annotated[str | None, flag("-hft --hf-token", "The hub's token. Default HF_TOKEN.", value="TOKEN")] = None
     offline: Annotated[bool, flag("--offline", "Use only cached models.", "OFFLINE")] = False
     overrides: Annotated[
         list[str] | None,
-        flag("--override-kv", "Replace metadata: int, float, bool or str.", value="KEY=TYPE:VALUE,..."),
+        flag("--override-kv", "Replace a metadata value. TYPE is int, float, bool or str.", value="KEY=TYPE:VALUE,..."),
     ] = None
     lora: Annotated[str, flag("--lora", "Apply a GGUF LoRA adapter. Repeatable.", value="FILE,...")] = ""
     lora_scaled: Annotated[
@@ -86,7 +103,7 @@ class ModelFlags:
     ] = -1
 
 
-_CACHE_HELP = f"One of: {', '.join(CACHE_TYPES)}."
+_CACHE_HELP = f"The KV cache type of the {{}}: {', '.join(CACHE_TYPES)}."
 
 
 def _largest_margin(value: object) -> int:
@@ -104,13 +121,21 @@ class MemoryFlags:
     context: Annotated[
         int | None,
         flag(
-            "-c --ctx-size", "0 is the trained length. Default: the most that fits.", "CTX_SIZE", min=0, max=MAX_CONTEXT
+            "-c --ctx-size",
+            "The context size in tokens; 0 is the trained one. Default: the most that fits.",
+            "CTX_SIZE",
+            min=0,
+            max=MAX_CONTEXT,
         ),
     ] = None
-    chunk: Annotated[int, flag("-ub --ubatch-size", "Prompt tokens per step.", "UBATCH", min=1, max=1 << 15)] = 512
+    chunk: Annotated[
+        int, flag("-ub --ubatch-size", "Prompt tokens in one prefill step.", "UBATCH", min=1, max=1 << 15)
+    ] = 512
     batch: Annotated[int | None, flag("-b --batch-size", "An upper limit on -ub.", "BATCH", min=1)] = None
-    key_type: Annotated[str, flag("-ctk --cache-type-k", _CACHE_HELP, "CACHE_TYPE_K", "TYPE")] = "f16"
-    value_type: Annotated[str, flag("-ctv --cache-type-v", _CACHE_HELP, "CACHE_TYPE_V", "TYPE")] = "f16"
+    key_type: Annotated[str, flag("-ctk --cache-type-k", _CACHE_HELP.format("keys"), "CACHE_TYPE_K", "TYPE")] = "f16"
+    value_type: Annotated[str, flag("-ctv --cache-type-v", _CACHE_HELP.format("values"), "CACHE_TYPE_V", "TYPE")] = (
+        "f16"
+    )
     cache_dtype: Annotated[
         str, flag("--kv-cache-dtype", "vLLM's name for both types, such as fp8 or turboquant_4bit_nc.", value="TYPE")
     ] = "auto"
@@ -134,43 +159,54 @@ class MemoryFlags:
         ),
     ] = 1024
     fit_context: Annotated[
-        int, flag("-fitc --fit-ctx", "The context that -fit moves layers to the CPU to keep.", "FIT_CTX", min=0)
+        int, flag("-fitc --fit-ctx", "-fit moves layers to the CPU to keep a context of this size.", "FIT_CTX", min=0)
     ] = 4096
     mmap: Annotated[
         bool, flag("--mmap/--no-mmap", "Keep the CPU's repacked weights in the cache folder, and map them.", "MMAP")
     ] = True
     mmap_limit: Annotated[
         int | None,
-        flag("--mmap-limit", "GiB that those files may take. Default: half of the free disk.", min=0, max=1 << 20),
+        flag("--mmap-limit", "GiB of disk for repacked weights. Default: half of the free disk.", min=0, max=1 << 20),
     ] = None
 
 
 @dataclass(frozen=True)
 class DeviceFlags:
     backend: Annotated[
-        Literal["auto", "cpu", "cuda", "reference"], flag("--backend", "auto, cpu, cuda or reference.", value="NAME")
+        Literal["auto", "cpu", "cuda", "reference"],
+        flag("--backend", "The back end: auto, cpu, cuda or reference.", value="NAME"),
     ] = "auto"
     devices: Annotated[
-        str | None, flag("-dev --device", "Such as CUDA0,CUDA1, or none. Default: all GPUs.", "DEVICE", "NAME,...")
+        str | None,
+        flag("-dev --device", "The devices, such as CUDA0,CUDA1, or none. Default: all GPUs.", "DEVICE", "NAME,..."),
     ] = None
     list_devices: Annotated[bool, flag("--list-devices", "Print the devices and exit.")] = False
-    split_mode: Annotated[str, flag("-sm --split-mode", "none uses one device.", "SPLIT_MODE", "layer|none")] = "layer"
+    split_mode: Annotated[
+        str,
+        flag("-sm --split-mode", "layer splits the model over the devices; none uses one.", "SPLIT_MODE", "layer|none"),
+    ] = "layer"
     main_gpu: Annotated[int, flag("-mg --main-gpu", "The device that -sm none uses.", "MAIN_GPU", min=0)] = 0
     shares: Annotated[
         str, flag("-ts --tensor-split", "Each device's share of the layers.", "TENSOR_SPLIT", "N,...")
     ] = ""
     gpu_layers: Annotated[
-        str, flag("-ngl --gpu-layers --n-gpu-layers", "Last layers on the devices.", "N_GPU_LAYERS", "N|auto|all")
+        str, flag("-ngl --gpu-layers --n-gpu-layers", "How many layers go to the GPUs.", "N_GPU_LAYERS", "N|auto|all")
     ] = "auto"
     cpu_moe: Annotated[bool, flag("-cmoe --cpu-moe", "Keep all experts on the CPU.", "CPU_MOE")] = False
-    n_cpu_moe: Annotated[int | None, flag("-ncmoe --n-cpu-moe", "Those of the first N layers.", "N_CPU_MOE", min=0)] = (
-        None
-    )
+    n_cpu_moe: Annotated[
+        int | None, flag("-ncmoe --n-cpu-moe", "Keep the experts of the first N layers on the CPU.", "N_CPU_MOE", min=0)
+    ] = None
     tensor_places: Annotated[
-        list[str] | None, flag("-ot --override-tensor", "Those that match.", "OVERRIDE_TENSOR", "REGEX=CPU,...")
+        list[str] | None,
+        flag(
+            "-ot --override-tensor",
+            "Keep the experts whose tensor names match REGEX on the CPU.",
+            "OVERRIDE_TENSOR",
+            "REGEX=CPU,...",
+        ),
     ] = None
     threads: Annotated[int, flag("-t --threads", "CPU threads; -1 is one per core.", "THREADS", min=-1, max=1024)] = -1
-    disable_graphs: Annotated[bool, flag("--disable-graphs", "Run kernels one call at a time.")] = False
+    disable_graphs: Annotated[bool, flag("--disable-graphs", "Launch each kernel by itself, without graphs.")] = False
 
 
 @dataclass(frozen=True)
@@ -186,20 +222,33 @@ class SlotFlags:
 
 
 @dataclass(frozen=True)
+class InputFlags:
+    text: Annotated[str | None, typer.Argument(help="The prompt, in quotes.", metavar="PROMPT", show_default=False)] = (
+        None
+    )
+    attach: Annotated[
+        list[Path] | None,
+        flag("--attach", "Put a text file before the prompt. - is standard input. Repeatable.", value="FILE"),
+    ] = None
+
+
+@dataclass(frozen=True)
 class PromptFlags:
     prompt: Annotated[
         str | None, flag("-p --prompt", r"The prompt. Escapes such as \n are expanded.", value="TEXT")
     ] = None
     file: Annotated[Path | None, flag("-f --file", "Read the prompt from a UTF-8 file.", value="FILE")] = None
     system: Annotated[str | None, flag("-sys --system-prompt", "The system message.", value="TEXT")] = None
-    system_file: Annotated[Path | None, flag("-sysf --system-prompt-file", "Read it from a file.", value="FILE")] = None
+    system_file: Annotated[
+        Path | None, flag("-sysf --system-prompt-file", "Read the system message from a file.", value="FILE")
+    ] = None
     raw: Annotated[bool, flag("-no-cnv --no-conversation", "Continue raw text, with no chat template.")] = False
     escape: Annotated[bool, flag("--escape/--no-escape -e", "Expand backslashes in -p and -r.")] = True
     template: Annotated[
         str | None, flag("--chat-template", "A Jinja template, or chatml.", "CHAT_TEMPLATE", "TEXT")
     ] = None
     template_file: Annotated[
-        Path | None, flag("--chat-template-file", "Read it from a file.", "CHAT_TEMPLATE_FILE", "FILE")
+        Path | None, flag("--chat-template-file", "Read the chat template from a file.", "CHAT_TEMPLATE_FILE", "FILE")
     ] = None
     template_variables: Annotated[
         str | None, flag("--chat-template-kwargs", "Variables for the template.", "CHAT_TEMPLATE_KWARGS", "JSON")
@@ -209,19 +258,26 @@ class PromptFlags:
     reasoning: Annotated[str, flag("-rea --reasoning", "Whether the model thinks.", "REASONING", "on|off|auto")] = (
         "auto"
     )
-    effort: Annotated[str, flag("--reasoning-effort", "A level for the template.", "REASONING_EFFORT", "LEVEL")] = (
-        "default"
-    )
+    effort: Annotated[
+        str, flag("--reasoning-effort", "How hard the model thinks, such as low or high.", "REASONING_EFFORT", "LEVEL")
+    ] = "default"
     reasoning_format: Annotated[
         Literal["auto", "none", "deepseek", "deepseek-legacy"],
         flag(
-            "--reasoning-format", "none leaves thoughts in the answer.", "THINK", "auto|none|deepseek|deepseek-legacy"
+            "--reasoning-format",
+            "How thoughts are returned. none leaves them in the answer.",
+            "THINK",
+            "auto|none|deepseek|deepseek-legacy",
         ),
     ] = "auto"
-    schema: Annotated[str | None, flag("-j --json-schema", "Keep the answer within a schema.", value="JSON")] = None
-    schema_file: Annotated[Path | None, flag("-jf --json-schema-file", "Read it from a file.", value="FILE")] = None
-    grammar: Annotated[str | None, flag("--grammar", "Keep the answer within a GBNF grammar.", value="TEXT")] = None
-    grammar_file: Annotated[Path | None, flag("--grammar-file", "Read it from a file.", value="FILE")] = None
+    schema: Annotated[
+        str | None, flag("-j --json-schema", "Make the answer follow this JSON Schema.", value="JSON")
+    ] = None
+    schema_file: Annotated[
+        Path | None, flag("-jf --json-schema-file", "Read the JSON Schema from a file.", value="FILE")
+    ] = None
+    grammar: Annotated[str | None, flag("--grammar", "Make the answer follow this GBNF grammar.", value="TEXT")] = None
+    grammar_file: Annotated[Path | None, flag("--grammar-file", "Read the grammar from a file.", value="FILE")] = None
     keeps_thoughts: Annotated[
         bool,
         flag("--reasoning-preserve/--no-reasoning-preserve", "Keep the thoughts of earlier turns in the prompt."),
@@ -239,10 +295,17 @@ class StopFlags:
     ignore_eos: Annotated[bool, flag("--ignore-eos", "Never pick an end token.")] = False
     stop_on_loop: Annotated[bool, flag("--stop-on-loop", "End a reply that repeats one passage.")] = False
     budget: Annotated[
-        int, flag("--reasoning-budget", "Tokens of thought; -1 has no limit.", "THINK_BUDGET", min=-1)
+        int,
+        flag("--reasoning-budget", "The most tokens that a thought may have; -1 has no limit.", "THINK_BUDGET", min=-1),
     ] = -1
     budget_message: Annotated[
-        str, flag("--reasoning-budget-message", "Ends a thought that is cut.", "THINK_BUDGET_MESSAGE", "TEXT")
+        str,
+        flag(
+            "--reasoning-budget-message",
+            "Text that ends a thought which the budget cuts off.",
+            "THINK_BUDGET_MESSAGE",
+            "TEXT",
+        ),
     ] = ""
 
 
@@ -250,12 +313,16 @@ class StopFlags:
 class SamplingFlags:
     """None leaves a setting to the model file, and then to the default that its help gives."""
 
-    seed: Annotated[int, flag("-s --seed", "-1 picks one and reports it.", min=-1, max=2**32 - 1)] = -1
-    temperature: Annotated[float | None, flag("--temp --temperature", "0 is greedy. Default 0.8.", "TEMPERATURE")] = (
-        None
-    )
-    top_k: Annotated[int | None, flag("--top-k", "Keep this many tokens; 0 keeps all. Default 40.", "TOP_K")] = None
-    top_p: Annotated[float | None, flag("--top-p", "Keep this much probability. Default 0.95.", "TOP_P")] = None
+    seed: Annotated[int, flag("-s --seed", "The random seed; -1 picks one and reports it.", min=-1, max=2**32 - 1)] = -1
+    temperature: Annotated[
+        float | None, flag("--temp --temperature", "The temperature; 0 is greedy. Default 0.8.", "TEMPERATURE")
+    ] = None
+    top_k: Annotated[
+        int | None, flag("--top-k", "Sample from the N likeliest tokens; 0 keeps all. Default 40.", "TOP_K")
+    ] = None
+    top_p: Annotated[
+        float | None, flag("--top-p", "Sample from the likeliest tokens up to this probability. Default 0.95.", "TOP_P")
+    ] = None
     min_p: Annotated[
         float | None, flag("--min-p", "Drop tokens below this share of the best one. Default 0.05.", "MIN_P")
     ] = None
@@ -263,21 +330,33 @@ class SamplingFlags:
         float | None, flag("--repeat-penalty", "Scale recent tokens' logits down. Default 1.", "REPEAT_PENALTY")
     ] = None
     frequency_penalty: Annotated[
-        float | None, flag("--frequency-penalty", "Subtract this per recent use. Default 0.", "FREQUENCY_PENALTY")
+        float | None,
+        flag("--frequency-penalty", "Lower a logit by N for each recent use. Default 0.", "FREQUENCY_PENALTY"),
     ] = None
     presence_penalty: Annotated[
-        float | None, flag("--presence-penalty", "Subtract this from recent tokens. Default 0.", "PRESENCE_PENALTY")
+        float | None,
+        flag("--presence-penalty", "Lower the logits of recent tokens by N. Default 0.", "PRESENCE_PENALTY"),
     ] = None
-    repeat_last_n: Annotated[int | None, flag("--repeat-last-n", "Tokens that count as recent. Default 64.")] = None
-    dry_multiplier: Annotated[float | None, flag("--dry-multiplier", "Penalize repeated runs. Default 0.")] = None
-    dry_base: Annotated[float | None, flag("--dry-base", "Its growth for each token. Default 1.75.")] = None
-    dry_allowed_length: Annotated[int | None, flag("--dry-allowed-length", "The longest free run. Default 2.")] = None
-    dry_last_n: Annotated[int | None, flag("--dry-penalty-last-n", "Tokens to search. Default 64.")] = None
+    repeat_last_n: Annotated[int | None, flag("--repeat-last-n", "How many tokens count as recent. Default 64.")] = None
+    dry_multiplier: Annotated[
+        float | None, flag("--dry-multiplier", "The strength of the DRY repetition penalty. Default 0.")
+    ] = None
+    dry_base: Annotated[
+        float | None, flag("--dry-base", "DRY's penalty grows by this factor for each token. Default 1.75.")
+    ] = None
+    dry_allowed_length: Annotated[
+        int | None, flag("--dry-allowed-length", "The longest repetition that DRY allows. Default 2.")
+    ] = None
+    dry_last_n: Annotated[
+        int | None, flag("--dry-penalty-last-n", "How many recent tokens DRY searches. Default 64.")
+    ] = None
     dry_breakers: Annotated[
-        list[str] | None, flag("--dry-sequence-breaker", "Text that ends a run, or none. Repeatable.", value="TEXT")
+        list[str] | None,
+        flag("--dry-sequence-breaker", "Text that ends a repetition for DRY, or none. Repeatable.", value="TEXT"),
     ] = None
     biases: Annotated[
-        list[str] | None, flag("-l --logit-bias", "Such as 42+1.5 or 42-inf. Repeatable.", value="ID+BIAS")
+        list[str] | None,
+        flag("-l --logit-bias", "Add to a token's logit, as in 42+1.5 or 42-inf. Repeatable.", value="ID+BIAS"),
     ] = None
 
 
@@ -287,14 +366,19 @@ class DraftFlags:
         list[str] | None,
         flag(
             "--spec-type",
-            "auto (the default), none, ngram-simple, or draft-simple, -mtp, -dflash, -dspark or -eagle3.",
+            "The drafter: auto (default), none, ngram-simple, or draft-simple, -mtp, -dflash, -dspark or -eagle3.",
             "SPEC_TYPE",
             "TYPE",
         ),
     ] = None
     draft_model: Annotated[
         Path | None,
-        flag("-md --model-draft --spec-draft-model", "A draft model or a sidecar.", "SPEC_DRAFT_MODEL", "FILE"),
+        flag(
+            "-md --model-draft --spec-draft-model",
+            "A draft model or a sidecar: a file, or a name from `longdraft models`.",
+            "SPEC_DRAFT_MODEL",
+            "FILE",
+        ),
     ] = None
     draft_repo: Annotated[
         str | None,
@@ -321,7 +405,12 @@ class DraftFlags:
     ] = 12
     ngram_min: Annotated[
         int | None,
-        flag("--spec-ngram-min", "The shortest n-gram, which then drafts up to the limit.", min=1, max=1024),
+        flag(
+            "--spec-ngram-min",
+            "The shortest n-gram match. With this flag, every match drafts at full length.",
+            min=1,
+            max=1024,
+        ),
     ] = None
     spec_default: Annotated[bool, flag("--spec-default", "Add the n-gram drafter.")] = False
     draft_devices: Annotated[
@@ -331,32 +420,49 @@ class DraftFlags:
         str,
         flag(
             "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
-            "As -ngl.",
+            "As -ngl, for the draft model.",
             "N_GPU_LAYERS_DRAFT",
             "N|auto|all",
         ),
     ] = "auto"
     draft_cpu_moe: Annotated[
-        bool, flag("-cmoed --cpu-moe-draft --spec-draft-cpu-moe", "As -cmoe.", "SPEC_DRAFT_CPU_MOE")
+        bool,
+        flag("-cmoed --cpu-moe-draft --spec-draft-cpu-moe", "As -cmoe, for the draft model.", "SPEC_DRAFT_CPU_MOE"),
     ] = False
     draft_n_cpu_moe: Annotated[
         int | None,
         flag(
             "-ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe",
-            "As -ncmoe.",
+            "As -ncmoe, for the draft model.",
             "SPEC_DRAFT_N_CPU_MOE",
             min=0,
         ),
     ] = None
     draft_tensor_places: Annotated[
         list[str] | None,
-        flag("-otd --override-tensor-draft --spec-draft-override-tensor", "As -ot.", value="REGEX=CPU,..."),
+        flag(
+            "-otd --override-tensor-draft --spec-draft-override-tensor",
+            "As -ot, for the draft model.",
+            value="REGEX=CPU,...",
+        ),
     ] = None
     draft_key_type: Annotated[
-        str, flag("-ctkd --cache-type-k-draft --spec-draft-type-k", "As -ctk.", "SPEC_DRAFT_CACHE_TYPE_K", "TYPE")
+        str,
+        flag(
+            "-ctkd --cache-type-k-draft --spec-draft-type-k",
+            "As -ctk, for the draft model.",
+            "SPEC_DRAFT_CACHE_TYPE_K",
+            "TYPE",
+        ),
     ] = "f16"
     draft_value_type: Annotated[
-        str, flag("-ctvd --cache-type-v-draft --spec-draft-type-v", "As -ctv.", "SPEC_DRAFT_CACHE_TYPE_V", "TYPE")
+        str,
+        flag(
+            "-ctvd --cache-type-v-draft --spec-draft-type-v",
+            "As -ctv, for the draft model.",
+            "SPEC_DRAFT_CACHE_TYPE_V",
+            "TYPE",
+        ),
     ] = "f16"
 
 

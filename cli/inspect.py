@@ -2,14 +2,16 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 from cli import plan_report
 from cli.chat.command import CHAT_FLAGS
+from cli.config import ConfigFlags
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
+    InputFlags,
     LogprobFlags,
     MemoryFlags,
     ModelFlags,
@@ -23,9 +25,9 @@ from cli.flags import (
 from cli.keeping_flags import RUN_SNAPSHOTS, TURN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
 from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import defused, note, write
-from cli.parsing import with_flag_groups
+from cli.parsing import Typed, with_flag_groups
 from cli.plan_report import mebibytes
-from cli.tables import counted, paragraph
+from cli.tables import captioned_table, counted, paragraph
 from gguf_loader.errors import BadInput
 from gguf_loader.lora import adapted_name
 from gguf_loader.model_file import ModelFile
@@ -102,6 +104,21 @@ def _as_text(facts: dict[str, Any]) -> str:
     return _labelled(lines)
 
 
+def _origins_as_text(origins: dict[str, dict[str, Any]]) -> list[str]:
+    """Nothing, if every setting was typed."""
+    if all(origin["source"] == "flag" for origin in origins.values()):
+        return []
+    rows = [
+        {
+            "flag": name,
+            "value": "on" if origin["value"] is True else f"{origin['value']!s:.100}",
+            "set by": "the command line" if origin["source"] == "flag" else origin["from"],
+        }
+        for name, origin in origins.items()
+    ]
+    return [captioned_table("The settings that are not defaults:", rows)]
+
+
 def _plan_as_text(plan: Plan, shows_slots: bool) -> str:
     lines = {
         "planned context": counted(plan.target.settings.context, "token"),
@@ -125,6 +142,7 @@ def _assumed(flags: InspectFlags) -> Machine | None:
 @with_flag_groups
 def inspect(
     source: ModelFlags,
+    given: InputFlags,
     memory: MemoryFlags,
     devices: DeviceFlags,
     draft: DraftFlags,
@@ -138,19 +156,23 @@ def inspect(
     recovery: RecoveryFlags,
     output: OutputFlags,
     logprobs: LogprobFlags,
+    config: ConfigFlags,
+    typed: Typed,
 ) -> None:
-    """Describe a model file, and say whether it fits in memory with these flags. No weights are loaded."""
+    """Describe a model, and say whether it fits in memory. No weights are loaded."""
     assumed = _assumed(own)
     if devices.list_devices:
         print(plan_report.device_list(assumed or this_machine(devices.backend, note)))
         return
     options = load_options(EngineFlags(source, draft, memory, devices))
     machine = assumed or find_machine(options, COMMAND_LINE)
-    if (prompt, stop, sampling) != (PromptFlags(), StopFlags(), SamplingFlags()):  # so a `run` line can be pasted
+    if given.text and given.text.lower().endswith(".gguf"):
+        raise BadInput(f"{given.text!r:.80}: unexpected; a model goes after -m.")
+    if typed & {each.name for group in (given, prompt, stop, sampling) for each in fields(group)} or given.text:
         note("the prompt, stop and sampling flags have no effect on the plan")
     file = open_target(options.source, COMMAND_LINE)
-    facts = _facts(file) | {"plan": None}
-    sections = [_as_text(facts)]
+    facts = _facts(file) | {"plan": None, "settings": typed.settings.origins()}
+    sections = [_as_text(facts), *_origins_as_text(typed.settings.origins())]
     try:
         prepared = PreparedModel(options, COMMAND_LINE, file)
         check_tokenizer(file)

@@ -13,16 +13,18 @@ RUN_SNAPSHOTS, TURN_SNAPSHOTS = 3, 4  # for a run that keeps its state on disk, 
 
 @dataclass(frozen=True)
 class SaveFlags:
-    save: Annotated[Path | None, flag("--save", "Record the run, for `longdraft resume`.", value="RUN")] = None
+    save: Annotated[
+        Path | None, flag("--save", "Record the run in this file, for `longdraft resume`.", value="RUN")
+    ] = None
 
 
 @dataclass(frozen=True)
 class CacheFlags:
     prompt_cache: Annotated[
-        Path | None, flag("--prompt-cache", "Keep the prompt's state, to read it only once.", value="FILE")
+        Path | None, flag("--prompt-cache", "Keep the prompt's KV cache in this file, for later runs.", value="FILE")
     ] = None
-    cache_all: Annotated[bool, flag("--prompt-cache-all", "Keep the reply's state too.")] = False
-    cache_is_read_only: Annotated[bool, flag("--prompt-cache-ro", "Use that file, and never write it.")] = False
+    cache_all: Annotated[bool, flag("--prompt-cache-all", "Keep the reply in the prompt cache too.")] = False
+    cache_is_read_only: Annotated[bool, flag("--prompt-cache-ro", "Read the prompt cache, and never write it.")] = False
 
     def resolved(self) -> PromptCache | None:
         if not self.prompt_cache and (self.cache_all or self.cache_is_read_only):

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import typer
@@ -48,7 +48,8 @@ note_once = functools.cache(note)  # within one command
 
 
 @contextmanager
-def reporting_errors(verbose: bool) -> Iterator[None]:
+def reporting_errors(verbose: bool, explained: Callable[[str], str] = str) -> Iterator[None]:
+    """`explained` may add to the message of a `BadInput`."""
     note_once.cache_clear()
     try:
         yield
@@ -63,5 +64,5 @@ def reporting_errors(verbose: bool) -> Iterator[None]:
     except Exception as error:
         if verbose:
             traceback.print_exc()
-        say(f"error: {describe(error)}")
+        say(f"error: {explained(str(error)) if isinstance(error, BadInput) else describe(error)}")
         raise typer.Exit(BAD_INPUT if isinstance(error, BadInput) else FAILED) from None

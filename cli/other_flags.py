@@ -165,7 +165,7 @@ OTHER_FLAGS = [
     *each_flag("refused", "longdraft loads the model itself, and is no client of a server", "--server-base ="),
     *each_flag("refused", "run `longdraft --version` with no other flag", "--version"),
     *each_flag("refused", "`hf cache ls` lists the downloaded models", "-cl --cache-list"),
-    *each_flag("refused", "there is no shell completion", "--completion-bash"),
+    *each_flag("refused", "use --show-completion or --install-completion", "--completion-bash"),
     OtherFlag("-gan --grp-attn-n = $GRP_ATTN_N", "refused", _NO_SELF_EXTEND, _number(lambda x: x == 1)),
     OtherFlag("--adaptive-target =", "refused", _NO_SAMPLER, _number(lambda x: x < 0)),
     OtherFlag("--samplers =", "refused", "the order is penalties;dry;top_k;top_p;min_p;temperature", _our_order),

@@ -1,46 +1,28 @@
 """Makes Typer read flags as llama.cpp does, and lets commands share groups of flags."""
 
 import difflib
+import functools
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import fields as fields_of
-from typing import Any, NamedTuple
+from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
-from cli.flags import VARIABLES
+from cli.given_flags import CommandLine, Given, from_environment, read_command_line
+from cli.help_page import write_sections
 from cli.messages import defused, note, reporting_errors
-from cli.other_flags import AUTO, OFF, ON, OTHER_FLAGS, OTHER_VARIABLES, OtherFlag
+from cli.other_flags import OFF, ON, OTHER_FLAGS, OTHER_VARIABLES, OtherFlag
+from cli.settings import Settings, stored_flags
+from gguf_loader.errors import BadInput
 
-# Flags that give one setting in two ways. The last one wins.
-_SAME_SETTING = {
-    "file": "prompt",
-    "system_file": "system",
-    "template_file": "template",
-    "schema_file": "schema",
-    "grammar_file": "grammar",
-    "hf_repo": "model",
-    "draft_repo": "draft_model",
-    "jsonl": "json",
-    "rope_freq_scale": "rope_scale",
-}
 _COMMA_LISTS = {"shards", "lora", "lora_scaled"}  # flags whose values are joined when they are repeated
-_TWO_VALUES = {"--control-vector-layer-range"}
-_OPPOSITES = {
-    "SHOW_TIMINGS": "--no-show-timings",
-    "KV_OFFLOAD": "-nkvo",
-    "MMAP": "--no-mmap",
-    "JINJA": "--no-jinja",
-    "REASONING_PRESERVE": "--no-reasoning-preserve",
-}
 # Values of our own flags that llama.cpp has and longdraft lacks.
 _REFUSED_VALUES = {
     "split_mode": (("row", "tensor"), "models are split by layer; use -sm layer"),
 }
-
-
 HELP_FLAGS = ["-h", "--help", "--usage"]
 
 
@@ -48,6 +30,7 @@ class Typed(frozenset[str]):
     """The names of the flags on the command line. A command that has a parameter of this type is given them."""
 
     context: Any
+    settings: Settings
 
     def convert(self, name: str, value: str) -> Any:
         """Check a flag's value as the command line would."""
@@ -62,125 +45,114 @@ class Typed(frozenset[str]):
         return fresh.params[name]
 
 
-class _Given(NamedTuple):
-    flag: str
-    value: str | None
-    shown: str  # the flag, or the variable that stood for it
+@functools.cache
+def _commands_by_flag() -> dict[str, list[str]]:
+    """It imports every command, so it is asked only about a flag that the running command lacks."""
+    from cli.app import command_group
+
+    found: dict[str, list[str]] = {}
+    for name, command in command_group().commands.items():
+        for option in command.params:
+            for spelling in (*option.opts, *option.secondary_opts):
+                found.setdefault(spelling, []).append(name)
+    return found
 
 
 class StrictCommand(TyperCommand):
-    """A flag matches as a whole word. Left alone, Typer would read an unknown `-fa` as `-f a`."""
-
     others = {spelling: other for other in OTHER_FLAGS for spelling in other.spellings}
-    splits_at_equals = False
+    operand_settings: tuple[str, ...] = ()  # the settings that the command's argument gives
 
-    def _options(self) -> tuple[dict[str, Any], dict[str, bool]]:
-        """Our options by their spellings, and whether each known spelling takes a value."""
-        options = [
-            x
-            for x in self.get_params(self.context_class(self, help_option_names=HELP_FLAGS))
-            if x.param_type_name == "option"
-        ]
-        ours: dict[str, Any] = {f: option for option in options for f in (*option.opts, *option.secondary_opts)}
-        others = {f: other.takes_value for f, other in self.others.items()}
-        return ours, others | {f: not option.is_flag for f, option in ours.items()}
+    @functools.cached_property
+    def _ours(self) -> dict[str, Any]:
+        """Our options, by their spellings."""
+        params = self.get_params(self.context_class(self, help_option_names=HELP_FLAGS))
+        options = [each for each in params if each.param_type_name == "option"]
+        return {spelling: option for option in options for spelling in (*option.opts, *option.secondary_opts)}
+
+    @functools.cached_property
+    def _takes_value(self) -> dict[str, bool]:
+        others = {spelling: other.takes_value for spelling, other in self.others.items()}
+        return others | {spelling: not option.is_flag for spelling, option in self._ours.items()}
+
+    def read(self, args: list[str]) -> CommandLine:
+        return read_command_line(args, self._takes_value)
 
     def names_in(self, args: list[str]) -> set[str]:
         """The names of our flags among the words, and the spellings of the others."""
-        ours, takes_value = self._options()
-        return {ours[x.flag].name if x.flag in ours else x.flag for x in _typed(args, takes_value, [], [])}
+        return {self._ours[each.flag].name if each.flag in self._ours else each.flag for each in self.read(args).flags}
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        write_sections(self, ctx, formatter)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ours, takes_value = self._options()
-        if self.splits_at_equals:
-            args = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
-        ctx.meta["typed"] = self.names_in(args)
-        operands: list[str] = []
-        problems: list[str] = []
-        typed = list(_typed(args, takes_value, problems, operands))
-        for word in operands[sum(x.param_type_name == "argument" for x in self.params) :]:
-            problems.append(f"{word!r}: unexpected; a prompt goes after -p, in quotes, and a model after -m")
+        line, names = self.read(args), self.names_in(args)
+        if ctx.resilient_parsing:  # the shell is completing the line
+            return super().parse_args(ctx, [])
+        if "help" in names:
+            return super().parse_args(ctx, ["--help"])
+        problems = [*line.problems, *map(self._unknown, line.unknown)]
+        for word in line.operands[sum(each.param_type_name == "argument" for each in self.params) :]:
+            problems.append(f"{word!r:.80}: unexpected; a prompt goes in one pair of quotes, and a model after -m")
+        try:
+            settings = self._settings(line, problems)
+        except BadInput as error:
+            ctx.fail(defused(str(error)))
+        kept = self._last_of_each(settings)
+        for given in kept:
+            option = self._ours.get(given.flag)
+            problems += _judge_ours(given, option.name) if option else _judge(given, self.others[given.flag])
+        if problems:
+            ctx.fail(defused("\n  ".join(["These flags cannot be used:", *problems])))
+        for name in OTHER_VARIABLES.keys() & os.environ.keys():
+            note(f"{name} has no effect: {OTHER_VARIABLES[name]}")
+        ctx.meta["typed"], ctx.meta["settings"] = names, settings
+        words = [word for given in kept if given.flag in self._ours for word in given[:2] if word is not None]
+        try:
+            return super().parse_args(ctx, [*words, "--", *line.operands])
+        except typer.BadParameter as error:
+            if error.param and (key := settings.from_files(str(error.param.name))):
+                ctx.fail(defused(f"Invalid value for {key.shown}: {error.message}"))
+            raise
 
-        def setting(given: _Given) -> object:
-            option = ours.get(given.flag)
-            return _SAME_SETTING.get(option.name, option.name) if option else self.others[given.flag]
+    def _settings(self, line: CommandLine, problems: list[str]) -> Settings:
+        settings = Settings(self._ours, self.others)
+        settings.add(line.flags, self.operand_settings if line.operands else ())
+        stronger, weaker = stored_flags(str(self.name), settings, bool(line.operands))
+        for keys in stronger:
+            settings.add(list(keys.as_flags(self._ours, _commands_by_flag)))
+        settings.add(list(from_environment(self._takes_value, problems)))
+        for keys in weaker:
+            settings.add(list(keys.as_flags(self._ours, _commands_by_flag)))
+        return settings
 
-        inherited = [given for given in _inherited(takes_value, problems) if setting(given) not in map(setting, typed)]
-        kept: dict[object, _Given] = {}
-        for given in (*inherited, *typed):
-            repeats = given.flag in ours and ours[given.flag].multiple
-            earlier = kept.get(key := object() if repeats else setting(given))
+    def _last_of_each(self, settings: Settings) -> list[Given]:
+        kept: dict[object, Given] = {}
+        for given in settings.given:
+            repeats = given.flag in self._ours and self._ours[given.flag].multiple
+            earlier = kept.get(key := object() if repeats else settings.setting_of(given))
             if earlier and key in _COMMA_LISTS:
                 given = given._replace(value=f"{earlier.value},{given.value}")
             elif earlier and given.value is not None:
                 note(f"{given.shown} replaces the earlier {earlier.shown}")
             kept[key] = given
-        for given in kept.values():
-            problems += (
-                _judge_ours(given, ours[given.flag].name)
-                if given.flag in ours
-                else _judge(given, self.others[given.flag])
-            )
-        if problems:
-            ctx.fail(defused("\n  ".join(["These flags cannot be used:", *problems])))
-        for name in OTHER_VARIABLES.keys() & os.environ.keys():
-            note(f"{name} has no effect: {OTHER_VARIABLES[name]}")
-        words = [word for given in kept.values() if given.flag in ours for word in given[:2] if word is not None]
-        return super().parse_args(ctx, [*words, "--", *operands])
+        settings.given = list(kept.values())
+        return settings.given
+
+    def _unknown(self, flag: str) -> str:
+        if commands := _commands_by_flag().get(flag):
+            if self.name == "resume" and "run" in commands:
+                return f"{flag}: a resumed run keeps the prompt, the sampling and the stop rules that it began with"
+            return f"{flag}: {self.name} does not take this flag; it is for {', '.join(commands)}"
+        close = difflib.get_close_matches(flag, self._takes_value, 1, 0.85)
+        return f"{flag}: unknown flag" + "".join(f"; did you mean {each}?" for each in close)
 
 
-def _typed(args: list[str], takes_value: dict[str, bool], problems: list[str], operands: list[str]) -> Iterator[_Given]:
-    words, after_unknown = list(args), False
-    while words:
-        word = words.pop(0)
-        flag = word.replace("_", "-") if word.startswith("--") else word
-        if flag not in takes_value:
-            if word.startswith("-") and word.lstrip("-")[:1].isalpha():
-                problems.append(f"{word}: unknown flag{_hint(flag, list(takes_value))}")
-            elif not after_unknown:  # else it is that flag's value
-                operands.append(word)
-        elif flag in ("-fa", "--flash-attn", "-co", "--color") and (words or [""])[0].lower() not in (*ON, *OFF, *AUTO):
-            yield _Given(flag, "on", word)  # older lines give these no value
-        elif takes_value[flag] and not words:
-            problems.append(f"{word} needs a value")
-        else:
-            yield _Given(flag, words.pop(0) if takes_value[flag] else None, word)
-            if flag in _TWO_VALUES:
-                del words[:1]
-        after_unknown = flag not in takes_value and word.startswith("-")
-
-
-def _hint(flag: str, known: list[str]) -> str:
-    name, equals, _ = flag.partition("=")
-    if equals and name in known:
-        return "; write a space instead of ="
-    return "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, known, 1, 0.85))
-
-
-def _inherited(takes_value: dict[str, bool], problems: list[str]) -> Iterator[_Given]:
-    """The flags that environment variables stand for."""
-    variables = VARIABLES | {other.spellings[0]: other.variable for other in OTHER_FLAGS if other.variable}
-    for flag in [flag for flag in variables if flag in takes_value]:
-        name, negated = f"LLAMA_ARG_{variables[flag]}", f"LLAMA_ARG_NO_{variables[flag]}"
-        value = os.environ.get(name)
-        if not takes_value[flag] and negated in os.environ:
-            name, value = negated, "off"
-        if value is None:
-            continue
-        if takes_value[flag] or value.lower() in ON:
-            yield _Given(flag, value if takes_value[flag] else None, name)
-        elif value.lower() not in OFF:
-            problems.append(f"{name}: must be on or off, but it is {value!r}")
-        elif variables[flag] in _OPPOSITES:
-            yield _Given(_OPPOSITES[variables[flag]], None, name)
-
-
-def _judge_ours(given: _Given, name: str) -> list[str]:
+def _judge_ours(given: Given, name: str) -> list[str]:
     values, reason = _REFUSED_VALUES.get(name, ((), ""))
     return [f"{given.shown} {given.value}: {reason}"] if given.value in values else []
 
 
-def _judge(given: _Given, other: OtherFlag) -> list[str]:
+def _judge(given: Given, other: OtherFlag) -> list[str]:
     """Return the reason to refuse a flag, or note that it has no effect."""
     outcome = other.outcome_for(given.value or "")
     if outcome == "noted":
@@ -193,9 +165,9 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups = [parameter.annotation for parameter in inspect.signature(command).parameters.values()]
 
     def flat(click_context: typer.Context, **values: Any) -> None:
-        typed = Typed(click_context.meta["typed"])
-        typed.context = click_context
-        with reporting_errors(values["verbose"]):
+        typed = Typed(click_context.meta.get("typed", ()))
+        typed.context, typed.settings = click_context, click_context.meta.get("settings") or Settings({}, {})
+        with reporting_errors(values["verbose"], typed.settings.blame):
             command(*(typed if x is Typed else x(**{f.name: values[f.name] for f in fields_of(x)}) for x in groups))
 
     fields = [inspect.Parameter("click_context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)]

@@ -2,22 +2,28 @@
 
 import sys
 
-from cli.flags import PromptFlags
+from cli.attachments import is_anything_piped, read_attachments
+from cli.flags import InputFlags, PromptFlags
 from cli.json_options import without_nulls
-from cli.text_files import file_or_stdin, read_json, read_text, typed_text
+from cli.messages import say
+from cli.text_files import STANDARD_STREAM, file_or_stdin, read_json, read_text, typed_text
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
 from runtime.chat.chat_input import ChatInput, as_tools
 from runtime.chat.messages import Message, read_messages
 
+_STDIN_NAMES = {"/dev/stdin", "/dev/fd/0"}
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
-def read_question(flags: PromptFlags, needs_text: bool = True) -> ChatInput:
-    """Either file may also be a whole request: an object with `messages` and `tools`."""
+def read_question(flags: PromptFlags, text: str | None = None) -> ChatInput:
+    """`text` is the user's message, in place of that of -p or -f.
+
+    Either file may also be a whole request: an object with `messages` and `tools`.
+    """
     messages: list[Message] = []
     tools, settings = None, {}
     if flags.messages:
@@ -35,8 +41,8 @@ def read_question(flags: PromptFlags, needs_text: bool = True) -> ChatInput:
         if messages and messages[0]["role"] == "system":
             raise BadInput(f"{flags.messages} has a system message, and so has -sys. Keep one of them.")
         messages.insert(0, {"role": "system", "content": system})
-    if (needs_text and not flags.messages) or flags.prompt is not None or flags.file:
-        messages.append({"role": "user", "content": _text(flags)})
+    if (text := _flag_text(flags) if text is None else text) is not None:
+        messages.append({"role": "user", "content": text})
     return ChatInput(messages, as_tools(tools, str(flags.tools or flags.messages)), bool(flags.messages), settings)
 
 
@@ -46,12 +52,45 @@ def _system(flags: PromptFlags) -> str | None:
     return flags.system and typed_text("-sys", flags.system, escapes=False)
 
 
-def _text(flags: PromptFlags) -> str:
+def _flag_text(flags: PromptFlags) -> str | None:
     if flags.prompt is not None:
         return typed_text("-p", flags.prompt, flags.escape)
-    if flags.file is None and sys.stdin.isatty():
-        raise BadInput("There is no prompt. Give text with -p, with -f or on standard input.")
-    return read_text("-f", file_or_stdin(flags.file))
+    return read_text("-f", file_or_stdin(flags.file)) if flags.file else None
+
+
+def typed_prompt(flags: PromptFlags, given: InputFlags) -> str | None:
+    """The text of the argument, of -p or of -f. Backslashes in the argument stay as they are."""
+    if given.text is None:
+        return _flag_text(flags)
+    if flags.prompt is not None or flags.file:
+        raise BadInput(f"{given.text!r:.80}: unexpected, since -p or -f gives the prompt. To add a file, use --attach.")
+    if given.text.lower().endswith(".gguf"):
+        raise BadInput(f"{given.text!r:.80}: unexpected; a model goes after -m.")
+    return typed_text("the prompt", given.text, escapes=False)
+
+
+def user_message(flags: PromptFlags, given: InputFlags) -> str | None:
+    """Of a run: the attachments, then the piped input, then the prompt. None if --messages holds all there is."""
+    paths = given.attach or []
+    readers = [flags.file, *paths].count(STANDARD_STREAM)
+    if readers > 1:
+        raise BadInput("Standard input can be read only once. Give - to only one of -f and --attach.")
+    prompt, parts = typed_prompt(flags, given), read_attachments("--attach", paths)
+    has_flag = flags.prompt is not None or flags.file or flags.messages
+    if readers or sys.stdin.isatty():
+        if prompt is None and not (readers or flags.messages):
+            raise BadInput("There is no prompt. Give it in quotes, with -p or -f, or on standard input.")
+    elif given.text is not None:
+        if is_anything_piped() and (piped := read_text("-f", None)):
+            parts.append(piped)
+    elif not has_flag:
+        if (piped := read_text("-f", None)) or not parts:
+            parts.append(piped)
+    elif _STDIN_NAMES.isdisjoint(map(str, (flags.file, flags.messages, *paths))) and is_anything_piped():
+        say("warning: the piped input is not read, since a flag gives the prompt; add `--attach -` to include it")
+    if prompt is not None:
+        parts.append(prompt)
+    return "\n\n".join(parts) if parts else None
 
 
 def find_template(flags: PromptFlags, file: ModelFile) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from cli.app import command_group
 from cli.flags import VARIABLES
+from cli.help_page import title_of
 from cli.other_flags import OTHER_FLAGS, OtherFlag
 from cli.serve.other_flags import SERVER_FLAGS
 
@@ -47,8 +48,7 @@ def _sections() -> Iterator[str]:
     for group, commands in users.items():
         options = {option.name: option for option in root.commands[commands[0]].params}
         rows = (_row(options[field.name]) for field in fields(group))
-        title = group.__name__.replace("Flags", " flags")
-        yield _table(title, f"For {_code(commands)}.", ("flag", "meaning", "default", "variable"), rows)
+        yield _table(title_of(group), f"For {_code(commands)}.", ("flag", "meaning", "default", "variable"), rows)
     remark = "A command that lacks one of these notes that it has no effect, or [refuses it](llama-cpp-flags.md)."
     yield _other_flags("llama.cpp's other flags", remark, OTHER_FLAGS)
     yield _other_flags("The other flags of llama-server and vLLM", "For `serve`.", SERVER_FLAGS)

@@ -3,13 +3,13 @@
 import dataclasses
 import json
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import closing
 from typing import Any
 
 from cli.flags import OutputFlags
 from cli.messages import note, write
-from cli.screen import Screen
-from gguf_loader.progress import progress_bar
+from cli.reply_progress import ReplyProgress
+from cli.screen import Screen, shares_a_stream
 from runtime.chat.openai_format import logprobs_entry
 from runtime.chat.reply_parser import Piece, Text
 from runtime.chat.tool_calls import BadCall, Call
@@ -43,11 +43,19 @@ def _speed(tokens: int, seconds: float) -> str:
 
 class Reply:
     def __init__(
-        self, request: Request, parsing: ParseSettings, piece: Callable[[int], bytes], output: OutputFlags | None
+        self,
+        request: Request,
+        parsing: ParseSettings,
+        piece: Callable[[int], bytes],
+        output: OutputFlags | None,
+        settings: dict[str, Any] | None = None,
+        screen: Callable[[Callable[[], None]], Screen] = Screen,
     ) -> None:
-        """With no `output`, nothing is printed but notes."""
+        """With no `output`, nothing is printed but notes. `settings` is that field of the JSON."""
         self._request, self._transcript, self._output = request, Transcript(parsing), output
-        self._screen = Screen() if output and not (output.json or output.jsonl) else None
+        self._settings = settings
+        self._progress = ReplyProgress()
+        self._screen = screen(self._progress.close) if output and not (output.json or output.jsonl) else None
         self._piece = piece
         self.tokens: list[Token] = []
         self.fields: dict[str, Any] = {}
@@ -90,16 +98,10 @@ class Reply:
             note(fault)
 
     def _stream(self, events: Iterable[Event]) -> Finished:
-        with ExitStack() as showing:
-            bar = None
+        is_json_hidden = bool(self._output and (self._output.json or not shares_a_stream()))
+        with closing(self._progress):
             for event in events:
-                if isinstance(event, PromptProgress):
-                    if not self.tokens and bar is None:  # later, it would be drawn over the text
-                        bar = showing.enter_context(progress_bar("reading the prompt", event.total, "token"))
-                    if bar is not None:
-                        bar.update(event.tokens_read - bar.n)
-                else:
-                    showing.close()
+                self._progress.show(event, self._screen.hides_text if self._screen else is_json_hidden)
                 self.add(event)
         assert isinstance(event, Finished)
         return event
@@ -118,6 +120,8 @@ class Reply:
         self.fields |= {"tokens": ids, "prompt_tokens": request.prompt, "seed": request.sampling.seed} | ending
         if request.logprobs is not None:
             self.fields["logprobs"] = [logprobs_entry(token.id, token.logprobs, self._piece) for token in self.tokens]
+        if self._settings is not None:
+            self.fields["settings"] = self._settings
         if self._screen:
             self._screen.close()
         elif self._output:
@@ -129,11 +133,11 @@ class Reply:
         reused = f" and {stats.reused_tokens} reused" if stats.reused_tokens else ""
         share = stats.accepted / max(stats.drafted, 1)
         return [
-            f"{read} prompt tokens{_speed(read, stats.prompt_seconds)}{reused}",
+            f"{read} prompt token{'s' * (read != 1)}{_speed(read, stats.prompt_seconds)}{reused}",
             f"{len(self.tokens)} generated{_speed(decoded, stats.generate_seconds)}",
             f"{stats.accepted} of {stats.drafted} drafts accepted ({share:.0%})" if stats.drafted else "no drafts",
         ]
 
     def summary(self, finished: Finished) -> str:
-        ending = f"{finished.reason}: {ENDINGS[finished.reason]}"
+        ending = ENDINGS[finished.reason]
         return " | ".join([*self.figures(finished.stats), f"seed {self._request.sampling.seed}", ending])

@@ -7,15 +7,18 @@ from typing import Annotated
 
 import typer
 
+from cli.config import ConfigFlags
 from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, OutputFlags, flag
 from cli.keeping_flags import RUN_SNAPSHOTS, RecoveryFlags
 from cli.load_flags import EngineFlags
+from cli.messages import note, say
 from cli.parsing import Typed, with_flag_groups
 from cli.prepared import Prepared
 from cli.ranks import RankFlags, joined
 from cli.reply import Reply
 from cli.run import see_through
 from cli.saving import check_model, compared, make_header, merged_flags
+from cli.tables import counted
 from gguf_loader.errors import BadInput
 from runtime.chat.transcript import ParseSettings
 from runtime.execution.planner import PlanRequest, make_plan
@@ -44,6 +47,7 @@ def resume(
     rank_flags: RankFlags,
     recovery: RecoveryFlags,
     output: OutputFlags,
+    config: ConfigFlags,
     typed: Typed,
 ) -> None:
     """Go on with a saved run, and print its whole reply. A flag that is not given stays as it was recorded."""
@@ -51,8 +55,8 @@ def resume(
     with joined(rank_flags, given) as ranks, closing(RunFile.open(own.path)) as record:
         header, request = record.header, record.header.request
         flags = merged_flags(header, given, typed)
-        if "predict" in typed:
-            request = replace(request, max_tokens=own.predict if own.predict >= 0 else None)
+        request = replace(request, max_tokens=_limit(own.predict if "predict" in typed else None, record))
+        is_preview = "predict" in typed and 0 <= own.predict <= len(record.tokens)
         done, parsing = tuple(record.tokens[: request.max_tokens]), ParseSettings.restored(header.reading)
         with Prepared(flags, recovery.recovers, ranks=ranks) as prepared:
             check_model(record, prepared)
@@ -62,9 +66,25 @@ def resume(
             )
             prepared.settle(plan_request, request.sampling.seed)
             now = make_header(prepared, request, parsing, header.batch)
+            reply = Reply(
+                request, parsing, prepared.tokenizer.piece, output, typed.settings.origins(only_contested=True)
+            )
+            job = Job(request, prepared.drafts.drafting, done)
+            if is_preview:
+                whole = counted(len(record.tokens), "token")
+                note(f"-n shows {len(done):,} of the {whole} in {own.path}, which stays as it is")
+                say(reply.summary(reply.take(map(record.with_logprobs, prepared.events(job)))))
+                return
             record.go_on(compared(now, header))
-            reply = Reply(request, parsing, prepared.tokenizer.piece, output)
-            see_through(prepared, Job(request, prepared.drafts.drafting, done), reply, record)
+            see_through(prepared, job, reply, record)
+
+
+def _limit(typed: int | None, record: RunFile) -> int | None:
+    """A recorded limit never hides tokens that the file holds."""
+    if typed is not None:
+        return typed if typed >= 0 else None
+    recorded = record.header.request.max_tokens
+    return None if recorded is None else max(recorded, len(record.tokens))
 
 
 def _plan_request(prepared: Prepared, length: int, recorded: RecordedPlacement | None) -> PlanRequest:

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import typer
 
+from cli.config import ConfigFlags
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
+    InputFlags,
     LogprobFlags,
     MemoryFlags,
     ModelFlags,
@@ -19,9 +21,9 @@ from cli.flags import (
 from cli.keeping_flags import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
 from cli.load_flags import EngineFlags, draft_options
 from cli.messages import INTERRUPTED, note, say
-from cli.parsing import with_flag_groups
+from cli.parsing import Typed, with_flag_groups
 from cli.prepared import Prepared, obey_list_devices
-from cli.prompt import read_question
+from cli.prompt import read_question, user_message
 from cli.ranks import RankFlags, joined
 from cli.reply import Reply
 from cli.request import FlagRequests, with_seed
@@ -35,6 +37,7 @@ from runtime.runs.run_file import RunFile, refuse_existing, resume_command
 @with_flag_groups
 def run(
     source: ModelFlags,
+    given: InputFlags,
     prompt: PromptFlags,
     stop: StopFlags,
     sampling: SamplingFlags,
@@ -47,14 +50,16 @@ def run(
     recovery: RecoveryFlags,
     output: OutputFlags,
     logprobs: LogprobFlags,
+    config: ConfigFlags,
+    typed: Typed,
 ) -> None:
-    """Write one reply to -p, -f or piped input."""
+    """Write one reply to a prompt. Piped input goes before the prompt."""
     obey_list_devices(devices)  # before standard input is read
     draft_options(draft)  # these refuse what they can before a download
     flags = EngineFlags(source, draft, memory, devices)
     with ExitStack() as held:
         ranks = held.enter_context(joined(rank_flags, flags))
-        question, prompt_cache = read_question(prompt), cache.resolved()
+        question, prompt_cache = read_question(prompt, user_message(prompt, given)), cache.resolved()
         if saving.save:
             refuse_existing(saving.save)
         prepared = held.enter_context(Prepared(flags, recovery.recovers, ranks=ranks))
@@ -64,7 +69,7 @@ def run(
         snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache else 0
         prepared.settle(prepared.plan_request(len(request.prompt) + 1, snapshots), request.sampling.seed)
         job = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache)
-        reply = Reply(request, parsing, prepared.tokenizer.piece, output)
+        reply = Reply(request, parsing, prepared.tokenizer.piece, output, typed.settings.origins(only_contested=True))
         if saving.save:
             with closing(RunFile.create(saving.save, make_header(prepared, request, parsing))) as record:
                 see_through(prepared, job, reply, record)
@@ -89,7 +94,8 @@ def see_through(prepared: Prepared, job: Job, reply: Reply, record: RunFile | No
             note(f"the run is saved; go on with: {resume_command(record.path)}")
         raise
     if record and finished.reason in job.resumable:
-        more = {"length": " -n N", "context": " -c N"}.get(finished.reason, "")
+        limits = {"length": f" -n {max(2 * len(reply.tokens), 1000)}", "context": f" -c {2 * prepared.context}"}
+        more = limits.get(finished.reason, "")
         note(f"go on with: {resume_command(record.path)}{more}")
     elif record:
         record.drop_state()

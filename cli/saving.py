@@ -35,8 +35,8 @@ def _with_absolute_adapters(source: ModelFlags) -> ModelFlags:
     return dataclasses.replace(source, lora="", lora_scaled=listed.getvalue())
 
 
-def _recorded_flags(prepared: Prepared) -> dict[str, Any]:
-    (source, draft, *others), drafter = prepared.flags, prepared.drafts.model
+def recorded_flags(prepared: Prepared, flags: EngineFlags) -> dict[str, Any]:
+    (source, draft, *others), drafter = flags, prepared.drafts.model
     shards = ",".join(os.path.abspath(name) for name in source.shards.split(",") if name)
     source = dataclasses.replace(_with_absolute_adapters(source), model=prepared.target.file.path, shards=shards)
     if drafter and drafter.file is not prepared.target.file:
@@ -96,7 +96,7 @@ def make_header(
     units = {stage.device: len(stage.units) for stage in placed.stages}
     cards = [units.get(device, 0) for device in prepared.offered] if _are_cards(prepared) else []
     placement = RecordedPlacement(device_kinds(placed), placed.offloaded, cards, sorted(placed.hosted))
-    flags = _recorded_flags(prepared)
+    flags = recorded_flags(prepared, prepared.flags)
     return Header(prepared.identity, arithmetic_version(placed), placement, flags, request, parsing.stored(), batch)
 
 

@@ -33,7 +33,7 @@ def typed_text(flag: str, text: str, escapes: bool) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError as error:
-        raise BadInput(f"The text after {flag} is not valid UTF-8 at byte {error.start}.") from error
+        raise BadInput(f"The text of {flag} is not valid UTF-8 at byte {error.start}.") from error
 
 
 @contextmanager
@@ -49,7 +49,9 @@ def _opened(flag: str, path: Path | None, errors: str = "strict") -> Iterator[Te
 
 def _check(piece: str, length: int, origin: object, limit: int) -> None:
     if "\0" in piece:
-        raise BadInput(_NOT_TEXT.format(origin))
+        raise BadInput(
+            f"{origin} is not UTF-8 text: it holds a zero byte. It is a binary file, or UTF-16; save it as UTF-8."
+        )
     if length > limit:
         raise BadInput(f"{origin} is longer than the limit of {limit:,} characters. Shorten it.")
 

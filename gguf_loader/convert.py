@@ -18,7 +18,7 @@ from gguf_loader.conversion.scaled_fp8 import Scaled, apply_scales, scale_names
 from gguf_loader.conversion.shards import text_names, text_tensors
 from gguf_loader.conversion.tokenizer import has_tokenizer, write_tokenizer
 from gguf_loader.errors import BadInput
-from gguf_loader.progress import progress_bar
+from gguf_loader.progress import reporting
 from gguf_loader.shard_index import read_index
 
 
@@ -104,7 +104,7 @@ def _add_metadata(writer: gguf.GGUFWriter, metadata: Metadata) -> None:
 
 def _append_tensors(target: Path, plan: list[Planned], label: str) -> None:
     """GGUFWriter takes only whole tensors, and a stack of experts can be many gigabytes."""
-    with target.open("ab") as file, progress_bar(label, len(plan), "tensor") as bar:
+    with target.open("ab") as file, reporting(label, len(plan), "tensor") as converted:
 
         def align() -> None:
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
@@ -114,4 +114,4 @@ def _append_tensors(target: Path, plan: list[Planned], label: str) -> None:
             for chunk in tensor.chunks():
                 file.write(chunk.tobytes())
             align()
-            bar.update()
+            converted.add()

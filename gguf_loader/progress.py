@@ -1,21 +1,56 @@
-"""Progress bars for slow steps."""
+"""The progress of slow steps, such as loading weights. It is reported as events, and the command line draws them."""
 
-import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from tqdm import tqdm
-
-_DELAY = 0.3  # seconds
+_INTERVAL = 0.1  # seconds between two events of one step
 
 
-def progress_bar(label: str, total: int | None, unit: str, delay: float | None = None) -> tqdm:
-    """A bar on stderr, if that is a terminal. It appears once the work has proved slow, and leaves no trace."""
-    return tqdm(
-        desc=label,
-        total=total,
-        unit=unit,
-        unit_scale=unit == "B",
-        file=sys.stderr,
-        disable=None,
-        leave=False,
-        delay=_DELAY if delay is None else delay,
-    )
+class Progress(NamedTuple):
+    label: str
+    done: int
+    total: int | None
+    unit: str
+    is_over: bool = False
+
+
+_listener: Callable[[Progress], None] | None = None
+
+
+def listen(listener: Callable[[Progress], None]) -> None:
+    """The process has one listener."""
+    global _listener
+    _listener = listener
+
+
+def publish(event: Progress) -> None:
+    if _listener:
+        _listener(event)
+
+
+class Counter:
+    def __init__(self, start: Progress) -> None:
+        self._progress = start
+        self._due = 0.0
+        self._lock = threading.Lock()
+
+    def add(self, count: int = 1) -> None:
+        """Any thread may call this."""
+        with self._lock:
+            self._progress = self._progress._replace(done=self._progress.done + count)
+            if time.monotonic() >= self._due:
+                self._due = time.monotonic() + _INTERVAL
+                publish(self._progress)
+
+
+@contextmanager
+def reporting(label: str, total: int | None, unit: str) -> Iterator[Counter]:
+    start = Progress(label, 0, total, unit)
+    publish(start)
+    try:
+        yield Counter(start)
+    finally:
+        publish(start._replace(is_over=True))

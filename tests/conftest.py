@@ -23,6 +23,7 @@ def clean_environment(request, tmp_path_factory):
             patch.delenv(name)
         patch.setenv("LONGDRAFT_CACHE", str(request.config.cache.mkdir("longdraft")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield
 
 
@@ -54,8 +55,14 @@ def mixed(tmp_path_factory):
     return ModelFile.open(tiny.write_mixed_llama(tmp_path_factory.mktemp("models") / "mixed.gguf"))
 
 
+@pytest.fixture(scope="session")
+def no_input():
+    with open(os.devnull) as file:
+        yield file
+
+
 @pytest.fixture
-def longdraft(monkeypatch, capfd):
+def longdraft(monkeypatch, capfd, no_input):
     """Runs the command in this process, its workers too. Returns its exit code, stdout and stderr."""
     from cli.app import main
     from runtime.runs import runner
@@ -63,6 +70,8 @@ def longdraft(monkeypatch, capfd):
     monkeypatch.setattr(runner, "RemoteWorker", lambda patience: runner.LocalWorker())
 
     def run(*arguments):
+        if type(sys.stdin).__name__ == "DontReadFromInput" or sys.stdin.closed:  # these have no descriptor
+            monkeypatch.setattr(sys, "stdin", no_input)
         monkeypatch.setattr(sys, "argv", ["longdraft", *map(str, arguments)])
         capfd.readouterr()
         with pytest.raises(SystemExit) as stopped:

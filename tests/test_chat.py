@@ -1,19 +1,15 @@
 """`longdraft chat`: through pipes, and through a real pseudo-terminal."""
 
 import json
-import os
-import pty
 import re
-import select
-import subprocess
 import sys
-import termios
 from pathlib import Path
 
 import pytest
 
 from tests import tiny
 from tests.lines import NOISY, TEXT
+from tests.terminal import Terminal
 
 LETTERS = [word for letter in "uvwxyz" for word in ("-l", f"{tiny.TOKENS.index(letter)}+99")]  # they encode as written
 # As Qwen's does, it opens a thought for the reply and leaves it out of the history.
@@ -152,34 +148,9 @@ def test_flags_alone_start_a_chat_when_they_ask_for_one(longdraft, small_path, m
             assert longdraft("-m", small_path, "--backend", "cpu", "-n", 2, "--json", *flags)[1].count("\n") == replies
 
 
-class Terminal:
-    def __init__(self, *arguments):
-        self.screen, terminal = pty.openpty()
-        termios.tcsetwinsize(terminal, (24, 120))
-        environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-        code = "import os; os.login_tty(0); from cli.app import main; main()"
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", code, *map(str, arguments)], stdin=terminal, env=environment
-        )
-        os.close(terminal)
-        self.unread = b""
-
-    def until(self, wanted):
-        while wanted.encode() not in self.unread:
-            assert select.select([self.screen], [], [], 120)[0], self.unread
-            self.unread += os.read(self.screen, 65536)
-        shown, _, self.unread = self.unread.partition(wanted.encode())
-        return shown
-
-    def type(self, keys, wanted):
-        self.until("\x1b[?2004h")  # the editor is reading
-        os.write(self.screen, keys.encode())
-        return self.until(wanted)
-
-
 def test_in_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_reply(small_path, tmp_path):
     flags = "--backend", "cpu", "-c", 500_000, "-s", 1, "-n", 3, *NOISY, "-l", f"{tiny.TOKENS.index('ě')}+30"
-    terminal = Terminal("-m", small_path, *flags)
+    terminal = Terminal("-m", small_path, "--plain", *flags)
     try:
         assert b"\\x1b" in terminal.type("wrld\x1b[D\x1b[D\x1b[Do\r", "context ").rpartition(b"\x1b")[2]
         terminal.type("\x1b[A!\r", "context ")
@@ -188,13 +159,13 @@ def test_in_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_reply(small_pa
         terminal.type("dropped\x03", "/exit leaves")
         terminal.type("/set n -1\r", "[predict -1]")
         terminal.type("long\r", "\\x1b")
-        os.write(terminal.screen, b"\x03")
+        terminal.press("\x03")
         terminal.until("| interrupted]")
         terminal.type("/set n 2\r", "[predict 2]")
         assert b"reused" in terminal.type("after\r", "context ")
-        terminal.type(f"/save {tmp_path}/chat\r", "6 turns are saved")
+        terminal.type(f"/save {tmp_path}/chat\r", "saved 6 turns")
         terminal.type("\x04", "\x1b[?2004l")
-        assert terminal.process.wait(60) == 0
+        assert terminal.wait() == 0
     finally:
         terminal.process.kill()
     messages = json.loads((tmp_path / "chat").read_text())["messages"]
@@ -206,3 +177,73 @@ def test_in_a_terminal_lines_are_edited_and_ctrl_c_stops_only_the_reply(small_pa
         "long",
         "after",
     ]
+
+
+@pytest.fixture
+def chats(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return tmp_path / "state/longdraft/chats"
+
+
+@pytest.mark.parametrize("template", [tiny.TEMPLATE, THINKING], ids=["keeps its replies", "drops its thoughts"])
+def test_a_continued_chat_equals_an_unbroken_one_and_is_not_read_again(family, chat, chats, template, longdraft):
+    flags = *family[0], *NOISY, *LETTERS, "--chat-template", template, "-n", 30, *family[1]
+    lines = [TEXT[:150], TEXT[150:], "more"]
+    _, unbroken, _ = chat(lines, *flags, "--no-history")
+    assert not chats.exists()
+    chat(lines[:2], *flags)
+    assert {path.stat().st_mode & 0o777 for path in chats.iterdir()} == {0o600} and len(list(chats.iterdir())) == 2
+    assert chats.stat().st_mode & 0o777 == 0o700
+    code, out, err = longdraft("--continue", "-st", "--json", "more")
+    reply = json.loads(out)
+    assert code == 0 and "which has 2 turns" in err
+    assert (reply["prompt_tokens"], reply["tokens"]) == (unbroken[2]["prompt_tokens"], unbroken[2]["tokens"])
+    assert reply["stats"]["reused_tokens"] >= unbroken[2]["stats"]["reused_tokens"] > len(TEXT)
+    (kept,) = chats.glob("*.json")
+    assert len(json.loads(kept.read_text())["messages"]) == 6
+
+
+def test_a_continued_chat_keeps_what_was_set_and_what_no_longer_fitted(chat, chats, longdraft):
+    lines, flags = ["/set temp 3", *"1234567"], ("-sys", "s", "-c", 256, "-n", 20, *NOISY, *LETTERS)
+    _, unbroken, err = chat([*lines, "8"], *flags, "--no-history")
+    assert "no longer sees" in err
+    chat(lines, *flags)
+    reply = json.loads(longdraft("chat", "--continue", "-st", "--json", "8")[1])
+    assert (reply["prompt_tokens"], reply["tokens"]) == (unbroken[-1]["prompt_tokens"], unbroken[-1]["tokens"])
+    assert reply["settings"]["--temp"]["source"] == "chat"
+
+
+def test_clearing_a_chat_keeps_it_and_starts_another(chat, chats, longdraft):
+    assert longdraft("--continue")[0] == 2
+    chat(["1", "/clear", "2"])
+    assert sorted(json.loads(path.read_text())["messages"][0]["content"] for path in chats.glob("*.json")) == ["1", "2"]
+    assert said(chat(["3"], "--continue")[1][0]) == ["2", "3"]
+
+
+def test_a_stored_chat_from_the_history_opens_whole(chat, chats):
+    chats.mkdir(parents=True)
+    (chats / "old.json").write_bytes((Path(__file__).parent / "stored/kept-chat-1.json").read_bytes())
+    _, (reply,), _ = chat(["more"], "--continue")
+    assert said(reply) == ["Be brief.", "Hello", "more"] and reply["settings"]["--top-k"]["value"] == "7"
+
+
+def test_save_writes_each_turn_and_the_file_of_messages_may_be_saved_again(chat, tmp_path):
+    day = tmp_path / "day1.json"
+    assert chat(["1"], "--save", day)[0] == 0
+    code, _, err = chat(["2"], "--save", day)
+    assert code == 2 and f"add --messages {day}" in err
+    code, _, err = chat(["2", "/undo", f"/save {day}", "3", f"/save {day}"], "--messages", day)
+    assert code == 0 and "saved 1 turn in" in err
+    assert [each["content"] for each in json.loads(day.read_text())["messages"][::2]] == ["1", "3"]
+
+
+def test_attachments_and_the_editor_give_a_message(chat, tmp_path, monkeypatch):
+    for name in "ab":
+        (tmp_path / name).write_text(f"in {name}\n")
+    monkeypatch.delenv("VISUAL", raising=False)
+    monkeypatch.setenv("EDITOR", "sed -i s/draft/edited/")
+    _, replies, _ = chat([f"/attach {tmp_path}/b", "/edit a draft"], "--attach", tmp_path / "a")
+    assert said(replies[0]) == ["a:|in a||b:|in b||a edited"]
+    monkeypatch.setenv("EDITOR", "false")
+    code, replies, err = chat(["/edit text"])
+    assert (code, replies) == (2, []) and "nothing was sent" in err

@@ -235,7 +235,7 @@ def test_ctrl_c_ends_a_piped_run_with_its_summary_and_needs_no_triton(small_path
     assert process.stdout.read(20)
     process.send_signal(signal.SIGINT)
     process.stdout.read()
-    assert process.wait() == 130 and process.stderr.read().endswith(b"interrupt: interrupted\n")
+    assert process.wait() == 130 and process.stderr.read().endswith(b"| interrupted\n")
 
 
 def test_a_closed_pipe_ends_the_run_quietly(small_path):
@@ -250,7 +250,7 @@ def test_a_terminal_gets_bars_and_no_control_characters_from_the_model(small_pat
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     flags = "-p", "hi", "-n", "2000", "--temp", "9", "--top-k", "0", "--min-p", "0", "-s", "1", "--no-recover"
-    no_delay = "import gguf_loader.progress as p; p._DELAY = 0"
+    no_delay = "import cli.bars, gguf_loader.progress as p; cli.bars._DELAY = 0"
     process = start(small_path, *flags, before=no_delay, stdout=terminal, stderr=terminal)
     shown = b""
     while b"-n was reached" not in shown:

@@ -81,7 +81,7 @@ def test_a_reached_limit_and_a_full_context_are_resumed_from_the_state_or_withou
     line = *model, "-p", TEXT[:150], "-s", 5, *NOISY
     whole, first = result(*line, "-n", 400), result(*line, *drafter, "-n", 30, "-c", 256, "--save", run)
     length = len(first["prompt_tokens"])
-    assert f"longdraft resume {run} -n N" in first["stderr"] and result("resume", run)["tokens"] == first["tokens"]
+    assert f"longdraft resume {run} -n 1000" in first["stderr"] and result("resume", run)["tokens"] == first["tokens"]
 
     full = result("resume", run, "-n", -1, "-ub", 7, "-dev", "CPU,CPU")
     assert (full["stop_reason"], full["stats"]["reused_tokens"]) == ("context", length + 29)
@@ -236,3 +236,16 @@ def test_events_stream_as_json_lines(longdraft, tmp_path):
     texts = [{"type": kind, "text": x} for kind, text in [("reasoning", "hm"), ("text", "OK")] for x in text]
     assert events == [*texts, {"type": "tool_call", "name": "f", "arguments": {}}]
     assert (summary["type"], summary["text"], summary["stop_reason"]) == ("summary", "OK", "eos")
+
+
+def test_a_limit_below_the_saved_tokens_only_shows_fewer_and_changes_nothing(result, small_path, tmp_path):
+    run = tmp_path / "my.run"
+    first = result("run", "-m", small_path, "-p", "a", "-n", 30, *NOISY, "--save", run)
+    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert len(files) == 2
+    for count in (0, 7):
+        assert result("resume", run, "-n", count)["tokens"] == first["tokens"][:count]
+    assert files == {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with run.open("a") as file:
+        file.write('{"max_tokens": 0}\n')  # some run files hold such a line
+    assert result("resume", run)["tokens"] == first["tokens"]

@@ -9,7 +9,7 @@ from cli.batch.items import Item
 from cli.batch.samples import Sample
 from cli.prepared import Prepared
 from gguf_loader.errors import BadInput
-from runtime.generation.events import Event, Failed, Finished
+from runtime.generation.events import Event, Failed, Finished, Token
 
 _WAITING_ITEMS_PER_SLOT = 64  # finished items that may wait in memory for an earlier one
 
@@ -44,6 +44,7 @@ class Answering:
         """`next_item` returns None if there is no item at the moment."""
         self._runner = prepared.runner
         self._setup = prepared.setup
+        self.on_tokens: Callable[[int], None] = lambda _: None  # is told how many each step has generated
         self._samples = samples
         self._next_item = next_item
         slots = prepared.setup.plan.target.settings.slots
@@ -68,8 +69,10 @@ class Answering:
             return True
         if not self._owners:
             return False
-        for request_id, event in self._runner.reports(self._setup):
+        reports = self._runner.reports(self._setup)
+        for request_id, event in reports:
             self._take(request_id, event)
+        self.on_tokens(sum(isinstance(event, Token) for _, event in reports))
         return True
 
     def take_complete(self) -> list[Answer]:

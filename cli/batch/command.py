@@ -16,8 +16,10 @@ from cli.batch.cluster.flags import RayFlags
 from cli.batch.cluster.replica import Assignment
 from cli.batch.cluster.starting import started
 from cli.batch.items import Item, Items
+from cli.batch.progress import BatchProgress
 from cli.batch.samples import Defaults
 from cli.batch.work import Work
+from cli.config import ConfigFlags
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -42,7 +44,6 @@ from cli.reply import ENDINGS
 from cli.request import PromptFiles
 from cli.text_files import STANDARD_STREAM
 from gguf_loader.errors import BadInput
-from gguf_loader.progress import progress_bar
 from runtime.backends.sizes import MAX_SLOTS
 from runtime.runs.results import Results
 
@@ -77,6 +78,7 @@ def batch(
     cache: CacheFlags,
     recovery: RecoveryFlags,
     logprobs: LogprobFlags,
+    config: ConfigFlags,
 ) -> None:
     """Answer many prompts with one load. The flags are the defaults of each line."""
     if prompt.prompt is not None or prompt.file:
@@ -90,7 +92,7 @@ def batch(
     with ExitStack() as held:
         ranks = held.enter_context(joined(rank_flags, flags))
         items = held.enter_context(closing(Items(own.items)))
-        shared = read_question(prompt, needs_text=False)
+        shared = read_question(prompt)
         prepared = held.enter_context(Prepared(flags, recovery.recovers, ranks=ranks))
         files = PromptFiles.read(prompt, prepared.target.file)
         defaults = Defaults(shared, prompt, files, stop, sampling, logprobs.logprobs)
@@ -99,6 +101,7 @@ def batch(
         held.callback(work.sync)
         work.check_earlier_work(items)
         samples = _samples_up_to(MAX_SLOTS, work.remaining(items, prepared.longest))
+        local = None
         if not samples:
             left, answers = work.reopen(()), iter(list[Answer]())
         elif ray.ray_address:
@@ -113,12 +116,17 @@ def batch(
             prepared.load()
             left = work.reopen(work.remaining(items, prepared.context))
             next_item = partial(next, work.remaining(items, prepared.context), None)
-            answers = held.enter_context(closing(Answering(prepared, work.samples, next_item))).in_order()
+            local = held.enter_context(closing(Answering(prepared, work.samples, next_item)))
+            answers = local.in_order()
             held.enter_context(prepared.interruptible())
-        endings = _write_all(work, answers, left)
+        progress = held.enter_context(closing(BatchProgress(left)))
+        if local:
+            local.on_tokens = progress.count_tokens
+        endings = _write_all(work, answers, progress)
     for reason in ("length", "loop", "context"):
         if endings[reason]:
-            note(f"{endings[reason]} answers were cut off: {ENDINGS[reason]}")
+            how_many = "1 answer was" if endings[reason] == 1 else f"{endings[reason]} answers were"
+            note(f"{how_many} cut off: {ENDINGS[reason]}")
     errors = endings["error"]
     say(f"{left - errors} answered | {len(items) - left} done before | {errors} failed | seed {work.seed}")
     if errors:
@@ -135,16 +143,15 @@ def _samples_up_to(limit: int, items: Iterator[Item]) -> int:
     return min(count, limit)
 
 
-def _write_all(work: Work, answers: Iterator[Answer], count: int) -> Counter[str]:
+def _write_all(work: Work, answers: Iterator[Answer], progress: BatchProgress) -> Counter[str]:
     """Return how many replies ended for each reason, and how many items failed."""
     endings = Counter[str]()
-    with progress_bar("answering", count, "item", delay=0) as bar:
-        for answer in answers:
-            work.write(answer)
-            if answer.error:
-                endings["error"] += 1
-                say(f"error: line {answer.item.line}: {answer.error}")
-            else:
-                endings.update(reply["stop_reason"] for reply in answer.replies)
-            bar.update()
+    for answer in answers:
+        work.write(answer)
+        if answer.error:
+            endings["error"] += 1
+            say(f"error: line {answer.item.line}: {answer.error}")
+        else:
+            endings.update(reply["stop_reason"] for reply in answer.replies)
+        progress.count_answer(answer)
     return endings

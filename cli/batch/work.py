@@ -4,10 +4,13 @@ A sample has a run file until its item's record is written, so it too survives a
 """
 
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from cli.batch.answering import Answer
 from cli.batch.items import Item, digest
@@ -19,6 +22,7 @@ from cli.messages import note, write
 from cli.prepared import Prepared
 from cli.request import with_seed
 from cli.saving import compared, make_header
+from cli.tables import counted
 from gguf_loader.errors import BadInput
 from runtime.chat.openai_format import Completion
 from runtime.runs.job import PromptCache
@@ -78,7 +82,7 @@ class Work:
             if done and earlier.get("settings") != origin["settings"]:
                 stale += 1
         if stale:
-            note(f"{stale} finished items were made with other settings; delete their lines to make them again")
+            note(f"other settings made {counted(stale, 'finished item')}; to make an item again, delete its line")
 
     def remaining(self, items: Iterable[Item], context: int) -> Iterator[Item]:
         """Those that have no result, or one that a shorter context cut off."""
@@ -164,7 +168,8 @@ class Work:
         if self._results:
             self._results.add(record)
         else:
-            write(json.dumps(record) + "\n")
+            with tqdm.external_write_mode(sys.stdout, nolock=True):  # a progress bar is drawn again below the line
+                write(json.dumps(record) + "\n")
 
     def _with_run_file(self, sample: Sample, item: Item, path: Path) -> Sample:
         origin = self._origin(item) | {"key": item.key, "template": self._samples.template_hash(item)}

@@ -12,6 +12,7 @@ from cli import plan_report
 from cli.bench.peer import find_peer
 from cli.bench.prompts import PROMPTS
 from cli.bench.report import as_text, plot
+from cli.config import ConfigFlags
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -77,6 +78,7 @@ def bench(
     devices: DeviceFlags,
     recovery: RecoveryFlags,
     output: OutputFlags,
+    config: ConfigFlags,
     typed: Typed,
 ) -> None:
     """Measure a model's speed, and what each drafter gains and costs. -p or -f replaces the built-in prompts."""

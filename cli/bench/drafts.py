@@ -5,9 +5,9 @@ import statistics
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from cli.bars import progress_bar
 from cli.bench.figures import figure
 from cli.messages import note
-from gguf_loader.progress import progress_bar
 from runtime.drafters.settings import DraftSettings
 from runtime.errors import RunFailure
 from runtime.generation.events import Finished, Stats, Token

@@ -4,10 +4,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from cli.bars import progress_bar
 from cli.bench.figures import figure
 from cli.bench.peer import peer_turns
 from cli.messages import note
-from gguf_loader.progress import progress_bar
 from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.execution.engine import Engine
 from runtime.execution.limits import default_threads

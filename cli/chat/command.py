@@ -1,18 +1,25 @@
 """Starts a chat, and feeds it lines until they end."""
 
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from cli.attachments import read_attachments
 from cli.chat.commands import HELP, Commands
+from cli.chat.history import last_chat, new_chat_path, read_chat, state_path
+from cli.chat.keeper import Keeper
 from cli.chat.talk import Settings, Talk
+from cli.config import ConfigFlags
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
+    InputFlags,
     LogprobFlags,
     MemoryFlags,
     ModelFlags,
@@ -28,27 +35,37 @@ from cli.messages import BAD_INPUT, FAILED, INTERRUPTED, say
 from cli.parsing import Typed, with_flag_groups
 from cli.prepared import Prepared
 from cli.process import is_ending
-from cli.prompt import read_question
+from cli.prompt import read_question, typed_prompt
 from cli.request import FlagRequests, with_seed
-from cli.text_files import piped_lines
+from cli.tables import counted
+from cli.text_files import STANDARD_STREAM, piped_lines
 from gguf_loader.errors import BadInput
+from runtime.chat.chat_input import ChatInput, as_tools
+from runtime.chat.conversation import Conversation
 from runtime.errors import describe
 from runtime.generation.events import Finished
+from runtime.runs.job import PromptCache
 
 CHAT_FLAGS = "-cnv --conversation -i --interactive -if --interactive-first"
+_RECAP = 200  # characters of each message of a continued chat's last turn
 
 
 @dataclass(frozen=True)
 class ChatFlags:
-    implied: Annotated[bool, flag(CHAT_FLAGS, "With no command, choose this one.")] = False
+    implied: Annotated[bool, flag(CHAT_FLAGS, "On a line with no command, start a chat.")] = False
     single_turn: Annotated[bool, flag("-st --single-turn", "Leave after the first reply.")] = False
     multiline: Annotated[bool, flag("-mli --multiline-input", "Enter starts a new line, and Alt-Enter sends.")] = False
+    continues: Annotated[bool, flag("--continue", "Go on with the last chat, with its model and its flags.")] = False
+    plain: Annotated[bool, flag("--plain", "Print replies as the model wrote them, without drawing Markdown.")] = False
+    no_history: Annotated[bool, flag("--no-history", "Keep neither this chat nor the lines typed in it.")] = False
+    save: Annotated[Path | None, flag("--save", "Write the chat to this file after each turn.", value="FILE")] = None
 
 
 @with_flag_groups
 def chat(
     source: ModelFlags,
     own: ChatFlags,
+    given: InputFlags,
     prompt: PromptFlags,
     stop: StopFlags,
     sampling: SamplingFlags,
@@ -59,10 +76,21 @@ def chat(
     recovery: RecoveryFlags,
     output: OutputFlags,
     logprobs: LogprobFlags,
+    config: ConfigFlags,
     typed: Typed,
 ) -> None:
-    """Talk in the terminal. -p is the first message. With piped input, each line is one."""
-    opening = read_question(prompt, needs_text=False)
+    """Talk in the terminal. A prompt is the first message. With piped input, each line is a message."""
+    if STANDARD_STREAM in (given.attach or ()):
+        raise BadInput("A chat reads its messages from standard input, so it cannot attach that. Use `longdraft run`.")
+    first, attached = typed_prompt(prompt, given), read_attachments("--attach", given.attach or [])
+    if first is not None:
+        first, attached = "\n\n".join([*attached, first]), []
+    opening, dropped, prompt_cache = read_question(prompt, first), 0, cache.resolved()
+    own_files = _own_files(own, prompt, opening)
+    kept = last_chat() if own.continues else new_chat_path()
+    if own.continues:
+        opening, dropped = _continued(kept, opening, prompt, typed)
+        prompt_cache = prompt_cache or PromptCache(state_path(), writes=False)
     sampling = with_seed(sampling, opening)
     with Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared:
         requests = FlagRequests(prepared, prompt, logprobs.shown_in(output), opening)
@@ -71,13 +99,53 @@ def chat(
         requests.sampling(sampling, stop)
         prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), sampling.seed)
         prepared.load()
-        settings = Settings(sampling, stop, draft, prepared.drafts)
-        talk = Talk(prepared, requests, settings, output, opening, prompt.keeps_thoughts, cache.resolved())
-        code = _converse(_actions(talk, Commands(talk, typed.convert), own.multiline), own.single_turn)
+        settings, origins = (
+            Settings(sampling, stop, draft, prepared.drafts),
+            typed.settings.origins(only_contested=True),
+        )
+        talk = Talk(
+            prepared, requests, settings, output, opening, prompt.keeps_thoughts, prompt_cache, origins, not own.plain
+        )
+        talk.conversation = replace(talk.conversation, dropped=dropped)
+        keeper = Keeper(talk, prompt, None if own.no_history else kept, own.save)
+        actions = _actions(talk, Commands(talk, typed.convert, attached, own_files), own)
+        try:
+            code = _converse(actions, own.single_turn, keeper.keep)
+        finally:
+            keeper.keep_state()
     raise typer.Exit(code)
 
 
-def _actions(talk: Talk, commands: Commands, multiline: bool) -> Iterator[Callable[[], Finished | None]]:
+def _own_files(own: ChatFlags, prompt: PromptFlags, opening: ChatInput) -> list[Path]:
+    """Those that the chat may write over. Any other file of --messages may hold more than a chat would write back."""
+    is_a_chat = opening.settings.keys() <= {"format", "version", "continue"}
+    files = [prompt.messages.resolve()] if prompt.messages and is_a_chat else []
+    if not own.save:
+        return files
+    if own.save.exists() and own.save.resolve() not in files:
+        raise BadInput(f"{own.save} exists already. To go on with it, add --messages {own.save}.")
+    if not own.save.resolve().parent.is_dir():
+        raise BadInput(f"Cannot write {own.save}, since its folder does not exist.")
+    return [*files, own.save]
+
+
+def _continued(path: Path, opening: ChatInput, prompt: PromptFlags, typed: Typed) -> tuple[ChatInput, int]:
+    """The kept chat, followed by the command line's message. Also return how many turns the model no longer sees."""
+    if prompt.messages:
+        raise BadInput("--continue and --messages each name a chat. Use one of them.")
+    saved, _, dropped = read_chat(path)
+    earlier, added = Conversation.loaded(saved, str(path)), Conversation.of(opening.messages)
+    system = added.system if typed & {"system", "system_file"} else earlier.system
+    say(f"[continuing {path.name}, which has {counted(len(earlier.turns), 'turn')}]")
+    if earlier.turns and sys.stdin.isatty():
+        for message in earlier.turns[-1]:
+            say(f"[{message['role']}: {textwrap.shorten(str(message['content'])[:1000], _RECAP)}]")
+    messages = Conversation(system, earlier.turns + added.turns).messages()
+    tools = opening.tools or as_tools(saved.get("tools"), str(path))
+    return replace(opening, messages=messages, tools=tools), max(min(dropped, len(earlier.turns) - 1), 0)
+
+
+def _actions(talk: Talk, commands: Commands, own: ChatFlags) -> Iterator[Callable[[], Finished | None]]:
     opening = talk.conversation
     if opening.turns and opening.turns[-1][-1]["role"] != "assistant":
         talk.conversation = replace(opening, turns=opening.turns[:-1])
@@ -85,13 +153,13 @@ def _actions(talk: Talk, commands: Commands, multiline: bool) -> Iterator[Callab
     if sys.stdin.isatty():
         from cli.chat.keyboard import typed_lines  # prompt_toolkit is slow to import
 
-        lines = typed_lines([name.split()[0] for name in HELP], multiline)
+        lines = typed_lines([name.split()[0] for name in HELP], own.multiline, not own.no_history)
     else:
         lines = piped_lines()
     yield from (partial(commands.take, line) for line in lines)
 
 
-def _converse(actions: Iterator[Callable[[], Finished | None]], single_turn: bool) -> int:
+def _converse(actions: Iterator[Callable[[], Finished | None]], single_turn: bool, keep: Callable[[], None]) -> int:
     """A person sees each error and goes on. A script gets the first one's exit code at the end."""
     code, is_scripted = 0, single_turn or not sys.stdin.isatty()
     for action in actions:
@@ -113,6 +181,8 @@ def _converse(actions: Iterator[Callable[[], Finished | None]], single_turn: boo
                 return INTERRUPTED
             if finished and single_turn:
                 break
+        finally:
+            keep()
         if is_ending():
             return INTERRUPTED
     return code if is_scripted else 0

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import textwrap
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,12 +12,16 @@ from typing import Any
 
 import typer
 
+from cli.attachments import read_attachments
+from cli.chat import desktop
+from cli.chat.history import write_chat
 from cli.chat.talk import Talk
 from cli.flags import spellings
 from cli.load_flags import COMMAND_LINE, draft_options
 from cli.messages import say
 from cli.request import with_seed
-from cli.text_files import read_json, read_text
+from cli.tables import counted
+from cli.text_files import STANDARD_STREAM, read_json
 from gguf_loader.errors import BadInput
 from runtime.chat.chat_input import as_tools
 from runtime.chat.conversation import FORMAT, Conversation
@@ -24,14 +29,15 @@ from runtime.generation.events import Finished
 from runtime.options import SEEDS
 from runtime.preparing.drafter_choice import redrafted
 from runtime.request import TooLong
-from runtime.runs.files import replacing
 
 HELP = {
     "/help": "Show this list.",
     "/retry": "Answer the last message again, with a new seed.",
     "/undo": "Forget the last message and its reply.",
     "/system [TEXT]": "Show or replace the system message; `none` removes it.",
-    "/read FILE": "Put a text file before the next message.",
+    "/attach FILE": "Put a text file before the next message. /read FILE does the same.",
+    "/edit [TEXT]": "Write the next message in $EDITOR.",
+    "/copy": "Copy the last answer to the clipboard.",
     "/save FILE": "Write the chat. /save! also replaces a file that this chat did not write or load.",
     "/load FILE": "Go on with a saved chat, or with OpenAI messages.",
     "/clear": "Forget all turns, and keep the system message.",
@@ -42,6 +48,7 @@ _KEYS = (
     "Alt-Enter, or a backslash at the end, starts a new line. Ctrl-C stops a reply. // starts a message with a slash."
 )
 _COMMAND = re.compile(r"/([a-z]+!?)(?:\s+(.*))?", re.S)
+_SYNONYMS = {"save!": "save_over", "quit": "exit", "read": "attach"}
 _DRAFT_SETTINGS = "spec_types", "longest", "shortest", "min_probability", "ngram_size"
 
 
@@ -52,17 +59,20 @@ def _path(command: str, typed: str) -> Path:
 
 
 class Commands:
-    def __init__(self, talk: Talk, convert: Callable[[str, str], Any]) -> None:
-        """`convert` checks the value of a flag, given by its field's name, as the command line would."""
+    def __init__(self, talk: Talk, convert: Callable[[str, str], Any], attached: list[str], own: list[Path]) -> None:
+        """`convert` checks the value of a flag, given by its field's name, as the command line would.
+
+        `attached` goes with the first message, and /save may replace the files in `own`.
+        """
         self._talk, self._convert = talk, convert
-        self._attached: list[str] = []
-        self._own_files: set[Path] = set()
+        self._attached = attached
+        self._own_files = {path.resolve() for path in own}
 
     def take(self, line: str) -> Finished | None:
         if re.search("[\ud800-\udfff]", line):
             raise BadInput(f"The line {line[:30]!a} is not UTF-8 text.")
         if match := _COMMAND.fullmatch(line.strip()):
-            name = match[1].replace("save!", "save_over").replace("quit", "exit")
+            name = _SYNONYMS.get(match[1], match[1])
             if not (command := getattr(self, f"_do_{name}", None)):
                 raise BadInput(
                     f"There is no /{match[1]:.40}. /help lists the commands; // starts a message with a slash."
@@ -78,7 +88,7 @@ class Commands:
             return self._talk.answer(before.asked("\n\n".join([*self._attached, text])))
         except TooLong:
             if self._attached:
-                say("[the files from /read are dropped]")
+                say("[the attached files are dropped]")
             self._attached = []
             raise
         finally:
@@ -108,6 +118,7 @@ class Commands:
 
     def _do_clear(self, _: str) -> None:
         self._talk.conversation, self._attached = Conversation(self._talk.conversation.system), []
+        self._talk.is_another_chat = True
         say("[all turns are forgotten]")
 
     def _do_system(self, text: str) -> None:
@@ -115,10 +126,24 @@ class Commands:
             self._talk.conversation = replace(self._talk.conversation, system=None if text == "none" else text)
         say(f"[system message: {self._talk.conversation.system or 'none'}]")
 
-    def _do_read(self, typed: str) -> None:
-        text = read_text("/read", path := _path("/read", typed))
-        self._attached.append(f"{path.name}:\n{text}")
-        say(f"[{len(text):,} characters of {path.name} will go with the next message]")
+    def _do_attach(self, typed: str) -> None:
+        path = _path("/attach", typed)
+        self._attached += read_attachments("/attach", [path.absolute() if path == STANDARD_STREAM else path])
+        say(f"[{path.name} will go with the next message]")
+
+    def _do_edit(self, draft: str) -> Finished | None:
+        text = desktop.written_in_editor(draft)
+        if not text.strip():
+            say("[the message is empty, so nothing was sent]")
+            return None
+        say(textwrap.indent(text, "> "))
+        return self.send(text)
+
+    def _do_copy(self, _: str) -> None:
+        last = self._last_turn().turns[-1][-1]
+        if last["role"] != "assistant" or not last["content"]:
+            raise BadInput("The last turn has no answer to copy.")
+        say(f"[the last answer {desktop.copy(str(last['content']))}]")
 
     def _do_save(self, typed: str) -> None:
         if (path := _path("/save", typed)).exists() and path.resolve() not in self._own_files:
@@ -126,26 +151,22 @@ class Commands:
         self._do_save_over(typed)
 
     def _do_save_over(self, typed: str) -> None:
-        tools = self._talk.tools
-        text = json.dumps(
-            self._talk.conversation.saved(tools.described if tools else None), indent=1, ensure_ascii=False
-        )
+        path = _path("/save!", typed).resolve()
         try:
-            with replacing(path := _path("/save!", typed).resolve()) as file:
-                file.write(text.encode() + b"\n")
+            write_chat(path, self._talk.saved())
         except OSError as error:
             raise BadInput(f"Cannot write {typed}: {error.strerror}.") from error
         self._own_files.add(path)
-        say(f"[{len(self._talk.conversation.turns)} turns are saved in {typed}]")
+        say(f"[saved {counted(len(self._talk.conversation.turns), 'turn')} in {typed}]")
 
     def _do_load(self, typed: str) -> None:
         saved = read_json("/load", path := _path("/load", typed))
         fields, conversation = saved if isinstance(saved, dict) else {}, Conversation.loaded(saved, typed)
         self._talk.tools = as_tools(fields.get("tools"), typed) or self._talk.opening.tools
-        self._talk.conversation = conversation
+        self._talk.conversation, self._talk.is_another_chat = conversation, True
         if fields.get("format") == FORMAT:  # any other file may hold more than a chat would write back
             self._own_files.add(path.resolve())
-        say(f"[{len(self._talk.conversation.turns)} turns are loaded]")
+        say(f"[loaded {counted(len(conversation.turns), 'turn')}]")
 
     def _do_set(self, typed: str) -> None:
         settings, (name, value) = self._talk.settings, [*typed.split(maxsplit=1), "", ""][:2]

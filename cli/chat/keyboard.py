@@ -47,13 +47,13 @@ def _keys(multiline: bool) -> KeyBindings:
     return keys
 
 
-def typed_lines(commands: list[str], multiline: bool) -> Iterator[str]:
+def typed_lines(commands: list[str], multiline: bool, keeps_history: bool) -> Iterator[str]:
     session = PromptSession[str](
         "> ",
         multiline=True,
         prompt_continuation="  ",
         key_bindings=_keys(multiline),
-        history=_history(),
+        history=_history() if keeps_history else InMemoryHistory(),
         completer=WordCompleter(commands, sentence=True),
         complete_while_typing=False,
         reserve_space_for_menu=0,

@@ -1,14 +1,16 @@
 """Gets the replies of a chat, and keeps it within the context."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from cli.flags import DraftFlags, OutputFlags, SamplingFlags, StopFlags
-from cli.messages import say, write
+from cli.messages import say
 from cli.prepared import Prepared
 from cli.reply import ENDINGS, Reply
 from cli.request import FlagRequests
+from cli.screen import Screen
 from runtime.chat.chat_input import ChatInput
 from runtime.chat.conversation import Conversation
 from runtime.chat.messages import Message
@@ -39,22 +41,29 @@ class Talk:
     opening: ChatInput  # the messages and the tools of the command line
     keeps_thoughts: bool
     prompt_cache: PromptCache | None  # for the first reply
+    origins: dict[str, Any]  # the `settings` of --json
+    markdown: bool
+    last_read: Request | None = None  # a request for no tokens, whose prompt is the last prompt and its reply
+    is_another_chat: bool = False  # since the chat was last kept
 
     def __post_init__(self) -> None:
         self.conversation, self.tools = Conversation.of(self.opening.messages), self.opening.tools
 
+    def saved(self) -> dict[str, Any]:
+        return self.conversation.saved(self.tools.described if self.tools else None)
+
     def answer(self, asked: Conversation) -> Finished:
         """The conversation changes only if some reply comes."""
         self._asked, (request, parsing), notes = self._fitted(asked, 0)
-        reply = Reply(request, parsing, self.prepared.tokenizer.piece, self.output)
+        is_data = request.grammar or request.schema is not None
+        screen = partial(Screen, markdown=self.markdown and not is_data, ends_line=True)
+        reply = Reply(request, parsing, self.prepared.tokenizer.piece, self.output, self.origins, screen)
         try:
             with self.prepared.interruptible():
                 finished = reply.take(self._events(request, notes))
         finally:
             if reply.tokens and reply.fields:
                 self.conversation = self._asked.answered(self._message(reply.fields["raw_text"], parsing))
-        if not (self.output.json or self.output.jsonl or sys.stdout.isatty()):
-            write("\n")
         if not reply.tokens:
             say("[there is no reply, so the message is left out of the chat]")
             return finished
@@ -94,6 +103,8 @@ class Talk:
                 if not isinstance(event, Finished):
                     yield event
             assert isinstance(event, Finished)
+            read = (request.prompt + done)[: self.prepared.context - 1]
+            self.last_read = Request(read, request.sampling, max_tokens=0) if done else self.last_read
             if event.reason != "context" or not self._asked.halved():
                 yield event
                 return

@@ -12,6 +12,7 @@ import typer
 
 from cli.bench.prompts import PROMPTS
 from cli.cache_flags import CACHE_FLAGS
+from cli.config import ConfigFlags
 from cli.doctor.examination import Examination
 from cli.doctor.findings import Findings
 from cli.doctor.machine import check_machine, describe_devices, versions
@@ -84,6 +85,7 @@ def doctor(
     recovery: RecoveryFlags,
     output: OutputFlags,
     logprobs: LogprobFlags,
+    config: ConfigFlags,
     typed: Typed,
 ) -> None:
     """Find the setting that makes a run crash, hang or change its text. With no model, check this machine."""
@@ -121,7 +123,7 @@ def doctor(
 
 def _question(prompt: PromptFlags) -> tuple[ChatInput, bool]:
     """Return what the model is asked, and whether that is the built-in prompt."""
-    question = read_question(prompt, needs_text=False)
+    question = read_question(prompt)
     if prompt.prompt is not None or prompt.file or prompt.messages:
         return question, False
     piped = "" if sys.stdin.isatty() else read_text("-f", None)

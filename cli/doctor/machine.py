@@ -4,10 +4,10 @@ import platform
 from contextlib import closing, suppress
 from importlib.metadata import PackageNotFoundError, version
 
+from cli.bars import progress_bar
 from cli.doctor.findings import Findings
 from cli.flags import DeviceFlags
 from cli.plan_report import mebibytes
-from gguf_loader.progress import progress_bar
 from runtime.errors import RunFailure
 from runtime.execution.devices import Device, this_machine
 from runtime.runs.runner import Runner

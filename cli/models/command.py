@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer.core import TyperCommand
@@ -17,10 +17,6 @@ _SYNONYMS = {"ls": "list", "remove": "rm"}
 
 class ModelsCommand(TyperCommand):
     """It takes any number of names, and none of llama.cpp's flags or variables for a run."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ctx.meta["typed"] = set()
-        return super().parse_args(ctx, args)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
+from cli.config import ConfigFlags
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -31,7 +32,7 @@ from runtime.generation.serving import Serving
 
 class ServeCommand(StrictCommand):
     others = StrictCommand.others | {spelling: other for other in SERVER_FLAGS for spelling in other.spellings}
-    splits_at_equals = True  # vLLM's lines often have --flag=value
+    operand_settings = ("model",)
 
 
 @with_flag_groups
@@ -47,8 +48,9 @@ def serve(
     memory: MemoryFlags,
     devices: DeviceFlags,
     rank_flags: RankFlags,
+    config: ConfigFlags,
 ) -> None:
-    """Serve the model over HTTP, as OpenAI, Anthropic and llama-server do. The flags are each request's defaults."""
+    """Serve the OpenAI, Anthropic and llama-server APIs over HTTP. The flags are each request's defaults."""
     # These import the HTTP libraries, which no other command should wait for.
     from cli.serve.listening import bound_socket, is_local
     from cli.serve.server import ServerSettings, run_server

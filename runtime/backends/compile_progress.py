@@ -1,26 +1,24 @@
-"""Shows kernels being compiled, which happens on the first run only."""
+"""Reports kernels being compiled, which happens on the first run only."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from tqdm import tqdm
+from gguf_loader.progress import Counter, reporting
 
-from gguf_loader.progress import progress_bar
-
-_bar: ContextVar[tqdm | None] = ContextVar("compile_bar", default=None)
+_compiled: ContextVar[Counter | None] = ContextVar("compiled_kernels", default=None)
 
 
 @contextmanager
 def showing_compilation() -> Iterator[None]:
-    with progress_bar("compiling kernels", None, " kernels") as bar:
-        token = _bar.set(bar)
+    with reporting("compiling kernels", None, " kernels") as compiled:
+        token = _compiled.set(compiled)
         try:
             yield
         finally:
-            _bar.reset(token)
+            _compiled.reset(token)
 
 
 def count_kernel() -> None:
-    if (bar := _bar.get()) is not None:
-        bar.update()
+    if compiled := _compiled.get():
+        compiled.add()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gguf_loader.model_file import ModelFile
-from gguf_loader.progress import progress_bar
+from gguf_loader.progress import reporting
 from gguf_loader.tensors import StoredTensor
 from runtime.backends.backend import Backend, Mailbox
 from runtime.backends.cache_types import tail_of
@@ -186,16 +186,16 @@ def stage_loaders(placed: ModelPlan, backends: Mapping[Device, Backend]) -> Iter
     tensors = Requirements.of(needs for device in placed.devices for needs in placed.needs(device)).tensors
     fresh = tensors.difference(*(backend.loaded for backend in backends.values()))
     size = sum(tensor.nbytes for tensor in fresh if len(tensor.shape) > 1)
-    with progress_bar(f"loading {model.file.path.name}", size, "B") as bar, ExitStack() as loading:
+    with reporting(f"loading {model.file.path.name}", size, "B") as loaded, ExitStack() as loading:
         for device, backend in backends.items():
             wanted = Requirements.of(placed.needs(device)).tensors
             matrices = [tensor for tensor in wanted if len(tensor.shape) > 1 and tensor not in backend.loaded]
             loading.enter_context(backend.loading(_matrix_and_cache_bytes(placed, device, matrices)))
-            backend.load_together(matrices, bar.update)
+            backend.load_together(matrices, loaded.add)
         loaders = []
         for stage in placed.stages:
-            loaders.append(StageLoader(model.file, backends[stage.device], placed.settings, bar.update))
+            loaders.append(StageLoader(model.file, backends[stage.device], placed.settings, loaded.add))
             if stage.host:
-                host = StageLoader(model.file, backends[stage.host], placed.settings, bar.update)
+                host = StageLoader(model.file, backends[stage.host], placed.settings, loaded.add)
                 loaders[-1].hosts.update(dict.fromkeys(stage.hosted, host))
         yield loaders

@@ -1,6 +1,6 @@
 """What the scheduler reports. Events are plain data, so they can be printed, stored and replayed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 StopReason = Literal["eos", "length", "stop", "context", "loop", "interrupt"]
@@ -41,6 +41,7 @@ class Token:
     id: int
     text: str  # what became safe to print; it may lag behind the ids
     logprobs: Logprobs | None = None  # if they were asked for. The worker has none for a token that it replays.
+    acceptance: float | None = field(default=None, compare=False)  # the share of drafted tokens accepted so far
 
 
 @dataclass

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -306,6 +307,9 @@ class Scheduler:
         except REQUEST_ERRORS as error:
             self._fail(request, error)
             return None
+        if draft and taken:
+            stats = request.generation.stats
+            taken[-1] = replace(taken[-1], acceptance=stats.accepted / (stats.drafted + len(draft)))
         self._report(request, taken)
         return CommittedRows(request.drafted, rows.position, len(taken), outcome.first_row, False)
 

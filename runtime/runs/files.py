@@ -27,12 +27,12 @@ def is_state_file(path: Path) -> bool:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """The new file takes the name, and the old one's permissions, only when it is whole and on the disk."""
     if path.exists() and not path.is_file():
         raise OSError(errno.EINVAL, "it is not a regular file")
     partial = path.with_name(f".{path.name}.longdraft-partial")  # one name, so that crashes do not pile up copies
-    with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         try:
             file.truncate()

@@ -138,15 +138,19 @@ class RunFile:
         self.header = header
 
     def record(self, event: Event) -> Event:
-        """Take each event of the whole reply, before anything else sees it. A replayed token regains its logprobs."""
+        """Take each event of the whole reply, before anything else sees it."""
         if isinstance(event, Token):
             self._reported = event.index + 1
             if event.index == len(self.tokens):
                 self._add([event])
-            elif self._logprobs:
-                return replace(event, logprobs=self._logprobs[event.index])
         elif isinstance(event, Finished):
             self._journal.add({"stop_reason": event.reason, "at": self._reported}, sync=True)
+        return self.with_logprobs(event)
+
+    def with_logprobs(self, event: Event) -> Event:
+        """A replayed token regains its logprobs."""
+        if isinstance(event, Token) and self._logprobs:
+            return replace(event, logprobs=self._logprobs[event.index])
         return event
 
     def drop_state(self) -> None:

@@ -17,6 +17,7 @@ from typing import Protocol
 import psutil
 
 from gguf_loader.errors import BadInput
+from gguf_loader.progress import Progress, listen, publish
 from runtime.errors import LastingFailure, RunFailure, describe
 from runtime.generation.events import Failed
 from runtime.runs import worker_process
@@ -73,6 +74,7 @@ class RemoteWorker:
         self._patience = patience
         self._longest_silence = 0.0
         self._silent = self._stopped = 0.0  # seconds, since its last message
+        self._progress: dict[str, Progress] = {}  # the latest of each label
 
     def send(self, message: ToWorker) -> None:
         with contextlib.suppress(OSError):  # the worker has died, which `receive` will report
@@ -80,9 +82,7 @@ class RemoteWorker:
 
     def receive(self, silence_limit: float = math.inf, wake: socket | None = None) -> FromWorker:
         try:
-            if not self._wait(silence_limit, wake):
-                return Reports([])
-            answer: FromWorker = self._connection.recv()
+            answer = self._next_answer(silence_limit, wake)
         except (EOFError, OSError) as error:
             self.close()
             code = self._process.returncode
@@ -91,6 +91,15 @@ class RemoteWorker:
         if isinstance(answer, Fatal):
             raise answer.error
         return answer
+
+    def _next_answer(self, silence_limit: float, wake: socket | None) -> FromWorker:
+        while self._wait(silence_limit, wake):
+            message: FromWorker | Progress = self._connection.recv()
+            if not isinstance(message, Progress):
+                return message
+            self._progress[message.label] = message
+            publish(message)
+        return Reports([])
 
     def _wait(self, silence_limit: float, wake: socket | None) -> bool:
         """Return whether a message has come.
@@ -117,6 +126,8 @@ class RemoteWorker:
         self._process.kill()
         self._process.wait()
         self._connection.close()
+        for event in self._progress.values():
+            publish(event._replace(is_over=True))
 
 
 def _plain(error: Exception) -> Exception:
@@ -148,6 +159,7 @@ def _read_messages(connection: Connection, service: Service) -> None:
 
 def _serve(connection: Connection) -> None:
     service = Service()
+    listen(connection.send)
     threading.Thread(target=_read_messages, args=(connection, service), daemon=True).start()
     with contextlib.suppress(Exception):  # The load that needs a module reports its failure.
         for module in _NEEDED_BY_A_LOAD:

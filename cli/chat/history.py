@@ -1,0 +1,62 @@
+"""Keeps each chat as it goes, for --continue. Only the user can read the files.
+
+A kept chat is a saved chat with one more field, `continue`, which holds its flags and how many turns no longer fit.
+"""
+
+import json
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_state_path
+
+from cli.config import Keys
+from cli.text_files import as_json, read_text
+from gguf_loader.errors import BadInput
+from runtime.runs.files import replacing
+
+_MAX_CHARACTERS = 1 << 30
+
+
+def chats_folder() -> Path:
+    return user_state_path("longdraft") / "chats"
+
+
+def state_path() -> Path:
+    """The KV cache of the chat that ended last."""
+    return chats_folder() / "last.state"
+
+
+def new_chat_path() -> Path:
+    return chats_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.json"
+
+
+def last_chat() -> Path:
+    paths = list(chats_folder().glob("*.json"))
+    if not paths:
+        raise BadInput(f"There is no chat to continue, since {chats_folder()} holds none.")
+    return max(paths, key=lambda path: path.stat().st_mtime_ns)
+
+
+def read_chat(path: Path) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """Return all its fields, its flags, and how many of its first turns the model no longer sees."""
+    match saved := as_json(path, read_text("--continue", path, _MAX_CHARACTERS)):
+        case {"continue": {"flags": dict(flags), "dropped": int(dropped)}}:
+            return saved, flags, dropped
+        case dict():
+            return saved, {}, 0
+    raise BadInput(f"{path} is not a saved chat. Move it out of that folder.")
+
+
+def last_chat_flags() -> list[Keys]:
+    path = last_chat()
+    return [Keys(read_chat(path)[1], path, "", "chat")]
+
+
+def write_chat(path: Path, fields: dict[str, Any], is_private: bool = False) -> None:
+    if is_private:
+        path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, exist_ok=True)
+    with replacing(path, 0o600 if is_private else 0o666) as file:
+        file.write(json.dumps(fields, indent=1, ensure_ascii=False).encode() + b"\n")

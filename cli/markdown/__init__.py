@@ -1,0 +1,1 @@
+"""Draws Markdown on a terminal as it streams."""
