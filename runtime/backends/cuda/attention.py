@@ -224,6 +224,8 @@ def _attend_split(
     """
     KEYS: tl.constexpr = HOW.block_keys
     PER_PART: tl.constexpr = PART.value // KEYS
+    KEY_FORMAT: tl.constexpr = HOW.keys  # Triton 3.6 cannot pass such an object on unless it has a name
+    VALUE_FORMAT: tl.constexpr = HOW.values
     peak, _, output = empty_state(q.shape[0], q.shape[1])
     masses = tl.zeros((q.shape[0], MASS_COLUMNS), tl.float32)
     if exact is not None:
@@ -233,8 +235,8 @@ def _attend_split(
         part, within = block // PER_PART * HOW.splits + split, block % PER_PART * KEYS + tl.arange(0, KEYS)
         position = part * PART + within
         slots = (tl.load(pages + part).to(tl.int64) * HOW.kv_heads + head) * PART + within
-        k = read(keys, slots, position < end, q.shape[1], HOW.keys)
-        v = read(values, slots, position < end, q.shape[1], HOW.values)
+        k = read(keys, slots, position < end, q.shape[1], KEY_FORMAT)
+        v = read(values, slots, position < end, q.shape[1], VALUE_FORMAT)
         is_seen = _is_seen(q_position, position, end, HOW)
         if exact is not None:
             is_seen &= ~_is_exact(q_position, position, HOW)
