@@ -51,7 +51,7 @@ class Reply:
         settings: dict[str, Any] | None = None,
         screen: Callable[[Callable[[], None]], Screen] = Screen,
     ) -> None:
-        """With no `output`, nothing is printed but notes. `settings` is that field of the JSON."""
+        """With no `output`, nothing is printed but notes. `settings` is a field of the JSON, unless it is empty."""
         self._request, self._transcript, self._output = request, Transcript(parsing), output
         self._settings = settings
         self._progress = ReplyProgress()
@@ -120,7 +120,7 @@ class Reply:
         self.fields |= {"tokens": ids, "prompt_tokens": request.prompt, "seed": request.sampling.seed} | ending
         if request.logprobs is not None:
             self.fields["logprobs"] = [logprobs_entry(token.id, token.logprobs, self._piece) for token in self.tokens]
-        if self._settings is not None:
+        if self._settings:
             self.fields["settings"] = self._settings
         if self._screen:
             self._screen.close()

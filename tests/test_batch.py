@@ -79,7 +79,7 @@ def test_bad_lines_get_error_records_and_are_retried_while_the_rest_is_skipped(b
     code, err = batch("--temp", 0.8)
     assert (code, [record["id"] for record in records(out)]) == (0, ["good", "last", 4])
     assert records(out)[0] == first and records(out)[1]["tokens"] == last["tokens"]
-    assert "2 answered | 1 done before" in err and "1 finished items were made with other settings" in err
+    assert "2 answered | 1 done before" in err and "other settings made 1 finished item" in err
 
 
 def test_what_would_mix_two_batches_or_lose_a_file_is_refused(batch, tmp_path):
@@ -127,7 +127,7 @@ def test_stored_results_of_format_1_are_kept_and_continued(batch, tmp_path):
 
 def test_an_answer_that_filled_the_context_goes_on_in_a_longer_one(batch, tmp_path):
     batch_file(tmp_path / "in", {"id": 1, "prompt": "x"}, {"id": 2, "prompt": "x", "n_predict": 3})
-    assert "1 answers were cut off: the context is full; raise -c" in batch("-c", 256, "-n", 400)[1]
+    assert "1 answer was cut off: the context is full; raise -c" in batch("-c", 256, "-n", 400)[1]
     (out := tmp_path / "out").chmod(0o600)
     cut = records(out)[0]
     assert "2 done before" in batch("-c", 256, "-n", 400)[1] and batch("-c", 512, "-n", 300)[0] == 0

@@ -50,7 +50,7 @@ def test_stdout_is_the_text_and_json_has_the_promised_fields(run_small, reply):
         **counts,
     }
     start, summary = err.splitlines()
-    assert "small.gguf on cpu (" in start and "20 generated at" in summary and "length" in summary
+    assert "small.gguf on cpu (" in start and "20 generated at" in summary and summary.endswith("-n was reached")
     assert "\x1b" not in err and "\r" not in err
 
 
@@ -149,7 +149,7 @@ def test_an_unusable_prompt_file_is_refused(run_small, tmp_path, data, message):
     [
         ("-fx on -mx", "-fx: unknown flag\n  -mx: unknown flag"),
         ("-n5", "-n5: unknown flag"),
-        ("--top-k=3", "write a space"),
+        ("--json=1", "takes no value"),
         ("stray", "'stray': unexpected"),
         ("-n", "-n needs a value"),
         ("-n many", "Invalid value for '-n'"),

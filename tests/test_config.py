@@ -74,7 +74,7 @@ def test_paths_start_at_the_files_folder_or_at_home(config, result, small_path, 
     (tmp_path / "longdraft/system.txt").write_text("Be brief.")
     config(f"model = '~/{small_path.name}'\nsystem-prompt-file = 'system.txt'")
     typed = result("hi", "-n", 1, "--no-config", "-m", small_path, "-sys", "Be brief.")
-    assert result("hi", "-n", 1)["prompt_tokens"] == typed["prompt_tokens"] and typed["settings"] == {}
+    assert result("hi", "-n", 1)["prompt_tokens"] == typed["prompt_tokens"] and "settings" not in typed
 
 
 CLEAN = 'model = MODEL\nseed = 1\nn = 9\ncache-type-k = "f32"\nbackend = "cpu"\nspec-type = "none"\nignore-eos = true\n'
