@@ -108,8 +108,7 @@ class Host:
 
 
 class Hosts(list[Host]):
-    def __init__(self, count: int, delay: float | None = None) -> None:
-        """With a `delay` in seconds, a relay joins two hosts, and holds back each packet so long."""
+    def __init__(self, count: int) -> None:
         with ExitStack() as held:
             folder = Path(held.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))  # Ray needs a short path
             names = "".join(f"192.0.2.{number + 1} host{number}\n" for number in range(count))
@@ -117,10 +116,7 @@ class Hosts(list[Host]):
             switch = _started(["unshare", "--map-root-user", "--net", "sh", "-c", _HOLD], held)
             self._in_switch = ["nsenter", "-t", str(switch.pid), "-U", "-n", "--preserve-credentials"]
             self.extend(Host(number, self._in_switch, folder, held) for number in range(count))
-            if delay is None:
-                self._join_by_bridge()
-            else:
-                self._join_by_relay(delay, held)
+            self._join_by_bridge()
             for host in self:
                 host.start("sh", "-c", f"ip address add {host.address}/24 dev eth0 && ip link set eth0 up").output()
             self._held = held.pop_all()
@@ -154,12 +150,6 @@ class Hosts(list[Host]):
         self._ip("link add name switch up type bridge")
         for host in self:
             self._ip(f"link add name {host.name} master switch up type veth peer name eth0 netns {host.init.pid}")
-
-    def _join_by_relay(self, delay: float, held: ExitStack) -> None:
-        names = [host.name for host in self]
-        _started([*self._in_switch, sys.executable, "-m", "benchmarks.slow_link", str(delay), *names], held)
-        for host in self:
-            self._ip(f"link set dev {host.name} mtu 65000 netns {host.init.pid} name eth0")
 
     def _ip(self, arguments: str) -> None:
         subprocess.run([*self._in_switch, "ip", *arguments.split()], check=True)

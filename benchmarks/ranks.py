@@ -26,13 +26,15 @@ _DRAFTS = {
     "n-gram drafts": ("--spec-type", "ngram-simple", "--spec-draft-n-max", 7),
 }
 _ONE_PROCESS = "one process"
-_DELAYS = {_ONE_PROCESS: None, "two ranks": None, "two ranks, 1 ms each way": 0.001, "two ranks, 10 ms each way": 0.01}
+_DELAYS = {_ONE_PROCESS: 0, "two ranks": 0, "two ranks, 1 ms each way": 0.001, "two ranks, 10 ms each way": 0.01}
 
 
 def _run(setting: str, flags: tuple[object, ...]) -> tuple[list[int], float]:
     """Return the tokens, and their rate."""
-    line = *LONGDRAFT, "run", "-p", _PROMPT, "-no-cnv", "--temp", 0, "--ignore-eos", "-c", 512, "--json", *flags
-    with Hosts(2, _DELAYS[setting]) as hosts:
+    delay = _DELAYS[setting]
+    program = (sys.executable, "-m", "benchmarks.delayed_rank", delay) if delay else LONGDRAFT
+    line = *program, "run", "-p", _PROMPT, "-no-cnv", "--temp", 0, "--ignore-eos", "-c", 512, "--json", *flags
+    with Hosts(2) as hosts:
         if setting == _ONE_PROCESS:
             job = hosts[0].start(*line)
         else:
@@ -50,6 +52,7 @@ def main(model: Path, tokens: int = 48, rounds: int = 3) -> None:
                 ids, rate = _run(setting, ("-m", model.resolve(), "-n", tokens, *flags))
                 texts.add(tuple(ids))
                 rates[drafts, setting].append(rate)
+                print(f"{drafts}, {setting}: {rate:.1f} tokens/s", file=sys.stderr)
     if len(texts) > 1:
         sys.exit("The runs gave different tokens.")
     print("| drafts | setting | tokens/s | of one process |\n|---|---|---|---|")
