@@ -32,7 +32,7 @@ _COMMANDS = {
 _OWN_PARSERS = {"serve": "ServeCommand", "models": "ModelsCommand"}  # classes in those modules
 _OWN_FLAGS = *HELP_FLAGS, "--version", "--install-completion", "--show-completion"
 _RUN_FLAGS = {"prompt", "file", "messages", "list_devices", "raw", "save"}
-_CHAT_FLAGS = {"implied", "continues"}
+_CHAT_FLAGS = {"starts_chat", "continues"}
 _COMPLETING = "_LONGDRAFT_COMPLETE"  # the shell sets this variable when Tab is pressed
 _EXAMPLES = """\b
 Examples:

@@ -7,8 +7,11 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from cli.messages import note
 from cli.text_files import MAX_CHARACTERS, file_or_stdin, read_text
 from gguf_loader.errors import BadInput
+
+_QUIET_SECONDS = 3
 
 
 def read_attachments(flag: str, paths: list[Path]) -> list[str]:
@@ -22,6 +25,13 @@ def read_attachments(flag: str, paths: list[Path]) -> list[str]:
         if length > MAX_CHARACTERS:
             raise BadInput(f"With {name}, the attachments pass the limit of {MAX_CHARACTERS:,} characters.")
     return texts
+
+
+def read_pipe() -> str:
+    """A program that starts longdraft may leave a pipe open by accident, so a long wait gets a note."""
+    if not select.select([sys.stdin], [], [], _QUIET_SECONDS)[0]:
+        note("waiting for piped input; if there is none, give the prompt with -p, or add </dev/null")
+    return read_text(None, None)
 
 
 def is_anything_piped() -> bool:

@@ -5,7 +5,7 @@ import json
 import os
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,7 +18,7 @@ from cli.text_files import read_text
 from gguf_loader.errors import BadInput
 
 _MAX_CHARACTERS = 1 << 20
-_ONLY_TYPED = {"prompt", "file", "preset", "no_config", "continues", "implied", "save", "out", "help"}
+_ONLY_TYPED = {"prompt", "file", "preset", "no_config", "continues", "starts_chat", "save", "out", "help"}
 _MAY_BE_NAMES = {"model", "draft_model"}  # from `longdraft models`, as well as paths
 _WORD_VALUES = "TYPE", "NAME", "LEVEL"  # the letter case of such values, and of a choice such as on|off, is ignored
 
@@ -53,7 +53,7 @@ class Config:
     def __init__(self) -> None:
         """A file that does not exist is an empty one."""
         self.path = config_path()
-        text = read_text("--preset", self.path, _MAX_CHARACTERS) if self.path.exists() else ""
+        text = read_text(None, self.path, _MAX_CHARACTERS) if os.path.exists(self.path) else ""
         try:
             table = tomllib.loads(text + "\n")
         except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -72,7 +72,7 @@ class Config:
     def preset(self, name: str) -> "Keys":
         alike = [each for each in self._presets if each.casefold() == name.casefold()]
         if not alike:
-            if not self.path.exists():
+            if not os.path.exists(self.path):
                 raise BadInput(f"There is no preset {name!r}, since {self.path} does not exist.")
             listed = ", ".join(self._presets) or f"none. A preset starts with the line [presets.{name}]"
             raise BadInput(f"{self.path} has no preset {name!r}. It has: {listed}.")
@@ -82,8 +82,7 @@ class Config:
         return Keys(self._presets[found], self.path, f"presets.{found}.", "preset")
 
     def names_a_model(self) -> bool:
-        keys = {key.lower().replace("_", "-").lstrip("-") for key in self.defaults.table}
-        return bool(keys & {"m", "model", "hf", "hfr", "hf-repo"})
+        return bool(self.defaults.only({"m", "model", "hf", "hfr", "hf-repo"}).table)
 
 
 @dataclass(frozen=True)
@@ -94,6 +93,11 @@ class Keys:
     path: Path
     prefix: str  # of the keys' full names
     source: Source
+
+    def only(self, flags: Collection[str]) -> "Keys":
+        """`flags` are written without their leading dashes."""
+        table = {key: value for key, value in self.table.items() if key.lower().replace("_", "-").lstrip("-") in flags}
+        return replace(self, table=table)
 
     def as_flags(self, options: Mapping[str, Any], all_spellings: Callable[[], Collection[str]]) -> Iterator[Given]:
         """`options` are one command's, by spelling. A key that only another command knows is skipped."""

@@ -20,6 +20,7 @@ EXAMPLES = {
     "doctor": ("longdraft doctor", "longdraft doctor -m model.gguf -f problem.txt", "longdraft doctor my.run"),
     "bench": ("longdraft bench -m model.gguf -md drafter.gguf",),
     "serve": ("longdraft serve -m model.gguf", "longdraft serve -m model.gguf --port 8000 -c 32768 -np 8"),
+    "models": ("longdraft models", "longdraft models pull HuggingFaceTB/SmolLM3-3B", "longdraft models rm SmolLM3-3B"),
 }
 _MODEL = "-m -hf -md --preset"
 _REPLY = "-sys -n -c --temp -s"
@@ -39,10 +40,14 @@ def title_of(group: type) -> str:
     return group.__name__.replace("Flags", " flags").replace("Vllm", "vLLM")
 
 
-def write_sections(command: Any, ctx: Any, formatter: Any) -> None:
+def write_examples(name: str, formatter: Any) -> None:
     with formatter.section("Examples"):
-        for line in EXAMPLES[command.name]:
+        for line in EXAMPLES[name]:
             formatter.write(f"  {line}\n")
+
+
+def write_sections(command: Any, ctx: Any, formatter: Any) -> None:
+    write_examples(command.name, formatter)
     left = {param.name: param for param in command.get_params(ctx)}
     by_spelling = {spelling: name for name, param in left.items() for spelling in param.opts}
     sections = {

@@ -81,6 +81,10 @@ class StrictCommand(TyperCommand):
         """The names of our flags among the words, and the spellings of the others."""
         return {self._ours[each.flag].name if each.flag in self._ours else each.flag for each in self.read(args).flags}
 
+    def get_help_option_names(self, ctx: Any) -> list[str]:
+        """Typer's own order comes from a set, so the option's name would be "usage" in some processes."""
+        return HELP_FLAGS
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
         write_sections(self, ctx, formatter)
 
@@ -167,7 +171,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     def flat(click_context: typer.Context, **values: Any) -> None:
         typed = Typed(click_context.meta.get("typed", ()))
         typed.context, typed.settings = click_context, click_context.meta.get("settings") or Settings({}, {})
-        with reporting_errors(values["verbose"], typed.settings.blame):
+        with reporting_errors(values["verbose"], typed.settings.with_config_keys):
             command(*(typed if x is Typed else x(**{f.name: values[f.name] for f in fields_of(x)}) for x in groups))
 
     fields = [inspect.Parameter("click_context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)]

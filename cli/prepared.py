@@ -48,7 +48,7 @@ class Prepared(PreparedModel):
         _ = self.tokenizer  # a tokenizer that cannot be used is refused before any work
         self.ranks = ranks
         if ranks:
-            ranks.meet(self.options.source, self.identity)
+            ranks.handshake(self.options, self.identity)
         self.runner = Runner(recovers and not ranks, self._announce, patience)
         self._seed = -1
 

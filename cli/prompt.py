@@ -2,7 +2,7 @@
 
 import sys
 
-from cli.attachments import is_anything_piped, read_attachments
+from cli.attachments import is_anything_piped, read_attachments, read_pipe
 from cli.flags import InputFlags, PromptFlags
 from cli.json_options import without_nulls
 from cli.messages import say
@@ -70,20 +70,20 @@ def typed_prompt(flags: PromptFlags, given: InputFlags) -> str | None:
 
 
 def user_message(flags: PromptFlags, given: InputFlags) -> str | None:
-    """Of a run: the attachments, then the piped input, then the prompt. None if --messages holds all there is."""
+    """Join the attachments, the piped input and the prompt. Return None if --messages holds all there is."""
     paths = given.attach or []
     readers = [flags.file, *paths].count(STANDARD_STREAM)
     if readers > 1:
         raise BadInput("Standard input can be read only once. Give - to only one of -f and --attach.")
     prompt, parts = typed_prompt(flags, given), read_attachments("--attach", paths)
     has_flag = flags.prompt is not None or flags.file or flags.messages
-    if readers or sys.stdin.isatty():
-        if prompt is None and not (readers or flags.messages):
+    if readers or sys.stdin.isatty():  # there is no pipe, or a flag has read it
+        if prompt is None and not (parts or flags.messages):
             raise BadInput("There is no prompt. Give it in quotes, with -p or -f, or on standard input.")
-    elif given.text is not None:
-        if is_anything_piped() and (piped := read_text("-f", None)):
+    elif given.text is not None:  # a pipe joins the argument
+        if is_anything_piped() and (piped := read_pipe()):
             parts.append(piped)
-    elif not has_flag:
+    elif not has_flag:  # the pipe is the prompt
         if (piped := read_text("-f", None)) or not parts:
             parts.append(piped)
     elif _STDIN_NAMES.isdisjoint(map(str, (flags.file, flags.messages, *paths))) and is_anything_piped():

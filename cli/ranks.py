@@ -14,7 +14,7 @@ from cli.flags import flag
 from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import note
 from gguf_loader.errors import BadInput
-from runtime.errors import RanksLost
+from runtime.errors import RanksLost, RunFailure
 from runtime.runs.arithmetic import release
 
 if TYPE_CHECKING:
@@ -49,7 +49,11 @@ def joined(flags: RankFlags, engine: EngineFlags) -> Iterator["Leader | None"]:
         # When one rank fails, torchrun ends the others on its host. They must first save the run and name the cause.
         ring.failure.add_done_callback(lambda _: process.ignore_termination())
         if ring.rank == 0:
-            yield Leader(ring, release())
+            try:
+                yield Leader(ring, release())
+            except (BadInput, RunFailure, OSError) as error:
+                ring.fail(RanksLost(f"{ring.name_of(0)} failed: {error}"))
+                raise
             return
         if os.environ.get("GROUP_RANK") == "0":  # Ctrl-C reaches rank 0 too, which still needs this rank's state
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

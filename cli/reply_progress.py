@@ -23,6 +23,7 @@ class ReplyProgress:
             return
         if self._prompt is not None:
             self._prompt.close()
+            self._prompt = None
         if isinstance(event, Token):
             self._tokens = event.index + 1
             if event.acceptance is not None:

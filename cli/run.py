@@ -27,11 +27,11 @@ from cli.prompt import read_question, user_message
 from cli.ranks import RankFlags, joined
 from cli.reply import Reply
 from cli.request import FlagRequests, with_seed
-from cli.saving import make_header, rescue
+from cli.saving import make_header, rescue, resume_hint
 from runtime.chat.sandbox import sandbox
 from runtime.errors import RunFailure
 from runtime.runs.job import Job
-from runtime.runs.run_file import RunFile, refuse_existing, resume_command
+from runtime.runs.run_file import RunFile, refuse_existing
 
 
 @with_flag_groups
@@ -69,7 +69,7 @@ def run(
         snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache else 0
         prepared.settle(prepared.plan_request(len(request.prompt) + 1, snapshots), request.sampling.seed)
         job = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache)
-        reply = Reply(request, parsing, prepared.tokenizer.piece, output, typed.settings.origins(only_contested=True))
+        reply = Reply(request, parsing, prepared.tokenizer.piece, output, typed.settings.origins(skips_only_typed=True))
         if saving.save:
             with closing(RunFile.create(saving.save, make_header(prepared, request, parsing))) as record:
                 see_through(prepared, job, reply, record)
@@ -78,7 +78,7 @@ def run(
             see_through(prepared, job, reply)
         except RunFailure:
             if reply.tokens:
-                rescue(make_header(prepared, request, parsing), reply.tokens)
+                rescue(prepared, make_header(prepared, request, parsing), reply.tokens)
             raise
 
 
@@ -91,12 +91,12 @@ def see_through(prepared: Prepared, job: Job, reply: Reply, record: RunFile | No
             finished = reply.take(map(record.record, events) if record else events)
     except (RunFailure, OSError, KeyboardInterrupt) as error:
         if record and not isinstance(error, BrokenPipeError):
-            note(f"the run is saved; go on with: {resume_command(record.path)}")
+            note(f"the run is saved; go on with: {resume_hint(prepared, record.path)}")
         raise
     if record and finished.reason in job.resumable:
         limits = {"length": f" -n {max(2 * len(reply.tokens), 1000)}", "context": f" -c {2 * prepared.context}"}
         more = limits.get(finished.reason, "")
-        note(f"go on with: {resume_command(record.path)}{more}")
+        note(f"go on with: {resume_hint(prepared, record.path, more)}")
     elif record:
         record.drop_state()
     say(reply.summary(finished))

@@ -113,7 +113,12 @@ def compared(now: Header, recorded: Header) -> Header:
     return now
 
 
-def rescue(header: Header, tokens: list[Token], folder: Path | None = None) -> None:
+def resume_hint(prepared: Prepared, path: Path, more_flags: str = "") -> str:
+    command = resume_command(path) + more_flags
+    return f"{command} --distributed (under torchrun, on each host)" if prepared.ranks else command
+
+
+def rescue(prepared: Prepared, header: Header, tokens: list[Token], folder: Path | None = None) -> None:
     """Save a failed run that had no --save."""
     folder = folder or user_state_path("longdraft")
     path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.jsonl"
@@ -123,4 +128,4 @@ def rescue(header: Header, tokens: list[Token], folder: Path | None = None) -> N
     except (OSError, BadInput) as error:
         note(f"the run could not be saved: {error}")
     else:
-        note(f"the run is saved; go on with: {resume_command(path)}")
+        note(f"the run is saved; go on with: {resume_hint(prepared, path)}")

@@ -35,9 +35,9 @@ def shares_a_stream() -> bool:
 
 
 class Screen:
-    def __init__(self, before_drawing: Callable[[], None], markdown: bool = False, ends_line: bool = False) -> None:
+    def __init__(self, close_bars: Callable[[], None], markdown: bool = False, ends_line: bool = False) -> None:
         """With `ends_line`, the answer gets a final newline even if stdout is not a terminal."""
-        self._before_drawing = before_drawing
+        self._close_bars = close_bars
         self._on_terminal = sys.stdout.isatty()
         self._is_shared = shares_a_stream()
         self._ends_line = ends_line
@@ -59,7 +59,7 @@ class Screen:
         if isinstance(piece, BadCall):
             self._faults.append(piece.error)
         elif isinstance(piece, Text) and piece.kind == "thought":
-            self._before_drawing()
+            self._close_bars()
             self._end_markdown()
             self._thought_is_open = True
             self._aside(f"\x1b[2m{_shown(piece.text)}\x1b[0m" if self._dims else _shown(piece.text))

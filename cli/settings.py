@@ -21,7 +21,7 @@ _SAME_SETTING = {
     "jsonl": "json",
     "rope_freq_scale": "rope_scale",
 }
-# The settings in a file that another setting replaces too. For example, a drafter goes with its model.
+# A setting also replaces these others, if a file gave them. For example, -m drops the default model's drafter.
 _ALSO_REPLACES = {
     "model": {"draft_model", "hf_file", "shards", "lora", "lora_scaled"},
     "messages": {"system"},
@@ -34,7 +34,9 @@ _ALSO_REPLACES = {
     "slots": {"max_num_seqs"},
     "spec_types": {"speculative_config"},
 }
-_NOT_REPORTED = {"prompt", "attach", "json", "verbose", "preset", "no_config", "hf_token", "api_key"}
+_NOT_REPORTED = {"prompt", "system", "attach", "json", "verbose", "preset", "no_config", "hf_token", "api_key"}
+# A kept chat does not record these, so they come from the configuration file under --continue too.
+_NOT_KEPT = {"no-history", "plain", "multiline-input", "mli", "mmap", "no-mmap", "mmap-limit", "no-recover"}
 _FROM_FILES = "chat", "preset", "config"
 
 
@@ -44,7 +46,7 @@ class Settings:
         self._options, self._others = options, others
         self.given: list[Given] = []
         self._decided = set[object]()
-        self._contested = set[object]()  # the settings that some source other than the command line names
+        self._not_only_typed = set[object]()  # the settings that some source other than the command line names
 
     def setting_of(self, given: Given) -> object:
         option = self._options.get(given.flag)
@@ -57,7 +59,7 @@ class Settings:
         if "draft_model" in replaced and any(self.setting_of(each) == "draft_model" for each in flags):
             replaced.add("spec_types")
         kept = [each for each in kept if not (each.source in _FROM_FILES and self.setting_of(each) in replaced)]
-        self._contested |= {self.setting_of(each) for each in flags if each.source != "flag"}
+        self._not_only_typed |= {self.setting_of(each) for each in flags if each.source != "flag"}
         self._decided |= {*map(self.setting_of, kept), *implied}
         self.given[:0] = [each for each in kept if not each.is_off]
 
@@ -67,12 +69,12 @@ class Settings:
     def has(self, *names: str) -> bool:
         return bool(self._decided & set(names))
 
-    def origins(self, only_contested: bool = False) -> dict[str, dict[str, Any]]:
+    def origins(self, skips_only_typed: bool = False) -> dict[str, dict[str, Any]]:
         """Each setting that is not a default, by its flag's first long spelling."""
         found: dict[str, dict[str, Any]] = {}
         for given in self.given:
             option, setting = self._options.get(given.flag), self.setting_of(given)
-            if not option or setting in _NOT_REPORTED or (only_contested and setting not in self._contested):
+            if not option or setting in _NOT_REPORTED or (skips_only_typed and setting not in self._not_only_typed):
                 continue
             spellings = option.secondary_opts if given.flag in option.secondary_opts else option.opts
             name = next((each for each in spellings if each.startswith("--")), given.flag)
@@ -87,7 +89,7 @@ class Settings:
         in_files = (each for each in self.given if each.source in _FROM_FILES)
         return next((each for each in in_files if self._options[each.flag].name == name), None)
 
-    def blame(self, message: str) -> str:
+    def with_config_keys(self, message: str) -> str:
         """Add the keys of a file that an error message is about, since the user has not typed those flags."""
         words = set(re.split(r"[\s,;()'\"]+|[.:](?:\s|$)", message))
         keys = {
@@ -109,7 +111,9 @@ def stored_flags(command: str, settings: Settings, has_operand: bool) -> tuple[l
     config = Config()
     if preset is not None:
         return chat, [config.preset(preset), config.defaults]
-    return chat, [] if chat and chat[0].table else [config.defaults]
+    if chat and chat[0].table:
+        return chat, [config.defaults.only(_NOT_KEPT)]
+    return chat, [config.defaults]
 
 
 def _reason_for_no_config(command: str, settings: Settings, has_operand: bool) -> str | None:

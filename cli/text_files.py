@@ -37,14 +37,15 @@ def typed_text(flag: str, text: str, escapes: bool) -> str:
 
 
 @contextmanager
-def _opened(flag: str, path: Path | None, errors: str = "strict") -> Iterator[TextIO]:
+def _opened(flag: str | None, path: Path | None, errors: str = "strict") -> Iterator[TextIO]:
     try:
         with open(path or sys.stdin.fileno(), encoding="utf-8-sig", errors=errors, closefd=bool(path)) as file:
             yield file
     except UnicodeError as error:
         raise BadInput(_NOT_TEXT.format(path or _PIPE)) from error
     except OSError as error:
-        raise BadInput(f"Cannot read {path or _PIPE}: {error.strerror}. Check the path after {flag}.") from error
+        advice = f" Check the path after {flag}." if flag else ""
+        raise BadInput(f"Cannot read {path or _PIPE}: {error.strerror}.{advice}") from error
 
 
 def _check(piece: str, length: int, origin: object, limit: int) -> None:
@@ -61,7 +62,7 @@ def _checked(text: str, origin: object, limit: int) -> str:
     return text.removesuffix("\n")
 
 
-def read_text(flag: str, path: Path | None, limit: int = MAX_CHARACTERS) -> str:
+def read_text(flag: str | None, path: Path | None, limit: int = MAX_CHARACTERS) -> str:
     """A file's text, or standard input's, without one final newline."""
     with _opened(flag, path) as file:
         # One read of `limit` characters would allocate room for them all, however short the file.

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from gguf_loader import download_record
 from gguf_loader.cache import cache_folder, make_once
 from gguf_loader.errors import BadInput
 from gguf_loader.shard_index import has_weights, weight_files
@@ -31,7 +32,9 @@ def check_convertible(folder: Path) -> None:
 def convert_once(folder: Path, target: Path, type_name: str, note: Callable[[str], None]) -> Path:
     from gguf_loader import convert
 
-    return make_once(target, lambda partial: convert.convert(folder, partial, type_name, note))
+    make_once(target, lambda partial: convert.convert(folder, partial, type_name, note))
+    download_record.record(target)
+    return target
 
 
 def converted_folder(folder: Path, note: Callable[[str], None]) -> Path:

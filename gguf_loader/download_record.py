@@ -1,6 +1,6 @@
 """Tells the files that longdraft downloaded from those that other programs put in the same hub cache.
 
-Each download leaves one empty file, whose name is a hash of the download's real path, size and modification time.
+Each download or conversion leaves one empty file, whose name is a hash of its real path, size and modification time.
 So a file that another program replaces is no longer ours, and a lost record only makes `models rm` refuse.
 """
 

@@ -28,3 +28,9 @@ def read_identity(file: ModelFile) -> str:
                 stored.seek(tensor.offset + start)
                 digest.update(stored.read(size))
     return digest.hexdigest()
+
+
+def tokenizer_identity(file: ModelFile) -> str:
+    """A hash of all that turns messages into tokens. Two uploads of the same weights often differ in this."""
+    keys = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
+    return hashlib.sha256(json.dumps(keys, sort_keys=True, default=repr).encode()).hexdigest()

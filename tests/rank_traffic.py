@@ -21,7 +21,7 @@ from runtime.generation.overlapping import OverlappingScheduler
 from runtime.models.dflash import DFlash
 from runtime.models.model import Model
 from runtime.models.mtp import Mtp
-from runtime.preparing.options import ModelSource
+from runtime.preparing.options import LoadOptions, ModelSource
 from runtime.ranks.leader import Leader
 from runtime.ranks.ring import Ring
 from runtime.ranks.ring_engine import RingEngine
@@ -33,15 +33,20 @@ from tests.traffic import Traffic, random_clients
 
 
 class WatchedRing(Watching, RingEngine):
-    in_flight = most_in_flight = 0
+    """It counts the steps in flight that decode. A prompt's chunks would overlap with one sequence alone."""
+
+    decoding = frozenset()
+    most_in_flight = 0
 
     def start(self, step):
-        self.in_flight += 1
-        self.most_in_flight = max(self.most_in_flight, self.in_flight)
-        return super().start(step)
+        number = super().start(step)
+        if any(rows.scored for rows in step):
+            self.decoding |= {number}
+        self.most_in_flight = max(self.most_in_flight, len(self.decoding))
+        return number
 
     def finish(self, number, step):
-        self.in_flight -= 1
+        self.decoding = {later for later in self.decoding if later > number}
         return super().finish(number, step)
 
 
@@ -70,7 +75,7 @@ def main(folder, seed, *cases):
         for case in cases:
             (own_folder := Path(folder, case)).mkdir()
             models, rng = Models(own_folder, case, "cpu", threads=1), np.random.default_rng(int(seed))
-            leader.meet(ModelSource(models.file.path), models.file.identity)
+            leader.handshake(LoadOptions(ModelSource(models.file.path), backend="cpu"), models.file.identity)
             clients = random_clients(models.alone, rng, 24)
             engine, draft_model = on_ring(leader, models, slots=6, spare_pages=2, snapshots=3, chunk=64)
             traffic = Traffic(engine, draft_model, rng, OverlappingScheduler)

@@ -237,6 +237,35 @@ def test_save_writes_each_turn_and_the_file_of_messages_may_be_saved_again(chat,
     assert [each["content"] for each in json.loads(day.read_text())["messages"][::2]] == ["1", "3"]
 
 
+def test_the_file_of_save_keeps_its_chat_when_another_starts(chat, tmp_path):
+    day = tmp_path / "day1.json"
+    _, _, err = chat(["1", "/clear", "2"], "--save", day)
+    assert "keeps the earlier chat" in err and json.loads(day.read_text())["messages"][0]["content"] == "1"
+
+
+def test_a_single_turn_takes_piped_text_as_run_does(chat):
+    assert said(chat(["notes"], "-st", "Sum")[1][0]) == ["notes||Sum"]
+    assert "the piped input is not read" in chat(["notes"], "-st", "-p", "Sum")[2]
+    assert "each piped line is a message" in chat(["notes"], "Sum")[2]
+
+
+def test_a_continued_chat_obeys_the_files_no_history_and_a_presets_system_message(chat, chats, tmp_path, monkeypatch):
+    chat(["1"], "-sys", "old")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "longdraft").mkdir()
+    (tmp_path / "longdraft/config.toml").write_text("no-history = true\n[presets.new]\nsys = 'new'")
+    assert said(chat(["2"], "--continue")[1][0]) == ["old", "1", "2"]
+    assert said(chat(["3"], "--continue", "--preset", "new")[1][0]) == ["new", "1", "3"]
+
+
+def test_a_chat_continues_without_a_drafter_that_is_gone(chat, chats, small_path, tmp_path):
+    (drafter := tmp_path / "drafter.gguf").write_bytes(small_path.read_bytes())
+    chat(["1"], "-md", drafter)
+    drafter.unlink()
+    code, _, err = chat(["2"], "--continue")
+    assert code == 0 and "is gone" in err
+
+
 def test_attachments_and_the_editor_give_a_message(chat, tmp_path, monkeypatch):
     for name in "ab":
         (tmp_path / name).write_text(f"in {name}\n")

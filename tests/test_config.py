@@ -153,13 +153,24 @@ def test_a_flag_of_another_command_gets_the_true_reason(longdraft):
     assert "run does not take this flag; it is for chat" in longdraft("run", "--no-history")[2]
 
 
-@pytest.mark.parametrize("command", EXAMPLES)
+@pytest.mark.parametrize("command", [name for name in EXAMPLES if name != "models"])
 def test_help_has_examples_and_then_the_everyday_flags_and_every_flag_once(longdraft, config, command):
     config("not TOML")
     code, out, _ = longdraft(command, "--help")
     assert code == 0 and out.index(f"  longdraft {command}") < out.index("Everyday flags:") < out.index("Device flags:")
     options = [each for each in command_group().commands[command].params if each.param_type_name == "option"]
     assert len(re.findall(r"(?m)^  -", out)) == len(options) + 1
+
+
+def test_the_help_of_models_has_examples(longdraft):
+    assert "  longdraft models pull " in longdraft("models", "--help")[1]
+
+
+@pytest.mark.parametrize("hash_seed", "1234")
+def test_help_ignores_a_broken_file_whatever_the_order_of_sets(config, hash_seed):
+    config("not TOML")
+    line = sys.executable, "-m", "cli", "run", "--help"
+    assert b"Examples:" in subprocess.check_output(line, env=os.environ | {"PYTHONHASHSEED": hash_seed})
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ def double(number):
 | **apples** | 3 |
 
 ---
+Code: handlers[name](x), {a}_{i} + {b}_{j}.
 Kept: 2*3*4, __init__.py, snake_case_name, \\(x\\), <div>, &amp;, *args and a[0].
 The end."""
 
@@ -67,6 +68,7 @@ def test_markup_becomes_looks_and_other_text_stays(columns):
     assert screen.look_of("def ").fg != "default"
     assert screen.look_of("for lines").fg == screen.look_of("Two").fg != screen.look_of("return").fg
     assert re.search(r"name +count\n─+\napples +3", "\n".join(lines)) and "```" not in words
+    assert "Code: handlers[name](x), {a}_{i} + {b}_{j}." in words
     assert words.endswith(r"Kept: 2*3*4, __init__.py, snake_case_name, \(x\), <div>, &amp;, *args and a[0]. The end.")
     assert not re.search(r"\x1b(?!\[[\d;]*m)", written), "only colours, so nothing is moved or erased"
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gguf
 import pytest
+from filelock import FileLock
 from huggingface_hub import HfApi, constants, scan_cache_dir
 
 from cli import __main__ as entry_point
@@ -277,6 +278,22 @@ def test_a_checkpoint_goes_with_its_last_conversion(checkpoint, longdraft, liste
     assert "checkpoint" not in longdraft("models", "rm", f"{REPO}:F16")[1]
     assert f"the checkpoint of {REPO}" in longdraft("models", "rm", REPO)[1]
     assert not listed() and list(tmp_path.glob("hub/models--*/blobs/*")) == [Path(theirs).resolve()]
+
+
+def test_a_model_that_the_user_put_in_the_cache_folder_is_not_removed(longdraft, small_path, tmp_path, monkeypatch):
+    monkeypatch.setenv("LONGDRAFT_CACHE", str(tmp_path / "data"))
+    (own := tmp_path / "data/models/maker/mine-Q4_K_M.gguf").parent.mkdir(parents=True)
+    own.write_bytes(small_path.read_bytes())
+    for _ in range(2):  # the first try must leave nothing that makes the file look like ours
+        code, _, err = longdraft("models", "rm", "maker/mine")
+        assert code == 2 and "no record of making it" in err and own.exists()
+
+
+def test_a_running_download_is_not_removed(partial, longdraft):  # noqa: F811
+    repository = partial.parent.parent
+    with FileLock(repository.parent / ".locks" / repository.name / "blob.lock"):
+        code, _, err = longdraft("models", "rm", f"{REPO}:unfinished")
+    assert code == 2 and "Another process is downloading" in err and partial.exists()
 
 
 def test_an_unfinished_download_is_listed_and_can_be_removed(partial, longdraft, listed):  # noqa: F811

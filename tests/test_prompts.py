@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from cli import attachments
 from cli.text_files import MAX_CHARACTERS
 from tests import tiny
 
@@ -84,6 +85,18 @@ def test_a_file_that_cannot_be_attached_is_refused_before_the_model_is_opened(lo
     (tmp_path / "file").write_bytes(data)
     code, _, err = longdraft("run", "-m", "absent.gguf", "-p", "Q", "--attach", tmp_path / "file")
     assert code == 2 and message in err
+
+
+def test_a_wait_for_a_quiet_pipe_gets_a_note(monkeypatch):
+    reader, writer = os.pipe()
+    notes = []
+    monkeypatch.setattr(attachments, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(
+        attachments, "note", lambda text: (notes.append(text), os.write(writer, b"late"), os.close(writer))
+    )
+    with open(reader) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert attachments.read_pipe() == "late" and "</dev/null" in notes[0]
 
 
 def test_a_pipe_beside_p_gets_a_warning_and_is_neither_read_nor_waited_for(run_small, ask, monkeypatch):

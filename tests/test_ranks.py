@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -34,7 +35,7 @@ def asked(count):
 def serve_at_random(hosts, folder, ranks, seed):
     cases = "dense", "hybrid with experts", "deepseek"
     leader = sys.executable, "-m", "tests.rank_traffic", folder, seed, *cases
-    jobs = hosts.start_ranks(leader, *[(*FOLLOWER, "--backend", "cpu", "--rank-timeout", 60)] * (ranks - 1))
+    jobs = hosts.start_ranks(leader, *[(*FOLLOWER, "--rank-timeout", 60)] * (ranks - 1))
     counts = [json.loads(line) for line in jobs[0].output().splitlines()]
     assert [job.wait() for job in jobs] == [0] * ranks
     assert len(counts) == len(cases)
@@ -102,6 +103,7 @@ def test_a_lost_rank_ends_the_run_by_name_and_resuming_gives_the_same_text(hosts
     assert leader.wait(60) == 1
     cause = "closed its connection" if fault == "killed" else "was silent for 8 seconds"
     assert f"lost rank 1 (host1), which {cause}" in leader.err and "the run is saved" in leader.err
+    assert f"resume {saved} --distributed" in leader.err
     assert fault == "killed" or (follower.wait(60) == 1 and "lost rank 0 (host0)" in follower.err)
 
     before = json.loads(leader.out.splitlines()[-1])["tokens"]
@@ -139,6 +141,21 @@ def test_a_rank_with_another_file_or_release_is_refused_by_name(hosts, model, sm
         assert job.wait(120) == 2
         assert re.search(rf"rank 1 \(host1\) is refused: .*{re.escape(cause)}", job.err)
         assert job.out == ""
+
+
+def test_a_rank_with_its_own_copy_of_the_file_takes_the_rope_flags_of_rank_0(hosts, result, small_path, tmp_path):
+    copy = shutil.copy(small_path, tmp_path)
+    line = "run", "-m", small_path, "--backend", "cpu", "--rope-freq-base", 500, *asked(10)
+    leader, _ = hosts.start_ranks((*LONGDRAFT, *line, *RANK, "--json"), (*FOLLOWER, "-m", copy))
+    assert json.loads(leader.output())["tokens"] == result(*line)["tokens"]
+
+
+def test_the_failure_of_rank_0_reaches_each_other_rank(hosts, tmp_path):
+    line = *LONGDRAFT, "run", "-m", tmp_path / "missing.gguf", "-p", "a", *RANK
+    leader, *followers = hosts.start_ranks(line, FOLLOWER, FOLLOWER)
+    assert leader.wait(120) == 2
+    for follower in followers:
+        assert follower.wait(60) == 1 and re.search(r"rank 0 \(host0\) failed: .*missing.gguf", follower.err)
 
 
 def test_inspect_plans_hosts_that_do_not_exist(result, model):

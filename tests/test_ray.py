@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from benchmarks.hosts import LONGDRAFT
+from cli.batch.cluster.connection import PRIVATE_INSTANCE
 from tests import tiny
 from tests.lines import NOISY, TEXT, batch_file, records
 from tests.servers import wait_until
@@ -99,12 +100,13 @@ def test_two_nodes_give_the_ids_of_a_local_batch_after_the_driver_and_then_a_nod
     batch.assert_as_local()
 
 
-@pytest.mark.parametrize("fault", ["model", "release", "device"])
+@pytest.mark.parametrize("fault", ["model", "template", "release", "device"])
 def test_a_replica_that_differs_is_refused_or_noted(hosts, longdraft, tmp_path, small_path, fault):
     """The difference is planted on host1, by a mount or by a module that Python imports at its start."""
     batch = Batch(tmp_path, longdraft, 10_000)
     planted = {
         "model": "",
+        "template": "",
         "release": "from runtime.runs import arithmetic; arithmetic.ARITHMETIC += 1",
         "device": "from runtime.execution.devices import Device; Device.kind = 'sm_90'",
     }
@@ -112,6 +114,9 @@ def test_a_replica_that_differs_is_refused_or_noted(hosts, longdraft, tmp_path, 
     hosts[1].environment["PYTHONPATH"] += f":{tmp_path}"
     if fault == "model":
         hosts[1].start("mount", "--bind", small_path, batch.model).output()
+    if fault == "template":
+        (other := tmp_path / "other.gguf").write_bytes(batch.model.read_bytes().replace(b"{% for ", b"{%-for ", 1))
+        hosts[1].start("mount", "--bind", other, batch.model).output()
     driver = batch.start(hosts[0], "--ray", hosts.start_ray([int(fault == "device"), 1]))
     if fault == "device":
         wait_until(lambda: len(batch.hosts()) == 2 or driver.has_ended)
@@ -120,10 +125,21 @@ def test_a_replica_that_differs_is_refused_or_noted(hosts, longdraft, tmp_path, 
         places = {(record["batch"]["host"], record["batch"]["device"]) for record in batch.written()}
         assert places == {("host0", "cpu"), ("host1", "sm_90")}
     else:
-        cause = "is another model than the driver's" if fault == "model" else "and the driver runs longdraft"
+        causes = {"model": "is another model", "template": "tokenizer or template", "release": "the driver runs"}
         assert driver.wait() == 2
-        assert "the replica on host1 is refused" in driver.err and cause in driver.err
+        assert "the replica on host1 is refused" in driver.err and causes[fault] in driver.err
         assert not batch.written()
+
+
+def test_the_items_of_a_frozen_replica_go_to_its_replacement(hosts, longdraft, tmp_path):
+    batch = Batch(tmp_path, longdraft, 60)
+    impatient = "from cli.batch.cluster import driver; driver._SILENT_SECONDS = 5; from cli.app import main; main()"
+    line = *batch.line, "-o", batch.out, "--ray", "local", "--replicas", 1, "-t", 1
+    driver = hosts[0].start(sys.executable, "-c", impatient, *line, **PRIVATE_INSTANCE)
+    wait_until(lambda: batch.written() or driver.has_ended)
+    next(each for each in driver.process.children(recursive=True) if "Replica" in each.name()).suspend()
+    assert driver.wait() == 0 and "it was silent for 5 seconds" in driver.err, driver.err
+    batch.assert_as_local()
 
 
 def test_an_address_that_does_not_answer_is_refused_at_once(hosts, longdraft, tmp_path):

@@ -44,6 +44,7 @@ from cli.reply import ENDINGS
 from cli.request import PromptFiles
 from cli.text_files import STANDARD_STREAM
 from gguf_loader.errors import BadInput
+from gguf_loader.identity import tokenizer_identity
 from runtime.backends.sizes import MAX_SLOTS
 from runtime.runs.results import Results
 
@@ -105,8 +106,9 @@ def batch(
         if not samples:
             left, answers = work.reopen(()), iter(list[Answer]())
         elif ray.ray_address:
+            identities = prepared.identity, tokenizer_identity(prepared.target.file)
             assignment = Assignment(
-                flags, Path.cwd(), prepared.identity, defaults, work.seed, slots.wanted, samples, recovery.recovers
+                flags, Path.cwd(), *identities, defaults, work.seed, slots.wanted, samples, recovery.recovers
             )
             driver = held.enter_context(started(ray, assignment, samples if samples < MAX_SLOTS else None))
             left = work.reopen(work.remaining(items, driver.context()))

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from cli.attachments import read_attachments
+from cli.attachments import is_anything_piped, read_attachments
 from cli.chat.commands import HELP, Commands
 from cli.chat.history import last_chat, new_chat_path, read_chat, state_path
 from cli.chat.keeper import Keeper
@@ -31,11 +31,11 @@ from cli.flags import (
 )
 from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
 from cli.load_flags import EngineFlags
-from cli.messages import BAD_INPUT, FAILED, INTERRUPTED, say
+from cli.messages import BAD_INPUT, FAILED, INTERRUPTED, note, say
 from cli.parsing import Typed, with_flag_groups
 from cli.prepared import Prepared
 from cli.process import is_ending
-from cli.prompt import read_question, typed_prompt
+from cli.prompt import read_question, typed_prompt, user_message
 from cli.request import FlagRequests, with_seed
 from cli.tables import counted
 from cli.text_files import STANDARD_STREAM, piped_lines
@@ -52,7 +52,7 @@ _RECAP = 200  # characters of each message of a continued chat's last turn
 
 @dataclass(frozen=True)
 class ChatFlags:
-    implied: Annotated[bool, flag(CHAT_FLAGS, "On a line with no command, start a chat.")] = False
+    starts_chat: Annotated[bool, flag(CHAT_FLAGS, "On a line with no command, start a chat.")] = False
     single_turn: Annotated[bool, flag("-st --single-turn", "Leave after the first reply.")] = False
     multiline: Annotated[bool, flag("-mli --multiline-input", "Enter starts a new line, and Alt-Enter sends.")] = False
     continues: Annotated[bool, flag("--continue", "Go on with the last chat, with its model and its flags.")] = False
@@ -80,11 +80,9 @@ def chat(
     typed: Typed,
 ) -> None:
     """Talk in the terminal. A prompt is the first message. With piped input, each line is a message."""
-    if STANDARD_STREAM in (given.attach or ()):
+    if STANDARD_STREAM in (given.attach or ()) and not (own.single_turn and _has_prompt(prompt, given)):
         raise BadInput("A chat reads its messages from standard input, so it cannot attach that. Use `longdraft run`.")
-    first, attached = typed_prompt(prompt, given), read_attachments("--attach", given.attach or [])
-    if first is not None:
-        first, attached = "\n\n".join([*attached, first]), []
+    first, attached = _first_message(prompt, given, own.single_turn)
     opening, dropped, prompt_cache = read_question(prompt, first), 0, cache.resolved()
     own_files = _own_files(own, prompt, opening)
     kept = last_chat() if own.continues else new_chat_path()
@@ -101,7 +99,7 @@ def chat(
         prepared.load()
         settings, origins = (
             Settings(sampling, stop, draft, prepared.drafts),
-            typed.settings.origins(only_contested=True),
+            typed.settings.origins(skips_only_typed=True),
         )
         talk = Talk(
             prepared, requests, settings, output, opening, prompt.keeps_thoughts, prompt_cache, origins, not own.plain
@@ -116,8 +114,29 @@ def chat(
     raise typer.Exit(code)
 
 
+def _has_prompt(prompt: PromptFlags, given: InputFlags) -> bool:
+    return any(source is not None for source in (given.text, prompt.prompt, prompt.file))
+
+
+def _first_message(prompt: PromptFlags, given: InputFlags, single_turn: bool) -> tuple[str | None, list[str]]:
+    """Return the command line's message, or else the attachments that wait for the first typed one."""
+    if single_turn and _has_prompt(prompt, given):
+        return user_message(prompt, given), []  # this chat reads no lines, so it treats a pipe as `run` does
+    first, attached = typed_prompt(prompt, given), read_attachments("--attach", given.attach or [])
+    if first is None:
+        return None, attached
+    if given.text is not None and is_anything_piped():
+        note("each piped line is a message of its own; add -st to send the piped text with the prompt")
+    return "\n\n".join([*attached, first]), []
+
+
+def _has_preset_system(typed: Typed) -> bool:
+    keys = map(typed.settings.from_files, ("system", "system_file"))
+    return any(key and key.source == "preset" for key in keys)
+
+
 def _own_files(own: ChatFlags, prompt: PromptFlags, opening: ChatInput) -> list[Path]:
-    """Those that the chat may write over. Any other file of --messages may hold more than a chat would write back."""
+    """The files that /save may replace. A file of --messages is not one if it has fields that a chat would lose."""
     is_a_chat = opening.settings.keys() <= {"format", "version", "continue"}
     files = [prompt.messages.resolve()] if prompt.messages and is_a_chat else []
     if not own.save:
@@ -135,7 +154,7 @@ def _continued(path: Path, opening: ChatInput, prompt: PromptFlags, typed: Typed
         raise BadInput("--continue and --messages each name a chat. Use one of them.")
     saved, _, dropped = read_chat(path)
     earlier, added = Conversation.loaded(saved, str(path)), Conversation.of(opening.messages)
-    system = added.system if typed & {"system", "system_file"} else earlier.system
+    system = added.system if typed & {"system", "system_file"} or _has_preset_system(typed) else earlier.system
     say(f"[continuing {path.name}, which has {counted(len(earlier.turns), 'turn')}]")
     if earlier.turns and sys.stdin.isatty():
         for message in earlier.turns[-1]:

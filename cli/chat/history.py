@@ -4,6 +4,7 @@ A kept chat is a saved chat with one more field, `continue`, which holds its fla
 """
 
 import json
+import os
 import secrets
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from platformdirs import user_state_path
 
 from cli.config import Keys
+from cli.messages import note_once
 from cli.text_files import as_json, read_text
 from gguf_loader.errors import BadInput
 from runtime.runs.files import replacing
@@ -41,7 +43,7 @@ def last_chat() -> Path:
 
 def read_chat(path: Path) -> tuple[dict[str, Any], dict[str, Any], int]:
     """Return all its fields, its flags, and how many of its first turns the model no longer sees."""
-    match saved := as_json(path, read_text("--continue", path, _MAX_CHARACTERS)):
+    match saved := as_json(path, read_text(None, path, _MAX_CHARACTERS)):
         case {"continue": {"flags": dict(flags), "dropped": int(dropped)}}:
             return saved, flags, dropped
         case dict():
@@ -51,7 +53,11 @@ def read_chat(path: Path) -> tuple[dict[str, Any], dict[str, Any], int]:
 
 def last_chat_flags() -> list[Keys]:
     path = last_chat()
-    return [Keys(read_chat(path)[1], path, "", "chat")]
+    flags = read_chat(path)[1]
+    if "-md" in flags and not os.path.exists(str(flags["-md"])):
+        note_once(f"{flags.pop('-md')} is gone, so the chat goes on without it; -md names a drafter")
+        flags.pop("--spec-type", None)
+    return [Keys(flags, path, "", "chat")]
 
 
 def write_chat(path: Path, fields: dict[str, Any], is_private: bool = False) -> None:

@@ -20,13 +20,14 @@ _IN_THE_MESSAGES: dict[str, Any] = dict.fromkeys(("prompt", "file", "system", "s
 
 
 class Keeper:
-    def __init__(self, talk: Talk, prompt: PromptFlags, path: Path | None, copy: Path | None) -> None:
-        """`path` is in the folder of chats, and `copy` is the file of --save. Either may be None."""
+    def __init__(self, talk: Talk, prompt: PromptFlags, history_path: Path | None, save_path: Path | None) -> None:
+        """`history_path` is in the folder of chats, and `save_path` is the file of --save."""
         self._talk = talk
         self._prompt = replace(prompt, **_IN_THE_MESSAGES)
-        self._path, self._copy = path, copy and copy.resolve()
+        self._path = history_path
+        self._save_path = save_path and save_path.resolve()
         self._written = talk.conversation
-        self._changed_at = _changed_at(path)
+        self._changed_at = _changed_at(history_path)
 
     def keep(self) -> None:
         talk, before = self._talk, self._written
@@ -36,15 +37,15 @@ class Keeper:
         # /clear and /load start another chat, and another process may have continued this one.
         if self._path and (talk.is_another_chat or self._changed_at != _changed_at(self._path)):
             self._path = new_chat_path()
+        if talk.is_another_chat and self._save_path and os.path.exists(self._save_path):
+            note(f"{self._save_path} keeps the earlier chat; use /save for this one")
+            self._save_path = None
         talk.is_another_chat = False
-        try:
-            if self._copy and talk.conversation.turns:
-                write_chat(self._copy, talk.saved())
-            if self._path and (talk.conversation.turns or self._path.exists()):
-                more = {"flags": self._flags(), "dropped": talk.conversation.dropped}
-                write_chat(self._path, talk.saved() | {"continue": more}, is_private=True)
-        except (OSError, UnicodeError) as error:
-            note_once(f"the chat could not be kept: {error}")
+        if self._path and (talk.conversation.turns or os.path.exists(self._path)):
+            more = {"flags": self._flags(), "dropped": talk.conversation.dropped}
+            _write(self._path, talk.saved() | {"continue": more}, is_private=True)
+        if self._save_path and talk.conversation.turns:
+            _write(self._save_path, talk.saved())
         self._changed_at = _changed_at(self._path)
 
     def keep_state(self) -> None:
@@ -67,6 +68,13 @@ class Keeper:
         own = changed_flags(self._prompt, settings.sampling, settings.stop)
         paths = {name: os.path.abspath(value) for name, value in own.items() if isinstance(value, Path)}
         return recorded_flags(prepared, prepared.flags._replace(draft=settings.draft)) | own | paths
+
+
+def _write(path: Path, fields: dict[str, Any], is_private: bool = False) -> None:
+    try:
+        write_chat(path, fields, is_private)
+    except (OSError, UnicodeError) as error:
+        note_once(f"the chat could not be kept: {error}")
 
 
 def _changed_at(path: Path | None) -> int | None:

@@ -16,7 +16,7 @@ _STYLES = {"strong": Style(bold=True), "em": Style(italic=True), "s": Style(stri
 _PARSER = MarkdownIt("zero").enable(["backticks", "emphasis", "strikethrough", "link"])
 _MARKUP = re.compile(r"[`*_~\[]")
 _OPENER = re.compile(r"`|(?<![A-Za-z0-9*_])(?:\*+|_+|~~)(?:[^\s*_]|$)|\[[^\]]*$|\]\([^)]*$")
-_ENDS_IN_A_WORD = re.compile(r"[A-Za-z0-9)]$")
+_ENDS_IN_A_WORD = re.compile(r"[A-Za-z0-9)}\]]$")
 
 
 def styled(text: str, style: Style) -> str:
@@ -33,12 +33,16 @@ def parse(text: str, base: Style = PLAIN) -> tuple[list[Span], bool]:
     styles, closings, is_open = [base], list[str](), False
     for token in _PARSER.parseInline(text)[0].children or ():
         if token.nesting > 0:
-            # As in __init__ and 2*3*4, a marker may be part of the text.
-            is_literal = token.markup == "__" or bool(token.markup and spans and _ENDS_IN_A_WORD.search(spans[-1][0]))
-            spans.append((token.markup * is_literal, styles[-1]))
-            styles.append(styles[-1] if is_literal else styles[-1] + _STYLES[token.type.removesuffix("_open")])
-            link = token.attrs.get("href")
-            closings.append(f" ({link})" if link else token.markup * is_literal)
+            link = token.attrs.get("href", "")
+            # As in __init__, 2*3*4 and handlers[name](x), a marker may be part of the text.
+            if token.markup == "__" or (spans and _ENDS_IN_A_WORD.search(spans[-1][0])):
+                spans.append((token.markup or "[", styles[-1]))
+                styles.append(styles[-1])
+                closings.append(token.markup or f"]({link})")
+            else:
+                spans.append(("", styles[-1]))
+                styles.append(styles[-1] + _STYLES[token.type.removesuffix("_open")])
+                closings.append(f" ({link})" if link else "")
         elif token.nesting < 0:
             styles.pop()
             spans.append((closings.pop(), styles[-1]))

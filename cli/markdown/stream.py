@@ -33,7 +33,7 @@ class MarkdownStream:
     def __init__(self, write: Callable[[str], None], width: Callable[[], int]) -> None:
         self._write, self._width = write, width
         self._out: list[str] = []
-        self._waiting = ""  # of the current line. In a block of code, it is the whole line.
+        self._waiting = ""  # the current line's text that is not drawn yet. In code, it is the whole line.
         self._line: Wrapped | None = None  # once the line is known to be prose
         self._style = PLAIN  # of that line
         self._tried = 0  # how much of `_waiting` had an open marker when it was last parsed

@@ -32,8 +32,8 @@ class Wrapped:
             may_wrap = (space or _WIDE_START.match(word)) and self._column > self._margin
             if may_wrap and self._column + cell_len(match[0]) > width:
                 has_room = self._margin < width // 2
-                out.append("\n" + self._continuation * has_room)
-                start, self._column = match.start(2), self._margin * has_room
+                out.append("\n" + self._continuation if has_room else "\n")
+                start, self._column = match.start(2), self._margin if has_room else 0
             self._column += cell_len(plain[start : match.end()])
             for style, indices in groupby(range(start, match.end()), styles.__getitem__):
                 out.append(styled("".join(plain[index] for index in indices), style))

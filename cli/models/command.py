@@ -2,12 +2,13 @@
 
 import shlex
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from cli.flags import flag
+from cli.help_page import write_examples
 from cli.messages import BAD_INPUT, defused, note, say, write
 from cli.parsing import with_flag_groups
 from gguf_loader.errors import BadInput
@@ -17,6 +18,10 @@ _SYNONYMS = {"ls": "list", "remove": "rm"}
 
 class ModelsCommand(TyperCommand):
     """It takes any number of names, and none of llama.cpp's flags or variables for a run."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        write_examples("models", formatter)
+        super().format_options(ctx, formatter)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def run_server(prepared: Prepared, settings: ServerSettings, listener: socket.so
 
     def save(choice: Choice) -> None:
         if flags.save_failed:
-            rescue(make_header(prepared, choice.request, choice.parsing), choice.tokens, flags.save_failed)
+            rescue(prepared, make_header(prepared, choice.request, choice.parsing), choice.tokens, flags.save_failed)
 
     engine = EngineThread(prepared.runner, prepared.setup, flags.max_queue)
     ping_seconds = flags.ping_seconds if flags.ping_seconds > 0 else None

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import Timeout
+from filelock import FileLock, Timeout
 
 from gguf_loader import download_record
 from gguf_loader.cache import lock_of
@@ -24,6 +24,7 @@ def delete_file(path: Path) -> int:
 def delete_conversion(path: Path) -> int:
     try:
         with lock_of(path).acquire(timeout=0):
+            download_record.forget(path)
             return delete_file(path) + delete_file(path.with_name(path.name + ".partial"))
     except Timeout as error:
         raise BadInput(f"Another process is converting {path}. Stop it, or let it finish.") from error
@@ -34,6 +35,7 @@ def delete_downloads(repository: Path, paths: Collection[Path]) -> int:
 
     The hub's library can delete only whole revisions, which may hold other programs' files too.
     """
+    _refuse_running_downloads(repository)
     targets = {path: Path(os.path.realpath(path)) for path in paths}
     others = (path for path in repository.glob("snapshots/**/*") if path not in targets)
     unused = set(targets.values()) - {Path(os.path.realpath(path)) for path in others}
@@ -50,6 +52,14 @@ def delete_downloads(repository: Path, paths: Collection[Path]) -> int:
     freed += sum(map(delete_file, paths))
     _prune(repository)
     return freed
+
+
+def _refuse_running_downloads(repository: Path) -> None:
+    for lock in (repository.parent / ".locks" / repository.name).glob("*.lock"):
+        try:
+            FileLock(lock).acquire(timeout=0).lock.release()
+        except Timeout as error:
+            raise BadInput(f"Another process is downloading into {repository}. Stop it, or let it finish.") from error
 
 
 def _prune(repository: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gguf_loader.cache import cache_folder
+from gguf_loader.cache import cache_folder, lock_of
 from gguf_loader.download_record import is_recorded
 from gguf_loader.library.folders import hub_caches, llama_cpp_folders, lm_studio_folders
 from gguf_loader.model_file import shard_names
@@ -34,7 +34,10 @@ class FileSet:
 
     def is_ours(self, path: Path) -> bool:
         """Whether longdraft downloaded or made this one of its files."""
-        return self.location == CONVERTED or (self.location == HUB and is_recorded(path))
+        if self.location == CONVERTED:
+            # LONGDRAFT_CACHE may hold the user's own models too. An unfinished conversion has only its lock file.
+            return is_recorded(path) or os.path.exists(lock_of(path).lock_file)
+        return self.location == HUB and is_recorded(path)
 
 
 def size_of(path: Path) -> int:
@@ -54,28 +57,28 @@ def file_sets() -> list[FileSet]:
 
 def hub_repositories() -> Iterator[tuple[str, Path]]:
     for cache in hub_caches():
-        for name in _matches(cache, "models--*"):
+        for name in _glob(cache, "models--*"):
             yield name.removeprefix("models--").replace("--", "/", 1), cache / name
 
 
 def checkpoint_files(repository: Path) -> list[Path]:
     """The files that longdraft downloaded into this folder of the hub cache in order to convert them."""
-    paths = (repository / name for name in _matches(repository, "snapshots/*/*") if not name.endswith(".gguf"))
+    paths = (repository / name for name in _glob(repository, "snapshots/*/*") if not name.endswith(".gguf"))
     return list(filter(is_recorded, paths))
 
 
 def partial_downloads(repository: Path) -> list[Path]:
     """Those of longdraft. Other programs name theirs in other ways."""
-    return [repository / name for name in _matches(repository, f"blobs/{_OUR_PARTIAL_BLOB}")]
+    return [repository / name for name in _glob(repository, f"blobs/{_OUR_PARTIAL_BLOB}")]
 
 
-def _matches(folder: Path, pattern: str) -> list[str]:
+def _glob(folder: Path, pattern: str) -> list[str]:
     """A folder that cannot be read has none. Hidden files are left out."""
     return sorted(glob.glob(pattern, root_dir=folder))
 
 
 def _ggufs_under(folder: Path) -> list[str]:
-    names = (name for depth in range(_DEEPEST) for name in _matches(folder, "*/" * depth + "*.gguf"))
+    names = (name for depth in range(_DEEPEST) for name in _glob(folder, "*/" * depth + "*.gguf"))
     return [name for name in names if not os.path.isdir(folder / name)]
 
 
@@ -89,7 +92,7 @@ def _conversions() -> Iterator[FileSet]:
     """A killed conversion leaves a partial file, which stands for a model that is missing."""
     cache = cache_folder()
     for source in ("models", "checkpoints"):
-        names = _matches(cache, f"{source}/*/*.gguf") + _matches(cache, f"{source}/*/*.gguf.partial")
+        names = _glob(cache, f"{source}/*/*.gguf") + _glob(cache, f"{source}/*/*.gguf.partial")
         for path in sorted({cache / name.removesuffix(".partial") for name in names}):
             model = path.stem.rpartition("-")[0]  # The type follows.
             repo = f"{path.parent.name}/{model}" if source == "models" else model
@@ -99,7 +102,7 @@ def _conversions() -> Iterator[FileSet]:
 def _hub_files() -> Iterator[FileSet]:
     """Of a file's revisions, the newest whole one counts, as it does for -hf."""
     for repo, folder in hub_repositories():
-        snapshots = filter(os.path.isdir, (folder / name for name in _matches(folder, "snapshots/*")))
+        snapshots = filter(os.path.isdir, (folder / name for name in _glob(folder, "snapshots/*")))
         revisions = defaultdict(list)
         for snapshot in sorted(snapshots, key=os.path.getmtime):
             for first, paths in _sets(snapshot, _ggufs_under(snapshot)):
@@ -112,8 +115,8 @@ def _hub_files() -> Iterator[FileSet]:
 def _llama_cpp_files() -> Iterator[FileSet]:
     """`user_model_file.gguf` lies beside `manifest=user=model=tag.json`, which shows where each part ends."""
     for folder in llama_cpp_folders():
-        repos = {"/".join(name.split("=")[1:3]) for name in _matches(folder, "manifest=*=*=*.json")}
-        for first, paths in _sets(folder, _matches(folder, "*.gguf")):
+        repos = {"/".join(name.split("=")[1:3]) for name in _glob(folder, "manifest=*=*=*.json")}
+        for first, paths in _sets(folder, _glob(folder, "*.gguf")):
             files = FileSet(LLAMA_CPP, None, first, paths)
             for repo in sorted(repos, key=len):  # The longest match wins.
                 prefix = repo.replace("/", "_") + "_"

@@ -22,7 +22,7 @@ class Sequence:
     pages: list[Page] = field(default_factory=list)
     page_numbers: list[int] = field(default_factory=list)
     published: int = 0  # how many of its tokens other sequences can find in the pool
-    is_torn: bool = False  # a step stopped halfway, so its slot's state is of no use
+    is_torn: bool = False  # a step is under way or has failed, so the slot's state must not be copied
 
     @property
     def length(self) -> int:

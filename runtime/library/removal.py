@@ -15,6 +15,7 @@ from runtime.library.catalog import Catalog, Entry, Leftover
 Target = Entry | Leftover | Path  # A path is a file that is not in the list.
 
 _OWNERS = {
+    scan.CONVERTED: "it is in LONGDRAFT_CACHE, but longdraft has no record of making it",
     scan.HUB: "it is in the Hugging Face hub cache, and longdraft has no record of downloading it",
     scan.LLAMA_CPP: "it belongs to llama.cpp",
     scan.LM_STUDIO: "it belongs to LM Studio",
@@ -68,7 +69,8 @@ def _remove_entry(entry: Entry) -> Iterator[Removed | Refused]:
     files, is_ours = entry.files, entry.is_ours
     yield from _remove_repacked(entry.name, files.paths)
     if files.location == scan.CONVERTED:
-        yield Removed(entry.name, delete_conversion(entry.path))
+        if is_ours:
+            yield Removed(entry.name, delete_conversion(entry.path))
     elif ours := list(filter(files.is_ours, (*files.paths, *files.older))):
         repository = next(folder for _, folder in scan.hub_repositories() if entry.path.is_relative_to(folder))
         what = entry.name if is_ours else f"the files of {entry.name} that longdraft downloaded"
@@ -78,7 +80,7 @@ def _remove_entry(entry: Entry) -> Iterator[Removed | Refused]:
 
 
 def _remove_companions(removed: Sequence[Entry]) -> Iterator[Removed | Refused]:
-    """A repository's sidecars go with its last model, and its checkpoint with its last conversion."""
+    """Delete a repository's sidecars with its last model, and its checkpoint with its last conversion."""
     catalog = Catalog()
     for repo in dict.fromkeys(entry.files.repo for entry in removed):
         gone = [entry for entry in removed if entry.files.repo == repo]

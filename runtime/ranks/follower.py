@@ -30,6 +30,13 @@ _COPIES: dict[str, Callable[..., None]] = {
 }
 
 
+def _own_source(own: ModelSource, leaders: ModelSource) -> ModelSource:
+    """A rank may have the model's files at other paths. What it does not name itself, it takes from rank 0."""
+    if not (own.path or own.repo):
+        return replace(leaders, token=own.token)
+    return replace(own, overrides=leaders.overrides, rope=leaders.rope, adapters=own.adapters or leaders.adapters)
+
+
 class Follower:
     def __init__(self, ring: Ring, options: LoadOptions, frontend: Frontend, release: str) -> None:
         self._ring = ring
@@ -70,9 +77,9 @@ class Follower:
     def _hello(self, message: Message) -> None:
         if (theirs := message.fields["release"]) != self._release:
             raise BadInput(f"it runs {self._release}, and rank 0 runs {theirs}. Install the same on every host.")
-        source = self._options.source
-        if not (source.path or source.repo):  # as on the line of `resume`
-            source = replace(TypeAdapter(ModelSource).validate_python(message.fields["source"]), token=source.token)
+        source = _own_source(self._options.source, TypeAdapter(ModelSource).validate_python(message.fields["source"]))
+        if self._options.backend == "auto":
+            self._options = replace(self._options, backend=message.fields["backend"])
         file = open_target(source, self._frontend)
         if file.identity != message.fields["identity"]:
             raise BadInput(f"its {file.path} is another model than rank 0's, or has other RoPE flags or adapters.")

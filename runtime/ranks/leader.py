@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from runtime.execution.devices import Machine
-from runtime.preparing.options import ModelSource
+from runtime.preparing.options import LoadOptions, ModelSource
 from runtime.ranks.plain_data import read_machine
 from runtime.ranks.ring import Message, Ring
 
@@ -20,11 +20,11 @@ class Leader:
         self._answers: dict[int, Message] = {}  # that came while an earlier one was awaited
         self._copies: list[list[Any]] = []
 
-    def meet(self, source: ModelSource, identity: str) -> None:
+    def handshake(self, options: LoadOptions, identity: str) -> None:
         """Each rank checks its release and its model against ours, and reports its devices."""
-        described = TypeAdapter(ModelSource).dump_python(source, mode="json", exclude={"token"})
-        fields = {"release": self._release, "source": described, "identity": identity, "machines": []}
-        answer = self.answer(self.send("hello", fields))
+        described = TypeAdapter(ModelSource).dump_python(options.source, mode="json", exclude={"token"})
+        fields = {"release": self._release, "source": described, "identity": identity, "backend": options.backend}
+        answer = self.answer(self.send("hello", fields | {"machines": []}))
         self.machines = tuple(map(read_machine, answer.fields["machines"]))
 
     def copy_state(self, *call: object) -> None:

@@ -52,7 +52,7 @@ def _read_stage(fields: Fields) -> Stage:
 
 
 def step_fields(step: Sequence[Rows], lookback: int) -> list[list[Any]]:
-    """Of each sequence's history, only the last `lookback` tokens are sent. Only rank 0 samples, so no filter is."""
+    """Of each sequence's history, only the last `lookback` tokens are sent. The sampling filter is not sent."""
     spans = []
     for slot, pages, position, ids, scored, state_at, state_until, _, history in step:
         recent = list(history[max(position - lookback, 0) : position])

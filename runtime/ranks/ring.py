@@ -88,7 +88,7 @@ class Ring:
         try:
             received = self.failure.result() if self.failure.done() else self._inbox.get(timeout=seconds)
         except Empty:
-            self.fail(RanksLost(f"The other ranks are alive, but did not finish a step in {seconds:.0f} seconds."))
+            self.fail(RanksLost(f"The other ranks are alive, but did not answer in {seconds:.0f} seconds."))
             received = self.failure.result()
         if isinstance(received, Exception):
             raise received

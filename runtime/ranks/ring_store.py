@@ -9,6 +9,7 @@ from runtime.execution.state_store import SavedTensor, StateStore, add_named
 from runtime.ranks.leader import Leader
 
 SAVED_GROUPS = "saved_pages", "saved_snapshots"  # the attributes of a `StateStore` that state files use
+_ANSWER_SECONDS = 600  # A rank whose device hangs still sends heartbeats.
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,12 @@ class _RemoteTensor:
     entry_bytes: int
 
     def read(self, indices: Sequence[int]) -> bytes:
-        return self.leader.answer(self.leader.send("read", self.address | {"indices": list(indices)})).data
+        number = self.leader.send("read", self.address | {"indices": list(indices)})
+        return self.leader.answer(number, _ANSWER_SECONDS).data
 
     def write(self, indices: Sequence[int], data: bytes) -> None:
-        self.leader.answer(self.leader.send("write", self.address | {"indices": list(indices)}, data))
+        number = self.leader.send("write", self.address | {"indices": list(indices)}, data)
+        self.leader.answer(number, _ANSWER_SECONDS)
 
 
 class RingStore(StateStore):

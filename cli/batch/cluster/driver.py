@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import OutOfMemoryError, RayError
 
 from cli.batch.answering import Answer
 from cli.batch.cluster.connection import live_nodes
@@ -25,16 +25,18 @@ from runtime.errors import RunFailure
 from runtime.runs.arithmetic import release
 
 _HELD_PER_SLOT = 4  # items that a replica may hold, so that it never waits for the driver
-_REPLACEMENTS = 2  # of a replica in a row, with no answer between them
+_REPLACEMENTS = 2  # how often a replica is restarted without having answered anything
+_SILENT_SECONDS = 1800  # A working replica reports after each step, but one that recovers must load its model again.
 _PLACING_SECONDS = 30  # Items are held back for a replica that Ray has not placed, but only this long.
 _WAIT_SECONDS = 1
 
 
 @dataclass(eq=False)
-class _Member:
+class _ReplicaHandle:
     actor: Any
     replacements: int  # that are left
     started: float = field(default_factory=time.monotonic)
+    last_call: float = 0.0  # when it was last sent items
     host: str = ""  # empty until Ray has placed it
     loaded: Loaded | None = None
     held: dict[int, Item] = field(default_factory=dict)  # by line
@@ -56,10 +58,12 @@ class Driver:
         self._size = size
         self._waits_for_nodes = waits_for_nodes
         self._actor_class = ray.remote(Replica).options(num_cpus=size.cores, num_gpus=size.gpus)
-        self._members: list[_Member] = []
-        self._resting: list[_Member] = []  # loaded, and with no call in flight
-        self._calls: dict[Any, tuple[_Member, Callable[[_Member, Any], None]]] = {}  # each with its handler
-        self._first: _Member | None = None  # to have loaded
+        self._replicas: list[_ReplicaHandle] = []
+        self._idle: list[_ReplicaHandle] = []  # loaded, and with no call in flight
+        self._calls: dict[
+            Any, tuple[_ReplicaHandle, Callable[[_ReplicaHandle, Any], None]]
+        ] = {}  # each with its handler
+        self._first: _ReplicaHandle | None = None  # the first replica that finished loading
         self._routing = Routing(iter(()))
         self._answers: list[Answer] = []
         self._say_once = functools.lru_cache(maxsize=1024)(say)
@@ -75,11 +79,11 @@ class Driver:
     def answers(self, items: Iterator[Item], sync: Callable[[], None]) -> Iterator[Answer]:
         """In the order in which they finish. `sync` is called whenever a wait has brought no answer."""
         self._routing = Routing(items)
-        for member in self._resting:
-            assert member.loaded
-            self._routing.add_replica(member, member.loaded.slots)
+        for replica in self._idle:
+            assert replica.loaded
+            self._routing.add_replica(replica, replica.loaded.slots)
         while True:
-            self._feed_resting()
+            self._feed_idle()
             answers, self._answers = self._answers, []
             yield from answers
             if self._routing.is_finished:
@@ -89,112 +93,123 @@ class Driver:
             self._wait()
 
     def _start(self, replacements: int) -> None:
-        member = _Member(self._actor_class.remote(), replacements)
-        self._members.append(member)
-        self._calls[member.actor.hello.remote()] = member, self._take_hello
+        replica = _ReplicaHandle(self._actor_class.remote(), replacements)
+        self._replicas.append(replica)
+        self._calls[replica.actor.hello.remote()] = replica, self._take_hello
 
     def _wait(self) -> None:
         """Handle the next call that returns."""
         ready, _ = ray.wait(list(self._calls), timeout=_WAIT_SECONDS)
         if not ready:
             self._check_room()
+            self._lose_silent_replicas()
             return
-        member, handle = self._calls.pop(ready[0])
+        replica, handle = self._calls.pop(ready[0])
         try:
             result = ray.get(ready[0])
         except RayError as error:
-            self._lose(member, RunFailure(_cause(error)))
+            self._lose(replica, RunFailure(_cause(error)))
         else:
-            handle(member, result)
+            handle(replica, result)
 
     def _check_room(self) -> None:
-        unplaced = [member for member in self._members if not member.host]
-        if len(unplaced) == len(self._members) and not self._waits_for_nodes and not self._size.room_on(live_nodes()):
+        unplaced = [replica for replica in self._replicas if not replica.host]
+        if len(unplaced) == len(self._replicas) and not self._waits_for_nodes and not self._size.room_on(live_nodes()):
             raise RunFailure(f"No node is left for a replica of {self._size}. Run the same line again to go on.")
-        if any(time.monotonic() - member.started > _PLACING_SECONDS for member in unplaced):
+        if any(time.monotonic() - replica.started > _PLACING_SECONDS for replica in unplaced):
             note_once(f"Ray has not found {self._size} for every replica; they join when it does")
 
-    def _take_hello(self, member: _Member, result: tuple[str, str]) -> None:
-        member.host, theirs = result
-        if theirs != release():
-            self._lose(member, BadInput(f"it runs {theirs}, and the driver runs {release()}."))
-        else:
-            self._calls[member.actor.load.remote(self._assignment, self._size.cores)] = member, self._take_load
+    def _lose_silent_replicas(self) -> None:
+        """Ray notices a dead replica, but not a frozen one."""
+        for call, (replica, _) in list(self._calls.items()):
+            if replica.held and time.monotonic() - replica.last_call > _SILENT_SECONDS:
+                del self._calls[call]
+                self._lose(replica, RunFailure(f"it was silent for {_SILENT_SECONDS} seconds."))
 
-    def _take_load(self, member: _Member, result: tuple[Loaded | Exception, list[str]]) -> None:
+    def _take_hello(self, replica: _ReplicaHandle, result: tuple[str, str]) -> None:
+        replica.host, theirs = result
+        if theirs != release():
+            self._lose(replica, BadInput(f"it runs {theirs}, and the driver runs {release()}."))
+        else:
+            self._calls[replica.actor.load.remote(self._assignment, self._size.cores)] = replica, self._take_load
+
+    def _take_load(self, replica: _ReplicaHandle, result: tuple[Loaded | Exception, list[str]]) -> None:
         loaded, lines = result
         for line in lines:
-            say(f"{member.host}: {line}")
+            say(f"{replica.host}: {line}")
         if isinstance(loaded, Exception):
-            self._lose(member, loaded)
+            self._lose(replica, loaded)
             return
-        member.loaded = loaded
-        self._first = self._first or member
-        _note_differences(member, self._first)
-        self._routing.add_replica(member, loaded.slots)
-        self._resting.append(member)
+        replica.loaded = loaded
+        self._first = self._first or replica
+        _note_differences(replica, self._first)
+        self._routing.add_replica(replica, loaded.slots)
+        self._idle.append(replica)
 
-    def _take_answers(self, member: _Member, result: tuple[list[Answered] | Exception, list[str]]) -> None:
+    def _take_answers(self, replica: _ReplicaHandle, result: tuple[list[Answered] | Exception, list[str]]) -> None:
         answered, lines = result
         for line in lines:
             self._say_once(line)
         if isinstance(answered, Exception):
-            self._lose(member, RunFailure(answered))
+            self._lose(replica, RunFailure(answered))
             return
         for line_number, replies, error in answered:
-            self._answers.append(Answer(member.held.pop(line_number), replies, error, member.place))
-            member.replacements = _REPLACEMENTS
+            self._answers.append(Answer(replica.held.pop(line_number), replies, error, replica.place))
+            replica.replacements = _REPLACEMENTS
         self._routing.count_answered(len(answered))
-        self._resting.append(member)
+        self._idle.append(replica)
 
-    def _feed_resting(self) -> None:
+    def _feed_idle(self) -> None:
         now = time.monotonic()
-        expected = sum(bool(each.host) or now - each.started < _PLACING_SECONDS for each in self._members)
-        resting, self._resting = self._resting, []
-        for member in resting:
-            items = self._hand_out(member, expected)
-            if member.held:
-                self._calls[member.actor.exchange.remote(items)] = member, self._take_answers
+        expected = sum(bool(each.host) or now - each.started < _PLACING_SECONDS for each in self._replicas)
+        idle, self._idle = self._idle, []
+        for replica in idle:
+            items = self._hand_out(replica, expected)
+            if replica.held:
+                replica.last_call = now
+                self._calls[replica.actor.exchange.remote(items)] = replica, self._take_answers
             else:
-                self._resting.append(member)
+                self._idle.append(replica)
 
-    def _hand_out(self, member: _Member, replica_count: int) -> list[Item]:
+    def _hand_out(self, replica: _ReplicaHandle, replica_count: int) -> list[Item]:
         """Near the end of a batch, a replica gets no more than its share. Others would be idle otherwise."""
-        assert member.loaded
-        slots, items = member.loaded.slots, list[Item]()
+        assert replica.loaded
+        slots, items = replica.loaded.slots, list[Item]()
         while True:
-            self._routing.fill_queue(member, has_free_slot=len(member.held) < slots)
+            self._routing.fill_queue(replica, has_free_slot=len(replica.held) < slots)
             most = min(_HELD_PER_SLOT * slots, ceil_div(self._routing.unanswered, replica_count))
-            taken = self._routing.take(member, max(most - len(member.held), 0))
+            taken = self._routing.take(replica, max(most - len(replica.held), 0))
             if not taken:
                 return items
-            member.held |= {item.line: item for item in taken}
+            replica.held |= {item.line: item for item in taken}
             items += taken
 
-    def _lose(self, member: _Member, error: Exception) -> None:
-        """A `BadInput` would meet a replacement too, so that replica gets none."""
-        ray.kill(member.actor)
-        self._members.remove(member)
-        self._routing.remove_replica(member, list(member.held.values()))
+    def _lose(self, replica: _ReplicaHandle, error: Exception) -> None:
+        """A refused replica is not restarted, since it would be refused again."""
+        ray.kill(replica.actor)
+        self._replicas.remove(replica)
+        self._routing.remove_replica(replica, list(replica.held.values()))
         is_refused = isinstance(error, BadInput)
-        if member.replacements and not is_refused:
-            self._start(member.replacements - 1)
-        what = f"{member.name} is {'refused' if is_refused else 'lost'}: {error}"
-        if not self._members:
+        if replica.replacements and not is_refused:
+            self._start(replica.replacements - 1)
+        what = f"{replica.name} is {'refused' if is_refused else 'lost'}: {error}"
+        if not self._replicas:
             raise type(error)(f"No replica is left, since {what}")
-        note(what + (" Its items go to the others." if member.held else ""))
+        note(what + (" Its items go to the others." if replica.held else ""))
 
 
 def _cause(error: RayError) -> str:
     """Ray's message has the actor's ids in its middle lines."""
+    if isinstance(error, OutOfMemoryError):
+        return "its node ran out of memory. Lower --replicas, -np or -c."
     return str(error).strip().splitlines()[-1].strip().removesuffix(".") + "."
 
 
-def _note_differences(member: _Member, first: _Member) -> None:
-    assert member.loaded and first.loaded
-    if member.loaded.device_kinds != first.loaded.device_kinds:
-        devices = f"{first.place['device']} on {first.host}, and {member.place['device']} on {member.host}"
+def _note_differences(replica: _ReplicaHandle, first: _ReplicaHandle) -> None:
+    assert replica.loaded and first.loaded
+    if replica.loaded.device_kinds != first.loaded.device_kinds:
+        devices = f"{first.place['device']} on {first.host}, and {replica.place['device']} on {replica.host}"
         note_once(f"the cluster is mixed, so an item's text depends on the replica that gets it: {devices}")
-    if member.loaded.context != first.loaded.context:
-        contexts = f"{first.loaded.context} on {first.host}, and {member.loaded.context} on {member.host}"
+    if replica.loaded.context != first.loaded.context:
+        contexts = f"{first.loaded.context} on {first.host}, and {replica.loaded.context} on {replica.host}"
         note_once(f"the replicas have different contexts ({contexts}); set -c to cut long replies off alike")

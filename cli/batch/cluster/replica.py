@@ -19,6 +19,7 @@ from cli.keeping_flags import TURN_SNAPSHOTS
 from cli.load_flags import EngineFlags
 from cli.prepared import Prepared
 from gguf_loader.errors import BadInput
+from gguf_loader.identity import tokenizer_identity
 from runtime.errors import RunFailure, describe
 from runtime.execution.limits import default_threads
 from runtime.runs.arithmetic import device_kinds, release
@@ -34,6 +35,7 @@ class Assignment:
     flags: EngineFlags
     folder: Path  # the driver's working directory, where the relative paths of those flags start
     identity: str  # of the driver's model
+    tokenizer_identity: str
     defaults: Defaults
     seed: int
     slots: int | None
@@ -89,6 +91,8 @@ class Replica:
             prepared = Prepared(flags, assignment.recovers)
             if prepared.identity != assignment.identity:
                 raise BadInput(f"its {prepared.target.file.path} is another model than the driver's.")
+            if tokenizer_identity(prepared.target.file) != assignment.tokenizer_identity:
+                raise BadInput(f"its {prepared.target.file.path} has another tokenizer or template than the driver's.")
             samples = Samples(prepared, assignment.defaults, assignment.seed)
         plan_request = prepared.plan_request(snapshots=TURN_SNAPSHOTS)
         prepared.settle(plan_request, assignment.seed, assignment.slots, assignment.most_slots)

@@ -62,7 +62,7 @@ class Routing:
 
     def fill_queue(self, replica: Hashable, has_free_slot: bool) -> None:
         if not self._queues[replica]:
-            self._deal_window()
+            self._route_next_window()
         if has_free_slot and not self._queues[replica]:
             longest = max(self._queues.values(), key=len)
             cut = _best_cut(longest, len(longest) // 2, len(longest) // 4)
@@ -73,7 +73,7 @@ class Routing:
         taken, queue[:count] = queue[:count], []
         return [each.item for each in taken]
 
-    def _deal_window(self) -> None:
+    def _route_next_window(self) -> None:
         slots = sum(self._slots.values())
         size = max(_WINDOW_PER_SLOT * slots, _SMALLEST_WINDOW)
         items, self._returned = self._returned, []
