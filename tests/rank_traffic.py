@@ -29,7 +29,7 @@ from runtime.runs.arithmetic import release
 from tests.backends import cache_types
 from tests.runs import WatchedEngine, Watching, by_small_model, placed
 from tests.test_many_sequences import CONTEXT, Models
-from tests.traffic import Traffic, random_clients
+from tests.traffic import Traffic, forked_clients, random_clients
 
 
 class WatchedRing(Watching, RingEngine):
@@ -79,8 +79,10 @@ def main(folder, seed, *cases):
             clients = random_clients(models.alone, rng, 24)
             engine, draft_model = on_ring(leader, models, slots=6, spare_pages=2, snapshots=3, chunk=64)
             traffic = Traffic(engine, draft_model, rng, OverlappingScheduler)
+            forks = forked_clients(models.alone, rng, 6)
             traffic.serve(clients)
-            for client in clients:
+            traffic.serve(forks, arrival=1)
+            for client in clients + forks:
                 client.assert_as_alone()
             print(json.dumps(dict(traffic.events) | {"steps in flight": engine.most_in_flight}), flush=True)
 

@@ -57,9 +57,10 @@ def test_the_flags_in_example_lines_exist():
     commands = command_group().commands
     lines = [words for page in MANUAL for words in example_lines(page)]
     assert len(lines) > 15
+    own = spellings(command_group()) | {"--help"}
     for words in lines:
         flags = {word for word in words if re.match(r"--?[a-z]", word)}
-        assert flags <= spellings(commands.get(words[0], commands["run"])) | {"--help", "--version"}, words
+        assert flags <= spellings(commands.get(words[0], commands["run"])) | own, words
 
 
 def test_the_flags_that_the_text_names_exist():

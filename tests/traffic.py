@@ -55,6 +55,13 @@ def random_clients(engine, rng, count):
     return clients
 
 
+def forked_clients(engine, rng, count):
+    """They have one prompt of more than a page, so they share a page if they run together."""
+    prompt = rng.integers(3, 260, PAGE + 20).tolist()
+    samplings = [replace(NOISY, seed=seed) for seed in range(count)]
+    return [Client(prompt, sampling, generate(engine, prompt, sampling, 20)) for sampling in samplings]
+
+
 class Traffic:
     """`events` counts what has happened."""
 
