@@ -1,6 +1,5 @@
 """Text and JSON, as they are typed after a flag or saved in a file."""
 
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -27,7 +26,7 @@ def file_or_stdin(path: Path | None) -> Path | None:
 
 
 def typed_text(flag: str, text: str, escapes: bool) -> str:
-    data = os.fsencode(text)
+    data = text.encode(errors="surrogateescape")
     if escapes:
         data = _ESCAPE.sub(lambda match: match[0].decode("unicode_escape").encode("latin-1"), data)
     try:

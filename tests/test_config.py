@@ -1,5 +1,6 @@
 """The configuration file, presets, help and completion."""
 
+import json
 import os
 import re
 import subprocess
@@ -160,6 +161,14 @@ def test_help_has_examples_and_then_the_everyday_flags_and_every_flag_once(longd
     assert code == 0 and out.index(f"  longdraft {command}") < out.index("Everyday flags:") < out.index("Device flags:")
     options = [each for each in command_group().commands[command].params if each.param_type_name == "option"]
     assert len(re.findall(r"(?m)^  -", out)) == len(options) + 1
+
+
+def test_the_files_text_does_not_depend_on_the_locale(config, result):
+    config(LAYERS.replace("port = 9000", "sys = 'café'"))
+    ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    line = sys.executable, "-m", "cli", "run", "hi", "--json", "--no-recover"
+    reply = json.loads(subprocess.check_output(line, env=ascii_locale, stdin=subprocess.DEVNULL))
+    assert reply["prompt_tokens"] == result("run", "hi")["prompt_tokens"]
 
 
 def test_the_help_of_models_has_examples(longdraft):
