@@ -48,10 +48,10 @@ OUTCOMES = {
         --rope-scale : 4 $ROPE_SCALE | --rope-freq-base : 9 $ROPE_FREQ_BASE | --rope-freq-scale : 0.5 $ROPE_FREQ_SCALE
         --yarn-orig-ctx : 9 $YARN_ORIG_CTX | --yarn-ext-factor : 0 $YARN_EXT_FACTOR
         --yarn-attn-factor : 2 $YARN_ATTN_FACTOR | --yarn-beta-slow : 2 $YARN_BETA_SLOW
-        --yarn-beta-fast : 9 $YARN_BETA_FAST | --mmap --no-mmap""",
+        --yarn-beta-fast : 9 $YARN_BETA_FAST | --no-mmap""",
     "already so": """
         -e --escape | --no-context-shift | -kvo --kv-offload $KV_OFFLOAD | -st --single-turn | --no-display-prompt
-        --reasoning-preserve $REASONING_PRESERVE
+        --reasoning-preserve $REASONING_PRESERVE | --mmap $MMAP
         --show-timings | --samplers : penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature
         --sampler-seq --sampling-seq : edskypmxt | --typical --typical-p : 1.0 | --top-nsigma --top-n-sigma : -1
         --xtc-probability --dynatemp-range --mirostat : 0 | -rea --reasoning : auto $REASONING

@@ -12,7 +12,7 @@ from runtime.execution.state_pool import StatePool
 class TokenStore:
     """A row of a page holds a digest of all the tokens up to it, as a real cache's row depends on them all."""
 
-    by_slot = ()
+    is_recurrent = False
 
     def __init__(self):
         self.pages = {}
