@@ -121,7 +121,7 @@ def test_a_replica_that_differs_is_refused_or_noted(hosts, longdraft, tmp_path, 
     if fault == "device":
         wait_until(lambda: len(batch.hosts()) == 2 or driver.has_ended)
         driver.process.send_signal(signal.SIGINT)
-        assert driver.wait() == 130 and "the cluster is mixed" in driver.err
+        assert driver.wait(120) == 130 and "the cluster is mixed" in driver.err
         places = {(record["batch"]["host"], record["batch"]["device"]) for record in batch.written()}
         assert places == {("host0", "cpu"), ("host1", "sm_90")}
     else:
@@ -140,6 +140,27 @@ def test_the_items_of_a_frozen_replica_go_to_its_replacement(hosts, longdraft, t
     next(each for each in driver.process.children(recursive=True) if "Replica" in each.name()).suspend()
     assert driver.wait() == 0 and "it was silent for 5 seconds" in driver.err, driver.err
     batch.assert_as_local()
+
+
+_LOSES_CTRL_C = """
+import contextlib, signal, ray
+from cli.app import main
+wait = ray.wait
+def lossy(*arguments, **options):
+    ray.wait = wait
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    return wait(*arguments, **options)
+ray.wait = lossy
+main()
+"""
+
+
+def test_ctrl_c_ends_the_driver_even_if_ray_loses_the_exception(hosts, longdraft, tmp_path):
+    batch = Batch(tmp_path, longdraft, 5)
+    line = *batch.line, "-o", batch.out, "--ray", "local"
+    driver = hosts[0].start(sys.executable, "-c", _LOSES_CTRL_C, *line, **PRIVATE_INSTANCE)
+    assert driver.wait() == 130, driver.err
 
 
 def test_an_address_that_does_not_answer_is_refused_at_once(hosts, longdraft, tmp_path):

@@ -66,9 +66,15 @@ class Driver:
         self._first: _ReplicaHandle | None = None  # the first replica that finished loading
         self._routing = Routing(iter(()))
         self._answers: list[Answer] = []
+        self._is_interrupted = False
         self._say_once = functools.lru_cache(maxsize=1024)(say)
         for _ in range(count):
             self._start(_REPLACEMENTS)
+
+    def interrupt(self, *_: object) -> None:
+        """The handler of Ctrl-C. The exception can get lost inside Ray, so the next wait raises it again."""
+        self._is_interrupted = True
+        raise KeyboardInterrupt
 
     def context(self) -> int:
         """Wait for the first replica to load, and return its context."""
@@ -99,6 +105,8 @@ class Driver:
 
     def _wait(self) -> None:
         """Handle the next call that returns."""
+        if self._is_interrupted:
+            raise KeyboardInterrupt
         ready, _ = ray.wait(list(self._calls), timeout=_WAIT_SECONDS)
         if not ready:
             self._check_room()

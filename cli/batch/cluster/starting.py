@@ -1,5 +1,6 @@
 """From the flags to a driver whose replicas are starting."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -44,4 +45,9 @@ def started(flags: RayFlags, assignment: Assignment, most_replicas: int | None) 
         if not gpus and devices.backend == "auto":  # Ray may show a replica the cards that it has given to others
             on_cpu = assignment.flags._replace(devices=replace(devices, backend="cpu"))
             assignment = replace(assignment, flags=on_cpu)
-        yield Driver(assignment, size, count, waits_for_nodes)
+        driver = Driver(assignment, size, count, waits_for_nodes)
+        before = signal.signal(signal.SIGINT, driver.interrupt)
+        try:
+            yield driver
+        finally:
+            signal.signal(signal.SIGINT, before)
