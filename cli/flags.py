@@ -391,7 +391,12 @@ class DraftFlags:
     ] = None
     longest: Annotated[
         int | None,
-        flag("--spec-draft-n-max", "The longest draft. Default 15, or 3 for a named model.", "SPEC_DRAFT_N_MAX", min=0),
+        flag(
+            "--spec-draft-n-max",
+            "The longest draft. Default 15, or 3 with a --spec-type of draft-*.",
+            "SPEC_DRAFT_N_MAX",
+            min=0,
+        ),
     ] = None
     shortest: Annotated[
         int, flag("--spec-draft-n-min", "The shortest draft worth verifying.", "SPEC_DRAFT_N_MIN", min=0)

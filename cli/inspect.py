@@ -54,7 +54,7 @@ class InspectFlags:
     ] = None
     assumed_hosts: Annotated[
         str | None,
-        flag("--assume-hosts", "Plan for --distributed, given each host's RAM and GPU memory.", value="64G+24G,..."),
+        flag("--assume-hosts", "Plan for --distributed, given RAM+GPU+GPU for each host.", value="64G+24G,..."),
     ] = None
     for_turns: Annotated[
         bool, flag(CHAT_FLAGS, "Plan for a chat or a batch, whose state snapshots take more memory.")
@@ -186,7 +186,7 @@ def inspect(
         sections.append(_plan_as_text(plan, shows_slots=slots.slots is not None))
         if plan.fits():  # Otherwise the error shows the table.
             sections.append(f"{paragraph(_PLAN_CAPTION)}\n{plan_report.plan_table(plan)}")
-        sections.append(plan_report.fit_verdict(plan))
+        sections.append(plan_report.fit_verdict(plan, plan_request))
         plan_report.accept(plan, plan_request)
     except BadInput as error:  # what the file is still stands, though it cannot run
         facts["error"] = str(error)

@@ -96,7 +96,8 @@ class StrictCommand(TyperCommand):
             return super().parse_args(ctx, ["--help"])
         problems = [*line.problems, *map(self._unknown, line.unknown)]
         for word in line.operands[sum(each.param_type_name == "argument" for each in self.params) :]:
-            problems.append(f"{word!r:.80}: unexpected; a prompt goes in one pair of quotes, and a model after -m")
+            advice = "a prompt goes in one pair of quotes, a model after -m, and each file after its own --attach"
+            problems.append(f"{word!r:.80}: unexpected; {advice}")
         try:
             settings = self._settings(line, problems)
         except BadInput as error:

@@ -113,13 +113,23 @@ def _full_devices(plan: Plan) -> str:
     return " and ".join(use.device.name for use in plan.uses if use.total > use.device.free)
 
 
-def fit_verdict(plan: Plan) -> str:
+def _left_on_cpu(plan: Plan, plan_request: PlanRequest) -> str | None:
+    """The layers that the automatic plan found no GPU memory for."""
+    left = len(plan.target.model.units) - plan.target.offloaded
+    if plan_request.target.devices and plan_request.target.offloaded is None and left:
+        return f"{left} of {len(plan.target.model.units)} layers (counting the output layer)"
+    return None
+
+
+def fit_verdict(plan: Plan, plan_request: PlanRequest) -> str:
     """One sentence that says whether the plan fits."""
     subject = "With its drafter, the model" if plan.drafter else "The model"
     if not plan.fits():
         return f"{subject} does not fit in the free memory of {_full_devices(plan)}."
     if on_disk := sum(use.target.mapped for use in plan.uses):
         return f"{subject} fits only because {mebibytes(on_disk)} MiB of experts stay on disk."
+    if layers := _left_on_cpu(plan, plan_request):
+        return f"{subject} fits only with {layers} on the CPU."
     return f"{subject} fits in memory."
 
 
@@ -133,9 +143,7 @@ def accept(plan: Plan, plan_request: PlanRequest, wants_mapping: bool = False) -
             f"Any one of these makes it fit: {'; '.join(ways)}." if ways else "Use a smaller quantization or model."
         )
         raise BadInput(f"The run does not fit on {full}, with a context of {context:,}.\n{plan_table(plan)}\n{advice}")
-    left = len(plan.target.model.units) - plan.target.offloaded
-    if plan_request.target.devices and plan_request.target.offloaded is None and left:
-        layers = f"{left} of {len(plan.target.model.units)} layers (counting the output layer)"
+    if layers := _left_on_cpu(plan, plan_request):
         note(f"the CPU runs {layers}, because GPU memory is too small for the whole model")
     if plan_request.target.hosted is None and plan.target.hosted:
         layers = counted(len(plan.target.hosted), "layer")

@@ -1,11 +1,12 @@
 """Gets what the model is asked from flags, files or a pipe."""
 
+import os
 import sys
 
 from cli.attachments import is_anything_piped, read_attachments, read_pipe
 from cli.flags import InputFlags, PromptFlags
 from cli.json_options import without_nulls
-from cli.messages import say
+from cli.messages import note, say
 from cli.text_files import STANDARD_STREAM, file_or_stdin, read_json, read_text, typed_text
 from gguf_loader.errors import BadInput
 from gguf_loader.model_file import ModelFile
@@ -66,6 +67,8 @@ def typed_prompt(flags: PromptFlags, given: InputFlags) -> str | None:
         raise BadInput(f"{given.text!r:.80}: unexpected, since -p or -f gives the prompt. To add a file, use --attach.")
     if given.text.lower().endswith(".gguf"):
         raise BadInput(f"{given.text!r:.80}: unexpected; a model goes after -m.")
+    if given.attach and os.path.isfile(given.text):
+        note(f"the name {given.text} is taken as the prompt; to attach that file too, write --attach before it")
     return typed_text("the prompt", given.text, escapes=False)
 
 

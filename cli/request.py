@@ -61,6 +61,8 @@ def read_schema(flags: PromptFlags) -> Any:
     if flags.schema_file:
         return read_json("-jf", flags.schema_file)
     if flags.schema is not None:
+        if flags.schema.endswith(".json"):
+            raise BadInput(f"-j takes the text of a schema. For the file {flags.schema}, use -jf.")
         return as_json("The text after -j", typed_text("-j", flags.schema, escapes=False))
     return None
 

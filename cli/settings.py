@@ -7,6 +7,7 @@ from typing import Any
 from cli.chat.history import last_chat_flags
 from cli.config import Config, Keys
 from cli.given_flags import Given
+from cli.messages import note
 from gguf_loader.errors import BadInput
 
 # Flags that give one setting in two ways. The last one wins.
@@ -58,6 +59,9 @@ class Settings:
         kept = [each for each in flags if self.setting_of(each) not in self._decided]
         if "draft_model" in replaced and any(self.setting_of(each) == "draft_model" for each in flags):
             replaced.add("spec_types")
+        for each in kept:
+            if each.source == "preset" and self.setting_of(each) == "draft_model" and "draft_model" in replaced:
+                note(f"{each.shown} is not used, because another model is named; add -md to keep that drafter")
         kept = [each for each in kept if not (each.source in _FROM_FILES and self.setting_of(each) in replaced)]
         self._not_only_typed |= {self.setting_of(each) for each in flags if each.source != "flag"}
         self._decided |= {*map(self.setting_of, kept), *implied}

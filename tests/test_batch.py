@@ -79,7 +79,7 @@ def test_bad_lines_get_error_records_and_are_retried_while_the_rest_is_skipped(b
     code, err = batch("--temp", 0.8)
     assert (code, [record["id"] for record in records(out)]) == (0, ["good", "last", 4])
     assert records(out)[0] == first and records(out)[1]["tokens"] == last["tokens"]
-    assert "2 answered | 1 done before" in err and "other settings made 1 finished item" in err
+    assert "2 answered | 1 done before" in err and "1 finished item had other settings" in err
 
 
 def test_what_would_mix_two_batches_or_lose_a_file_is_refused(batch, tmp_path):

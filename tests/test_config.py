@@ -171,6 +171,12 @@ def test_the_files_text_does_not_depend_on_the_locale(config, result):
     assert reply["prompt_tokens"] == result("run", "hi")["prompt_tokens"]
 
 
+def test_a_typed_model_drops_a_presets_drafter_with_a_note(config, run_small):
+    config("[presets.fast]\nmodel-draft = MODEL")
+    code, _, err = run_small("hi", "-n", 1, "--preset", "fast")
+    assert code == 0 and "presets.fast.model-draft" in err and "add -md" in err
+
+
 def test_the_help_of_models_has_examples(longdraft):
     assert "  longdraft models pull " in longdraft("models", "--help")[1]
 

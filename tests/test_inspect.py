@@ -38,6 +38,8 @@ def test_it_says_whether_the_model_fits_and_names_each_context(longdraft, small_
     assert contexts == ["trained context   1,024 tokens", "planned context   512 tokens"]
     code, out, _ = longdraft(*line, "-c", 200_000)
     assert code == 2 and out.endswith("\nThe model does not fit in the free memory of CUDA0.\n")
+    code, out, _ = longdraft(*line[:-2], "-c", 200_000)
+    assert code == 0 and "The model fits only with" in out and out.endswith(" on the CPU.\n")
 
 
 def test_one_of_a_thing_is_singular(longdraft, tmp_path):

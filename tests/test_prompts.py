@@ -87,6 +87,13 @@ def test_a_file_that_cannot_be_attached_is_refused_before_the_model_is_opened(lo
     assert code == 2 and message in err
 
 
+def test_a_file_name_in_the_wrong_place_gets_a_hint(run_small):
+    code, _, err = run_small("--attach", ".ci/run", "README.md", "-n", 1)
+    assert "README.md is taken as the prompt" in err
+    code, _, err = run_small("-p", "a", "-j", "schema.json")
+    assert code == 2 and "use -jf" in err
+
+
 def test_a_wait_for_a_quiet_pipe_gets_a_note(monkeypatch):
     reader, writer = os.pipe()
     notes = []

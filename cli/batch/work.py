@@ -82,7 +82,7 @@ class Work:
             if done and earlier.get("settings") != origin["settings"]:
                 stale += 1
         if stale:
-            note(f"other settings made {counted(stale, 'finished item')}; to make an item again, delete its line")
+            note(f"{counted(stale, 'finished item')} had other settings; to redo one, delete its line of the results")
 
     def remaining(self, items: Iterable[Item], context: int) -> Iterator[Item]:
         """Those that have no result, or one that a shorter context cut off."""

@@ -22,7 +22,8 @@ class RayFlags:
         ),
     ] = None
     replicas: Annotated[
-        int | None, flag("--replicas", "Copies of the model on Ray. Default: as many as fit.", min=1, max=4096)
+        int | None,
+        flag("--replicas", "Copies of the model on Ray. Default: one for each GPU or node.", min=1, max=4096),
     ] = None
     replica_gpus: Annotated[
         int | None,
