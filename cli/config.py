@@ -45,6 +45,11 @@ class ConfigFlags:
     no_config: Annotated[bool, flag("--no-config", "Ignore the configuration file.")] = False
 
 
+def _flag_name(key: str) -> str:
+    """`Ctx_Size` and `--ctx-size` both give `ctx-size`."""
+    return key.lower().replace("_", "-").lstrip("-")
+
+
 def config_path() -> Path:
     return user_config_path("longdraft") / "config.toml"
 
@@ -96,13 +101,13 @@ class Keys:
 
     def only(self, flags: Collection[str]) -> "Keys":
         """`flags` are written without their leading dashes."""
-        table = {key: value for key, value in self.table.items() if key.lower().replace("_", "-").lstrip("-") in flags}
+        table = {key: value for key, value in self.table.items() if _flag_name(key) in flags}
         return replace(self, table=table)
 
     def as_flags(self, options: Mapping[str, Any], all_spellings: Callable[[], Collection[str]]) -> Iterator[Given]:
         """`options` are one command's, by spelling. A key that only another command knows is skipped."""
         for key, value in self.table.items():
-            shown, bare = f"{self.prefix}{key} in {self.path}", key.lower().replace("_", "-").lstrip("-")
+            shown, bare = f"{self.prefix}{key} in {self.path}", _flag_name(key)
             spelling = next((each for each in (f"--{bare}", f"-{bare}") if each in options), None)
             if spelling:
                 yield from self._given(spelling, options[spelling], value, shown)

@@ -67,7 +67,7 @@ def resume(
             prepared.settle(plan_request, request.sampling.seed)
             now = make_header(prepared, request, parsing, header.batch)
             reply = Reply(
-                request, parsing, prepared.tokenizer.piece, output, typed.settings.origins(skips_only_typed=True)
+                request, parsing, prepared.tokenizer.piece, output, typed.settings.origins(omit_command_line=True)
             )
             job = Job(request, prepared.drafts.drafting, done)
             if is_preview:

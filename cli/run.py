@@ -69,7 +69,9 @@ def run(
         snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache else 0
         prepared.settle(prepared.plan_request(len(request.prompt) + 1, snapshots), request.sampling.seed)
         job = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache)
-        reply = Reply(request, parsing, prepared.tokenizer.piece, output, typed.settings.origins(skips_only_typed=True))
+        reply = Reply(
+            request, parsing, prepared.tokenizer.piece, output, typed.settings.origins(omit_command_line=True)
+        )
         if saving.save:
             with closing(RunFile.create(saving.save, make_header(prepared, request, parsing))) as record:
                 see_through(prepared, job, reply, record)

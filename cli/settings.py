@@ -47,7 +47,7 @@ class Settings:
         self._options, self._others = options, others
         self.given: list[Given] = []
         self._decided = set[object]()
-        self._not_only_typed = set[object]()  # the settings that some source other than the command line names
+        self._from_file_or_env = set[object]()  # the settings that a file or a variable names, even if overridden
 
     def setting_of(self, given: Given) -> object:
         option = self._options.get(given.flag)
@@ -63,7 +63,7 @@ class Settings:
             if each.source == "preset" and self.setting_of(each) == "draft_model" and "draft_model" in replaced:
                 note(f"{each.shown} is not used, because another model is named; add -md to keep that drafter")
         kept = [each for each in kept if not (each.source in _FROM_FILES and self.setting_of(each) in replaced)]
-        self._not_only_typed |= {self.setting_of(each) for each in flags if each.source != "flag"}
+        self._from_file_or_env |= {self.setting_of(each) for each in flags if each.source != "flag"}
         self._decided |= {*map(self.setting_of, kept), *implied}
         self.given[:0] = [each for each in kept if not each.is_off]
 
@@ -73,12 +73,12 @@ class Settings:
     def has(self, *names: str) -> bool:
         return bool(self._decided & set(names))
 
-    def origins(self, skips_only_typed: bool = False) -> dict[str, dict[str, Any]]:
+    def origins(self, omit_command_line: bool = False) -> dict[str, dict[str, Any]]:
         """Each setting that is not a default, by its flag's first long spelling."""
         found: dict[str, dict[str, Any]] = {}
         for given in self.given:
             option, setting = self._options.get(given.flag), self.setting_of(given)
-            if not option or setting in _NOT_REPORTED or (skips_only_typed and setting not in self._not_only_typed):
+            if not option or setting in _NOT_REPORTED or (omit_command_line and setting not in self._from_file_or_env):
                 continue
             spellings = option.secondary_opts if given.flag in option.secondary_opts else option.opts
             name = next((each for each in spellings if each.startswith("--")), given.flag)

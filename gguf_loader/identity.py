@@ -16,9 +16,7 @@ _SAMPLE_BYTES = 4096
 
 def read_identity(file: ModelFile) -> str:
     """A hash of its sizes, its tokens, and the start, middle and end of each tensor. Names and shards don't count."""
-    own = f"{file.architecture}.", "tokenizer.ggml.tokens"
-    keys = {key: value for key, value in file.metadata.items() if key.startswith(own)}
-    digest = hashlib.sha256(json.dumps(keys, sort_keys=True, default=repr).encode())
+    digest = hashlib.sha256(_metadata_bytes(file, f"{file.architecture}.", "tokenizer.ggml.tokens"))
     scales = {tensor.scale.name: tensor.scale for tensor in file.tensors.values() if isinstance(tensor, ScaledTensor)}
     for name, tensor in sorted((file.tensors | scales).items()):
         digest.update(json.dumps([name, tensor.type, tensor.shape]).encode())
@@ -32,5 +30,9 @@ def read_identity(file: ModelFile) -> str:
 
 def tokenizer_identity(file: ModelFile) -> str:
     """A hash of all that turns messages into tokens. Two uploads of the same weights often differ in this."""
-    keys = {key: value for key, value in file.metadata.items() if key.startswith("tokenizer.")}
-    return hashlib.sha256(json.dumps(keys, sort_keys=True, default=repr).encode()).hexdigest()
+    return hashlib.sha256(_metadata_bytes(file, "tokenizer.")).hexdigest()
+
+
+def _metadata_bytes(file: ModelFile, *prefixes: str) -> bytes:
+    keys = {key: value for key, value in file.metadata.items() if key.startswith(prefixes)}
+    return json.dumps(keys, sort_keys=True, default=repr).encode()

@@ -99,7 +99,7 @@ def chat(
         prepared.load()
         settings, origins = (
             Settings(sampling, stop, draft, prepared.drafts),
-            typed.settings.origins(skips_only_typed=True),
+            typed.settings.origins(omit_command_line=True),
         )
         talk = Talk(
             prepared, requests, settings, output, opening, prompt.keeps_thoughts, prompt_cache, origins, not own.plain

@@ -9,7 +9,7 @@ from runtime.execution.state_store import SavedTensor, StateStore, add_named
 from runtime.ranks.leader import Leader
 
 SAVED_GROUPS = "saved_pages", "saved_snapshots"  # the attributes of a `StateStore` that state files use
-_ANSWER_SECONDS = 600  # A rank whose device hangs still sends heartbeats.
+_ANSWER_SECONDS = 600  # for a read or a write of state. Heartbeats would not show that a GPU has hung.
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,9 @@ class _ReplicaHandle:
         return {"host": self.host, "device": "+".join(dict.fromkeys(self.loaded.device_kinds))}
 
 
+_ResultHandler = Callable[[_ReplicaHandle, Any], None]
+
+
 class Driver:
     def __init__(self, assignment: Assignment, size: ReplicaSize, count: int, waits_for_nodes: bool) -> None:
         """With `waits_for_nodes`, a cluster that has no room is no error, since it may grow."""
@@ -60,9 +63,7 @@ class Driver:
         self._actor_class = ray.remote(Replica).options(num_cpus=size.cores, num_gpus=size.gpus)
         self._replicas: list[_ReplicaHandle] = []
         self._idle: list[_ReplicaHandle] = []  # loaded, and with no call in flight
-        self._calls: dict[
-            Any, tuple[_ReplicaHandle, Callable[[_ReplicaHandle, Any], None]]
-        ] = {}  # each with its handler
+        self._calls: dict[Any, tuple[_ReplicaHandle, _ResultHandler]] = {}  # the Ray calls in flight
         self._first: _ReplicaHandle | None = None  # the first replica that finished loading
         self._routing = Routing(iter(()))
         self._answers: list[Answer] = []
@@ -207,7 +208,7 @@ class Driver:
 
 
 def _cause(error: RayError) -> str:
-    """Ray's message has the actor's ids in its middle lines."""
+    """One sentence for the user. Ray's own message is long, and usually has the cause in its last line."""
     if isinstance(error, OutOfMemoryError):
         return "its node ran out of memory. Lower --replicas, -np or -c."
     return str(error).strip().splitlines()[-1].strip().removesuffix(".") + "."
