@@ -69,11 +69,14 @@ class BlockType:
         return source.grid.astype("uint8").tobytes()
 
     @property
-    def bits(self) -> int:
-        """Of the highest level."""
+    def highest_level(self) -> int:
         if self.signs:
-            return (2 * self.zero).bit_length()
-        return max(self.table).bit_length() if self.table else width_of(self.codes)
+            return 2 * self.zero
+        return max(self.table) if self.table else 2 ** width_of(self.codes) - 1
+
+    @property
+    def bits(self) -> int:
+        return self.highest_level.bit_length()
 
     @property
     def groups(self) -> int:

@@ -93,7 +93,9 @@ def test_the_largest_codes_and_inputs_do_not_saturate(kernels, type_name, tmp_pa
     for offset in (kind.d, kind.dmin)[: 1 + bool(kind.dmin)]:
         blocks[..., offset : offset + kind.d_bytes] = 122 if kind.d_bytes == 1 else np.float16([2**-6]).view(np.uint8)
     weight, exact = load(backend, tmp_path, type_name, blocks.reshape(4, -1))
-    x = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, 256)
+    # AVX2 keeps the first two and the last two values of each quad in 16-bit sums of their own.
+    quads = [[1.0, 1, 1, 1], [-1, -1, -1, -1], [0, 0, 0, 0], [1, 1, 0, 0], [0, 0, -1, -1], [1, 1, -1, 0]]
+    x = torch.tensor(quads).repeat(2, 64)
     torch.testing.assert_close(product(backend, weight, x), x @ exact.T, rtol=1e-3, atol=0)
 
 

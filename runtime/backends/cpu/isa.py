@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from llvmlite import ir
 from numpy._core._multiarray_umath import __cpu_features__
 
+from gguf_loader.blocks import BlockType
 from gguf_loader.errors import BadInput
 from runtime.backends.cpu.builder import F16, F32, I8, I16, I32, VOID, Builder, Value, join, vec
+from runtime.backends.cpu.layout import gains_from_half_sums, quads_in_16_bits
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Group:
     scale: Value | None  # in both 16-bit halves of each lane
     # If given, `quad` has the codes' sizes, and this has all ones in the bytes of negative codes. See `splits_signs`.
     negatives: Callable[[int], Value] | None = None
+    half_sums: list[Value] | None = None  # each token's address of them, if the instruction set uses them
 
 
 class Isa:
@@ -44,6 +47,10 @@ class Isa:
 
     def takes_signed(self, bits: int) -> bool:
         return bits >= self.signed_from
+
+    def uses_half_sums(self, kind: BlockType) -> bool:
+        """See `gains_from_half_sums`."""
+        return False
 
     def add_group(self, totals: list[Value], group: Group, inputs: list[Value]) -> list[Value]:
         """Add to each token's total the group's scaled dot product with the int8 values at that token's address."""
@@ -140,14 +147,20 @@ class Avx2(_X86):
     tokens = 4
     splits_signs = True
 
+    def uses_half_sums(self, kind: BlockType) -> bool:
+        return gains_from_half_sums(kind)
+
     def add_group(self, totals: list[Value], group: Group, inputs: list[Value]) -> list[Value]:
         k = totals[0].k
         scale = k.constant(vec(I32), 0x10001) if group.scale is None else group.scale
         if group.bits == 8:
             return self._add_bytes(totals, group, inputs, scale)
-        run = 32767 // (2 * 127 * (2**group.bits - 1))  # quads whose products fit in 16 bits
+        if group.half_sums:
+            run, starts = group.quads, [address.load(I32).spread().view(I16) for address in group.half_sums]
+        else:
+            run, starts = quads_in_16_bits(2**group.bits - 1), [k.constant(vec(I16, 32))] * len(inputs)
         for first in range(0, group.quads, run):
-            sums = [k.constant(vec(I16, 32))] * len(inputs)
+            sums = starts.copy()
             for index in range(first, min(first + run, group.quads)):
                 codes = group.quad(index).view(I8)
                 for token, address in enumerate(inputs):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gguf_loader.blocks import BLOCK_TYPES, packed_row_bytes
+from gguf_loader.blocks import BLOCK_TYPES, BlockType, packed_row_bytes
 from runtime.backends.cache_types import CacheType
 from runtime.backends.scratch import (
     DeltaRuleSizes,
@@ -23,13 +23,31 @@ _LARGEST_BATCH = 8  # of the rows that an instruction set multiplies in one pass
 _SAMPLER_WORDS = 4  # 32-bit words per token: its penalized logit, its weight, and two for its rank key
 
 
+def quads_in_16_bits(largest_weight: int) -> int:
+    """How many quads of weights AVX2 can multiply by int8 inputs before a 16-bit sum could overflow."""
+    return 32767 // (2 * 127 * largest_weight)
+
+
+def gains_from_half_sums(kind: BlockType) -> bool:
+    """Whether a group's products fit in 16-bit sums only once the zero point is subtracted.
+
+    A 32-bit lane holds two such sums: one for the first two values of each quad, and one for the last two. Each starts
+    at its *half sum*, which is minus the zero point times the sum of its inputs. It may then wrap around on the way,
+    since its final value fits.
+    """
+    largest_centered = max(kind.zero, kind.highest_level - kind.zero)
+    return quads_in_16_bits(2**kind.bits - 1) < kind.group_values // 4 <= quads_in_16_bits(largest_centered)
+
+
 @dataclass(frozen=True)
 class StagedBlock:
     """Byte offsets within one row's block of a product's input. The values come first."""
 
     values: int
     scale: int  # float32
-    sums: int  # an int16 for each group; with no groups, one int32, times minus the zero point if there is one
+    # An int16 for each group; with no groups, one int32, times minus the zero point if there is one.
+    # Where the instruction set uses half sums, each group has those two int16 instead.
+    sums: int
     nbytes: int
 
     @classmethod
@@ -37,7 +55,8 @@ class StagedBlock:
         kind = BLOCK_TYPES.get(type_name)
         if kind is None:
             return cls(LANES, 0, 0, 4 * LANES)
-        return cls(kind.values, kind.values, kind.values + 4, kind.values + 4 + max(4, 2 * kind.groups))
+        sum_bytes = 4 * kind.groups if gains_from_half_sums(kind) else max(4, 2 * kind.groups)
+        return cls(kind.values, kind.values, kind.values + 4, kind.values + 4 + sum_bytes)
 
 
 def staged(rows: int, columns: int, weight_type: str) -> Scratch:

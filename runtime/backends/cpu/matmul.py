@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8
+from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, BlockType
 from runtime.backends.cpu.batch import BatchTable
 from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from runtime.backends.cpu.experts import group_record
@@ -223,17 +223,30 @@ def _add_blocks(
             total.value = k.fma(value, (x + x_layout.scale).load(F32), total.value)
 
 
-def _group(k: Kernel, layout: _Layout, block: Value, run: Value, first_quad: int, scale: Value | None) -> Group:
-    quads = layout.multiplied_quads(k, block, run)
-    return Group(layout.kind.group_values // 4, lambda index: quads(first_quad + index), layout.kind.bits, scale)
+def _group(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], pair: Value, odd: int) -> Group:
+    """Group `2 * pair + odd` of a block."""
+    kind = layout.kind
+    count = kind.group_values // 4
+    quads = layout.multiplied_quads(k, block, pair * (kind.group_values // 16))
+    scale = layout.scale(block, pair, odd) if kind.scales else None
+    group = Group(count, lambda index: quads(odd * count + index), kind.bits, scale)
+    if not k.isa.uses_half_sums(kind):
+        return group
+    offset = (pair * 2 + odd) * 4 + StagedBlock.of(kind.name).sums
+    return replace(group, half_sums=[x + offset for x in inputs])
+
+
+def _leaves_zero_point(k: Kernel, kind: BlockType) -> bool:
+    """Whether `add_group` leaves it to the caller to subtract the zero point."""
+    return kind.zero > 0 and not k.isa.takes_signed(kind.bits) and not k.isa.uses_half_sums(kind)
 
 
 def _simple_dots(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _Prefetch) -> list[Value]:
     prefetch(layout.nbytes)
     starts = [k.constant(vec(I32))] * len(inputs)
-    if layout.kind.zero and not k.isa.takes_signed(layout.kind.bits):
+    if _leaves_zero_point(k, layout.kind):
         starts = [(x + StagedBlock.of(layout.kind.name).sums).load(I32).spread() for x in inputs]
-    group = _group(k, layout, block, k.constant(I64), 0, None)
+    group = _group(k, layout, block, inputs, k.constant(I64), 0)
     if isinstance(layout, UnpackedBlock) and layout.has_split_signs:
         starts = [layout.negative_sizes(block)] * len(inputs)
         group = replace(group, negatives=partial(layout.negatives, k, block))
@@ -247,12 +260,11 @@ def _grouped_dots(k: Kernel, layout: _Layout, block: Value, inputs: list[Value],
         prefetch(layout.nbytes * 2 // kind.groups)
         sums = [dot.value for dot in dots]
         for odd in range(2):
-            scale = layout.scale(block, pair, odd)
-            group = _group(k, layout, block, pair * (kind.group_values // 16), odd * kind.group_values // 4, scale)
+            group = _group(k, layout, block, inputs, pair, odd)
             sums = k.isa.add_group(sums, group, [x + (pair * 2 + odd) * kind.group_values for x in inputs])
         for dot, new in zip(dots, sums, strict=True):
             dot.value = new
-    if k.isa.takes_signed(layout.kind.bits) or not kind.zero:
+    if not _leaves_zero_point(k, kind):
         return [dot.value for dot in dots]
     excess = _weighted_sums(k, layout, layout.scale_pair, block, inputs)
     return [dot.value - extra * kind.zero for dot, extra in zip(dots, excess, strict=True)]
