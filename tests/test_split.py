@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from gguf_loader.model_file import ModelFile
+from runtime.backends.batch_table import LIVE_ROWS
 from runtime.execution.loaded_stage import LoadedStage
+from runtime.models.model import Taps
 from tests import tiny
-from tests.backends import make_backend
+from tests.backends import make_backend, same_bits
 from tests.runs import PENALIZED, WatchedEngine, all_logits, drafted, generate, random_prompt
 
 SCRIPT = [(3, 3), (5, 2), (0, 0), (15, 9), (1, 0), (2, 2)]
@@ -32,6 +34,24 @@ def test_every_cut_gives_the_unsplit_run_with_drafts_and_graphs(model, name, cut
         engine = WatchedEngine(model, backend, cache="q8_0", cuts=cuts, chunk=chunk)
         stats = drafted(engine, prompt, PENALIZED, plain, SCRIPT).finished.stats
         assert (stats.graph_captures, stats.graph_replays) == (2 * (len(cuts) + 1), stats.steps)
+
+
+@pytest.mark.parametrize(
+    ("layout", "last_rows"), [({}, 1), ({"cuts": [3]}, 40), ({"taps": Taps((3,))}, 40)], ids=["whole", "cut", "tapped"]
+)
+def test_the_last_feed_forward_layer_skips_the_rows_that_nothing_reads(model, layout, last_rows, monkeypatch):
+    backend, prompt, rows = make_backend("cpu"), random_prompt(40), {}
+    every_row = all_logits(WatchedEngine(model, backend, cuts=[3]), prompt)
+    engine, linear = WatchedEngine(model, backend, graphs=False, **layout), backend.ops.linear
+
+    def counting(batch, source, targets, add=False):
+        rows.update({weight.name: int(batch.table[LIVE_ROWS]) for weight, _ in targets})
+        linear(batch, source, targets, add)
+
+    monkeypatch.setattr(backend.ops, "linear", counting)
+    engine.feed(0, prompt, 1)
+    assert [rows[f"blk.{layer}.ffn_down.weight"] for layer in range(3)] == [40, 40, last_rows]
+    assert same_bits(engine.seen[39], every_row[39])
 
 
 @pytest.mark.parametrize("card", ["cuda-interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -48,7 +48,7 @@ class LoadedStage:
         self.programs: dict[BatchShape, Program] = {}
         self._tables = loader.tables
         self._lookups = loader.lookups
-        layers = [part for unit in units for part in model.parts(loader, unit)]
+        layers = model.parts(loader, units)
         self._parts = [*loader.rope_layers(), *layers]
         if model.layers in units:
             logits = model.architecture.logits(loader.short())

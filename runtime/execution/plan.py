@@ -35,7 +35,7 @@ class ModelPlan:
         """Of each stage on the device, and of each stage whose experts it hosts."""
         found = []
         for stage in self.stages:
-            units = self.model.units[stage.units.start : stage.units.stop]
+            units = self.model.units_of(stage.units)
             if stage.device == device:
                 found.append(Requirements.of(needs for unit in units for needs in unit.at_home(stage.hosted)))
             if stage.host == device:

@@ -64,6 +64,10 @@ class Architecture(ABC):
     def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:
         """`mask` replaces the layer's own."""
 
+    def last_block(self, loader: Loader) -> tuple[list[PlacedLayer], list[Layer]]:
+        """The last block as two lists: what every row needs, and what only the scored rows need, in short buffers."""
+        return self.block(loader, self.shape.layers - 1), []
+
     @abstractmethod
     def context(self, loader: Loader, index: int, source: Source | None = None) -> list[Layer]:
         """Only what fills the block's cache: from the residual, or straight from `source`."""

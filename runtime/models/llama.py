@@ -21,11 +21,16 @@ class Llama(Architecture):
     options: ClassVar[dict[str, Any]] = {}
     second_norm = "ffn_norm"
     window_period = 0  # Without a pattern in the file, every so many layers one is global. With 0, none is.
+    has_llamas_block = True  # a mixer and then a feed-forward layer, each added straight to the residual
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
         self.file = file
         self.attention = AttentionKind(self.shape, Rope.read(file, self.shape), **self.options)
+
+    @property
+    def _has_experts(self) -> bool:
+        return bool(self.file.value(f"{self.file.architecture}.expert_count", int, 0))
 
     def window(self, index: int) -> int:
         """0 for a global layer."""
@@ -55,6 +60,15 @@ class Llama(Architecture):
         mixer = self.mixer(loader, index, self.normed(loader, "attn_norm", self.residual(loader)), mask)
         return [mixer, *self.feed_forward(loader, index)]
 
+    def last_block(self, loader: Loader) -> tuple[list[PlacedLayer], list[Layer]]:
+        """Experts run on every row, since they may be on another device."""
+        if self._has_experts or not self.has_llamas_block:
+            return super().last_block(loader)
+        index = self.shape.layers - 1
+        loader = loader.under(f"blk.{index}.")
+        mixer = self.mixer(loader, index, self.normed(loader, "attn_norm", self.residual(loader)), None)
+        return [mixer], self.dense(loader.short())
+
     def context(self, loader: Loader, index: int, source: Source | None = None) -> list[Layer]:
         loader = loader.under(f"blk.{index}.")
         source = source or self.normed(loader, "attn_norm", self.residual(loader))
@@ -68,11 +82,11 @@ class Llama(Architecture):
         return self.normed(loader, self.second_norm, self.residual(loader))
 
     def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
-        if self.file.value(f"{self.file.architecture}.expert_count", int, 0):
+        if self._has_experts:
             return self.mixture(loader, index, Mixture.read(self.file), RoutingRule(), [])
-        return self.dense(loader)
+        return [*self.dense(loader)]
 
-    def dense(self, loader: Loader) -> list[PlacedLayer]:
+    def dense(self, loader: Loader) -> list[Layer]:
         sizes = self.shape.width, size(self.file, "feed_forward_length")
         targets, down = gated_mlp(loader, "", sizes, self.residual(loader))
         return [Linear(self.second_source(loader), targets), down]

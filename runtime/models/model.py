@@ -21,7 +21,7 @@ from runtime.models.gpt_oss import GptOss
 from runtime.models.layers.basic import OnSomeRows
 from runtime.models.lfm2 import Lfm2
 from runtime.models.llama import Llama, Mistral3, SmolLm3
-from runtime.models.loading import BatchKind, Loader, PlacedLayer
+from runtime.models.loading import BatchKind, Layer, Loader, PlacedLayer
 from runtime.models.muse_glimmer import MuseGlimmer
 from runtime.models.nemotron import NemotronH
 from runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Moe
@@ -124,7 +124,9 @@ class Model:
 
     @cached_property
     def units(self) -> list[Unit]:
-        return [DryRunLoader.of(self.file, partial(self.parts, unit=unit)) for unit in range(self.layers + 1)]
+        """What each unit needs as a stage of its own."""
+        stages = (range(unit, unit + 1) for unit in range(self.layers + 1))
+        return [DryRunLoader.of(self.file, partial(self.parts, stage=stage)) for stage in stages]
 
     @property
     def all_units(self) -> range:
@@ -144,22 +146,53 @@ class Model:
         taps = [self.taps.buffer(loader, self.architecture)] if tapped else []
         return [self.architecture.residual(loader), *self.architecture.carried(loader), *taps]
 
-    def parts(self, loader: Loader, unit: int) -> list[PlacedLayer]:
-        """The embedding goes with the first layer."""
+    def units_of(self, stage: range) -> list[Unit]:
+        """What each unit needs as a part of this stage."""
+        units = self.units[stage.start : stage.stop]
+        if self._skips_unscored_rows(stage):
+            units[-2] = self._last_layer_beside_head
+        return units
+
+    def parts(self, loader: Loader, stage: range) -> list[PlacedLayer]:
+        """The layers of a stage, which is a run of units."""
+        parts: list[PlacedLayer] = []
+        on_scored_rows: list[Layer] = []
+        for unit in stage:
+            parts += self._before(loader, unit)
+            if unit == self.layers:
+                parts.append(self._head(loader, on_scored_rows))
+            elif unit == self.layers - 1 and self._skips_unscored_rows(stage):
+                on_every_row, on_scored_rows = self.architecture.last_block(loader)
+                parts += on_every_row
+            else:
+                parts += self.architecture.block(loader, unit)
+        return parts
+
+    def _skips_unscored_rows(self, stage: range) -> bool:
+        """Whether the last layer's output goes only to a head in the same stage, which reads only the scored rows."""
+        return self.layers - 1 in stage and self.layers in stage and self.layers not in self.taps.units
+
+    @cached_property
+    def _last_layer_beside_head(self) -> Unit:
+        def ask(loader: Loader) -> None:
+            self._before(loader, self.layers - 1)
+            self.architecture.last_block(loader)
+
+        return DryRunLoader.of(self.file, ask)
+
+    def _before(self, loader: Loader, unit: int) -> list[Layer]:
+        """The embedding, which goes with the first unit, and the taps of a unit's input."""
         architecture, (residual, *_) = self.architecture, self.carried(loader, unit)
-        parts: list[PlacedLayer] = [] if unit else [*architecture.embedding(loader)]
+        parts = [] if unit else architecture.embedding(loader)
         for slot in (slot for slot, tapped in enumerate(self.taps.units) if tapped == unit):
             layers, x = architecture.mean(loader) if self.taps.averaged else ([], residual)
             parts += [*layers, _Tap(x, self.taps.buffer(loader, architecture), slot)]
-        if unit < self.layers:
-            return parts + architecture.block(loader, unit)
-        short = loader.short()
-        return [
-            *parts,
-            OnSomeRows(
-                loader.batch(BatchKind.SCORED), residual, architecture.residual(short), architecture.head(short)
-            ),
-        ]
+        return parts
+
+    def _head(self, loader: Loader, first_layers: list[Layer]) -> Layer:
+        architecture, short = self.architecture, loader.short()
+        residuals = architecture.residual(loader), architecture.residual(short)
+        return OnSomeRows(loader.batch(BatchKind.SCORED), *residuals, first_layers + architecture.head(short))
 
 
 def architecture_of(file: ModelFile) -> type[Architecture]:
