@@ -89,6 +89,34 @@ def test_a_run_shows_its_prompt_and_its_redirected_reply_and_leaves_no_trace(mod
     assert not re.search(r"reading the|% accepted|compiling", "\n".join(terminal.lines()))
 
 
+ENDLESS = """
+import itertools, time
+from cli.prepared import Prepared
+from runtime.generation.events import *
+def events(*_):
+    for n in itertools.count():
+        time.sleep(0.01)
+        yield {event}
+Prepared.events = events
+"""
+
+
+@pytest.mark.parametrize(
+    ("event", "start"),
+    [("PromptProgress(n, 10**5)", "reading the prompt: "), ("Token(987 * 10**27 + n, 9, 'a')", "987,000")],
+    ids=["prompt", "reply"],
+)
+def test_a_runs_bars_follow_a_resize_both_ways(model, tmp_path, event, start):
+    """The count of tokens is huge, so that its line is too long for the narrow terminal."""
+    before = EAGER + ENDLESS.format(event=event)
+    with open(tmp_path / "out", "wb") as out, Terminal("run", *model, "hi", before=before, stdout=out) as terminal:
+        for columns in (120, 40, 120):
+            terminal.resize(columns)
+            # Bars that were drawn before the resize may still be on their way.
+            widths = (len(bars_in(start.encode() + terminal.until(start), "")[0]) for _ in range(100))
+            assert any(width in (range(41, 121) if columns == 120 else range(30, 41)) for width in widths)
+
+
 @COLUMNS
 def test_a_batch_shows_its_speed_and_its_time_left_and_notes_have_their_own_lines(model, tmp_path, columns):
     items = [{"id": n, "prompt": "a", **({"extra": 1} if n > 2 else {})} for n in range(3000)]
