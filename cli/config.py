@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from platformdirs import user_config_path
 
-from cli.flags import flag
+from cli.flag_fields import flag
 from cli.given_flags import Given, Source
 from cli.other_flags import OFF, ON
 from cli.text_files import read_text

@@ -1,40 +1,17 @@
 """The flags, in groups that commands share. Spellings, defaults and environment variables are llama.cpp's."""
 
 import re
-from dataclasses import Field, dataclass, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Literal
 
 import typer
 
+from cli.flag_fields import flag, spellings
 from cli.messages import note
 from runtime.backends.cache_types import CACHE_TYPES, MAX_TAIL
 from runtime.models.shape import MAX_CONTEXT
 from runtime.options import MAX_LOGPROBS
-
-# A flag's first spelling: its environment variable, without LLAMA_ARG_.
-VARIABLES = {"--reasoning-preserve": "REASONING_PRESERVE"}
-
-
-def flag(spellings: str, help: str, env: str | None = None, value: str = "N", **limits: Any) -> Any:
-    if env:
-        VARIABLES[spellings.split()[0]] = env
-    return typer.Option(*spellings.split(), help=help, metavar=value, **limits)
-
-
-def spellings(field: Field[Any]) -> list[str]:
-    option = get_args(field.type)[1]
-    return [option.default, *option.param_decls]
-
-
-def changed_flags(*groups: Any) -> dict[str, Any]:
-    """The values that are not the defaults, by their spelling. A switch that is given has the value True."""
-    values = ((field, getattr(group, field.name)) for group in groups for field in fields(group))
-    return {
-        spellings(field)[0].rpartition("/")[2]: True if isinstance(value, bool) else value
-        for field, value in values
-        if value not in (field.default, [])
-    }
 
 
 def _model_names(incomplete: str) -> list[str]:

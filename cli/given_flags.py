@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from cli.flags import VARIABLES
+from cli.flag_fields import VARIABLES
 from cli.other_flags import AUTO, OFF, ON, OTHER_FLAGS
 
 Source = Literal["flag", "chat", "environment", "preset", "config"]  # each beats those after it

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from cli import plan_report
 from cli.chat.command import CHAT_FLAGS
 from cli.config import ConfigFlags
+from cli.flag_fields import flag
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -20,7 +21,6 @@ from cli.flags import (
     SamplingFlags,
     SlotFlags,
     StopFlags,
-    flag,
 )
 from cli.keeping_flags import RUN_SNAPSHOTS, TURN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
 from cli.load_flags import COMMAND_LINE, EngineFlags, load_options

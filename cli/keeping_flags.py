@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from cli.flags import flag
+from cli.flag_fields import flag
 from cli.messages import note
 from runtime.runs.job import PromptCache
 

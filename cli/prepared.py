@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,6 +13,7 @@ from cli import plan_report
 from cli.flags import DeviceFlags
 from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import note, say
+from cli.process import on_ctrl_c
 from runtime.backends.sizes import MAX_SLOTS
 from runtime.errors import RunFailure
 from runtime.execution.devices import share_of_host, this_machine
@@ -98,11 +98,8 @@ class Prepared(PreparedModel):
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        before = signal.signal(signal.SIGINT, lambda *_: self.runner.interrupt())
-        try:
+        with on_ctrl_c(self.runner.interrupt):
             yield
-        finally:
-            signal.signal(signal.SIGINT, before)
 
     def _announce(self, opened: Opened) -> None:
         plan = self.setup.plan

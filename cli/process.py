@@ -4,6 +4,8 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -47,14 +49,24 @@ def end_on_signals() -> None:
         _is_ending = True
         if _ignores_termination:
             return
-        on_ctrl_c = signal.getsignal(signal.SIGINT)
-        if not callable(on_ctrl_c):
+        handler = signal.getsignal(signal.SIGINT)
+        if not callable(handler):
             raise KeyboardInterrupt
-        on_ctrl_c(signal.SIGINT, frame)
+        handler(signal.SIGINT, frame)
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, interrupt)
+
+
+@contextmanager
+def on_ctrl_c(handler: Callable[[], object]) -> Iterator[None]:
+    """Within this block, Ctrl-C calls `handler` instead of raising KeyboardInterrupt."""
+    before = signal.signal(signal.SIGINT, lambda *_: handler())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def ignore_termination() -> None:

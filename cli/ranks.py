@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cli import process
-from cli.flags import flag
+from cli.flag_fields import flag
 from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import note
 from gguf_loader.errors import BadInput

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from cli.app import command_group
-from cli.flags import VARIABLES
+from cli.flag_fields import VARIABLES
 from cli.help_page import title_of
 from cli.other_flags import OTHER_FLAGS, OtherFlag
 from cli.serve.other_flags import SERVER_FLAGS

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from cli.config import ConfigFlags
-from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, OutputFlags, flag
+from cli.flag_fields import flag
+from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, OutputFlags
 from cli.keeping_flags import RUN_SNAPSHOTS, RecoveryFlags
 from cli.load_flags import EngineFlags
 from cli.messages import note, say

@@ -12,7 +12,8 @@ from typing import Any
 from platformdirs import user_state_path
 
 from cli.cache_flags import cache_choice
-from cli.flags import ModelFlags, changed_flags, spellings
+from cli.flag_fields import changed_flags, spellings
+from cli.flags import ModelFlags
 from cli.load_flags import EngineFlags, adapters, rope_options
 from cli.messages import note
 from cli.prepared import Prepared

@@ -20,6 +20,7 @@ from cli.batch.progress import BatchProgress
 from cli.batch.samples import Defaults
 from cli.batch.work import Work
 from cli.config import ConfigFlags
+from cli.flag_fields import flag
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -30,7 +31,6 @@ from cli.flags import (
     SamplingFlags,
     SlotFlags,
     StopFlags,
-    flag,
 )
 from cli.json_options import sample_count
 from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags

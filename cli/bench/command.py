@@ -13,6 +13,7 @@ from cli.bench.peer import find_peer
 from cli.bench.prompts import PROMPTS
 from cli.bench.report import as_text, plot
 from cli.config import ConfigFlags
+from cli.flag_fields import flag
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -22,7 +23,6 @@ from cli.flags import (
     PromptFlags,
     SamplingFlags,
     StopFlags,
-    flag,
 )
 from cli.keeping_flags import RecoveryFlags
 from cli.load_flags import EngineFlags

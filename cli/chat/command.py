@@ -16,6 +16,7 @@ from cli.chat.history import last_chat, new_chat_path, read_chat, state_path
 from cli.chat.keeper import Keeper
 from cli.chat.talk import Settings, Talk
 from cli.config import ConfigFlags
+from cli.flag_fields import flag
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -27,7 +28,6 @@ from cli.flags import (
     PromptFlags,
     SamplingFlags,
     StopFlags,
-    flag,
 )
 from cli.keeping_flags import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
 from cli.load_flags import EngineFlags

@@ -16,7 +16,7 @@ from cli.attachments import read_attachments
 from cli.chat import desktop
 from cli.chat.history import write_chat
 from cli.chat.talk import Talk
-from cli.flags import spellings
+from cli.flag_fields import spellings
 from cli.load_flags import COMMAND_LINE, draft_options
 from cli.messages import say
 from cli.request import with_seed

@@ -7,7 +7,8 @@ from typing import Any
 
 from cli.chat.history import new_chat_path, state_path, write_chat
 from cli.chat.talk import Talk
-from cli.flags import PromptFlags, changed_flags
+from cli.flag_fields import changed_flags
+from cli.flags import PromptFlags
 from cli.messages import note, note_once
 from cli.saving import recorded_flags
 from gguf_loader.errors import BadInput

@@ -18,6 +18,7 @@ from cli.doctor.findings import Findings
 from cli.doctor.machine import check_machine, describe_devices, versions
 from cli.doctor.report import as_text
 from cli.doctor.trials import Trial
+from cli.flag_fields import changed_flags, flag
 from cli.flags import (
     DeviceFlags,
     DraftFlags,
@@ -28,8 +29,6 @@ from cli.flags import (
     PromptFlags,
     SamplingFlags,
     StopFlags,
-    changed_flags,
-    flag,
 )
 from cli.keeping_flags import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
 from cli.load_flags import EngineFlags

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from cli.flags import flag
+from cli.flag_fields import flag
 from cli.help_page import write_examples
 from cli.messages import BAD_INPUT, defused, note, say, write
 from cli.parsing import with_flag_groups

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from cli.flags import DraftFlags, SlotFlags, flag
+from cli.flag_fields import flag
+from cli.flags import DraftFlags, SlotFlags
 from cli.load_flags import EngineFlags
 from cli.messages import note
 from cli.text_files import as_json, read_text

@@ -72,7 +72,7 @@ class Driver:
         for _ in range(count):
             self._start(_REPLACEMENTS)
 
-    def interrupt(self, *_: object) -> None:
+    def interrupt(self) -> None:
         """The handler of Ctrl-C. The exception can get lost inside Ray, so the next wait raises it again."""
         self._is_interrupted = True
         raise KeyboardInterrupt

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Annotated
 
-from cli.flags import flag
+from cli.flag_fields import flag
 from cli.messages import note
 from gguf_loader.errors import BadInput
 

@@ -1,6 +1,5 @@
 """From the flags to a driver whose replicas are starting."""
 
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,6 +11,7 @@ from cli.batch.cluster.replica import Assignment
 from cli.batch.cluster.sizing import replica_size
 from cli.flags import DeviceFlags
 from cli.messages import note
+from cli.process import on_ctrl_c
 from gguf_loader.errors import BadInput
 
 if TYPE_CHECKING:
@@ -46,8 +46,5 @@ def started(flags: RayFlags, assignment: Assignment, most_replicas: int | None) 
             on_cpu = assignment.flags._replace(devices=replace(devices, backend="cpu"))
             assignment = replace(assignment, flags=on_cpu)
         driver = Driver(assignment, size, count, waits_for_nodes)
-        before = signal.signal(signal.SIGINT, driver.interrupt)
-        try:
+        with on_ctrl_c(driver.interrupt):
             yield driver
-        finally:
-            signal.signal(signal.SIGINT, before)
