@@ -42,18 +42,20 @@ REAL_FAMILIES = {"gemma-4-26b-a4b": {"interval": 2}, "gpt-oss-20b": {}, "glm-4.7
 MAIN_TYPES = "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4"
 
 
-def disassembled(kernel):
-    """Newer Tritons compile for sm_70, but cannot disassemble it."""
+def compiled_kernels(card):
+    """Each with its options and its machine code."""
+    kernels, options = zip(*card.kernels.values(), strict=True)
+    architecture = re.search(r"\.target sm_(\w+)", kernels[0].asm["ptx"])[1]
     try:
-        return machine_code.parse(machine_code.dump(kernel.asm["cubin"], "-sass"))
+        codes = machine_code.disassemble([kernel.asm["cubin"] for kernel in kernels], architecture)
     except subprocess.CalledProcessError:
-        assert kernel.metadata.target.arch == 70
-        return []
+        assert card.capability == 70  # Newer Tritons compile for it, but cannot disassemble it.
+        codes = [[]] * len(kernels)
+    return zip(kernels, options, codes, strict=True)
 
 
 def resources(kernel, code):
-    usage = machine_code.dump(kernel.asm["cubin"], "-res-usage")
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    registers, stack = machine_code.registers_and_stack(kernel.asm["cubin"])
     loops = machine_code.product_loops(code)
     # Tensor cores add up a dot product in an order that depends on the instruction, and on the operands' `kWidth`.
     dots = re.findall(r"tt\.dot .*?opIdx = 0, parent = #\w+(?:, kWidth = (\d+))?", kernel.asm["ttgir"])
@@ -98,9 +100,9 @@ def product_lines(card, type_name):
         )
         experts = Experts(weight(8, 512, 2048), weight(8, 512, 2048), weight(8, 2048, 512))
         backend.ops.experts(batch, Normed(x, backend.zeros(2048), 0.1), routing, experts, x, True)
-    for kernel, options in card.kernels.values():
+    for kernel, options, code in compiled_kernels(card):
         if kernel.name.startswith("matmul"):
-            code, kind = disassembled(kernel), options.get("FORMAT") or options["FORMATS"].each[0]
+            kind = options.get("FORMAT") or options["FORMATS"].each[0]
             loops = [loop_counts(x, kernel.metadata.num_warps, kind.step) for x in machine_code.product_loops(code)]
             # Without tensor cores a decoding step has two loops: for one token, and for four.
             loops.sort(key=lambda loop: loop["per_weight"])
@@ -149,11 +151,11 @@ def kernel_lines(card, folder, every_type, reference_line, families):
     head = sidecars.write_block_drafter(folder / "d.gguf", own, [1], types=("F16",), reduced=64)
     file, host = tiny.model(folder, "deepseek4", ("F16",), **sizes), CudaBackend(card)
     with_head(file, head, CudaBackend(card), chunk=32, host=host)
-    for kernel, options in card.kernels.values():
+    for kernel, options, code in compiled_kernels(card):
         constants = {name: repr(value) for name, value in options.items() if name.isupper()}
         formats = options["FORMATS"].each if "FORMATS" in options else filter(None, [options.get("FORMAT")])
         types = [{"name": kind.name, "step": kind.step, "tensor_cores": kind.tensor_cores} for kind in formats]
-        yield {"part": "kernels"} | resources(kernel, disassembled(kernel)) | {"types": types, "constants": constants}
+        yield {"part": "kernels"} | resources(kernel, code) | {"types": types, "constants": constants}
 
 
 def model_lines(capability):

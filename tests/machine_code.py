@@ -1,10 +1,13 @@
 """Reads the SASS of a compiled kernel: its loops, its loads, and two kinds of race."""
 
+import io
+import itertools
 import re
 import subprocess
 import tempfile
 from typing import NamedTuple
 
+_INSTRUCTION_BYTES = 16
 _GLOBAL_ACCESSES = "LDG", "LDGSTS", "STG", "ATOMG", "RED", "REDG", "ATOM", "LD", "ST"
 
 
@@ -23,18 +26,37 @@ class Instruction(NamedTuple):
         return int(self.operands[-1], 16) if self.name == "BRA" else None
 
 
-def dump(cubin, flag):
+def _run_on(data, tool, *flags):
     import triton
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        command = [getattr(triton.knobs.nvidia, tool).path, *flags, file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def registers_and_stack(cubin):
+    return map(int, re.search(r"REG:(\d+) STACK:(\d+)", _run_on(cubin, "cuobjdump", "-res-usage")).groups())
+
+
+def disassemble(cubins, architecture):
+    """The instructions of each kernel. nvdisasm takes half a second to start, so it gets all their code at once."""
+    from elftools.elf.elffile import ELFFile
+
+    texts = []
+    for cubin in cubins:
+        (text,) = (each for each in ELFFile(io.BytesIO(cubin)).iter_sections() if each.name.startswith(".text"))
+        texts.append(text.data())
+    code = parse(_run_on(b"".join(texts), "nvdisasm", "--binary", f"SM{architecture}", "--no-dataflow"))
+    bounds = [0, *itertools.accumulate(len(text) // _INSTRUCTION_BYTES for text in texts)]
+    assert len(code) == bounds[-1], "some instructions were not disassembled"
+    return [code[start:end] for start, end in itertools.pairwise(bounds)]
+
+
 def parse(listing):
-    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z][\w.]*)([^;]*);", listing)
+    """On sm_120, scheduling notes that start with & or ? may follow the operands."""
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z][\w.]*)([^;&?]*)[^;]*;", listing)
     return [
         Instruction(int(address, 16), bool(condition), opcode, re.findall(r"[^,\s]+", operands))
         for address, condition, opcode, operands in found

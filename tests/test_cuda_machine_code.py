@@ -179,6 +179,11 @@ def test_the_check_of_dependent_launches_sees_a_load_that_a_branch_lets_past_the
     assert machine_code.accesses_before_the_wait(listing("@P0 BRA 0x20", "ACQBULK", "LDG.E R0, [R2]", "EXIT")) == 1
 
 
+def test_scheduling_notes_are_not_read_as_operands():
+    (branch,) = listing("@P0 BRA 0x20 &req={1,0} ?trans5")
+    assert (branch.operands, branch.target) == (["0x20"], 0x20)
+
+
 @pytest.mark.parametrize(("pending", "writes"), [(0, 0), (1, 1)])
 def test_the_check_of_operands_knows_how_many_products_a_wait_leaves_pending(pending, writes):
     product = "HGMMA.64x16x16.F32 R24, R56, gdesc[UR4], R24, gsb0"
