@@ -1,5 +1,6 @@
 """Makes Triton's interpreter stricter about memory, and closer to a card where the two differ."""
 
+import dataclasses
 import functools
 import types
 
@@ -68,6 +69,10 @@ def patch_interpreter():
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch_with_index
+
+    # A third of the interpreter's time would go to looking for integer overflows, which it reports only in debug mode.
+    shared = interpreter.interpreter_builder
+    shared.options = dataclasses.replace(shared.options, sanitize_overflow=False)
     return allowed
 
 
