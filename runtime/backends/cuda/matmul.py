@@ -74,7 +74,7 @@ def multiply_segment(
     read too, so the staged input is padded to whole batches.
     """
     first_tile = panel.to(tl.int64) * tl.cdiv(columns, F.step)
-    sums = (tl.zeros((PANEL, inputs.shape[0]), tl.float32),) * BATCHES
+    sums: tl.tuple = (tl.zeros((PANEL, inputs.shape[0]), tl.float32),) * BATCHES
     for step in range(start // F.step, tl.cdiv(tl.minimum(start + length, columns), F.step)):
         weights = unpack(planes, codebook, first_tile + step, inputs.dtype.element_ty, F)
         column = step * F.step + tl.arange(0, F.step)
@@ -323,7 +323,7 @@ def matmul_prefill(
         planes, length = select_planes(index, matrices.planes), select(index, matrices.segment_columns)
         token = first_token + tl.arange(0, TOKENS)
         inputs = matrices.x.numbers + _input_rows(token, panel, select(index, matrices.rows), GROUPS) * X_STRIDE
-        totals = (tl.zeros((PANEL, TOKENS), tl.float32),) * BATCHES
+        totals: tl.tuple = (tl.zeros((PANEL, TOKENS), tl.float32),) * BATCHES
         for start in range(0, columns, length):
             sums = multiply_segment(
                 planes, matrices.codebook, panel, inputs, start, length, columns, FORMAT, BATCHES, GROUPS * X_STRIDE
