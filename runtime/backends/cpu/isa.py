@@ -44,6 +44,7 @@ class Isa:
     # Whether byte codes are multiplied faster as sizes and signs. A negative code's size then meets the input's
     # complement, which is one less than its negative. So the caller must add those sizes to the sum.
     splits_signs = False
+    prefetches_inputs = False  # of a prefill's next pass. It gains 4% with AVX2, and has not been timed elsewhere.
 
     def takes_signed(self, bits: int) -> bool:
         return bits >= self.signed_from
@@ -146,6 +147,7 @@ class Avx2(_X86):
     signed_from = 8
     tokens = 4
     splits_signs = True
+    prefetches_inputs = True
 
     def uses_half_sums(self, kind: BlockType) -> bool:
         return gains_from_half_sums(kind)

@@ -1,7 +1,7 @@
 """The matrix product. Each output adds its blocks from first to last in one lane, whatever the rows and the threads."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, BlockType
@@ -13,15 +13,28 @@ from runtime.backends.cpu.kernel import Kernel, Matrix
 from runtime.backends.cpu.layout import ROWS_PER_TILE, StagedBlock
 from runtime.backends.cpu.maths import load_floats
 from runtime.backends.cpu.panels import PanelBlock, float_column
+from runtime.backends.cpu.prefetch import WeightPrefetcher, prefetch_inputs
 from runtime.backends.cpu.unpacked import UnpackedBlock
 
 _PREFETCH_BYTES = 3072
 _PASSES_WORTH_UNPACKING = 3
 _UNPACKED_BYTES = 19 << 10  # at a time, which leaves room for their inputs in the first-level cache
 
-_Prefetch = Callable[[int], None]  # is told how many bytes of the panel are about to be read
+# It is called before each part of each block: with the block's index, the part's index, and the number of parts.
+_Prefetch = Callable[[Value, Value, int], None]
+_PartPrefetch = Callable[[Value, int], None]  # the same, within one block
 _Layout = PanelBlock | UnpackedBlock
-_Place = Callable[[Value, int], Value]  # from a batch's first row and a row within the batch to an address
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The rows of activations that a tile multiplies."""
+
+    first: Value
+    end: Value
+    input: Callable[[Value, int], Value]  # from a pass's first row, and a row within that pass, to its staged values
+    output: Callable[[Value], Value]  # from a row to the address of its results
+    write: Callable[[Value, Value, Value], None]  # takes a row, a byte offset within its results, and 16 totals
 
 
 def matmul(k: Kernel, type_name: str) -> None:
@@ -43,8 +56,8 @@ def matmul(k: Kernel, type_name: str) -> None:
         return staged[row // k.isa.tokens] + token * block_bytes
 
     own_panels = first_panel, (first_panel + panels_per_tile).at_most(panel_count)
-    rows = first_row, (first_row + ROWS_PER_TILE).at_most(live)
-    _multiply(k, type_name, panels, own_panels, columns, rows, inputs, write)
+    rows = _Rows(first_row, (first_row + ROWS_PER_TILE).at_most(live), inputs, lambda row: out[row], write)
+    _multiply(k, type_name, panels, own_panels, columns, rows)
 
 
 def matmul_stacked(k: Kernel, type_name: str) -> None:
@@ -71,54 +84,30 @@ def matmul_stacked(k: Kernel, type_name: str) -> None:
 
     matrix = Matrix(panels[index * panel_count], panels.row_bytes)
     own_panels = first_panel, (first_panel + panels_per_tile).at_most(panel_count)
-    _multiply(k, type_name, matrix, own_panels, columns, (start, end), inputs, write)
+    rows = _Rows(start, end, inputs, lambda slot: out[pair(slot)], write)
+    _multiply(k, type_name, matrix, own_panels, columns, rows)
 
 
 def _multiply(
-    k: Kernel,
-    type_name: str,
-    panels: Matrix,
-    own_panels: tuple[Value, Value],
-    columns: Value,
-    rows: tuple[Value, Value],
-    inputs: _Place,
-    write: Callable[[Value, Value, Value], None],
+    k: Kernel, type_name: str, panels: Matrix, own_panels: tuple[Value, Value], columns: Value, rows: _Rows
 ) -> None:
-    (first_row, end_row), pass_rows = rows, k.isa.tokens
+    pass_rows, count = k.isa.tokens, rows.end - rows.first
     # With several passes over a panel, the next one is fetched at a pace that keeps memory busy during all of them.
-    passes = (end_row - first_row).ceil_div(pass_rows)
+    passes = count.ceil_div(pass_rows)
     lead = (passes > 1).choose(panels.row_bytes, 0) + _PREFETCH_BYTES
     product = _quantized_product if type_name in BLOCK_TYPES else _float_product
     with k.loop(*own_panels) as panel:
-        ahead = _Prefetcher(k, panels[panel] + lead, passes)
-        rest = Variable(first_row)
+        ahead, offset = WeightPrefetcher(k, panels[panel] + lead, passes), panel * (4 * LANES)
+        rest = Variable(rows.first)
         if type_name in BLOCK_TYPES and _gains_from_unpacking(k, type_name):
-            with k.when(end_row - first_row >= _PASSES_WORTH_UNPACKING * pass_rows):
-                rest.value = end_row - (end_row - first_row) % pass_rows
-                totals = _unpacked_product(k, type_name, panels[panel], (first_row, rest.value), inputs, columns, ahead)
-                with k.loop(first_row, rest.value) as row:
-                    write(row, panel * (4 * LANES), totals[row - first_row].load(vec(F32)))
-        with k.loop(rest.value, end_row, pass_rows) as row:
-            for tokens in k.cases((end_row - row).at_most(pass_rows), pass_rows):
-                starts = [inputs(row, token) for token in range(tokens)]
+            with k.when(count >= _PASSES_WORTH_UNPACKING * pass_rows):
+                rest.value = rows.end - count % pass_rows
+                _multiply_unpacked(k, type_name, panels[panel], columns, replace(rows, end=rest.value), offset, ahead)
+        with k.loop(rest.value, rows.end, pass_rows) as row:
+            for tokens in k.cases((rows.end - row).at_most(pass_rows), pass_rows):
+                starts = [rows.input(row, token) for token in range(tokens)]
                 for token, total in enumerate(product(k, type_name, panels[panel], starts, columns, ahead)):
-                    write(row + token, panel * (4 * LANES), total)
-
-
-class _Prefetcher:
-    def __init__(self, k: Kernel, start: Value, passes: Value) -> None:
-        self._k, self._address, self._pace = k, Variable(start), k.constant(start.type, 1024) // passes
-
-    def keep_up(self, bytes_read: int) -> None:
-        self._k.prefetch(self._address.value, bytes_read)
-        self._address.value += self._pace * bytes_read >> 10
-
-    def keep_up_exactly(self, bytes_read: Value) -> None:
-        """For a long stretch. It asks for each line only once."""
-        start = self._address.value
-        self._address.value += self._pace * bytes_read >> 10
-        with self._k.loop(start, self._address.value, 64) as line:
-            self._k.prefetch(line, 64)
+                    rows.write(row + token, offset, total)
 
 
 class _StoredTotal:
@@ -137,7 +126,7 @@ class _StoredTotal:
 
 
 def _float_product(
-    k: Kernel, type_name: str, panel: Value, starts: list[Value], columns: Value, ahead: _Prefetcher
+    k: Kernel, type_name: str, panel: Value, starts: list[Value], columns: Value, ahead: WeightPrefetcher
 ) -> list[Value]:
     totals = [k.variable(vec(F32)) for _ in starts]
     block_bytes = StagedBlock.of(type_name).nbytes
@@ -160,40 +149,47 @@ def _gains_from_unpacking(k: Kernel, type_name: str) -> bool:
 
 
 def _quantized_product(
-    k: Kernel, type_name: str, panel: Value, starts: list[Value], columns: Value, ahead: _Prefetcher
+    k: Kernel, type_name: str, panel: Value, starts: list[Value], columns: Value, ahead: WeightPrefetcher
 ) -> list[Value]:
     layout, totals = PanelBlock.of(type_name), [k.variable(vec(F32)) for _ in starts]
-    _add_blocks(k, layout, panel, columns // layout.kind.values, starts, totals, ahead.keep_up)
+
+    def prefetch(block: Value, part: Value, parts: int) -> None:
+        ahead.keep_up(layout.nbytes // parts)
+
+    _add_blocks(k, layout, panel, columns // layout.kind.values, starts, totals, prefetch)
     return [total.value for total in totals]
 
 
-def _unpacked_product(
-    k: Kernel,
-    type_name: str,
-    panel: Value,
-    rows: tuple[Value, Value],
-    inputs: _Place,
-    columns: Value,
-    ahead: _Prefetcher,
-) -> Matrix:
-    """For whole passes of rows. Return their totals, which are in the scratch memory."""
+def _multiply_unpacked(
+    k: Kernel, type_name: str, panel: Value, columns: Value, rows: _Rows, offset: Value, ahead: WeightPrefetcher
+) -> None:
+    """For whole passes of rows. A few blocks are unpacked at a time, and every pass then multiplies them."""
     layout, pass_rows = PanelBlock.of(type_name), k.isa.tokens
-    unpacked = UnpackedBlock.of(layout.kind, k.isa)
-    at_once = _UNPACKED_BYTES // unpacked.nbytes
+    unpacked, input_bytes = UnpackedBlock.of(layout.kind, k.isa), StagedBlock.of(type_name).nbytes
+    blocks, at_once = columns // layout.kind.values, _UNPACKED_BYTES // unpacked.nbytes
     totals, weights = Matrix(k.scratch, k.constant(I64, 4 * LANES)), k.scratch + ROWS_PER_TILE * 4 * LANES
-    with k.loop(0, rows[1] - rows[0]) as row:
+    with k.loop(0, rows.end - rows.first) as row:
         totals[row].store(k.constant(vec(F32)))
-    with k.loop(0, columns // layout.kind.values, at_once) as first:
-        count = (columns // layout.kind.values - first).at_most(at_once)
+    with k.loop(0, blocks, at_once) as first:
+        count, is_last = (blocks - first).at_most(at_once), first + at_once >= blocks
         with k.loop(0, count) as index:
             unpacked.fill(k, weights + index * unpacked.nbytes, layout, panel + (first + index) * layout.nbytes)
-        with k.loop(*rows, pass_rows) as row:
+
+        def inputs(row: Value) -> list[Value]:
+            return [rows.input(row, token) + first * (pass_rows * input_bytes) for token in range(pass_rows)]
+
+        with k.loop(rows.first, rows.end, pass_rows) as row:
             ahead.keep_up_exactly(count * layout.nbytes)
-            skipped = first * (pass_rows * StagedBlock.of(type_name).nbytes)
-            starts = [inputs(row, token) + skipped for token in range(pass_rows)]
-            own = [_StoredTotal(totals[row - rows[0] + token]) for token in range(pass_rows)]
-            _add_blocks(k, unpacked, weights, count, starts, own, lambda _: None)
-    return totals
+            with k.when(is_last):  # Each row's results lie in a cache line of their own, which is seldom cached.
+                for token in range(pass_rows):
+                    k.prefetch(rows.output(row + token) + offset, 4 * LANES)
+            next_row = (row + pass_rows < rows.end).choose(row + pass_rows, rows.first)
+            prefetch = partial(prefetch_inputs, k, inputs(next_row) if k.isa.prefetches_inputs else [], input_bytes)
+            own = [_StoredTotal(totals[row - rows.first + token]) for token in range(pass_rows)]
+            _add_blocks(k, unpacked, weights, count, inputs(row), own, prefetch)
+            with k.when(is_last):
+                for token, total in enumerate(own):
+                    rows.write(row + token, offset, total.value)
 
 
 def _add_blocks(
@@ -209,7 +205,7 @@ def _add_blocks(
     with k.loop(0, count) as index:
         block = blocks + index * layout.nbytes
         inputs = [start + index * (k.isa.tokens * x_layout.nbytes) for start in starts]
-        dots = (_grouped_dots if kind.scales else _simple_dots)(k, layout, block, inputs, prefetch)
+        dots = (_grouped_dots if kind.scales else _simple_dots)(k, layout, block, inputs, partial(prefetch, index))
         d = layout.load_d(k, block)
         values = [dot.to(F32) * d for dot in dots]
         if kind.dmin:
@@ -241,8 +237,8 @@ def _leaves_zero_point(k: Kernel, kind: BlockType) -> bool:
     return kind.zero > 0 and not k.isa.takes_signed(kind.bits) and not k.isa.uses_half_sums(kind)
 
 
-def _simple_dots(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _Prefetch) -> list[Value]:
-    prefetch(layout.nbytes)
+def _simple_dots(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _PartPrefetch) -> list[Value]:
+    prefetch(k.constant(I64), 1)
     starts = [k.constant(vec(I32))] * len(inputs)
     if _leaves_zero_point(k, layout.kind):
         starts = [(x + StagedBlock.of(layout.kind.name).sums).load(I32).spread() for x in inputs]
@@ -253,11 +249,13 @@ def _simple_dots(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], 
     return k.isa.add_group(starts, group, inputs)
 
 
-def _grouped_dots(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _Prefetch) -> list[Value]:
+def _grouped_dots(
+    k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _PartPrefetch
+) -> list[Value]:
     kind = layout.kind
     dots = [k.variable(vec(I32)) for _ in inputs]
     with k.loop(0, kind.groups // 2) as pair:
-        prefetch(layout.nbytes * 2 // kind.groups)
+        prefetch(pair, kind.groups // 2)
         sums = [dot.value for dot in dots]
         for odd in range(2):
             group = _group(k, layout, block, inputs, pair, odd)
