@@ -96,7 +96,8 @@ def test_the_largest_codes_and_inputs_do_not_saturate(kernels, type_name, tmp_pa
     # AVX2 keeps the first two and the last two values of each quad in 16-bit sums of their own.
     quads = [[1.0, 1, 1, 1], [-1, -1, -1, -1], [0, 0, 0, 0], [1, 1, 0, 0], [0, 0, -1, -1], [1, 1, -1, 0]]
     x = torch.tensor(quads).repeat(2, 64)
-    torch.testing.assert_close(product(backend, weight, x), x @ exact.T, rtol=1e-3, atol=0)
+    for rows in (x[:6], x):  # with 12 rows, AVX2 unpacks the weights first
+        torch.testing.assert_close(product(backend, weight, rows), rows @ exact.T, rtol=1e-3, atol=0)
 
 
 @on_all_kernels(["F32", "Q8_0", "Q4_K"])

@@ -65,7 +65,10 @@ class Architecture(ABC):
         """`mask` replaces the layer's own."""
 
     def last_block(self, loader: Loader) -> tuple[list[PlacedLayer], list[Layer]]:
-        """The last block as two lists: what every row needs, and what only the scored rows need, in short buffers."""
+        """Split the last block into the layers that run on every row, and those that run only on the scored rows.
+
+        The second list must take its buffers from `loader.short()`.
+        """
         return self.block(loader, self.shape.layers - 1), []
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from gguf_loader.model_file import ModelFile
 from runtime.backends.ops import AttentionMask, Normed, Projection, RoutingRule, Source, Temperature
@@ -21,7 +21,6 @@ class Llama(Architecture):
     options: ClassVar[dict[str, Any]] = {}
     second_norm = "ffn_norm"
     window_period = 0  # Without a pattern in the file, every so many layers one is global. With 0, none is.
-    has_llamas_block = True  # a mixer and then a feed-forward layer, each added straight to the residual
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
@@ -61,13 +60,16 @@ class Llama(Architecture):
         return [mixer, *self.feed_forward(loader, index)]
 
     def last_block(self, loader: Loader) -> tuple[list[PlacedLayer], list[Layer]]:
-        """Experts run on every row, since they may be on another device."""
-        if self._has_experts or not self.has_llamas_block:
+        """The mixer runs on every row, to fill its cache. A dense feed-forward layer runs only on the scored rows.
+
+        Experts run on every row, since they may be on another device. So does a block that a subclass wires itself.
+        """
+        if self._has_experts or type(self).block is not Llama.block:
             return super().last_block(loader)
         index = self.shape.layers - 1
         loader = loader.under(f"blk.{index}.")
         mixer = self.mixer(loader, index, self.normed(loader, "attn_norm", self.residual(loader)), None)
-        return [mixer], self.dense(loader.short())
+        return [mixer], cast(list[Layer], self.feed_forward(loader.short(), index))  # only experts are offloaded
 
     def context(self, loader: Loader, index: int, source: Source | None = None) -> list[Layer]:
         loader = loader.under(f"blk.{index}.")
@@ -84,9 +86,9 @@ class Llama(Architecture):
     def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
         if self._has_experts:
             return self.mixture(loader, index, Mixture.read(self.file), RoutingRule(), [])
-        return [*self.dense(loader)]
+        return self.dense(loader)
 
-    def dense(self, loader: Loader) -> list[Layer]:
+    def dense(self, loader: Loader) -> list[PlacedLayer]:
         sizes = self.shape.width, size(self.file, "feed_forward_length")
         targets, down = gated_mlp(loader, "", sizes, self.residual(loader))
         return [Linear(self.second_source(loader), targets), down]

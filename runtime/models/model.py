@@ -147,10 +147,10 @@ class Model:
         return [self.architecture.residual(loader), *self.architecture.carried(loader), *taps]
 
     def units_of(self, stage: range) -> list[Unit]:
-        """What each unit needs as a part of this stage."""
+        """As `units`, for one stage. The last layer may need smaller buffers if the head is in its stage."""
         units = self.units[stage.start : stage.stop]
-        if self._skips_unscored_rows(stage):
-            units[-2] = self._last_layer_beside_head
+        if self._only_head_reads_last_layer(stage):
+            units[-2] = self._last_layer_beside_head  # the head is units[-1]
         return units
 
     def parts(self, loader: Loader, stage: range) -> list[PlacedLayer]:
@@ -158,29 +158,29 @@ class Model:
         parts: list[PlacedLayer] = []
         on_scored_rows: list[Layer] = []
         for unit in stage:
-            parts += self._before(loader, unit)
+            parts += self._embedding_and_taps(loader, unit)
             if unit == self.layers:
                 parts.append(self._head(loader, on_scored_rows))
-            elif unit == self.layers - 1 and self._skips_unscored_rows(stage):
+            elif unit == self.layers - 1 and self._only_head_reads_last_layer(stage):
                 on_every_row, on_scored_rows = self.architecture.last_block(loader)
                 parts += on_every_row
             else:
                 parts += self.architecture.block(loader, unit)
         return parts
 
-    def _skips_unscored_rows(self, stage: range) -> bool:
+    def _only_head_reads_last_layer(self, stage: range) -> bool:
         """Whether the last layer's output goes only to a head in the same stage, which reads only the scored rows."""
         return self.layers - 1 in stage and self.layers in stage and self.layers not in self.taps.units
 
     @cached_property
     def _last_layer_beside_head(self) -> Unit:
         def ask(loader: Loader) -> None:
-            self._before(loader, self.layers - 1)
+            self._embedding_and_taps(loader, self.layers - 1)
             self.architecture.last_block(loader)
 
         return DryRunLoader.of(self.file, ask)
 
-    def _before(self, loader: Loader, unit: int) -> list[Layer]:
+    def _embedding_and_taps(self, loader: Loader, unit: int) -> list[Layer]:
         """The embedding, which goes with the first unit, and the taps of a unit's input."""
         architecture, (residual, *_) = self.architecture, self.carried(loader, unit)
         parts = [] if unit else architecture.embedding(loader)
@@ -189,10 +189,10 @@ class Model:
             parts += [*layers, _Tap(x, self.taps.buffer(loader, architecture), slot)]
         return parts
 
-    def _head(self, loader: Loader, first_layers: list[Layer]) -> Layer:
+    def _head(self, loader: Loader, on_scored_rows: list[Layer]) -> Layer:
         architecture, short = self.architecture, loader.short()
         residuals = architecture.residual(loader), architecture.residual(short)
-        return OnSomeRows(loader.batch(BatchKind.SCORED), *residuals, first_layers + architecture.head(short))
+        return OnSomeRows(loader.batch(BatchKind.SCORED), *residuals, on_scored_rows + architecture.head(short))
 
 
 def architecture_of(file: ModelFile) -> type[Architecture]:

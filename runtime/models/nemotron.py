@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 
 class NemotronH(Llama):
-    has_llamas_block = False
-
     def read_shape(self, file: ModelFile) -> Shape:
         return Shape.read(file, kv_heads=1)
 

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 
 class PostNormed(Llama):
-    has_llamas_block = False
     activation: Activation = "silu"
     post_eps: float | None = None  # if the norms after have their own
 

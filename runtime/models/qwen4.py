@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 
 class Qwen4Exp(Qwen35Moe):
-    has_llamas_block = False
     streams = STREAMS
     final_norm = "output_hc_norm"
     mtp_final_norm = "hc_head_norm"

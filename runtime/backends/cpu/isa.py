@@ -13,7 +13,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 from gguf_loader.blocks import BlockType
 from gguf_loader.errors import BadInput
 from runtime.backends.cpu.builder import F16, F32, I8, I16, I32, VOID, Builder, Value, join, vec
-from runtime.backends.cpu.layout import gains_from_half_sums, quads_in_16_bits
+from runtime.backends.cpu.layout import gains_from_start_offsets, quads_in_16_bits
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Group:
     scale: Value | None  # in both 16-bit halves of each lane
     # If given, `quad` has the codes' sizes, and this has all ones in the bytes of negative codes. See `splits_signs`.
     negatives: Callable[[int], Value] | None = None
-    half_sums: list[Value] | None = None  # each token's address of them, if the instruction set uses them
+    # For each token, the address of the two int16 values that its sums start from. See `gains_from_start_offsets`.
+    start_offsets: list[Value] | None = None
 
 
 class Isa:
@@ -44,13 +45,14 @@ class Isa:
     # Whether byte codes are multiplied faster as sizes and signs. A negative code's size then meets the input's
     # complement, which is one less than its negative. So the caller must add those sizes to the sum.
     splits_signs = False
-    prefetches_inputs = False  # of a prefill's next pass. It gains 4% with AVX2, and has not been timed elsewhere.
+    # Whether a prefill prefetches the next pass's activations. This gains 4% with AVX2, and is untimed elsewhere.
+    prefetches_inputs = False
 
     def takes_signed(self, bits: int) -> bool:
         return bits >= self.signed_from
 
-    def uses_half_sums(self, kind: BlockType) -> bool:
-        """See `gains_from_half_sums`."""
+    def uses_start_offsets(self, kind: BlockType) -> bool:
+        """See `gains_from_start_offsets`."""
         return False
 
     def add_group(self, totals: list[Value], group: Group, inputs: list[Value]) -> list[Value]:
@@ -149,16 +151,16 @@ class Avx2(_X86):
     splits_signs = True
     prefetches_inputs = True
 
-    def uses_half_sums(self, kind: BlockType) -> bool:
-        return gains_from_half_sums(kind)
+    def uses_start_offsets(self, kind: BlockType) -> bool:
+        return gains_from_start_offsets(kind)
 
     def add_group(self, totals: list[Value], group: Group, inputs: list[Value]) -> list[Value]:
         k = totals[0].k
         scale = k.constant(vec(I32), 0x10001) if group.scale is None else group.scale
         if group.bits == 8:
             return self._add_bytes(totals, group, inputs, scale)
-        if group.half_sums:
-            run, starts = group.quads, [address.load(I32).spread().view(I16) for address in group.half_sums]
+        if group.start_offsets:
+            run, starts = group.quads, [address.load(I32).spread().view(I16) for address in group.start_offsets]
         else:
             run, starts = quads_in_16_bits(2**group.bits - 1), [k.constant(vec(I16, 32))] * len(inputs)
         for first in range(0, group.quads, run):

@@ -24,16 +24,18 @@ _SAMPLER_WORDS = 4  # 32-bit words per token: its penalized logit, its weight, a
 
 
 def quads_in_16_bits(largest_weight: int) -> int:
-    """How many quads of weights AVX2 can multiply by int8 inputs before a 16-bit sum could overflow."""
+    """How many quads AVX2 can multiply by int8 inputs before an int16 sum could overflow.
+
+    A quad is four consecutive weights. Its first two products go to one int16 sum, and its last two to another.
+    """
     return 32767 // (2 * 127 * largest_weight)
 
 
-def gains_from_half_sums(kind: BlockType) -> bool:
-    """Whether a group's products fit in 16-bit sums only once the zero point is subtracted.
+def gains_from_start_offsets(kind: BlockType) -> bool:
+    """Whether a whole group fits in int16 sums, but only once the zero point is subtracted.
 
-    A 32-bit lane holds two such sums: one for the first two values of each quad, and one for the last two. Each starts
-    at its *half sum*, which is minus the zero point times the sum of its inputs. It may then wrap around on the way,
-    since its final value fits.
+    Each sum then starts at an offset: minus the zero point, times the sum of its inputs. The sum may wrap around on the
+    way, since its final value fits. This holds for Q5_0, Q6_K, MXFP4 and IQ3_S.
     """
     largest_centered = max(kind.zero, kind.highest_level - kind.zero)
     return quads_in_16_bits(2**kind.bits - 1) < kind.group_values // 4 <= quads_in_16_bits(largest_centered)
@@ -46,7 +48,7 @@ class StagedBlock:
     values: int
     scale: int  # float32
     # An int16 for each group; with no groups, one int32, times minus the zero point if there is one.
-    # Where the instruction set uses half sums, each group has those two int16 instead.
+    # With start offsets, each group has two int16 instead. Every instruction set leaves room for them.
     sums: int
     nbytes: int
 
@@ -55,7 +57,7 @@ class StagedBlock:
         kind = BLOCK_TYPES.get(type_name)
         if kind is None:
             return cls(LANES, 0, 0, 4 * LANES)
-        sum_bytes = 4 * kind.groups if gains_from_half_sums(kind) else max(4, 2 * kind.groups)
+        sum_bytes = 4 * kind.groups if gains_from_start_offsets(kind) else max(4, 2 * kind.groups)
         return cls(kind.values, kind.values, kind.values + 4, kind.values + 4 + sum_bytes)
 
 

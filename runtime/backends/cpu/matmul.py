@@ -168,26 +168,30 @@ def _multiply_unpacked(
     unpacked, input_bytes = UnpackedBlock.of(layout.kind, k.isa), StagedBlock.of(type_name).nbytes
     blocks, at_once = columns // layout.kind.values, _UNPACKED_BYTES // unpacked.nbytes
     totals, weights = Matrix(k.scratch, k.constant(I64, 4 * LANES)), k.scratch + ROWS_PER_TILE * 4 * LANES
+
+    def inputs(row: Value, block: Value) -> list[Value]:
+        return [rows.input(row, token) + block * (pass_rows * input_bytes) for token in range(pass_rows)]
+
     with k.loop(0, rows.end - rows.first) as row:
         totals[row].store(k.constant(vec(F32)))
     with k.loop(0, blocks, at_once) as first:
-        count, is_last = (blocks - first).at_most(at_once), first + at_once >= blocks
+        count, has_last_blocks = (blocks - first).at_most(at_once), first + at_once >= blocks
         with k.loop(0, count) as index:
             unpacked.fill(k, weights + index * unpacked.nbytes, layout, panel + (first + index) * layout.nbytes)
 
-        def inputs(row: Value) -> list[Value]:
-            return [rows.input(row, token) + first * (pass_rows * input_bytes) for token in range(pass_rows)]
-
         with k.loop(rows.first, rows.end, pass_rows) as row:
             ahead.keep_up_exactly(count * layout.nbytes)
-            with k.when(is_last):  # Each row's results lie in a cache line of their own, which is seldom cached.
+            with k.when(
+                has_last_blocks
+            ):  # Each row's results lie in a cache line of their own, which is seldom cached.
                 for token in range(pass_rows):
                     k.prefetch(rows.output(row + token) + offset, 4 * LANES)
-            next_row = (row + pass_rows < rows.end).choose(row + pass_rows, rows.first)
-            prefetch = partial(prefetch_inputs, k, inputs(next_row) if k.isa.prefetches_inputs else [], input_bytes)
+            wraps = row + pass_rows >= rows.end
+            next_inputs = inputs(wraps.choose(rows.first, row + pass_rows), wraps.choose(first + at_once, first))
+            prefetch = partial(prefetch_inputs, k, next_inputs if k.isa.prefetches_inputs else [], input_bytes)
             own = [_StoredTotal(totals[row - rows.first + token]) for token in range(pass_rows)]
-            _add_blocks(k, unpacked, weights, count, inputs(row), own, prefetch)
-            with k.when(is_last):
+            _add_blocks(k, unpacked, weights, count, inputs(row, first), own, prefetch)
+            with k.when(has_last_blocks):
                 for token, total in enumerate(own):
                     rows.write(row + token, offset, total.value)
 
@@ -226,21 +230,21 @@ def _group(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], pair: 
     quads = layout.multiplied_quads(k, block, pair * (kind.group_values // 16))
     scale = layout.scale(block, pair, odd) if kind.scales else None
     group = Group(count, lambda index: quads(odd * count + index), kind.bits, scale)
-    if not k.isa.uses_half_sums(kind):
+    if not k.isa.uses_start_offsets(kind):
         return group
     offset = (pair * 2 + odd) * 4 + StagedBlock.of(kind.name).sums
-    return replace(group, half_sums=[x + offset for x in inputs])
+    return replace(group, start_offsets=[x + offset for x in inputs])
 
 
-def _leaves_zero_point(k: Kernel, kind: BlockType) -> bool:
+def _caller_subtracts_zero_point(k: Kernel, kind: BlockType) -> bool:
     """Whether `add_group` leaves it to the caller to subtract the zero point."""
-    return kind.zero > 0 and not k.isa.takes_signed(kind.bits) and not k.isa.uses_half_sums(kind)
+    return kind.zero > 0 and not k.isa.takes_signed(kind.bits) and not k.isa.uses_start_offsets(kind)
 
 
 def _simple_dots(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _PartPrefetch) -> list[Value]:
     prefetch(k.constant(I64), 1)
     starts = [k.constant(vec(I32))] * len(inputs)
-    if _leaves_zero_point(k, layout.kind):
+    if _caller_subtracts_zero_point(k, layout.kind):
         starts = [(x + StagedBlock.of(layout.kind.name).sums).load(I32).spread() for x in inputs]
     group = _group(k, layout, block, inputs, k.constant(I64), 0)
     if isinstance(layout, UnpackedBlock) and layout.has_split_signs:
@@ -262,7 +266,7 @@ def _grouped_dots(
             sums = k.isa.add_group(sums, group, [x + (pair * 2 + odd) * kind.group_values for x in inputs])
         for dot, new in zip(dots, sums, strict=True):
             dot.value = new
-    if not _leaves_zero_point(k, kind):
+    if not _caller_subtracts_zero_point(k, kind):
         return [dot.value for dot in dots]
     excess = _weighted_sums(k, layout, layout.scale_pair, block, inputs)
     return [dot.value - extra * kind.zero for dot, extra in zip(dots, excess, strict=True)]

@@ -14,11 +14,12 @@ class WeightPrefetcher:
         self._k, self._address, self._pace = k, Variable(start), k.constant(start.type, 1024) // passes
 
     def keep_up(self, bytes_read: int) -> None:
+        """Prefetch at least this pass's share of `bytes_read`, with no loop."""
         self._k.prefetch(self._address.value, bytes_read)
         self._address.value += self._pace * bytes_read >> 10
 
     def keep_up_exactly(self, bytes_read: Value) -> None:
-        """For a long stretch. It asks for each line only once."""
+        """Prefetch this pass's share of `bytes_read`, with one request for each cache line."""
         start = self._address.value
         self._address.value += self._pace * bytes_read >> 10
         with self._k.loop(start, self._address.value, _CACHE_LINE) as line:
@@ -26,7 +27,7 @@ class WeightPrefetcher:
 
 
 def prefetch_inputs(k: Kernel, starts: list[Value], block_bytes: int, block: Value, part: Value, parts: int) -> None:
-    """Ask for one of the equal parts of one staged block, for each token whose blocks start at `starts`."""
+    """For each token, prefetch the cache line at which one of the equal parts of a staged block starts."""
     offset = block * (k.isa.tokens * block_bytes) + part * ceil_div(block_bytes, parts)
     for start in starts:
         k.prefetch(start + offset, _CACHE_LINE)

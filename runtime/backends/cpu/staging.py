@@ -79,15 +79,16 @@ def _quantize(k: Kernel, kind: BlockType, read: Callable[[Value], Value], block:
             codes = nearest((scaled > -128.0).choose(scaled, 0.0)).to(I32)  # a NaN has no integer
             (block + column).store(codes.to(I8))
             total += codes
-        if k.isa.uses_half_sums(kind):
-            (block + layout.sums + group * 4).store(_half_sums(total, kind.zero))
+        if k.isa.uses_start_offsets(kind):
+            (block + layout.sums + group * 4).store(_start_offsets(total, kind.zero))
         elif kind.scales:
             (block + layout.sums + group * 2).store(total.sum().to(I16))
         else:
             (block + layout.sums).store(total.sum() * (-kind.zero or 1))
 
 
-def _half_sums(codes: Value, zero: int) -> Value:
+def _start_offsets(codes: Value, zero: int) -> Value:
+    """Return -zero times the sum of inputs 0 and 1 of every quad, and the same for inputs 2 and 3."""
     first, second, third, fourth = codes.split(4)
     quad = first + second + third + fourth
     return ((quad.pick([0, 2]) + quad.pick([1, 3])) * -zero).to(I16)
