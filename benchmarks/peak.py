@@ -3,10 +3,14 @@
     python -m benchmarks.peak Q4_K Q6_K Q8_0
 
 The peak is a loop of only the byte multiplications and their additions, on data in the first-level cache.
+The loop and the products take turns, and each keeps its fastest round, because a shared processor's speed drifts.
 """
 
 import tempfile
 import timeit
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +33,17 @@ _QUADS, _REPEATS, _TILES = 64, 2000, 64
 _ROWS, _COLUMNS, _TOKENS = 4096, 2048, 512
 
 
+@dataclass(frozen=True)
+class Work:
+    run: Callable[[], object]
+    multiplications: int
+    recorded_step: Callable[[], object] | None = None  # holds the tensors whose addresses `run` replays
+
+    def rate(self) -> float:
+        """Multiplications in a second, in the fastest of a few runs."""
+        return self.multiplications / min(timeit.repeat(self.run, number=1, repeat=3))
+
+
 def only_multiply(k: Kernel) -> None:
     k.tile(k.constant(I64, _TILES))
     totals = [k.variable(vec(I32)) for _ in range(k.isa.tokens)]
@@ -42,15 +57,13 @@ def only_multiply(k: Kernel) -> None:
         (k.scratch + index * 4 * LANES).store(total.value)
 
 
-def peak_rate(backend: CpuBackend) -> float:
-    """Multiplications in a second."""
+def peak_loop(backend: CpuBackend) -> Work:
     kernel = Compiled(isa := best_isa(), only_multiply)
-    table = make_table([[kernel.address]])
-    seconds = min(timeit.repeat(lambda: backend.ops.pool.run(table), number=1, repeat=20))
-    return _TILES * _REPEATS * _QUADS * isa.tokens * 4 * LANES / seconds
+    multiplications = _TILES * _REPEATS * _QUADS * isa.tokens * 4 * LANES
+    return Work(lambda: backend.ops.pool.run(make_table([[kernel.address]])), multiplications)
 
 
-def product_rate(backend: CpuBackend, type_name: str) -> float:
+def product(backend: CpuBackend, type_name: str) -> Work:
     rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         tensors = {"w": (type_name, random_matrix(rng, type_name, _ROWS, _COLUMNS, 1))}
@@ -59,16 +72,17 @@ def product_rate(backend: CpuBackend, type_name: str) -> float:
     batch = Batch(table, backend.zeros(1, 3, dtype="int32"), BatchShape(_TOKENS, 1, False))
     x, out = backend.rows(_TOKENS, _COLUMNS), backend.rows(_TOKENS, _ROWS)
     x.copy_(backend.from_host(rng.standard_normal(x.shape, np.float32)))
-    step = backend.capture(lambda: backend.ops.linear(batch, Plain(x), [(weight, out)]))
-    return _ROWS * _COLUMNS * _TOKENS / min(timeit.repeat(step, number=1, repeat=20))
+    step = partial(backend.ops.linear, batch, Plain(x), [(weight, out)])
+    return Work(backend.capture(step), _ROWS * _COLUMNS * _TOKENS, step)
 
 
-def main(types: list[str], threads: int = default_threads()) -> None:
+def main(types: list[str], threads: int = default_threads(), rounds: int = 100) -> None:
     backend = CpuBackend(threads, with_torch=False)
-    peak = peak_rate(backend)
+    works = [peak_loop(backend), *(product(backend, type_name) for type_name in types)]
+    rates_by_round = [[work.rate() for work in works] for _ in range(rounds)]
+    peak, *rates = np.max(rates_by_round, axis=0)
     print(f"{backend.description}: {peak / 1e9:.0f} billion multiplications a second")
-    for type_name in types:
-        rate = product_rate(backend, type_name)
+    for type_name, rate in zip(types, rates, strict=True):
         print(f"| {type_name} | {rate / 1e9:.0f} | {rate / peak:.0%} |", flush=True)
 
 
