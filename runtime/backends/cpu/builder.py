@@ -225,10 +225,10 @@ class Builder:
         function = self.module.globals.get(name) or ir.Function(self.module, kind, name)
         return Value(self, self.ir.call(function, [argument.raw for argument in arguments]))
 
-    def prefetch(self, address: Value, nbytes: int) -> None:
-        read, keep, data = (self.constant(I32, flag) for flag in (0, 3, 1))
+    def prefetch(self, address: Value, nbytes: int, cache_level: int = 1) -> None:
+        read, locality, data = (self.constant(I32, flag) for flag in (0, 4 - cache_level, 1))  # LLVM's 3 means L1
         for offset in range(0, nbytes, 64):
-            self.call("llvm.prefetch.p0", VOID, Value(self, (address + offset).pointer(I8)), read, keep, data)
+            self.call("llvm.prefetch.p0", VOID, Value(self, (address + offset).pointer(I8)), read, locality, data)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -45,8 +45,10 @@ class Isa:
     # Whether byte codes are multiplied faster as sizes and signs. A negative code's size then meets the input's
     # complement, which is one less than its negative. So the caller must add those sizes to the sum.
     splits_signs = False
-    # Whether a prefill prefetches the next pass's activations. This gains 4% with AVX2, and is untimed elsewhere.
+    # Whether a prefill prefetches the next pass's activations. This gains 4% with AVX2, and nothing with AVX-512.
     prefetches_inputs = False
+    weight_prefetch_bytes = 3072  # how far ahead a product prefetches its weights
+    weight_prefetch_level = 1  # the cache that they are prefetched into: 1 is L1, and 2 is L2
 
     def takes_signed(self, bits: int) -> bool:
         return bits >= self.signed_from
@@ -201,6 +203,9 @@ class Avx512Vnni(_X86):
     signed_from = 9
     tokens = 8
     float_sums = 24
+    # On a Zen 4, one-row products of Q4_K and Q6_K are over 10% slower with the default prefetch.
+    weight_prefetch_bytes = 6144
+    weight_prefetch_level = 2
 
     def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
         return total.k.call("llvm.x86.avx512.vpdpwssd.512", total.type, total, a, b)

@@ -16,7 +16,6 @@ from runtime.backends.cpu.panels import PanelBlock, float_column
 from runtime.backends.cpu.prefetch import WeightPrefetcher, prefetch_inputs
 from runtime.backends.cpu.unpacked import UnpackedBlock
 
-_PREFETCH_BYTES = 3072
 _PASSES_WORTH_UNPACKING = 3
 _UNPACKED_BYTES = 19 << 10  # at a time, which leaves room for their inputs in the first-level cache
 
@@ -94,7 +93,7 @@ def _multiply(
     pass_rows, count = k.isa.tokens, rows.end - rows.first
     # With several passes over a panel, the next one is fetched at a pace that keeps memory busy during all of them.
     passes = count.ceil_div(pass_rows)
-    lead = (passes > 1).choose(panels.row_bytes, 0) + _PREFETCH_BYTES
+    lead = (passes > 1).choose(panels.row_bytes, 0) + k.isa.weight_prefetch_bytes
     product = _quantized_product if type_name in BLOCK_TYPES else _float_product
     with k.loop(*own_panels) as panel:
         ahead, offset = WeightPrefetcher(k, panels[panel] + lead, passes), panel * (4 * LANES)
