@@ -104,7 +104,9 @@ def main(
     subjects = [Subject(model, name) for model in models for name in cache.split(",")]
     schedulers = {}
     for subject in subjects:
-        settings = EngineSettings(sum(work) + MAX_SPAN_ROWS, cache_types=(CACHE_TYPES[subject.cache],) * 2)
+        cache_types = (CACHE_TYPES[subject.cache],) * 2
+        # Hybrid models and turbo caches need a snapshot to keep the depth's tokens for the next round.
+        settings = EngineSettings(sum(work) + MAX_SPAN_ROWS, cache_types=cache_types, snapshots=2 if depth else 0)
         schedulers[subject] = Scheduler(load(subject.model, settings, backend, threads, mmap))
     for scheduler in schedulers.values():
         _generate(scheduler, depth or min(prompt, scheduler.engine.chunk) or 1, 2)  # llama-bench warms up too
