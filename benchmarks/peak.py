@@ -37,7 +37,7 @@ _ROWS, _COLUMNS, _TOKENS = 4096, 2048, 512
 class Work:
     run: Callable[[], object]
     multiplications: int
-    recorded_step: Callable[[], object] | None = None  # holds the tensors whose addresses `run` replays
+    keep_alive: object  # owns the code or the tensors whose addresses `run` uses
 
     def rate(self) -> float:
         """Multiplications in a second, in the fastest of a few runs."""
@@ -60,7 +60,7 @@ def only_multiply(k: Kernel) -> None:
 def peak_loop(backend: CpuBackend) -> Work:
     kernel = Compiled(isa := best_isa(), only_multiply)
     multiplications = _TILES * _REPEATS * _QUADS * isa.tokens * 4 * LANES
-    return Work(lambda: backend.ops.pool.run(make_table([[kernel.address]])), multiplications)
+    return Work(partial(backend.ops.pool.run, make_table([[kernel.address]])), multiplications, kernel)
 
 
 def product(backend: CpuBackend, type_name: str) -> Work:

@@ -105,7 +105,7 @@ def main(
     schedulers = {}
     for subject in subjects:
         cache_types = (CACHE_TYPES[subject.cache],) * 2
-        # Hybrid models and turbo caches need a snapshot to keep the depth's tokens for the next round.
+        # Hybrid models, sliding windows and turbo caches can reuse the prefilled prompt only from snapshots.
         settings = EngineSettings(sum(work) + MAX_SPAN_ROWS, cache_types=cache_types, snapshots=2 if depth else 0)
         schedulers[subject] = Scheduler(load(subject.model, settings, backend, threads, mmap))
     for scheduler in schedulers.values():
