@@ -16,31 +16,43 @@ from tests import tiny
 from tests.lines import NOISY, TEXT, batch_file, records
 
 
-def run_until_killed(arguments, environment, steps, delay):
-    """In a process of its own. It dies within three steps of the given one, at a moment that the delay decides."""
+def run_until_killed(arguments, environment, after_tokens, steps, delay):
+    """In a process of its own. It dies within three steps of the given one, at a moment that the delay decides.
+
+    Steps count once the process has saved `after_tokens` new tokens. Prefill and a draft model take steps too.
+    """
     from cli.app import main
     from runtime.execution.engine import Engine
     from runtime.runs import job_state
+    from runtime.runs.run_file import RunFile
 
     os.environ.update(environment)
     job_state.STATE_SECONDS, job_state._WRITING_SHARE = 0.002, 0.5
     step, counter = Engine.step, iter(range(steps, -9, -1))
+    add, saved = RunFile._add, []
+
+    def counted(run, tokens, sync=False):
+        add(run, tokens, sync)
+        saved.extend(tokens)
 
     def doomed(engine, rows):
+        if len(saved) < after_tokens:
+            return step(engine, rows)
         if (left := next(counter)) == 0:
             threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
         elif left == -3:
             os.kill(os.getpid(), signal.SIGKILL)
         return step(engine, rows)
 
-    Engine.step, sys.argv = doomed, ["longdraft", *map(str, arguments), "--no-recover"]
+    Engine.step, RunFile._add = doomed, counted
+    sys.argv = ["longdraft", *map(str, arguments), "--no-recover"]
     main()
 
 
-def kill(rng, *arguments):
+def kill(rng, *arguments, after_tokens=0):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["cli.app", "runtime.runs.loaded_models", "runtime.backends.cpu.backend", "pytest"])
-    moment = rng.randint(4, 14), rng.random() * 0.003
+    moment = after_tokens, rng.randint(4, 14), rng.random() * 0.003
     process = context.Process(target=run_until_killed, args=(arguments, dict(os.environ), *moment))
     process.start()
     process.join()
@@ -54,9 +66,10 @@ KILLS = pytest.mark.parametrize("kills", [3, pytest.param(50, marks=pytest.mark.
 def test_a_run_that_is_killed_and_resumed_equals_an_unbroken_one(family, result, kills, tmp_path):
     (model, drafter), run, rng = family, tmp_path / "run", random.Random(kills)
     line = *model, "-p", TEXT, "-s", 5, "-n", 60 * kills + 20, *NOISY
-    kill(rng, *line, *drafter, "--save", run)
-    for _ in range(kills - 1):
-        kill(rng, "resume", run, "-ub", rng.choice([16, 99]), "-t", rng.randint(1, 3))
+    kill(rng, *line, *drafter, "--save", run, after_tokens=5)
+    for done in range(1, kills):
+        after_tokens = 0 if done % 2 else 5  # every other run can die in its prefill
+        kill(rng, "resume", run, "-ub", rng.choice([16, 99]), "-t", rng.randint(1, 3), after_tokens=after_tokens)
     resumed, whole = result("resume", run), result(*line)
     assert (resumed["tokens"], resumed["text"]) == (whole["tokens"], whole["text"])
     assert resumed["stats"]["resumed_tokens"] > 2 * kills
