@@ -12,7 +12,8 @@ from cli.reference import reference
 ROOT = Path(__file__).parent.parent
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = pytest.mark.parametrize("page", MANUAL, ids=lambda x: x.name)
-FLAGS_OF_OTHER_PROGRAMS = {"--context-shift", "--busy", "--depth"}  # llama.cpp, and benchmarks/speed.py
+# These belong to llama.cpp, ik_llama.cpp and benchmarks/speed.py.
+FLAGS_OF_OTHER_PROGRAMS = {"--context-shift", "-rtr", "--busy", "--depth"}
 
 
 def test_the_flag_reference_is_current():
