@@ -221,6 +221,53 @@ def test_a_disconnect_cancels_a_request_that_decodes_reads_or_waits(server, stre
     )
 
 
+def counted_during(server, action):
+    """By how much each counter of /metrics grows."""
+    names = "prompt_tokens", "prompt_tokens_cached", "prompt_seconds", "tokens_predicted", "tokens_predicted_seconds"
+    names += "spec_decode_num_draft_tokens", "recoveries"
+    server.wait_until_idle()
+    before = [server.metric(f"{name}_total") for name in names]
+    action()
+    server.wait_until_idle()
+    return {name: server.metric(f"{name}_total") - old for name, old in zip(names, before, strict=True)}
+
+
+def test_the_metrics_grow_by_the_usage_of_a_reply(server):
+    replies = []
+    grown = counted_during(server, lambda: replies.extend(reply(server, user("count " * 99)) for _ in range(2)))
+    prompt = sum(each["usage"]["prompt_tokens"] for each in replies)
+    cached = sum(each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in replies)
+    assert cached > 0 and (grown["prompt_tokens"], grown["prompt_tokens_cached"]) == (prompt - cached, cached)
+    assert grown["tokens_predicted"] == 60
+
+
+def test_the_metrics_count_the_time_drafts_and_recoveries_of_a_client_that_leaves(model):
+    def leave_after_a_recovery():
+        stream = endless(server)
+        list(islice(stream, 20))
+        server.worker.kill()
+        wait_until(lambda: "takes over" in server.log)
+        reached = server.http.get("/slots").json()[0]["n_decoded"] + 50
+        wait_until(lambda: server.http.get("/slots").json()[0]["n_decoded"] > reached)
+        stream.close()
+
+    with Server("-m", model, "-c", 100_000, "--spec-type", "draft-mtp") as server:
+        grown = counted_during(server, leave_after_a_recovery)
+    assert grown["recoveries"] == 1 and grown["tokens_predicted"] > 50
+    assert grown["prompt_seconds"] > 0 and grown["tokens_predicted_seconds"] > 0
+    assert grown["spec_decode_num_draft_tokens"] > 0
+
+
+def test_the_metrics_count_the_part_of_a_prompt_that_was_read_before_a_disconnect(server):
+    def leave_during_prefill():
+        with raw_request(server, {"messages": user("z" * 90_000)}):
+            wait_until(lambda: server.metric("kv_cache_usage_ratio") > 0)
+            reply(server, user("b"), count=60)  # its steps also read chunks of the long prompt
+
+    grown = counted_during(server, leave_during_prefill)
+    assert 200 < grown["prompt_tokens"] < 90_000 and grown["tokens_predicted"] == 60
+
+
 def test_a_short_prompt_passes_a_long_one_whose_stream_gets_pings(server):
     long = server.events("/v1/messages", messages=user("y" * 90_000), max_tokens=1)
     assert [event["type"] for event in islice(long, 3)] == ["message_start", "ping", "ping"]

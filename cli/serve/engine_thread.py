@@ -10,11 +10,12 @@ from queue import SimpleQueue
 
 from cli.messages import note
 from cli.serve.errors import ApiError
-from runtime.generation.events import Event, Failed, Finished, Note, PromptProgress, Token, Usage
+from runtime.generation.events import Event, Failed, Finished, Note, PromptProgress, Stats, Token, Usage
 from runtime.runs.job import Job, Setup
 from runtime.runs.runner import Runner
 
 Inbox = asyncio.Queue[tuple[int, Event | Failed]]  # each event with the index of its ticket
+OnEnd = Callable[["Ticket", Stats], None]  # it is called even if the client has disconnected
 
 
 @dataclass(eq=False)
@@ -24,9 +25,19 @@ class Ticket:
     job: Job
     inbox: Inbox  # it has no limit, so a slow reader stalls nobody
     index: int
+    on_end: OnEnd
     is_running: bool = False
+    cached: int = 0  # prompt tokens that were found in the cache
+    prefilled: int = 0  # prompt tokens so far, the cached ones included
     generated: int = 0
     request_id: int | None = None  # only the runner's thread uses this
+
+    def note_progress(self, progress: PromptProgress) -> None:
+        if not self.is_running:
+            self.is_running = True
+            self.cached = progress.tokens_read
+        # A fresh worker starts again, and prefills the reply too.
+        self.prefilled = min(max(self.prefilled, progress.tokens_read), len(self.job.request.prompt))
 
 
 class EngineThread:
@@ -66,9 +77,9 @@ class EngineThread:
         if len(self.open) + count > self._most_open:
             raise ApiError(429, f"The queue is full: {len(self.open)} sequences are open. Try again later.")
 
-    def submit(self, jobs: list[Job], inbox: Inbox) -> list[Ticket]:
+    def submit(self, jobs: list[Job], inbox: Inbox, on_end: OnEnd) -> list[Ticket]:
         self.check_room(len(jobs))
-        tickets = [Ticket(job, inbox, index) for index, job in enumerate(jobs)]
+        tickets = [Ticket(job, inbox, index, on_end) for index, job in enumerate(jobs)]
         self.open |= dict.fromkeys(tickets)
         self._command(lambda: self._submit(tickets))
         return tickets
@@ -105,9 +116,10 @@ class EngineThread:
                 if isinstance(event, Token):
                     ticket.generated += 1
                 elif isinstance(event, PromptProgress):
-                    ticket.is_running = True
+                    ticket.note_progress(event)
                 elif isinstance(event, Finished | Failed):
                     del self.open[ticket]
+                    ticket.on_end(ticket, event.stats if isinstance(event, Finished) else Stats(""))
 
     # The runner's thread
 

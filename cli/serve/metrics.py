@@ -7,8 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from cli.serve.choice import Choice
-from cli.serve.engine_thread import EngineThread
+from cli.serve.engine_thread import EngineThread, Ticket
 from runtime.generation.events import Stats
 
 _COUNTERS = {
@@ -25,7 +24,7 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    """The counters grow when a request ends."""
+    """The counters grow when the engine ends a request, which can be after its client has left."""
 
     def __init__(self, engine: EngineThread, pages: int) -> None:
         self._engine = engine
@@ -34,11 +33,9 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
-    def add(self, choice: Choice) -> None:
-        stats = choice.finished.stats if choice.finished else Stats("")
-        read = len(choice.request.prompt) - choice.cached_tokens if choice.tokens or choice.finished else 0
-        prompt = read, choice.cached_tokens, stats.prompt_seconds
-        reply = len(choice.tokens), stats.generate_seconds, stats.drafted, stats.accepted
+    def add(self, ticket: Ticket, stats: Stats) -> None:
+        prompt = ticket.prefilled - ticket.cached, ticket.cached, stats.prompt_seconds
+        reply = ticket.generated, stats.generate_seconds, stats.drafted, stats.accepted
         for name, amount in zip(_COUNTERS, (*prompt, *reply, stats.preemptions, stats.recoveries), strict=True):
             self._totals[name] += amount
 

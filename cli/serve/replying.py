@@ -50,7 +50,7 @@ class GenerationResponse(Response):
         engine = self._backend.engine
         if not self._writer.early_error:
             jobs = [Job(choice.request, self._backend.drafting) for choice in self._task.choices]
-            self._tickets = engine.submit(jobs, self._inbox)
+            self._tickets = engine.submit(jobs, self._inbox, self._backend.metrics.add)
         answering = asyncio.create_task(
             self._stream(send) if self._task.streams else self._collect(scope, receive, send)
         )
@@ -62,7 +62,7 @@ class GenerationResponse(Response):
             watching.cancel()
             for ticket in self._tickets:
                 engine.cancel(ticket)
-            self._record(scope["path"])
+            self._log(scope["path"])
         with contextlib.suppress(asyncio.CancelledError):
             await answering
 
@@ -127,11 +127,9 @@ class GenerationResponse(Response):
             yield [(choice, update)] if update else []
         self._outcome = ", ".join(sorted({choice.ending for choice in choices}))
 
-    def _record(self, path: str) -> None:
+    def _log(self, path: str) -> None:
         """The log has no text of the request or of its reply."""
         task = self._task
-        for choice in task.choices:
-            self._backend.metrics.add(choice)
         prompt = f"{task.prompt_tokens} prompt tokens, {task.cached_tokens} of them cached"
         say(f"{path} | {prompt} | {task.generated_tokens} generated | seed {task.options.seed} | {self._outcome}")
 
