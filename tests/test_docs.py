@@ -12,8 +12,12 @@ from cli.reference import reference
 ROOT = Path(__file__).parent.parent
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = pytest.mark.parametrize("page", MANUAL, ids=lambda x: x.name)
-# These belong to llama.cpp, ik_llama.cpp and benchmarks/speed.py.
-FLAGS_OF_OTHER_PROGRAMS = {"--context-shift", "-rtr", "--busy", "--depth"}
+FLAGS_OF_OTHER_PROGRAMS = {
+    "--context-shift",  # llama.cpp
+    "-rtr",  # ik_llama.cpp
+    "--busy",  # benchmarks/speed.py
+    "--depth",  # benchmarks/speed.py
+}
 
 
 def test_the_flag_reference_is_current():

@@ -68,7 +68,7 @@ def test_a_run_that_is_killed_and_resumed_equals_an_unbroken_one(family, result,
     line = *model, "-p", TEXT, "-s", 5, "-n", 60 * kills + 20, *NOISY
     kill(rng, *line, *drafter, "--save", run, after_tokens=5)
     for done in range(1, kills):
-        after_tokens = 0 if done % 2 else 5  # every other run can die in its prefill
+        after_tokens = 0 if done % 2 else 5  # odd runs may die in prefill, and even runs decode first
         kill(rng, "resume", run, "-ub", rng.choice([16, 99]), "-t", rng.randint(1, 3), after_tokens=after_tokens)
     resumed, whole = result("resume", run), result(*line)
     assert (resumed["tokens"], resumed["text"]) == (whole["tokens"], whole["text"])

@@ -265,6 +265,7 @@ def test_the_metrics_count_the_part_of_a_prompt_that_was_read_before_a_disconnec
             reply(server, user("b"), count=60)  # its steps also read chunks of the long prompt
 
     grown = counted_during(server, leave_during_prefill)
+    # The short prompt alone is far below 200 tokens.
     assert 200 < grown["prompt_tokens"] < 90_000 and grown["tokens_predicted"] == 60
 
 

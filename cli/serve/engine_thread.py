@@ -15,7 +15,7 @@ from runtime.runs.job import Job, Setup
 from runtime.runs.runner import Runner
 
 Inbox = asyncio.Queue[tuple[int, Event | Failed]]  # each event with the index of its ticket
-OnEnd = Callable[["Ticket", Stats], None]  # it is called even if the client has disconnected
+OnEnd = Callable[["Ticket", Stats], None]  # the event loop calls it once per ticket, even after a disconnect
 
 
 @dataclass(eq=False)
@@ -27,17 +27,17 @@ class Ticket:
     index: int
     on_end: OnEnd
     is_running: bool = False
-    cached: int = 0  # prompt tokens that were found in the cache
-    prefilled: int = 0  # prompt tokens so far, the cached ones included
-    generated: int = 0
+    cached_tokens: int = 0  # prompt tokens that were found in the cache
+    prefilled_tokens: int = 0  # prompt tokens so far, the cached ones included
+    generated_tokens: int = 0
     request_id: int | None = None  # only the runner's thread uses this
 
-    def note_progress(self, progress: PromptProgress) -> None:
-        if not self.is_running:
+    def record_progress(self, progress: PromptProgress) -> None:
+        if not self.is_running:  # the first report gives the cache hit
             self.is_running = True
-            self.cached = progress.tokens_read
-        # A fresh worker starts again, and prefills the reply too.
-        self.prefilled = min(max(self.prefilled, progress.tokens_read), len(self.job.request.prompt))
+            self.cached_tokens = progress.tokens_read
+        of_prompt = min(progress.tokens_read, len(self.job.request.prompt))  # a fresh worker prefills the reply too
+        self.prefilled_tokens = max(self.prefilled_tokens, of_prompt)  # a fresh worker starts again from 0
 
 
 class EngineThread:
@@ -114,9 +114,9 @@ class EngineThread:
             elif ticket in self.open:
                 ticket.inbox.put_nowait((ticket.index, event))
                 if isinstance(event, Token):
-                    ticket.generated += 1
+                    ticket.generated_tokens += 1
                 elif isinstance(event, PromptProgress):
-                    ticket.note_progress(event)
+                    ticket.record_progress(event)
                 elif isinstance(event, Finished | Failed):
                     del self.open[ticket]
                     ticket.on_end(ticket, event.stats if isinstance(event, Finished) else Stats(""))

@@ -24,7 +24,7 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    """The counters grow when the engine ends a request, which can be after its client has left."""
+    """The counters grow when the engine ends a sequence, which can be after its client has left."""
 
     def __init__(self, engine: EngineThread, pages: int) -> None:
         self._engine = engine
@@ -34,9 +34,18 @@ class Metrics(Collector):
         self._registry.register(self)
 
     def add(self, ticket: Ticket, stats: Stats) -> None:
-        prompt = ticket.prefilled - ticket.cached, ticket.cached, stats.prompt_seconds
-        reply = ticket.generated, stats.generate_seconds, stats.drafted, stats.accepted
-        for name, amount in zip(_COUNTERS, (*prompt, *reply, stats.preemptions, stats.recoveries), strict=True):
+        amounts = {
+            "llamacpp:prompt_tokens": ticket.prefilled_tokens - ticket.cached_tokens,
+            "llamacpp:prompt_tokens_cached": ticket.cached_tokens,
+            "llamacpp:prompt_seconds": stats.prompt_seconds,
+            "llamacpp:tokens_predicted": ticket.generated_tokens,
+            "llamacpp:tokens_predicted_seconds": stats.generate_seconds,
+            "llamacpp:spec_decode_num_draft_tokens": stats.drafted,
+            "llamacpp:spec_decode_num_accepted_tokens": stats.accepted,
+            "longdraft:preemptions": stats.preemptions,
+            "longdraft:recoveries": stats.recoveries,
+        }
+        for name, amount in amounts.items():
             self._totals[name] += amount
 
     def text(self) -> bytes:

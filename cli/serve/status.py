@@ -42,5 +42,5 @@ def slot_list(served: ServedModel, engine: EngineThread, slots: int) -> list[Bod
     running = [ticket for ticket in engine.open if ticket.is_running]
     listed = [{"id": index, "n_ctx": served.context, "is_processing": index < len(running)} for index in range(slots)]
     for entry, ticket in zip(listed, running, strict=False):
-        entry |= {"n_prompt_tokens": len(ticket.job.request.prompt), "n_decoded": ticket.generated}
+        entry |= {"n_prompt_tokens": len(ticket.job.request.prompt), "n_decoded": ticket.generated_tokens}
     return listed
