@@ -11,6 +11,7 @@ from runtime.backends.cpu import (
     attention,
     compressed,
     delta_rule,
+    extend_drafts,
     layout,
     matmul,
     packing,
@@ -290,7 +291,7 @@ class CpuOps:
 
     def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, history: Tensor, drafts: Tensor) -> None:
         optional = () if confidence is None else (confidence,)
-        self._launch((sample.extend,), batch, history, drafts, picks, *optional)
+        self._launch((extend_drafts.extend,), batch, history, drafts, picks, *optional)
 
     def _in_cache(self, kernel: Emitter, batch: Batch, how: AttentionArgs, *arguments: Argument) -> None:
         cache = how.cache

@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from runtime.backends.cuda import attention, compressed, delta_rule, layout, matmul, rows, sample, softmax, streams
+from runtime.backends.cuda import (
+    attention,
+    compressed,
+    delta_rule,
+    extend_drafts,
+    layout,
+    matmul,
+    rows,
+    sample,
+    softmax,
+    streams,
+)
 from runtime.backends.cuda.cache import CacheFormat
 from runtime.backends.cuda.expert_products import ExpertProducts
 from runtime.backends.cuda.launcher import Launcher, head_sizes, norm_of, strided, whole_row
@@ -363,7 +374,7 @@ class CudaOps:
 
     def extend(self, batch: Batch, picks: Tensor, confidence: Tensor | None, history: Tensor, drafts: Tensor) -> None:
         arguments = batch.table, picks, *strided(confidence), *strided(history), drafts
-        self._launch(sample.extend, (1,), *arguments, ROWS=next_power_of_2(batch.shape.spans), num_warps=1)
+        self._launch(extend_drafts.extend, (1,), *arguments, ROWS=next_power_of_2(batch.shape.spans), num_warps=1)
 
     def _rope_and_store(
         self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, queries: Tensor, sharing: int
