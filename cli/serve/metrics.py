@@ -1,6 +1,5 @@
 """Prometheus metrics, under llama-server's names so that its dashboards work."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -29,7 +28,7 @@ class Metrics(Collector):
     def __init__(self, engine: EngineThread, pages: int) -> None:
         self._engine = engine
         self._pages = pages
-        self._totals = defaultdict[str, float](float)
+        self._totals = dict.fromkeys(_COUNTERS, 0.0)
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
