@@ -15,7 +15,7 @@ from gguf_loader.blocks import PACKED_TYPES
 from runtime.backends.cpu import attention, matmul, pool, rope, sample, staging
 from runtime.backends.cpu.builder import I64
 from runtime.backends.cpu.compiler import Compiled, optimized, target_machine
-from runtime.backends.cpu.isa import Avx2, Avx512Vnni, Neon, best_isa
+from runtime.backends.cpu.isa import Avx2, Avx512Vnni, Isa, Neon, best_isa
 from tests.backends import cache_types
 
 
@@ -35,6 +35,22 @@ def test_each_instruction_set_compiles_to_its_vector_instructions(isa, instructi
     listings = [machine.emit_assembly(optimized(machine, isa, "kernel", *kernel)) for kernel in kernels]
     assert (instruction if "Q" in type_name else "fmla" if isa.name == "neon" else "vfmadd") in listings[0]
     assert not any("@PLT" in listing or "\tbl\t" in listing for listing in listings), "a call into the C library"
+
+
+@pytest.mark.parametrize(("processor", "uses_l2"), [("znver4", True), ("znver5", False), ("icelake-server", False)])
+def test_only_zen_4_prefetches_weights_into_l2(processor, uses_l2):
+    machine = target_machine(isa := Avx512Vnni(processor), isa.triple)
+    listing = machine.emit_assembly(optimized(machine, isa, "kernel", matmul.matmul, "Q4_K"))
+    assert ("prefetcht1" in listing) == uses_l2
+
+
+def test_each_prefetch_setting_has_its_own_cached_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("LONGDRAFT_CACHE", str(tmp_path))
+    for processor in ("znver4", "znver5", "icelake-server", "sapphirerapids"):  # the last two have the default
+        isa = Isa()
+        isa.weight_prefetch = Avx512Vnni(processor).weight_prefetch
+        Compiled(isa, add_previous)
+    assert len(list(tmp_path.rglob("add_previous.o"))) == 3
 
 
 def test_the_pool_asks_the_c_library_only_for_the_time_and_to_yield():

@@ -55,6 +55,12 @@ def _code_folder() -> str:
     return hashlib.sha256(repr((sources, llvmlite.__version__, binding.get_process_triple())).encode()).hexdigest()[:16]
 
 
+def _isa_folder(isa: Isa) -> str:
+    """Machines that share a cache folder can have one instruction set but different prefetch settings."""
+    prefetch = isa.weight_prefetch
+    return f"{isa.name}-prefetch-{prefetch.bytes_ahead}-L{prefetch.cache_level}"
+
+
 def _cached(path: Path, build: Callable[[], bytes]) -> bytes:
     """The file ends with a checksum of the code, since LLVM crashes on an object that is cut or damaged."""
 
@@ -84,7 +90,7 @@ class Compiled:
             return machine.emit_object(optimized(machine, isa, name, emit, *options))
 
         try:
-            code = _cached(cache_folder() / "kernels" / _code_folder() / isa.name / f"{name}.o", build)
+            code = _cached(cache_folder() / "kernels" / _code_folder() / _isa_folder(isa) / f"{name}.o", build)
         except OSError:  # a read-only or full cache costs time, not the run
             code = build()
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)

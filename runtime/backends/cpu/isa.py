@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numpy._core._multiarray_umath import __cpu_features__
 
 from gguf_loader.blocks import BlockType
@@ -30,6 +30,22 @@ class Group:
     start_offsets: list[Value] | None = None
 
 
+@dataclass(frozen=True)
+class WeightPrefetch:
+    """How a matrix product prefetches its weights. This changes only the speed."""
+
+    bytes_ahead: int
+    cache_level: int  # 1 is L1, and 2 is L2
+
+
+_DEFAULT_PREFETCH = WeightPrefetch(bytes_ahead=3072, cache_level=1)
+# The keys are LLVM's names for processors. Add only a measured setting: Zen 4's slows decoding on a Zen 5.
+_AVX512_PREFETCH_BY_PROCESSOR = {
+    "znver4": WeightPrefetch(bytes_ahead=6144, cache_level=2),
+    "znver5": WeightPrefetch(bytes_ahead=6144, cache_level=1),
+}
+
+
 class Isa:
     """The portable form: LLVM picks the machine's baseline vector instructions."""
 
@@ -47,8 +63,7 @@ class Isa:
     splits_signs = False
     # Whether a prefill prefetches the next pass's activations. This gains 4% with AVX2, and nothing with AVX-512.
     prefetches_inputs = False
-    weight_prefetch_bytes = 3072  # how far ahead a product prefetches its weights
-    weight_prefetch_level = 1  # the cache that they are prefetched into: 1 is L1, and 2 is L2
+    weight_prefetch = _DEFAULT_PREFETCH
 
     def takes_signed(self, bits: int) -> bool:
         return bits >= self.signed_from
@@ -203,9 +218,10 @@ class Avx512Vnni(_X86):
     signed_from = 9
     tokens = 8
     float_sums = 24
-    # On a Zen 4, one-row products of Q4_K and Q6_K are over 10% slower with the default prefetch.
-    weight_prefetch_bytes = 6144
-    weight_prefetch_level = 2
+
+    def __init__(self, processor: str = "generic") -> None:
+        """`processor` is LLVM's name for the processor to tune for."""
+        self.weight_prefetch = _AVX512_PREFETCH_BY_PROCESSOR.get(processor, _DEFAULT_PREFETCH)
 
     def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
         return total.k.call("llvm.x86.avx512.vpdpwssd.512", total.type, total, a, b)
@@ -232,7 +248,7 @@ class Neon(_Native):
         return _by_register("llvm.aarch64.neon.sdot.v4i32.v16i8", vec(I32, 4), 4, total, codes.view(I8), x.view(I8))
 
 
-ISAS = (Avx512Vnni(), Avx2(), Neon(), Isa())  # fastest first
+ISAS = (Avx512Vnni(binding.get_host_cpu_name()), Avx2(), Neon(), Isa())  # fastest first
 
 
 def usable_isas() -> list[Isa]:

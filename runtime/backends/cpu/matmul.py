@@ -93,7 +93,7 @@ def _multiply(
     pass_rows, count = k.isa.tokens, rows.end - rows.first
     # With several passes over a panel, the next one is fetched at a pace that keeps memory busy during all of them.
     passes = count.ceil_div(pass_rows)
-    lead = (passes > 1).choose(panels.row_bytes, 0) + k.isa.weight_prefetch_bytes
+    lead = (passes > 1).choose(panels.row_bytes, 0) + k.isa.weight_prefetch.bytes_ahead
     product = _quantized_product if type_name in BLOCK_TYPES else _float_product
     with k.loop(*own_panels) as panel:
         ahead, offset = WeightPrefetcher(k, panels[panel] + lead, passes), panel * (4 * LANES)

@@ -15,7 +15,7 @@ class WeightPrefetcher:
 
     def keep_up(self, bytes_read: int) -> None:
         """Prefetch at least this pass's share of `bytes_read`, with no loop."""
-        self._k.prefetch(self._address.value, bytes_read, self._k.isa.weight_prefetch_level)
+        self._k.prefetch(self._address.value, bytes_read, self._k.isa.weight_prefetch.cache_level)
         self._address.value += self._pace * bytes_read >> 10
 
     def keep_up_exactly(self, bytes_read: Value) -> None:
@@ -23,7 +23,7 @@ class WeightPrefetcher:
         start = self._address.value
         self._address.value += self._pace * bytes_read >> 10
         with self._k.loop(start, self._address.value, _CACHE_LINE) as line:
-            self._k.prefetch(line, _CACHE_LINE, self._k.isa.weight_prefetch_level)
+            self._k.prefetch(line, _CACHE_LINE, self._k.isa.weight_prefetch.cache_level)
 
 
 def prefetch_inputs(k: Kernel, starts: list[Value], block_bytes: int, block: Value, part: Value, parts: int) -> None:
