@@ -37,11 +37,23 @@ def test_each_instruction_set_compiles_to_its_vector_instructions(isa, instructi
     assert not any("@PLT" in listing or "\tbl\t" in listing for listing in listings), "a call into the C library"
 
 
-@pytest.mark.parametrize(("processor", "uses_l2"), [("znver4", True), ("znver5", False), ("icelake-server", False)])
-def test_only_zen_4_prefetches_weights_into_l2(processor, uses_l2):
-    machine = target_machine(isa := Avx512Vnni(processor), isa.triple)
-    listing = machine.emit_assembly(optimized(machine, isa, "kernel", matmul.matmul, "Q4_K"))
-    assert ("prefetcht1" in listing) == uses_l2
+def test_each_prefetch_setting_reaches_the_machine_code():
+    def listing(processor):
+        machine = target_machine(isa := Avx512Vnni(processor), isa.triple)
+        return machine.emit_assembly(optimized(machine, isa, "kernel", matmul.matmul, "Q4_K"))
+
+    zen_4, zen_5, xeon, unknown = map(listing, ("znver4", "znver5", "icelake-server", "generic"))
+    assert ["prefetcht1" in code for code in (zen_4, zen_5, xeon)] == [True, False, False], "only Zen 4 uses L2"
+    assert zen_5 != xeon, "Zen 5 prefetches further ahead"
+    assert xeon == unknown
+
+
+def test_the_host_processor_chooses_the_prefetch():
+    script = (
+        "from llvmlite import binding; binding.get_host_cpu_name = lambda: 'znver4';"
+        "from runtime.backends.cpu.isa import ISAS; print(ISAS[0].weight_prefetch.cache_level)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2\n"
 
 
 def test_each_prefetch_setting_has_its_own_cached_kernels(tmp_path, monkeypatch):

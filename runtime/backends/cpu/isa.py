@@ -39,9 +39,11 @@ class WeightPrefetch:
 
 
 _DEFAULT_PREFETCH = WeightPrefetch(bytes_ahead=3072, cache_level=1)
-# The keys are LLVM's names for processors. Add only a measured setting: Zen 4's slows decoding on a Zen 5.
+# The keys are LLVM's names for processors. A setting that helps one processor can slow another, so measure each.
 _AVX512_PREFETCH_BY_PROCESSOR = {
+    # Q4_K_M decodes 14% faster than with the default.
     "znver4": WeightPrefetch(bytes_ahead=6144, cache_level=2),
+    # Q4_K_M decodes 5% faster than with the default. Prefetching into L2 is slower than the default.
     "znver5": WeightPrefetch(bytes_ahead=6144, cache_level=1),
 }
 
@@ -220,7 +222,7 @@ class Avx512Vnni(_X86):
     float_sums = 24
 
     def __init__(self, processor: str = "generic") -> None:
-        """`processor` is LLVM's name for the processor to tune for."""
+        """`processor` is LLVM's name for a processor. It chooses only the weight prefetch."""
         self.weight_prefetch = _AVX512_PREFETCH_BY_PROCESSOR.get(processor, _DEFAULT_PREFETCH)
 
     def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
