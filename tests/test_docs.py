@@ -14,6 +14,7 @@ MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = pytest.mark.parametrize("page", MANUAL, ids=lambda x: x.name)
 FLAGS_OF_OTHER_PROGRAMS = {
     "--context-shift",  # llama.cpp
+    "-fa",  # ik_llama.cpp
     "-rtr",  # ik_llama.cpp
     "--busy",  # benchmarks/speed.py
     "--depth",  # benchmarks/speed.py
