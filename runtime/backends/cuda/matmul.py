@@ -55,6 +55,21 @@ def embed(
         tl.store(out + row * out_stride + column, values, column < columns)
 
 
+@triton.constexpr_function
+def _move_instruction(number: int) -> str:
+    return f"mov.b32 $0, $1; // {number}"
+
+
+@triton.jit
+def _own_copy(weights: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    """A copy that Triton cannot merge with the other numbers' copies. ptxas removes it, so it costs nothing.
+
+    If several dot products read one tile, Triton 3.8 unpacks it in registers only for the first. It passes the tile to
+    the others through shared memory, which triples the instructions (see triton-lang/triton issue 11526).
+    """
+    return tl.inline_asm_elementwise(_move_instruction(NUMBER), "=r,r", [weights], weights.dtype, True, 2)
+
+
 @triton.jit
 def multiply_segment(
     planes: tl.tuple,
@@ -81,7 +96,8 @@ def multiply_segment(
         grown: tl.tuple = ()
         for block in tl.static_range(BATCHES):
             values = tl.load(inputs[None, :] + column[:, None] + block * TOKENS * TOKEN_STRIDE)
-            grown += (tl.dot(weights, values, sums[block], input_precision="ieee"),)
+            own = _own_copy(weights, block) if BATCHES > 1 else weights
+            grown += (tl.dot(own, values, sums[block], input_precision="ieee"),)
         sums = grown
     if F.is_fp8:
         row_scales = fp8_row_scales(planes, panel)
