@@ -169,6 +169,7 @@ def _write(
     )
     if ADD:
         result += tl.load(out, inside, 0.0)
+        tl.debug_barrier()  # In a small tile, several warps load an output that one of them then stores.
     if len(matrices.biases) > 0:
         # A stack's biases lie one after the other, as its outputs do.
         result += tl.load(select(index, matrices.biases) + column, row < rows, 0.0)
