@@ -2,8 +2,8 @@
 
     python -m benchmarks.tune_cuda [MODEL.gguf]
 
-With no model, it makes eight layers of Llama-2-7B in Q4_0. One setting is varied at a time. A value that changes any
-bit of the logits is passed over, so tuning changes no text and no stored run.
+With no model, it makes eight layers of Llama-2-7B in Q4_0. One setting is varied at a time. The table serves every
+model, so a faster value must also fit, and keep every bit, on tiny models of every weight type, cache type and op.
 """
 
 import json
@@ -21,7 +21,11 @@ from benchmarks import synthetic
 from gguf_loader.model_file import ModelFile
 from runtime.backends.cuda.backend import CudaBackend
 from runtime.backends.cuda.device import Card
-from runtime.backends.cuda.tiles import MAX_PREFILL_BATCHES, TABLE, WIDEST_STEP, Tuned
+from runtime.backends.cuda.tiles import MAX_PREFILL_BATCHES, TABLE, Tuned
+from runtime.backends.sizes import MAX_SPAN_ROWS
+from runtime.diagnosis.cases import EVERY_CASE, EXPERT_CASES
+from runtime.diagnosis.kernels import placed_on
+from runtime.diagnosis.probes import scores
 from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
 from runtime.execution.plan import ModelPlan
@@ -33,13 +37,13 @@ from runtime.runs.timing import StepTimer
 # The values of each setting, and the work that judges them.
 CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {
     "dependent_launch": ((False, True), "step"),
-    "step_columns": ((64, 128, WIDEST_STEP), "step"),
     "step_stages": ((2, 3, 4, 5, 7), "step"),
     "attention_stages": ((2, 3, 4), "step"),
     "prompt_batches": ((2, 4, MAX_PREFILL_BATCHES), "prompt"),
     "prompt_stages": ((2, 3, 4), "prompt"),
 }
 _CLEAR_GAIN = 0.99
+CASES = {name: case for name, case in EVERY_CASE.items() if case} | EXPERT_CASES
 
 
 class Trial(NamedTuple):
@@ -57,19 +61,38 @@ def try_on(card: Card, model: Model, tuned: Tuned, prompt: int = 1024, steps: in
     return Trial(stepping, reading, engine.sampler.logits[0].cpu().numpy().tobytes())
 
 
-def search(tuned: Tuned, trial_of: Callable[[Tuned], Trial]) -> Tuned:
+def first_change(card: Card, tuned: Tuned) -> str | None:
+    """The name of the first kernel check in which these settings give other bits than the default ones."""
+    device = Device(str(card.device), "cuda", 0)
+    for name, case in CASES.items():
+        with placed_on(device, case) as (placed, ids):
+            usual, changed = (
+                scores(placed, None, ids, MAX_SPAN_ROWS, "bits", backends={device: CudaBackend(card, each)})
+                for each in (Tuned(), tuned)
+            )
+        if usual.trace.first_difference(changed.trace):
+            return name
+    return None
+
+
+def search(tuned: Tuned, trial_of: Callable[[Tuned], Trial], change_in: Callable[[Tuned], str | None]) -> Tuned:
     best = trial_of(tuned)
     for name, (values, work) in CHOICES.items():
         for value in sorted(set(values) - {getattr(tuned, name)}):
             candidate = replace(tuned, **{name: value})
             try:
                 trial = trial_of(candidate)
+                share = getattr(trial, work) / getattr(best, work)
+                print(f"{name} {value}: {share:.3f} of the best {work}")
+                if share >= _CLEAR_GAIN:
+                    continue
+                change = "the timed model" if trial.logits != best.logits else change_in(candidate)
             except OutOfResources:
                 print(f"{name} {value}: does not fit")
                 continue
-            share, is_same = getattr(trial, work) / getattr(best, work), trial.logits == best.logits
-            print(f"{name} {value}: {share:.3f} of the best {work}{'' if is_same else ', but the logits differ'}")
-            if is_same and share < _CLEAR_GAIN:
+            if change:
+                print(f"{name} {value}: changes the bits of {change}")
+            else:
                 tuned, best = candidate, trial
     return tuned
 
@@ -79,7 +102,8 @@ def main(model: Annotated[Path | None, typer.Argument()] = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if not model:
             synthetic.main("llama-2-7b", model := Path(folder, "model.gguf"), layers=8)
-        tuned = search(Tuned.of(card.capability), partial(try_on, card, Model.read(ModelFile.open(model))))
+        trial_of = partial(try_on, card, Model.read(ModelFile.open(model)))
+        tuned = search(Tuned.of(card.capability), trial_of, partial(first_change, card))
     entry = {str(card.capability): {"timed_on": card.name, "settings": asdict(tuned)}}
     TABLE.write_text(json.dumps(json.loads(TABLE.read_bytes()) | entry, indent=2) + "\n")
     print(f"{TABLE} now has {json.dumps(entry)}")

@@ -33,6 +33,7 @@ from gguf_loader.lora import adapted_name
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import check_tokenizer
 from gguf_loader.vocabulary import Vocabulary
+from runtime.diagnosis.card_check import with_checked_cards
 from runtime.execution.devices import Machine, assumed_hosts, assumed_machine, this_machine
 from runtime.execution.plan import Plan
 from runtime.models.model import ARCHITECTURES
@@ -177,6 +178,8 @@ def inspect(
         prepared = PreparedModel(options, COMMAND_LINE, file)
         check_tokenizer(file)
         Vocabulary.read(file)
+        if not assumed:
+            machine = with_checked_cards(machine, prepared.target, prepared.drafts.model, options, COMMAND_LINE, None)
         snapshots = RUN_SNAPSHOTS if saving.save or cache.prompt_cache else 0
         if own.for_turns or slots.slots is not None:
             snapshots = TURN_SNAPSHOTS

@@ -51,6 +51,7 @@ _FLAGS = {
     "draft.min_probability": "--spec-draft-p-min",
     "draft.ngram_size": "--spec-ngram-simple-size-n",
     "placing.exact_tail": "--kv-tail-tokens",
+    "backend": "--backend",
     "main_device": "-mg",
     "shares": "--tensor-split",
     "context": "-c",

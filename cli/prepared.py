@@ -15,6 +15,7 @@ from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import note, say
 from cli.process import on_ctrl_c
 from runtime.backends.sizes import MAX_SLOTS
+from runtime.diagnosis.card_check import in_worker_of, with_checked_cards
 from runtime.errors import RunFailure
 from runtime.execution.devices import share_of_host, this_machine
 from runtime.execution.limits import usable_cpus
@@ -71,6 +72,8 @@ class Prepared(PreparedModel):
         machine = find_machine(self.options, COMMAND_LINE, self.runner.probe)
         if self.ranks:
             machine = replace(share_of_host(machine), others=self.ranks.machines)
+        check = in_worker_of(self.runner)
+        machine = with_checked_cards(machine, self.target, self.drafts.model, self.options, COMMAND_LINE, check)
         return replace(self.plan_request_on(machine, snapshots), shortest_context=shortest_context)
 
     def settle(self, plan_request: PlanRequest, seed: int, slots: int | None = 1, most_slots: int = MAX_SLOTS) -> None:

@@ -14,7 +14,11 @@ from cli.flag_fields import flag
 from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import note
 from gguf_loader.errors import BadInput
+from runtime.diagnosis.card_check import check_here, with_checked_cards
 from runtime.errors import RanksLost, RunFailure
+from runtime.execution.devices import Machine
+from runtime.models.model import Model
+from runtime.preparing.options import LoadOptions
 from runtime.runs.arithmetic import release
 
 if TYPE_CHECKING:
@@ -27,6 +31,10 @@ class RankFlags:
     rank_timeout: Annotated[
         int, flag("--rank-timeout", "Seconds of silence after which a rank counts as lost.", min=2, max=86400)
     ] = 30
+
+
+def _check_cards(machine: Machine, model: Model, options: LoadOptions) -> Machine:
+    return with_checked_cards(machine, model, None, options, COMMAND_LINE, check_here)
 
 
 @contextmanager
@@ -59,7 +67,7 @@ def joined(flags: RankFlags, engine: EngineFlags) -> Iterator["Leader | None"]:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, signal.SIG_IGN)
         try:
-            Follower(ring, load_options(engine), COMMAND_LINE, release()).run()
+            Follower(ring, load_options(engine), COMMAND_LINE, release(), _check_cards).run()
         except BadInput as error:
             ring.fail(BadInput(f"{ring.name_of(ring.rank)} is refused: {error}"))
             raise

@@ -21,7 +21,7 @@ from gguf_loader.errors import BadInput
 from runtime.chat.transcript import ParseSettings
 from runtime.generation.events import Token
 from runtime.request import Request
-from runtime.runs.arithmetic import arithmetic_version, device_kinds
+from runtime.runs.arithmetic import arithmetic_version, device_kinds, triton_version
 from runtime.runs.run_file import Header, RecordedPlacement, RunFile, resume_command
 
 _PATHS, _NOT_RECORDED = ("-m", "-md"), ("-hf", "-hff", "-hft", "-hfd", "--disable-graphs", "--no-mmap", "--mmap-limit")
@@ -98,7 +98,8 @@ def make_header(
     cards = [units.get(device, 0) for device in prepared.offered] if _are_cards(prepared) else []
     placement = RecordedPlacement(device_kinds(placed), placed.offloaded, cards, sorted(placed.hosted))
     flags = recorded_flags(prepared, prepared.flags)
-    return Header(prepared.identity, arithmetic_version(placed), placement, flags, request, parsing.stored(), batch)
+    arithmetic, triton = arithmetic_version(placed), triton_version(placed)
+    return Header(prepared.identity, arithmetic, placement, flags, request, parsing.stored(), batch, triton)
 
 
 def _are_cards(prepared: Prepared) -> bool:
@@ -108,9 +109,15 @@ def _are_cards(prepared: Prepared) -> bool:
 
 def compared(now: Header, recorded: Header) -> Header:
     """Return the first, with a note if its logits may not be the same bits."""
-    if now.placement.kinds != recorded.placement.kinds or now.arithmetic != recorded.arithmetic:
-        cause = "kind of device" if now.placement.kinds != recorded.placement.kinds else "release"
-        note(f"the run was made with another {cause}: its text so far is kept, but the rest may differ")
+    if now.placement.kinds != recorded.placement.kinds:
+        cause = "kind of device"
+    elif now.arithmetic != recorded.arithmetic:
+        cause = "release"
+    elif now.triton != recorded.triton:
+        cause = f"version of Triton ({recorded.triton}, and now {now.triton})"
+    else:
+        return now
+    note(f"the run was made with another {cause}: its text so far is kept, but the rest may differ")
     return now
 
 

@@ -1,7 +1,5 @@
 """The back ends that shared tests run on, by name."""
 
-import importlib.util
-
 import pytest
 import torch
 
@@ -9,15 +7,17 @@ from runtime.backends.batch_table import encode, table_words
 from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.ops import Batch
 from runtime.backends.sizes import PAGE, BatchShape
+from tests.cuda_stand_ins import RecordingCard
 
 PAGES = 64
-_CARD = pytest.param("cuda", marks=pytest.mark.gpu)
-FAST = ["cpu", "cuda-interpreted", _CARD]
+HAS_CARD = torch.cuda.is_available()  # Without one, the tests marked `gpu` run in the PTX executor.
+CARD = pytest.param("cuda", marks=pytest.mark.gpu)
+FAST = ["cpu", CARD]
 ALL = ["reference", *FAST]
-# Each form of the kernels: the CPU's instruction sets, and the tiles of new and old cards.
-KERNELS = ["avx512vnni", "vnni-emulated", "avx2", "neon", "portable", "cuda-interpreted", "cuda-interpreted-75", _CARD]
-_SPARE = ("vnni-emulated", "portable", "cuda-interpreted-75")  # slow, and no machine's first choice
-QUICK_KERNELS = [pytest.param(name, marks=pytest.mark.slow) if name in _SPARE else name for name in KERNELS]
+# Each form of the kernels: the CPU's instruction sets, and the card's.
+KERNELS = ["avx512vnni", "vnni-emulated", "avx2", "neon", "portable", CARD]
+SPARE_KERNELS = ("vnni-emulated", "portable")  # slow, and no machine's first choice
+QUICK_KERNELS = [pytest.param(name, marks=pytest.mark.slow) if name in SPARE_KERNELS else name for name in KERNELS]
 
 
 def make_backend(name, threads=2):
@@ -28,19 +28,10 @@ def make_backend(name, threads=2):
     return _cuda(name) if name.startswith("cuda") else _cpu(name, threads)
 
 
-def is_interpreted(backend):
-    return backend.name == "cuda" and backend.device.type == "cpu"
-
-
 def _cuda(name):
-    if importlib.util.find_spec("triton") is None:
-        pytest.skip("Triton is not installed")
-    if (name == "cuda") != torch.cuda.is_available():
-        pytest.skip("there is no GPU" if name == "cuda" else "the card runs these instead of the interpreter")
-    from runtime.backends.cuda.backend import CudaBackend
-    from tests.cuda_stand_ins import InterpretedCard
-
-    return CudaBackend(None if name == "cuda" else InterpretedCard(75 if name.endswith("75") else 90))
+    """`cuda-idle` allocates memory but runs no kernel, so its tests need no `gpu` mark."""
+    CudaBackend = pytest.importorskip("runtime.backends.cuda.backend").CudaBackend
+    return CudaBackend(RecordingCard() if name == "cuda-idle" else None)
 
 
 def _cpu(name, threads):

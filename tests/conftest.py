@@ -3,16 +3,33 @@ import os
 import sys
 
 import pytest
-import torch
 
 from benchmarks.hosts import Hosts, can_make_hosts
 from gguf_loader.model_file import ModelFile
 from tests import tiny
-from tests.backends import ALL, FAST, make_backend
+from tests.backends import ALL, FAST, HAS_CARD, make_backend
 from tests.lines import family, result  # noqa: F401
+from tests.ptx import selection
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    if not HAS_CARD:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                selection.mark_for_the_executor(item)
+
+
+@pytest.fixture(autouse=True)
+def card_for_gpu_tests(request):
+    if HAS_CARD or not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    pytest.importorskip("triton")
+    from tests.ptx.cards import executed_cards
+
+    with executed_cards():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

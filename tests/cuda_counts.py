@@ -1,29 +1,26 @@
 """Counts the launches of one token in real models, and the programs that find work in them. Prints lines of JSON.
 
-    TRITON_INTERPRET=1 python -m tests.cuda_counts 90
+    PTX_TARGET=90 python -m tests.cuda_counts
 
-A program counts as working if it reaches a dot product. To find out, its real code runs in Triton's interpreter, on the
-real grid, until it does.
+A program counts as working if it reaches a dot product. To find out, the launch runs in the PTX executor.
 """
 
-import inspect
 import json
-import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 import torch
-import triton.language as tl  # noqa: F401, since the interpreter looks for it beside the function that it runs
 from torch.utils._pytree import tree_map_only
-from triton.runtime import interpreter
 
 from runtime.backends.cuda.backend import CudaBackend
+from runtime.backends.cuda.device import Card
 from runtime.execution.rows import Rows
 from runtime.models.loading import BatchKind
 from tests import sidecars
-from tests.cuda_stand_ins import Address, InterpretedCard
+from tests.cuda_stand_ins import Address, RecordingCard
+from tests.ptx import cards
 from tests.runs import WatchedEngine
 
 DEPTH = 32_000
@@ -48,30 +45,14 @@ class HollowBackend(CudaBackend):
         return self._alike[tensor.type, tensor.shape]
 
 
-class _ReachedDot(Exception):
-    pass
-
-
-def working_programs(card, launch):
-    body, working = launch.kernel.rewrite(), []
-
-    def program(**arguments):
-        try:
-            body(**arguments)
-        except _ReachedDot:
-            working.append(True)
-
-    program.__signature__ = inspect.signature(body)
-    executor = interpreter.GridExecutor(body, launch.kernel.arg_names, launch.grid)
-    executor.fn = program
-    with mock.patch.object(interpreter.InterpreterBuilder, "create_dot", side_effect=_ReachedDot):
-        arguments = tree_map_only(Address, Address.tensor, launch.arguments)
-        card.run({launch.grid: executor}, launch.grid, arguments, launch.options)
-    return len(working)
+def working_programs(launch):
+    arguments = tree_map_only(Address, Address.tensor, launch.arguments)
+    Card().launch(launch.kernel, launch.grid, *arguments, **launch.options)
+    return cards.cuda.multiplying_blocks
 
 
 def counts_of(name, capability, folder):
-    card = InterpretedCard(capability)
+    card = RecordingCard(capability)
     context = DEPTH + 256 if name != "llama-2-7b" else 4096
     engine = WatchedEngine(sidecars.real_model(folder, name), HollowBackend(card), context, chunk=16)
     (graph,) = card.graphs
@@ -92,12 +73,12 @@ def counts_of(name, capability, folder):
         else:
             label = {"attend": "attention"}.get(kernel)
         if label and label not in programs:
-            programs[label] = working_programs(card, launch)
+            programs[label] = working_programs(launch)
     kernels = Counter(launch.kernel.__name__ for launch in graph)
     return {"model": name, "launches": len(graph), "depth": depth, "working_programs": programs, "kernels": kernels}
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory() as temporary, cards.executed_cards():
         for model in MODELS:
-            print(json.dumps(counts_of(model, int(sys.argv[1]), Path(temporary))))
+            print(json.dumps(counts_of(model, cards.TARGET, Path(temporary))))

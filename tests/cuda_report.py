@@ -159,9 +159,9 @@ def kernel_lines(card, folder, every_type, reference_line, families):
 
 
 def model_lines(capability):
-    """Triton's interpreter needs a process of its own."""
-    command = [sys.executable, "-m", "tests.cuda_counts", str(capability)]
-    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "1"}, text=True)
+    """The PTX executor needs a process of its own, since it takes over Triton's driver too."""
+    command = [sys.executable, "-m", "tests.cuda_counts"]
+    output = subprocess.check_output(command, env=os.environ | {"PTX_TARGET": str(capability)}, text=True)
     return [{"part": "models"} | json.loads(line) for line in output.splitlines()]
 
 

@@ -1,14 +1,13 @@
-"""Stand-ins for a card: Triton's interpreter for values, and its compiler for legality and resources."""
+"""Stand-ins for a card that run no kernel: one records the launches, and one compiles them. `tests/ptx` runs them."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from runtime.backends.backend import Mailbox
-from tests.interpreter_patches import patch_interpreter
 
 
 class SeparateMailbox(Mailbox):
@@ -89,13 +88,8 @@ class RecordingCard(StandIn):
         self.graphs = []
 
     def launch(self, kernel, grid, *arguments, **options):
-        if self._recording is None:
-            self.run(kernel, grid, arguments, options)
-        else:
+        if self._recording is not None:
             self._recording.append(Launch(kernel, grid, tree_map_only(torch.Tensor, Address, arguments), options))
-
-    def run(self, kernel, grid, arguments, options):
-        pass
 
     def capture(self, step):
         graph = self._recording = []
@@ -105,27 +99,9 @@ class RecordingCard(StandIn):
         return lambda: self.replay(graph)
 
     def replay(self, graph):
-        for kernel, grid, arguments, options in graph:
-            self.run(kernel, grid, tree_map_only(Address, Address.tensor, arguments), options)
-
-
-class InterpretedCard(RecordingCard):
-    """Needs TRITON_INTERPRET=1. Every access is checked against the kernel's arguments, which a card would not do."""
-
-    name = "interpreter"
-
-    def __init__(self, capability=90):
-        super().__init__(capability)
-        self._allowed = patch_interpreter()
-
-    def run(self, kernel, grid, arguments, options):
-        self._allowed[:] = [_extent(x) for x in tree_leaves(arguments) if torch.is_tensor(x)]
-        with np.errstate(all="ignore"):
-            kernel[grid](*arguments, **options)
-
-
-def _extent(tensor):
-    return tensor.data_ptr(), tensor.data_ptr() + len(tensor) * tensor.stride(0) * tensor.element_size()
+        """This fails if a tensor of the graph has been freed."""
+        for launch in graph:
+            tree_map_only(Address, Address.tensor, launch.arguments)
 
 
 class CompilingCard(RecordingCard):

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from typing import NamedTuple
 
+SHARED_KIB = {70: 96, 75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
 _INSTRUCTION_BYTES = 16
 _GLOBAL_ACCESSES = "LDG", "LDGSTS", "STG", "ATOMG", "RED", "REDG", "ATOM", "LD", "ST"
 

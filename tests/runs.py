@@ -91,7 +91,7 @@ class Watching:
 
 
 class WatchedEngine(Watching, Engine):
-    def __init__(self, file, backend, context=512, cache="f16", cuts=(), host=None, taps=None, **settings):
+    def __init__(self, file, backend, context=512, cache="f16", cuts=(), host=None, taps=None, watch=None, **settings):
         """`cuts` are the units at which a new stage starts. `backend` is one for all stages, or a list.
 
         `host` is a back end for all experts.
@@ -99,7 +99,7 @@ class WatchedEngine(Watching, Engine):
         model = replace(Model.read(file), taps=taps or Taps())
         settings = EngineSettings(context, cache_types=cache_types(cache), **settings)
         backends = backend if isinstance(backend, list) else [backend] * (len(cuts) + 1)
-        super().__init__(*placed(model, settings, backends, cuts, host))
+        super().__init__(*placed(model, settings, backends, cuts, host), watch)
         self.seen = {}
         self._fed = []
         self.caches = [cache for state in self.states for cache in state.caches.values()]

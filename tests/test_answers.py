@@ -10,7 +10,7 @@ from gguf_loader.model_file import ModelFile
 from runtime.execution.settings import EngineSettings
 from runtime.execution.stage_loader import StageLoader
 from tests import tiny
-from tests.backends import batch_of, is_interpreted, make_backend
+from tests.backends import ALL, batch_of, make_backend
 from tests.runs import WatchedEngine, all_logits, random_prompt
 
 ROPES = {
@@ -39,7 +39,7 @@ def converted(tmp_path, type_name="F32", **settings):
     return model, ModelFile.open(tmp_path / "model.gguf")
 
 
-@pytest.mark.parametrize("name", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("rope", ROPES)
 def test_a_converted_checkpoint_agrees_with_transformers(name, rope, tmp_path):
     settings = {"rope_parameters": ROPES[rope] | {"rope_theta": 500.0}, "tie_word_embeddings": rope == "linear"}
@@ -61,7 +61,7 @@ def test_yarn_agrees_with_transformers(tmp_path):
 
 
 def test_float32_logits_agree_with_the_reference(fast, small):
-    ids = random_prompt(5 if is_interpreted(fast) else 300)
+    ids = random_prompt(300)
     got, exact = (
         all_logits(WatchedEngine(small, backend, cache="f32"), ids) for backend in (fast, make_backend("reference"))
     )
@@ -69,7 +69,7 @@ def test_float32_logits_agree_with_the_reference(fast, small):
 
 
 def test_quantized_logits_are_near_the_reference(fast, mixed):
-    ids = random_prompt(5 if is_interpreted(fast) else 300)
+    ids = random_prompt(300)
     got, exact = (all_logits(WatchedEngine(mixed, backend), ids) for backend in (fast, make_backend("reference")))
     assert (got - exact).norm() / exact.norm() < (0.06 if fast.name == "cpu" else 0.01)  # the CPU rounds inputs to int8
 

@@ -12,11 +12,9 @@ from runtime.backends.sizes import PAGE
 from tests.backends import KERNELS, batch_of, cache_types, make_backend, rows_of, same_bits
 
 NAMES = [name for name in KERNELS if name != "vnni-emulated"]
-SLOW_IF_OLD_CARD = [pytest.param(n, marks=pytest.mark.slow) if n == "cuda-interpreted-75" else n for n in NAMES]
-SLOW_IF_INTERPRETED = [pytest.param(n, marks=pytest.mark.slow) if "interpreted" in n else n for n in NAMES]
 
 
-@pytest.fixture(params=SLOW_IF_OLD_CARD)
+@pytest.fixture(params=NAMES)
 def kernels(request):
     return request.param
 
@@ -69,6 +67,16 @@ def test_attention_is_right_and_the_same_in_any_steps_across_a_cut(
         assert same_bits(layer(inputs, first, end), whole[first:end])
 
 
+def test_attention_with_sinks_is_right_and_has_the_same_bits_in_prefill_and_in_decoding(kernels):
+    inputs, layers = random_inputs(512, 2, 1, 64), []
+    for backend in map(make_backend, (kernels, "reference")):
+        layers.append(Layer(backend, 1, 64, "f16", sinks=backend.constant(torch.tensor([1.5, -0.5]))))
+    whole, exact = (layer(inputs, 0, 512) for layer in layers)
+    torch.testing.assert_close(whole, exact, rtol=0, atol=5e-3)
+    for first, end in [(240, 256), (496, 512)]:  # one split, and two
+        assert same_bits(layers[0](inputs, first, end), whole[first:end])
+
+
 @pytest.mark.parametrize("window", [1 << 30, 700])
 def test_attention_is_right_and_the_same_in_any_steps_over_more_parts_than_splits(kernels, window, monkeypatch):
     monkeypatch.setattr("runtime.backends.cuda.tiles._ATTENTION_PROGRAMS", 4)  # so the cache wraps around four splits
@@ -84,7 +92,6 @@ def test_attention_is_right_and_the_same_in_any_steps_over_more_parts_than_split
         assert same_bits(layers[0](inputs, first, end), whole[first - 1520 : end - 1520])
 
 
-@pytest.mark.parametrize("kernels", SLOW_IF_INTERPRETED)
 def test_attention_is_right_over_a_long_prompt(kernels):
     inputs = random_inputs(4400, 1, 1, 16)
     results = []

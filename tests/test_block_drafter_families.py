@@ -8,7 +8,7 @@ import torch
 
 from gguf_loader.model_file import ModelFile
 from tests import checkpoints, oracles, plain_drafters, sidecars, tiny
-from tests.backends import make_backend
+from tests.backends import ALL, make_backend
 from tests.by_hand import Driver, head_after
 from tests.runs import NOISY, WatchedEngine, generate, random_prompt, with_head
 
@@ -130,7 +130,7 @@ def muse_assistant_guesses(head, weights, tapped, anchor):
     return [(int(logits.argmax()), logits, None) for logits in states @ weights["output"].T]
 
 
-@pytest.mark.parametrize("device", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ALL)
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_guesses_agree_with_a_second_implementation(target_of, name, device, tmp_path):
     file, ids, residuals = target_of(VARIANTS[name][0])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import oracles, plain_drafters, sidecars, tiny
-from tests.backends import is_interpreted, make_backend
+from tests.backends import ALL, FAST, make_backend
 from tests.by_hand import Driver, head_after
 from tests.runs import NOISY, WatchedEngine, generate, random_prompt, with_head
 
@@ -28,21 +28,18 @@ def following(file, head, backend, ids, longest, **settings):
 
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_block_drafts_agree_with_a_plain_implementation(backend, name, tmp_path):
-    (architecture, options), slow = DRAFTERS[name], is_interpreted(backend)
-    if slow and name not in ("reduced dspark", "deepseek dspark"):
-        pytest.skip("the other two cover the kernels")
-    changes = tiny.SMALLEST if slow else {"layers": 3}
-    sizes, file = tiny.sizes_of(architecture, **changes), tiny.model(tmp_path, architecture, **changes)
-    own, taps, block = sidecars.backbone_of(sizes, 2 - slow), [1, sizes.layers, 0], 3 if slow else 6
+    architecture, options = DRAFTERS[name]
+    sizes, file = tiny.sizes_of(architecture, layers=3), tiny.model(tmp_path, architecture, layers=3)
+    own, taps, block = sidecars.backbone_of(sizes, 2), [1, sizes.layers, 0], 6
     head = sidecars.write_block_drafter(tmp_path / "d.gguf", own, taps, block=block, **options)
-    ids, keys, tensors = random_prompt(3 if slow else 45), head.metadata, oracles.tensors_of(file)
+    ids, keys, tensors = random_prompt(45), head.metadata, oracles.tensors_of(file)
     residuals = [x.mean(1) if x.ndim == 3 else x for x in oracles.residuals(sizes, tensors, ids[:-1])]
     skipped, tapped = not keys.get("dflash.sample_from_anchor", "rank" in options), [residuals[i] for i in taps]
     weights = {x: tensors[x] for x in ("token_embd", "output")} | oracles.tensors_of(head)
     mask = [9 if name == "dflash" else 99, 99][: own.layers], "causal" in name
     expected = list(plain_drafters.block_draft(own, weights, torch.cat(tapped, 1), ids[-1], block, skipped, *mask))
 
-    guesser = following(file, head, backend, ids, 15, cuts=[1] if slow else [1, 2])
+    guesser = following(file, head, backend, ids, 15, cuts=[1, 2])
     engine = guesser.model.engine
     assert engine.head.longest == len(expected) == block - skipped
     picks = guesser.picks(ids, len(expected))
@@ -51,12 +48,11 @@ def test_block_drafts_agree_with_a_plain_implementation(backend, name, tmp_path)
     torch.testing.assert_close(engine.sampler.logits[0].cpu(), logits[-1], rtol=0, atol=3e-4)
     if "rank" in options:
         assert [pick.probability for pick in picks] == pytest.approx(confidences, abs=1e-4)
-    if "rank" in options and not slow:
         sure = guesser.picks(ids, len(tokens), min(confidences) + 2e-4)
         assert sure == picks[: np.argmin(confidences)]
 
 
-@pytest.mark.parametrize("name", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ALL)
 def test_deepseeks_mtp_sidecar_agrees_with_a_plain_implementation(name, tmp_path):
     sizes, ids = tiny.sizes_of("deepseek4"), random_prompt(45)
     file = tiny.model(tmp_path, "deepseek4")
@@ -68,7 +64,7 @@ def test_deepseeks_mtp_sidecar_agrees_with_a_plain_implementation(name, tmp_path
     torch.testing.assert_close(guesser.model.engine.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", FAST)
 @pytest.mark.parametrize("name", ["dflash", "reduced dspark", "deepseek dspark"])
 def test_block_drafts_change_no_token_up_to_the_end_of_the_context(device, name, tmp_path):
     (architecture, options), backend, prompt = DRAFTERS[name], make_backend(device), random_prompt(30)

@@ -20,9 +20,9 @@ from runtime.models.dry_run import Requirements
 from runtime.models.model import Model
 from runtime.request import Request
 from tests import lines, tiny
-from tests.backends import cache_types, make_backend, same_bits
+from tests.backends import FAST, cache_types, make_backend, same_bits
 from tests.runs import NOISY, SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt
-from tests.test_attention import SLOW_IF_OLD_CARD, Layer, random_inputs
+from tests.test_attention import NAMES, Layer, random_inputs
 
 # Each type that has no test in `test_attention.py` is the keys' once, and the values' once.
 PAIRS = [
@@ -35,12 +35,10 @@ PAIRS = [
     "q5_0 q4_1",
     "q4_1 bf16",
 ]
-BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(
-    params=[name for name in SLOW_IF_OLD_CARD if name != "portable"]
-    + [pytest.param("portable", marks=pytest.mark.slow)]
+    params=[name for name in NAMES if name != "portable"] + [pytest.param("portable", marks=pytest.mark.slow)]
 )
 def kernels(request):
     return request.param
@@ -114,7 +112,7 @@ def model_of(folder, architecture):
     return tiny.model(folder, architecture, ("Q8_0",), head_size=64, heads=2, kv_heads=1)
 
 
-@pytest.mark.parametrize("backend_name", BACKENDS)
+@pytest.mark.parametrize("backend_name", FAST)
 @pytest.mark.parametrize(
     ("architecture", "types"),
     [*((name, pair) for name in ("qwen3", "qwen35") for pair in PAIRS), ("gpt-oss", PAIRS[0]), ("gemma4", PAIRS[0])],
@@ -169,7 +167,7 @@ def test_the_flags_choose_the_types_and_the_tail_and_a_saved_run_keeps_them(resu
     assert "no effect without a quantized" in result(*line, "--kv-tail-tokens", 64)["stderr"]
 
 
-@pytest.mark.parametrize("backend_name", BACKENDS)
+@pytest.mark.parametrize("backend_name", FAST)
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen35"])
 @pytest.mark.parametrize("types", PAIRS)
 def test_forks_that_share_their_steps_equal_runs_alone(architecture, types, backend_name, tmp_path):

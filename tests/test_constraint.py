@@ -12,7 +12,7 @@ from runtime.chat.sandbox import SandboxError, sandbox
 from runtime.generation.constraint import Constraint, grammar_tokenizer
 from runtime.sampling import Sampling
 from tests import tiny
-from tests.backends import make_backend
+from tests.backends import FAST, make_backend
 from tests.runs import ScriptedDrafter, WatchedEngine, by_ngrams, generate, random_prompt
 
 ITEM = {"name": {"type": "string", "maxLength": 6}, "age": {"type": "integer", "minimum": 0, "maximum": 99}}
@@ -21,7 +21,7 @@ SCHEMA = {"type": "array", "items": ITEMS, "minItems": 3, "maxItems": 4}
 CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(2000)} | {"2000": {}}
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", FAST)
 def test_a_random_model_writes_valid_json_and_drafts_change_nothing(name, tmp_path):
     file = tiny.model(tmp_path, "qwen35", vocabulary=300)
     engine, tokenizer, prompt = WatchedEngine(file, make_backend(name), 2048), Tokenizer(file), random_prompt(5)

@@ -21,13 +21,12 @@ from tests.runs import GREEDY, WatchedEngine, all_logits, drafted, generate, ran
 
 loading = pytest.importorskip("runtime.backends.cuda.loading")
 CudaBackend = pytest.importorskip("runtime.backends.cuda.backend").CudaBackend
-CARDS = ["cuda-interpreted", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-@pytest.mark.parametrize("card", CARDS)
-def test_weights_in_more_pieces_than_buffers_arrive_whole_and_are_reported_in_order(card, tmp_path, monkeypatch):
+@pytest.mark.gpu
+def test_weights_in_more_pieces_than_buffers_arrive_whole_and_are_reported_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "_PIECE_BYTES", 1)  # one panel each
-    backend, rng, reported = make_backend(card), np.random.default_rng(0), []
+    backend, rng, reported = make_backend("cuda"), np.random.default_rng(0), []
     matrices = {name: (name, tiny.random_matrix(rng, name, 700, 256)) for name in ("Q4_K", "F16", "IQ1_S")}
     tensors = tiny.saved(tmp_path / "m.gguf", {}, matrices).tensors
     tensors["IQ1_S"] = WidenedTensor.of(tensors["IQ1_S"])
@@ -115,12 +114,12 @@ def test_torchs_allocator_holds_little_more_than_the_tensors_during_a_load_and_a
     assert peak < PROGRAM_BYTES["cuda"]
 
 
-@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["qwen3moe", "deepseek4"])
-def test_experts_on_the_cpu_are_right_and_keep_the_promise(card, architecture, tmp_path):
+def test_experts_on_the_cpu_are_right_and_keep_the_promise(architecture, tmp_path):
     sizes = tiny.SMALLEST | {"width": 48, "ratios": (0, 0)}
     file, prompt = tiny.model(tmp_path, architecture, **sizes), random_prompt(3)
-    split = {"backend": make_backend(card), "host": make_backend("cpu"), "cache": "f32"}
+    split = {"backend": make_backend("cuda"), "host": make_backend("cpu"), "cache": "f32"}
     plain = generate(WatchedEngine(file, chunk=2, graphs=False, **split), prompt, GREEDY, 3)
     drafted(WatchedEngine(file, chunk=16, **split), prompt, GREEDY, plain, [(1, 1)])
     exact = all_logits(WatchedEngine(file, make_backend("reference"), cache="f32"), prompt + plain.tokens[:-1])

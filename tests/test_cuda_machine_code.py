@@ -1,7 +1,4 @@
-"""Holds the counts of `tests.cuda_report`, with the installed Triton and with the oldest that we accept.
-
-OLDEST_TRITON names a folder that holds the oldest, from `pip install --no-deps --target FOLDER triton==3.6.0`.
-"""
+"""Holds the counts of `tests.cuda_report`: with the installed Triton, and in the slow tests with every other one."""
 
 import itertools
 import json
@@ -14,37 +11,28 @@ from pathlib import Path
 
 import pytest
 
-from tests import machine_code
+from tests import machine_code, tritons
+from tests.machine_code import SHARED_KIB
 
 pytest.importorskip("triton")
 
 ROOT = Path(__file__).parent.parent
-SHARED_KIB = {70: 96, 75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
 H100_SMS = 132
 MAIN_TYPES = {"Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4"}
 
 
-def report_with(triton, *arguments):
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("TRITON_INT", "DISABLE_MMA"))
-    }
-    if triton == "oldest":
-        if "OLDEST_TRITON" not in environment:
-            pytest.skip("OLDEST_TRITON is not set")
-        environment["PYTHONPATH"] = environment["OLDEST_TRITON"]
+def report_with(environment, *arguments):
+    environment = {name: value for name, value in environment.items() if not name.startswith("DISABLE_MMA")}
     command = [sys.executable, "-m", "tests.cuda_report", *map(str, arguments)]
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    lines = [json.loads(line) for line in done.stdout.splitlines()]
-    if triton == "oldest":
-        accepted = re.search(r"triton>=([\d.]+)", (ROOT / "pyproject.toml").read_text())[1]
-        assert lines[0]["triton"].startswith(f"{accepted}.")
-    return lines
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.fixture(params=["installed", "oldest"])
+@pytest.fixture(params=["installed", *(pytest.param(each, marks=pytest.mark.slow) for each in tritons.OTHERS)])
 def report(request):
-    return lambda *arguments: report_with(request.param, *arguments)
+    environment = os.environ if request.param == "installed" else tritons.environment_with(request.param)
+    return lambda *arguments: report_with(environment, *arguments)
 
 
 def assert_sound(kernels, target):
@@ -125,6 +113,9 @@ def test_a_decoding_steps_product_never_waits_for_a_load_and_never_spills(report
             assert loop["prefetches"] >= 4 and loop["barriers"] <= 3, product
             # About 5.3 instructions for each weight would just keep up with an H100's memory in Q4_0.
             assert loop["per_weight"] <= {"Q4_0": 4.4, "Q4_K": 6.2}.get(product["type"], 12), product
+    for product in (each for each in products if each["name"] == "matmul_prefill" and each["type"] in MAIN_TYPES):
+        (loop,) = product["loops"]
+        assert loop["spills"] == 0 and loop["per_weight"] <= {"Q4_K": 8.8}.get(product["type"], 11), product
 
 
 def test_fp8s_loops_are_short_and_never_spill(report):
@@ -153,8 +144,11 @@ def test_sm_100_gets_the_same_instructions_as_other_cards(report):
     assert_one_order_of_addition(products)
 
 
+@pytest.mark.slow
 def test_the_oldest_triton_would_overwrite_pending_operands_if_it_could_use_wgmma():
-    products = report_with("oldest", 90, "--only", "products", "--types", "Q4_0", "--allow-wgmma")
+    products = report_with(
+        tritons.environment_with(tritons.ACCEPTED[0]), 90, "--only", "products", "--types", "Q4_0", "--allow-wgmma"
+    )
     assert products[0]["writes_to_pending_operands"] > 0
     with pytest.raises(AssertionError, match="overwrites operands"):
         assert_sound(products[:1], 90)

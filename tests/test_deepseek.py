@@ -8,13 +8,13 @@ from gguf_loader.errors import BadInput
 from runtime.backends.ops import AttentionMask, Compressor, Index, Norm, RopeAngles, SharedAttentionArgs
 from runtime.models.model import Model
 from tests import oracles, tiny
-from tests.backends import QUICK_KERNELS, batch_of, is_interpreted, make_backend, rows_of, same_bits
-from tests.runs import GREEDY, SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt
+from tests.backends import FAST, QUICK_KERNELS, batch_of, make_backend, rows_of, same_bits
+from tests.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt
 
 
 def test_logits_agree_with_transformers(backend, tmp_path):
-    changes = tiny.SMALLEST | {"ratios": (4, 4), "hashed": 0} if is_interpreted(backend) else {"layers": 4}
-    file, ids = tiny.model(tmp_path, "deepseek4", **changes), random_prompt(5 if is_interpreted(backend) else 280)
+    changes = {"layers": 4}
+    file, ids = tiny.model(tmp_path, "deepseek4", **changes), random_prompt(280)
     exact = oracles.logits_of(oracles.deepseek(tiny.sizes_of("deepseek4", **changes), oracles.tensors_of(file)), ids)
     got = all_logits(WatchedEngine(file, backend, cache="f32"), ids)
     torch.testing.assert_close(got, exact, rtol=0, atol=3e-4)
@@ -90,7 +90,7 @@ def test_shared_attention_over_more_blocks_than_splits_has_the_same_bits_at_any_
     assert same_bits(step, attended(make_backend(kernels), 32))
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("edge", [4, 24, 56, 128, 256])  # a block, the window, its ring, and two long blocks
 def test_a_rejected_draft_that_closed_a_block_or_wrapped_the_window_changes_nothing(name, edge, tmp_path):
     engine = WatchedEngine(
@@ -102,14 +102,6 @@ def test_a_rejected_draft_that_closed_a_block_or_wrapped_the_window_changes_noth
         plain = generate(engine, prompt, SAMPLED, 60)
         drafted(engine, prompt, SAMPLED, plain, [(15, 0), (0, 0)])
         drafted(engine, prompt, SAMPLED, plain, [(15, min(before - 2, 14)), (15, 0), (15, 15)])
-
-
-def test_the_promise_holds_in_the_triton_interpreter(tmp_path):
-    file = tiny.model(tmp_path, "deepseek4", ("Q8_0",), **tiny.SMALLEST, ratios=(4, 4), window=3, index_top=1)
-    backend, prompt = make_backend("cuda-interpreted"), random_prompt(6)
-    engines = WatchedEngine(file, backend, chunk=5, graphs=False), WatchedEngine(file, backend, chunk=20)
-    drafted(engines[1], prompt, GREEDY, generate(engines[0], prompt, GREEDY, 4), [(2, 0), (1, 1)])
-    assert same_bits(*(each.memories[2][1][:2].float() for each in engines))
 
 
 def test_a_claimed_mtp_block_that_is_not_counted_is_ignored(tmp_path):

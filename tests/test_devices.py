@@ -34,6 +34,7 @@ def opened(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, answer)
     monkeypatch.setattr(cuda_probe, "_software_obstacle", lambda: None)
+    monkeypatch.setattr(cuda_probe, "driver_description", lambda: "a driver")
     monkeypatch.setattr(devices, "gpu_present", lambda: True)
     return indices
 

@@ -10,12 +10,15 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from cli.bench.prompts import PROMPTS
 from runtime.backends.cpu.ops import CpuOps
-from runtime.backends.ops import AttentionMask, Ops
+from runtime.backends.ops import AttentionMask, Ops, Rescale
 from runtime.diagnosis import kernels
+from runtime.diagnosis.cases import EVERY_CASE
+from runtime.diagnosis.trace import Trace
 from runtime.errors import RunFailure
 from runtime.execution import open_backends
 from runtime.execution.devices import Device, Machine
@@ -24,8 +27,9 @@ from runtime.generation.generation import Generation
 from runtime.runs.runner import Runner
 from runtime.runs.worker import Hang
 from tests import tiny
-from tests.backends import make_backend
+from tests.backends import FAST, make_backend
 from tests.lines import TEXT, batch_file
+from tests.runs import WatchedEngine
 
 SECRET = "my secret " + TEXT[:30]
 
@@ -51,6 +55,10 @@ def wrap(monkeypatch, owner, name, change):
     """`change` gets the original, and then its arguments."""
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *arguments, **named: change(original, *arguments, **named))
+
+
+def only_cases(monkeypatch, *names):
+    monkeypatch.setattr("cli.doctor.machine.EVERY_CASE", {name: EVERY_CASE[name] for name in names})
 
 
 def shortsighted(monkeypatch, when):
@@ -182,7 +190,7 @@ def test_a_fault_in_one_run_of_five(doctor, line, monkeypatch):
 
 
 def test_a_kernel_that_is_always_wrong_shows_with_a_model_and_without(doctor, line, monkeypatch):
-    monkeypatch.setattr(kernels, "CASES", {name: kernels.CASES[name] for name in ("attention", "Q8_0 weights")})
+    only_cases(monkeypatch, "attention", "Q8_0 weights", "draft chain")
     assert [check["fault"] for check in doctor("--backend", "cpu")["kernels"]] == [None] * 3
     shortsighted(monkeypatch, lambda *_: True)
     report = doctor(*line)
@@ -190,19 +198,47 @@ def test_a_kernel_that_is_always_wrong_shows_with_a_model_and_without(doctor, li
     assert report["clean_command"] is None and "attend (blk.0) is off by" in doctor("--backend", "cpu")["faults"][0]
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", FAST)
 def test_the_kernel_checks_pass_and_use_every_op(name, monkeypatch):
     ops, used = type(make_backend(name).ops), set()
     names = {op for op in vars(Ops) if not op.startswith("_")} - {"store"}  # which is the first half of attend
     for op in names:
         wrap(monkeypatch, ops, op, lambda original, *rest, op=op, **named: (used.add(op), original(*rest, **named))[1])
     device = Device("CUDA0" if name == "cuda" else "CPU", name, 0)
-    quick = [case for case in kernels.CASES if name == "cuda" or "weights" not in case or case.startswith("Q4_K")]
-    assert not any(kernels.check_kernels(device, 2, case) for case in (*quick, kernels.DRAFTING)) and used == names
+    quick = [case for case in EVERY_CASE if name == "cuda" or "weights" not in case or case.startswith("Q4_K")]
+    faults = {case: kernels.check_kernels(device, 2, EVERY_CASE[case]) for case in quick}
+    assert faults == dict.fromkeys(quick) and used == names
+
+
+@pytest.mark.parametrize(
+    ("when", "fault"),
+    [
+        (lambda _, batch: batch.width > 16, "attend (blk.0) gives other bits in a narrow step than in a wide one"),
+        (lambda ops, _: ops._recording is not None, "a captured step gives other results than an uncaptured one"),
+    ],
+)
+def test_the_kernel_checks_see_an_error_that_is_too_small_for_the_reference(doctor, monkeypatch, when, fault):
+    def attend(original, ops, batch, q, k, v, how, out):
+        original(ops, batch, q, k, v, how, out)
+        if when(ops, batch):
+            ops.rescale(batch, out, Rescale(factor=1 + 2**-20), out)
+
+    wrap(monkeypatch, CpuOps, "attend", attend)
+    only_cases(monkeypatch, "attention")
+    assert doctor("--backend", "cpu")["kernels"][0]["fault"].startswith(fault)
+
+
+def test_a_trace_tells_the_two_uses_of_a_tied_embedding_apart(tmp_path):
+    """Gemma rescales both the embedding and the logits."""
+    trace = Trace(4, exact=True)
+    engine = WatchedEngine(tiny.model(tmp_path, "gemma3"), make_backend("cpu"), watch=trace.watch, graphs=False)
+    for position in range(4):
+        engine.feed(position, [5], 1)
+    assert not any(np.isnan(records).any() for records in trace.records.values())
 
 
 def test_a_card_that_torch_cannot_use_is_a_fault(doctor, monkeypatch):
-    monkeypatch.setattr(kernels, "CASES", {})
+    only_cases(monkeypatch)
     monkeypatch.setattr("runtime.execution.devices.gpu_present", lambda: True)
     monkeypatch.setattr("torch.version.cuda", None)
     assert "built without CUDA" in doctor()["faults"][0]

@@ -5,7 +5,6 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from tests import oracles, sidecars, tiny
-from tests.backends import is_interpreted
 from tests.by_hand import Driver, head_after
 from tests.oracles import rms
 from tests.runs import random_prompt, with_head
@@ -43,15 +42,7 @@ def expected_draft(sizes, target, head, ids, count, is_normed):
 
 @pytest.mark.parametrize("is_normed", [False, True], ids=["plain", "reduced and normed"])
 def test_drafts_agree_with_plain_torch(backend, is_normed, tmp_path):
-    slow = is_interpreted(backend)
-    if slow and is_normed:
-        pytest.skip("it has no kernel of its own")
-    changes = {"width": 32, "hidden": 32, "heads": 2} if slow else {}
-    sizes, file, ids = (
-        tiny.sizes_of("qwen3", **changes),
-        tiny.model(tmp_path, "qwen3", **changes),
-        random_prompt(3 if slow else 30),
-    )
+    sizes, file, ids = tiny.sizes_of("qwen3"), tiny.model(tmp_path, "qwen3"), random_prompt(30)
     keys = {"norm_before_fc": is_normed, "norm_before_residual": is_normed}
     head = sidecars.write_eagle3(tmp_path / "eagle3.gguf", sizes, TAPS, 64 * is_normed, **keys)
     target, drafter = with_head(file, head, backend, 3, cache="f32", chunk=17)

@@ -71,14 +71,12 @@ def test_ties_go_to_the_lower_expert_and_a_nan_stays_in_range(kernels):
     ],
 )
 def test_experts_are_right_at_any_width_and_the_unchosen_are_not_read(kernels, types, width, hidden, biased, tmp_path):
-    if kernels == "cuda-interpreted-75" and max(width, hidden) > 2000:
-        pytest.skip("this takes minutes, and the case before it covers the split sums")
     rng, stacks = np.random.default_rng(0), []
     for index, (name, shape) in enumerate(zip(types.split(), [(hidden, width)] * 2 + [(width, hidden)], strict=True)):
         data = tiny.random_matrix(rng, name, 4 * shape[0], shape[1]).reshape(4, shape[0], -1)
         data[1] = 0xFF  # NaN
         stacks.append(tiny.saved(tmp_path / f"{index}.gguf", {}, {"w": (name, data)}).tensors["w"])
-    count = 18 if "interpreted" in kernels else 70
+    count = 70
     x, weights = (torch.from_numpy(rng.normal(0, 1, (count, n))).float() for n in (width, 2))
     chosen = torch.from_numpy(np.stack([np.full(count, 3), rng.choice([0, 2, 3], count)], 1)).int()
 

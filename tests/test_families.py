@@ -1,6 +1,6 @@
-"""The promise and the back ends' agreement, for the families that `synthetic_families.py` describes.
+"""The back ends' agreement, prefixes and drafters, for the families that `synthetic_families.py` describes.
 
-`test_checkpoints.py` compares them with transformers.
+`test_checkpoints.py` compares them with transformers, and `test_op_promise.py` tests the promise.
 """
 
 import pytest
@@ -12,13 +12,11 @@ from runtime.execution.settings import EngineSettings
 from runtime.generation.scheduler import Scheduler
 from runtime.models.dry_run import Requirements
 from runtime.models.model import Model
-from runtime.models.synthetic_families import FAMILIES
 from tests import sidecars, tiny
-from tests.backends import is_interpreted, make_backend
+from tests.backends import ALL, make_backend
 from tests.by_hand import Driver, head_after
-from tests.runs import NOISY, SAMPLED, ScriptedDrafter, WatchedEngine, all_logits, generate, random_prompt, with_head
+from tests.runs import NOISY, SAMPLED, WatchedEngine, all_logits, generate, random_prompt, with_head
 
-NAMES = [*FAMILIES, "qwen3next"]
 # Between them these reach every kernel that the families add.
 WITH_OWN_KERNELS = ["mistral3", "gemma4", "gpt-oss", "deepseek2", "lfm2", "nemotron_h_moe", "qwen3next", "qwen4exp"]
 # The first token and the first draft of llama-server at commit f5e6915, on the same files.
@@ -28,10 +26,7 @@ SMALL = {"width": 32, "hidden": 32, "heads": 2, "used": 2, "value_heads": 4, "wi
 
 @pytest.mark.parametrize("architecture", WITH_OWN_KERNELS)
 def test_logits_agree_with_the_reference(fast, architecture, tmp_path):
-    changes, count = (SMALL, 3) if is_interpreted(fast) else ({}, 70)
-    if changes and architecture == "qwen4exp":  # its indexer must have blocks to choose from
-        changes, count = changes | {"layers": 2, "index_top": 1}, 10
-    file, ids = tiny.model(tmp_path, architecture, **changes), random_prompt(count)
+    file, ids = tiny.model(tmp_path, architecture), random_prompt(70)
     got, exact = (all_logits(WatchedEngine(file, x, cache="f32"), ids) for x in (fast, make_backend("reference")))
     torch.testing.assert_close(got, exact, rtol=0, atol=1e-3)
 
@@ -44,24 +39,6 @@ def test_a_token_can_use_more_experts_than_a_vector_has_lanes(fast, tmp_path):
         all_logits(WatchedEngine(file, x, cache="f32", chunk=16), ids) for x in (fast, make_backend("reference"))
     )
     torch.testing.assert_close(got, exact, rtol=0, atol=1e-3)
-
-
-@pytest.mark.parametrize("backend_name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("architecture", NAMES)
-def test_speed_settings_change_no_bit(architecture, backend_name, tmp_path):
-    """The prompt wraps a window's ring of pages. One run has a stage for each layer, and rejected drafts."""
-    file, backend, prompt = (
-        tiny.model(tmp_path, architecture, ("Q8_0",)),
-        make_backend(backend_name),
-        random_prompt(790),
-    )
-    plain = generate(WatchedEngine(file, backend, 1024, chunk=16), prompt, SAMPLED, 30)
-    cuts = range(1, Model.read(file).layers + 1)
-    host = make_backend("cpu") if backend_name == "cpu" else None
-    engine = WatchedEngine(file, backend, 1024, cuts=cuts, host=host, chunk=300, slots=2)
-    drafted = generate(engine, prompt, SAMPLED, 30, ScriptedDrafter(prompt + plain.tokens, [(15, 3), (7, 0), (9, 9)]))
-    drafted.assert_same_as(plain)
-    assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
 
 
 def test_a_ring_of_pages_holds_what_a_whole_cache_would(tmp_path):
@@ -99,7 +76,7 @@ def test_an_mtp_head_drafts_and_changes_no_bit(architecture, tmp_path):
     assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
 
 
-@pytest.mark.parametrize("name", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ALL)
 def test_gemmas_assistant_guesses_as_in_llama_cpp(name, tmp_path):
     file, head = sidecars.gemma_and_assistant(tmp_path)
     target, drafter = with_head(file, head, make_backend(name), 5, cache="f32", chunk=17)

@@ -93,7 +93,7 @@ def test_a_view_of_some_rows_keeps_their_scales(tmp_path):
     np.testing.assert_equal(stored(tmp_path / "one.gguf", codes, [3]).read_floats(), torch_values(codes).numpy() * 3)
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda-interpreted"])
+@pytest.mark.parametrize("name", ["cpu", "cuda-idle"])
 def test_the_plan_counts_the_bytes_that_are_allocated(name, tmp_path):
     backend, tensor = make_backend(name), stored(tmp_path / "w.gguf", np.zeros((3, 70, 1000), np.uint8), [2])
     planes = {part.data_ptr(): part.nbytes for part in backend.load(tensor).data if part.ndim > 1}

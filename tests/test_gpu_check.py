@@ -6,18 +6,21 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import pytest
+
+from benchmarks.threads import thread_counts
 from tests import gpu_check
 from tests.gpu_check import PARTS, Part
 
 
 def test_every_test_for_a_card_belongs_to_a_part_and_each_selection_finds_tests(request):
     def collected(*arguments):
-        command = [sys.executable, "-m", "pytest", "-o", "addopts=", "-m", "gpu and not slow", "-q", "--co", *arguments]
+        command = [sys.executable, "-m", "pytest", "-o", "addopts=", "-m", "gpu and not hub", "-q", "--co", *arguments]
         output = subprocess.check_output(command, cwd=request.config.rootpath, text=True)
         return re.findall(r"(?m)^(tests/\S+\.py)::", output)
 
     listed = {word for part in PARTS.values() for word in part.command if word.startswith("tests/")}
-    assert set(collected()) == listed
+    assert set(collected()) == listed | {"tests/test_ptx_executor.py"}
     racecheck = PARTS["racecheck"].command
     assert len(collected(*racecheck[racecheck.index("-n") :])) >= 5
 
@@ -40,6 +43,23 @@ def test_a_part_that_fails_hangs_or_skips_everything_is_recorded_and_stops_no_ot
     assert [part["outcome"] for part in report.values()] == ["timed out", "failed", "failed", "not run", "passed"]
     assert report["fails"]["tests"] == {"failed": 1, "passed": 2} and report["passes"]["machine"] == {"card": "made up"}
     assert gpu_check.run_parts({name: parts[name] for name in ("missing", "passes")}, tmp_path, {})
+
+
+def test_a_run_stops_at_its_deadline_and_keeps_what_it_has_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "_SHORTEST_TRY", 0.5)
+    peek = f"import json; print(json.dumps(json.load(open({str(tmp_path / 'report.json')!r}))['slow']))"
+    slow = f"{peek}; print('[gw0] [ 5%] PASSED a\\n[gw1] [ 9%] FAILED b'); import time; time.sleep(600)"
+    parts = {"slow": Part("", [sys.executable, "-c", slow]), "late": Part("", [sys.executable, "-c", ""])}
+    assert not gpu_check.run_parts(parts, tmp_path, {}, total_seconds=3)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [part["outcome"] for part in report.values()] == ["timed out", "not reached"]
+    assert report["slow"]["tests"] == {"passed": 1, "failed": 1}
+    assert report["slow"]["rows"][0]["outcome"] == "unfinished"  # what the report said while the part ran
+
+
+@pytest.mark.parametrize(("cores", "counts"), [(1, [1]), (2, [1, 2]), (12, [1, 2, 4, 8, 12]), (16, [1, 2, 4, 8, 16])])
+def test_the_sweep_of_threads_ends_at_the_machines_cores(cores, counts):
+    assert thread_counts(cores) == counts
 
 
 def test_a_benchmarks_figures_reach_the_report(small_path, tmp_path, capsys):

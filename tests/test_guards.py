@@ -13,7 +13,7 @@ from runtime.execution.checks import GuardError
 from runtime.execution.guards import GuardedOps
 from runtime.execution.rows import Rows
 from tests import sidecars, tiny
-from tests.backends import batch_of, cache_types, make_backend
+from tests.backends import ALL, batch_of, cache_types, make_backend
 from tests.runs import GREEDY, WatchedEngine, generate, with_head
 
 
@@ -135,7 +135,7 @@ def test_a_bad_slot_or_page_is_stopped_before_the_step_runs(small, changes, mess
         engine.step([Rows.committed(0, [5], 1), second._replace(**changes)])
 
 
-@pytest.mark.parametrize("name", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("tensor", ["blk.0.attn_v", "blk.0.attn_k", "blk.1.ffn_gate", "output"])
 def test_a_nan_in_any_weight_reaches_the_guard_on_the_logits(name, tensor, tmp_path):
     metadata, tensors = tiny.llama_parts(("Q8_0",), width=64, hidden=96, heads=2, head_size=32)

@@ -5,10 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from gguf_loader.model_file import ModelFile
 from runtime.execution.state_store import StateStore
 from tests import sidecars, tiny
-from tests.backends import make_backend
+from tests.backends import FAST, make_backend
 from tests.runs import GREEDY, WatchedEngine, by_small_model, generate, random_prompt, with_head
 from tests.traffic import Client, Traffic, random_clients
 
@@ -24,7 +23,6 @@ CASES = {
     "exact tail": ("qwen3", "turbo3 turbo4", "small model"),
     "deepseek": ("deepseek4", "f16", "block drafter"),
 }
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 class Models:
@@ -75,7 +73,7 @@ def assert_all_happened(runs):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", FAST)
 def test_each_sequence_has_the_logits_of_its_run_alone(tmp_path, case, device):
     models = Models(tmp_path, case, device)
     assert_all_happened(serve_at_random(models, seed, 24) for seed in range(2))
@@ -83,7 +81,7 @@ def test_each_sequence_has_the_logits_of_its_run_alone(tmp_path, case, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", FAST)
 def test_the_same_with_many_seeds(tmp_path, case, device):
     models = Models(tmp_path, case, device)
     assert_all_happened(serve_at_random(models, seed, 50) for seed in range(2, 32))
@@ -98,7 +96,7 @@ def test_state_that_is_not_copied_is_noticed(tmp_path, monkeypatch, copy):
             serve_at_random(models, seed, 24)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", FAST)
 def test_more_sequences_than_the_narrowest_step_holds(mixed, device):
     backend, rng = make_backend(device), np.random.default_rng(0)
     alone = WatchedEngine(mixed, backend, 256)
@@ -108,20 +106,5 @@ def test_more_sequences_than_the_narrowest_step_holds(mixed, device):
     traffic = Traffic(engine, None, rng)
     traffic.serve(clients, arrival=1)
     assert traffic.most_decoding > 64
-    for client in clients:
-        client.assert_as_alone()
-
-
-def test_several_sequences_in_the_triton_interpreter(tmp_path):
-    sizes = {"types": ("Q8_0", "Q4_0"), "width": 32, "hidden": 64, "heads": 2, "kv_heads": 1, "head_size": 16}
-    file = ModelFile.open(tiny.write_llama(tmp_path / "one.gguf", layers=1, **sizes))
-    backend = make_backend("cuda-interpreted")
-    alone, prompts = WatchedEngine(file, backend, 256), [random_prompt(length) for length in (3, 18, 9)]
-    clients = [Client(prompt, GREEDY, generate(alone, prompt, GREEDY, 4)) for prompt in prompts]
-    traffic = Traffic(
-        WatchedEngine(file, backend, 256, slots=3, spare_pages=2, chunk=20), None, np.random.default_rng(0)
-    )
-    traffic.serve(clients, arrival=1)
-    assert traffic.most_decoding > 1 and traffic.events["a prompt is read while others decode"]
     for client in clients:
         client.assert_as_alone()

@@ -12,7 +12,7 @@ from runtime.generation.request_state import RequestState
 from runtime.generation.scheduler import Scheduler, run_alone
 from runtime.request import Request
 from tests import oracles, sidecars, tiny
-from tests.backends import is_interpreted, make_backend
+from tests.backends import FAST, make_backend
 from tests.by_hand import Driver, head_after
 from tests.runs import NOISY, ScriptedDrafter, WatchedEngine, generate, random_prompt, with_head
 
@@ -37,14 +37,12 @@ def expected_draft(sizes, tensors, ids, count):
 
 @pytest.mark.parametrize(("architecture", "as_sidecar"), [("qwen35", False), ("qwen35moe", True)])
 def test_drafts_agree_with_transformers(backend, architecture, as_sidecar, tmp_path):
-    slow = is_interpreted(backend)
-    changes = {"layers": 1, "interval": 1, "width": 32, "hidden": 32, "heads": 2} if slow else {}
-    parts, ids, count = tiny.parts_of(architecture, **changes), random_prompt(3 if slow else 45), 2 if slow else 4
+    parts, ids, count = tiny.parts_of(architecture), random_prompt(45), 4
     file = tiny.saved(tmp_path / "m.gguf", *parts)
     head = sidecars.write_mtp(tmp_path / "mtp.gguf", *parts) if as_sidecar else file
     target, drafter = with_head(file, head, backend, count, cache="f32", chunk=17, cuts=[1])
     guesser = head_after(Driver(target), drafter, ids)
-    draft, logits = expected_draft(tiny.sizes_of(architecture, **changes), oracles.tensors_of(file), ids, count)
+    draft, logits = expected_draft(tiny.sizes_of(architecture), oracles.tensors_of(file), ids, count)
     assert guesser.draft(ids, count) == draft
     torch.testing.assert_close(drafter.model.engine.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
 
@@ -64,7 +62,7 @@ def hybrid(tmp_path_factory):
     return tiny.model(tmp_path_factory.mktemp("mtp"), "qwen35moe", ("Q8_0", "F16"))
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("graphs", [True, False])
 def test_it_changes_no_token_and_drafts_as_a_fresh_head_would(hybrid, name, graphs):
     backend, prompt, drafts = make_backend(name), random_prompt(30), {}

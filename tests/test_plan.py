@@ -180,7 +180,7 @@ def watched_allocations(backend):
     return lambda: sum(tensor.nbytes for tensor in taken.values())
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda-interpreted"])
+@pytest.mark.parametrize("name", ["cpu", "cuda-idle"])
 @pytest.mark.parametrize(("cache", "cuts"), [("f16", []), ("q8_0 q4_0", [1])])
 def test_the_footprint_is_what_a_back_end_allocates(name, cache, cuts, tmp_path):
     sizes = {"width": 1024, "hidden": 2048, "heads": 8, "head_size": 128, "padding": 3000}
@@ -191,7 +191,7 @@ def test_the_footprint_is_what_a_back_end_allocates(name, cache, cuts, tmp_path)
     assert 1 <= replace(use.target, graphs=0).total / allocated() < 1.02
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda-interpreted"])
+@pytest.mark.parametrize("name", ["cpu", "cuda-idle"])
 @pytest.mark.parametrize("architecture", ["qwen35moe", "deepseek4"])
 def test_the_footprint_covers_experts_recurrent_state_and_a_draft_head(name, architecture, tmp_path):
     sizes = {"width": 512, "hidden": 256, "expert_hidden": 256, "state_size": 64, "vocabulary": 3000}
@@ -204,7 +204,7 @@ def test_the_footprint_covers_experts_recurrent_state_and_a_draft_head(name, arc
     assert 1 <= (use.total - use.program) / allocated() < 1.02
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda-interpreted"])
+@pytest.mark.parametrize("name", ["cpu", "cuda-idle"])
 @pytest.mark.parametrize("architecture", ["qwen3moe", "qwen35moe", "deepseek4"])
 def test_the_plan_lists_every_scratch_buffer_that_the_ops_take(name, architecture, tmp_path):
     file = tiny.model(tmp_path, architecture, ("Q8_0", "F16", "F32"), width=1280)

@@ -6,7 +6,7 @@ import torch
 
 from gguf_loader.model_file import ModelFile
 from tests import tiny
-from tests.backends import make_backend, same_bits
+from tests.backends import FAST, make_backend, same_bits
 from tests.runs import (
     GREEDY,
     GREEDY_PENALIZED,
@@ -24,7 +24,7 @@ from tests.runs import (
 SAMPLERS = {"greedy": GREEDY, "sampled": SAMPLED, "penalized": PENALIZED, "greedy-penalized": GREEDY_PENALIZED}
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=FAST)
 def device(request):
     return make_backend(request.param)
 
@@ -128,16 +128,8 @@ def test_the_vnni_and_portable_forms_agree_to_the_bit(mixed):
     assert same_bits(emulated, all_logits(WatchedEngine(mixed, make_backend("portable")), ids))
 
 
-def test_the_promise_holds_in_the_triton_interpreter(tmp_path):
-    sizes = {"types": ("Q8_0", "Q4_0"), "width": 32, "hidden": 64, "heads": 2, "kv_heads": 1, "head_size": 16}
-    file = ModelFile.open(tiny.write_llama(tmp_path / "one.gguf", layers=1, **sizes))
-    backend, prompt = make_backend("cuda-interpreted"), random_prompt(18)
-    plain = generate(WatchedEngine(file, backend, chunk=16, graphs=False), prompt, PENALIZED, 9)
-    drafted(WatchedEngine(file, backend, chunk=20), prompt, PENALIZED, plain, [(3, 1), (0, 0), (2, 2), (1, 0)])
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", FAST)
 def test_a_long_drafted_run_equals_plain_in_flat_memory(name, small):
     import psutil
 

@@ -7,7 +7,7 @@ import torch
 from gguf_loader.errors import BadInput
 from runtime.models.model import Model
 from tests import oracles, tiny
-from tests.backends import is_interpreted, make_backend
+from tests.backends import make_backend
 from tests.runs import WatchedEngine, all_logits, random_prompt
 
 QWENS = ["qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"]
@@ -15,9 +15,8 @@ QWENS = ["qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"]
 
 @pytest.mark.parametrize("architecture", QWENS)
 def test_logits_agree_with_transformers(backend, architecture, tmp_path):
-    changes = {"layers": 1 + ("35" in architecture), "width": 32, "hidden": 48} if is_interpreted(backend) else {}
-    file, ids = tiny.model(tmp_path, architecture, **changes), random_prompt(3 if changes else 70)
-    exact = oracles.logits_of(oracles.qwen(tiny.sizes_of(architecture, **changes), oracles.tensors_of(file)), ids)
+    file, ids = tiny.model(tmp_path, architecture), random_prompt(70)
+    exact = oracles.logits_of(oracles.qwen(tiny.sizes_of(architecture), oracles.tensors_of(file)), ids)
     torch.testing.assert_close(all_logits(WatchedEngine(file, backend, cache="f32"), ids), exact, rtol=0, atol=2e-4)
 
 

@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import transformers
 from gguf_loader.hub import fetch_model
 from gguf_loader.model_file import ModelFile
 from gguf_loader.tokenizer import Tokenizer
-from tests.backends import make_backend
+from tests.backends import HAS_CARD, make_backend
 from tests.runs import GREEDY, ScriptedDrafter, WatchedEngine, all_logits, generate
 from tests.texts import VARIED, random_text
 
@@ -55,12 +57,13 @@ def test_logits_agree_with_transformers(original):
     assert divergence.mean() < 0.01
 
 
+@pytest.mark.gpu
 @pytest.mark.slow
-def test_a_few_tokens_through_the_interpreted_cuda_kernels_agree_with_the_reference(original):
-    """One step reads the prompt, and a second verifies a draft. Each reads all 135M weights, which takes minutes."""
+def test_a_few_tokens_through_the_cuda_kernels_agree_with_the_reference(original):
+    """One step reads the prompt, and a second verifies a draft."""
     file, prompt = ModelFile.open(fetch_model(REPO)), original.encode("The three primary colors are red,")
     exact = generate(WatchedEngine(file, make_backend("reference")), prompt, GREEDY, 6)
-    engine = WatchedEngine(file, make_backend("cuda-interpreted"), chunk=16)
+    engine = WatchedEngine(file, make_backend("cuda"), chunk=16)
     run = generate(engine, prompt, GREEDY, 6, ScriptedDrafter(prompt + exact.tokens, [(4, 4)]))
     error = float(((run.logits - exact.logits).norm(dim=1) / exact.logits.norm(dim=1)).max())
     print(f"{original.decode(prompt + run.tokens)!r}; the logits differ by at most {error:.1e} of their size")
@@ -79,3 +82,30 @@ def test_the_command_answers_and_a_drafter_changes_only_the_steps(longdraft, ori
     assert plain["text"] == original.decode(plain["tokens"], skip_special_tokens=True)
     assert drafted["tokens"] == plain["tokens"]
     assert drafted["stats"]["steps"] < plain["stats"]["steps"] * 0.7
+
+
+@pytest.mark.gpu
+def test_the_command_gives_one_text_on_two_cards_with_a_drafter_and_on_one_without_drafts_or_graphs(original):
+    """The prompt has over 300 tokens, so its keys fill two pages. Each run has its own worker process."""
+    if HAS_CARD and torch.cuda.device_count() < 2:
+        cards = "CUDA0,CUDA0"
+    else:
+        cards = "CUDA0,CUDA1"
+    facts = " ".join(f"Box {number} holds {number * 7 % 30} red apples." for number in range(1, 28))
+
+    def run(*flags):
+        line = [sys.executable, "-m", "cli", "run", "-hf", REPO, "-p", f"{facts} Why is the sky blue?", "-s", "1"]
+        done = subprocess.run([*line, "-n", "16", "-c", "512", "--json", *flags], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        print(done.stderr)
+        return json.loads(done.stdout) | {"stderr": done.stderr}
+
+    drafted = run("-dev", cards, "-hfd", f"{REPO}:Q4_0", "--spec-type", "draft-simple", "--spec-draft-n-max", "4")
+    plain = run("-dev", "CUDA0", "--spec-type", "none", "--disable-graphs")
+    print(repr(plain["text"]))
+    assert len(plain["prompt_tokens"]) > 300 and len(plain["tokens"]) == 16
+    assert drafted["tokens"] == plain["tokens"] and "sky" in plain["text"]
+    for stats in (drafted["stats"], plain["stats"]):
+        assert (stats["backend"], stats["recoveries"]) == ("cuda", 0)
+    assert (drafted["stats"]["graph_captures"], plain["stats"]["graph_captures"]) == (4, 0)  # two widths on each card
+    assert drafted["stats"]["accepted"] > 4

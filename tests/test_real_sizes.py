@@ -1,6 +1,7 @@
 """Layers of real sizes, which keep a whole card busy. A race between programs needs that load to show.
 
-On the CPU the same tests run on small layers, which checks the tests themselves.
+On the CPU the same tests run on small layers, which checks the tests themselves. The PTX executor finds races by rule,
+so it needs only a few replays. It runs the products at their real sizes, and the layers at the small ones.
 """
 
 from dataclasses import replace
@@ -13,11 +14,10 @@ from gguf_loader.model_file import ModelFile
 from runtime.backends.ops import Experts, Normed, Routing
 from runtime.models import synthetic
 from tests import tiny
-from tests.backends import batch_of, make_backend, rows_of, same_bits
+from tests.backends import FAST, HAS_CARD, batch_of, make_backend, rows_of, same_bits
 from tests.by_hand import Driver
 from tests.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt
 
-REPLAYS = 1000
 STEP_SIZES = (64, 64), (16, 16), (1, 16)  # live rows, and the captured width
 _SMALL = {"width": 256, "hidden": 256, "expert_hidden": 256, "heads": 8, "vocabulary": 300, "q_rank": 256}
 _SMALL |= {"kv_heads": 1, "group_rank": 32, "index_heads": 2, "key_heads": 1, "value_heads": 2}
@@ -31,9 +31,13 @@ _CUT_DOWN = {
 }
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=FAST)
 def device(request):
     return make_backend(request.param)
+
+
+def replays(device):
+    return 2 if device.name == "cuda" and not HAS_CARD else 1000
 
 
 def replayed(device, live, width, columns, op):
@@ -59,9 +63,9 @@ def replayed(device, live, width, columns, op):
 
     replay, differing = device.capture(step), device.zeros(1, dtype=torch.int64)
     first = results()
-    for _ in range(REPLAYS):
+    for _ in range(replays(device)):
         differing += (results().view(torch.int32) != first.view(torch.int32)).any()
-    assert differing.item() == 0, f"of {REPLAYS} replays of {live} rows"
+    assert differing.item() == 0, f"of {replays(device)} replays of {live} rows"
     assert first.isfinite().all()
     return inputs[0], first[0].cpu()
 
@@ -103,9 +107,10 @@ def test_experts_replayed_a_thousand_times_have_the_same_bits(device, tmp_path):
 @pytest.mark.parametrize("name", _CUT_DOWN)
 def test_a_few_real_layers_are_right_keep_the_promise_and_repeat_exactly(device, name, tmp_path):
     sizes, matrix_type = synthetic.REAL[name]
-    sizes = replace(sizes, **_CUT_DOWN[name] | ({} if device.name == "cuda" else _SMALL))
+    is_real = device.name == "cuda" and HAS_CARD
+    sizes = replace(sizes, **_CUT_DOWN[name] | ({} if is_real else _SMALL))
     file = ModelFile.open(synthetic.write_model(tmp_path / "m.gguf", sizes, matrix_type))
-    engine, prompt = WatchedEngine(file, device, 4096), random_prompt(2600 if device.name == "cuda" else 70)
+    engine, prompt = WatchedEngine(file, device, 4096), random_prompt(2600 if is_real else 300)
 
     got, exact = (all_logits(each, prompt[:32]) for each in (engine, WatchedEngine(file, make_backend("reference"))))
     assert ((got - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.05  # a near tie may choose another expert
@@ -114,7 +119,7 @@ def test_a_few_real_layers_are_right_keep_the_promise_and_repeat_exactly(device,
     drafted(engine, prompt, SAMPLED, plain, [(15, 15), (7, 2), (0, 0), (3, 0), (1, 1)])
 
     first = None
-    for _ in range(REPLAYS // 20):
+    for _ in range(max(replays(device) // 20, 2)):
         driver = Driver(engine)
         driver.read(prompt[:40])
         driver.verify(prompt[40:48], 1)

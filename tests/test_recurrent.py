@@ -25,7 +25,7 @@ from runtime.request import Request
 from runtime.runs.job import Job, PromptCache, Setup
 from runtime.runs.loaded_models import LoadedModels
 from tests import tiny
-from tests.backends import make_backend, same_bits
+from tests.backends import FAST, make_backend, same_bits
 from tests.by_hand import Driver, Guesser
 from tests.runs import (
     GREEDY,
@@ -42,7 +42,7 @@ from tests.runs import (
 TYPES = ("Q8_0", "Q4_0", "F16", "MXFP4", "F32")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=FAST)
 def device(request):
     return make_backend(request.param)
 
@@ -131,15 +131,6 @@ def test_rows_that_the_ring_cannot_hold_are_stopped(model):
     for state_at, state_until, got in [(3, 21, "17 and then 19"), (20, 23, "0 and then 17"), (21, 40, "-1 and then 0")]:
         with pytest.raises(GuardError, match=f"rows past the recurrent state from 0 to 16, got {got}"):
             engine.step_alone(Rows(0, [0], 20, [5] * 20, 1, state_at, state_until))
-
-
-def test_the_promise_holds_in_the_triton_interpreter(tmp_path):
-    sizes = {"layers": 1, "width": 32, "hidden": 32, "key_heads": 1, "value_heads": 2, "experts": 3, "used": 2}
-    file = tiny.model(tmp_path, "qwen35moe", ("Q8_0",), **sizes)
-    backend, prompt = make_backend("cuda-interpreted"), random_prompt(4)
-    engines = WatchedEngine(file, backend, chunk=3, graphs=False), WatchedEngine(file, backend, chunk=20)
-    drafted(engines[1], prompt, GREEDY, generate(engines[0], prompt, GREEDY, 5), [(3, 1), (0, 0)])
-    assert same_bits(*(state_of(engine, 8) for engine in engines))
 
 
 def test_any_walk_through_edits_snapshots_and_state_files_gives_fresh_runs(model, tmp_path):

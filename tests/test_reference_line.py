@@ -10,7 +10,7 @@ from runtime.backends.cpu.backend import CpuBackend
 from runtime.execution.program import Program
 from runtime.runs.runner import Runner
 from tests import sidecars, tiny
-from tests.backends import make_backend
+from tests.backends import FAST, make_backend
 
 LINE = ["--spec-type", "draft-dspark", "--spec-draft-n-max", 5, "-c", 137728, "-ctk", "f16", "-ctv", "f16"]
 LINE += ["--flash-attn", "on", "-sm", "layer", "--tensor-split", "12,12,8,8,4"]
@@ -27,7 +27,7 @@ def files(tmp_path_factory):
     return folder / "m-00001-of-00005.gguf", head.path
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize(
     ("prompt_tokens", "count"),
     [(700, 300), *(pytest.param(*sizes, marks=pytest.mark.slow) for sizes in [(60, 100_000), (26_695, 3000)])],

@@ -12,7 +12,7 @@ from runtime.generation.loop_guard import LoopGuard
 from runtime.request import ThinkingBudget
 from runtime.sampling import Sampling
 from tests import tiny
-from tests.backends import make_backend
+from tests.backends import FAST, make_backend
 from tests.runs import GREEDY, SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt
 
 PIECES = [b"a", b"b", b"cd", b"e:", b"f"]
@@ -67,7 +67,7 @@ RULES = {
 }
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("rule", RULES)
 def test_each_rule_acts_at_the_same_token_with_and_without_drafts(name, rule, tmp_path):
     engine, prompt = WatchedEngine(tiny.model(tmp_path, "qwen35"), make_backend(name)), random_prompt(9)

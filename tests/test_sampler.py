@@ -7,7 +7,7 @@ import torch
 from runtime.backends.ops import SamplerBuffers
 from runtime.backends.sampling_rule import NOT_FINITE, OFFSET_WORDS, mask_words
 from runtime.sampling import Sampling
-from tests.backends import batch_of, is_interpreted, make_backend, rows_of
+from tests.backends import ALL, batch_of, make_backend, rows_of
 
 
 def sample(backend, logits, sampling, history=(), allowed=None, logit_offsets=None):
@@ -36,7 +36,7 @@ def sample(backend, logits, sampling, history=(), allowed=None, logit_offsets=No
 
 def test_picks_agree_with_the_reference_for_random_settings(fast):
     rng, reference = np.random.default_rng(0), make_backend("reference")
-    for _ in range(14 if is_interpreted(fast) else 300):
+    for _ in range(300):
         vocabulary = int(rng.choice([5, 37, 700, 5003]))
         logits = rng.normal(0, rng.choice([0.3, 3, 30]), (2, vocabulary))
         logits = logits.round() if rng.random() < 0.3 else logits  # many ties, and both zeros
@@ -97,7 +97,7 @@ def test_a_large_vocabulary_gives_the_references_picks_wherever_its_best_tokens_
 PROBABILITIES = np.array([0.05, 0.3, 0.02, 0.2, 0.25, 0.1, 0.08])
 
 
-@pytest.mark.parametrize("name", ["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize(
     ("filters", "kept"),
     [

@@ -10,7 +10,7 @@ from runtime.backends.batch_table import LIVE_ROWS
 from runtime.execution.loaded_stage import LoadedStage
 from runtime.models.model import Taps
 from tests import tiny
-from tests.backends import make_backend, same_bits
+from tests.backends import FAST, make_backend, same_bits
 from tests.runs import PENALIZED, WatchedEngine, all_logits, drafted, generate, random_prompt
 
 SCRIPT = [(3, 3), (5, 2), (0, 0), (15, 9), (1, 0), (2, 2)]
@@ -25,7 +25,7 @@ def model(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("cuts", EVERY_CUT, ids=str)
 def test_every_cut_gives_the_unsplit_run_with_drafts_and_graphs(model, name, cuts):
     backend, prompt = make_backend(name), random_prompt(110)
@@ -54,10 +54,10 @@ def test_the_last_feed_forward_layer_skips_the_rows_that_nothing_reads(model, la
     assert same_bits(engine.seen[39], every_row[39])
 
 
-@pytest.mark.parametrize("card", ["cuda-interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.gpu
 @pytest.mark.parametrize("order", ["cpu first", "card first"])
-def test_a_card_and_the_cpu_share_a_model(model, card, order):
-    cuda, cpu = make_backend(card), pytest.importorskip("llvmlite") and make_backend("cpu")
+def test_a_card_and_the_cpu_share_a_model(model, order):
+    cuda, cpu = make_backend("cuda"), pytest.importorskip("llvmlite") and make_backend("cpu")
     split = {"backend": [cpu, cuda], "cuts": [2]} if order == "cpu first" else {"backend": [cuda, cpu], "cuts": [1]}
     prompt, engine = random_prompt(7), WatchedEngine(model, chunk=3, **split)
     plain = generate(WatchedEngine(model, chunk=16, **split), prompt, PENALIZED, 5)

@@ -9,7 +9,7 @@ import torch
 
 from gguf_loader.blocks import BLOCK_TYPES, FP8, PACKED_TYPES, packed_row_bytes
 from runtime.backends.ops import Glu, Norm, Normed, Plain
-from tests.backends import KERNELS, batch_of, make_backend, rows_of, same_bits
+from tests.backends import KERNELS, SPARE_KERNELS, batch_of, make_backend, rows_of, same_bits
 from tests.tiny import random_matrix, stored_matrix
 
 
@@ -21,7 +21,7 @@ def on_all_kernels(types):
     families, cases = ("F16", "Q8_0", "Q4_K"), []
     for kernels in KERNELS:
         (name,), marks = getattr(kernels, "values", [kernels]), list(getattr(kernels, "marks", []))
-        spare = name in ("vnni-emulated", "portable", "cuda-interpreted-75")
+        spare = name in SPARE_KERNELS
         for t in types:
             slow = t not in families if spare else t in ("IQ2_XS", "IQ2_S", "IQ3_XXS")
             cases.append(pytest.param(name, t, marks=marks + [pytest.mark.slow] * slow))
@@ -81,7 +81,7 @@ def test_a_product_is_right_and_has_the_same_bits_at_every_width(kernels, type_n
     assert relative_error(wide, x @ exact.T) < (
         1e-5 if type_name == "F32" else 0.015 if type_name in BLOCK_TYPES else 1e-3
     )
-    for count in {"cuda-interpreted": (1, 16), "cuda-interpreted-75": (1, 6, 16)}.get(kernels, range(1, 17)):
+    for count in range(1, 17):
         assert same_bits(product(backend, weight, x[-count:]), wide[-count:])
 
 

@@ -11,17 +11,19 @@ import torch
 
 from runtime.models import synthetic
 from tests import sidecars, tiny
-from tests.backends import make_backend
+from tests.backends import FAST, HAS_CARD, make_backend
 from tests.runs import NOISY, generate, random_prompt, with_head
 
-pytestmark = pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+pytestmark = pytest.mark.parametrize("name", FAST)
 
 
 def test_the_command_gives_one_text_with_a_drafter_a_split_or_no_graphs(name, tmp_path, request):
-    """Each run has its own worker process. On a card the model has four of Llama-2-7B's layers."""
+    """Each run has its own worker process. On a real card the model has four of Llama-2-7B's layers."""
     make_backend(name)
     sizes, matrix_type = synthetic.REAL["llama-2-7b"]
-    small = {} if name == "cuda" else {"width": 256, "hidden": 256, "heads": 2, "kv_heads": 2, "vocabulary": 300}
+    small = {"width": 256, "hidden": 256, "heads": 2, "kv_heads": 2, "vocabulary": 300}
+    if name == "cuda" and HAS_CARD:
+        small = {}
     model = synthetic.write_model(tmp_path / "m.gguf", replace(sizes, layers=4, **small), matrix_type)
     device = "CUDA0" if name == "cuda" else "CPU"
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gguf_loader.model_file import ModelFile
 from gguf_loader.random_weights import MERGES, SPECIALS, TEMPLATE, TOKENS, random_matrix, tokenizer_keys, write_gguf
-from runtime.models.synthetic import Sizes, metadata_of, random_tensors, shapes_of
+from runtime.models.synthetic import metadata_of, random_tensors, shapes_of, tiny_sizes
 
 
 def stored_matrix(folder, type_name, data):
@@ -63,24 +63,10 @@ write_mixed_llama = functools.partial(
 )
 
 
-# For Triton's interpreter, which is slow.
 SMALLEST = {"layers": 1, "width": 32, "hidden": 32, "heads": 2, "experts": 3, "used": 2, "index_heads": 3}
 
 
-def sizes_of(architecture, **changes):
-    usual = {
-        "qwen35": {"layers": 3, "rope_dims": 8, "mtp": True},
-        "qwen35moe": {"layers": 3, "rope_dims": 8, "mtp": True},
-        "qwen3next": {"layers": 3, "rope_dims": 8, "mtp": True},
-        "qwen4exp": {"layers": 3, "rope_dims": 8, "mtp": True},
-        "deepseek4": {"layers": 3, "rope_dims": 16, "kv_heads": 1},
-        "gemma4": {"layers": 4, "per_layer_size": 32, "shared_kv_layers": 2},
-        "glm4moe": {"rope_dims": 16, "mtp": True},
-        "deepseek2": {"head_size": 64, "experts": 9, "groups": 3, "mtp": True},
-        "nemotron_h": {"layers": 3},
-        "nemotron_h_moe": {"layers": 3, "mtp": True},
-    }
-    return Sizes(architecture, **usual.get(architecture, {}) | changes)
+sizes_of = tiny_sizes
 
 
 def parts_of(architecture, types=("F32",), seed=0, **changes):

@@ -15,8 +15,9 @@ from cli.cache_flags import CACHE_FLAGS
 from cli.config import ConfigFlags
 from cli.doctor.examination import Examination
 from cli.doctor.findings import Findings
-from cli.doctor.machine import check_machine, describe_devices, versions
+from cli.doctor.machine import check_machine, describe_devices, time_devices, versions
 from cli.doctor.report import as_text
+from cli.doctor.report_file import check_destination, write_report
 from cli.doctor.trials import Trial
 from cli.flag_fields import changed_flags, flag
 from cli.flags import (
@@ -32,7 +33,7 @@ from cli.flags import (
 )
 from cli.keeping_flags import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
 from cli.load_flags import EngineFlags
-from cli.messages import FAILED, defused, note, write
+from cli.messages import FAILED, defused, note, say, write
 from cli.parsing import Typed, with_flag_groups
 from cli.prepared import Prepared
 from cli.prompt import read_question
@@ -67,6 +68,10 @@ class DoctorFlags:
     shows_prompt: Annotated[
         bool, flag("--include-prompt", "Include the prompt and excerpts of the reply in --json.")
     ] = False
+    report: Annotated[
+        Path | None,
+        flag("--report", "Write the versions, the kernel checks and a short benchmark to a file.", value="FILE"),
+    ] = None
 
 
 @with_flag_groups
@@ -88,6 +93,8 @@ def doctor(
     typed: Typed,
 ) -> None:
     """Find the setting that makes a run crash, hang or change its text. With no model, check this machine."""
+    if own.report:
+        check_destination(own.report)
     findings, flags = Findings(versions()), EngineFlags(source, draft, memory, devices)
     is_private = (output.json or output.jsonl) and not own.shows_prompt
     line = changed_flags(*flags, prompt, stop, sampling, saving, cache, recovery, logprobs) | {"-hft": None}
@@ -109,13 +116,16 @@ def doctor(
         if is_built_in:
             line["-p"] = _BUILT_IN_PROMPT  # so that the command in the report repeats this run
         _examine(findings, own, prepared, given, own_template, ["run"], line)
-    else:
-        if line.keys() - {"--backend", "-dev", "-t", "-hft"}:
-            note("with no model, only --backend, -dev and -t have an effect")
-        check_machine(findings, devices, own.patience)
+    elif line.keys() - {"--backend", "-dev", "-t", "-hft"}:
+        note("with no model, only --backend, -dev and -t have an effect")
+    if own.report or not findings.model:
+        checked = check_machine(findings, devices, own.patience)
     if is_private and findings.first_difference:
         findings.first_difference |= dict.fromkeys(("before", "plain", "given"))
     write((json.dumps(findings.fields()) if output.json or output.jsonl else defused(as_text(findings))) + "\n")
+    if own.report:
+        write_report(own.report, findings, time_devices(checked, devices, own.patience))
+        say(f"the report is in {own.report}")
     if findings.faults:
         raise typer.Exit(FAILED)
 

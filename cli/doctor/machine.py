@@ -1,13 +1,18 @@
-"""Checks the machine itself: its software, its devices, and their kernels."""
+"""Checks the machine itself: its software, its devices, and their kernels and their speed."""
 
 import platform
 from contextlib import closing, suppress
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 from cli.bars import progress_bar
+from cli.doctor import benchmark
 from cli.doctor.findings import Findings
 from cli.flags import DeviceFlags
+from cli.messages import say
 from cli.plan_report import mebibytes
+from runtime.diagnosis.cases import EVERY_CASE
+from runtime.diagnosis.verdicts import Verdicts
 from runtime.errors import RunFailure
 from runtime.execution.devices import Device, this_machine
 from runtime.runs.runner import Runner
@@ -22,15 +27,21 @@ def versions() -> dict[str, str]:
 
 
 def describe_devices(findings: Findings, devices: list[Device]) -> None:
+    """A device that has been described already is left out."""
     from runtime.backends.cpu.isa import best_isa
 
     for device in devices:
+        if any(each["name"] == device.name for each in findings.devices):
+            continue
         what = best_isa().name if device.backend == "cpu" else f"{device.description or 'plain torch'}, {device.kind}"
         findings.devices.append({"name": device.name, "description": f"{what}, {mebibytes(device.free)} MiB free"})
+        if device.driver:
+            findings.versions["driver"] = device.driver
 
 
-def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> None:
-    from runtime.diagnosis.kernels import CASES, DRAFTING, check_kernels  # it imports torch
+def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> list[Device]:
+    """Return the devices that were checked. A card's results replace those that were kept for it."""
+    from runtime.diagnosis.kernels import check_kernels  # it imports torch
 
     with closing(Runner(recovers=False, patience=patience)) as runner:
         unused: list[str] = []
@@ -43,11 +54,15 @@ def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> No
                 findings.warn(f"{text}.", sentence)
         devices = list(dict.fromkeys(machine.named("-dev", flags.devices) if flags.devices else ()))
         describe_devices(findings, devices := devices or [*machine.gpus, machine.cpu])
-        checks = [(device, name) for device in devices for name in (*CASES, DRAFTING)]
+        for card in (device for device in devices if device.backend == "cuda"):
+            Verdicts(card).forget()
+        checks = [(device, name, case) for device in devices for name, case in EVERY_CASE.items()]
         with progress_bar("checking kernels", len(checks), "check") as bar:
-            for device, name in checks:
+            for device, name, case in checks:
                 try:
-                    fault = runner.apply(check_kernels, device, flags.threads if flags.threads > 0 else None, name)
+                    fault = runner.apply(check_kernels, device, _threads(flags), case)
+                    if device.backend == "cuda":
+                        Verdicts(device).add(name, fault)
                 except RunFailure as error:
                     fault = str(error)
                 findings.kernels.append({"device": device.name, "check": name, "fault": fault})
@@ -58,3 +73,23 @@ def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> No
                         f"The kernel check '{name}' failed on {device.name}: {fault}.",
                     )
                 bar.update()
+    return devices
+
+
+def time_devices(devices: list[Device], flags: DeviceFlags, patience: float) -> dict[str, Any]:
+    """Each has a worker of its own, so that a crash on one leaves the others' figures."""
+    rows = []
+    with benchmark.temporary_model() as path:
+        for device in devices:
+            say(f"timing {device.name}")
+            try:
+                with closing(Runner(recovers=False, patience=patience)) as runner:
+                    figures = runner.apply(benchmark.time_device, path, device, _threads(flags))
+            except RunFailure as error:
+                figures = {"fault": str(error)}
+            rows.append({"device": device.name} | figures)
+    return {"model": benchmark.DESCRIPTION, "devices": rows}
+
+
+def _threads(flags: DeviceFlags) -> int | None:
+    return flags.threads if flags.threads > 0 else None

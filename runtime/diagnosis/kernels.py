@@ -1,22 +1,21 @@
-"""Checks a device's kernels against the reference, on tiny models that between them use every op and weight type."""
+"""Checks a device's kernels on a tiny model: against the reference, across step widths, and in a captured step."""
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from gguf_loader.blocks import PACKED_TYPES
 from gguf_loader.model_file import ModelFile
 from runtime.backends.backend import Backend
 from runtime.backends.batch_table import encode
-from runtime.backends.cache_types import CACHE_TYPES
 from runtime.backends.ops import Batch
 from runtime.backends.sampling_rule import DRAFT_LIMIT, DRAFT_WORDS
-from runtime.backends.sizes import BatchShape
+from runtime.backends.sizes import MAX_SPAN_ROWS, BatchShape
+from runtime.diagnosis.cases import FLOAT_CACHE, Case
 from runtime.diagnosis.probes import scores
 from runtime.execution.devices import Device
 from runtime.execution.open_backends import open_backend
@@ -24,54 +23,67 @@ from runtime.execution.plan import ModelPlan
 from runtime.execution.settings import EngineSettings
 from runtime.execution.stage import Stage
 from runtime.models.model import Model
-from runtime.models.synthetic import Sizes, write_model
+from runtime.models.synthetic import write_model
 
 _REFERENCE = Device("CPU", "reference", 0)
-_FLOAT, _ROUNDED = 2e-3, 0.12  # the errors allowed with float32 throughout, and once inputs or the cache are rounded
-_WIDE = Sizes("llama", 1, width=256, hidden=256, heads=8)  # a row holds whole blocks of any type
+# The error that an op's output may have, as a share of its size, by the coarsest numbers that go into it.
+_FLOAT32_ERROR, _FLOAT16_ERROR, _INTEGER_ERROR = 2e-3, 0.02, 0.12
+_SCORED = 16  # tokens at the end of a case's text, whose logits are compared
 
 
-class Case(NamedTuple):
-    sizes: Sizes
-    weights: str = "F32"
-    cache: str = "f32"
-    tokens: int = 36
-
-
-CASES = {
-    "attention": Case(Sizes("qwen2", 1), tokens=300),
-    "experts and recurrence": Case(Sizes("qwen35moe", rope_dims=8)),
-    "compressed attention": Case(Sizes("deepseek4", 3, rope_dims=16, kv_heads=1), tokens=150),
-    "latent attention": Case(Sizes("deepseek2", head_size=64, experts=9, groups=3)),
-    "windows and sinks": Case(Sizes("gpt-oss")),
-    "post-norms and GELU": Case(Sizes("gemma4")),
-    "Mamba-2": Case(Sizes("nemotron_h_moe")),
-    "short convolution": Case(Sizes("lfm2", 1)),
-    "sparse attention and n-grams": Case(Sizes("qwen4exp", rope_dims=8)),
-    **{f"{name} cache": Case(Sizes("qwen3", 1), cache=name) for name in CACHE_TYPES if name != "f32"},
-    **{f"{name} weights": Case(_WIDE, name) for name in PACKED_TYPES if name != "F32"},
-}
-DRAFTING = "draft chain"
-
-
-def check_kernels(device: Device, threads: int | None, name: str) -> str | None:
-    """What is wrong in one of the cases, or in `DRAFTING`."""
-    if name == DRAFTING:
+def check_kernels(device: Device, threads: int | None, case: Case | None) -> str | None:
+    """Return what is wrong, or None."""
+    if case is None:
         results = (list(_draft_chain(open_backend(each, threads))) for each in (device, _REFERENCE))
         return next((f"{op} is wrong" for (op, got), (_, exact) in zip(*results, strict=True) if got != exact), None)
-    case = CASES[name]
+    with placed_on(device, case) as (placed, ids):
+        fault = _distance_from_reference(placed, threads, ids, _allowed_error(case, device))
+        if fault or device.backend == "reference":  # which makes no promise of equal bits
+            return fault
+        return _changed_bits(placed, threads, ids)
+
+
+@contextmanager
+def placed_on(device: Device, case: Case) -> Iterator[tuple[ModelPlan, list[int]]]:
+    """Write the case's model to a temporary file. Yield its plan, and the text to run."""
     with tempfile.TemporaryDirectory() as folder:
         model = Model.read(ModelFile.open(write_model(Path(folder, "tiny.gguf"), case.sizes, lambda _: case.weights)))
-        settings = EngineSettings(512, 64, cache_types=(CACHE_TYPES[case.cache],) * 2)
-        placed = ModelPlan(model, settings, (Stage(device, model.all_units),))
+        settings = EngineSettings(512, 128, cache_types=case.cache)
         ids = np.random.default_rng(0).integers(case.sizes.vocabulary, size=case.tokens).tolist()
-        got = scores(placed, threads, ids, 16)
-        exact = scores(replace(placed, stages=(Stage(_REFERENCE, model.all_units),)), threads, ids, 16)
-    allowed = _FLOAT if (case.weights, case.cache) == ("F32", "f32") else _ROUNDED
+        yield ModelPlan(model, settings, (Stage(device, model.all_units),)), ids
+
+
+def _allowed_error(case: Case, device: Device) -> float:
+    if case.cache == FLOAT_CACHE and case.weights == "F32":
+        return _FLOAT32_ERROR
+    is_cache_coarse = any(kind.is_coarser_than_f16 for kind in case.cache)
+    return _FLOAT16_ERROR if device.backend == "cuda" and not is_cache_coarse else _INTEGER_ERROR
+
+
+def _distance_from_reference(placed: ModelPlan, threads: int | None, ids: list[int], allowed: float) -> str | None:
+    on_reference = replace(placed, stages=(Stage(_REFERENCE, placed.model.all_units),))
+    got, exact = (scores(each, threads, ids, _SCORED) for each in (placed, on_reference))
     for place, error in got.trace.errors(exact.trace).items():
         if error > allowed:
-            return f"{place} is off by {error:.1%}"
-    return "sample picks other tokens" if allowed == _FLOAT and got.picks != exact.picks else None
+            return f"{place} is off by {error:.1%}" if error < 100 else f"{place} is off by over 100 times its size"
+    if not np.isfinite(got.logits).all():
+        return "the logits are not finite"
+    return "sample picks other tokens" if allowed == _FLOAT32_ERROR and got.picks != exact.picks else None
+
+
+def _changed_bits(placed: ModelPlan, threads: int | None, ids: list[int]) -> str | None:
+    """The wide run has prefill steps, and then one step for all the scored rows. The narrow run only decodes."""
+    narrow_plan = replace(placed, settings=replace(placed.settings, chunk=MAX_SPAN_ROWS))
+    wide = scores(placed, threads, ids, _SCORED, "bits")
+    narrow = scores(narrow_plan, threads, ids, _SCORED, "bits", scored_per_step=1)
+    if difference := wide.trace.first_difference(narrow.trace):
+        position, place = difference
+        return f"{place} gives other bits in a narrow step than in a wide one, at position {position}"
+    if not narrow.has_bits_of(wide):
+        return "sample picks other tokens in a narrow step than in a wide one"
+    if not scores(placed, threads, ids, _SCORED, None).has_bits_of(wide):
+        return "a captured step gives other results than an uncaptured one"
+    return None
 
 
 def _draft_chain(backend: Backend) -> Iterator[tuple[str, object]]:

@@ -1,14 +1,17 @@
 """Runs that look inside a model. Each is called in a worker of its own."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from runtime.backends.backend import Backend
 from runtime.backends.sizes import MAX_SPAN_ROWS
 from runtime.diagnosis.trace import Trace
+from runtime.execution.devices import Device
 from runtime.execution.engine import Engine
 from runtime.execution.open_backends import open_backends
 from runtime.execution.plan import ModelPlan, Plan
@@ -32,17 +35,33 @@ class Scores(NamedTuple):
     picks: list[int]
     trace: Trace
 
+    def has_bits_of(self, other: "Scores") -> bool:
+        return self.logits.tobytes() == other.logits.tobytes() and self.picks == other.picks
 
-def scores(placed: ModelPlan, threads: int | None, ids: list[int], count: int) -> Scores:
-    """The logits after each of the last `count` ids, and what the sampler makes of them."""
-    placed, trace = replace(placed, settings=replace(placed.settings, graphs=False)), Trace(len(ids), exact=False)
-    engine = Engine(placed, open_backends(Plan(placed), threads), trace.watch)
+
+def scores(
+    placed: ModelPlan,
+    threads: int | None,
+    ids: list[int],
+    count: int,
+    traced: Literal["values", "bits"] | None = "values",
+    scored_per_step: int = MAX_SPAN_ROWS,
+    backends: Mapping[Device, Backend] | None = None,
+) -> Scores:
+    """The logits after each of the last `count` ids, and what the sampler makes of them.
+
+    A trace needs steps that run op by op. So the steps are captured only if nothing is traced.
+    """
+    placed = replace(placed, settings=replace(placed.settings, graphs=not traced))
+    trace = Trace(len(ids), exact=traced == "bits")
+    engine = Engine(placed, backends or open_backends(Plan(placed), threads), trace.watch if traced else None)
     engine.sampler.set(0, Sampling(1, repeat_penalty=1.3, presence_penalty=0.5).packed(engine.vocabulary))
     position, unscored, logits, picks = 0, len(ids) - count, [], list[int]()
     while position < len(ids):
-        end = min(position + engine.chunk, unscored) if position < unscored else position + MAX_SPAN_ROWS
+        end = min(position + engine.chunk, unscored) if position < unscored else position + scored_per_step
         rows = Rows.committed(position, ids[position:end], len(ids[position:end]) * (position >= unscored), ids)
-        picks += [pick.token for pick in engine.step_alone(rows)]
+        (outcome,) = engine.step([rows])  # logits that are not finite get no pick, and the trace shows their cause
+        picks += [pick.token for pick in outcome.picks]
         logits.append(engine.sampler.logits[: rows.scored].cpu().numpy().copy())
         position = rows.end
     return Scores(np.concatenate(logits), picks, trace)

@@ -45,6 +45,7 @@ _OUTPUTS: dict[str, Callable[..., _Outputs]] = {
 class Place(NamedTuple):
     op: str
     owner: str  # the weight or layer, or else the last one before it
+    owners_op: str  # the op that named the owner. A tied embedding is named by both `embed` and `linear`.
     repeat: int
 
     def __str__(self) -> str:
@@ -65,16 +66,16 @@ class Trace:
     def __init__(self, positions: int, exact: bool) -> None:
         self.records: dict[Place, NDArray[np.float64]] = {}  # in the order of the ops; NaN where there is none
         self._shape, self._exact = (positions, 1 if exact else _SKETCH), exact
-        self._owner, self._counts = "", Counter[str]()
+        self._named, self._counts = ("", ""), Counter[str]()  # the latest owner with its op, and the ops since then
 
     def watch(self, ops: Ops) -> Any:
         return _Watched(ops, self)
 
     def add(self, op: str, owner: str | None, first: int, rows: NDArray[np.float32]) -> None:
-        if owner not in (None, self._owner):
-            self._owner, self._counts = owner or "", Counter()
+        if owner is not None and (owner, op) != self._named:
+            self._named, self._counts = (owner, op), Counter()
         self._counts[op] += 1
-        place = Place(op, self._owner, self._counts[op])
+        place = Place(op, *self._named, self._counts[op])
         if place not in self.records:
             self.records[place] = np.full(self._shape, np.nan)
         own = self.records[place][first : first + len(rows)]

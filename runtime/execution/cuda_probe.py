@@ -4,10 +4,12 @@ import importlib.util
 import os
 import shutil
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from runtime.backends.cuda.device import driver_description
 from runtime.execution.devices import Device
 
 
@@ -36,6 +38,8 @@ def usable_gpus(wanted: set[int] | None = None) -> tuple[tuple[Device, ...], lis
     """Return the usable cards, and the obstacles to the rest."""
     if obstacle := _software_obstacle():
         return (), [obstacle]
+    import triton
+
     built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
     oldest, gpus, obstacles = max(min(built_for, default=0), 70), [], []
     for index in range(torch.cuda.device_count()):
@@ -62,5 +66,6 @@ def usable_gpus(wanted: set[int] | None = None) -> tuple[tuple[Device, ...], lis
                 cause += f"; install a build of torch that includes sm_{major}{minor}"
             obstacles.append(cause)
             continue
-        gpus.append(Device(f"CUDA{index}", "cuda", free, torch.cuda.get_device_name(index), 10 * major + minor))
+        card = Device(f"CUDA{index}", "cuda", free, torch.cuda.get_device_name(index), 10 * major + minor)
+        gpus.append(replace(card, driver=driver_description(), triton=triton.__version__))
     return tuple(gpus), obstacles

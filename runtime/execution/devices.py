@@ -22,10 +22,12 @@ class Device:
     capability: int = 0  # of a card: 90 for sm_90
     has_fma: bool = True  # the CPU's portable kernels lack fused multiply-add, and so round differently
     rank: int = 0  # of its host, if the model is split over several. The other ranks' names end as in "CUDA0@1".
+    driver: str = ""  # a card's
+    triton: str = ""  # the version that compiles a card's kernels
 
     @property
     def kind(self) -> str:
-        """Devices of one kind give the same bits."""
+        """Devices of one kind give the same bits. Cards also need the same version of Triton."""
         if self.capability:
             return f"sm_{self.capability}"
         return self.backend if self.has_fma else f"{self.backend} without FMA"
@@ -36,15 +38,17 @@ class Machine:
     cpu: Device
     gpus: tuple[Device, ...] = ()
     others: tuple["Machine", ...] = ()  # ranks 1, 2 and so on, if the model is split over hosts
+    failed: tuple[str, ...] = ()  # the names of cards that failed their check. Each now stands for the CPU.
 
     def on_rank(self, rank: int) -> "Machine":
         cpu, *gpus = (replace(each, name=f"{each.name}@{rank}", rank=rank) for each in (self.cpu, *self.gpus))
-        return Machine(cpu, tuple(gpus))
+        return Machine(cpu, tuple(gpus), failed=tuple(f"{name}@{rank}" for name in self.failed))
 
     def named(self, flag: str, names: str) -> tuple[Device, ...]:
         if names.strip().lower() == "none":
             return ()
         known = {device.name: device for host in (self, *self.others) for device in (*host.gpus, host.cpu)}
+        known |= {name: host.cpu for host in (self, *self.others) for name in host.failed}
         wanted = [name.strip().upper() for name in names.split(",")]
         for name in wanted:
             if name not in known:

@@ -60,6 +60,23 @@ class Sizes:
         return 0 if layer >= self.layers else self.ratios[min(layer, fixed + (layer - fixed) % 2)]
 
 
+def tiny_sizes(architecture: str, **changes: Any) -> Sizes:
+    """The smallest model that has each of the architecture's kinds of layer."""
+    usual: dict[str, dict[str, Any]] = {
+        "qwen35": {"layers": 3, "rope_dims": 8, "mtp": True},
+        "qwen35moe": {"layers": 3, "rope_dims": 8, "mtp": True},
+        "qwen3next": {"layers": 3, "rope_dims": 8, "mtp": True},
+        "qwen4exp": {"layers": 3, "rope_dims": 8, "mtp": True},
+        "deepseek4": {"layers": 3, "rope_dims": 16, "kv_heads": 1},
+        "gemma4": {"layers": 4, "per_layer_size": 32, "shared_kv_layers": 2},
+        "glm4moe": {"rope_dims": 16, "mtp": True},
+        "deepseek2": {"head_size": 64, "experts": 9, "groups": 3, "mtp": True},
+        "nemotron_h": {"layers": 3},
+        "nemotron_h_moe": {"layers": 3, "mtp": True},
+    }
+    return Sizes(architecture, **usual.get(architecture, {}) | changes)
+
+
 _HYBRIDS = "qwen35", "qwen35moe", "qwen3next"
 
 

@@ -38,19 +38,15 @@ def make_plan_request(
     )
     if drafter is None:
         return request
-    own = _drafter_placement(machine, drafter, placement, options, _within(frontend, "draft.placing."))
+    own = _drafter_placement(machine, drafter, placement, options, frontend.within("draft.placing."))
     return replace(request, drafter=own, drafter_is_pinned=options.draft.placing.devices is not None)
-
-
-def _within(frontend: Frontend, prefix: str) -> Frontend:
-    return frontend._replace(spell=lambda name: frontend.spell(prefix + name))
 
 
 def _target_placement(
     machine: Machine, target: Model, options: LoadOptions, snapshots: int, frontend: Frontend
 ) -> PlacementRequest:
-    placing, own = options.placing, _within(frontend, "placing.")
-    cache_types = _cache_types(target, placing, own)
+    placing, own = options.placing, frontend.within("placing.")
+    cache_types = cache_types_of(target, placing, own)
     settings = EngineSettings(longest_context(target, options), options.chunk, options.graphs, cache_types, snapshots)
     settings = replace(settings, map_limit=weight_folder.room(options.map_limit))
     if machine.others:
@@ -71,7 +67,7 @@ def _over_hosts(
     machine: Machine, request: PlacementRequest, options: LoadOptions, frontend: Frontend
 ) -> PlacementRequest:
     """Each rank offers its cards, or its CPU if it has none. The options list devices by rank, from rank 0 on."""
-    placing, own, hosts = options.placing, _within(frontend, "placing."), (machine, *machine.others)
+    placing, own, hosts = options.placing, frontend.within("placing."), (machine, *machine.others)
     cpus = tuple(host.cpu for host in hosts)
     if placing.devices is None:
         devices = tuple(device for host in hosts for device in host.gpus or [host.cpu])
@@ -79,6 +75,9 @@ def _over_hosts(
         devices = machine.named(own.spell("devices"), placing.devices) or cpus
     if all(device.rank for device in devices):
         raise BadInput(f"{own.spell('devices')} names no device of rank 0, which must hold the output head.")
+    if len(tritons := {device.triton: device.name for device in devices if device.triton}) > 1:
+        found = " and ".join(f"{name} has Triton {version}" for version, name in tritons.items())
+        raise BadInput(f"{found}, so the split would decide the text. Install the same Triton on every host.")
     offloaded = _offloaded(request.model, placing, options.fit)
     if options.main_device is not None or (offloaded is not None and offloaded < len(request.model.units)):
         advice = f"Choose devices with {own.spell('devices')}, and their shares with {frontend.spell('shares')}"
@@ -100,7 +99,7 @@ def _drafter_placement(
 ) -> PlacementRequest:
     placing, devices = options.draft.placing, tuple(device for device in target.devices if not device.rank)
     # A drafter cannot change the text, so it does without exact copies and the snapshots that they need.
-    settings = replace(target.settings, cache_types=with_tail(_cache_types(drafter, placing, frontend), 0))
+    settings = replace(target.settings, cache_types=with_tail(cache_types_of(drafter, placing, frontend), 0))
     if not isinstance(drafter, DraftHead):  # a head's state is saved with the target's
         settings = replace(settings, snapshots=0)
     if placing.devices is not None:
@@ -114,7 +113,7 @@ def _drafter_placement(
     return PlacementRequest(drafter, settings, devices, offloaded=offloaded, hosted=hosted)
 
 
-def _cache_types(model: Model, placing: Placing, frontend: Frontend) -> CacheTypes:
+def cache_types_of(model: Model, placing: Placing, frontend: Frontend) -> CacheTypes:
     def checked(setting: str, name: str) -> CacheType:
         shown, kind = f"{frontend.spell(setting)} {name}", CACHE_TYPES.get(name.lower())
         if kind is None:

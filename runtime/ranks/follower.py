@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from gguf_loader.errors import BadInput
 from runtime.backends.cpu import weight_folder
 from runtime.errors import RanksLost, describe
-from runtime.execution.devices import share_of_host
+from runtime.execution.devices import Machine, share_of_host
 from runtime.execution.engine import launch_in_order, load_stages, row_count
 from runtime.execution.loaded_stage import LoadedStage
 from runtime.execution.open_backends import open_backends
@@ -17,7 +17,7 @@ from runtime.execution.state_store import SavedTensor, StateStore
 from runtime.execution.step_guard import StepGuard
 from runtime.models.model import Model
 from runtime.preparing.model_files import open_target
-from runtime.preparing.options import Frontend, LoadOptions, ModelSource
+from runtime.preparing.options import Frontend, LoadOptions, ModelSource, Placing
 from runtime.preparing.prepare import find_machine
 from runtime.ranks.activations import card_senders, take_activations, with_activations
 from runtime.ranks.plain_data import machine_fields, read_plan, read_step
@@ -29,6 +29,8 @@ _COPIES: dict[str, Callable[..., None]] = {
     for method in (StateStore.copy_page, StateStore.copy_slot, StateStore.save_snapshot, StateStore.restore_snapshot)
 }
 
+CheckCards = Callable[[Machine, Model, LoadOptions], Machine]  # leaves out the cards that fail their check
+
 
 def _own_source(own: ModelSource, leaders: ModelSource) -> ModelSource:
     """A rank may have the model's files at other paths. What it does not name itself, it takes from rank 0."""
@@ -38,11 +40,14 @@ def _own_source(own: ModelSource, leaders: ModelSource) -> ModelSource:
 
 
 class Follower:
-    def __init__(self, ring: Ring, options: LoadOptions, frontend: Frontend, release: str) -> None:
+    def __init__(
+        self, ring: Ring, options: LoadOptions, frontend: Frontend, release: str, check_cards: CheckCards
+    ) -> None:
         self._ring = ring
         self._options = options
         self._frontend = frontend
         self._release = release
+        self._check_cards = check_cards
         self._stages: list[LoadedStage] = []  # a rank with no layers only passes messages on
         self._store = StateStore([])
 
@@ -84,8 +89,11 @@ class Follower:
         if file.identity != message.fields["identity"]:
             raise BadInput(f"its {file.path} is another model than rank 0's, or has other RoPE flags or adapters.")
         self._model = Model.read(file)
-        machine = share_of_host(find_machine(self._options, self._frontend)).on_rank(self._ring.rank)
-        message.fields["machines"].append(machine_fields(machine))
+        machine = share_of_host(find_machine(self._options, self._frontend))
+        machine = self._check_cards(
+            machine, self._model, replace(self._options, placing=Placing(**message.fields["cache"]))
+        )
+        message.fields["machines"].append(machine_fields(machine.on_rank(self._ring.rank)))
         self._ring.send(message)
 
     def _load(self, message: Message) -> None:

@@ -24,7 +24,8 @@ class Leader:
         """Each rank checks its release and its model against ours, and reports its devices."""
         described = TypeAdapter(ModelSource).dump_python(options.source, mode="json", exclude={"token"})
         fields = {"release": self._release, "source": described, "identity": identity, "backend": options.backend}
-        answer = self.answer(self.send("hello", fields | {"machines": []}))
+        cache = {name: getattr(options.placing, name) for name in ("key_type", "value_type", "exact_tail")}
+        answer = self.answer(self.send("hello", fields | {"cache": cache, "machines": []}))
         self.machines = tuple(map(read_machine, answer.fields["machines"]))
 
     def copy_state(self, *call: object) -> None:

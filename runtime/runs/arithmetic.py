@@ -45,6 +45,11 @@ def arithmetic_version(placed: ModelPlan) -> int:
     return ARITHMETIC + (CUDA_REVISION if uses_cuda else 0)
 
 
+def triton_version(placed: ModelPlan) -> str | None:
+    """Of a plan that uses a card. Two versions of Triton add up a dot product in different orders."""
+    return next((device.triton for device in placed.devices if device.triton), None)
+
+
 def release() -> str:
     """Hosts that work together must agree on this."""
     return f"longdraft {version('longdraft')} with arithmetic {ARITHMETIC}.{CUDA_REVISION}"

@@ -32,6 +32,7 @@ class Header:
     request: Request
     reading: dict[str, Any]  # the reasoning format and the tools
     batch: dict[str, Any] | None = None
+    triton: str | None = None  # its version, if a card ran any layer
 
     def record(self) -> dict[str, Any]:
         fields = asdict(self)
@@ -131,7 +132,8 @@ class RunFile:
         """Record the settings that now hold. Of the request, only its limit can differ."""
         self._journal.mend()
         before, now = self.header.record(), header.record()
-        if changes := {key: now[key] for key in ("arithmetic", "placement", "flags") if now[key] != before[key]}:
+        settings = "arithmetic", "triton", "placement", "flags"
+        if changes := {key: now[key] for key in settings if now[key] != before[key]}:
             self._journal.add({"resumed": changes})
         if header.request.max_tokens != self.header.request.max_tokens:
             self._journal.add({"max_tokens": header.request.max_tokens})

@@ -51,10 +51,10 @@ class Runner:
         """Opening a card takes some of its memory, so only the process that will use it does so."""
         return self.apply(probe_here, wanted)
 
-    def apply(self, function: Callable[..., T], *arguments: object) -> T:
+    def apply(self, function: Callable[..., T], *arguments: object, silence_limit: float = math.inf) -> T:
         """Call a function in the worker. No request may be open."""
         self._send(Apply(function, arguments))
-        answer = self._receive()
+        answer = self._receive(silence_limit)
         assert isinstance(answer, Applied)
         return cast(T, answer.result)
 

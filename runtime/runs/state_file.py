@@ -16,7 +16,7 @@ from runtime.execution.sequence import Sequence
 from runtime.execution.state_pool import StatePool
 from runtime.models.draft_head import DraftHead
 from runtime.request import shared_length
-from runtime.runs.arithmetic import arithmetic_version, device_kinds
+from runtime.runs.arithmetic import arithmetic_version, device_kinds, triton_version
 from runtime.runs.files import STATE_INDEX, is_state_file, replacing
 
 _LAYOUT = 1  # rises when a back end's caches or rings change their order
@@ -66,6 +66,7 @@ class StateFiles:
             "cache type": _described(target.settings.cache_types),
             "placement": device_kinds(target),
             "release": [_LAYOUT, arithmetic_version(target)],
+            "version of Triton": triton_version(target),
         } | (
             {"drafter": [drafter.model.file.identity, *_described(drafter.settings.cache_types), device_kinds(drafter)]}
             if drafter and isinstance(drafter.model, DraftHead)

@@ -219,6 +219,9 @@ def _note_differences(replica: _ReplicaHandle, first: _ReplicaHandle) -> None:
     if replica.loaded.device_kinds != first.loaded.device_kinds:
         devices = f"{first.place['device']} on {first.host}, and {replica.place['device']} on {replica.host}"
         note_once(f"the cluster is mixed, so an item's text depends on the replica that gets it: {devices}")
+    elif replica.loaded.triton != first.loaded.triton:
+        versions = f"Triton {first.loaded.triton} on {first.host}, and {replica.loaded.triton} on {replica.host}"
+        note_once(f"the cluster is mixed, so an item's text depends on the replica that gets it: {versions}")
     if replica.loaded.context != first.loaded.context:
         contexts = f"{first.loaded.context} on {first.host}, and {replica.loaded.context} on {replica.host}"
         note_once(f"the replicas have different contexts ({contexts}); set -c to cut long replies off alike")

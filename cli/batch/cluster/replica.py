@@ -22,7 +22,7 @@ from gguf_loader.errors import BadInput
 from gguf_loader.identity import tokenizer_identity
 from runtime.errors import RunFailure, describe
 from runtime.execution.limits import default_threads
-from runtime.runs.arithmetic import device_kinds, release
+from runtime.runs.arithmetic import device_kinds, release, triton_version
 
 _GATHER_SECONDS = 0.25  # how long an answer may wait for others, while the replica has enough items
 _QUIET_SECONDS = 1  # after this long without an answer, the replica asks for items all the same
@@ -47,6 +47,7 @@ class Loaded(NamedTuple):
     device_kinds: list[str]  # of each layer
     context: int
     slots: int
+    triton: str | None = None  # its version, if a card runs any layer
 
 
 class Answered(NamedTuple):
@@ -102,7 +103,7 @@ class Replica:
         self._waiting = deque[Item]()
         self._held = 0
         self._answering = Answering(prepared, samples.of, lambda: self._waiting.popleft() if self._waiting else None)
-        return Loaded(device_kinds(placed), prepared.context, self._slots)
+        return Loaded(device_kinds(placed), prepared.context, self._slots, triton_version(placed))
 
     @_reporting
     def exchange(self, items: list[Item]) -> list[Answered]:

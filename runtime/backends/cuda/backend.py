@@ -1,4 +1,4 @@
-"""The CUDA back end. It has been interpreted and compiled, but it has not run on a GPU."""
+"""The CUDA back end. Its compiled PTX has been executed on a CPU, but it has not run on a GPU."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

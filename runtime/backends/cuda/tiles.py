@@ -8,7 +8,7 @@ from the compiled kernels, and have not been timed.
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +19,9 @@ PANEL = 64  # weight rows in a program
 TOKENS = 16  # rows of activations in a product on tensor cores
 FEW_TOKENS = 4  # rows of activations in a decoding step's product without tensor cores, unless there is only one
 MAX_PREFILL_BATCHES = 8  # the most products of TOKENS rows that share one unpacking of the weights, in prefill
-WIDEST_STEP = 256  # columns. Segments end at its multiples, so that they are the same for any `step_columns`.
+# The most columns that a program unpacks at a time. Segments end at its multiples. It cannot be tuned: Triton chooses
+# from it which products share an `mma.sync`, so it decides the bits.
+WIDEST_STEP = 256
 MAX_WEIGHTS_PER_LAUNCH = 8  # the most weights in one launch
 QUERIES = 16  # in a program of a decoding step's attention
 COPY_BLOCK = 256  # values of a row in a program that only moves or adds them
@@ -76,7 +78,8 @@ class AttentionTile(NamedTuple):
 
 @dataclass(frozen=True)
 class Tuned:
-    step_columns: int = 256  # the most of a quantized weight that a program unpacks at a time
+    """None of these may change a bit of any result."""
+
     step_stages: int = 3
     prompt_batches: int = 4
     prompt_stages: int = 2
@@ -85,7 +88,8 @@ class Tuned:
 
     @classmethod
     def of(cls, capability: int) -> "Tuned":
-        return cls(**json.loads(TABLE.read_bytes()).get(str(capability), {}).get("settings", {}))
+        settings = json.loads(TABLE.read_bytes()).get(str(capability), {}).get("settings", {})
+        return cls(**{each.name: settings.get(each.name, each.default) for each in fields(cls)})
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,7 @@ class Tiles:
         kind = BLOCK_TYPES.get(type_name)
         # 16-bit floats, and the values that a grid type looks up, are prefetched and would fill shared memory.
         is_wide = bool(kind.signs) if kind else type_name != FP8
-        most = 64 if is_wide else self.tuned.step_columns
+        most = 64 if is_wide else WIDEST_STEP
         return max(math.gcd(columns, most), 32)
 
     def batches(self, type_name: str) -> int:

@@ -1,0 +1,55 @@
+"""Keeps the results of a card's checks on disk, so that each check runs once."""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from gguf_loader.cache import cache_folder
+from runtime.backends import cuda
+from runtime.execution.devices import Device
+from runtime.runs.arithmetic import release
+from runtime.runs.files import parsed, replacing
+
+Faults = dict[str, str | None]  # by the check's name. None means that it passed.
+
+
+def _kernel_sources() -> str:
+    """A checkout can change its kernels, or their tuned settings, and keep its release."""
+    folder = Path(cuda.__file__).parent
+    contents = [path.read_bytes() for path in sorted([*folder.glob("*.py"), *folder.glob("*.json")])]
+    return hashlib.sha256(b"".join(contents)).hexdigest()
+
+
+class Verdicts:
+    """Those of one kind of card, with this driver, Triton and release. A damaged file counts as none."""
+
+    def __init__(self, card: Device) -> None:
+        self._subject = {
+            "card": f"{card.description}, {card.kind}",
+            "driver": card.driver,
+            "triton": card.triton,
+            "release": release(),
+            "kernels": _kernel_sources(),
+        }
+        name = hashlib.sha256(json.dumps(self._subject).encode()).hexdigest()[:16]
+        self._path = cache_folder() / "cards" / f"{name}.json"
+
+    def read(self) -> Faults:
+        with suppress(OSError):
+            match parsed(self._path.read_bytes()):
+                case {"checks": dict(faults)} if all(isinstance(x, str | None) for x in faults.values()):
+                    return faults
+        return {}
+
+    def add(self, check: str, fault: str | None) -> None:
+        """If the folder cannot be written, the check runs again at the next start."""
+        record = self._subject | {"checks": self.read() | {check: fault}}
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as file:
+                file.write(json.dumps(record, indent=1).encode())
+
+    def forget(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
