@@ -108,7 +108,7 @@ void define_float_instructions() {
     define_f32("sqrt" + form, [](float a) { return std::sqrt(a); });
   }
   define_f32("rsqrt.approx", [](float a) -> float { return 1 / std::sqrt(double(a)); });
-  define_f32("ex2.approx", [](float a) { return std::exp2(a); });
+  define_f32("ex2.approx", [](float a) { return a < -150 ? 0 : std::exp2(a); });
   define_f32("lg2.approx", [](float a) { return std::log2(a); });
 
   define_comparison("eq", [](auto a, auto b) { return a == b; });

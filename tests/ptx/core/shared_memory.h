@@ -41,9 +41,9 @@ class SharedMemory {
   template <int SIZE>
   void write(int warp, u32 address, const u8* bytes) {
     touch<SIZE>(address);
-    if (others_touched<SIZE>(warp, address)) {
+    if (!is_untouched<SIZE>(address) && memcmp(bytes, &data_[address], SIZE) != 0) {
       for (int i = 0; i < SIZE; i++) {
-        if (bytes[i] != data_[address + i] && others_touched<1>(warp, address + i)) throw Fault{RACE};
+        if (bytes[i] != data_[address + i] && another_touched(warp, address + i)) throw Fault{RACE};
       }
     }
     memcpy(&data_[address], bytes, SIZE);
@@ -59,7 +59,7 @@ class SharedMemory {
 
   void finish_copy(int warp, u32 address, int size) {
     extend_touched(address, size);
-    memset(&writer_[address], warp + 1, size);
+    for (int word = 0; word < size; word += 4) memset(&writer_[address + word], warp + 1, 4);
   }
 
  private:
@@ -87,15 +87,18 @@ class SharedMemory {
     is_used_ = true;
   }
 
-  static bool is_other_warp(u8 writer, int warp) { return (u8(writer - 1) < MOST_WARPS) & (writer != warp + 1); }
+  static bool is_other_warp(u8 writer, int warp) { return writer >= 1 && writer <= MOST_WARPS && writer != warp + 1; }
 
+  // A quick test for the usual case.
   template <int SIZE>
-  bool others_touched(int warp, u32 address) const {
+  bool is_untouched(u32 address) const {
     const u8* writers = &writer_[address];
-    const u16* readers = &readers_[address];
-    u16 found = 0;
-    for (int i = 0; i < SIZE; i++) found |= is_other_warp(writers[i], warp) | (readers[i] & ~(1 << warp));
-    return found;
+    bool is_unread = all_are<2 * SIZE>(reinterpret_cast<const u8*>(&readers_[address]), 0);
+    return is_unread && (all_are<SIZE>(writers, SETTLED) || all_are<SIZE>(writers, UNWRITTEN));
+  }
+
+  bool another_touched(int warp, u32 address) const {
+    return is_other_warp(writer_[address], warp) || readers_[address] & ~(1 << warp);
   }
 
   void check_writers(int warp, u32 address, int size) const {

@@ -8,7 +8,7 @@ template <Shuffle MODE>
 static void shuffle(Warp& warp, const Instruction& instruction, Mask active) {
   auto operand = [&](int index) { return warp.source(instruction.operands[index])->lane; };
   const u32 *values = operand(1), *steps = operand(2), *bounds = operand(3);
-  Register result;
+  Register sources, result;
   for (int lane = 0; lane < LANES; lane++) {
     int step = steps[lane] & 31, segment = bounds[lane] >> 8 & 31;
     int first = lane & segment, limit = first | (bounds[lane] & 31 & ~segment);
@@ -17,8 +17,9 @@ static void shuffle(Warp& warp, const Instruction& instruction, Mask active) {
     if (MODE == Shuffle::DOWN) from = lane + step;
     if (MODE == Shuffle::BUTTERFLY) from = lane ^ step;
     bool is_inside = MODE == Shuffle::UP ? from >= limit : from <= limit;
-    result.lane[lane] = values[is_inside ? from : lane];
+    sources.lane[lane] = is_inside ? from : lane;
   }
+  for (int lane = 0; lane < LANES; lane++) result.lane[lane] = values[sources.lane[lane]];
   warp.set(instruction.operands[0], result, active);
 }
 
