@@ -11,18 +11,22 @@ import pytest
 from benchmarks.threads import thread_counts
 from tests import gpu_check
 from tests.gpu_check import PARTS, Part
+from tests.ptx import selection
+
+
+def collected(root, *arguments):
+    command = [sys.executable, "-m", "pytest", "-o", "addopts=", "-q", "--co", *arguments]
+    return re.findall(r"(?m)^tests/\S+\.py::.*", subprocess.check_output(command, cwd=root, text=True))
 
 
 def test_every_test_for_a_card_belongs_to_a_part_and_each_selection_finds_tests(request):
-    def collected(*arguments):
-        command = [sys.executable, "-m", "pytest", "-o", "addopts=", "-m", "gpu and not hub", "-q", "--co", *arguments]
-        output = subprocess.check_output(command, cwd=request.config.rootpath, text=True)
-        return re.findall(r"(?m)^(tests/\S+\.py)::", output)
-
+    tests = collected(request.config.rootpath, "-m", "gpu and not hub")
     listed = {word for part in PARTS.values() for word in part.command if word.startswith("tests/")}
-    assert set(collected()) == listed | {"tests/test_ptx_executor.py"}
+    assert {test.partition("::")[0] for test in tests} == listed | {"tests/test_ptx_executor.py"}
+    for pattern in (*selection.QUICK, *selection.TOO_LONG):
+        assert any(selection.matches(pattern, test) for test in tests), pattern
     racecheck = PARTS["racecheck"].command
-    assert len(collected(*racecheck[racecheck.index("-n") :])) >= 5
+    assert len(collected(request.config.rootpath, "-m", "gpu", *racecheck[racecheck.index("-n") :])) >= 5
 
 
 def test_a_part_that_fails_hangs_or_skips_everything_is_recorded_and_stops_no_other(tmp_path, monkeypatch):
