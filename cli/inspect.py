@@ -178,13 +178,12 @@ def inspect(
         prepared = PreparedModel(options, COMMAND_LINE, file)
         check_tokenizer(file)
         Vocabulary.read(file)
-        if not assumed:
-            machine = with_checked_cards(machine, prepared.target, prepared.drafts.model, options, COMMAND_LINE, None)
         snapshots = RUN_SNAPSHOTS if saving.save or cache.prompt_cache else 0
         if own.for_turns or slots.slots is not None:
             snapshots = TURN_SNAPSHOTS
         wanted_slots = 1 if slots.slots is None else slots.wanted
-        plan, plan_request = prepared.plan(prepared.plan_request_on(machine, snapshots), wanted_slots)
+        offered = with_checked_cards(prepared.plan_request_on(machine, snapshots), options.backend, COMMAND_LINE, None)
+        plan, plan_request = prepared.plan(offered, wanted_slots)
         facts["plan"] = plan_report.plan_fields(plan)
         sections.append(_plan_as_text(plan, shows_slots=slots.slots is not None))
         if plan.fits():  # Otherwise the error shows the table.

@@ -37,7 +37,12 @@ def obey_list_devices(devices: DeviceFlags) -> None:
 
 class Prepared(PreparedModel):
     def __init__(
-        self, flags: EngineFlags, recovers: bool, patience: float | None = None, ranks: Leader | None = None
+        self,
+        flags: EngineFlags,
+        recovers: bool,
+        patience: float | None = None,
+        ranks: Leader | None = None,
+        checks_cards: bool = True,
     ) -> None:
         """With `ranks`, the model is split over hosts. This process then holds the engine, and does not recover."""
         obey_list_devices(flags.devices)
@@ -51,6 +56,7 @@ class Prepared(PreparedModel):
         if ranks:
             ranks.handshake(self.options, self.identity)
         self.runner = Runner(recovers and not ranks, self._announce, patience)
+        self._checks_cards = checks_cards  # `doctor` examines a card even if it has failed its check
         self._seed = -1
 
     def __enter__(self) -> Self:
@@ -72,9 +78,10 @@ class Prepared(PreparedModel):
         machine = find_machine(self.options, COMMAND_LINE, self.runner.probe)
         if self.ranks:
             machine = replace(share_of_host(machine), others=self.ranks.machines)
-        check = in_worker_of(self.runner)
-        machine = with_checked_cards(machine, self.target, self.drafts.model, self.options, COMMAND_LINE, check)
-        return replace(self.plan_request_on(machine, snapshots), shortest_context=shortest_context)
+        request = replace(self.plan_request_on(machine, snapshots), shortest_context=shortest_context)
+        if not self._checks_cards:
+            return request
+        return with_checked_cards(request, self.options.backend, COMMAND_LINE, in_worker_of(self.runner))
 
     def settle(self, plan_request: PlanRequest, seed: int, slots: int | None = 1, most_slots: int = MAX_SLOTS) -> None:
         """Make the plan, or refuse. Nothing is loaded until it is needed."""

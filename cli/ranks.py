@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -14,11 +14,13 @@ from cli.flag_fields import flag
 from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
 from cli.messages import note
 from gguf_loader.errors import BadInput
-from runtime.diagnosis.card_check import check_here, with_checked_cards
+from runtime.diagnosis.card_check import check_here, failing_cards
+from runtime.diagnosis.cases import cases_for
 from runtime.errors import RanksLost, RunFailure
 from runtime.execution.devices import Machine
 from runtime.models.model import Model
 from runtime.preparing.options import LoadOptions
+from runtime.preparing.plan_request import cache_types_of
 from runtime.runs.arithmetic import release
 
 if TYPE_CHECKING:
@@ -34,7 +36,12 @@ class RankFlags:
 
 
 def _check_cards(machine: Machine, model: Model, options: LoadOptions) -> Machine:
-    return with_checked_cards(machine, model, None, options, COMMAND_LINE, check_here)
+    if not machine.gpus:
+        return machine
+    silent = COMMAND_LINE._replace(note=lambda _: None, spell=lambda name: COMMAND_LINE.spell(f"placing.{name}"))
+    cases = cases_for(model, cache_types_of(model, options.placing, silent))
+    failed = failing_cards(machine.gpus, cases, options.backend, COMMAND_LINE, check_here)
+    return replace(machine, gpus=tuple(card for card in machine.gpus if card not in failed))
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from cli.saving import check_model, compared, make_header, merged_flags
 from cli.tables import counted
 from gguf_loader.errors import BadInput
 from runtime.chat.transcript import ParseSettings
+from runtime.diagnosis.card_check import CardFailed
 from runtime.execution.planner import PlanRequest, make_plan
 from runtime.runs.job import Job
 from runtime.runs.run_file import RecordedPlacement, RunFile
@@ -92,8 +93,8 @@ def _plan_request(prepared: Prepared, length: int, recorded: RecordedPlacement |
     """Layers stay where they were, if this machine allows."""
     try:
         plan_request = prepared.plan_request(length, RUN_SNAPSHOTS)
-    except BadInput:
-        if not recorded:
+    except BadInput as error:
+        if not recorded or isinstance(error, CardFailed):
             raise
         flags = prepared.flags
         devices = DeviceFlags(threads=flags.devices.threads, disable_graphs=flags.devices.disable_graphs)

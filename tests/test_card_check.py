@@ -1,19 +1,29 @@
 """A card runs a model only after it has passed the kernel checks that the model needs."""
 
 import json
+import os
 import re
+import signal
+import time
+from contextlib import closing
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 
+from cli import ranks
+from cli.load_flags import COMMAND_LINE
 from runtime.backends.cache_types import CACHE_TYPES, with_tail
 from runtime.diagnosis import card_check, verdicts
 from runtime.diagnosis.cases import EVERY_CASE, cases_for
 from runtime.diagnosis.kernels import check_kernels
 from runtime.errors import RunFailure
-from runtime.execution.devices import Device
+from runtime.execution.devices import Device, Machine
 from runtime.models.model import ARCHITECTURES, Model
 from runtime.models.mtp import Mtp
+from runtime.preparing.options import Frontend, LoadOptions, ModelSource
+from runtime.preparing.prepare import PreparedModel
+from runtime.runs.runner import Runner
 from tests import tiny
 from tests.backends import HAS_CARD, cache_types
 from tests.test_doctor import only_cases
@@ -53,20 +63,19 @@ def machine(monkeypatch):
 
 @pytest.fixture
 def run(result, small_path, machine):
-    """Returns the note on where the model runs, and all of stderr."""
+    """Returns stderr."""
 
     def run(*flags, model=small_path):
         machine.checked.clear()
-        stderr = result("-m", model, *PROMPT, *flags)["stderr"]
-        return re.search(r"gguf on (.*), context", stderr)[1], stderr
+        return result("-m", model, *PROMPT, *flags)["stderr"]
 
     return run
 
 
 def test_a_kind_of_card_is_checked_once_and_again_only_for_what_is_new(run, machine, tmp_path):
     machine.cards = [CARD, replace(CARD, name="CUDA1")]
-    assert "checking the kernels on CUDA0 (a card, sm_90)" in run()[1] and machine.checked == ["CUDA0"] * 3
-    assert "checking" not in run()[1] and not machine.checked
+    assert "checking the kernels on CUDA0 (a card, sm_90)" in run() and machine.checked == ["CUDA0"] * 3
+    assert "checking" not in run() and not machine.checked
     run(model=tiny.write_llama(tmp_path / "half.gguf", types=("F16",)))
     assert machine.checked == ["CUDA0"]
 
@@ -98,21 +107,99 @@ def test_a_cache_that_cannot_be_written_costs_only_the_check(run, machine, tmp_p
         assert len(machine.checked) == 3
 
 
-@pytest.mark.parametrize("flags", [(), ("-dev", "CUDA0,CUDA1", "-ts", "1,1")])
+@pytest.mark.parametrize("flags", [(), ("-dev", "CUDA0,CUDA1"), ("-ts", "1,1")])
 def test_only_the_card_that_fails_is_left_out(run, machine, result, small_path, flags):
     machine.cards = [CARD, replace(CARD, name="CUDA1", capability=89)]
     machine.faults["CUDA0"] = "linear is wrong"
-    assert "CUDA0 (a card, sm_90) failed its check of llama layers: linear is wrong." in run(*flags)[1]
-    assert "llama layers at an earlier start: linear is wrong." in run(*flags)[1] and not machine.checked
+    assert "CUDA0 (a card, sm_90) failed its check of llama layers: linear is wrong." in run(*flags)
+    assert "has failed its check of llama layers: linear is wrong." in run(*flags) and not machine.checked
     devices = {stage["device"] for stage in result("inspect", "-m", small_path, *flags)["plan"]["stages"]}
-    assert devices == ({"CPU", "CUDA1"} if flags else {"CUDA1"})
+    assert devices == {"CUDA1"}
+
+
+def test_the_other_cards_keep_their_numbers_and_shares(run, machine, result, small_path):
+    machine.cards = [CARD, *(replace(CARD, name=f"CUDA{index}", capability=89) for index in (1, 2))]
+    machine.faults["CUDA0"] = "linear is wrong"
+    run("-sm", "none", "-mg", 1, "--backend", "cuda")
+    assert set(machine.checked) == {"CUDA1"}
+    run()
+    for flags, device in [
+        (("-sm", "none", "-mg", 1), "CUDA1"),
+        (("-ts", "1,0,1"), "CUDA2"),
+        (("-dev", "CUDA0"), "CPU"),
+    ]:
+        assert [stage["device"] for stage in result("inspect", "-m", small_path, *flags)["plan"]["stages"]] == [device]
+
+
+@pytest.mark.parametrize("flags", [(), ("-ngl", 99, "-cmoe"), ("-dev", "CUDA0", "-devd", "CUDA0")])
+def test_a_drafter_follows_the_model_to_the_cpu(machine, result, tmp_path, flags):
+    machine.faults["CUDA0"] = "linear is wrong"
+    line = "-m", tiny.model(tmp_path, "qwen35moe").path, *PROMPT[:-2], "--spec-type", "draft-mtp"
+    fallen_back, plan = result(*line, *flags), result("inspect", *line, *flags)["plan"]
+    assert [device["name"] for device in plan["devices"]] == ["CPU"] and fallen_back["stats"]["drafted"]
+    assert fallen_back["tokens"] == result(*line, "--backend", "cpu")["tokens"]
+
+
+def test_a_resumed_run_that_asked_for_cuda_stops_too(run, machine, longdraft, tmp_path):
+    run("--backend", "cuda", "--save", saved := tmp_path / "my.run")
+    machine.cards, machine.faults["CUDA0"] = [replace(CARD, driver="newer")], "linear is wrong"
+    code, _, err = longdraft("resume", saved, "-n", 9)
+    assert code == 2 and "failed its check" in err
+
+
+def test_doctor_names_a_kept_failure_that_it_does_not_repeat(run, machine, longdraft, small_path, monkeypatch):
+    machine.faults["CUDA0"] = "linear is wrong"
+    run()
+    only_cases(monkeypatch)
+    for flags in [("-m", small_path, *PROMPT, "--backend", "cuda"), ()]:
+        code, out, _ = longdraft("doctor", *flags)
+        assert code == 1 and "the kernel check 'llama layers' failed on CUDA0: linear is wrong" in out
+    machine.faults.clear()
+    assert "failed" not in run() and len(machine.checked) == 3
+
+
+def test_each_rank_leaves_out_its_own_failed_card(machine, small_path, monkeypatch):
+    machine.faults["CUDA0"] = "linear is wrong"
+    monkeypatch.setattr(ranks, "check_here", card_check.check_here)
+    prepared = PreparedModel(LoadOptions(ModelSource(small_path)), COMMAND_LINE)
+    host = Machine(Device("CPU", "cpu", 1 << 33), (CARD,))
+    follower = ranks._check_cards(host, prepared.target, prepared.options).on_rank(1)
+    request = prepared.plan_request_on(replace(host, others=(follower,)))
+    checked = card_check.with_checked_cards(request, "auto", COMMAND_LINE, None)
+    assert [device.name for device in checked.target.devices] == ["CPU@1", "CPU"]
+
+
+def crash(card, case):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hang(card, case):
+    time.sleep(600)
+
+
+@pytest.mark.parametrize(("check", "cause"), [(crash, "process died"), (hang, "process was silent")])
+def test_a_check_that_crashes_or_hangs_ends_only_its_worker(check, cause, monkeypatch):
+    monkeypatch.setattr(card_check, "check_here", check)
+    monkeypatch.setattr(card_check, "_LONGEST_SILENCE", 1 if check is hang else 600)
+    notes = []
+    with closing(Runner(recovers=True)) as runner:
+        in_worker = card_check.in_worker_of(runner)
+        assert card_check.failing_cards([CARD], {"x": None}, "auto", Frontend(notes.append, str), in_worker) == [CARD]
+        assert cause in notes[-1] and runner.apply(abs, -1) == 1
+
+
+def test_a_checkout_that_is_not_installed_keeps_its_verdicts(monkeypatch):
+    monkeypatch.setattr("runtime.runs.arithmetic.version", lambda _: version("no-such-package"))
+    verdicts.Verdicts(CARD).add("x", "wrong")
+    verdicts.Verdicts(replace(CARD, name="CUDA1")).add("x", None)
+    assert verdicts.Verdicts(CARD).read() == {"x": "wrong"}
 
 
 def test_a_check_that_cannot_finish_leaves_the_card_out_but_is_not_kept(run, machine):
     machine.faults["CUDA0"] = RunFailure("the worker process died")
-    assert "could not finish its check of llama layers: the worker process died" in run()[1]
+    assert "could not finish its check of llama layers: the worker process died" in run()
     machine.faults.clear()
-    assert "could not" not in run()[1] and len(machine.checked) == 3
+    assert "could not" not in run() and len(machine.checked) == 3
 
 
 def test_nothing_is_checked_for_a_plan_a_bad_flag_or_a_model_that_stays_on_the_cpu(run, machine, longdraft, small_path):

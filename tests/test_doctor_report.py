@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +37,7 @@ def test_it_holds_the_versions_the_checks_and_a_benchmark(longdraft, name, tmp_p
     code, out, err = longdraft("doctor", "--report", path, "--backend", name, "-dev", device)
     assert code == 0 and "No fault was found" in out and f"the report is in {path}" in err
     report = json.loads(path.read_text())
-    assert {"longdraft", "torch", "triton"} <= report["versions"].keys()
+    assert {"python", "torch", "triton"} <= report["versions"].keys()
     assert ("driver" in report["versions"]) == (name == "cuda")
     assert [(each["check"], each["fault"]) for each in report["kernels"]] == [
         ("attention", None),
@@ -49,7 +50,9 @@ def test_it_holds_the_versions_the_checks_and_a_benchmark(longdraft, name, tmp_p
 
 def test_it_holds_no_prompt_user_name_or_home_path_even_when_things_fail(longdraft, home, monkeypatch):
     def fail(*_):
-        raise RunFailure(f"cannot read {home}/.cache/kernel.so or /scratch/{USER}/x.bin as {USER.title()}")
+        raise RunFailure(
+            f"{USER.title()} cannot run {model.name}: {home}/.cache/x.so or /data/Secret Plans/y.bin is bad"
+        )
 
     shortsighted(monkeypatch, lambda ops, _: ops._recording is not None)
     monkeypatch.setattr("cli.doctor.benchmark.time_device", fail)
@@ -61,12 +64,23 @@ def test_it_holds_no_prompt_user_name_or_home_path_even_when_things_fail(longdra
     assert not any(private in text.lower() for private in ("secret", USER, "my files", str(home.parent.parent)))
     report = json.loads(text)
     assert report["architecture"] == "llama" and "graphs" in report["at_fault"] and report["trials"][1]["differs"]
-    assert report["benchmark"]["devices"][0]["fault"] == "cannot read .../kernel.so or .../x.bin as ..."
+    assert report["benchmark"]["devices"][0]["fault"] == "... cannot run ...: ... is bad"
 
 
 def test_a_message_keeps_what_is_no_path():
     message = "linear (blk.0.attn_q.weight) is off by 3%, at 5 tokens/s and 2 GB/s, in Q4_K/Q6_K"
-    assert anonymous(message) == message
+    assert anonymous(message, [512, 0.5, "f16", True, None]) == message
+
+
+def test_a_grammars_error_loses_the_text_that_it_quotes():
+    assert anonymous("The schema or grammar could not be followed: at 'my text'").endswith("followed.")
+
+
+def test_a_benchmark_that_cannot_run_does_not_lose_the_checks(longdraft, tmp_path, monkeypatch):
+    monkeypatch.setattr("cli.doctor.benchmark.cache_folder", lambda: Path("/dev/null/cache"))
+    assert longdraft("doctor", "--backend", "cpu", "--report", tmp_path / "report.json")[0] == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert len(report["kernels"]) == 2 and "could not be written" in report["benchmark"]["devices"][0]["fault"]
 
 
 def test_only_an_earlier_report_is_replaced(longdraft, tmp_path, monkeypatch):

@@ -75,6 +75,11 @@ def run_reversal():
     assert torch.equal(x, torch.arange(128.0).flip(0))
 
 
+def run_count():
+    kernels.count_reversed[(1,)](counts := torch.full((128,), 9, dtype=torch.int32))
+    assert counts.unique().tolist() == [1]
+
+
 def run_quotient(divisor=-7):
     x, out = torch.arange(-16, 16, dtype=torch.int32) * 5, torch.zeros(32, dtype=torch.int32)
     kernels.quotient[(1,)](x, torch.full_like(x, divisor), out)
@@ -83,7 +88,17 @@ def run_quotient(divisor=-7):
 
 @pytest.mark.parametrize(
     "run",
-    [run_add, run_dependent_add, run_softmax, run_functions, run_product, run_split_sum, run_reversal, run_quotient],
+    [
+        run_add,
+        run_dependent_add,
+        run_softmax,
+        run_functions,
+        run_product,
+        run_split_sum,
+        run_reversal,
+        run_count,
+        run_quotient,
+    ],
 )
 def test_a_textbook_kernel_is_right_and_clean(run):
     run()
@@ -125,6 +140,8 @@ BARRIER = r"bar\.sync\s+0;"
         (run_softmax, (r".*st\.shared.*",), "a read of unwritten shared memory"),
         (run_add, (r"ret;", "setp.lt.u32 %q, %tid.x, 32; @%q bar.sync 0; ret;"), "not all threads reach"),
         (run_reversal, (BARRIER,), "a race between warps in global memory"),
+        (run_count, (BARRIER,), "a race between warps in global memory"),
+        (run_product, (r"(cp\.async\.c\w\.shared\.global (\[.*?\]).*?;)", r"\1 st.shared.b32 \2, 1;"), "a store over"),
         (run_split_sum, (r"ld\.global", "ld.global.nc"), "a read-only load of memory that the kernel writes"),
         (run_product, (r"(st\.global\S+ \[ \S+ \+) 0", r"\1 2"), "a misaligned access"),
         (run_product, (r"cp\.async\.wait_group.*",), "a copy that is still in flight"),

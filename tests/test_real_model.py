@@ -85,26 +85,31 @@ def test_the_command_answers_and_a_drafter_changes_only_the_steps(longdraft, ori
 
 
 @pytest.mark.gpu
-def test_the_command_gives_one_text_on_two_cards_with_a_drafter_and_on_one_without_drafts_or_graphs(original):
+def test_two_cards_with_drafts_and_graphs_give_the_text_of_one_card_without(tmp_path, monkeypatch):
     """The prompt has over 300 tokens, so its keys fill two pages. Each run has its own worker process."""
     if HAS_CARD and torch.cuda.device_count() < 2:
         cards = "CUDA0,CUDA0"
     else:
         cards = "CUDA0,CUDA1"
     facts = " ".join(f"Box {number} holds {number * 7 % 30} red apples." for number in range(1, 28))
+    prompt = f"My dog is called Rex. {facts} What is my dog called?"
+    model, drafter = fetch_model(REPO), fetch_model(f"{REPO}:Q4_0")
+    monkeypatch.setenv("LONGDRAFT_CACHE", str(tmp_path))  # so that the cards have no verdict yet
 
     def run(*flags):
-        line = [sys.executable, "-m", "cli", "run", "-hf", REPO, "-p", f"{facts} Why is the sky blue?", "-s", "1"]
-        done = subprocess.run([*line, "-n", "16", "-c", "512", "--json", *flags], capture_output=True, text=True)
+        line = [sys.executable, "-m", "cli", "run", "-m", model, "-p", prompt, "-s", "1", "--temp", "0.3"]
+        line += ["--ignore-eos", "-n", "16", "-c", "512", "--json", *flags]
+        done = subprocess.run(line, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         print(done.stderr)
         return json.loads(done.stdout) | {"stderr": done.stderr}
 
-    drafted = run("-dev", cards, "-hfd", f"{REPO}:Q4_0", "--spec-type", "draft-simple", "--spec-draft-n-max", "4")
+    drafted = run("-dev", cards, "-md", drafter, "--spec-type", "draft-simple", "--spec-draft-n-max", "4")
     plain = run("-dev", "CUDA0", "--spec-type", "none", "--disable-graphs")
     print(repr(plain["text"]))
     assert len(plain["prompt_tokens"]) > 300 and len(plain["tokens"]) == 16
-    assert drafted["tokens"] == plain["tokens"] and "sky" in plain["text"]
+    assert drafted["tokens"] == plain["tokens"] and "Rex" in plain["text"]
+    assert "checking the kernels" in drafted["stderr"] and "checking" not in plain["stderr"]
     for stats in (drafted["stats"], plain["stats"]):
         assert (stats["backend"], stats["recoveries"]) == ("cuda", 0)
     assert (drafted["stats"]["graph_captures"], plain["stats"]["graph_captures"]) == (4, 0)  # two widths on each card

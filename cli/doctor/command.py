@@ -15,7 +15,7 @@ from cli.cache_flags import CACHE_FLAGS
 from cli.config import ConfigFlags
 from cli.doctor.examination import Examination
 from cli.doctor.findings import Findings
-from cli.doctor.machine import check_machine, describe_devices, time_devices, versions
+from cli.doctor.machine import check_machine, describe_devices, note_failed_checks, time_devices, versions
 from cli.doctor.report import as_text
 from cli.doctor.report_file import check_destination, write_report
 from cli.doctor.trials import Trial
@@ -110,7 +110,7 @@ def doctor(
         )
     elif source.model or source.hf_repo or devices.list_devices:
         limited = stop if "predict" in typed else replace(stop, predict=_TOKENS)
-        with Prepared(flags, recovers=False, patience=own.patience) as prepared:
+        with Prepared(flags, recovers=False, patience=own.patience, checks_cards=False) as prepared:
             question, is_built_in = _question(prompt)
             given, own_template = _from_flags(prepared, question, prompt, limited, sampling, cache)
         if is_built_in:
@@ -124,7 +124,8 @@ def doctor(
         findings.first_difference |= dict.fromkeys(("before", "plain", "given"))
     write((json.dumps(findings.fields()) if output.json or output.jsonl else defused(as_text(findings))) + "\n")
     if own.report:
-        write_report(own.report, findings, time_devices(checked, devices, own.patience))
+        given_names = [*line.values(), own.saved, findings.model and findings.model["file"]]
+        write_report(own.report, findings, time_devices(checked, devices, own.patience), given_names)
         say(f"the report is in {own.report}")
     if findings.faults:
         raise typer.Exit(FAILED)
@@ -167,7 +168,8 @@ def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) 
     assert own.saved
     with closing(RunFile.open(own.saved)) as record:
         header = record.header
-    with Prepared(merged_flags(header, flags, typed), recovers=False, patience=own.patience) as prepared:
+    flags = merged_flags(header, flags, typed)
+    with Prepared(flags, recovers=False, patience=own.patience, checks_cards=False) as prepared:
         request = replace(header.request, max_tokens=limit if limit >= 0 else None)
         check_model(record, prepared)
         request.check(prepared.longest)
@@ -201,6 +203,8 @@ def _examine(
     findings.model |= {"command": command({}), "seeds": seeds, "prompt_length": len(request.prompt)}
     findings.model |= {"prompt_tokens": request.prompt} if own.shows_prompt else {}
     describe_devices(findings, [use.device for use in given.setup.plan.uses])
+    if not own.report:  # which notes them when it checks the machine
+        note_failed_checks(findings, [use.device for use in given.setup.plan.uses if use.device.capability])
     if given.job.prompt_cache and not given.job.prompt_cache.path.exists():
         missing = f"{given.job.prompt_cache.path} does not exist"
         findings.warn(f"{missing}, so it was not tried.", f"The prompt cache {missing}, so it was not tested.")

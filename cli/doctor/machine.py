@@ -1,8 +1,10 @@
 """Checks the machine itself: its software, its devices, and their kernels and their speed."""
 
 import platform
+from collections.abc import Container
 from contextlib import closing, suppress
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
 from cli.bars import progress_bar
@@ -39,6 +41,18 @@ def describe_devices(findings: Findings, devices: list[Device]) -> None:
             findings.versions["driver"] = device.driver
 
 
+def note_failed_checks(findings: Findings, cards: list[Device], repeated: Container[str] = ()) -> None:
+    """Add the kept failures of these cards to the findings, apart from the checks that `doctor` runs again."""
+    for card in cards:
+        for name, fault in Verdicts(card).failures().items():
+            if name not in repeated:
+                findings.blame(
+                    f"kernel on {card.name}",
+                    f"on {card.name}, in an earlier check of {name}: {fault}.",
+                    f"At an earlier start, the kernel check '{name}' failed on {card.name}: {fault}.",
+                )
+
+
 def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> list[Device]:
     """Return the devices that were checked. A card's results replace those that were kept for it."""
     from runtime.diagnosis.kernels import check_kernels  # it imports torch
@@ -54,14 +68,16 @@ def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> li
                 findings.warn(f"{text}.", sentence)
         devices = list(dict.fromkeys(machine.named("-dev", flags.devices) if flags.devices else ()))
         describe_devices(findings, devices := devices or [*machine.gpus, machine.cpu])
-        for card in (device for device in devices if device.backend == "cuda"):
+        cards = [device for device in devices if device.capability]
+        note_failed_checks(findings, cards, repeated=EVERY_CASE)
+        for card in cards:
             Verdicts(card).forget()
         checks = [(device, name, case) for device in devices for name, case in EVERY_CASE.items()]
         with progress_bar("checking kernels", len(checks), "check") as bar:
             for device, name, case in checks:
                 try:
                     fault = runner.apply(check_kernels, device, _threads(flags), case)
-                    if device.backend == "cuda":
+                    if device in cards:
                         Verdicts(device).add(name, fault)
                 except RunFailure as error:
                     fault = str(error)
@@ -76,19 +92,22 @@ def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> li
     return devices
 
 
-def time_devices(devices: list[Device], flags: DeviceFlags, patience: float) -> dict[str, Any]:
+def time_devices(devices: list[Device], flags: DeviceFlags, patience: float) -> list[dict[str, Any]]:
     """Each has a worker of its own, so that a crash on one leaves the others' figures."""
-    rows = []
-    with benchmark.temporary_model() as path:
-        for device in devices:
-            say(f"timing {device.name}")
-            try:
-                with closing(Runner(recovers=False, patience=patience)) as runner:
-                    figures = runner.apply(benchmark.time_device, path, device, _threads(flags))
-            except RunFailure as error:
-                figures = {"fault": str(error)}
-            rows.append({"device": device.name} | figures)
-    return {"model": benchmark.DESCRIPTION, "devices": rows}
+
+    def figures(path: Path, device: Device) -> dict[str, Any]:
+        say(f"timing {device.name}")
+        try:
+            with closing(Runner(recovers=False, patience=patience)) as runner:
+                return runner.apply(benchmark.time_device, path, device, _threads(flags))
+        except RunFailure as error:
+            return {"fault": str(error)}
+
+    try:
+        with benchmark.temporary_model() as path:
+            return [{"device": device.name} | figures(path, device) for device in devices]
+    except OSError as error:
+        return [{"device": device.name, "fault": f"the model could not be written: {error}"} for device in devices]
 
 
 def _threads(flags: DeviceFlags) -> int | None:

@@ -2,25 +2,30 @@
 
 import getpass
 import json
+import os
 import re
 import socket
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from cli.doctor import benchmark
 from cli.doctor.findings import Findings
 from gguf_loader.errors import BadInput
 from runtime.runs.files import parsed, replacing
 
 FORMAT, VERSION = "longdraft doctor report", 1
 _LARGEST_REPORT = 1 << 20  # bytes
-_FOLDERS = re.compile(r"(?:~|(?<![\w.])|\.\.?)/(?:[^\s/]+/)+")  # of a path, up to its file's name
+# From the start of a path to the last slash in its line, and on to the end of that word. Folders may hold spaces.
+_PATHS = re.compile(r"(?<![\w.])(?:~|\.{0,2})/(?=\S)(?:.*/)?\S*")
+_GRAMMAR_DETAILS = re.compile(r"(?s)(?<=grammar could not be followed): .*")  # they may quote the schema or the reply
 
 
 def check_destination(path: Path) -> None:
     """Call this before the checks, which take minutes. Only an earlier report is replaced."""
-    if not path.parent.is_dir():
-        raise BadInput(f"--report {path} must be in a folder that exists.")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise BadInput(f"--report {path} must be in a folder that exists and can be written.")
     if path.exists() and not _is_report(path):
         raise BadInput(f"--report {path} exists already, and is not a report. Give another name.")
 
@@ -34,32 +39,38 @@ def _is_report(path: Path) -> bool:
     return False
 
 
-def anonymous(message: str) -> str:
-    """An error's text, without folders, the user's name and the machine's name."""
-    if len(home := str(Path.home())) > 1:
-        message = message.replace(home, "~")
-    message = _FOLDERS.sub(".../", message)
+def anonymous(message: str, given: Iterable[object] = ()) -> str:
+    """An error's text without paths, the user's name, the machine's name, and the files among the `given` values."""
     names = {socket.gethostname(), Path.home().name}
     with suppress(KeyError, OSError):  # a container's user may have no name
         names.add(getpass.getuser())
+    for value in map(str, given):
+        if re.search(r"/|\.[a-z]", value):
+            names |= {value, os.path.basename(value)}
     for name in sorted(filter(None, names), key=len, reverse=True):
         message = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "...", message, flags=re.I)
-    return message
+    return _PATHS.sub("...", _GRAMMAR_DETAILS.sub(".", message))
 
 
-def _with_anonymous_fault(row: dict[str, Any]) -> dict[str, Any]:
-    return row | {"fault": anonymous(row["fault"])} if row.get("fault") else row
+def write_report(path: Path, findings: Findings, timings: list[dict[str, Any]], given: list[object]) -> None:
+    """The report gets a run's numbers and errors, but not its command line or any of its text.
 
+    `given` has the values of the user's flags.
+    """
 
-def write_report(path: Path, findings: Findings, benchmark: dict[str, Any]) -> None:
-    """Of a run it takes only numbers and errors. The command line and any excerpt of the text stay out."""
+    def cleaned(messages: list[str]) -> list[str]:
+        return [anonymous(message, given) for message in messages]
+
+    def with_clean_fault(row: dict[str, Any]) -> dict[str, Any]:
+        return row | {"fault": anonymous(row["fault"], given)} if row.get("fault") else row
+
     found = findings.fields()
     report = {"format": FORMAT, "version": VERSION}
     report |= {name: found[name] for name in ("clean", "at_fault", "versions", "devices", "numbers")}
-    report |= {name: list(map(anonymous, found[name])) for name in ("faults", "warnings")}
-    report["kernels"] = list(map(_with_anonymous_fault, findings.kernels))
-    report["benchmark"] = benchmark | {"devices": list(map(_with_anonymous_fault, benchmark["devices"]))}
+    report |= {name: cleaned(found[name]) for name in ("faults", "warnings")}
+    report["kernels"] = list(map(with_clean_fault, findings.kernels))
+    report["benchmark"] = {"model": benchmark.DESCRIPTION, "devices": list(map(with_clean_fault, timings))}
     report["architecture"] = findings.model["architecture"] if findings.model else None
-    report["trials"] = [trial | {"errors": list(map(anonymous, trial["errors"]))} for trial in found["trials"]]
+    report["trials"] = [trial | {"errors": cleaned(trial["errors"])} for trial in found["trials"]]
     with replacing(path) as file:
         file.write(json.dumps(report, indent=1).encode() + b"\n")

@@ -1,16 +1,16 @@
 """A card proves itself before it runs a model: it must pass the kernel checks that the model needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from gguf_loader.errors import BadInput
 from gguf_loader.progress import reporting
 from runtime.diagnosis.cases import Case, Cases, cases_for
 from runtime.diagnosis.verdicts import Verdicts
-from runtime.execution.devices import Device, Machine
-from runtime.models.model import Model
-from runtime.preparing.options import Frontend, LoadOptions
-from runtime.preparing.plan_request import cache_types_of
+from runtime.execution.devices import Device
+from runtime.execution.placement import PlacementRequest
+from runtime.execution.planner import PlanRequest
+from runtime.preparing.options import Frontend
 from runtime.runs.runner import Runner
 
 _ADVICE = "`longdraft doctor --report report.json` checks the card again, and writes a report that you can send us."
@@ -18,6 +18,10 @@ _LONGEST_SILENCE = 300  # seconds. Compiling reports its progress, so only a hun
 
 # Returns what is wrong in a case, or None. It raises an exception if the check could not finish.
 Check = Callable[[Device, Case | None], str | None]
+
+
+class CardFailed(BadInput):
+    """The user asked for the CUDA back end, and a card failed its check."""
 
 
 def check_here(card: Device, case: Case | None) -> str | None:
@@ -32,35 +36,48 @@ def check_here(card: Device, case: Case | None) -> str | None:
 
 
 def in_worker_of(runner: Runner) -> Check:
-    """A crash or a hang then ends only the worker, and the runner starts another for the model."""
+    """If the runner has a worker process, a crash or a hang ends only that. The model then gets a fresh one."""
     return lambda card, case: runner.apply(check_here, card, case, silence_limit=_LONGEST_SILENCE)
 
 
-def with_checked_cards(
-    machine: Machine,
-    target: Model,
-    drafter: Model | None,
-    options: LoadOptions,
-    frontend: Frontend,
-    check: Check | None,
-) -> Machine:
-    """Return the machine without the cards that fail. With no `check`, only kept verdicts count."""
-    placings = [(target, options.placing), *([(drafter, options.draft.placing)] if drafter else [])]
-    if not machine.gpus or all(placing.layers == 0 for _, placing in placings):
-        return machine
+def with_checked_cards(request: PlanRequest, backend: str, frontend: Frontend, check: Check | None) -> PlanRequest:
+    """Check the cards that the request offers, and leave out those that fail. Other ranks check their own."""
     cases: Cases = {}
-    for (model, placing), prefix in zip(placings, ("placing.", "draft.placing."), strict=False):
-        silent = frontend.within(prefix)._replace(note=lambda _: None)  # the plan gives these notes
-        cases |= cases_for(model, cache_types_of(model, placing, silent))
+    cards: list[Device] = []
+    for placement in filter(None, (request.target, request.drafter)):
+        own = [device for device in placement.devices if device.capability and device.rank == 0]
+        if own and placement.offloaded != 0:
+            cases |= cases_for(placement.model, placement.settings.cache_types)
+            cards += own
+    failed = failing_cards(dict.fromkeys(cards), cases, backend, frontend, check)
+    if not failed:
+        return request
+    drafter = _without(failed, request.drafter) if request.drafter else None
+    return replace(request, target=_without(failed, request.target), drafter=drafter)
+
+
+def failing_cards(
+    cards: Iterable[Device], cases: Cases, backend: str, frontend: Frontend, check: Check | None
+) -> list[Device]:
+    """With no `check`, only the kept verdicts count."""
     failed = []
-    for card in machine.gpus:
+    for card in cards:
         if failure := _first_failure(card, cases, frontend, check):
-            if options.backend == "cuda":
-                raise BadInput(f"{failure}\nUse {frontend.spell('backend')} cpu. {_ADVICE}")
+            if backend == "cuda":
+                raise CardFailed(f"{failure}\nUse {frontend.spell('backend')} cpu. {_ADVICE}")
             frontend.note(f"{failure}\nThe model runs without this card. {_ADVICE}")
             failed.append(card)
-    passed = tuple(card for card in machine.gpus if card not in failed)
-    return replace(machine, gpus=passed, failed=tuple(card.name for card in failed))
+    return failed
+
+
+def _without(failed: list[Device], placement: PlacementRequest) -> PlacementRequest:
+    """The other devices keep their shares. With none left, the model runs on the CPU."""
+    devices = placement.devices
+    if placement.cpus and all(device.rank or device in failed for device in devices):
+        devices = (*devices[:-1], placement.cpus[0])  # Rank 0 comes last, and must hold the output head.
+    kept = [index for index, device in enumerate(devices) if device not in failed]
+    shares = tuple(placement.shares[index] for index in kept) if placement.shares else ()
+    return replace(placement, devices=tuple(devices[index] for index in kept), shares=shares if any(shares) else ())
 
 
 def _first_failure(card: Device, cases: Cases, frontend: Frontend, check: Check | None) -> str | None:
@@ -68,7 +85,7 @@ def _first_failure(card: Device, cases: Cases, frontend: Frontend, check: Check 
     known = verdicts.read()
     for name in cases:
         if known.get(name):
-            return f"{subject} failed its check of {name} at an earlier start: {known[name]}."
+            return f"{subject} is a kind of card that has failed its check of {name}: {known[name]}."
     missing = [name for name in cases if name not in known]
     if not (missing and check):
         return None
@@ -77,7 +94,7 @@ def _first_failure(card: Device, cases: Cases, frontend: Frontend, check: Check 
         for name in missing:
             try:
                 fault = check(card, cases[name])
-            except Exception as error:  # Its cause may pass, as when the memory is full, so it is not kept.
+            except Exception as error:  # The cause may be temporary, such as full memory, so it is not kept.
                 return f"{subject} could not finish its check of {name}: {error}"
             verdicts.add(name, fault)
             if fault:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gguf_loader.blocks import PACKED_TYPES
-from runtime.backends.cache_types import CACHE_TYPES, CacheTypes, tail_of
+from runtime.backends.cache_types import CACHE_TYPES, CacheTypes, tail_of, with_tail
 from runtime.models.draft_head import DraftHead
 from runtime.models.dry_run import Requirements
 from runtime.models.model import Model
@@ -64,6 +64,7 @@ def _layer_cases(architecture: str) -> Cases:
 
 def _cache_cases(model: Model, types: CacheTypes) -> Cases:
     caches = Requirements.of(unit.needs for unit in model.units).caches
+    types = with_tail(types, min(tail_of(types), _TWO_PAGES // 2))  # some keys must lie before the exact tail
     tail = f", with an exact tail of {tail_of(types)}" if tail_of(types) else ""
     cases: Cases = {}
     for size in sorted({cache.head_size for cache in caches}):

@@ -43,12 +43,16 @@ class Verdicts:
         return {}
 
     def add(self, check: str, fault: str | None) -> None:
-        """If the folder cannot be written, the check runs again at the next start."""
-        record = self._subject | {"checks": self.read() | {check: fault}}
+        """A failure stays, even if another card of the kind passes. A verdict that cannot be written is dropped."""
+        known = self.read()
+        record = self._subject | {"checks": known | {check: known.get(check) or fault}}
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(self._path) as file:
                 file.write(json.dumps(record, indent=1).encode())
+
+    def failures(self) -> dict[str, str]:
+        return {check: fault for check, fault in self.read().items() if fault}
 
     def forget(self) -> None:
         with suppress(OSError):

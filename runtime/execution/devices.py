@@ -38,17 +38,15 @@ class Machine:
     cpu: Device
     gpus: tuple[Device, ...] = ()
     others: tuple["Machine", ...] = ()  # ranks 1, 2 and so on, if the model is split over hosts
-    failed: tuple[str, ...] = ()  # the names of cards that failed their check. Each now stands for the CPU.
 
     def on_rank(self, rank: int) -> "Machine":
         cpu, *gpus = (replace(each, name=f"{each.name}@{rank}", rank=rank) for each in (self.cpu, *self.gpus))
-        return Machine(cpu, tuple(gpus), failed=tuple(f"{name}@{rank}" for name in self.failed))
+        return Machine(cpu, tuple(gpus))
 
     def named(self, flag: str, names: str) -> tuple[Device, ...]:
         if names.strip().lower() == "none":
             return ()
         known = {device.name: device for host in (self, *self.others) for device in (*host.gpus, host.cpu)}
-        known |= {name: host.cpu for host in (self, *self.others) for name in host.failed}
         wanted = [name.strip().upper() for name in names.split(",")]
         for name in wanted:
             if name not in known:

@@ -18,10 +18,6 @@ class Frontend(NamedTuple):
     note: Callable[[str], None]
     spell: Spell
 
-    def within(self, prefix: str) -> "Frontend":
-        """For the fields of a part of the options, such as "draft."."""
-        return self._replace(spell=lambda name: self.spell(prefix + name))
-
 
 @dataclass(frozen=True)
 class RopeOptions:

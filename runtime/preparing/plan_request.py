@@ -38,14 +38,18 @@ def make_plan_request(
     )
     if drafter is None:
         return request
-    own = _drafter_placement(machine, drafter, placement, options, frontend.within("draft.placing."))
+    own = _drafter_placement(machine, drafter, placement, options, _within(frontend, "draft.placing."))
     return replace(request, drafter=own, drafter_is_pinned=options.draft.placing.devices is not None)
+
+
+def _within(frontend: Frontend, prefix: str) -> Frontend:
+    return frontend._replace(spell=lambda name: frontend.spell(prefix + name))
 
 
 def _target_placement(
     machine: Machine, target: Model, options: LoadOptions, snapshots: int, frontend: Frontend
 ) -> PlacementRequest:
-    placing, own = options.placing, frontend.within("placing.")
+    placing, own = options.placing, _within(frontend, "placing.")
     cache_types = cache_types_of(target, placing, own)
     settings = EngineSettings(longest_context(target, options), options.chunk, options.graphs, cache_types, snapshots)
     settings = replace(settings, map_limit=weight_folder.room(options.map_limit))
@@ -67,7 +71,7 @@ def _over_hosts(
     machine: Machine, request: PlacementRequest, options: LoadOptions, frontend: Frontend
 ) -> PlacementRequest:
     """Each rank offers its cards, or its CPU if it has none. The options list devices by rank, from rank 0 on."""
-    placing, own, hosts = options.placing, frontend.within("placing."), (machine, *machine.others)
+    placing, own, hosts = options.placing, _within(frontend, "placing."), (machine, *machine.others)
     cpus = tuple(host.cpu for host in hosts)
     if placing.devices is None:
         devices = tuple(device for host in hosts for device in host.gpus or [host.cpu])

@@ -15,13 +15,13 @@ from runtime.models.model import Model, Taps
 Fields = dict[str, Any]
 
 
-def machine_fields(machine: Machine) -> Fields:
-    return {"devices": [asdict(device) for device in (machine.cpu, *machine.gpus)], "failed": list(machine.failed)}
+def machine_fields(machine: Machine) -> list[Fields]:
+    return [asdict(device) for device in (machine.cpu, *machine.gpus)]
 
 
-def read_machine(fields: Fields) -> Machine:
-    cpu, *gpus = (Device(**device) for device in fields["devices"])
-    return Machine(cpu, tuple(gpus), failed=tuple(fields["failed"]))
+def read_machine(devices: list[Fields]) -> Machine:
+    cpu, *gpus = (Device(**device) for device in devices)
+    return Machine(cpu, tuple(gpus))
 
 
 def plan_fields(placed: ModelPlan) -> Fields:

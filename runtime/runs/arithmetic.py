@@ -1,6 +1,6 @@
 """What the bits of the logits depend on, besides the model and the cache type."""
 
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 
 from runtime.execution.plan import ModelPlan
 
@@ -52,7 +52,11 @@ def triton_version(placed: ModelPlan) -> str | None:
 
 def release() -> str:
     """Hosts that work together must agree on this."""
-    return f"longdraft {version('longdraft')} with arithmetic {ARITHMETIC}.{CUDA_REVISION}"
+    try:
+        number = version("longdraft")
+    except PackageNotFoundError:  # `.ci/gpu` runs a checkout that is not installed
+        number = "from a checkout"
+    return f"longdraft {number} with arithmetic {ARITHMETIC}.{CUDA_REVISION}"
 
 
 def device_kinds(placed: ModelPlan) -> list[str]:

@@ -80,3 +80,11 @@ def reverse_in_place(x):
     values = tl.load(x + 127 - at)
     tl.debug_barrier()
     tl.store(x + at, values)
+
+
+@triton.jit
+def count_reversed(counts):
+    at = tl.arange(0, 128)
+    tl.store(counts + at, 0)
+    tl.debug_barrier()
+    tl.atomic_add(counts + 127 - at, 1, sem="relaxed")

@@ -93,6 +93,10 @@ class GlobalMemory {
   u32& atomic_word(int warp, u64 address, u32 flags) {
     check_place(address, 4);
     if (flags & ACQUIRE) acquired_[warp].join(released_[address]);
+    if (const Page* page = find_page(address)) {  // Atomics race only with plain accesses.
+      check_order(warp, page->stores[address % PAGE_BYTES]);
+      check_order(warp, page->loads[address % PAGE_BYTES]);
+    }
     if (flags & RELEASE) {
       // Other warps may still store in this epoch, so a release covers only the earlier ones.
       released_[address].join(visible_);

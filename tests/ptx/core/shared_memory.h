@@ -43,7 +43,9 @@ class SharedMemory {
     touch<SIZE>(address);
     if (!is_untouched<SIZE>(address) && memcmp(bytes, &data_[address], SIZE) != 0) {
       for (int i = 0; i < SIZE; i++) {
-        if (bytes[i] != data_[address + i] && another_touched(warp, address + i)) throw Fault{RACE};
+        if (bytes[i] == data_[address + i]) continue;
+        if (writer_[address + i] == IN_FLIGHT) throw Fault{"a store over a copy that is still in flight"};
+        if (another_touched(warp, address + i)) throw Fault{RACE};
       }
     }
     memcpy(&data_[address], bytes, SIZE);
