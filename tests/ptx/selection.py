@@ -32,7 +32,7 @@ QUICK = [
 ]
 
 TOO_LONG = {
-    r"promise.*::test_a_long_drafted_run": "it takes 45,000 steps, at depths of up to 20,000 tokens",
+    r"promise.*::test_a_long_drafted_run": "it takes over 40,000 steps, at depths of up to 20,000 tokens",
     r"many_sequences.*::test_the_same_with_many_seeds": "it serves 31 times the requests of the test with two seeds",
     r"reference_line.*\[(60-100000|26695-3000)": "it runs ten layers of DeepSeek-V4 over 30,000 tokens or more",
 }
