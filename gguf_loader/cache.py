@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
@@ -10,6 +11,19 @@ from platformdirs import user_cache_path
 
 def cache_folder() -> Path:
     return Path(os.environ.get("LONGDRAFT_CACHE") or user_cache_path("longdraft"))
+
+
+def private_folder(name: str) -> Path:
+    """A folder in the cache that only its owner can enter, since a model may be private.
+
+    The user may have named a cache folder that holds other things, so that one keeps its mode.
+    """
+    folder = cache_folder() / name
+    with suppress(OSError):  # Whoever writes there reports the cause.
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if folder.stat().st_mode & 0o077:
+            folder.chmod(0o700)
+    return folder
 
 
 def lock_of(path: Path) -> BaseFileLock:

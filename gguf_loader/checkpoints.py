@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from gguf_loader import download_record
-from gguf_loader.cache import cache_folder, make_once
+from gguf_loader.cache import make_once, private_folder
 from gguf_loader.errors import BadInput
 from gguf_loader.shard_index import has_weights, weight_files
 
@@ -50,7 +50,7 @@ def converted_folder(folder: Path, note: Callable[[str], None]) -> Path:
         raise BadInput(f"Cannot read {error.filename}: {error.strerror}.") from error
     versions = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
     key = hashlib.sha256(json.dumps([str(folder), versions]).encode()).hexdigest()[:16]
-    target = cache_folder() / "checkpoints" / key / f"{folder.name}-{type_name}.gguf"
+    target = private_folder("checkpoints") / key / f"{folder.name}-{type_name}.gguf"
     if target.exists():
         return target
     check_convertible(folder)

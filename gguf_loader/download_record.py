@@ -9,13 +9,13 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from gguf_loader.cache import cache_folder
+from gguf_loader.cache import private_folder
 
 
 def _mark_of(path: Path) -> Path:
     status = path.stat()
     facts = os.fsencode(f"{os.path.realpath(path)}\n{status.st_size}\n{status.st_mtime_ns}")
-    return cache_folder() / "downloads" / hashlib.sha256(facts).hexdigest()[:32]
+    return private_folder("downloads") / hashlib.sha256(facts).hexdigest()[:32]
 
 
 def record(path: Path) -> None:

@@ -11,7 +11,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
-from gguf_loader.cache import cache_folder
+from gguf_loader.cache import private_folder
 from gguf_loader.checkpoints import (
     CONVERTED_TYPES,
     SMALL_FILES,
@@ -48,7 +48,7 @@ class _Repository:
             raise BadInput(f"{spec!r} is not a repository name. Write user/model or user/model:Q8_0.")
         self.name, self.quant = match[1], normalized(match[2] or "")
         self._spec, self._token, self._offline = spec, token, offline
-        self._listing = cache_folder() / "listings" / f"{self.name}.txt"
+        self._listing = private_folder("listings") / f"{self.name}.txt"
 
     @cached_property
     def _api(self) -> hub.HfApi:
@@ -97,7 +97,7 @@ def fetch_model(
         return _fetch_exact(source, exact_file)
     repo, quant = source.name, source.quant
     type_name = quant or CONVERTED_TYPES[0]
-    converted = cache_folder() / "models" / f"{repo}-{type_name}.gguf"
+    converted = private_folder("models") / f"{repo}-{type_name}.gguf"
     if converted.exists():
         return converted
     cached = _cached_models(repo)

@@ -34,7 +34,7 @@ CARD = Device("CUDA0", "cuda", 1 << 33, "a card", 90, driver="580.1", triton="3.
 
 @pytest.fixture(autouse=True)
 def no_verdicts(tmp_path, monkeypatch):
-    monkeypatch.setattr(verdicts, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(verdicts, "private_folder", lambda name: tmp_path / name)
 
 
 class MadeUpCards:

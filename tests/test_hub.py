@@ -64,7 +64,7 @@ def server(monkeypatch, tmp_path):
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "hub"))
         for module in (hub, checkpoints, download_record):  # compiled kernels stay in the shared cache
-            monkeypatch.setattr(module, "cache_folder", lambda: tmp_path / "cache")
+            monkeypatch.setattr(module, "private_folder", lambda name: tmp_path / "cache" / name)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()

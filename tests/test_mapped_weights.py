@@ -20,7 +20,7 @@ from tests.lines import NOISY
 def folder(tmp_path, monkeypatch):
     """Even a tiny model is mapped, into a folder of the test's own."""
     monkeypatch.setattr(weight_folder, "SMALLEST_MAPPED", 1)
-    monkeypatch.setattr(weight_folder, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.setattr(weight_folder, "private_folder", lambda name: tmp_path / "cache" / name)
     return tmp_path / "cache" / "weights"
 
 

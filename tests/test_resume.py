@@ -7,13 +7,20 @@ import random
 import signal
 import sys
 import threading
+import zipfile
 from pathlib import Path
 
 import pytest
 
+from runtime.execution.plan import Plan
+from runtime.generation.scheduler import Scheduler
+from runtime.models.model import Model
 from runtime.runs import files
+from runtime.runs.state_file import StateFiles, Unusable
 from tests import tiny
+from tests.backends import make_backend
 from tests.lines import NOISY, TEXT, batch_file, records
+from tests.runs import GREEDY, WatchedEngine, generate, placed, random_prompt
 
 
 def run_until_killed(arguments, environment, after_tokens, steps, delay):
@@ -237,6 +244,30 @@ def test_a_stale_or_damaged_prompt_cache_is_ignored_and_a_strangers_file_is_kept
         )
     cache.write_text("my notes")
     assert "was not written" in result(*line, "--prompt-cache", cache)["stderr"] and cache.read_text() == "my notes"
+
+
+def test_damage_behind_the_pages_that_the_pool_has_already_is_noticed(small, tmp_path, monkeypatch):
+    """From Python 3.12, a seek in a zip file's member turns off its checksum. Here it does so in any version."""
+    seek = zipfile.ZipExtFile.seek
+    monkeypatch.setattr(
+        zipfile.ZipExtFile, "seek", lambda member, to: setattr(member, "_expected_crc", None) or seek(member, to)
+    )
+    prompt, path = random_prompt(600), tmp_path / "state"
+
+    def state_files_after(ids):
+        engine = WatchedEngine(small, backend := make_backend("cpu"), 1024, spare_pages=4)
+        generate(engine, ids, GREEDY, 1, scheduler=(scheduler := Scheduler(engine)))
+        return StateFiles(Plan(placed(Model.read(small), engine.settings, [backend])[0]), scheduler.pool), scheduler
+
+    files, scheduler = state_files_after(prompt)
+    files.write(path, scheduler.pool.open([*prompt, 5], scheduler.pool.find([*prompt, 5])))
+    with zipfile.ZipFile(path) as archive:
+        member = archive.infolist()[1]
+    data = bytearray(path.read_bytes())
+    data[member.header_offset + member.file_size * 7 // 10] ^= 1  # in the third page
+    path.write_bytes(data)
+    with pytest.raises(Unusable, match="damaged"):
+        state_files_after(prompt[:300])[0].read(path, [*prompt, 5])
 
 
 def test_events_stream_as_json_lines(longdraft, tmp_path):

@@ -26,7 +26,7 @@ class Unfinished:
 
     def path(self, key: str, sample: int) -> Path:
         """Each sample of an item has a run file, which stays until the item's result is written."""
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(0o700, exist_ok=True)
         return self.folder / (f"item-{digest(key)}-{sample}.run" if sample else f"item-{digest(key)}.run")
 
     def drop(self, key: str) -> None:

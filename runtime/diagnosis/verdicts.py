@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from gguf_loader.cache import cache_folder
+from gguf_loader.cache import private_folder
 from runtime.backends import cuda
 from runtime.execution.devices import Device
 from runtime.runs.arithmetic import release
@@ -33,7 +33,7 @@ class Verdicts:
             "kernels": _kernel_sources(),
         }
         name = hashlib.sha256(json.dumps(self._subject).encode()).hexdigest()[:16]
-        self._path = cache_folder() / "cards" / f"{name}.json"
+        self._path = private_folder("cards") / f"{name}.json"
 
     def read(self) -> Faults:
         with suppress(OSError):

@@ -4,7 +4,6 @@ import errno
 import fcntl
 import json
 import os
-import shutil
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -28,7 +27,7 @@ def is_state_file(path: Path) -> bool:
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """The new file takes the name, and the old one's permissions, only when it is whole and on the disk."""
+    """The new file takes the name only when it is whole and on the disk. It keeps the old permissions within `mode`."""
     if path.exists() and not path.is_file():
         raise OSError(errno.EINVAL, "it is not a regular file")
     partial = path.with_name(f".{path.name}.longdraft-partial")  # one name, so that crashes do not pile up copies
@@ -37,7 +36,7 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
         try:
             file.truncate()
             if path.exists():
-                shutil.copymode(path, partial)
+                partial.chmod(path.stat().st_mode & (mode | 0o111))
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -82,7 +82,7 @@ class StateFiles:
         self._pool.snapshot(sequence)
         store, marks = self._pool.store, self._marks(sequence.tokens)
         pages = sequence.page_numbers[: ceil_div(sequence.length, PAGE)]
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with replacing(path, 0o600) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(STATE_INDEX, json.dumps({"key": self._key, "tokens": sequence.tokens, "marks": marks}))
             for name, tensor in store.saved_pages.items():
                 with archive.open(name, "w", force_zip64=True) as member:
@@ -120,7 +120,8 @@ class StateFiles:
     def _load_pages(self, archive: zipfile.ZipFile, pages: list[int], first: int) -> None:
         for name, tensor in self._pool.store.saved_pages.items():
             with archive.open(name) as member:
-                member.seek(first * tensor.entry_bytes)
+                for piece in _in_pieces(pages[:first]):  # From Python 3.12, a seek would turn the checksum off.
+                    member.read(len(piece) * tensor.entry_bytes)
                 for piece in _in_pieces(pages[first:]):
                     tensor.write(piece, member.read(len(piece) * tensor.entry_bytes))
                 while member.read(1 << 20):  # the checksum is checked at the end

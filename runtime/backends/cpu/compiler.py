@@ -10,7 +10,7 @@ import llvmlite
 from llvmlite import binding
 
 from gguf_loader import blocks
-from gguf_loader.cache import cache_folder, make_once
+from gguf_loader.cache import make_once, private_folder
 from runtime.backends import batch_table, cache_types, sampling_rule, sizes
 from runtime.backends.compile_progress import count_kernel
 from runtime.backends.cpu.isa import Isa
@@ -90,7 +90,7 @@ class Compiled:
             return machine.emit_object(optimized(machine, isa, name, emit, *options))
 
         try:
-            code = _cached(cache_folder() / "kernels" / _code_folder() / _isa_folder(isa) / f"{name}.o", build)
+            code = _cached(private_folder("kernels") / _code_folder() / _isa_folder(isa) / f"{name}.o", build)
         except OSError:  # a read-only or full cache costs time, not the run
             code = build()
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)

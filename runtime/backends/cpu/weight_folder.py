@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from gguf_loader.cache import cache_folder, lock_of
+from gguf_loader.cache import lock_of, private_folder
 
 SUFFIX = ".panels"
 SMALLEST_MAPPED = 32 << 20  # Fewer bytes of weights are repacked in a few milliseconds.
@@ -17,7 +17,7 @@ _SPARE_DISK = 1 << 30
 
 
 def weight_folder() -> Path:
-    return cache_folder() / "weights"
+    return private_folder("weights")
 
 
 def _files() -> list[tuple[Path, int]]:
