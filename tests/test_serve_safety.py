@@ -5,6 +5,7 @@ import json
 import random
 import signal
 import socket
+from contextlib import ExitStack
 from itertools import islice
 
 import httpx
@@ -274,6 +275,49 @@ def test_keys_are_read_from_a_file_as_people_save_it(serve, tmp_path):
 def test_listening_beyond_loopback_without_a_key_gets_a_warning(serve, monkeypatch):
     monkeypatch.setattr("cli.serve.listening.is_local", lambda _: False)
     assert "warning: anyone" in serve()[1] and "warning" not in serve("--api-key", KEY)[1]
+
+
+@pytest.mark.parametrize("variable", ["LLAMA_API_KEY", "VLLM_API_KEY"])
+@pytest.mark.parametrize("value", ["", " , "])
+def test_a_variable_that_holds_no_key_never_opens_the_server(serve, monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    code, err = serve()
+    assert code == 2 and f"{variable} holds no key" in err
+    assert serve("--api-key", KEY)[0][1].keys == [KEY]
+
+
+def test_a_variable_that_was_set_for_llama_cpp_does_not_open_a_server_without_a_key(serve, monkeypatch):
+    monkeypatch.setenv("LLAMA_ARG_HOST", "127.0.0.1")
+    assert serve()[0] != 2
+    monkeypatch.setattr("cli.serve.listening.is_local", lambda _: False)
+    code, err = serve()
+    assert code == 2 and "LLAMA_ARG_HOST" in err and "--host 127.0.0.1" in err
+    assert serve("--api-key", KEY)[0] != 2 and serve("--host", "127.0.0.1")[0] != 2
+
+
+@pytest.mark.parametrize(
+    ("key", "flags", "admits_any"), [(None, (), False), (KEY, (), True), (None, ("--allowed-hosts", "*"), True)]
+)
+def test_beyond_loopback_the_host_check_stays_on_unless_there_is_a_key(small_path, key, flags, admits_any):
+    """The server listens on loopback, and only takes its address for another."""
+    before = "from cli.serve import listening; listening.is_local = lambda _: False"
+    with Server("-m", small_path, *flags, key=key, before=before) as server:
+
+        def status(host):
+            return server.http.get("/props", headers={"host": host}).status_code
+
+        own = socket.gethostname()
+        assert set(map(status, ("localhost", "192.0.2.7:8080", "[2001:db8::1]", own, f"{own}.local"))) == {200}
+        assert set(map(status, ("evil.example", "192.0.2.7.evil.example"))) == {200 if admits_any else 403}
+
+
+def test_the_server_raises_its_limit_of_open_files(small_path):
+    before = "import os, resource as r; r.setrlimit(r.RLIMIT_NOFILE, (1200, r.getrlimit(r.RLIMIT_NOFILE)[1]))"
+    before += "; held = [os.open(os.devnull, os.O_RDONLY) for _ in range(1150)]"  # `select` fails past 1,024
+    with Server("-m", small_path, before=before) as server, ExitStack() as idle:
+        for _ in range(100):
+            idle.enter_context(socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)))
+        assert server.http.post(CHAT, json={"messages": USER, "max_tokens": 1}, timeout=30).status_code == 200
 
 
 def test_a_port_that_is_taken_is_refused(serve):

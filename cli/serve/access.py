@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
+import socket
 from dataclasses import dataclass
 
 from starlette.datastructures import Headers
@@ -25,11 +26,32 @@ def is_loopback(name: str) -> bool:
         return name == "localhost"
 
 
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def names_of_this_machine() -> set[str]:
+    name = socket.gethostname().lower()
+    short = name.partition(".")[0]
+    return {name, short, f"{short}.local", socket.getfqdn().lower()}
+
+
 @dataclass(frozen=True)
 class Access:
     keys: list[str]
     origins: list[str]  # of the web pages that may call. "localhost" stands for any port on loopback.
     hosts: list[str] | None  # the names beside loopback's that clients may use. None allows any.
+    admits_addresses: bool = False  # whether clients may also use any IP address, which no web page can rebind
+
+    def admits(self, name: str) -> bool:
+        """Whether a request may have this name in its Host header."""
+        if self.hosts is None or is_loopback(name) or name in self.hosts:
+            return True
+        return self.admits_addresses and _is_address(name)
 
     def guarding(self, app: ASGIApp) -> ASGIApp:
         """A preflight request has no key, so CORS stands between the two checks."""
@@ -40,15 +62,15 @@ class Access:
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
         )
-        return _CallerCheck(with_cors, self.hosts)
+        return _CallerCheck(with_cors, self)
 
 
 class _CallerCheck:
     """A web page can post to loopback with no preflight, and can reach it under its own name by DNS rebinding."""
 
-    def __init__(self, app: CORSMiddleware, hosts: list[str] | None) -> None:
+    def __init__(self, app: CORSMiddleware, access: Access) -> None:
         self._app = app
-        self._hosts = hosts
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope))
@@ -59,8 +81,8 @@ class _CallerCheck:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         match = _HOST.fullmatch(host)
         name = (match[1] or match[2]) if match else ""
-        if self._hosts is not None and not is_loopback(name) and name not in self._hosts:
-            return "This Host is not allowed. Call the server as localhost, or name the host in --allowed-hosts."
+        if not self._access.admits(name):
+            return "This Host is not allowed. Start the server with that name in --allowed-hosts."
         if origin is not None and origin != f"http://{host}" and not self._app.is_allowed_origin(origin):
             return "This Origin is not allowed. Name it in --cors-origins."
         if origin is None and headers.get("sec-fetch-site") == "cross-site":  # as an image or a link on a page sends

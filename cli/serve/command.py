@@ -19,7 +19,7 @@ from cli.flags import (
 from cli.keeping_flags import TURN_SNAPSHOTS
 from cli.load_flags import EngineFlags
 from cli.messages import note, say
-from cli.parsing import StrictCommand, with_flag_groups
+from cli.parsing import StrictCommand, Typed, with_flag_groups
 from cli.prepared import Prepared
 from cli.ranks import RankFlags, joined
 from cli.request import FlagRequests
@@ -49,6 +49,7 @@ def serve(
     devices: DeviceFlags,
     rank_flags: RankFlags,
     config: ConfigFlags,
+    typed: Typed,
 ) -> None:
     """Serve the OpenAI, Anthropic and llama-server APIs over HTTP. The flags are each request's defaults."""
     # These import the HTTP libraries, which no other command should wait for.
@@ -65,9 +66,9 @@ def serve(
         keys = own.keys()
         _make_folder(own.save_failed)
         listener = held.enter_context(closing(bound_socket(own.host, own.port)))
-        prepared = held.enter_context(Prepared(flags, recovers=True, ranks=ranks))
         if not keys and not is_local(listener):
-            say(f"warning: anyone who can reach {own.host} can use the model; set a key with --api-key")
+            _allow_open_server(own.host, typed)
+        prepared = held.enter_context(Prepared(flags, recovers=True, ranks=ranks))
         requests = FlagRequests(prepared, prompt)
         defaults = requests.options(stop, sampling)
         requests.builder.build_raw([0], defaults, flag_of)  # this refuses bad flags before any request does
@@ -76,6 +77,17 @@ def serve(
         names = comma_list(own.alias) or [flags.source.hf_repo or prepared.target.file.path.name]
         settings = ServerSettings(own, names, keys, replace(requests.builder, context=prepared.context), defaults)
         run_server(prepared, settings, listener)
+
+
+def _allow_open_server(host: str, typed: Typed) -> None:
+    """A variable may have been set for llama.cpp, so it is no sign that the user wants this server to be open."""
+    origin = typed.settings.origins().get("--host", {})
+    if origin.get("source") == "environment":
+        raise BadInput(
+            f"{origin['from']} would let anyone who can reach {host} use the model. "
+            f"Set a key with --api-key, or give --host {host} to serve without one."
+        )
+    say(f"warning: anyone who can reach {host} can use the model; set a key with --api-key")
 
 
 def _make_folder(folder: Path | None) -> None:

@@ -15,6 +15,8 @@ from cli.messages import note
 from cli.text_files import as_json, read_text
 from gguf_loader.errors import BadInput
 
+_KEY_VARIABLES = "LLAMA_API_KEY", "VLLM_API_KEY"
+
 
 @dataclass(frozen=True)
 class ServerFlags:
@@ -33,7 +35,7 @@ class ServerFlags:
         str, flag("--cors-origins", "The web pages that may call; also localhost or *.", "CORS_ORIGINS", "ORIGIN,...")
     ] = ""
     allowed_hosts: Annotated[
-        str, flag("--allowed-hosts", "Other names under which a server on loopback is called.", value="NAME,...")
+        str, flag("--allowed-hosts", "Other names under which the server is called; * is any.", value="NAME,...")
     ] = ""
     max_queue: Annotated[int, flag("--max-queue", "Sequences that may wait for a slot.", min=0)] = 256
     cache_ram: Annotated[
@@ -51,16 +53,17 @@ class ServerFlags:
 
     def keys(self) -> list[str]:
         """An empty key is refused, since it is usually a variable that was not set."""
-        given = self.api_keys or [
-            os.environ[name] for name in ("LLAMA_API_KEY", "VLLM_API_KEY") if os.environ.get(name)
-        ]
-        sources = [("--api-key", comma_list(text)) for text in given]
+        sources = [("--api-key", comma_list(text)) for text in self.api_keys or ()]
+        if not sources:
+            sources = [(name, comma_list(os.environ[name])) for name in _KEY_VARIABLES if name in os.environ]
+            if self.api_key_file or any(keys for _, keys in sources):  # the server is closed all the same
+                sources = [(name, keys) for name, keys in sources if keys]
         if self.api_key_file:
             lines = map(str.strip, read_text("--api-key-file", self.api_key_file).splitlines())
             sources.append((str(self.api_key_file), [line for line in lines if line and not line.startswith("#")]))
         for source, keys in sources:
             if not keys:
-                raise BadInput(f"{source} holds no key. Give one, or leave the flag out.")
+                raise BadInput(f"{source} holds no key. Give one, or leave it out to serve without a key.")
         return [key for _, keys in sources for key in keys]
 
 

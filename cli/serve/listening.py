@@ -2,10 +2,11 @@
 
 import asyncio
 import ipaddress
+import resource
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -28,6 +29,13 @@ def bound_socket(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise BadInput(f"Cannot listen on {host}, port {port}: {error}. Change --host or --port.") from error
     return listener
+
+
+def raise_open_file_limit() -> None:
+    """Each connection takes a descriptor, and the usual soft limit is only 256 or 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # some systems refuse an unlimited one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def is_local(listener: socket.socket) -> bool:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from cli.prepared import Prepared
 from cli.saving import make_header, rescue
-from cli.serve.access import Access
+from cli.serve.access import Access, names_of_this_machine
 from cli.serve.choice import Choice
 from cli.serve.engine_thread import EngineThread
 from cli.serve.flags import ServerFlags, comma_list
-from cli.serve.listening import is_local, listen
+from cli.serve.listening import is_local, listen, raise_open_file_limit
 from cli.serve.metrics import Metrics
 from cli.serve.replying import Backend
 from cli.serve.routes import make_app
@@ -41,8 +41,18 @@ def run_server(prepared: Prepared, settings: ServerSettings, listener: socket.so
     app = make_app(
         ServedModel(settings.names, settings.builder, settings.defaults), backend, sizes.slots, flags.lists_slots
     )
-    hosts = comma_list(flags.allowed_hosts.lower())
-    checks_host = "*" not in hosts and (is_local(listener) or bool(hosts))
+    raise_open_file_limit()
+    asyncio.run(listen(_access(settings, is_local(listener)).guarding(app), listener, engine))
+
+
+def _access(settings: ServerSettings, is_on_loopback: bool) -> Access:
+    """The Host check stops DNS rebinding. Beyond loopback a key does that too, so clients may then use any name."""
+    flags, keys = settings.flags, settings.keys
     origins = [origin.removesuffix("/") for origin in comma_list(flags.cors_origins)]
-    access = Access(settings.keys, origins, [flags.host.lower(), *hosts] if checks_host else None)
-    asyncio.run(listen(access.guarding(app), listener, engine))
+    hosts = comma_list(flags.allowed_hosts.lower())
+    if "*" in hosts or (keys and not hosts and not is_on_loopback):
+        return Access(keys, origins, None)
+    hosts.append(flags.host.lower())
+    if is_on_loopback:
+        return Access(keys, origins, hosts)
+    return Access(keys, origins, [*hosts, *names_of_this_machine()], admits_addresses=True)

@@ -3,11 +3,11 @@
 import atexit
 import contextlib
 import json
-import select
 import signal
 import subprocess
 import sys
 import threading
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,7 @@ class _Sandbox:
             with contextlib.suppress(BrokenPipeError):
                 process.stdin.write(message)
                 process.stdin.flush()
-            if not select.select([process.stdout], [], [], _WALL_SECONDS)[0]:
+            if not wait([process.stdout.fileno()], _WALL_SECONDS):
                 raise SandboxError(f"it did not end within {_WALL_SECONDS} seconds")
             line = process.stdout.readline()
             return line, None if line.endswith(b"\n") else process.wait()
