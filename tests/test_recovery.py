@@ -76,6 +76,15 @@ def test_a_fault_that_stays_ends_the_run_saved(result, plant, small_path, flags,
     assert result("resume", re.search(r"longdraft resume (.*)", failed["stderr"])[1])["tokens"] == whole["tokens"]
 
 
+def test_failures_are_forgotten_after_a_thousand_good_tokens(result, plant, small_path):
+    line = "-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-n", 5600, "-c", 8192, "--spec-type", "none"
+    whole = result(*line, *NOISY)
+    plant(lambda step, *_: step % 1100 == 0)
+    recovered = result(*line, *NOISY)
+    assert recovered["tokens"] == whole["tokens"] and recovered["stats"]["recoveries"] == 5
+    assert "fallback" not in recovered["stats"]
+
+
 def test_runs_that_fail_in_the_same_second_are_saved_apart(result, plant, small_path, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda *_: "20261226-120000")
     plant(lambda _, __, spans: spans[0].position > 50)

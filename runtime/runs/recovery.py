@@ -12,6 +12,7 @@ WITHOUT_GRAPHS, WITHOUT_DRAFTS = 2, 3
 
 _STRIKES_FOR_PROBATION = 2
 _TOKENS_TO_CLEAR = 32  # new tokens, after which a request on probation is past the place of the failure
+_TOKENS_TO_FORGET = 1000  # new tokens, after which a request's earlier failures no longer count against it
 
 
 def safer(setup: Setup, level: int) -> Setup:
@@ -36,6 +37,13 @@ class OpenRequest:
     recoveries: int = 0  # workers that failed while it was running
     strikes: int = 0  # those of the failures that it may have caused
     cleared_at: int | None = None  # while it is on probation, the number of tokens that ends that
+    good_tokens: int = 0  # since its last strike
+
+    def add_token(self, token: int) -> None:
+        self.tokens.append(token)
+        self.good_tokens += len(self.tokens) > len(self.job.done)  # a resumed run first replays what it had
+        if self.good_tokens >= _TOKENS_TO_FORGET:
+            self.strikes = 0
 
     def job_at(self, level: int) -> Job:
         job = replace(self.job, done=max(self.job.done, tuple(self.tokens), key=len))
@@ -67,6 +75,7 @@ def strike(suspects: list[OpenRequest]) -> int:
     """Count a failure against these requests. Return the level of the next worker's settings."""
     for request in suspects:
         request.strikes += 1
+        request.good_tokens = 0
         if request.strikes >= _STRIKES_FOR_PROBATION:
             request.cleared_at = max(len(request.tokens), len(request.job.done)) + _TOKENS_TO_CLEAR
     return min(max(request.first_level + request.strikes for request in suspects), WITHOUT_DRAFTS)

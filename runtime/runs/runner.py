@@ -143,7 +143,7 @@ class Runner:
         if isinstance(event, Token):
             if event.index < len(request.tokens):
                 return False
-            request.tokens.append(event.id)
+            request.add_token(event.id)
         elif isinstance(event, Finished | Failed):
             del self._open[request_id]
         if isinstance(event, Finished):
