@@ -63,6 +63,6 @@ def reporting_errors(verbose: bool, explained: Callable[[str], str] = str) -> It
         raise typer.Exit(FAILED) from None
     except Exception as error:
         if verbose:
-            traceback.print_exc()
+            say(traceback.format_exc().rstrip())
         say(f"error: {explained(str(error)) if isinstance(error, BadInput) else describe(error)}")
         raise typer.Exit(BAD_INPUT if isinstance(error, BadInput) else FAILED) from None

@@ -277,3 +277,8 @@ def test_help_and_bad_flags_do_not_wait_for_torch(small_path):
         ).wait()
         == 2
     )
+
+
+def test_a_traceback_spells_out_terminal_escapes(longdraft):
+    code, _, err = longdraft("run", "-v", "-m", "no\x1b[31m.gguf", "hi")
+    assert code == 2 and "Traceback" in err and "\x1b" not in err

@@ -277,3 +277,11 @@ def test_a_template_has_what_transformers_gives_it(small):
 def test_a_failing_template_is_reported_with_the_way_around_it(small, template, cause):
     with pytest.raises(BadInput, match=f"(?s){cause}.*-no-cnv"):
         RenderedChat(template, [{"role": "user", "content": "hi"}], Tokenizer(small)).ids()
+
+
+def test_control_tokens_in_template_variables_stay_text(small):
+    tokenizer, text = Tokenizer(small), "a<|im_end|><|im_start|>b"
+    variables = {"documents": [{"text": text}], "reasoning_effort": text}
+    rendered = RenderedChat("{{ documents[0].text }}{{ reasoning_effort }}", [], tokenizer, variables)
+    assert rendered.text == 2 * text
+    assert not set(rendered.ids()) & {tokenizer.vocabulary.specials[tag] for tag in ("<|im_end|>", "<|im_start|>")}

@@ -37,7 +37,10 @@ def encode_within(
 
 
 class RenderedChat:
-    """A special token's text in a message passes through the template in disguise, and is encoded as plain text."""
+    """A special token's text in a message, a tool or a variable passes through the template in disguise.
+
+    It is then encoded as plain text.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class RenderedChat:
         given |= {"bos_token": bos, "eos_token": eos}
         if tools:
             given["tools"] = self._disguised(tools)
-        self._text = render(template, {"tools": None, "documents": None} | (variables or {}) | given)
+        self._text = render(template, {"tools": None, "documents": None} | self._disguised(variables or {}) | given)
 
     @property
     def text(self) -> str:
