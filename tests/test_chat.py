@@ -1,12 +1,15 @@
 """`longdraft chat`: through pipes, and through a real pseudo-terminal."""
 
 import json
+import os
 import re
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from cli.chat import history, keyboard
 from tests import tiny
 from tests.lines import NOISY, TEXT
 from tests.terminal import Terminal
@@ -192,7 +195,8 @@ def test_a_continued_chat_equals_an_unbroken_one_and_is_not_read_again(family, c
     _, unbroken, _ = chat(lines, *flags, "--no-history")
     assert not chats.exists()
     chat(lines[:2], *flags)
-    assert {path.stat().st_mode & 0o777 for path in chats.iterdir()} == {0o600} and len(list(chats.iterdir())) == 2
+    assert {path.stat().st_mode & 0o777 for path in chats.iterdir()} == {0o600}
+    assert sorted(path.suffix for path in chats.iterdir()) == [".json", ".name", ".state"]
     assert chats.stat().st_mode & 0o777 == 0o700
     code, out, err = longdraft("--continue", "-st", "--json", "more")
     reply = json.loads(out)
@@ -276,3 +280,24 @@ def test_attachments_and_the_editor_give_a_message(chat, tmp_path, monkeypatch):
     monkeypatch.setenv("EDITOR", "false")
     code, replies, err = chat(["/edit text"])
     assert (code, replies) == (2, []) and "nothing was sent" in err
+
+
+def test_the_latest_chat_is_continued_even_after_the_clock_went_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    earlier, latest = history.new_chat_path(), history.new_chat_path()
+    history.write_chat(earlier, {}, is_private=True)
+    os.utime(earlier, (time.time() + 7200,) * 2)
+    history.write_chat(latest, {}, is_private=True)
+    assert history.last_chat() == latest
+    latest.unlink()
+    assert history.last_chat() == earlier
+
+
+def test_a_full_disk_costs_only_the_input_history(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "longdraft").mkdir()
+    (tmp_path / "longdraft" / "history").symlink_to("/dev/full")
+    lines = keyboard._history()
+    lines.append_string("one")
+    lines.append_string("two")
+    assert lines.get_strings() == ["one", "two"] and capsys.readouterr().err.count("input history is not kept") == 1

@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from gguf_loader.errors import BadInput
 from runtime.runs.files import replacing
 
 _MAX_CHARACTERS = 1 << 30
+_LAST_NAME = "last.name"  # this file holds the name of the chat that changed last
 
 
 def chats_folder() -> Path:
@@ -35,10 +37,14 @@ def new_chat_path() -> Path:
 
 
 def last_chat() -> Path:
+    """The files' times decide only if the last chat's name is missing, since a clock can go back."""
     paths = list(chats_folder().glob("*.json"))
     if not paths:
         raise BadInput(f"There is no chat to continue, since {chats_folder()} holds none.")
-    return max(paths, key=lambda path: path.stat().st_mtime_ns)
+    last_name = ""
+    with suppress(OSError):
+        last_name = (chats_folder() / _LAST_NAME).read_text(errors="replace")
+    return max(paths, key=lambda path: (path.name == last_name, path.stat().st_mtime_ns))
 
 
 def read_chat(path: Path) -> tuple[dict[str, Any], dict[str, Any], int]:
@@ -66,3 +72,6 @@ def write_chat(path: Path, fields: dict[str, Any], is_private: bool = False) -> 
         path.parent.mkdir(0o700, exist_ok=True)
     with replacing(path, 0o600 if is_private else 0o666) as file:
         file.write(json.dumps(fields, indent=1, ensure_ascii=False).encode() + b"\n")
+    if is_private:
+        with open(os.open(path.with_name(_LAST_NAME), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as marker:
+            marker.write(path.name)

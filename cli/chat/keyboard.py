@@ -11,8 +11,18 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
-from cli.messages import note, say
+from cli.messages import note, note_once, say
 from cli.process import is_ending
+
+
+class _FileHistory(FileHistory):
+    """A full disk must not keep a message from being sent."""
+
+    def store_string(self, string: str) -> None:
+        try:
+            super().store_string(string)
+        except OSError as error:
+            note_once(f"input history is not kept: {error}")
 
 
 def _history() -> History:
@@ -23,7 +33,7 @@ def _history() -> History:
     except OSError as error:
         note(f"input history is not kept: {error}")
         return InMemoryHistory()
-    return FileHistory(path)
+    return _FileHistory(path)
 
 
 def _keys(multiline: bool) -> KeyBindings:
