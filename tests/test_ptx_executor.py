@@ -146,7 +146,7 @@ BARRIER = r"bar\.sync\s+0;"
         (run_product, (r"(st\.global\S+ \[ \S+ \+) 0", r"\1 2"), "a misaligned access"),
         (run_product, (r"cp\.async\.wait_group.*",), "a copy that is still in flight"),
         (run_softmax, (rf"(?s)(.*){BARRIER}", r"\1"), "a race in shared memory"),  # without the last barrier
-        (run_dependent_add, (r"griddepcontrol\.wait;",), "before griddepcontrol.wait"),
+        (run_dependent_add, (r"griddepcontrol\.wait.*",), "before griddepcontrol.wait"),
     ],
 )
 def test_a_planted_fault_is_found(run, edit, fault):
@@ -167,7 +167,7 @@ def test_an_unknown_instruction_is_refused():
     [
         ((r"acq_rel", "relaxed"), "a race between blocks"),
         ((r"(?s)(st\.global(?:(?!st\.global).)*?atom\.global)", lambda found: re.sub(BARRIER, "", found[1])), "a race"),
-        ((r"griddepcontrol\.wait;",), "before griddepcontrol.wait"),
+        ((r"griddepcontrol\.wait.*",), "before griddepcontrol.wait"),
     ],
     ids=["a relaxed counter", "no barrier before the counter", "no wait for the kernel before"],
 )

@@ -71,9 +71,11 @@ def operations_of(statement, is_wide):
             raise NotImplementedError("the PTX executor has only the barrier of the whole block")
         return [Operation(0, int(_WITHOUT_HANDLER[opcode]), operands[0] if name == "bra" else 0, [], [])]
 
-    results = [] if name in ("st", "stmatrix", "cp", "griddepcontrol") else groups[0]
+    results = [] if name in ("st", "stmatrix", "cp", "red") or not groups else groups[0]
     if name in ("ld", "ldmatrix", "atom"):  # the core takes the address first
         operands = [*groups[1], *groups[0], *operands[len(results) + 1 :]]
+    elif name == "red":  # an atomic whose result is not wanted
+        opcode, operands = opcode.replace("red", "atom"), [operands[0], "_", operands[1]]
     elif name == "mov" and len(operands) > 2:
         direction = "unpack" if len(results) > 1 else "pack"
         opcode = opcode.replace("mov", f"{direction}.v{len(operands) - 1}")
