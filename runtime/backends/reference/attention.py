@@ -52,7 +52,8 @@ def _unmixed(x: Tensor, kind: CacheType) -> Tensor:
 def _nearest_level(ratio: Tensor, kind: CacheType) -> Tensor:
     if not kind.table:
         return ratio.nan_to_num().round().clamp(kind.levels[0], kind.levels[-1])
-    return torch.tensor(kind.levels, dtype=torch.float32)[torch.bucketize(ratio.contiguous(), torch.tensor(kind.thresholds))]
+    codes = torch.bucketize(ratio.contiguous(), torch.tensor(kind.thresholds))
+    return torch.tensor(kind.levels, dtype=torch.float32)[codes]
 
 
 def rounded(x: Tensor, kind: CacheType) -> Tensor:
