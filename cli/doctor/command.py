@@ -203,7 +203,7 @@ def _examine(
     findings.model |= {"command": command({}), "seeds": seeds, "prompt_length": len(request.prompt)}
     findings.model |= {"prompt_tokens": request.prompt} if own.shows_prompt else {}
     describe_devices(findings, [use.device for use in given.setup.plan.uses])
-    if not own.report:  # which notes them when it checks the machine
+    if not own.report:  # With --report, `check_machine` adds the failed checks.
         note_failed_checks(findings, [use.device for use in given.setup.plan.uses if use.device.capability])
     if given.job.prompt_cache and not given.job.prompt_cache.path.exists():
         missing = f"{given.job.prompt_cache.path} does not exist"

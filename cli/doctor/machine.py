@@ -1,4 +1,4 @@
-"""Checks the machine itself: its software, its devices, and their kernels and their speed."""
+"""Checks the machine itself: its software, its devices, and each device's kernels and speed."""
 
 import platform
 from collections.abc import Container

@@ -33,7 +33,9 @@ def check_destination(path: Path) -> None:
 def _is_report(path: Path) -> bool:
     if not path.is_file() or path.stat().st_size > _LARGEST_REPORT:
         return False
-    match parsed(path.read_bytes() or json.dumps({"format": FORMAT}).encode()):  # an empty file loses nothing
+    if not (contents := path.read_bytes()):  # replacing an empty file loses nothing
+        return True
+    match parsed(contents):
         case {"format": str(name)}:
             return name == FORMAT
     return False

@@ -38,7 +38,7 @@ def check_kernels(device: Device, threads: int | None, case: Case | None) -> str
         return next((f"{op} is wrong" for (op, got), (_, exact) in zip(*results, strict=True) if got != exact), None)
     with placed_on(device, case) as (placed, ids):
         fault = _distance_from_reference(placed, threads, ids, _allowed_error(case, device))
-        if fault or device.backend == "reference":  # which makes no promise of equal bits
+        if fault or device.backend == "reference":  # The reference back end does not promise equal bits.
             return fault
         return _changed_bits(placed, threads, ids)
 

@@ -22,7 +22,7 @@ def _kernel_sources() -> str:
 
 
 class Verdicts:
-    """Those of one kind of card, with this driver, Triton and release. A damaged file counts as none."""
+    """The check results for one kind of card, driver, Triton and release. A damaged file counts as empty."""
 
     def __init__(self, card: Device) -> None:
         self._subject = {

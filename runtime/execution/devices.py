@@ -22,7 +22,7 @@ class Device:
     capability: int = 0  # of a card: 90 for sm_90
     has_fma: bool = True  # the CPU's portable kernels lack fused multiply-add, and so round differently
     rank: int = 0  # of its host, if the model is split over several. The other ranks' names end as in "CUDA0@1".
-    driver: str = ""  # a card's
+    driver: str = ""  # the version of a card's NVIDIA driver
     triton: str = ""  # the version that compiles a card's kernels
 
     @property
