@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 from runtime.execution.plan import ModelPlan
 
 ARITHMETIC = 1  # rises with any change of a kernel that changes a result's bits
-CUDA_REVISION = 2  # rises instead if only the CUDA kernels change, so that runs on the CPU keep their version
+CUDA_REVISION = 3  # rises instead if only the CUDA kernels change, so that runs on the CPU keep their version
 
 # For each version, a hash of the CPU logits of each tiny family in `tests/pinned.py`. A test fails when they differ.
 # If the change of bits is meant, raise ARITHMETIC and add the entry that `python -m tests.pinned` prints.

@@ -259,7 +259,8 @@ def attend_shared(
     SLICES: tl.constexpr = HOW.value_size // VALUES
     live = live_rows(batch)
     tiles = SLICES * tl.cdiv(HOW.heads, HEADS)
-    for work in range(tl.program_id(0), live * tiles * (1 if PREFILL else SPLITS), tl.num_programs(0)):
+    pieces = live * tiles * (1 if PREFILL else SPLITS)
+    for work in tl.range(tl.program_id(0), pieces, tl.num_programs(0), disable_licm=True):
         row, split = work // tiles % live, work // (tiles * live)
         head = work % tiles // SLICES * HEADS + tl.arange(0, HEADS)
         feature, is_head = work % SLICES * VALUES + tl.arange(0, VALUES), head < HOW.heads
@@ -275,7 +276,7 @@ def attend_shared(
         own = None if chosen is None else chosen + row * chosen_stride
         if PREFILL:
             total = empty_state(HEADS, VALUES)
-            for each in range(splits):
+            for each in tl.range(splits, disable_licm=True):
                 part = _attend_split(
                     queries,
                     own_sinks,

@@ -28,6 +28,7 @@ from runtime.backends.cuda.routing import route
 from runtime.backends.cuda.tiles import (
     COPY_BLOCK,
     LOGIT_CHUNK,
+    MAX_REGISTERS,
     QUERIES,
     SHARED_SPLITS,
     STATE_VALUES,
@@ -329,7 +330,7 @@ class CudaOps:
             ratio=how.ratio,
             block=how.block,
             most_entries=how.most_entries,
-            block_keys=self.tiles.shared_keys,
+            block_keys=self.tiles.shared_keys(how.block),
             dot_features=self.tiles.dot_features(how.key_size),
         )
         values = self.tiles.shared_values(how.value_size, is_prefill)
@@ -344,6 +345,8 @@ class CudaOps:
             PREFILL=is_prefill,
             HOW=constants,
             num_stages=self.tiles.stages(self.tiles.tuned.attention_stages),
+            num_warps=self.tiles.shared_warps(values),
+            maxnreg=MAX_REGISTERS,
         )
         self._merge(batch, partials, out, None)
 

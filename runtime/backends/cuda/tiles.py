@@ -30,6 +30,7 @@ FUSED_HIDDEN = 2048  # the largest expert whose SwiGLU is computed in the launch
 LOGIT_GROUP = 128  # the sampler keeps the maximum of each run of this many logits
 LOGIT_CHUNK = 2048  # logits in a program of the sampler
 
+MAX_REGISTERS = 255  # of a thread. Unless ptxas is given this, it may spill to fit one more program on an SM.
 PROGRAMS = 512  # a split-K product aims for this many: about four for each SM of a large card
 _SHORTEST_SEGMENT = 512
 _ATTENTION_PROGRAMS = 256
@@ -143,14 +144,14 @@ class Tiles:
         if not is_prefill or max(cache_bits) > 16:
             return AttentionTile(keys, QUERIES, 4, stages)
         # More queries share each reading of the keys, as far as their running sums fit the registers.
-        outputs = 8192 if min(cache_bits) == 16 else 4096
-        queries = max(min(outputs // features, 64), QUERIES)
-        return AttentionTile(keys, queries, 8 if features >= 128 and queries > QUERIES else 4, stages)
+        outputs, most_queries = (8192, 64) if min(cache_bits) == 16 else (4096, 32)
+        queries = max(min(outputs // features, most_queries), QUERIES)
+        has_large_sums = features >= 512 or (features >= 128 and queries > QUERIES)
+        return AttentionTile(keys, queries, 8 if has_large_sums else 4, stages)
 
-    @property
-    def shared_keys(self) -> int:
-        """Keys that DeepSeek-V4's attention reads at a time."""
-        return 32 if self.tensor_cores else 16
+    def shared_keys(self, block: int) -> int:
+        """Keys that DeepSeek-V4's attention reads at a time. Entries that are chosen in blocks need more registers."""
+        return 32 if self.tensor_cores and block == 1 else 16
 
     @property
     def scored_keys(self) -> int:
@@ -164,3 +165,7 @@ class Tiles:
     def shared_values(self, head_size: int, is_prefill: bool) -> int:
         """Features of the result in one program. Each such program works out the scores again."""
         return math.gcd(head_size, 256 if is_prefill and self.tensor_cores else 128)
+
+    def shared_warps(self, values: int) -> int:
+        """Of a program that has so many features of the result. Its running sums must fit the registers."""
+        return 8 if values > 128 else 4

@@ -14,6 +14,9 @@ from runtime.backends.cuda import tiles
 PANEL = tl.constexpr(tiles.PANEL)
 HALF_1024 = tl.constexpr(0x6400)  # as float16, `HALF_1024 | n` is 1024 + n, for any n below 1024
 BOTH_HALVES = tl.constexpr(0x10001)
+# Where addresses are not contiguous, Triton 3.6 spreads a warp's threads along a load's first axis, and later versions
+# along its last. They must lie along a panel's rows, or the loaded numbers pass through shared memory once more.
+ROWS_COME_LAST = tl.constexpr(not triton.__version__.startswith("3.6"))
 
 
 @triton.jit
@@ -62,7 +65,11 @@ def _numbers(plane: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> tl.tens
         TYPE: tl.constexpr = tl.uint8 if WIDTH == 8 else tl.uint16
         numbers = tl.load(plane.to(tl.pointer_type(TYPE)) + index[None, :] * PANEL + row).to(tl.int32)
     else:
-        words = tl.load(plane + index[None, :] * (PANEL * WIDTH // 32) + row * WIDTH // 32)
+        starts, offsets = plane + index * (PANEL * WIDTH // 32), tl.arange(0, PANEL) * WIDTH // 32
+        if ROWS_COME_LAST:
+            words = tl.trans(tl.load(starts[:, None] + offsets[None, :]))
+        else:
+            words = tl.load(starts[None, :] + offsets[:, None])
         numbers = (words >> (row * WIDTH % 32)) & ((1 << WIDTH) - 1)
     return numbers[:, :, None]
 
@@ -104,7 +111,10 @@ def _grid_pairs(planes: tl.tuple, codebook: tl.tensor, tile: tl.tensor, F: tl.co
     if F.high > 0:
         codes |= _numbers(planes[1], index, F.high) << 8
     pair = tl.arange(0, SPAN // 2)[None, None, :]
-    sizes = tl.load(codebook + codes * (SPAN // 2) + pair)
+    if ROWS_COME_LAST:
+        sizes = tl.permute(tl.load(codebook + tl.permute(codes, (1, 0, 2)) * (SPAN // 2) + pair), (1, 0, 2))
+    else:
+        sizes = tl.load(codebook + codes * (SPAN // 2) + pair)
     first_sign = (tl.arange(0, F.step // SPAN) * SPAN % 8)[None, :, None]
     signs = _numbers(planes[2], index * SPAN // 8, 8) >> (first_sign + 2 * pair)
     return sizes ^ ((signs & 1) << 15) ^ ((signs & 2) << 30)
