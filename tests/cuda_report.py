@@ -151,6 +151,12 @@ def kernel_lines(card, folder, every_type, reference_line, families):
     head = sidecars.write_block_drafter(folder / "d.gguf", own, [1], types=("F16",), reduced=64)
     file, host = tiny.model(folder, "deepseek4", ("F16",), **sizes), CudaBackend(card)
     with_head(file, head, CudaBackend(card), chunk=32, host=host)
+    for type_name in ("IQ2_S", "IQ3_XXS") if every_type else ():  # the models above have these only in a mixed launch
+        backend = HollowBackend(card)
+        weight = backend.load(StoredTensor("w", type_name, (1024, 1024), Path(), 0, 1024))
+        backend.ops.linear(
+            batch_of(backend, 0, 0, 16), Plain(backend.rows(16, 1024)), [(weight, backend.rows(16, 1024))]
+        )
     for kernel, options, code in compiled_kernels(card):
         constants = {name: repr(value) for name, value in options.items() if name.isupper()}
         formats = options["FORMATS"].each if "FORMATS" in options else filter(None, [options.get("FORMAT")])
