@@ -96,7 +96,7 @@ class CudaOps:
             *arguments,
             BLOCK=block,
             OFFSET=offset,
-            num_warps=1,
+            num_warps=2 if len(frequencies) > 256 else 1,  # one warp would spill
             **head_sizes(len(frequencies)),
         )
 

@@ -14,6 +14,7 @@ from runtime.backends.cuda import tiles
 PANEL = tl.constexpr(tiles.PANEL)
 HALF_1024 = tl.constexpr(0x6400)  # as float16, `HALF_1024 | n` is 1024 + n, for any n below 1024
 BOTH_HALVES = tl.constexpr(0x10001)
+SIGN_BITS = tl.constexpr(0x80008000 - (1 << 32))  # of a pair, as an int32
 # Where addresses are not contiguous, Triton 3.6 spreads a warp's threads along a load's first axis, and later versions
 # along its last. They must lie along a panel's rows, or the loaded numbers pass through shared memory once more.
 ROWS_COME_LAST = tl.constexpr(not triton.__version__.startswith("3.6"))
@@ -117,7 +118,8 @@ def _grid_pairs(planes: tl.tuple, codebook: tl.tensor, tile: tl.tensor, F: tl.co
         sizes = tl.load(codebook + codes * (SPAN // 2) + pair)
     first_sign = (tl.arange(0, F.step // SPAN) * SPAN % 8)[None, :, None]
     signs = _numbers(planes[2], index * SPAN // 8, 8) >> (first_sign + 2 * pair)
-    return sizes ^ ((signs & 1) << 15) ^ ((signs & 2) << 30)
+    # The product moves bit 0 to the sign of the low half, and bit 1 to that of the high half.
+    return sizes ^ (signs * ((1 << 15) + (1 << 30)) & SIGN_BITS)
 
 
 @triton.jit
