@@ -6,9 +6,10 @@ from typing import Any
 
 from cli.__main__ import main
 from cli.batch.cluster.connection import PRIVATE_INSTANCE
-from cli.batch.cluster.replica import Answered, Loaded, Replica
+from cli.batch.cluster.replica import Answered, Exchanged, Loaded, Replica
 from cli.batch.items import Item
 from runtime.generation.events import Stats
+from runtime.runs.provenance import Provenance
 
 _SLOTS = 16
 
@@ -23,10 +24,10 @@ def _reply(item: Item) -> dict[str, Any]:
 
 class StandIn(Replica):
     def load(self, *_: object) -> tuple[Loaded, list[str]]:
-        return Loaded(["cpu"], 4096, _SLOTS), []
+        return Loaded(Provenance("model", [], ["cpu"], 1, None), 4096, _SLOTS), []
 
-    def exchange(self, items: list[Item]) -> tuple[list[Answered], list[str]]:
-        return [Answered(item.line, [_reply(item)], None) for item in items], []
+    def exchange(self, items: list[tuple[Item, object]]) -> tuple[Exchanged, list[str]]:
+        return Exchanged([Answered(item.line, [_reply(item)], None) for item, _ in items], []), []
 
 
 if __name__ == "__main__":

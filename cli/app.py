@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterable
 from importlib import import_module
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +13,7 @@ from typer.core import TyperGroup
 from cli.bars import draw_progress
 from cli.config import Config
 from cli.messages import BAD_INPUT, say
-from cli.parsing import HELP_FLAGS, StrictCommand
+from cli.parsing import HELP_FLAGS, ActionCommand, StrictCommand
 from gguf_loader.errors import BadInput
 
 # The module that has each command's function. A run imports only its own, which makes the start shorter.
@@ -28,8 +27,9 @@ _COMMANDS = {
     "bench": "cli.bench.command",
     "serve": "cli.serve.command",
     "models": "cli.models.command",
+    "chats": "cli.chats",
 }
-_OWN_PARSERS = {"serve": "ServeCommand", "models": "ModelsCommand"}  # classes in those modules
+_WITH_ACTIONS = "models", "chats"
 _OWN_FLAGS = *HELP_FLAGS, "--version", "--install-completion", "--show-completion"
 _RUN_FLAGS = {"prompt", "file", "messages", "list_devices", "raw", "save"}
 _CHAT_FLAGS = {"starts_chat", "continues"}
@@ -46,7 +46,9 @@ Examples:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"longdraft {version('longdraft')}")
+        from runtime.runs.arithmetic import release_number  # slow to import
+
+        print(f"longdraft {release_number()}")
         raise typer.Exit
 
 
@@ -79,7 +81,7 @@ def command_group(names: Iterable[str] = _COMMANDS) -> Any:
     app.callback()(longdraft)
     for name in names:
         module = import_module(_COMMANDS[name])
-        parser = getattr(module, _OWN_PARSERS[name]) if name in _OWN_PARSERS else StrictCommand
+        parser = ActionCommand if name in _WITH_ACTIONS else getattr(module, "PARSER", StrictCommand)
         app.command(cls=parser)(getattr(module, name))
     return typer.main.get_command(app)
 

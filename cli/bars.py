@@ -5,8 +5,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from cli.messages import defused
-from gguf_loader.progress import Progress, listen
+from cli.messages import defused, note
+from gguf_loader.progress import Notice, Progress, listen
 
 _DELAY = 0.3  # seconds
 _NARROW = 70  # columns. A narrower terminal gets the figures without the bar itself.
@@ -44,7 +44,10 @@ def progress_bar(label: str, total: int | None, unit: str, delay: float | None =
 _open_bars: dict[str, tqdm] = {}  # by label
 
 
-def _draw(event: Progress) -> None:
+def _draw(event: Progress | Notice) -> None:
+    if isinstance(event, Notice):
+        note(event.text)
+        return
     if event.is_over:
         if event.label in _open_bars:
             _open_bars.pop(event.label).close()

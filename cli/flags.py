@@ -259,6 +259,10 @@ class PromptFlags:
         bool,
         flag("--reasoning-preserve/--no-reasoning-preserve", "Keep the thoughts of earlier turns in the prompt."),
     ] = True
+    date: Annotated[
+        str | None,
+        flag("--template-date", "The date for a chat template that prints one. Default: today.", value="YYYY-MM-DD"),
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -453,6 +457,13 @@ class OutputFlags:
     json: Annotated[bool, flag("--json", "Print one JSON object.")] = False
     jsonl: Annotated[bool, flag("--jsonl", "Print events as they come, one JSON object on each line.")] = False
     verbose: Annotated[bool, flag("-v --verbose --log-verbose", "Show a traceback on errors.")] = False
+
+
+@dataclass(frozen=True)
+class StrictFlags:
+    strict: Annotated[
+        bool, flag("--strict", "Exit with code 1 if the answer is cut off or breaks its JSON schema.")
+    ] = False
 
 
 @dataclass(frozen=True)

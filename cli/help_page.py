@@ -21,6 +21,7 @@ EXAMPLES = {
     "bench": ("longdraft bench -m model.gguf -md drafter.gguf",),
     "serve": ("longdraft serve -m model.gguf", "longdraft serve -m model.gguf --port 8000 -c 32768 -np 8"),
     "models": ("longdraft models", "longdraft models pull HuggingFaceTB/SmolLM3-3B", "longdraft models rm SmolLM3-3B"),
+    "chats": ("longdraft chats", "longdraft chats rm 20261231-143000-1a2b3c4d", "longdraft chats rm --all"),
 }
 _MODEL = "-m -hf -md --preset"
 _REPLY = "-sys -n -c --temp -s"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cli.flags import flag_of
 from gguf_loader.errors import BadInput
-from runtime.options import SEEDS, GenerateOptions, Spell, dry_breakers_of, limit_of
+from runtime.options import SEEDS, GenerateOptions, Spell, date_of, dry_breakers_of, limit_of
 from runtime.sampling import SAMPLING_SETTINGS
 
 MAX_SAMPLES = 128
@@ -40,6 +40,7 @@ FIELDS: dict[str, tuple[str, Kind]] = {
     "stop": ("stops", TEXTS),
     "ignore_eos": ("ignore_eos", SWITCH),
     "logprobs": ("logprobs", Kind("a whole number", (int, bool))),
+    "template_date": ("date", Kind("text", (str,))),
     "n": ("samples", WHOLE),
 }
 del FIELDS["dry_last_n"]  # lines have llama.cpp's name for it
@@ -89,6 +90,8 @@ def json_options(fields: dict[str, Any], defaults: GenerateOptions) -> GenerateO
                 changes[setting] = value
             case "logprobs":
                 changes[setting] = None if value is False else 0 if value is True else value
+            case "date":
+                changes[setting] = date_of(value, f'"{name}"')
             case "samples":
                 pass  # each sample is a request of its own
             case _:

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from cli.given_flags import CommandLine, Given, from_environment, read_command_line
-from cli.help_page import write_sections
+from cli.help_page import write_examples, write_sections
 from cli.messages import defused, note, reporting_errors
 from cli.other_flags import OFF, ON, OTHER_FLAGS, OTHER_VARIABLES, OtherFlag
 from cli.settings import Settings, stored_flags
@@ -182,3 +182,11 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     flat.__signature__ = inspect.Signature(fields)  # type: ignore[attr-defined]
     flat.groups = [group for group in groups if group is not Typed]  # type: ignore[attr-defined]
     return flat
+
+
+class ActionCommand(TyperCommand):
+    """It takes an action and any number of names, and none of llama.cpp's flags or variables for a run."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        write_examples(str(self.name), formatter)
+        super().format_options(ctx, formatter)

@@ -1,5 +1,7 @@
 """Shows devices and memory plans."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -99,6 +101,24 @@ def placement(placed: ModelPlan, names: dict[Device, str] | None = None, for_jso
     return ", ".join(parts)
 
 
+def placement_flags(placed: ModelPlan, offered: Sequence[Device]) -> list[str]:
+    """The flags that put each layer on the same device again, however much memory is free."""
+    if not offered:
+        return []
+    flags = ["-ngl", str(placed.offloaded)]
+    units = {stage.device: len(stage.units) for stage in placed.stages}
+    if len({device.kind for device in offered}) > 1 and placed.offloaded:
+        shares = [units.get(device, 0) if device.backend == "cuda" else None for device in offered]
+        if None not in shares:
+            flags += ["-ts", ",".join(map(str, shares))]
+    if hosted := sorted(placed.hosted):
+        on_devices = [layer for stage in placed.stages if stage.device in offered for layer in stage.units]
+        is_the_first = all(x in hosted for x in placed.model.layers_with_experts if x < hosted[-1] and x in on_devices)
+        layers = "|".join(map(str, hosted))
+        flags += ["-ncmoe", str(hosted[-1] + 1)] if is_the_first else ["-ot", rf"blk\.({layers})\.ffn_.*_exps=CPU"]
+    return flags
+
+
 def widening(placed: ModelPlan) -> str | None:
     tensors = [tensor for tensor in placed.model.file.tensors.values() if tensor.type in WIDENED_TYPES]
     if not tensors:
@@ -143,11 +163,16 @@ def accept(plan: Plan, plan_request: PlanRequest, wants_mapping: bool = False) -
             f"Any one of these makes it fit: {'; '.join(ways)}." if ways else "Use a smaller quantization or model."
         )
         raise BadInput(f"The run does not fit on {full}, with a context of {context:,}.\n{plan_table(plan)}\n{advice}")
-    if layers := _left_on_cpu(plan, plan_request):
-        note(f"the CPU runs {layers}, because GPU memory is too small for the whole model")
-    if plan_request.target.hosted is None and plan.target.hosted:
+    left_on_cpu = _left_on_cpu(plan, plan_request)
+    moved_experts = plan_request.target.hosted is None and plan.target.hosted
+    if left_on_cpu:
+        note(f"the CPU runs {left_on_cpu}, because GPU memory is too small for the whole model")
+    if moved_experts:
         layers = counted(len(plan.target.hosted), "layer")
         note(f"the CPU runs the experts of {layers}, because they do not fit in GPU memory")
+    if left_on_cpu or moved_experts:
+        flags = shlex.join(placement_flags(plan.target, plan_request.target.devices))
+        note(f"free memory chose this placement, and the text depends on it; to repeat the run, add {flags}")
     if on_disk := sum(use.target.mapped for use in plan.uses):
         note(f"{mebibytes(on_disk)} MiB of experts do not fit in memory, and are read from disk as they are used")
     if wants_mapping and not plan.can_map and plan.repacked_bytes >= SMALLEST_MAPPED:

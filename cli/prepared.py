@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import typer
 
@@ -23,6 +23,7 @@ from runtime.execution.planner import PlanRequest
 from runtime.generation.events import Event, Opened
 from runtime.preparing.prepare import PreparedModel, find_machine
 from runtime.runs.job import Job, Setup
+from runtime.runs.provenance import Provenance
 from runtime.runs.runner import Runner
 
 if TYPE_CHECKING:
@@ -50,11 +51,12 @@ class Prepared(PreparedModel):
         self.flags = flags
         # Each identity is taken now, and travels with the plan. A worker checks it whenever it loads that file.
         self.identity = self.target.file.identity
+        self.revision = self.target.file.revision
         self.drafter_identity = self.drafts.model.file.identity if self.drafts.model else None
         _ = self.tokenizer  # a tokenizer that cannot be used is refused before any work
         self.ranks = ranks
         if ranks:
-            ranks.handshake(self.options, self.identity)
+            ranks.handshake(self.options, self.target.file)
         self.runner = Runner(recovers and not ranks, self._announce, patience)
         self._checks_cards = checks_cards  # `doctor` examines a card even if it has failed its check
         self._seed = -1
@@ -68,6 +70,11 @@ class Prepared(PreparedModel):
     @property
     def context(self) -> int:
         return self.setup.plan.target.settings.context
+
+    def provenance(self) -> dict[str, Any]:
+        """The JSON field of that name, for the plan that was settled."""
+        placed = self.setup.plan.target
+        return Provenance.of(placed).report() | {"placement_flags": plan_report.placement_flags(placed, self.offered)}
 
     def use_flags(self, flags: EngineFlags) -> None:
         """For the plans that follow. The files stay the same."""

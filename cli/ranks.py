@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import typer
 from cli import process
 from cli.flag_fields import flag
 from cli.load_flags import COMMAND_LINE, EngineFlags, load_options
-from cli.messages import note
+from cli.messages import FAILED, note, say
 from gguf_loader.errors import BadInput
 from runtime.diagnosis.card_check import check_here, failing_cards
 from runtime.diagnosis.cases import cases_for
@@ -25,6 +26,8 @@ from runtime.runs.arithmetic import release
 
 if TYPE_CHECKING:
     from runtime.ranks.leader import Leader
+
+_SAVING_SECONDS = 10  # for rank 0 to save its run, after the group has failed
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,18 @@ def _check_cards(machine: Machine, model: Model, options: LoadOptions) -> Machin
     cases = cases_for(model, cache_types_of(model, options.placing, silent))
     failed = failing_cards(machine.gpus, cases, options.backend, COMMAND_LINE, check_here)
     return replace(machine, gpus=tuple(card for card in machine.gpus if card not in failed))
+
+
+def _exit_if_stuck(failure: Exception, timeout: int) -> None:
+    """A rank whose own load or step hangs never sees that the group has failed."""
+
+    def exit_now() -> None:
+        say(f"error: {failure}")
+        os._exit(FAILED)
+
+    timer = threading.Timer(_SAVING_SECONDS + 4 * timeout, exit_now)  # closing the ring can take four timeouts
+    timer.daemon = True
+    timer.start()
 
 
 @contextmanager
@@ -63,7 +78,9 @@ def joined(flags: RankFlags, engine: EngineFlags) -> Iterator["Leader | None"]:
     with closing(Ring(flags.rank_timeout)) as ring:
         # When one rank fails, torchrun ends the others on its host. They must first save the run and name the cause.
         ring.failure.add_done_callback(lambda _: process.ignore_termination())
+        ring.failure.add_done_callback(lambda failure: _exit_if_stuck(failure.result(), flags.rank_timeout))
         if ring.rank == 0:
+            say("warning: the ranks have no password or encryption, so keep their ports on a private network")
             try:
                 yield Leader(ring, release())
             except (BadInput, RunFailure, OSError) as error:

@@ -8,6 +8,7 @@ from typing import Any
 
 from cli.flags import OutputFlags
 from cli.messages import note, write
+from cli.prepared import Prepared
 from cli.reply_progress import ReplyProgress
 from cli.screen import Screen, shares_a_stream
 from runtime.chat.openai_format import logprobs_entry
@@ -46,7 +47,7 @@ class Reply:
         self,
         request: Request,
         parsing: ParseSettings,
-        piece: Callable[[int], bytes],
+        prepared: Prepared,
         output: OutputFlags | None,
         settings: dict[str, Any] | None = None,
         screen: Callable[[Callable[[], None]], Screen] = Screen,
@@ -56,7 +57,9 @@ class Reply:
         self._settings = settings
         self._progress = ReplyProgress()
         self._screen = screen(self._progress.close) if output and not (output.json or output.jsonl) else None
-        self._piece = piece
+        self._piece = prepared.tokenizer.piece
+        self._provenance = prepared.provenance
+        self.schema_fault: str | None = None  # why the answer is not valid, if it has a schema
         self.tokens: list[Token] = []
         self.fields: dict[str, Any] = {}
         self.prompt = PromptProgress(0, 0)
@@ -93,9 +96,16 @@ class Reply:
         self._close(stop_reason=finished.reason, stats=stats)
         if finished.reason == "stop" and self._transcript.is_thinking:
             note("a stop string appeared inside the thought, before the answer")
-        schema = self._request.schema
-        if finished.reason == "eos" and schema is not None and (fault := self._transcript.schema_fault(schema)):
-            note(fault)
+        if self.schema_fault and finished.reason != "interrupt" and (self._output or finished.reason == "eos"):
+            note(self.schema_fault)
+
+    def _check_answer(self, schema: dict[str, Any], reason: object) -> None:
+        """A reply that was cut off can hold a valid start of its answer, such as the first digits of a number."""
+        if reason == "eos":
+            self.schema_fault = self._transcript.schema_fault(schema)
+        else:
+            self.schema_fault = "the reply was cut off, so its answer may not be the JSON that the schema asks for"
+        self.fields["valid"] = self.schema_fault is None
 
     def _stream(self, events: Iterable[Event]) -> Finished:
         is_json_hidden = bool(self._output and (self._output.json or not shares_a_stream()))
@@ -118,6 +128,12 @@ class Reply:
         request, ids = self._request, [token.id for token in self.tokens]
         self.fields = self._transcript.fields()
         self.fields |= {"tokens": ids, "prompt_tokens": request.prompt, "seed": request.sampling.seed} | ending
+        if request.template_date:
+            self.fields["template_date"] = request.template_date
+        if request.schema is not None:
+            self._check_answer(request.schema, ending["stop_reason"])
+        if not self._screen:
+            self.fields["provenance"] = self._provenance()
         if request.logprobs is not None:
             self.fields["logprobs"] = [logprobs_entry(token.id, token.logprobs, self._piece) for token in self.tokens]
         if self._settings:
@@ -139,5 +155,8 @@ class Reply:
         ]
 
     def summary(self, finished: Finished) -> str:
-        ending = ENDINGS[finished.reason]
-        return " | ".join([*self.figures(finished.stats), f"seed {self._request.sampling.seed}", ending])
+        request = self._request
+        date = [f"date {request.template_date}"] if request.template_date else []
+        return " | ".join(
+            [*self.figures(finished.stats), f"seed {request.sampling.seed}", *date, ENDINGS[finished.reason]]
+        )

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 import secrets
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from cli.flags import PromptFlags, SamplingFlags, StopFlags, flag_of
@@ -20,7 +22,7 @@ from runtime.chat.chat_input import ChatInput
 from runtime.chat.prompter import Prompter
 from runtime.chat.strict_json import parse_json
 from runtime.chat.transcript import ParseSettings
-from runtime.options import SEEDS, GenerateOptions, dry_breakers_of, limit_of
+from runtime.options import SEEDS, GenerateOptions, date_of, dry_breakers_of, limit_of
 from runtime.request import Request
 from runtime.request_builder import RequestBuilder
 from runtime.sampling import SAMPLING_SETTINGS, Sampling
@@ -85,6 +87,18 @@ def _enable_thinking(flags: PromptFlags) -> bool | None:
     if reasoning not in (*ON, *OFF, *AUTO):
         raise BadInput(f"-rea must be on, off or auto, but it is {flags.reasoning!r}.")
     return None if reasoning in AUTO else reasoning in ON
+
+
+def given_date(flags: PromptFlags) -> datetime | None:
+    """The date that --template-date or SOURCE_DATE_EPOCH fixes."""
+    if flags.date:
+        return date_of(flags.date, "--template-date")
+    if not (seconds := os.environ.get("SOURCE_DATE_EPOCH")):
+        return None
+    try:
+        return datetime.fromtimestamp(int(seconds), UTC).replace(tzinfo=None)
+    except (ValueError, OverflowError, OSError):
+        raise BadInput(f"SOURCE_DATE_EPOCH must be a number of seconds since 1970, not {seconds!r:.40}.") from None
 
 
 class PromptFiles(NamedTuple):
@@ -157,6 +171,7 @@ class FlagRequests:
             schema=self._schema,
             grammar=self._grammar,
             logprobs=self._logprobs,
+            date=given_date(flags),
             keeps_thoughts=flags.keeps_thoughts,
             raw=flags.raw,
             template_variables=_template_variables(flags) if self.template else {},

@@ -9,7 +9,7 @@ import typer
 
 from cli.config import ConfigFlags
 from cli.flag_fields import flag
-from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, OutputFlags
+from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, OutputFlags, StrictFlags
 from cli.keeping_flags import RUN_SNAPSHOTS, RecoveryFlags
 from cli.load_flags import EngineFlags
 from cli.messages import note, say
@@ -49,16 +49,16 @@ def resume(
     rank_flags: RankFlags,
     recovery: RecoveryFlags,
     output: OutputFlags,
+    strictness: StrictFlags,
     config: ConfigFlags,
     typed: Typed,
 ) -> None:
     """Go on with a saved run, and print its whole reply. A flag that is not given stays as it was recorded."""
     given = EngineFlags(source, draft, memory, devices)
-    with joined(rank_flags, given) as ranks, closing(RunFile.open(own.path)) as record:
+    with joined(rank_flags, given) as ranks, closing(_opened(own)) as record:
         header, request = record.header, record.header.request
         flags = merged_flags(header, given, typed)
         request = replace(request, max_tokens=_limit(own.predict if "predict" in typed else None, record))
-        is_preview = "predict" in typed and 0 <= own.predict <= len(record.tokens)
         done, parsing = tuple(record.tokens[: request.max_tokens]), ParseSettings.restored(header.reading)
         with Prepared(flags, recovery.recovers, ranks=ranks) as prepared:
             check_model(record, prepared)
@@ -68,17 +68,29 @@ def resume(
             )
             prepared.settle(plan_request, request.sampling.seed)
             now = make_header(prepared, request, parsing, header.batch)
-            reply = Reply(
-                request, parsing, prepared.tokenizer.piece, output, typed.settings.origins(omit_command_line=True)
-            )
+            reply = Reply(request, parsing, prepared, output, typed.settings.origins(omit_command_line=True))
             job = Job(request, prepared.drafts.drafting, done)
-            if is_preview:
+            if _is_preview(own, record):
                 whole = counted(len(record.tokens), "token")
                 note(f"-n shows {len(done):,} of the {whole} in {own.path}, which stays as it is")
                 say(reply.summary(reply.take(map(record.with_logprobs, prepared.events(job)))))
                 return
             record.go_on(compared(now, header))
-            see_through(prepared, job, reply, record)
+            see_through(prepared, job, reply, strictness, record)
+
+
+def _is_preview(own: ResumeFlags, record: RunFile) -> bool:
+    return 0 <= own.predict <= len(record.tokens)
+
+
+def _opened(own: ResumeFlags) -> RunFile:
+    """A preview writes nothing, so it also works on a read-only disk."""
+    if own.predict >= 0:
+        record = RunFile.open(own.path, is_read_only=True)
+        if _is_preview(own, record):
+            return record
+        record.close()
+    return RunFile.open(own.path)
 
 
 def _limit(typed: int | None, record: RunFile) -> int | None:

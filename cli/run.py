@@ -17,10 +17,11 @@ from cli.flags import (
     PromptFlags,
     SamplingFlags,
     StopFlags,
+    StrictFlags,
 )
 from cli.keeping_flags import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
 from cli.load_flags import EngineFlags, draft_options
-from cli.messages import INTERRUPTED, note, say
+from cli.messages import FAILED, INTERRUPTED, note, say
 from cli.parsing import Typed, with_flag_groups
 from cli.prepared import Prepared, obey_list_devices
 from cli.prompt import read_question, user_message
@@ -49,6 +50,7 @@ def run(
     cache: CacheFlags,
     recovery: RecoveryFlags,
     output: OutputFlags,
+    strictness: StrictFlags,
     logprobs: LogprobFlags,
     config: ConfigFlags,
     typed: Typed,
@@ -65,32 +67,36 @@ def run(
         prepared = held.enter_context(Prepared(flags, recovery.recovers, ranks=ranks))
         requests = FlagRequests(prepared, prompt, logprobs.shown_in(output), question)
         request, parsing = requests.ask(question, stop, with_seed(sampling, question))
+        if strictness.strict and request.schema is None:
+            note("--strict has no effect without a JSON schema")
         sandbox.close()  # a run can take hours, and has only this one prompt
         snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache else 0
         prepared.settle(prepared.plan_request(len(request.prompt) + 1, snapshots), request.sampling.seed)
         job = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache)
-        reply = Reply(
-            request, parsing, prepared.tokenizer.piece, output, typed.settings.origins(omit_command_line=True)
-        )
+        reply = Reply(request, parsing, prepared, output, typed.settings.origins(omit_command_line=True))
         if saving.save:
             with closing(RunFile.create(saving.save, make_header(prepared, request, parsing))) as record:
-                see_through(prepared, job, reply, record)
+                see_through(prepared, job, reply, strictness, record)
             return
         try:
-            see_through(prepared, job, reply)
+            see_through(prepared, job, reply, strictness)
         except RunFailure:
             if reply.tokens:
                 rescue(prepared, make_header(prepared, request, parsing), reply.tokens)
             raise
 
 
-def see_through(prepared: Prepared, job: Job, reply: Reply, record: RunFile | None = None) -> None:
+def see_through(
+    prepared: Prepared, job: Job, reply: Reply, strictness: StrictFlags, record: RunFile | None = None
+) -> None:
     if (room := prepared.context - len(job.request.prompt)) < (job.request.max_tokens or 0):
         note(f"the context has room for {room} tokens, fewer than -n; raise -c to get them all")
     events = prepared.events(replace(job, state=record.state_path if record else None))
     try:
         with prepared.interruptible():
             finished = reply.take(map(record.record, events) if record else events)
+        if record:
+            record.sync()
     except (RunFailure, OSError, KeyboardInterrupt) as error:
         if record and not isinstance(error, BrokenPipeError):
             note(f"the run is saved; go on with: {resume_hint(prepared, record.path)}")
@@ -104,3 +110,5 @@ def see_through(prepared: Prepared, job: Job, reply: Reply, record: RunFile | No
     say(reply.summary(finished))
     if finished.reason == "interrupt":
         raise typer.Exit(INTERRUPTED)
+    if strictness.strict and reply.schema_fault:
+        raise typer.Exit(FAILED)

@@ -15,13 +15,15 @@ from cli.cache_flags import cache_choice
 from cli.flag_fields import changed_flags, spellings
 from cli.flags import ModelFlags
 from cli.load_flags import EngineFlags, adapters, rope_options
-from cli.messages import note
+from cli.messages import note, note_once
 from cli.prepared import Prepared
 from gguf_loader.errors import BadInput
+from gguf_loader.identity import MODEL_CHANGED
 from runtime.chat.transcript import ParseSettings
 from runtime.generation.events import Token
 from runtime.request import Request
-from runtime.runs.arithmetic import arithmetic_version, device_kinds, triton_version
+from runtime.runs.arithmetic import release_number
+from runtime.runs.provenance import Provenance
 from runtime.runs.run_file import Header, RecordedPlacement, RunFile, resume_command
 
 _PATHS, _NOT_RECORDED = ("-m", "-md"), ("-hf", "-hff", "-hft", "-hfd", "--disable-graphs", "--no-mmap", "--mmap-limit")
@@ -77,6 +79,8 @@ def merged_flags(header: Header, given: EngineFlags, typed: frozenset[str]) -> E
 
 def check_model(record: RunFile, prepared: Prepared) -> None:
     request, path = record.header.request, prepared.target.file.path
+    if record.damage:
+        note(record.damage)
     if prepared.identity != record.header.model:
         recorded = record.header.flags.get("--lora-scaled")
         if recorded or adapters(prepared.flags.source):
@@ -96,10 +100,19 @@ def make_header(
     placed = prepared.setup.plan.target
     units = {stage.device: len(stage.units) for stage in placed.stages}
     cards = [units.get(device, 0) for device in prepared.offered] if _are_cards(prepared) else []
-    placement = RecordedPlacement(device_kinds(placed), placed.offloaded, cards, sorted(placed.hosted))
-    flags = recorded_flags(prepared, prepared.flags)
-    arithmetic, triton = arithmetic_version(placed), triton_version(placed)
-    return Header(prepared.identity, arithmetic, placement, flags, request, parsing.stored(), batch, triton)
+    provenance = Provenance.of(placed)
+    return Header(
+        model=provenance.model,
+        arithmetic=provenance.arithmetic,
+        placement=RecordedPlacement(provenance.devices, placed.offloaded, cards, sorted(placed.hosted)),
+        flags=recorded_flags(prepared, prepared.flags),
+        request=request,
+        reading=parsing.stored(),
+        batch=batch,
+        triton=provenance.triton,
+        revision=prepared.revision,
+        release=release_number(),
+    )
 
 
 def _are_cards(prepared: Prepared) -> bool:
@@ -109,16 +122,16 @@ def _are_cards(prepared: Prepared) -> bool:
 
 def compared(now: Header, recorded: Header) -> Header:
     """Return the first, with a note if its logits may not be the same bits."""
-    if now.placement.kinds != recorded.placement.kinds:
-        cause = "kind of device"
-    elif now.arithmetic != recorded.arithmetic:
-        cause = "release"
-    elif now.triton != recorded.triton:
-        cause = f"version of Triton ({recorded.triton}, and now {now.triton})"
-    else:
-        return now
-    note(f"the run was made with another {cause}: its text so far is kept, but the rest may differ")
+    if cause := _provenance(now).difference(_provenance(recorded)):
+        note_once(f"the run was made with another {cause}: its text so far is kept, but the rest may differ")
+    if recorded.revision not in (None, now.revision):
+        note_once(f"since the run was saved, the model's file {MODEL_CHANGED}")
     return now
+
+
+def _provenance(header: Header) -> Provenance:
+    """A run cannot go on with other cache types at all, so its flags are compared for those."""
+    return Provenance(header.model, [], header.placement.kinds, header.arithmetic, header.triton)
 
 
 def resume_hint(prepared: Prepared, path: Path, more_flags: str = "") -> str:

@@ -3,6 +3,8 @@
 import textwrap
 from typing import Any
 
+from tqdm import tqdm
+
 _CAPTION_WIDTH = 100
 
 
@@ -29,3 +31,8 @@ def captioned_table(caption: str, rows: list[dict[str, Any]]) -> str:
     if not rows:
         return ""
     return f"{paragraph(caption)}\n{textwrap.indent(table(rows), '  ')}"
+
+
+def size_text(nbytes: int) -> str:
+    """In decimal units, as on the hub and in a download's progress bar."""
+    return tqdm.format_sizeof(nbytes, "B") if nbytes >= 1000 else f"{nbytes}B"

@@ -1,5 +1,6 @@
 """Byte-level BPE, built with `tokenizers` from a file's metadata."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -114,6 +115,13 @@ def ids_and_merges(file: ModelFile, vocabulary: Vocabulary) -> tuple[dict[str, i
     return ids, [pair for pair in pairs if pair[0] + pair[1] in ids and pair[0] in ids and pair[1] in ids]
 
 
+def encoded(tokenizer: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
+    """Unlike `encode`, this call lets other threads run meanwhile, and keeps no offsets."""
+    # The library's own threads would compete with the kernels', and make it print a warning at each later fork.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts)]
+
+
 class ByteBpe:
     def __init__(self, file: ModelFile, vocabulary: Vocabulary) -> None:
         self._file, self._vocabulary, self._rule = file, vocabulary, split_rule(file)
@@ -131,7 +139,7 @@ class ByteBpe:
         return tokenizer
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text).ids
+        return encoded(self._tokenizer, [text])[0]
 
     def piece(self, token: int) -> bytes:
         return b"".join(_BYTE_OF.get(char) or char.encode() for char in self._texts[token])

@@ -7,7 +7,7 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import models
 
-from gguf_loader.byte_bpe import ids_and_merges
+from gguf_loader.byte_bpe import encoded, ids_and_merges
 from gguf_loader.model_file import ModelFile
 from gguf_loader.vocabulary import Vocabulary
 
@@ -28,13 +28,13 @@ class GemmaBpe:
         return tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
 
     def encode(self, text: str) -> list[int]:
-        ids = []
-        for word in _WORDS.findall(text.replace(" ", "\u2581")):
+        ids, words = [], _WORDS.findall(text.replace(" ", "\u2581"))
+        for word, merged in zip(words, encoded(self._tokenizer, words), strict=True):
             # A run of newlines that is in the vocabulary skips the merges.
             if word[0] == "\n" and (token := self._tokenizer.token_to_id(word)) is not None:
                 ids.append(token)
             else:
-                ids += self._tokenizer.encode(word).ids
+                ids += merged
         return ids
 
     def piece(self, token: int) -> bytes:

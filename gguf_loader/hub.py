@@ -18,7 +18,9 @@ from gguf_loader.checkpoints import (
     check_convertible,
     convert_once,
     is_checkpoint,
+    is_usable,
 )
+from gguf_loader.checksums import remove_with_checksum
 from gguf_loader.download import download, is_busy, with_retries
 from gguf_loader.errors import BadInput
 from gguf_loader.hub_names import (
@@ -42,12 +44,13 @@ _FAILURES = errors.HTTPError, errors.HFValidationError, errors.EntryNotFoundErro
 
 
 class _Repository:
-    def __init__(self, spec: str, token: str | None, offline: bool) -> None:
+    def __init__(self, spec: str, token: str | None, offline: bool, updates: bool = False) -> None:
         match = REPOSITORY_SPEC.fullmatch(spec)
         if not match:
             raise BadInput(f"{spec!r} is not a repository name. Write user/model or user/model:Q8_0.")
         self.name, self.quant = match[1], normalized(match[2] or "")
         self._spec, self._token, self._offline = spec, token, offline
+        self.updates = updates
         self._listing = private_folder("listings") / f"{self.name}.txt"
 
     @cached_property
@@ -90,34 +93,41 @@ def fetch_model(
     token: str | None = None,
     offline: bool = False,
     note: Callable[[str], None] = lambda _: None,
+    updates: bool = False,
 ) -> Path:
-    """Return the first file of the model. One that is whole in the cache is used without asking the hub."""
-    source = _Repository(spec, token, offline)
+    """Return the first file of the model. One that is whole in the cache is used without asking the hub.
+
+    With `updates`, the hub is asked all the same, and a newer revision is fetched.
+    """
+    source = _Repository(spec, token, offline, updates)
     if exact_file:
         return _fetch_exact(source, exact_file)
     repo, quant = source.name, source.quant
     type_name = quant or CONVERTED_TYPES[0]
     converted = private_folder("models") / f"{repo}-{type_name}.gguf"
-    if converted.exists():
+    is_converted = is_usable(converted)
+    if is_converted and not updates:
         return converted
     cached = _cached_models(repo)
     name = with_tag(main_models(cached), quant or DEFAULT_QUANTS[0])
     name = name or choose_model(main_models(source.known_files()), quant)
-    if name and name in cached:
+    if name and name in cached and not updates:
         return cached[name]
     try:
         files = source.files()
-        if not (models := main_models(files)):
+        if is_converted or not (models := main_models(files)):
             return _convert(source, files, converted, type_name, note)
         if not (name := choose_model(models, quant)):
             raise BadInput(f"{repo} has no {quant} file. It has: {', '.join(sorted(set(map(tag_of, models))))}.")
         return source.download(shard_names(name))[0]
     except _FAILURES as error:
-        if not (name := choose_model(main_models(cached), quant)):
+        name = choose_model(main_models(cached), quant)
+        if not name and not converted.exists():
             raise source.failure(error) from error
+        path = converted if converted.exists() or not name else cached[name]
         cause = "--offline is set" if offline else f"the download failed: {_cause(error):.200}"
-        note(f"{spec} uses the cached {name}, because {cause}")
-        return cached[name]
+        note(f"{spec} uses the cached {name or path.name}, because {cause}")
+        return path
 
 
 def fetch_sidecar(spec: str, kind: str, token: str | None = None, offline: bool = False) -> Path | None:
@@ -126,9 +136,9 @@ def fetch_sidecar(spec: str, kind: str, token: str | None = None, offline: bool 
     return _fetch_sidecar(source, [kind], source.files, f"the {kind} sidecar of ")
 
 
-def find_sidecar(spec: str, token: str | None, offline: bool, may_list: bool) -> Path | None:
+def find_sidecar(spec: str, token: str | None, offline: bool, may_list: bool, updates: bool = False) -> Path | None:
     """A sidecar of any kind. The hub is asked for the repository's files only if `may_list` and they are not known."""
-    source = _Repository(spec, token, offline)
+    source = _Repository(spec, token, offline, updates)
 
     def files() -> list[str]:
         if offline:
@@ -151,8 +161,9 @@ def has_main_model(spec: str) -> bool:
 
 def _fetch_exact(source: _Repository, name: str) -> Path:
     shards = shard_names(name)
-    if path := _cached_models(source.name).get(shards[0]):
-        return path
+    cached = _cached_models(source.name).get(shards[0])
+    if cached and not source.updates:
+        return cached
     try:
         path = source.download(shards)[0]
     except _FAILURES as error:
@@ -164,10 +175,11 @@ def _fetch_exact(source: _Repository, name: str) -> Path:
 
 def _fetch_sidecar(source: _Repository, kinds: Sequence[str], files: Callable[[], list[str]], what: str) -> Path | None:
     cached = _cached_models(source.name)
-    if name := choose_sidecar(cached, kinds, source.quant):
+    name = choose_sidecar(cached, kinds, source.quant)
+    if name and not source.updates:
         return cached[name]
     try:
-        name = choose_sidecar(files(), kinds, source.quant)
+        name = name or choose_sidecar(files(), kinds, source.quant)
         return source.download(shard_names(name))[0] if name else None
     except _FAILURES as error:
         raise source.failure(error, what) from error
@@ -192,7 +204,12 @@ def _convert(source: _Repository, files: list[str], target: Path, type_name: str
         raise BadInput(f"{source.name} holds neither a GGUF model nor a safetensors checkpoint.")
     if type_name not in CONVERTED_TYPES:
         raise BadInput(f"{source.name} has no GGUF files, and it can be converted to: {', '.join(CONVERTED_TYPES)}.")
-    folder = source.download(filter(SMALL_FILES.fullmatch, files))[0].parent
+    small = source.download(filter(SMALL_FILES.fullmatch, files))
+    folder = small[0].parent
     check_convertible(folder)
-    source.download(weight_files(folder, files))
+    weights = source.download(weight_files(folder, files))
+    # A file that a new revision leaves as it was keeps its time.
+    if target.exists() and all(path.stat().st_mtime <= target.stat().st_mtime for path in (*small, *weights)):
+        return target
+    remove_with_checksum(target)
     return convert_once(folder, target, type_name, note)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from gguf_loader.blocks import OTHER_QUANTIZATION
 from gguf_loader.errors import BadInput
 from gguf_loader.header import read_header
-from gguf_loader.identity import read_identity
+from gguf_loader.identity import read_identity, read_revision
 from gguf_loader.scales import attach_scales, refuse_unused_scale
 from gguf_loader.tensors import StoredTensor
 
@@ -67,6 +67,11 @@ class ModelFile:
         """It is read once. So it names the weights that the file held then, whatever replaces the file later."""
         return read_identity(self)
 
+    @cached_property
+    def revision(self) -> str:
+        """It is read once, as `identity` is."""
+        return read_revision(self)
+
     def change_since_opened(self) -> str | None:
         """A message, if the file no longer holds the weights that `identity` names."""
         try:
@@ -85,6 +90,10 @@ class ModelFile:
                     f"{self.path}: {name:.80} is NVFP4 with a separate scale tensor, "
                     f"a newer type that is not supported yet. {OTHER_QUANTIZATION}"
                 )
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @property
     def architecture(self) -> str:

@@ -1,4 +1,4 @@
-"""The progress of slow steps, such as loading weights. It is reported as events, and the command line draws them."""
+"""The progress of slow steps, such as loading weights. The command line draws it, and prints notices."""
 
 import threading
 import time
@@ -17,18 +17,28 @@ class Progress(NamedTuple):
     is_over: bool = False
 
 
-_listener: Callable[[Progress], None] | None = None
+class Notice(NamedTuple):
+    """What a slow step has to tell the user."""
+
+    text: str
 
 
-def listen(listener: Callable[[Progress], None]) -> None:
+_listener: Callable[[Progress | Notice], None] | None = None
+
+
+def listen(listener: Callable[[Progress | Notice], None]) -> None:
     """The process has one listener."""
     global _listener
     _listener = listener
 
 
-def publish(event: Progress) -> None:
+def publish(event: Progress | Notice) -> None:
     if _listener:
         _listener(event)
+
+
+def announce(text: str) -> None:
+    publish(Notice(text))
 
 
 class Counter:

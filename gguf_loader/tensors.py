@@ -1,8 +1,8 @@
 """Tensors on disk, and views that rearrange, widen or scale their rows as they are read."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -162,3 +162,16 @@ class PickedRows(TensorView):
         rows: NDArray[Any] = np.asarray(read(low, high + 1 - low))[wanted - low]
         rows[within >= self.run] = 0
         return rows
+
+
+def source_files(value: object) -> Iterator[Path]:
+    """The files that a tensor, or a view of tensors, is read from."""
+    if isinstance(value, StoredTensor):
+        yield value.path
+        if type(value) is not StoredTensor:
+            for each in fields(value):
+                yield from source_files(getattr(value, each.name))
+    elif isinstance(value, tuple):
+        for item in value:
+            if not isinstance(item, int):
+                yield from source_files(item)

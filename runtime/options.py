@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal
+
+from gguf_loader.errors import BadInput
 
 SEEDS = 2**32 - 1  # a seed is below this. As in llama.cpp, this value and -1 ask for a random one.
 MAX_LOGPROBS = 100
@@ -29,6 +32,7 @@ class GenerateOptions:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each generated one
     raw: bool = False  # whether the prompt is continued as it is, with no chat template
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    date: datetime | None = None  # that a chat template prints. None is the present time.
     keeps_thoughts: bool = True  # whether the template is asked to keep the thoughts of earlier turns
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
@@ -48,3 +52,10 @@ def dry_breakers_of(texts: Iterable[str]) -> tuple[str, ...]:
 def limit_of(number: int) -> int | None:
     """llama.cpp writes "no limit" as a negative number."""
     return number if number >= 0 else None
+
+
+def date_of(text: str, origin: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise BadInput(f"{origin} must be a date such as 2026-12-31 or 2026-12-31T14:30, not {text!r:.40}.") from None

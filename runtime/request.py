@@ -34,6 +34,7 @@ class Request:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each generated one
     grammar: str | None = None  # that the whole reply keeps to, in llguidance's Lark
     scores_prompt: bool = False  # whether the prompt's tokens get log probabilities too
+    template_date: str | None = None  # that the chat template printed in the prompt, in ISO 8601
 
     def check(self, context: int, done: int = 0) -> None:
         """`done` tokens of the reply exist already."""

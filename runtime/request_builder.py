@@ -39,7 +39,7 @@ class RequestBuilder:
             chat = replace(chat, tools=None)
         if not self.prompter or options.raw:
             return self.build_raw(self._encode_raw(chat, options), options, spell)
-        rendered, traits, thinking, is_thinking_off = self.chat_prompt(chat, options, spell)
+        rendered, traits, thinking, is_thinking_off, date = self.chat_prompt(chat, options, spell)
         tools = chat.tools
         if tools and options.tool_choice is None and (options.schema is not None or options.grammar is not None):
             self.note("the answer keeps to its schema or grammar, so no tool can be called")
@@ -54,7 +54,8 @@ class RequestBuilder:
         if options.reasoning_budget is not None and not options.budget_message.endswith(traits.before_thought_closing):
             # SmolLM3 starts a new turn, and thinks on, if the tag comes in the middle of a line.
             options = replace(options, budget_message=options.budget_message + traits.before_thought_closing)
-        return self._request(rendered.ids(self.context), grammar, parsing, options, spell), parsing
+        request = self._request(rendered.ids(self.context), grammar, parsing, options, spell)
+        return replace(request, template_date=date), parsing
 
     def build_raw(self, ids: list[int], options: GenerateOptions, spell: Spell) -> tuple[Request, ParseSettings]:
         """For a prompt that is continued as it is."""

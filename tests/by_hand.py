@@ -31,7 +31,7 @@ class Guesser:
 
     def __init__(self, model, sampling=GREEDY, sequence=None, longest=15):
         self.model = model
-        self.request = DraftingRequest([], sequence, sampling, DraftSettings(model=longest))
+        self.request = DraftingRequest([], sequence or Sequence(0), sampling, DraftSettings(model=longest))
 
     def picks(self, tokens, limit, min_probability=0):
         self.request.tokens = tokens

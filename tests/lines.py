@@ -36,7 +36,9 @@ def result(longdraft):
 
 
 def records(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    """Without the checksums that a run file's lines have."""
+    lines = map(json.loads, path.read_text().splitlines())
+    return [{name: value for name, value in line.items() if name != "check"} for line in lines]
 
 
 def batch_file(path, *items):

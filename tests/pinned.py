@@ -10,6 +10,7 @@ import hashlib
 import tempfile
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -22,6 +23,7 @@ from runtime.execution.stage import Stage
 from runtime.models import synthetic_families
 from runtime.models.model import Model
 from runtime.request import Request
+from runtime.runs import loaded_models
 from runtime.runs.arithmetic import ARITHMETIC
 from runtime.runs.job import Job, PromptCache, Setup
 from runtime.runs.loaded_models import LoadedModels
@@ -70,7 +72,8 @@ def run_hybrid(folder, prompt, cache):
     model = Model.read(tiny.model(folder, "qwen35", _SMALL_BLOCKS))
     stages = (Stage(Device("CPU", "cpu", 0), model.all_units),)
     loaded = LoadedModels()
-    list(loaded.load(Setup(Plan(ModelPlan(model, EngineSettings(256, snapshots=1), stages)), 1)))
+    with mock.patch.object(loaded_models, "read_revision", lambda _: "the same in every folder"):
+        list(loaded.load(Setup(Plan(ModelPlan(model, EngineSettings(256, snapshots=1), stages)), 1)))
     events = list(loaded.generate(Job(Request(prompt, PENALIZED, 8), DraftSettings(), prompt_cache=cache)))
     return events, torch.tensor(loaded.engine.sampler.logits[0].numpy())
 

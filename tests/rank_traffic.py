@@ -75,7 +75,7 @@ def main(folder, seed, *cases):
         for case in cases:
             (own_folder := Path(folder, case)).mkdir()
             models, rng = Models(own_folder, case, "cpu", threads=1), np.random.default_rng(int(seed))
-            leader.handshake(LoadOptions(ModelSource(models.file.path), backend="cpu"), models.file.identity)
+            leader.handshake(LoadOptions(ModelSource(models.file.path), backend="cpu"), models.file)
             clients = random_clients(models.alone, rng, 24)
             engine, draft_model = on_ring(leader, models, slots=6, spare_pages=2, snapshots=3, chunk=64)
             traffic = Traffic(engine, draft_model, rng, OverlappingScheduler)

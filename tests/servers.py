@@ -44,11 +44,11 @@ def hybrid(folder):
     return tiny.write_gguf(folder / "hybrid.gguf", metadata | {"tokenizer.chat_template": TEMPLATE}, tensors)
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 

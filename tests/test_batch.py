@@ -1,6 +1,7 @@
 """`longdraft batch`. Killing it is tested with `resume`."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -158,3 +159,19 @@ def test_a_stop_between_a_result_and_the_removal_of_its_files_leaves_nothing(bat
     assert len(first) == 1 and list(tmp_path.glob("out.runs/*.run"))
     assert batch("--spec-type", "none")[0] == 0
     assert records(tmp_path / "out") == first and not (tmp_path / "out.runs").exists()
+
+
+def test_a_batch_syncs_by_the_clock_and_keeps_a_run_file_until_its_result_is_on_the_disk(
+    longdraft, small_path, tmp_path, monkeypatch
+):
+    items = batch_file(tmp_path / "in", *({"id": n, "prompt": "x"} for n in range(40)))
+    synced, fsync = [], os.fsync
+
+    def watched(descriptor):
+        synced.append((len(records(tmp_path / "out")), len(list(tmp_path.glob("out.runs/*.run")))))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", watched)
+    monkeypatch.setattr("time.monotonic", lambda: 0.0)
+    assert longdraft("batch", items, "-o", tmp_path / "out", "-m", small_path, "--backend", "cpu", "-n", 2)[0] == 0
+    assert synced == [(40, 40)] and not (tmp_path / "out.runs").exists()

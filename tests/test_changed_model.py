@@ -60,7 +60,7 @@ def test_a_prompt_cache_bears_the_identity_of_the_weights_that_were_loaded(resul
     with monkeypatch.context() as patch:
         at_step(patch, 1, lambda: other.replace(model))
         result("-m", model, *cached)
-    assert result("-m", copy, *cached, "--prompt-cache-ro")["stats"]["reused_tokens"] > 300
+    assert "written to, moved or copied" in result("-m", copy, *cached, "--prompt-cache-ro")["stderr"]
     later = result("-m", model, *cached)
     assert "made with another model" in later["stderr"] and later["tokens"] == result("-m", model, *line)["tokens"]
 

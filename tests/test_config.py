@@ -154,7 +154,7 @@ def test_a_flag_of_another_command_gets_the_true_reason(longdraft):
     assert "run does not take this flag; it is for chat" in longdraft("run", "--no-history")[2]
 
 
-@pytest.mark.parametrize("command", [name for name in EXAMPLES if name != "models"])
+@pytest.mark.parametrize("command", [name for name in EXAMPLES if name not in ("models", "chats")])
 def test_help_has_examples_and_then_the_everyday_flags_and_every_flag_once(longdraft, config, command):
     config("not TOML")
     code, out, _ = longdraft(command, "--help")
@@ -177,7 +177,8 @@ def test_a_typed_model_drops_a_presets_drafter_with_a_note(config, run_small):
     assert code == 0 and "presets.fast.model-draft" in err and "add -md" in err
 
 
-def test_the_help_of_models_has_examples(longdraft):
+def test_the_help_of_models_and_chats_has_examples(longdraft):
+    assert "  longdraft chats rm " in longdraft("chats", "--help")[1]
     assert "  longdraft models pull " in longdraft("models", "--help")[1]
 
 
@@ -190,7 +191,7 @@ def test_help_ignores_a_broken_file_whatever_the_order_of_sets(config, hash_seed
 
 @pytest.mark.parametrize(
     ("line", "wanted"),
-    [("cha", "chat"), ("chat --cont", "--continue"), ("-m a.gguf --att", "--attach"), ("run --preset L", "Longer")],
+    [("bat", "batch"), ("chat --cont", "--continue"), ("-m a.gguf --att", "--attach"), ("run --preset L", "Longer")],
 )
 def test_the_shell_completes_commands_flags_and_presets(config, line, wanted):
     config(LAYERS)

@@ -41,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", etag)
         self.send_header("Retry-After", "0")
-        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("X-Repo-Commit", server.commit)
         self.end_headers()
         return body
 
@@ -60,6 +60,7 @@ def server(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.refused, server.requests = {}, set(), []
         server.busy, server.takes_ranges, server.sent = 0, True, []
+        server.commit = "a" * 40
         monkeypatch.setenv("MODEL_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "hub"))

@@ -149,7 +149,7 @@ def test_a_run_that_moves_to_the_portable_kernels_says_that_the_rest_may_differ(
     result(*line, "--save", tmp_path / "run", "--prompt-cache", tmp_path / "cache")
     monkeypatch.setenv("LONGDRAFT_CPU_ISA", "portable")
     assert "another kind of device" in result("resume", tmp_path / "run", "-n", 5)["stderr"]
-    assert "made with another placement" in result(*line, "--prompt-cache", tmp_path / "cache")["stderr"]
+    assert "made with another kind of device" in result(*line, "--prompt-cache", tmp_path / "cache")["stderr"]
 
 
 def test_rerunning_a_finished_batch_does_not_hold_its_results_in_memory(longdraft, small_path, tmp_path):

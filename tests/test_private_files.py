@@ -44,14 +44,14 @@ def test_only_the_owner_can_read_a_state_file(result, small_path, tmp_path):
 
 
 def test_only_the_owner_can_read_the_unfinished_replies_of_a_batch(longdraft, small_path, tmp_path, monkeypatch):
-    modes, path_of = [], Unfinished.path
+    modes, path_of = [], Unfinished._path
 
     def noted(unfinished, *key):
         path = path_of(unfinished, *key)
         modes.append(mode(path.parent))
         return path
 
-    monkeypatch.setattr(Unfinished, "path", noted)
+    monkeypatch.setattr(Unfinished, "_path", noted)
     items = batch_file(tmp_path / "in", {"id": 1, "prompt": "hi"})
     assert longdraft("batch", items, "-m", small_path, "--backend", "cpu", "-n", 3, "-o", tmp_path / "out")[0] == 0
     assert set(modes) == {0o700}

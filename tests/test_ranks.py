@@ -158,6 +158,20 @@ def test_the_failure_of_rank_0_reaches_each_other_rank(hosts, tmp_path):
         assert follower.wait(60) == 1 and re.search(r"rank 0 \(host0\) failed: .*missing.gguf", follower.err)
 
 
+@pytest.mark.parametrize("stuck", [0, 1])
+def test_a_load_that_hangs_ends_every_rank(hosts, model, stuck):
+    planted = "import time; from cli import app, ranks; from runtime.ranks import follower, ring_engine; "
+    planted += "from runtime.execution import engine; ranks._SAVING_SECONDS = 0; "
+    planted += "ring_engine.longest_load_seconds = lambda _: 3; "
+    hang = "engine.load_stages = follower.load_stages = lambda *_: time.sleep(999); "
+    lines = ("run", *model, *asked(5), *RANK, "--rank-timeout", 3), ("run", *RANK, "--rank-timeout", 3)
+    codes = [f"{planted}{hang if rank == stuck else ''}app.main()" for rank in range(2)]
+    jobs = hosts.start_ranks(*((sys.executable, "-c", code, *line) for code, line in zip(codes, lines, strict=True)))
+    for job in jobs:
+        assert job.wait(90) == 1 and "Loading the model did not finish in 3 seconds" in job.err, job.err
+    assert "no password" in jobs[0].err
+
+
 def test_inspect_plans_hosts_that_do_not_exist(result, model):
     plan = result("inspect", *model[:2], "--assume-hosts", "8G+4G,8G+4G", "-c", 1024)["plan"]
     assert {"CUDA0", "CUDA0@1"} <= set(re.findall(r"CUDA0(?:@1)?", json.dumps(plan)))

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import shutil
 import signal
 import sys
 
@@ -117,8 +118,12 @@ def test_a_replica_that_differs_is_refused_or_noted(hosts, longdraft, tmp_path, 
     if fault == "template":
         (other := tmp_path / "other.gguf").write_bytes(batch.model.read_bytes().replace(b"{% for ", b"{%-for ", 1))
         hosts[1].start("mount", "--bind", other, batch.model).output()
-    driver = batch.start(hosts[0], "--ray", hosts.start_ray([int(fault == "device"), 1]))
+    address = hosts.start_ray([int(fault == "device"), 1])
+    driver = batch.start(hosts[0], "--ray", address)
     if fault == "device":
+        assert driver.wait(120) == 2 and "add --allow-mixed-replicas" in driver.err
+        assert len(batch.hosts()) <= 1 and "RAY_AUTH_MODE=token" in driver.err
+        driver = batch.start(hosts[0], "--ray", address, "--allow-mixed-replicas")
         wait_until(lambda: len(batch.hosts()) == 2 or driver.has_ended)
         driver.process.send_signal(signal.SIGINT)
         assert driver.wait(120) == 130 and "the cluster is mixed" in driver.err
@@ -140,6 +145,53 @@ def test_the_items_of_a_frozen_replica_go_to_its_replacement(hosts, longdraft, t
     next(each for each in driver.process.children(recursive=True) if "Replica" in each.name()).suspend()
     assert driver.wait() == 0 and "it was silent for 5 seconds" in driver.err, driver.err
     batch.assert_as_local()
+
+
+def test_a_frozen_load_is_noticed_while_another_replica_keeps_answering(hosts, longdraft, tmp_path):
+    batch = Batch(tmp_path, longdraft, 100_000)
+    frozen = "import time; from cli.prepared import Prepared; Prepared.load = lambda _: time.sleep(999)"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nif 'default_worker' in str(sys.argv):\n    {frozen}")
+    hosts[1].environment["PYTHONPATH"] += f":{tmp_path}"
+    impatient = "from cli.batch.cluster import driver as d; d._WAIT_SECONDS = 999; d._SILENT_SECONDS = 15; "
+    impatient += "d.longest_load_seconds = lambda _: 0; from cli.app import main; main()"
+    line = *batch.line, "-o", batch.out, "--ray", hosts.start_ray([1, 1])
+    driver = hosts[0].start(sys.executable, "-c", impatient, *line)
+    wait_until(lambda: "the replica on host1 is lost: it was silent" in driver.err or driver.has_ended, 60)
+    assert batch.hosts() == {"host0"} and not driver.has_ended
+
+
+def test_replies_under_way_are_saved_and_go_on_with_or_without_ray(hosts, longdraft, tmp_path):
+    batch = Batch(tmp_path, longdraft, 1)
+    batch.line += "-c", 16384, "-n", 10_000, "--spec-type", "none", "-t", 1
+    batch_file(tmp_path / "in.jsonl", {"id": 0, "prompt": "hi", "n": 2})
+    folder = tmp_path / "out.jsonl.runs"
+
+    def saved():
+        return [path.read_bytes().count(b'"tokens"') for path in folder.glob("*.run")]
+
+    driver = batch.start(hosts[0], "--ray", "local", "--replicas", 1)
+    wait_until(lambda: len(saved()) == 2 and min(saved()) > 9 or driver.has_ended)
+    hosts[0].kill()
+    driver.wait()
+    counts = saved()
+    shutil.copytree(folder, tmp_path / "locally.jsonl.runs")
+    batch.start(hosts[1], "--ray", "local", "--replicas", 1).output()
+    for name in ("locally.jsonl", "whole.jsonl"):
+        assert longdraft(*batch.line, "-o", tmp_path / name)[0] == 0
+    on_ray, locally, whole = (records(tmp_path / f"{name}.jsonl")[0]["samples"] for name in ("out", "locally", "whole"))
+    for samples in (on_ray, locally):
+        assert [each["tokens"] for each in samples] == [each["tokens"] for each in whole]
+        assert min(each["stats"]["resumed_tokens"] for each in samples) >= min(counts) - 1 >= 9
+    assert not folder.exists()
+
+
+def test_auto_gives_up_on_a_dead_head(hosts, longdraft, tmp_path):
+    batch = Batch(tmp_path, longdraft, 1)
+    hosts.start_ray([1])
+    hosts[0].kill()
+    impatient = "from cli.batch.cluster import connection as c; c._JOIN_SECONDS = 3; from cli.app import main; main()"
+    driver = hosts[1].start(sys.executable, "-c", impatient, *batch.line, "-o", batch.out, "--ray", "auto")
+    assert driver.wait(60) == 2 and "head did not answer" in driver.err, driver.err
 
 
 _LOSES_CTRL_C = """

@@ -166,33 +166,58 @@ def test_without_recovery_a_fault_ends_only_the_items_that_were_running(longdraf
     assert ["error" in record for record in records(tmp_path / "out")] == [True, True, False, False, False]
 
 
-def test_later_replies_say_that_they_run_with_the_safer_settings(longdraft, plant, small_path, tmp_path):
-    items = batch_file(tmp_path / "in", *({"id": i, "prompt": "ab" * 9} for i in range(4)))
+def test_after_one_more_try_later_replies_say_that_they_keep_the_safer_settings(longdraft, plant, small_path, tmp_path):
+    items = batch_file(tmp_path / "in", *({"id": i, "prompt": "ab" * 9} for i in range(9)))
     line = "batch", items, "-m", small_path, "--backend", "cpu", "-np", 1, "-s", 1, "-n", 20, *NOISY, "-o"
     longdraft(*line, tmp_path / "whole")
     plant(lambda step, engine, _: step > 3 and engine.captures)
     code, _, err = longdraft(*line, tmp_path / "out")
-    first, *_, second = (record["stats"] for record in records(tmp_path / "out"))
-    assert (code, first["recoveries"], second["recoveries"], second["graph_captures"]) == (0, 2, 0, 0)
-    assert first["fallback"] == second["fallback"] == "without graphs"
-    assert err.count("since an earlier failure, the model runs without graphs") == 1
+    first, *_, last = (record["stats"] for record in records(tmp_path / "out"))
+    assert (code, first["recoveries"], last["recoveries"], last["graph_captures"]) == (0, 2, 0, 0)
+    assert first["fallback"] == last["fallback"] == "without graphs"
+    assert "since an earlier failure, the model runs without graphs" in err
+    assert err.count("tries the first settings again") == 1 and err.count("takes over") == 4
     for recovered, whole in zip(records(tmp_path / "out"), records(tmp_path / "whole"), strict=True):
         assert recovered["tokens"] == whole["tokens"] and "fallback" not in whole["stats"]
 
 
+@pytest.mark.parametrize(("last_fault", "tries", "fallback"), [(8, 1, None), (10**9, 3, "without graphs")])
+def test_a_long_reply_gets_its_graphs_back_and_tries_less_often_if_they_keep_failing(
+    result, plant, small_path, last_fault, tries, fallback
+):
+    line = "-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-n", 7000, "-c", 8192, "--spec-type", "none"
+    whole = result(*line, *NOISY)
+    plant(lambda step, engine, _: 7 <= step <= last_fault and engine.captures)
+    recovered = result(*line, *NOISY)
+    assert recovered["tokens"] == whole["tokens"] and recovered["stats"].get("fallback") == fallback
+    assert recovered["stderr"].count("tries the first settings again") == tries
+
+
+_IN_THE_TENTH_STEP = (
+    "step = Engine.step; n = []; Engine.step = lambda *a: (n.append(1), len(n) == 10 and {}, step(*a))[-1]"
+)
+_STOP = "os.kill(os.getpid(), signal.SIGSTOP)"
+_HALF_A_MESSAGE = f"(os.write(int(sys.argv[1]), bytes([0, 0, 9, 9, 9])), {_STOP})"
+
+
 @pytest.mark.parametrize(
     ("fault", "said"),
-    [("os.kill(os.getpid(), signal.SIGSTOP)", "was stopped by a signal"), ("time.sleep(600)", "was silent for")],
+    [
+        (_IN_THE_TENTH_STEP.format(_STOP), "was stopped by a signal"),
+        (_IN_THE_TENTH_STEP.format("time.sleep(600)"), "was silent for"),
+        (_IN_THE_TENTH_STEP.format(_HALF_A_MESSAGE), "in the middle of a message"),
+        ("Engine.__init__ = lambda *_: time.sleep(600)", "was silent for"),
+    ],
+    ids=["stopped", "hung", "stopped while it sends", "hung while it loads"],
 )
 def test_a_stopped_or_hung_worker_is_replaced(result, small_path, tmp_path, monkeypatch, fault, said):
     line = "-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-n", 30, "--spec-type", "none", *NOISY
     whole, real = result(*line), worker.RemoteWorker
 
     def faulty(patience):
-        """The first worker gets the fault in its tenth step."""
+        """The first worker gets the fault."""
         monkeypatch.setattr(runner, "RemoteWorker", real)
-        code = "import os, signal, time; from runtime.execution.engine import Engine; step = Engine.step; n = []\n"
-        code += f"Engine.step = lambda *a: (n.append(1), len(n) == 10 and {fault}, step(*a))[-1]"
+        code = f"import os, signal, sys, time; from runtime.execution.engine import Engine; {fault}"
         (made := real(patience)).send(Apply(exec, (code, {})))
         made.receive()
         return made

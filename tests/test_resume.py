@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sys
 import threading
@@ -38,8 +39,8 @@ def run_until_killed(arguments, environment, after_tokens, steps, delay):
     step, counter = Engine.step, iter(range(steps, -9, -1))
     add, saved = RunFile._add, []
 
-    def counted(run, tokens, sync=False):
-        add(run, tokens, sync)
+    def counted(run, tokens):
+        add(run, tokens)
         saved.extend(tokens)
 
     def doomed(engine, rows):
@@ -160,8 +161,9 @@ def test_what_would_lose_or_change_a_run_is_refused(longdraft, result, line, tmp
     result(*line, "-n", 300, "--save", run := tmp_path / "run")
     before, other = run.read_bytes(), tiny.write_llama(tmp_path / "other.gguf", seed=1)
     (newer := tmp_path / "newer").write_bytes(before.replace(b'"version": 1', b'"version": 2'))
-    (stray := tmp_path / "stray").write_bytes(before.replace(b'"at": 3, "tokens": [', b'"at": 3, "tokens": [999'))
-    (odd := tmp_path / "odd").write_bytes(before.replace(b'"max_tokens": 300', b'"max_tokens": []'))
+    unchecked = re.sub(rb'"check": "\w+"', b'"check": null', before)
+    (stray := tmp_path / "stray").write_bytes(unchecked.replace(b'"at": 3, "tokens": [', b'"at": 3, "tokens": [999'))
+    (odd := tmp_path / "odd").write_bytes(unchecked.replace(b'"max_tokens": 300', b'"max_tokens": []'))
     for words, message in [
         (["resume", stray], "a token id that the model does not have"),
         (["resume", odd], "first line that cannot be used"),
@@ -185,7 +187,7 @@ def test_what_would_lose_or_change_a_run_is_refused(longdraft, result, line, tmp
 
 def test_a_run_from_other_devices_keeps_its_text_and_says_that_the_rest_may_differ(result, line, tmp_path):
     first = result(*line, "-n", 9, "--save", run := tmp_path / "run")
-    header, *rest = records(run)
+    header, *rest = (record | {"check": None} for record in records(run))
     header["placement"]["kinds"], header["flags"]["-dev"] = ["sm_90"] * 3, "CUDA7"
     resumed = result("resume", batch_file(run, header, *rest), "-n", 12)
     assert resumed["tokens"][:9] == first["tokens"] and "the rest may differ" in resumed["stderr"]
@@ -257,7 +259,7 @@ def test_damage_behind_the_pages_that_the_pool_has_already_is_noticed(small, tmp
     def state_files_after(ids):
         engine = WatchedEngine(small, backend := make_backend("cpu"), 1024, spare_pages=4)
         generate(engine, ids, GREEDY, 1, scheduler=(scheduler := Scheduler(engine)))
-        return StateFiles(Plan(placed(Model.read(small), engine.settings, [backend])[0]), scheduler.pool), scheduler
+        return StateFiles(Plan(placed(Model.read(small), engine.settings, [backend])[0]), scheduler.pool, []), scheduler
 
     files, scheduler = state_files_after(prompt)
     files.write(path, scheduler.pool.open([*prompt, 5], scheduler.pool.find([*prompt, 5])))

@@ -1,11 +1,13 @@
 """Mixed load with disconnects and worker kills. The slow form takes an hour."""
 
 import random
+import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
-from itertools import islice
+from itertools import cycle, islice
 
+import psutil
 import pytest
 
 from tests import lines
@@ -73,13 +75,16 @@ def test_every_finished_reply_equals_its_run_alone_and_nothing_leaks(tmp_path, r
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
         clients = [pool.submit(client, seed) for seed in range(CLIENTS)]
+        signals, memory = cycle((signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP)), []
         while wait(clients, kill_seconds if events["kills"] else 1).not_done:
             if (events["kills"] == 0 or rounds > 99) and (worker := server.worker):
-                worker.kill()
+                memory.append([x.memory_info().rss >> 20 for x in (psutil.Process(server.process.pid), worker)])
+                worker.send_signal(next(signals))
                 events["kills"] += 1
         for each in clients:
             each.result()
         server.wait_until_idle()
         events |= Counter({name: int(server.metric(f"{name}_total")) for name in ("preemptions", "recoveries")})
-        print(dict(events))
+        print(dict(events), "MiB of the server and the worker before each kill:", memory)
+        assert memory[-1][0] < 1.25 * memory[len(memory) // 6][0]
         assert "Traceback" not in server.log and all(events[name] for name in ("kills", "recoveries", "disconnected"))

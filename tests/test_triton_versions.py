@@ -15,6 +15,7 @@ from gguf_loader.errors import BadInput
 from runtime.execution.devices import Device, Machine
 from runtime.preparing.options import LoadOptions, ModelSource
 from runtime.preparing.prepare import PreparedModel
+from runtime.runs.provenance import Provenance
 from tests.lines import TEXT, records
 
 triton = pytest.importorskip("triton")
@@ -57,16 +58,13 @@ def test_ranks_whose_cards_have_two_tritons_are_refused(small_path):
         prepared.plan_request_on(machine("3.6.0"))
 
 
-def test_replicas_with_two_tritons_count_as_a_mixed_cluster(monkeypatch):
-    notes = []
-    monkeypatch.setattr(driver, "note_once", notes.append)
+def test_replicas_with_two_tritons_count_as_a_mixed_cluster():
     first, same, other = (
-        SimpleNamespace(host=host, loaded=Loaded(["sm_90"], 4096, 1, version))
+        SimpleNamespace(host=host, loaded=Loaded(Provenance("model", [], ["sm_90"], 1, version), 4096, 1))
         for host, version in [("a", "3.8.0"), ("b", "3.8.0"), ("c", "3.6.0")]
     )
-    driver._note_differences(same, first)
-    driver._note_differences(other, first)
-    (note,) = notes
+    assert driver._mixture(same, first) is None
+    note = driver._mixture(other, first)
     assert note.startswith("the cluster is mixed") and note.endswith("Triton 3.8.0 on a, and 3.6.0 on c")
 
 

@@ -126,6 +126,8 @@ class Answering:
         if isinstance(event, Finished | Failed):
             del self._owners[request_id], owner.running[request_id]
             if run_file:
+                if self._runner.was_interrupted:  # otherwise its result follows
+                    run_file.sync()
                 run_file.close()
 
     def _fail(self, owner: _OpenItem, error: Exception) -> None:

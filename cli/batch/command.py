@@ -106,13 +106,22 @@ def batch(
         if not samples:
             left, answers = work.reopen(()), iter(list[Answer]())
         elif ray.ray_address:
-            identities = prepared.identity, tokenizer_identity(prepared.target.file)
+            file = prepared.target.file
             assignment = Assignment(
-                flags, Path.cwd(), *identities, defaults, work.seed, slots.wanted, samples, recovery.recovers
+                flags=flags,
+                folder=Path.cwd(),
+                identity=prepared.identity,
+                tokenizer_identity=tokenizer_identity(file),
+                model_bytes=file.nbytes,
+                defaults=work.defaults,
+                slots=slots.wanted,
+                most_slots=samples,
+                recovers=recovery.recovers,
+                saves=results is not None,
             )
             driver = held.enter_context(started(ray, assignment, samples if samples < MAX_SLOTS else None))
             left = work.reopen(work.remaining(items, driver.context()))
-            answers = driver.answers(work.remaining(items, driver.context()), work.sync)
+            answers = driver.answers(work.remaining(items, driver.context()), work.sync_if_due, work.unfinished)
         else:
             prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), work.seed, slots.wanted, samples)
             prepared.load()
@@ -123,16 +132,22 @@ def batch(
             held.enter_context(prepared.interruptible())
         progress = held.enter_context(closing(BatchProgress(left)))
         if local:
-            local.on_tokens = progress.count_tokens
+            local.on_tokens = partial(_after_step, work, progress)
         endings = _write_all(work, answers, progress)
     for reason in ("length", "loop", "context"):
         if endings[reason]:
             how_many = "1 answer was" if endings[reason] == 1 else f"{endings[reason]} answers were"
             note(f"{how_many} cut off: {ENDINGS[reason]}")
     errors = endings["error"]
-    say(f"{left - errors} answered | {len(items) - left} done before | {errors} failed | seed {work.seed}")
+    date = f" | date {work.date}" if work.date else ""
+    say(f"{left - errors} answered | {len(items) - left} done before | {errors} failed | seed {work.seed}{date}")
     if errors:
         raise typer.Exit(FAILED)
+
+
+def _after_step(work: Work, progress: BatchProgress, tokens: int) -> None:
+    progress.count_tokens(tokens)
+    work.sync_if_due()
 
 
 def _samples_up_to(limit: int, items: Iterator[Item]) -> int:

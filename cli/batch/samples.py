@@ -40,13 +40,13 @@ class Sample(NamedTuple):
 
 
 class Samples:
-    def __init__(self, prepared: Prepared, defaults: Defaults, seed: int) -> None:
-        """`seed` is that of the whole batch."""
+    def __init__(self, prepared: Prepared, defaults: Defaults) -> None:
+        """`defaults` has the batch's seed and date."""
         self._prepared = prepared
         self._shared = defaults.shared
         self._requests = FlagRequests(prepared, defaults.prompt, defaults.logprobs, defaults.shared, defaults.files)
         self._requests.sampling(defaults.sampling, defaults.stop)  # this refuses bad flags before any item does
-        self._options = self._requests.options(defaults.stop, replace(defaults.sampling, seed=seed))
+        self._options = self._requests.options(defaults.stop, defaults.sampling)
 
     def of(self, item: Item) -> Iterator[Sample]:
         """Every sample after the first finds the prompt in the caches."""
@@ -59,7 +59,7 @@ class Samples:
 
     def for_request(self, request: Request, parsing: ParseSettings) -> Sample:
         job = Job(request, self._prepared.drafts.drafting, resumable=("interrupt",))
-        return Sample(job, Reply(request, parsing, self._prepared.tokenizer.piece, None), parsing)
+        return Sample(job, Reply(request, parsing, self._prepared, None), parsing)
 
     def template_hash(self, item: Item) -> str:
         """Of what the chat template is, and what it is given besides the messages."""

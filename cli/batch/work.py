@@ -5,9 +5,10 @@ A sample has a run file until its item's record is written, so it too survives a
 
 import json
 import sys
+import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from tqdm import tqdm
@@ -15,19 +16,21 @@ from tqdm import tqdm
 from cli.batch.answering import Answer
 from cli.batch.items import Item, digest
 from cli.batch.openai_lines import error_record
+from cli.batch.origins import Origins
 from cli.batch.samples import Defaults, Sample, Samples
+from cli.batch.saved_samples import SavedSamples
 from cli.batch.unfinished import Unfinished
-from cli.cache_flags import cache_choice
-from cli.messages import note, write
+from cli.messages import note, note_once, write
 from cli.prepared import Prepared
-from cli.request import with_seed
-from cli.saving import compared, make_header
+from cli.request import given_date, with_seed
 from cli.tables import counted
 from gguf_loader.errors import BadInput
+from gguf_loader.identity import MODEL_CHANGED
 from runtime.chat.openai_format import Completion
+from runtime.chat.template import date_for
+from runtime.runs.files import SYNC_SECONDS
 from runtime.runs.job import PromptCache
-from runtime.runs.results import VERSION, Done, Results, filled_context
-from runtime.runs.run_file import Header, RunFile
+from runtime.runs.results import Done, Results, filled_context
 
 
 class Work:
@@ -36,44 +39,60 @@ class Work:
     ) -> None:
         """With no `results`, records go to standard output, and nothing is kept for going on."""
         self._prepared = prepared
-        self._defaults = defaults
         self._results = results
         self._cache = cache
-        self._unfinished = Unfinished(results.path) if results else None
+        self.unfinished = Unfinished(results.path) if results else None
+        self._to_drop: list[str] = []  # the keys of items whose run files go once their results are on the disk
+        self._synced = time.monotonic()
         self.seed = with_seed(defaults.sampling, defaults.shared).seed
-        if results and self._unfinished:
-            self._join_earlier_work(results, self._unfinished)
-        self._samples = Samples(prepared, defaults, self.seed)
-        groups = defaults.prompt, defaults.stop, replace(defaults.sampling, seed=-1)
-        self._changed_flags = [_changed_fields(group) for group in groups]
-        self._cache_types = cache_choice(prepared.flags.memory)
+        templates = defaults.files.template + defaults.files.tool_template
+        self.date = date_for(templates, given_date(defaults.prompt) or datetime.now())
+        if results and self.unfinished:
+            self._join_earlier_work(results, self.unfinished, defaults)
+        prompt, sampling = replace(defaults.prompt, date=self.date), replace(defaults.sampling, seed=self.seed)
+        self.defaults = replace(defaults, prompt=prompt, sampling=sampling)
+        self._origins = Origins(prepared, self.defaults)
+        self._samples: Samples | SavedSamples = Samples(prepared, self.defaults)
+        if self.unfinished:
+            self._samples = SavedSamples(prepared, self._samples, self._origins, self.unfinished.journal)
 
-    def _join_earlier_work(self, results: Results, unfinished: Unfinished) -> None:
+    def _join_earlier_work(self, results: Results, unfinished: Unfinished, defaults: Defaults) -> None:
+        """Unless they are given, the seed and the date are the earlier run's."""
         for key in list(unfinished.origins):  # a process may have stopped between the result and the removal
             if (done := results.done(key)) and done.filled_context is None:
                 unfinished.drop(key)
-        takes_their_seed = self.seed != self._defaults.sampling.seed  # no seed was given
+        takes_their_seed = self.seed != defaults.sampling.seed
+        takes_their_date = given_date(defaults.prompt) is None
         for place, origins in (results.path, results.origins()), (unfinished.folder, unfinished.origins.values()):
             for origin in origins:
                 if takes_their_seed:
                     self.seed, takes_their_seed = origin["seed"], False
-                for name, now in ("model", self._prepared.identity), ("seed", self.seed):
-                    if origin[name] != now:
+                if self.date and takes_their_date and "template_date" in origin:
+                    self.date, takes_their_date = origin["template_date"], False
+                if (
+                    origin.get("revision") not in (None, self._prepared.revision)
+                    and origin["model"] == self._prepared.identity
+                ):
+                    note_once(f"since the batch was begun, the model's file {MODEL_CHANGED}")
+                date = origin.get("template_date", self.date) if self.date else None
+                earlier = {"model": origin["model"], "seed": origin["seed"], "date": date}
+                for name, now in ("model", self._prepared.identity), ("seed", self.seed), ("date", self.date):
+                    if earlier[name] != now:
                         raise BadInput(f"{place} was begun with another {name}. Use that one, or give -o another file.")
 
     def check_earlier_work(self, items: Iterable[Item]) -> None:
         """Refuse a prompt that has changed since it was answered or begun."""
-        if not (self._results and self._unfinished):
+        if not (self._results and self.unfinished):
             return
-        if not (self._results.has_earlier_results or self._unfinished.origins):
+        if not (self._results.has_earlier_results or self.unfinished.origins):
             return
         stale = 0
         for item in items:
             done = self._results.done(item.key)
-            earlier = done.origin if done else self._unfinished.origins.get(item.key)
+            earlier = done.origin if done else self.unfinished.origins.get(item.key)
             if item.fault or earlier is None:
                 continue
-            origin = self._origin(item)
+            origin = self._origins.of(item)
             if origin["prompt"] != earlier.get("prompt"):
                 raise BadInput(
                     f"The prompt of id {item.key:.80} has changed since {self._results.path} was begun. "
@@ -107,45 +126,33 @@ class Work:
             return False
         return done.filled_context is None or done.filled_context >= context
 
-    def _origin(self, item: Item) -> dict[str, Any]:
-        defaults, cache = self._defaults, self._cache_types
-        # These join the hash only when they are set, so results that were stored without them keep their hash.
-        extras = (
-            defaults.logprobs,
-            item.openai and asdict(item.openai),
-            item.fields.get("n"),
-            item.fields.get("logprobs"),
-            None if cache.exact_tail is None else {"exact tail": cache.exact_tail},
-        )
-        others = [each for each in extras if each is not None]
-        settings = digest([item.fields, self._changed_flags, cache.key_type, cache.value_type, *others])
-        own = {"prompt": item.asked(defaults.shared), "settings": settings}
-        return {"version": VERSION, "seed": self.seed, "model": self._prepared.identity} | own
-
     def samples(self, item: Item) -> Iterator[Sample]:
-        """Each opens its run file as it is taken."""
-        for index, sample in enumerate(self._samples.of(item)):
+        for sample in self._samples.of(item):
             cache, self._cache = self._cache, None  # later jobs find its tokens in the caches
-            if self._unfinished:
-                sample = self._with_run_file(sample, item, self._unfinished.path(item.key, index))
-            yield sample._replace(job=replace(sample.job, prompt_cache=cache))
+            state = sample.run_file.state_path if sample.run_file else None
+            yield sample._replace(job=replace(sample.job, prompt_cache=cache, state=state))
 
     def write(self, answer: Answer) -> None:
-        item, origin = answer.item, self._origin(answer.item) | answer.place
+        item, origin = answer.item, self._origins.of(answer.item) | answer.place
         if answer.error:
             self._write_error(item, answer.error, origin)
             return
         self._write(self._record(item, answer.replies, origin))
         # Only an item that failed, or that filled the context, can go on from its run files.
-        if not self._unfinished or filled_context(answer.replies) is not None:
-            return
-        if not answer.place or item.key in self._unfinished.origins:  # a replica makes no run files
+        if self.unfinished and filled_context(answer.replies) is None:
+            self._to_drop.append(item.key)
+
+    def sync_if_due(self) -> None:
+        """A sync for each result would hold up the worker on a busy disk."""
+        if time.monotonic() - self._synced > SYNC_SECONDS:
             self.sync()
-            self._unfinished.drop(item.key)
 
     def sync(self) -> None:
-        if self._results:
+        if self._results and self.unfinished:
             self._results.sync()
+            while self._to_drop:
+                self.unfinished.drop(self._to_drop.pop())
+        self._synced = time.monotonic()
 
     def _write_error(self, item: Item, error: Exception, origin: dict[str, Any]) -> None:
         if item.openai:
@@ -167,49 +174,7 @@ class Work:
     def _write(self, record: dict[str, Any]) -> None:
         if self._results:
             self._results.add(record)
+            self.sync_if_due()
         else:
             with tqdm.external_write_mode(sys.stdout, nolock=True):  # a progress bar is drawn again below the line
                 write(json.dumps(record) + "\n")
-
-    def _with_run_file(self, sample: Sample, item: Item, path: Path) -> Sample:
-        origin = self._origin(item) | {"key": item.key, "template": self._samples.template_hash(item)}
-        run_file = _run_file(path, item, make_header(self._prepared, sample.job.request, sample.parsing, origin))
-        request = run_file.header.request
-        done = tuple(run_file.tokens[: request.max_tokens])
-        try:
-            request.check(self._prepared.context, len(done))
-        except BadInput:
-            run_file.close()
-            raise
-        sample = self._samples.for_request(request, sample.parsing)
-        return sample._replace(job=replace(sample.job, done=done, state=run_file.state_path), run_file=run_file)
-
-
-def _changed_fields(flags: Any) -> dict[str, Any]:
-    return {name: value for name, value in asdict(flags).items() if value not in (getattr(type(flags), name), [])}
-
-
-def _run_file(path: Path, item: Item, header: Header) -> RunFile:
-    """The one that was begun, if nothing but its limit and its speed has changed."""
-
-    def deciding(of: Header) -> tuple[object, ...]:
-        # A schema's grammar follows from the schema, and some run files hold none.
-        grammar = of.request.grammar if of.request.schema is None else None
-        return (
-            replace(of.request, prompt=[], max_tokens=None, grammar=grammar),
-            of.flags.get("-ctk"),
-            of.flags.get("-ctv"),
-        )
-
-    if path.exists():
-        record = RunFile.open(path)
-        stored, now = ((each.batch or {}).get("template") for each in (record.header, header))
-        if deciding(record.header) == deciding(header) and stored in (now, None):  # older run files have none
-            request = replace(record.header.request, max_tokens=header.request.max_tokens)
-            record.go_on(compared(replace(header, request=request), record.header))
-            return record
-        note(f"id {item.key:.80} was begun with other settings, so its {len(record.tokens):,} tokens are made again")
-        record.close()
-        record.drop_state()
-        path.unlink()
-    return RunFile.create(path, header)

@@ -36,9 +36,24 @@ def new_chat_path() -> Path:
     return chats_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.json"
 
 
+def typed_lines_path() -> Path:
+    return chats_folder().with_name("history")
+
+
+def kept_chats() -> list[Path]:
+    """Oldest first."""
+    return sorted(chats_folder().glob("*.json"))
+
+
+def delete_chats(paths: list[Path], with_typed_lines: bool) -> None:
+    """The KV cache holds the text of a chat too, and nothing says of which one. So it always goes."""
+    for path in (*paths, state_path(), *([typed_lines_path()] if with_typed_lines else [])):
+        path.unlink(missing_ok=True)
+
+
 def last_chat() -> Path:
     """The files' times decide only if the last chat's name is missing, since a clock can go back."""
-    paths = list(chats_folder().glob("*.json"))
+    paths = kept_chats()
     if not paths:
         raise BadInput(f"There is no chat to continue, since {chats_folder()} holds none.")
     last_name = ""

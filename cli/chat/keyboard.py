@@ -4,13 +4,13 @@ import os
 import sys
 from collections.abc import Iterator
 
-from platformdirs import user_state_path
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
+from cli.chat.history import typed_lines_path
 from cli.messages import note, note_once, say
 from cli.process import is_ending
 
@@ -26,7 +26,7 @@ class _FileHistory(FileHistory):
 
 
 def _history() -> History:
-    path = user_state_path("longdraft") / "history"
+    path = typed_lines_path()
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))

@@ -57,7 +57,7 @@ class Talk:
         self._asked, (request, parsing), notes = self._fitted(asked, 0)
         is_data = request.grammar or request.schema is not None
         screen = partial(Screen, markdown=self.markdown and not is_data, ends_line=True)
-        reply = Reply(request, parsing, self.prepared.tokenizer.piece, self.output, self.origins, screen)
+        reply = Reply(request, parsing, self.prepared, self.output, self.origins, screen)
         try:
             with self.prepared.interruptible():
                 finished = reply.take(self._events(request, notes))
@@ -68,8 +68,9 @@ class Talk:
             say("[there is no reply, so the message is left out of the chat]")
             return finished
         used = f"context {reply.prompt.total + len(reply.tokens) - finished.stats.resumed_tokens:,} of "
+        date = [f"date {request.template_date}"] if request.template_date else []
         ending = [] if finished.reason == "eos" else [ENDINGS[finished.reason]]
-        say(f"[{' | '.join([*reply.figures(finished.stats), f'{used}{self.prepared.context:,}', *ending])}]")
+        say(f"[{' | '.join([*reply.figures(finished.stats), f'{used}{self.prepared.context:,}', *date, *ending])}]")
         return finished
 
     def _fitted(self, asked: Conversation, done: int) -> tuple[Conversation, tuple[Request, ParseSettings], list[Note]]:

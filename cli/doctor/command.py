@@ -40,6 +40,7 @@ from cli.prompt import read_question
 from cli.request import FlagRequests, with_seed
 from cli.saving import check_model, merged_flags
 from cli.text_files import read_text
+from gguf_loader.checksums import forget_verdicts
 from runtime.chat.chat_input import ChatInput
 from runtime.chat.transcript import ParseSettings
 from runtime.options import SEEDS
@@ -95,6 +96,7 @@ def doctor(
     """Find the setting that makes a run crash, hang or change its text. With no model, check this machine."""
     if own.report:
         check_destination(own.report)
+    forget_verdicts()
     findings, flags = Findings(versions()), EngineFlags(source, draft, memory, devices)
     is_private = (output.json or output.jsonl) and not own.shows_prompt
     line = changed_flags(*flags, prompt, stop, sampling, saving, cache, recovery, logprobs) | {"-hft": None}
@@ -166,7 +168,7 @@ def _from_flags(
 
 def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) -> tuple[Prepared, Trial]:
     assert own.saved
-    with closing(RunFile.open(own.saved)) as record:
+    with closing(RunFile.open(own.saved, is_read_only=True)) as record:
         header = record.header
     flags = merged_flags(header, flags, typed)
     with Prepared(flags, recovers=False, patience=own.patience, checks_cards=False) as prepared:

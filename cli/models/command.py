@@ -1,32 +1,28 @@
 """`longdraft models`: reads the action and its flags."""
 
 import shlex
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from cli.flag_fields import flag
-from cli.help_page import write_examples
-from cli.messages import BAD_INPUT, defused, note, say, write
+from cli.messages import BAD_INPUT, FAILED, defused, note, say, write
 from cli.parsing import with_flag_groups
+from cli.tables import size_text
 from gguf_loader.errors import BadInput
+
+if TYPE_CHECKING:
+    from runtime.library.removal import Refused, Removed
 
 _SYNONYMS = {"ls": "list", "remove": "rm"}
 
 
-class ModelsCommand(TyperCommand):
-    """It takes any number of names, and none of llama.cpp's flags or variables for a run."""
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        write_examples("models", formatter)
-        super().format_options(ctx, formatter)
-
-
 @dataclass(frozen=True)
 class ModelsFlags:
-    action: Annotated[str, typer.Argument(help="list, pull or rm.", metavar="ACTION")] = "list"
+    action: Annotated[str, typer.Argument(help="list, pull, rm or prune.", metavar="ACTION")] = "list"
     names: Annotated[
         list[str] | None,
         typer.Argument(help="For pull, REPO[:QUANT] on the hub. For rm, names from the list.", metavar="NAME"),
@@ -34,16 +30,17 @@ class ModelsFlags:
     json: Annotated[bool, flag("--json", "Print the list as one JSON object.")] = False
     hf_file: Annotated[str | None, flag("--hf-file -hff", "Pull this exact file.", value="FILE")] = None
     hf_token: Annotated[str | None, flag("--hf-token -hft", "The hub's token. Default HF_TOKEN.", value="TOKEN")] = None
+    yes: Annotated[bool, flag("-y --yes", "Remove without asking.")] = False
     verbose: Annotated[bool, flag("-v --verbose", "Show a traceback on errors.")] = False
 
 
 @with_flag_groups
 def models(flags: ModelsFlags) -> None:
-    """List, download or remove models. -m and -md take the names in the list."""
+    """List, download or remove models, or free disk space. -m and -md take the names in the list."""
     action = _SYNONYMS.get(flags.action, flags.action)
-    actions = {"list": _list, "pull": _pull, "rm": _remove}
+    actions = {"list": _list, "pull": _pull, "rm": _remove, "prune": _prune}
     if action not in actions:
-        raise BadInput(f"`longdraft models` has no action {flags.action!r}. Choose from: list, pull, rm.")
+        raise BadInput(f"`longdraft models` has no action {flags.action!r}. Choose from: list, pull, rm, prune.")
     if flags.json and action != "list":
         raise BadInput("--json is only for `longdraft models list`.")
     if (flags.hf_file or flags.hf_token) and action != "pull":
@@ -75,13 +72,35 @@ def _pull(flags: ModelsFlags) -> None:
 
 
 def _remove(flags: ModelsFlags) -> None:
-    from cli.models.listing import size_text
-    from runtime.library.removal import Refused, remove
+    from runtime.library.removal import Removal
 
     if not flags.names:
         raise BadInput("Name the models to remove. `longdraft models` lists the names.")
+    removal = Removal(flags.names)
+    if not flags.yes and sys.stdin.isatty() and sys.stderr.isatty() and (files := removal.files()):
+        say("\n".join(["These files will be deleted. Other programs may use them too.", *(f"  {x}" for x in files)]))
+        print("Delete them? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            say("Nothing was removed.")
+            raise typer.Exit(FAILED)
+    _report(removal.run())
+
+
+def _prune(flags: ModelsFlags) -> None:
+    from runtime.library.disk_use import prune
+
+    if flags.names:
+        raise BadInput(f"`longdraft models prune` takes no name. To remove {flags.names[0]!r}, use rm.")
+    if not (removed := list(prune())):
+        say("There is nothing to free.")
+    _report(removed)
+
+
+def _report(outcomes: "Iterable[Removed | Refused]") -> None:
+    from runtime.library.removal import Refused
+
     sizes, has_refused = [], False
-    for outcome in remove(flags.names):
+    for outcome in outcomes:
         if isinstance(outcome, Refused):
             say(f"error: {outcome.message}")
             has_refused = True

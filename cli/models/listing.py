@@ -3,27 +3,25 @@
 import json
 from typing import Any
 
-from tqdm import tqdm
-
 from cli.messages import defused, say, write
-from cli.tables import table
+from cli.tables import size_text, table
 from gguf_loader.library.scan import HUB
 from runtime.library.catalog import Catalog, Entry
-
-
-def size_text(nbytes: int) -> str:
-    """In decimal units, as on the hub and in a download's progress bar."""
-    return tqdm.format_sizeof(nbytes, "B") if nbytes >= 1000 else f"{nbytes}B"
+from runtime.library.disk_use import disk_use
 
 
 def print_list(as_json: bool) -> None:
     listed = _listed(Catalog())
+    disk: list[dict[str, Any]] = [{"what": use.what, "path": str(use.path), "bytes": use.nbytes} for use in disk_use()]
     if as_json:
-        write(json.dumps(listed) + "\n")
-    elif any(listed.values()):
+        write(json.dumps(listed | {"disk": disk}) + "\n")
+        return
+    if any(listed.values()):
         write(defused(_as_text(listed)) + "\n")
     else:
         say("No models were found. `longdraft models pull user/model` downloads one from the Hugging Face hub.")
+    if rows := [{"on disk": use["what"], "size": size_text(use["bytes"]), "folder": use["path"]} for use in disk]:
+        say(f"\n{table(rows)}\n`longdraft models prune` frees what can be made again.")
 
 
 def _listed(catalog: Catalog) -> dict[str, list[dict[str, Any]]]:

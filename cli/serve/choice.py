@@ -130,6 +130,8 @@ class Choice:
             self._push(finished.text, is_last=True)
         self._release_answer()
         self._close_block()
+        if finished.stats.fallback:
+            self.notes.append(f"since an earlier failure, the model runs {finished.stats.fallback}")
         schema = self.request.schema
         if self.ending == "eos" and schema is not None and (fault := self._transcript.schema_fault(schema)):
             self.notes.append(fault)

@@ -35,6 +35,9 @@ class ServeCommand(StrictCommand):
     operand_settings = ("model",)
 
 
+PARSER = ServeCommand  # `cli.app` looks for this name
+
+
 @with_flag_groups
 def serve(
     source: ModelFlags,

@@ -6,16 +6,21 @@ import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
-from cli.messages import note
+from cli.messages import note, note_once, say
 from cli.serve.errors import ApiError
+from gguf_loader.errors import BadInput
+from runtime.errors import RanksLost, RunFailure
 from runtime.generation.events import Event, Failed, Finished, Note, PromptProgress, Stats, Token, Usage
 from runtime.runs.job import Job, Setup
 from runtime.runs.runner import Runner
 
 Inbox = asyncio.Queue[tuple[int, Event | Failed]]  # each event with the index of its ticket
 OnEnd = Callable[["Ticket", Stats], None]  # the event loop calls it once per ticket, even after a disconnect
+
+_WATCH_SECONDS = 1  # between two looks at an idle worker
+_RELOAD_SECONDS = 5  # between two tries to load a model that cannot be loaded
 
 
 @dataclass(eq=False)
@@ -49,7 +54,7 @@ class EngineThread:
         self._runner = runner
         self._setup = setup
         self._most_open = setup.plan.target.settings.slots + most_waiting
-        self._is_stopping = False
+        self.is_stopping = False
         self._commands = SimpleQueue[Callable[[], None]]()
         self._woken, self._wake = socket.socketpair()
         self._woken.setblocking(False)
@@ -59,6 +64,17 @@ class EngineThread:
     @property
     def usage(self) -> Usage:
         return self._runner.usage
+
+    @property
+    def fallback_level(self) -> int:
+        return self._runner.fallback_level
+
+    def check_ready(self) -> None:
+        """The health routes need no key, so the message names no file."""
+        if not self.is_ready:
+            raise ApiError(503, "The model is loading.")
+        if self._runner.cannot_load:
+            raise ApiError(503, "The model cannot be loaded. The server's log has the cause.")
 
     def start(self, on_ready: Callable[[], None], on_failure: Callable[[Exception], None]) -> None:
         """The model loads in the background. `on_failure` gets fatal errors, such as a failed load."""
@@ -70,7 +86,7 @@ class EngineThread:
             lost.add_done_callback(lambda _: on_failure(lost.result()))
 
     def check_room(self, count: int) -> None:
-        if self._is_stopping:
+        if self.is_stopping:
             raise ApiError(503, "The server is shutting down.")
         if count > self._most_open:
             raise ApiError(400, f"The request has {count} sequences, and the server takes {self._most_open} at a time.")
@@ -91,7 +107,7 @@ class EngineThread:
 
     def stop(self) -> None:
         """Fail every open request."""
-        self._is_stopping = True
+        self.is_stopping = True
         self._deliver([(ticket, Failed(ApiError(503, "The server is shutting down."))) for ticket in self.open])
         self._command(lambda: None)
 
@@ -110,7 +126,7 @@ class EngineThread:
     def _deliver(self, events: list[tuple[Ticket, Event | Failed]]) -> None:
         for ticket, event in events:
             if isinstance(event, Note):
-                note(event.text)
+                (note_once if event.is_routine else note)(event.text)
             elif ticket in self.open:
                 ticket.inbox.put_nowait((ticket.index, event))
                 if isinstance(event, Token):
@@ -128,21 +144,37 @@ class EngineThread:
             self._runner.load(self._setup)
             self.is_ready = True
             self._loop.call_soon_threadsafe(on_ready)
-            while not self._is_stopping:
+            while not self.is_stopping:
                 self._obey_commands()
-                if self._runner.has_open_requests and not self._is_stopping:
+                if self._runner.has_open_requests and not self.is_stopping:
                     self._pass_on_a_step()
         except Exception as error:
-            if not self._is_stopping:
+            if not self.is_stopping:
                 self._loop.call_soon_threadsafe(on_failure, error)
 
     def _obey_commands(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self._woken.recv(1 << 16)
         if not self._runner.has_open_requests:
-            self._commands.get()()
+            self._wait_for_a_command()()
         while not self._commands.empty():
             self._commands.get()()
+
+    def _wait_for_a_command(self) -> Callable[[], None]:
+        """Meanwhile the model is kept loaded, so that the health routes tell the truth."""
+        problem = ""
+        while True:
+            with contextlib.suppress(Empty):
+                return self._commands.get(timeout=_RELOAD_SECONDS if problem else _WATCH_SECONDS)
+            try:
+                self._runner.keep_loaded(self._setup)
+                problem = ""
+            except RanksLost:
+                raise
+            except (BadInput, RunFailure) as error:
+                if str(error) != problem and not self.is_stopping:
+                    say(f"error: {error}")
+                problem = str(error)
 
     def _pass_on_a_step(self) -> None:
         events = []

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 from cli.messages import say
 from cli.serve.engine_thread import EngineThread
 from gguf_loader.errors import BadInput
+from runtime.chat.sandbox import sandbox
 
 _GRACE_SECONDS = 2  # for clients to read the error that ends their stream
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none sends on one that is closing
@@ -53,6 +54,11 @@ class _Server(uvicorn.Server):
         """uvicorn would wait for every open reply, and then die of the signal."""
         yield
 
+    def drop_connections(self) -> None:
+        """uvicorn would cancel the requests of clients that have stopped reading, and print a traceback for each."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
 
 async def listen(app: ASGIApp, listener: socket.socket, engine: EngineThread) -> None:
     """Return after a signal. A failure to load the model is raised."""
@@ -64,7 +70,7 @@ async def listen(app: ASGIApp, listener: socket.socket, engine: EngineThread) ->
         log_level="error",
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
+        timeout_graceful_shutdown=3 * _GRACE_SECONDS,
     )
     server, failures = _Server(config), list[Exception]()
 
@@ -72,7 +78,9 @@ async def listen(app: ASGIApp, listener: socket.socket, engine: EngineThread) ->
         if failure:
             failures.append(failure)
         engine.stop()
+        sandbox.end_jobs()
         server.should_exit = True
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, server.drop_connections)
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:

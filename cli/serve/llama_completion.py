@@ -12,7 +12,6 @@ _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
 
 
 def completion(served: ServedModel, body: Body) -> Writer:
-    """`cache_prompt` is ignored, since the cache never changes a reply."""
     own = dict(body)
     if own.get("post_sampling_probs"):
         raise BadInput('"post_sampling_probs" is not supported. The probabilities are the model\'s own.')

@@ -59,3 +59,5 @@ class Metrics(Collector):
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Sequences that wait for a slot.", waiting)
         share = usage.pages / self._pages
         yield GaugeMetricFamily("llamacpp:kv_cache_usage_ratio", "The share of pages that sequences hold.", share)
+        meaning = "After failures: 1 if the model runs without graphs, and 2 if it runs without drafts too."
+        yield GaugeMetricFamily("longdraft:fallback_level", meaning, self._engine.fallback_level)

@@ -2,28 +2,37 @@
 
 import asyncio
 import contextlib
+import hashlib
+import json
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
-from starlette.concurrency import run_in_threadpool
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from cli.messages import say
+from cli.serve.access import KEY_NUMBER
 from cli.serve.choice import Choice, Update
 from cli.serve.engine_thread import EngineThread, Inbox, Ticket
 from cli.serve.errors import as_api_error
+from cli.serve.large_json import LargeJsonResponse
 from cli.serve.metrics import Metrics
 from cli.serve.writer import Event, Writer
 from runtime.drafters.settings import DraftSettings
-from runtime.generation.events import Failed
+from runtime.generation.events import Failed, Token
 from runtime.runs.job import Job
+
+T = TypeVar("T")
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_THREADS = ThreadPoolExecutor(32)  # apart from those that read requests, which large requests can all occupy
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class Backend:
     drafting: DraftSettings
     metrics: Metrics
     ping_seconds: float | None
-    on_failure: Callable[[Choice], None]
+    on_failure: Callable[[Choice, list[Token]], None]
 
 
 class GenerationResponse(Response):
@@ -49,7 +58,8 @@ class GenerationResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         engine = self._backend.engine
         if not self._writer.early_error:
-            jobs = [Job(choice.request, self._backend.drafting) for choice in self._task.choices]
+            salt = hashlib.sha256(json.dumps([scope.get(KEY_NUMBER), self._task.cache_salt]).encode()).hexdigest()
+            jobs = [Job(choice.request, self._backend.drafting, cache_salt=salt) for choice in self._task.choices]
             self._tickets = engine.submit(jobs, self._inbox, self._backend.metrics.add)
         answering = asyncio.create_task(
             self._stream(send) if self._task.streams else self._collect(scope, receive, send)
@@ -62,6 +72,8 @@ class GenerationResponse(Response):
             watching.cancel()
             for ticket in self._tickets:
                 engine.cancel(ticket)
+            if engine.is_stopping:
+                self._save_unfinished()
             self._log(scope["path"])
         with contextlib.suppress(asyncio.CancelledError):
             await answering
@@ -70,7 +82,7 @@ class GenerationResponse(Response):
         try:
             async for _ in self._updates():
                 pass
-            response = JSONResponse(self._writer.whole())
+            response: Response = await _in_thread(lambda: LargeJsonResponse(self._writer.whole()))
         except Exception as error:
             self._outcome = "failed"
             response = as_api_error(error).response(scope["path"])
@@ -117,21 +129,39 @@ class GenerationResponse(Response):
             if isinstance(event, Failed):
                 if as_api_error(event.error).status == 500:
                     say(f"error: {event.error}")
-                    self._backend.on_failure(choice)
+                    self._backend.on_failure(choice, choice.tokens)
                 raise event.error
-            update = await run_in_threadpool(choice.take, event) if may_wait else choice.take(event)
+            update = await _in_thread(partial(choice.take, event)) if may_wait else choice.take(event)
             if choice.finished:
                 unfinished -= 1
             elif update and choice.stop_string is not None:
                 self._backend.engine.cancel(self._tickets[index])
             yield [(choice, update)] if update else []
+            await asyncio.sleep(0)  # A full inbox never waits, and neither does a write to a client that has left.
         self._outcome = ", ".join(sorted({choice.ending for choice in choices}))
+
+    def _save_unfinished(self) -> None:
+        """A client that has stopped reading has left tokens in the inbox."""
+        choices = self._task.choices
+        tokens = [list(choice.tokens) for choice in choices]
+        finished = {choice.index for choice in choices if choice.finished}
+        while not self._inbox.empty():
+            index, event = self._inbox.get_nowait()
+            if isinstance(event, Token) and event.index == len(tokens[index]):
+                tokens[index].append(event)
+        for ticket in self._tickets:
+            if ticket.index not in finished:
+                self._backend.on_failure(choices[ticket.index], tokens[ticket.index])
 
     def _log(self, path: str) -> None:
         """The log has no text of the request or of its reply."""
         task = self._task
         prompt = f"{task.prompt_tokens} prompt tokens, {task.cached_tokens} of them cached"
         say(f"{path} | {prompt} | {task.generated_tokens} generated | seed {task.options.seed} | {self._outcome}")
+
+
+async def _in_thread(function: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, function)
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -17,6 +17,7 @@ from cli.messages import say
 from cli.serve import anthropic_messages, llama_completion, openai_completions, openai_responses, status, tokens
 from cli.serve.access import HEALTH_PATHS
 from cli.serve.errors import ApiError, as_api_error
+from cli.serve.large_json import LargeJsonResponse
 from cli.serve.replying import Backend, GenerationResponse
 from cli.serve.served import Body, ServedModel
 from cli.serve.writer import Writer
@@ -46,16 +47,12 @@ _COMPUTING: dict[str, Callable[[ServedModel, Body], Body]] = {
 }
 
 
-def make_app(served: ServedModel, backend: Backend, slots: int, lists_slots: bool) -> Starlette:
+def make_app(served: ServedModel, backend: Backend, slots: int, lists_slots: bool, provenance: Body) -> Starlette:
     engine = backend.engine
-
-    def check_ready() -> None:
-        if not engine.is_ready:
-            raise ApiError(503, "The model is loading.")
 
     def generating(prepare: Callable[[ServedModel, Body], Writer]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            check_ready()
+            engine.check_ready()
             engine.check_room(1)
             data = await _read_body(request)
             return GenerationResponse(backend, await run_in_threadpool(lambda: prepare(served, _parsed(data))))
@@ -65,13 +62,13 @@ def make_app(served: ServedModel, backend: Backend, slots: int, lists_slots: boo
     def computing(compute: Callable[[ServedModel, Body], Body]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             data = await _read_body(request)
-            return await run_in_threadpool(lambda: JSONResponse(compute(served, _parsed(data))))
+            return await run_in_threadpool(lambda: LargeJsonResponse(compute(served, _parsed(data))))
 
         return endpoint
 
     def describing(describe: Callable[[Request], Any]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            check_ready()
+            engine.check_ready()
             return JSONResponse(describe(request))
 
         return endpoint
@@ -88,7 +85,7 @@ def make_app(served: ServedModel, backend: Backend, slots: int, lists_slots: boo
         **dict.fromkeys(HEALTH_PATHS, lambda _: {"status": "ok"}),
         **dict.fromkeys(("/v1/models", "/models"), lambda _: status.models(served)),
         "/v1/models/{name:path}": lambda request: status.model_entry(served, request.path_params["name"]),
-        "/props": lambda _: status.properties(served, slots),
+        "/props": lambda _: status.properties(served, slots, provenance),
         "/slots": slot_list,
         "/tokenizer_info": lambda _: tokens.tokenizer_info(served),
     }

@@ -35,6 +35,7 @@ class Task:
     streams: bool
     returns_ids: bool
     spell: Spell
+    cache_salt: str
     choices: list[Choice] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -64,6 +65,8 @@ class Task:
         """The fields that every dialect adds to a finished reply."""
         first, notes = self.choices[0], self.notes + [text for choice in self.choices for text in choice.notes]
         figures = {"seed": first.request.sampling.seed, "timings": first.timings()}
+        if date := first.request.template_date:
+            figures["template_date"] = date
         return figures | {"notes": list(dict.fromkeys(notes))} if notes else figures
 
     def token_ids(self) -> Body:
@@ -89,14 +92,17 @@ class ServedModel:
         own = dict(body)
         streams = pop_typed(own, "stream", bool, "true or false") or False
         returns_ids = pop_typed(own, "return_token_ids", bool, "true or false") or False
+        cache_salt = pop_typed(own, "cache_salt", str, "text") or ""
+        if pop_typed(own, "cache_prompt", bool, "true or false") is False:
+            cache_salt = secrets.token_hex(16)
         fields, extras = split_body(own)
         defaults = self.defaults
         if defaults.seed in (-1, SEEDS) or fields.get("seed") in (-1, SEEDS):
             defaults = replace(defaults, seed=secrets.randbelow(SEEDS))
         options = json_options(fields, extras.options(defaults))
         options = replace(options, tool_choice=options.tool_choice or "auto")
-        spelled = spelling_on(fields)
-        return Task(extras.model or self.names[0], options, sample_count(fields), streams, returns_ids, spelled)
+        name = extras.model or self.names[0]
+        return Task(name, options, sample_count(fields), streams, returns_ids, spelling_on(fields), cache_salt)
 
     def chat_task(self, body: Body) -> Task:
         """`body` is a chat completion's."""

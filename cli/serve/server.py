@@ -15,6 +15,7 @@ from cli.serve.metrics import Metrics
 from cli.serve.replying import Backend
 from cli.serve.routes import make_app
 from cli.serve.served import ServedModel
+from runtime.generation.events import Token
 from runtime.options import GenerateOptions
 from runtime.request_builder import RequestBuilder
 
@@ -31,16 +32,15 @@ class ServerSettings:
 def run_server(prepared: Prepared, settings: ServerSettings, listener: socket.socket) -> None:
     flags, sizes = settings.flags, prepared.setup.plan.target.settings
 
-    def save(choice: Choice) -> None:
+    def save(choice: Choice, tokens: list[Token]) -> None:
         if flags.save_failed:
-            rescue(prepared, make_header(prepared, choice.request, choice.parsing), choice.tokens, flags.save_failed)
+            rescue(prepared, make_header(prepared, choice.request, choice.parsing), tokens, flags.save_failed)
 
     engine = EngineThread(prepared.runner, prepared.setup, flags.max_queue)
     ping_seconds = flags.ping_seconds if flags.ping_seconds > 0 else None
     backend = Backend(engine, prepared.drafts.drafting, Metrics(engine, sizes.pages), ping_seconds, save)
-    app = make_app(
-        ServedModel(settings.names, settings.builder, settings.defaults), backend, sizes.slots, flags.lists_slots
-    )
+    served = ServedModel(settings.names, settings.builder, settings.defaults)
+    app = make_app(served, backend, sizes.slots, flags.lists_slots, prepared.provenance())
     raise_open_file_limit()
     asyncio.run(listen(_access(settings, is_local(listener)).guarding(app), listener, engine))
 

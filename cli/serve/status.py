@@ -1,7 +1,6 @@
 """The routes that describe the server: its model, its settings and its slots."""
 
 import time
-from importlib.metadata import version
 
 from cli.flags import flag_of
 from cli.serve.engine_thread import EngineThread
@@ -22,7 +21,7 @@ def models(served: ServedModel) -> Body:
     return {"object": "list", "data": [model_entry(served, served.names[0])]}
 
 
-def properties(served: ServedModel, slots: int) -> Body:
+def properties(served: ServedModel, slots: int, provenance: Body) -> Body:
     defaults = served.defaults
     sampling = served.builder.sampling(defaults, flag_of)
     params = {name: getattr(sampling, name) for name in SAMPLING_SETTINGS}
@@ -33,7 +32,8 @@ def properties(served: ServedModel, slots: int) -> Body:
         "model_alias": served.names[0],
         "model_path": str(served.builder.model.file.path),
         "modalities": {"vision": False, "audio": False},
-        "build_info": f"longdraft {version('longdraft')}",
+        "build_info": f"longdraft {provenance['release']}",
+        "provenance": provenance,
     }
 
 

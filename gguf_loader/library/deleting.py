@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from gguf_loader import download_record
 from gguf_loader.cache import lock_of
+from gguf_loader.checksums import remove_with_checksum
 from gguf_loader.errors import BadInput
 from gguf_loader.library.scan import size_of
 
@@ -25,7 +26,9 @@ def delete_conversion(path: Path) -> int:
     try:
         with lock_of(path).acquire(timeout=0):
             download_record.forget(path)
-            return delete_file(path) + delete_file(path.with_name(path.name + ".partial"))
+            freed = delete_file(path) + delete_file(path.with_name(path.name + ".partial"))
+            remove_with_checksum(path)
+            return freed
     except Timeout as error:
         raise BadInput(f"Another process is converting {path}. Stop it, or let it finish.") from error
 

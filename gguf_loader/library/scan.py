@@ -61,6 +61,11 @@ def hub_repositories() -> Iterator[tuple[str, Path]]:
             yield name.removeprefix("models--").replace("--", "/", 1), cache / name
 
 
+def repository_of(path: Path) -> Path:
+    """The folder in a hub cache that holds this file."""
+    return next(folder for _, folder in hub_repositories() if path.is_relative_to(folder))
+
+
 def checkpoint_files(repository: Path) -> list[Path]:
     """The files that longdraft downloaded into this folder of the hub cache in order to convert them."""
     paths = (repository / name for name in _glob(repository, "snapshots/*/*") if not name.endswith(".gguf"))

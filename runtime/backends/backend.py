@@ -124,6 +124,9 @@ class Backend(ABC):
     ) -> None:
         """Told of all the matrices that a model's layers will ask for, a back end may put them in `loaded` at once."""
 
+    def check_weights(self, are_suspect: bool = False) -> None:  # noqa: B027
+        """Raise `RunFailure` if mapped weights have been damaged. It is quick, unless they `are_suspect`."""
+
     def after_loads(self, callback: Callable[[], object]) -> None:
         """Call back once the weights asked for so far have been read. This is for showing progress."""
         callback()

@@ -9,7 +9,7 @@ from runtime.chat import schemas
 from runtime.chat.reply_grammar import CallRules, ReplyGrammar
 from runtime.chat.sandbox import SandboxError, sandbox
 from runtime.chat.schemas import Schema
-from runtime.chat.tools import Tools
+from runtime.chat.tools import Tools, seconds_for
 from runtime.chat.transcript import ParseSettings
 from runtime.options import GenerateOptions
 
@@ -34,7 +34,7 @@ def constraint_of(grammar: ReplyGrammar, parsing: ParseSettings, options: Genera
     if schema is None and lark is None and calls is None:
         return None
     text = grammar.text(schema, lark, calls)
-    if error := _grammar_error(text):
+    if error := _grammar_error(text, len(parsing.tools.schemas) if parsing.tools else 0):
         subject = "JSON schema" if schema is not None else "grammar" if lark else "tools' schemas"
         raise BadInput(f"The {subject} cannot be used: {error}")
     return text
@@ -57,10 +57,10 @@ def _call_rules(parsing: ParseSettings, options: GenerateOptions, note: Note) ->
 
 
 @functools.lru_cache(64)
-def _grammar_error(text: str) -> str | None:
+def _grammar_error(text: str, tool_count: int) -> str | None:
     """The grammar is compiled in the sandbox first, since one that is too deep would crash the worker."""
     try:
-        sandbox.call("check_grammar", text)
+        sandbox.call("check_grammar", text, seconds=seconds_for(tool_count))
     except SandboxError as error:
         return f"{error!s:.300}"
     return None
@@ -93,7 +93,7 @@ def _enforced_tools(
             enforced[name] = _enforced_schema(tools.schemas[name], f"the tool {name:.60}", note)
 
     def error_of(these: dict[str, Schema | None]) -> str | None:
-        return _grammar_error(ReplyGrammar(None, False).text(calls=CallRules(form, these, True, False)))
+        return _grammar_error(ReplyGrammar(None, False).text(calls=CallRules(form, these, True, False)), len(these))
 
     if error_of(enforced):
         for name, schema in list(enforced.items()):

@@ -1,6 +1,7 @@
 """Makes the prompt for a conversation: it chooses the chat template, renders it, and continues an unfinished reply."""
 
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from gguf_loader.errors import BadInput
@@ -9,7 +10,7 @@ from gguf_loader.tokenizer import Tokenizer
 from runtime.chat.chat_input import ChatInput
 from runtime.chat.fitting import fitted
 from runtime.chat.messages import Message
-from runtime.chat.template import RenderedChat
+from runtime.chat.template import RenderedChat, date_for
 from runtime.chat.template_traits import TemplateTraits
 from runtime.options import GenerateOptions, Spell
 
@@ -19,6 +20,7 @@ class ChatPrompt(NamedTuple):
     traits: TemplateTraits
     thinking: bool | None  # whether it ends inside a thought; None if the reply may open one
     is_thinking_off: bool
+    date: str | None  # that the template printed
 
 
 def is_thinking(prompt: str, thought: ThoughtFormat) -> bool | None:
@@ -53,13 +55,14 @@ class Prompter:
                 note("a constrained reply starts a new turn, and does not continue the assistant's last message")
         tools = chat.tools.described if chat.tools else None
         variables = _variables(traits.source, options, spell, note)
-        rendered = RenderedChat(traits.source, messages, self._tokenizer, variables, tools)
+        date = date_for(traits.source, options.date or datetime.now())
+        rendered = RenderedChat(traits.source, messages, self._tokenizer, variables, tools, date)
         thought = traits.thought or THINK
         thinking = is_thinking(rendered.text, thought)
         if unfinished:
             thinking = _continue(rendered, unfinished, thought, thinking)
         is_thinking_off = "enable_thinking" in traits.source and not variables["enable_thinking"]
-        return ChatPrompt(rendered, traits, thinking, is_thinking_off)
+        return ChatPrompt(rendered, traits, thinking, is_thinking_off, date)
 
 
 def _variables(source: str, options: GenerateOptions, spell: Spell, note: Callable[[str], None]) -> dict[str, Any]:

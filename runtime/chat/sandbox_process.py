@@ -43,7 +43,7 @@ def _environment() -> jinja2.Environment:
     extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    environment.globals["raise_exception"] = _refuse
     return environment
 
 
@@ -52,7 +52,10 @@ def _compiled(source: str) -> jinja2.Template:
     return _environment().from_string(source)
 
 
-def render(source: str, variables: dict[str, Any], most_characters: int) -> str:
+def render(source: str, variables: dict[str, Any], most_characters: int, date: str | None = None) -> str:
+    """The template takes `date`, which is in ISO 8601, for the present time."""
+    now = datetime.fromisoformat(date) if date else datetime.now()
+    variables = {"strftime_now": lambda form: now.strftime(form)} | variables
     pieces, written = [], 0
     for piece in _compiled(source).generate(variables):
         pieces.append(piece)
@@ -126,11 +129,11 @@ def _limit(kind: int, amount: int) -> None:
         resource.setrlimit(kind, (amount, resource.getrlimit(kind)[1]))
 
 
-def _serve(seconds: int, memory: int) -> None:
+def _serve(memory: int) -> None:
     _limit(resource.RLIMIT_CORE, 0)
     _limit(resource.RLIMIT_DATA, memory)
     for line in sys.stdin:
-        name, arguments = json.loads(line)
+        name, arguments, seconds = json.loads(line)
         _limit(resource.RLIMIT_CPU, math.ceil(time.process_time()) + seconds)
         try:
             answer = {"result": _JOBS[name](*arguments)}
@@ -143,4 +146,4 @@ def _serve(seconds: int, memory: int) -> None:
 
 if __name__ == "__main__":
     threading.stack_size(4 << 20)  # half of the worker's, so that a grammar which passes here cannot overflow there
-    threading.Thread(target=_serve, args=tuple(map(int, sys.argv[1:]))).start()
+    threading.Thread(target=_serve, args=[int(sys.argv[1])]).start()

@@ -28,6 +28,8 @@ _UNENFORCED |= {"unevaluatedItems", "unevaluatedProperties"}
 _ENFORCED_FORMATS = "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
 _NOT_REGULAR = re.compile(r"\(\?<?[=!]|(?<!\\)\\[1-9kbB]")  # lookarounds, back-references and word boundaries
 _MOST_BRANCHES = 200
+_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_SMALLEST_BOUND, _LARGEST_BOUND = 1e-30, 1e17  # in size. llguidance can fail to make a grammar for others.
 
 
 def _mapped(schema: Any, change: Callable[[Schema], Schema]) -> Any:
@@ -169,6 +171,13 @@ def enforceable(schema: Schema) -> tuple[Schema, list[str]]:
             dropped["format"] = f"format {each['format']!s:.40}"
         if isinstance(each.get("pattern"), str) and _NOT_REGULAR.search(each["pattern"]):
             dropped["pattern"] = "a pattern that looks ahead or back"
+        for keyword in each.keys() & _BOUNDS:
+            if (
+                type(bound := each[keyword]) in (int, float)
+                and bound
+                and not _SMALLEST_BOUND <= abs(bound) <= _LARGEST_BOUND
+            ):
+                dropped[keyword] = "a very large or very small bound of a number"
         left_out.extend(name for keyword, name in dropped.items() if each[keyword] is not False)
         kept = {keyword: value for keyword, value in each.items() if keyword not in dropped}
         if "oneOf" in kept and "anyOf" not in kept:

@@ -5,24 +5,44 @@ import re
 import secrets
 import sys
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from gguf_loader.errors import BadInput
 from gguf_loader.tokenizer import Tokenizer
 from runtime.chat.messages import Message
-from runtime.chat.sandbox import SandboxError, sandbox
+from runtime.chat.sandbox import SECONDS, SandboxError, SandboxTimeout, sandbox
 from runtime.errors import TooLong
 
 _OWN_CHARACTERS = 1 << 20  # that a template may add to what it is given
+_MESSAGE_PAIRS_PER_SECOND = 100_000  # Gemma 4's template gets through seven times as many on a slow machine.
+_MOST_SECONDS = 600
 
 
-def render(template: str, variables: dict[str, Any]) -> str:
+def _seconds_for(variables: dict[str, Any]) -> int:
+    """Some templates, such as Gemma 4's, search the whole history for each message."""
+    return min(SECONDS + len(variables.get("messages", ())) ** 2 // _MESSAGE_PAIRS_PER_SECOND, _MOST_SECONDS)
+
+
+def render(template: str, variables: dict[str, Any], date: str | None = None) -> str:
+    most_characters = _OWN_CHARACTERS + 4 * len(json.dumps(variables))
     try:
-        text: str = sandbox.call("render", template, variables, _OWN_CHARACTERS + 4 * len(json.dumps(variables)))
+        text: str = sandbox.call("render", template, variables, most_characters, date, seconds=_seconds_for(variables))
+    except SandboxTimeout as error:
+        advice = "Shorten the conversation, or give another template with --chat-template-file."
+        raise BadInput(f"The chat template failed: {error}\n{advice}") from error
     except SandboxError as error:
         advice = "Give another with --chat-template-file, or pass -no-cnv."
         raise BadInput(f"The chat template failed: {error}\n{advice}") from error
     return text
+
+
+def date_for(template: str, now: datetime) -> str | None:
+    """In ISO 8601, as much of the time as the template can print. Return None if it prints no date."""
+    if "strftime_now" not in template:
+        return None
+    prints_the_time = re.search(r"%-?[HIMSTRXclkprs]", template)
+    return now.isoformat(timespec="seconds") if prints_the_time else now.date().isoformat()
 
 
 def encode_within(
@@ -49,6 +69,7 @@ class RenderedChat:
         tokenizer: Tokenizer,
         variables: dict[str, Any] | None = None,
         tools: list[Message] | None = None,
+        date: str | None = None,
     ) -> None:
         """It ends where the assistant's reply begins."""
         self._tokenizer = tokenizer
@@ -59,7 +80,8 @@ class RenderedChat:
         given |= {"bos_token": bos, "eos_token": eos}
         if tools:
             given["tools"] = self._disguised(tools)
-        self._text = render(template, {"tools": None, "documents": None} | self._disguised(variables or {}) | given)
+        defaults = {"tools": None, "documents": None}
+        self._text = render(template, defaults | self._disguised(variables or {}) | given, date)
 
     @property
     def text(self) -> str:

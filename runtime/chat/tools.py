@@ -5,10 +5,15 @@ from typing import Any, NamedTuple
 
 from gguf_loader.errors import BadInput
 from runtime.chat import schemas
-from runtime.chat.sandbox import SandboxError, sandbox
+from runtime.chat.sandbox import SECONDS, SandboxError, sandbox
 from runtime.chat.schemas import Schema
 
 MAX_TOOLS = 1024
+
+
+def seconds_for(tool_count: int) -> int:
+    """The processor time that the sandbox may spend on so many tools' schemas."""
+    return SECONDS + tool_count // 10
 
 
 class Fault(NamedTuple):
@@ -51,7 +56,7 @@ class Tools:
     def remarks(self) -> list[str]:
         """Real servers send schemas that are not valid. The model can still use those."""
         try:
-            errors = sandbox.call("schema_errors", list(self.schemas.values()))
+            errors = sandbox.call("schema_errors", list(self.schemas.values()), seconds=seconds_for(len(self.schemas)))
         except SandboxError as error:
             return [f"the tools' schemas could not be checked: {error}"]
         return [

@@ -86,10 +86,10 @@ class SmallModelDrafter:
 
     def _open(self, request: DraftingRequest) -> _Follower | None:
         tokens = self._own_ids(request.tokens)
-        hit = self._pool.find(tokens)
+        hit = self._pool.find(tokens, request.sequence.salt)
         if not self._pool.has_room(hit, len(tokens)):
             return None
-        sequence = self._pool.open(tokens, hit)
+        sequence = self._pool.open(tokens, hit, request.sequence.salt)
         self.engine.sampler.set(sequence.slot, request.sampling.packed(self.engine.vocabulary), tokens)
         self._followers[request] = _Follower(sequence, tokens)
         return self._followers[request]

@@ -136,11 +136,15 @@ class Engine:
     def check_finite(self, rows: Rows, outcome: Outcome) -> None:
         """Only the first scored row must have a pick. A later one follows a guess that may be rejected."""
         if rows.scored and not outcome.picks:
+            for backend in self._backends:
+                backend.check_weights(are_suspect=True)
             place = step_place(self.name, self.stages[-1].backend, rows.end - rows.scored)
             got = "NaN or infinity. The file may be damaged: download it again"
             raise NotFinite(f"sample (output), {place}", "logits", "that are finite", got)
 
     def _collect(self, step: Sequence[Rows]) -> list[Outcome]:
+        for backend in self._backends:
+            backend.check_weights()
         mailbox = self.sampler.picks
         with Blaming(self.name, self.stages[-1].backend, step):
             mailbox.receive()

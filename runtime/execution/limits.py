@@ -87,3 +87,8 @@ def default_threads() -> int:
     """One for each physical core that this process may use."""
     usable = usable_cpus()
     return min(usable, psutil.cpu_count(logical=False) or usable)
+
+
+def longest_load_seconds(nbytes: int) -> float:
+    """For a load on another host, which reports no progress. It may read its model at only 5 MB a second."""
+    return 600 + nbytes / 5e6

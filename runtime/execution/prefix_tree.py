@@ -13,6 +13,7 @@ class Page:
     tokens: list[int] = field(default_factory=list)  # those that it is known to hold
     parent: "Page | None" = None  # the page before it, once it holds a token
     children: list["Page"] = field(default_factory=list)
+    salt: str = ""  # only sequences with this cache salt can find it
 
 
 class PrefixTree:
@@ -36,13 +37,13 @@ class PrefixTree:
     def available(self) -> int:
         return len(self._untouched) + len(self._freed) + len(self._idle)
 
-    def match(self, tokens: list[int]) -> tuple[list[Page], int]:
+    def match(self, tokens: list[int], salt: str = "") -> tuple[list[Page], int]:
         """The pages that hold the longest prefix of `tokens`, and that prefix's length."""
         path: list[Page] = []
         length, parent = 0, self._root
-        while length == len(path) * PAGE and parent.children:
+        while length == len(path) * PAGE and (children := [page for page in parent.children if page.salt == salt]):
             wanted = tokens[length : length + PAGE]
-            parent = max(parent.children, key=lambda page: _match_rank(page, wanted))
+            parent = max(children, key=lambda page: _match_rank(page, wanted))
             shared, _ = _match_rank(parent, wanted)
             if not shared:
                 break
@@ -72,15 +73,15 @@ class PrefixTree:
             return Page(self._untouched.pop())
         return Page(self._evict())
 
-    def extend(self, page: Page, previous: Page | None, tokens: list[int]) -> Page:
+    def extend(self, page: Page, previous: Page | None, tokens: list[int], salt: str = "") -> Page:
         """Record that a page now holds more tokens. If that makes it the twin of a full page, return that one."""
         if not page.parent:
-            page.parent = previous or self._root
+            page.parent, page.salt = previous or self._root, salt
             page.parent.children.append(page)
         page.tokens += tokens
         if len(page.tokens) == PAGE:
             for twin in page.parent.children:
-                if twin is not page and twin.tokens == page.tokens:
+                if twin is not page and twin.salt == salt and twin.tokens == page.tokens:
                     self.hold(twin)
                     self.release(page, keeps_tokens=False)
                     return twin

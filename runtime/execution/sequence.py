@@ -23,6 +23,7 @@ class Sequence:
     page_numbers: list[int] = field(default_factory=list)
     published: int = 0  # how many of its tokens other sequences can find in the pool
     is_torn: bool = False  # a step is under way or has failed, so the slot's state must not be copied
+    salt: str = ""  # it shares state only with sequences that have the same cache salt
 
     @property
     def length(self) -> int:

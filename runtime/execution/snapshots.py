@@ -13,6 +13,7 @@ class Snapshot:
     tokens: list[int]
     state_at: int
     end: int  # the position after the last row of each ring's copy
+    salt: str  # as in `Sequence`
     last_use: int = 0
 
 
@@ -24,17 +25,20 @@ class Snapshots:
         self.kept: list[Snapshot] = []
         self._uses = 0
 
-    def add(self, tokens: list[int], state_at: int, end: int, sparing: Snapshot | None = None) -> Snapshot:
+    def add(
+        self, tokens: list[int], state_at: int, end: int, sparing: Snapshot | None = None, salt: str = ""
+    ) -> Snapshot:
         """The caller fills it. It replaces those that it makes needless, or else the one of least worth."""
 
         def is_needless(old: Snapshot) -> bool:
-            return old.state_at >= state_at and shared_length(old.tokens, tokens) == len(old.tokens)
+            is_covered = old.state_at >= state_at and shared_length(old.tokens, tokens) == len(old.tokens)
+            return is_covered and old.salt == salt
 
         self.kept = [old for old in self.kept if not is_needless(old)]
         if len(self.kept) == self.count:
             self.kept.remove(min((old for old in self.kept if old is not sparing), key=self._worth))
         index = min(set(range(self.count)) - {old.index for old in self.kept})
-        self.kept.append(Snapshot(index, list(tokens), state_at, end))
+        self.kept.append(Snapshot(index, list(tokens), state_at, end, salt))
         self.use(self.kept[-1])
         return self.kept[-1]
 

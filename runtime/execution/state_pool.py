@@ -40,15 +40,15 @@ class StatePool:
     def has_free_slot(self) -> bool:
         return bool(self._free_slots)
 
-    def find(self, tokens: list[int]) -> PrefixHit:
+    def find(self, tokens: list[int], salt: str = "") -> PrefixHit:
         """The last token is always read again, since it gives the logits."""
-        pages, cached = self.tree.match(tokens[:-1])
+        pages, cached = self.tree.match(tokens[:-1], salt)
         if not self.is_recurrent:
             return PrefixHit(cached, cached, pages)
         best = PrefixHit(0, cached, [])
         states: list[Sequence | Snapshot] = [each for each in self._slot_states.values() if not each.is_torn]
         for state in [*states, *self.snapshots.kept]:
-            if state.state_at <= cached:
+            if state.salt == salt and state.state_at <= cached:
                 length = min(shared_length(state.tokens, tokens), cached)
                 if length >= state.state_at and length > best.length:
                     best = PrefixHit(length, cached, pages[: ceil_div(length, PAGE)], state)
@@ -59,10 +59,10 @@ class StatePool:
         held_by_others = sum(1 for page in hit.pages[: hit.length // PAGE] if page.holders)
         return self.has_free_slot and self._pages_for(length) - held_by_others <= self.tree.available
 
-    def open(self, tokens: list[int], hit: PrefixHit) -> Sequence:
+    def open(self, tokens: list[int], hit: PrefixHit, salt: str = "") -> Sequence:
         """Start from the hit, which `has_room` has just allowed, with pages for all of `tokens`."""
         state_at = hit.state.state_at if hit.state else hit.length
-        sequence = Sequence(self._take_slot(hit.state), tokens[: hit.length], state_at)
+        sequence = Sequence(self._take_slot(hit.state), tokens[: hit.length], state_at, salt=salt)
         self._slot_states[sequence.slot] = sequence
         self._share(sequence, hit.pages[: hit.length // PAGE])
         if hit.length % PAGE:
@@ -91,13 +91,14 @@ class StatePool:
             index = sequence.published // PAGE
             stop = min(length, (index + 1) * PAGE)
             previous = pages[index - 1] if index else None
-            pages[index] = self.tree.extend(pages[index], previous, sequence.tokens[sequence.published : stop])
+            tokens = sequence.tokens[sequence.published : stop]
+            pages[index] = self.tree.extend(pages[index], previous, tokens, sequence.salt)
             sequence.page_numbers[index] = pages[index].number
             sequence.published = stop
 
     def snapshot(self, sequence: Sequence, sparing: Snapshot | None = None) -> None:
         if self.snapshots.count and sequence.tokens and not sequence.is_torn:
-            snapshot = self.snapshots.add(sequence.tokens, sequence.state_at, sequence.length, sparing)
+            snapshot = self.snapshots.add(sequence.tokens, sequence.state_at, sequence.length, sparing, sequence.salt)
             self.store.save_snapshot(sequence.slot, snapshot.index, snapshot.end)
 
     def close(self, sequence: Sequence, keeps_tokens: bool = True) -> None:

@@ -14,6 +14,8 @@ _WORTH_WAITING = MAX_SPAN_ROWS  # tokens of a shared prefix. Fewer are quicker t
 
 def _shared_prefix(reader: RequestState, follower: RequestState) -> int:
     """A request reads its own last token, since that gives the logits."""
+    if reader.cache_salt != follower.cache_salt:
+        return 0
     tokens = follower.reusable_tokens
     return min(shared_length(reader.generation.tokens, tokens), len(tokens) - 1)
 
@@ -45,11 +47,12 @@ class Admission:
                     return
 
     def has_room(self, request: RequestState) -> bool:
-        return self._pool.has_room(self._pool.find(request.reusable_tokens), len(request.generation.tokens))
+        hit = self._pool.find(request.reusable_tokens, request.cache_salt)
+        return self._pool.has_room(hit, len(request.generation.tokens))
 
     def admit(self, request: RequestState, running: list[RequestState]) -> Sequence | None:
         tokens = request.generation.tokens
-        hit = self._pool.find(request.reusable_tokens)
+        hit = self._pool.find(request.reusable_tokens, request.cache_salt)
         if self._wait_for_a_reader(request, hit, running):
             return None
         if not self._pool.has_room(hit, len(tokens)):
@@ -60,7 +63,7 @@ class Admission:
             request.snapshot_stops.add(hit.cached)  # an edited prompt is often edited there again
             later = {_shared_prefix(request, other) for other in islice(self.waiting, self._lookahead)}
             request.snapshot_stops.update(sorted(later)[: max(self._pool.snapshots.count - 1, 1)])
-        return self._pool.open(tokens, hit)
+        return self._pool.open(tokens, hit, request.cache_salt)
 
     def unblock(self) -> None:
         """A request has left the engine, so the first in line may fit now."""

@@ -14,6 +14,7 @@ class Opened:
 @dataclass(frozen=True)
 class Note:
     text: str
+    is_routine: bool = False  # many replies can have it, so a server says it only once
 
 
 @dataclass(frozen=True)

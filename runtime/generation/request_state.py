@@ -29,6 +29,7 @@ class RequestState:
         self._unscored = range(1, len(generation.request.prompt) if generation.request.scores_prompt else 1)
         self.needs_prefill = not generation.reason or bool(self._unscored)
         self.snapshot_stops = set[int]()  # lengths at which a later prompt is expected to part from this one
+        self.cache_salt = ""  # only requests with the same salt share cached prefixes
         self._drafting = drafting or DraftSettings()
         self._lookup = lookup
         self._drafted: DraftingRequest | None = None

@@ -124,7 +124,7 @@ class Scheduler:
     def _finish(self, request: RequestState) -> None:
         if request.is_running:
             self._report(request, request.before_closing())
-            self._report(request, list(map(Note, self._release(request))))
+            self._report(request, [Note(remark, is_routine=True) for remark in self._release(request)])
         else:
             self._admission.remove(request)
         self._report(request, request.last_events())

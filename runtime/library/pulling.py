@@ -1,4 +1,4 @@
-"""Gets the files that a run with a repository's name would get."""
+"""Gets the files that a run with a repository's name would get, in their newest revision."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,11 +19,11 @@ class Pulled(NamedTuple):
 
 
 def pull(spec: str, exact_file: str | None, token: str | None, note: Callable[[str], None]) -> Pulled:
-    path = fetch_model(spec, exact_file, token, note=note)
+    path = fetch_model(spec, exact_file, token, note=note, updates=True)
     sidecar = None
     if not has_mtp_head(ModelFile.open(path)):
         try:
-            sidecar = find_sidecar(spec, token, offline=False, may_list=True)
+            sidecar = find_sidecar(spec, token, offline=False, may_list=True, updates=True)
         except BadInput as error:
             note(f"the model has no sidecar for now: {error}")
     catalog = Catalog()

@@ -31,13 +31,31 @@ class Refused(NamedTuple):
     message: str
 
 
-def remove(names: Sequence[str]) -> Iterator[Removed | Refused]:
-    """If any name is unknown or ambiguous, nothing is removed."""
-    catalog = Catalog()
-    targets: list[Target] = []
-    for name in names:
-        targets += [target for target in _targets(catalog, name) if target not in targets]
-    models = [target for target in targets if isinstance(target, Entry) and target.facts.role == "model"]
+class Removal:
+    """If any name is unknown or ambiguous, the constructor raises, and nothing is removed."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        catalog = Catalog()
+        self._targets: list[Target] = []
+        for name in names:
+            self._targets += [target for target in _targets(catalog, name) if target not in self._targets]
+        self._companions = list(_companions(catalog, self._targets))
+
+    def files(self) -> list[Path]:
+        """Those that `run` deletes, apart from repacked weights."""
+        paths: list[Path] = []
+        for target in (*self._targets, *self._companions):
+            if isinstance(target, Entry):
+                paths += filter(target.files.is_ours, (*target.files.paths, *target.files.older))
+            elif isinstance(target, Leftover):
+                paths += target.paths
+        return list(dict.fromkeys(paths))
+
+    def run(self) -> Iterator[Removed | Refused]:
+        return _remove([*self._targets, *self._companions])
+
+
+def _remove(targets: Sequence[Target]) -> Iterator[Removed | Refused]:
     for target in targets:
         if isinstance(target, Entry):
             yield from _remove_entry(target)
@@ -46,7 +64,6 @@ def remove(names: Sequence[str]) -> Iterator[Removed | Refused]:
         else:
             yield from _remove_repacked(str(target), [target.with_name(name) for name in shard_names(target.name)])
             yield Refused(f"{target} is not removed: longdraft did not download or make it.")
-    yield from _remove_companions(models)
 
 
 def _targets(catalog: Catalog, name: str) -> Sequence[Target]:
@@ -72,27 +89,25 @@ def _remove_entry(entry: Entry) -> Iterator[Removed | Refused]:
         if is_ours:
             yield Removed(entry.name, delete_conversion(entry.path))
     elif ours := list(filter(files.is_ours, (*files.paths, *files.older))):
-        repository = next(folder for _, folder in scan.hub_repositories() if entry.path.is_relative_to(folder))
         what = entry.name if is_ours else f"the files of {entry.name} that longdraft downloaded"
-        yield Removed(what, delete_downloads(repository, ours))
+        yield Removed(what, delete_downloads(scan.repository_of(entry.path), ours))
     if not is_ours:
         yield Refused(f"{entry.name} is not removed: {_OWNERS[files.location]}. Its file is {str(entry.path)!r}.")
 
 
-def _remove_companions(removed: Sequence[Entry]) -> Iterator[Removed | Refused]:
-    """Delete a repository's sidecars with its last model, and its checkpoint with its last conversion."""
-    catalog = Catalog()
+def _companions(catalog: Catalog, targets: Sequence[Target]) -> Iterator[Target]:
+    """A repository's sidecars go with its last model, and its checkpoint with its last conversion."""
+    models = [target for target in targets if isinstance(target, Entry) and target.facts.role == "model"]
+    removed = [model for model in models if model.is_ours]
     for repo in dict.fromkeys(entry.files.repo for entry in removed):
         gone = [entry for entry in removed if entry.files.repo == repo]
-        kept = catalog.in_repo(repo, "model")
+        kept = [entry for entry in catalog.in_repo(repo, "model") if entry not in gone]
         if _has_conversion(gone) and not _has_conversion(kept):
             for name, folder in scan.hub_repositories():
                 if name == repo and (paths := scan.checkpoint_files(folder)):
-                    yield Removed(f"the checkpoint of {repo}", delete_downloads(folder, paths))
+                    yield Leftover(f"the checkpoint of {repo}", folder, paths)
         if not kept:
-            for sidecar in catalog.in_repo(repo, "sidecar"):
-                if sidecar.is_ours:
-                    yield from _remove_entry(sidecar)
+            yield from (each for each in catalog.in_repo(repo, "sidecar") if each.is_ours and each not in targets)
 
 
 def _has_conversion(entries: Sequence[Entry]) -> bool:

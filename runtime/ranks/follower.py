@@ -6,6 +6,7 @@ from dataclasses import replace
 from pydantic import TypeAdapter
 
 from gguf_loader.errors import BadInput
+from runtime.backends.backend import Backend
 from runtime.backends.cpu import weight_folder
 from runtime.errors import RanksLost, describe
 from runtime.execution.devices import Machine, share_of_host
@@ -49,6 +50,7 @@ class Follower:
         self._release = release
         self._check_cards = check_cards
         self._stages: list[LoadedStage] = []  # a rank with no layers only passes messages on
+        self._backends: list[Backend] = []
         self._store = StateStore([])
 
     def run(self) -> None:
@@ -93,12 +95,13 @@ class Follower:
         machine = self._check_cards(
             machine, self._model, replace(self._options, placing=Placing(**message.fields["cache"]))
         )
+        message.fields["revisions"].append(file.revision)
         message.fields["machines"].append(machine_fields(machine.on_rank(self._ring.rank)))
         self._ring.send(message)
 
     def _load(self, message: Message) -> None:
         self._ring.send(message)
-        self._stages, self._store = [], StateStore([])  # this frees an earlier load
+        self._stages, self._backends, self._store = [], [], StateStore([])  # this frees an earlier load
         whole = read_plan(message.fields, self._model)
         self._placed = placed = self._with_own_disk(whole.on_rank(self._ring.rank))
         backends = open_backends(Plan(placed), self._options.threads)
@@ -107,6 +110,7 @@ class Follower:
         if not placed.stages:
             return
         self._stages = load_stages(placed, backends)
+        self._backends = list(backends.values())
         if change := self._model.file.change_since_opened():
             raise BadInput(change)
         self._store = StateStore([stage.state for stage in self._stages])
@@ -136,6 +140,8 @@ class Follower:
             if self._placed.stages[0].units.start:
                 take_activations(message, self._stages[0], count)
             launch_in_order(self._model.file.path.name, self._stages, step, shape)
+            for backend in self._backends:
+                backend.check_weights()
             message = with_activations(message, self._stages[-1], count, self._ring.sends_from_card)
         self._ring.send(message)
 

@@ -5,7 +5,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from gguf_loader.model_file import ModelFile
 from runtime.execution.devices import Machine
+from runtime.execution.limits import longest_load_seconds
 from runtime.preparing.options import LoadOptions, ModelSource
 from runtime.ranks.plain_data import read_machine
 from runtime.ranks.ring import Message, Ring
@@ -15,18 +17,21 @@ class Leader:
     def __init__(self, ring: Ring, release: str) -> None:
         self.ring = ring
         self.machines: tuple[Machine, ...] = ()  # of the other ranks
+        self.revisions: list[str] = []  # of their copies of the model
         self._release = release
         self._numbers = itertools.count()
         self._answers: dict[int, Message] = {}  # that came while an earlier one was awaited
         self._copies: list[list[Any]] = []
 
-    def handshake(self, options: LoadOptions, identity: str) -> None:
+    def handshake(self, options: LoadOptions, file: ModelFile) -> None:
         """Each rank checks its release and its model against ours, and reports its devices."""
         described = TypeAdapter(ModelSource).dump_python(options.source, mode="json", exclude={"token"})
-        fields = {"release": self._release, "source": described, "identity": identity, "backend": options.backend}
         cache = {name: getattr(options.placing, name) for name in ("key_type", "value_type", "exact_tail")}
-        answer = self.answer(self.send("hello", fields | {"cache": cache, "machines": []}))
+        fields = {"release": self._release, "source": described, "identity": file.identity, "backend": options.backend}
+        hello = self.send("hello", fields | {"cache": cache, "machines": [], "revisions": []})
+        answer = self.answer(hello, (self.ring.size - 1) * longest_load_seconds(file.nbytes))  # they take turns
         self.machines = tuple(map(read_machine, answer.fields["machines"]))
+        self.revisions = answer.fields["revisions"]
 
     def copy_state(self, *call: object) -> None:
         """A call of a `StateStore` method, for every rank. It travels with the next message."""

@@ -10,7 +10,7 @@ import json
 import socket
 import struct
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, InvalidStateError
 from datetime import timedelta
 from queue import Empty, SimpleQueue
@@ -93,6 +93,18 @@ class Ring:
         if isinstance(received, Exception):
             raise received
         return received
+
+    @contextlib.contextmanager
+    def deadline(self, seconds: float, work: str) -> Iterator[None]:
+        """End the group if the block takes longer. Heartbeats go on even while a rank's own work hangs."""
+        late = RanksLost(f"{work} did not finish in {seconds:.0f} seconds. Start all the ranks again.")
+        timer = threading.Timer(seconds, self.fail, [late])
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def fail(self, error: Exception) -> None:
         """End the group. Every rank that can still be reached raises the first such error."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from runtime.backends.backend import Backend
 from runtime.execution.devices import Device
 from runtime.execution.engine import Engine, row_count
+from runtime.execution.limits import longest_load_seconds
 from runtime.execution.plan import ModelPlan
 from runtime.execution.rows import Outcome, Rows
 from runtime.execution.stage_state import StageState
@@ -26,10 +27,11 @@ class RingEngine(Engine):
     ) -> None:
         """A step that takes the other ranks longer than `step_seconds` counts as hung."""
         own, ring = placed.on_rank(0), leader.ring
-        leader.send("load", plan_fields(placed))  # the ranks load at the same time
-        ring.link_cards(card_senders(placed, ring.size), backends[own.stages[0].device].device)
-        super().__init__(own, backends)
-        self._ranks = leader.answer(leader.send("describe", {"ranks": []})).fields["ranks"]
+        with ring.deadline(longest_load_seconds(placed.model.file.nbytes), "Loading the model"):
+            leader.send("load", plan_fields(placed))  # the ranks load at the same time
+            ring.link_cards(card_senders(placed, ring.size), backends[own.stages[0].device].device)
+            super().__init__(own, backends)
+            self._ranks = leader.answer(leader.send("describe", {"ranks": []})).fields["ranks"]
         self._lookback = max(rank["lookback"] for rank in self._ranks)
         self._leader = leader
         self._step_seconds = step_seconds

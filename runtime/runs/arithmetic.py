@@ -1,5 +1,6 @@
 """What the bits of the logits depend on, besides the model and the cache type."""
 
+import functools
 from importlib.metadata import PackageNotFoundError, version
 
 from runtime.execution.plan import ModelPlan
@@ -50,13 +51,18 @@ def triton_version(placed: ModelPlan) -> str | None:
     return next((device.triton for device in placed.devices if device.triton), None)
 
 
+@functools.cache
+def release_number() -> str:
+    """pip takes it from git when it installs longdraft."""
+    try:
+        return version("longdraft")
+    except PackageNotFoundError:  # `.ci/gpu` runs a checkout that is not installed
+        return "from a checkout"
+
+
 def release() -> str:
     """Hosts that work together must agree on this."""
-    try:
-        number = version("longdraft")
-    except PackageNotFoundError:  # `.ci/gpu` runs a checkout that is not installed
-        number = "from a checkout"
-    return f"longdraft {number} with arithmetic {ARITHMETIC}.{CUDA_REVISION}"
+    return f"longdraft {release_number()} with arithmetic {ARITHMETIC}.{CUDA_REVISION}"
 
 
 def device_kinds(placed: ModelPlan) -> list[str]:

@@ -2,19 +2,20 @@
 
 import errno
 import fcntl
+import io
 import json
 import os
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 from gguf_loader.errors import BadInput
 
 STATE_INDEX = "longdraft-state.json"  # the first member of a state file, so its name is among the first bytes
-_SYNC_SECONDS = 1
+SYNC_SECONDS = 1
 
 
 def is_state_file(path: Path) -> bool:
@@ -22,7 +23,13 @@ def is_state_file(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return STATE_INDEX.encode() in file.read(100)
+        if STATE_INDEX.encode() in file.read(100):
+            return True
+    import zipfile  # only a file with a damaged start needs it
+
+    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(path) as archive:
+        return archive.namelist()[:1] == [STATE_INDEX]  # this list is at the file's end
+    return False
 
 
 @contextmanager
@@ -58,16 +65,31 @@ def parsed(line: bytes) -> Any:
         return None
 
 
+class Lines(Protocol):
+    """Where a run file's lines are kept. `Journal` describes the methods."""
+
+    path: Path
+
+    def lines(self) -> Iterator[bytes]: ...
+    def mend(self) -> None: ...
+    def add(self, record: Any) -> None: ...
+    def clear(self) -> None: ...
+    def sync(self) -> None: ...
+    def close(self) -> None: ...
+
+
 class Journal:
     """A JSON Lines file that one process at a time adds to."""
 
-    def __init__(self, path: Path, flags: int = 0) -> None:
+    def __init__(self, path: Path, flags: int = 0, is_read_only: bool = False) -> None:
         self.path, self._synced = path, time.monotonic()
+        self._is_dirty = False
         if path.exists() and not path.is_file():
             raise BadInput(f"{path} is not a regular file, so it could not be read again. Give a file's name.")
         try:
-            self._file = open(os.open(path, os.O_RDWR | os.O_APPEND | flags, 0o666), "r+b", buffering=0)  # noqa: SIM115
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            access, mode = (os.O_RDONLY, "rb") if is_read_only else (os.O_RDWR | os.O_APPEND, "r+b")
+            self._file = io.FileIO(os.open(path, access | flags, 0o666), mode)
+            fcntl.flock(self._file, (fcntl.LOCK_SH if is_read_only else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise BadInput(f"Another longdraft is writing to {path}. Wait for it, or stop it.") from error
         except OSError as error:
@@ -89,18 +111,25 @@ class Journal:
         else:
             self._file.write(b"\n")
 
-    def add(self, record: Any, sync: bool = False) -> None:
+    def add(self, record: Any) -> None:
         """The system has the line at once, and the disk within about a second."""
+        self._is_dirty = True
         with self._naming_errors():
             line = as_line(record)
             while line:
                 line = line[self._file.write(line) :]
-        if sync or time.monotonic() - self._synced > _SYNC_SECONDS:
+        if time.monotonic() - self._synced > SYNC_SECONDS:
             self.sync()
+
+    def clear(self) -> None:
+        with self._naming_errors():
+            self._file.truncate(0)
 
     def sync(self) -> None:
         with self._naming_errors():
-            os.fsync(self._file.fileno())
+            if self._is_dirty:
+                os.fsync(self._file.fileno())
+        self._is_dirty = False
         self._synced = time.monotonic()
 
     @contextmanager

@@ -28,7 +28,7 @@ class Setup:
 
     @property
     def longest_step_seconds(self) -> float:
-        """A step that takes longer counts as hung."""
+        """A step that takes longer counts as hung. So does a load that shows no progress for so long."""
         weights = sum(use.target.weights + use.target.mapped for use in self.plan.uses)
         return _SILENT_SECONDS + weights * self.plan.target.settings.width / _SLOWEST_PREFILL
 
@@ -48,4 +48,5 @@ class Job:
     is_fresh: bool = False  # whether to forget the earlier jobs, so that the whole prompt is read. None may be open.
     prompt_cache: PromptCache | None = None
     state: Path | None = None  # written now and then, and when the run ends for one of the next reasons
+    cache_salt: str = ""  # only jobs with the same salt share cached prefixes
     resumable: tuple[StopReason, ...] = ("interrupt", "length", "context")

@@ -16,6 +16,7 @@ _WRITING_SHARE = 0.02  # of a run's time, at most
 class JobState(RequestState):
     def __init__(self, generation: Generation, job: Job, files: StateFiles) -> None:
         super().__init__(generation, job.drafting)
+        self.cache_salt = job.cache_salt
         self._job = job
         self._files = files
         self._cache_to_write: Path | None = None  # it is written once the prompt has been read

@@ -5,6 +5,8 @@ from functools import cached_property
 
 from llguidance import LLTokenizer
 
+from gguf_loader.identity import MODEL_CHANGED, read_revision
+from gguf_loader.progress import announce
 from gguf_loader.reply_formats import THINK
 from gguf_loader.tokenizer import Tokenizer
 from runtime.backends.backend import Backend
@@ -39,6 +41,17 @@ def _check_files(plan: Plan) -> None:
         raise RunFailure(change)  # the run can recover without its drafter
 
 
+def _revisions(setup: Setup) -> list[str]:
+    """Of the files that the stored state depends on, as they are now."""
+    target, drafter = setup.plan.target.model, setup.plan.drafter and setup.plan.drafter.model
+    revisions = [read_revision(target.file)]
+    if revisions[0] != target.file.revision:
+        announce(f"{target.file.path} {MODEL_CHANGED}")
+    if isinstance(drafter, DraftHead):
+        revisions.append(read_revision(drafter.file))
+    return revisions + (setup.ranks.revisions if setup.ranks else [])
+
+
 def _load_target(setup: Setup, backends: Mapping[Device, Backend], watch: Watch | None) -> Engine:
     if not setup.ranks:
         return Engine(setup.plan.target, backends, watch)
@@ -62,8 +75,9 @@ class LoadedModels:
     def load(self, setup: Setup, watch: Watch | None = None) -> Iterator[Opened]:
         plan = setup.plan
         backends = open_backends(Plan(plan.target.on_rank(0), plan.drafter), setup.threads)
-        yield Opened({device.name: backend.description for device, backend in backends.items()})
         _check_files(plan)
+        yield Opened({device.name: backend.description for device, backend in backends.items()})
+        revisions = _revisions(setup)
         try:
             self.engine = _load_target(setup, backends, watch)
             model = _load_draft_model(plan, backends, self.engine)
@@ -72,7 +86,7 @@ class LoadedModels:
         scheduler_class = OverlappingScheduler if setup.ranks else Scheduler
         self.scheduler = scheduler_class(self.engine, model, self._is_cancel_on_its_way, setup.serving)
         self._tokenizer = Tokenizer(plan.target.model.file)
-        self._files = StateFiles(plan, self.scheduler.pool)
+        self._files = StateFiles(plan, self.scheduler.pool, revisions)
 
     def request_for(self, job: Job) -> RequestState:
         request = job.request

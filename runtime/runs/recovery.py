@@ -12,7 +12,7 @@ WITHOUT_GRAPHS, WITHOUT_DRAFTS = 2, 3
 
 _STRIKES_FOR_PROBATION = 2
 _TOKENS_TO_CLEAR = 32  # new tokens, after which a request on probation is past the place of the failure
-_TOKENS_TO_FORGET = 1000  # new tokens, after which a request's earlier failures no longer count against it
+TOKENS_TO_FORGET = 1000  # new tokens, after which a request's earlier failures no longer count against it
 
 
 def safer(setup: Setup, level: int) -> Setup:
@@ -39,11 +39,18 @@ class OpenRequest:
     cleared_at: int | None = None  # while it is on probation, the number of tokens that ends that
     good_tokens: int = 0  # since its last strike
 
-    def add_token(self, token: int) -> None:
+    def add_token(self, token: int) -> bool:
+        """Return whether it is new. A resumed run first replays what it had."""
         self.tokens.append(token)
-        self.good_tokens += len(self.tokens) > len(self.job.done)  # a resumed run first replays what it had
-        if self.good_tokens >= _TOKENS_TO_FORGET:
+        is_new = len(self.tokens) > len(self.job.done)
+        self.good_tokens += is_new
+        if self.good_tokens >= TOKENS_TO_FORGET:
             self.strikes = 0
+        return is_new
+
+    def withdraw(self) -> None:
+        """Its worker has ended."""
+        self.is_in_worker = self.has_begun = self.is_cancel_sent = False
 
     def job_at(self, level: int) -> Job:
         job = replace(self.job, done=max(self.job.done, tuple(self.tokens), key=len))
@@ -52,6 +59,29 @@ class OpenRequest:
     @property
     def is_on_probation(self) -> bool:
         return self.cleared_at is not None and len(self.tokens) < self.cleared_at
+
+
+class Backoff:
+    """Decides when the first settings get another try. Each try costs a load, so each that fails delays the next."""
+
+    def __init__(self) -> None:
+        self._good_tokens = 0  # since the last failure or try
+        self._wait = 0  # in tokens
+
+    def saw_token(self, has_first_settings: bool) -> None:
+        self._good_tokens += 1
+        if has_first_settings and self._good_tokens >= self._wait:
+            self._wait = 0
+
+    def saw_failure(self) -> None:
+        self._good_tokens = 0
+
+    def take_try(self, requests: list[OpenRequest]) -> bool:
+        """Return whether a try is due. None is while a suspect of the failures is open."""
+        if self._good_tokens < self._wait or any(request.strikes for request in requests):
+            return False
+        self._good_tokens, self._wait = 0, max(4 * self._wait, TOKENS_TO_FORGET)
+        return True
 
 
 def admissible(requests: list[OpenRequest]) -> list[OpenRequest]:
@@ -87,7 +117,7 @@ def is_guilty(suspects: list[OpenRequest]) -> bool:
 
 
 def acquit(requests: list[OpenRequest]) -> None:
-    """Another request has been found guilty."""
+    """Another request has been found guilty, or the first settings are back."""
     for request in requests:
         request.strikes = request.first_level = 0
         request.cleared_at = None

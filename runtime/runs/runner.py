@@ -8,16 +8,19 @@ from socket import socket
 from typing import TypeVar, cast
 
 from gguf_loader.errors import BadInput
+from gguf_loader.progress import announce
 from runtime.errors import REQUEST_ERRORS, RanksLost, RunFailure
 from runtime.execution.devices import Device, probe_here
 from runtime.generation.events import Event, Failed, Finished, Note, Opened, Report, Token, Usage
 from runtime.runs import recovery
 from runtime.runs.job import Job, Setup
 from runtime.runs.protocol import Applied, Apply, Cancel, FromWorker, Load, Reports, Submit, ToWorker
-from runtime.runs.recovery import TAKEOVERS, WITHOUT_GRAPHS, OpenRequest
+from runtime.runs.recovery import TAKEOVERS, WITHOUT_DRAFTS, WITHOUT_GRAPHS, OpenRequest
 from runtime.runs.worker import LocalWorker, RemoteWorker, Worker
 
 T = TypeVar("T")
+
+_PROBE_SECONDS = 600
 
 
 def _silence_limit(setup: Setup, level: int) -> float:
@@ -33,23 +36,29 @@ class Runner:
         self.recovers = recovers
         self.was_interrupted = False
         self.usage = Usage()
+        self.cannot_load = False  # whether the last load failed, with nothing left to try
         self._on_opened = on_opened
         self._patience = patience
         self._worker: Worker | None = None
         self._is_loaded = False
-        self._is_sending = False
         self._request_ids = itertools.count()
         self._open: dict[int, OpenRequest] = {}
         self._notes: list[Report] = []
         self._level = 0  # how many failures have led to the worker's settings
+        self._backoff = recovery.Backoff()
 
     @property
     def has_open_requests(self) -> bool:
         return bool(self._open)
 
+    @property
+    def fallback_level(self) -> int:
+        """0 with the first settings, 1 without graphs, and 2 without drafts too."""
+        return max(self._level - WITHOUT_GRAPHS + 1, 0)
+
     def probe(self, wanted: set[int] | None) -> tuple[tuple[Device, ...], list[str]]:
         """Opening a card takes some of its memory, so only the process that will use it does so."""
-        return self.apply(probe_here, wanted)
+        return self.apply(probe_here, wanted, silence_limit=_PROBE_SECONDS)
 
     def apply(self, function: Callable[..., T], *arguments: object, silence_limit: float = math.inf) -> T:
         """Call a function in the worker. No request may be open."""
@@ -60,17 +69,36 @@ class Runner:
 
     def load(self, setup: Setup) -> None:
         if not self._is_loaded:
+            limit = _silence_limit(setup, self._level)
             self._send(Load(recovery.safer(setup, self._level)))
-            while isinstance(answer := self._receive(), Opened):
+            while isinstance(answer := self._receive(limit), Opened):
                 self._on_opened(answer)
-            self._is_loaded = True
+            self._is_loaded, self.cannot_load = True, False
+
+    def keep_loaded(self, setup: Setup) -> None:
+        """For a caller that has no open request. Replace a dead worker, or one whose fallback is no longer needed."""
+        self._retry_first_settings()
+        level = self._level
+        if self._worker and not self._worker.is_alive:
+            self.close()
+        while not self._is_loaded:
+            self._level = level
+            try:
+                self.load(setup)
+            except (BadInput, RunFailure) as error:
+                if isinstance(error, REQUEST_ERRORS) or level == WITHOUT_DRAFTS:
+                    self.cannot_load = True
+                    raise
+                level += 1
 
     def submit(self, job: Job) -> int:
         """Return the request's id. The worker gets it with the next call of `reports`."""
+        self._retry_first_settings()
         request = OpenRequest(next(self._request_ids), job, self._level if self._fallback else 0)
         self._open[request.id] = request
         if self._fallback:
-            self._notes.append((request.id, Note(f"since an earlier failure, the model runs {self._fallback}")))
+            text = f"since an earlier failure, the model runs {self._fallback}"
+            self._notes.append((request.id, Note(text, is_routine=True)))
         return request.id
 
     def cancel(self, request_id: int) -> None:
@@ -83,8 +111,7 @@ class Runner:
         if self.was_interrupted or not self._is_loaded:
             raise KeyboardInterrupt
         self.was_interrupted = True
-        if not self._is_sending:
-            self._send_cancels()
+        self._send_cancels()
 
     def reports(self, setup: Setup, wake: socket | None = None) -> list[Report]:
         """Wait for the worker's next step, or until `wake` is readable. A request must be open.
@@ -94,16 +121,21 @@ class Runner:
         if self._notes:
             notes, self._notes = self._notes, []
             return notes
+        self._retry_first_settings()
         lasting_level = self._level if self._fallback else 0
+        is_loading = True
         try:
             self.load(setup)
+            is_loading = False
             self._send_requests()
             answer = self._receive(_silence_limit(setup, self._level), wake)
         except RanksLost:  # no request can go on
             self._open.clear()
             raise
         except (BadInput, RunFailure) as error:
-            return self._after_failure(error, lasting_level)
+            reports = self._after_failure(error, lasting_level)
+            self.cannot_load = is_loading and any(isinstance(event, Failed) for _, event in reports)
+            return reports
         assert isinstance(answer, Reports)
         self.usage = answer.usage or self.usage
         return [report for report in answer.reports if self._is_news(*report)]
@@ -143,7 +175,8 @@ class Runner:
         if isinstance(event, Token):
             if event.index < len(request.tokens):
                 return False
-            request.add_token(event.id)
+            if request.add_token(event.id):
+                self._backoff.saw_token(has_first_settings=not self._fallback)
         elif isinstance(event, Finished | Failed):
             del self._open[request_id]
         if isinstance(event, Finished):
@@ -151,9 +184,21 @@ class Runner:
             event.stats.fallback = self._fallback
         return True
 
+    def _retry_first_settings(self) -> None:
+        if not self._fallback or self.was_interrupted:
+            return
+        requests = list(self._open.values())
+        if self._backoff.take_try(requests):
+            announce("a fresh process tries the first settings again")
+            self.close()
+            recovery.acquit(requests)
+            for request in requests:
+                request.withdraw()
+
     def _after_failure(self, error: Exception, lasting_level: int) -> list[Report]:
         """The worker has been closed. The next one keeps at least `lasting_level`, unless one request is to blame."""
         requests = list(self._open.values())
+        self._backoff.saw_failure()
         if isinstance(error, REQUEST_ERRORS):  # the model cannot be loaded
             self._open.clear()
             return [(request.id, Failed(error)) for request in requests]
@@ -161,7 +206,7 @@ class Runner:
         for request in [request for request in requests if request.has_begun] or suspects[:1]:
             request.recoveries += 1
         for request in requests:
-            request.is_in_worker = request.has_begun = request.is_cancel_sent = False
+            request.withdraw()
         if not self.recovers:
             return [(self._open.pop(request.id).id, Failed(error)) for request in suspects]
         level, first = max(recovery.strike(suspects), lasting_level), suspects[0]
@@ -191,12 +236,7 @@ class Runner:
     def _send(self, message: ToWorker) -> None:
         if not self._worker:
             self._worker = RemoteWorker(self._patience) if self.recovers or self._patience else LocalWorker()
-        self._is_sending = True  # a signal handler must not send in the middle of this
-        try:
-            with self._closing_on_error():
-                self._worker.send(message)
-        finally:
-            self._is_sending = False
+        self._worker.send(message)
 
     def _receive(self, silence_limit: float = math.inf, wake: socket | None = None) -> FromWorker:
         assert self._worker

@@ -9,18 +9,16 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runtime.backends.cache_types import CacheTypes, tail_of
 from runtime.backends.sizes import PAGE, ceil_div
 from runtime.execution.plan import Plan
 from runtime.execution.sequence import Sequence
 from runtime.execution.state_pool import StatePool
 from runtime.models.draft_head import DraftHead
 from runtime.request import shared_length
-from runtime.runs.arithmetic import arithmetic_version, device_kinds, triton_version
 from runtime.runs.files import STATE_INDEX, is_state_file, replacing
+from runtime.runs.provenance import Provenance
 
-_LAYOUT = 1  # rises when a back end's caches or rings change their order
-_CODE_LAYOUT = 2  # rises instead if only quantized caches do
+_LAYOUT = 3  # rises when a back end's caches or rings change their order, or the key its form
 _MOST_SNAPSHOTS = 8  # in a file
 _PIECE_PAGES = 16
 _DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, NotImplementedError, RuntimeError
@@ -39,11 +37,6 @@ class _Mark(NamedTuple):
     end: int
 
 
-def _described(types: CacheTypes) -> list[str | int]:
-    names = [kind.name for kind in types]
-    return [*names, _CODE_LAYOUT, tail_of(types)] if any(kind.quantized for kind in types) else [*names]
-
-
 def _in_pieces(pages: list[int]) -> list[list[int]]:
     """Few pieces mean few round trips to another host, and short ones take little memory."""
     return [pages[start : start + _PIECE_PAGES] for start in range(0, len(pages), _PIECE_PAGES)]
@@ -52,26 +45,33 @@ def _in_pieces(pages: list[int]) -> list[list[int]]:
 class StateFiles:
     """Each tensor that has pages is one member, with the sequence's pages in order. So is each tensor of a snapshot."""
 
-    def __init__(self, plan: Plan, pool: StatePool) -> None:
+    def __init__(self, plan: Plan, pool: StatePool, revisions: list[str]) -> None:
+        """`revisions` are those of the model's files, since their identity misses an edit to a few rows."""
+        self._revisions = revisions
         self.writers = plan.target.settings.slots  # the most requests that share the time for writing
         self._plan = plan
         self._pool = pool
 
     @cached_property
     def _key(self) -> dict[str, Any]:
-        """What must be the same for the numbers to be. Each name completes 'it was made with another ...'."""
+        """What must be the same for the numbers to be."""
         target, drafter = self._plan.target, self._plan.drafter
-        return {
-            "model": target.model.file.identity,
-            "cache type": _described(target.settings.cache_types),
-            "placement": device_kinds(target),
-            "release": [_LAYOUT, arithmetic_version(target)],
-            "version of Triton": triton_version(target),
-        } | (
-            {"drafter": [drafter.model.file.identity, *_described(drafter.settings.cache_types), device_kinds(drafter)]}
-            if drafter and isinstance(drafter.model, DraftHead)
-            else {}
-        )
+        key = {"layout": _LAYOUT, "model": vars(Provenance.of(target)), "revisions": self._revisions}
+        if drafter and isinstance(drafter.model, DraftHead):
+            key["drafter"] = vars(Provenance.of(drafter))
+        return key
+
+    def _check_key(self, stored: dict[str, Any]) -> None:
+        """A state that was made with a draft head also serves a run without one."""
+        key = self._key
+        if stored.get("layout") != _LAYOUT:
+            raise Unusable("it was made with another release")
+        if other := Provenance(**key["model"]).difference(Provenance(**stored["model"])):
+            raise Unusable(f"it was made with another {other}")
+        if "drafter" in key and stored.get("drafter") != key["drafter"]:
+            raise Unusable("it was made with another drafter")
+        if not set(self._revisions) <= set(stored["revisions"]):
+            raise Unusable("the model's file has been written to, moved or copied since")
 
     def reusable(self, tokens: list[int]) -> int:
         return self._pool.find(tokens).length
@@ -82,8 +82,9 @@ class StateFiles:
         self._pool.snapshot(sequence)
         store, marks = self._pool.store, self._marks(sequence.tokens)
         pages = sequence.page_numbers[: ceil_div(sequence.length, PAGE)]
+        index = {"key": self._key, "tokens": sequence.tokens, "marks": marks}
         with replacing(path, 0o600) as file, zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(STATE_INDEX, json.dumps({"key": self._key, "tokens": sequence.tokens, "marks": marks}))
+            archive.writestr(STATE_INDEX, json.dumps(index))
             for name, tensor in store.saved_pages.items():
                 with archive.open(name, "w", force_zip64=True) as member:
                     for piece in _in_pieces(pages):
@@ -98,8 +99,7 @@ class StateFiles:
         try:
             with zipfile.ZipFile(path) as archive:
                 index = json.loads(archive.read(STATE_INDEX))
-                if other := next((name for name, value in self._key.items() if index["key"].get(name) != value), None):
-                    raise Unusable(f"it was made with another {other}")
+                self._check_key(index["key"])
                 shared = shared_length(index["tokens"], wanted)
                 is_ahead = min(shared, len(wanted) - 1) > self.reusable(wanted)
                 if is_ahead and self._pool.load(wanted[:shared], partial(self._load_pages, archive)):

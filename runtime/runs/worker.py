@@ -5,19 +5,22 @@ import gc
 import importlib
 import math
 import os
+import pickle
 import signal
+import struct
 import sys
 import threading
 import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
-from socket import socket
+from queue import SimpleQueue
+from socket import SO_RCVTIMEO, SOL_SOCKET, socket
 from typing import Protocol
 
 import psutil
 
 from gguf_loader.errors import BadInput
-from gguf_loader.progress import Progress, listen, publish
+from gguf_loader.progress import Notice, Progress, listen, publish
 from runtime.errors import LastingFailure, RunFailure, describe
 from runtime.generation.events import Failed
 from runtime.runs import worker_process
@@ -31,8 +34,11 @@ _SLOWDOWN = 10  # a worker may always be silent this many times as long as it ha
 
 
 class Worker(Protocol):
+    @property
+    def is_alive(self) -> bool: ...
+
     def send(self, message: ToWorker) -> None:
-        """A signal handler may call this, unless it has interrupted another `send`."""
+        """It returns at once. A signal handler may call it."""
 
     def receive(self, silence_limit: float = math.inf, wake: socket | None = None) -> FromWorker:
         """A fatal error is raised. A worker process that is silent for `silence_limit` seconds counts as hung.
@@ -45,6 +51,8 @@ class Worker(Protocol):
 
 class LocalWorker:
     """It works only while its caller waits for a message."""
+
+    is_alive = True
 
     def __init__(self) -> None:
         self._service = Service()
@@ -67,6 +75,12 @@ class Hang(RunFailure):
     pass
 
 
+def _limit_reads(connection: Connection, seconds: int) -> None:
+    """A read that gets no byte for so long raises BlockingIOError."""
+    with socket(fileno=os.dup(connection.fileno())) as copy:
+        copy.setsockopt(SOL_SOCKET, SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+
+
 class RemoteWorker:
     def __init__(self, patience: float | None = None) -> None:
         """`patience`, in seconds, replaces every silence limit."""
@@ -75,14 +89,29 @@ class RemoteWorker:
         self._longest_silence = 0.0
         self._silent = self._stopped = 0.0  # seconds, since its last message
         self._progress: dict[str, Progress] = {}  # the latest of each label
+        self._outbox = SimpleQueue[bytes | None]()
+        self._sender = threading.Thread(target=self._send_messages, daemon=True)
+        self._sender.start()
+        _limit_reads(self._connection, _STOPPED_SECONDS)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
 
     def send(self, message: ToWorker) -> None:
+        self._outbox.put(pickle.dumps(message))
+
+    def _send_messages(self) -> None:
+        """This has a thread of its own, since a stopped worker blocks a long message."""
         with contextlib.suppress(OSError):  # the worker has died, which `receive` will report
-            self._connection.send(message)
+            while message := self._outbox.get():
+                self._connection.send_bytes(message)
 
     def receive(self, silence_limit: float = math.inf, wake: socket | None = None) -> FromWorker:
         try:
             answer = self._next_answer(silence_limit, wake)
+        except BlockingIOError as error:
+            raise Hang("the worker process stopped in the middle of a message") from error
         except (EOFError, OSError) as error:
             self.close()
             code = self._process.returncode
@@ -94,10 +123,11 @@ class RemoteWorker:
 
     def _next_answer(self, silence_limit: float, wake: socket | None) -> FromWorker:
         while self._wait(silence_limit, wake):
-            message: FromWorker | Progress = self._connection.recv()
-            if not isinstance(message, Progress):
+            message: FromWorker | Progress | Notice = self._connection.recv()
+            if not isinstance(message, Progress | Notice):
                 return message
-            self._progress[message.label] = message
+            if isinstance(message, Progress):
+                self._progress[message.label] = message
             publish(message)
         return Reports([])
 
@@ -117,7 +147,7 @@ class RemoteWorker:
                 raise Hang(f"the worker process was silent for {limit:g} seconds")
         if self._connection not in ready:
             return False
-        if silence_limit < math.inf:  # a load takes its own time
+        if silence_limit < math.inf:
             self._longest_silence = max(self._longest_silence, self._silent)
         self._silent = self._stopped = 0
         return True
@@ -125,6 +155,8 @@ class RemoteWorker:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
+        self._outbox.put(None)
+        self._sender.join()
         self._connection.close()
         for event in self._progress.values():
             publish(event._replace(is_over=True))
@@ -158,8 +190,13 @@ def _read_messages(connection: Connection, service: Service) -> None:
 
 
 def _serve(connection: Connection) -> None:
-    service = Service()
-    listen(connection.send)
+    service, sending = Service(), threading.Lock()
+
+    def send(message: FromWorker | Progress | Notice) -> None:
+        with sending:  # other threads report progress
+            connection.send(message)
+
+    listen(send)
     threading.Thread(target=_read_messages, args=(connection, service), daemon=True).start()
     with contextlib.suppress(Exception):  # The load that needs a module reports its failure.
         for module in _NEEDED_BY_A_LOAD:
@@ -167,9 +204,9 @@ def _serve(connection: Connection) -> None:
     while True:
         try:
             for answer in service.work():
-                connection.send(_picklable(answer))
+                send(_picklable(answer))
         except Exception as error:
-            connection.send(Fatal(_plain(error)))
+            send(Fatal(_plain(error)))
 
 
 if __name__ == "__main__":

@@ -4,12 +4,16 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 from cli.batch.cluster.flags import LOCAL
 from cli.batch.cluster.sizing import Node
+from cli.messages import say
 from gguf_loader.errors import BadInput
 
 PRIVATE_INSTANCE = {
@@ -18,6 +22,7 @@ PRIVATE_INSTANCE = {
 }
 _OBJECT_STORE_BYTES = 256 << 20  # Only items and replies pass through it. Ray's default is 30% of the memory.
 _CONNECT_SECONDS = 10
+_JOIN_SECONDS = 60
 
 
 @contextmanager
@@ -29,17 +34,40 @@ def connected(address: str) -> Iterator[None]:
         _check_reachable(address)
     import ray
 
-    private = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES} if address == LOCAL else {}
+    init = partial(ray.init, address, log_to_driver=False, logging_level=logging.ERROR)
     on_termination = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **private)  # type: ignore[arg-type]
+        if address == LOCAL:
+            init(include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
+        else:
+            _join(init)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise BadInput(f"--ray {address} failed: {error}") from error
+    if address != LOCAL and os.environ.get("RAY_AUTH_MODE", "").lower() != "token":
+        say(
+            "warning: anyone who can reach this cluster's ports can run code on it; RAY_AUTH_MODE=token adds a password"
+        )
     signal.signal(signal.SIGTERM, on_termination)  # Ray's own handler would exit without a sync
     try:
         yield
     finally:
         ray.shutdown()
+
+
+def _join(init: Callable[[], object]) -> None:
+    """Ray itself would wait many minutes for a head that is dead or frozen."""
+    joined = Future[object]()
+
+    def run() -> None:
+        try:
+            joined.set_result(init())
+        except Exception as error:
+            joined.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    if not wait([joined], _JOIN_SECONDS).done:
+        raise ConnectionError(f"the cluster's head did not answer in {_JOIN_SECONDS} seconds. Start it again.")
+    joined.result()
 
 
 def _check_reachable(address: str) -> None:

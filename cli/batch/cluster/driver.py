@@ -4,6 +4,7 @@ Each replica has at most one call in flight: `hello`, then `load`, and then one 
 """
 
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,14 +15,16 @@ from ray.exceptions import OutOfMemoryError, RayError
 
 from cli.batch.answering import Answer
 from cli.batch.cluster.connection import live_nodes
-from cli.batch.cluster.replica import Answered, Assignment, Loaded, Replica
+from cli.batch.cluster.replica import Assignment, Exchanged, Loaded, Replica
 from cli.batch.cluster.routing import Routing
 from cli.batch.cluster.sizing import ReplicaSize
 from cli.batch.items import Item
+from cli.batch.unfinished import Unfinished
 from cli.messages import note, note_once, say
 from gguf_loader.errors import BadInput
 from runtime.backends.sizes import ceil_div
 from runtime.errors import RunFailure
+from runtime.execution.limits import longest_load_seconds
 from runtime.runs.arithmetic import release
 
 _HELD_PER_SLOT = 4  # items that a replica may hold, so that it never waits for the driver
@@ -36,7 +39,8 @@ class _ReplicaHandle:
     actor: Any
     replacements: int  # that are left
     started: float = field(default_factory=time.monotonic)
-    last_call: float = 0.0  # when it was last sent items
+    last_call: float = 0.0  # when the call that is in flight was made
+    patience: float = math.inf  # for that call, in seconds. Ray may take any time to place a replica.
     host: str = ""  # empty until Ray has placed it
     loaded: Loaded | None = None
     held: dict[int, Item] = field(default_factory=dict)  # by line
@@ -48,18 +52,22 @@ class _ReplicaHandle:
     @functools.cached_property
     def place(self) -> dict[str, str]:
         assert self.loaded
-        return {"host": self.host, "device": "+".join(dict.fromkeys(self.loaded.device_kinds))}
+        return {"host": self.host, "device": "+".join(dict.fromkeys(self.loaded.provenance.devices))}
 
 
 _ResultHandler = Callable[[_ReplicaHandle, Any], None]
 
 
 class Driver:
-    def __init__(self, assignment: Assignment, size: ReplicaSize, count: int, waits_for_nodes: bool) -> None:
+    def __init__(
+        self, assignment: Assignment, size: ReplicaSize, count: int, waits_for_nodes: bool, allows_mixing: bool
+    ) -> None:
         """With `waits_for_nodes`, a cluster that has no room is no error, since it may grow."""
         self._assignment = assignment
         self._size = size
         self._waits_for_nodes = waits_for_nodes
+        self._allows_mixing = allows_mixing
+        self._unfinished: Unfinished | None = None
         self._actor_class = ray.remote(Replica).options(num_cpus=size.cores, num_gpus=size.gpus)
         self._replicas: list[_ReplicaHandle] = []
         self._idle: list[_ReplicaHandle] = []  # loaded, and with no call in flight
@@ -83,8 +91,11 @@ class Driver:
             self._wait()
         return self._first.loaded.context
 
-    def answers(self, items: Iterator[Item], sync: Callable[[], None]) -> Iterator[Answer]:
-        """In the order in which they finish. `sync` is called whenever a wait has brought no answer."""
+    def answers(
+        self, items: Iterator[Item], sync: Callable[[], None], unfinished: Unfinished | None
+    ) -> Iterator[Answer]:
+        """In the order in which they finish. `sync` is called before each wait."""
+        self._unfinished = unfinished
         self._routing = Routing(items)
         for replica in self._idle:
             assert replica.loaded
@@ -95,8 +106,7 @@ class Driver:
             yield from answers
             if self._routing.is_finished:
                 return
-            if not answers:
-                sync()
+            sync()
             self._wait()
 
     def _start(self, replacements: int) -> None:
@@ -111,11 +121,14 @@ class Driver:
         ready, _ = ray.wait(list(self._calls), timeout=_WAIT_SECONDS)
         if not ready:
             self._check_room()
-            self._lose_silent_replicas()
-            return
-        replica, handle = self._calls.pop(ready[0])
+        else:
+            self._take_result(ready[0])
+        self._lose_silent_replicas()
+
+    def _take_result(self, call: Any) -> None:
+        replica, handle = self._calls.pop(call)
         try:
-            result = ray.get(ready[0])
+            result = ray.get(call)
         except RayError as error:
             self._lose(replica, RunFailure(_cause(error)))
         else:
@@ -131,15 +144,17 @@ class Driver:
     def _lose_silent_replicas(self) -> None:
         """Ray notices a dead replica, but not a frozen one."""
         for call, (replica, _) in list(self._calls.items()):
-            if replica.held and time.monotonic() - replica.last_call > _SILENT_SECONDS:
+            if time.monotonic() - replica.last_call > replica.patience and not ray.wait([call], timeout=0)[0]:
                 del self._calls[call]
-                self._lose(replica, RunFailure(f"it was silent for {_SILENT_SECONDS} seconds."))
+                self._lose(replica, RunFailure(f"it was silent for {replica.patience:.0f} seconds."))
 
     def _take_hello(self, replica: _ReplicaHandle, result: tuple[str, str]) -> None:
         replica.host, theirs = result
         if theirs != release():
             self._lose(replica, BadInput(f"it runs {theirs}, and the driver runs {release()}."))
         else:
+            replica.last_call = time.monotonic()
+            replica.patience = _SILENT_SECONDS + longest_load_seconds(self._assignment.model_bytes)
             self._calls[replica.actor.load.remote(self._assignment, self._size.cores)] = replica, self._take_load
 
     def _take_load(self, replica: _ReplicaHandle, result: tuple[Loaded | Exception, list[str]]) -> None:
@@ -151,17 +166,25 @@ class Driver:
             return
         replica.loaded = loaded
         self._first = self._first or replica
-        _note_differences(replica, self._first)
+        if mixture := _mixture(replica, self._first):
+            if not self._allows_mixing:
+                raise BadInput(f"{mixture}. Give the replicas the same devices, or add --allow-mixed-replicas.")
+            note_once(mixture)
+        _note_contexts(replica, self._first)
         self._routing.add_replica(replica, loaded.slots)
         self._idle.append(replica)
 
-    def _take_answers(self, replica: _ReplicaHandle, result: tuple[list[Answered] | Exception, list[str]]) -> None:
-        answered, lines = result
+    def _take_answers(self, replica: _ReplicaHandle, result: tuple[Exchanged | Exception, list[str]]) -> None:
+        exchanged, lines = result
         for line in lines:
             self._say_once(line)
-        if isinstance(answered, Exception):
-            self._lose(replica, RunFailure(answered))
+        if isinstance(exchanged, Exception):
+            self._lose(replica, RunFailure(exchanged))
             return
+        answered, new_lines = exchanged
+        for new in new_lines:
+            assert self._unfinished
+            self._unfinished.add(replica.held[new.line], new)
         for line_number, replies, error in answered:
             self._answers.append(Answer(replica.held.pop(line_number), replies, error, replica.place))
             replica.replacements = _REPLACEMENTS
@@ -175,8 +198,9 @@ class Driver:
         for replica in idle:
             items = self._hand_out(replica, expected)
             if replica.held:
-                replica.last_call = now
-                self._calls[replica.actor.exchange.remote(items)] = replica, self._take_answers
+                replica.last_call, replica.patience = now, _SILENT_SECONDS
+                begun = [(item, self._unfinished.lines_of(item) if self._unfinished else {}) for item in items]
+                self._calls[replica.actor.exchange.remote(begun)] = replica, self._take_answers
             else:
                 self._idle.append(replica)
 
@@ -214,14 +238,21 @@ def _cause(error: RayError) -> str:
     return str(error).strip().splitlines()[-1].strip().removesuffix(".") + "."
 
 
-def _note_differences(replica: _ReplicaHandle, first: _ReplicaHandle) -> None:
+def _mixture(replica: _ReplicaHandle, first: _ReplicaHandle) -> str | None:
+    """A message, if the two can give different text."""
     assert replica.loaded and first.loaded
-    if replica.loaded.device_kinds != first.loaded.device_kinds:
-        devices = f"{first.place['device']} on {first.host}, and {replica.place['device']} on {replica.host}"
-        note_once(f"the cluster is mixed, so an item's text depends on the replica that gets it: {devices}")
-    elif replica.loaded.triton != first.loaded.triton:
-        versions = f"Triton {first.loaded.triton} on {first.host}, and {replica.loaded.triton} on {replica.host}"
-        note_once(f"the cluster is mixed, so an item's text depends on the replica that gets it: {versions}")
+    own, theirs = replica.loaded.provenance, first.loaded.provenance
+    if not own.difference(theirs):
+        return None
+    if own.devices != theirs.devices:
+        difference = f"{first.place['device']} on {first.host}, and {replica.place['device']} on {replica.host}"
+    else:
+        difference = f"Triton {theirs.triton} on {first.host}, and {own.triton} on {replica.host}"
+    return f"the cluster is mixed, so an item's text depends on the replica that gets it: {difference}"
+
+
+def _note_contexts(replica: _ReplicaHandle, first: _ReplicaHandle) -> None:
+    assert replica.loaded and first.loaded
     if replica.loaded.context != first.loaded.context:
         contexts = f"{first.loaded.context} on {first.host}, and {replica.loaded.context} on {replica.host}"
         note_once(f"the replicas have different contexts ({contexts}); set -c to cut long replies off alike")

@@ -29,11 +29,16 @@ class RayFlags:
         int | None,
         flag("--replica-gpus", "GPUs for each replica. Default: 1, or 0 if the cluster has none.", min=0, max=64),
     ] = None
+    allows_mixing: Annotated[
+        bool, flag("--allow-mixed-replicas", "Accept replicas whose kinds of device give different text.")
+    ] = False
 
     def check(self) -> None:
         if self.ray_address is None:
             if self.replicas or self.replica_gpus is not None:
                 note("--replicas and --replica-gpus have no effect without --ray")
+            if self.allows_mixing:
+                note("--allow-mixed-replicas has no effect without --ray")
         elif not self.ray_address.strip():
             raise BadInput("--ray is empty. Write local, auto, or a cluster's address such as 10.0.0.1:6379.")
         elif not find_spec("ray"):

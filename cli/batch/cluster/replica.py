@@ -12,9 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cli.bars import draw_progress
 from cli.batch.answering import Answering
+from cli.batch.cluster.forwarding import Forwarding, NewLines
 from cli.batch.items import Item
+from cli.batch.origins import Origins
 from cli.batch.samples import Defaults, Samples
+from cli.batch.saved_samples import SavedSamples
 from cli.keeping_flags import TURN_SNAPSHOTS
 from cli.load_flags import EngineFlags
 from cli.prepared import Prepared
@@ -22,7 +26,9 @@ from gguf_loader.errors import BadInput
 from gguf_loader.identity import tokenizer_identity
 from runtime.errors import RunFailure, describe
 from runtime.execution.limits import default_threads
-from runtime.runs.arithmetic import device_kinds, release, triton_version
+from runtime.runs.arithmetic import release
+from runtime.runs.provenance import Provenance
+from runtime.runs.results import filled_context
 
 _GATHER_SECONDS = 0.25  # how long an answer may wait for others, while the replica has enough items
 _QUIET_SECONDS = 1  # after this long without an answer, the replica asks for items all the same
@@ -36,24 +42,29 @@ class Assignment:
     folder: Path  # the driver's working directory, where the relative paths of those flags start
     identity: str  # of the driver's model
     tokenizer_identity: str
-    defaults: Defaults
-    seed: int
+    model_bytes: int
+    defaults: Defaults  # with the batch's seed and date
     slots: int | None
     most_slots: int
     recovers: bool
+    saves: bool  # whether the driver keeps run files
 
 
 class Loaded(NamedTuple):
-    device_kinds: list[str]  # of each layer
+    provenance: Provenance
     context: int
     slots: int
-    triton: str | None = None  # its version, if a card runs any layer
 
 
 class Answered(NamedTuple):
     line: int  # of the item
     replies: list[dict[str, Any]]
     error: Exception | None
+
+
+class Exchanged(NamedTuple):
+    answered: list[Answered]
+    new_lines: list[NewLines]
 
 
 def _plain(error: Exception) -> Exception:
@@ -83,6 +94,7 @@ class Replica:
 
     @_reporting
     def load(self, assignment: Assignment, cores: int) -> Loaded:
+        draw_progress()  # for its notices
         flags = assignment.flags
         if assignment.folder.is_dir():
             os.chdir(assignment.folder)
@@ -94,30 +106,40 @@ class Replica:
                 raise BadInput(f"its {prepared.target.file.path} is another model than the driver's.")
             if tokenizer_identity(prepared.target.file) != assignment.tokenizer_identity:
                 raise BadInput(f"its {prepared.target.file.path} has another tokenizer or template than the driver's.")
-            samples = Samples(prepared, assignment.defaults, assignment.seed)
+            samples = Samples(prepared, assignment.defaults)
         plan_request = prepared.plan_request(snapshots=TURN_SNAPSHOTS)
-        prepared.settle(plan_request, assignment.seed, assignment.slots, assignment.most_slots)
+        prepared.settle(plan_request, assignment.defaults.sampling.seed, assignment.slots, assignment.most_slots)
         prepared.load()
         placed = prepared.setup.plan.target
         self._slots = placed.settings.slots
         self._waiting = deque[Item]()
         self._held = 0
-        self._answering = Answering(prepared, samples.of, lambda: self._waiting.popleft() if self._waiting else None)
-        return Loaded(device_kinds(placed), prepared.context, self._slots, triton_version(placed))
+        self._forwarding = Forwarding()
+        saved = SavedSamples(prepared, samples, Origins(prepared, assignment.defaults), self._forwarding.journal)
+        samples_of = saved.of if assignment.saves else samples.of
+        self._answering = Answering(prepared, samples_of, lambda: self._waiting.popleft() if self._waiting else None)
+        return Loaded(Provenance.of(placed), prepared.context, self._slots)
 
     @_reporting
-    def exchange(self, items: list[Item]) -> list[Answered]:
-        """Take more items, and work until there is something to report. The worker goes on between two calls."""
-        self._waiting += items
+    def exchange(self, items: list[tuple[Item, dict[int, list[bytes]]]]) -> Exchanged:
+        """Take more items, and work until there is something to report. The worker goes on between two calls.
+
+        Each item comes with the lines of the run files that it has already.
+        """
+        for item, saved in items:
+            self._waiting.append(item)
+            self._forwarding.receive(item, saved)
         self._held += len(items)
         answers: list[Answered] = []
+        new_lines: list[NewLines] = []
         start = time.monotonic()
         while self._answering.advance():
             for item, replies, error, _ in self._answering.take_complete():
                 answers.append(Answered(item.line, replies, error and _plain(error)))
+                new_lines += self._forwarding.finish(item, may_go_on=bool(error or filled_context(replies)))
                 self._held -= 1
             if answers and self._held <= 2 * self._slots:
                 break
             if time.monotonic() - start > (_GATHER_SECONDS if answers else _QUIET_SECONDS):
                 break
-        return answers
+        return Exchanged(answers, new_lines + self._forwarding.take_due())

@@ -45,6 +45,6 @@ def started(flags: RayFlags, assignment: Assignment, most_replicas: int | None) 
         if not gpus and devices.backend == "auto":  # Ray may show a replica the cards that it has given to others
             on_cpu = assignment.flags._replace(devices=replace(devices, backend="cpu"))
             assignment = replace(assignment, flags=on_cpu)
-        driver = Driver(assignment, size, count, waits_for_nodes)
+        driver = Driver(assignment, size, count, waits_for_nodes, flags.allows_mixing)
         with on_ctrl_c(driver.interrupt):
             yield driver

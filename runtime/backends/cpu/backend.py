@@ -56,6 +56,7 @@ class CpuBackend(Backend):
         self._repacker = Repacker(isa, threads)
         self._packing: deque[Future[Panels]] = deque()
         self._backlog = 0
+        self._weight_files: list[WeightFile] = []
         self._map_limit, self._experts_on_disk = map_limit, experts_on_disk
         self.device = self.zeros(1).device
         self.workspace = Workspace(partial(_zeros, self._arena, self._as_tensor))
@@ -100,7 +101,8 @@ class CpuBackend(Backend):
                 yield matrix, piece
 
         try:
-            mapped = WeightFile(matrices).open(pack, self._map_limit, is_resident=not self._experts_on_disk)
+            file = WeightFile(matrices)
+            mapped = file.open(pack, self._map_limit, is_resident=not self._experts_on_disk)
         except OSError as error:
             if not self._experts_on_disk:
                 return  # A full or read-only cache folder costs time, and not the run.
@@ -108,8 +110,13 @@ class CpuBackend(Backend):
                 f"the experts do not fit in memory, and cannot be kept in {weight_folder.weight_folder()}: {error}. "
                 "Free some space there, or name another folder in LONGDRAFT_CACHE."
             ) from error
+        self._weight_files.append(file)
         for matrix, panels in mapped.items():
             self.loaded[matrix] = as_weight(matrix, self._as_tensor(panels.reshape(panels_shape(matrix))))
+
+    def check_weights(self, are_suspect: bool = False) -> None:
+        for file in self._weight_files:
+            file.check(are_suspect)
 
     def _cache_memory(self, kind: CacheType, heads: int, head_size: int, pages: int) -> tuple[Tensor, ...]:
         return (self.zeros(pages * PAGE * heads * slot_bytes(kind, head_size), dtype="uint8"),)

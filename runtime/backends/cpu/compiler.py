@@ -15,6 +15,7 @@ from runtime.backends import batch_table, cache_types, sampling_rule, sizes
 from runtime.backends.compile_progress import count_kernel
 from runtime.backends.cpu.isa import Isa
 from runtime.backends.cpu.kernel import Kernel
+from runtime.backends.cpu.kernel_folder import remove_kernels
 
 Emitter = Callable[..., None]  # takes a Kernel, then the options that are fixed in the code
 
@@ -90,7 +91,10 @@ class Compiled:
             return machine.emit_object(optimized(machine, isa, name, emit, *options))
 
         try:
-            code = _cached(private_folder("kernels") / _code_folder() / _isa_folder(isa) / f"{name}.o", build)
+            folder = private_folder("kernels") / _code_folder()
+            if not folder.exists():
+                remove_kernels(folder.parent, sparing=folder)  # they are outdated
+            code = _cached(folder / _isa_folder(isa) / f"{name}.o", build)
         except OSError:  # a read-only or full cache costs time, not the run
             code = build()
         self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)

@@ -1,15 +1,13 @@
 """A file of repacked matrices, which later runs map in place of repacking. Processes that map it share its pages.
 
 The file has no header. Its name stands for all that its bytes depend on, and it gets that name only once it is whole.
+It is compared with its checksum after each boot and after any change.
 """
 
 import contextlib
-import dataclasses
 import hashlib
-import mmap
-import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from importlib.metadata import version
 from itertools import accumulate
 from pathlib import Path
@@ -19,13 +17,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 import gguf_loader
-from gguf_loader.cache import make_once
-from gguf_loader.tensors import StoredTensor
+from gguf_loader.checksums import make_with_checksum, open_checked, remove_with_checksum
+from gguf_loader.identity import Stamp
+from gguf_loader.progress import announce
+from gguf_loader.tensors import StoredTensor, source_files
 from runtime.backends.cpu.layout import weight_bytes
 from runtime.backends.cpu.memory import prefer_huge_pages
 from runtime.backends.cpu.weight_folder import SUFFIX, make_room, weight_folder
 from runtime.backends.sizes import round_up
-from runtime.errors import LastingFailure
+from runtime.errors import LastingFailure, RunFailure
 
 _ALIGNMENT = 4096  # of each matrix. The file also ends with so much padding, which a kernel's last load may reach.
 _WRITE_BYTES = 2 << 20  # Whole, aligned writes of this size let the page cache hold the file in huge pages.
@@ -39,18 +39,6 @@ _PACKING_CODE = (
 Pack = Callable[[list[StoredTensor]], Iterable[tuple[StoredTensor, NDArray[np.uint8]]]]  # pieces, in order
 
 
-def _sources(value: object) -> Iterator[Path]:
-    """The files that a tensor, or a view of tensors, is read from."""
-    if isinstance(value, StoredTensor):
-        yield value.path
-        for field in dataclasses.fields(value):
-            yield from _sources(getattr(value, field.name))
-    elif isinstance(value, tuple):
-        for item in value:
-            if not isinstance(item, int):
-                yield from _sources(item)
-
-
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
@@ -62,7 +50,7 @@ def _size_of(matrix: StoredTensor) -> int:
 
 class WeightFile:
     def __init__(self, matrices: Collection[StoredTensor]) -> None:
-        self._sources = sorted({path for matrix in matrices for path in _sources(matrix)})
+        self._sources = sorted({path for matrix in matrices for path in source_files(matrix)})
         descriptions = {matrix: self._description(matrix) for matrix in matrices}
         self._matrices = sorted(matrices, key=descriptions.__getitem__)
         sizes = (round_up(_size_of(matrix), _ALIGNMENT) for matrix in self._matrices)
@@ -81,23 +69,24 @@ class WeightFile:
         return text
 
     def _source_version(self) -> str:
-        """Any write to a file moves its ctime, which, unlike its mtime, no program can set back."""
-        stamps = [(x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in map(os.stat, self._sources)]
+        stamps = [Stamp.of(path.stat()) for path in self._sources]
         return _digest(stamps, version("gguf"), [path.read_bytes() for path in _PACKING_CODE])
 
     def open(self, pack: Pack, most_bytes: int, is_resident: bool) -> dict[StoredTensor, NDArray[np.uint8]]:
         """Map each matrix's bytes, after writing the file if need be. `most_bytes` bounds the whole folder."""
-        with contextlib.suppress(FileNotFoundError):
-            if self.path.stat().st_size != self.nbytes:
-                self.path.unlink()
-        with make_once(self.path, lambda partial: self._write(partial, pack, most_bytes)).open("rb") as file:
-            memory = mmap.mmap(file.fileno(), self.nbytes, access=mmap.ACCESS_READ)
-        with contextlib.suppress(OSError):  # the folder may be read-only
-            self.path.touch()
-        if is_resident:
-            prefer_huge_pages(memory)
-        whole = np.frombuffer(memory, np.uint8)
+        advise = prefer_huge_pages if is_resident else None
+        self._file = open_checked(self.path, expires_at_boot=True, advise=advise) or make_with_checksum(
+            self.path, lambda partial: self._write(partial, pack, most_bytes), expires_at_boot=True, advise=advise
+        )
+        whole = np.frombuffer(self._file.memory, np.uint8)
         return {x: whole[start : start + _size_of(x)] for x, start in zip(self._matrices, self._starts, strict=True)}
+
+    def check(self, is_suspect: bool) -> None:
+        """Read the whole file if it has changed since its last check, or if it `is_suspect`."""
+        if (is_suspect or self._file.has_changed) and not self._file.is_intact():
+            with contextlib.suppress(OSError):
+                remove_with_checksum(self.path)
+            raise RunFailure(f"the repacked weights in {self.path} are damaged. The next load makes them again.")
 
     def _write(self, partial: Path, pack: Pack, most_bytes: int) -> None:
         partial.unlink(missing_ok=True)
@@ -112,6 +101,10 @@ class WeightFile:
             writer.flush()
         if self._source_version() != self._version:
             raise LastingFailure(f"{self._sources[0]} changed while it was loading. Start again once it is whole.")
+        announce(
+            f"{self.nbytes / 2**20:,.0f} MiB of repacked weights are kept in {self.path.parent}, for a quicker start; "
+            "`longdraft models prune` removes them"
+        )
 
 
 class _AlignedWriter:

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from gguf_loader.cache import lock_of, private_folder
+from gguf_loader.checksums import remove_with_checksum, verdict_path
 
 SUFFIX = ".panels"
 SMALLEST_MAPPED = 32 << 20  # Fewer bytes of weights are repacked in a few milliseconds.
@@ -26,7 +27,8 @@ def _files() -> list[tuple[Path, int]]:
     for path in (*weight_folder().glob(f"*{SUFFIX}"), *weight_folder().glob(f"*{SUFFIX}.partial")):
         with contextlib.suppress(OSError):  # another process has removed it
             status = path.stat()
-            found.append((status.st_mtime, path, status.st_size))
+            used = verdict_path(path).stat().st_mtime if verdict_path(path).exists() else status.st_mtime
+            found.append((used, path, status.st_size))
     return [(path, size) for _, path, size in sorted(found)]
 
 
@@ -48,7 +50,7 @@ def _remove(path: Path) -> bool:
     lock = lock_of(path.with_name(path.name.removesuffix(".partial")))
     try:
         with lock.acquire(timeout=0):
-            path.unlink(missing_ok=True)
+            remove_with_checksum(path)
     except Timeout:
         return False
     return True
@@ -67,6 +69,11 @@ def remove_repacked(shards: Sequence[Path]) -> int:
         if stem in stems and (len(shards) > 1 or sources == digest) and _remove(path):
             freed += size
     return freed
+
+
+def remove_all_repacked() -> int:
+    """Return their bytes."""
+    return sum(size for path, size in _files() if _remove(path))
 
 
 def make_room(new: Path, nbytes: int, most_bytes: int) -> None:

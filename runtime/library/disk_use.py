@@ -1,0 +1,82 @@
+"""What longdraft keeps on the disk, and the part of it that can be freed without a loss."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from platformdirs import user_state_path
+
+from gguf_loader.cache import cache_folder
+from gguf_loader.checkpoints import local_conversions
+from gguf_loader.library import scan
+from gguf_loader.library.deleting import delete_conversion, delete_downloads, delete_file
+from runtime.backends.cpu.kernel_folder import remove_kernels
+from runtime.backends.cpu.weight_folder import remove_all_repacked
+from runtime.library.removal import Removed
+
+
+class Use(NamedTuple):
+    what: str
+    path: Path
+    nbytes: int
+
+
+def _size_under(folder: Path) -> int:
+    return sum(scan.size_of(Path(parent, name)) for parent, _, names in os.walk(folder) for name in names)
+
+
+def _chat_state() -> Path:
+    return user_state_path("longdraft") / "chats" / "last.state"
+
+
+def disk_use() -> list[Use]:
+    """Downloads are not here, since the list of models has their sizes."""
+    folders = {
+        "repacked weights": cache_folder() / "weights",
+        "conversions of repositories": cache_folder() / "models",
+        "conversions of local checkpoints": cache_folder() / "checkpoints",
+        "compiled kernels": cache_folder() / "kernels",
+        "kept chats and failed runs": user_state_path("longdraft"),
+    }
+    return [Use(what, folder, nbytes) for what, folder in folders.items() if (nbytes := _size_under(folder))]
+
+
+def prune() -> Iterator[Removed]:
+    """Remove what can be made again with no download, and the revisions that `pull` has replaced."""
+    steps = {
+        "repacked weights": remove_all_repacked,
+        "compiled kernels": _remove_kernels,
+        "conversions of local checkpoints": _remove_local_conversions,
+        "older revisions of downloads": _remove_older_revisions,
+        "the KV cache of the last chat": lambda: delete_file(_chat_state()),
+    }
+    for what, remove in steps.items():
+        if freed := remove():
+            yield Removed(what, freed)
+
+
+def _remove_kernels() -> int:
+    folder = cache_folder() / "kernels"
+    before = _size_under(folder)
+    remove_kernels(folder)
+    return before - _size_under(folder)
+
+
+def _remove_local_conversions() -> int:
+    """One whose checkpoint is gone or unknown may be the only copy, so it stays."""
+    freed = 0
+    for folder, checkpoint in local_conversions().items():
+        if checkpoint and (checkpoint / "config.json").exists():
+            freed += sum(map(delete_conversion, folder.glob("*.gguf")))
+            shutil.rmtree(folder)
+    return freed
+
+
+def _remove_older_revisions() -> int:
+    freed = 0
+    for files in scan.file_sets():
+        if ours := list(filter(files.is_ours, files.older)):
+            freed += delete_downloads(scan.repository_of(ours[0]), ours)
+    return freed
