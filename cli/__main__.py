@@ -1,6 +1,7 @@
 """The entry point. It imports the commands itself, so that an early Ctrl-C prints no traceback."""
 
 import gc
+import os
 import sys
 
 from cli import process
@@ -12,6 +13,7 @@ _WITHOUT_WORKER |= {"--distributed", "--ray"}
 
 def main() -> None:
     gc.set_threshold(50_000)  # Start-up makes many lasting objects, which Python would scan again and again.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads spin after numpy's import, and no step uses them.
     try:
         process.guard_streams()
         process.end_on_signals()
@@ -22,6 +24,8 @@ def main() -> None:
         app.main()
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # Python would otherwise search all objects for cycles as it exits.
 
 
 if __name__ == "__main__":
