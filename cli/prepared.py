@@ -51,7 +51,7 @@ class Prepared(PreparedModel):
         self.flags = flags
         # Each identity is taken now, and travels with the plan. A worker checks it whenever it loads that file.
         self.identity = self.target.file.identity
-        self.revision = self.target.file.revision
+        self.stamp = self.target.file.stamp
         self.drafter_identity = self.drafts.model.file.identity if self.drafts.model else None
         _ = self.tokenizer  # a tokenizer that cannot be used is refused before any work
         self.ranks = ranks

@@ -18,7 +18,7 @@ from cli.load_flags import EngineFlags, adapters, rope_options
 from cli.messages import note, note_once
 from cli.prepared import Prepared
 from gguf_loader.errors import BadInput
-from gguf_loader.identity import MODEL_CHANGED
+from gguf_loader.identity import changed_note
 from runtime.chat.transcript import ParseSettings
 from runtime.generation.events import Token
 from runtime.request import Request
@@ -110,7 +110,7 @@ def make_header(
         reading=parsing.stored(),
         batch=batch,
         triton=provenance.triton,
-        revision=prepared.revision,
+        stamp=prepared.stamp,
         release=release_number(),
     )
 
@@ -124,8 +124,8 @@ def compared(now: Header, recorded: Header) -> Header:
     """Return the first, with a note if its logits may not be the same bits."""
     if cause := _provenance(now).difference(_provenance(recorded)):
         note_once(f"the run was made with another {cause}: its text so far is kept, but the rest may differ")
-    if recorded.revision not in (None, now.revision):
-        note_once(f"since the run was saved, the model's file {MODEL_CHANGED}")
+    if recorded.stamp not in (None, now.stamp):
+        note_once(changed_note("since the run was saved, the model's file"))
     return now
 
 

@@ -31,14 +31,17 @@ def lock_of(path: Path) -> BaseFileLock:
     return FileLock(path.with_name(path.name + ".lock"))
 
 
-def make_once(path: Path, write: Callable[[Path], object]) -> Path:
-    """Have `write` make the file unless it exists. It takes its name only when whole, whatever stops the process."""
-    if path.exists():
+def make_once(path: Path, write: Callable[[Path], object], replaces: bool = False) -> Path:
+    """Have `write` make the file unless it exists, or if it `replaces` that one.
+
+    It takes its name only when whole, whatever stops the process.
+    """
+    if path.exists() and not replaces:
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(path.name + ".partial")
     with lock_of(path):
-        if not path.exists():
+        if replaces or not path.exists():
             try:
                 write(partial)
                 with partial.open("r+b") as file:

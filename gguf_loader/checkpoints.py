@@ -1,17 +1,18 @@
 """Finds the files of a safetensors checkpoint, and converts a local one into the cache."""
 
+import fcntl
 import hashlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from gguf_loader import download_record
 from gguf_loader.cache import cache_folder, private_folder
-from gguf_loader.checksums import checksum_path, make_with_checksum, open_checked
+from gguf_loader.checksums import checksum_path, make_with_checksum, open_checked, remove_with_checksum
 from gguf_loader.errors import BadInput
 from gguf_loader.shard_index import has_weights, weight_files
 
@@ -19,6 +20,7 @@ CONVERTED_TYPES = ("Q8_0", "Q4_0", "F16")  # the first is the default
 SMALL_FILES = re.compile(r"[^/]*\.json|tokenizer\.model|chat_template\.jinja")
 
 _SOURCE = "source"  # this file, beside a conversion, holds the path of its checkpoint
+_held: dict[Path, BinaryIO] = {}
 
 
 def is_checkpoint(names: Collection[str]) -> bool:
@@ -36,16 +38,44 @@ def check_convertible(folder: Path) -> None:
 
 
 def is_usable(conversion: Path) -> bool:
-    """Whether it exists and is undamaged. A damaged one is removed. Earlier releases stored no checksum."""
+    """Whether it exists and is undamaged. Earlier releases stored no checksum."""
     if not checksum_path(conversion).exists():
         return conversion.exists()
     return open_checked(conversion, expires_at_boot=False) is not None
 
 
-def refuse_damaged(path: Path) -> None:
-    """For a conversion that is named by its path or from the library, so that its source is not known."""
-    if checksum_path(path).exists() and path.is_relative_to(cache_folder()) and not is_usable(path):
-        raise BadInput(f"{path} is gone or was damaged. To convert it again, name its folder or repository.")
+def usable_conversion(path: Path, note: Callable[[str], None]) -> Path:
+    """For a file that is named by its path, as a run file does. Any file but a conversion is returned as it is."""
+    if not path.is_relative_to(cache_folder()):
+        return path
+    if is_usable(path):
+        _hold(path)
+        return path
+    if checkpoint := local_conversions().get(path.parent):
+        return converted_folder(checkpoint, note)
+    if path.exists():
+        advice = f"Name its folder or repository to convert it again, or delete {checksum_path(path)} to use it anyway"
+        raise BadInput(f"{path} is damaged. {advice}.")
+    return path
+
+
+def _hold(conversion: Path) -> None:
+    """While this process lives, no other removes the file. A new worker may have to load it."""
+    if conversion not in _held:
+        with suppress(OSError):
+            _held[conversion] = conversion.open("rb")
+            fcntl.flock(_held[conversion], fcntl.LOCK_SH)
+
+
+def remove_unless_held(conversion: Path) -> int:
+    """Return the bytes that were freed. The record of its checkpoint stays, so that its path can still be opened."""
+    if own := _held.pop(conversion, None):
+        own.close()
+    with suppress(OSError), conversion.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        remove_with_checksum(conversion)
+        return os.fstat(file.fileno()).st_size
+    return 0
 
 
 def convert_once(folder: Path, target: Path, type_name: str, note: Callable[[str], None]) -> Path:
@@ -80,22 +110,21 @@ def converted_folder(folder: Path, note: Callable[[str], None]) -> Path:
     return target
 
 
-def local_conversions() -> dict[Path, Path | None]:
-    """The folder of each conversion, with the checkpoint that it was made from, if that is recorded."""
-    found: dict[Path, Path | None] = {}
-    for folder in (cache_folder() / "checkpoints").glob("*/"):
-        source = folder / _SOURCE
-        found[folder] = Path(os.fsdecode(source.read_bytes())) if source.exists() else None
-    return found
+def local_conversions() -> dict[Path, Path]:
+    """The folder of each conversion whose checkpoint still exists, with that checkpoint."""
+    records = cache_folder().glob(f"checkpoints/*/{_SOURCE}")
+    sources = {record.parent: Path(os.fsdecode(record.read_bytes())) for record in records}
+    return {folder: source for folder, source in sources.items() if (source / "config.json").exists()}
 
 
 def _replace_earlier_conversions(checkpoint: Path, target: Path) -> None:
-    with suppress(OSError):  # the source is recorded already, or the folder is read-only
-        with (target.parent / _SOURCE).open("xb") as record:
-            record.write(os.fsencode(checkpoint))
-        for folder, source in local_conversions().items():
-            if source == checkpoint and folder != target.parent:
-                shutil.rmtree(folder)
+    # The source may be recorded already, and the folder may be read-only.
+    with suppress(OSError), (target.parent / _SOURCE).open("xb") as record:
+        record.write(os.fsencode(checkpoint))
+    for folder, source in local_conversions().items():
+        if source == checkpoint and folder != target.parent:
+            for conversion in folder.glob("*.gguf"):
+                remove_unless_held(conversion)
 
 
 def _no_checkpoint(folder: Path, names: list[str]) -> str:

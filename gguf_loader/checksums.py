@@ -15,7 +15,7 @@ import psutil
 import xxhash
 
 from gguf_loader.cache import cache_folder, make_once
-from gguf_loader.identity import Stamp
+from gguf_loader.identity import FileTimes
 from gguf_loader.progress import announce, reporting
 
 _PIECE_BYTES = 64 << 20
@@ -91,8 +91,8 @@ class CheckedFile:
     def _verdict(self, expires_at_boot: bool) -> bytes:
         return repr((tuple(self._stamp), psutil.boot_time() if expires_at_boot else None)).encode()
 
-    def _current_stamp(self) -> Stamp:
-        return Stamp.of(os.fstat(self._descriptor))
+    def _current_stamp(self) -> FileTimes:
+        return FileTimes.of(os.fstat(self._descriptor))
 
 
 def _contents(path: Path) -> bytes:
@@ -105,15 +105,14 @@ def _contents(path: Path) -> bytes:
 def open_checked(
     path: Path, expires_at_boot: bool, advise: Callable[[mmap.mmap], object] | None = None
 ) -> CheckedFile | None:
-    """Return None if the file is missing or damaged. A damaged file is removed."""
+    """Return None if the file is missing or damaged."""
     try:
         file = CheckedFile(path, advise) if path.stat().st_size else None
     except FileNotFoundError:
         return None
     if file and file.passes(expires_at_boot):
         return file
-    announce(f"{path} is damaged, so it is removed")
-    remove_with_checksum(path)
+    announce(f"{path} is damaged: it does not match its checksum")
     return None
 
 
@@ -123,7 +122,7 @@ def make_with_checksum(
     expires_at_boot: bool,
     advise: Callable[[mmap.mmap], object] | None = None,
 ) -> CheckedFile:
-    """As `make_once`."""
+    """As `make_once`. It replaces a file that is there now, but not one that another process makes meanwhile."""
 
     def write_both(partial: Path) -> None:
         write(partial)
@@ -132,6 +131,6 @@ def make_with_checksum(
             stored.flush()
             os.fsync(stored.fileno())
 
-    file = CheckedFile(make_once(path, write_both), advise)
+    file = CheckedFile(make_once(path, write_both, replaces=path.exists()), advise)
     file.keep_verdict(expires_at_boot)
     return file

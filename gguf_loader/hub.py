@@ -20,7 +20,6 @@ from gguf_loader.checkpoints import (
     is_checkpoint,
     is_usable,
 )
-from gguf_loader.checksums import remove_with_checksum
 from gguf_loader.download import download, is_busy, with_retries
 from gguf_loader.errors import BadInput
 from gguf_loader.hub_names import (
@@ -33,7 +32,7 @@ from gguf_loader.hub_names import (
     tag_of,
     with_tag,
 )
-from gguf_loader.library.folders import hub_cache
+from gguf_loader.library.folders import hub_cache, snapshots
 from gguf_loader.model_file import shard_names
 from gguf_loader.shard_index import weight_files
 
@@ -116,15 +115,15 @@ def fetch_model(
     try:
         files = source.files()
         if is_converted or not (models := main_models(files)):
-            return _convert(source, files, converted, type_name, note)
+            return _convert(source, files, converted, type_name, note, is_converted)
         if not (name := choose_model(models, quant)):
             raise BadInput(f"{repo} has no {quant} file. It has: {', '.join(sorted(set(map(tag_of, models))))}.")
         return source.download(shard_names(name))[0]
     except _FAILURES as error:
         name = choose_model(main_models(cached), quant)
-        if not name and not converted.exists():
+        if not name and not is_converted:
             raise source.failure(error) from error
-        path = converted if converted.exists() or not name else cached[name]
+        path = converted if is_converted or not name else cached[name]
         cause = "--offline is set" if offline else f"the download failed: {_cause(error):.200}"
         note(f"{spec} uses the cached {name or path.name}, because {cause}")
         return path
@@ -192,14 +191,16 @@ def _cause(error: Exception) -> str:
 def _cached_models(repo: str) -> dict[str, Path]:
     """Files with their whole set in the cache. The hub's library shows a file there only once it is whole."""
     found = {}
-    for snapshot in sorted(hub_cache().glob(f"models--{repo.replace('/', '--')}/snapshots/*"), key=os.path.getmtime):
+    for snapshot in snapshots(hub_cache() / f"models--{repo.replace('/', '--')}"):
         for name in (path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")):
             if all((snapshot / shard).exists() for shard in shard_names(name)):
                 found[name] = snapshot / name
     return found
 
 
-def _convert(source: _Repository, files: list[str], target: Path, type_name: str, note: Callable[[str], None]) -> Path:
+def _convert(
+    source: _Repository, files: list[str], target: Path, type_name: str, note: Callable[[str], None], is_converted: bool
+) -> Path:
     if not is_checkpoint(files):
         raise BadInput(f"{source.name} holds neither a GGUF model nor a safetensors checkpoint.")
     if type_name not in CONVERTED_TYPES:
@@ -209,7 +210,6 @@ def _convert(source: _Repository, files: list[str], target: Path, type_name: str
     check_convertible(folder)
     weights = source.download(weight_files(folder, files))
     # A file that a new revision leaves as it was keeps its time.
-    if target.exists() and all(path.stat().st_mtime <= target.stat().st_mtime for path in (*small, *weights)):
+    if is_converted and all(path.stat().st_mtime <= target.stat().st_mtime for path in (*small, *weights)):
         return target
-    remove_with_checksum(target)
     return convert_once(folder, target, type_name, note)

@@ -12,13 +12,10 @@ from gguf_loader.tensors import ScaledTensor, source_files
 if TYPE_CHECKING:
     from gguf_loader.model_file import ModelFile
 
-# This follows the name of a model whose identity is the same, but whose revision is not.
-MODEL_CHANGED = "has been written to, moved or copied. If its weights were edited, the rest of the text may differ"
-
 _SAMPLE_BYTES = 4096
 
 
-class Stamp(NamedTuple):
+class FileTimes(NamedTuple):
     """Any write to a file moves its ctime, which, unlike its mtime, no program can set back."""
 
     inode: int
@@ -27,16 +24,23 @@ class Stamp(NamedTuple):
     ctime_ns: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> Stamp:
+    def of(cls, status: os.stat_result) -> FileTimes:
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def read_revision(file: ModelFile) -> str:
+def read_stamp(file: ModelFile) -> str:
     """A hash of the sizes and times of its files. Unlike the identity, it changes with every edit, move or copy."""
     paths = {file.path, *(path for tensor in file.tensors.values() for path in source_files(tensor))}
     # Some file systems number their inodes anew at each mount.
-    stamps = sorted(Stamp.of(path.stat())._replace(inode=0) for path in paths)
-    return hashlib.sha256(json.dumps(stamps).encode()).hexdigest()[:16]
+    times = sorted(FileTimes.of(path.stat())._replace(inode=0) for path in paths)
+    return hashlib.sha256(json.dumps(times).encode()).hexdigest()[:16]
+
+
+def changed_note(subject: object) -> str:
+    """For a model whose identity is the same as before, but whose stamp is not."""
+    return (
+        f"{subject} has been written to, moved or copied. If its weights were edited, the rest of the text may differ"
+    )
 
 
 def read_identity(file: ModelFile) -> str:

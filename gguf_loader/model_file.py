@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from gguf_loader.blocks import OTHER_QUANTIZATION
 from gguf_loader.errors import BadInput
 from gguf_loader.header import read_header
-from gguf_loader.identity import read_identity, read_revision
+from gguf_loader.identity import read_identity, read_stamp
 from gguf_loader.scales import attach_scales, refuse_unused_scale
 from gguf_loader.tensors import StoredTensor
 
@@ -68,9 +68,9 @@ class ModelFile:
         return read_identity(self)
 
     @cached_property
-    def revision(self) -> str:
+    def stamp(self) -> str:
         """It is read once, as `identity` is."""
-        return read_revision(self)
+        return read_stamp(self)
 
     def change_since_opened(self) -> str | None:
         """A message, if the file no longer holds the weights that `identity` names."""

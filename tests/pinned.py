@@ -72,7 +72,7 @@ def run_hybrid(folder, prompt, cache):
     model = Model.read(tiny.model(folder, "qwen35", _SMALL_BLOCKS))
     stages = (Stage(Device("CPU", "cpu", 0), model.all_units),)
     loaded = LoadedModels()
-    with mock.patch.object(loaded_models, "read_revision", lambda _: "the same in every folder"):
+    with mock.patch.object(loaded_models, "read_stamp", lambda _: "the same in every folder"):
         list(loaded.load(Setup(Plan(ModelPlan(model, EngineSettings(256, snapshots=1), stages)), 1)))
     events = list(loaded.generate(Job(Request(prompt, PENALIZED, 8), DraftSettings(), prompt_cache=cache)))
     return events, torch.tensor(loaded.engine.sampler.logits[0].numpy())

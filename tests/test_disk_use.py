@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from gguf_loader import hub
+from gguf_loader.library.folders import hub_cache
 from runtime.backends.cpu import compiler, isa, rows, weight_folder
 from tests import tiny
+from tests.servers import Server
 from tests.terminal import Terminal
 from tests.test_hub import REPO, checkpoint, server  # noqa: F401
 from tests.test_models_command import contents, home, listed  # noqa: F401
@@ -33,7 +35,7 @@ def test_models_shows_the_cache_and_prune_frees_what_can_be_made_again(longdraft
         longdraft("inspect", "-m", tmp_path / name)
     shutil.rmtree(tmp_path / "gone")
     line = "-m", tmp_path / "source", "--backend", "cpu", "-p", "hi", "-s", 1, "-n", 5
-    before = result(*line)["tokens"]
+    before = result(*line, "--save", tmp_path / "run")["tokens"]
     compiler.Compiled(isa.best_isa(), rows.take_rows)
     (state / "chats").mkdir(parents=True)
     for name in ("last.state", "a.json"):
@@ -49,7 +51,24 @@ def test_models_shows_the_cache_and_prune_frees_what_can_be_made_again(longdraft
     assert sizes().keys() == {"conversions of local checkpoints", "kept chats and failed runs"}
     assert [path.name for path in tmp_path.glob("cache/checkpoints/*/*.gguf")] == ["gone-Q8_0.gguf"]
     assert os.listdir(state / "chats") == ["a.json"] and "nothing to free" in longdraft("models", "prune")[2]
-    assert result(*line)["tokens"] == before
+    assert result("resume", tmp_path / "run")["tokens"] == before
+
+
+def test_prune_leaves_a_conversion_that_a_server_uses(longdraft, tmp_path):
+    tiny.write_checkpoint(tmp_path / "source")
+    with Server("-m", tmp_path / "source"):
+        assert "conversions" not in longdraft("models", "prune")[1]
+    assert "conversions" in longdraft("models", "prune")[1]
+
+
+def test_removing_a_file_never_makes_its_revision_the_newest(server, contents, longdraft):
+    publish(server, {"m-Q4_K_M.gguf": contents["model"], "m-Q8_0.gguf": contents["escapes"]})
+    longdraft("models", "pull", REPO, f"{REPO}:Q8_0")
+    other = hub.fetch_model(f"{REPO}:Q8_0")
+    publish(server, {"m-Q4_K_M.gguf": contents["q4"]})
+    longdraft("models", "pull", REPO)
+    assert longdraft("models", "rm", other)[0] == 0 and longdraft("models", "prune")[0] == 0
+    assert hub.fetch_model(REPO, offline=True).read_bytes() == contents["q4"]
 
 
 def test_a_new_conversion_replaces_the_one_of_an_edited_checkpoint(longdraft, tmp_path):
@@ -96,6 +115,8 @@ def test_pull_converts_again_only_if_the_checkpoint_has_changed(checkpoint, long
     settings = json.loads(checkpoint.files["tokenizer_config.json"]) | {"chat_template": "a mended template"}
     publish(checkpoint, {"tokenizer_config.json": json.dumps(settings).encode()})
     assert longdraft("models", "pull", REPO)[0] == 0 and b"a mended template" in path.read_bytes()
+    assert "older revisions" in longdraft("models", "prune")[1]
+    assert len(list(hub_cache().glob("*/snapshots/*/tokenizer_config.json"))) == 1
     checkpoint.files = {}
     checkpoint.busy = 99
     code, _, err = longdraft("models", "pull", REPO)

@@ -85,6 +85,7 @@ def test_a_slow_template_holds_up_no_other_chat_and_no_shutdown(small_path):
         assert server.post(CHAT, messages=history(1), max_tokens=1) and not slow.done()
         server.process.terminate()
         assert server.process.wait(60) == 0 and not sandbox.is_running()
+        assert slow.result().status_code == 503
 
 
 def test_a_template_gets_more_time_for_a_longer_history(monkeypatch):

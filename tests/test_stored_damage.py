@@ -139,9 +139,9 @@ def test_weights_that_are_removed_during_a_reply_still_serve_it(folder, model, r
 
 def test_nans_from_weights_that_rotted_unseen_lead_to_a_repacking(folder, model, tokens, monkeypatch):
     from gguf_loader import checksums
-    from gguf_loader.identity import Stamp
+    from gguf_loader.identity import FileTimes
 
-    monkeypatch.setattr(checksums.CheckedFile, "_current_stamp", lambda x: Stamp(0, x.path.stat().st_size, 0, 0))
+    monkeypatch.setattr(checksums.CheckedFile, "_current_stamp", lambda x: FileTimes(0, x.path.stat().st_size, 0, 0))
     plain, (path,) = tokens(model), files_in(folder)
     overwrite(path, 0, b"\xff" * path.stat().st_size)
     assert tokens(model) == plain
@@ -227,7 +227,7 @@ def test_a_run_file_with_no_checksums_goes_on_and_opens_again(saved, result):
 
     def as_version_1(lines):
         for line in lines:
-            for name in ("check", "release", "revision"):
+            for name in ("check", "release", "stamp"):
                 line.pop(name, None)
 
     rewrite(path, as_version_1)
@@ -270,5 +270,8 @@ def test_a_damaged_conversion_is_made_again_or_named(result, longdraft, tmp_path
     overwrite(path, size // 2, bytes(size // 3))
     assert result("-m", tmp_path / "source", *line)["tokens"] == plain
     overwrite(path, size // 2, bytes(size // 3))
+    assert result("-m", path, *line)["tokens"] == plain
+    overwrite(path, size // 2, bytes(size // 3))
+    shutil.rmtree(tmp_path / "source")
     code, _, err = longdraft("-m", path, *line)
-    assert code == 2 and f"{path} is damaged" in err
+    assert code == 2 and f"{path} is damaged" in err and path.exists()

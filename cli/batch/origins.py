@@ -39,7 +39,6 @@ class Origins:
             "version": VERSION,
             "seed": defaults.sampling.seed,
             "model": self._prepared.identity,
-            "revision": self._prepared.revision,
             "prompt": item.asked(defaults.shared),
             "settings": digest([item.fields, self._changed_flags, cache.key_type, cache.value_type, *others]),
         }

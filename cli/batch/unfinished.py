@@ -20,6 +20,7 @@ class Unfinished:
         self.folder = output.with_name(output.name + ".runs")
         self.origins: dict[str, dict[str, Any]] = {}  # by the item's key
         self._samples: dict[str, int] = {}  # how many of each item's samples may have a run file
+        self._unsynced = set[Path]()
         for path in self.folder.glob("item-*.run"):
             if not (name := _NAME.fullmatch(path.name)):
                 continue
@@ -57,6 +58,13 @@ class Unfinished:
                 journal.clear()
             for record in new.records:
                 journal.add(record)
+            self._unsynced.add(journal.path)
+
+    def sync(self) -> None:
+        """Put what `add` has written on the disk."""
+        while self._unsynced:
+            with contextlib.suppress(FileNotFoundError), self._unsynced.pop().open("rb") as file:
+                os.fsync(file.fileno())
 
     def drop(self, key: str) -> None:
         self.origins.pop(key, None)

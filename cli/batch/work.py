@@ -25,7 +25,7 @@ from cli.prepared import Prepared
 from cli.request import given_date, with_seed
 from cli.tables import counted
 from gguf_loader.errors import BadInput
-from gguf_loader.identity import MODEL_CHANGED
+from gguf_loader.identity import changed_note
 from runtime.chat.openai_format import Completion
 from runtime.chat.template import date_for
 from runtime.runs.files import SYNC_SECONDS
@@ -70,10 +70,10 @@ class Work:
                 if self.date and takes_their_date and "template_date" in origin:
                     self.date, takes_their_date = origin["template_date"], False
                 if (
-                    origin.get("revision") not in (None, self._prepared.revision)
+                    origin.get("stamp") not in (None, self._prepared.stamp)
                     and origin["model"] == self._prepared.identity
                 ):
-                    note_once(f"since the batch was begun, the model's file {MODEL_CHANGED}")
+                    note_once(changed_note("since the batch was begun, the model's file"))
                 date = origin.get("template_date", self.date) if self.date else None
                 earlier = {"model": origin["model"], "seed": origin["seed"], "date": date}
                 for name, now in ("model", self._prepared.identity), ("seed", self.seed), ("date", self.date):
@@ -133,7 +133,7 @@ class Work:
             yield sample._replace(job=replace(sample.job, prompt_cache=cache, state=state))
 
     def write(self, answer: Answer) -> None:
-        item, origin = answer.item, self._origins.of(answer.item) | answer.place
+        item, origin = answer.item, self._origins.of(answer.item) | {"stamp": self._prepared.stamp} | answer.place
         if answer.error:
             self._write_error(item, answer.error, origin)
             return
@@ -152,6 +152,7 @@ class Work:
             self._results.sync()
             while self._to_drop:
                 self.unfinished.drop(self._to_drop.pop())
+            self.unfinished.sync()
         self._synced = time.monotonic()
 
     def _write_error(self, item: Item, error: Exception, origin: dict[str, Any]) -> None:

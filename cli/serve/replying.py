@@ -43,7 +43,7 @@ class Backend:
     drafting: DraftSettings
     metrics: Metrics
     ping_seconds: float | None
-    on_failure: Callable[[Choice, list[Token]], None]
+    save: Callable[[Choice, list[Token]], None]
 
 
 class GenerationResponse(Response):
@@ -129,7 +129,7 @@ class GenerationResponse(Response):
             if isinstance(event, Failed):
                 if as_api_error(event.error).status == 500:
                     say(f"error: {event.error}")
-                    self._backend.on_failure(choice, choice.tokens)
+                    self._backend.save(choice, choice.tokens)
                 raise event.error
             update = await _in_thread(partial(choice.take, event)) if may_wait else choice.take(event)
             if choice.finished:
@@ -151,7 +151,7 @@ class GenerationResponse(Response):
                 tokens[index].append(event)
         for ticket in self._tickets:
             if ticket.index not in finished:
-                self._backend.on_failure(choices[ticket.index], tokens[ticket.index])
+                self._backend.save(choices[ticket.index], tokens[ticket.index])
 
     def _log(self, path: str) -> None:
         """The log has no text of the request or of its reply."""

@@ -55,7 +55,11 @@ def make_app(served: ServedModel, backend: Backend, slots: int, lists_slots: boo
             engine.check_ready()
             engine.check_room(1)
             data = await _read_body(request)
-            return GenerationResponse(backend, await run_in_threadpool(lambda: prepare(served, _parsed(data))))
+            try:
+                return GenerationResponse(backend, await run_in_threadpool(lambda: prepare(served, _parsed(data))))
+            finally:
+                if engine.is_stopping:  # Stopping ends a running template, whose error is then not the request's fault.
+                    engine.check_room(1)
 
         return endpoint
 

@@ -12,6 +12,7 @@ from gguf_loader import download_record
 from gguf_loader.cache import lock_of
 from gguf_loader.checksums import remove_with_checksum
 from gguf_loader.errors import BadInput
+from gguf_loader.library.folders import snapshots
 from gguf_loader.library.scan import size_of
 
 
@@ -44,6 +45,7 @@ def delete_downloads(repository: Path, paths: Collection[Path]) -> int:
     unused = set(targets.values()) - {Path(os.path.realpath(path)) for path in others}
     # A blob can itself be a link, into a store that all repositories share.
     blob_links = [path for path in repository.parent.glob("*--*/blobs/*") if path.is_symlink()]
+    times = {snapshot: snapshot.stat() for snapshot in snapshots(repository)}
     freed = 0
     for target in unused:
         links = [link for link in blob_links if Path(os.path.realpath(link)) == target]
@@ -53,6 +55,9 @@ def delete_downloads(repository: Path, paths: Collection[Path]) -> int:
             freed += delete_file(target)
         freed += sum(map(delete_file, own_links))
     freed += sum(map(delete_file, paths))
+    for snapshot, status in times.items():  # These times give the order of the revisions.
+        with suppress(OSError):
+            os.utime(snapshot, ns=(status.st_atime_ns, status.st_mtime_ns))
     _prune(repository)
     return freed
 

@@ -1,5 +1,6 @@
 """Where the hub's library, llama.cpp and LM Studio keep models."""
 
+import glob
 import json
 import os
 from collections.abc import Iterable
@@ -18,6 +19,15 @@ def hub_cache() -> Path:
 def hub_caches() -> list[Path]:
     """The hub's library ignores LLAMA_CACHE, so there can be two."""
     return _distinct([hub_cache(), Path(constants.HF_HUB_CACHE)])
+
+
+def snapshots(repository: Path) -> list[Path]:
+    """A folder for each revision, oldest first. The one that the hub last named is the newest, whatever its time."""
+    main = ""
+    with suppress(OSError, ValueError):
+        main = (repository / "refs" / "main").read_text().strip()
+    folders = filter(os.path.isdir, (repository / name for name in glob.glob("snapshots/*", root_dir=repository)))
+    return sorted(folders, key=lambda folder: (folder.name == main, os.path.getmtime(folder)))
 
 
 def llama_cpp_folders() -> list[Path]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gguf_loader.cache import cache_folder, lock_of
 from gguf_loader.download_record import is_recorded
-from gguf_loader.library.folders import hub_caches, llama_cpp_folders, lm_studio_folders
+from gguf_loader.library.folders import hub_caches, llama_cpp_folders, lm_studio_folders, snapshots
 from gguf_loader.model_file import shard_names
 
 CONVERTED, HUB, LLAMA_CPP, LM_STUDIO = "converted", "hub", "llama.cpp", "lm-studio"
@@ -107,9 +107,8 @@ def _conversions() -> Iterator[FileSet]:
 def _hub_files() -> Iterator[FileSet]:
     """Of a file's revisions, the newest whole one counts, as it does for -hf."""
     for repo, folder in hub_repositories():
-        snapshots = filter(os.path.isdir, (folder / name for name in _glob(folder, "snapshots/*")))
         revisions = defaultdict(list)
-        for snapshot in sorted(snapshots, key=os.path.getmtime):
+        for snapshot in snapshots(folder):
             for first, paths in _sets(snapshot, _ggufs_under(snapshot)):
                 revisions[first].append(paths)
         for first, found in revisions.items():

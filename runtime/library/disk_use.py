@@ -1,7 +1,6 @@
 """What longdraft keeps on the disk, and the part of it that can be freed without a loss."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -9,9 +8,10 @@ from typing import NamedTuple
 from platformdirs import user_state_path
 
 from gguf_loader.cache import cache_folder
-from gguf_loader.checkpoints import local_conversions
+from gguf_loader.checkpoints import local_conversions, remove_unless_held
 from gguf_loader.library import scan
-from gguf_loader.library.deleting import delete_conversion, delete_downloads, delete_file
+from gguf_loader.library.deleting import delete_downloads, delete_file
+from gguf_loader.library.folders import snapshots
 from runtime.backends.cpu.kernel_folder import remove_kernels
 from runtime.backends.cpu.weight_folder import remove_all_repacked
 from runtime.library.removal import Removed
@@ -66,12 +66,7 @@ def _remove_kernels() -> int:
 
 def _remove_local_conversions() -> int:
     """One whose checkpoint is gone or unknown may be the only copy, so it stays."""
-    freed = 0
-    for folder, checkpoint in local_conversions().items():
-        if checkpoint and (checkpoint / "config.json").exists():
-            freed += sum(map(delete_conversion, folder.glob("*.gguf")))
-            shutil.rmtree(folder)
-    return freed
+    return sum(remove_unless_held(path) for folder in local_conversions() for path in folder.glob("*.gguf"))
 
 
 def _remove_older_revisions() -> int:
@@ -79,4 +74,10 @@ def _remove_older_revisions() -> int:
     for files in scan.file_sets():
         if ours := list(filter(files.is_ours, files.older)):
             freed += delete_downloads(scan.repository_of(ours[0]), ours)
+    for _, repository in scan.hub_repositories():
+        ranks = {snapshot: rank for rank, snapshot in enumerate(snapshots(repository))}
+        paths = sorted(scan.checkpoint_files(repository), key=lambda path: ranks[path.parent])
+        newest = {path.name: path for path in paths}
+        if older := [path for path in paths if newest[path.name] != path]:
+            freed += delete_downloads(repository, older)
     return freed

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from gguf_loader.checkpoints import converted_folder, refuse_damaged
+from gguf_loader.checkpoints import converted_folder, usable_conversion
 from gguf_loader.errors import BadInput
 from gguf_loader.lora import add_adapters
 from gguf_loader.model_file import ModelFile
@@ -61,7 +61,7 @@ def open_model(path: Path, frontend: Frontend, shards: Sequence[Path] = ()) -> M
     path = _located(path, frontend, "draft.repo")
     if os.path.isdir(path):
         path = converted_folder(path, frontend.note)
-    refuse_damaged(path)
+    path = usable_conversion(path, frontend.note)
     file = ModelFile.open(path, shards)
     if towers := [name for name in file.tensors if name.startswith(_TOWERS)]:
         frontend.note(f"the image or audio tower of {path.name} is left out: longdraft reads only text")

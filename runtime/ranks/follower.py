@@ -95,7 +95,7 @@ class Follower:
         machine = self._check_cards(
             machine, self._model, replace(self._options, placing=Placing(**message.fields["cache"]))
         )
-        message.fields["revisions"].append(file.revision)
+        message.fields["stamps"].append(file.stamp)
         message.fields["machines"].append(machine_fields(machine.on_rank(self._ring.rank)))
         self._ring.send(message)
 

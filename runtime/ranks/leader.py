@@ -17,7 +17,7 @@ class Leader:
     def __init__(self, ring: Ring, release: str) -> None:
         self.ring = ring
         self.machines: tuple[Machine, ...] = ()  # of the other ranks
-        self.revisions: list[str] = []  # of their copies of the model
+        self.stamps: list[str] = []  # of their copies of the model
         self._release = release
         self._numbers = itertools.count()
         self._answers: dict[int, Message] = {}  # that came while an earlier one was awaited
@@ -28,10 +28,10 @@ class Leader:
         described = TypeAdapter(ModelSource).dump_python(options.source, mode="json", exclude={"token"})
         cache = {name: getattr(options.placing, name) for name in ("key_type", "value_type", "exact_tail")}
         fields = {"release": self._release, "source": described, "identity": file.identity, "backend": options.backend}
-        hello = self.send("hello", fields | {"cache": cache, "machines": [], "revisions": []})
+        hello = self.send("hello", fields | {"cache": cache, "machines": [], "stamps": []})
         answer = self.answer(hello, (self.ring.size - 1) * longest_load_seconds(file.nbytes))  # they take turns
         self.machines = tuple(map(read_machine, answer.fields["machines"]))
-        self.revisions = answer.fields["revisions"]
+        self.stamps = answer.fields["stamps"]
 
     def copy_state(self, *call: object) -> None:
         """A call of a `StateStore` method, for every rank. It travels with the next message."""

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from llguidance import LLTokenizer
 
-from gguf_loader.identity import MODEL_CHANGED, read_revision
+from gguf_loader.identity import changed_note, read_stamp
 from gguf_loader.progress import announce
 from gguf_loader.reply_formats import THINK
 from gguf_loader.tokenizer import Tokenizer
@@ -41,15 +41,15 @@ def _check_files(plan: Plan) -> None:
         raise RunFailure(change)  # the run can recover without its drafter
 
 
-def _revisions(setup: Setup) -> list[str]:
+def _stamps(setup: Setup) -> list[str]:
     """Of the files that the stored state depends on, as they are now."""
     target, drafter = setup.plan.target.model, setup.plan.drafter and setup.plan.drafter.model
-    revisions = [read_revision(target.file)]
-    if revisions[0] != target.file.revision:
-        announce(f"{target.file.path} {MODEL_CHANGED}")
+    stamps = [read_stamp(target.file)]
+    if stamps[0] != target.file.stamp:
+        announce(changed_note(target.file.path))
     if isinstance(drafter, DraftHead):
-        revisions.append(read_revision(drafter.file))
-    return revisions + (setup.ranks.revisions if setup.ranks else [])
+        stamps.append(read_stamp(drafter.file))
+    return stamps + (setup.ranks.stamps if setup.ranks else [])
 
 
 def _load_target(setup: Setup, backends: Mapping[Device, Backend], watch: Watch | None) -> Engine:
@@ -77,7 +77,7 @@ class LoadedModels:
         backends = open_backends(Plan(plan.target.on_rank(0), plan.drafter), setup.threads)
         _check_files(plan)
         yield Opened({device.name: backend.description for device, backend in backends.items()})
-        revisions = _revisions(setup)
+        stamps = _stamps(setup)
         try:
             self.engine = _load_target(setup, backends, watch)
             model = _load_draft_model(plan, backends, self.engine)
@@ -86,7 +86,7 @@ class LoadedModels:
         scheduler_class = OverlappingScheduler if setup.ranks else Scheduler
         self.scheduler = scheduler_class(self.engine, model, self._is_cancel_on_its_way, setup.serving)
         self._tokenizer = Tokenizer(plan.target.model.file)
-        self._files = StateFiles(plan, self.scheduler.pool, revisions)
+        self._files = StateFiles(plan, self.scheduler.pool, stamps)
 
     def request_for(self, job: Job) -> RequestState:
         request = job.request

@@ -77,7 +77,7 @@ class Backoff:
         self._good_tokens = 0
 
     def take_try(self, requests: list[OpenRequest]) -> bool:
-        """Return whether a try is due. None is while a suspect of the failures is open."""
+        """Return whether a try is due. No try is due while a suspect of the failures is open."""
         if self._good_tokens < self._wait or any(request.strikes for request in requests):
             return False
         self._good_tokens, self._wait = 0, max(4 * self._wait, TOKENS_TO_FORGET)

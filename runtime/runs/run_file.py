@@ -35,7 +35,7 @@ class Header:
     reading: dict[str, Any]  # the reasoning format and the tools
     batch: dict[str, Any] | None = None
     triton: str | None = None  # its version, if a card ran any layer
-    revision: str | None = None  # of the model's files
+    stamp: str | None = None  # of the model's files
     release: str | None = None
 
     def record(self) -> dict[str, Any]:
@@ -181,7 +181,7 @@ class RunFile:
         """Record the settings that now hold. Of the request, only its limit can differ."""
         self._journal.mend()
         before, now = self.header.record(), header.record()
-        settings = "arithmetic", "triton", "placement", "flags", "revision", "release"
+        settings = "arithmetic", "triton", "placement", "flags", "stamp", "release"
         if changes := {key: now[key] for key in settings if now[key] != before[key]}:
             self._journal.add(_sealed({"resumed": changes}))
         if header.request.max_tokens != self.header.request.max_tokens:

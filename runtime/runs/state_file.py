@@ -45,9 +45,9 @@ def _in_pieces(pages: list[int]) -> list[list[int]]:
 class StateFiles:
     """Each tensor that has pages is one member, with the sequence's pages in order. So is each tensor of a snapshot."""
 
-    def __init__(self, plan: Plan, pool: StatePool, revisions: list[str]) -> None:
-        """`revisions` are those of the model's files, since their identity misses an edit to a few rows."""
-        self._revisions = revisions
+    def __init__(self, plan: Plan, pool: StatePool, stamps: list[str]) -> None:
+        """`stamps` are those of the model's files, since their identity misses an edit to a few rows."""
+        self._stamps = stamps
         self.writers = plan.target.settings.slots  # the most requests that share the time for writing
         self._plan = plan
         self._pool = pool
@@ -56,7 +56,7 @@ class StateFiles:
     def _key(self) -> dict[str, Any]:
         """What must be the same for the numbers to be."""
         target, drafter = self._plan.target, self._plan.drafter
-        key = {"layout": _LAYOUT, "model": vars(Provenance.of(target)), "revisions": self._revisions}
+        key = {"layout": _LAYOUT, "model": vars(Provenance.of(target)), "stamps": self._stamps}
         if drafter and isinstance(drafter.model, DraftHead):
             key["drafter"] = vars(Provenance.of(drafter))
         return key
@@ -70,7 +70,7 @@ class StateFiles:
             raise Unusable(f"it was made with another {other}")
         if "drafter" in key and stored.get("drafter") != key["drafter"]:
             raise Unusable("it was made with another drafter")
-        if not set(self._revisions) <= set(stored["revisions"]):
+        if not set(self._stamps) <= set(stored["stamps"]):
             raise Unusable("the model's file has been written to, moved or copied since")
 
     def reusable(self, tokens: list[int]) -> int:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 import gguf_loader
 from gguf_loader.checksums import make_with_checksum, open_checked, remove_with_checksum
-from gguf_loader.identity import Stamp
+from gguf_loader.identity import FileTimes
 from gguf_loader.progress import announce
 from gguf_loader.tensors import StoredTensor, source_files
 from runtime.backends.cpu.layout import weight_bytes
@@ -69,7 +69,7 @@ class WeightFile:
         return text
 
     def _source_version(self) -> str:
-        stamps = [Stamp.of(path.stat()) for path in self._sources]
+        stamps = [FileTimes.of(path.stat()) for path in self._sources]
         return _digest(stamps, version("gguf"), [path.read_bytes() for path in _PACKING_CODE])
 
     def open(self, pack: Pack, most_bytes: int, is_resident: bool) -> dict[StoredTensor, NDArray[np.uint8]]:
@@ -89,7 +89,8 @@ class WeightFile:
             raise RunFailure(f"the repacked weights in {self.path} are damaged. The next load makes them again.")
 
     def _write(self, partial: Path, pack: Pack, most_bytes: int) -> None:
-        partial.unlink(missing_ok=True)
+        for unusable in (partial, self.path):
+            unusable.unlink(missing_ok=True)
         make_room(self.path, self.nbytes, most_bytes)
         starts = dict(zip(self._matrices, self._starts, strict=True))
         with partial.open("wb") as file:
