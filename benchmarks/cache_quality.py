@@ -12,16 +12,16 @@ import torch
 import typer
 
 from benchmarks.engines import load
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tokenizer import Tokenizer
-from runtime.backends.cache_types import CACHE_TYPES, with_tail
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.execution.footprint import state_bytes
-from runtime.execution.rows import Rows
-from runtime.execution.settings import EngineSettings
-from runtime.models.dry_run import Requirements
-from runtime.models.model import Model
-from runtime.sampling import Sampling
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.backends.cache_types import CACHE_TYPES, with_tail
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.models.dry_run import Requirements
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.footprint import state_bytes
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.sampling import Sampling
 
 
 def _settings(cache: str, context: int) -> EngineSettings:

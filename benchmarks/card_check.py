@@ -15,13 +15,13 @@ from typing import Annotated
 
 import typer
 
-from gguf_loader.model_file import ModelFile
-from runtime.diagnosis.cases import Cases, cases_for
-from runtime.diagnosis.kernels import check_kernels
-from runtime.execution.devices import this_machine
-from runtime.execution.settings import EngineSettings
-from runtime.models.model import Model
-from runtime.models.synthetic import REAL, write_model
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.doctor.cases import Cases, cases_for
+from longdraft.runtime.doctor.kernels import check_kernels
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.models.synthetic.synthetic import REAL, write_model
+from longdraft.runtime.planning.devices import this_machine
+from longdraft.runtime.planning.settings import EngineSettings
 
 
 def cases_of(name: str) -> Cases:

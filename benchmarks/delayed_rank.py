@@ -11,8 +11,8 @@ import time
 from queue import SimpleQueue
 from unittest.mock import patch
 
-from cli.__main__ import main as longdraft
-from runtime.ranks.ring import Message, Ring
+from longdraft.cli.main import main as longdraft
+from longdraft.runtime.ranks.ring import Message, Ring
 
 
 def main() -> None:

@@ -10,8 +10,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from cli import app
-from cli.messages import say
+from longdraft.cli import app
+from longdraft.cli.terminal.messages import say
 
 
 def main() -> None:

@@ -23,17 +23,25 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from cli.bench.figures import figure, shown
-from cli.bench.peer import running
-from cli.bench.prompts import PROMPTS
-from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags
-from cli.prepared import EngineFlags, Prepared
-from cli.prompt import read_question
-from cli.request import FlagRequests
-from runtime.execution.limits import default_threads
-from runtime.generation.events import Finished, Token
-from runtime.request import Request
-from runtime.runs.job import Job
+from longdraft.cli.flags.groups import (
+    DeviceFlags,
+    DraftFlags,
+    MemoryFlags,
+    ModelFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+)
+from longdraft.cli.flags.prompt import read_question
+from longdraft.cli.flags.request import FlagRequests
+from longdraft.runtime.bench.figures import figure, shown
+from longdraft.runtime.bench.peer import running
+from longdraft.runtime.bench.prompts import PROMPTS
+from longdraft.runtime.generation.events import Finished, Token
+from longdraft.runtime.llm_engine import EngineFlags, Prepared
+from longdraft.runtime.planning.limits import default_threads
+from longdraft.runtime.request import Request
+from longdraft.runtime.worker.job import Job
 
 _CONTEXT = 1024
 _BY_MODEL = "--spec-type draft-simple --spec-draft-sampling probabilistic --spec-draft-n-max"

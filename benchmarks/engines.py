@@ -3,15 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-from gguf_loader.model_file import ModelFile
-from runtime.backends.cpu import weight_folder
-from runtime.execution.devices import this_machine
-from runtime.execution.engine import Engine
-from runtime.execution.open_backends import open_backends
-from runtime.execution.placement import PlacementRequest
-from runtime.execution.planner import PlanRequest, make_plan
-from runtime.execution.settings import EngineSettings
-from runtime.models.model import Model
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.cpu import weight_folder
+from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.open_backends import open_backends
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.devices import this_machine
+from longdraft.runtime.planning.placement import PlacementRequest
+from longdraft.runtime.planning.planner import PlanRequest, make_plan
+from longdraft.runtime.planning.settings import EngineSettings
 
 
 def load(

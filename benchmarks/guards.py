@@ -10,9 +10,9 @@ from pathlib import Path
 import typer
 
 from benchmarks.engines import load
-from runtime.execution.rows import Rows
-from runtime.execution.settings import EngineSettings
-from runtime.sampling import Sampling
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.sampling import Sampling
 
 
 def main(model: Path, steps: int = 50) -> None:

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from cli import app
-from cli.messages import say
-from runtime.backends.cpu.pool import Pool
-from runtime.generation.generation import Generation
-from runtime.models.synthetic import Sizes, write_model
+from longdraft.cli import app
+from longdraft.cli.terminal.messages import say
+from longdraft.runtime.backends.cpu.pool import Pool
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.models.synthetic.synthetic import Sizes, write_model
 
 _DEPTHS, _WINDOW = (10_000, 100_000), 5000
 _FLAGS = (

@@ -18,7 +18,7 @@ from typing import Any, Self
 import psutil
 
 ROOT = Path(__file__).parent.parent
-LONGDRAFT = sys.executable, "-m", "cli"
+LONGDRAFT = sys.executable, "-m", "longdraft"
 
 _ENVIRONMENT = {
     "PYTHONPATH": str(ROOT),

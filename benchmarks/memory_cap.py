@@ -15,7 +15,7 @@ from typing import Any
 import typer
 
 from benchmarks.served import LONGDRAFT
-from runtime.backends.cpu.weight_folder import SUFFIX, weight_folder
+from longdraft.runtime.backends.cpu.weight_folder import SUFFIX, weight_folder
 
 
 def _output(*command: object) -> Any:

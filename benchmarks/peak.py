@@ -16,18 +16,18 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from gguf_loader.model_file import ModelFile
-from gguf_loader.random_weights import random_matrix, write_gguf
-from runtime.backends.batch_table import encode
-from runtime.backends.cpu.backend import CpuBackend
-from runtime.backends.cpu.builder import I32, I64, LANES, vec
-from runtime.backends.cpu.compiler import Compiled
-from runtime.backends.cpu.isa import Group, best_isa
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.pool import make_table
-from runtime.backends.ops import Batch, Plain
-from runtime.backends.sizes import BatchShape
-from runtime.execution.limits import default_threads
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.random_weights import random_matrix, write_gguf
+from longdraft.runtime.backends.batch_table import encode
+from longdraft.runtime.backends.cpu.backend import CpuBackend
+from longdraft.runtime.backends.cpu.builder import I32, I64, LANES, vec
+from longdraft.runtime.backends.cpu.compiler import Compiled
+from longdraft.runtime.backends.cpu.isa import Group, best_isa
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.pool import make_table
+from longdraft.runtime.backends.ops import Batch, Plain
+from longdraft.runtime.backends.sizes import BatchShape
+from longdraft.runtime.planning.limits import default_threads
 
 _QUADS, _REPEATS, _TILES = 64, 2000, 64
 _ROWS, _COLUMNS, _TOKENS = 4096, 2048, 512

@@ -9,10 +9,16 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from cli import app, screen
-from cli.messages import say
+from longdraft.cli import app
+from longdraft.cli.terminal import screen
+from longdraft.cli.terminal.messages import say
 
-_IMPORTS = "cli.run", "gguf_loader.hub", "runtime.runs.loaded_models", "runtime.backends.cpu.backend"
+_IMPORTS = (
+    "longdraft.cli.commands.run",
+    "longdraft.gguf_loader.hub.hub",
+    "longdraft.runtime.worker.loaded_models",
+    "longdraft.runtime.backends.cpu.backend",
+)
 
 
 def _megabytes(field: str) -> float:

@@ -15,14 +15,14 @@ import torch
 import typer
 
 from benchmarks.engines import load
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tokenizer import Tokenizer
-from runtime.backends.cache_types import CACHE_TYPES
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.execution.limits import default_threads
-from runtime.execution.rows import Rows
-from runtime.execution.settings import EngineSettings
-from runtime.sampling import Sampling
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.backends.cache_types import CACHE_TYPES
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.planning.limits import default_threads
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.sampling import Sampling
 
 _CHUNK = 512
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import typer
 
 from benchmarks.hosts import LONGDRAFT, Hosts
-from cli.bench.figures import figure, shown
+from longdraft.runtime.bench.figures import figure, shown
 
 _PASSAGE = (
     "The lighthouse keeper climbed the stairs at dusk, trimmed the wick, and wrote the weather in his log. "

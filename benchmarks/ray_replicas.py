@@ -15,7 +15,7 @@ from pathlib import Path
 import typer
 
 from benchmarks.hosts import LONGDRAFT, Hosts, Job
-from cli.bench.figures import figure, shown
+from longdraft.runtime.bench.figures import figure, shown
 
 
 def time_when(condition: Callable[[], bool], job: Job) -> float:

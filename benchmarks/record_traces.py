@@ -10,18 +10,18 @@ from pathlib import Path
 import typer
 
 from benchmarks.engines import load
-from cli.bench.prompts import PROMPTS
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tokenizer import Tokenizer
-from runtime.chat.template import RenderedChat
-from runtime.execution.rows import Rows
-from runtime.execution.settings import EngineSettings
-from runtime.generation.events import Token
-from runtime.generation.generation import Generation
-from runtime.generation.request_state import RequestState
-from runtime.generation.scheduler import Scheduler, run_alone
-from runtime.request import Request
-from runtime.sampling import Sampling
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.bench.prompts import PROMPTS
+from longdraft.runtime.chat.template import RenderedChat
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.generation.events import Token
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.scheduler import Scheduler, run_alone
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.request import Request
+from longdraft.runtime.sampling import Sampling
 
 # No constant of the tuner may be fitted to the replies to these.
 HELD_OUT_PROMPTS = {

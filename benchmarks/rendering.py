@@ -14,9 +14,9 @@ from pathlib import Path
 
 import typer
 
-from cli.markdown.stream import MarkdownStream
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tokenizer import Tokenizer
+from longdraft.cli.terminal.markdown.stream import MarkdownStream
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 
 _PARTS = 4
 

@@ -19,17 +19,17 @@ from unittest import mock
 import typer
 
 from benchmarks.engines import load
-from cli.bench.figures import figure, shown
-from runtime.backends.cpu.pool import Pool
-from runtime.drafters.settings import DraftSettings
-from runtime.execution.limits import default_threads
-from runtime.execution.settings import EngineSettings
-from runtime.generation.events import Finished, Token
-from runtime.generation.generation import Generation
-from runtime.generation.request_state import RequestState
-from runtime.generation.scheduler import Scheduler
-from runtime.request import Request
-from runtime.sampling import Sampling
+from longdraft.runtime.backends.cpu.pool import Pool
+from longdraft.runtime.bench.figures import figure, shown
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.generation.events import Finished, Token
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.scheduler import Scheduler
+from longdraft.runtime.planning.limits import default_threads
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.request import Request
+from longdraft.runtime.sampling import Sampling
 
 _PROMPT, _DECODE = 32, 32  # tokens of each sequence
 _SHARED, _LONG = 2000, 4000

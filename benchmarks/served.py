@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import httpx
 
-LONGDRAFT = sys.executable, "-m", "cli", "serve"
+LONGDRAFT = sys.executable, "-m", "longdraft", "serve"
 
 
 class ServedModel(NamedTuple):

@@ -20,8 +20,8 @@ import httpx
 import typer
 
 from benchmarks.served import LONGDRAFT, serving
-from cli.bench.figures import figure, shown
-from runtime.execution.limits import default_threads
+from longdraft.runtime.bench.figures import figure, shown
+from longdraft.runtime.planning.limits import default_threads
 
 _CLIENTS = 8
 _WORDS = "river lamp winter market engine garden letter island clock bridge forest violin harbour mirror desert".split()  # noqa: SIM905
@@ -55,7 +55,7 @@ def _load(http: httpx.Client, tokens: int, first_seed: int) -> tuple[float, floa
 
 
 def _run_seconds(flags: list[object], tokens: int, seed: int) -> float:
-    line = [sys.executable, "-m", "cli", "run", *flags, "-p", _prompt(seed), "-s", seed, "-n", tokens]
+    line = [sys.executable, "-m", "longdraft", "run", *flags, "-p", _prompt(seed), "-s", seed, "-n", tokens]
     done = subprocess.run([*map(str, line), "--ignore-eos", "--json"], capture_output=True, check=True)
     return float(json.loads(done.stdout)["stats"]["generate_seconds"])
 

@@ -20,19 +20,19 @@ from typing import Annotated, NamedTuple
 import typer
 
 from benchmarks.engines import load
-from cli.bench.figures import figure, shown
-from cli.bench.peer import peer_turns, running
-from runtime.backends.cache_types import CACHE_TYPES
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.execution.limits import default_threads
-from runtime.execution.settings import EngineSettings
-from runtime.generation.events import Finished, Stats
-from runtime.generation.generation import Generation
-from runtime.generation.request_state import RequestState
-from runtime.generation.scheduler import Scheduler, run_alone
-from runtime.request import Request
-from runtime.runs.timing import StepTimer
-from runtime.sampling import Sampling
+from longdraft.runtime.backends.cache_types import CACHE_TYPES
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.bench.figures import figure, shown
+from longdraft.runtime.bench.peer import peer_turns, running
+from longdraft.runtime.bench.timing import StepTimer
+from longdraft.runtime.generation.events import Finished, Stats
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.scheduler import Scheduler, run_alone
+from longdraft.runtime.planning.limits import default_threads
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.request import Request
+from longdraft.runtime.sampling import Sampling
 
 
 class Subject(NamedTuple):

@@ -4,12 +4,12 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from cli.__main__ import main
-from cli.batch.cluster.connection import PRIVATE_INSTANCE
-from cli.batch.cluster.replica import Answered, Exchanged, Loaded, Replica
-from cli.batch.items import Item
-from runtime.generation.events import Stats
-from runtime.runs.provenance import Provenance
+from longdraft.cli.main import main
+from longdraft.runtime.batch.items import Item
+from longdraft.runtime.batch.ray.connection import PRIVATE_INSTANCE
+from longdraft.runtime.batch.ray.replica import Answered, Exchanged, Loaded, Replica
+from longdraft.runtime.generation.events import Stats
+from longdraft.runtime.storage.provenance import Provenance
 
 _SLOTS = 16
 
@@ -32,7 +32,7 @@ class StandIn(Replica):
 
 if __name__ == "__main__":
     os.environ.update(PRIVATE_INSTANCE)  # the next line imports Ray
-    from cli.batch.cluster import driver
+    from longdraft.runtime.batch.ray import driver
 
     driver.Replica = StandIn  # type: ignore[misc]
     main()

@@ -11,7 +11,7 @@ from pathlib import Path
 import typer
 
 from benchmarks.served import LONGDRAFT
-from cli.bench.figures import figure, shown
+from longdraft.runtime.bench.figures import figure, shown
 
 
 def _seconds(*command: object) -> float:

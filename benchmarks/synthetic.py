@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from runtime.models.synthetic import REAL, write_model
+from longdraft.runtime.models.synthetic.synthetic import REAL, write_model
 
 
 def main(name: str, path: Path, layers: int = 0, experts: int = 0) -> None:

@@ -7,9 +7,9 @@ The model is that of `longdraft doctor --report`.
 
 import json
 
-from cli.doctor.benchmark import temporary_model, time_device
-from runtime.execution.devices import this_machine
-from runtime.execution.limits import default_threads
+from longdraft.runtime.doctor.benchmark import temporary_model, time_device
+from longdraft.runtime.planning.devices import this_machine
+from longdraft.runtime.planning.limits import default_threads
 
 
 def thread_counts(cores: int) -> list[int]:

@@ -18,21 +18,21 @@ import typer
 from triton.runtime.errors import OutOfResources
 
 from benchmarks import synthetic
-from gguf_loader.model_file import ModelFile
-from runtime.backends.cuda.backend import CudaBackend
-from runtime.backends.cuda.device import Card
-from runtime.backends.cuda.tiles import MAX_PREFILL_BATCHES, TABLE, Tuned
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.diagnosis.cases import EVERY_CASE, EXPERT_CASES
-from runtime.diagnosis.kernels import placed_on
-from runtime.diagnosis.probes import scores
-from runtime.execution.devices import Device
-from runtime.execution.engine import Engine
-from runtime.execution.plan import ModelPlan
-from runtime.execution.settings import EngineSettings
-from runtime.execution.stage import Stage
-from runtime.models.model import Model
-from runtime.runs.timing import StepTimer
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.cuda.backend import CudaBackend
+from longdraft.runtime.backends.cuda.device import Card
+from longdraft.runtime.backends.cuda.tiles import MAX_PREFILL_BATCHES, TABLE, Tuned
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.bench.timing import StepTimer
+from longdraft.runtime.doctor.cases import EVERY_CASE, EXPERT_CASES
+from longdraft.runtime.doctor.kernels import placed_on
+from longdraft.runtime.doctor.probes import scores
+from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.plan import ModelPlan
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.planning.stage import Stage
 
 # The values of each setting, and the work that judges them.
 CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {

@@ -15,13 +15,13 @@ from typing import Annotated
 
 import typer
 
-from cli.bench.figures import figure, shown
+from longdraft.runtime.bench.figures import figure, shown
 
 _HERE = Path(__file__).parent.parent
 
 
 def _run(checkout: Path, flags: list[str]) -> tuple[list[int], float]:
-    command = [sys.executable, "-m", "cli", "run", *flags, "--seed", "1", "--ignore-eos", "--json"]
+    command = [sys.executable, "-m", "longdraft", "run", *flags, "--seed", "1", "--ignore-eos", "--json"]
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     done = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, text=True, check=True)
     result = json.loads(done.stdout)

@@ -13,16 +13,24 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from cli.bench.drafts import measure_drafts, settings_of
-from cli.bench.figures import shown
-from cli.bench.prompts import PROMPTS
-from cli.flags import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags, PromptFlags, SamplingFlags, StopFlags
-from cli.load_flags import EngineFlags
-from cli.prepared import Prepared
-from cli.request import FlagRequests
-from gguf_loader.model_file import ModelFile
-from runtime.chat.chat_input import ChatInput
-from runtime.runs.loaded_models import LoadedModels
+from longdraft.cli.flags.groups import (
+    DeviceFlags,
+    DraftFlags,
+    MemoryFlags,
+    ModelFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+)
+from longdraft.cli.flags.load import EngineFlags
+from longdraft.cli.flags.request import FlagRequests
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.bench.drafts import measure_drafts, settings_of
+from longdraft.runtime.bench.figures import shown
+from longdraft.runtime.bench.prompts import PROMPTS
+from longdraft.runtime.chat.chat_input import ChatInput
+from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.worker.loaded_models import LoadedModels
 
 
 def main(model: Path, drafter: Path, tokens: int = 128, rounds: int = 15) -> None:

@@ -10,24 +10,24 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from cli.bars import draw_progress
-from cli.config import Config
-from cli.messages import BAD_INPUT, say
-from cli.parsing import HELP_FLAGS, ActionCommand, StrictCommand
-from gguf_loader.errors import BadInput
+from longdraft.cli.flags.config import Config
+from longdraft.cli.flags.parsing import HELP_FLAGS, ActionCommand, StrictCommand
+from longdraft.cli.terminal.messages import BAD_INPUT, say
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.progress_bars import draw_progress
 
 # The module that has each command's function. A run imports only its own, which makes the start shorter.
 _COMMANDS = {
-    "run": "cli.run",
-    "chat": "cli.chat.command",
-    "batch": "cli.batch.command",
-    "resume": "cli.resume",
-    "inspect": "cli.inspect",
-    "doctor": "cli.doctor.command",
-    "bench": "cli.bench.command",
-    "serve": "cli.serve.command",
-    "models": "cli.models.command",
-    "chats": "cli.chats",
+    "run": "longdraft.cli.commands.run",
+    "chat": "longdraft.cli.commands.chat.command",
+    "batch": "longdraft.cli.commands.batch.command",
+    "resume": "longdraft.cli.commands.resume",
+    "inspect": "longdraft.cli.commands.inspect",
+    "doctor": "longdraft.cli.commands.doctor.command",
+    "bench": "longdraft.cli.commands.bench.command",
+    "serve": "longdraft.cli.commands.serve.command",
+    "models": "longdraft.cli.commands.models.command",
+    "chats": "longdraft.cli.commands.chats",
 }
 _WITH_ACTIONS = "models", "chats"
 _OWN_FLAGS = *HELP_FLAGS, "--version", "--install-completion", "--show-completion"
@@ -46,7 +46,7 @@ Examples:
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from runtime.runs.arithmetic import release_number  # slow to import
+        from longdraft.runtime.storage.arithmetic import release_number  # slow to import
 
         print(f"longdraft {release_number()}")
         raise typer.Exit

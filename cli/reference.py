@@ -1,14 +1,14 @@
-"""Writes the flag reference from the commands: `python -m cli.reference > docs/flags.md`."""
+"""Writes the flag reference from the commands: `python -m longdraft.cli.reference > docs/flags.md`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from typing import Any
 
-from cli.app import command_group
-from cli.flag_fields import VARIABLES
-from cli.help_page import title_of
-from cli.other_flags import OTHER_FLAGS, OtherFlag
-from cli.serve.other_flags import SERVER_FLAGS
+from longdraft.cli.app import command_group
+from longdraft.cli.commands.serve.other_flags import SERVER_FLAGS
+from longdraft.cli.flags.fields import VARIABLES
+from longdraft.cli.flags.help_page import title_of
+from longdraft.cli.flags.other_flags import OTHER_FLAGS, OtherFlag
 
 
 def _code(words: Iterable[str]) -> str:
@@ -37,7 +37,7 @@ def _row(option: Any) -> tuple[str, ...]:
 
 def _sections() -> Iterator[str]:
     root: Any = command_group()
-    yield "# Flags\n\nMade by `python -m cli.reference > docs/flags.md`. A command's `-h` lists its own."
+    yield "# Flags\n\nMade by `python -m longdraft.cli.reference > docs/flags.md`. A command's `-h` lists its own."
     summaries = ((_code([name]), command.help) for name, command in root.commands.items())
     yield _table("Commands", " ".join(root.help.split("\n\n")[1].split()), ("command", "job"), summaries)
     users: dict[Any, list[str]] = {}

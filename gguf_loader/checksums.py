@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import xxhash
 
-from gguf_loader.cache import cache_folder, make_once
-from gguf_loader.identity import FileTimes
-from gguf_loader.progress import announce, reporting
+from longdraft.gguf_loader.cache import cache_folder, make_once
+from longdraft.gguf_loader.identity import FileTimes
+from longdraft.gguf_loader.progress import announce, reporting
 
 _PIECE_BYTES = 64 << 20
 

@@ -9,10 +9,10 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_loader.blocks import FP8, FP8_ID, NEWER_TYPES, OTHER_QUANTIZATION
-from gguf_loader.errors import BadInput
-from gguf_loader.foreign_files import why_not_gguf
-from gguf_loader.tensors import StoredTensor
+from longdraft.gguf_loader.blocks import FP8, FP8_ID, NEWER_TYPES, OTHER_QUANTIZATION
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.foreign_files import why_not_gguf
+from longdraft.gguf_loader.tensors import StoredTensor
 
 MAX_HEADER_BYTES = 128 << 20
 MAX_KEYS = MAX_TENSORS = 16_384  # in one file

@@ -7,10 +7,10 @@ import json
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
-from gguf_loader.tensors import ScaledTensor, source_files
+from longdraft.gguf_loader.tensors import ScaledTensor, source_files
 
 if TYPE_CHECKING:
-    from gguf_loader.model_file import ModelFile
+    from longdraft.gguf_loader.model_file import ModelFile
 
 _SAMPLE_BYTES = 4096
 

@@ -14,10 +14,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_loader.blocks import PACKED_TYPES
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tensors import PickedRows, StoredTensor, TensorView, dequantize
+from longdraft.gguf_loader.blocks import PACKED_TYPES
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import PickedRows, StoredTensor, TensorView, dequantize
 
 _IN_ADAPTER = re.compile(r"(.+)\.lora_[ab]")
 _IN_MODEL = re.compile(r"(.+)\.lora_[ab]\.\d+")  # ends with the adapter's number

@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gguf_loader.blocks import OTHER_QUANTIZATION
-from gguf_loader.errors import BadInput
-from gguf_loader.header import read_header
-from gguf_loader.identity import read_identity, read_stamp
-from gguf_loader.scales import attach_scales, refuse_unused_scale
-from gguf_loader.tensors import StoredTensor
+from longdraft.gguf_loader.blocks import OTHER_QUANTIZATION
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.header import read_header
+from longdraft.gguf_loader.identity import read_identity, read_stamp
+from longdraft.gguf_loader.scales import attach_scales, refuse_unused_scale
+from longdraft.gguf_loader.tensors import StoredTensor
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_loader import fp8
-from gguf_loader.blocks import BLOCK_TYPES, FP8, FP8_ID, WIDENED_TYPES
+from longdraft.gguf_loader import fp8
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, FP8, FP8_ID, WIDENED_TYPES
 
 Tensors = dict[str, tuple[str, NDArray[Any]]]  # each with its type's name, and its bytes or numbers
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from gguf_loader.blocks import FP8, OTHER_QUANTIZATION
-from gguf_loader.errors import BadInput
-from gguf_loader.tensors import ScaledTensor, StoredTensor
+from longdraft.gguf_loader.blocks import FP8, OTHER_QUANTIZATION
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.tensors import ScaledTensor, StoredTensor
 
 _CACHE_SCALES = ".attn_k.k_scale", ".attn_v.v_scale"  # for llama.cpp's FP8 KV cache
 

@@ -11,9 +11,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_loader import fp8
-from gguf_loader.blocks import FP8, ROW_SCALE_BYTES
-from gguf_loader.errors import BadInput
+from longdraft.gguf_loader import fp8
+from longdraft.gguf_loader.blocks import FP8, ROW_SCALE_BYTES
+from longdraft.gguf_loader.errors import BadInput
 
 
 def dequantize(rows: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:

@@ -1,6 +1,6 @@
 """The errors that the runtime raises, and how they are put to the user."""
 
-from gguf_loader.errors import BadInput
+from longdraft.gguf_loader.errors import BadInput
 
 
 class TooLong(BadInput):

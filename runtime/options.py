@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal
 
-from gguf_loader.errors import BadInput
+from longdraft.gguf_loader.errors import BadInput
 
 SEEDS = 2**32 - 1  # a seed is below this. As in llama.cpp, this value and -1 ask for a random one.
 MAX_LOGPROBS = 100

@@ -6,9 +6,9 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from gguf_loader.errors import BadInput
-from runtime.errors import TooLong
-from runtime.sampling import Sampling
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.errors import TooLong
+from longdraft.runtime.sampling import Sampling
 
 
 @dataclass(frozen=True)

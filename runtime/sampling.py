@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.sampling_rule import SETTINGS
-from runtime.options import Spell
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.sampling_rule import SETTINGS
+from longdraft.runtime.options import Spell
 
 _LIMIT = 1e6
 _GREEDY_CANDIDATES = 10  # a greedy pick's probability is taken among this many

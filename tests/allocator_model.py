@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runtime.backends.sizes import round_up
+from longdraft.runtime.backends.sizes import round_up
 
 MIB = 1 << 20
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from runtime.backends.batch_table import encode, table_words
-from runtime.backends.cache_types import CACHE_TYPES
-from runtime.backends.ops import Batch
-from runtime.backends.sizes import PAGE, BatchShape
+from longdraft.runtime.backends.batch_table import encode, table_words
+from longdraft.runtime.backends.cache_types import CACHE_TYPES
+from longdraft.runtime.backends.ops import Batch
+from longdraft.runtime.backends.sizes import PAGE, BatchShape
 from tests.cuda_stand_ins import RecordingCard
 
 PAGES = 64
@@ -22,7 +22,7 @@ QUICK_KERNELS = [pytest.param(name, marks=pytest.mark.slow) if name in SPARE_KER
 
 def make_backend(name, threads=2):
     if name == "reference":
-        from runtime.backends.reference.backend import ReferenceBackend
+        from longdraft.runtime.backends.reference.backend import ReferenceBackend
 
         return ReferenceBackend()
     return _cuda(name) if name.startswith("cuda") else _cpu(name, threads)
@@ -30,13 +30,15 @@ def make_backend(name, threads=2):
 
 def _cuda(name):
     """`cuda-idle` allocates memory but runs no kernel, so its tests need no `gpu` mark."""
-    CudaBackend = pytest.importorskip("runtime.backends.cuda.backend").CudaBackend
+    pytest.importorskip("triton")
+    from longdraft.runtime.backends.cuda.backend import CudaBackend
+
     return CudaBackend(RecordingCard() if name == "cuda-idle" else None)
 
 
 def _cpu(name, threads):
-    from runtime.backends.cpu.backend import CpuBackend
-    from runtime.backends.cpu.isa import usable_isas
+    from longdraft.runtime.backends.cpu.backend import CpuBackend
+    from longdraft.runtime.backends.cpu.isa import usable_isas
     from tests.emulated_vnni import EMULATED_VNNI
 
     isas = {isa.name: isa for isa in (*usable_isas(), EMULATED_VNNI)} | {"cpu": None}

@@ -1,8 +1,8 @@
 """Drives an engine or a draft model for one sequence, with no scheduler."""
 
-from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest
-from runtime.drafters.settings import DraftSettings
-from runtime.execution.sequence import Sequence
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.kv_cache.sequence import Sequence
 from tests.runs import GREEDY
 
 

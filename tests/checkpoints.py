@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from gguf_loader.random_weights import MERGES, SPECIALS, TEMPLATE, TOKENS
+from longdraft.gguf_loader.random_weights import MERGES, SPECIALS, TEMPLATE, TOKENS
 
 LOCAL, GLOBAL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
@@ -223,7 +223,7 @@ def write_checkpoint(name, folder, **changes):
 
 def converted(name, folder, type_name="F32", **changes):
     """The path of the converted file, and the transformers model."""
-    from gguf_loader.convert import convert
+    from longdraft.gguf_loader.conversion.convert import convert
 
     model, path = write_checkpoint(name, folder, **changes), folder / f"{name}.gguf"
     convert(folder, path, type_name)

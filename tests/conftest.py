@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from benchmarks.hosts import Hosts, can_make_hosts
-from gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.model_file import ModelFile
 from tests import tiny
 from tests.backends import ALL, FAST, HAS_CARD, make_backend
 from tests.lines import family, result  # noqa: F401
@@ -81,8 +81,8 @@ def no_input():
 @pytest.fixture
 def longdraft(monkeypatch, capfd, no_input):
     """Runs the command in this process, its workers too. Returns its exit code, stdout and stderr."""
-    from cli.app import main
-    from runtime.runs import runner
+    from longdraft.cli.app import main
+    from longdraft.runtime.worker import runner
 
     monkeypatch.setattr(runner, "RemoteWorker", lambda patience: runner.LocalWorker())
 

@@ -14,10 +14,10 @@ from unittest import mock
 import torch
 from torch.utils._pytree import tree_map_only
 
-from runtime.backends.cuda.backend import CudaBackend
-from runtime.backends.cuda.device import Card
-from runtime.execution.rows import Rows
-from runtime.models.loading import BatchKind
+from longdraft.runtime.backends.cuda.backend import CudaBackend
+from longdraft.runtime.backends.cuda.device import Card
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.models.loading import BatchKind
 from tests import sidecars
 from tests.cuda_stand_ins import Address, RecordingCard
 from tests.ptx import cards

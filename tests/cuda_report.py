@@ -26,12 +26,12 @@ from pathlib import Path
 import torch
 import triton
 
-from gguf_loader.blocks import PACKED_TYPES
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.cuda.backend import CudaBackend
-from runtime.backends.cuda.tiles import PANEL
-from runtime.backends.ops import Experts, Normed, Plain, Routing
+from longdraft.gguf_loader.blocks import PACKED_TYPES
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.cuda.backend import CudaBackend
+from longdraft.runtime.backends.cuda.tiles import PANEL
+from longdraft.runtime.backends.ops import Experts, Normed, Plain, Routing
 from tests import machine_code, sidecars, tiny
 from tests.backends import batch_of
 from tests.cuda_counts import HollowBackend
@@ -180,7 +180,7 @@ def main():
         parser.add_argument(flag, action="store_true")
     flags = parser.parse_args()
     if flags.allow_wgmma:
-        from runtime.backends.cuda import launcher
+        from longdraft.runtime.backends.cuda import launcher
 
         launcher.use_synchronous_mma = lambda: None
         os.environ.pop("DISABLE_MMA_V3", None)

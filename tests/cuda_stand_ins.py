@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
-from runtime.backends.backend import Mailbox
+from longdraft.runtime.backends.backend import Mailbox
 
 
 class SeparateMailbox(Mailbox):

@@ -1,6 +1,6 @@
 """The AVX-512 form of the kernels with its two special instructions spelled out, so that any processor can run it."""
 
-from runtime.backends.cpu.isa import Avx512Vnni, Isa
+from longdraft.runtime.backends.cpu.isa import Avx512Vnni, Isa
 
 
 class EmulatedVnni(Isa):

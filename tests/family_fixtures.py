@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tokenizer import Tokenizer
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from tests.backends import make_backend
 from tests.runs import WatchedEngine, all_logits
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gguf_loader.blocks import FP8
+from longdraft.gguf_loader.blocks import FP8
 from tests import checkpoints, tiny
 
 WHOLE = 1 << 20  # the side of a block that spans any tiny matrix

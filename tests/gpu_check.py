@@ -42,7 +42,7 @@ def gpu_tests(*names, workers=12):
 def bench(model, layers):
     """With all its layers. Otherwise `bench` would cut the model down to fit a small host."""
     flags = "--synthetic", model, "--layers", str(layers), "--backend", "cuda", "--json"
-    return [sys.executable, "-m", "cli", "bench", *flags]
+    return [sys.executable, "-m", "longdraft", "bench", *flags]
 
 
 def sanitized(tool, *names, only):

@@ -3,8 +3,8 @@
 import dataclasses
 import inspect
 
-from runtime.backends import ops as interface
-from runtime.backends.ops import Ops
+from longdraft.runtime.backends import ops as interface
+from longdraft.runtime.backends.ops import Ops
 
 
 def _optional_in(owner):

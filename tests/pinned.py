@@ -2,7 +2,7 @@
 
     python -m tests.pinned
 
-prints the hashes for `runtime/runs/arithmetic.py`, and writes the state file again. Run it only after raising
+prints the hashes for `runtime/storage/arithmetic.py`, and writes the state file again. Run it only after raising
 `ARITHMETIC` or the state file's `_LAYOUT`.
 """
 
@@ -14,19 +14,19 @@ from unittest import mock
 
 import torch
 
-from gguf_loader.blocks import FP8, PACKED_TYPES
-from runtime.drafters.settings import DraftSettings
-from runtime.execution.devices import Device
-from runtime.execution.plan import ModelPlan, Plan
-from runtime.execution.settings import EngineSettings
-from runtime.execution.stage import Stage
-from runtime.models import synthetic_families
-from runtime.models.model import Model
-from runtime.request import Request
-from runtime.runs import loaded_models
-from runtime.runs.arithmetic import ARITHMETIC
-from runtime.runs.job import Job, PromptCache, Setup
-from runtime.runs.loaded_models import LoadedModels
+from longdraft.gguf_loader.blocks import FP8, PACKED_TYPES
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.models.synthetic import synthetic_families
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.plan import ModelPlan, Plan
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.planning.stage import Stage
+from longdraft.runtime.request import Request
+from longdraft.runtime.storage.arithmetic import ARITHMETIC
+from longdraft.runtime.worker import loaded_models
+from longdraft.runtime.worker.job import Job, PromptCache, Setup
+from longdraft.runtime.worker.loaded_models import LoadedModels
 from tests import tiny
 from tests.backends import make_backend
 from tests.runs import PENALIZED, WatchedEngine, all_logits, random_prompt

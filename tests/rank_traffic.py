@@ -11,21 +11,21 @@ from pathlib import Path
 
 import numpy as np
 
-from runtime.drafters.head import HeadDrafter
-from runtime.execution.devices import Device
-from runtime.execution.head_engine import HeadEngine
-from runtime.execution.plan import ModelPlan
-from runtime.execution.settings import EngineSettings
-from runtime.execution.stage import Stage
-from runtime.generation.overlapping import OverlappingScheduler
-from runtime.models.dflash import DFlash
-from runtime.models.model import Model
-from runtime.models.mtp import Mtp
-from runtime.preparing.options import LoadOptions, ModelSource
-from runtime.ranks.leader import Leader
-from runtime.ranks.ring import Ring
-from runtime.ranks.ring_engine import RingEngine
-from runtime.runs.arithmetic import release
+from longdraft.runtime.config.options import LoadOptions, ModelSource
+from longdraft.runtime.drafters.head import HeadDrafter
+from longdraft.runtime.engine.head_engine import HeadEngine
+from longdraft.runtime.generation.overlapping import OverlappingScheduler
+from longdraft.runtime.models.heads.dflash import DFlash
+from longdraft.runtime.models.heads.mtp import Mtp
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.plan import ModelPlan
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.planning.stage import Stage
+from longdraft.runtime.ranks.leader import Leader
+from longdraft.runtime.ranks.ring import Ring
+from longdraft.runtime.ranks.ring_engine import RingEngine
+from longdraft.runtime.storage.arithmetic import release
 from tests.backends import cache_types
 from tests.runs import WatchedEngine, Watching, by_small_model, placed
 from tests.test_many_sequences import CONTEXT, Models

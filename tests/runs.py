@@ -6,26 +6,26 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from runtime.drafters.head import HeadDrafter
-from runtime.drafters.settings import DraftSettings
-from runtime.drafters.small_model import SmallModelDrafter
-from runtime.execution.devices import Device
-from runtime.execution.engine import Engine
-from runtime.execution.head_engine import HeadEngine
-from runtime.execution.plan import ModelPlan
-from runtime.execution.rows import Rows
-from runtime.execution.settings import EngineSettings
-from runtime.execution.stage import Stage
-from runtime.generation.events import Finished, Token
-from runtime.generation.generation import Generation
-from runtime.generation.request_state import RequestState
-from runtime.generation.scheduler import Scheduler, run_alone
-from runtime.models.dflash import DFlash
-from runtime.models.eagle3 import Eagle3
-from runtime.models.model import Model, Taps
-from runtime.models.mtp import Mtp
-from runtime.request import Request
-from runtime.sampling import Sampling
+from longdraft.runtime.drafters.head import HeadDrafter
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.drafters.small_model import SmallModelDrafter
+from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.head_engine import HeadEngine
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.generation.events import Finished, Token
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.scheduler import Scheduler, run_alone
+from longdraft.runtime.models.heads.dflash import DFlash
+from longdraft.runtime.models.heads.eagle3 import Eagle3
+from longdraft.runtime.models.heads.mtp import Mtp
+from longdraft.runtime.models.model import Model, Taps
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.plan import ModelPlan
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.planning.stage import Stage
+from longdraft.runtime.request import Request
+from longdraft.runtime.sampling import Sampling
 from tests.backends import cache_types, same_bits
 
 GREEDY = Sampling(0, temperature=0)

@@ -57,7 +57,7 @@ class Server:
         """`before` is Python that runs in the server's process first."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         line = ["serve", "--port", 0, "--backend", "cpu", *flags, *(["--api-key", key] if key else [])]
-        command = [sys.executable, "-c", f"{before}\nfrom cli.__main__ import main; main()", *map(str, line)]
+        command = [sys.executable, "-c", f"{before}\nfrom longdraft.cli.main import main; main()", *map(str, line)]
         self.process = subprocess.Popen(command, stderr=self._log, cwd=Path(__file__).parent.parent)
         self.url = self._wait_for(r"listening on (\S+)")[1]
         headers = {"x-api-key": key} if key else {}
@@ -83,7 +83,7 @@ class Server:
     @property
     def worker(self):
         children = psutil.Process(self.process.pid).children()
-        return next((child for child in children if "runtime.runs.worker" in child.cmdline()), None)
+        return next((child for child in children if "longdraft.runtime.worker.transport" in child.cmdline()), None)
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)

@@ -1,4 +1,4 @@
-"""Makes drafters for the models of `runtime.models.synthetic`, and files of their real sizes that take no room."""
+"""Makes drafters for the models of `longdraft.runtime.models.synthetic.synthetic`, and files of their real sizes that take no room."""
 
 import os
 import re
@@ -7,9 +7,9 @@ from dataclasses import replace
 import gguf
 import numpy as np
 
-from gguf_loader.model_file import ModelFile
-from gguf_loader.random_weights import new_writer, tokenizer_keys
-from runtime.models import synthetic
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.random_weights import new_writer, tokenizer_keys
+from longdraft.runtime.models.synthetic import synthetic
 from tests import tiny
 
 MASK = 7

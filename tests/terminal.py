@@ -38,7 +38,12 @@ class Terminal(Emulator):
         termios.tcsetwinsize(terminal, (ROWS, columns))
         environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "NO_COLOR": ""} | variables
         login = "import fcntl, termios; fcntl.ioctl(0, termios.TIOCSCTTY)"
-        command = [sys.executable, "-c", f"{login}\n{before}\nfrom cli.app import main; main()", *map(str, arguments)]
+        command = [
+            sys.executable,
+            "-c",
+            f"{login}\n{before}\nfrom longdraft.cli.app import main; main()",
+            *map(str, arguments),
+        ]
         streams = {"stdin": terminal, "stdout": stdout or terminal, "stderr": terminal}
         self.process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
         os.close(terminal)

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.blocks import FP8, PACKED_TYPES, WIDENED_TYPES
-from gguf_loader.model_file import ModelFile
-from runtime.execution.settings import EngineSettings
-from runtime.execution.stage_loader import StageLoader
+from longdraft.gguf_loader.blocks import FP8, PACKED_TYPES, WIDENED_TYPES
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.engine.stage_loader import StageLoader
+from longdraft.runtime.planning.settings import EngineSettings
 from tests import tiny
 from tests.backends import ALL, batch_of, make_backend
 from tests.runs import WatchedEngine, all_logits, random_prompt
@@ -33,7 +33,8 @@ def transformers_logits(model, ids):
 
 def converted(tmp_path, type_name="F32", **settings):
     pytest.importorskip("transformers")
-    convert = pytest.importorskip("gguf_loader.convert").convert  # a machine with a card may lack its libraries
+    from longdraft.gguf_loader.conversion.convert import convert
+
     model = tiny.write_checkpoint(tmp_path, **settings)
     convert(tmp_path, tmp_path / "model.gguf", type_name)
     return model, ModelFile.open(tmp_path / "model.gguf")

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from runtime.backends.cache_types import FIRST_EXACT
-from runtime.backends.ops import AttentionArgs, AttentionMask, ExactTokens, Norm, RopeAngles
-from runtime.backends.sizes import PAGE
+from longdraft.runtime.backends.cache_types import FIRST_EXACT
+from longdraft.runtime.backends.ops import AttentionArgs, AttentionMask, ExactTokens, Norm, RopeAngles
+from longdraft.runtime.backends.sizes import PAGE
 from tests.backends import KERNELS, batch_of, cache_types, make_backend, rows_of, same_bits
 
 NAMES = [name for name in KERNELS if name != "vnni-emulated"]
@@ -79,7 +79,9 @@ def test_attention_with_sinks_is_right_and_has_the_same_bits_in_prefill_and_in_d
 
 @pytest.mark.parametrize("window", [1 << 30, 700])
 def test_attention_is_right_and_the_same_in_any_steps_over_more_parts_than_splits(kernels, window, monkeypatch):
-    monkeypatch.setattr("runtime.backends.cuda.tiles._ATTENTION_PROGRAMS", 4)  # so the cache wraps around four splits
+    monkeypatch.setattr(
+        "longdraft.runtime.backends.cuda.tiles._ATTENTION_PROGRAMS", 4
+    )  # so the cache wraps around four splits
     inputs, layers = random_inputs(1560, 2, 1, 16), []
     for backend in map(make_backend, (kernels, "reference")):
         layers.append(layer := Layer(backend, 1, 16, "f32", 1792, mask=AttentionMask(window)))

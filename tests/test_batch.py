@@ -152,7 +152,7 @@ def test_a_stop_between_a_result_and_the_removal_of_its_files_leaves_nothing(bat
 
     batch_file(tmp_path / "in", {"id": 1, "prompt": TEXT[:99]})
     with monkeypatch.context() as patch:
-        patch.setattr("runtime.runs.job_state.STATE_SECONDS", 0)
+        patch.setattr("longdraft.runtime.worker.job_state.STATE_SECONDS", 0)
         patch.setattr(Path, "unlink", doomed)
         assert batch("--spec-type", "none")[0] == 130
     first = records(tmp_path / "out")

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from cli.batch.items import Items
-from gguf_loader.errors import BadInput
-from runtime.execution.engine import Engine
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.batch.items import Items
+from longdraft.runtime.engine.engine import Engine
 from tests import tiny
 from tests.lines import NOISY, TEXT, batch_file, records
 
@@ -221,7 +221,7 @@ def test_a_table_that_cannot_be_read_is_refused(tmp_path, text, message):
 def test_a_dash_is_a_standard_stream(batch, small_path, tmp_path):
     def piped(text, *line):
         line = *line, "-m", small_path, "--backend", "cpu", "--ignore-eos", "-n", 8, "--no-recover"
-        command = [sys.executable, "-m", "cli", *map(str, line)]
+        command = [sys.executable, "-m", "longdraft", *map(str, line)]
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)}
         done = subprocess.run(command, input=text, capture_output=True, text=True, cwd=folder, env=environment)
         assert done.returncode == 0, done.stderr

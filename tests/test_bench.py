@@ -6,16 +6,16 @@ import sys
 
 import pytest
 
-from cli.bench.drafts import recommendation
-from cli.bench.peer import peer_turns
-from gguf_loader.errors import BadInput
-from runtime.execution.devices import Device
-from runtime.execution.plan import ModelPlan
-from runtime.execution.stage import Stage
-from runtime.generation.generation import Generation
-from runtime.models import synthetic
-from runtime.models.model import Model
-from runtime.runs import timing
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.bench import timing
+from longdraft.runtime.bench.drafts import recommendation
+from longdraft.runtime.bench.peer import peer_turns
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.models.synthetic import synthetic
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.plan import ModelPlan
+from longdraft.runtime.planning.stage import Stage
 from tests import sidecars, tiny
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.model_file import ModelFile
 from tests import checkpoints, oracles, plain_drafters, sidecars, tiny
 from tests.backends import ALL, make_backend
 from tests.by_hand import Driver, head_after
@@ -76,7 +76,6 @@ def residuals_of(model, ids):
 def target_of(tmp_path_factory):
     """Gives a family's file, a prompt, and transformers' residuals for all of the prompt but its last token."""
     pytest.importorskip("transformers")
-    pytest.importorskip("gguf_loader.convert")
 
     @functools.cache
     def get(family):

@@ -7,18 +7,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from runtime.backends.cache_types import CACHE_TYPES, FIRST_EXACT
-from runtime.backends.ops import AttentionMask
-from runtime.backends.reference.attention import rounded
-from runtime.execution.footprint import state_bytes
-from runtime.execution.settings import EngineSettings
-from runtime.generation.events import Finished, Token
-from runtime.generation.generation import Generation
-from runtime.generation.request_state import RequestState
-from runtime.generation.scheduler import Scheduler
-from runtime.models.dry_run import Requirements
-from runtime.models.model import Model
-from runtime.request import Request
+from longdraft.runtime.backends.cache_types import CACHE_TYPES, FIRST_EXACT
+from longdraft.runtime.backends.ops import AttentionMask
+from longdraft.runtime.backends.reference.attention import rounded
+from longdraft.runtime.generation.events import Finished, Token
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.scheduler import Scheduler
+from longdraft.runtime.models.dry_run import Requirements
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.footprint import state_bytes
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.request import Request
 from tests import lines, tiny
 from tests.backends import FAST, cache_types, make_backend, same_bits
 from tests.runs import NOISY, SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt

@@ -11,19 +11,19 @@ from importlib.metadata import version
 
 import pytest
 
-from cli import ranks
-from cli.load_flags import COMMAND_LINE
-from runtime.backends.cache_types import CACHE_TYPES, with_tail
-from runtime.diagnosis import card_check, verdicts
-from runtime.diagnosis.cases import EVERY_CASE, cases_for
-from runtime.diagnosis.kernels import check_kernels
-from runtime.errors import RunFailure
-from runtime.execution.devices import Device, Machine
-from runtime.models.model import ARCHITECTURES, Model
-from runtime.models.mtp import Mtp
-from runtime.preparing.options import Frontend, LoadOptions, ModelSource
-from runtime.preparing.prepare import PreparedModel
-from runtime.runs.runner import Runner
+from longdraft.cli.flags import ranks
+from longdraft.cli.flags.load import COMMAND_LINE
+from longdraft.runtime.backends.cache_types import CACHE_TYPES, with_tail
+from longdraft.runtime.config.options import Frontend, LoadOptions, ModelSource
+from longdraft.runtime.config.prepare import PreparedModel
+from longdraft.runtime.doctor import card_check, verdicts
+from longdraft.runtime.doctor.cases import EVERY_CASE, cases_for
+from longdraft.runtime.doctor.kernels import check_kernels
+from longdraft.runtime.errors import RunFailure
+from longdraft.runtime.models.heads.mtp import Mtp
+from longdraft.runtime.models.model import ARCHITECTURES, Model
+from longdraft.runtime.planning.devices import Device, Machine
+from longdraft.runtime.worker.runner import Runner
 from tests import tiny
 from tests.backends import HAS_CARD, cache_types
 from tests.test_doctor import only_cases
@@ -42,8 +42,8 @@ class MadeUpCards:
 
     def __init__(self, monkeypatch):
         self.cards, self.faults, self.checked = [CARD], {}, []
-        monkeypatch.setattr("runtime.execution.devices.gpu_present", lambda: True)
-        monkeypatch.setattr("runtime.execution.cuda_probe.usable_gpus", self._probe)
+        monkeypatch.setattr("longdraft.runtime.planning.devices.gpu_present", lambda: True)
+        monkeypatch.setattr("longdraft.runtime.planning.cuda_probe.usable_gpus", self._probe)
         monkeypatch.setattr(card_check, "check_here", self._check)
 
     def _probe(self, wanted):
@@ -189,7 +189,7 @@ def test_a_check_that_crashes_or_hangs_ends_only_its_worker(check, cause, monkey
 
 
 def test_a_checkout_that_is_not_installed_keeps_its_verdicts(monkeypatch):
-    monkeypatch.setattr("runtime.runs.arithmetic.version", lambda _: version("no-such-package"))
+    monkeypatch.setattr("longdraft.runtime.storage.arithmetic.version", lambda _: version("no-such-package"))
     verdicts.Verdicts(CARD).add("x", "wrong")
     verdicts.Verdicts(replace(CARD, name="CUDA1")).add("x", None)
     assert verdicts.Verdicts(CARD).read() == {"x": "wrong"}

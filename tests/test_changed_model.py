@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from runtime.errors import RunFailure
-from runtime.execution.engine import Engine
+from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.errors import RunFailure
 from tests import tiny
 from tests.lines import NOISY, TEXT
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from cli.chat import history, keyboard
+from longdraft.cli.commands.chat import history, keyboard
 from tests import tiny
 from tests.lines import NOISY, TEXT
 from tests.terminal import Terminal

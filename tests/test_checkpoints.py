@@ -9,9 +9,9 @@ import pytest
 import tokenizers
 import torch
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tokenizer import Tokenizer
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from tests import checkpoints
 from tests.backends import make_backend
 from tests.by_hand import Driver, head_after
@@ -19,8 +19,9 @@ from tests.checkpoints import FAMILIES, GLOBAL
 from tests.runs import WatchedEngine, all_logits, random_prompt, with_head
 
 pytest.importorskip("transformers")
-convert = pytest.importorskip("gguf_loader.convert")  # a machine with a card may lack its libraries
-safetensors = pytest.importorskip("safetensors.torch")
+safetensors = pytest.importorskip("safetensors.torch")  # a machine with a card may lack these libraries
+
+from longdraft.gguf_loader.conversion import convert
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -173,7 +174,7 @@ def test_mxfp4_experts_keep_every_value(copied):
 
 
 def test_no_more_than_an_expert_or_a_run_of_rows_is_read_at_once(made, copied, monkeypatch):
-    from gguf_loader.conversion import plan, shards
+    from longdraft.gguf_loader.conversion import plan, shards
 
     folder, sizes, read = copied("gemma4-moe"), [], shards.Stored.read
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.execution import devices
+from longdraft.runtime.planning import devices
 from tests import tiny
 
 
@@ -26,7 +26,7 @@ def reply(run_small):
 
 @pytest.fixture
 def prompt_text(reply, small):
-    from gguf_loader.tokenizer import Tokenizer
+    from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 
     return lambda *flags: b"".join(map(Tokenizer(small).piece, reply("-n", 0, *flags)["prompt_tokens"])).decode()
 
@@ -223,7 +223,13 @@ def test_a_gpu_that_goes_unused_is_explained(run_small, monkeypatch):
 
 def start(small_path, *flags, before="pass", **streams):
     """A process of its own, with no command named."""
-    command = [sys.executable, "-c", f"import sys; {before}; from cli.app import main; main()", "-m", small_path]
+    command = [
+        sys.executable,
+        "-c",
+        f"import sys; {before}; from longdraft.cli.app import main; main()",
+        "-m",
+        small_path,
+    ]
     flags = ["--backend", "cpu", "--ignore-eos", "-c", "500000", *flags]
     return subprocess.Popen([*command, *flags], **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams)
 
@@ -250,7 +256,7 @@ def test_a_terminal_gets_bars_and_no_control_characters_from_the_model(small_pat
     screen, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
     flags = "-p", "hi", "-n", "2000", "--temp", "9", "--top-k", "0", "--min-p", "0", "-s", "1", "--no-recover"
-    no_delay = "import cli.bars, gguf_loader.progress as p; cli.bars._DELAY = 0"
+    no_delay = "import longdraft.runtime.progress_bars, longdraft.gguf_loader.progress as p; longdraft.runtime.progress_bars._DELAY = 0"
     process = start(small_path, *flags, before=no_delay, stdout=terminal, stderr=terminal)
     shown = b""
     while b"-n was reached" not in shown:

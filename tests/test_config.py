@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from cli.app import command_group
-from cli.help_page import EXAMPLES
+from longdraft.cli.app import command_group
+from longdraft.cli.flags.help_page import EXAMPLES
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_help_has_examples_and_then_the_everyday_flags_and_every_flag_once(longd
 def test_the_files_text_does_not_depend_on_the_locale(config, result):
     config(LAYERS.replace("port = 9000", "sys = 'café'"))
     ascii_locale = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    line = sys.executable, "-m", "cli", "run", "hi", "--json", "--no-recover"
+    line = sys.executable, "-m", "longdraft", "run", "hi", "--json", "--no-recover"
     reply = json.loads(subprocess.check_output(line, env=ascii_locale, stdin=subprocess.DEVNULL))
     assert reply["prompt_tokens"] == result("run", "hi")["prompt_tokens"]
 
@@ -185,7 +185,7 @@ def test_the_help_of_models_and_chats_has_examples(longdraft):
 @pytest.mark.parametrize("hash_seed", "1234")
 def test_help_ignores_a_broken_file_whatever_the_order_of_sets(config, hash_seed):
     config("not TOML")
-    line = sys.executable, "-m", "cli", "run", "--help"
+    line = sys.executable, "-m", "longdraft", "run", "--help"
     assert b"Examples:" in subprocess.check_output(line, env=os.environ | {"PYTHONHASHSEED": hash_seed})
 
 
@@ -197,4 +197,4 @@ def test_the_shell_completes_commands_flags_and_presets(config, line, wanted):
     config(LAYERS)
     words = {"COMP_WORDS": f"longdraft {line}", "COMP_CWORD": str(len(line.split()))}
     environment = os.environ | words | {"_LONGDRAFT_COMPLETE": "complete_bash"}
-    assert subprocess.check_output([sys.executable, "-m", "cli"], env=environment, text=True).split() == [wanted]
+    assert subprocess.check_output([sys.executable, "-m", "longdraft"], env=environment, text=True).split() == [wanted]

@@ -6,11 +6,11 @@ import re
 import jsonschema
 import pytest
 
-from gguf_loader.tokenizer import Tokenizer
-from runtime.chat.reply_grammar import ReplyGrammar
-from runtime.chat.sandbox import SandboxError, sandbox
-from runtime.generation.constraint import Constraint, grammar_tokenizer
-from runtime.sampling import Sampling
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.chat.reply_grammar import ReplyGrammar
+from longdraft.runtime.chat.sandbox import SandboxError, sandbox
+from longdraft.runtime.generation.constraint import Constraint, grammar_tokenizer
+from longdraft.runtime.sampling import Sampling
 from tests import tiny
 from tests.backends import FAST, make_backend
 from tests.runs import ScriptedDrafter, WatchedEngine, by_ngrams, generate, random_prompt

@@ -11,11 +11,11 @@ import time
 import numpy as np
 import pytest
 
-from gguf_loader.blocks import PACKED_TYPES
-from runtime.backends.cpu import attention, matmul, pool, rope, sample, staging
-from runtime.backends.cpu.builder import I64
-from runtime.backends.cpu.compiler import Compiled, optimized, target_machine
-from runtime.backends.cpu.isa import Avx2, Avx512Vnni, Isa, Neon, best_isa
+from longdraft.gguf_loader.blocks import PACKED_TYPES
+from longdraft.runtime.backends.cpu import attention, matmul, pool, rope, sample, staging
+from longdraft.runtime.backends.cpu.builder import I64
+from longdraft.runtime.backends.cpu.compiler import Compiled, optimized, target_machine
+from longdraft.runtime.backends.cpu.isa import Avx2, Avx512Vnni, Isa, Neon, best_isa
 from tests.backends import cache_types
 
 
@@ -51,7 +51,7 @@ def test_each_prefetch_setting_reaches_the_machine_code():
 def test_the_host_processor_chooses_the_prefetch():
     script = (
         "from llvmlite import binding; binding.get_host_cpu_name = lambda: 'znver4';"
-        "from runtime.backends.cpu.isa import ISAS; print(ISAS[0].weight_prefetch.cache_level)"
+        "from longdraft.runtime.backends.cpu.isa import ISAS; print(ISAS[0].weight_prefetch.cache_level)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2\n"
 
@@ -73,7 +73,9 @@ def test_the_pool_asks_the_c_library_only_for_the_time_and_to_yield():
 
 def test_a_second_process_compiles_nothing(small_path, tmp_path):
     def run(before):
-        script = f"import runtime.backends.cpu.compiler as c; {before}; from cli.app import main; main()"
+        script = (
+            f"import longdraft.runtime.backends.cpu.compiler as c; {before}; from longdraft.cli.app import main; main()"
+        )
         flags = ["-m", small_path, "-p", "hi", "-n", "5", "--seed", "1", "--backend", "cpu", "--no-recover"]
         environment = os.environ | {"LONGDRAFT_CACHE": str(tmp_path)}
         return subprocess.run([sys.executable, "-c", script, *flags], env=environment, capture_output=True)

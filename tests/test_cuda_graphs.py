@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from runtime.execution.program import Program
+from longdraft.runtime.engine.program import Program
 from tests import sidecars, tiny
 from tests.backends import make_backend
 from tests.runs import SAMPLED, WatchedEngine, by_small_model, generate, random_prompt, with_head

@@ -9,9 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gguf_loader.errors import BadInput
-from gguf_loader.tensors import WidenedTensor
-from runtime.execution.footprint import PROGRAM_BYTES
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.tensors import WidenedTensor
+from longdraft.runtime.planning.footprint import PROGRAM_BYTES
 from tests import sidecars, tiny
 from tests.allocator_model import AllocatorModel
 from tests.backends import batch_of, make_backend
@@ -19,8 +19,10 @@ from tests.by_hand import Driver
 from tests.cuda_stand_ins import RecordingCard, SeparateMailbox
 from tests.runs import GREEDY, WatchedEngine, all_logits, drafted, generate, random_prompt
 
-loading = pytest.importorskip("runtime.backends.cuda.loading")
-CudaBackend = pytest.importorskip("runtime.backends.cuda.backend").CudaBackend
+pytest.importorskip("triton")
+
+from longdraft.runtime.backends.cuda import loading
+from longdraft.runtime.backends.cuda.backend import CudaBackend
 
 
 @pytest.mark.gpu
@@ -102,7 +104,7 @@ def test_torchs_allocator_holds_little_more_than_the_tensors_during_a_load_and_a
     name, layers, tmp_path, monkeypatch
 ):
     for kind in ("StoredTensor", "TensorView"):
-        monkeypatch.setattr(f"gguf_loader.tensors.{kind}.read_into", lambda *_: None)
+        monkeypatch.setattr(f"longdraft.gguf_loader.tensors.{kind}.read_into", lambda *_: None)
     file, allocator = sidecars.real_model(tmp_path, name, layers=layers), AllocatorModel()
     with AllocationLog(allocator) as log:
         engine = WatchedEngine(file, CudaBackend(MetaCard(allocator)), 3584)

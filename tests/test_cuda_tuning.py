@@ -6,16 +6,18 @@ from dataclasses import fields, replace
 
 import pytest
 
-from runtime.backends.cuda.tiles import Tiles, Tuned
+from longdraft.runtime.backends.cuda.tiles import Tiles, Tuned
 from tests.cuda_stand_ins import RecordingCard
 
-tune_cuda = pytest.importorskip("benchmarks.tune_cuda")
+pytest.importorskip("triton")
+
+from benchmarks import tune_cuda
 
 
 @pytest.fixture
 def table(tmp_path, monkeypatch):
     (path := tmp_path / "tuned.json").write_text('{"1": {"timed_on": "other"}}')
-    for name in ("benchmarks.tune_cuda.TABLE", "runtime.backends.cuda.tiles.TABLE"):
+    for name in ("benchmarks.tune_cuda.TABLE", "longdraft.runtime.backends.cuda.tiles.TABLE"):
         monkeypatch.setattr(name, path)
     return path
 

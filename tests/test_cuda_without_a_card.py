@@ -9,13 +9,13 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from gguf_loader.model_file import ModelFile
-from runtime.backends.backend import Mailbox
-from runtime.errors import RunFailure
-from runtime.execution.engine import Engine
-from runtime.execution.program import Program
-from runtime.execution.rows import Rows
-from runtime.models.layers.basic import Linear
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.backend import Mailbox
+from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.program import Program
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.errors import RunFailure
+from longdraft.runtime.models.layers.basic import Linear
 from tests import sidecars, tiny
 from tests.by_hand import Driver, head_after
 from tests.cuda_stand_ins import FreedMemory, RecordingCard, SeparateMailbox, StandIn
@@ -84,7 +84,7 @@ class FakeEngine(WatchedEngine):
 
 
 def step_on_fake_tensors(file, cuts=(), cache="f16"):
-    from runtime.backends.cuda.backend import CudaBackend
+    from longdraft.runtime.backends.cuda.backend import CudaBackend
 
     cards = [FakeCard(1), FakeCard(0)]
     backends = [CudaBackend(card) for card in cards]
@@ -101,7 +101,7 @@ def test_a_captured_step_stays_on_its_device_and_freezes_nothing_that_changes(mi
 
 
 def test_a_layer_is_eleven_launches_and_a_step_waits_for_the_card_once(tmp_path, monkeypatch):
-    from runtime.backends.cuda.backend import CudaBackend
+    from longdraft.runtime.backends.cuda.backend import CudaBackend
 
     waits, launches = [], []
     monkeypatch.setattr(FakeCard, "wait", lambda _: waits.append("wait"))
@@ -133,7 +133,7 @@ def test_no_kernel_mixes_the_devices_of_a_split(tmp_path):
 def test_experts_on_another_device_and_a_draft_head_are_captured_safely(
     architecture, own_kernel, tmp_path, monkeypatch
 ):
-    from runtime.backends.cuda.backend import CudaBackend
+    from longdraft.runtime.backends.cuda.backend import CudaBackend
 
     file, cards = tiny.model(tmp_path, architecture, ("Q8_0",)), [FakeCard(0), FakeCard(1)]
     own = sidecars.backbone_of(tiny.sizes_of(architecture), 1)
@@ -155,7 +155,7 @@ def test_experts_on_another_device_and_a_draft_head_are_captured_safely(
 
 @pytest.mark.parametrize("drafter", ["mtp", "dspark", "reduced dspark"])
 def test_a_draft_heads_graphs_read_no_freed_tensor(drafter, tmp_path, monkeypatch):
-    from runtime.backends.cuda.backend import CudaBackend
+    from longdraft.runtime.backends.cuda.backend import CudaBackend
 
     file = head = tiny.model(tmp_path, "qwen35moe" if drafter == "mtp" else "deepseek4", ("Q8_0",))
     if drafter != "mtp":

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import pytest
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tokenizer import Tokenizer
-from runtime.chat.template import RenderedChat
-from runtime.models.model import Model
-from runtime.preparing.options import Frontend, LoadOptions, ModelSource
-from runtime.preparing.prepare import PreparedModel
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.chat.template import RenderedChat
+from longdraft.runtime.config.options import Frontend, LoadOptions, ModelSource
+from longdraft.runtime.config.prepare import PreparedModel
+from longdraft.runtime.models.model import Model
 from tests import tiny
 
 

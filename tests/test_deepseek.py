@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.errors import BadInput
-from runtime.backends.ops import AttentionMask, Compressor, Index, Norm, RopeAngles, SharedAttentionArgs
-from runtime.models.model import Model
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.backends.ops import AttentionMask, Compressor, Index, Norm, RopeAngles, SharedAttentionArgs
+from longdraft.runtime.models.model import Model
 from tests import oracles, tiny
 from tests.backends import FAST, QUICK_KERNELS, batch_of, make_backend, rows_of, same_bits
 from tests.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from runtime.execution import cuda_probe, devices
+from longdraft.runtime.planning import cuda_probe, devices
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from gguf_loader import hub
-from gguf_loader.library.folders import hub_cache
-from runtime.backends.cpu import compiler, isa, rows, weight_folder
+from longdraft.gguf_loader.hub import hub
+from longdraft.gguf_loader.hub.folders import hub_cache
+from longdraft.runtime.backends.cpu import compiler, isa, rows, weight_folder
 from tests import tiny
 from tests.servers import Server
 from tests.terminal import Terminal

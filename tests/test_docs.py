@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from cli.app import command_group
-from cli.reference import reference
+from longdraft.cli.app import command_group
+from longdraft.cli.reference import reference
 
 ROOT = Path(__file__).parent.parent
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -22,7 +22,7 @@ FLAGS_OF_OTHER_PROGRAMS = {
 
 
 def test_the_flag_reference_is_current():
-    assert (ROOT / "docs/flags.md").read_text() == reference(), "run: python -m cli.reference > docs/flags.md"
+    assert (ROOT / "docs/flags.md").read_text() == reference(), "run: python -m longdraft.cli.reference > docs/flags.md"
 
 
 def test_the_flag_reference_has_every_spelling_of_every_command():

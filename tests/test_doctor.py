@@ -13,19 +13,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cli.bench.prompts import PROMPTS
-from runtime.backends.cpu.ops import CpuOps
-from runtime.backends.ops import AttentionMask, Ops, Rescale
-from runtime.diagnosis import kernels
-from runtime.diagnosis.cases import EVERY_CASE
-from runtime.diagnosis.trace import Trace
-from runtime.errors import RunFailure
-from runtime.execution import open_backends
-from runtime.execution.devices import Device, Machine
-from runtime.execution.engine import Engine
-from runtime.generation.generation import Generation
-from runtime.runs.runner import Runner
-from runtime.runs.worker import Hang
+from longdraft.runtime.backends.cpu.ops import CpuOps
+from longdraft.runtime.backends.ops import AttentionMask, Ops, Rescale
+from longdraft.runtime.bench.prompts import PROMPTS
+from longdraft.runtime.doctor import kernels
+from longdraft.runtime.doctor.cases import EVERY_CASE
+from longdraft.runtime.doctor.trace import Trace
+from longdraft.runtime.engine import open_backends
+from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.errors import RunFailure
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.planning.devices import Device, Machine
+from longdraft.runtime.worker.runner import Runner
+from longdraft.runtime.worker.transport import Hang
 from tests import tiny
 from tests.backends import FAST, make_backend
 from tests.lines import TEXT, batch_file
@@ -58,7 +58,7 @@ def wrap(monkeypatch, owner, name, change):
 
 
 def only_cases(monkeypatch, *names):
-    monkeypatch.setattr("cli.doctor.machine.EVERY_CASE", {name: EVERY_CASE[name] for name in names})
+    monkeypatch.setattr("longdraft.runtime.doctor.machine.EVERY_CASE", {name: EVERY_CASE[name] for name in names})
 
 
 def shortsighted(monkeypatch, when):
@@ -163,7 +163,7 @@ def test_a_kernel_that_is_wrong_only_in_wide_steps_and_a_spoiled_prompt_cache(
 def test_a_crash_or_a_hang_on_one_device(doctor, line, monkeypatch, error, verdict, broken):
     cards = tuple(Device(f"CUDA{i}", "cpu", 1 << 33) for i in range(3))
     monkeypatch.setattr(
-        "runtime.preparing.prepare.this_machine", lambda *_: Machine(Device("CPU", "cpu", 1 << 33), cards)
+        "longdraft.runtime.config.prepare.this_machine", lambda *_: Machine(Device("CPU", "cpu", 1 << 33), cards)
     )
 
     def opened(original, device, *rest):
@@ -239,7 +239,7 @@ def test_a_trace_tells_the_two_uses_of_a_tied_embedding_apart(tmp_path):
 
 def test_a_card_that_torch_cannot_use_is_a_fault(doctor, monkeypatch):
     only_cases(monkeypatch)
-    monkeypatch.setattr("runtime.execution.devices.gpu_present", lambda: True)
+    monkeypatch.setattr("longdraft.runtime.planning.devices.gpu_present", lambda: True)
     monkeypatch.setattr("torch.version.cuda", None)
     assert "built without CUDA" in doctor()["faults"][0]
 
@@ -292,11 +292,11 @@ def test_a_worker_that_dies_or_hangs_is_noticed():
 def test_a_crash_of_the_process_ends_only_its_trial(line, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
-        "if 'runtime.runs.worker' in sys.orig_argv:\n"
-        "    from runtime.drafters.head import HeadDrafter\n"
+        "if 'longdraft.runtime.worker.transport' in sys.orig_argv:\n"
+        "    from longdraft.runtime.drafters.head import HeadDrafter\n"
         "    HeadDrafter.propose = lambda *_: os.abort()\n"
     )
-    command = [sys.executable, "-m", "cli", "doctor", *map(str, line), "--json"]
+    command = [sys.executable, "-m", "longdraft", "doctor", *map(str, line), "--json"]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True)
     report = json.loads(done.stdout)
     assert (done.returncode, report["at_fault"]) == (1, ["drafter"]) and "signal 6" in report["faults"][0]

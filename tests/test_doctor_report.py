@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from cli.doctor.report_file import anonymous
-from runtime.errors import RunFailure
-from runtime.models import synthetic
+from longdraft.cli.commands.doctor.report_file import anonymous
+from longdraft.runtime.errors import RunFailure
+from longdraft.runtime.models.synthetic import synthetic
 from tests import tiny
 from tests.backends import FAST
 from tests.test_doctor import only_cases, shortsighted
@@ -22,8 +22,8 @@ def home(tmp_path, monkeypatch):
     sizes, types = synthetic.REAL["llama-2-7b"]
     small = replace(sizes, width=256, hidden=256, heads=2, kv_heads=2, vocabulary=300)
     monkeypatch.setitem(synthetic.REAL, "llama-2-7b", (small, types))
-    monkeypatch.setattr("runtime.runs.timing._PROBE_BYTES", 1 << 20)
-    monkeypatch.setattr("cli.doctor.benchmark._ROUNDS", 1)
+    monkeypatch.setattr("longdraft.runtime.bench.timing._PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr("longdraft.runtime.doctor.benchmark._ROUNDS", 1)
     only_cases(monkeypatch, "attention", "draft chain")
     (folder := tmp_path / "my files" / USER).mkdir(parents=True)
     monkeypatch.setenv("HOME", str(folder))
@@ -55,7 +55,7 @@ def test_it_holds_no_prompt_user_name_or_home_path_even_when_things_fail(longdra
         )
 
     shortsighted(monkeypatch, lambda ops, _: ops._recording is not None)
-    monkeypatch.setattr("cli.doctor.benchmark.time_device", fail)
+    monkeypatch.setattr("longdraft.runtime.doctor.benchmark.time_device", fail)
     model, path = tiny.write_llama(home / f"{USER}s-model.gguf"), home / "report.json"
     flags = "-p", PROMPT, "-n", 20, "-s", 1, "--ignore-eos", "--prompt-cache", home / "cache", "--include-prompt"
     code, out, _ = longdraft("doctor", "-m", model, *flags, "--backend", "cpu", "--json", "--report", path)
@@ -77,7 +77,7 @@ def test_a_grammars_error_loses_the_text_that_it_quotes():
 
 
 def test_a_benchmark_that_cannot_run_does_not_lose_the_checks(longdraft, tmp_path, monkeypatch):
-    monkeypatch.setattr("cli.doctor.benchmark.cache_folder", lambda: Path("/dev/null/cache"))
+    monkeypatch.setattr("longdraft.runtime.doctor.benchmark.cache_folder", lambda: Path("/dev/null/cache"))
     assert longdraft("doctor", "--backend", "cpu", "--report", tmp_path / "report.json")[0] == 0
     report = json.loads((tmp_path / "report.json").read_text())
     assert len(report["kernels"]) == 2 and "could not be written" in report["benchmark"]["devices"][0]["fault"]

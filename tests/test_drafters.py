@@ -3,15 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from gguf_loader.vocabulary import check_same_vocabulary
-from runtime.drafters.drafter import Ask, DraftingRequest
-from runtime.drafters.drafters import Drafters
-from runtime.drafters.ngram import NgramDrafter
-from runtime.drafters.settings import DraftSettings
-from runtime.drafters.small_model import SmallModelDrafter
-from runtime.execution.rows import Pick
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.vocabulary import check_same_vocabulary
+from longdraft.runtime.drafters.drafter import Ask, DraftingRequest
+from longdraft.runtime.drafters.drafters import Drafters
+from longdraft.runtime.drafters.ngram import NgramDrafter
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.drafters.small_model import SmallModelDrafter
+from longdraft.runtime.engine.rows import Pick
 from tests import tiny
 from tests.backends import make_backend
 from tests.by_hand import Guesser

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.backends.ops import Experts, Normed, Routing, RoutingRule
+from longdraft.runtime.backends.ops import Experts, Normed, Routing, RoutingRule
 from tests import tiny
 from tests.backends import QUICK_KERNELS, batch_of, make_backend, rows_of, same_bits
 

@@ -6,12 +6,12 @@
 import pytest
 import torch
 
-from gguf_loader.errors import BadInput
-from runtime.execution.footprint import state_bytes
-from runtime.execution.settings import EngineSettings
-from runtime.generation.scheduler import Scheduler
-from runtime.models.dry_run import Requirements
-from runtime.models.model import Model
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.generation.scheduler import Scheduler
+from longdraft.runtime.models.dry_run import Requirements
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.footprint import state_bytes
+from longdraft.runtime.planning.settings import EngineSettings
 from tests import sidecars, tiny
 from tests.backends import ALL, make_backend
 from tests.by_hand import Driver, head_after

@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from cli.app import command_group
-from gguf_loader.tokenizer import Tokenizer
+from longdraft.cli.app import command_group
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from tests import tiny
 
 # Spellings, then a value, then the variable after LLAMA_ARG_. This list is llama.cpp's, not derived from ours.

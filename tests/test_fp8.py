@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader import fp8
-from gguf_loader.blocks import FP8
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Experts, Plain, Routing
-from runtime.execution.footprint import weight_bytes
-from runtime.models.model import Model
+from longdraft.gguf_loader import fp8
+from longdraft.gguf_loader.blocks import FP8
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import Experts, Plain, Routing
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.footprint import weight_bytes
 from tests import checkpoints, fp8_models, tiny
 from tests.backends import QUICK_KERNELS, batch_of, make_backend, rows_of, same_bits
 from tests.fp8_models import LAYOUTS, compressed_tensors, load_tensors, quantize_checkpoint, save_tensors
@@ -151,7 +151,9 @@ def test_a_stack_needs_a_scale_for_each_expert(tmp_path):
 @pytest.fixture(scope="module")
 def convert():
     pytest.importorskip("transformers")
-    return pytest.importorskip("gguf_loader.convert")  # a machine with a card may lack its libraries
+    from longdraft.gguf_loader.conversion import convert
+
+    return convert
 
 
 @pytest.fixture(scope="module")
@@ -197,7 +199,7 @@ def test_other_families_convert_as_their_weights_multiplied_out(convert, family,
 
 
 def test_a_matrix_is_read_in_runs_of_rows_that_may_cut_its_blocks(convert, folder, monkeypatch):
-    from gguf_loader.conversion import plan, shards
+    from longdraft.gguf_loader.conversion import plan, shards
 
     rows, read = [], shards.Stored.read
 

@@ -4,14 +4,24 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionArgs, Experts, Glu, Normed, Ops, Plain, RopeAngles, Routing, SamplerBuffers
-from runtime.backends.sampling_rule import SETTINGS_WORDS
-from runtime.backends.sizes import BatchShape
-from runtime.errors import RunFailure
-from runtime.execution.checks import GuardError
-from runtime.execution.guards import GuardedOps
-from runtime.execution.rows import Rows
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import (
+    AttentionArgs,
+    Experts,
+    Glu,
+    Normed,
+    Ops,
+    Plain,
+    RopeAngles,
+    Routing,
+    SamplerBuffers,
+)
+from longdraft.runtime.backends.sampling_rule import SETTINGS_WORDS
+from longdraft.runtime.backends.sizes import BatchShape
+from longdraft.runtime.engine.checks import GuardError
+from longdraft.runtime.engine.guards import GuardedOps
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.errors import RunFailure
 from tests import sidecars, tiny
 from tests.backends import ALL, batch_of, cache_types, make_backend
 from tests.runs import GREEDY, WatchedEngine, generate, with_head

@@ -10,11 +10,12 @@ import gguf
 import pytest
 from huggingface_hub import constants
 
-from gguf_loader import checkpoints, convert, download, download_record, hub, hub_names
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.preparing.options import DraftOptions, Frontend, LoadOptions, ModelSource
-from runtime.preparing.prepare import PreparedModel
+from longdraft.gguf_loader.conversion import convert
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.hub import checkpoints, download, download_record, hub, hub_names
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.config.options import DraftOptions, Frontend, LoadOptions, ModelSource
+from longdraft.runtime.config.prepare import PreparedModel
 from tests import fp8_models, sidecars, tiny
 
 REPO = "maker/model"

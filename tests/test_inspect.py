@@ -64,8 +64,15 @@ def test_it_shows_what_slots_cost_and_they_change_nothing_else(longdraft, tmp_pa
 
 
 def test_it_loads_neither_torch_nor_weights(small_path):
-    block = "import sys, gguf_loader.header as h; sys.modules['torch'] = h.StoredTensor.read_rows = None"
-    command = [sys.executable, "-c", f"{block}; from cli.app import main; main()", "inspect", "-m", small_path]
+    block = "import sys, longdraft.gguf_loader.header as h; sys.modules['torch'] = h.StoredTensor.read_rows = None"
+    command = [
+        sys.executable,
+        "-c",
+        f"{block}; from longdraft.cli.app import main; main()",
+        "inspect",
+        "-m",
+        small_path,
+    ]
     assert subprocess.run([*command, "--assume-devices", "8G"], capture_output=True).returncode == 0
 
 

@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 
-from runtime.errors import RunFailure
-from runtime.execution.engine import Engine
-from runtime.generation.logprobs import logprobs_of
+from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.errors import RunFailure
+from longdraft.runtime.generation.logprobs import logprobs_of
 from tests import tiny
 from tests.backends import make_backend
 from tests.lines import NOISY, TEXT

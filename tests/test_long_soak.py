@@ -16,7 +16,7 @@ COUNT = 100_000
 
 @pytest.mark.slow
 def test_a_long_run_with_kills_equals_a_plain_one(tmp_path):
-    longdraft, run = (sys.executable, "-m", "cli"), tmp_path / "run"
+    longdraft, run = (sys.executable, "-m", "longdraft"), tmp_path / "run"
     line = *longdraft, "-m", hybrid(tmp_path), "--backend", "cpu", "-t", 1, "-p", "hi", "-s", 1, *NOISY
     line += "-n", COUNT, "-c", COUNT + 1024, "--json"
     plain = json.loads(subprocess.check_output([*map(str, line), "--spec-type", "none"]))["tokens"]

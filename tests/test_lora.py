@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.lora import Adapter, add_adapters
-from gguf_loader.model_file import ModelFile
-from gguf_loader.random_weights import write_gguf
-from runtime.execution.plan import Plan
-from runtime.models.model import Model
+from longdraft.gguf_loader.lora import Adapter, add_adapters
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.random_weights import write_gguf
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.plan import Plan
 from tests import tiny
 from tests.backends import make_backend
 from tests.lines import NOISY

@@ -9,9 +9,9 @@ import tracemalloc
 
 import pytest
 
-from gguf_loader.byte_bpe import ByteBpe
-from gguf_loader.tokenizer import Tokenizer
-from runtime.execution import limits
+from longdraft.gguf_loader.tokenizers.byte_bpe import ByteBpe
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.planning import limits
 from tests import sidecars
 from tests.lines import NOISY, TEXT, batch_file, records
 
@@ -49,7 +49,7 @@ def test_a_control_groups_limits_count_and_its_cached_files_do_not(kind, tmp_pat
 
 
 def test_more_threads_than_cpus_are_obeyed_with_a_note(run_small, monkeypatch):
-    monkeypatch.setattr("cli.prepared.usable_cpus", lambda: 2)
+    monkeypatch.setattr("longdraft.runtime.llm_engine.usable_cpus", lambda: 2)
     notes = [run_small("-p", "hi", "-n", 1, "-t", threads)[2] for threads in (2, 3)]
     assert "is more than" not in notes[0] and "-t 3 is more than the CPUs that this process may use (2)" in notes[1]
 
@@ -60,7 +60,7 @@ def shell(request):
 
     def run(*arguments, before="", after=""):
         script = f'{before} exec "$@" {after}'
-        command = ["bash", "-c", script, "bash", sys.executable, "-m", "cli", *map(str, arguments)]
+        command = ["bash", "-c", script, "bash", sys.executable, "-m", "longdraft", *map(str, arguments)]
         return subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
 
     return run
@@ -111,7 +111,7 @@ def test_a_signal_to_the_whole_group_ends_a_run_as_ctrl_c_does(number, small_pat
         tmp_path / "run",
     )
     process = subprocess.Popen(
-        [sys.executable, "-m", "cli", *map(str, line)],
+        [sys.executable, "-m", "longdraft", *map(str, line)],
         cwd=request.config.rootpath,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -127,7 +127,7 @@ def test_a_signal_to_the_whole_group_ends_a_run_as_ctrl_c_does(number, small_pat
 
 
 def test_a_damaged_kernel_in_the_cache_is_compiled_again(tmp_path, monkeypatch):
-    from runtime.backends.cpu import compiler, isa, rows
+    from longdraft.runtime.backends.cpu import compiler, isa, rows
 
     monkeypatch.setenv("LONGDRAFT_CACHE", str(tmp_path))
     compiler.Compiled(isa.best_isa(), rows.take_rows)
@@ -141,7 +141,7 @@ def test_a_damaged_kernel_in_the_cache_is_compiled_again(tmp_path, monkeypatch):
 def test_a_run_that_moves_to_the_portable_kernels_says_that_the_rest_may_differ(
     result, small_path, tmp_path, monkeypatch
 ):
-    from runtime.backends.cpu.isa import best_isa
+    from longdraft.runtime.backends.cpu.isa import best_isa
 
     if not best_isa().fuses:
         pytest.skip("this processor has only the portable kernels")

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from runtime.execution.state_store import StateStore
+from longdraft.runtime.engine.state_store import StateStore
 from tests import sidecars, tiny
 from tests.backends import FAST, make_backend
 from tests.runs import GREEDY, WatchedEngine, by_small_model, generate, random_prompt, with_head

@@ -9,9 +9,9 @@ import sys
 import psutil
 import pytest
 
-from gguf_loader.cache import lock_of
-from runtime.backends.cpu import repacker, weight_file, weight_folder
-from runtime.backends.cpu.ops import CpuOps
+from longdraft.gguf_loader.cache import lock_of
+from longdraft.runtime.backends.cpu import repacker, weight_file, weight_folder
+from longdraft.runtime.backends.cpu.ops import CpuOps
 from tests import tiny
 from tests.lines import NOISY
 
@@ -133,9 +133,9 @@ def too_large(tmp_path, longdraft, monkeypatch):
     path = tiny.model(tmp_path, "qwen3moe", ("Q8_0",), experts=64, expert_hidden=256, context=256).path
     (whole,) = json.loads(longdraft("inspect", "-m", path, "--backend", "cpu", "--json")[1])["plan"]["devices"]
     assert whole["mapped"] == 0
-    monkeypatch.setattr("runtime.execution.plan.PROGRAM_BYTES", {"cpu": 0})
+    monkeypatch.setattr("longdraft.runtime.planning.plan.PROGRAM_BYTES", {"cpu": 0})
     free = whole["weights"] * 2 // 3 + 2 * (whole["total"] - whole["weights"] - whole["program"])
-    monkeypatch.setattr("runtime.execution.devices.free_host_memory", lambda: min(free, whole["weights"] - 1))
+    monkeypatch.setattr("longdraft.runtime.planning.devices.free_host_memory", lambda: min(free, whole["weights"] - 1))
     return path
 
 
@@ -151,7 +151,7 @@ def test_experts_that_exceed_memory_stay_on_disk(folder, too_large, longdraft, r
     assert device["mapped"] > 0 and device["total"] <= device["free"] < device["weights"] + device["mapped"]
     code, _, err = longdraft(*line, "-p", "hi", "--no-mmap")
     assert code == 2 and "--mmap-limit" in err
-    monkeypatch.setattr("runtime.execution.devices.free_host_memory", lambda: 1 << 33)
+    monkeypatch.setattr("longdraft.runtime.planning.devices.free_host_memory", lambda: 1 << 33)
     assert result(*line, "-p", "hi", "-s", 1, "-n", 12, *NOISY, "--no-mmap")["tokens"] == on_disk["tokens"]
 
 
@@ -165,6 +165,6 @@ def test_a_run_on_the_cpu_imports_no_torch(model, tokens, tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('torch is slow to import')")
     line = "-m", model, "--backend", "cpu", "-p", "hi", "-s", 1, "-n", 12, *NOISY, "--json", "--save", tmp_path / "run"
     environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.getcwd()}"}
-    done = subprocess.run([sys.executable, "-m", "cli", *map(str, line)], env=environment, capture_output=True)
+    done = subprocess.run([sys.executable, "-m", "longdraft", *map(str, line)], env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["tokens"] == tokens(model) and (tmp_path / "run.state").exists()

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from cli.markdown import inline, stream
-from cli.markdown.stream import MarkdownStream
+from longdraft.cli.terminal.markdown import inline, stream
+from longdraft.cli.terminal.markdown.stream import MarkdownStream
 from tests.terminal import Emulator
 
 REPLY = """# A title

@@ -10,14 +10,14 @@ import pytest
 from filelock import FileLock
 from huggingface_hub import HfApi, constants, scan_cache_dir
 
-from cli import __main__ as entry_point
-from cli.models.listing import size_text
-from gguf_loader.library import deleting
-from gguf_loader.model_file import ModelFile
-from gguf_loader.random_weights import write_gguf
-from runtime.backends.cpu.weight_file import WeightFile
-from runtime.preparing.options import DraftOptions, Frontend, LoadOptions, ModelSource
-from runtime.preparing.prepare import PreparedModel
+from longdraft.cli import main as entry_point
+from longdraft.cli.commands.models.listing import size_text
+from longdraft.gguf_loader.hub import deleting
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.random_weights import write_gguf
+from longdraft.runtime.backends.cpu.weight_file import WeightFile
+from longdraft.runtime.config.options import DraftOptions, Frontend, LoadOptions, ModelSource
+from longdraft.runtime.config.prepare import PreparedModel
 from tests import sidecars, tiny
 from tests.test_hub import REPO, checkpoint, partial, server  # noqa: F401
 
@@ -326,7 +326,12 @@ def test_a_wrong_line_is_refused_with_its_cause(longdraft, line, message):
 def test_only_the_command_itself_goes_without_a_worker(monkeypatch, line, workers):
     started = []
     monkeypatch.setattr(entry_point.worker_process, "start_early", lambda: started.append(True))
-    for name in ("cli.app.main", "cli.process.guard_streams", "cli.process.end_on_signals", "gc.set_threshold"):
+    for name in (
+        "longdraft.cli.app.main",
+        "longdraft.cli.process.guard_streams",
+        "longdraft.cli.process.end_on_signals",
+        "gc.set_threshold",
+    ):
         monkeypatch.setattr(name, lambda *_: None)
     monkeypatch.setattr(sys, "argv", ["longdraft", *line.split()])
     entry_point.main()

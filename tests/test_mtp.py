@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from runtime.drafters.settings import DraftSettings
-from runtime.generation.generation import Generation
-from runtime.generation.request_state import RequestState
-from runtime.generation.scheduler import Scheduler, run_alone
-from runtime.request import Request
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.scheduler import Scheduler, run_alone
+from longdraft.runtime.request import Request
 from tests import oracles, sidecars, tiny
 from tests.backends import FAST, make_backend
 from tests.by_hand import Driver, head_after

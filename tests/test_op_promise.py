@@ -8,10 +8,10 @@ Even then, rounding to 16 bits can hide a fault. So the tests also compare each 
 import pytest
 import torch
 
-from runtime.backends.ops import AttentionArgs, AttentionMask, Rescale, RopeAngles
-from runtime.backends.sizes import PAGE
-from runtime.diagnosis.trace import Trace
-from runtime.models.model import ARCHITECTURES, Model
+from longdraft.runtime.backends.ops import AttentionArgs, AttentionMask, Rescale, RopeAngles
+from longdraft.runtime.backends.sizes import PAGE
+from longdraft.runtime.doctor.trace import Trace
+from longdraft.runtime.models.model import ARCHITECTURES, Model
 from tests import tiny
 from tests.backends import batch_of, make_backend, rows_of, same_bits
 from tests.op_options import ALL_OPTIONS, NotingOps

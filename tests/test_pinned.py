@@ -2,12 +2,12 @@
 
 import pytest
 
-from runtime.backends.cpu.backend import CpuBackend
-from runtime.backends.cpu.isa import best_isa
-from runtime.generation.events import Note, Token
-from runtime.models.model import ARCHITECTURES
-from runtime.runs.arithmetic import ARITHMETIC, CPU_LOGIT_HASHES
-from runtime.runs.job import PromptCache
+from longdraft.runtime.backends.cpu.backend import CpuBackend
+from longdraft.runtime.backends.cpu.isa import best_isa
+from longdraft.runtime.generation.events import Note, Token
+from longdraft.runtime.models.model import ARCHITECTURES
+from longdraft.runtime.storage.arithmetic import ARITHMETIC, CPU_LOGIT_HASHES
+from longdraft.runtime.worker.job import PromptCache
 from tests import pinned
 from tests.backends import make_backend, same_bits
 from tests.runs import random_prompt
@@ -17,7 +17,7 @@ from tests.runs import random_prompt
 @pytest.mark.parametrize("architecture", [*ARCHITECTURES, *pinned.OTHER_TYPES])
 def test_the_logits_have_the_bits_of_this_arithmetic_version(architecture, kernels, tmp_path):
     found = pinned.logits_hash(tmp_path, architecture, make_backend(kernels))
-    assert found == CPU_LOGIT_HASHES[ARITHMETIC][architecture], "the bits changed: see runtime/runs/arithmetic.py"
+    assert found == CPU_LOGIT_HASHES[ARITHMETIC][architecture], "the bits changed: see runtime/storage/arithmetic.py"
 
 
 def test_the_hash_sees_a_change_of_rounding(tmp_path):

@@ -10,20 +10,20 @@ from pathlib import Path
 
 import pytest
 
-from cli.remedies import remedies
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.sizes import PAGE
-from runtime.execution.devices import Device
-from runtime.execution.footprint import scratch_buffers
-from runtime.execution.placement import PlacementRequest
-from runtime.execution.plan import Plan
-from runtime.execution.planner import PlanRequest, make_plan
-from runtime.execution.settings import EngineSettings
-from runtime.execution.slot_planner import with_slots
-from runtime.models.dry_run import Requirements
-from runtime.models.model import Model
-from runtime.models.mtp import Mtp
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.sizes import PAGE
+from longdraft.runtime.models.dry_run import Requirements
+from longdraft.runtime.models.heads.mtp import Mtp
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.footprint import scratch_buffers
+from longdraft.runtime.planning.placement import PlacementRequest
+from longdraft.runtime.planning.plan import Plan
+from longdraft.runtime.planning.planner import PlanRequest, make_plan
+from longdraft.runtime.planning.remedies import remedies
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.planning.slot_planner import with_slots
 from tests import sidecars, tiny
 from tests.backends import make_backend
 from tests.runs import WatchedEngine, placed, with_head

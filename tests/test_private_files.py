@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from cli.batch.unfinished import Unfinished
+from longdraft.runtime.batch.unfinished import Unfinished
 from tests import tiny
 from tests.lines import NOISY, TEXT, batch_file
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.model_file import ModelFile
 from tests import tiny
 from tests.backends import FAST, make_backend, same_bits
 from tests.runs import (

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from cli import attachments
-from cli.text_files import MAX_CHARACTERS
+from longdraft.cli.flags import attachments
+from longdraft.runtime.text_files import MAX_CHARACTERS
 from tests import tiny
 
 
@@ -122,7 +122,7 @@ def test_a_pipe_beside_p_gets_a_warning_and_is_neither_read_nor_waited_for(run_s
 def test_the_summary_has_its_own_line_in_a_shared_log(small_path, run_small, tmp_path):
     flags = "-p", "Q", "-n", "3", "-s", "1", "-l", f"{tiny.TOKENS.index('x')}+99"
     with open(tmp_path / "log", "w") as log:
-        line = [sys.executable, "-m", "cli", "-m", small_path, *flags]
+        line = [sys.executable, "-m", "longdraft", "-m", small_path, *flags]
         subprocess.run(line, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=True)
     *_, text, summary = (tmp_path / "log").read_text().splitlines()
     assert text == run_small(*flags)[1] == "xxx" and " prompt tokens" in summary

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from cli import plan_report
-from runtime.runs import arithmetic
+from longdraft.runtime.planning import plan_report
+from longdraft.runtime.storage import arithmetic
 from tests import tiny
 from tests.lines import NOISY, TEXT, batch_file, records
 from tests.servers import Server
@@ -106,7 +106,7 @@ def test_another_release_with_the_same_arithmetic_reuses_stored_work(result, sma
 
 @pytest.mark.parametrize("share", [0.15, 0.3, 0.6, 0.8])
 def test_the_flags_of_the_note_repeat_a_placement_on_a_card_with_more_room(longdraft, tmp_path, monkeypatch, share):
-    monkeypatch.setattr("runtime.execution.plan.PROGRAM_BYTES", {"cpu": 0, "cuda": 0})
+    monkeypatch.setattr("longdraft.runtime.planning.plan.PROGRAM_BYTES", {"cpu": 0, "cuda": 0})
     model = tiny.model(tmp_path, "qwen3moe", ("F32",), layers=6, width=256, expert_hidden=256).path
     verdicts, verdict = [], plan_report.fit_verdict
     monkeypatch.setattr(plan_report, "fit_verdict", lambda *given: (verdicts.append(given), verdict(*given))[1])

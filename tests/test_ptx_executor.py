@@ -6,20 +6,23 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.backends.ops import Plain
+from longdraft.runtime.backends.ops import Plain
 from tests import tiny
 from tests.backends import HAS_CARD, batch_of, make_backend, rows_of
 from tests.ptx.launch import CardFault
 
-kernels = pytest.importorskip("tests.ptx.sample_kernels")
-cards = pytest.importorskip("tests.ptx.cards")
+pytest.importorskip("triton")
+
+from tests.ptx import cards
+from tests.ptx import sample_kernels as kernels
+
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(HAS_CARD, reason="a card runs the kernels in the executor's place")]
 
 
 @pytest.fixture(autouse=True)
 def on_sm_90(card_for_gpu_tests):
     """Only the newer cards have every instruction that a fault is planted in."""
-    from runtime.backends.cuda.launcher import use_synchronous_mma
+    from longdraft.runtime.backends.cuda.launcher import use_synchronous_mma
 
     use_synchronous_mma()
     torch.manual_seed(0)
@@ -172,7 +175,7 @@ def test_an_unknown_instruction_is_refused():
     ids=["a relaxed counter", "no barrier before the counter", "no wait for the kernel before"],
 )
 def test_a_fault_that_leaves_the_values_of_our_split_k_product_right_is_found(edit, fault, tmp_path):
-    from runtime.backends.cuda.backend import Card, CudaBackend
+    from longdraft.runtime.backends.cuda.backend import Card, CudaBackend
 
     backend, rng = CudaBackend(Card(cards.card_index(90))), np.random.default_rng(0)
     weight = backend.load(tiny.stored_matrix(tmp_path, "Q4_0", tiny.random_matrix(rng, "Q4_0", 64, 2048)))

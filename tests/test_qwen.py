@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.errors import BadInput
-from runtime.models.model import Model
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.models.model import Model
 from tests import oracles, tiny
 from tests.backends import make_backend
 from tests.runs import WatchedEngine, all_logits, random_prompt

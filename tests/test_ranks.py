@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.hosts import LONGDRAFT
-from runtime.runs.arithmetic import release
+from longdraft.runtime.storage.arithmetic import release
 from tests import tiny
 from tests.lines import NOISY, TEXT, batch_file, records
 from tests.servers import wait_until
@@ -135,7 +135,7 @@ def test_a_rank_with_another_file_or_release_is_refused_by_name(hosts, model, sm
     if other == "file":
         follower, cause = (*FOLLOWER, "-m", small_path), f"its {small_path} is another model"
     else:
-        newer = "from runtime.runs import arithmetic; arithmetic.ARITHMETIC += 1; from cli.__main__ import main; main()"
+        newer = "from longdraft.runtime.storage import arithmetic; arithmetic.ARITHMETIC += 1; from longdraft.cli.main import main; main()"
         follower, cause = (sys.executable, "-c", newer, "run", *RANK), f"and rank 0 runs {release()}"
     for job in hosts.start_ranks((*LONGDRAFT, "run", *model, *asked(5), *RANK), follower):
         assert job.wait(120) == 2
@@ -160,8 +160,8 @@ def test_the_failure_of_rank_0_reaches_each_other_rank(hosts, tmp_path):
 
 @pytest.mark.parametrize("stuck", [0, 1])
 def test_a_load_that_hangs_ends_every_rank(hosts, model, stuck):
-    planted = "import time; from cli import app, ranks; from runtime.ranks import follower, ring_engine; "
-    planted += "from runtime.execution import engine; ranks._SAVING_SECONDS = 0; "
+    planted = "import time; from longdraft.cli import app; from longdraft.cli.flags import ranks; from longdraft.runtime.ranks import follower, ring_engine; "
+    planted += "from longdraft.runtime.engine import engine; ranks._SAVING_SECONDS = 0; "
     planted += "ring_engine.longest_load_seconds = lambda _: 3; "
     hang = "engine.load_stages = follower.load_stages = lambda *_: time.sleep(999); "
     lines = ("run", *model, *asked(5), *RANK, "--rank-timeout", 3), ("run", *RANK, "--rank-timeout", 3)

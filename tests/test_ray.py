@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from benchmarks.hosts import LONGDRAFT
-from cli.batch.cluster.connection import PRIVATE_INSTANCE
+from longdraft.runtime.batch.ray.connection import PRIVATE_INSTANCE
 from tests import tiny
 from tests.lines import NOISY, TEXT, batch_file, records
 from tests.servers import wait_until
@@ -108,8 +108,8 @@ def test_a_replica_that_differs_is_refused_or_noted(hosts, longdraft, tmp_path, 
     planted = {
         "model": "",
         "template": "",
-        "release": "from runtime.runs import arithmetic; arithmetic.ARITHMETIC += 1",
-        "device": "from runtime.execution.devices import Device; Device.kind = 'sm_90'",
+        "release": "from longdraft.runtime.storage import arithmetic; arithmetic.ARITHMETIC += 1",
+        "device": "from longdraft.runtime.planning.devices import Device; Device.kind = 'sm_90'",
     }
     (tmp_path / "sitecustomize.py").write_text(planted[fault])
     hosts[1].environment["PYTHONPATH"] += f":{tmp_path}"
@@ -138,7 +138,7 @@ def test_a_replica_that_differs_is_refused_or_noted(hosts, longdraft, tmp_path, 
 
 def test_the_items_of_a_frozen_replica_go_to_its_replacement(hosts, longdraft, tmp_path):
     batch = Batch(tmp_path, longdraft, 60)
-    impatient = "from cli.batch.cluster import driver; driver._SILENT_SECONDS = 5; from cli.app import main; main()"
+    impatient = "from longdraft.runtime.batch.ray import driver; driver._SILENT_SECONDS = 5; from longdraft.cli.app import main; main()"
     line = *batch.line, "-o", batch.out, "--ray", "local", "--replicas", 1, "-t", 1
     driver = hosts[0].start(sys.executable, "-c", impatient, *line, **PRIVATE_INSTANCE)
     wait_until(lambda: batch.written() or driver.has_ended)
@@ -149,11 +149,11 @@ def test_the_items_of_a_frozen_replica_go_to_its_replacement(hosts, longdraft, t
 
 def test_a_frozen_load_is_noticed_while_another_replica_keeps_answering(hosts, longdraft, tmp_path):
     batch = Batch(tmp_path, longdraft, 100_000)
-    frozen = "import time; from cli.prepared import Prepared; Prepared.load = lambda _: time.sleep(999)"
+    frozen = "import time; from longdraft.runtime.llm_engine import Prepared; Prepared.load = lambda _: time.sleep(999)"
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nif 'default_worker' in str(sys.argv):\n    {frozen}")
     hosts[1].environment["PYTHONPATH"] += f":{tmp_path}"
-    impatient = "from cli.batch.cluster import driver as d; d._WAIT_SECONDS = 999; d._SILENT_SECONDS = 15; "
-    impatient += "d.longest_load_seconds = lambda _: 0; from cli.app import main; main()"
+    impatient = "from longdraft.runtime.batch.ray import driver as d; d._WAIT_SECONDS = 999; d._SILENT_SECONDS = 15; "
+    impatient += "d.longest_load_seconds = lambda _: 0; from longdraft.cli.app import main; main()"
     line = *batch.line, "-o", batch.out, "--ray", hosts.start_ray([1, 1])
     driver = hosts[0].start(sys.executable, "-c", impatient, *line)
     wait_until(lambda: "the replica on host1 is lost: it was silent" in driver.err or driver.has_ended, 60)
@@ -189,14 +189,14 @@ def test_auto_gives_up_on_a_dead_head(hosts, longdraft, tmp_path):
     batch = Batch(tmp_path, longdraft, 1)
     hosts.start_ray([1])
     hosts[0].kill()
-    impatient = "from cli.batch.cluster import connection as c; c._JOIN_SECONDS = 3; from cli.app import main; main()"
+    impatient = "from longdraft.runtime.batch.ray import connection as c; c._JOIN_SECONDS = 3; from longdraft.cli.app import main; main()"
     driver = hosts[1].start(sys.executable, "-c", impatient, *batch.line, "-o", batch.out, "--ray", "auto")
     assert driver.wait(60) == 2 and "head did not answer" in driver.err, driver.err
 
 
 _LOSES_CTRL_C = """
 import contextlib, signal, ray
-from cli.app import main
+from longdraft.cli.app import main
 wait = ray.wait
 def lossy(*arguments, **options):
     ray.wait = wait

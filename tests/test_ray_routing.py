@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from cli.batch.cluster.routing import Routing
-from cli.batch.cluster.sizing import Node, replica_size
-from cli.batch.items import Item
+from longdraft.runtime.batch.items import Item
+from longdraft.runtime.batch.ray.routing import Routing
+from longdraft.runtime.batch.ray.sizing import Node, replica_size
 
 
 def items(prompts):

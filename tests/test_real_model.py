@@ -9,9 +9,9 @@ import pytest
 import torch
 import transformers
 
-from gguf_loader.hub import fetch_model
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tokenizer import Tokenizer
+from longdraft.gguf_loader.hub.hub import fetch_model
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from tests.backends import HAS_CARD, make_backend
 from tests.runs import GREEDY, ScriptedDrafter, WatchedEngine, all_logits, generate
 from tests.texts import VARIED, random_text
@@ -97,7 +97,7 @@ def test_two_cards_with_drafts_and_graphs_give_the_text_of_one_card_without(tmp_
     monkeypatch.setenv("LONGDRAFT_CACHE", str(tmp_path))  # so that the cards have no verdict yet
 
     def run(*flags):
-        line = [sys.executable, "-m", "cli", "run", "-m", model, "-p", prompt, "-s", "1", "--temp", "0.3"]
+        line = [sys.executable, "-m", "longdraft", "run", "-m", model, "-p", prompt, "-s", "1", "--temp", "0.3"]
         line += ["--ignore-eos", "-n", "16", "-c", "512", "--json", *flags]
         done = subprocess.run(line, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

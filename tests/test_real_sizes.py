@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Experts, Normed, Routing
-from runtime.models import synthetic
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import Experts, Normed, Routing
+from longdraft.runtime.models.synthetic import synthetic
 from tests import tiny
 from tests.backends import FAST, HAS_CARD, batch_of, make_backend, rows_of, same_bits
 from tests.by_hand import Driver

@@ -11,12 +11,13 @@ import numpy as np
 import psutil
 import pytest
 
-from runtime.backends.cpu.pool import Pool
-from runtime.errors import RunFailure
-from runtime.execution.engine import Engine
-from runtime.runs import runner, worker
-from runtime.runs.job_state import JobState
-from runtime.runs.protocol import Apply
+from longdraft.runtime.backends.cpu.pool import Pool
+from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.errors import RunFailure
+from longdraft.runtime.worker import runner
+from longdraft.runtime.worker import transport as worker
+from longdraft.runtime.worker.job_state import JobState
+from longdraft.runtime.worker.protocol import Apply
 from tests import tiny
 from tests.lines import NOISY, TEXT, batch_file, records
 
@@ -114,7 +115,7 @@ def test_a_batch_survives_faults_and_records_an_item_that_cannot(
 
 def test_a_killed_worker_is_replaced_and_none_outlives_its_parent(result, small_path, tmp_path):
     line = "-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-c", 500_000, *NOISY
-    command = [sys.executable, "-m", "cli", *map(str, line), "--jsonl", "--save", tmp_path / "run"]
+    command = [sys.executable, "-m", "longdraft", *map(str, line), "--jsonl", "--save", tmp_path / "run"]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     parent, lines = psutil.Process(process.pid), [process.stdout.readline() for _ in range(20)]
     (first,) = parent.children()
@@ -217,14 +218,14 @@ def test_a_stopped_or_hung_worker_is_replaced(result, small_path, tmp_path, monk
     def faulty(patience):
         """The first worker gets the fault."""
         monkeypatch.setattr(runner, "RemoteWorker", real)
-        code = f"import os, signal, sys, time; from runtime.execution.engine import Engine; {fault}"
+        code = f"import os, signal, sys, time; from longdraft.runtime.engine.engine import Engine; {fault}"
         (made := real(patience)).send(Apply(exec, (code, {})))
         made.receive()
         return made
 
     monkeypatch.setattr(runner, "RemoteWorker", faulty)
     monkeypatch.setattr(worker, "_STOPPED_SECONDS", 1)
-    monkeypatch.setattr("runtime.runs.job._SILENT_SECONDS", 4)
+    monkeypatch.setattr("longdraft.runtime.worker.job._SILENT_SECONDS", 4)
     recovered = result(*line)
     assert recovered["tokens"] == whole["tokens"] and said in recovered["stderr"]
 

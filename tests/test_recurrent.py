@@ -6,24 +6,24 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.backends.backend import StepAborted
-from runtime.backends.cpu.pool import Pool
-from runtime.drafters.settings import DraftSettings
-from runtime.drafters.small_model import SmallModelDrafter
-from runtime.execution.checks import GuardError
-from runtime.execution.devices import Device
-from runtime.execution.plan import ModelPlan, Plan
-from runtime.execution.rows import Rows
-from runtime.execution.settings import EngineSettings
-from runtime.execution.stage import Stage
-from runtime.generation.events import Token
-from runtime.generation.generation import Generation
-from runtime.generation.request_state import RequestState
-from runtime.generation.scheduler import Scheduler, run_alone
-from runtime.models.model import Model
-from runtime.request import Request
-from runtime.runs.job import Job, PromptCache, Setup
-from runtime.runs.loaded_models import LoadedModels
+from longdraft.runtime.backends.backend import StepAborted
+from longdraft.runtime.backends.cpu.pool import Pool
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.drafters.small_model import SmallModelDrafter
+from longdraft.runtime.engine.checks import GuardError
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.generation.events import Token
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.scheduler import Scheduler, run_alone
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.plan import ModelPlan, Plan
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.planning.stage import Stage
+from longdraft.runtime.request import Request
+from longdraft.runtime.worker.job import Job, PromptCache, Setup
+from longdraft.runtime.worker.loaded_models import LoadedModels
 from tests import tiny
 from tests.backends import FAST, make_backend, same_bits
 from tests.by_hand import Driver, Guesser

@@ -5,10 +5,10 @@ import json
 import psutil
 import pytest
 
-from runtime.backends.backend import Backend
-from runtime.backends.cpu.backend import CpuBackend
-from runtime.execution.program import Program
-from runtime.runs.runner import Runner
+from longdraft.runtime.backends.backend import Backend
+from longdraft.runtime.backends.cpu.backend import CpuBackend
+from longdraft.runtime.engine.program import Program
+from longdraft.runtime.worker.runner import Runner
 from tests import sidecars, tiny
 from tests.backends import FAST, make_backend
 

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from gguf_loader.errors import BadInput
-from runtime.chat.reply_parser import Text
-from runtime.chat.tools import Tools
-from runtime.chat.transcript import ParseSettings, Transcript
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.chat.reply_parser import Text
+from longdraft.runtime.chat.tools import Tools
+from longdraft.runtime.chat.transcript import ParseSettings, Transcript
 
 PROPERTIES = {
     "city": {"type": "string"},

@@ -8,16 +8,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gguf_loader.reply_formats import CALL_FORMATS, THINK, THOUGHT_FORMATS, printed_tags
-from gguf_loader.tokenizer import Tokenizer
-from runtime.chat.constraints import constraint_of
-from runtime.chat.reply_grammar import ReplyGrammar
-from runtime.chat.reply_parser import CallArguments, CallStart
-from runtime.chat.template_traits import TemplateTraits
-from runtime.chat.tools import Tools
-from runtime.chat.transcript import ParseSettings, Transcript
-from runtime.generation.constraint import Constraint, grammar_tokenizer
-from runtime.options import GenerateOptions
+from longdraft.gguf_loader.reply_formats import CALL_FORMATS, THINK, THOUGHT_FORMATS, printed_tags
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.chat.constraints import constraint_of
+from longdraft.runtime.chat.reply_grammar import ReplyGrammar
+from longdraft.runtime.chat.reply_parser import CallArguments, CallStart
+from longdraft.runtime.chat.template_traits import TemplateTraits
+from longdraft.runtime.chat.tools import Tools
+from longdraft.runtime.chat.transcript import ParseSettings, Transcript
+from longdraft.runtime.generation.constraint import Constraint, grammar_tokenizer
+from longdraft.runtime.options import GenerateOptions
 from tests import tiny
 
 CALLS = {each.name: each for each in CALL_FORMATS}

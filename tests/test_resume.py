@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from runtime.execution.plan import Plan
-from runtime.generation.scheduler import Scheduler
-from runtime.models.model import Model
-from runtime.runs import files
-from runtime.runs.state_file import StateFiles, Unusable
+from longdraft.runtime.generation.scheduler import Scheduler
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.plan import Plan
+from longdraft.runtime.storage import files
+from longdraft.runtime.storage.state_file import StateFiles, Unusable
 from tests import tiny
 from tests.backends import make_backend
 from tests.lines import NOISY, TEXT, batch_file, records
@@ -29,10 +29,10 @@ def run_until_killed(arguments, environment, after_tokens, steps, delay):
 
     Steps count once the process has saved `after_tokens` new tokens. Prefill and a draft model take steps too.
     """
-    from cli.app import main
-    from runtime.execution.engine import Engine
-    from runtime.runs import job_state
-    from runtime.runs.run_file import RunFile
+    from longdraft.cli.app import main
+    from longdraft.runtime.engine.engine import Engine
+    from longdraft.runtime.storage.run_file import RunFile
+    from longdraft.runtime.worker import job_state
 
     os.environ.update(environment)
     job_state.STATE_SECONDS, job_state._WRITING_SHARE = 0.002, 0.5
@@ -59,7 +59,14 @@ def run_until_killed(arguments, environment, after_tokens, steps, delay):
 
 def kill(rng, *arguments, after_tokens=0):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["cli.app", "runtime.runs.loaded_models", "runtime.backends.cpu.backend", "pytest"])
+    context.set_forkserver_preload(
+        [
+            "longdraft.cli.app",
+            "longdraft.runtime.worker.loaded_models",
+            "longdraft.runtime.backends.cpu.backend",
+            "pytest",
+        ]
+    )
     moment = after_tokens, rng.randint(4, 14), rng.random() * 0.003
     process = context.Process(target=run_until_killed, args=(arguments, dict(os.environ), *moment))
     process.start()

@@ -2,13 +2,13 @@
 
 import pytest
 
-from cli.app import command_group
-from cli.flags import ModelFlags
-from cli.load_flags import COMMAND_LINE, model_source
-from gguf_loader.model_file import ModelFile
-from runtime.models.rope import Rope
-from runtime.models.shape import Shape
-from runtime.preparing.model_files import open_target
+from longdraft.cli.app import command_group
+from longdraft.cli.flags.groups import ModelFlags
+from longdraft.cli.flags.load import COMMAND_LINE, model_source
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.config.model_files import open_target
+from longdraft.runtime.models.rope import Rope
+from longdraft.runtime.models.shape import Shape
 from tests.lines import NOISY, records
 
 RUN = command_group().commands["run"]

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from runtime.generation.budget import BudgetKeeper
-from runtime.generation.logit_offsets import LogitOffsets
-from runtime.generation.loop_guard import LoopGuard
-from runtime.request import ThinkingBudget
-from runtime.sampling import Sampling
+from longdraft.runtime.generation.budget import BudgetKeeper
+from longdraft.runtime.generation.logit_offsets import LogitOffsets
+from longdraft.runtime.generation.loop_guard import LoopGuard
+from longdraft.runtime.request import ThinkingBudget
+from longdraft.runtime.sampling import Sampling
 from tests import tiny
 from tests.backends import FAST, make_backend
 from tests.runs import GREEDY, SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt

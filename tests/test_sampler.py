@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from runtime.backends.ops import SamplerBuffers
-from runtime.backends.sampling_rule import NOT_FINITE, OFFSET_WORDS, mask_words
-from runtime.sampling import Sampling
+from longdraft.runtime.backends.ops import SamplerBuffers
+from longdraft.runtime.backends.sampling_rule import NOT_FINITE, OFFSET_WORDS, mask_words
+from longdraft.runtime.sampling import Sampling
 from tests.backends import ALL, batch_of, make_backend, rows_of
 
 

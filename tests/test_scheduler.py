@@ -6,23 +6,23 @@ from itertools import islice
 
 import pytest
 
-from gguf_loader.errors import BadInput
-from runtime.backends.sizes import PAGE
-from runtime.errors import RunFailure
-from runtime.execution.devices import Device
-from runtime.execution.plan import ModelPlan, Plan
-from runtime.execution.settings import EngineSettings
-from runtime.execution.stage import Stage
-from runtime.generation import scheduler as scheduler_module
-from runtime.generation.events import Failed, Finished, Token
-from runtime.generation.generation import Generation
-from runtime.generation.request_state import RequestState
-from runtime.generation.scheduler import Scheduler
-from runtime.models.model import Model
-from runtime.request import Request
-from runtime.runs.job import Job, Setup
-from runtime.runs.loaded_models import LoadedModels
-from runtime.runs.runner import Runner
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.backends.sizes import PAGE
+from longdraft.runtime.errors import RunFailure
+from longdraft.runtime.generation import scheduler as scheduler_module
+from longdraft.runtime.generation.events import Failed, Finished, Token
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.scheduler import Scheduler
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.plan import ModelPlan, Plan
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.planning.stage import Stage
+from longdraft.runtime.request import Request
+from longdraft.runtime.worker.job import Job, Setup
+from longdraft.runtime.worker.loaded_models import LoadedModels
+from longdraft.runtime.worker.runner import Runner
 from tests import tiny
 from tests.backends import make_backend
 from tests.runs import SAMPLED, WatchedEngine, generate, random_prompt

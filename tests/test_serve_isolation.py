@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from gguf_loader.tokenizer import Tokenizer
-from runtime.chat import template
-from runtime.runs import loaded_models
-from runtime.runs.job import Job
-from runtime.runs.protocol import Cancel, Load, Reports, Submit
-from runtime.runs.service import Service
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.chat import template
+from longdraft.runtime.worker import loaded_models
+from longdraft.runtime.worker.job import Job
+from longdraft.runtime.worker.protocol import Cancel, Load, Reports, Submit
+from longdraft.runtime.worker.service import Service
 from tests import lines, tiny
 from tests.servers import Server, hybrid, wait_until
 
@@ -140,7 +140,7 @@ def test_other_threads_run_while_a_text_is_encoded(small):
 def test_a_large_reply_is_built_beside_the_event_loop(small_path):
     waits_for_health = """
 import urllib.request
-from cli.serve.openai_completions import _CompletionWriter
+from longdraft.server.openai_completions import _CompletionWriter
 whole = _CompletionWriter.whole
 def slow(writer):
     urllib.request.build_opener(urllib.request.ProxyHandler({})).open(writer.task.model, timeout=30)
@@ -152,7 +152,7 @@ _CompletionWriter.whole = slow
 
 
 def test_json_in_pieces_equals_json_at_once():
-    from cli.serve.large_json import LargeJsonResponse
+    from longdraft.server.large_json import LargeJsonResponse
 
     def value(rng, depth):
         count = rng.choice([0, 1, 3, 64, 130] if depth < 2 else [0, 2])
@@ -173,15 +173,15 @@ def test_json_in_pieces_equals_json_at_once():
 
 
 def test_steps_go_on_while_a_grammar_is_compiled_and_a_cancel_still_reaches_it(small, monkeypatch):
-    from runtime.execution.devices import Device
-    from runtime.execution.plan import ModelPlan, Plan
-    from runtime.execution.settings import EngineSettings
-    from runtime.execution.stage import Stage
-    from runtime.generation.events import Finished
-    from runtime.generation.serving import Serving
-    from runtime.models.model import Model
-    from runtime.request import Request
-    from runtime.runs.job import Setup
+    from longdraft.runtime.generation.events import Finished
+    from longdraft.runtime.generation.serving import Serving
+    from longdraft.runtime.models.model import Model
+    from longdraft.runtime.planning.devices import Device
+    from longdraft.runtime.planning.plan import ModelPlan, Plan
+    from longdraft.runtime.planning.settings import EngineSettings
+    from longdraft.runtime.planning.stage import Stage
+    from longdraft.runtime.request import Request
+    from longdraft.runtime.worker.job import Setup
     from tests.runs import GREEDY
 
     may_compile, constraint = threading.Event(), loaded_models.Constraint

@@ -20,7 +20,9 @@ def kill_worker(server):
 
 
 def test_full_speed_comes_back_once_the_suspect_has_ended(tmp_path):
-    slow_to_forget = "from runtime.runs import recovery; recovery.TOKENS_TO_FORGET = recovery._TOKENS_TO_FORGET = 10**9"
+    slow_to_forget = (
+        "from longdraft.runtime.worker import recovery; recovery.TOKENS_TO_FORGET = recovery._TOKENS_TO_FORGET = 10**9"
+    )
     flags = "-m", hybrid(tmp_path), "-c", 100_000, "-np", 2, "--spec-type", "draft-mtp", "--spec-draft-n-max", 2
     with Server(*flags, before=slow_to_forget) as server:
         stream = server.events("/v1/completions", **ENDLESS)
@@ -53,7 +55,7 @@ def test_health_fails_while_the_model_cannot_be_loaded_and_then_recovers(tmp_pat
 
 
 def test_a_stopped_worker_is_replaced_even_if_a_long_prompt_fills_its_socket(small_path):
-    impatient = "from runtime.runs import worker; worker._STOPPED_SECONDS = 1"
+    impatient = "from longdraft.runtime.worker import transport as worker; worker._STOPPED_SECONDS = 1"
     with Server("-m", small_path, "-c", 500_000, "-np", 1, before=impatient) as server:
         stopped = server.worker
         stopped.suspend()
@@ -88,7 +90,7 @@ def test_a_stopped_server_saves_the_replies_under_way_and_prints_no_traceback(sm
 
 
 def test_clients_that_leave_and_a_useless_drafter_do_not_flood_the_log(tmp_path):
-    bursts = "from runtime.runs.runner import Runner as R; step = R.reports\n"
+    bursts = "from longdraft.runtime.worker.runner import Runner as R; step = R.reports\n"
     bursts += "R.reports = lambda r, *a: [x for _ in range(60) if r.has_open_requests for x in step(r, a[0])]"
     with Server("-m", hybrid(tmp_path), "-c", 4096, before=bursts) as server:
         for _ in range(8):

@@ -12,7 +12,7 @@ import httpx
 import numpy as np
 import pytest
 
-from cli.serve import routes
+from longdraft.server import routes
 from tests import tiny
 from tests.servers import NOISY, Server, hybrid
 
@@ -206,7 +206,7 @@ def test_sigterm_ends_open_streams_with_an_error_and_leaves_no_process(small_pat
 
 
 def test_health_says_503_while_the_model_loads_and_sigterm_ends_that_too(small_path):
-    never_loads = "import time, runtime.runs.runner as r; r.Runner.load = lambda *_: time.sleep(999)"
+    never_loads = "import time, longdraft.runtime.worker.runner as r; r.Runner.load = lambda *_: time.sleep(999)"
     with Server("-m", small_path, before=never_loads, waits=False) as server:
         assert server.http.get("/health").json()["error"]["code"] == 503
         server.process.terminate()
@@ -234,7 +234,7 @@ def serve(longdraft, small_path, monkeypatch):
 
     def run(*flags):
         started = []
-        monkeypatch.setattr("cli.serve.server.run_server", lambda *arguments: started.extend(arguments))
+        monkeypatch.setattr("longdraft.server.app.run_server", lambda *arguments: started.extend(arguments))
         code, _, err = longdraft("serve", "-m", small_path, "--backend", "cpu", "--port", 0, *flags)
         return started or code, err
 
@@ -273,7 +273,7 @@ def test_keys_are_read_from_a_file_as_people_save_it(serve, tmp_path):
 
 
 def test_listening_beyond_loopback_without_a_key_gets_a_warning(serve, monkeypatch):
-    monkeypatch.setattr("cli.serve.listening.is_local", lambda _: False)
+    monkeypatch.setattr("longdraft.server.listening.is_local", lambda _: False)
     assert "warning: anyone" in serve()[1] and "warning" not in serve("--api-key", KEY)[1]
 
 
@@ -289,7 +289,7 @@ def test_a_variable_that_holds_no_key_never_opens_the_server(serve, monkeypatch,
 def test_a_variable_that_was_set_for_llama_cpp_does_not_open_a_server_without_a_key(serve, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_HOST", "127.0.0.1")
     assert serve()[0] != 2
-    monkeypatch.setattr("cli.serve.listening.is_local", lambda _: False)
+    monkeypatch.setattr("longdraft.server.listening.is_local", lambda _: False)
     code, err = serve()
     assert code == 2 and "LLAMA_ARG_HOST" in err and "--host 127.0.0.1" in err
     assert serve("--api-key", KEY)[0] != 2 and serve("--host", "127.0.0.1")[0] != 2
@@ -300,7 +300,7 @@ def test_a_variable_that_was_set_for_llama_cpp_does_not_open_a_server_without_a_
 )
 def test_beyond_loopback_the_host_check_stays_on_unless_there_is_a_key(small_path, key, flags, admits_any):
     """The server listens on loopback, and only takes its address for another."""
-    before = "from cli.serve import listening; listening.is_local = lambda _: False"
+    before = "from longdraft.server import listening; listening.is_local = lambda _: False"
     with Server("-m", small_path, *flags, key=key, before=before) as server:
 
         def status(host):

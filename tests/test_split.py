@@ -5,10 +5,10 @@ from itertools import combinations
 import pytest
 import torch
 
-from gguf_loader.model_file import ModelFile
-from runtime.backends.batch_table import LIVE_ROWS
-from runtime.execution.loaded_stage import LoadedStage
-from runtime.models.model import Taps
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.batch_table import LIVE_ROWS
+from longdraft.runtime.engine.loaded_stage import LoadedStage
+from longdraft.runtime.models.model import Taps
 from tests import tiny
 from tests.backends import FAST, make_backend, same_bits
 from tests.runs import PENALIZED, WatchedEngine, all_logits, drafted, generate, random_prompt
@@ -57,7 +57,7 @@ def test_the_last_feed_forward_layer_skips_the_rows_that_nothing_reads(model, la
 @pytest.mark.gpu
 @pytest.mark.parametrize("order", ["cpu first", "card first"])
 def test_a_card_and_the_cpu_share_a_model(model, order):
-    cuda, cpu = make_backend("cuda"), pytest.importorskip("llvmlite") and make_backend("cpu")
+    cuda, cpu = make_backend("cuda"), make_backend("cpu")
     split = {"backend": [cpu, cuda], "cuts": [2]} if order == "cpu first" else {"backend": [cuda, cpu], "cuts": [1]}
     prompt, engine = random_prompt(7), WatchedEngine(model, chunk=3, **split)
     plain = generate(WatchedEngine(model, chunk=16, **split), prompt, PENALIZED, 5)

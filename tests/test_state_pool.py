@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from runtime.backends.sizes import PAGE
-from runtime.execution.settings import EngineSettings
-from runtime.execution.state_pool import StatePool
+from longdraft.runtime.backends.sizes import PAGE
+from longdraft.runtime.kv_cache.state_pool import StatePool
+from longdraft.runtime.planning.settings import EngineSettings
 
 
 class TokenStore:

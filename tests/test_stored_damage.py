@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gguf_loader.model_file import ModelFile
-from runtime.backends.cpu import compiler
-from runtime.errors import RunFailure
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.cpu import compiler
+from longdraft.runtime.errors import RunFailure
 from tests import tiny
 from tests.lines import NOISY, TEXT
 from tests.test_changed_model import at_step
@@ -108,7 +108,7 @@ def test_damaged_weights_are_made_again(folder, model, tokens, result):
 
 
 def test_weights_are_read_in_full_once_after_a_boot_and_for_the_doctor(folder, model, tokens, longdraft, monkeypatch):
-    from gguf_loader import checksums
+    from longdraft.gguf_loader import checksums
 
     tokens(model)
     reads, checksum = [], checksums.CheckedFile.checksum
@@ -138,8 +138,8 @@ def test_weights_that_are_removed_during_a_reply_still_serve_it(folder, model, r
 
 
 def test_nans_from_weights_that_rotted_unseen_lead_to_a_repacking(folder, model, tokens, monkeypatch):
-    from gguf_loader import checksums
-    from gguf_loader.identity import FileTimes
+    from longdraft.gguf_loader import checksums
+    from longdraft.gguf_loader.identity import FileTimes
 
     monkeypatch.setattr(checksums.CheckedFile, "_current_stamp", lambda x: FileTimes(0, x.path.stat().st_size, 0, 0))
     plain, (path,) = tokens(model), files_in(folder)
@@ -259,7 +259,7 @@ def test_a_prompt_cache_whose_start_is_zeroed_is_replaced(result, small_path, tm
 
 
 def test_a_damaged_conversion_is_made_again_or_named(result, longdraft, tmp_path, monkeypatch):
-    from gguf_loader import checkpoints
+    from longdraft.gguf_loader.hub import checkpoints
 
     monkeypatch.setattr(checkpoints, "private_folder", lambda name: tmp_path / "cache" / name)
     monkeypatch.setattr(checkpoints, "cache_folder", lambda: tmp_path / "cache", raising=False)

@@ -13,14 +13,14 @@ from tests.test_chat import THINKING
 COLUMNS = pytest.mark.parametrize("columns", [40, 120])
 ANSWER = "# Title\n\n" + "".join(f"- **Item {n}** has words enough to wrap on a narrow screen\n" for n in range(30))
 ANSWER += "```python\nreturn 1\n```\n\x1b]0;title\x07\x1b[2J\x9b2J done"
-EAGER = "import cli.bars, cli.reply_progress; cli.bars._DELAY = 0; cli.reply_progress._LONG_REPLY_SECONDS = 0"
+EAGER = "import longdraft.runtime.progress_bars, longdraft.cli.terminal.reply_progress; longdraft.runtime.progress_bars._DELAY = 0; longdraft.cli.terminal.reply_progress._LONG_REPLY_SECONDS = 0"
 
 
 def saying(text):
     """Python that makes every reply this text, three characters to a token. The model has random weights."""
     return f"""
-from cli.prepared import Prepared
-from runtime.generation.events import *
+from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.generation.events import *
 text = {text!r}
 tokens = [Token(index, 9, text[at : at + 3]) for index, at in enumerate(range(0, len(text), 3))]
 Prepared.events = lambda *_: iter([PromptProgress(9, 9), *tokens, Finished("eos", "", Stats("cpu"))])
@@ -91,8 +91,8 @@ def test_a_run_shows_its_prompt_and_its_redirected_reply_and_leaves_no_trace(mod
 
 ENDLESS = """
 import itertools, time
-from cli.prepared import Prepared
-from runtime.generation.events import *
+from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.generation.events import *
 def events(*_):
     for n in itertools.count():
         time.sleep(0.01)
@@ -136,7 +136,7 @@ def test_a_batch_shows_its_speed_and_its_time_left_and_notes_have_their_own_line
 
 
 def test_the_worker_process_reports_its_load_and_the_command_draws_it(small_path):
-    marked = "import cli.bars as bars; real = bars.progress_bar\n"
+    marked = "import longdraft.runtime.progress_bars as bars; real = bars.progress_bar\n"
     marked += "bars.progress_bar = lambda a, *b, **_: real(f'<{a}>', *b[:2], 0)"
     with Terminal("run", "-m", small_path, "--backend", "cpu", "-n", 1, "hi", before=marked) as terminal:
         assert terminal.wait() == 0

@@ -1,6 +1,6 @@
 import random
 
-from runtime.generation.text_stream import TextStream
+from longdraft.runtime.generation.text_stream import TextStream
 from tests.texts import random_text
 
 

@@ -6,14 +6,14 @@ import sentencepiece
 from gguf import TokenType
 from tokenizers import Regex, pre_tokenizers
 
-from gguf_loader.byte_bpe import SPLIT_RULES
-from gguf_loader.convert import convert
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tokenizer import Tokenizer, check_tokenizer
-from gguf_loader.vocabulary import MAX_ENDS
-from runtime.backends.sampling_rule import MAX_BANNED
-from runtime.chat.template import RenderedChat
+from longdraft.gguf_loader.conversion.convert import convert
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.byte_bpe import SPLIT_RULES
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer, check_tokenizer
+from longdraft.gguf_loader.tokenizers.vocabulary import MAX_ENDS
+from longdraft.runtime.backends.sampling_rule import MAX_BANNED
+from longdraft.runtime.chat.template import RenderedChat
 from tests import tiny
 from tests.texts import VARIED, random_text
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from gguf_loader.tokenizer import Tokenizer
-from runtime.chat.messages import read_messages
-from runtime.chat.template import RenderedChat, render
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.chat.messages import read_messages
+from longdraft.runtime.chat.template import RenderedChat, render
 from tests import tiny
 from tests.test_replies import DESCRIBED
 

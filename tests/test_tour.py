@@ -21,7 +21,7 @@ def test_the_tour_works(tmp_path):
     variables = {"XDG_CONFIG_HOME": str(tmp_path), "XDG_STATE_HOME": str(tmp_path), "PYTHONPATH": str(ROOT)}
     variables |= {"LLAMA_ARG_N_PREDICT": "16", "LLAMA_ARG_PORT": "0", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
     options = {"cwd": tmp_path, "env": os.environ | variables, "text": True}
-    define = f'longdraft() {{ "{sys.executable}" -m cli "$@"; }}\n'
+    define = f'longdraft() {{ "{sys.executable}" -m longdraft "$@"; }}\n'
 
     def run(script):
         typed = "Hello\n" if "longdraft chat" in script else ""
@@ -42,7 +42,7 @@ def test_the_tour_works(tmp_path):
     assert [bool(record["text"]) for record in records(tmp_path / "answers.jsonl")] == [True, True]
 
     with open(tmp_path / "log", "w") as log:
-        server = subprocess.Popen([sys.executable, "-m", "cli", *serve.split()[1:]], stderr=log, **options)
+        server = subprocess.Popen([sys.executable, "-m", "longdraft", *serve.split()[1:]], stderr=log, **options)
     try:
         wait_until(lambda: "the model is ready" in (tmp_path / "log").read_text() or server.poll() is not None)
         url = re.search(r"listening on (\S+)", (tmp_path / "log").read_text())[1]

@@ -8,23 +8,24 @@ from types import SimpleNamespace
 
 import pytest
 
-from cli.batch.cluster import driver
-from cli.batch.cluster.replica import Loaded
-from cli.load_flags import COMMAND_LINE
-from gguf_loader.errors import BadInput
-from runtime.execution.devices import Device, Machine
-from runtime.preparing.options import LoadOptions, ModelSource
-from runtime.preparing.prepare import PreparedModel
-from runtime.runs.provenance import Provenance
+from longdraft.cli.flags.load import COMMAND_LINE
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.batch.ray import driver
+from longdraft.runtime.batch.ray.replica import Loaded
+from longdraft.runtime.config.options import LoadOptions, ModelSource
+from longdraft.runtime.config.prepare import PreparedModel
+from longdraft.runtime.planning.devices import Device, Machine
+from longdraft.runtime.storage.provenance import Provenance
 from tests.lines import TEXT, records
 
 triton = pytest.importorskip("triton")
-tritons = pytest.importorskip("tests.tritons")
+
+from tests import tritons
 
 
 @pytest.mark.gpu
 def test_a_resumed_run_names_another_triton_and_does_not_use_the_old_state(result, small_path, tmp_path, monkeypatch):
-    monkeypatch.setattr("cli.prepared.with_checked_cards", lambda machine, *_: machine)
+    monkeypatch.setattr("longdraft.runtime.llm_engine.with_checked_cards", lambda machine, *_: machine)
     run, first = tmp_path / "my.run", triton.__version__
     line = "-m", small_path, "-dev", "CUDA0", "-p", TEXT[:40], "--ignore-eos", "--spec-type", "none"
     result(*line, "-n", 2, "--save", run)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest
-from runtime.drafters.drafters import Drafters
-from runtime.drafters.settings import DraftSettings
-from runtime.execution.rows import Pick
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest
+from longdraft.runtime.drafters.drafters import Drafters
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.engine.rows import Pick
 from tests import tiny
 
 
@@ -194,7 +194,7 @@ def test_auto_takes_the_files_head_only_if_memory_allows(longdraft, tmp_path):
     assert plan()[1]["drafter_stages"] and not plan("--spec-type", "ngram-simple")[1]["drafter_stages"]
     with pytest.MonkeyPatch.context() as patch:
         alone = plan("--spec-type", "none")[1]["devices"][0]["total"]
-        patch.setattr("runtime.execution.devices.free_host_memory", lambda: alone + 1000)
+        patch.setattr("longdraft.runtime.planning.devices.free_host_memory", lambda: alone + 1000)
         code, tight, err = plan()
         assert (code, tight["drafter_stages"]) == (0, []) and "for lack of memory" in err
         assert plan("--spec-type", "draft-mtp")[0] == 2

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from gguf_loader.blocks import BLOCK_TYPES, FP8, PACKED_TYPES, packed_row_bytes
-from runtime.backends.ops import Glu, Norm, Normed, Plain
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, FP8, PACKED_TYPES, packed_row_bytes
+from longdraft.runtime.backends.ops import Glu, Norm, Normed, Plain
 from tests.backends import KERNELS, SPARE_KERNELS, batch_of, make_backend, rows_of, same_bits
 from tests.tiny import random_matrix, stored_matrix
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from runtime.models import synthetic
+from longdraft.runtime.models.synthetic import synthetic
 from tests import sidecars, tiny
 from tests.backends import FAST, HAS_CARD, make_backend
 from tests.runs import NOISY, generate, random_prompt, with_head
@@ -28,7 +28,20 @@ def test_the_command_gives_one_text_with_a_drafter_a_split_or_no_graphs(name, tm
     device = "CUDA0" if name == "cuda" else "CPU"
 
     def run(*flags):
-        line = [sys.executable, "-m", "cli", "run", "-m", model, "-p", "Why is the sky blue?", "-n", "80", "-s", "1"]
+        line = [
+            sys.executable,
+            "-m",
+            "longdraft",
+            "run",
+            "-m",
+            model,
+            "-p",
+            "Why is the sky blue?",
+            "-n",
+            "80",
+            "-s",
+            "1",
+        ]
         line += ["--ignore-eos", "-c", "1024", "--backend", name, "--no-recover", "--json", *flags]
         done = subprocess.run(line, cwd=request.config.rootpath, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

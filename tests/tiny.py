@@ -6,9 +6,17 @@ import json
 
 import numpy as np
 
-from gguf_loader.model_file import ModelFile
-from gguf_loader.random_weights import MERGES, SPECIALS, TEMPLATE, TOKENS, random_matrix, tokenizer_keys, write_gguf
-from runtime.models.synthetic import metadata_of, random_tensors, shapes_of, tiny_sizes
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.random_weights import (
+    MERGES,
+    SPECIALS,
+    TEMPLATE,
+    TOKENS,
+    random_matrix,
+    tokenizer_keys,
+    write_gguf,
+)
+from longdraft.runtime.models.synthetic.synthetic import metadata_of, random_tensors, shapes_of, tiny_sizes
 
 
 def stored_matrix(folder, type_name, data):

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from runtime.backends.sizes import PAGE
-from runtime.drafters.settings import DraftSettings
-from runtime.generation.events import Failed, Finished, Token
-from runtime.generation.generation import Generation
-from runtime.generation.request_state import RequestState
-from runtime.generation.scheduler import Scheduler
-from runtime.request import Request
+from longdraft.runtime.backends.sizes import PAGE
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.generation.events import Failed, Finished, Token
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.scheduler import Scheduler
+from longdraft.runtime.request import Request
 from tests.backends import same_bits
 from tests.runs import GREEDY, NOISY, PENALIZED, SAMPLED, Run, ScriptedDrafter, generate
 

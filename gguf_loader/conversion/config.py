@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from gguf_loader.conversion import (
+from longdraft.gguf_loader.conversion import (
     deepseek,
     gemma,
     glm,
@@ -17,7 +17,7 @@ from gguf_loader.conversion import (
     qwen4,
     scaled_fp8,
 )
-from gguf_loader.conversion.family import Config, Family, refusal, require
+from longdraft.gguf_loader.conversion.family import Config, Family, refusal, require
 
 # Keyed by the text model's `model_type`.
 FAMILIES: dict[str, Family] = {

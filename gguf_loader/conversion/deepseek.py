@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from gguf_loader.conversion import glm, metadata, names
-from gguf_loader.conversion.family import Config, Family, Metadata, refusal, require
+from longdraft.gguf_loader.conversion import glm, metadata, names
+from longdraft.gguf_loader.conversion.family import Config, Family, Metadata, refusal, require
 
 
 def _rope_and_magnitude(rope: Config) -> tuple[Config, Metadata]:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gguf_loader.conversion.shards import Stored
-from gguf_loader.errors import BadInput
+from longdraft.gguf_loader.conversion.shards import Stored
+from longdraft.gguf_loader.errors import BadInput
 
 Config = dict[str, Any]  # the text model's part of config.json, with defaults filled in
 Metadata = dict[str, Any]  # keys without the architecture's prefix; a value's Python type gives its GGUF type

@@ -5,8 +5,8 @@ from dataclasses import replace
 import gguf
 import numpy as np
 
-from gguf_loader.conversion import metadata, names
-from gguf_loader.conversion.family import MODEL_TENSORS, Config, Family, Metadata, Vectors, refusal, require
+from longdraft.gguf_loader.conversion import metadata, names
+from longdraft.gguf_loader.conversion.family import MODEL_TENSORS, Config, Family, Metadata, Vectors, refusal, require
 
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 _PERIOD = 6  # five windowed layers, then a global one

@@ -1,7 +1,7 @@
 """GLM-4.5 to 4.7, without 4.7-Flash. The layer after the last is the MTP block."""
 
-from gguf_loader.conversion import metadata, names
-from gguf_loader.conversion.family import Config, Family, Metadata, refusal
+from longdraft.gguf_loader.conversion import metadata, names
+from longdraft.gguf_loader.conversion.family import Config, Family, Metadata, refusal
 
 
 def mixture(config: Config) -> Metadata:

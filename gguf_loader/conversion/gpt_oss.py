@@ -1,7 +1,7 @@
 """gpt-oss, whose experts have gate and up in alternate rows."""
 
-from gguf_loader.conversion import metadata, names
-from gguf_loader.conversion.family import Config, Family, Metadata, require
+from longdraft.gguf_loader.conversion import metadata, names
+from longdraft.gguf_loader.conversion.family import Config, Family, Metadata, require
 
 
 def _gpt_oss(config: Config) -> Metadata:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from gguf_loader.conversion.family import Config
+from longdraft.gguf_loader.conversion.family import Config
 
 
 def adjacent_pairs(tensor: Tensor, config: Config) -> Tensor:

@@ -1,8 +1,8 @@
 """LFM2 and LFM2.5, whose layers mix by a short convolution or by attention."""
 
-from gguf_loader.conversion import metadata, names
-from gguf_loader.conversion.family import MODEL_TENSORS, Config, Family, Metadata
-from gguf_loader.conversion.layouts import squeezed
+from longdraft.gguf_loader.conversion import metadata, names
+from longdraft.gguf_loader.conversion.family import MODEL_TENSORS, Config, Family, Metadata
+from longdraft.gguf_loader.conversion.layouts import squeezed
 
 
 def _hidden_size(config: Config) -> int:

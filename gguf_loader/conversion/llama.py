@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gguf_loader.conversion import metadata, names
-from gguf_loader.conversion.family import Config, Family, Metadata, refusal, require
+from longdraft.gguf_loader.conversion import metadata, names
+from longdraft.gguf_loader.conversion.family import Config, Family, Metadata, refusal, require
 
 
 def _llama(config: Config) -> Metadata:

@@ -5,7 +5,7 @@ import math
 import gguf
 import numpy as np
 
-from gguf_loader.conversion.family import Config, Metadata, Vectors, refusal, require
+from longdraft.gguf_loader.conversion.family import Config, Metadata, Vectors, refusal, require
 
 
 def sizes(config: Config) -> Metadata:

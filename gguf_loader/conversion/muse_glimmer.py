@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gguf_loader.conversion import metadata, names
-from gguf_loader.conversion.family import Config, Family, Metadata, Vectors, require
+from longdraft.gguf_loader.conversion import metadata, names
+from longdraft.gguf_loader.conversion.family import Config, Family, Metadata, Vectors, require
 
 
 def _muse_glimmer(config: Config) -> Metadata:

@@ -1,7 +1,7 @@
 """The groups of tensor names that several families share."""
 
-from gguf_loader.conversion.family import Targets
-from gguf_loader.conversion.layouts import adjacent_pairs, first_half, plus_one, second_half
+from longdraft.gguf_loader.conversion.family import Targets
+from longdraft.gguf_loader.conversion.layouts import adjacent_pairs, first_half, plus_one, second_half
 
 Names = dict[str, Targets]
 

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from gguf_loader.conversion import metadata, names
-from gguf_loader.conversion.family import Config, Family, Metadata, refusal
-from gguf_loader.conversion.layouts import decay, squeezed
+from longdraft.gguf_loader.conversion import metadata, names
+from longdraft.gguf_loader.conversion.family import Config, Family, Metadata, refusal
+from longdraft.gguf_loader.conversion.layouts import decay, squeezed
 
 # Older checkpoints list their layers in a string of these letters, or by older names.
 _KINDS = {

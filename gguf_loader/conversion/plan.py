@@ -13,10 +13,10 @@ from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gguf_loader.conversion.family import Config, Family, Layout, Targets
-from gguf_loader.conversion.metadata import expert_count
-from gguf_loader.conversion.shards import EXPERT_NUMBER, Stored, read_mxfp4
-from gguf_loader.errors import BadInput
+from longdraft.gguf_loader.conversion.family import Config, Family, Layout, Targets
+from longdraft.gguf_loader.conversion.metadata import expert_count
+from longdraft.gguf_loader.conversion.shards import EXPERT_NUMBER, Stored, read_mxfp4
+from longdraft.gguf_loader.errors import BadInput
 
 _READ_VALUES = 1 << 24  # read at a time from a matrix that keeps its layout
 _CHUNK_VALUES = 1 << 18  # converted at a time, so that numpy's temporaries stay in the processor's cache

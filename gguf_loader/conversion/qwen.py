@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gguf_loader.conversion import metadata, names
-from gguf_loader.conversion.family import MODEL_TENSORS, Config, Family, Metadata, require
-from gguf_loader.conversion.layouts import decay, squeezed
+from longdraft.gguf_loader.conversion import metadata, names
+from longdraft.gguf_loader.conversion.family import MODEL_TENSORS, Config, Family, Metadata, require
+from longdraft.gguf_loader.conversion.layouts import decay, squeezed
 
 
 def _experts(config: Config) -> Metadata:

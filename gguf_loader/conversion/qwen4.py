@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from gguf_loader.conversion import names, qwen
-from gguf_loader.conversion.family import Config, Metadata, refusal
-from gguf_loader.conversion.layouts import squeezed
-from gguf_loader.conversion.shards import Joined, Stored
+from longdraft.gguf_loader.conversion import names, qwen
+from longdraft.gguf_loader.conversion.family import Config, Metadata, refusal
+from longdraft.gguf_loader.conversion.layouts import squeezed
+from longdraft.gguf_loader.conversion.shards import Joined, Stored
 
 _TABLE_PART = re.compile(r"layers\.\d+\.ple\.ple_embedding\.ngram_embedding\.(?:shard_(\d+)\.)?weight")
 _HASH_CONSTANT = re.compile(r"layers\.\d+\.ple\.ple_embedding\.(layer_multipliers|ngram_heads_\w+)")

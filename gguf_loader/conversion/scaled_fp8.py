@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gguf_loader.blocks import FP8
-from gguf_loader.conversion.family import Config, refusal, require
-from gguf_loader.conversion.shards import EXPERT_NUMBER, Stored
-from gguf_loader.errors import BadInput
+from longdraft.gguf_loader.blocks import FP8
+from longdraft.gguf_loader.conversion.family import Config, refusal, require
+from longdraft.gguf_loader.conversion.shards import EXPERT_NUMBER, Stored
+from longdraft.gguf_loader.errors import BadInput
 
 METHODS = ("fp8", "mxfp8", "compressed-tensors", "modelopt")  # values of `quant_method`
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from gguf_loader.shard_index import weight_files
+from longdraft.gguf_loader.conversion.shard_index import weight_files
 
 EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 

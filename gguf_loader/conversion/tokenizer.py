@@ -10,10 +10,10 @@ from gguf import GGUFWriter, TokenType
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from sentencepiece import sentencepiece_model_pb2
 
-from gguf_loader.byte_bpe import DIGIT, GPT2_WORDS, SPLIT_RULES
-from gguf_loader.conversion.family import Config, Family
-from gguf_loader.errors import BadInput
-from gguf_loader.token_roles import MORE_END_TOKENS
+from longdraft.gguf_loader.conversion.family import Config, Family
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.tokenizers.byte_bpe import DIGIT, GPT2_WORDS, SPLIT_RULES
+from longdraft.gguf_loader.tokenizers.token_roles import MORE_END_TOKENS
 
 Entries = dict[int, tuple[str, int, float]]  # id: text, type and score
 

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_loader.blocks import FP8
-from gguf_loader.tensors import Fp8Rows, StoredTensor
-from runtime.backends.batch_table import HEADER_WORDS
-from runtime.backends.cache_types import CacheType
-from runtime.backends.host_tensor import torch_tensor, type_name
-from runtime.backends.ops import Batch, KvCache, Ops, Store, Weight
-from runtime.backends.sizes import ROW_ALIGNMENT, round_up
+from longdraft.gguf_loader.blocks import FP8
+from longdraft.gguf_loader.tensors import Fp8Rows, StoredTensor
+from longdraft.runtime.backends.batch_table import HEADER_WORDS
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.host_tensor import torch_tensor, type_name
+from longdraft.runtime.backends.ops import Batch, KvCache, Ops, Store, Weight
+from longdraft.runtime.backends.sizes import ROW_ALIGNMENT, round_up
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -13,7 +13,7 @@ are its work rows.
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from runtime.backends.sizes import BatchShape
+from longdraft.runtime.backends.sizes import BatchShape
 
 SPAN_COUNT, LIVE_ROWS, SPANS_AT, WORK_ROWS = range(4)
 HEADER_WORDS = 4

@@ -10,7 +10,7 @@ Queries are mixed like keys, which leaves their products as they were. Attention
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from gguf_loader.blocks import BLOCK_TYPES
+from longdraft.gguf_loader.blocks import BLOCK_TYPES
 
 CACHE_BLOCK = 32
 FIRST_EXACT = 16  # tokens at the start of a sequence, which draw much attention in most models

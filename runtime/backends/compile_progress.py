@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from gguf_loader.progress import Counter, reporting
+from longdraft.gguf_loader.progress import Counter, reporting
 
 _compiled: ContextVar[Counter | None] = ContextVar("compiled_kernels", default=None)
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from runtime.backends.cache_types import CacheType
-from runtime.backends.sizes import PAGE, ROW_ALIGNMENT, BatchShape, round_up
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.sizes import PAGE, ROW_ALIGNMENT, BatchShape, round_up
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -15,7 +15,7 @@ A row of `picks` gets the id, or NOT_FINITE, and the float32 bits of its probabi
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
 
 MAX_BANNED, MAX_OFFSETS = 16, 2048
 OFFSET_WORDS = 1 + 2 * MAX_OFFSETS

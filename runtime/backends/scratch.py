@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runtime.backends.sizes import MAX_SPAN_ROWS, ROW_ALIGNMENT, BatchShape, round_up
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS, ROW_ALIGNMENT, BatchShape, round_up
 
 _ITEM_BYTES = {"uint8": 1, "float16": 2, "float32": 4, "int32": 4, "int64": 8}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from runtime.backends.scratch import Scratch
+from longdraft.runtime.backends.scratch import Scratch
 
 if TYPE_CHECKING:
     from torch import Tensor

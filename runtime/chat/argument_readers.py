@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from gguf_loader.reply_formats import KeywordArguments, TaggedArguments
-from runtime.chat.cursor import Cursor, Reading
-from runtime.chat.schemas import type_of
-from runtime.chat.strict_json import MAX_DEPTH, parse_json
+from longdraft.gguf_loader.reply_formats import KeywordArguments, TaggedArguments
+from longdraft.runtime.chat.cursor import Cursor, Reading
+from longdraft.runtime.chat.schemas import type_of
+from longdraft.runtime.chat.strict_json import MAX_DEPTH, parse_json
 
 Write = Callable[[str], None]
 

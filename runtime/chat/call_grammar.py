@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any
 
-from gguf_loader.reply_formats import CallFormat, JsonArguments, JsonCall, KeywordArguments, TaggedArguments
-from runtime.chat import schemas
-from runtime.chat.lark import ANY, Lark, either, literal, markup, without
-from runtime.chat.schemas import Schema
+from longdraft.gguf_loader.reply_formats import CallFormat, JsonArguments, JsonCall, KeywordArguments, TaggedArguments
+from longdraft.runtime.chat import schemas
+from longdraft.runtime.chat.lark import ANY, Lark, either, literal, markup, without
+from longdraft.runtime.chat.schemas import Schema
 
 _KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
 _PLAIN_PATTERN = re.compile(r"(\^?)((?:\\.|\[(?:\\.|[^\]\\])*\]|[^\\^$\[])*)(\$?)")  # anchored only at its ends

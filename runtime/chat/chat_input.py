@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from runtime.chat.messages import Message
-from runtime.chat.tools import Tools
+from longdraft.runtime.chat.messages import Message
+from longdraft.runtime.chat.tools import Tools
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,15 @@
 import functools
 from collections.abc import Callable
 
-from gguf_loader.errors import BadInput
-from gguf_loader.reply_formats import CallFormat
-from runtime.chat import schemas
-from runtime.chat.reply_grammar import CallRules, ReplyGrammar
-from runtime.chat.sandbox import SandboxError, sandbox
-from runtime.chat.schemas import Schema
-from runtime.chat.tools import Tools, seconds_for
-from runtime.chat.transcript import ParseSettings
-from runtime.options import GenerateOptions
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.reply_formats import CallFormat
+from longdraft.runtime.chat import schemas
+from longdraft.runtime.chat.reply_grammar import CallRules, ReplyGrammar
+from longdraft.runtime.chat.sandbox import SandboxError, sandbox
+from longdraft.runtime.chat.schemas import Schema
+from longdraft.runtime.chat.tools import Tools, seconds_for
+from longdraft.runtime.chat.transcript import ParseSettings
+from longdraft.runtime.options import GenerateOptions
 
 Note = Callable[[str], None]
 

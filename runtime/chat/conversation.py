@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gguf_loader.errors import BadInput
-from runtime.chat.messages import Message, TextParts, read_messages
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.chat.messages import Message, TextParts, read_messages
 
 FORMAT, VERSION = "longdraft chat", 1
 

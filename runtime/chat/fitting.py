@@ -4,9 +4,9 @@ import hashlib
 import json
 from itertools import takewhile
 
-from gguf_loader.reply_formats import THINK
-from runtime.chat.messages import Message, TextParts
-from runtime.chat.template_traits import TemplateTraits
+from longdraft.gguf_loader.reply_formats import THINK
+from longdraft.runtime.chat.messages import Message, TextParts
+from longdraft.runtime.chat.template_traits import TemplateTraits
 
 
 def fitted(messages: list[Message], traits: TemplateTraits) -> list[Message]:

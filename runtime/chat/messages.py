@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from gguf_loader.errors import BadInput
-from runtime.chat.partial_json import arguments_so_far
-from runtime.chat.strict_json import parse_json
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.chat.partial_json import arguments_so_far
+from longdraft.runtime.chat.strict_json import parse_json
 
 Message = dict[str, Any]
 

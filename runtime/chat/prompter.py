@@ -4,15 +4,15 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from gguf_loader.errors import BadInput
-from gguf_loader.reply_formats import THINK, ThoughtFormat
-from gguf_loader.tokenizer import Tokenizer
-from runtime.chat.chat_input import ChatInput
-from runtime.chat.fitting import fitted
-from runtime.chat.messages import Message
-from runtime.chat.template import RenderedChat, date_for
-from runtime.chat.template_traits import TemplateTraits
-from runtime.options import GenerateOptions, Spell
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.reply_formats import THINK, ThoughtFormat
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.chat.chat_input import ChatInput
+from longdraft.runtime.chat.fitting import fitted
+from longdraft.runtime.chat.messages import Message
+from longdraft.runtime.chat.template import RenderedChat, date_for
+from longdraft.runtime.chat.template_traits import TemplateTraits
+from longdraft.runtime.options import GenerateOptions, Spell
 
 
 class ChatPrompt(NamedTuple):

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from gguf_loader.reply_formats import CallFormat, ThoughtFormat
-from runtime.chat.call_grammar import CallGrammar
-from runtime.chat.lark import Lark, either, literal, without
-from runtime.chat.schemas import Schema
-from runtime.chat.tool_calls import starts_of
+from longdraft.gguf_loader.reply_formats import CallFormat, ThoughtFormat
+from longdraft.runtime.chat.call_grammar import CallGrammar
+from longdraft.runtime.chat.lark import Lark, either, literal, without
+from longdraft.runtime.chat.schemas import Schema
+from longdraft.runtime.chat.tool_calls import starts_of
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from gguf_loader.reply_formats import COMMON_CALL_FORMATS, THINK, CallFormat, ThoughtFormat
-from runtime.chat.strict_json import parse_json
-from runtime.chat.tool_calls import BadCall, BlockReader, Call, starts_of
-from runtime.chat.tools import Tools
+from longdraft.gguf_loader.reply_formats import COMMON_CALL_FORMATS, THINK, CallFormat, ThoughtFormat
+from longdraft.runtime.chat.strict_json import parse_json
+from longdraft.runtime.chat.tool_calls import BadCall, BlockReader, Call, starts_of
+from longdraft.runtime.chat.tools import Tools
 
 _LONG_BLOCK = 160  # characters. A shorter block is announced only once it is whole, so a broken one can stay text.
 

@@ -7,9 +7,9 @@ from itertools import accumulate
 from typing import Any
 from urllib.parse import unquote
 
-from gguf_loader.errors import BadInput
-from runtime.chat.sandbox import SandboxError, sandbox
-from runtime.chat.strict_json import parse_json
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.chat.sandbox import SandboxError, sandbox
+from longdraft.runtime.chat.strict_json import parse_json
 
 Schema = dict[str, Any]
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
-from gguf_loader.errors import BadInput
-from gguf_loader.tokenizer import Tokenizer
-from runtime.chat.messages import Message
-from runtime.chat.sandbox import SECONDS, SandboxError, SandboxTimeout, sandbox
-from runtime.errors import TooLong
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.chat.messages import Message
+from longdraft.runtime.chat.sandbox import SECONDS, SandboxError, SandboxTimeout, sandbox
+from longdraft.runtime.errors import TooLong
 
 _OWN_CHARACTERS = 1 << 20  # that a template may add to what it is given
 _MESSAGE_PAIRS_PER_SECOND = 100_000  # Gemma 4's template gets through seven times as many on a slow machine.

@@ -4,13 +4,13 @@ import json
 from functools import cached_property
 from typing import Any
 
-from gguf_loader.errors import BadInput
-from gguf_loader.reply_formats import CALL_FORMATS, THINK, THOUGHT_FORMATS, CallFormat, ThoughtFormat
-from gguf_loader.vocabulary import Vocabulary
-from runtime.chat.messages import Message
-from runtime.chat.reply_parser import CallArguments, CallStart, ReplyParser
-from runtime.chat.template import render
-from runtime.chat.tools import Tools
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.reply_formats import CALL_FORMATS, THINK, THOUGHT_FORMATS, CallFormat, ThoughtFormat
+from longdraft.gguf_loader.tokenizers.vocabulary import Vocabulary
+from longdraft.runtime.chat.messages import Message
+from longdraft.runtime.chat.reply_parser import CallArguments, CallStart, ReplyParser
+from longdraft.runtime.chat.template import render
+from longdraft.runtime.chat.tools import Tools
 
 _USER = {"role": "user", "content": "first-question"}
 _ARGUMENTS = {"city": "sample-value"}

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from gguf_loader.reply_formats import CallFormat, JsonArguments, JsonCall, TaggedArguments
-from runtime.chat.argument_readers import LONGEST_NAME, KeywordReader, TaggedReader, copy_json
-from runtime.chat.cursor import Cursor, Reading
-from runtime.chat.strict_json import parse_json
-from runtime.chat.tools import Tools
+from longdraft.gguf_loader.reply_formats import CallFormat, JsonArguments, JsonCall, TaggedArguments
+from longdraft.runtime.chat.argument_readers import LONGEST_NAME, KeywordReader, TaggedReader, copy_json
+from longdraft.runtime.chat.cursor import Cursor, Reading
+from longdraft.runtime.chat.strict_json import parse_json
+from longdraft.runtime.chat.tools import Tools
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from gguf_loader.errors import BadInput
-from runtime.chat import schemas
-from runtime.chat.sandbox import SECONDS, SandboxError, sandbox
-from runtime.chat.schemas import Schema
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.chat import schemas
+from longdraft.runtime.chat.sandbox import SECONDS, SandboxError, sandbox
+from longdraft.runtime.chat.schemas import Schema
 
 MAX_TOOLS = 1024
 

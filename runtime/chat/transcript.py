@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gguf_loader.reply_formats import (
+from longdraft.gguf_loader.reply_formats import (
     CALL_FORMATS,
     COMMON_CALL_FORMATS,
     THINK,
@@ -12,10 +12,10 @@ from gguf_loader.reply_formats import (
     CallFormat,
     ThoughtFormat,
 )
-from runtime.chat.reply_parser import Piece, ReplyParser, Text
-from runtime.chat.schemas import Schema, answer_fault
-from runtime.chat.tool_calls import BadCall, Call
-from runtime.chat.tools import Tools
+from longdraft.runtime.chat.reply_parser import Piece, ReplyParser, Text
+from longdraft.runtime.chat.schemas import Schema, answer_fault
+from longdraft.runtime.chat.tool_calls import BadCall, Call
+from longdraft.runtime.chat.tools import Tools
 
 
 @dataclass(frozen=True)

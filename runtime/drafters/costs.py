@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
 
 # Variances of logarithms.
 _NOISE = 0.1**2  # of one time

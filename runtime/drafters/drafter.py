@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from runtime.drafters.settings import DraftSettings
-from runtime.execution.rows import Pick
-from runtime.execution.sequence import Sequence
-from runtime.execution.stage_state import StageState
-from runtime.sampling import Sampling
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.engine.rows import Pick
+from longdraft.runtime.engine.stage_state import StageState
+from longdraft.runtime.kv_cache.sequence import Sequence
+from longdraft.runtime.sampling import Sampling
 
 
 class Lookup(Protocol):

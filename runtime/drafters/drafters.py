@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, DraftModel
-from runtime.drafters.ngram import NgramDrafter
-from runtime.drafters.tuner import Tuner
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, DraftModel
+from longdraft.runtime.drafters.ngram import NgramDrafter
+from longdraft.runtime.drafters.tuner import Tuner
 
 
 class Drafters:

@@ -1,11 +1,11 @@
 """Guesses with a head that reads the target's own states."""
 
-from runtime.backends.sizes import PAGE
-from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, WantsMore
-from runtime.execution.engine import Engine
-from runtime.execution.head_engine import HeadDraft, HeadEngine
-from runtime.execution.rows import Pick, Rows
-from runtime.execution.stage_state import StageState
+from longdraft.runtime.backends.sizes import PAGE
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, WantsMore
+from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.head_engine import HeadDraft, HeadEngine
+from longdraft.runtime.engine.rows import Pick, Rows
+from longdraft.runtime.engine.stage_state import StageState
 
 
 def _rows(request: DraftingRequest, position: int, ids: list[int]) -> Rows:

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterator
 from itertools import cycle, islice
 
-from runtime.request import shared_length
+from longdraft.runtime.request import shared_length
 
 SHORTEST_MATCH = 2
 _BUCKETS, _CANDIDATES = 1 << 18, 64

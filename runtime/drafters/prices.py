@@ -7,8 +7,8 @@ A guess's reach is the chance that it and all the guesses before it are right, w
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.drafters.costs import Costs
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.drafters.costs import Costs
 
 
 def best_rate(costs: Costs, drafts: Sequence[Sequence[float]], rows: int) -> float:

@@ -1,6 +1,6 @@
 """Decides when a paused draft model gets another try."""
 
-from runtime.drafters.costs import Costs
+from longdraft.runtime.drafters.costs import Costs
 
 _PROBING_SHARE = 0.02  # of the time, while the model is paused. It is divided by the backoff.
 _LONGEST_BACKOFF = 8

@@ -2,14 +2,14 @@
 
 from collections import deque
 
-from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, WantsMore
-from runtime.execution.engine import Engine
-from runtime.execution.rows import Pick, Rows
-from runtime.execution.sequence import Sequence
-from runtime.execution.stage_state import StageState
-from runtime.execution.state_pool import StatePool
-from runtime.execution.state_store import StateStore
-from runtime.request import shared_length
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, WantsMore
+from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.rows import Pick, Rows
+from longdraft.runtime.engine.stage_state import StageState
+from longdraft.runtime.engine.state_store import StateStore
+from longdraft.runtime.kv_cache.sequence import Sequence
+from longdraft.runtime.kv_cache.state_pool import StatePool
+from longdraft.runtime.request import shared_length
 
 
 class _Follower:

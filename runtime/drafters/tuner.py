@@ -10,12 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from runtime.drafters.costs import Costs
-from runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, DraftModel
-from runtime.drafters.odds import Odds
-from runtime.drafters.prices import Prices, best_rate
-from runtime.drafters.probing import Probing
-from runtime.execution.rows import Pick
+from longdraft.runtime.drafters.costs import Costs
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, DraftModel
+from longdraft.runtime.drafters.odds import Odds
+from longdraft.runtime.drafters.prices import Prices, best_rate
+from longdraft.runtime.drafters.probing import Probing
+from longdraft.runtime.engine.rows import Pick
 
 _RECENT = 0.15  # the weight of one step in the rate
 _VERIFIED = 0.5  # the share of a whole block's guesses that will be worth a row; the doubtful ones are cut for free

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.execution.sequence import Sequence
-from runtime.execution.state_pool import PrefixHit, StatePool
-from runtime.generation.request_state import RequestState
-from runtime.request import shared_length
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.kv_cache.sequence import Sequence
+from longdraft.runtime.kv_cache.state_pool import PrefixHit, StatePool
+from longdraft.runtime.request import shared_length
 
 _WORTH_WAITING = MAX_SPAN_ROWS  # tokens of a shared prefix. Fewer are quicker to read again.
 

@@ -4,7 +4,7 @@ import codecs
 from collections import deque
 from collections.abc import Callable
 
-from runtime.request import ThinkingBudget
+from longdraft.runtime.request import ThinkingBudget
 
 
 class BudgetKeeper:

@@ -4,11 +4,11 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_loader.errors import BadInput
-from gguf_loader.tokenizer import Tokenizer
-from runtime.backends.sampling_rule import mask_words
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.errors import LastingFailure
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.backends.sampling_rule import mask_words
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.errors import LastingFailure
 
 
 class _Vocabulary:

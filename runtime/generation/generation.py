@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from runtime.execution.rows import RowFilters
-from runtime.generation.budget import BudgetKeeper
-from runtime.generation.events import Finished, Stats, StopReason, Token
-from runtime.generation.logit_offsets import LogitOffsets
-from runtime.generation.loop_guard import LoopGuard
-from runtime.generation.text_stream import TextStream
-from runtime.request import Request
+from longdraft.runtime.engine.rows import RowFilters
+from longdraft.runtime.generation.budget import BudgetKeeper
+from longdraft.runtime.generation.events import Finished, Stats, StopReason, Token
+from longdraft.runtime.generation.logit_offsets import LogitOffsets
+from longdraft.runtime.generation.loop_guard import LoopGuard
+from longdraft.runtime.generation.text_stream import TextStream
+from longdraft.runtime.request import Request
 
 if TYPE_CHECKING:
-    from runtime.generation.constraint import Constraint
+    from longdraft.runtime.generation.constraint import Constraint
 
 
 class Generation:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_OFFSETS, OFFSET_WORDS
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.sampling import Sampling
+from longdraft.runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_OFFSETS, OFFSET_WORDS
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.sampling import Sampling
 
 _LONGEST_EXCESS = 128  # a run counts as at most this much longer than the allowed length
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.generation.events import Logprobs
+from longdraft.runtime.generation.events import Logprobs
 
 
 def logprobs_of(logits: NDArray[np.float32], token: int, count: int) -> Logprobs:

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from runtime.backends.sizes import ceil_div
-from runtime.execution.rows import Outcome, Rows
-from runtime.generation.request_state import RequestState
-from runtime.generation.scheduler import Scheduler, Work
+from longdraft.runtime.backends.sizes import ceil_div
+from longdraft.runtime.engine.rows import Outcome, Rows
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.scheduler import Scheduler, Work
 
 
 class Pipeline(Protocol):

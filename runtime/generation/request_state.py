@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.drafters.drafter import DraftingRequest, Lookup
-from runtime.drafters.settings import DraftSettings
-from runtime.errors import LastingFailure
-from runtime.execution.rows import Pick, Rows
-from runtime.execution.sequence import Sequence
-from runtime.generation.events import Event, PromptLogprobs, PromptProgress, Token
-from runtime.generation.generation import Generation
-from runtime.generation.logprobs import logprobs_of
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.drafters.drafter import DraftingRequest, Lookup
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.engine.rows import Pick, Rows
+from longdraft.runtime.errors import LastingFailure
+from longdraft.runtime.generation.events import Event, PromptLogprobs, PromptProgress, Token
+from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.logprobs import logprobs_of
+from longdraft.runtime.kv_cache.sequence import Sequence
 
 
 class RequestState:

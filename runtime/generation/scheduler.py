@@ -12,21 +12,21 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from runtime.backends.backend import StepAborted
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.drafters.drafter import Ask, CommittedRows, DraftModel
-from runtime.drafters.drafters import Drafters
-from runtime.errors import REQUEST_ERRORS
-from runtime.execution.rows import Outcome, Rows
-from runtime.execution.state_pool import StatePool
-from runtime.generation.admission import Admission
-from runtime.generation.events import Event, Failed, Note, Report, Usage
-from runtime.generation.prefill_budget import PrefillBudget
-from runtime.generation.request_state import RequestState
-from runtime.generation.serving import Serving
+from longdraft.runtime.backends.backend import StepAborted
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftModel
+from longdraft.runtime.drafters.drafters import Drafters
+from longdraft.runtime.engine.rows import Outcome, Rows
+from longdraft.runtime.errors import REQUEST_ERRORS
+from longdraft.runtime.generation.admission import Admission
+from longdraft.runtime.generation.events import Event, Failed, Note, Report, Usage
+from longdraft.runtime.generation.prefill_budget import PrefillBudget
+from longdraft.runtime.generation.request_state import RequestState
+from longdraft.runtime.generation.serving import Serving
+from longdraft.runtime.kv_cache.state_pool import StatePool
 
 if TYPE_CHECKING:
-    from runtime.execution.engine import Engine
+    from longdraft.runtime.engine.engine import Engine
 
 _PIPELINED_CHUNKS = 16  # for each stage of a split model. No request joins until they are read.
 _OLDEST_SHARE = 4  # the oldest prompt gets at least one in so many of a step's prompt rows

@@ -7,12 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from gguf_loader.errors import BadInput
-from gguf_loader.library import scan
-from gguf_loader.library.naming import names_of, short_forms, typable
-from gguf_loader.library.scan import FileSet
-from gguf_loader.library.skim import skim, weight_type
-from runtime.models.sidecars import has_mtp_head, sidecar_kind
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.hub import scan
+from longdraft.gguf_loader.hub.naming import names_of, short_forms, typable
+from longdraft.gguf_loader.hub.scan import FileSet
+from longdraft.gguf_loader.hub.skim import skim, weight_type
+from longdraft.runtime.models.heads.sidecars import has_mtp_head, sidecar_kind
 
 _OTHER_NAME = re.compile(r"mmproj|(?:^|[/_])imatrix[^/]*$|imatrix\.gguf$", re.I)
 _OTHER_TYPES = "mmproj", "adapter", "imatrix"  # values of general.type

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from platformdirs import user_state_path
 
-from gguf_loader.cache import cache_folder
-from gguf_loader.checkpoints import local_conversions, remove_unless_held
-from gguf_loader.library import scan
-from gguf_loader.library.deleting import delete_downloads, delete_file
-from gguf_loader.library.folders import snapshots
-from runtime.backends.cpu.kernel_folder import remove_kernels
-from runtime.backends.cpu.weight_folder import remove_all_repacked
-from runtime.library.removal import Removed
+from longdraft.gguf_loader.cache import cache_folder
+from longdraft.gguf_loader.hub import scan
+from longdraft.gguf_loader.hub.checkpoints import local_conversions, remove_unless_held
+from longdraft.gguf_loader.hub.deleting import delete_downloads, delete_file
+from longdraft.gguf_loader.hub.folders import snapshots
+from longdraft.runtime.backends.cpu.kernel_folder import remove_kernels
+from longdraft.runtime.backends.cpu.weight_folder import remove_all_repacked
+from longdraft.runtime.library.removal import Removed
 
 
 class Use(NamedTuple):

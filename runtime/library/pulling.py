@@ -4,11 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from gguf_loader.errors import BadInput
-from gguf_loader.hub import fetch_model, find_sidecar
-from gguf_loader.model_file import ModelFile
-from runtime.library.catalog import Catalog
-from runtime.models.sidecars import has_mtp_head
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.hub.hub import fetch_model, find_sidecar
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.library.catalog import Catalog
+from longdraft.runtime.models.heads.sidecars import has_mtp_head
 
 
 class Pulled(NamedTuple):

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gguf_loader.errors import BadInput
-from gguf_loader.library import scan
-from gguf_loader.library.deleting import delete_conversion, delete_downloads
-from gguf_loader.model_file import shard_names
-from runtime.backends.cpu.weight_folder import remove_repacked
-from runtime.library.catalog import Catalog, Entry, Leftover
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.hub import scan
+from longdraft.gguf_loader.hub.deleting import delete_conversion, delete_downloads
+from longdraft.gguf_loader.model_file import shard_names
+from longdraft.runtime.backends.cpu.weight_folder import remove_repacked
+from longdraft.runtime.library.catalog import Catalog, Entry, Leftover
 
 Target = Entry | Leftover | Path  # A path is a file that is not in the list.
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
-from gguf_loader.model_file import ModelFile
-from runtime.backends.cache_types import CACHE_BLOCK, CacheType
-from runtime.backends.ops import AttentionMask, Norm, Normed, Rescale, Source, Weight
-from runtime.backends.scratch import SamplerSizes
-from runtime.models.layers.basic import Copy, Embedding, Linear, Rescaled
-from runtime.models.loading import Layer, Loader, PlacedLayer
-from runtime.models.shape import Shape, number
-from runtime.models.unsupported_keys import refuse_unsupported_keys
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.cache_types import CACHE_BLOCK, CacheType
+from longdraft.runtime.backends.ops import AttentionMask, Norm, Normed, Rescale, Source, Weight
+from longdraft.runtime.backends.scratch import SamplerSizes
+from longdraft.runtime.models.layers.basic import Copy, Embedding, Linear, Rescaled
+from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
+from longdraft.runtime.models.shape import Shape, number
+from longdraft.runtime.models.unsupported_keys import refuse_unsupported_keys
 
 if TYPE_CHECKING:
     from torch import Tensor

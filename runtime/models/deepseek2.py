@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.cache_types import CacheType
-from runtime.backends.ops import AttentionMask, Normed, Source
-from runtime.models.glm import Glm4Moe
-from runtime.models.layers.latent_attention import LatentAttention, LatentKind, Latents
-from runtime.models.loading import Layer, Loader
-from runtime.models.shape import Shape, aligned_size
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.ops import AttentionMask, Normed, Source
+from longdraft.runtime.models.glm import Glm4Moe
+from longdraft.runtime.models.layers.latent_attention import LatentAttention, LatentKind, Latents
+from longdraft.runtime.models.loading import Layer, Loader
+from longdraft.runtime.models.shape import Shape, aligned_size
 
 _GLM_FLASH = (47, 154880), (48, 154880)  # layers and tokens. Its early files lack the key that says sigmoid.
 

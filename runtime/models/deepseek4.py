@@ -6,19 +6,24 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.cache_types import CacheType
-from runtime.backends.ops import AttentionMask, Normed, RoutingRule, Source
-from runtime.backends.sizes import STREAMS
-from runtime.models.architecture import Architecture
-from runtime.models.layers.basic import Copy, Linear
-from runtime.models.layers.compressed_attention import INDEXED_RATIO, CompressedAttention, CompressedKind, WindowKeys
-from runtime.models.layers.feed_forward import Mixture, Routed, Router, gated_mlp
-from runtime.models.layers.streams import Connections, Merge, Spread
-from runtime.models.loading import Layer, Loader, PlacedLayer
-from runtime.models.rope import Rope
-from runtime.models.shape import aligned_size, size
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.ops import AttentionMask, Normed, RoutingRule, Source
+from longdraft.runtime.backends.sizes import STREAMS
+from longdraft.runtime.models.architecture import Architecture
+from longdraft.runtime.models.layers.basic import Copy, Linear
+from longdraft.runtime.models.layers.compressed_attention import (
+    INDEXED_RATIO,
+    CompressedAttention,
+    CompressedKind,
+    WindowKeys,
+)
+from longdraft.runtime.models.layers.feed_forward import Mixture, Routed, Router, gated_mlp
+from longdraft.runtime.models.layers.streams import Connections, Merge, Spread
+from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
+from longdraft.runtime.models.rope import Rope
+from longdraft.runtime.models.shape import aligned_size, size
 
 if TYPE_CHECKING:
     from torch import Tensor

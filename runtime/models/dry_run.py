@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.scratch import OpSizes, TransferSizes
-from runtime.backends.sizes import ROW_ALIGNMENT, round_up
-from runtime.models.loading import BatchKind, Layer, Loader, StateSpec
-from runtime.models.ngram_table import NgramTable
-from runtime.models.rope import Rope
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.scratch import OpSizes, TransferSizes
+from longdraft.runtime.backends.sizes import ROW_ALIGNMENT, round_up
+from longdraft.runtime.models.loading import BatchKind, Layer, Loader, StateSpec
+from longdraft.runtime.models.ngram_table import NgramTable
+from longdraft.runtime.models.rope import Rope
 
 
 class Buffer(NamedTuple):

@@ -6,16 +6,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Batch, Glu, Norm, Normed, Ops, Plain, Projection, Rescale, RoutingRule
-from runtime.models.layers.attention import AttentionKind
-from runtime.models.layers.basic import Embedding, HeadNorm, Linear, Rescaled
-from runtime.models.layers.feed_forward import Mixture, Routed, Router
-from runtime.models.loading import Layer, Loader, PlacedLayer
-from runtime.models.post_norms import PostNormed
-from runtime.models.rope import Rope
-from runtime.models.shape import Shape, aligned_size, number, of_layer
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import Batch, Glu, Norm, Normed, Ops, Plain, Projection, Rescale, RoutingRule
+from longdraft.runtime.models.layers.attention import AttentionKind
+from longdraft.runtime.models.layers.basic import Embedding, HeadNorm, Linear, Rescaled
+from longdraft.runtime.models.layers.feed_forward import Mixture, Routed, Router
+from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
+from longdraft.runtime.models.post_norms import PostNormed
+from longdraft.runtime.models.rope import Rope
+from longdraft.runtime.models.shape import Shape, aligned_size, number, of_layer
 
 if TYPE_CHECKING:
     from torch import Tensor

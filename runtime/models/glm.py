@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from runtime.backends.ops import RoutingScore
-from runtime.models.layers.attention import AttentionKind
-from runtime.models.layers.feed_forward import Mixture, gated_mlp
-from runtime.models.llama import Llama
-from runtime.models.loading import Loader, PlacedLayer
-from runtime.models.shape import size
+from longdraft.runtime.backends.ops import RoutingScore
+from longdraft.runtime.models.layers.attention import AttentionKind
+from longdraft.runtime.models.layers.feed_forward import Mixture, gated_mlp
+from longdraft.runtime.models.llama import Llama
+from longdraft.runtime.models.loading import Loader, PlacedLayer
+from longdraft.runtime.models.shape import size
 
 
 class Glm4Moe(Llama):

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from runtime.backends.ops import RoutingRule
-from runtime.models.layers.feed_forward import Mixture
-from runtime.models.llama import Llama
-from runtime.models.loading import Loader, PlacedLayer
+from longdraft.runtime.backends.ops import RoutingRule
+from longdraft.runtime.models.layers.feed_forward import Mixture
+from longdraft.runtime.models.llama import Llama
+from longdraft.runtime.models.loading import Loader, PlacedLayer
 
 _GLU_LIMIT = 7
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Normed
-from runtime.models.layers.attention import AttentionKind
-from runtime.models.layers.short_convolution import ShortConvolution
-from runtime.models.llama import Llama
-from runtime.models.loading import Layer, Loader
-from runtime.models.shape import Shape, of_layer
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import AttentionMask, Normed
+from longdraft.runtime.models.layers.attention import AttentionKind
+from longdraft.runtime.models.layers.short_convolution import ShortConvolution
+from longdraft.runtime.models.llama import Llama
+from longdraft.runtime.models.loading import Layer, Loader
+from longdraft.runtime.models.shape import Shape, of_layer
 
 
 class Lfm2(Llama):

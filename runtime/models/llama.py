@@ -4,15 +4,15 @@ import math
 from dataclasses import replace
 from typing import Any, ClassVar, cast
 
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Normed, Projection, RoutingRule, Source, Temperature
-from runtime.models.architecture import Architecture
-from runtime.models.layers.attention import Attention, AttentionKind, KeysAndValues
-from runtime.models.layers.basic import Linear
-from runtime.models.layers.feed_forward import Mixture, Routed, Router, gated_mlp
-from runtime.models.loading import Layer, Loader, PlacedLayer
-from runtime.models.rope import Rope
-from runtime.models.shape import number, of_layer, size
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import AttentionMask, Normed, Projection, RoutingRule, Source, Temperature
+from longdraft.runtime.models.architecture import Architecture
+from longdraft.runtime.models.layers.attention import Attention, AttentionKind, KeysAndValues
+from longdraft.runtime.models.layers.basic import Linear
+from longdraft.runtime.models.layers.feed_forward import Mixture, Routed, Router, gated_mlp
+from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
+from longdraft.runtime.models.rope import Rope
+from longdraft.runtime.models.shape import number, of_layer, size
 
 
 class Llama(Architecture):

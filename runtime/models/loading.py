@@ -15,21 +15,21 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
-from gguf_loader.errors import BadInput
-from gguf_loader.lora import factors
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tensors import StoredTensor, WidenedTensor
-from runtime.backends.ops import Batch, KvCache, Lora, Ops, RopeAngles, Weight
-from runtime.backends.scratch import LinearSizes, OpSizes
-from runtime.backends.sizes import ROW_ALIGNMENT
+from longdraft.gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.lora import factors
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import StoredTensor, WidenedTensor
+from longdraft.runtime.backends.ops import Batch, KvCache, Lora, Ops, RopeAngles, Weight
+from longdraft.runtime.backends.scratch import LinearSizes, OpSizes
+from longdraft.runtime.backends.sizes import ROW_ALIGNMENT
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from runtime.backends.backend import Backend
-    from runtime.models.ngram_table import NgramTable
-    from runtime.models.rope import Rope
+    from longdraft.runtime.backends.backend import Backend
+    from longdraft.runtime.models.ngram_table import NgramTable
+    from longdraft.runtime.models.rope import Rope
 
 Layer = Callable[[Ops, Batch], None]
 Numbers = NDArray[Any]

@@ -6,29 +6,29 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from gguf_loader.errors import BadInput
-from gguf_loader.lora import adapted_name, cannot_adapt
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.ops import Batch, Ops
-from runtime.models.architecture import Architecture
-from runtime.models.deepseek2 import DeepSeek2
-from runtime.models.deepseek4 import DeepSeek4
-from runtime.models.dry_run import DryRunLoader, Requirements, Unit
-from runtime.models.gemma import Gemma3, Gemma4
-from runtime.models.glm import Glm4Moe
-from runtime.models.gpt_oss import GptOss
-from runtime.models.layers.basic import OnSomeRows
-from runtime.models.lfm2 import Lfm2
-from runtime.models.llama import Llama, Mistral3, SmolLm3
-from runtime.models.loading import BatchKind, Layer, Loader, PlacedLayer
-from runtime.models.muse_glimmer import MuseGlimmer
-from runtime.models.nemotron import NemotronH
-from runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Moe
-from runtime.models.qwen4 import Qwen4Exp
-from runtime.models.rope import DIVISORS
-from runtime.models.shape import size
-from runtime.models.sidecars import refuse_foreign_drafter, sidecar_kind
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.lora import adapted_name, cannot_adapt
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.ops import Batch, Ops
+from longdraft.runtime.models.architecture import Architecture
+from longdraft.runtime.models.deepseek2 import DeepSeek2
+from longdraft.runtime.models.deepseek4 import DeepSeek4
+from longdraft.runtime.models.dry_run import DryRunLoader, Requirements, Unit
+from longdraft.runtime.models.gemma import Gemma3, Gemma4
+from longdraft.runtime.models.glm import Glm4Moe
+from longdraft.runtime.models.gpt_oss import GptOss
+from longdraft.runtime.models.heads.sidecars import refuse_foreign_drafter, sidecar_kind
+from longdraft.runtime.models.layers.basic import OnSomeRows
+from longdraft.runtime.models.lfm2 import Lfm2
+from longdraft.runtime.models.llama import Llama, Mistral3, SmolLm3
+from longdraft.runtime.models.loading import BatchKind, Layer, Loader, PlacedLayer
+from longdraft.runtime.models.muse_glimmer import MuseGlimmer
+from longdraft.runtime.models.nemotron import NemotronH
+from longdraft.runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Moe
+from longdraft.runtime.models.qwen4 import Qwen4Exp
+from longdraft.runtime.models.rope import DIVISORS
+from longdraft.runtime.models.shape import size
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,9 +1,9 @@
 """Muse Glimmer: gated attention, with RoPE only in its windowed layers."""
 
-from runtime.backends.ops import Norm
-from runtime.models.layers.basic import Copy
-from runtime.models.loading import Layer, Loader
-from runtime.models.post_norms import PostNormed
+from longdraft.runtime.backends.ops import Norm
+from longdraft.runtime.models.layers.basic import Copy
+from longdraft.runtime.models.loading import Layer, Loader
+from longdraft.runtime.models.post_norms import PostNormed
 
 
 class MuseGlimmer(PostNormed):

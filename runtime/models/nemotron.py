@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Glu, Normed, Plain, Projection, Rescale
-from runtime.models.layers.attention import AttentionKind
-from runtime.models.layers.basic import Linear, Rescaled
-from runtime.models.layers.feed_forward import Mixture, Routed, Router
-from runtime.models.layers.mamba import Mamba
-from runtime.models.llama import Llama
-from runtime.models.loading import Loader, PlacedLayer
-from runtime.models.shape import Shape, of_layer, size
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import AttentionMask, Glu, Normed, Plain, Projection, Rescale
+from longdraft.runtime.models.layers.attention import AttentionKind
+from longdraft.runtime.models.layers.basic import Linear, Rescaled
+from longdraft.runtime.models.layers.feed_forward import Mixture, Routed, Router
+from longdraft.runtime.models.layers.mamba import Mamba
+from longdraft.runtime.models.llama import Llama
+from longdraft.runtime.models.loading import Loader, PlacedLayer
+from longdraft.runtime.models.shape import Shape, of_layer, size
 
 if TYPE_CHECKING:
     from torch import Tensor

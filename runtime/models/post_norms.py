@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from runtime.backends.ops import Activation, AttentionMask, Norm, Rescale
-from runtime.models.layers.attention import Attention
-from runtime.models.layers.basic import Linear, Rescaled
-from runtime.models.layers.feed_forward import gated_mlp
-from runtime.models.llama import Llama
-from runtime.models.loading import Loader, PlacedLayer
-from runtime.models.shape import of_layer
+from longdraft.runtime.backends.ops import Activation, AttentionMask, Norm, Rescale
+from longdraft.runtime.models.layers.attention import Attention
+from longdraft.runtime.models.layers.basic import Linear, Rescaled
+from longdraft.runtime.models.layers.feed_forward import gated_mlp
+from longdraft.runtime.models.llama import Llama
+from longdraft.runtime.models.loading import Loader, PlacedLayer
+from longdraft.runtime.models.shape import of_layer
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import AttentionMask, Normed, Projection, RoutingRule
-from runtime.models.layers.delta_net import DeltaNet, DeltaSizes
-from runtime.models.layers.feed_forward import Mixture, gated_mlp
-from runtime.models.llama import Llama
-from runtime.models.loading import Layer, Loader, PlacedLayer
-from runtime.models.shape import size
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import AttentionMask, Normed, Projection, RoutingRule
+from longdraft.runtime.models.layers.delta_net import DeltaNet, DeltaSizes
+from longdraft.runtime.models.layers.feed_forward import Mixture, gated_mlp
+from longdraft.runtime.models.llama import Llama
+from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
+from longdraft.runtime.models.shape import size
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.cache_types import CacheType
-from runtime.backends.ops import AttentionMask, Norm, Plain, RoutingRule, Source
-from runtime.backends.sizes import STREAMS
-from runtime.models.layers.basic import Copy
-from runtime.models.layers.delta_net import DeltaNet
-from runtime.models.layers.feed_forward import Mixture, Routed, Router
-from runtime.models.layers.gated_streams import GatedMean, Inject, injection_weights
-from runtime.models.layers.ngram_embedding import NgramEmbedding
-from runtime.models.layers.sparse_attention import SparseAttention, SparseKeys, SparseKind
-from runtime.models.layers.streams import Merge
-from runtime.models.loading import Layer, Loader, PlacedLayer
-from runtime.models.ngram_table import TABLE, NgramTable
-from runtime.models.qwen import Qwen35Moe
-from runtime.models.shape import aligned_size, number, size
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.ops import AttentionMask, Norm, Plain, RoutingRule, Source
+from longdraft.runtime.backends.sizes import STREAMS
+from longdraft.runtime.models.layers.basic import Copy
+from longdraft.runtime.models.layers.delta_net import DeltaNet
+from longdraft.runtime.models.layers.feed_forward import Mixture, Routed, Router
+from longdraft.runtime.models.layers.gated_streams import GatedMean, Inject, injection_weights
+from longdraft.runtime.models.layers.ngram_embedding import NgramEmbedding
+from longdraft.runtime.models.layers.sparse_attention import SparseAttention, SparseKeys, SparseKind
+from longdraft.runtime.models.layers.streams import Merge
+from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
+from longdraft.runtime.models.ngram_table import TABLE, NgramTable
+from longdraft.runtime.models.qwen import Qwen35Moe
+from longdraft.runtime.models.shape import aligned_size, number, size
 
 if TYPE_CHECKING:
     from torch import Tensor

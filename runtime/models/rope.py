@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.sizes import ROW_ALIGNMENT
-from runtime.models.loading import checked_tensor
-from runtime.models.shape import MAX_CONTEXT, Shape, number, size
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.sizes import ROW_ALIGNMENT
+from longdraft.runtime.models.loading import checked_tensor
+from longdraft.runtime.models.shape import MAX_CONTEXT, Shape, number, size
 
 DIVISORS = "rope_freqs.weight"
 

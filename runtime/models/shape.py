@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.sizes import MAX_HEAD_SIZE, ROW_ALIGNMENT
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.sizes import MAX_HEAD_SIZE, ROW_ALIGNMENT
 
 MAX_CONTEXT = 1 << 24
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
 
 _PREFIXES = ("prism.",)  # weights that were rotated before they were quantized
 # Under the architecture's prefix, with the values that ask for nothing.

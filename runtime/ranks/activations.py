@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from runtime.backends.backend import padded_rows
-from runtime.backends.host_tensor import type_name
-from runtime.execution.loaded_stage import LoadedStage
-from runtime.execution.plan import ModelPlan
-from runtime.ranks.ring import Message
+from longdraft.runtime.backends.backend import padded_rows
+from longdraft.runtime.backends.host_tensor import type_name
+from longdraft.runtime.engine.loaded_stage import LoadedStage
+from longdraft.runtime.planning.plan import ModelPlan
+from longdraft.runtime.ranks.ring import Message
 
 
 def card_senders(placed: ModelPlan, ranks: int) -> list[int]:

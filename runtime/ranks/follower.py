@@ -5,25 +5,25 @@ from dataclasses import replace
 
 from pydantic import TypeAdapter
 
-from gguf_loader.errors import BadInput
-from runtime.backends.backend import Backend
-from runtime.backends.cpu import weight_folder
-from runtime.errors import RanksLost, describe
-from runtime.execution.devices import Machine, share_of_host
-from runtime.execution.engine import launch_in_order, load_stages, row_count
-from runtime.execution.loaded_stage import LoadedStage
-from runtime.execution.open_backends import open_backends
-from runtime.execution.plan import ModelPlan, Plan
-from runtime.execution.state_store import SavedTensor, StateStore
-from runtime.execution.step_guard import StepGuard
-from runtime.models.model import Model
-from runtime.preparing.model_files import open_target
-from runtime.preparing.options import Frontend, LoadOptions, ModelSource, Placing
-from runtime.preparing.prepare import find_machine
-from runtime.ranks.activations import card_senders, take_activations, with_activations
-from runtime.ranks.plain_data import machine_fields, read_plan, read_step
-from runtime.ranks.ring import Message, Ring, RingClosed
-from runtime.ranks.ring_store import SAVED_GROUPS
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.backends.backend import Backend
+from longdraft.runtime.backends.cpu import weight_folder
+from longdraft.runtime.config.model_files import open_target
+from longdraft.runtime.config.options import Frontend, LoadOptions, ModelSource, Placing
+from longdraft.runtime.config.prepare import find_machine
+from longdraft.runtime.engine.engine import launch_in_order, load_stages, row_count
+from longdraft.runtime.engine.loaded_stage import LoadedStage
+from longdraft.runtime.engine.open_backends import open_backends
+from longdraft.runtime.engine.state_store import SavedTensor, StateStore
+from longdraft.runtime.engine.step_guard import StepGuard
+from longdraft.runtime.errors import RanksLost, describe
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.devices import Machine, share_of_host
+from longdraft.runtime.planning.plan import ModelPlan, Plan
+from longdraft.runtime.ranks.activations import card_senders, take_activations, with_activations
+from longdraft.runtime.ranks.plain_data import machine_fields, read_plan, read_step
+from longdraft.runtime.ranks.ring import Message, Ring, RingClosed
+from longdraft.runtime.ranks.ring_store import SAVED_GROUPS
 
 _COPIES: dict[str, Callable[..., None]] = {
     method.__name__: method

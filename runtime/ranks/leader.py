@@ -5,12 +5,12 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from gguf_loader.model_file import ModelFile
-from runtime.execution.devices import Machine
-from runtime.execution.limits import longest_load_seconds
-from runtime.preparing.options import LoadOptions, ModelSource
-from runtime.ranks.plain_data import read_machine
-from runtime.ranks.ring import Message, Ring
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.config.options import LoadOptions, ModelSource
+from longdraft.runtime.planning.devices import Machine
+from longdraft.runtime.planning.limits import longest_load_seconds
+from longdraft.runtime.ranks.plain_data import read_machine
+from longdraft.runtime.ranks.ring import Message, Ring
 
 
 class Leader:

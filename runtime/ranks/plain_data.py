@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from runtime.backends.cache_types import CACHE_TYPES
-from runtime.execution.devices import Device, Machine
-from runtime.execution.plan import ModelPlan
-from runtime.execution.rows import Rows
-from runtime.execution.settings import EngineSettings
-from runtime.execution.stage import Stage
-from runtime.models.model import Model, Taps
+from longdraft.runtime.backends.cache_types import CACHE_TYPES
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.models.model import Model, Taps
+from longdraft.runtime.planning.devices import Device, Machine
+from longdraft.runtime.planning.plan import ModelPlan
+from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.planning.stage import Stage
 
 Fields = dict[str, Any]
 

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from gguf_loader.errors import BadInput
-from runtime.errors import RanksLost
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.errors import RanksLost
 
 CARD_BACKEND = "nccl"
 

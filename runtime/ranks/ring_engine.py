@@ -7,18 +7,18 @@ logits, the sampler and the drafters are all beside the scheduler. A step is one
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
-from runtime.backends.backend import Backend
-from runtime.execution.devices import Device
-from runtime.execution.engine import Engine, row_count
-from runtime.execution.limits import longest_load_seconds
-from runtime.execution.plan import ModelPlan
-from runtime.execution.rows import Outcome, Rows
-from runtime.execution.stage_state import StageState
-from runtime.execution.state_store import StateStore
-from runtime.ranks.activations import card_senders, take_activations
-from runtime.ranks.leader import Leader
-from runtime.ranks.plain_data import plan_fields, step_fields
-from runtime.ranks.ring_store import RingStore
+from longdraft.runtime.backends.backend import Backend
+from longdraft.runtime.engine.engine import Engine, row_count
+from longdraft.runtime.engine.rows import Outcome, Rows
+from longdraft.runtime.engine.stage_state import StageState
+from longdraft.runtime.engine.state_store import StateStore
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.limits import longest_load_seconds
+from longdraft.runtime.planning.plan import ModelPlan
+from longdraft.runtime.ranks.activations import card_senders, take_activations
+from longdraft.runtime.ranks.leader import Leader
+from longdraft.runtime.ranks.plain_data import plan_fields, step_fields
+from longdraft.runtime.ranks.ring_store import RingStore
 
 
 class RingEngine(Engine):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.execution.stage_state import StageState
-from runtime.execution.state_store import SavedTensor, StateStore, add_named
-from runtime.ranks.leader import Leader
+from longdraft.runtime.engine.stage_state import StageState
+from longdraft.runtime.engine.state_store import SavedTensor, StateStore, add_named
+from longdraft.runtime.ranks.leader import Leader
 
 SAVED_GROUPS = "saved_pages", "saved_snapshots"  # the attributes of a `StateStore` that state files use
 _ANSWER_SECONDS = 600  # for a read or a write of state. Heartbeats would not show that a GPU has hung.

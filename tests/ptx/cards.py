@@ -14,9 +14,9 @@ import torch
 import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
-from runtime.backends.cuda import device
-from runtime.execution import cuda_probe, devices
-from runtime.execution.loaded_stage import LoadedStage
+from longdraft.runtime.backends.cuda import device
+from longdraft.runtime.engine.loaded_stage import LoadedStage
+from longdraft.runtime.planning import cuda_probe, devices
 from tests.ptx.driver import Driver
 from tests.ptx.library import CACHE
 from tests.ptx.mock_cuda import MockCuda

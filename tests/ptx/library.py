@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy._core._multiarray_umath import __cpu_features__
 
-from gguf_loader.cache import make_once
+from longdraft.gguf_loader.cache import make_once
 
 SOURCES = Path(__file__).with_name("core")
 # The built core and the compiled kernels are kept here.

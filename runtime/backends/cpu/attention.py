@@ -9,16 +9,16 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from runtime.backends.cache_types import FIRST_EXACT, CacheType
-from runtime.backends.cpu.attention_tile import BLOCK_LINES, BLOCK_VECTORS, GROUP, LINE, Query, Tile, multiply
-from runtime.backends.cpu.batch import BatchTable, Span
-from runtime.backends.cpu.builder import F32, I64, LANES, Value, Variable, transposed, vec
-from runtime.backends.cpu.cache import SLAB, Cache
-from runtime.backends.cpu.cache_codes import is_scaled_later, unmixed
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import exp, lanes_below, load_floats
-from runtime.backends.sizes import ATTENTION_PART as PART
-from runtime.backends.sizes import ceil_div
+from longdraft.runtime.backends.cache_types import FIRST_EXACT, CacheType
+from longdraft.runtime.backends.cpu.attention_tile import BLOCK_LINES, BLOCK_VECTORS, GROUP, LINE, Query, Tile, multiply
+from longdraft.runtime.backends.cpu.batch import BatchTable, Span
+from longdraft.runtime.backends.cpu.builder import F32, I64, LANES, Value, Variable, transposed, vec
+from longdraft.runtime.backends.cpu.cache import SLAB, Cache
+from longdraft.runtime.backends.cpu.cache_codes import is_scaled_later, unmixed
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.maths import exp, lanes_below, load_floats
+from longdraft.runtime.backends.sizes import ATTENTION_PART as PART
+from longdraft.runtime.backends.sizes import ceil_div
 
 _MOST_QUERIES = 8 * GROUP  # in a tile
 _NO_SCORE = -1e30

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
-from runtime.backends.cpu.batch import Span
-from runtime.backends.cpu.builder import F32, I64, LANES, Value, Variable, vec
-from runtime.backends.cpu.cache import SLAB, Cache
-from runtime.backends.cpu.kernel import Kernel, Matrix
-from runtime.backends.sizes import ATTENTION_PART as PART
-from runtime.backends.sizes import round_up
+from longdraft.runtime.backends.cpu.batch import Span
+from longdraft.runtime.backends.cpu.builder import F32, I64, LANES, Value, Variable, vec
+from longdraft.runtime.backends.cpu.cache import SLAB, Cache
+from longdraft.runtime.backends.cpu.kernel import Kernel, Matrix
+from longdraft.runtime.backends.sizes import ATTENTION_PART as PART
+from longdraft.runtime.backends.sizes import round_up
 
 LINE = 4 * LANES  # the bytes of a vector
 GROUP = 6  # queries that share one pass over a block

@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.backend import Backend, Step, as_weight
-from runtime.backends.cache_types import CacheType
-from runtime.backends.cpu import weight_folder
-from runtime.backends.cpu.isa import Isa, best_isa
-from runtime.backends.cpu.layout import slot_bytes
-from runtime.backends.cpu.memory import Arena
-from runtime.backends.cpu.ops import CpuOps
-from runtime.backends.cpu.repacker import Panels, Repacker, panels_shape
-from runtime.backends.cpu.weight_file import WeightFile
-from runtime.backends.host_tensor import host_tensor, torch_tensor, type_name
-from runtime.backends.ops import KvCache, Weight
-from runtime.backends.sizes import PAGE
-from runtime.backends.workspace import Workspace
-from runtime.errors import LastingFailure
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.backend import Backend, Step, as_weight
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.cpu import weight_folder
+from longdraft.runtime.backends.cpu.isa import Isa, best_isa
+from longdraft.runtime.backends.cpu.layout import slot_bytes
+from longdraft.runtime.backends.cpu.memory import Arena
+from longdraft.runtime.backends.cpu.ops import CpuOps
+from longdraft.runtime.backends.cpu.repacker import Panels, Repacker, panels_shape
+from longdraft.runtime.backends.cpu.weight_file import WeightFile
+from longdraft.runtime.backends.host_tensor import host_tensor, torch_tensor, type_name
+from longdraft.runtime.backends.ops import KvCache, Weight
+from longdraft.runtime.backends.sizes import PAGE
+from longdraft.runtime.backends.workspace import Workspace
+from longdraft.runtime.errors import LastingFailure
 
 if TYPE_CHECKING:
     from torch import Tensor

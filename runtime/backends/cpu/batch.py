@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from runtime.backends import batch_table as layout
-from runtime.backends.cpu.builder import I32, I64, Value, Variable
-from runtime.backends.cpu.kernel import Kernel, Matrix
-from runtime.backends.sizes import PAGE
+from longdraft.runtime.backends import batch_table as layout
+from longdraft.runtime.backends.cpu.builder import I32, I64, Value, Variable
+from longdraft.runtime.backends.cpu.kernel import Kernel, Matrix
+from longdraft.runtime.backends.sizes import PAGE
 
 
 def _word(address: Value, index: Value | int) -> Value:

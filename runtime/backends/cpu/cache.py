@@ -8,14 +8,14 @@ lane its own key. What lies side by side is a number, a byte code, or a 32-bit w
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from runtime.backends.cache_types import CACHE_BLOCK, FIRST_EXACT, CacheType
-from runtime.backends.cpu.batch import PageTable, Rings, Span
-from runtime.backends.cpu.builder import I8, I16, I32, LANES, Value, join, vec
-from runtime.backends.cpu.cache_codes import as_float_type, dequantized, load_float_type, quantize
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.layout import slot_bytes
-from runtime.backends.cpu.maths import as_stored, load_floats
-from runtime.backends.sizes import MAX_HEAD_SIZE, PAGE
+from longdraft.runtime.backends.cache_types import CACHE_BLOCK, FIRST_EXACT, CacheType
+from longdraft.runtime.backends.cpu.batch import PageTable, Rings, Span
+from longdraft.runtime.backends.cpu.builder import I8, I16, I32, LANES, Value, join, vec
+from longdraft.runtime.backends.cpu.cache_codes import as_float_type, dequantized, load_float_type, quantize
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.layout import slot_bytes
+from longdraft.runtime.backends.cpu.maths import as_stored, load_floats
+from longdraft.runtime.backends.sizes import MAX_HEAD_SIZE, PAGE
 
 SLAB = 64
 # Where `write` works in the scratch memory.

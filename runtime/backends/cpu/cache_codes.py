@@ -5,10 +5,10 @@ Codes are a stream of bits, lowest first. An 8-bit code is the signed level. Oth
 
 import math
 
-from runtime.backends.cache_types import FP8_LARGEST, CacheType
-from runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import as_stored, load_floats, nearest, sqrt, sum_of_squares
+from longdraft.runtime.backends.cache_types import FP8_LARGEST, CacheType
+from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.maths import as_stored, load_floats, nearest, sqrt, sum_of_squares
 
 _LINE = 4 * LANES
 _FP8_NAN = 0x7F

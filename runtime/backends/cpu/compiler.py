@@ -9,13 +9,13 @@ from pathlib import Path
 import llvmlite
 from llvmlite import binding
 
-from gguf_loader import blocks
-from gguf_loader.cache import make_once, private_folder
-from runtime.backends import batch_table, cache_types, sampling_rule, sizes
-from runtime.backends.compile_progress import count_kernel
-from runtime.backends.cpu.isa import Isa
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.kernel_folder import remove_kernels
+from longdraft.gguf_loader import blocks
+from longdraft.gguf_loader.cache import make_once, private_folder
+from longdraft.runtime.backends import batch_table, cache_types, sampling_rule, sizes
+from longdraft.runtime.backends.compile_progress import count_kernel
+from longdraft.runtime.backends.cpu.isa import Isa
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.kernel_folder import remove_kernels
 
 Emitter = Callable[..., None]  # takes a Kernel, then the options that are fixed in the code
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 
-from gguf_loader.blocks import FLOAT_BYTES
-from runtime.backends.cpu.batch import BatchTable, PageTable, Rings, Span
-from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import as_stored, exp, lanes_below, load_floats
-from runtime.backends.cpu.rows import norm_and_rope
+from longdraft.gguf_loader.blocks import FLOAT_BYTES
+from longdraft.runtime.backends.cpu.batch import BatchTable, PageTable, Rings, Span
+from longdraft.runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.maths import as_stored, exp, lanes_below, load_floats
+from longdraft.runtime.backends.cpu.rows import norm_and_rope
 
 _LINE = 4 * LANES
 _KEYS = 8  # that are widened and scored together

@@ -2,10 +2,10 @@
 
 import math
 
-from runtime.backends.cpu.batch import BatchTable, Rings
-from runtime.backends.cpu.builder import F32, LANES, Value, vec
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import exp, inverse_root, sigmoid, silu, softplus, sum_of_squares
+from longdraft.runtime.backends.cpu.batch import BatchTable, Rings
+from longdraft.runtime.backends.cpu.builder import F32, LANES, Value, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.maths import exp, inverse_root, sigmoid, silu, softplus, sum_of_squares
 
 _SUMS = 4  # running sums in flight
 _LINE = 4 * LANES

@@ -3,13 +3,13 @@
 import math
 import mmap
 
-from runtime.backends.cpu.batch import BatchTable
-from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.layout import ROWS_PER_TILE
-from runtime.backends.cpu.maths import exp, is_finite, lanes_below, sigmoid, softplus, sqrt
-from runtime.backends.ops import RoutingScore
-from runtime.backends.sizes import MAX_EXPERTS, SMALLEST_SCORE_SUM
+from longdraft.runtime.backends.cpu.batch import BatchTable
+from longdraft.runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.layout import ROWS_PER_TILE
+from longdraft.runtime.backends.cpu.maths import exp, is_finite, lanes_below, sigmoid, softplus, sqrt
+from longdraft.runtime.backends.ops import RoutingScore
+from longdraft.runtime.backends.sizes import MAX_EXPERTS, SMALLEST_SCORE_SUM
 
 _READ_AHEAD_BYTES = 128 << 10  # Linux reads only so much for one call, on some disks
 

@@ -1,10 +1,10 @@
 """The `extend` op: it adds each pick of a draft head to its draft, and moves the batch on to the next draft step."""
 
-from runtime.backends.cpu.batch import BatchTable
-from runtime.backends.cpu.builder import F32, I32, I64, Variable
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import sigmoid
-from runtime.backends.sampling_rule import (
+from longdraft.runtime.backends.cpu.batch import BatchTable
+from longdraft.runtime.backends.cpu.builder import F32, I32, I64, Variable
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.maths import sigmoid
+from longdraft.runtime.backends.sampling_rule import (
     DRAFT_HEADER_WORDS,
     DRAFT_LENGTH,
     DRAFT_LIMIT,

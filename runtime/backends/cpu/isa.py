@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from llvmlite import binding, ir
 from numpy._core._multiarray_umath import __cpu_features__
 
-from gguf_loader.blocks import BlockType
-from gguf_loader.errors import BadInput
-from runtime.backends.cpu.builder import F16, F32, I8, I16, I32, VOID, Builder, Value, join, vec
-from runtime.backends.cpu.layout import gains_from_start_offsets, quads_in_16_bits
+from longdraft.gguf_loader.blocks import BlockType
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.backends.cpu.builder import F16, F32, I8, I16, I32, VOID, Builder, Value, join, vec
+from longdraft.runtime.backends.cpu.layout import gains_from_start_offsets, quads_in_16_bits
 
 
 @dataclass(frozen=True)

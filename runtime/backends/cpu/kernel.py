@@ -4,8 +4,8 @@ A kernel is `kernel(arguments, tile, scratch)`. Called with tile -1 it returns h
 otherwise it does that tile. Tiles are independent, so any thread may take any of them.
 """
 
-from runtime.backends.cpu.builder import F32, I32, I64, Builder, Value
-from runtime.backends.cpu.isa import Isa
+from longdraft.runtime.backends.cpu.builder import F32, I32, I64, Builder, Value
+from longdraft.runtime.backends.cpu.isa import Isa
 
 SCRATCH_BYTES = 1 << 19  # per thread
 

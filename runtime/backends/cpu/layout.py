@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from gguf_loader.blocks import BLOCK_TYPES, BlockType, packed_row_bytes
-from runtime.backends.cache_types import CacheType
-from runtime.backends.scratch import (
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, BlockType, packed_row_bytes
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.scratch import (
     DeltaRuleSizes,
     ExpertSizes,
     IndexerSizes,
@@ -15,8 +15,8 @@ from runtime.backends.scratch import (
     convolved,
     entry_scores,
 )
-from runtime.backends.sizes import ROW_ALIGNMENT as LANES
-from runtime.backends.sizes import BatchShape, ceil_div, round_up
+from longdraft.runtime.backends.sizes import ROW_ALIGNMENT as LANES
+from longdraft.runtime.backends.sizes import BatchShape, ceil_div, round_up
 
 ROWS_PER_TILE = 128  # of a product. Their staged values stay in the L2 cache while a tile's panels go by.
 _LARGEST_BATCH = 8  # of the rows that an instruction set multiplies in one pass

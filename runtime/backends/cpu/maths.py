@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from gguf_loader.blocks import FP8
-from runtime.backends.cpu.builder import F32, F64, I8, I16, I32, LANES, Value, vec
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.ops import GELU_TERMS
+from longdraft.gguf_loader.blocks import FP8
+from longdraft.runtime.backends.cpu.builder import F32, F64, I8, I16, I32, LANES, Value, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.ops import GELU_TERMS
 
 _FLOAT16_MAX = 65504.0
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact

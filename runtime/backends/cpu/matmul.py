@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, BlockType
-from runtime.backends.cpu.batch import BatchTable
-from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
-from runtime.backends.cpu.experts import group_record
-from runtime.backends.cpu.isa import Group
-from runtime.backends.cpu.kernel import Kernel, Matrix
-from runtime.backends.cpu.layout import ROWS_PER_TILE, StagedBlock
-from runtime.backends.cpu.maths import load_floats
-from runtime.backends.cpu.panels import PanelBlock, float_column
-from runtime.backends.cpu.prefetch import WeightPrefetcher, prefetch_inputs
-from runtime.backends.cpu.unpacked import UnpackedBlock
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, BlockType
+from longdraft.runtime.backends.cpu.batch import BatchTable
+from longdraft.runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
+from longdraft.runtime.backends.cpu.experts import group_record
+from longdraft.runtime.backends.cpu.isa import Group
+from longdraft.runtime.backends.cpu.kernel import Kernel, Matrix
+from longdraft.runtime.backends.cpu.layout import ROWS_PER_TILE, StagedBlock
+from longdraft.runtime.backends.cpu.maths import load_floats
+from longdraft.runtime.backends.cpu.panels import PanelBlock, float_column
+from longdraft.runtime.backends.cpu.prefetch import WeightPrefetcher, prefetch_inputs
+from longdraft.runtime.backends.cpu.unpacked import UnpackedBlock
 
 _PASSES_WORTH_UNPACKING = 3
 _UNPACKED_BYTES = 19 << 10  # at a time, which leaves room for their inputs in the first-level cache

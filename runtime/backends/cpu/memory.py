@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.backends.sizes import round_up
+from longdraft.runtime.backends.sizes import round_up
 
 _SLAB_BYTES = 256 << 20
 _ALIGNMENT = 128

@@ -6,8 +6,8 @@ import struct
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
-from runtime.backends.backend import Step
-from runtime.backends.cpu import (
+from longdraft.runtime.backends.backend import Step
+from longdraft.runtime.backends.cpu import (
     attention,
     compressed,
     delta_rule,
@@ -21,11 +21,11 @@ from runtime.backends.cpu import (
     staging,
     streams,
 )
-from runtime.backends.cpu.compiler import Emitter, compiled
-from runtime.backends.cpu.experts import group_pairs, read_ahead, route, weigh_pairs
-from runtime.backends.cpu.isa import Isa
-from runtime.backends.cpu.pool import Pool, make_table
-from runtime.backends.ops import (
+from longdraft.runtime.backends.cpu.compiler import Emitter, compiled
+from longdraft.runtime.backends.cpu.experts import group_pairs, read_ahead, route, weigh_pairs
+from longdraft.runtime.backends.cpu.isa import Isa
+from longdraft.runtime.backends.cpu.pool import Pool, make_table
+from longdraft.runtime.backends.ops import (
     AttentionArgs,
     Batch,
     Compressor,
@@ -48,9 +48,9 @@ from runtime.backends.ops import (
     StreamMix,
     Weight,
 )
-from runtime.backends.scratch import convolved, entry_scores
-from runtime.backends.sizes import ceil_div
-from runtime.backends.workspace import Workspace
+from longdraft.runtime.backends.scratch import convolved, entry_scores
+from longdraft.runtime.backends.sizes import ceil_div
+from longdraft.runtime.backends.workspace import Workspace
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,11 +1,11 @@
 """The kernels that pack weights into panels, and unpack one row again."""
 
-from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, ROW_SCALE_BYTES, Bits, Field, width_of
-from runtime.backends.cpu.batch import BatchTable
-from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
-from runtime.backends.cpu.kernel import Kernel, Matrix
-from runtime.backends.cpu.maths import load_floats
-from runtime.backends.cpu.panels import PanelBlock, float_column, panel_bytes
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, ROW_SCALE_BYTES, Bits, Field, width_of
+from longdraft.runtime.backends.cpu.batch import BatchTable
+from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel, Matrix
+from longdraft.runtime.backends.cpu.maths import load_floats
+from longdraft.runtime.backends.cpu.panels import PanelBlock, float_column, panel_bytes
 
 
 def _gather(source: Value, piece: Bits, indices: list[int]) -> Value:

@@ -15,10 +15,10 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, ROW_SCALE_BYTES, BlockType, packed_row_bytes
-from runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import load_floats
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, ROW_SCALE_BYTES, BlockType, packed_row_bytes
+from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.maths import load_floats
 
 
 def panel_bytes(type_name: str, columns: int) -> int:

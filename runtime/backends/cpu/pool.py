@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.backends.backend import StepAborted
-from runtime.backends.cpu.builder import FUNCTION, I32, I64, Value, Variable
-from runtime.backends.cpu.compiler import Compiled, compiled
-from runtime.backends.cpu.isa import Isa
-from runtime.backends.cpu.kernel import SCRATCH_BYTES, Kernel
+from longdraft.runtime.backends.backend import StepAborted
+from longdraft.runtime.backends.cpu.builder import FUNCTION, I32, I64, Value, Variable
+from longdraft.runtime.backends.cpu.compiler import Compiled, compiled
+from longdraft.runtime.backends.cpu.isa import Isa
+from longdraft.runtime.backends.cpu.kernel import SCRATCH_BYTES, Kernel
 
 ROW_WORDS = 40  # of a table: a kernel's address, then its arguments. A row of zeros ends the table.
 

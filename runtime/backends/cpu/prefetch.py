@@ -1,8 +1,8 @@
 """Asks for a product's weights and inputs a little at a time, so that memory works while the core multiplies."""
 
-from runtime.backends.cpu.builder import Value, Variable
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.sizes import ceil_div
+from longdraft.runtime.backends.cpu.builder import Value, Variable
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.sizes import ceil_div
 
 _CACHE_LINE = 64
 

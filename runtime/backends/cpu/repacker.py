@@ -7,14 +7,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.backend import rows_to_pack
-from runtime.backends.cpu.builder import LANES
-from runtime.backends.cpu.compiler import Compiled, compiled
-from runtime.backends.cpu.isa import Isa
-from runtime.backends.cpu.packing import repack
-from runtime.backends.cpu.panels import panel_bytes
-from runtime.backends.sizes import ceil_div
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.backend import rows_to_pack
+from longdraft.runtime.backends.cpu.builder import LANES
+from longdraft.runtime.backends.cpu.compiler import Compiled, compiled
+from longdraft.runtime.backends.cpu.isa import Isa
+from longdraft.runtime.backends.cpu.packing import repack
+from longdraft.runtime.backends.cpu.panels import panel_bytes
+from longdraft.runtime.backends.sizes import ceil_div
 
 _PIECE_BYTES = 8 << 20  # one thread maps and repacks this much at a time
 _MOST_THREADS = 16

@@ -2,14 +2,14 @@
 
 import math
 
-from runtime.backends.cache_types import CacheType
-from runtime.backends.cpu.batch import BatchTable
-from runtime.backends.cpu.builder import F32, F64, LANES, Value, Variable, vec
-from runtime.backends.cpu.cache import Cache
-from runtime.backends.cpu.cache_codes import mixed
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import cos_and_sin, inverse_root, is_finite
-from runtime.backends.sizes import PAGE
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.cpu.batch import BatchTable
+from longdraft.runtime.backends.cpu.builder import F32, F64, LANES, Value, Variable, vec
+from longdraft.runtime.backends.cpu.cache import Cache
+from longdraft.runtime.backends.cpu.cache_codes import mixed
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.maths import cos_and_sin, inverse_root, is_finite
+from longdraft.runtime.backends.sizes import PAGE
 
 
 def rotation(k: Kernel) -> None:

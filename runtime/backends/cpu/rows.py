@@ -1,10 +1,18 @@
 """Kernels that move or reshape rows of activations."""
 
-from gguf_loader.blocks import FLOAT_BYTES
-from runtime.backends.cpu.batch import BatchTable, PageTable, Rings
-from runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import as_stored, inverse_root, load_floats, log, sigmoid, silu, sum_of_squares
+from longdraft.gguf_loader.blocks import FLOAT_BYTES
+from longdraft.runtime.backends.cpu.batch import BatchTable, PageTable, Rings
+from longdraft.runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.maths import (
+    as_stored,
+    inverse_root,
+    load_floats,
+    log,
+    sigmoid,
+    silu,
+    sum_of_squares,
+)
 
 _COPIED_ROWS = 16  # in a tile
 _RESCALED_COLUMNS = 8192  # in a tile, so that threads share a row of logits

@@ -4,11 +4,11 @@ import math
 import operator
 from collections.abc import Callable
 
-from runtime.backends.cpu.batch import BatchTable
-from runtime.backends.cpu.builder import F32, I16, I32, I64, LANES, Value, vec
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import exp, is_finite, lanes_below, log
-from runtime.backends.sampling_rule import (
+from longdraft.runtime.backends.cpu.batch import BatchTable
+from longdraft.runtime.backends.cpu.builder import F32, I16, I32, I64, LANES, Value, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.maths import exp, is_finite, lanes_below, log
+from longdraft.runtime.backends.sampling_rule import (
     ID_BITS,
     LARGEST_LOGIT,
     MIX_FIRST,

@@ -5,13 +5,13 @@ Rows are interleaved in batches of `Isa.tokens`, block by block, in the order th
 
 from collections.abc import Callable
 
-from gguf_loader.blocks import BLOCK_TYPES, BlockType
-from runtime.backends.cpu.batch import BatchTable
-from runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.layout import StagedBlock
-from runtime.backends.cpu.maths import gelu, inverse_root, nearest, sigmoid, silu, sum_of_squares
-from runtime.backends.ops import OAI_SLOPE, Activation
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, BlockType
+from longdraft.runtime.backends.cpu.batch import BatchTable
+from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.layout import StagedBlock
+from longdraft.runtime.backends.cpu.maths import gelu, inverse_root, nearest, sigmoid, silu, sum_of_squares
+from longdraft.runtime.backends.ops import OAI_SLOPE, Activation
 
 
 def stage(k: Kernel, type_name: str, source: str, activation: Activation | None = None) -> None:

@@ -1,11 +1,11 @@
 """Hyper-connections. The 4 × 4 matrix that mixes the streams is one vector."""
 
-from runtime.backends.cpu.batch import BatchTable
-from runtime.backends.cpu.builder import F32, LANES, Value, Variable, vec
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.maths import exp, sigmoid, sqrt
-from runtime.backends.ops import SMALLEST_MATCH
-from runtime.backends.sizes import STREAMS
+from longdraft.runtime.backends.cpu.batch import BatchTable
+from longdraft.runtime.backends.cpu.builder import F32, LANES, Value, Variable, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.maths import exp, sigmoid, sqrt
+from longdraft.runtime.backends.ops import SMALLEST_MATCH
+from longdraft.runtime.backends.sizes import STREAMS
 
 _LINE = 4 * LANES
 

@@ -6,11 +6,11 @@ A product with many rows unpacks its weights once, and not in every pass over th
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gguf_loader.blocks import BlockType
-from runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
-from runtime.backends.cpu.isa import Isa
-from runtime.backends.cpu.kernel import Kernel
-from runtime.backends.cpu.panels import PanelBlock
+from longdraft.gguf_loader.blocks import BlockType
+from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
+from longdraft.runtime.backends.cpu.isa import Isa
+from longdraft.runtime.backends.cpu.kernel import Kernel
+from longdraft.runtime.backends.cpu.panels import PanelBlock
 
 _LINE = 4 * LANES
 _LINES_PER_PAIR = 4  # of groups: both scales, each scale alone, and both mins

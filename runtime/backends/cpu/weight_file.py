@@ -16,22 +16,22 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-import gguf_loader
-from gguf_loader.checksums import make_with_checksum, open_checked, remove_with_checksum
-from gguf_loader.identity import FileTimes
-from gguf_loader.progress import announce
-from gguf_loader.tensors import StoredTensor, source_files
-from runtime.backends.cpu.layout import weight_bytes
-from runtime.backends.cpu.memory import prefer_huge_pages
-from runtime.backends.cpu.weight_folder import SUFFIX, make_room, weight_folder
-from runtime.backends.sizes import round_up
-from runtime.errors import LastingFailure, RunFailure
+from longdraft.gguf_loader import blocks
+from longdraft.gguf_loader.checksums import make_with_checksum, open_checked, remove_with_checksum
+from longdraft.gguf_loader.identity import FileTimes
+from longdraft.gguf_loader.progress import announce
+from longdraft.gguf_loader.tensors import StoredTensor, source_files
+from longdraft.runtime.backends.cpu.layout import weight_bytes
+from longdraft.runtime.backends.cpu.memory import prefer_huge_pages
+from longdraft.runtime.backends.cpu.weight_folder import SUFFIX, make_room, weight_folder
+from longdraft.runtime.backends.sizes import round_up
+from longdraft.runtime.errors import LastingFailure, RunFailure
 
 _ALIGNMENT = 4096  # of each matrix. The file also ends with so much padding, which a kernel's last load may reach.
 _WRITE_BYTES = 2 << 20  # Whole, aligned writes of this size let the page cache hold the file in huge pages.
 # The code that decides the bytes of a panel.
 _PACKING_CODE = (
-    *(Path(gguf_loader.__file__).with_name(f"{name}.py") for name in ("blocks", "fp8", "lora", "tensors")),
+    *(Path(blocks.__file__).with_name(f"{name}.py") for name in ("blocks", "fp8", "lora", "tensors")),
     *(Path(__file__).with_name(f"{name}.py") for name in ("packing", "panels", "repacker", "weight_file")),
     Path(__file__).parents[1] / "backend.py",
 )

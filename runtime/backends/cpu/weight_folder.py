@@ -9,8 +9,8 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from gguf_loader.cache import lock_of, private_folder
-from gguf_loader.checksums import remove_with_checksum, verdict_path
+from longdraft.gguf_loader.cache import lock_of, private_folder
+from longdraft.gguf_loader.checksums import remove_with_checksum, verdict_path
 
 SUFFIX = ".panels"
 SMALLEST_MAPPED = 32 << 20  # Fewer bytes of weights are repacked in a few milliseconds.

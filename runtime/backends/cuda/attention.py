@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from runtime.backends import cache_types, sizes
-from runtime.backends.cuda.batch import (
+from longdraft.runtime.backends import cache_types, sizes
+from longdraft.runtime.backends.cuda.batch import (
     FIRST_POSITION,
     FIRST_ROW,
     ROW_COUNT,
@@ -24,10 +24,10 @@ from runtime.backends.cuda.batch import (
     position_of,
     slot_of,
 )
-from runtime.backends.cuda.cache import CacheFormat, mixed, narrowed, read, write
-from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import apply_rope, normed, recalled
-from runtime.backends.cuda.softmax import MASS_COLUMNS, absorb, empty_state, fold, store_state
+from longdraft.runtime.backends.cuda.cache import CacheFormat, mixed, narrowed, read, write
+from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
+from longdraft.runtime.backends.cuda.rows import apply_rope, normed, recalled
+from longdraft.runtime.backends.cuda.softmax import MASS_COLUMNS, absorb, empty_state, fold, store_state
 
 PART, MAX_SPAN_ROWS = tl.constexpr(sizes.ATTENTION_PART), tl.constexpr(sizes.MAX_SPAN_ROWS)
 FIRST_EXACT = tl.constexpr(cache_types.FIRST_EXACT)

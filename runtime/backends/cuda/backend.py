@@ -6,21 +6,21 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.backend import Backend, Mailbox, Step, Transfer, as_weight, rows_to_pack
-from runtime.backends.cache_types import CacheType
-from runtime.backends.cuda import layout
-from runtime.backends.cuda.cache import CacheFormat
-from runtime.backends.cuda.device import Card
-from runtime.backends.cuda.launcher import Launcher
-from runtime.backends.cuda.loading import WeightLoader
-from runtime.backends.cuda.offload import PinnedTransfer
-from runtime.backends.cuda.ops import CudaOps
-from runtime.backends.cuda.packing import Format, codebook, kernel_planes
-from runtime.backends.cuda.tiles import PANEL, Tiles, Tuned
-from runtime.backends.ops import Weight
-from runtime.backends.sizes import PAGE
-from runtime.backends.workspace import Workspace
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.backend import Backend, Mailbox, Step, Transfer, as_weight, rows_to_pack
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.cuda import layout
+from longdraft.runtime.backends.cuda.cache import CacheFormat
+from longdraft.runtime.backends.cuda.device import Card
+from longdraft.runtime.backends.cuda.launcher import Launcher
+from longdraft.runtime.backends.cuda.loading import WeightLoader
+from longdraft.runtime.backends.cuda.offload import PinnedTransfer
+from longdraft.runtime.backends.cuda.ops import CudaOps
+from longdraft.runtime.backends.cuda.packing import Format, codebook, kernel_planes
+from longdraft.runtime.backends.cuda.tiles import PANEL, Tiles, Tuned
+from longdraft.runtime.backends.ops import Weight
+from longdraft.runtime.backends.sizes import PAGE
+from longdraft.runtime.backends.workspace import Workspace
 
 _FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.int16, "f8_e4m3": torch.int8}
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from runtime.backends import batch_table as layout
-from runtime.backends import sizes
+from longdraft.runtime.backends import batch_table as layout
+from longdraft.runtime.backends import sizes
 
 PAGE = tl.constexpr(sizes.PAGE)
 SPAN_COUNT, LIVE_ROWS = tl.constexpr(layout.SPAN_COUNT), tl.constexpr(layout.LIVE_ROWS)

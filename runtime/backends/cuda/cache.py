@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from runtime.backends import cache_types
-from runtime.backends.cache_types import CacheType
-from runtime.backends.cuda.unpack import (
+from longdraft.runtime.backends import cache_types
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.cuda.unpack import (
     BOTH_HALVES,
     HALF_1024,
     as_halves,

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from runtime.backends.cuda import tiles
-from runtime.backends.cuda.batch import (
+from longdraft.runtime.backends.cuda import tiles
+from longdraft.runtime.backends.cuda.batch import (
     POSITION,
     entry_rows,
     live_rows,
@@ -20,10 +20,10 @@ from runtime.backends.cuda.batch import (
     span_end,
     span_of,
 )
-from runtime.backends.cuda.cache import narrowed
-from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import apply_rope, normed, recalled
-from runtime.backends.cuda.softmax import MASS_COLUMNS, NO_SCORE, absorb, empty_state, fold, store_state
+from longdraft.runtime.backends.cuda.cache import narrowed
+from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
+from longdraft.runtime.backends.cuda.rows import apply_rope, normed, recalled
+from longdraft.runtime.backends.cuda.softmax import MASS_COLUMNS, NO_SCORE, absorb, empty_state, fold, store_state
 
 HEADS, INFINITY = tl.constexpr(tiles.QUERIES), tl.constexpr(math.inf)
 SPLITS = tl.constexpr(tiles.SHARED_SPLITS)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from runtime.backends.cuda.batch import (
+from longdraft.runtime.backends.cuda.batch import (
     FIRST_POSITION,
     FIRST_ROW,
     FIRST_WORK_ROW,
@@ -18,8 +18,8 @@ from runtime.backends.cuda.batch import (
     span_end,
     span_record,
 )
-from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import recalled, ring_row, sigmoid, softplus
+from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
+from longdraft.runtime.backends.cuda.rows import recalled, ring_row, sigmoid, softplus
 
 
 @triton.jit

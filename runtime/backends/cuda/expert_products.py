@@ -8,17 +8,24 @@ from collections.abc import Sequence
 from torch import Tensor
 from triton import next_power_of_2
 
-from runtime.backends.cuda import experts as kernels
-from runtime.backends.cuda import layout
-from runtime.backends.cuda import routing as routing_kernels
-from runtime.backends.cuda.experts import Activation, Combination, Stacks
-from runtime.backends.cuda.launcher import Launcher, warps_for
-from runtime.backends.cuda.packing import Format
-from runtime.backends.cuda.products import Inputs, Products, input_type, planes_of
-from runtime.backends.cuda.tiles import FUSED_HIDDEN, PANEL, TOKENS, Tiles, batch_programs, expert_segment_columns
-from runtime.backends.ops import Batch, Experts, Projection, Routing, Source, Weight
-from runtime.backends.sizes import ceil_div, round_up
-from runtime.backends.workspace import Workspace
+from longdraft.runtime.backends.cuda import experts as kernels
+from longdraft.runtime.backends.cuda import layout
+from longdraft.runtime.backends.cuda import routing as routing_kernels
+from longdraft.runtime.backends.cuda.experts import Activation, Combination, Stacks
+from longdraft.runtime.backends.cuda.launcher import Launcher, warps_for
+from longdraft.runtime.backends.cuda.packing import Format
+from longdraft.runtime.backends.cuda.products import Inputs, Products, input_type, planes_of
+from longdraft.runtime.backends.cuda.tiles import (
+    FUSED_HIDDEN,
+    PANEL,
+    TOKENS,
+    Tiles,
+    batch_programs,
+    expert_segment_columns,
+)
+from longdraft.runtime.backends.ops import Batch, Experts, Projection, Routing, Source, Weight
+from longdraft.runtime.backends.sizes import ceil_div, round_up
+from longdraft.runtime.backends.workspace import Workspace
 
 
 def _segment_length(stack: Weight, used: int) -> int:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from runtime.backends import sizes
-from runtime.backends.cuda.batch import live_rows
-from runtime.backends.cuda.matmul import FEW_TOKENS, PANEL, TOKENS, multiply_segment, select, select_planes
-from runtime.backends.cuda.ordering import arrives_last, load_fresh, wait_for_inputs
-from runtime.backends.cuda.routing import experts_of, rank_stride
-from runtime.backends.cuda.staging import glu, store_staged
+from longdraft.runtime.backends import sizes
+from longdraft.runtime.backends.cuda.batch import live_rows
+from longdraft.runtime.backends.cuda.matmul import FEW_TOKENS, PANEL, TOKENS, multiply_segment, select, select_planes
+from longdraft.runtime.backends.cuda.ordering import arrives_last, load_fresh, wait_for_inputs
+from longdraft.runtime.backends.cuda.routing import experts_of, rank_stride
+from longdraft.runtime.backends.cuda.staging import glu, store_staged
 
 ROW_ALIGNMENT = tl.constexpr(sizes.ROW_ALIGNMENT)
 

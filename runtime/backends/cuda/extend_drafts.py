@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from runtime.backends import sampling_rule as rule
-from runtime.backends.cuda.batch import (
+from longdraft.runtime.backends import sampling_rule as rule
+from longdraft.runtime.backends.cuda.batch import (
     FIRST_POSITION,
     LIVE_ROWS,
     POSITION,
@@ -16,8 +16,8 @@ from runtime.backends.cuda.batch import (
     live_rows,
     row_record,
 )
-from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import sigmoid
+from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
+from longdraft.runtime.backends.cuda.rows import sigmoid
 
 NOT_FINITE = tl.constexpr(rule.NOT_FINITE)
 DRAFT_WORDS, DRAFT_HEADER_WORDS = map(tl.constexpr, (rule.DRAFT_WORDS, rule.DRAFT_HEADER_WORDS))

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 from triton import next_power_of_2
 
-from runtime.backends.compile_progress import count_kernel
-from runtime.backends.cuda.device import Card
-from runtime.backends.ops import Norm
-from runtime.backends.sizes import round_up
+from longdraft.runtime.backends.compile_progress import count_kernel
+from longdraft.runtime.backends.cuda.device import Card
+from longdraft.runtime.backends.ops import Norm
+from longdraft.runtime.backends.sizes import round_up
 
 
 def use_synchronous_mma() -> None:

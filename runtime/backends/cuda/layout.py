@@ -1,8 +1,8 @@
 """The sizes of what the CUDA back end allocates. The ops and the memory plan both take them from here."""
 
-from gguf_loader.blocks import packed_row_bytes
-from runtime.backends.cache_types import CacheType
-from runtime.backends.cuda.tiles import (
+from longdraft.gguf_loader.blocks import packed_row_bytes
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.cuda.tiles import (
     LOGIT_CHUNK,
     LOGIT_GROUP,
     MAX_PREFILL_BATCHES,
@@ -14,7 +14,7 @@ from runtime.backends.cuda.tiles import (
     attention_splits,
     expert_segment_columns,
 )
-from runtime.backends.scratch import (
+from longdraft.runtime.backends.scratch import (
     AttentionSizes,
     DeltaRuleSizes,
     ExpertSizes,
@@ -28,7 +28,7 @@ from runtime.backends.scratch import (
     convolved,
     entry_scores,
 )
-from runtime.backends.sizes import MAX_USED_EXPERTS, BatchShape, ceil_div, round_up
+from longdraft.runtime.backends.sizes import MAX_USED_EXPERTS, BatchShape, ceil_div, round_up
 
 
 def split_k(width: int) -> list[Scratch]:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.cuda.device import Card
-from runtime.backends.cuda.packing import Format, Repacker, plane_sizes
-from runtime.backends.cuda.tiles import PANEL
-from runtime.backends.sizes import ceil_div
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.cuda.device import Card
+from longdraft.runtime.backends.cuda.packing import Format, Repacker, plane_sizes
+from longdraft.runtime.backends.cuda.tiles import PANEL
+from longdraft.runtime.backends.sizes import ceil_div
 
 _PIECE_VALUES = 1 << 25  # the repacker's temporaries take about a byte for each, a few times over
 _PIECE_BYTES = 16 << 20

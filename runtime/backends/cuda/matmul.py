@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from runtime.backends.cuda import tiles
-from runtime.backends.cuda.batch import TOKEN, live_rows, row_record
-from runtime.backends.cuda.ordering import arrives_last, load_fresh, prefetch_weights, wait_for_inputs
-from runtime.backends.cuda.unpack import fp8_row_scales, unpack
+from longdraft.runtime.backends.cuda import tiles
+from longdraft.runtime.backends.cuda.batch import TOKEN, live_rows, row_record
+from longdraft.runtime.backends.cuda.ordering import arrives_last, load_fresh, prefetch_weights, wait_for_inputs
+from longdraft.runtime.backends.cuda.unpack import fp8_row_scales, unpack
 
 PANEL, TOKENS, FEW_TOKENS = tl.constexpr(tiles.PANEL), tl.constexpr(tiles.TOKENS), tl.constexpr(tiles.FEW_TOKENS)
 PROGRAMS = tl.constexpr(tiles.PROGRAMS)

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from runtime.backends.backend import Mailbox, Transfer, padded_rows
-from runtime.backends.cuda.batch import HEADER_WORDS, live_rows
-from runtime.backends.cuda.launcher import Launcher
-from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.tiles import COPY_BLOCK
-from runtime.backends.ops import Batch
-from runtime.backends.sizes import ceil_div
+from longdraft.runtime.backends.backend import Mailbox, Transfer, padded_rows
+from longdraft.runtime.backends.cuda.batch import HEADER_WORDS, live_rows
+from longdraft.runtime.backends.cuda.launcher import Launcher
+from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
+from longdraft.runtime.backends.cuda.tiles import COPY_BLOCK
+from longdraft.runtime.backends.ops import Batch
+from longdraft.runtime.backends.sizes import ceil_div
 
 
 @triton.jit

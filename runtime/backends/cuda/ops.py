@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from runtime.backends.cuda import (
+from longdraft.runtime.backends.cuda import (
     attention,
     compressed,
     delta_rule,
@@ -19,13 +19,13 @@ from runtime.backends.cuda import (
     softmax,
     streams,
 )
-from runtime.backends.cuda.cache import CacheFormat
-from runtime.backends.cuda.expert_products import ExpertProducts
-from runtime.backends.cuda.launcher import Launcher, head_sizes, norm_of, strided, whole_row
-from runtime.backends.cuda.packing import Format
-from runtime.backends.cuda.products import Products
-from runtime.backends.cuda.routing import route
-from runtime.backends.cuda.tiles import (
+from longdraft.runtime.backends.cuda.cache import CacheFormat
+from longdraft.runtime.backends.cuda.expert_products import ExpertProducts
+from longdraft.runtime.backends.cuda.launcher import Launcher, head_sizes, norm_of, strided, whole_row
+from longdraft.runtime.backends.cuda.packing import Format
+from longdraft.runtime.backends.cuda.products import Products
+from longdraft.runtime.backends.cuda.routing import route
+from longdraft.runtime.backends.cuda.tiles import (
     COPY_BLOCK,
     LOGIT_CHUNK,
     MAX_REGISTERS,
@@ -37,7 +37,7 @@ from runtime.backends.cuda.tiles import (
     attention_splits,
     scoring_programs,
 )
-from runtime.backends.ops import (
+from longdraft.runtime.backends.ops import (
     AttentionArgs,
     Batch,
     Compressor,
@@ -57,9 +57,9 @@ from runtime.backends.ops import (
     StreamMix,
     Weight,
 )
-from runtime.backends.scratch import convolved, entry_scores
-from runtime.backends.sizes import STREAMS, ceil_div
-from runtime.backends.workspace import Workspace
+from longdraft.runtime.backends.scratch import convolved, entry_scores
+from longdraft.runtime.backends.sizes import STREAMS, ceil_div
+from longdraft.runtime.backends.workspace import Workspace
 
 
 def _formats(cache: KvCache) -> tuple[CacheFormat, CacheFormat]:

@@ -22,9 +22,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, ROW_SCALE_BYTES, Bits, BlockType, Field, width_of
-from runtime.backends.cuda.tiles import PANEL, Tiles
-from runtime.backends.sizes import round_up
+from longdraft.gguf_loader.blocks import (
+    BLOCK_TYPES,
+    FLOAT_BYTES,
+    FP8,
+    ROW_SCALE_BYTES,
+    Bits,
+    BlockType,
+    Field,
+    width_of,
+)
+from longdraft.runtime.backends.cuda.tiles import PANEL, Tiles
+from longdraft.runtime.backends.sizes import round_up
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 

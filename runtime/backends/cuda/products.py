@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from runtime.backends.cuda import layout, matmul, staging
-from runtime.backends.cuda.launcher import Launcher, norm_of, strided, warps_for
-from runtime.backends.cuda.matmul import Matrices
-from runtime.backends.cuda.packing import Format, Formats
-from runtime.backends.cuda.staging import Staged
-from runtime.backends.cuda.tiles import MAX_WEIGHTS_PER_LAUNCH, PANEL, TOKENS, Tiles, segment_columns
-from runtime.backends.ops import Batch, Glu, Norm, Normed, Plain, Projection, SigmoidGated, Source, Weight
-from runtime.backends.sizes import ceil_div, round_up
-from runtime.backends.workspace import Workspace
+from longdraft.runtime.backends.cuda import layout, matmul, staging
+from longdraft.runtime.backends.cuda.launcher import Launcher, norm_of, strided, warps_for
+from longdraft.runtime.backends.cuda.matmul import Matrices
+from longdraft.runtime.backends.cuda.packing import Format, Formats
+from longdraft.runtime.backends.cuda.staging import Staged
+from longdraft.runtime.backends.cuda.tiles import MAX_WEIGHTS_PER_LAUNCH, PANEL, TOKENS, Tiles, segment_columns
+from longdraft.runtime.backends.ops import Batch, Glu, Norm, Normed, Plain, Projection, SigmoidGated, Source, Weight
+from longdraft.runtime.backends.sizes import ceil_div, round_up
+from longdraft.runtime.backends.workspace import Workspace
 
 Inputs = dict[torch.dtype, Staged]  # one source, in each type that its weights read
 

@@ -5,10 +5,10 @@ import math
 import triton
 import triton.language as tl
 
-from runtime.backends import sizes
-from runtime.backends.cuda.batch import TOKEN, live_rows, row_record
-from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import sigmoid, softplus
+from longdraft.runtime.backends import sizes
+from longdraft.runtime.backends.cuda.batch import TOKEN, live_rows, row_record
+from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
+from longdraft.runtime.backends.cuda.rows import sigmoid, softplus
 
 ROW_ALIGNMENT = tl.constexpr(sizes.ROW_ALIGNMENT)
 SMALLEST_SCORE_SUM = tl.constexpr(sizes.SMALLEST_SCORE_SUM)

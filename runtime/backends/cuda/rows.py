@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from runtime.backends.cuda.batch import (
+from longdraft.runtime.backends.cuda.batch import (
     FIRST_POSITION,
     FIRST_ROW,
     SOURCE,
@@ -16,8 +16,8 @@ from runtime.backends.cuda.batch import (
     span_end,
     span_of,
 )
-from runtime.backends.cuda.cache import narrowed
-from runtime.backends.cuda.ordering import wait_for_inputs
+from longdraft.runtime.backends.cuda.cache import narrowed
+from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
 
 
 @triton.jit

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from runtime.backends import sampling_rule as rule
-from runtime.backends.cuda import tiles
-from runtime.backends.cuda.batch import live_rows, position_of, slot_of
-from runtime.backends.cuda.ordering import load_fresh, wait_for_inputs
+from longdraft.runtime.backends import sampling_rule as rule
+from longdraft.runtime.backends.cuda import tiles
+from longdraft.runtime.backends.cuda.batch import live_rows, position_of, slot_of
+from longdraft.runtime.backends.cuda.ordering import load_fresh, wait_for_inputs
 
 _NAMES = "seed", "top_k", "last_n", "temperature", "top_p", "min_p", "repeat", "frequency", "presence", "banned_count"
 SEED, TOP_K, LAST_N, TEMPERATURE, TOP_P, MIN_P, REPEAT, FREQUENCY, PRESENCE, BANNED_COUNT, BANNED = (

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from runtime.backends import ops
-from runtime.backends.cuda.batch import live_rows
-from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import sigmoid
+from longdraft.runtime.backends import ops
+from longdraft.runtime.backends.cuda.batch import live_rows
+from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
+from longdraft.runtime.backends.cuda.rows import sigmoid
 
 GELU_LINEAR, GELU_CUBIC, OAI_SLOPE = map(tl.constexpr, (*ops.GELU_TERMS, ops.OAI_SLOPE))
 

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from runtime.backends import ops, sizes
-from runtime.backends.cuda.batch import live_rows
-from runtime.backends.cuda.ordering import wait_for_inputs
-from runtime.backends.cuda.rows import sigmoid
+from longdraft.runtime.backends import ops, sizes
+from longdraft.runtime.backends.cuda.batch import live_rows
+from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
+from longdraft.runtime.backends.cuda.rows import sigmoid
 
 STREAMS = tl.constexpr(sizes.STREAMS)
 SMALLEST_MATCH = tl.constexpr(ops.SMALLEST_MATCH)

@@ -12,8 +12,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
 
-from gguf_loader.blocks import BLOCK_TYPES, FP8
-from runtime.backends.sizes import ceil_div, round_up
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, FP8
+from longdraft.runtime.backends.sizes import ceil_div, round_up
 
 PANEL = 64  # weight rows in a program
 TOKENS = 16  # rows of activations in a product on tensor cores

@@ -9,7 +9,7 @@ and a small change can make it pass the whole tile through shared memory. `pytho
 import triton
 import triton.language as tl
 
-from runtime.backends.cuda import tiles
+from longdraft.runtime.backends.cuda import tiles
 
 PANEL = tl.constexpr(tiles.PANEL)
 HALF_1024 = tl.constexpr(0x6400)  # as float16, `HALF_1024 | n` is 1024 + n, for any n below 1024

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from runtime.backends.batch_table import SpanRecord
-from runtime.backends.cache_types import FIRST_EXACT, FP8_LARGEST, CacheType
-from runtime.backends.ops import AttentionArgs, AttentionMask, ExactTokens, KvCache, Norm, RopeAngles
-from runtime.backends.sizes import PAGE, ceil_div
+from longdraft.runtime.backends.batch_table import SpanRecord
+from longdraft.runtime.backends.cache_types import FIRST_EXACT, FP8_LARGEST, CacheType
+from longdraft.runtime.backends.ops import AttentionArgs, AttentionMask, ExactTokens, KvCache, Norm, RopeAngles
+from longdraft.runtime.backends.sizes import PAGE, ceil_div
 
 _FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "f8_e4m3": torch.float8_e4m3fn}
 

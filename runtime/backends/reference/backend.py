@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.backend import Backend, Step, as_weight
-from runtime.backends.cache_types import CacheType
-from runtime.backends.ops import Weight
-from runtime.backends.reference.ops import ReferenceOps
-from runtime.backends.sizes import PAGE
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.backend import Backend, Step, as_weight
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.ops import Weight
+from longdraft.runtime.backends.reference.ops import ReferenceOps
+from longdraft.runtime.backends.sizes import PAGE
 
 
 class ReferenceBackend(Backend):

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from runtime.backends.batch_table import SpanRecord
-from runtime.backends.ops import Compressor, Index, RopeAngles, SharedAttentionArgs
-from runtime.backends.reference.attention import as_heads
-from runtime.backends.sizes import PAGE
+from longdraft.runtime.backends.batch_table import SpanRecord
+from longdraft.runtime.backends.ops import Compressor, Index, RopeAngles, SharedAttentionArgs
+from longdraft.runtime.backends.reference.attention import as_heads
+from longdraft.runtime.backends.sizes import PAGE
 
 
 def history(start: int, first: int, x: Tensor, ring: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """The sizes of what the reference back end keeps, for the memory plan. All of it is float32."""
 
-from runtime.backends.cache_types import CacheType
-from runtime.backends.scratch import OpSizes, Scratch
-from runtime.backends.sizes import BatchShape
+from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.scratch import OpSizes, Scratch
+from longdraft.runtime.backends.sizes import BatchShape
 
 
 def scratch(op: OpSizes, shape: BatchShape, capacity: int, key_bits: int) -> list[Scratch]:

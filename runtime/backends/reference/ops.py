@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu, softplus
 
-from runtime.backends.batch_table import (
+from longdraft.runtime.backends.batch_table import (
     HEADER_WORDS,
     LIVE_ROWS,
     ROW_WORDS,
@@ -18,7 +18,7 @@ from runtime.backends.batch_table import (
     decode_rows,
     decode_spans,
 )
-from runtime.backends.ops import (
+from longdraft.runtime.backends.ops import (
     OAI_SLOPE,
     SMALLEST_MATCH,
     AttentionArgs,
@@ -42,11 +42,11 @@ from runtime.backends.ops import (
     StreamMix,
     Weight,
 )
-from runtime.backends.reference import attention, compressed
-from runtime.backends.reference.attention import as_heads, rms
-from runtime.backends.reference.compressed import history
-from runtime.backends.reference.sample import pick_token
-from runtime.backends.sampling_rule import (
+from longdraft.runtime.backends.reference import attention, compressed
+from longdraft.runtime.backends.reference.attention import as_heads, rms
+from longdraft.runtime.backends.reference.compressed import history
+from longdraft.runtime.backends.reference.sample import pick_token
+from longdraft.runtime.backends.sampling_rule import (
     DRAFT_HEADER_WORDS,
     DRAFT_LENGTH,
     DRAFT_LIMIT,
@@ -54,7 +54,7 @@ from runtime.backends.sampling_rule import (
     DRAFT_TRIES,
     SETTINGS,
 )
-from runtime.backends.sizes import PAGE, SMALLEST_SCORE_SUM, STREAMS
+from longdraft.runtime.backends.sizes import PAGE, SMALLEST_SCORE_SUM, STREAMS
 
 
 def _live(batch: Batch) -> int:

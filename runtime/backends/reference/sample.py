@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime.backends.sampling_rule import LARGEST_LOGIT, NOT_FINITE, noise
+from longdraft.runtime.backends.sampling_rule import LARGEST_LOGIT, NOT_FINITE, noise
 
 
 def pick_token(

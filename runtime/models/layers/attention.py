@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.ops import (
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.ops import (
     AttentionArgs,
     AttentionMask,
     Batch,
@@ -19,11 +19,11 @@ from runtime.backends.ops import (
     Source,
     Temperature,
 )
-from runtime.backends.scratch import AttentionSizes
-from runtime.models.layers.basic import HeadNorm, Linear, Rescaled
-from runtime.models.loading import Layer, Loader
-from runtime.models.rope import Rope
-from runtime.models.shape import Shape
+from longdraft.runtime.backends.scratch import AttentionSizes
+from longdraft.runtime.models.layers.basic import HeadNorm, Linear, Rescaled
+from longdraft.runtime.models.loading import Layer, Loader
+from longdraft.runtime.models.rope import Rope
+from longdraft.runtime.models.shape import Shape
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from runtime.backends.ops import Batch, Norm, Ops, Projection, Rescale, Source, Weight
-from runtime.models.loading import Layer
+from longdraft.runtime.backends.ops import Batch, Norm, Ops, Projection, Rescale, Source, Weight
+from longdraft.runtime.models.loading import Layer
 
 if TYPE_CHECKING:
     from torch import Tensor

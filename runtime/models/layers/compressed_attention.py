@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gguf_loader.errors import BadInput
-from runtime.backends.ops import (
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.backends.ops import (
     AttentionMask,
     Batch,
     Compressor,
@@ -21,11 +21,11 @@ from runtime.backends.ops import (
     Source,
     Weight,
 )
-from runtime.backends.scratch import IndexerSizes, LinearSizes, SharedAttentionSizes
-from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_INDEX_FEATURES, MAX_SPAN_ROWS, ROW_ALIGNMENT
-from runtime.models.loading import Layer, Loader, StateSpec, loaded_type
-from runtime.models.rope import Rope
-from runtime.models.shape import Shape, aligned_size, size
+from longdraft.runtime.backends.scratch import IndexerSizes, LinearSizes, SharedAttentionSizes
+from longdraft.runtime.backends.sizes import MAX_HEAD_SIZE, MAX_INDEX_FEATURES, MAX_SPAN_ROWS, ROW_ALIGNMENT
+from longdraft.runtime.models.loading import Layer, Loader, StateSpec, loaded_type
+from longdraft.runtime.models.rope import Rope
+from longdraft.runtime.models.shape import Shape, aligned_size, size
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Batch, DeltaRule, Glu, Norm, Ops, Projection, SigmoidGated, Source, Weight
-from runtime.backends.scratch import DeltaRuleSizes
-from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SPAN_ROWS, ROW_ALIGNMENT, round_up
-from runtime.models.loading import Loader, StateSpec
-from runtime.models.shape import Shape, aligned_size, size
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import Batch, DeltaRule, Glu, Norm, Ops, Projection, SigmoidGated, Source, Weight
+from longdraft.runtime.backends.scratch import DeltaRuleSizes
+from longdraft.runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SPAN_ROWS, ROW_ALIGNMENT, round_up
+from longdraft.runtime.models.loading import Loader, StateSpec
+from longdraft.runtime.models.shape import Shape, aligned_size, size
 
 if TYPE_CHECKING:
     from torch import Tensor

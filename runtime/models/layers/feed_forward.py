@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from gguf_loader.tensors import StoredTensor
-from runtime.backends.ops import (
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.ops import (
     Activation,
     Batch,
     Experts,
@@ -22,11 +22,11 @@ from runtime.backends.ops import (
     Source,
     Weight,
 )
-from runtime.backends.scratch import ExpertSizes
-from runtime.backends.sizes import MAX_EXPERTS, MAX_USED_EXPERTS
-from runtime.models.layers.basic import Linear
-from runtime.models.loading import Loader, loaded_type
-from runtime.models.shape import number, of_layer, size
+from longdraft.runtime.backends.scratch import ExpertSizes
+from longdraft.runtime.backends.sizes import MAX_EXPERTS, MAX_USED_EXPERTS
+from longdraft.runtime.models.layers.basic import Linear
+from longdraft.runtime.models.loading import Loader, loaded_type
+from longdraft.runtime.models.shape import number, of_layer, size
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from runtime.backends.ops import Batch, Glu, Norm, Ops, Plain, Projection, Rescale
-from runtime.backends.sizes import STREAMS
-from runtime.models.loading import Loader
-from runtime.models.shape import Shape, size
+from longdraft.runtime.backends.ops import Batch, Glu, Norm, Ops, Plain, Projection, Rescale
+from longdraft.runtime.backends.sizes import STREAMS
+from longdraft.runtime.models.loading import Loader
+from longdraft.runtime.models.shape import Shape, size
 
 if TYPE_CHECKING:
     from torch import Tensor

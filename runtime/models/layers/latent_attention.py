@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import (
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import (
     AttentionMask,
     Batch,
     Norm,
@@ -27,12 +27,12 @@ from runtime.backends.ops import (
     Source,
     Weight,
 )
-from runtime.backends.scratch import LinearSizes, SharedAttentionSizes
-from runtime.backends.sizes import MAX_SHARED_SIZE, ROW_ALIGNMENT
-from runtime.models.layers.basic import Linear
-from runtime.models.loading import Loader, StateSpec, loaded_type
-from runtime.models.rope import Rope
-from runtime.models.shape import Shape, aligned_size, number
+from longdraft.runtime.backends.scratch import LinearSizes, SharedAttentionSizes
+from longdraft.runtime.backends.sizes import MAX_SHARED_SIZE, ROW_ALIGNMENT
+from longdraft.runtime.models.layers.basic import Linear
+from longdraft.runtime.models.loading import Loader, StateSpec, loaded_type
+from longdraft.runtime.models.rope import Rope
+from longdraft.runtime.models.shape import Shape, aligned_size, number
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,13 +7,24 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gguf_loader.errors import BadInput
-from runtime.backends.ops import Batch, DeltaRule, Mamba2, Norm, Normed, Ops, Plain, Projection, Rescale, Weight
-from runtime.backends.scratch import DeltaRuleSizes
-from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SPAN_ROWS, ROW_ALIGNMENT, round_up
-from runtime.models.layers.delta_net import DeltaSizes
-from runtime.models.loading import Loader, Numbers, StateSpec
-from runtime.models.shape import Shape, size
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.backends.ops import (
+    Batch,
+    DeltaRule,
+    Mamba2,
+    Norm,
+    Normed,
+    Ops,
+    Plain,
+    Projection,
+    Rescale,
+    Weight,
+)
+from longdraft.runtime.backends.scratch import DeltaRuleSizes
+from longdraft.runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SPAN_ROWS, ROW_ALIGNMENT, round_up
+from longdraft.runtime.models.layers.delta_net import DeltaSizes
+from longdraft.runtime.models.loading import Loader, Numbers, StateSpec
+from longdraft.runtime.models.shape import Shape, size
 
 if TYPE_CHECKING:
     from torch import Tensor

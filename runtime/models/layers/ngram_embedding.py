@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gguf_loader.errors import BadInput
-from runtime.backends.ops import Batch, Norm, Ops, Plain, Projection, Rescale
-from runtime.backends.sizes import MAX_SPAN_ROWS, STREAMS
-from runtime.models.loading import Loader, StateSpec
-from runtime.models.ngram_table import NgramTable
-from runtime.models.shape import Shape, size
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.backends.ops import Batch, Norm, Ops, Plain, Projection, Rescale
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS, STREAMS
+from longdraft.runtime.models.loading import Loader, StateSpec
+from longdraft.runtime.models.ngram_table import NgramTable
+from longdraft.runtime.models.shape import Shape, size
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gguf_loader.errors import BadInput
-from runtime.backends.ops import Batch, Normed, Ops, Plain, Projection, Weight
-from runtime.backends.sizes import MAX_SPAN_ROWS
-from runtime.models.loading import Loader, StateSpec
-from runtime.models.shape import aligned_size, size
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.backends.ops import Batch, Normed, Ops, Plain, Projection, Weight
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
+from longdraft.runtime.models.loading import Loader, StateSpec
+from longdraft.runtime.models.shape import aligned_size, size
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import (
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import (
     AttentionMask,
     Batch,
     Compressor,
@@ -24,14 +24,14 @@ from runtime.backends.ops import (
     Source,
     Weight,
 )
-from runtime.backends.scratch import IndexerSizes, SharedAttentionSizes
-from runtime.backends.sizes import MAX_HEAD_SIZE, MAX_INDEX_FEATURES, MAX_SHARED_SIZE, MAX_SPAN_ROWS, PAGE
-from runtime.models.layers.attention import AttentionKind
-from runtime.models.layers.basic import Linear
-from runtime.models.layers.latent_attention import NO_SINK
-from runtime.models.loading import Loader, StateSpec
-from runtime.models.rope import Rope
-from runtime.models.shape import aligned_size, of_layer, size
+from longdraft.runtime.backends.scratch import IndexerSizes, SharedAttentionSizes
+from longdraft.runtime.backends.sizes import MAX_HEAD_SIZE, MAX_INDEX_FEATURES, MAX_SHARED_SIZE, MAX_SPAN_ROWS, PAGE
+from longdraft.runtime.models.layers.attention import AttentionKind
+from longdraft.runtime.models.layers.basic import Linear
+from longdraft.runtime.models.layers.latent_attention import NO_SINK
+from longdraft.runtime.models.loading import Loader, StateSpec
+from longdraft.runtime.models.rope import Rope
+from longdraft.runtime.models.shape import aligned_size, of_layer, size
 
 if TYPE_CHECKING:
     from torch import Tensor

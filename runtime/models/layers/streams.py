@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from gguf_loader.errors import BadInput
-from gguf_loader.model_file import ModelFile
-from runtime.backends.ops import Batch, Normed, Ops, StreamMix
-from runtime.backends.sizes import STREAMS
-from runtime.models.layers.basic import Linear
-from runtime.models.loading import Layer, Loader
-from runtime.models.shape import Shape, size
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import Batch, Normed, Ops, StreamMix
+from longdraft.runtime.backends.sizes import STREAMS
+from longdraft.runtime.models.layers.basic import Linear
+from longdraft.runtime.models.loading import Layer, Loader
+from longdraft.runtime.models.shape import Shape, size
 
 if TYPE_CHECKING:
     from torch import Tensor

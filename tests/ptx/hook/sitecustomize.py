@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-if {"longdraft", "cli", "runtime.runs.worker"} & {Path(word).name for word in sys.orig_argv[1:4]}:
+if {"longdraft", "longdraft.runtime.worker.transport"} & {Path(word).name for word in sys.orig_argv[1:4]}:
     sys.path.append(str(Path(__file__).parents[3]))
     from tests.ptx.cards import executed_cards
 

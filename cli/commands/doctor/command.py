@@ -1,0 +1,218 @@
+"""Reads the doctor's flags, sets up the run as given, and prints what was found."""
+
+import json
+import shlex
+import sys
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from longdraft.cli.commands.doctor.report import as_text
+from longdraft.cli.commands.doctor.report_file import check_destination, write_report
+from longdraft.cli.flags.config import ConfigFlags
+from longdraft.cli.flags.fields import changed_flags, flag
+from longdraft.cli.flags.groups import (
+    DeviceFlags,
+    DraftFlags,
+    LogprobFlags,
+    MemoryFlags,
+    ModelFlags,
+    OutputFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+)
+from longdraft.cli.flags.load import EngineFlags
+from longdraft.cli.flags.parsing import Typed, with_flag_groups
+from longdraft.cli.flags.prompt import read_question
+from longdraft.cli.flags.request import FlagRequests, with_seed
+from longdraft.cli.flags.saving import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
+from longdraft.cli.terminal.messages import FAILED, defused, note, say, write
+from longdraft.gguf_loader.checksums import forget_verdicts
+from longdraft.runtime.bench.prompts import PROMPTS
+from longdraft.runtime.chat.chat_input import ChatInput
+from longdraft.runtime.chat.transcript import ParseSettings
+from longdraft.runtime.config.cache_choice import CACHE_FLAGS
+from longdraft.runtime.doctor.examination import Examination
+from longdraft.runtime.doctor.findings import Findings
+from longdraft.runtime.doctor.machine import check_machine, describe_devices, note_failed_checks, time_devices, versions
+from longdraft.runtime.doctor.trials import Trial
+from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.options import SEEDS
+from longdraft.runtime.storage.run_file import RunFile
+from longdraft.runtime.storage.saved_runs import check_model, merged_flags
+from longdraft.runtime.text_files import read_text
+from longdraft.runtime.worker.job import Job
+
+_TOKENS = 512
+_BUILT_IN_PROMPT = PROMPTS["prose"]
+_PRIVATE = "-p", "-sys", "-r", "-j", "--chat-template", "--chat-template-kwargs", "--reasoning-budget-message"
+
+
+@dataclass(frozen=True)
+class DoctorFlags:
+    saved: Annotated[
+        Path | None,
+        typer.Argument(
+            help="A run that --save wrote, to check in place of -m and a prompt.", metavar="[RUN]", show_default=False
+        ),
+    ] = None
+    repeat: Annotated[
+        int, flag("--repeat", "Test each setting with this many seeds, to catch a rare fault.", min=1, max=10_000)
+    ] = 1
+    patience: Annotated[
+        int, flag("--timeout", "Count a run as hung after this many seconds without progress.", min=1)
+    ] = 600
+    shows_prompt: Annotated[
+        bool, flag("--include-prompt", "Include the prompt and excerpts of the reply in --json.")
+    ] = False
+    report: Annotated[
+        Path | None,
+        flag("--report", "Write the versions, the kernel checks and a short benchmark to a file.", value="FILE"),
+    ] = None
+
+
+@with_flag_groups
+def doctor(
+    own: DoctorFlags,
+    source: ModelFlags,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
+    draft: DraftFlags,
+    memory: MemoryFlags,
+    devices: DeviceFlags,
+    saving: SaveFlags,
+    cache: CacheFlags,
+    recovery: RecoveryFlags,
+    output: OutputFlags,
+    logprobs: LogprobFlags,
+    config: ConfigFlags,
+    typed: Typed,
+) -> None:
+    """Find the setting that makes a run crash, hang or change its text. With no model, check this machine."""
+    if own.report:
+        check_destination(own.report)
+    forget_verdicts()
+    findings, flags = Findings(versions()), EngineFlags(source, draft, memory, devices)
+    is_private = (output.json or output.jsonl) and not own.shows_prompt
+    line = changed_flags(*flags, prompt, stop, sampling, saving, cache, recovery, logprobs) | {"-hft": None}
+    line |= {name: "..." for name in _PRIVATE if name in line and is_private}
+    if own.saved:
+        if (prompt, sampling, cache) != (PromptFlags(), SamplingFlags(), CacheFlags()) or replace(
+            stop, predict=-1
+        ) != StopFlags():
+            note("a saved run has its own prompt, sampling and stop rules, so the flags for those have no effect")
+        prepared, given = _from_saved(own, flags, typed, stop.predict if "predict" in typed else _TOKENS)
+        _examine(
+            findings, own, prepared, given, None, ["resume", str(own.saved)], changed_flags(*flags) | {"-hft": None}
+        )
+    elif source.model or source.hf_repo or devices.list_devices:
+        limited = stop if "predict" in typed else replace(stop, predict=_TOKENS)
+        with Prepared(flags, recovers=False, patience=own.patience, checks_cards=False) as prepared:
+            question, is_built_in = _question(prompt)
+            given, own_template = _from_flags(prepared, question, prompt, limited, sampling, cache)
+        if is_built_in:
+            line["-p"] = _BUILT_IN_PROMPT  # so that the command in the report repeats this run
+        _examine(findings, own, prepared, given, own_template, ["run"], line)
+    elif line.keys() - {"--backend", "-dev", "-t", "-hft"}:
+        note("with no model, only --backend, -dev and -t have an effect")
+    if own.report or not findings.model:
+        checked = check_machine(findings, devices, own.patience)
+    if is_private and findings.first_difference:
+        findings.first_difference |= dict.fromkeys(("before", "plain", "given"))
+    write((json.dumps(findings.fields()) if output.json or output.jsonl else defused(as_text(findings))) + "\n")
+    if own.report:
+        given_names = [*line.values(), own.saved, findings.model and findings.model["file"]]
+        write_report(own.report, findings, time_devices(checked, devices, own.patience), given_names)
+        say(f"the report is in {own.report}")
+    if findings.faults:
+        raise typer.Exit(FAILED)
+
+
+def _question(prompt: PromptFlags) -> tuple[ChatInput, bool]:
+    """Return what the model is asked, and whether that is the built-in prompt."""
+    question = read_question(prompt)
+    if prompt.prompt is not None or prompt.file or prompt.messages:
+        return question, False
+    piped = "" if sys.stdin.isatty() else read_text("-f", None)
+    if not piped:
+        note(f'no prompt was given with -p or -f, so doctor uses its built-in prompt: "{_BUILT_IN_PROMPT}"')
+    question.messages.append({"role": "user", "content": piped or _BUILT_IN_PROMPT})
+    return question, not piped
+
+
+def _from_flags(
+    prepared: Prepared,
+    question: ChatInput,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
+    cache: CacheFlags,
+) -> tuple[Trial, Trial | None]:
+    kept, other = cache.resolved(), None
+    sampling = with_seed(sampling, question)
+    request, parsing = FlagRequests(prepared, prompt, given=question).ask(question, stop, sampling)
+    prepared.settle(prepared.plan_request(len(request.prompt) + 1, RUN_SNAPSHOTS * bool(kept)), sampling.seed)
+    job = Job(request, prepared.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
+    original = FlagRequests(prepared, replace(prompt, template=None, template_file=None))
+    if question.tools and (prompt.template or prompt.template_file) and "tools" in original.template:
+        asked, name = original.ask(question, stop, sampling), "the file's own template"
+        changes = dict.fromkeys(("--chat-template", "--chat-template-file"))
+        other = Trial(name, prepared.setup, Job(asked[0]), asked[1], name, changes)
+    return Trial("as given", prepared.setup, job, parsing), other
+
+
+def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) -> tuple[Prepared, Trial]:
+    assert own.saved
+    with closing(RunFile.open(own.saved, is_read_only=True)) as record:
+        header = record.header
+    flags = merged_flags(header, flags, typed)
+    with Prepared(flags, recovers=False, patience=own.patience, checks_cards=False) as prepared:
+        request = replace(header.request, max_tokens=limit if limit >= 0 else None)
+        check_model(record, prepared)
+        request.check(prepared.longest)
+        prepared.settle(prepared.plan_request(len(request.prompt) + 1), request.sampling.seed)
+    return prepared, Trial(
+        "as given", prepared.setup, Job(request, prepared.drafts.drafting), ParseSettings.restored(header.reading)
+    )
+
+
+def _examine(
+    findings: Findings,
+    own: DoctorFlags,
+    prepared: Prepared,
+    given: Trial,
+    own_template: Trial | None,
+    start: list[str],
+    line: dict[str, Any],
+) -> None:
+    from longdraft.runtime.doctor.numbers import compare_numbers  # it imports torch
+
+    def command(changes: dict[str, Any]) -> str:
+        words = ["longdraft", *start]
+        for name, value in (line | changes).items():
+            for each in value if isinstance(value, list) else [value] * (value is not None):
+                words += [name] if each is True else [name, str(each)]
+        return shlex.join(words)
+
+    request, file = given.job.request, prepared.target.file
+    seeds = [(request.sampling.seed + index) % SEEDS for index in range(own.repeat)]
+    findings.model = {"file": file.path.name, "architecture": file.architecture, "identity": prepared.identity}
+    findings.model |= {"command": command({}), "seeds": seeds, "prompt_length": len(request.prompt)}
+    findings.model |= {"prompt_tokens": request.prompt} if own.shows_prompt else {}
+    describe_devices(findings, [use.device for use in given.setup.plan.uses])
+    if not own.report:  # With --report, `check_machine` adds the failed checks.
+        note_failed_checks(findings, [use.device for use in given.setup.plan.uses if use.device.capability])
+    if given.job.prompt_cache and not given.job.prompt_cache.path.exists():
+        missing = f"{given.job.prompt_cache.path} does not exist"
+        findings.warn(f"{missing}, so it was not tried.", f"The prompt cache {missing}, so it was not tested.")
+    plain = Examination(findings, seeds, own.patience, prepared.tokenizer.piece, command).examine(given, own_template)
+    if not plain.faulty:
+        compare_numbers(findings, plain.trial, plain.runs[0].tokens, own.patience)
+    if {"back end", "cache type"} & {*findings.at_fault}:
+        mended = "back end" not in findings.at_fault and findings.at_fault == ["cache type"]
+        findings.clean_command = command(dict.fromkeys(CACHE_FLAGS)) if mended else None

@@ -1,0 +1,1 @@
+"""`longdraft models`."""

@@ -1,0 +1,114 @@
+"""`longdraft run`: one reply to one prompt."""
+
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import typer
+
+from longdraft.cli.flags.config import ConfigFlags
+from longdraft.cli.flags.groups import (
+    DeviceFlags,
+    DraftFlags,
+    InputFlags,
+    LogprobFlags,
+    MemoryFlags,
+    ModelFlags,
+    OutputFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+    StrictFlags,
+)
+from longdraft.cli.flags.load import EngineFlags, draft_options
+from longdraft.cli.flags.parsing import Typed, with_flag_groups
+from longdraft.cli.flags.prompt import read_question, user_message
+from longdraft.cli.flags.ranks import RankFlags, joined
+from longdraft.cli.flags.request import FlagRequests, with_seed
+from longdraft.cli.flags.saving import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
+from longdraft.cli.terminal.messages import FAILED, INTERRUPTED, note, say
+from longdraft.cli.terminal.printer import Reply
+from longdraft.runtime.chat.sandbox import sandbox
+from longdraft.runtime.errors import RunFailure
+from longdraft.runtime.llm_engine import Prepared, obey_list_devices
+from longdraft.runtime.storage.run_file import RunFile, refuse_existing
+from longdraft.runtime.storage.saved_runs import make_header, rescue, resume_hint
+from longdraft.runtime.worker.job import Job
+
+
+@with_flag_groups
+def run(
+    source: ModelFlags,
+    given: InputFlags,
+    prompt: PromptFlags,
+    stop: StopFlags,
+    sampling: SamplingFlags,
+    draft: DraftFlags,
+    memory: MemoryFlags,
+    devices: DeviceFlags,
+    rank_flags: RankFlags,
+    saving: SaveFlags,
+    cache: CacheFlags,
+    recovery: RecoveryFlags,
+    output: OutputFlags,
+    strictness: StrictFlags,
+    logprobs: LogprobFlags,
+    config: ConfigFlags,
+    typed: Typed,
+) -> None:
+    """Write one reply to a prompt. Piped input goes before the prompt."""
+    obey_list_devices(devices)  # before standard input is read
+    draft_options(draft)  # these refuse what they can before a download
+    flags = EngineFlags(source, draft, memory, devices)
+    with ExitStack() as held:
+        ranks = held.enter_context(joined(rank_flags, flags))
+        question, prompt_cache = read_question(prompt, user_message(prompt, given)), cache.resolved()
+        if saving.save:
+            refuse_existing(saving.save)
+        prepared = held.enter_context(Prepared(flags, recovery.recovers, ranks=ranks))
+        requests = FlagRequests(prepared, prompt, logprobs.shown_in(output), question)
+        request, parsing = requests.ask(question, stop, with_seed(sampling, question))
+        if strictness.strict and request.schema is None:
+            note("--strict has no effect without a JSON schema")
+        sandbox.close()  # a run can take hours, and has only this one prompt
+        snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache else 0
+        prepared.settle(prepared.plan_request(len(request.prompt) + 1, snapshots), request.sampling.seed)
+        job = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache)
+        reply = Reply(request, parsing, prepared, output, typed.settings.origins(omit_command_line=True))
+        if saving.save:
+            with closing(RunFile.create(saving.save, make_header(prepared, request, parsing))) as record:
+                see_through(prepared, job, reply, strictness, record)
+            return
+        try:
+            see_through(prepared, job, reply, strictness)
+        except RunFailure:
+            if reply.tokens:
+                rescue(prepared, make_header(prepared, request, parsing), reply.tokens)
+            raise
+
+
+def see_through(
+    prepared: Prepared, job: Job, reply: Reply, strictness: StrictFlags, record: RunFile | None = None
+) -> None:
+    if (room := prepared.context - len(job.request.prompt)) < (job.request.max_tokens or 0):
+        note(f"the context has room for {room} tokens, fewer than -n; raise -c to get them all")
+    events = prepared.events(replace(job, state=record.state_path if record else None))
+    try:
+        with prepared.interruptible():
+            finished = reply.take(map(record.record, events) if record else events)
+        if record:
+            record.sync()
+    except (RunFailure, OSError, KeyboardInterrupt) as error:
+        if record and not isinstance(error, BrokenPipeError):
+            note(f"the run is saved; go on with: {resume_hint(prepared, record.path)}")
+        raise
+    if record and finished.reason in job.resumable:
+        limits = {"length": f" -n {max(2 * len(reply.tokens), 1000)}", "context": f" -c {2 * prepared.context}"}
+        more = limits.get(finished.reason, "")
+        note(f"go on with: {resume_hint(prepared, record.path, more)}")
+    elif record:
+        record.drop_state()
+    say(reply.summary(finished))
+    if finished.reason == "interrupt":
+        raise typer.Exit(INTERRUPTED)
+    if strictness.strict and reply.schema_fault:
+        raise typer.Exit(FAILED)

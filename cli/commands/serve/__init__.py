@@ -1,0 +1,1 @@
+"""`longdraft serve`. The server itself is in `server/`."""

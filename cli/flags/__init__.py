@@ -1,0 +1,1 @@
+"""Declares, parses, merges and documents the flags, and translates them into the runtime's options."""

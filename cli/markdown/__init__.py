@@ -1,1 +1,0 @@
-"""Draws Markdown on a terminal as it streams."""

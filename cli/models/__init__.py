@@ -1,1 +1,0 @@
-"""`longdraft models`: lists, downloads and removes models."""

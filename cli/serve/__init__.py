@@ -1,1 +1,0 @@
-"""`longdraft serve`: HTTP in the dialects of OpenAI, Anthropic and llama.cpp, over the scheduler."""

@@ -1,0 +1,1 @@
+"""Prints replies, tables and messages."""

@@ -1,0 +1,1 @@
+"""Draws Markdown while it streams."""

@@ -1,0 +1,68 @@
+"""Text on stdout, notes and errors on stderr, and the exit codes that go with them."""
+
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import typer
+from tqdm import tqdm
+
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.errors import describe
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
+
+
+def defused(text: str) -> str:
+    """Spell out the characters that a terminal would take as commands."""
+    return text.translate(_CONTROLS)
+
+
+def write(text: str) -> None:
+    """Stdout is UTF-8 in any locale."""
+    try:
+        sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+        sys.stdout.buffer.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would fail again
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise OSError(f"Cannot write to standard output: {error.strerror}.") from error
+
+
+def say(line: str) -> None:
+    with tqdm.external_write_mode(sys.stderr, nolock=True):  # a progress bar is drawn again below the line
+        print(defused(line), file=sys.stderr, flush=True)
+
+
+def note(text: str) -> None:
+    say(f"note: {text}")
+
+
+note_once = functools.cache(note)  # within one command
+
+
+@contextmanager
+def reporting_errors(verbose: bool, explained: Callable[[str], str] = str) -> Iterator[None]:
+    """`explained` may add to the message of a `BadInput`."""
+    note_once.cache_clear()
+    try:
+        yield
+    except typer.Exit:
+        raise
+    except KeyboardInterrupt:
+        say("interrupted")
+        raise typer.Exit(INTERRUPTED) from None
+    except BrokenPipeError:  # the reader has gone, so Python must not flush to it on the way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise typer.Exit(FAILED) from None
+    except Exception as error:
+        if verbose:
+            say(traceback.format_exc().rstrip())
+        say(f"error: {explained(str(error)) if isinstance(error, BadInput) else describe(error)}")
+        raise typer.Exit(BAD_INPUT if isinstance(error, BadInput) else FAILED) from None

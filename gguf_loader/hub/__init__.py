@@ -1,0 +1,1 @@
+"""Downloads models, and finds those that are on this machine."""

@@ -1,1 +1,0 @@
-"""Finds, names and deletes the model files on this machine."""

@@ -1,0 +1,99 @@
+"""Text to token ids and back, for any supported vocabulary."""
+
+import re
+from collections.abc import Callable
+
+from gguf import TokenType
+
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.reply_formats import printed_tags
+from longdraft.gguf_loader.tokenizers.byte_bpe import ByteBpe, split_rule
+from longdraft.gguf_loader.tokenizers.gemma_bpe import GemmaBpe
+from longdraft.gguf_loader.tokenizers.sentence_piece import SentencePiece
+from longdraft.gguf_loader.tokenizers.vocabulary import Vocabulary
+
+_FAMILIES: dict[str, type[ByteBpe | GemmaBpe | SentencePiece]] = {
+    "gpt2": ByteBpe,
+    "gemma4": GemmaBpe,
+    "llama": SentencePiece,
+}
+_SILENT_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
+_SLICE = 1 << 16  # characters
+_TOKENS_PER_CUT = 256  # more than cutting a text in two can add
+
+
+def check_tokenizer(file: ModelFile) -> str:
+    """Name the file's tokenizer, without the time that building it takes."""
+    family = file.value("tokenizer.ggml.model", str)
+    if family not in _FAMILIES:
+        raise BadInput(f"{file.path} uses the tokenizer {family!r:.60}. Supported: {', '.join(_FAMILIES)}.")
+    if family == "gpt2":
+        split_rule(file)
+    _check_options(file, family)
+    return family
+
+
+def _check_options(file: ModelFile, family: str) -> None:
+    """Refuse the keys that change llama.cpp's ids and that longdraft does not implement."""
+    key = "tokenizer.ggml.add_eos_token"
+    if file.value(key, bool, False):
+        raise BadInput(
+            f"{file.path} asks for an end token after every prompt, which longdraft does not add. "
+            f"To run it without one, pass --override-kv {key}=bool:false."
+        )
+    key = "tokenizer.ggml.metaspace.prepend_scheme"
+    scheme = file.value(key, str, "never")
+    if scheme != "never" and family != "llama":  # SentencePiece follows add_space_prefix instead
+        raise BadInput(
+            f"{file.path} asks for a space before the prompt (scheme {scheme!r:.60}), which longdraft does not add. "
+            f"To run it without one, pass --override-kv {key}=str:never."
+        )
+
+
+class Tokenizer:
+    def __init__(self, file: ModelFile) -> None:
+        family = check_tokenizer(file)
+        self.vocabulary = Vocabulary.read(file)
+        self._plain = _FAMILIES[family](file, self.vocabulary)
+        self._add_bos = file.value("tokenizer.ggml.add_bos_token", bool, self._plain.add_bos)
+        if family == "gemma4":
+            self._add_bos = True  # The model needs it, so llama.cpp overrules a file that says otherwise.
+        self._printed_tags = {self.vocabulary.specials[tag] for tag in printed_tags(self.vocabulary.specials)}
+        self.longest_token = max(map(len, self.vocabulary.texts), default=0)  # in characters
+        longest_first = sorted(self.vocabulary.specials, key=len, reverse=True)
+        self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def encode(self, text: str, restore: Callable[[str], str] = str, adds_bos: bool = True) -> list[int]:
+        """Encode a whole prompt, parsing special tokens. `restore` rewrites each stretch of plain text between them."""
+        ids = []
+        for index, part in enumerate(self.special_pattern.split(text)):
+            ids += [self.vocabulary.specials[part]] if index % 2 else self._plain.encode(restore(part))
+        bos = self.vocabulary.bos
+        return [bos, *ids] if adds_bos and self._add_bos and bos is not None and ids[:1] != [bos] else ids
+
+    def clearly_exceeds(self, text: str, limit: int, restore: Callable[[str], str] = str) -> bool:
+        """Whether the text has far more than `limit` tokens. Only as much of it is encoded as it takes to tell."""
+        if len(text) <= max(4 * limit, _SLICE):  # it is quick to encode whole
+            return False
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(self.encode(text[start : start + _SLICE], restore)) - _TOKENS_PER_CUT
+            if count > limit:
+                return True
+        return False
+
+    def encode_plain(self, text: str) -> list[int]:
+        return self._plain.encode(text)
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token prints as. They may be part of a character, and a control token has none."""
+        if token in self._printed_tags:
+            return self.vocabulary.texts[token].encode()
+        if token >= len(self.vocabulary.texts) or self.vocabulary.types[token] in _SILENT_TYPES:
+            return b""
+        if self.vocabulary.types[token] == TokenType.USER_DEFINED:
+            text = self.vocabulary.texts[token]
+            # Only SentencePiece writes a space as U+2581 in such a token. DeepSeek's tags hold the character itself.
+            return (text.replace("\u2581", " ") if isinstance(self._plain, SentencePiece) else text).encode()
+        return self._plain.piece(token)

@@ -1,0 +1,1 @@
+"""Long generations from GGUF models. Speed settings never change the text."""

@@ -1,0 +1,5 @@
+"""`python -m longdraft` is the command."""
+
+from longdraft.cli.main import main
+
+main()

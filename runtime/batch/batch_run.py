@@ -1,0 +1,181 @@
+"""What a batch has done and has left to do, and the record of each item.
+
+A sample has a run file until its item's record is written, so it too survives a crash.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from tqdm import tqdm
+
+from longdraft.cli.flags.request import given_date, with_seed
+from longdraft.cli.terminal.messages import note, note_once, write
+from longdraft.cli.terminal.tables import counted
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.identity import changed_note
+from longdraft.runtime.batch.feeder import Answer
+from longdraft.runtime.batch.items import Item, digest
+from longdraft.runtime.batch.openai_lines import error_record
+from longdraft.runtime.batch.origins import Origins
+from longdraft.runtime.batch.results import Done, Results, filled_context
+from longdraft.runtime.batch.samples import Defaults, Sample, Samples
+from longdraft.runtime.batch.saved_samples import SavedSamples
+from longdraft.runtime.batch.unfinished import Unfinished
+from longdraft.runtime.chat.template import date_for
+from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.requests.openai_format import Completion
+from longdraft.runtime.storage.files import SYNC_SECONDS
+from longdraft.runtime.worker.job import PromptCache
+
+
+class Work:
+    def __init__(
+        self, prepared: Prepared, defaults: Defaults, results: Results | None, cache: PromptCache | None
+    ) -> None:
+        """With no `results`, records go to standard output, and nothing is kept for going on."""
+        self._prepared = prepared
+        self._results = results
+        self._cache = cache
+        self.unfinished = Unfinished(results.path) if results else None
+        self._to_drop: list[str] = []  # the keys of items whose run files go once their results are on the disk
+        self._synced = time.monotonic()
+        self.seed = with_seed(defaults.sampling, defaults.shared).seed
+        templates = defaults.files.template + defaults.files.tool_template
+        self.date = date_for(templates, given_date(defaults.prompt) or datetime.now())
+        if results and self.unfinished:
+            self._join_earlier_work(results, self.unfinished, defaults)
+        prompt, sampling = replace(defaults.prompt, date=self.date), replace(defaults.sampling, seed=self.seed)
+        self.defaults = replace(defaults, prompt=prompt, sampling=sampling)
+        self._origins = Origins(prepared, self.defaults)
+        self._samples: Samples | SavedSamples = Samples(prepared, self.defaults)
+        if self.unfinished:
+            self._samples = SavedSamples(prepared, self._samples, self._origins, self.unfinished.journal)
+
+    def _join_earlier_work(self, results: Results, unfinished: Unfinished, defaults: Defaults) -> None:
+        """Unless they are given, the seed and the date are the earlier run's."""
+        for key in list(unfinished.origins):  # a process may have stopped between the result and the removal
+            if (done := results.done(key)) and done.filled_context is None:
+                unfinished.drop(key)
+        takes_their_seed = self.seed != defaults.sampling.seed
+        takes_their_date = given_date(defaults.prompt) is None
+        for place, origins in (results.path, results.origins()), (unfinished.folder, unfinished.origins.values()):
+            for origin in origins:
+                if takes_their_seed:
+                    self.seed, takes_their_seed = origin["seed"], False
+                if self.date and takes_their_date and "template_date" in origin:
+                    self.date, takes_their_date = origin["template_date"], False
+                if (
+                    origin.get("stamp") not in (None, self._prepared.stamp)
+                    and origin["model"] == self._prepared.identity
+                ):
+                    note_once(changed_note("since the batch was begun, the model's file"))
+                date = origin.get("template_date", self.date) if self.date else None
+                earlier = {"model": origin["model"], "seed": origin["seed"], "date": date}
+                for name, now in ("model", self._prepared.identity), ("seed", self.seed), ("date", self.date):
+                    if earlier[name] != now:
+                        raise BadInput(f"{place} was begun with another {name}. Use that one, or give -o another file.")
+
+    def check_earlier_work(self, items: Iterable[Item]) -> None:
+        """Refuse a prompt that has changed since it was answered or begun."""
+        if not (self._results and self.unfinished):
+            return
+        if not (self._results.has_earlier_results or self.unfinished.origins):
+            return
+        stale = 0
+        for item in items:
+            done = self._results.done(item.key)
+            earlier = done.origin if done else self.unfinished.origins.get(item.key)
+            if item.fault or earlier is None:
+                continue
+            origin = self._origins.of(item)
+            if origin["prompt"] != earlier.get("prompt"):
+                raise BadInput(
+                    f"The prompt of id {item.key:.80} has changed since {self._results.path} was begun. "
+                    "Give it a new id, or give -o another file."
+                )
+            if done and earlier.get("settings") != origin["settings"]:
+                stale += 1
+        if stale:
+            note(f"{counted(stale, 'finished item')} had other settings; to redo one, delete its line of the results")
+
+    def remaining(self, items: Iterable[Item], context: int) -> Iterator[Item]:
+        """Those that have no result, or one that a shorter context cut off."""
+        return (item for item in items if not self._is_done(item, context))
+
+    def reopen(self, left: Iterable[Item]) -> int:
+        """Make room for the results of these items, and return their number."""
+        count, redone = 0, set[str]()
+        for item in left:
+            count += 1
+            if self._earlier_result(item):
+                redone.add(item.key)
+        if self._results:
+            self._results.reopen(redone)
+        return count
+
+    def _earlier_result(self, item: Item) -> Done | None:
+        return self._results.done(item.key) if self._results and not item.fault else None
+
+    def _is_done(self, item: Item, context: int) -> bool:
+        if not (done := self._earlier_result(item)):
+            return False
+        return done.filled_context is None or done.filled_context >= context
+
+    def samples(self, item: Item) -> Iterator[Sample]:
+        for sample in self._samples.of(item):
+            cache, self._cache = self._cache, None  # later jobs find its tokens in the caches
+            state = sample.run_file.state_path if sample.run_file else None
+            yield sample._replace(job=replace(sample.job, prompt_cache=cache, state=state))
+
+    def write(self, answer: Answer) -> None:
+        item, origin = answer.item, self._origins.of(answer.item) | {"stamp": self._prepared.stamp} | answer.place
+        if answer.error:
+            self._write_error(item, answer.error, origin)
+            return
+        self._write(self._record(item, answer.replies, origin))
+        # Only an item that failed, or that filled the context, can go on from its run files.
+        if self.unfinished and filled_context(answer.replies) is None:
+            self._to_drop.append(item.key)
+
+    def sync_if_due(self) -> None:
+        """A sync for each result would hold up the worker on a busy disk."""
+        if time.monotonic() - self._synced > SYNC_SECONDS:
+            self.sync()
+
+    def sync(self) -> None:
+        if self._results and self.unfinished:
+            self._results.sync()
+            while self._to_drop:
+                self.unfinished.drop(self._to_drop.pop())
+            self.unfinished.sync()
+        self._synced = time.monotonic()
+
+    def _write_error(self, item: Item, error: Exception, origin: dict[str, Any]) -> None:
+        if item.openai:
+            self._write(error_record(self._record_id(item), item.id, item.line, error) | {"batch": origin})
+        else:
+            self._write({"id": item.id, "line": item.line, "error": str(error), "batch": origin})
+
+    def _record(self, item: Item, replies: list[dict[str, Any]], origin: dict[str, Any]) -> dict[str, Any]:
+        if not item.openai:
+            samples = {"samples": replies} if "n" in item.fields else {}
+            return {"id": item.id} | replies[0] | samples | {"batch": origin}
+        model, piece = self._prepared.target.file.path.name, self._prepared.tokenizer.piece
+        answer = item.openai.answer(item.id, Completion(self._record_id(item), model, replies, piece))
+        return answer | {"batch": origin | {"filled_context": filled_context(replies)}}
+
+    def _record_id(self, item: Item) -> str:
+        return digest([self.seed, item.id, item.line if item.fault else None])
+
+    def _write(self, record: dict[str, Any]) -> None:
+        if self._results:
+            self._results.add(record)
+            self.sync_if_due()
+        else:
+            with tqdm.external_write_mode(sys.stdout, nolock=True):  # a progress bar is drawn again below the line
+                write(json.dumps(record) + "\n")

@@ -1,0 +1,137 @@
+"""Keeps the worker's slots full with the items of a batch."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.batch.items import Item
+from longdraft.runtime.batch.samples import Sample
+from longdraft.runtime.generation.events import Event, Failed, Finished, Token
+from longdraft.runtime.llm_engine import Prepared
+
+_WAITING_ITEMS_PER_SLOT = 64  # finished items that may wait in memory for an earlier one
+
+
+class Answer(NamedTuple):
+    item: Item
+    replies: list[dict[str, Any]]  # one for each sample
+    error: Exception | None = None
+    place: dict[str, str] = {}  # the host and the kind of device, if a replica answered
+
+
+@dataclass(eq=False)
+class _OpenItem:
+    item: Item
+    unsubmitted: Iterator[Sample] | None
+    replies: list[dict[str, Any]] = field(default_factory=list)  # of each sample. It is empty until that has ended.
+    running: dict[int, tuple[int, Sample]] = field(default_factory=dict)  # by request id, with the sample's index
+    error: Exception | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        return self.unsubmitted is None and not self.running
+
+    def answer(self) -> Answer:
+        return Answer(self.item, self.replies, self.error)
+
+
+class Answering:
+    def __init__(
+        self, prepared: Prepared, samples: Callable[[Item], Iterator[Sample]], next_item: Callable[[], Item | None]
+    ) -> None:
+        """`next_item` returns None if there is no item at the moment."""
+        self._runner = prepared.runner
+        self._setup = prepared.setup
+        self.on_tokens: Callable[[int], None] = lambda _: None  # is told how many each step has generated
+        self._samples = samples
+        self._next_item = next_item
+        slots = prepared.setup.plan.target.settings.slots
+        self._most_requests = 2 * slots + 1  # the queue in the worker shows it which prefixes will be shared
+        self._most_items = self._most_requests + _WAITING_ITEMS_PER_SLOT * slots
+        self._open = deque[_OpenItem]()  # in the order of the input
+        self._owners: dict[int, _OpenItem] = {}  # by request id
+
+    def in_order(self) -> Iterator[Answer]:
+        """After Ctrl-C, the running requests save their state, all end, and then KeyboardInterrupt is raised."""
+        while True:
+            while self._open and self._open[0].is_complete:
+                yield self._open.popleft().answer()
+            if not self.advance():
+                break
+        if self._runner.was_interrupted:
+            raise KeyboardInterrupt
+
+    def advance(self) -> bool:
+        """Submit one sample, or else wait for one step. Return False if there was nothing to do."""
+        if not self._runner.was_interrupted and self._submit_one():
+            return True
+        if not self._owners:
+            return False
+        reports = self._runner.reports(self._setup)
+        for request_id, event in reports:
+            self._take(request_id, event)
+        self.on_tokens(sum(isinstance(event, Token) for _, event in reports))
+        return True
+
+    def take_complete(self) -> list[Answer]:
+        """Those that are ready, whether or not the items before them are."""
+        complete = [each for each in self._open if each.is_complete]
+        for each in complete:
+            self._open.remove(each)
+        return [each.answer() for each in complete]
+
+    def close(self) -> None:
+        for owner in self._open:
+            for _, sample in owner.running.values():
+                if sample.run_file:
+                    sample.run_file.close()
+
+    def _submit_one(self) -> bool:
+        """Return False if there is no room, or nothing left."""
+        if len(self._owners) >= self._most_requests:
+            return False
+        if not self._open or self._open[-1].unsubmitted is None:
+            if len(self._open) >= self._most_items or (item := self._next_item()) is None:
+                return False
+            self._open.append(_OpenItem(item, self._samples(item)))
+        owner = self._open[-1]
+        assert owner.unsubmitted
+        try:
+            sample = next(owner.unsubmitted)
+        except StopIteration:
+            owner.unsubmitted = None
+        except BadInput as error:
+            self._fail(owner, error)
+        else:
+            request_id = self._runner.submit(sample.job)
+            self._owners[request_id] = owner
+            owner.running[request_id] = len(owner.replies), sample
+            owner.replies.append({})
+        return True
+
+    def _take(self, request_id: int, event: Event | Failed) -> None:
+        owner = self._owners[request_id]
+        index, (_, reply, _, run_file) = owner.running[request_id]
+        if isinstance(event, Failed):
+            self._fail(owner, event.error)
+        else:
+            reply.add(run_file.record(event) if run_file else event)
+        if isinstance(event, Finished):
+            reply.finish(event)
+            owner.replies[index] = reply.fields
+            if event.reason == "interrupt" and not owner.error:
+                owner.unsubmitted = iter(())  # it stays incomplete, so no record is written for it
+        if isinstance(event, Finished | Failed):
+            del self._owners[request_id], owner.running[request_id]
+            if run_file:
+                if self._runner.was_interrupted:  # otherwise its result follows
+                    run_file.sync()
+                run_file.close()
+
+    def _fail(self, owner: _OpenItem, error: Exception) -> None:
+        owner.error = owner.error or error
+        owner.unsubmitted = None
+        for request_id in owner.running:
+            self._runner.cancel(request_id)

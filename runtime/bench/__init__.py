@@ -1,0 +1,1 @@
+"""Times a loaded model and its drafters."""

@@ -1,0 +1,1 @@
+"""The load options, and the checks that turn them into a model, a drafter and the inputs of the memory plan."""

@@ -1,0 +1,64 @@
+"""The one way to get from options to a checked model and its memory plan."""
+
+from functools import cached_property
+
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.runtime.backends.sizes import MAX_SLOTS
+from longdraft.runtime.config.drafter_choice import affordable, check_draft_options, choose_drafter
+from longdraft.runtime.config.model_files import open_target
+from longdraft.runtime.config.options import Frontend, LoadOptions
+from longdraft.runtime.config.plan_inputs import longest_context, make_plan_request
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.planning.devices import Machine, Probe, probe_here, this_machine
+from longdraft.runtime.planning.plan import Plan
+from longdraft.runtime.planning.planner import PlanRequest, make_plan
+from longdraft.runtime.planning.slot_planner import usual_slots, with_slots
+
+
+def find_machine(options: LoadOptions, frontend: Frontend, probe: Probe = probe_here) -> Machine:
+    devices = options.placing.devices
+    only = None if devices is None else f"{devices},{options.draft.placing.devices}"
+    return this_machine(options.backend, frontend.note, only, probe)
+
+
+class PreparedModel:
+    """A target and its drafter, checked from their headers."""
+
+    def __init__(self, options: LoadOptions, frontend: Frontend, file: ModelFile | None = None) -> None:
+        """`file` is the target's, if the caller has opened it already."""
+        check_draft_options(options.draft, frontend)
+        self.options = options
+        self._frontend = frontend
+        file = file or open_target(options.source, frontend)
+        file.refuse_scaled_nvfp4()
+        self.target = Model.read(file)
+        self.drafts = choose_drafter(self.target, options.draft, options.source, frontend)
+        self.longest = longest_context(self.target, options)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.target.file)
+
+    def plan_request_on(self, machine: Machine, snapshots: int = 0) -> PlanRequest:
+        return make_plan_request(machine, self.target, self.drafts.model, self.options, snapshots, self._frontend)
+
+    def plan(
+        self, request: PlanRequest, slots: int | None = 1, most_slots: int = MAX_SLOTS
+    ) -> tuple[Plan, PlanRequest]:
+        """Return the plan, which may not fit, and the request without any drafter that was given up.
+
+        With no number of slots, it follows from the devices and the free memory. The work can fill only `most_slots`.
+        """
+        note, spell = self._frontend
+        self.drafts, request = affordable(self.drafts, request, self._frontend)
+        plan = make_plan(request)
+        wanted = min(slots or usual_slots(plan), most_slots)
+        # A context that was stretched to fit leaves only the margin. Slots that the user asked for may take it all.
+        plan = with_slots(plan, wanted, 0 if slots else request.margin // 2, request.margin)
+        planned = plan.target.settings.slots
+        if slots and planned < wanted and plan.fits():
+            note(f"{spell('slots')} {slots} is cut to {planned}, to fit memory; a lower {spell('context')} makes room")
+        elif slots and slots > planned == MAX_SLOTS:
+            note(f"{spell('slots')} {slots} is cut to the limit of {MAX_SLOTS}")
+        return plan, request

@@ -1,1 +1,0 @@
-"""Finds where two ways of running a model part."""

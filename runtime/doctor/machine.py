@@ -1,0 +1,114 @@
+"""Checks the machine itself: its software, its devices, and each device's kernels and speed."""
+
+import platform
+from collections.abc import Container
+from contextlib import closing, suppress
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from longdraft.cli.flags.groups import DeviceFlags
+from longdraft.cli.terminal.messages import say
+from longdraft.runtime.doctor import benchmark
+from longdraft.runtime.doctor.cases import EVERY_CASE
+from longdraft.runtime.doctor.findings import Findings
+from longdraft.runtime.doctor.verdicts import Verdicts
+from longdraft.runtime.errors import RunFailure
+from longdraft.runtime.planning.devices import Device, this_machine
+from longdraft.runtime.planning.plan_report import mebibytes
+from longdraft.runtime.progress_bars import progress_bar
+from longdraft.runtime.worker.runner import Runner
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+    for name in ("longdraft", "torch", "triton", "llvmlite", "numpy", "gguf"):
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
+
+
+def describe_devices(findings: Findings, devices: list[Device]) -> None:
+    """A device that has been described already is left out."""
+    from longdraft.runtime.backends.cpu.isa import best_isa
+
+    for device in devices:
+        if any(each["name"] == device.name for each in findings.devices):
+            continue
+        what = best_isa().name if device.backend == "cpu" else f"{device.description or 'plain torch'}, {device.kind}"
+        findings.devices.append({"name": device.name, "description": f"{what}, {mebibytes(device.free)} MiB free"})
+        if device.driver:
+            findings.versions["driver"] = device.driver
+
+
+def note_failed_checks(findings: Findings, cards: list[Device], repeated: Container[str] = ()) -> None:
+    """Add the kept failures of these cards to the findings, apart from the checks that `doctor` runs again."""
+    for card in cards:
+        for name, fault in Verdicts(card).failures().items():
+            if name not in repeated:
+                findings.blame(
+                    f"kernel on {card.name}",
+                    f"on {card.name}, in an earlier check of {name}: {fault}.",
+                    f"At an earlier start, the kernel check '{name}' failed on {card.name}: {fault}.",
+                )
+
+
+def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> list[Device]:
+    """Return the devices that were checked. A card's results replace those that were kept for it."""
+    from longdraft.runtime.doctor.kernels import check_kernels  # it imports torch
+
+    with closing(Runner(recovers=False, patience=patience)) as runner:
+        unused: list[str] = []
+        machine = this_machine(flags.backend, unused.append, flags.devices, runner.probe)
+        for text in unused:
+            sentence = f"{text[0].upper()}{text[1:]}."
+            if flags.backend == "auto" and flags.devices is None:
+                findings.blame("torch", f"{text}.", sentence)
+            else:
+                findings.warn(f"{text}.", sentence)
+        devices = list(dict.fromkeys(machine.named("-dev", flags.devices) if flags.devices else ()))
+        describe_devices(findings, devices := devices or [*machine.gpus, machine.cpu])
+        cards = [device for device in devices if device.capability]
+        note_failed_checks(findings, cards, repeated=EVERY_CASE)
+        for card in cards:
+            Verdicts(card).forget()
+        checks = [(device, name, case) for device in devices for name, case in EVERY_CASE.items()]
+        with progress_bar("checking kernels", len(checks), "check") as bar:
+            for device, name, case in checks:
+                try:
+                    fault = runner.apply(check_kernels, device, _threads(flags), case)
+                    if device in cards:
+                        Verdicts(device).add(name, fault)
+                except RunFailure as error:
+                    fault = str(error)
+                findings.kernels.append({"device": device.name, "check": name, "fault": fault})
+                if fault:
+                    findings.blame(
+                        f"kernel on {device.name}",
+                        f"on {device.name}, in the check of {name}: {fault}.",
+                        f"The kernel check '{name}' failed on {device.name}: {fault}.",
+                    )
+                bar.update()
+    return devices
+
+
+def time_devices(devices: list[Device], flags: DeviceFlags, patience: float) -> list[dict[str, Any]]:
+    """Each has a worker of its own, so that a crash on one leaves the others' figures."""
+
+    def figures(path: Path, device: Device) -> dict[str, Any]:
+        say(f"timing {device.name}")
+        try:
+            with closing(Runner(recovers=False, patience=patience)) as runner:
+                return runner.apply(benchmark.time_device, path, device, _threads(flags))
+        except RunFailure as error:
+            return {"fault": str(error)}
+
+    try:
+        with benchmark.temporary_model() as path:
+            return [{"device": device.name} | figures(path, device) for device in devices]
+    except OSError as error:
+        return [{"device": device.name, "fault": f"the model could not be written: {error}"} for device in devices]
+
+
+def _threads(flags: DeviceFlags) -> int | None:
+    return flags.threads if flags.threads > 0 else None

@@ -1,0 +1,78 @@
+"""One stage of a model, loaded: its layers, and its share of each captured step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from longdraft.runtime.backends.backend import Mailbox, copy_rows
+from longdraft.runtime.backends.batch_table import SpanFields
+from longdraft.runtime.backends.sizes import BatchShape
+from longdraft.runtime.engine.checks import GuardError
+from longdraft.runtime.engine.program import Program, Watch
+from longdraft.runtime.engine.rows import Rows
+from longdraft.runtime.engine.sampler import Sampler
+from longdraft.runtime.engine.stage_loader import StageLoader
+from longdraft.runtime.models.loading import BatchKind
+from longdraft.runtime.models.model import Model
+from longdraft.runtime.models.ngram_table import NgramTable
+
+
+def _scored_spans(step: Sequence[Rows]) -> list[SpanFields]:
+    """The source of a scored row is its place among all the step's rows."""
+    spans: list[SpanFields] = []
+    end_row = 0
+    for slot, _, position, ids, scored, *_ in step:
+        end_row += len(ids)
+        if scored:
+            first = position + len(ids) - scored
+            spans.append((slot, first, ids[-scored:], first, first, end_row - scored))
+    return spans
+
+
+def _send_embeddings(table: NgramTable, mailbox: Mailbox, step: Sequence[Rows]) -> None:
+    embeddings, end = mailbox.host.view(np.float32)[:, : table.columns], 0
+    for rows in step:
+        if len(rows.history) < rows.position:
+            raise GuardError("the n-gram table", "earlier tokens up to position", rows.position, len(rows.history))
+        earlier = rows.history[max(rows.position - table.order, 0) : rows.position]
+        start, end = end, end + len(rows.ids)
+        embeddings[start:end] = table.look_up(earlier, rows.ids)
+    mailbox.send(0, end)
+
+
+class LoadedStage:
+    def __init__(self, model: Model, units: range, loader: StageLoader) -> None:
+        self.backend = loader.backend
+        self.state = loader.state
+        self.sampler: Sampler | None = None
+        self.programs: dict[BatchShape, Program] = {}
+        self._tables = loader.tables
+        self._lookups = loader.lookups
+        layers = model.parts(loader, units)
+        self._parts = [*loader.rope_layers(), *layers]
+        if model.layers in units:
+            logits = model.architecture.logits(loader.short())
+            self.sampler = Sampler(self.backend, loader.settings, loader.batch(BatchKind.SCORED), logits)
+            self._parts.append(self.sampler)
+        # How many of a sequence's earlier tokens a step reads.
+        self.lookback = max((table.order for table, _ in self._lookups), default=0)
+        self.taken = model.carried(loader, units.start)
+        self.handed_on = model.carried(loader, units.stop)
+
+    def prepare(self, shape: BatchShape, graphs: bool, watch: Watch | None) -> None:
+        batch = self._tables.batch(BatchKind.FED, shape)
+        self.programs[shape] = Program(self._parts, self.backend, batch, graphs, watch)
+
+    def take_over(self, previous: "LoadedStage", row_count: int) -> None:
+        for source, target in zip(previous.handed_on, self.taken, strict=True):
+            copy_rows(source, target, row_count)
+
+    def launch(self, step: Sequence[Rows], shape: BatchShape, row_count: int) -> None:
+        self._tables.map_pages(step)
+        self._tables.send(BatchKind.FED, [rows.fields() for rows in step])
+        for table, mailbox in self._lookups:
+            _send_embeddings(table, mailbox, step)
+        if self.sampler:
+            self._tables.send(BatchKind.SCORED, _scored_spans(step))
+            self.sampler.prepare(step)
+        self.programs[shape](row_count)

@@ -1,1 +1,0 @@
-"""Engines: choosing a back end, capturing steps and guarding them."""

@@ -1,0 +1,91 @@
+"""Multi-token prediction: one more block, whose row t pairs token t with the model's last state at t - 1."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.backends.ops import Batch, Norm, Ops, Plain, Weight
+from longdraft.runtime.models.heads.draft_head import DraftHead, HeadSteps
+from longdraft.runtime.models.heads.gemma_assistant import GemmaAssistant
+from longdraft.runtime.models.heads.sidecars import ASSISTANT
+from longdraft.runtime.models.layers.basic import Embedding, TakeRows
+from longdraft.runtime.models.loading import Layer, Loader
+from longdraft.runtime.models.model import Model, Taps, architecture_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class _Join:
+    """Projects the normed embedding, and each stream of the normed state, into the residual."""
+
+    embedded: Tensor
+    state: Tensor
+    enorm: Norm
+    hnorms: list[Norm]  # for each stream
+    joined: Tensor
+    eh_proj: Weight
+    residual: Tensor
+
+    def __call__(self, ops: Ops, batch: Batch) -> None:
+        width = self.eh_proj.rows
+        first, second = self.joined.split(width, 1)
+        ops.per_head(batch, self.embedded, width, first, self.enorm)
+        for stream, norm, out in zip(
+            self.state.split(width, 1), self.hnorms, self.residual.split(width, 1), strict=True
+        ):
+            ops.per_head(batch, stream, width, second, norm)
+            ops.linear(batch, Plain(self.joined), [(self.eh_proj, out)])
+
+
+class Mtp(DraftHead):
+    shift = 1
+
+    @classmethod
+    def attach(cls, file: ModelFile, target: Model) -> DraftHead:
+        """`file` is the target's own, or a sidecar."""
+        if file.architecture == ASSISTANT:
+            return GemmaAssistant.attach(file, target)
+        head = cls(file, architecture_of(file)(file), Taps((target.layers,)), target=target)
+        if file.architecture != target.file.architecture:
+            raise head.misfit(f"it is a {file.architecture}, and that model is a {target.file.architecture}")
+        head.check_fit()
+        return head
+
+    def steps(self, loader: Loader) -> HeadSteps:
+        architecture, index, short = self.architecture, self.architecture.shape.layers, loader.short()
+        state, last = self._state(loader), self._state(short)
+        norm = self._own(short, architecture.mtp_final_norm, architecture.final_norm)
+        output = self._own(short, "shared_head_head", "")
+        follow = [architecture.mtp_state(loader.under("", self.target.file), "output_norm", self.tapped(loader), state)]
+        return HeadSteps(
+            follow=[*follow, *self._joined(loader), *architecture.context(loader, index)],
+            begin=[TakeRows(state, last)],
+            link=[
+                *self._joined(short),
+                *architecture.block(short, index),
+                architecture.mtp_state(short, norm, architecture.residual(short), last),
+                *architecture.head(short, norm, output),
+            ],
+        )
+
+    def _own(self, loader: Loader, name: str, otherwise: str) -> str:
+        name = f"blk.{self.architecture.shape.layers}.nextn.{name}"
+        return name if loader.has(name) else otherwise
+
+    def _state(self, loader: Loader) -> Tensor:
+        return loader.rows("state", self.taps.columns(self.architecture))
+
+    def _joined(self, loader: Loader) -> list[Layer]:
+        architecture, width = self.architecture, self.architecture.shape.width
+        own, embedded = loader.under(f"blk.{architecture.shape.layers}.nextn."), loader.rows("embedded", width)
+        enorm = Norm(own.vector("enorm", width), architecture.shape.eps)
+        hnorms = [architecture.mtp_state_norm(own, stream) for stream in range(architecture.streams)]
+        joined, projection = loader.rows("joined", 2 * width), own.matrix("eh_proj", width, 2 * width)
+        return [
+            Embedding(architecture.table(loader, self._own(loader, "embed_tokens", "token_embd")), embedded),
+            _Join(embedded, self._state(loader), enorm, hnorms, joined, projection, architecture.residual(loader)),
+        ]

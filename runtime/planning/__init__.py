@@ -1,0 +1,1 @@
+"""The memory plan: which device holds each layer, and how long the context is."""

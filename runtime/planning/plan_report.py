@@ -1,0 +1,187 @@
+"""Shows devices and memory plans."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from longdraft.cli.terminal.messages import note
+from longdraft.cli.terminal.tables import counted
+from longdraft.gguf_loader.blocks import WIDENED_TYPES
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.backends.cpu.weight_folder import SMALLEST_MAPPED, weight_folder
+from longdraft.runtime.backends.sizes import PAGE
+from longdraft.runtime.planning.devices import Device, Machine
+from longdraft.runtime.planning.plan import ModelPlan, Plan
+from longdraft.runtime.planning.planner import PlanRequest
+from longdraft.runtime.planning.remedies import remedies
+from longdraft.runtime.planning.slot_planner import with_one_slot
+
+_PARTS = ("weights", "caches", "buffers", "graphs", "drafter", "program", "total", "free")
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.0f}" if size >= 10 << 20 or not size else f"{size / 2**20:.1f}"
+
+
+def device_list(machine: Machine) -> str:
+    lines = []
+    for device in (device for host in (machine, *machine.others) for device in (*host.gpus, host.cpu)):
+        description = f"{device.description}, " if device.description else ""
+        lines.append(f"{device.name}: {description}{mebibytes(device.free)} MiB free")
+    return "\n".join(lines)
+
+
+def _stages(placed: ModelPlan) -> list[dict[str, Any]]:
+    layers = placed.model.layers
+    return [
+        {
+            "device": stage.device.name,
+            "layers": [i for i in stage.units if i < layers],
+            "output": layers in stage.units,
+            "experts_on_cpu": sorted(stage.hosted),
+        }
+        for stage in placed.stages
+    ]
+
+
+def _slots_bytes(plan: Plan) -> int:
+    """What the plan takes beyond that for one sequence."""
+    return sum(use.total for use in plan.uses) - sum(use.total for use in with_one_slot(plan).uses)
+
+
+def slots_line(plan: Plan) -> str:
+    settings = plan.target.settings
+    if settings.slots == 1:
+        return "1 slot"
+    shared = f"{settings.slots} slots, which share a cache of {settings.pages * PAGE:,} tokens"
+    return f"{shared} and take {mebibytes(_slots_bytes(plan))} MiB more than one slot"
+
+
+def plan_fields(plan: Plan) -> dict[str, Any]:
+    """Sizes are in bytes."""
+    return {
+        "fits": plan.fits(),
+        "context": plan.target.settings.context,
+        "slots": plan.target.settings.slots,
+        "cache_tokens": plan.target.settings.pages * PAGE,
+        "slots_bytes": _slots_bytes(plan),
+        "stages": _stages(plan.target),
+        "drafter_stages": _stages(plan.drafter) if plan.drafter else [],
+        "devices": [
+            {"name": use.device.name, **asdict(use.target), "drafter": use.drafter, "program": use.program}
+            | {"total": use.total, "free": use.device.free}
+            for use in plan.uses
+        ],
+    }
+
+
+def plan_table(plan: Plan) -> str:
+    parts = (*_PARTS, "mapped") if plan.target.settings.experts_on_disk else _PARTS
+    rows = [["MiB", *parts]]
+    rows += [[device["name"], *(mebibytes(device[part]) for part in parts)] for device in plan_fields(plan)["devices"]]
+    return "\n".join(f"{row[0]:<7}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows)
+
+
+def placement(placed: ModelPlan, names: dict[Device, str] | None = None, for_json: bool = False) -> str:
+    """Which device holds what. JSON keeps one form for any count, such as "layers 3-3", since scripts parse it."""
+    parts = []
+    for stage, fields in zip(placed.stages, _stages(placed), strict=True):
+        layers = fields["layers"]
+        held = [f"layers {layers[0]}-{layers[-1]}"] if layers else []
+        if len(layers) == 1 and not for_json:
+            held = [f"layer {layers[0]}"]
+        if fields["output"]:
+            held.append("output")
+        name = (names or {}).get(stage.device, stage.device.name)
+        parts.append(name if len(placed.stages) == 1 else f"{name} [{' and '.join(held)}]")
+    if placed.hosted:
+        count = f"{len(placed.hosted)} layers" if for_json else counted(len(placed.hosted), "layer")
+        parts.append(f"the experts of {count} on the CPU")
+    return ", ".join(parts)
+
+
+def placement_flags(placed: ModelPlan, offered: Sequence[Device]) -> list[str]:
+    """The flags that put each layer on the same device again, however much memory is free."""
+    if not offered:
+        return []
+    flags = ["-ngl", str(placed.offloaded)]
+    units = {stage.device: len(stage.units) for stage in placed.stages}
+    if len({device.kind for device in offered}) > 1 and placed.offloaded:
+        shares = [units.get(device, 0) if device.backend == "cuda" else None for device in offered]
+        if None not in shares:
+            flags += ["-ts", ",".join(map(str, shares))]
+    if hosted := sorted(placed.hosted):
+        on_devices = [layer for stage in placed.stages if stage.device in offered for layer in stage.units]
+        is_the_first = all(x in hosted for x in placed.model.layers_with_experts if x < hosted[-1] and x in on_devices)
+        layers = "|".join(map(str, hosted))
+        flags += ["-ncmoe", str(hosted[-1] + 1)] if is_the_first else ["-ot", rf"blk\.({layers})\.ffn_.*_exps=CPU"]
+    return flags
+
+
+def widening(placed: ModelPlan) -> str | None:
+    tensors = [tensor for tensor in placed.model.file.tensors.values() if tensor.type in WIDENED_TYPES]
+    if not tensors:
+        return None
+    types = ", ".join(sorted({tensor.type for tensor in tensors}))
+    stored = sum(tensor.nbytes for tensor in tensors)
+    widened = sum(2 * tensor.rows * tensor.shape[-1] for tensor in tensors)
+    return f"{types} weights are widened to F16: {mebibytes(stored)} MiB become {mebibytes(widened)} MiB"
+
+
+def _full_devices(plan: Plan) -> str:
+    return " and ".join(use.device.name for use in plan.uses if use.total > use.device.free)
+
+
+def _left_on_cpu(plan: Plan, plan_request: PlanRequest) -> str | None:
+    """The layers that the automatic plan found no GPU memory for."""
+    left = len(plan.target.model.units) - plan.target.offloaded
+    if plan_request.target.devices and plan_request.target.offloaded is None and left:
+        return f"{left} of {len(plan.target.model.units)} layers (counting the output layer)"
+    return None
+
+
+def fit_verdict(plan: Plan, plan_request: PlanRequest) -> str:
+    """One sentence that says whether the plan fits."""
+    subject = "With its drafter, the model" if plan.drafter else "The model"
+    if not plan.fits():
+        return f"{subject} does not fit in the free memory of {_full_devices(plan)}."
+    if on_disk := sum(use.target.mapped for use in plan.uses):
+        return f"{subject} fits only because {mebibytes(on_disk)} MiB of experts stay on disk."
+    if layers := _left_on_cpu(plan, plan_request):
+        return f"{subject} fits only with {layers} on the CPU."
+    return f"{subject} fits in memory."
+
+
+def accept(plan: Plan, plan_request: PlanRequest, wants_mapping: bool = False) -> None:
+    """Refuse a plan that does not fit, and note what an automatic choice gave up."""
+    context = plan.target.settings.context
+    if not plan.fits():
+        full = _full_devices(plan)
+        ways = remedies(plan_request)
+        advice = (
+            f"Any one of these makes it fit: {'; '.join(ways)}." if ways else "Use a smaller quantization or model."
+        )
+        raise BadInput(f"The run does not fit on {full}, with a context of {context:,}.\n{plan_table(plan)}\n{advice}")
+    left_on_cpu = _left_on_cpu(plan, plan_request)
+    moved_experts = plan_request.target.hosted is None and plan.target.hosted
+    if left_on_cpu:
+        note(f"the CPU runs {left_on_cpu}, because GPU memory is too small for the whole model")
+    if moved_experts:
+        layers = counted(len(plan.target.hosted), "layer")
+        note(f"the CPU runs the experts of {layers}, because they do not fit in GPU memory")
+    if left_on_cpu or moved_experts:
+        flags = shlex.join(placement_flags(plan.target, plan_request.target.devices))
+        note(f"free memory chose this placement, and the text depends on it; to repeat the run, add {flags}")
+    if on_disk := sum(use.target.mapped for use in plan.uses):
+        note(f"{mebibytes(on_disk)} MiB of experts do not fit in memory, and are read from disk as they are used")
+    if wants_mapping and not plan.can_map and plan.repacked_bytes >= SMALLEST_MAPPED:
+        needed, room = mebibytes(plan.repacked_bytes), mebibytes(plan.target.settings.map_limit)
+        cause = f"they take {needed} MiB, and {weight_folder()} has room for {room}"
+        note(f"the weights are repacked at every start, since {cause}; see --mmap-limit")
+    if context < plan_request.target.settings.context:
+        wanted = plan_request.target.settings.context
+        note(f"the context is reduced from {wanted:,} to {context:,} tokens to fit in memory; -c sets another size")
+    for placed in {each.model.file.path: each for each in (plan.target, plan.drafter) if each}.values():
+        if widened := widening(placed):
+            note(widened)

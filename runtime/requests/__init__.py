@@ -1,0 +1,1 @@
+"""From a request's fields to a `Request`, and from its events to a reply."""

@@ -1,0 +1,53 @@
+"""Starts a worker's process. This module has no slow imports, so a command can use it before its own imports."""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+from multiprocessing.connection import Connection, Pipe
+from typing import NamedTuple
+
+
+class WorkerProcess(NamedTuple):
+    process: subprocess.Popen[bytes]
+    connection: Connection
+
+
+_started_early: list[WorkerProcess] = []
+
+
+def _ignore_signals() -> None:
+    """These signals can reach the whole process group, and it is the parent that decides what they mean."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _start() -> WorkerProcess:
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "longdraft.runtime.worker.transport", str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            preexec_fn=_ignore_signals,
+        )
+    return WorkerProcess(process, ours)
+
+
+def start_early() -> None:
+    """The worker does its imports while the command does its own. If nothing takes it, it ends with the command."""
+    _started_early.append(_start())
+    atexit.register(_end_unused)
+
+
+def _end_unused() -> None:
+    for process, _ in _started_early:
+        process.kill()
+        process.wait()
+
+
+def take() -> WorkerProcess:
+    return _started_early.pop() if _started_early else _start()

@@ -1,0 +1,1 @@
+"""The HTTP server: OpenAI's, Anthropic's and llama-server's APIs."""

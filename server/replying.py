@@ -1,0 +1,169 @@
+"""Sees one HTTP request through the engine: it streams or collects the replies, and cancels them on a disconnect."""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from longdraft.cli.terminal.messages import say
+from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.generation.events import Failed, Token
+from longdraft.runtime.worker.job import Job
+from longdraft.server.access import KEY_NUMBER
+from longdraft.server.choice import Choice, Update
+from longdraft.server.errors import as_api_error
+from longdraft.server.large_json import LargeJsonResponse
+from longdraft.server.metrics import Metrics
+from longdraft.server.request_queue import EngineThread, Inbox, Ticket
+from longdraft.server.writer import Event, Writer
+
+T = TypeVar("T")
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_THREADS = ThreadPoolExecutor(32)  # apart from those that read requests, which large requests can all occupy
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What all requests share."""
+
+    engine: EngineThread
+    drafting: DraftSettings
+    metrics: Metrics
+    ping_seconds: float | None
+    save: Callable[[Choice, list[Token]], None]
+
+
+class GenerationResponse(Response):
+    def __init__(self, backend: Backend, writer: Writer) -> None:
+        self._backend = backend
+        self._writer = writer
+        self._task = writer.task
+        self._inbox = Inbox()
+        self._tickets: list[Ticket] = []
+        self._outcome = "cancelled"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        engine = self._backend.engine
+        if not self._writer.early_error:
+            salt = hashlib.sha256(json.dumps([scope.get(KEY_NUMBER), self._task.cache_salt]).encode()).hexdigest()
+            jobs = [Job(choice.request, self._backend.drafting, cache_salt=salt) for choice in self._task.choices]
+            self._tickets = engine.submit(jobs, self._inbox, self._backend.metrics.add)
+        answering = asyncio.create_task(
+            self._stream(send) if self._task.streams else self._collect(scope, receive, send)
+        )
+        watching = asyncio.create_task(_disconnect(receive))
+        try:
+            await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
+            watching.cancel()
+            for ticket in self._tickets:
+                engine.cancel(ticket)
+            if engine.is_stopping:
+                self._save_unfinished()
+            self._log(scope["path"])
+        with contextlib.suppress(asyncio.CancelledError):
+            await answering
+
+    async def _collect(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async for _ in self._updates():
+                pass
+            response: Response = await _in_thread(lambda: LargeJsonResponse(self._writer.whole()))
+        except Exception as error:
+            self._outcome = "failed"
+            response = as_api_error(error).response(scope["path"])
+        await response(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        async def write(events: list[Event], is_last: bool = False) -> None:
+            body = b"".join(event.encoded() for event in events)
+            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+        writer, clock = self._writer, asyncio.get_running_loop().time
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await write(writer.opening())
+        written = clock()
+        try:
+            async for updates in self._updates():
+                events = [event for choice, update in updates for event in writer.update(choice, update)]
+                if not events and self._backend.ping_seconds and clock() - written >= self._backend.ping_seconds:
+                    events = writer.ping()
+                if events:
+                    await write(events)
+                    written = clock()
+            await write(writer.closing(), is_last=True)
+        except Exception as error:
+            self._outcome = "failed"
+            await write(writer.failure(as_api_error(error)), is_last=True)
+
+    async def _updates(self) -> AsyncIterator[list[tuple[Choice, Update]]]:
+        """An empty list comes now and then while nothing happens."""
+        if self._writer.early_error:
+            raise self._writer.early_error
+        choices, patience = self._task.choices, self._backend.ping_seconds
+        # Checking calls and JSON waits for the sandbox, which must not hold up the event loop.
+        may_wait = bool(choices[0].parsing.tools or choices[0].request.schema is not None)
+        unfinished = len(choices)
+        while unfinished:
+            try:
+                async with asyncio.timeout(patience and patience / 4):
+                    index, event = await self._inbox.get()
+            except TimeoutError:
+                yield []
+                continue
+            choice = choices[index]
+            if isinstance(event, Failed):
+                if as_api_error(event.error).status == 500:
+                    say(f"error: {event.error}")
+                    self._backend.save(choice, choice.tokens)
+                raise event.error
+            update = await _in_thread(partial(choice.take, event)) if may_wait else choice.take(event)
+            if choice.finished:
+                unfinished -= 1
+            elif update and choice.stop_string is not None:
+                self._backend.engine.cancel(self._tickets[index])
+            yield [(choice, update)] if update else []
+            await asyncio.sleep(0)  # A full inbox never waits, and neither does a write to a client that has left.
+        self._outcome = ", ".join(sorted({choice.ending for choice in choices}))
+
+    def _save_unfinished(self) -> None:
+        """A client that has stopped reading has left tokens in the inbox."""
+        choices = self._task.choices
+        tokens = [list(choice.tokens) for choice in choices]
+        finished = {choice.index for choice in choices if choice.finished}
+        while not self._inbox.empty():
+            index, event = self._inbox.get_nowait()
+            if isinstance(event, Token) and event.index == len(tokens[index]):
+                tokens[index].append(event)
+        for ticket in self._tickets:
+            if ticket.index not in finished:
+                self._backend.save(choices[ticket.index], tokens[ticket.index])
+
+    def _log(self, path: str) -> None:
+        """The log has no text of the request or of its reply."""
+        task = self._task
+        prompt = f"{task.prompt_tokens} prompt tokens, {task.cached_tokens} of them cached"
+        say(f"{path} | {prompt} | {task.generated_tokens} generated | seed {task.options.seed} | {self._outcome}")
+
+
+async def _in_thread(function: Callable[[], T]) -> T:
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, function)
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,180 @@
+"""The model that is served, and the way from a request's fields to the replies that it asks for."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.chat.chat_input import ChatInput, as_tools
+from longdraft.runtime.chat.messages import read_messages
+from longdraft.runtime.chat.template import RenderedChat, encode_within
+from longdraft.runtime.chat.transcript import ParseSettings
+from longdraft.runtime.errors import TooLong
+from longdraft.runtime.options import SEEDS, GenerateOptions, Spell
+from longdraft.runtime.request import Request
+from longdraft.runtime.requests.builder import UNREADABLE_CALLS, RequestBuilder
+from longdraft.runtime.requests.fields import MAX_SAMPLES, json_options, sample_count, spelling_on
+from longdraft.runtime.requests.openai_body import pop_typed, split_body
+from longdraft.server.choice import Choice
+from longdraft.server.errors import Overflow
+
+Body = dict[str, Any]  # with no null fields
+
+_MIN_COUNT_LIMIT = 1 << 18  # tokens. A text is counted up to this many, or up to twice the context.
+
+
+@dataclass
+class Task:
+    """The replies that one HTTP request asks for."""
+
+    model: str
+    options: GenerateOptions
+    samples: int  # of each prompt
+    streams: bool
+    returns_ids: bool
+    spell: Spell
+    cache_salt: str
+    choices: list[Choice] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(choice.request.prompt) for choice in self.choices[:: self.samples])
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(choice.cached_tokens for choice in self.choices[:: self.samples])
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
+
+    def add(self, request: Request, parsing: ParseSettings) -> None:
+        for sample in range(self.samples):
+            sampling = replace(request.sampling, seed=(request.sampling.seed + sample) % SEEDS)
+            own = replace(request, sampling=sampling, stops=())
+            self.choices.append(Choice(len(self.choices), own, parsing, request.stops))
+
+    def note(self, text: str) -> None:
+        """A note can quote the request, so it goes into the reply and not into the log."""
+        self.notes.append(text)
+
+    def extra_fields(self) -> Body:
+        """The fields that every dialect adds to a finished reply."""
+        first, notes = self.choices[0], self.notes + [text for choice in self.choices for text in choice.notes]
+        figures = {"seed": first.request.sampling.seed, "timings": first.timings()}
+        if date := first.request.template_date:
+            figures["template_date"] = date
+        return figures | {"notes": list(dict.fromkeys(notes))} if notes else figures
+
+    def token_ids(self) -> Body:
+        """For a dialect that has one reply."""
+        first = self.choices[0]
+        return {"prompt_token_ids": first.request.prompt, "token_ids": first.ids} if self.returns_ids else {}
+
+
+class ServedModel:
+    """Its methods run in worker threads, since templates and tokenizers take time."""
+
+    def __init__(self, names: list[str], builder: RequestBuilder, defaults: GenerateOptions) -> None:
+        """A default seed of -1 gives each request a random one."""
+        self.names = names
+        self.builder = builder
+        self.defaults = defaults
+        self.tokenizer = builder.tokenizer
+        self.context = builder.context
+        self.count_limit = max(_MIN_COUNT_LIMIT, 2 * self.context)
+
+    def task(self, body: Body) -> Task:
+        """It has the body's settings, and no prompt yet."""
+        own = dict(body)
+        streams = pop_typed(own, "stream", bool, "true or false") or False
+        returns_ids = pop_typed(own, "return_token_ids", bool, "true or false") or False
+        cache_salt = pop_typed(own, "cache_salt", str, "text") or ""
+        if pop_typed(own, "cache_prompt", bool, "true or false") is False:
+            cache_salt = secrets.token_hex(16)
+        fields, extras = split_body(own)
+        defaults = self.defaults
+        if defaults.seed in (-1, SEEDS) or fields.get("seed") in (-1, SEEDS):
+            defaults = replace(defaults, seed=secrets.randbelow(SEEDS))
+        options = json_options(fields, extras.options(defaults))
+        options = replace(options, tool_choice=options.tool_choice or "auto")
+        name = extras.model or self.names[0]
+        return Task(name, options, sample_count(fields), streams, returns_ids, spelling_on(fields), cache_salt)
+
+    def chat_task(self, body: Body) -> Task:
+        """`body` is a chat completion's."""
+        task, chat = self.task(body), _chat_input(body)
+        prompter = self.builder.prompter
+        if not prompter:
+            raise BadInput("The model has no chat template. Start the server with --chat-template-file.")
+        if chat.tools and task.options.tool_choice != "none" and not prompter.with_tools.calls:
+            has_place = "tools" in prompter.with_tools.source
+            cause = UNREADABLE_CALLS if has_place else "the chat template has no place for them"
+            raise BadInput(f"Tools cannot be used: {cause}. Start the server with --chat-template-file.")
+        with self._reporting_overflow():
+            task.add(*replace(self.builder, note=task.note).build(chat, task.options, task.spell))
+        return task
+
+    def text_task(self, body: Body, prompts: list[Any], scores_prompts: bool = False) -> Task:
+        """Each prompt is text, or an array of ids and texts."""
+        task = self.task(body)
+        if len(prompts) * task.samples > MAX_SAMPLES:
+            raise BadInput(f'The prompts times "n" are more than {MAX_SAMPLES}, which is the limit.')
+        builder = replace(self.builder, note=task.note)
+        for prompt in prompts:
+            with self._reporting_overflow():
+                if not (ids := self.encode(prompt, self.context)):
+                    raise BadInput('The "prompt" is empty.')
+                request, parsing = builder.build_raw(ids, replace(task.options, reasoning_format="none"), task.spell)
+            if scores_prompts and request.grammar:
+                raise BadInput("A prompt's log probabilities cannot be combined with a schema or a grammar.")
+            task.add(replace(request, scores_prompt=scores_prompts), parsing)
+        return task
+
+    def rendered(self, body: Body) -> RenderedChat:
+        """The prompt that a chat completion's body would get. It may be longer than the context."""
+        task, chat = self.task(body), _chat_input(body)
+        if task.options.tool_choice == "none":
+            chat = replace(chat, tools=None)
+        builder = replace(self.builder, context=self.count_limit, note=task.note)
+        with self._reporting_overflow():
+            return builder.chat_prompt(chat, task.options, task.spell).rendered
+
+    def chat_ids(self, body: Body) -> list[int]:
+        with self._reporting_overflow():
+            return self.rendered(body).ids(self.count_limit)
+
+    def encode(self, prompt: Any, limit: int, adds_bos: bool = True) -> list[int]:
+        """As in llama.cpp, only a text at the start gets the BOS token."""
+        parts = prompt if isinstance(prompt, list) else [prompt]
+        ids: list[int] = []
+        with self._reporting_overflow():
+            for part in parts:
+                if isinstance(part, str):
+                    ids += encode_within(self.tokenizer, part, limit, adds_bos=adds_bos and not ids)
+                else:
+                    ids.append(self.checked_id(part))
+                if len(ids) > self.count_limit:
+                    raise Overflow(None, self.context)
+        return ids
+
+    def checked_id(self, token: Any) -> int:
+        vocabulary = self.builder.model.architecture.vocabulary
+        if type(token) is not int or not 0 <= token < vocabulary:
+            raise BadInput(f"{token!r:.40} is neither text nor a token id from 0 to {vocabulary - 1:,}.")
+        return token
+
+    @contextmanager
+    def _reporting_overflow(self) -> Iterator[None]:
+        try:
+            yield
+        except TooLong as error:
+            raise Overflow(error.tokens, self.context) from error
+
+
+def _chat_input(body: Body) -> ChatInput:
+    messages = read_messages(body.get("messages"), '"messages"', keeps_broken_calls=True)
+    return ChatInput(messages, as_tools(body.get("tools"), '"tools"'))
