@@ -1,6 +1,7 @@
 """The list of commands, and which one a line with none means."""
 
 import difflib
+import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -12,9 +13,9 @@ from typer.core import TyperGroup
 
 from longdraft.cli.flags.config import Config
 from longdraft.cli.flags.parsing import HELP_FLAGS, ActionCommand, StrictCommand
-from longdraft.cli.terminal.messages import BAD_INPUT, say
+from longdraft.cli.terminal.messages import BAD_INPUT, say, show
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.runtime.progress_bars import draw_progress
+from longdraft.gguf_loader.progress import listen
 
 # The module that has each command's function. A run imports only its own, which makes the start shorter.
 _COMMANDS = {
@@ -61,6 +62,17 @@ def longdraft(
     """
 
 
+@functools.cache
+def _commands_by_flag() -> dict[str, list[str]]:
+    """It imports every command, so a parser asks it only about a flag that the running command lacks."""
+    found: dict[str, list[str]] = {}
+    for name, command in command_group().commands.items():
+        for option in command.params:
+            for spelling in (*option.opts, *option.secondary_opts):
+                found.setdefault(spelling, []).append(name)
+    return found
+
+
 class _Group(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if ctx.resilient_parsing and args and args[0] not in _COMMANDS:  # Tab was pressed on a line with no command
@@ -83,7 +95,10 @@ def command_group(names: Iterable[str] = _COMMANDS) -> Any:
         module = import_module(_COMMANDS[name])
         parser = ActionCommand if name in _WITH_ACTIONS else getattr(module, "PARSER", StrictCommand)
         app.command(cls=parser)(getattr(module, name))
-    return typer.main.get_command(app)
+    group: Any = typer.main.get_command(app)
+    for command in group.commands.values():
+        command.commands_by_flag = _commands_by_flag
+    return group
 
 
 def _implied_command(group: Any, arguments: list[str]) -> str:
@@ -126,5 +141,5 @@ def main() -> None:
     else:
         group = command_group(["run", "chat"])
         arguments.insert(0, _implied_command(group, arguments))
-    draw_progress()
+    listen(show)
     group(arguments, prog_name="longdraft")

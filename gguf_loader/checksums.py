@@ -16,7 +16,7 @@ import xxhash
 
 from longdraft.gguf_loader.cache import cache_folder, make_once
 from longdraft.gguf_loader.identity import FileTimes
-from longdraft.gguf_loader.progress import announce, reporting
+from longdraft.gguf_loader.progress import note, reporting
 
 _PIECE_BYTES = 64 << 20
 
@@ -112,7 +112,7 @@ def open_checked(
         return None
     if file and file.passes(expires_at_boot):
         return file
-    announce(f"{path} is damaged: it does not match its checksum")
+    note(f"{path} is damaged: it does not match its checksum")
     return None
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from longdraft.gguf_loader.tensors import ScaledTensor, source_files
-
-if TYPE_CHECKING:
-    from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import ScaledTensor, StoredTensor, source_files
 
 _SAMPLE_BYTES = 4096
 
@@ -28,9 +27,9 @@ class FileTimes(NamedTuple):
         return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def read_stamp(file: ModelFile) -> str:
+def read_stamp(model: Path, tensors: Mapping[str, StoredTensor]) -> str:
     """A hash of the sizes and times of its files. Unlike the identity, it changes with every edit, move or copy."""
-    paths = {file.path, *(path for tensor in file.tensors.values() for path in source_files(tensor))}
+    paths = {model, *(path for tensor in tensors.values() for path in source_files(tensor))}
     # Some file systems number their inodes anew at each mount.
     times = sorted(FileTimes.of(path.stat())._replace(inode=0) for path in paths)
     return hashlib.sha256(json.dumps(times).encode()).hexdigest()[:16]
@@ -43,11 +42,11 @@ def changed_note(subject: object) -> str:
     )
 
 
-def read_identity(file: ModelFile) -> str:
+def read_identity(architecture: str, metadata: Mapping[str, Any], tensors: dict[str, StoredTensor]) -> str:
     """A hash of its sizes, its tokens, and the start, middle and end of each tensor. Names and shards don't count."""
-    digest = hashlib.sha256(_metadata_bytes(file, f"{file.architecture}.", "tokenizer.ggml.tokens"))
-    scales = {tensor.scale.name: tensor.scale for tensor in file.tensors.values() if isinstance(tensor, ScaledTensor)}
-    for name, tensor in sorted((file.tensors | scales).items()):
+    digest = hashlib.sha256(_metadata_bytes(metadata, f"{architecture}.", "tokenizer.ggml.tokens"))
+    scales = {tensor.scale.name: tensor.scale for tensor in tensors.values() if isinstance(tensor, ScaledTensor)}
+    for name, tensor in sorted((tensors | scales).items()):
         digest.update(json.dumps([name, tensor.type, tensor.shape]).encode())
         size = min(tensor.nbytes, _SAMPLE_BYTES)
         with tensor.path.open("rb") as stored:
@@ -57,11 +56,11 @@ def read_identity(file: ModelFile) -> str:
     return digest.hexdigest()
 
 
-def tokenizer_identity(file: ModelFile) -> str:
+def tokenizer_identity(metadata: Mapping[str, Any]) -> str:
     """A hash of all that turns messages into tokens. Two uploads of the same weights often differ in this."""
-    return hashlib.sha256(_metadata_bytes(file, "tokenizer.")).hexdigest()
+    return hashlib.sha256(_metadata_bytes(metadata, "tokenizer.")).hexdigest()
 
 
-def _metadata_bytes(file: ModelFile, *prefixes: str) -> bytes:
-    keys = {key: value for key, value in file.metadata.items() if key.startswith(prefixes)}
+def _metadata_bytes(metadata: Mapping[str, Any], *prefixes: str) -> bytes:
+    keys = {key: value for key, value in metadata.items() if key.startswith(prefixes)}
     return json.dumps(keys, sort_keys=True, default=repr).encode()

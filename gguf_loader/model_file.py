@@ -65,17 +65,17 @@ class ModelFile:
     @cached_property
     def identity(self) -> str:
         """It is read once. So it names the weights that the file held then, whatever replaces the file later."""
-        return read_identity(self)
+        return read_identity(self.architecture, self.metadata, self.tensors)
 
     @cached_property
     def stamp(self) -> str:
         """It is read once, as `identity` is."""
-        return read_stamp(self)
+        return read_stamp(self.path, self.tensors)
 
     def change_since_opened(self) -> str | None:
         """A message, if the file no longer holds the weights that `identity` names."""
         try:
-            if self.identity == read_identity(self):
+            if self.identity == read_identity(self.architecture, self.metadata, self.tensors):
                 return None
         except OSError as error:
             return f"{error.filename} cannot be read any more ({error.strerror})."

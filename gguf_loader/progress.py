@@ -1,5 +1,6 @@
-"""The progress of slow steps, such as loading weights. The command line draws it, and prints notices."""
+"""Notes for the user, and the progress of slow steps. The command prints them, and `LLM` logs them."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -18,18 +19,19 @@ class Progress(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """What a slow step has to tell the user."""
-
     text: str
+    is_note: bool  # Otherwise it only says what is going on.
 
 
-_listener: Callable[[Progress | Notice], None] | None = None
+Listener = Callable[[Progress | Notice], None]
+_listener: Listener | None = None
 
 
-def listen(listener: Callable[[Progress | Notice], None]) -> None:
-    """The process has one listener."""
+def listen(listener: Listener | None) -> Listener | None:
+    """The process has one listener. Return the one before."""
     global _listener
-    _listener = listener
+    before, _listener = _listener, listener
+    return before
 
 
 def publish(event: Progress | Notice) -> None:
@@ -37,8 +39,15 @@ def publish(event: Progress | Notice) -> None:
         _listener(event)
 
 
-def announce(text: str) -> None:
-    publish(Notice(text))
+def note(text: str) -> None:
+    publish(Notice(text, is_note=True))
+
+
+def say(line: str) -> None:
+    publish(Notice(line, is_note=False))
+
+
+note_once = functools.cache(note)
 
 
 class Counter:

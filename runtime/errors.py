@@ -1,5 +1,7 @@
 """The errors that the runtime raises, and how they are put to the user."""
 
+import traceback
+
 from longdraft.gguf_loader.errors import BadInput
 
 
@@ -33,3 +35,11 @@ def describe(error: BaseException) -> str:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return f"Out of memory: {error}\nLower -c or -ub, or use a smaller quantization."
     return f"{type(error).__name__}: {error}\nThis is a fault in longdraft. Please report it, with the output of -v."
+
+
+def plain_error(error: Exception) -> Exception:
+    """A copy that another process can unpickle without importing torch."""
+    kind = next((kind for kind in (BadInput, LastingFailure) if isinstance(error, kind)), RunFailure)
+    copy = kind(describe(error))
+    copy.add_note("In the other process: " + "".join(traceback.format_exception(error)))
+    return copy

@@ -1,54 +1,69 @@
-"""The models that the flags name: checked, planned, and handed to a runner. Commands that generate start here."""
+"""The engine's front door. Every command, the server and `LLM` start here, as vLLM's start from its LLMEngine.
+
+The constructor checks the files from their headers. `settle` makes the memory plan. The first job loads the weights.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
-import typer
-
-from longdraft.cli.flags.groups import DeviceFlags
-from longdraft.cli.flags.load import COMMAND_LINE, EngineFlags, load_options
-from longdraft.cli.process import on_ctrl_c
-from longdraft.cli.terminal.messages import note, say
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note, note_once, say
 from longdraft.runtime.backends.sizes import MAX_SLOTS
+from longdraft.runtime.chat.prompter import Prompter
+from longdraft.runtime.chat.transcript import ParseSettings
+from longdraft.runtime.config.names import COMMAND_LINE
+from longdraft.runtime.config.options import LoadOptions, Placing
 from longdraft.runtime.config.prepare import PreparedModel, find_machine
-from longdraft.runtime.doctor.card_check import in_worker_of, with_checked_cards
+from longdraft.runtime.doctor.card_check import CardFailed, in_worker_of, with_checked_cards
 from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.generation.events import Event, Opened
+from longdraft.runtime.generation.serving import Serving
 from longdraft.runtime.planning import plan_report
-from longdraft.runtime.planning.devices import share_of_host, this_machine
 from longdraft.runtime.planning.limits import usable_cpus
-from longdraft.runtime.planning.planner import PlanRequest
+from longdraft.runtime.planning.machines import share_of_host
+from longdraft.runtime.planning.plan import Plan
+from longdraft.runtime.planning.planner import PlanInputs, make_plan, with_longest_context
+from longdraft.runtime.request import Request
+from longdraft.runtime.requests.builder import RequestBuilder
+from longdraft.runtime.requests.collector import ReplyCollector
 from longdraft.runtime.storage.provenance import Provenance
+from longdraft.runtime.storage.run_file import RecordedPlacement
 from longdraft.runtime.worker.job import Job, Setup
 from longdraft.runtime.worker.runner import Runner
 
 if TYPE_CHECKING:
     from longdraft.runtime.ranks.leader import Leader
 
-
-def obey_list_devices(devices: DeviceFlags) -> None:
-    if devices.list_devices:
-        print(plan_report.device_list(this_machine(devices.backend, note)))
-        raise typer.Exit
+RUN_SNAPSHOTS, TURN_SNAPSHOTS = 3, 4  # for a run that keeps its state on disk, and for chats, batches and servers
 
 
-class Prepared(PreparedModel):
+@dataclass(frozen=True)
+class Workload:
+    """What the memory plan must allow for."""
+
+    shortest_context: int = 1
+    longest_context: int | None = None  # more would be of no use
+    snapshots: int = 0  # of recurrent state
+    slots: int | None = 1  # None follows the devices and the free memory
+    most_slots: int = MAX_SLOTS  # that the work can fill
+    placement: RecordedPlacement | None = None  # of a saved run. It is kept if this machine allows.
+    cache_mebibytes: int | None = None  # for a server: the RAM that cached prefixes may take. -1 has no limit.
+
+
+class LLMEngine(PreparedModel):
     def __init__(
         self,
-        flags: EngineFlags,
-        recovers: bool,
+        options: LoadOptions,
+        recovers: bool = True,
         patience: float | None = None,
         ranks: Leader | None = None,
         checks_cards: bool = True,
     ) -> None:
-        """With `ranks`, the model is split over hosts. This process then holds the engine, and does not recover."""
-        obey_list_devices(flags.devices)
-        super().__init__(load_options(flags), COMMAND_LINE)
-        self.flags = flags
+        """With `ranks`, the model is split over hosts. This process then holds the weights, and does not recover."""
+        super().__init__(options, COMMAND_LINE)
         # Each identity is taken now, and travels with the plan. A worker checks it whenever it loads that file.
         self.identity = self.target.file.identity
         self.stamp = self.target.file.stamp
@@ -71,32 +86,23 @@ class Prepared(PreparedModel):
     def context(self) -> int:
         return self.setup.plan.target.settings.context
 
-    def provenance(self) -> dict[str, Any]:
-        """The JSON field of that name, for the plan that was settled."""
-        placed = self.setup.plan.target
-        return Provenance.of(placed).report() | {"placement_flags": plan_report.placement_flags(placed, self.offered)}
+    def builder(self, template: str | None = None) -> RequestBuilder:
+        """`template` replaces the model's chat template. An empty one means raw text."""
+        prompter = Prompter.of(self.target.file, self.tokenizer, template)
+        return RequestBuilder(self.target, self.tokenizer, prompter, self.longest, note_once)
 
-    def use_flags(self, flags: EngineFlags) -> None:
-        """For the plans that follow. The files stay the same."""
-        self.flags = flags
-        self.options = load_options(flags)
-
-    def plan_request(self, shortest_context: int = 1, snapshots: int = 0) -> PlanRequest:
-        machine = find_machine(self.options, COMMAND_LINE, self.runner.probe)
-        if self.ranks:
-            machine = replace(share_of_host(machine), others=self.ranks.machines)
-        request = replace(self.plan_request_on(machine, snapshots), shortest_context=shortest_context)
-        if not self._checks_cards:
-            return request
-        return with_checked_cards(request, self.options.backend, COMMAND_LINE, in_worker_of(self.runner))
-
-    def settle(self, plan_request: PlanRequest, seed: int, slots: int | None = 1, most_slots: int = MAX_SLOTS) -> None:
-        """Make the plan, or refuse. Nothing is loaded until it is needed."""
-        plan, plan_request = self.plan(plan_request, slots, most_slots)
-        plan_report.accept(plan, plan_request, wants_mapping=self.options.map_limit != 0)
-        self.offered = plan_request.target.devices
-        self.setup = Setup(plan, self.options.threads, ranks=self.ranks)
-        self._seed = seed
+    def settle(self, workload: Workload, seed: int = -1) -> None:
+        """Make the plan, or refuse. The seed is only for the line that announces the load."""
+        inputs = self._pinned(workload) if workload.placement else self._plan_inputs(workload)
+        if workload.longest_context:
+            inputs = with_longest_context(inputs, workload.longest_context)
+        plan, inputs = self.plan(inputs, workload.slots, workload.most_slots)
+        plan_report.accept(plan, inputs, wants_mapping=self.options.map_limit != 0)
+        serving = None if workload.cache_mebibytes is None else Serving(_idle_pages(plan, workload.cache_mebibytes))
+        self.setup = Setup(plan, self.options.threads, serving, self.ranks)
+        self.offered, self._seed = inputs.target.devices, seed
+        flags = plan_report.placement_flags(plan.target, self.offered)
+        self.provenance: dict[str, Any] = Provenance.of(plan.target).report() | {"placement_flags": flags}
         threads, usable = self.options.threads or 0, usable_cpus()
         if threads > usable and any(use.device.backend != "cuda" for use in plan.uses):
             note(f"-t {threads} is more than the CPUs that this process may use ({usable}), which makes it slower")
@@ -110,13 +116,41 @@ class Prepared(PreparedModel):
                 raise
             note(f"{error}\nA fresh process will take over.")
 
+    def collector(self, request: Request, parsing: ParseSettings) -> ReplyCollector:
+        """For the one job of `events`, unless the caller sets another `on_stop`."""
+        collector = ReplyCollector(request, parsing, self.tokenizer.piece, self.provenance)
+        collector.on_stop = self.runner.stop_all
+        return collector
+
     def events(self, job: Job) -> Iterator[Event]:
+        """For a caller with one job at a time."""
         return self.runner.events(self.setup, job)
 
-    @contextmanager
-    def interruptible(self) -> Iterator[None]:
-        with on_ctrl_c(self.runner.interrupt):
-            yield
+    def _plan_inputs(self, workload: Workload) -> PlanInputs:
+        machine = find_machine(self.options, COMMAND_LINE, self.runner.probe)
+        if self.ranks:
+            machine = replace(share_of_host(machine), others=self.ranks.machines)
+        inputs = replace(self.plan_inputs_on(machine, workload.snapshots), shortest_context=workload.shortest_context)
+        if not self._checks_cards:
+            return inputs
+        return with_checked_cards(inputs, self.options.backend, COMMAND_LINE, in_worker_of(self.runner))
+
+    def _pinned(self, workload: Workload) -> PlanInputs:
+        try:
+            inputs = self._plan_inputs(workload)
+        except CardFailed:
+            raise
+        except BadInput:  # the run was saved on other devices
+            self.options = _without_devices(self.options)
+            inputs = self._plan_inputs(workload)
+        recorded = workload.placement
+        if not recorded or (self.ranks and recorded.offloaded < len(self.target.units)):
+            return inputs
+        split = replace(inputs.target, offloaded=recorded.offloaded, hosted=frozenset(recorded.experts_on_cpu))
+        if any(recorded.shares) and len(recorded.shares) == len(split.devices):
+            split = replace(split, shares=tuple(recorded.shares))
+        pinned = replace(inputs, target=split)
+        return pinned if make_plan(pinned).fits() else inputs
 
     def _announce(self, opened: Opened) -> None:
         plan = self.setup.plan
@@ -126,3 +160,21 @@ class Prepared(PreparedModel):
         slots = f", {plan.target.settings.slots} slots" if plan.target.settings.slots > 1 else ""
         seed = f", seed {self._seed}" if self._seed >= 0 else ""
         say(f"{'; drafter '.join(places)}, context {self.context}{slots}{seed}")
+
+
+def _without_devices(options: LoadOptions) -> LoadOptions:
+    old = options.placing
+    placing = Placing(key_type=old.key_type, value_type=old.value_type, exact_tail=old.exact_tail)
+    draft = replace(options.draft, placing=replace(options.draft.placing, devices=None))
+    return replace(options, placing=placing, draft=draft, backend="auto", main_device=None, shares=())
+
+
+def _idle_pages(plan: Plan, mebibytes: int) -> int:
+    """A card's pages are allocated anyway. The CPU's take RAM only once they have been used."""
+
+    def host_bytes(spare_pages: int) -> int:
+        uses = plan.with_settings(spare_pages=spare_pages).uses
+        return sum(use.total for use in uses if use.device.backend != "cuda")
+
+    page_bytes = host_bytes(1) - host_bytes(0)
+    return (mebibytes << 20) // page_bytes if mebibytes >= 0 and page_bytes else plan.target.settings.pages

@@ -1,8 +1,10 @@
-"""What a user can ask of one reply, as typed values. Flags, batch lines and HTTP bodies are translated into these."""
+"""What a user can ask of one reply, as typed values. `requests/fields.py` sets them."""
 
+import os
+import secrets
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from longdraft.gguf_loader.errors import BadInput
@@ -16,7 +18,8 @@ Spell = Callable[[str], str]
 
 @dataclass(frozen=True)
 class GenerateOptions:
-    seed: int
+    seed: int = -1  # -1 until `seeded` picks one
+    samples: int = 1
     sampling: Mapping[str, float] = field(default_factory=dict)  # by the fields of `Sampling`; the file has the rest
     logit_bias: tuple[tuple[int, float], ...] = ()
     dry_breakers: tuple[str, ...] | None = None  # None keeps the usual ones
@@ -40,6 +43,9 @@ class GenerateOptions:
     reasoning_budget: int | None = None
     budget_message: str = ""
 
+    def seeded(self) -> "GenerateOptions":
+        return self if self.seed >= 0 else replace(self, seed=secrets.randbelow(SEEDS))
+
 
 def dry_breakers_of(texts: Iterable[str]) -> tuple[str, ...]:
     """As in llama.cpp, the text "none" clears the breakers before it."""
@@ -59,3 +65,13 @@ def date_of(text: str, origin: str) -> datetime:
         return datetime.fromisoformat(text)
     except ValueError:
         raise BadInput(f"{origin} must be a date such as 2026-12-31 or 2026-12-31T14:30, not {text!r:.40}.") from None
+
+
+def fixed_date() -> datetime | None:
+    """The date that SOURCE_DATE_EPOCH gives, if it is set."""
+    if not (seconds := os.environ.get("SOURCE_DATE_EPOCH")):
+        return None
+    try:
+        return datetime.fromtimestamp(int(seconds), UTC).replace(tzinfo=None)
+    except (ValueError, OverflowError, OSError):
+        raise BadInput(f"SOURCE_DATE_EPOCH must be a number of seconds since 1970, not {seconds!r:.40}.") from None

@@ -5,8 +5,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from longdraft.cli.terminal.messages import defused, note
-from longdraft.gguf_loader.progress import Notice, Progress, listen
+from longdraft.gguf_loader.progress import Progress
+from longdraft.runtime.wording import defused
 
 _DELAY = 0.3  # seconds
 _NARROW = 70  # columns. A narrower terminal gets the figures without the bar itself.
@@ -44,10 +44,7 @@ def progress_bar(label: str, total: int | None, unit: str, delay: float | None =
 _open_bars: dict[str, tqdm] = {}  # by label
 
 
-def _draw(event: Progress | Notice) -> None:
-    if isinstance(event, Notice):
-        note(event.text)
-        return
+def draw(event: Progress) -> None:
     if event.is_over:
         if event.label in _open_bars:
             _open_bars.pop(event.label).close()
@@ -56,8 +53,3 @@ def _draw(event: Progress | Notice) -> None:
         _open_bars[event.label] = progress_bar(event.label, event.total, event.unit)
     bar = _open_bars[event.label]
     bar.update(event.done - bar.n)
-
-
-def draw_progress() -> None:
-    """From now on, draw the progress that the runtime reports."""
-    listen(_draw)

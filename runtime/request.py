@@ -1,13 +1,14 @@
 """Everything that decides a run's text, apart from the model. Run files store these fields by name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import eq
 from typing import Any
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.errors import TooLong
+from longdraft.runtime.options import SEEDS
 from longdraft.runtime.sampling import Sampling
 
 
@@ -26,7 +27,7 @@ class Request:
     sampling: Sampling
     max_tokens: int | None = None
     ends: frozenset[int] = frozenset()
-    stops: tuple[str, ...] = ()
+    stops: tuple[str, ...] = ()  # matched anywhere in the reply. Run files of earlier releases have these.
     thinking: bool | None = None  # whether the prompt ends inside a thought; None if the reply may open one
     budget: ThinkingBudget | None = None
     stop_on_loop: bool = False
@@ -35,6 +36,11 @@ class Request:
     grammar: str | None = None  # that the whole reply keeps to, in llguidance's Lark
     scores_prompt: bool = False  # whether the prompt's tokens get log probabilities too
     template_date: str | None = None  # that the chat template printed in the prompt, in ISO 8601
+    answer_stops: tuple[str, ...] = ()  # matched only in the answer, by the `ReplyCollector`
+
+    def sample(self, index: int) -> "Request":
+        """Each of a prompt's samples has the next seed."""
+        return replace(self, sampling=replace(self.sampling, seed=(self.sampling.seed + index) % SEEDS))
 
     def check(self, context: int, done: int = 0) -> None:
         """`done` tokens of the reply exist already."""

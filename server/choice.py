@@ -1,15 +1,16 @@
-"""One reply while it arrives, as blocks of thought, answer and tool call. Every dialect writes from these."""
+"""One reply as blocks of thought, answer and tool call, which is how the dialects send it."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from longdraft.runtime.chat.reply_parser import CallArguments, CallStart, Piece, Text
 from longdraft.runtime.chat.tool_calls import BadCall, Call
-from longdraft.runtime.chat.transcript import ParseSettings, Transcript
-from longdraft.runtime.generation.events import Event, Finished, Logprobs, PromptLogprobs, PromptProgress, Stats, Token
-from longdraft.runtime.generation.text_stream import TextStream
+from longdraft.runtime.chat.transcript import ParseSettings
+from longdraft.runtime.generation.events import Event, Stats, Token
 from longdraft.runtime.request import Request
+from longdraft.runtime.requests.collector import ReplyCollector
 
 BlockKind = Literal["thought", "answer", "call"]
 
@@ -45,27 +46,14 @@ class Update(NamedTuple):
     changes: list[Change]
 
 
-class Choice:
-    def __init__(self, index: int, request: Request, parsing: ParseSettings, stops: tuple[str, ...]) -> None:
-        """Stop strings count only in the answer, so they are matched here and not in the worker."""
+class Choice(ReplyCollector):
+    def __init__(self, index: int, request: Request, parsing: ParseSettings, piece: Callable[[int], bytes]) -> None:
+        super().__init__(request, parsing, piece)
         self.index = index
-        self.request = request
-        self.parsing = parsing
         self.blocks: list[Block] = []
-        self.tokens: list[Token] = []
-        self.prompt_logprobs: dict[int, Logprobs] = {}  # by position
-        self.cached_tokens = 0
-        self.thought_tokens = 0
-        self.stop_string: str | None = None
         self.notes: list[str] = []
-        self.finished: Finished | None = None
-        self._stops = stops
-        self._answer = TextStream(stops)
-        self._transcript = Transcript(parsing)
-        self._copied_thoughts = parsing.parser(True, reads_calls=False) if parsing.format == "deepseek-legacy" else None
         self._open: Block | None = None
         self._changes: list[Change] = []
-        self._has_begun = False
 
     @property
     def ending(self) -> Literal["eos", "stop", "calls", "length"]:
@@ -80,29 +68,23 @@ class Choice:
     def calls(self) -> list[Block]:
         return [block for block in self.blocks if block.kind == "call"]
 
-    @property
-    def ids(self) -> list[int]:
-        return [token.id for token in self.tokens]
-
     def text_of(self, kind: BlockKind) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
-    def take(self, event: Event) -> Update | None:
-        if isinstance(event, PromptProgress) and not self._has_begun:
-            self._has_begun = True
-            self.cached_tokens = event.tokens_read
-        elif isinstance(event, PromptLogprobs):
-            self.prompt_logprobs.update(enumerate(event.logprobs, event.first))
-        elif isinstance(event, Token) and self.stop_string is None:
-            self.tokens.append(event)
-            if self._transcript.is_thinking:
-                self.thought_tokens += 1
-            self._push(event.text, is_last=False)
-            return self._update(event)
-        elif isinstance(event, Finished):
-            self._finish(event)
-            return self._update(None)
-        return None
+    def advance(self, event: Event) -> Update | None:
+        count = len(self.tokens)
+        for piece in self.take(event):
+            self._take_piece(piece)
+        if self.finished:
+            self._close_block()
+            if fallback := self.finished.stats.fallback:
+                self.notes.append(f"since an earlier failure, the model runs {fallback}")
+            if self.schema_fault and self.ending == "eos":
+                self.notes.append(self.schema_fault)
+        elif len(self.tokens) == count:
+            return None
+        changes, self._changes = self._changes, []
+        return Update(None if self.finished else self.tokens[-1], changes)
 
     def timings(self) -> dict[str, Any]:
         """As llama-server names them. Reading the prompt gives the first token."""
@@ -120,40 +102,11 @@ class Choice:
             timings[f"{name}_per_second"] = timed / seconds if has_rate else 0.0
         return timings | {"draft_n": stats.drafted, "draft_n_accepted": stats.accepted}
 
-    def _update(self, token: Token | None) -> Update:
-        changes, self._changes = self._changes, []
-        return Update(token, changes)
-
-    def _finish(self, finished: Finished) -> None:
-        self.finished = finished
-        if self.stop_string is None:
-            self._push(finished.text, is_last=True)
-        self._release_answer()
-        self._close_block()
-        if finished.stats.fallback:
-            self.notes.append(f"since an earlier failure, the model runs {finished.stats.fallback}")
-        schema = self.request.schema
-        if self.ending == "eos" and schema is not None and (fault := self._transcript.schema_fault(schema)):
-            self.notes.append(fault)
-
-    def _push(self, text: str, is_last: bool) -> None:
-        pieces = self._transcript.push(text, is_last)
-        if self._copied_thoughts:
-            copies = self._copied_thoughts.push(text, is_last)
-            pieces = [*(piece for piece in copies if isinstance(piece, Text) and piece.kind == "thought"), *pieces]
-        for piece in pieces:
-            if self.stop_string is None:
-                self._take_piece(piece)
-
     def _take_piece(self, piece: Piece) -> None:
         match piece:
-            case Text("answer", text):
-                self._add_answer(text)
-            case Text("thought", text):
-                self._release_answer()
-                self._add("thought", text)
+            case Text("answer" | "thought" as part, text):
+                self._add(part, text)
             case CallStart(name):
-                self._release_answer()
                 self._start_block("call", name)
             case CallArguments(text):
                 self._add("call", text)
@@ -166,16 +119,7 @@ class Choice:
                     self._open.error = error if kind == "malformed" else None
                     self._close_block()
                 else:
-                    self._add_answer(text)
-
-    def _add_answer(self, text: str) -> None:
-        self._add("answer", self._answer.push(text.encode()))
-        self.stop_string = self._answer.stopped
-
-    def _release_answer(self) -> None:
-        """What was held back as the possible start of a stop string."""
-        self._add("answer", self._answer.flush())
-        self._answer = TextStream(self._stops)
+                    self._add("answer", text)
 
     def _add(self, kind: BlockKind, text: str) -> None:
         if text:

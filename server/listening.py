@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 import uvicorn
 from starlette.types import ASGIApp
 
-from longdraft.cli.terminal.messages import say
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import say
 from longdraft.runtime.chat.sandbox import sandbox
-from longdraft.server.request_queue import EngineThread
+from longdraft.server.request_queue import RequestQueue
 
 _GRACE_SECONDS = 2  # for clients to read the error that ends their stream
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none sends on one that is closing
@@ -60,7 +60,7 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
-async def listen(app: ASGIApp, listener: socket.socket, engine: EngineThread) -> None:
+async def listen(app: ASGIApp, listener: socket.socket, queue: RequestQueue) -> None:
     """Return after a signal. A failure to load the model is raised."""
     config = uvicorn.Config(
         app,
@@ -77,7 +77,7 @@ async def listen(app: ASGIApp, listener: socket.socket, engine: EngineThread) ->
     def stop(failure: Exception | None = None) -> None:
         if failure:
             failures.append(failure)
-        engine.stop()
+        queue.stop()
         sandbox.end_jobs()
         server.should_exit = True
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, server.drop_connections)
@@ -87,8 +87,8 @@ async def listen(app: ASGIApp, listener: socket.socket, engine: EngineThread) ->
             asyncio.get_running_loop().add_signal_handler(number, stop)
     listener.listen()
     say(f"listening on {url_of(listener)}")
-    engine.start(lambda: say("the model is ready"), stop)
+    queue.start(lambda: say("the model is ready"), stop)
     await server.serve([listener])
-    engine.join()
+    queue.thread.join()
     if failures:
         raise failures[0]

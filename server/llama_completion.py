@@ -2,7 +2,7 @@
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.generation.events import Token
-from longdraft.runtime.requests.openai_body import pop_typed
+from longdraft.runtime.requests.fields import pop_typed
 from longdraft.server.choice import Choice, Update
 from longdraft.server.openai_completions import prompts_of
 from longdraft.server.served import Body, ServedModel, Task

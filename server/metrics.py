@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from longdraft.runtime.generation.events import Stats
-from longdraft.server.request_queue import EngineThread, Ticket
+from longdraft.server.request_queue import OpenSequence, RequestQueue
 
 _COUNTERS = {
     "llamacpp:prompt_tokens": "Prompt tokens that were read.",
@@ -25,19 +25,19 @@ _COUNTERS = {
 class Metrics(Collector):
     """The counters grow when the engine ends a sequence, which can be after its client has left."""
 
-    def __init__(self, engine: EngineThread, pages: int) -> None:
-        self._engine = engine
+    def __init__(self, queue: RequestQueue, pages: int) -> None:
+        self._queue = queue
         self._pages = pages
         self._totals = dict.fromkeys(_COUNTERS, 0.0)
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
-    def add(self, ticket: Ticket, stats: Stats) -> None:
+    def add(self, sequence: OpenSequence, stats: Stats) -> None:
         amounts = {
-            "llamacpp:prompt_tokens": ticket.prefilled_tokens - ticket.cached_tokens,
-            "llamacpp:prompt_tokens_cached": ticket.cached_tokens,
+            "llamacpp:prompt_tokens": sequence.prefilled_tokens - sequence.cached_tokens,
+            "llamacpp:prompt_tokens_cached": sequence.cached_tokens,
             "llamacpp:prompt_seconds": stats.prompt_seconds,
-            "llamacpp:tokens_predicted": ticket.generated_tokens,
+            "llamacpp:tokens_predicted": sequence.generated_tokens,
             "llamacpp:tokens_predicted_seconds": stats.generate_seconds,
             "llamacpp:spec_decode_num_draft_tokens": stats.drafted,
             "llamacpp:spec_decode_num_accepted_tokens": stats.accepted,
@@ -53,11 +53,11 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         for name, description in _COUNTERS.items():
             yield CounterMetricFamily(name, description, self._totals[name])
-        usage = self._engine.usage
-        waiting = max(len(self._engine.open) - usage.slots, 0)
+        usage = self._queue.thread.runner.usage
+        waiting = max(len(self._queue.open) - usage.slots, 0)
         yield GaugeMetricFamily("llamacpp:requests_processing", "Sequences that hold a slot.", usage.slots)
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Sequences that wait for a slot.", waiting)
         share = usage.pages / self._pages
         yield GaugeMetricFamily("llamacpp:kv_cache_usage_ratio", "The share of pages that sequences hold.", share)
         meaning = "After failures: 1 if the model runs without graphs, and 2 if it runs without drafts too."
-        yield GaugeMetricFamily("longdraft:fallback_level", meaning, self._engine.fallback_level)
+        yield GaugeMetricFamily("longdraft:fallback_level", meaning, self._queue.thread.runner.fallback_level)

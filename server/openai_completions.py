@@ -5,7 +5,7 @@ from typing import Any
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.generation.events import Token
-from longdraft.runtime.requests.openai_body import pop_typed
+from longdraft.runtime.requests.fields import pop_typed
 from longdraft.runtime.requests.openai_format import chat_logprobs, logprobs_entry, text_logprobs
 from longdraft.server.choice import Block, Choice, Update
 from longdraft.server.served import Body, ServedModel, Task

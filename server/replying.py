@@ -13,16 +13,17 @@ from typing import TypeVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from longdraft.cli.terminal.messages import say
+from longdraft.gguf_loader.progress import say
 from longdraft.runtime.drafters.settings import DraftSettings
 from longdraft.runtime.generation.events import Failed, Token
+from longdraft.runtime.worker.engine_thread import Ticket
 from longdraft.runtime.worker.job import Job
 from longdraft.server.access import KEY_NUMBER
 from longdraft.server.choice import Choice, Update
 from longdraft.server.errors import as_api_error
 from longdraft.server.large_json import LargeJsonResponse
 from longdraft.server.metrics import Metrics
-from longdraft.server.request_queue import EngineThread, Inbox, Ticket
+from longdraft.server.request_queue import Inbox, RequestQueue
 from longdraft.server.writer import Event, Writer
 
 T = TypeVar("T")
@@ -36,10 +37,10 @@ _THREADS = ThreadPoolExecutor(32)  # apart from those that read requests, which 
 
 
 @dataclass(frozen=True)
-class Backend:
+class Shared:
     """What all requests share."""
 
-    engine: EngineThread
+    queue: RequestQueue
     drafting: DraftSettings
     metrics: Metrics
     ping_seconds: float | None
@@ -47,8 +48,8 @@ class Backend:
 
 
 class GenerationResponse(Response):
-    def __init__(self, backend: Backend, writer: Writer) -> None:
-        self._backend = backend
+    def __init__(self, shared: Shared, writer: Writer) -> None:
+        self._shared = shared
         self._writer = writer
         self._task = writer.task
         self._inbox = Inbox()
@@ -56,11 +57,11 @@ class GenerationResponse(Response):
         self._outcome = "cancelled"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        engine = self._backend.engine
+        queue = self._shared.queue
         if not self._writer.early_error:
             salt = hashlib.sha256(json.dumps([scope.get(KEY_NUMBER), self._task.cache_salt]).encode()).hexdigest()
-            jobs = [Job(choice.request, self._backend.drafting, cache_salt=salt) for choice in self._task.choices]
-            self._tickets = engine.submit(jobs, self._inbox, self._backend.metrics.add)
+            jobs = [Job(choice.request, self._shared.drafting, cache_salt=salt) for choice in self._task.choices]
+            self._tickets = queue.submit(jobs, self._inbox, self._shared.metrics.add)
         answering = asyncio.create_task(
             self._stream(send) if self._task.streams else self._collect(scope, receive, send)
         )
@@ -71,8 +72,8 @@ class GenerationResponse(Response):
             answering.cancel()
             watching.cancel()
             for ticket in self._tickets:
-                engine.cancel(ticket)
-            if engine.is_stopping:
+                queue.cancel(ticket)
+            if queue.is_stopping:
                 self._save_unfinished()
             self._log(scope["path"])
         with contextlib.suppress(asyncio.CancelledError):
@@ -100,7 +101,7 @@ class GenerationResponse(Response):
         try:
             async for updates in self._updates():
                 events = [event for choice, update in updates for event in writer.update(choice, update)]
-                if not events and self._backend.ping_seconds and clock() - written >= self._backend.ping_seconds:
+                if not events and self._shared.ping_seconds and clock() - written >= self._shared.ping_seconds:
                     events = writer.ping()
                 if events:
                     await write(events)
@@ -114,9 +115,7 @@ class GenerationResponse(Response):
         """An empty list comes now and then while nothing happens."""
         if self._writer.early_error:
             raise self._writer.early_error
-        choices, patience = self._task.choices, self._backend.ping_seconds
-        # Checking calls and JSON waits for the sandbox, which must not hold up the event loop.
-        may_wait = bool(choices[0].parsing.tools or choices[0].request.schema is not None)
+        choices, patience = self._task.choices, self._shared.ping_seconds
         unfinished = len(choices)
         while unfinished:
             try:
@@ -129,13 +128,13 @@ class GenerationResponse(Response):
             if isinstance(event, Failed):
                 if as_api_error(event.error).status == 500:
                     say(f"error: {event.error}")
-                    self._backend.save(choice, choice.tokens)
+                    self._shared.save(choice, choice.tokens)
                 raise event.error
-            update = await _in_thread(partial(choice.take, event)) if may_wait else choice.take(event)
+            update = await _in_thread(partial(choice.advance, event)) if choice.may_wait else choice.advance(event)
             if choice.finished:
                 unfinished -= 1
             elif update and choice.stop_string is not None:
-                self._backend.engine.cancel(self._tickets[index])
+                self._shared.queue.cancel(self._tickets[index], "stop")
             yield [(choice, update)] if update else []
             await asyncio.sleep(0)  # A full inbox never waits, and neither does a write to a client that has left.
         self._outcome = ", ".join(sorted({choice.ending for choice in choices}))
@@ -144,14 +143,13 @@ class GenerationResponse(Response):
         """A client that has stopped reading has left tokens in the inbox."""
         choices = self._task.choices
         tokens = [list(choice.tokens) for choice in choices]
-        finished = {choice.index for choice in choices if choice.finished}
         while not self._inbox.empty():
             index, event = self._inbox.get_nowait()
             if isinstance(event, Token) and event.index == len(tokens[index]):
                 tokens[index].append(event)
-        for ticket in self._tickets:
-            if ticket.index not in finished:
-                self._backend.save(choices[ticket.index], tokens[ticket.index])
+        for choice in choices if self._tickets else ():
+            if not choice.finished:
+                self._shared.save(choice, tokens[choice.index])
 
     def _log(self, path: str) -> None:
         """The log has no text of the request or of its reply."""

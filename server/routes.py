@@ -12,15 +12,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from longdraft.cli.terminal.messages import say
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import say
 from longdraft.runtime.chat.strict_json import parse_json
 from longdraft.runtime.requests.fields import without_nulls
 from longdraft.server import anthropic_messages, llama_completion, openai_completions, openai_responses, status, tokens
 from longdraft.server.access import HEALTH_PATHS
 from longdraft.server.errors import ApiError, as_api_error
 from longdraft.server.large_json import LargeJsonResponse
-from longdraft.server.replying import Backend, GenerationResponse
+from longdraft.server.replying import GenerationResponse, Shared
 from longdraft.server.served import Body, ServedModel
 from longdraft.server.writer import Writer
 
@@ -47,19 +47,19 @@ _COMPUTING: dict[str, Callable[[ServedModel, Body], Body]] = {
 }
 
 
-def make_app(served: ServedModel, backend: Backend, slots: int, lists_slots: bool, provenance: Body) -> Starlette:
-    engine = backend.engine
+def make_app(served: ServedModel, shared: Shared, slots: int, lists_slots: bool, provenance: Body) -> Starlette:
+    queue = shared.queue
 
     def generating(prepare: Callable[[ServedModel, Body], Writer]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            engine.check_ready()
-            engine.check_room(1)
+            queue.check_ready()
+            queue.check_room(1)
             data = await _read_body(request)
             try:
-                return GenerationResponse(backend, await run_in_threadpool(lambda: prepare(served, _parsed(data))))
+                return GenerationResponse(shared, await run_in_threadpool(lambda: prepare(served, _parsed(data))))
             finally:
-                if engine.is_stopping:  # Stopping ends a running template, whose error is then not the request's fault.
-                    engine.check_room(1)
+                if queue.is_stopping:  # Stopping ends a running template, whose error is then not the request's fault.
+                    queue.check_room(1)
 
         return endpoint
 
@@ -72,7 +72,7 @@ def make_app(served: ServedModel, backend: Backend, slots: int, lists_slots: boo
 
     def describing(describe: Callable[[Request], Any]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            engine.check_ready()
+            queue.check_ready()
             return JSONResponse(describe(request))
 
         return endpoint
@@ -80,10 +80,10 @@ def make_app(served: ServedModel, backend: Backend, slots: int, lists_slots: boo
     def slot_list(_: Request) -> list[Body]:
         if not lists_slots:
             raise ApiError(501, "The server was started with --no-slots.")
-        return status.slot_list(served, engine, slots)
+        return status.slot_list(served, queue, slots)
 
     async def metrics(_: Request) -> Response:
-        return Response(backend.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(shared.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     descriptions: dict[str, Callable[[Request], Any]] = {
         **dict.fromkeys(HEALTH_PATHS, lambda _: {"status": "ok"}),

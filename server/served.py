@@ -1,7 +1,7 @@
 """The model that is served, and the way from a request's fields to the replies that it asks for."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,8 +15,14 @@ from longdraft.runtime.errors import TooLong
 from longdraft.runtime.options import SEEDS, GenerateOptions, Spell
 from longdraft.runtime.request import Request
 from longdraft.runtime.requests.builder import UNREADABLE_CALLS, RequestBuilder
-from longdraft.runtime.requests.fields import MAX_SAMPLES, json_options, sample_count, spelling_on
-from longdraft.runtime.requests.openai_body import pop_typed, split_body
+from longdraft.runtime.requests.fields import (
+    BODY_FIELDS,
+    MAX_SAMPLES,
+    pop_typed,
+    spelling_on,
+    updated,
+)
+from longdraft.runtime.requests.openai_body import body_fields
 from longdraft.server.choice import Choice
 from longdraft.server.errors import Overflow
 
@@ -31,13 +37,17 @@ class Task:
 
     model: str
     options: GenerateOptions
-    samples: int  # of each prompt
     streams: bool
     returns_ids: bool
     spell: Spell
     cache_salt: str
     choices: list[Choice] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def samples(self) -> int:
+        """Of each prompt."""
+        return self.options.samples
 
     @property
     def prompt_tokens(self) -> int:
@@ -51,11 +61,9 @@ class Task:
     def generated_tokens(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
 
-    def add(self, request: Request, parsing: ParseSettings) -> None:
-        for sample in range(self.samples):
-            sampling = replace(request.sampling, seed=(request.sampling.seed + sample) % SEEDS)
-            own = replace(request, sampling=sampling, stops=())
-            self.choices.append(Choice(len(self.choices), own, parsing, request.stops))
+    def add(self, request: Request, parsing: ParseSettings, piece: Callable[[int], bytes]) -> None:
+        for index in range(self.samples):
+            self.choices.append(Choice(len(self.choices), request.sample(index), parsing, piece))
 
     def note(self, text: str) -> None:
         """A note can quote the request, so it goes into the reply and not into the log."""
@@ -95,14 +103,11 @@ class ServedModel:
         cache_salt = pop_typed(own, "cache_salt", str, "text") or ""
         if pop_typed(own, "cache_prompt", bool, "true or false") is False:
             cache_salt = secrets.token_hex(16)
-        fields, extras = split_body(own)
-        defaults = self.defaults
-        if defaults.seed in (-1, SEEDS) or fields.get("seed") in (-1, SEEDS):
-            defaults = replace(defaults, seed=secrets.randbelow(SEEDS))
-        options = json_options(fields, extras.options(defaults))
-        options = replace(options, tool_choice=options.tool_choice or "auto")
-        name = extras.model or self.names[0]
-        return Task(name, options, sample_count(fields), streams, returns_ids, spelling_on(fields), cache_salt)
+        fields = body_fields(own)
+        name = pop_typed(fields, "model", str, "text") or self.names[0]
+        defaults = replace(self.defaults, seed=-1) if fields.get("seed") in (-1, SEEDS) else self.defaults
+        options = updated(defaults, {"tool_choice": "auto"} | fields, BODY_FIELDS).seeded()
+        return Task(name, options, streams, returns_ids, spelling_on(fields), cache_salt)
 
     def chat_task(self, body: Body) -> Task:
         """`body` is a chat completion's."""
@@ -115,7 +120,7 @@ class ServedModel:
             cause = UNREADABLE_CALLS if has_place else "the chat template has no place for them"
             raise BadInput(f"Tools cannot be used: {cause}. Start the server with --chat-template-file.")
         with self._reporting_overflow():
-            task.add(*replace(self.builder, note=task.note).build(chat, task.options, task.spell))
+            task.add(*replace(self.builder, note=task.note).build(chat, task.options, task.spell), self.tokenizer.piece)
         return task
 
     def text_task(self, body: Body, prompts: list[Any], scores_prompts: bool = False) -> Task:
@@ -131,7 +136,7 @@ class ServedModel:
                 request, parsing = builder.build_raw(ids, replace(task.options, reasoning_format="none"), task.spell)
             if scores_prompts and request.grammar:
                 raise BadInput("A prompt's log probabilities cannot be combined with a schema or a grammar.")
-            task.add(replace(request, scores_prompt=scores_prompts), parsing)
+            task.add(replace(request, scores_prompt=scores_prompts), parsing, self.tokenizer.piece)
         return task
 
     def rendered(self, body: Body) -> RenderedChat:

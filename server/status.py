@@ -2,9 +2,9 @@
 
 import time
 
-from longdraft.cli.flags.groups import flag_of
+from longdraft.runtime.requests.fields import spelling_on
 from longdraft.runtime.sampling import SAMPLING_SETTINGS
-from longdraft.server.request_queue import EngineThread
+from longdraft.server.request_queue import RequestQueue
 from longdraft.server.served import Body, ServedModel
 from longdraft.server.tokens import tokenizer_info
 
@@ -23,7 +23,7 @@ def models(served: ServedModel) -> Body:
 
 def properties(served: ServedModel, slots: int, provenance: Body) -> Body:
     defaults = served.defaults
-    sampling = served.builder.sampling(defaults, flag_of)
+    sampling = served.builder.sampling(defaults, spelling_on())
     params = {name: getattr(sampling, name) for name in SAMPLING_SETTINGS}
     params |= {"seed": defaults.seed, "n_predict": -1 if defaults.max_tokens is None else defaults.max_tokens}
     return tokenizer_info(served) | {
@@ -37,10 +37,10 @@ def properties(served: ServedModel, slots: int, provenance: Body) -> Body:
     }
 
 
-def slot_list(served: ServedModel, engine: EngineThread, slots: int) -> list[Body]:
+def slot_list(served: ServedModel, queue: RequestQueue, slots: int) -> list[Body]:
     """The running sequences come first, in the order of their arrival."""
-    running = [ticket for ticket in engine.open if ticket.is_running]
+    running = [sequence for sequence in queue.open.values() if sequence.is_running]
     listed = [{"id": index, "n_ctx": served.context, "is_processing": index < len(running)} for index in range(slots)]
-    for entry, ticket in zip(listed, running, strict=False):
-        entry |= {"n_prompt_tokens": len(ticket.job.request.prompt), "n_decoded": ticket.generated_tokens}
+    for entry, each in zip(listed, running, strict=False):
+        entry |= {"n_prompt_tokens": len(each.ticket.job.request.prompt), "n_decoded": each.generated_tokens}
     return listed

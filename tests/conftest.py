@@ -4,12 +4,14 @@ import sys
 
 import pytest
 
-from benchmarks.hosts import Hosts, can_make_hosts
 from longdraft.gguf_loader.model_file import ModelFile
-from tests import tiny
-from tests.backends import ALL, FAST, HAS_CARD, make_backend
-from tests.lines import family, result  # noqa: F401
-from tests.ptx import selection
+from tests.support import tiny
+from tests.support.backends import ALL, FAST, HAS_CARD, make_backend
+from tests.support.hosts import Hosts, can_make_hosts
+from tests.support.lines import family, result  # noqa: F401
+from tests.support.ptx import selection
+
+pytest_plugins = ["tests.support.skips"]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,7 +28,7 @@ def card_for_gpu_tests(request):
         yield
         return
     pytest.importorskip("triton")
-    from tests.ptx.cards import executed_cards
+    from tests.support.ptx.cards import executed_cards
 
     with executed_cards():
         yield

@@ -2,22 +2,21 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
 from longdraft.cli.app import command_group
 from longdraft.cli.reference import reference
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = pytest.mark.parametrize("page", MANUAL, ids=lambda x: x.name)
 FLAGS_OF_OTHER_PROGRAMS = {
     "--context-shift",  # llama.cpp
     "-fa",  # ik_llama.cpp
     "-rtr",  # ik_llama.cpp
-    "--busy",  # benchmarks/speed.py
-    "--depth",  # benchmarks/speed.py
+    "--busy",  # benchmarks/speed/plain.py
+    "--depth",  # benchmarks/speed/plain.py
 }
 
 

@@ -5,14 +5,12 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.lines import records
-from tests.servers import wait_until
-
-ROOT = Path(__file__).parent.parent
+from tests.support.lines import records
+from tests.support.paths import ROOT
+from tests.support.servers import wait_until
 
 
 @pytest.mark.hub

@@ -12,9 +12,10 @@ import typer
 from longdraft.cli.commands.chat.history import chats_folder, delete_chats, kept_chats, read_chat
 from longdraft.cli.flags.fields import flag
 from longdraft.cli.flags.parsing import with_flag_groups
-from longdraft.cli.terminal.messages import defused, say, write
-from longdraft.cli.terminal.tables import counted, size_text, table
+from longdraft.cli.terminal.messages import say, write
+from longdraft.cli.terminal.tables import size_text, table
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.wording import counted, defused
 
 _SYNONYMS = {"ls": "list", "remove": "rm"}
 _EXCERPT = 50  # characters of a chat's first message

@@ -21,26 +21,29 @@ from longdraft.cli.flags.groups import (
     SlotFlags,
     StopFlags,
 )
-from longdraft.cli.flags.load import COMMAND_LINE, EngineFlags, load_options
+from longdraft.cli.flags.load import EngineFlags, load_options
 from longdraft.cli.flags.parsing import Typed, with_flag_groups
-from longdraft.cli.flags.saving import RUN_SNAPSHOTS, TURN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
-from longdraft.cli.terminal.messages import defused, note, write
-from longdraft.cli.terminal.tables import captioned_table, counted, paragraph
+from longdraft.cli.flags.saving import CacheFlags, RecoveryFlags, SaveFlags
+from longdraft.cli.terminal.messages import note, write
+from longdraft.cli.terminal.tables import captioned_table, paragraph
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.lora import adapted_name
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tokenizers.tokenizer import check_tokenizer
 from longdraft.gguf_loader.tokenizers.vocabulary import Vocabulary
 from longdraft.runtime.config.model_files import open_target
+from longdraft.runtime.config.names import COMMAND_LINE
 from longdraft.runtime.config.options import MODEL
 from longdraft.runtime.config.prepare import PreparedModel, find_machine
 from longdraft.runtime.doctor.card_check import with_checked_cards
+from longdraft.runtime.llm_engine import RUN_SNAPSHOTS, TURN_SNAPSHOTS
 from longdraft.runtime.models.heads.sidecars import MTP, has_mtp_head, sidecar_kind
 from longdraft.runtime.models.model import ARCHITECTURES
 from longdraft.runtime.planning import plan_report
-from longdraft.runtime.planning.devices import Machine, assumed_hosts, assumed_machine, this_machine
+from longdraft.runtime.planning.devices import Machine
+from longdraft.runtime.planning.machines import assumed_hosts, assumed_machine, this_machine
 from longdraft.runtime.planning.plan import Plan
-from longdraft.runtime.planning.plan_report import mebibytes
+from longdraft.runtime.wording import counted, defused, mebibytes
 
 _PLAN_CAPTION = (
     "Memory use on each device: caches are the KV cache and any recurrent state, buffers are the compute buffers, "
@@ -182,14 +185,14 @@ def inspect(
         if own.for_turns or slots.slots is not None:
             snapshots = TURN_SNAPSHOTS
         wanted_slots = 1 if slots.slots is None else slots.wanted
-        offered = with_checked_cards(prepared.plan_request_on(machine, snapshots), options.backend, COMMAND_LINE, None)
-        plan, plan_request = prepared.plan(offered, wanted_slots)
+        offered = with_checked_cards(prepared.plan_inputs_on(machine, snapshots), options.backend, COMMAND_LINE, None)
+        plan, plan_inputs = prepared.plan(offered, wanted_slots)
         facts["plan"] = plan_report.plan_fields(plan)
         sections.append(_plan_as_text(plan, shows_slots=slots.slots is not None))
         if plan.fits():  # Otherwise the error shows the table.
             sections.append(f"{paragraph(_PLAN_CAPTION)}\n{plan_report.plan_table(plan)}")
-        sections.append(plan_report.fit_verdict(plan, plan_request))
-        plan_report.accept(plan, plan_request)
+        sections.append(plan_report.fit_verdict(plan, plan_inputs))
+        plan_report.accept(plan, plan_inputs)
     except BadInput as error:  # what the file is still stands, though it cannot run
         facts["error"] = str(error)
         if facts["plan"] is None:

@@ -19,19 +19,20 @@ from longdraft.cli.flags.groups import (
     StopFlags,
     StrictFlags,
 )
-from longdraft.cli.flags.load import EngineFlags, draft_options
+from longdraft.cli.flags.load import EngineFlags, draft_options, engine_for, obey_list_devices
 from longdraft.cli.flags.parsing import Typed, with_flag_groups
 from longdraft.cli.flags.prompt import read_question, user_message
 from longdraft.cli.flags.ranks import RankFlags, joined
-from longdraft.cli.flags.request import FlagRequests, with_seed
-from longdraft.cli.flags.saving import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
+from longdraft.cli.flags.request import FlagRequests
+from longdraft.cli.flags.saving import CacheFlags, RecoveryFlags, SaveFlags
+from longdraft.cli.process import on_ctrl_c
 from longdraft.cli.terminal.messages import FAILED, INTERRUPTED, note, say
-from longdraft.cli.terminal.printer import Reply
+from longdraft.cli.terminal.printer import ReplyPrinter
 from longdraft.runtime.chat.sandbox import sandbox
 from longdraft.runtime.errors import RunFailure
-from longdraft.runtime.llm_engine import Prepared, obey_list_devices
+from longdraft.runtime.llm_engine import RUN_SNAPSHOTS, LLMEngine, Workload
+from longdraft.runtime.saved_runs import make_header, rescue, resume_hint
 from longdraft.runtime.storage.run_file import RunFile, refuse_existing
-from longdraft.runtime.storage.saved_runs import make_header, rescue, resume_hint
 from longdraft.runtime.worker.job import Job
 
 
@@ -64,51 +65,53 @@ def run(
         question, prompt_cache = read_question(prompt, user_message(prompt, given)), cache.resolved()
         if saving.save:
             refuse_existing(saving.save)
-        prepared = held.enter_context(Prepared(flags, recovery.recovers, ranks=ranks))
-        requests = FlagRequests(prepared, prompt, logprobs.shown_in(output), question)
-        request, parsing = requests.ask(question, stop, with_seed(sampling, question))
+        engine = held.enter_context(engine_for(flags, recovery.recovers, ranks=ranks))
+        requests = FlagRequests(engine, prompt, logprobs.shown_in(output), question, typed)
+        request, parsing = requests.ask(question, stop, sampling)
         if strictness.strict and request.schema is None:
             note("--strict has no effect without a JSON schema")
         sandbox.close()  # a run can take hours, and has only this one prompt
         snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache else 0
-        prepared.settle(prepared.plan_request(len(request.prompt) + 1, snapshots), request.sampling.seed)
-        job = Job(request, prepared.drafts.drafting, prompt_cache=prompt_cache)
-        reply = Reply(request, parsing, prepared, output, typed.settings.origins(omit_command_line=True))
+        engine.settle(Workload(len(request.prompt) + 1, snapshots=snapshots), request.sampling.seed)
+        job = Job(request, engine.drafts.drafting, prompt_cache=prompt_cache)
+        printer = ReplyPrinter(
+            engine.collector(request, parsing), output, typed.settings.origins(omit_command_line=True)
+        )
         if saving.save:
-            with closing(RunFile.create(saving.save, make_header(prepared, request, parsing))) as record:
-                see_through(prepared, job, reply, strictness, record)
+            with closing(RunFile.create(saving.save, make_header(engine, request, parsing))) as record:
+                print_reply(engine, job, printer, strictness, record)
             return
         try:
-            see_through(prepared, job, reply, strictness)
+            print_reply(engine, job, printer, strictness)
         except RunFailure:
-            if reply.tokens:
-                rescue(prepared, make_header(prepared, request, parsing), reply.tokens)
+            if printer.reply.tokens:
+                rescue(engine, request, parsing, printer.reply.tokens)
             raise
 
 
-def see_through(
-    prepared: Prepared, job: Job, reply: Reply, strictness: StrictFlags, record: RunFile | None = None
+def print_reply(
+    engine: LLMEngine, job: Job, printer: ReplyPrinter, strictness: StrictFlags, record: RunFile | None = None
 ) -> None:
-    if (room := prepared.context - len(job.request.prompt)) < (job.request.max_tokens or 0):
+    if (room := engine.context - len(job.request.prompt)) < (job.request.max_tokens or 0):
         note(f"the context has room for {room} tokens, fewer than -n; raise -c to get them all")
-    events = prepared.events(replace(job, state=record.state_path if record else None))
+    if record:
+        job, printer.reply.record = replace(job, state=record.state_path), record.record
     try:
-        with prepared.interruptible():
-            finished = reply.take(map(record.record, events) if record else events)
+        with on_ctrl_c(engine.runner.interrupt):
+            finished = printer.take(engine.events(job))
         if record:
             record.sync()
     except (RunFailure, OSError, KeyboardInterrupt) as error:
         if record and not isinstance(error, BrokenPipeError):
-            note(f"the run is saved; go on with: {resume_hint(prepared, record.path)}")
+            note(f"the run is saved; go on with: {resume_hint(engine, record.path)}")
         raise
     if record and finished.reason in job.resumable:
-        limits = {"length": f" -n {max(2 * len(reply.tokens), 1000)}", "context": f" -c {2 * prepared.context}"}
-        more = limits.get(finished.reason, "")
-        note(f"go on with: {resume_hint(prepared, record.path, more)}")
+        limits = {"length": f" -n {max(2 * len(printer.reply.tokens), 1000)}", "context": f" -c {2 * engine.context}"}
+        note(f"go on with: {resume_hint(engine, record.path, limits.get(finished.reason, ''))}")
     elif record:
         record.drop_state()
-    say(reply.summary(finished))
+    say(printer.summary(finished))
     if finished.reason == "interrupt":
         raise typer.Exit(INTERRUPTED)
-    if strictness.strict and reply.schema_fault:
+    if strictness.strict and printer.reply.schema_fault:
         raise typer.Exit(FAILED)

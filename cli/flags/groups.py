@@ -1,13 +1,13 @@
 """The flags, in groups that commands share. Spellings, defaults and environment variables are llama.cpp's."""
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from longdraft.cli.flags.fields import flag, spellings
+from longdraft.cli.flags.fields import flag
 from longdraft.cli.terminal.messages import note
 from longdraft.runtime.backends.cache_types import CACHE_TYPES, MAX_TAIL
 from longdraft.runtime.models.shape import MAX_CONTEXT
@@ -483,19 +483,3 @@ class LogprobFlags:
         if self.logprobs is not None and not (output.json or output.jsonl):
             note("--logprobs shows only with --json or --jsonl")
         return self.logprobs
-
-
-_SETTING_FLAGS = {field.name: spellings(field)[0] for field in fields(SamplingFlags)} | {
-    "logit_bias": "--logit-bias",
-    "ignore_eos": "--ignore-eos",
-    "logprobs": "--logprobs",
-    "enable_thinking": "-rea",
-    "reasoning_effort": "--reasoning-effort",
-    "reasoning_budget": "--reasoning-budget",
-    "budget_message": "--reasoning-budget-message",
-}
-
-
-def flag_of(setting: str) -> str:
-    """The flag for a field of `GenerateOptions` or of `Sampling`."""
-    return _SETTING_FLAGS[setting]

@@ -7,59 +7,29 @@ import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import typer
+
 from longdraft.cli.flags.groups import DeviceFlags, DraftFlags, MemoryFlags, ModelFlags
 from longdraft.cli.flags.other_flags import OFF, ON
-from longdraft.cli.terminal.messages import note, note_once
+from longdraft.cli.terminal.messages import note
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.lora import Adapter
+from longdraft.gguf_loader.progress import note_once
 from longdraft.runtime.config.cache_choice import cache_choice
 from longdraft.runtime.config.drafter_choice import KINDS, check_draft_options
+from longdraft.runtime.config.names import COMMAND_LINE
 from longdraft.runtime.config.options import (
     AUTO,
     NGRAM,
     DraftOptions,
-    Frontend,
     LoadOptions,
     ModelSource,
     Placing,
     RopeOptions,
 )
-
-_PLACING_FLAGS = {
-    "devices": "-dev",
-    "layers": "-ngl",
-    "all_experts_on_cpu": "-cmoe",
-    "first_experts_on_cpu": "-ncmoe",
-    "tensors_on_cpu": "-ot",
-    "key_type": "-ctk",
-    "value_type": "-ctv",
-}
-_FLAGS = {
-    "source.path": "-m",
-    "source.repo": "-hf",
-    "source.repo_file": "-hff",
-    "rope.scaling": "--rope-scaling",
-    "rope.factor": "--rope-scale",
-    "rope.original_context": "--yarn-orig-ctx",
-    "rope.beta_fast": "--yarn-beta-fast",
-    "rope.beta_slow": "--yarn-beta-slow",
-    "draft.kinds": "--spec-type",
-    "draft.path": "-md",
-    "draft.repo": "-hfd",
-    "draft.longest": "--spec-draft-n-max",
-    "draft.shortest": "--spec-draft-n-min",
-    "draft.min_probability": "--spec-draft-p-min",
-    "draft.ngram_size": "--spec-ngram-simple-size-n",
-    "placing.exact_tail": "--kv-tail-tokens",
-    "backend": "--backend",
-    "main_device": "-mg",
-    "shares": "--tensor-split",
-    "context": "-c",
-    "slots": "-np",
-    **{f"placing.{name}": flag for name, flag in _PLACING_FLAGS.items()},
-    **{f"draft.placing.{name}": f"{flag}d" for name, flag in _PLACING_FLAGS.items()},
-}
-COMMAND_LINE = Frontend(note, _FLAGS.__getitem__)
+from longdraft.runtime.llm_engine import LLMEngine
+from longdraft.runtime.planning.machines import this_machine
+from longdraft.runtime.planning.plan_report import device_list
 
 _PARSERS = {"int": int, "float": float, "str": str, "bool": {"true": True, "false": False}.__getitem__}
 
@@ -69,6 +39,17 @@ class EngineFlags(NamedTuple):
     draft: DraftFlags
     memory: MemoryFlags
     devices: DeviceFlags
+
+
+def obey_list_devices(devices: DeviceFlags) -> None:
+    if devices.list_devices:
+        print(device_list(this_machine(devices.backend, note)))
+        raise typer.Exit
+
+
+def engine_for(flags: EngineFlags, recovers: bool, **options: Any) -> LLMEngine:
+    obey_list_devices(flags.devices)
+    return LLMEngine(load_options(flags), recovers, **options)
 
 
 def load_options(flags: EngineFlags) -> LoadOptions:
@@ -81,7 +62,7 @@ def load_options(flags: EngineFlags) -> LoadOptions:
         devices.cpu_moe,
         devices.n_cpu_moe,
         _patterns("-ot", devices.tensor_places),
-        *cache_choice(memory),
+        *cache_choice(memory.key_type, memory.value_type, memory.cache_dtype, memory.exact_tail),
     )
     return LoadOptions(
         model_source(source),

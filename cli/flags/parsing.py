@@ -14,9 +14,10 @@ from typer.core import TyperCommand
 from longdraft.cli.flags.given import CommandLine, Given, from_environment, read_command_line
 from longdraft.cli.flags.help_page import write_examples, write_sections
 from longdraft.cli.flags.other_flags import OFF, ON, OTHER_FLAGS, OTHER_VARIABLES, OtherFlag
-from longdraft.cli.flags.sources import Settings, stored_flags
-from longdraft.cli.terminal.messages import defused, note, reporting_errors
+from longdraft.cli.flags.sources import FlagSources, stored_flags
+from longdraft.cli.terminal.messages import note, reporting_errors
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.wording import defused
 
 _COMMA_LISTS = {"shards", "lora", "lora_scaled"}  # flags whose values are joined when they are repeated
 # Values of our own flags that llama.cpp has and longdraft lacks.
@@ -30,7 +31,7 @@ class Typed(frozenset[str]):
     """The names of the flags on the command line. A command that has a parameter of this type is given them."""
 
     context: Any
-    settings: Settings
+    settings: FlagSources
 
     def convert(self, name: str, value: str) -> Any:
         """Check a flag's value as the command line would."""
@@ -45,22 +46,10 @@ class Typed(frozenset[str]):
         return fresh.params[name]
 
 
-@functools.cache
-def _commands_by_flag() -> dict[str, list[str]]:
-    """It imports every command, so it is asked only about a flag that the running command lacks."""
-    from longdraft.cli.app import command_group
-
-    found: dict[str, list[str]] = {}
-    for name, command in command_group().commands.items():
-        for option in command.params:
-            for spelling in (*option.opts, *option.secondary_opts):
-                found.setdefault(spelling, []).append(name)
-    return found
-
-
 class StrictCommand(TyperCommand):
     others = {spelling: other for other in OTHER_FLAGS for spelling in other.spellings}
     operand_settings: tuple[str, ...] = ()  # the settings that the command's argument gives
+    commands_by_flag: Callable[[], dict[str, list[str]]]  # `cli/app.py` sets it
 
     @functools.cached_property
     def _ours(self) -> dict[str, Any]:
@@ -119,18 +108,18 @@ class StrictCommand(TyperCommand):
                 ctx.fail(defused(f"Invalid value for {key.shown}: {error.message}"))
             raise
 
-    def _settings(self, line: CommandLine, problems: list[str]) -> Settings:
-        settings = Settings(self._ours, self.others)
+    def _settings(self, line: CommandLine, problems: list[str]) -> FlagSources:
+        settings = FlagSources(self._ours, self.others)
         settings.add(line.flags, self.operand_settings if line.operands else ())
         stronger, weaker = stored_flags(str(self.name), settings, bool(line.operands))
         for keys in stronger:
-            settings.add(list(keys.as_flags(self._ours, _commands_by_flag)))
+            settings.add(list(keys.as_flags(self._ours, self.commands_by_flag)))
         settings.add(list(from_environment(self._takes_value, problems)))
         for keys in weaker:
-            settings.add(list(keys.as_flags(self._ours, _commands_by_flag)))
+            settings.add(list(keys.as_flags(self._ours, self.commands_by_flag)))
         return settings
 
-    def _last_of_each(self, settings: Settings) -> list[Given]:
+    def _last_of_each(self, settings: FlagSources) -> list[Given]:
         kept: dict[object, Given] = {}
         for given in settings.given:
             repeats = given.flag in self._ours and self._ours[given.flag].multiple
@@ -144,7 +133,7 @@ class StrictCommand(TyperCommand):
         return settings.given
 
     def _unknown(self, flag: str) -> str:
-        if commands := _commands_by_flag().get(flag):
+        if commands := self.commands_by_flag().get(flag):
             if self.name == "resume" and "run" in commands:
                 return f"{flag}: a resumed run keeps the prompt, the sampling and the stop rules that it began with"
             return f"{flag}: {self.name} does not take this flag; it is for {', '.join(commands)}"
@@ -171,7 +160,7 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     def flat(click_context: typer.Context, **values: Any) -> None:
         typed = Typed(click_context.meta.get("typed", ()))
-        typed.context, typed.settings = click_context, click_context.meta.get("settings") or Settings({}, {})
+        typed.context, typed.settings = click_context, click_context.meta.get("settings") or FlagSources({}, {})
         with reporting_errors(values["verbose"], typed.settings.with_config_keys):
             command(*(typed if x is Typed else x(**{f.name: values[f.name] for f in fields_of(x)}) for x in groups))
 

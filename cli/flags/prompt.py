@@ -7,17 +7,12 @@ from longdraft.cli.flags.attachments import is_anything_piped, read_attachments,
 from longdraft.cli.flags.groups import InputFlags, PromptFlags
 from longdraft.cli.terminal.messages import note, say
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.chat.chat_input import ChatInput, as_tools
 from longdraft.runtime.chat.messages import Message, read_messages
 from longdraft.runtime.requests.fields import without_nulls
 from longdraft.runtime.text_files import STANDARD_STREAM, file_or_stdin, read_json, read_text, typed_text
 
 _STDIN_NAMES = {"/dev/stdin", "/dev/fd/0"}
-_CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def read_question(flags: PromptFlags, text: str | None = None) -> ChatInput:
@@ -96,23 +91,13 @@ def user_message(flags: PromptFlags, given: InputFlags) -> str | None:
     return "\n\n".join(parts) if parts else None
 
 
-def find_template(flags: PromptFlags, file: ModelFile) -> str:
-    """Empty for raw text."""
+def given_template(flags: PromptFlags) -> str | None:
+    """Empty for raw text, and None for the model's own."""
     if flags.raw:
         return ""
     if flags.template_file:
         return read_text("--chat-template-file", flags.template_file)
-    if flags.template is None:
-        return file.value("tokenizer.chat_template", str, "")
-    if flags.template == "chatml":
-        return _CHATML
-    if "{" not in flags.template:
+    if flags.template not in (None, "chatml") and "{" not in str(flags.template):
         advice = "Leave it out to use the model's own template, or give Jinja with --chat-template-file"
         raise BadInput(f"--chat-template {flags.template}: of the built-in names, only chatml is supported. {advice}.")
     return flags.template
-
-
-def find_tool_template(flags: PromptFlags, file: ModelFile) -> str:
-    """The file's own template for conversations with tools, or else empty."""
-    is_replaced = flags.template is not None or flags.template_file
-    return "" if is_replaced else file.value("tokenizer.chat_template.tool_use", str, "")

@@ -12,9 +12,10 @@ import typer
 
 from longdraft.cli import process
 from longdraft.cli.flags.fields import flag
-from longdraft.cli.flags.load import COMMAND_LINE, EngineFlags, load_options
+from longdraft.cli.flags.load import EngineFlags, load_options
 from longdraft.cli.terminal.messages import FAILED, note, say
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.config.names import COMMAND_LINE
 from longdraft.runtime.config.options import LoadOptions
 from longdraft.runtime.config.plan_inputs import cache_types_of
 from longdraft.runtime.doctor.card_check import check_here, failing_cards

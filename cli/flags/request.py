@@ -1,62 +1,34 @@
-"""Translates the flags on the prompt, on sampling and on stopping into `GenerateOptions`."""
+"""Translates the flags on the prompt, on sampling and on stopping into a request's fields."""
 
 import contextlib
 import dataclasses
-import os
 import re
-import secrets
-from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
-from longdraft.cli.flags.groups import PromptFlags, SamplingFlags, StopFlags, flag_of
+from longdraft.cli.flags.groups import PromptFlags, SamplingFlags, StopFlags
 from longdraft.cli.flags.other_flags import AUTO, OFF, ON
-from longdraft.cli.flags.prompt import find_template, find_tool_template
-from longdraft.cli.terminal.messages import note_once
+from longdraft.cli.flags.prompt import given_template
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.progress import note_once
 from longdraft.runtime.chat.chat_input import ChatInput
-from longdraft.runtime.chat.prompter import Prompter
 from longdraft.runtime.chat.strict_json import parse_json
 from longdraft.runtime.chat.transcript import ParseSettings
-from longdraft.runtime.llm_engine import Prepared
-from longdraft.runtime.options import SEEDS, GenerateOptions, date_of, dry_breakers_of, limit_of
+from longdraft.runtime.llm_engine import LLMEngine
+from longdraft.runtime.options import GenerateOptions, date_of
 from longdraft.runtime.request import Request
-from longdraft.runtime.requests.builder import RequestBuilder
-from longdraft.runtime.requests.fields import json_options, spelling_on
-from longdraft.runtime.requests.openai_body import split_body
+from longdraft.runtime.requests.fields import BODY_FIELDS, spelling_on, updated
+from longdraft.runtime.requests.openai_body import body_fields
 from longdraft.runtime.sampling import SAMPLING_SETTINGS, Sampling
 from longdraft.runtime.text_files import as_json, read_json, read_text, typed_text
 
 _BIAS = re.compile(r"([0-9]{1,9})([-+](?:inf|(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?))", re.I)
 
 
-def with_seed(flags: SamplingFlags, given: ChatInput | None = None) -> SamplingFlags:
-    """The seed is the flag's, or else that of a request in a file, or else a random one."""
-    seed = flags.seed
-    if seed in (-1, SEEDS):
-        seed = secrets.randbelow(SEEDS)
-        if given and "seed" in given.settings:
-            seed = json_options({"seed": given.settings["seed"]}, GenerateOptions(seed)).seed
-    return dataclasses.replace(flags, seed=seed)
-
-
 def _read_grammar(flags: PromptFlags) -> str | None:
     if flags.grammar_file:
         return read_text("--grammar-file", flags.grammar_file)
     return typed_text("--grammar", flags.grammar, escapes=False) if flags.grammar else None
-
-
-def _over(flags: GenerateOptions, file: GenerateOptions) -> GenerateOptions:
-    """The settings of a request in a file, with those that flags have set in their place."""
-    defaults = GenerateOptions(seed=-1)
-    typed = {name: value for name, value in vars(flags).items() if value != getattr(defaults, name)}
-    if flags.schema is not None or flags.grammar is not None:
-        typed |= {"schema": flags.schema, "grammar": flags.grammar}
-    merged: dict[str, Any] = {
-        "sampling": {**file.sampling, **flags.sampling},
-        "template_variables": {**file.template_variables, **flags.template_variables},
-    }
-    return dataclasses.replace(file, **(typed | merged))
 
 
 def read_schema(flags: PromptFlags) -> Any:
@@ -89,31 +61,43 @@ def _enable_thinking(flags: PromptFlags) -> bool | None:
     return None if reasoning in AUTO else reasoning in ON
 
 
-def given_date(flags: PromptFlags) -> datetime | None:
-    """The date that --template-date or SOURCE_DATE_EPOCH fixes."""
+def _prompt_fields(flags: PromptFlags, has_template: bool) -> dict[str, tuple[str, Any]]:
+    """By the flag's name in its group: the field that it gives, and that field's value."""
     if flags.date:
-        return date_of(flags.date, "--template-date")
-    if not (seconds := os.environ.get("SOURCE_DATE_EPOCH")):
-        return None
-    try:
-        return datetime.fromtimestamp(int(seconds), UTC).replace(tzinfo=None)
-    except (ValueError, OverflowError, OSError):
-        raise BadInput(f"SOURCE_DATE_EPOCH must be a number of seconds since 1970, not {seconds!r:.40}.") from None
+        date_of(flags.date, "--template-date")
+    fields = {
+        **dict.fromkeys(("schema", "schema_file"), ("json_schema", read_schema(flags))),
+        **dict.fromkeys(("grammar", "grammar_file"), ("grammar", _read_grammar(flags))),
+        "date": ("template_date", flags.date),
+        "keeps_thoughts": ("reasoning_preserve", flags.keeps_thoughts),
+        "raw": ("raw", flags.raw),
+        "reasoning_format": ("reasoning_format", flags.reasoning_format),
+    }
+    if not has_template:
+        return fields
+    return fields | {
+        "template_variables": ("chat_template_kwargs", _template_variables(flags)),
+        "reasoning": ("enable_thinking", _enable_thinking(flags)),
+        "effort": ("reasoning_effort", None if flags.effort == "default" else flags.effort),
+    }
 
 
-class PromptFiles(NamedTuple):
-    """What the prompt flags give, with the files that they name read."""
-
-    schema: Any
-    grammar: str | None
-    template: str
-    tool_template: str
-
-    @classmethod
-    def read(cls, flags: PromptFlags, model: ModelFile) -> "PromptFiles":
-        return cls(
-            read_schema(flags), _read_grammar(flags), find_template(flags, model), find_tool_template(flags, model)
-        )
+def _reply_fields(stop: StopFlags, sampling: SamplingFlags, escapes: bool) -> dict[str, tuple[str, Any]]:
+    """As `_prompt_fields`."""
+    breakers = [typed_text("a DRY breaker", text, escapes) for text in sampling.dry_breakers or ()]
+    message = typed_text("--reasoning-budget-message", stop.budget_message, escapes=False)
+    return {
+        **{name: (name, getattr(sampling, name)) for name in ("seed", *SAMPLING_SETTINGS)},
+        "dry_last_n": ("dry_penalty_last_n", sampling.dry_last_n),
+        "dry_breakers": ("dry_sequence_breakers", breakers),
+        "biases": ("logit_bias", tuple(map(_bias, sampling.biases or ()))),
+        "predict": ("max_tokens", stop.predict),
+        "stops": ("stop", [typed_text("-r", text, escapes) for text in stop.stops or ()]),
+        "ignore_eos": ("ignore_eos", stop.ignore_eos),
+        "stop_on_loop": ("stop_on_loop", stop.stop_on_loop),
+        "budget": ("reasoning_budget", stop.budget),
+        "budget_message": ("reasoning_budget_message", message),
+    }
 
 
 class FlagRequests:
@@ -121,63 +105,43 @@ class FlagRequests:
 
     def __init__(
         self,
-        prepared: Prepared,
+        engine: LLMEngine,
         flags: PromptFlags,
         logprobs: int | None = None,
         given: ChatInput | None = None,
-        files: PromptFiles | None = None,
+        typed: Collection[str] = (),
     ) -> None:
-        """`given` may hold the settings of a whole request. Without `files`, they are read here, once."""
+        """`given` may hold a whole request's settings. A flag wins over those if it is `typed`, or is no default."""
         self._flags = flags
+        self._typed = typed
+        self.template = given_template(flags)
+        self.builder = engine.builder(self.template)
+        self._prompt_fields = _prompt_fields(flags, has_template=bool(self.builder.prompter))
         self._logprobs = logprobs
-        self._schema, self._grammar, self.template, tool_template = files or PromptFiles.read(
-            flags, prepared.target.file
-        )
-        self._file_settings = given.settings if given else {}
-        prompter = Prompter(self.template, tool_template, prepared.tokenizer) if self.template else None
-        self.builder = RequestBuilder(prepared.target, prepared.tokenizer, prompter, prepared.longest, note_once)
-        if not self.template and (flags.template or flags.template_file or flags.template_variables):
+        self._file_fields = body_fields(given.settings if given else {})
+        if not self.builder.prompter and (flags.template or flags.template_file or flags.template_variables):
             note_once("the --chat-template flags have no effect on raw text")
-        if not self.template and (flags.reasoning, flags.effort) != (PromptFlags.reasoning, PromptFlags.effort):
+        if not self.builder.prompter and (flags.reasoning, flags.effort) != (PromptFlags.reasoning, PromptFlags.effort):
             note_once("-rea and --reasoning-effort have no effect on raw text")
+        if self._file_fields.pop("n", 1) != 1:
+            note_once('"n" has an effect only on a batch line')
 
     def ask(self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags) -> tuple[Request, ParseSettings]:
-        return self.builder.build(question, self.options(stop, sampling), spelling_on(self._file_settings))
+        return self.builder.build(question, self.options(stop, sampling).seeded(), spelling_on(self._file_fields))
 
     def sampling(self, sampling: SamplingFlags, stop: StopFlags) -> Sampling:
-        return self.builder.sampling(self.options(stop, sampling), flag_of)
+        return self.builder.sampling(self.options(stop, sampling), spelling_on())
+
+    def with_seed(self, sampling: SamplingFlags) -> SamplingFlags:
+        """The seed is the flag's, or else that of a request in a file, or else a random one."""
+        return dataclasses.replace(sampling, seed=self.options(StopFlags(), sampling).seeded().seed)
 
     def options(self, stop: StopFlags, sampling: SamplingFlags) -> GenerateOptions:
-        options = self._flag_options(stop, sampling)
-        if not self._file_settings:
-            return options
-        fields, extras = split_body(self._file_settings)
-        if fields.get("n", 1) != 1:
-            note_once('"n" has an effect only on a batch line')
-        return _over(options, json_options(fields, extras.options(GenerateOptions(options.seed))))
-
-    def _flag_options(self, stop: StopFlags, sampling: SamplingFlags) -> GenerateOptions:
-        flags = self._flags
-        breakers = [typed_text("a DRY breaker", text, flags.escape) for text in sampling.dry_breakers or ()]
-        return GenerateOptions(
-            seed=sampling.seed,
-            sampling={name: value for name in SAMPLING_SETTINGS if (value := getattr(sampling, name)) is not None},
-            logit_bias=tuple(map(_bias, sampling.biases or ())),
-            dry_breakers=dry_breakers_of(breakers) if breakers else None,
-            max_tokens=limit_of(stop.predict),
-            stops=tuple(typed_text("-r", text, flags.escape) for text in stop.stops or ()),
-            ignore_eos=stop.ignore_eos,
-            stop_on_loop=stop.stop_on_loop,
-            schema=self._schema,
-            grammar=self._grammar,
-            logprobs=self._logprobs,
-            date=given_date(flags),
-            keeps_thoughts=flags.keeps_thoughts,
-            raw=flags.raw,
-            template_variables=_template_variables(flags) if self.template else {},
-            enable_thinking=_enable_thinking(flags) if self.template else None,
-            reasoning_effort=flags.effort if self.template and flags.effort != "default" else None,
-            reasoning_format=flags.reasoning_format,
-            reasoning_budget=limit_of(stop.budget),
-            budget_message=typed_text("--reasoning-budget-message", stop.budget_message, escapes=False),
-        )
+        groups = self._flags, stop, sampling
+        changed = {
+            name for group in groups for name, x in vars(group).items() if x not in (getattr(type(group), name), [])
+        }
+        by_flag = self._prompt_fields | _reply_fields(stop, sampling, self._flags.escape)
+        fields = dict(by_flag[name] for name in by_flag if name in changed or name in self._typed)
+        fields = {name: value for name, value in (fields | {"logprobs": self._logprobs}).items() if value is not None}
+        return updated(updated(GenerateOptions(), self._file_fields, BODY_FIELDS), fields)

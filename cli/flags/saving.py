@@ -1,14 +1,19 @@
 """The flags on what outlasts a process: run files, prompt caches and recovery."""
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from longdraft.cli.flags.fields import flag
+from longdraft.cli.flags.fields import flag, spellings
+from longdraft.cli.flags.load import EngineFlags, rope_options
 from longdraft.cli.terminal.messages import note
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.storage.run_file import Header
 from longdraft.runtime.worker.job import PromptCache
 
-RUN_SNAPSHOTS, TURN_SNAPSHOTS = 3, 4  # for a run that keeps its state on disk, and for a chat or a batch
+_PATHS = "-m", "-md"
+_ONE_SETTING = {"rope_scale", "rope_freq_scale"}, {"lora", "lora_scaled"}  # Typing one of a pair replaces both.
 
 
 @dataclass(frozen=True)
@@ -40,3 +45,27 @@ class RecoveryFlags:
     @property
     def recovers(self) -> bool:
         return not self.no_recover
+
+
+def merged_flags(header: Header, given: EngineFlags, typed: frozenset[str]) -> EngineFlags:
+    """The recorded flags, with those that were typed in their place."""
+    recorded = {flag: Path(value) if flag in _PATHS else value for flag, value in header.flags.items()}
+    if typed & {"draft_model", "draft_repo"}:
+        recorded.pop("--spec-type", None)
+    elif "-md" in recorded and not recorded["-md"].exists():
+        note(f"{recorded.pop('-md')} is gone, so the run goes on without it; -md names a drafter")
+        recorded.pop("--spec-type", None)
+
+    def merged(group: Any, typed: frozenset[str]) -> Any:
+        kept = (field for field in dataclasses.fields(group) if field.name not in typed)
+        return dataclasses.replace(
+            group, **{each.name: recorded.get(spellings(each)[0], each.default) for each in kept}
+        )
+
+    for setting in _ONE_SETTING:
+        if typed & setting:
+            typed |= setting
+    flags = EngineFlags(*(merged(group, typed) for group in given))
+    if rope_options(flags.source) != rope_options(merged(given.source, frozenset())):
+        raise BadInput("The run was made with other RoPE flags. These would change its text, so leave them out.")
+    return flags

@@ -35,13 +35,13 @@ _ALSO_REPLACES = {
     "slots": {"max_num_seqs"},
     "spec_types": {"speculative_config"},
 }
-_NOT_REPORTED = {"prompt", "system", "attach", "json", "verbose", "preset", "no_config", "hf_token", "api_key"}
+_NOT_REPORTED = {"prompt", "system", "attach", "json", "verbose", "preset", "no_config", "hf_token"}
 # A kept chat does not record these, so they come from the configuration file under --continue too.
 _NOT_KEPT = {"no-history", "plain", "multiline-input", "mli", "mmap", "no-mmap", "mmap-limit", "no-recover"}
 _FROM_FILES = "chat", "preset", "config"
 
 
-class Settings:
+class FlagSources:
     def __init__(self, options: Mapping[str, Any], others: Mapping[str, Any]) -> None:
         """Both are by spelling: a command's own options, and the flags of llama.cpp that it only notes or refuses."""
         self._options, self._others = options, others
@@ -104,7 +104,7 @@ class Settings:
         return f"{message}\nSee {' and '.join(keys)}." if keys else message
 
 
-def stored_flags(command: str, settings: Settings, has_operand: bool) -> tuple[list[Keys], list[Keys]]:
+def stored_flags(command: str, settings: FlagSources, has_operand: bool) -> tuple[list[Keys], list[Keys]]:
     """Return the stored flags that beat the environment, and those that it beats. `settings` has the typed flags."""
     preset = settings.typed_value("preset")
     chat = last_chat_flags() if settings.has("continues") and preset is None else []
@@ -120,7 +120,7 @@ def stored_flags(command: str, settings: Settings, has_operand: bool) -> tuple[l
     return chat, [config.defaults]
 
 
-def _reason_for_no_config(command: str, settings: Settings, has_operand: bool) -> str | None:
+def _reason_for_no_config(command: str, settings: FlagSources, has_operand: bool) -> str | None:
     if settings.has("no_config"):
         return "--no-config ignores the file that holds it"
     if command == "resume" or (command == "doctor" and has_operand):

@@ -1,6 +1,5 @@
 """Text on stdout, notes and errors on stderr, and the exit codes that go with them."""
 
-import functools
 import os
 import sys
 import traceback
@@ -11,16 +10,12 @@ import typer
 from tqdm import tqdm
 
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import Notice, Progress, note_once
+from longdraft.runtime import progress_bars
 from longdraft.runtime.errors import describe
+from longdraft.runtime.wording import defused
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\t\n\r"}
-
-
-def defused(text: str) -> str:
-    """Spell out the characters that a terminal would take as commands."""
-    return text.translate(_CONTROLS)
 
 
 def write(text: str) -> None:
@@ -44,7 +39,12 @@ def note(text: str) -> None:
     say(f"note: {text}")
 
 
-note_once = functools.cache(note)  # within one command
+def show(event: Progress | Notice) -> None:
+    """The listener for all that the runtime reports."""
+    if isinstance(event, Progress):
+        progress_bars.draw(event)
+    else:
+        (note if event.is_note else say)(event.text)
 
 
 @contextmanager

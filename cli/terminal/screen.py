@@ -7,9 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from glob import glob
 
-from longdraft.cli.terminal.messages import defused, note, write
+from longdraft.cli.terminal.messages import note, write
 from longdraft.runtime.chat.reply_parser import Piece, Text
 from longdraft.runtime.chat.tool_calls import BadCall
+from longdraft.runtime.wording import defused
 
 
 def _shown(text: str) -> str:

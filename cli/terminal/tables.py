@@ -1,4 +1,4 @@
-"""Lays out figures for a terminal: tables, their captions, and counts."""
+"""Lays out figures for a terminal: tables, their captions, and sizes."""
 
 import textwrap
 from typing import Any
@@ -6,11 +6,6 @@ from typing import Any
 from tqdm import tqdm
 
 _CAPTION_WIDTH = 100
-
-
-def counted(count: int, noun: str) -> str:
-    """For example "1 layer" or "4,096 tokens"."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def paragraph(text: str) -> str:

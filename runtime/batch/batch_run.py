@@ -3,82 +3,75 @@
 A sample has a run file until its item's record is written, so it too survives a crash.
 """
 
-import json
-import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from tqdm import tqdm
-
-from longdraft.cli.flags.request import given_date, with_seed
-from longdraft.cli.terminal.messages import note, note_once, write
-from longdraft.cli.terminal.tables import counted
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.identity import changed_note
+from longdraft.gguf_loader.progress import note, note_once
 from longdraft.runtime.batch.feeder import Answer
 from longdraft.runtime.batch.items import Item, digest
 from longdraft.runtime.batch.openai_lines import error_record
-from longdraft.runtime.batch.origins import Origins
 from longdraft.runtime.batch.results import Done, Results, filled_context
-from longdraft.runtime.batch.samples import Defaults, Sample, Samples
+from longdraft.runtime.batch.samples import SETTINGS_VERSION, Defaults, Sample, Samples
 from longdraft.runtime.batch.saved_samples import SavedSamples
 from longdraft.runtime.batch.unfinished import Unfinished
 from longdraft.runtime.chat.template import date_for
-from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.llm_engine import LLMEngine
+from longdraft.runtime.options import GenerateOptions, fixed_date
 from longdraft.runtime.requests.openai_format import Completion
 from longdraft.runtime.storage.files import SYNC_SECONDS
+from longdraft.runtime.wording import counted
 from longdraft.runtime.worker.job import PromptCache
 
 
-class Work:
+class BatchRun:
     def __init__(
-        self, prepared: Prepared, defaults: Defaults, results: Results | None, cache: PromptCache | None
+        self,
+        engine: LLMEngine,
+        defaults: Defaults,
+        output: Results | Callable[[dict[str, Any]], None],
+        cache: PromptCache | None,
     ) -> None:
-        """With no `results`, records go to standard output, and nothing is kept for going on."""
-        self._prepared = prepared
-        self._results = results
+        """If `output` is a function, it gets each record, and nothing is kept for going on."""
+        self._engine = engine
+        self._results = results = output if isinstance(output, Results) else None
+        self._write = output.add if isinstance(output, Results) else output
         self._cache = cache
         self.unfinished = Unfinished(results.path) if results else None
         self._to_drop: list[str] = []  # the keys of items whose run files go once their results are on the disk
         self._synced = time.monotonic()
-        self.seed = with_seed(defaults.sampling, defaults.shared).seed
-        templates = defaults.files.template + defaults.files.tool_template
-        self.date = date_for(templates, given_date(defaults.prompt) or datetime.now())
+        given = replace(defaults.options, date=defaults.options.date or fixed_date())
+        self.seed = given.seeded().seed
+        self.date = date_for(engine.builder(defaults.template).templates, given.date or datetime.now())
         if results and self.unfinished:
-            self._join_earlier_work(results, self.unfinished, defaults)
-        prompt, sampling = replace(defaults.prompt, date=self.date), replace(defaults.sampling, seed=self.seed)
-        self.defaults = replace(defaults, prompt=prompt, sampling=sampling)
-        self._origins = Origins(prepared, self.defaults)
-        self._samples: Samples | SavedSamples = Samples(prepared, self.defaults)
-        if self.unfinished:
-            self._samples = SavedSamples(prepared, self._samples, self._origins, self.unfinished.journal)
+            self._join_earlier_work(results, self.unfinished, given)
+        date = datetime.fromisoformat(self.date) if self.date else None
+        self.defaults = replace(defaults, options=replace(given, seed=self.seed, date=date))
+        self._samples = Samples(engine, self.defaults)
+        self._saved = self.unfinished and SavedSamples(engine, self._samples, self.unfinished.journal)
 
-    def _join_earlier_work(self, results: Results, unfinished: Unfinished, defaults: Defaults) -> None:
+    def _join_earlier_work(self, results: Results, unfinished: Unfinished, given: GenerateOptions) -> None:
         """Unless they are given, the seed and the date are the earlier run's."""
         for key in list(unfinished.origins):  # a process may have stopped between the result and the removal
             if (done := results.done(key)) and done.filled_context is None:
                 unfinished.drop(key)
-        takes_their_seed = self.seed != defaults.sampling.seed
-        takes_their_date = given_date(defaults.prompt) is None
+        takes_their_seed, takes_their_date = given.seed < 0, given.date is None
         for place, origins in (results.path, results.origins()), (unfinished.folder, unfinished.origins.values()):
             for origin in origins:
                 if takes_their_seed:
                     self.seed, takes_their_seed = origin["seed"], False
                 if self.date and takes_their_date and "template_date" in origin:
                     self.date, takes_their_date = origin["template_date"], False
-                if (
-                    origin.get("stamp") not in (None, self._prepared.stamp)
-                    and origin["model"] == self._prepared.identity
-                ):
-                    note_once(changed_note("since the batch was begun, the model's file"))
-                date = origin.get("template_date", self.date) if self.date else None
-                earlier = {"model": origin["model"], "seed": origin["seed"], "date": date}
-                for name, now in ("model", self._prepared.identity), ("seed", self.seed), ("date", self.date):
+                earlier = origin | {"date": self.date and origin.get("template_date", self.date)}
+                for name, now in ("model", self._engine.identity), ("seed", self.seed), ("date", self.date):
                     if earlier[name] != now:
                         raise BadInput(f"{place} was begun with another {name}. Use that one, or give -o another file.")
+                if origin.get("stamp") not in (None, self._engine.stamp):
+                    note_once(changed_note("since the batch was begun, the model's file"))
 
     def check_earlier_work(self, items: Iterable[Item]) -> None:
         """Refuse a prompt that has changed since it was answered or begun."""
@@ -92,13 +85,17 @@ class Work:
             earlier = done.origin if done else self.unfinished.origins.get(item.key)
             if item.fault or earlier is None:
                 continue
-            origin = self._origins.of(item)
+            origin = self._samples.origin(item)
             if origin["prompt"] != earlier.get("prompt"):
                 raise BadInput(
                     f"The prompt of id {item.key:.80} has changed since {self._results.path} was begun. "
                     "Give it a new id, or give -o another file."
                 )
-            if done and earlier.get("settings") != origin["settings"]:
+            if (
+                done
+                and earlier.get("settings_version") == SETTINGS_VERSION
+                and earlier["settings"] != origin["settings"]
+            ):
                 stale += 1
         if stale:
             note(f"{counted(stale, 'finished item')} had other settings; to redo one, delete its line of the results")
@@ -127,13 +124,13 @@ class Work:
         return done.filled_context is None or done.filled_context >= context
 
     def samples(self, item: Item) -> Iterator[Sample]:
-        for sample in self._samples.of(item):
+        for sample in (self._saved or self._samples).of(item):
             cache, self._cache = self._cache, None  # later jobs find its tokens in the caches
             state = sample.run_file.state_path if sample.run_file else None
             yield sample._replace(job=replace(sample.job, prompt_cache=cache, state=state))
 
     def write(self, answer: Answer) -> None:
-        item, origin = answer.item, self._origins.of(answer.item) | {"stamp": self._prepared.stamp} | answer.place
+        item, origin = answer.item, self._samples.origin(answer.item) | {"stamp": self._engine.stamp} | answer.place
         if answer.error:
             self._write_error(item, answer.error, origin)
             return
@@ -141,6 +138,7 @@ class Work:
         # Only an item that failed, or that filled the context, can go on from its run files.
         if self.unfinished and filled_context(answer.replies) is None:
             self._to_drop.append(item.key)
+        self.sync_if_due()
 
     def sync_if_due(self) -> None:
         """A sync for each result would hold up the worker on a busy disk."""
@@ -165,17 +163,9 @@ class Work:
         if not item.openai:
             samples = {"samples": replies} if "n" in item.fields else {}
             return {"id": item.id} | replies[0] | samples | {"batch": origin}
-        model, piece = self._prepared.target.file.path.name, self._prepared.tokenizer.piece
+        model, piece = self._engine.target.file.path.name, self._engine.tokenizer.piece
         answer = item.openai.answer(item.id, Completion(self._record_id(item), model, replies, piece))
         return answer | {"batch": origin | {"filled_context": filled_context(replies)}}
 
     def _record_id(self, item: Item) -> str:
         return digest([self.seed, item.id, item.line if item.fault else None])
-
-    def _write(self, record: dict[str, Any]) -> None:
-        if self._results:
-            self._results.add(record)
-            self.sync_if_due()
-        else:
-            with tqdm.external_write_mode(sys.stdout, nolock=True):  # a progress bar is drawn again below the line
-                write(json.dumps(record) + "\n")

@@ -3,13 +3,15 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note
 from longdraft.runtime.batch.items import Item
 from longdraft.runtime.batch.samples import Sample
-from longdraft.runtime.generation.events import Event, Failed, Finished, Token
-from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.generation.events import Event, Failed, Finished, Note, Token
+from longdraft.runtime.llm_engine import LLMEngine
 
 _WAITING_ITEMS_PER_SLOT = 64  # finished items that may wait in memory for an earlier one
 
@@ -37,17 +39,17 @@ class _OpenItem:
         return Answer(self.item, self.replies, self.error)
 
 
-class Answering:
+class SlotFeeder:
     def __init__(
-        self, prepared: Prepared, samples: Callable[[Item], Iterator[Sample]], next_item: Callable[[], Item | None]
+        self, engine: LLMEngine, samples: Callable[[Item], Iterator[Sample]], next_item: Callable[[], Item | None]
     ) -> None:
         """`next_item` returns None if there is no item at the moment."""
-        self._runner = prepared.runner
-        self._setup = prepared.setup
+        self._runner = engine.runner
+        self._setup = engine.setup
         self.on_tokens: Callable[[int], None] = lambda _: None  # is told how many each step has generated
         self._samples = samples
         self._next_item = next_item
-        slots = prepared.setup.plan.target.settings.slots
+        slots = engine.setup.plan.target.settings.slots
         self._most_requests = 2 * slots + 1  # the queue in the worker shows it which prefixes will be shared
         self._most_items = self._most_requests + _WAITING_ITEMS_PER_SLOT * slots
         self._open = deque[_OpenItem]()  # in the order of the input
@@ -106,6 +108,7 @@ class Answering:
             self._fail(owner, error)
         else:
             request_id = self._runner.submit(sample.job)
+            sample.reply.on_stop = partial(self._runner.cancel, request_id, "stop")
             self._owners[request_id] = owner
             owner.running[request_id] = len(owner.replies), sample
             owner.replies.append({})
@@ -113,15 +116,18 @@ class Answering:
 
     def _take(self, request_id: int, event: Event | Failed) -> None:
         owner = self._owners[request_id]
-        index, (_, reply, _, run_file) = owner.running[request_id]
+        index, (_, reply, run_file) = owner.running[request_id]
         if isinstance(event, Failed):
             self._fail(owner, event.error)
+        elif isinstance(event, Note):
+            note(event.text)
         else:
-            reply.add(run_file.record(event) if run_file else event)
-        if isinstance(event, Finished):
-            reply.finish(event)
-            owner.replies[index] = reply.fields
-            if event.reason == "interrupt" and not owner.error:
+            reply.take(event)
+        if reply.finished:
+            owner.replies[index] = reply.fields()
+            if reply.schema_fault and reply.finished.reason == "eos":
+                note(reply.schema_fault)
+            if reply.finished.reason == "interrupt" and not owner.error:
                 owner.unsubmitted = iter(())  # it stays incomplete, so no record is written for it
         if isinstance(event, Finished | Failed):
             del self._owners[request_id], owner.running[request_id]

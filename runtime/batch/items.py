@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from longdraft.cli.terminal.messages import note_once
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note_once
 from longdraft.runtime.batch import table
 from longdraft.runtime.batch.disk_map import DiskMap
 from longdraft.runtime.batch.openai_lines import TEXT, OpenAiLine, is_openai_line, translated
@@ -20,13 +20,19 @@ from longdraft.runtime.chat.chat_input import ChatInput, as_tools
 from longdraft.runtime.chat.messages import read_messages
 from longdraft.runtime.chat.strict_json import parse_json
 from longdraft.runtime.options import SEEDS, GenerateOptions
-from longdraft.runtime.requests.fields import FIELDS, json_options, without_nulls
+from longdraft.runtime.requests.fields import (
+    BODY_FIELDS,
+    LINE_FIELDS,
+    Field,
+    updated,
+    without_nulls,
+)
 from longdraft.runtime.text_files import copy_text, file_or_stdin
 
 MAX_CHARACTERS = 1 << 30
 
 _QUESTION = "prompt", "messages", "tools", "json_schema"
-_KNOWN = {"id", *_QUESTION, *FIELDS}
+_KNOWN = {"id", *_QUESTION, *LINE_FIELDS}
 _MISSPELLABLE = _KNOWN - {"logprobs"}  # data sets have fields such as "logprob", which must only get a note
 
 
@@ -46,12 +52,16 @@ class Item:
     def key(self) -> str:
         return key_of(self.id)
 
+    @property
+    def _settings(self) -> dict[str, Field]:
+        return BODY_FIELDS if self.openai else LINE_FIELDS
+
     def question(self, shared: ChatInput) -> ChatInput:
         """`shared` holds the messages that go first, and the tools."""
         fields = self.fields
         if self.fault:
             raise BadInput(self.fault)
-        for name in sorted(fields.keys() - _KNOWN):
+        for name in sorted(fields.keys() - _KNOWN - self._settings.keys()):
             if close := difflib.get_close_matches(name, _MISSPELLABLE, 1, 0.85):
                 raise BadInput(f"The field {name!r:.60} is not known. Did you mean {close[0]!r}?")
             note_once(f"the field {name!r:.60} has no effect")
@@ -79,7 +89,8 @@ class Item:
     def options(self, defaults: GenerateOptions) -> GenerateOptions:
         """`defaults` has the flags' settings, and the seed of the whole batch."""
         defaults = replace(defaults, seed=int(digest([defaults.seed, self.id]), 16) % SEEDS)
-        return json_options(self.fields, self.openai.options(defaults) if self.openai else defaults)
+        is_raw = defaults.raw or bool(self.openai and self.openai.url == TEXT)
+        return updated(replace(defaults, raw=is_raw), self.fields, self._settings)
 
 
 class Items:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.runtime.options import GenerateOptions
-from longdraft.runtime.requests.openai_body import BodyExtras, split_body
+from longdraft.runtime.requests.fields import pop_typed
+from longdraft.runtime.requests.openai_body import body_fields
 from longdraft.runtime.requests.openai_format import Completion
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -23,13 +23,10 @@ class OpenAiLine:
     """What such a line says beyond the fields of ours."""
 
     url: str = CHAT
-    extras: BodyExtras = BodyExtras()
-
-    def options(self, defaults: GenerateOptions) -> GenerateOptions:
-        return replace(self.extras.options(defaults), raw=defaults.raw or self.url == TEXT)
+    model: str | None = None  # it is only echoed
 
     def answer(self, custom_id: object, completion: Completion) -> dict[str, Any]:
-        completion = replace(completion, model=self.extras.model or completion.model)
+        completion = replace(completion, model=self.model or completion.model)
         body = completion.as_text() if self.url == TEXT else completion.as_chat()
         response = {"status_code": 200, "request_id": f"req_{completion.id}", "body": body}
         return {"id": f"batch_req_{completion.id}", "custom_id": custom_id, "response": response, "error": None}
@@ -49,5 +46,5 @@ def translated(line: dict[str, Any]) -> tuple[dict[str, Any], OpenAiLine]:
     needed = "messages" if url == CHAT else "prompt"
     if not isinstance(line.get("body"), dict) or needed not in line["body"]:
         raise BadInput(f'A line for {url} needs a "body" with "{needed}".')
-    fields, extras = split_body(line["body"])
-    return fields, OpenAiLine(url, extras)
+    fields = body_fields(line["body"])
+    return fields, OpenAiLine(url, pop_typed(fields, "model", str, "text"))

@@ -1,69 +1,81 @@
-"""Turns an item of a batch into the jobs of its samples."""
+"""Turns an item of a batch into the jobs of its samples, and says what its result is made from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from longdraft.cli.flags.groups import PromptFlags, SamplingFlags, StopFlags
-from longdraft.cli.flags.request import FlagRequests, PromptFiles
-from longdraft.cli.terminal.printer import Reply
+from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.batch.items import Item, digest
+from longdraft.runtime.batch.results import VERSION
 from longdraft.runtime.chat.chat_input import ChatInput
+from longdraft.runtime.chat.template import date_for
 from longdraft.runtime.chat.transcript import ParseSettings
-from longdraft.runtime.llm_engine import Prepared
-from longdraft.runtime.options import SEEDS
+from longdraft.runtime.config.cache_choice import recorded_cache
+from longdraft.runtime.llm_engine import LLMEngine
+from longdraft.runtime.options import GenerateOptions
 from longdraft.runtime.request import Request
-from longdraft.runtime.requests.fields import sample_count, spelling_on
+from longdraft.runtime.requests.collector import ReplyCollector
+from longdraft.runtime.requests.fields import spelling_on
+from longdraft.runtime.saved_runs import flags_of
 from longdraft.runtime.storage.run_file import RunFile
 from longdraft.runtime.worker.job import Job
+
+SETTINGS_VERSION = 2  # of the hash of an item's settings. It rises when the same settings would get another hash.
+_UNSET = vars(GenerateOptions())
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """What the flags give each item."""
+    """What each item starts from."""
 
-    shared: ChatInput
-    prompt: PromptFlags
-    files: PromptFiles
-    stop: StopFlags
-    sampling: SamplingFlags
-    logprobs: int | None
+    shared: ChatInput  # the messages that go first, and the tools
+    options: GenerateOptions
+    template: str | None  # as `LLMEngine.builder` takes it
 
 
 class Sample(NamedTuple):
     """One reply that is ready to be submitted."""
 
     job: Job
-    reply: Reply
-    parsing: ParseSettings
+    reply: ReplyCollector
     run_file: RunFile | None = None
 
 
 class Samples:
-    def __init__(self, prepared: Prepared, defaults: Defaults) -> None:
+    def __init__(self, engine: LLMEngine, defaults: Defaults) -> None:
         """`defaults` has the batch's seed and date."""
-        self._prepared = prepared
-        self._shared = defaults.shared
-        self._requests = FlagRequests(prepared, defaults.prompt, defaults.logprobs, defaults.shared, defaults.files)
-        self._requests.sampling(defaults.sampling, defaults.stop)  # this refuses bad flags before any item does
-        self._options = self._requests.options(defaults.stop, defaults.sampling)
+        self._engine = engine
+        self._defaults = defaults
+        self._builder = engine.builder(defaults.template)
+        self._builder.sampling(defaults.options, spelling_on())  # this refuses bad defaults before any item does
+        self._template = self._builder.prompter.plain.source if self._builder.prompter else ""
+        self._shared_settings = digest([self._template, recorded_cache(flags_of(engine))])
 
     def of(self, item: Item) -> Iterator[Sample]:
         """Every sample after the first finds the prompt in the caches."""
-        question, options = item.question(self._shared), item.options(self._options)
-        first, parsing = self._requests.builder.build(question, options, spelling_on(item.fields))
-        first.check(self._prepared.context)
-        for index in range(sample_count(item.fields)):
-            seed = (first.sampling.seed + index) % SEEDS
-            yield self.for_request(replace(first, sampling=replace(first.sampling, seed=seed)), parsing)
+        question, options = item.question(self._defaults.shared), item.options(self._defaults.options)
+        first, parsing = self._builder.build(question, options, spelling_on(item.fields))
+        first.check(self._engine.context)
+        for index in range(options.samples):
+            yield self.for_request(first.sample(index), parsing)
 
     def for_request(self, request: Request, parsing: ParseSettings) -> Sample:
-        job = Job(request, self._prepared.drafts.drafting, resumable=("interrupt",))
-        return Sample(job, Reply(request, parsing, self._prepared, None), parsing)
+        job = Job(request, self._engine.drafts.drafting, resumable=("interrupt",))
+        return Sample(job, self._engine.collector(request, parsing))
+
+    def origin(self, item: Item) -> dict[str, Any]:
+        """Results and run files record this, so that a later run can compare it."""
+        defaults, settings = self._defaults, item.fields
+        with suppress(BadInput):  # Defaults are left out, so that a setting which a later release adds changes no hash.
+            settings = {name: x for name, x in vars(item.options(defaults.options)).items() if x != _UNSET[name]}
+        origin = {"version": VERSION, "seed": defaults.options.seed, "model": self._engine.identity}
+        origin |= {"prompt": item.asked(defaults.shared), "settings": digest([settings, self._shared_settings])}
+        origin |= {"settings_version": SETTINGS_VERSION}
+        date = defaults.options.date and date_for(self._builder.templates, defaults.options.date)
+        return origin | {"template_date": date} if date else origin
 
     def template_hash(self, item: Item) -> str:
         """Of what the chat template is, and what it is given besides the messages."""
-        options = item.options(self._options)
-        return digest(
-            [self._requests.template, options.template_variables, options.enable_thinking, options.reasoning_effort]
-        )
+        options = item.options(self._defaults.options)
+        return digest([self._template, options.template_variables, options.enable_thinking, options.reasoning_effort])

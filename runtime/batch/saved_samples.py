@@ -3,41 +3,39 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from longdraft.cli.terminal.messages import note
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note
 from longdraft.runtime.batch.items import Item
-from longdraft.runtime.batch.origins import Origins
 from longdraft.runtime.batch.samples import Sample, Samples
-from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.config.cache_choice import recorded_cache
+from longdraft.runtime.llm_engine import LLMEngine
+from longdraft.runtime.saved_runs import go_on, make_header
 from longdraft.runtime.storage.files import Lines
 from longdraft.runtime.storage.run_file import Header, RunFile
-from longdraft.runtime.storage.saved_runs import compared, make_header
 
 
 class SavedSamples:
-    def __init__(
-        self, prepared: Prepared, samples: Samples, origins: Origins, journal_of: Callable[[Item, int], Lines]
-    ) -> None:
+    def __init__(self, engine: LLMEngine, samples: Samples, journal_of: Callable[[Item, int], Lines]) -> None:
         """`journal_of` opens the lines of an item's sample. They are empty if it was never begun."""
-        self._prepared = prepared
+        self._engine = engine
         self._samples = samples
-        self._origins = origins
         self._journal_of = journal_of
 
     def of(self, item: Item) -> Iterator[Sample]:
         """Each opens its run file as it is taken."""
         for index, sample in enumerate(self._samples.of(item)):
-            origin = self._origins.of(item) | {"key": item.key, "template": self._samples.template_hash(item)}
-            header = make_header(self._prepared, sample.job.request, sample.parsing, origin)
+            origin = self._samples.origin(item) | {"key": item.key, "template": self._samples.template_hash(item)}
+            header = make_header(self._engine, sample.job.request, sample.reply.parsing, origin)
             run_file = _run_file(self._journal_of(item, index), item, header)
             request = run_file.header.request
             done = tuple(run_file.tokens[: request.max_tokens])
             try:
-                request.check(self._prepared.context, len(done))
+                request.check(self._engine.context, len(done))
             except BadInput:
                 run_file.close()
                 raise
-            sample = self._samples.for_request(request, sample.parsing)
+            sample = self._samples.for_request(request, sample.reply.parsing)
+            sample.reply.record = run_file.record
             yield sample._replace(job=replace(sample.job, done=done), run_file=run_file)
 
 
@@ -46,12 +44,9 @@ def _run_file(journal: Lines, item: Item, header: Header) -> RunFile:
 
     def deciding(of: Header) -> tuple[object, ...]:
         # A schema's grammar follows from the schema, and some run files hold none. Nor do all hold a date.
-        grammar = of.request.grammar if of.request.schema is None else None
-        return (
-            replace(of.request, prompt=[], max_tokens=None, grammar=grammar, template_date=None),
-            of.flags.get("-ctk"),
-            of.flags.get("-ctv"),
-        )
+        request = replace(of.request, prompt=[], max_tokens=None, template_date=None, stops=(), answer_stops=())
+        request = request if request.schema is None else replace(request, grammar=None)
+        return request, of.request.stops + of.request.answer_stops, recorded_cache(of.flags)
 
     if any(journal.lines()):
         record = RunFile.read(journal)
@@ -60,7 +55,7 @@ def _run_file(journal: Lines, item: Item, header: Header) -> RunFile:
             if record.damage:
                 note(record.damage)
             request = replace(record.header.request, max_tokens=header.request.max_tokens)
-            record.go_on(compared(replace(header, request=request), record.header))
+            go_on(record, replace(header, request=request))
             return record
         note(f"id {item.key:.80} was begun with other settings, so its {len(record.tokens):,} tokens are made again")
         journal.clear()

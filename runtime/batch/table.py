@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
-from longdraft.cli.terminal.messages import note_once
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note_once
 from longdraft.runtime.chat.strict_json import parse_json
-from longdraft.runtime.requests.fields import FIELDS, NUMBER, SWITCH, WHOLE
+from longdraft.runtime.requests.fields import LINE_FIELDS, NUMBER, SWITCH, WHOLE
 
 _DELIMITERS = ",", ";", "\t"
 _NO_DELIMITER = "\0"  # for a table of one column. No text that has been read holds this character.
@@ -52,7 +52,7 @@ def find_header(text: TextIO) -> Header | None:
 
 
 def _likelihood(header: Header) -> tuple[int, int, int]:
-    known = {"id", "prompt", *_JSON_COLUMNS, *FIELDS}.intersection(header.names)
+    known = {"id", "prompt", *_JSON_COLUMNS, *LINE_FIELDS}.intersection(header.names)
     return len(known), -header.rows_above, len(header.names)
 
 
@@ -96,7 +96,7 @@ def _filled_rows(text: TextIO, header: Header, origin: str) -> Iterator[tuple[in
 
 def _typed(column: str, cell: str) -> Any:
     """A cell that does not fit its column stays text, and is refused as it would be on a JSON line."""
-    word, kind = cell.strip(), FIELDS[column][1] if column in FIELDS else None
+    word, kind = cell.strip(), LINE_FIELDS[column][1] if column in LINE_FIELDS else None
     # "1,000" and "1.000" are left alone, since either may mean one or a thousand.
     if (kind is WHOLE or column == "logprobs") and (match := re.fullmatch(r"([-+]?[0-9]{1,18})([.,]00?)?", word)):
         return int(match[1])

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from longdraft.cli.terminal.messages import note
+from longdraft.gguf_loader.progress import note
 from longdraft.runtime.bench.figures import figure
 from longdraft.runtime.config.drafter_choice import DrafterChoice
 from longdraft.runtime.config.options import AUTO, NGRAM

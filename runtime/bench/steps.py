@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from longdraft.cli.terminal.messages import note
+from longdraft.gguf_loader.progress import note
 from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
 from longdraft.runtime.bench.figures import figure
 from longdraft.runtime.bench.peer import peer_turns

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.reply_formats import THINK, ThoughtFormat
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.chat.chat_input import ChatInput
@@ -12,7 +13,12 @@ from longdraft.runtime.chat.fitting import fitted
 from longdraft.runtime.chat.messages import Message
 from longdraft.runtime.chat.template import RenderedChat, date_for
 from longdraft.runtime.chat.template_traits import TemplateTraits
-from longdraft.runtime.options import GenerateOptions, Spell
+from longdraft.runtime.options import GenerateOptions, Spell, fixed_date
+
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 class ChatPrompt(NamedTuple):
@@ -37,6 +43,16 @@ class Prompter:
         self.plain = TemplateTraits(template, tokenizer.vocabulary)
         self.with_tools = TemplateTraits(tool_template, tokenizer.vocabulary) if tool_template else self.plain
         self._tokenizer = tokenizer
+        self._fixed_date = fixed_date()
+
+    @classmethod
+    def of(cls, file: ModelFile, tokenizer: Tokenizer, template: str | None) -> "Prompter | None":
+        """`template` replaces the file's own. Return None for raw text."""
+        tool_template = ""
+        if template is None:
+            template = file.value("tokenizer.chat_template", str, "")
+            tool_template = file.value("tokenizer.chat_template.tool_use", str, "")
+        return cls(_CHATML if template == "chatml" else template, tool_template, tokenizer) if template else None
 
     def prompt(
         self, chat: ChatInput, options: GenerateOptions, spell: Spell, note: Callable[[str], None]
@@ -55,7 +71,7 @@ class Prompter:
                 note("a constrained reply starts a new turn, and does not continue the assistant's last message")
         tools = chat.tools.described if chat.tools else None
         variables = _variables(traits.source, options, spell, note)
-        date = date_for(traits.source, options.date or datetime.now())
+        date = date_for(traits.source, options.date or self._fixed_date or datetime.now())
         rendered = RenderedChat(traits.source, messages, self._tokenizer, variables, tools, date)
         thought = traits.thought or THINK
         thinking = is_thinking(rendered.text, thought)

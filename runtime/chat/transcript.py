@@ -1,6 +1,6 @@
 """Collects a reply as it streams, in the fields that scripts read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from longdraft.runtime.chat.reply_parser import Piece, ReplyParser, Text
 from longdraft.runtime.chat.schemas import Schema, answer_fault
 from longdraft.runtime.chat.tool_calls import BadCall, Call
 from longdraft.runtime.chat.tools import Tools
+from longdraft.runtime.text_stream import TextStream
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,11 @@ class ParseSettings:
 
 
 class Transcript:
-    def __init__(self, parsing: ParseSettings) -> None:
+    def __init__(self, parsing: ParseSettings, stops: Sequence[str] = ()) -> None:
+        """The stop strings are matched only in the answer."""
         self._parsing = parsing
+        self._stops = stops
+        self._answer = TextStream(stops)
         legacy = parsing.format == "deepseek-legacy"
         self._parser = parsing.parser(splits=parsing.format != "none" and not legacy)
         self._thoughts = parsing.parser(splits=True, reads_calls=False) if legacy else None
@@ -59,13 +63,39 @@ class Transcript:
     def is_thinking(self) -> bool:
         return self._parser.is_thinking
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._answer.stopped
+
     def push(self, text: str, is_last: bool = False) -> list[Piece]:
-        pieces = self._parser.push(text, is_last)
+        if self.stop_string is not None:
+            return []
         self._raw.append(text)
-        self._pieces += pieces
+        pieces = self._parser.push(text, is_last)
         if self._thoughts:
-            self._pieces += _of_kind(self._thoughts.push(text, is_last), "thought")
+            pieces = [*_of_kind(self._thoughts.push(text, is_last), "thought"), *pieces]
+        if self._stops:
+            pieces = list(self._before_a_stop(pieces, is_last))
+        self._pieces += pieces
         return pieces
+
+    def _before_a_stop(self, pieces: list[Piece], is_last: bool) -> Iterator[Piece]:
+        for piece in pieces:
+            if not (isinstance(piece, Text) and piece.kind == "answer"):
+                yield from (*self._held_answer(), piece)
+            elif text := self._answer.push(piece.text.encode()):
+                yield Text("answer", text)
+            if self.stop_string is not None:
+                raw = "".join(self._raw)
+                self._raw = [raw.rpartition(self._answer.dropped)[0] if self._answer.dropped in raw else raw]
+                return
+        if is_last:
+            yield from self._held_answer()
+
+    def _held_answer(self) -> list[Text]:
+        """What was held back as the possible start of a stop string."""
+        held, self._answer = self._answer.flush(), TextStream(self._stops)
+        return [Text("answer", held)] if held else []
 
     def schema_fault(self, schema: Schema) -> str | None:
         """For a finished reply. It may break a rule that its grammar could not enforce."""

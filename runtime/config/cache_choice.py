@@ -1,10 +1,9 @@
 """Works out the KV cache's types from llama.cpp's flags, or from vLLM's."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from longdraft.cli.flags.groups import MemoryFlags
-from longdraft.cli.terminal.messages import note_once
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note_once
 from longdraft.runtime.backends.cache_types import CACHE_TYPES
 
 CACHE_FLAGS = "-ctk", "-ctv", "--kv-cache-dtype", "--kv-tail-tokens"
@@ -31,16 +30,22 @@ class CacheChoice(NamedTuple):
         return f"-ctk {self.key_type} -ctv {self.value_type}{tail}"
 
 
-def cache_choice(flags: MemoryFlags) -> CacheChoice:
-    names = flags.key_type, flags.value_type
-    if (dtype := flags.cache_dtype.lower()) != "auto":
+def recorded_cache(flags: dict[str, Any]) -> CacheChoice:
+    """From the flags of a run file."""
+    key_type, value_type = (flags.get(flag, "f16").lower() for flag in ("-ctk", "-ctv"))
+    return cache_choice(key_type, value_type, flags.get("--kv-cache-dtype", "auto"), flags.get("--kv-tail-tokens"))
+
+
+def cache_choice(key_type: str, value_type: str, vllm_type: str, exact_tail: int | None) -> CacheChoice:
+    names = key_type, value_type
+    if (dtype := vllm_type.lower()) != "auto":
         if dtype not in _VLLM_TYPES:
             raise BadInput(
-                f"--kv-cache-dtype {flags.cache_dtype} is not supported. Choose from: auto, {', '.join(_VLLM_TYPES)}."
+                f"--kv-cache-dtype {vllm_type} is not supported. Choose from: auto, {', '.join(_VLLM_TYPES)}."
             )
         if any(name.lower() not in ("f16", own) for name, own in zip(names, _VLLM_TYPES[dtype], strict=True)):
             raise BadInput(f"--kv-cache-dtype {dtype} contradicts -ctk or -ctv. Give only one of them.")
         names = _VLLM_TYPES[dtype]
         note_once(f"--kv-cache-dtype {dtype} uses the nearest types here: -ctk {names[0]} -ctv {names[1]}")
     own_tail = max((CACHE_TYPES[name.lower()].tail for name in names if name.lower() in CACHE_TYPES), default=0)
-    return CacheChoice(*names, None if flags.exact_tail == own_tail else flags.exact_tail)
+    return CacheChoice(*names, None if exact_tail == own_tail else exact_tail)

@@ -33,7 +33,7 @@ from longdraft.runtime.models.heads.sidecars import (
     sidecar_kind,
 )
 from longdraft.runtime.models.model import Model
-from longdraft.runtime.planning.planner import PlanRequest, make_plan
+from longdraft.runtime.planning.planner import PlanInputs, make_plan
 
 KINDS = AUTO, NGRAM, MODEL, MTP, DFLASH, DSPARK, EAGLE3  # in the order in which they are tried
 LONGEST_DRAFT = MAX_SPAN_ROWS - 1
@@ -91,7 +91,7 @@ def redrafted(drafts: DrafterChoice, options: DraftOptions, frontend: Frontend) 
     return replace(drafts, drafting=_drafting(options, drafts.model if uses_model else None, frontend))
 
 
-def affordable(drafts: DrafterChoice, request: PlanRequest, frontend: Frontend) -> tuple[DrafterChoice, PlanRequest]:
+def affordable(drafts: DrafterChoice, request: PlanInputs, frontend: Frontend) -> tuple[DrafterChoice, PlanInputs]:
     """`auto` does without a drafter that does not fit, or that would take half of the context."""
     if not (drafts.model and drafts.is_optional):
         return drafts, request

@@ -12,8 +12,8 @@ from longdraft.runtime.models.heads.draft_head import DraftHead
 from longdraft.runtime.models.model import Model
 from longdraft.runtime.planning.devices import Device, Machine
 from longdraft.runtime.planning.limits import limits_mappings
-from longdraft.runtime.planning.placement import PlacementRequest
-from longdraft.runtime.planning.planner import CONTEXT_STEP, PlanRequest
+from longdraft.runtime.planning.placement import PlacementInputs
+from longdraft.runtime.planning.planner import CONTEXT_STEP, PlanInputs
 from longdraft.runtime.planning.settings import EngineSettings
 
 
@@ -21,15 +21,15 @@ def longest_context(model: Model, options: LoadOptions) -> int:
     return round_up(options.context or model.architecture.shape.context, CONTEXT_STEP)
 
 
-def make_plan_request(
+def make_plan_inputs(
     machine: Machine, target: Model, drafter: Model | None, options: LoadOptions, snapshots: int, frontend: Frontend
-) -> PlanRequest:
+) -> PlanInputs:
     trained = target.architecture.shape.context
     if (options.context or 0) > trained:
         shown = f"{frontend.spell('context')} {options.context}"
         frontend.note(f"{shown} is longer than the {trained} tokens that the model was trained on")
     placement = _target_placement(machine, target, options, snapshots, frontend)
-    request = PlanRequest(
+    request = PlanInputs(
         machine.cpu,
         placement,
         fit_context=options.fit_context if options.fit and options.context is None else None,
@@ -48,13 +48,13 @@ def _within(frontend: Frontend, prefix: str) -> Frontend:
 
 def _target_placement(
     machine: Machine, target: Model, options: LoadOptions, snapshots: int, frontend: Frontend
-) -> PlacementRequest:
+) -> PlacementInputs:
     placing, own = options.placing, _within(frontend, "placing.")
     cache_types = cache_types_of(target, placing, own)
     settings = EngineSettings(longest_context(target, options), options.chunk, options.graphs, cache_types, snapshots)
     settings = replace(settings, map_limit=weight_folder.room(options.map_limit))
     if machine.others:
-        return _over_hosts(machine, PlacementRequest(target, settings), options, frontend)
+        return _over_hosts(machine, PlacementInputs(target, settings), options, frontend)
     devices = machine.gpus if placing.devices is None else machine.named(own.spell("devices"), placing.devices)
     if options.main_device is not None:
         devices = _main_device(devices, options.main_device, frontend)
@@ -64,12 +64,12 @@ def _target_placement(
     if hosted and set(devices) <= {machine.cpu}:
         frontend.note("keeping experts on the CPU has no effect without a GPU")
     shares = _shares(options.shares, len(devices), frontend)
-    return PlacementRequest(target, settings, devices, shares, _offloaded(target, placing, options.fit), hosted)
+    return PlacementInputs(target, settings, devices, shares, _offloaded(target, placing, options.fit), hosted)
 
 
 def _over_hosts(
-    machine: Machine, request: PlacementRequest, options: LoadOptions, frontend: Frontend
-) -> PlacementRequest:
+    machine: Machine, request: PlacementInputs, options: LoadOptions, frontend: Frontend
+) -> PlacementInputs:
     """Each rank offers its cards, or its CPU if it has none. The options list devices by rank, from rank 0 on."""
     placing, own, hosts = options.placing, _within(frontend, "placing."), (machine, *machine.others)
     cpus = tuple(host.cpu for host in hosts)
@@ -99,8 +99,8 @@ def _over_hosts(
 
 
 def _drafter_placement(
-    machine: Machine, drafter: Model, target: PlacementRequest, options: LoadOptions, frontend: Frontend
-) -> PlacementRequest:
+    machine: Machine, drafter: Model, target: PlacementInputs, options: LoadOptions, frontend: Frontend
+) -> PlacementInputs:
     placing, devices = options.draft.placing, tuple(device for device in target.devices if not device.rank)
     # A drafter cannot change the text, so it does without exact copies and the snapshots that they need.
     settings = replace(target.settings, cache_types=with_tail(cache_types_of(drafter, placing, frontend), 0))
@@ -114,7 +114,7 @@ def _drafter_placement(
             frontend.note(f"a draft head stays on one device, so it goes to {devices[0].name}")
             devices = devices[:1]
     offloaded, hosted = _offloaded(drafter, placing, options.fit), hosted_layers(drafter, placing, frontend)
-    return PlacementRequest(drafter, settings, devices, offloaded=offloaded, hosted=hosted)
+    return PlacementInputs(drafter, settings, devices, offloaded=offloaded, hosted=hosted)
 
 
 def cache_types_of(model: Model, placing: Placing, frontend: Frontend) -> CacheTypes:

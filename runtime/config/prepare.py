@@ -8,11 +8,12 @@ from longdraft.runtime.backends.sizes import MAX_SLOTS
 from longdraft.runtime.config.drafter_choice import affordable, check_draft_options, choose_drafter
 from longdraft.runtime.config.model_files import open_target
 from longdraft.runtime.config.options import Frontend, LoadOptions
-from longdraft.runtime.config.plan_inputs import longest_context, make_plan_request
+from longdraft.runtime.config.plan_inputs import longest_context, make_plan_inputs
 from longdraft.runtime.models.model import Model
-from longdraft.runtime.planning.devices import Machine, Probe, probe_here, this_machine
+from longdraft.runtime.planning.devices import Machine
+from longdraft.runtime.planning.machines import Probe, probe_here, this_machine
 from longdraft.runtime.planning.plan import Plan
-from longdraft.runtime.planning.planner import PlanRequest, make_plan
+from longdraft.runtime.planning.planner import PlanInputs, make_plan
 from longdraft.runtime.planning.slot_planner import usual_slots, with_slots
 
 
@@ -40,12 +41,10 @@ class PreparedModel:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.target.file)
 
-    def plan_request_on(self, machine: Machine, snapshots: int = 0) -> PlanRequest:
-        return make_plan_request(machine, self.target, self.drafts.model, self.options, snapshots, self._frontend)
+    def plan_inputs_on(self, machine: Machine, snapshots: int = 0) -> PlanInputs:
+        return make_plan_inputs(machine, self.target, self.drafts.model, self.options, snapshots, self._frontend)
 
-    def plan(
-        self, request: PlanRequest, slots: int | None = 1, most_slots: int = MAX_SLOTS
-    ) -> tuple[Plan, PlanRequest]:
+    def plan(self, request: PlanInputs, slots: int | None = 1, most_slots: int = MAX_SLOTS) -> tuple[Plan, PlanInputs]:
         """Return the plan, which may not fit, and the request without any drafter that was given up.
 
         With no number of slots, it follows from the devices and the free memory. The work can fill only `most_slots`.

@@ -9,8 +9,8 @@ from longdraft.runtime.config.options import Frontend
 from longdraft.runtime.doctor.cases import Case, Cases, cases_for
 from longdraft.runtime.doctor.verdicts import Verdicts
 from longdraft.runtime.planning.devices import Device
-from longdraft.runtime.planning.placement import PlacementRequest
-from longdraft.runtime.planning.planner import PlanRequest
+from longdraft.runtime.planning.placement import PlacementInputs
+from longdraft.runtime.planning.planner import PlanInputs
 from longdraft.runtime.worker.runner import Runner
 
 _ADVICE = "`longdraft doctor --report report.json` checks the card again, and writes a report that you can send us."
@@ -40,7 +40,7 @@ def in_worker_of(runner: Runner) -> Check:
     return lambda card, case: runner.apply(check_here, card, case, silence_limit=_LONGEST_SILENCE)
 
 
-def with_checked_cards(request: PlanRequest, backend: str, frontend: Frontend, check: Check | None) -> PlanRequest:
+def with_checked_cards(request: PlanInputs, backend: str, frontend: Frontend, check: Check | None) -> PlanInputs:
     """Check the cards that the request offers, and leave out those that fail. Other ranks check their own."""
     cases: Cases = {}
     cards: list[Device] = []
@@ -70,7 +70,7 @@ def failing_cards(
     return failed
 
 
-def _without(failed: list[Device], placement: PlacementRequest) -> PlacementRequest:
+def _without(failed: list[Device], placement: PlacementInputs) -> PlacementInputs:
     """The other devices keep their shares. With none left, the model runs on the CPU."""
     devices = placement.devices
     if placement.cpus and all(device.rank or device in failed for device in devices):

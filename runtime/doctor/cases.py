@@ -7,7 +7,7 @@ from longdraft.runtime.backends.cache_types import CACHE_TYPES, CacheTypes, tail
 from longdraft.runtime.models.dry_run import Requirements
 from longdraft.runtime.models.heads.draft_head import DraftHead
 from longdraft.runtime.models.model import Model
-from longdraft.runtime.models.synthetic.synthetic import Sizes, tiny_sizes
+from longdraft.runtime.models.synthetic.sizes import Sizes, tiny_sizes
 
 FLOAT_CACHE = (CACHE_TYPES["f32"],) * 2
 _HALF_CACHE = (CACHE_TYPES["f16"],) * 2

@@ -5,13 +5,13 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from longdraft.cli.terminal.messages import say
-from longdraft.cli.terminal.tables import counted
+from longdraft.gguf_loader.progress import say
 from longdraft.runtime.doctor import variations
 from longdraft.runtime.doctor.findings import Findings
 from longdraft.runtime.doctor.trials import CALL_FAULTS, FAILURES, Result, Run, Trial, run_trial
 from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.request import shared_length
+from longdraft.runtime.wording import counted
 from longdraft.runtime.worker.runner import Runner
 
 _TOKENS_SHOWN, _SURE_FAULTS = 12, 3

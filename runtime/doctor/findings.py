@@ -6,6 +6,11 @@ from typing import Any, NamedTuple
 from longdraft.runtime.doctor.trials import CALL_FAULTS, FAILURES, Result
 
 
+def compared_with(baseline: str) -> str:
+    """The words for a `baseline` of --json."""
+    return {"the reference": "the reference back end", "the CPU": "the CPU back end"}.get(baseline, baseline)
+
+
 class Finding(NamedTuple):
     brief: str  # for --json, where scripts may match it, so its wording is fixed
     text: str  # for the text report

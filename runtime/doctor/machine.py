@@ -7,16 +7,16 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from longdraft.cli.flags.groups import DeviceFlags
-from longdraft.cli.terminal.messages import say
+from longdraft.gguf_loader.progress import say
 from longdraft.runtime.doctor import benchmark
 from longdraft.runtime.doctor.cases import EVERY_CASE
 from longdraft.runtime.doctor.findings import Findings
 from longdraft.runtime.doctor.verdicts import Verdicts
 from longdraft.runtime.errors import RunFailure
-from longdraft.runtime.planning.devices import Device, this_machine
-from longdraft.runtime.planning.plan_report import mebibytes
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.machines import this_machine
 from longdraft.runtime.progress_bars import progress_bar
+from longdraft.runtime.wording import mebibytes
 from longdraft.runtime.worker.runner import Runner
 
 
@@ -53,20 +53,22 @@ def note_failed_checks(findings: Findings, cards: list[Device], repeated: Contai
                 )
 
 
-def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> list[Device]:
+def check_machine(
+    findings: Findings, backend: str, names: str | None, threads: int | None, patience: float
+) -> list[Device]:
     """Return the devices that were checked. A card's results replace those that were kept for it."""
     from longdraft.runtime.doctor.kernels import check_kernels  # it imports torch
 
     with closing(Runner(recovers=False, patience=patience)) as runner:
         unused: list[str] = []
-        machine = this_machine(flags.backend, unused.append, flags.devices, runner.probe)
+        machine = this_machine(backend, unused.append, names, runner.probe)
         for text in unused:
             sentence = f"{text[0].upper()}{text[1:]}."
-            if flags.backend == "auto" and flags.devices is None:
+            if backend == "auto" and names is None:
                 findings.blame("torch", f"{text}.", sentence)
             else:
                 findings.warn(f"{text}.", sentence)
-        devices = list(dict.fromkeys(machine.named("-dev", flags.devices) if flags.devices else ()))
+        devices = list(dict.fromkeys(machine.named("-dev", names) if names else ()))
         describe_devices(findings, devices := devices or [*machine.gpus, machine.cpu])
         cards = [device for device in devices if device.capability]
         note_failed_checks(findings, cards, repeated=EVERY_CASE)
@@ -76,7 +78,7 @@ def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> li
         with progress_bar("checking kernels", len(checks), "check") as bar:
             for device, name, case in checks:
                 try:
-                    fault = runner.apply(check_kernels, device, _threads(flags), case)
+                    fault = runner.apply(check_kernels, device, threads, case)
                     if device in cards:
                         Verdicts(device).add(name, fault)
                 except RunFailure as error:
@@ -92,14 +94,14 @@ def check_machine(findings: Findings, flags: DeviceFlags, patience: float) -> li
     return devices
 
 
-def time_devices(devices: list[Device], flags: DeviceFlags, patience: float) -> list[dict[str, Any]]:
+def time_devices(devices: list[Device], threads: int | None, patience: float) -> list[dict[str, Any]]:
     """Each has a worker of its own, so that a crash on one leaves the others' figures."""
 
     def figures(path: Path, device: Device) -> dict[str, Any]:
         say(f"timing {device.name}")
         try:
             with closing(Runner(recovers=False, patience=patience)) as runner:
-                return runner.apply(benchmark.time_device, path, device, _threads(flags))
+                return runner.apply(benchmark.time_device, path, device, threads)
         except RunFailure as error:
             return {"fault": str(error)}
 
@@ -108,7 +110,3 @@ def time_devices(devices: list[Device], flags: DeviceFlags, patience: float) -> 
             return [{"device": device.name} | figures(path, device) for device in devices]
     except OSError as error:
         return [{"device": device.name, "fault": f"the model could not be written: {error}"} for device in devices]
-
-
-def _threads(flags: DeviceFlags) -> int | None:
-    return flags.threads if flags.threads > 0 else None

@@ -3,10 +3,9 @@
 from contextlib import closing
 from dataclasses import replace
 
-from longdraft.cli.commands.doctor.report import compared_with
 from longdraft.runtime.backends.cache_types import CACHE_TYPES, CacheType
 from longdraft.runtime.backends.sizes import ATTENTION_PART, round_up
-from longdraft.runtime.doctor.findings import Findings
+from longdraft.runtime.doctor.findings import Findings, compared_with
 from longdraft.runtime.doctor.probes import Scores, distance, scores
 from longdraft.runtime.doctor.trials import MOST_KL, Trial
 from longdraft.runtime.errors import RunFailure

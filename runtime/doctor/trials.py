@@ -5,9 +5,10 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from longdraft.runtime.chat.transcript import ParseSettings, Transcript
+from longdraft.runtime.chat.transcript import ParseSettings
 from longdraft.runtime.errors import RunFailure
-from longdraft.runtime.generation.events import Finished, Stats, Token
+from longdraft.runtime.generation.events import Finished, Stats
+from longdraft.runtime.requests.collector import ReplyCollector
 from longdraft.runtime.worker.job import Job, Setup
 from longdraft.runtime.worker.runner import Runner
 from longdraft.runtime.worker.transport import Hang
@@ -84,17 +85,18 @@ def run_trial(trial: Trial, seeds: list[int], patience: float, plain: Result | N
 
 
 def _run(runner: Runner, trial: Trial, seed: int) -> Run:
-    run, transcript = Run(seed), Transcript(trial.parsing)
+    job, run = trial.seeded(seed), Run(seed)
+    reply = ReplyCollector(replace(job.request, logprobs=None), trial.parsing, bytes)
+    reply.on_stop = runner.stop_all
     try:
-        for event in runner.events(trial.setup, trial.seeded(seed)):
-            if isinstance(event, Token):
-                run.tokens.append(event.id)
-                transcript.push(event.text)
-            elif isinstance(event, Finished):
-                # A call that -n cut off is not the model's fault.
-                transcript.push(event.text, is_last=event.reason not in ("length", "context"))
+        for event in runner.events(trial.setup, job):
+            if isinstance(event, Finished):
                 run.stats = event.stats
+            # A call that -n cut off is not the model's fault, so it is left open.
+            if not (isinstance(event, Finished) and event.reason in ("length", "context")):
+                reply.take(event)
     except RunFailure as error:
         run.error, run.verdict = str(error), "hung" if isinstance(error, Hang) else "crashed"
-    run.calls.update(fault["kind"] for fault in transcript.fields()["tool_call_errors"])
+    run.tokens = reply.ids
+    run.calls.update(fault["kind"] for fault in reply.fields()["tool_call_errors"])
     return run

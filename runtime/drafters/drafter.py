@@ -25,7 +25,7 @@ class Lookup(Protocol):
 
 
 @dataclass(eq=False)
-class DraftingRequest:
+class DraftState:
     """A running request, as drafters see it."""
 
     tokens: list[int]  # the prompt and the reply so far. Once it decodes, the target has been fed all but the last.
@@ -38,21 +38,21 @@ class DraftingRequest:
 
 
 class Ask(NamedTuple):
-    request: DraftingRequest
+    request: DraftState
     limit: int  # of its draft
 
 
 class CommittedRows(NamedTuple):
     """The rows of a request that the target's last step committed."""
 
-    request: DraftingRequest
+    request: DraftState
     position: int
     kept: int
     first_row: int  # among the step's rows
     is_prefill: bool
 
 
-WantsMore = Callable[[DraftingRequest, list[Pick]], bool]
+WantsMore = Callable[[DraftState, list[Pick]], bool]
 
 
 class DraftModel(Protocol):
@@ -68,7 +68,7 @@ class DraftModel(Protocol):
     def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
         """Each limit is at least 1."""
 
-    def close(self, request: DraftingRequest) -> None: ...
+    def close(self, request: DraftState) -> None: ...
 
     def forget(self) -> None:
         """Drop all that closed requests have left."""

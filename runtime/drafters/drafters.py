@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, DraftModel
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftModel, DraftState
 from longdraft.runtime.drafters.ngram import NgramDrafter
 from longdraft.runtime.drafters.tuner import Tuner
 
@@ -21,7 +21,7 @@ class Drafters:
         self._clock = clock
         self._tuner = Tuner(model, clock)
 
-    def open(self, request: DraftingRequest) -> None:
+    def open(self, request: DraftState) -> None:
         settings = request.settings
         if settings.ngram and not request.lookup:
             request.lookup = NgramDrafter(settings.ngram_size, settings.ngram_min)
@@ -31,7 +31,7 @@ class Drafters:
         if settings.tunes:
             self._tuner.open(request)
 
-    def close(self, request: DraftingRequest) -> list[str]:
+    def close(self, request: DraftState) -> list[str]:
         """Return remarks for the user."""
         if self.model:
             self.model.close(request)
@@ -71,7 +71,7 @@ class Drafters:
             if fed.is_prefill and fed.request.lookup:  # indexing a whole prompt at once would stall the other requests
                 fed.request.lookup.follow(fed.request.tokens, fed.position + fed.kept)
 
-    def _propose_fixed(self, asks: list[Ask], share: int) -> dict[DraftingRequest, list[int]]:
+    def _propose_fixed(self, asks: list[Ask], share: int) -> dict[DraftState, list[int]]:
         """The n-grams come first, and then the model. A draft counts only if it is as long as the settings ask."""
         drafts, for_the_model = {}, []
         for request, limit in asks:

@@ -1,14 +1,14 @@
 """Guesses with a head that reads the target's own states."""
 
 from longdraft.runtime.backends.sizes import PAGE
-from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, WantsMore
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftState, WantsMore
 from longdraft.runtime.engine.engine import Engine
 from longdraft.runtime.engine.head_engine import HeadDraft, HeadEngine
 from longdraft.runtime.engine.rows import Pick, Rows
 from longdraft.runtime.engine.stage_state import StageState
 
 
-def _rows(request: DraftingRequest, position: int, ids: list[int]) -> Rows:
+def _rows(request: DraftState, position: int, ids: list[int]) -> Rows:
     """A head shares the target's slots and page numbers."""
     sequence = request.sequence
     return Rows(sequence.slot, sequence.page_numbers, position, ids, 0, position, position + len(ids))
@@ -24,7 +24,7 @@ class HeadDrafter:
         self.engine = engine
         self.shared_state: StageState | None = engine.state
         self._target = target
-        self._open = set[DraftingRequest]()
+        self._open = set[DraftState]()
 
     def observe(self, step: list[CommittedRows]) -> None:
         if newcomers := [fed for fed in step if fed.request not in self._open]:
@@ -42,7 +42,7 @@ class HeadDrafter:
     def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
         return self.engine.draft([self._wanted(*ask) for ask in asks])
 
-    def close(self, request: DraftingRequest) -> None:
+    def close(self, request: DraftState) -> None:
         self._open.discard(request)
 
     def forget(self) -> None:
@@ -60,7 +60,7 @@ class HeadDrafter:
         if first_rows:
             self.engine.follow(first_rows, None, [0] * len(first_rows))
 
-    def _wanted(self, request: DraftingRequest, limit: int) -> HeadDraft:
+    def _wanted(self, request: DraftState, limit: int) -> HeadDraft:
         """A block drafter's guesses depend on its block's length. With fixed settings, that length is fixed too."""
         head, anchor = self.engine.head, len(request.tokens) - 1
         limit = min(limit, head.longest)

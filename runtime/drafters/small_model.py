@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, WantsMore
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftState, WantsMore
 from longdraft.runtime.engine.engine import Engine
 from longdraft.runtime.engine.rows import Pick, Rows
 from longdraft.runtime.engine.stage_state import StageState
@@ -35,7 +35,7 @@ class SmallModelDrafter:
         self.engine = engine
         self._pool = StatePool(StateStore(engine.states), engine.settings)
         self._shared = min(engine.vocabulary, target_vocabulary)  # either may have more rows of padding
-        self._followers: dict[DraftingRequest, _Follower] = {}
+        self._followers: dict[DraftState, _Follower] = {}
 
     def observe(self, step: list[CommittedRows]) -> None:
         """It reads a prompt chunk by chunk beside the target, and a reply only when it is asked to guess."""
@@ -47,7 +47,7 @@ class SmallModelDrafter:
 
     def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
         """All requests guess in the same steps. Each leaves when it wants no more."""
-        guesses: dict[DraftingRequest, list[Pick]] = {ask.request: [] for ask in asks}
+        guesses: dict[DraftState, list[Pick]] = {ask.request: [] for ask in asks}
         active = {follower: ask for ask in asks if (follower := self._synced(ask.request))}
         while active:
             picks = self._read({follower: len(follower.tokens) for follower in active}, wants_picks=True)
@@ -62,7 +62,7 @@ class SmallModelDrafter:
             active = going_on
         return list(guesses.values())
 
-    def close(self, request: DraftingRequest) -> None:
+    def close(self, request: DraftState) -> None:
         if follower := self._followers.pop(request, None):
             self._pool.close(follower.sequence)
 
@@ -72,7 +72,7 @@ class SmallModelDrafter:
     def _own_ids(self, tokens: list[int]) -> list[int]:
         return [token if token < self._shared else 0 for token in tokens]
 
-    def _synced(self, request: DraftingRequest) -> _Follower | None:
+    def _synced(self, request: DraftState) -> _Follower | None:
         """Forget the rejected guesses. The request's last token is left to be read, since it gives the first guess."""
         follower = self._followers.get(request)
         if follower is None:
@@ -84,7 +84,7 @@ class SmallModelDrafter:
         follower.sequence.rewind(min(agreed, follower.certain - 1))
         return follower if self._pool.reserve(follower.sequence, follower.certain - 1) else None
 
-    def _open(self, request: DraftingRequest) -> _Follower | None:
+    def _open(self, request: DraftState) -> _Follower | None:
         tokens = self._own_ids(request.tokens)
         hit = self._pool.find(tokens, request.sequence.salt)
         if not self._pool.has_room(hit, len(tokens)):

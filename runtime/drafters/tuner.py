@@ -1,7 +1,7 @@
 """`--spec-type auto`: picks each sequence's drafter and draft length, none included, for the most tokens per second.
 
 One tuner serves all sequences, so drafts get shorter by themselves as the steps fill up. The constants here, in
-`odds`, in `probing` and in `costs` were fitted to `tests/stored/traces.jsonl`.
+`odds`, in `probing` and in `costs` were fitted to `tests/data/traces.jsonl`.
 """
 
 import copy
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from longdraft.runtime.drafters.costs import Costs
-from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftingRequest, DraftModel
+from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftModel, DraftState
 from longdraft.runtime.drafters.odds import Odds
 from longdraft.runtime.drafters.prices import Prices, best_rate
 from longdraft.runtime.drafters.probing import Probing
@@ -66,18 +66,18 @@ class Tuner:
         self._probing = Probing(self._costs)
         self._ngram_odds = Odds(-2, 1.25)  # a request starts from those of the last one that ended
         self._model_odds = Odds(0, 0.5)
-        self._open: dict[DraftingRequest, _Tuning] = {}
+        self._open: dict[DraftState, _Tuning] = {}
         self._recent_tokens = 1.0  # for each row of the step without its drafts
         self._recent_cost = 1.0  # as a multiple of that step's
         self._drafting_cost = 0.0  # of the current step
 
-    def open(self, request: DraftingRequest) -> None:
+    def open(self, request: DraftState) -> None:
         if not self._open:
             self._probing.restart()
             self._recent_tokens = self._recent_cost = 1.0
         self._open[request] = _Tuning(copy.copy(self._ngram_odds), copy.copy(self._model_odds))
 
-    def close(self, request: DraftingRequest) -> list[str]:
+    def close(self, request: DraftState) -> list[str]:
         """Return remarks for the user."""
         tuning = self._open.pop(request)
         self._ngram_odds, self._model_odds = tuning.ngram, tuning.model
@@ -145,7 +145,7 @@ class Tuner:
                 if draft.odds is tuning.model:
                     self._probing.saw_right_guess()
 
-    def _look_up(self, request: DraftingRequest, limit: int) -> _Draft | None:
+    def _look_up(self, request: DraftState, limit: int) -> _Draft | None:
         tuning = self._open[request]
         tuning.steps += 1
         tuning.drafts, tuning.chosen, tuning.worth = [], None, 0
@@ -156,7 +156,7 @@ class Tuner:
                 return _Draft(tuning.ngram, found, evidence)
         return None
 
-    def _offer(self, request: DraftingRequest, draft: _Draft, prices: Prices) -> None:
+    def _offer(self, request: DraftState, draft: _Draft, prices: Prices) -> None:
         tuning = self._open[request]
         tuning.drafts.append(draft)
         worth = prices.best_worth(draft.reaches(), request.settings.shortest)
@@ -210,7 +210,7 @@ class Tuner:
             return
         limits = dict(planned)
 
-        def wants_more(request: DraftingRequest, picks: list[Pick]) -> bool:
+        def wants_more(request: DraftState, picks: list[Pick]) -> bool:
             if len(picks) < request.settings.shortest:
                 return True
             odds = self._open[request].model

@@ -12,8 +12,8 @@ from longdraft.runtime.generation.budget import BudgetKeeper
 from longdraft.runtime.generation.events import Finished, Stats, StopReason, Token
 from longdraft.runtime.generation.logit_offsets import LogitOffsets
 from longdraft.runtime.generation.loop_guard import LoopGuard
-from longdraft.runtime.generation.text_stream import TextStream
 from longdraft.runtime.request import Request
+from longdraft.runtime.text_stream import TextStream
 
 if TYPE_CHECKING:
     from longdraft.runtime.generation.constraint import Constraint
@@ -75,8 +75,8 @@ class Generation:
                 break
         return taken
 
-    def cancel(self) -> None:
-        self.reason = self.reason or "interrupt"
+    def cancel(self, reason: StopReason = "interrupt") -> None:
+        self.reason = self.reason or reason
 
     def finish(self) -> Finished:
         assert self.reason

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Protocol
 
 from longdraft.runtime.backends.sizes import ceil_div
 from longdraft.runtime.engine.rows import Outcome, Rows
+from longdraft.runtime.generation.events import StopReason
 from longdraft.runtime.generation.request_state import RequestState
-from longdraft.runtime.generation.scheduler import Scheduler, Work
+from longdraft.runtime.generation.scheduler import ScheduledRows, Scheduler
 
 
 class Pipeline(Protocol):
@@ -24,7 +25,7 @@ class Pipeline(Protocol):
 
 class _Started(NamedTuple):
     number: int
-    work: list[Work]
+    work: list[ScheduledRows]
     time: float
 
 
@@ -35,15 +36,15 @@ class OverlappingScheduler(Scheduler):
         self._ranks: Pipeline = engine
         self._in_flight = deque[_Started]()
         self._busy = set[RequestState]()  # the requests of those steps
-        self._cancels_due = set[int]()  # of busy requests
+        self._cancels_due = dict[int, StopReason]()  # of busy requests
         self._last_stepped = set[RequestState]()
         self._last_finish = 0.0
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_id: int, reason: StopReason = "interrupt") -> None:
         if any(self._ids[request] == request_id for request in self._busy):
-            self._cancels_due.add(request_id)
+            self._cancels_due[request_id] = reason
         else:
-            super().cancel(request_id)
+            super().cancel(request_id, reason)
 
     def _can_preempt(self, request: RequestState) -> bool:
         return request not in self._busy
@@ -91,10 +92,10 @@ class OverlappingScheduler(Scheduler):
         # The tuner needs the step's cost, which is the time that it added to the steps before it.
         self._conclude(started.work, outcomes, started.time, max(started.time, self._last_finish))
         self._last_finish = time.perf_counter()
-        cancels, self._cancels_due = self._cancels_due, set()
-        for request_id in cancels:
-            self.cancel(request_id)
+        cancels, self._cancels_due = self._cancels_due, {}
+        for request_id, reason in cancels.items():
+            self.cancel(request_id, reason)
 
-    def _conclude(self, work: list[Work], outcomes: list[Outcome], start: float, launch: float) -> None:
+    def _conclude(self, work: list[ScheduledRows], outcomes: list[Outcome], start: float, launch: float) -> None:
         self._last_stepped = {each.request for each in work}
         super()._conclude(work, outcomes, start, launch)

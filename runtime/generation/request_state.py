@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
-from longdraft.runtime.drafters.drafter import DraftingRequest, Lookup
+from longdraft.runtime.drafters.drafter import DraftState, Lookup
 from longdraft.runtime.drafters.settings import DraftSettings
 from longdraft.runtime.engine.rows import Pick, Rows
 from longdraft.runtime.errors import LastingFailure
-from longdraft.runtime.generation.events import Event, PromptLogprobs, PromptProgress, Token
+from longdraft.runtime.generation.events import Event, PromptLogprobs, PromptProgress, StopReason, Token
 from longdraft.runtime.generation.generation import Generation
 from longdraft.runtime.generation.logprobs import logprobs_of
 from longdraft.runtime.kv_cache.sequence import Sequence
@@ -32,7 +32,7 @@ class RequestState:
         self.cache_salt = ""  # only requests with the same salt share cached prefixes
         self._drafting = drafting or DraftSettings()
         self._lookup = lookup
-        self._drafted: DraftingRequest | None = None
+        self._drafted: DraftState | None = None
         self._has_read_prompt = False
         self._unreported: list[Token] = list(generation.replayed)  # these follow the prefill's progress
 
@@ -41,7 +41,7 @@ class RequestState:
         return self._drafted is not None
 
     @property
-    def drafted(self) -> DraftingRequest:
+    def drafted(self) -> DraftState:
         assert self._drafted
         return self._drafted
 
@@ -84,7 +84,7 @@ class RequestState:
     def start(self, sequence: Sequence) -> list[Event]:
         generation, request = self.generation, self.generation.request
         most_tokens = None if request.max_tokens is None else generation.room
-        self._drafted = DraftingRequest(
+        self._drafted = DraftState(
             generation.tokens, sequence, request.sampling, self._drafting, most_tokens, self._lookup
         )
         if self._has_read_prompt:
@@ -99,8 +99,8 @@ class RequestState:
         self.needs_prefill = True
         self.generation.stats.preemptions += 1
 
-    def cancel(self) -> None:
-        self.generation.cancel()
+    def cancel(self, reason: StopReason = "interrupt") -> None:
+        self.generation.cancel(reason)
         self.needs_prefill = False
 
     def next_stop(self) -> int:

@@ -19,7 +19,7 @@ from longdraft.runtime.drafters.drafters import Drafters
 from longdraft.runtime.engine.rows import Outcome, Rows
 from longdraft.runtime.errors import REQUEST_ERRORS
 from longdraft.runtime.generation.admission import Admission
-from longdraft.runtime.generation.events import Event, Failed, Note, Report, Usage
+from longdraft.runtime.generation.events import Event, Failed, Note, Report, StopReason, Usage
 from longdraft.runtime.generation.prefill_budget import PrefillBudget
 from longdraft.runtime.generation.request_state import RequestState
 from longdraft.runtime.generation.serving import Serving
@@ -32,7 +32,7 @@ _PIPELINED_CHUNKS = 16  # for each stage of a split model. No request joins unti
 _OLDEST_SHARE = 4  # the oldest prompt gets at least one in so many of a step's prompt rows
 
 
-class Work(NamedTuple):
+class ScheduledRows(NamedTuple):
     """One request's part of a step."""
 
     request: RequestState
@@ -60,7 +60,7 @@ class Scheduler:
         self._announced = set[RequestState]()  # their `before_admission` has been called
         self._running: list[RequestState] = []  # oldest first
         self._budget = PrefillBudget(expects_arrivals=serving is not None)
-        self._pipelined: list[Work] = []  # chunks that the pipeline has not finished
+        self._pipelined: list[ScheduledRows] = []  # chunks that the pipeline has not finished
         self._pipeline: Iterator[list[Outcome]] = iter(())
         self._reports: list[Report] = []
 
@@ -79,10 +79,10 @@ class Scheduler:
         self._ids[request] = request_id
         self._admission.waiting.append(request)
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_id: int, reason: StopReason = "interrupt") -> None:
         """A request that has ended already is left alone."""
         for request in [request for request, own_id in self._ids.items() if own_id == request_id]:
-            request.cancel()
+            request.cancel(reason)
             if not request.is_running:
                 self._finish(request)
             elif self._pipelined and self._pipelined[0].request is request:
@@ -165,7 +165,7 @@ class Scheduler:
 
     # Filling a step
 
-    def _fill_step(self, requests: list[RequestState]) -> tuple[list[Work], float]:
+    def _fill_step(self, requests: list[RequestState]) -> tuple[list[ScheduledRows], float]:
         """The work of these running requests, and the time at which their step began."""
         decoding = self._make_room(requests)
         for request in decoding:
@@ -195,7 +195,7 @@ class Scheduler:
     def _draft_limit(self, request: RequestState) -> int:
         return min(MAX_SPAN_ROWS, request.generation.room) - 1
 
-    def _prompt_chunks(self, requests: list[RequestState], decoding: int) -> list[Work]:
+    def _prompt_chunks(self, requests: list[RequestState], decoding: int) -> list[ScheduledRows]:
         """The shortest prompt goes first, but the oldest always gets a share of the rows."""
         settings = self.engine.settings
         prefilling = [request for request in requests if request.needs_prefill and request.is_running]
@@ -217,12 +217,12 @@ class Scheduler:
                 except REQUEST_ERRORS as error:
                     self._fail(request, error)
                     continue
-                work.append(Work(request, rows))
+                work.append(ScheduledRows(request, rows))
                 room -= len(rows.ids)
                 scored_room -= max(rows.scored - 1, 0)
         return work
 
-    def _verifications(self, decoding: list[RequestState], chunks: list[Work]) -> list[Work]:
+    def _verifications(self, decoding: list[RequestState], chunks: list[ScheduledRows]) -> list[ScheduledRows]:
         settings = self.engine.settings
         rows = len(decoding) + sum(len(each.rows.ids) for each in chunks)
         scored = len(decoding) + sum(each.rows.scored for each in chunks)
@@ -231,12 +231,12 @@ class Scheduler:
         work = []
         for request, draft in zip(decoding, self._drafters.propose(asks, rows, spare_rows), strict=True):
             try:
-                work.append(Work(request, request.verify_rows(draft), draft))
+                work.append(ScheduledRows(request, request.verify_rows(draft), draft))
             except REQUEST_ERRORS as error:
                 self._fail(request, error)
         return work
 
-    def _start_pipeline(self, first: Work) -> list[Work]:
+    def _start_pipeline(self, first: ScheduledRows) -> list[ScheduledRows]:
         """On a split model, the stages read consecutive chunks of one prompt at once. Return the next step's work."""
         request, chunk = first.request, len(first.rows.ids)
         most = min(_PIPELINED_CHUNKS * self.engine.stage_count, self._budget.prompt_rows(0) // chunk)
@@ -247,7 +247,7 @@ class Scheduler:
         except REQUEST_ERRORS as error:
             self._fail(request, error)
             return []
-        self._pipelined = [Work(request, rows) for rows in chunks]
+        self._pipelined = [ScheduledRows(request, rows) for rows in chunks]
         self._pipeline = self.engine.pipeline([[rows] for rows in chunks])
         return self._pipelined[:1]
 
@@ -264,7 +264,7 @@ class Scheduler:
         if work and (outcomes := self._launch(work)):
             self._conclude(work, outcomes, start, launch)
 
-    def _conclude(self, work: list[Work], outcomes: list[Outcome], start: float, launch: float) -> None:
+    def _conclude(self, work: list[ScheduledRows], outcomes: list[Outcome], start: float, launch: float) -> None:
         """`start` is when the step began, with its drafts. `launch` is when the engine began on it."""
         committed = [rows for rows in map(self._take, work, outcomes) if rows]
         rows = sum([len(each.rows.ids) for each in work])
@@ -275,7 +275,7 @@ class Scheduler:
             if each.request in self._ids:
                 self._settle(each, seconds)
 
-    def _launch(self, work: list[Work]) -> list[Outcome] | None:
+    def _launch(self, work: list[ScheduledRows]) -> list[Outcome] | None:
         """Return None if all the step's requests were cancelled during it."""
         if work[0].draft is not None:
             return self.engine.step([each.rows for each in work])
@@ -291,7 +291,7 @@ class Scheduler:
         del self._pipelined[0]
         return outcomes
 
-    def _take(self, work: Work, outcome: Outcome) -> CommittedRows | None:
+    def _take(self, work: ScheduledRows, outcome: Outcome) -> CommittedRows | None:
         """Accept and commit. Return None if the request has failed."""
         request, rows, draft = work
         logits = None
@@ -313,7 +313,7 @@ class Scheduler:
         self._report(request, taken)
         return CommittedRows(request.drafted, rows.position, len(taken), outcome.first_row, False)
 
-    def _settle(self, work: Work, seconds: float) -> None:
+    def _settle(self, work: ScheduledRows, seconds: float) -> None:
         """The drafters have followed the step, so other requests can now share its rows."""
         request, rows, draft = work
         stats = request.generation.stats

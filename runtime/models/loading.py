@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from longdraft.gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
+from longdraft.gguf_loader.blocks import WIDENED_TYPES
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.lora import factors
 from longdraft.gguf_loader.model_file import ModelFile
@@ -23,6 +23,7 @@ from longdraft.gguf_loader.tensors import StoredTensor, WidenedTensor
 from longdraft.runtime.backends.ops import Batch, KvCache, Lora, Ops, RopeAngles, Weight
 from longdraft.runtime.backends.scratch import LinearSizes, OpSizes
 from longdraft.runtime.backends.sizes import ROW_ALIGNMENT
+from longdraft.runtime.models.shape import checked_tensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -209,13 +210,3 @@ class Loader(ABC):
 
 def loaded_type(tensor: StoredTensor) -> str:
     return "F16" if tensor.type in WIDENED_TYPES else tensor.type
-
-
-def checked_tensor(file: ModelFile, name: str, *shape: int | None) -> StoredTensor:
-    tensor = file.tensor(name, *shape)
-    if tensor.type not in (*PACKED_TYPES, *WIDENED_TYPES):
-        raise BadInput(
-            f"{file.path}: {tensor.name} has the type {tensor.type}, which is not supported. "
-            "Use another quantization of the model, such as Q4_K_M or Q8_0."
-        )
-    return tensor

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tensors import StoredTensor, dequantize
-from longdraft.runtime.models.loading import checked_tensor
-from longdraft.runtime.models.shape import of_layer, size
+from longdraft.runtime.models.shape import checked_tensor, of_layer, size
 
 TABLE = "per_layer_token_embd.weight"
 _MAX_ORDER, _MAX_HEADS = 8, 64

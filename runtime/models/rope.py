@@ -8,8 +8,7 @@ import numpy as np
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.backends.sizes import ROW_ALIGNMENT
-from longdraft.runtime.models.loading import checked_tensor
-from longdraft.runtime.models.shape import MAX_CONTEXT, Shape, number, size
+from longdraft.runtime.models.shape import MAX_CONTEXT, Shape, checked_tensor, number, size
 
 DIVISORS = "rope_freqs.weight"
 

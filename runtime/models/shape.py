@@ -1,10 +1,12 @@
-"""The sizes of a transformer, from its metadata."""
+"""The sizes of a transformer and the shapes of its tensors, checked as they are read from its header."""
 
 import math
 from dataclasses import dataclass
 
+from longdraft.gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import StoredTensor
 from longdraft.runtime.backends.sizes import MAX_HEAD_SIZE, ROW_ALIGNMENT
 
 MAX_CONTEXT = 1 << 24
@@ -87,3 +89,13 @@ def _trunk_layers(file: ModelFile) -> int:
     blocks, claimed = size(file, "block_count"), file.value(f"{file.architecture}.nextn_predict_layers", int, 0)
     has_head, has_block = (f"blk.{blocks - 1}.{name}.weight" in file.tensors for name in ("nextn.eh_proj", "attn_norm"))
     return blocks - claimed if 0 < claimed < blocks and (has_head or not has_block) else blocks
+
+
+def checked_tensor(file: ModelFile, name: str, *shape: int | None) -> StoredTensor:
+    tensor = file.tensor(name, *shape)
+    if tensor.type not in (*PACKED_TYPES, *WIDENED_TYPES):
+        raise BadInput(
+            f"{file.path}: {tensor.name} has the type {tensor.type}, which is not supported. "
+            "Use another quantization of the model, such as Q4_K_M or Q8_0."
+        )
+    return tensor

@@ -13,7 +13,7 @@ from longdraft.runtime.planning.stage import Placement, Stage
 
 
 @dataclass(frozen=True)
-class PlacementRequest:
+class PlacementInputs:
     """What was asked for one model."""
 
     model: Model
@@ -25,7 +25,7 @@ class PlacementRequest:
     # The CPU of each rank, if the model is split over hosts. Then all units go to `devices`, and rank 0's come last.
     cpus: tuple[Device, ...] = ()
 
-    def choices(self) -> list["PlacementRequest"]:
+    def choices(self) -> list["PlacementInputs"]:
         """The ways to settle what is open, best first. Experts leave the devices before layers: most are idle."""
         most = len(self.model.units) if self.devices else 0
         movable = self.model.layers_with_experts

@@ -5,23 +5,19 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from longdraft.cli.terminal.messages import note
-from longdraft.cli.terminal.tables import counted
 from longdraft.gguf_loader.blocks import WIDENED_TYPES
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note
 from longdraft.runtime.backends.cpu.weight_folder import SMALLEST_MAPPED, weight_folder
 from longdraft.runtime.backends.sizes import PAGE
 from longdraft.runtime.planning.devices import Device, Machine
 from longdraft.runtime.planning.plan import ModelPlan, Plan
-from longdraft.runtime.planning.planner import PlanRequest
+from longdraft.runtime.planning.planner import PlanInputs
 from longdraft.runtime.planning.remedies import remedies
 from longdraft.runtime.planning.slot_planner import with_one_slot
+from longdraft.runtime.wording import counted, mebibytes
 
 _PARTS = ("weights", "caches", "buffers", "graphs", "drafter", "program", "total", "free")
-
-
-def mebibytes(size: int) -> str:
-    return f"{size / 2**20:,.0f}" if size >= 10 << 20 or not size else f"{size / 2**20:.1f}"
 
 
 def device_list(machine: Machine) -> str:
@@ -133,45 +129,45 @@ def _full_devices(plan: Plan) -> str:
     return " and ".join(use.device.name for use in plan.uses if use.total > use.device.free)
 
 
-def _left_on_cpu(plan: Plan, plan_request: PlanRequest) -> str | None:
+def _left_on_cpu(plan: Plan, plan_inputs: PlanInputs) -> str | None:
     """The layers that the automatic plan found no GPU memory for."""
     left = len(plan.target.model.units) - plan.target.offloaded
-    if plan_request.target.devices and plan_request.target.offloaded is None and left:
+    if plan_inputs.target.devices and plan_inputs.target.offloaded is None and left:
         return f"{left} of {len(plan.target.model.units)} layers (counting the output layer)"
     return None
 
 
-def fit_verdict(plan: Plan, plan_request: PlanRequest) -> str:
+def fit_verdict(plan: Plan, plan_inputs: PlanInputs) -> str:
     """One sentence that says whether the plan fits."""
     subject = "With its drafter, the model" if plan.drafter else "The model"
     if not plan.fits():
         return f"{subject} does not fit in the free memory of {_full_devices(plan)}."
     if on_disk := sum(use.target.mapped for use in plan.uses):
         return f"{subject} fits only because {mebibytes(on_disk)} MiB of experts stay on disk."
-    if layers := _left_on_cpu(plan, plan_request):
+    if layers := _left_on_cpu(plan, plan_inputs):
         return f"{subject} fits only with {layers} on the CPU."
     return f"{subject} fits in memory."
 
 
-def accept(plan: Plan, plan_request: PlanRequest, wants_mapping: bool = False) -> None:
+def accept(plan: Plan, plan_inputs: PlanInputs, wants_mapping: bool = False) -> None:
     """Refuse a plan that does not fit, and note what an automatic choice gave up."""
     context = plan.target.settings.context
     if not plan.fits():
         full = _full_devices(plan)
-        ways = remedies(plan_request)
+        ways = remedies(plan_inputs)
         advice = (
             f"Any one of these makes it fit: {'; '.join(ways)}." if ways else "Use a smaller quantization or model."
         )
         raise BadInput(f"The run does not fit on {full}, with a context of {context:,}.\n{plan_table(plan)}\n{advice}")
-    left_on_cpu = _left_on_cpu(plan, plan_request)
-    moved_experts = plan_request.target.hosted is None and plan.target.hosted
+    left_on_cpu = _left_on_cpu(plan, plan_inputs)
+    moved_experts = plan_inputs.target.hosted is None and plan.target.hosted
     if left_on_cpu:
         note(f"the CPU runs {left_on_cpu}, because GPU memory is too small for the whole model")
     if moved_experts:
         layers = counted(len(plan.target.hosted), "layer")
         note(f"the CPU runs the experts of {layers}, because they do not fit in GPU memory")
     if left_on_cpu or moved_experts:
-        flags = shlex.join(placement_flags(plan.target, plan_request.target.devices))
+        flags = shlex.join(placement_flags(plan.target, plan_inputs.target.devices))
         note(f"free memory chose this placement, and the text depends on it; to repeat the run, add {flags}")
     if on_disk := sum(use.target.mapped for use in plan.uses):
         note(f"{mebibytes(on_disk)} MiB of experts do not fit in memory, and are read from disk as they are used")
@@ -179,8 +175,8 @@ def accept(plan: Plan, plan_request: PlanRequest, wants_mapping: bool = False) -
         needed, room = mebibytes(plan.repacked_bytes), mebibytes(plan.target.settings.map_limit)
         cause = f"they take {needed} MiB, and {weight_folder()} has room for {room}"
         note(f"the weights are repacked at every start, since {cause}; see --mmap-limit")
-    if context < plan_request.target.settings.context:
-        wanted = plan_request.target.settings.context
+    if context < plan_inputs.target.settings.context:
+        wanted = plan_inputs.target.settings.context
         note(f"the context is reduced from {wanted:,} to {context:,} tokens to fit in memory; -c sets another size")
     for placed in {each.model.file.path: each for each in (plan.target, plan.drafter) if each}.values():
         if widened := widening(placed):

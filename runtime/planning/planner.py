@@ -8,19 +8,19 @@ from typing import Any
 from longdraft.runtime.backends.sizes import ATTENTION_PART, round_up
 from longdraft.runtime.models.heads.draft_head import DraftHead
 from longdraft.runtime.planning.devices import Device
-from longdraft.runtime.planning.placement import PlacementRequest
+from longdraft.runtime.planning.placement import PlacementInputs
 from longdraft.runtime.planning.plan import ModelPlan, Plan
 
 CONTEXT_STEP = ATTENTION_PART
 
 
 @dataclass(frozen=True)
-class PlanRequest:
+class PlanInputs:
     """The context in the target's settings is the longest that is wanted."""
 
     cpu: Device
-    target: PlacementRequest
-    drafter: PlacementRequest | None = None
+    target: PlacementInputs
+    drafter: PlacementInputs | None = None
     drafter_is_pinned: bool = False  # whether flags chose its devices
     fit_context: int | None = None  # layers leave the devices only to keep a context this long; None fixes the context
     shortest_context: int = CONTEXT_STEP
@@ -28,24 +28,24 @@ class PlanRequest:
     may_leave_experts_on_disk: bool = False
 
 
-def _with_context(request: PlacementRequest, context: int) -> PlacementRequest:
+def _with_context(request: PlacementInputs, context: int) -> PlacementInputs:
     return replace(request, settings=replace(request.settings, context=context))
 
 
-def _with_target(request: PlanRequest, **changes: Any) -> PlanRequest:
+def _with_target(request: PlanInputs, **changes: Any) -> PlanInputs:
     return replace(request, target=replace(request.target, **changes))
 
 
-def with_longest_context(request: PlanRequest, context: int) -> PlanRequest:
+def with_longest_context(request: PlanInputs, context: int) -> PlanInputs:
     context = min(round_up(context, CONTEXT_STEP), request.target.settings.context)
     return replace(request, target=_with_context(request.target, context))
 
 
 class _Planner:
-    def __init__(self, request: PlanRequest) -> None:
+    def __init__(self, request: PlanInputs) -> None:
         self._request = request
 
-    def placed(self, choice: PlacementRequest, context: int) -> ModelPlan:
+    def placed(self, choice: PlacementInputs, context: int) -> ModelPlan:
         choice = _with_context(choice, context)
         stages = choice.place(self._request.cpu, self._request.margin)
         return ModelPlan(choice.model, choice.settings, stages, choice.offloaded or 0)
@@ -68,12 +68,12 @@ class _Planner:
     def _fits(self, plan: Plan) -> bool:
         return plan.fits(self._request.margin)
 
-    def _plan(self, choice: PlacementRequest, drafter: ModelPlan | None, context: int) -> Plan:
+    def _plan(self, choice: PlacementInputs, drafter: ModelPlan | None, context: int) -> Plan:
         if drafter:
             drafter = replace(drafter, settings=replace(drafter.settings, context=context))
         return Plan(self.placed(choice, context), drafter)
 
-    def _stretched(self, choice: PlacementRequest, drafter: ModelPlan | None, context: int) -> Plan:
+    def _stretched(self, choice: PlacementInputs, drafter: ModelPlan | None, context: int) -> Plan:
         def is_too_long(length: int) -> bool:
             return not self._fits(self._plan(choice, drafter, length))
 
@@ -81,7 +81,7 @@ class _Planner:
         first_too_long = bisect_left(lengths, True, lo=1, key=is_too_long)
         return self._plan(choice, drafter, lengths[first_too_long - 1])
 
-    def _drafter_placements(self, drafter: PlacementRequest, plan: Plan) -> Iterator[ModelPlan]:
+    def _drafter_placements(self, drafter: PlacementInputs, plan: Plan) -> Iterator[ModelPlan]:
         """A drafter is small, so unless flags say otherwise it stays whole, on the device with most room.
 
         A head first tries the target's last device, which has its input and may have its output matrix.
@@ -98,7 +98,7 @@ class _Planner:
             yield self.placed(choice, context)
 
 
-def _contexts_to_try(request: PlanRequest) -> list[int]:
+def _contexts_to_try(request: PlanInputs) -> list[int]:
     """Layers may leave the devices to keep the first of these. The second is the last resort."""
     longest = request.target.settings.context
     if request.fit_context is None:
@@ -107,7 +107,7 @@ def _contexts_to_try(request: PlanRequest) -> list[int]:
     return [min(round_up(length, CONTEXT_STEP), longest) for length in lengths]
 
 
-def make_plan(request: PlanRequest) -> Plan:
+def make_plan(request: PlanInputs) -> Plan:
     """The best plan. If none fits, the result shows what was asked for, and its `fits` is false.
 
     Experts stay on disk only if the target cannot fit without that.
@@ -121,7 +121,7 @@ def make_plan(request: PlanRequest) -> Plan:
     return on_disk if on_disk.fits() and on_disk.can_map else plan
 
 
-def _plan_as_set(request: PlanRequest) -> Plan:
+def _plan_as_set(request: PlanInputs) -> Plan:
     if request.drafter and request.target.offloaded is None:
         # A drafter must not move a layer to the CPU, which would change the text.
         alone = _plan_as_set(replace(request, drafter=None)).target
@@ -135,7 +135,7 @@ def _plan_as_set(request: PlanRequest) -> Plan:
         if plan := _Planner(request).at(context) or without_margin.at(context):
             return plan
 
-    def as_asked(asked: PlacementRequest) -> ModelPlan:
+    def as_asked(asked: PlacementInputs) -> ModelPlan:
         return without_margin.placed(asked.choices()[0], contexts[-1])
 
     return Plan(as_asked(request.target), as_asked(request.drafter) if request.drafter else None)

@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from longdraft.runtime.backends.cache_types import CACHE_TYPES
-from longdraft.runtime.planning.planner import PlanRequest, make_plan
+from longdraft.runtime.planning.planner import PlanInputs, make_plan
 
 
-def remedies(request: PlanRequest) -> list[str]:
+def remedies(request: PlanInputs) -> list[str]:
     """Each of these changes is enough alone."""
     target, drafter = request.target, request.drafter
 
-    def with_target(**changes: Any) -> PlanRequest:
+    def with_target(**changes: Any) -> PlanInputs:
         return replace(request, target=replace(target, **changes))
 
     options = {

@@ -18,7 +18,8 @@ from longdraft.runtime.engine.state_store import SavedTensor, StateStore
 from longdraft.runtime.engine.step_guard import StepGuard
 from longdraft.runtime.errors import RanksLost, describe
 from longdraft.runtime.models.model import Model
-from longdraft.runtime.planning.devices import Machine, share_of_host
+from longdraft.runtime.planning.devices import Machine
+from longdraft.runtime.planning.machines import share_of_host
 from longdraft.runtime.planning.plan import ModelPlan, Plan
 from longdraft.runtime.ranks.activations import card_senders, take_activations, with_activations
 from longdraft.runtime.ranks.plain_data import machine_fields, read_plan, read_step

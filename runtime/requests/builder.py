@@ -34,6 +34,11 @@ class RequestBuilder:
     context: int  # the longest that the plan can have
     note: Callable[[str], None]  # is told of options that have no effect
 
+    @property
+    def templates(self) -> str:
+        """The source of all that the prompter may render."""
+        return self.prompter.plain.source + self.prompter.with_tools.source if self.prompter else ""
+
     def build(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> tuple[Request, ParseSettings]:
         if options.tool_choice == "none":
             chat = replace(chat, tools=None)
@@ -80,7 +85,7 @@ class RequestBuilder:
             sampling=self.sampling(options, spell),
             max_tokens=options.max_tokens,
             ends=self.tokenizer.vocabulary.ends,
-            stops=options.stops,
+            answer_stops=options.stops,
             thinking=grammar.thinking,
             budget=self._budget(parsing.thought, options, spell),
             stop_on_loop=options.stop_on_loop,

@@ -1,17 +1,14 @@
-"""Translates the body of an OpenAI request, with llama.cpp's and vLLM's additions, into the fields of a batch line."""
+"""Translates the body of an OpenAI request, with llama.cpp's and vLLM's additions, into a request's fields."""
 
 import json
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.runtime.options import SEEDS, GenerateOptions
-
-ToolChoice = Literal["auto", "none", "required"]
+from longdraft.runtime.options import SEEDS
+from longdraft.runtime.requests.fields import pop_typed
 
 _FOR_THE_SERVICE = "id", "user", "stream", "stream_options", "store", "metadata", "service_tier"
 _RENAMED = {"max_completion_tokens": "max_tokens", "thinking_budget_tokens": "reasoning_budget"}
-_REASONING_FORMATS = "auto", "none", "deepseek", "deepseek-legacy"
 # Fields that would change the reply and are not implemented. Each may have the value that asks for nothing.
 _UNSUPPORTED: dict[str, Any] = {
     "echo": False,
@@ -40,40 +37,8 @@ _UNSUPPORTED: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class BodyExtras:
-    """What a body says beyond the fields of a batch line."""
-
-    model: str | None = None  # it is only echoed
-    reasoning_effort: str | None = None
-    reasoning_format: str | None = None
-    template_variables: dict[str, Any] | None = None
-    grammar: str | None = None
-    tool_choice: ToolChoice | None = None
-    tool_name: str | None = None
-    parallel_calls: bool = True
-
-    def options(self, defaults: GenerateOptions) -> GenerateOptions:
-        variables = self.template_variables or {}
-        options = replace(
-            defaults,
-            template_variables={**defaults.template_variables, **variables},
-            reasoning_format=self.reasoning_format or defaults.reasoning_format,
-            tool_choice=self.tool_choice or defaults.tool_choice,
-            tool_name=self.tool_name,
-            parallel_calls=self.parallel_calls,
-        )
-        if self.grammar:
-            options = replace(options, grammar=self.grammar, schema=None)
-        if "enable_thinking" in variables:  # the body wins over -rea
-            options = replace(options, enable_thinking=None)
-        if self.reasoning_effort == "none":
-            return replace(options, enable_thinking=False)
-        return replace(options, reasoning_effort=self.reasoning_effort or defaults.reasoning_effort)
-
-
-def split_body(body: dict[str, Any]) -> tuple[dict[str, Any], BodyExtras]:
-    """`body` has no null fields."""
+def body_fields(body: dict[str, Any]) -> dict[str, Any]:
+    """`body` has no null fields. The result keeps those that are not known, and `model`, which is only echoed."""
     fields = {name: value for name, value in body.items() if name not in _FOR_THE_SERVICE}
     for name, harmless in _UNSUPPORTED.items():
         if (value := fields.pop(name, harmless)) != harmless:
@@ -88,25 +53,9 @@ def split_body(body: dict[str, Any]) -> tuple[dict[str, Any], BodyExtras]:
         fields["logprobs"] = top if fields.get("logprobs") else False
     if "response_format" in fields:
         fields["json_schema"] = _schema_of(fields.pop("response_format"))
-    if fields.get("reasoning_format", "auto") not in _REASONING_FORMATS:
-        raise BadInput(f'"reasoning_format" must be one of {", ".join(_REASONING_FORMATS)}.')
-    return fields, BodyExtras(
-        pop_typed(fields, "model", str, "text"),
-        pop_typed(fields, "reasoning_effort", str, "text"),
-        fields.pop("reasoning_format", None),
-        pop_typed(fields, "chat_template_kwargs", dict, "an object"),
-        pop_typed(fields, "grammar", str, "text"),
-        *_tool_choice(fields.pop("tool_choice", None)),
-        pop_typed(fields, "parallel_tool_calls", bool, "true or false") is not False,
-    )
-
-
-def pop_typed(fields: dict[str, Any], name: str, kind: type, description: str) -> Any:
-    """Remove a field, and return its value or None."""
-    value = fields.pop(name, None)
-    if value is not None and type(value) is not kind:
-        raise BadInput(f'"{name}" must be {description}, but it is {json.dumps(value):.60}.')
-    return value
+    if fields.get("reasoning_effort") == "none":
+        fields |= {"reasoning_effort": "", "enable_thinking": False}
+    return fields
 
 
 def _translate_sampling(fields: dict[str, Any]) -> None:
@@ -122,17 +71,6 @@ def _translate_sampling(fields: dict[str, Any]) -> None:
         biases = {str(token): bias for token, bias in biases}
     if isinstance(biases, dict):
         fields["logit_bias"] = {token: "-inf" if bias is False else bias for token, bias in biases.items()}
-
-
-def _tool_choice(given: Any) -> tuple[ToolChoice | None, str | None]:
-    match given:
-        case None | "auto" | "none" | "required":
-            return given, None
-        case {"type": "function", "function": {"name": str(name)}} | {"type": "function" | "custom", "name": str(name)}:
-            return "required", name
-    raise BadInput(
-        f'"tool_choice" must be auto, none, required or a named function, but it is {json.dumps(given):.60}.'
-    )
 
 
 def _schema_of(response_format: Any) -> Any:

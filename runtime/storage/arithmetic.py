@@ -8,8 +8,9 @@ from longdraft.runtime.planning.plan import ModelPlan
 ARITHMETIC = 1  # rises with any change of a kernel that changes a result's bits
 CUDA_REVISION = 3  # rises instead if only the CUDA kernels change, so that runs on the CPU keep their version
 
-# For each version, a hash of the CPU logits of each tiny family in `tests/pinned.py`. A test fails when they differ.
-# If the change of bits is meant, raise ARITHMETIC and add the entry that `python -m tests.pinned` prints.
+# For each version, a hash of the CPU logits of each tiny family in `tests/support/pinned.py`.
+# A test fails when they differ.
+# If the change of bits is meant, raise ARITHMETIC and add the entry that `python -m tests.support.pinned` prints.
 CPU_LOGIT_HASHES = {
     1: {
         "llama": "bdccaab7586961d6",

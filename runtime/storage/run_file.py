@@ -159,6 +159,10 @@ class RunFile:
             run.damage = f"line {rest.index(None) + 2} of {path} is damaged, so it is ignored"
         return run
 
+    def covers(self, max_tokens: int | None) -> bool:
+        """Whether the file has all the tokens that this limit allows. A resume then only shows them."""
+        return max_tokens is not None and 0 <= max_tokens <= len(self.tokens)
+
     def _read_tokens(self, record: Any) -> None:
         match record:
             case {"at": int(at), "tokens": list(ids)} if at == len(self.tokens) and all(type(x) is int for x in ids):

@@ -6,7 +6,7 @@ from functools import cached_property
 from llguidance import LLTokenizer
 
 from longdraft.gguf_loader.identity import changed_note, read_stamp
-from longdraft.gguf_loader.progress import announce
+from longdraft.gguf_loader.progress import note
 from longdraft.gguf_loader.reply_formats import THINK
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.backends.backend import Backend
@@ -44,11 +44,11 @@ def _check_files(plan: Plan) -> None:
 def _stamps(setup: Setup) -> list[str]:
     """Of the files that the stored state depends on, as they are now."""
     target, drafter = setup.plan.target.model, setup.plan.drafter and setup.plan.drafter.model
-    stamps = [read_stamp(target.file)]
+    stamps = [read_stamp(target.file.path, target.file.tensors)]
     if stamps[0] != target.file.stamp:
-        announce(changed_note(target.file.path))
+        note(changed_note(target.file.path))
     if isinstance(drafter, DraftHead):
-        stamps.append(read_stamp(drafter.file))
+        stamps.append(read_stamp(drafter.file.path, drafter.file.tensors))
     return stamps + (setup.ranks.stamps if setup.ranks else [])
 
 

@@ -15,25 +15,24 @@ class WorkerProcess(NamedTuple):
 
 
 _started_early: list[WorkerProcess] = []
-
-
-def _ignore_signals() -> None:
-    """These signals can reach the whole process group, and it is the parent that decides what they mean."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
+# These can reach the whole process group, and it is the parent that decides what they mean.
+_BLOCKED_IN_THE_WORKER = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 def _start() -> WorkerProcess:
     ours, theirs = Pipe()
-    with theirs:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_IN_THE_WORKER)  # a child inherits its thread's mask
+    try:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "longdraft.runtime.worker.transport", str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            preexec_fn=_ignore_signals,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()
     return WorkerProcess(process, ours)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from longdraft.runtime.generation.events import Opened, Report, Usage
+from longdraft.runtime.generation.events import Opened, Report, StopReason, Usage
 from longdraft.runtime.worker.job import Job, Setup
 
 
@@ -24,9 +24,10 @@ class Submit:
 
 @dataclass(frozen=True)
 class Cancel:
-    """The request ends with the stop reason `interrupt`, unless it has ended already."""
+    """The request ends with this stop reason, unless it has ended already."""
 
     id: int
+    reason: StopReason = "interrupt"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from longdraft.runtime.drafters.settings import DraftSettings
+from longdraft.runtime.generation.events import StopReason
 from longdraft.runtime.planning.plan import Plan
 from longdraft.runtime.worker.job import Job, Setup
 
@@ -32,7 +33,7 @@ class OpenRequest:
     tokens: list[int] = field(default_factory=list)  # those that have been reported
     is_in_worker: bool = False
     has_begun: bool = False  # in this worker
-    is_cancelled: bool = False
+    cancel_reason: StopReason | None = None
     is_cancel_sent: bool = False
     recoveries: int = 0  # workers that failed while it was running
     strikes: int = 0  # those of the failures that it may have caused
@@ -88,7 +89,7 @@ def admissible(requests: list[OpenRequest]) -> list[OpenRequest]:
     """Those that the worker should be given now. Requests on probation join one at a time, and before all others."""
     outside = [request for request in requests if not request.is_in_worker]
     suspect = next((request for request in requests if request.is_on_probation), None)
-    return [request for request in outside if suspect in (None, request) or request.is_cancelled]
+    return [request for request in outside if suspect in (None, request) or request.cancel_reason]
 
 
 def suspects(requests: list[OpenRequest]) -> list[OpenRequest]:

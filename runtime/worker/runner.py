@@ -8,10 +8,11 @@ from socket import socket
 from typing import TypeVar, cast
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.gguf_loader.progress import announce
+from longdraft.gguf_loader.progress import note
 from longdraft.runtime.errors import REQUEST_ERRORS, RanksLost, RunFailure
-from longdraft.runtime.generation.events import Event, Failed, Finished, Note, Opened, Report, Token, Usage
-from longdraft.runtime.planning.devices import Device, probe_here
+from longdraft.runtime.generation.events import Event, Failed, Finished, Note, Opened, Report, StopReason, Token, Usage
+from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.machines import probe_here
 from longdraft.runtime.worker import recovery
 from longdraft.runtime.worker.job import Job, Setup
 from longdraft.runtime.worker.protocol import Applied, Apply, Cancel, FromWorker, Load, Reports, Submit, ToWorker
@@ -101,10 +102,15 @@ class Runner:
             self._notes.append((request.id, Note(text, is_routine=True)))
         return request.id
 
-    def cancel(self, request_id: int) -> None:
+    def cancel(self, request_id: int, reason: StopReason = "interrupt") -> None:
         """The request still ends with a `Finished` or a `Failed`."""
         if request := self._open.get(request_id):
-            request.is_cancelled = True
+            request.cancel_reason = request.cancel_reason or reason
+
+    def stop_all(self) -> None:
+        """For a caller with one job at a time, whose answer has reached a stop string."""
+        for request_id in self._open:
+            self.cancel(request_id, "stop")
 
     def interrupt(self) -> None:
         """For a signal handler. The first call ends all jobs in good order; a second, or one during a load, at once."""
@@ -189,7 +195,7 @@ class Runner:
             return
         requests = list(self._open.values())
         if self._backoff.take_try(requests):
-            announce("a fresh process tries the first settings again")
+            note("a fresh process tries the first settings again")
             self.close()
             recovery.acquit(requests)
             for request in requests:
@@ -228,10 +234,10 @@ class Runner:
     def _send_cancels(self) -> None:
         for request in list(self._open.values()):
             if self.was_interrupted:
-                request.is_cancelled = True
-            if request.is_cancelled and request.is_in_worker and not request.is_cancel_sent and self._is_loaded:
+                self.cancel(request.id)
+            if request.cancel_reason and request.is_in_worker and not request.is_cancel_sent and self._is_loaded:
                 request.is_cancel_sent = True
-                self._send(Cancel(request.id))
+                self._send(Cancel(request.id, request.cancel_reason))
 
     def _send(self, message: ToWorker) -> None:
         if not self._worker:

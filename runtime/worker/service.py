@@ -47,12 +47,12 @@ class Service:
                 yield from self._load(setup)
             case Submit(jobs):
                 yield from self._submit(jobs)
-            case Cancel(request_id):
+            case Cancel(request_id, reason):
                 self._cancels_in_inbox.discard(request_id)
                 if request_id in self._compiling:
                     self._compiling[request_id] = True
                 elif self._models:
-                    self._models.scheduler.cancel(request_id)
+                    self._models.scheduler.cancel(request_id, reason)
             case _Compiled(request_id, request):
                 yield from self._schedule(request_id, request.result)
                 if self._compiling.pop(request_id):

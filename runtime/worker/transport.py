@@ -19,9 +19,8 @@ from typing import Protocol
 
 import psutil
 
-from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import Notice, Progress, listen, publish
-from longdraft.runtime.errors import LastingFailure, RunFailure, describe
+from longdraft.runtime.errors import RunFailure, plain_error
 from longdraft.runtime.generation.events import Failed
 from longdraft.runtime.worker import process as worker_process
 from longdraft.runtime.worker.protocol import Fatal, FromWorker, Reports, ToWorker
@@ -162,18 +161,10 @@ class RemoteWorker:
             publish(event._replace(is_over=True))
 
 
-def _plain(error: Exception) -> Exception:
-    """A copy that the parent can read without importing torch."""
-    kind = next((kind for kind in (BadInput, LastingFailure) if isinstance(error, kind)), RunFailure)
-    copy = kind(describe(error))
-    copy.add_note("In the worker: " + "".join(traceback.format_exception(error)))
-    return copy
-
-
 def _picklable(answer: FromWorker) -> FromWorker:
     if not isinstance(answer, Reports):
         return answer
-    reports = [(id_, Failed(_plain(x.error)) if isinstance(x, Failed) else x) for id_, x in answer.reports]
+    reports = [(id_, Failed(plain_error(x.error)) if isinstance(x, Failed) else x) for id_, x in answer.reports]
     return Reports(reports, answer.usage)
 
 
@@ -206,7 +197,7 @@ def _serve(connection: Connection) -> None:
             for answer in service.work():
                 send(_picklable(answer))
         except Exception as error:
-            send(Fatal(_plain(error)))
+            send(Fatal(plain_error(error)))
 
 
 if __name__ == "__main__":

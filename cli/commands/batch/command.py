@@ -1,5 +1,7 @@
 """Reads the flags of a batch, and reports its progress."""
 
+import json
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -7,9 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from tqdm import tqdm
 
 from longdraft.cli.commands.batch.flags import RayFlags
 from longdraft.cli.commands.batch.progress import BatchProgress
@@ -26,26 +29,25 @@ from longdraft.cli.flags.groups import (
     SlotFlags,
     StopFlags,
 )
-from longdraft.cli.flags.load import EngineFlags
-from longdraft.cli.flags.parsing import with_flag_groups
+from longdraft.cli.flags.load import EngineFlags, engine_for
+from longdraft.cli.flags.parsing import Typed, with_flag_groups
 from longdraft.cli.flags.prompt import read_question
 from longdraft.cli.flags.ranks import RankFlags, joined
-from longdraft.cli.flags.request import PromptFiles
-from longdraft.cli.flags.saving import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
-from longdraft.cli.terminal.messages import FAILED, note, say
+from longdraft.cli.flags.request import FlagRequests
+from longdraft.cli.flags.saving import CacheFlags, RecoveryFlags
+from longdraft.cli.process import on_ctrl_c
+from longdraft.cli.terminal.messages import FAILED, note, say, write
 from longdraft.cli.terminal.printer import ENDINGS
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.gguf_loader.identity import tokenizer_identity
 from longdraft.runtime.backends.sizes import MAX_SLOTS
-from longdraft.runtime.batch.batch_run import Work
-from longdraft.runtime.batch.feeder import Answer, Answering
+from longdraft.runtime.batch.batch_run import BatchRun
+from longdraft.runtime.batch.feeder import Answer, SlotFeeder
 from longdraft.runtime.batch.items import Item, Items
 from longdraft.runtime.batch.ray.replica import Assignment
-from longdraft.runtime.batch.ray.starting import started
+from longdraft.runtime.batch.ray.starting import Cluster, started
 from longdraft.runtime.batch.results import Results
 from longdraft.runtime.batch.samples import Defaults
-from longdraft.runtime.llm_engine import Prepared
-from longdraft.runtime.requests.fields import sample_count
+from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, Workload
 from longdraft.runtime.text_files import STANDARD_STREAM
 
 
@@ -80,6 +82,7 @@ def batch(
     recovery: RecoveryFlags,
     logprobs: LogprobFlags,
     config: ConfigFlags,
+    typed: Typed,
 ) -> None:
     """Answer many prompts with one load. The flags are the defaults of each line."""
     if prompt.prompt is not None or prompt.file:
@@ -94,77 +97,70 @@ def batch(
         ranks = held.enter_context(joined(rank_flags, flags))
         items = held.enter_context(closing(Items(own.items)))
         shared = read_question(prompt)
-        prepared = held.enter_context(Prepared(flags, recovery.recovers, ranks=ranks))
-        files = PromptFiles.read(prompt, prepared.target.file)
-        defaults = Defaults(shared, prompt, files, stop, sampling, logprobs.logprobs)
+        engine = held.enter_context(engine_for(flags, recovery.recovers, ranks=ranks))
+        requests = FlagRequests(engine, prompt, logprobs.logprobs, shared, typed)
+        defaults = Defaults(shared, requests.options(stop, sampling), requests.template)
         results = None if own.out == STANDARD_STREAM else held.enter_context(closing(Results(own.out)))
-        work = Work(prepared, defaults, results, cache.resolved())
-        held.callback(work.sync)
-        work.check_earlier_work(items)
-        samples = _samples_up_to(MAX_SLOTS, work.remaining(items, prepared.longest))
-        local = None
+        run = BatchRun(engine, defaults, results or _print_record, cache.resolved())
+        held.callback(run.sync)
+        run.check_earlier_work(items)
+        samples = _samples_up_to(MAX_SLOTS, run.remaining(items, engine.longest))
+        local, workload = None, Workload(snapshots=TURN_SNAPSHOTS, slots=slots.wanted, most_slots=samples)
         if not samples:
-            left, answers = work.reopen(()), iter(list[Answer]())
+            left, answers = run.reopen(()), iter(list[Answer]())
         elif ray.ray_address:
-            file = prepared.target.file
-            assignment = Assignment(
-                flags=flags,
-                folder=Path.cwd(),
-                identity=prepared.identity,
-                tokenizer_identity=tokenizer_identity(file),
-                model_bytes=file.nbytes,
-                defaults=work.defaults,
-                slots=slots.wanted,
-                most_slots=samples,
-                recovers=recovery.recovers,
-                saves=results is not None,
-            )
-            driver = held.enter_context(started(ray, assignment, samples if samples < MAX_SLOTS else None))
-            left = work.reopen(work.remaining(items, driver.context()))
-            answers = driver.answers(work.remaining(items, driver.context()), work.sync_if_due, work.unfinished)
+            assignment = Assignment.of(engine, workload, run.defaults, saves=results is not None)
+            cluster = Cluster(ray.ray_address, ray.replicas, ray.replica_gpus, ray.allows_mixing)
+            driver = held.enter_context(started(cluster, assignment, samples if samples < MAX_SLOTS else None))
+            held.enter_context(on_ctrl_c(driver.interrupt))
+            left = run.reopen(run.remaining(items, driver.context()))
+            answers = driver.answers(run.remaining(items, driver.context()), run.sync_if_due, run.unfinished)
         else:
-            prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), work.seed, slots.wanted, samples)
-            prepared.load()
-            left = work.reopen(work.remaining(items, prepared.context))
-            next_item = partial(next, work.remaining(items, prepared.context), None)
-            local = held.enter_context(closing(Answering(prepared, work.samples, next_item)))
+            engine.settle(workload, run.seed)
+            engine.load()
+            left = run.reopen(run.remaining(items, engine.context))
+            next_item = partial(next, run.remaining(items, engine.context), None)
+            local = held.enter_context(closing(SlotFeeder(engine, run.samples, next_item)))
             answers = local.in_order()
-            held.enter_context(prepared.interruptible())
+            held.enter_context(on_ctrl_c(engine.runner.interrupt))
         progress = held.enter_context(closing(BatchProgress(left)))
         if local:
-            local.on_tokens = partial(_after_step, work, progress)
-        endings = _write_all(work, answers, progress)
+            local.on_tokens = partial(_after_step, run, progress)
+        endings = _write_all(run, answers, progress)
     for reason in ("length", "loop", "context"):
         if endings[reason]:
             how_many = "1 answer was" if endings[reason] == 1 else f"{endings[reason]} answers were"
             note(f"{how_many} cut off: {ENDINGS[reason]}")
     errors = endings["error"]
-    date = f" | date {work.date}" if work.date else ""
-    say(f"{left - errors} answered | {len(items) - left} done before | {errors} failed | seed {work.seed}{date}")
+    date = f" | date {run.date}" if run.date else ""
+    say(f"{left - errors} answered | {len(items) - left} done before | {errors} failed | seed {run.seed}{date}")
     if errors:
         raise typer.Exit(FAILED)
 
 
-def _after_step(work: Work, progress: BatchProgress, tokens: int) -> None:
+def _print_record(record: dict[str, Any]) -> None:
+    with tqdm.external_write_mode(sys.stdout, nolock=True):  # a progress bar is drawn again below the line
+        write(json.dumps(record) + "\n")
+
+
+def _after_step(run: BatchRun, progress: BatchProgress, tokens: int) -> None:
     progress.count_tokens(tokens)
-    work.sync_if_due()
+    run.sync_if_due()
 
 
 def _samples_up_to(limit: int, items: Iterator[Item]) -> int:
     count = 0
     for item in islice(items, limit):
-        try:
-            count += sample_count(item.fields)
-        except BadInput:  # it is reported in its own turn
-            count += 1
+        samples = item.fields.get("n")
+        count += max(samples, 1) if type(samples) is int else 1  # a bad value is reported in its own turn
     return min(count, limit)
 
 
-def _write_all(work: Work, answers: Iterator[Answer], progress: BatchProgress) -> Counter[str]:
+def _write_all(run: BatchRun, answers: Iterator[Answer], progress: BatchProgress) -> Counter[str]:
     """Return how many replies ended for each reason, and how many items failed."""
     endings = Counter[str]()
     for answer in answers:
-        work.write(answer)
+        run.write(answer)
         if answer.error:
             endings["error"] += 1
             say(f"error: line {answer.item.line}: {answer.error}")

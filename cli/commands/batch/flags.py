@@ -8,8 +8,6 @@ from longdraft.cli.flags.fields import flag
 from longdraft.cli.terminal.messages import note
 from longdraft.gguf_loader.errors import BadInput
 
-LOCAL = "local"
-
 
 @dataclass(frozen=True)
 class RayFlags:

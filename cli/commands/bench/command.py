@@ -5,6 +5,7 @@ import re
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,22 +22,22 @@ from longdraft.cli.flags.groups import (
     SamplingFlags,
     StopFlags,
 )
-from longdraft.cli.flags.load import EngineFlags
+from longdraft.cli.flags.load import EngineFlags, engine_for
 from longdraft.cli.flags.parsing import Typed, with_flag_groups
 from longdraft.cli.flags.prompt import read_question
 from longdraft.cli.flags.request import FlagRequests
 from longdraft.cli.flags.saving import RecoveryFlags
-from longdraft.cli.terminal.messages import defused, note, say, write
+from longdraft.cli.terminal.messages import note, say, write
 from longdraft.gguf_loader.cache import cache_folder
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.bench.peer import find_peer
 from longdraft.runtime.bench.prompts import PROMPTS
-from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.llm_engine import LLMEngine, Workload
 from longdraft.runtime.models.synthetic import synthetic
 from longdraft.runtime.planning import plan_report
 from longdraft.runtime.planning.limits import free_host_memory
-from longdraft.runtime.planning.planner import with_longest_context
 from longdraft.runtime.request import Request
+from longdraft.runtime.wording import defused
 
 _TOKENS, _ROOM = 128, 64  # in a reply; past the greatest depth, for the steps that are timed there
 _PLOT_TYPES = ".png", ".svg", ".pdf"
@@ -86,6 +87,8 @@ def bench(
         raise BadInput(f"--depths must be numbers of tokens, such as 0,4096, but it is {own.depths!r}.")
     if own.plot and not (own.plot.suffix.lower() in _PLOT_TYPES and own.plot.parent.is_dir()):
         raise BadInput(f"--plot {own.plot} must be in a folder that exists, and end in .png, .svg or .pdf.")
+    if own.plot and not find_spec("matplotlib"):
+        raise BadInput("--plot needs matplotlib. Install it with `pip install matplotlib`.")
     if own.shapes and (source.model or source.hf_repo):
         raise BadInput("--synthetic makes its own model. Leave out -m and -hf.")
     if (source.lora or source.lora_scaled) and (own.shapes or own.peer):
@@ -99,9 +102,9 @@ def bench(
             if (prompt, sampling, draft) != (PromptFlags(), SamplingFlags(), DraftFlags()):
                 note("--synthetic generates no text, so the prompt, sampling and draft flags have no effect")
             source, draft = ModelFlags(_synthetic(own, held)), DraftFlags(["none"])
-        prepared = held.enter_context(Prepared(EngineFlags(source, draft, memory, devices), recovers=False))
+        engine = held.enter_context(engine_for(EngineFlags(source, draft, memory, devices), recovers=False))
         seeded = sampling if "seed" in typed else replace(sampling, seed=1)
-        results, placement = _measure(prepared, own, {} if own.shapes else _requests(prepared, prompt, stop, seeded))
+        results, placement = _measure(engine, own, {} if own.shapes else _requests(engine, prompt, stop, seeded))
     write((json.dumps(results) if output.json or output.jsonl else defused(as_text(results, placement))) + "\n")
     if own.plot:
         plot(results, own.plot)
@@ -124,39 +127,39 @@ def _synthetic(own: BenchFlags, held: ExitStack) -> Path:
     return synthetic.write_model(Path(folder, f"{own.shapes}-{sizes.layers}-layers.gguf"), sizes, types)
 
 
-def _requests(prepared: Prepared, flags: PromptFlags, stop: StopFlags, sampling: SamplingFlags) -> dict[str, Request]:
-    requests, is_own = FlagRequests(prepared, flags), flags.prompt is not None or flags.file or flags.messages
+def _requests(engine: LLMEngine, flags: PromptFlags, stop: StopFlags, sampling: SamplingFlags) -> dict[str, Request]:
+    requests, is_own = FlagRequests(engine, flags), flags.prompt is not None or flags.file or flags.messages
     if is_own:
         asked = {"your prompt": flags}
     else:
         note(f"no prompt was given with -p or -f, so bench uses its built-in prompts: {', '.join(PROMPTS)}")
         asked = {name: replace(flags, prompt=text, escape=False) for name, text in PROMPTS.items()}
-    return {name: requests.ask(read_question(each), stop, sampling)[0] for name, each in asked.items()}
+    built = {name: requests.ask(read_question(each), stop, sampling)[0] for name, each in asked.items()}
+    return {name: replace(each, stops=each.answer_stops) for name, each in built.items()}  # no reply is parsed here
 
 
-def _measure(prepared: Prepared, own: BenchFlags, requests: dict[str, Request]) -> tuple[dict[str, Any], str]:
+def _measure(engine: LLMEngine, own: BenchFlags, requests: dict[str, Request]) -> tuple[dict[str, Any], str]:
     """Return the fields of --json, and the model's placement in words."""
     wanted = sorted({0, *map(int, own.depths.split(","))})
     needed = max([wanted[-1] + _ROOM, 512, *(len(x.prompt) + (x.max_tokens or 0) for x in requests.values())])
-    plan_request = prepared.plan_request(max((len(x.prompt) + 2 for x in requests.values()), default=1))
-    prepared.settle(with_longest_context(plan_request, needed), 0)
-    depths = [depth for depth in wanted if depth + _ROOM <= prepared.context]
+    engine.settle(Workload(max((len(x.prompt) + 2 for x in requests.values()), default=1), needed), 0)
+    depths = [depth for depth in wanted if depth + _ROOM <= engine.context]
     for depth in wanted[len(depths) :]:
-        cause = f"it needs a context of {depth + _ROOM:,} tokens, and the context is {prepared.context:,}"
+        cause = f"it needs a context of {depth + _ROOM:,} tokens, and the context is {engine.context:,}"
         note(f"depth {depth:,} is skipped: {cause}")
 
     from longdraft.runtime.bench.drafts import measure_drafts, recommendation, settings_of  # these import torch
     from longdraft.runtime.bench.steps import measure_steps
     from longdraft.runtime.worker.loaded_models import LoadedModels
 
-    plan, loaded = prepared.setup.plan, LoadedModels()
-    (opened,) = loaded.load(prepared.setup)
+    plan, loaded = engine.setup.plan, LoadedModels()
+    (opened,) = loaded.load(engine.setup)
     names = {use.device: opened.descriptions[use.device.name] for use in plan.uses}
-    steps = measure_steps(loaded.engine, prepared.setup, depths, own.rounds, own.peer)
+    steps = measure_steps(loaded.engine, engine.setup, depths, own.rounds, own.peer)
     added = sum(use.drafter for use in plan.uses)
-    drafts = measure_drafts(loaded, requests, settings_of(prepared.drafts), own.rounds, added)
+    drafts = measure_drafts(loaded, requests, settings_of(engine.drafts), own.rounds, added)
     results = {
-        "model": prepared.target.file.path.name,
+        "model": engine.target.file.path.name,
         "placement": plan_report.placement(plan.target, names, for_json=True),
         "rounds": own.rounds,
         **steps,

@@ -4,10 +4,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from longdraft.cli.terminal.tables import captioned_table, counted, paragraph
+from longdraft.cli.terminal.tables import captioned_table, paragraph
 from longdraft.runtime.bench.figures import shown
 from longdraft.runtime.config.options import AUTO
-from longdraft.runtime.planning.plan_report import mebibytes
+from longdraft.runtime.wording import counted, mebibytes
 
 _SPEED_CAPTION = "Speed without drafts. The depth is the number of tokens already in the context."
 _PEER_CAPTION = " The ratio is longdraft's speed divided by llama.cpp's."

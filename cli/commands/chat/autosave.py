@@ -6,58 +6,62 @@ from pathlib import Path
 from typing import Any
 
 from longdraft.cli.commands.chat.history import new_chat_path, state_path, write_chat
-from longdraft.cli.commands.chat.session import Talk
+from longdraft.cli.commands.chat.session import ChatSession
 from longdraft.cli.flags.fields import changed_flags
 from longdraft.cli.flags.groups import PromptFlags
-from longdraft.cli.terminal.messages import note, note_once
+from longdraft.cli.flags.load import draft_options
+from longdraft.cli.terminal.messages import note
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note_once
 from longdraft.runtime.errors import RunFailure, describe
 from longdraft.runtime.generation.events import Note
-from longdraft.runtime.storage.saved_runs import recorded_flags
+from longdraft.runtime.saved_runs import flags_of
 from longdraft.runtime.worker.job import Job, PromptCache
 
 # The messages themselves hold what these flags gave.
 _IN_THE_MESSAGES: dict[str, Any] = dict.fromkeys(("prompt", "file", "system", "system_file", "messages", "tools"))
 
 
-class Keeper:
-    def __init__(self, talk: Talk, prompt: PromptFlags, history_path: Path | None, save_path: Path | None) -> None:
+class Autosave:
+    def __init__(
+        self, session: ChatSession, prompt: PromptFlags, history_path: Path | None, save_path: Path | None
+    ) -> None:
         """`history_path` is in the folder of chats, and `save_path` is the file of --save."""
-        self._talk = talk
+        self._session = session
         self._prompt = replace(prompt, **_IN_THE_MESSAGES)
         self._path = history_path
         self._save_path = save_path and save_path.resolve()
-        self._written = talk.conversation
+        self._written = session.conversation
         self._changed_at = _changed_at(history_path)
 
     def keep(self) -> None:
-        talk, before = self._talk, self._written
-        if talk.conversation is before:
+        session, before = self._session, self._written
+        if session.conversation is before:
             return
-        self._written = talk.conversation
+        self._written = session.conversation
         # /clear and /load start another chat, and another process may have continued this one.
-        if self._path and (talk.is_another_chat or self._changed_at != _changed_at(self._path)):
+        if self._path and (session.is_another_chat or self._changed_at != _changed_at(self._path)):
             self._path = new_chat_path()
-        if talk.is_another_chat and self._save_path and os.path.exists(self._save_path):
+        if session.is_another_chat and self._save_path and os.path.exists(self._save_path):
             note(f"{self._save_path} keeps the earlier chat; use /save for this one")
             self._save_path = None
-        talk.is_another_chat = False
-        if self._path and (talk.conversation.turns or os.path.exists(self._path)):
-            more = {"flags": self._flags(), "dropped": talk.conversation.dropped}
-            _write(self._path, talk.saved() | {"continue": more}, is_private=True)
-        if self._save_path and talk.conversation.turns:
-            _write(self._save_path, talk.saved())
+        session.is_another_chat = False
+        if self._path and (session.conversation.turns or os.path.exists(self._path)):
+            more = {"flags": self._flags(), "dropped": session.conversation.dropped}
+            _write(self._path, session.saved() | {"continue": more}, is_private=True)
+        if self._save_path and session.conversation.turns:
+            _write(self._save_path, session.saved())
         self._changed_at = _changed_at(self._path)
 
     def keep_state(self) -> None:
         """The model has already read these tokens, so this only writes the file."""
-        talk, path = self._talk, state_path()
-        if not (self._path and self._path.exists() and talk.last_read):
+        session, path = self._session, state_path()
+        if not (self._path and self._path.exists() and session.last_read):
             return
-        job = Job(talk.last_read, talk.settings.drafts.drafting, prompt_cache=PromptCache(path))
+        job = Job(session.last_read, session.settings.drafts.drafting, prompt_cache=PromptCache(path))
         path.unlink(missing_ok=True)
         try:
-            for event in talk.prepared.events(job):
+            for event in session.engine.events(job):
                 if isinstance(event, Note):
                     note(event.text)
             path.chmod(0o600)
@@ -65,10 +69,10 @@ class Keeper:
             note(f"--continue will have to read the chat again: {describe(error)}")
 
     def _flags(self) -> dict[str, Any]:
-        settings, prepared = self._talk.settings, self._talk.prepared
+        settings, engine = self._session.settings, self._session.engine
         own = changed_flags(self._prompt, settings.sampling, settings.stop)
         paths = {name: os.path.abspath(value) for name, value in own.items() if isinstance(value, Path)}
-        return recorded_flags(prepared, prepared.flags._replace(draft=settings.draft)) | own | paths
+        return flags_of(engine, draft_options(settings.draft)) | own | paths
 
 
 def _write(path: Path, fields: dict[str, Any], is_private: bool = False) -> None:

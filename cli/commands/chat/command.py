@@ -10,10 +10,10 @@ from typing import Annotated
 
 import typer
 
-from longdraft.cli.commands.chat.autosave import Keeper
+from longdraft.cli.commands.chat.autosave import Autosave
 from longdraft.cli.commands.chat.history import last_chat, new_chat_path, read_chat, state_path
-from longdraft.cli.commands.chat.session import Settings, Talk
-from longdraft.cli.commands.chat.slash_commands import HELP, Commands
+from longdraft.cli.commands.chat.session import ChatSession, ChatSettings
+from longdraft.cli.commands.chat.slash_commands import HELP, SlashCommands
 from longdraft.cli.flags.attachments import is_anything_piped, read_attachments
 from longdraft.cli.flags.config import ConfigFlags
 from longdraft.cli.flags.fields import flag
@@ -29,21 +29,21 @@ from longdraft.cli.flags.groups import (
     SamplingFlags,
     StopFlags,
 )
-from longdraft.cli.flags.load import EngineFlags
+from longdraft.cli.flags.load import EngineFlags, engine_for
 from longdraft.cli.flags.parsing import Typed, with_flag_groups
 from longdraft.cli.flags.prompt import read_question, typed_prompt, user_message
-from longdraft.cli.flags.request import FlagRequests, with_seed
-from longdraft.cli.flags.saving import TURN_SNAPSHOTS, CacheFlags, RecoveryFlags
+from longdraft.cli.flags.request import FlagRequests
+from longdraft.cli.flags.saving import CacheFlags, RecoveryFlags
 from longdraft.cli.process import is_ending
 from longdraft.cli.terminal.messages import BAD_INPUT, FAILED, INTERRUPTED, note, say
-from longdraft.cli.terminal.tables import counted
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.chat.chat_input import ChatInput, as_tools
 from longdraft.runtime.chat.conversation import Conversation
 from longdraft.runtime.errors import describe
 from longdraft.runtime.generation.events import Finished
-from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, Workload
 from longdraft.runtime.text_files import STANDARD_STREAM, piped_lines
+from longdraft.runtime.wording import counted
 from longdraft.runtime.worker.job import PromptCache
 
 CHAT_FLAGS = "-cnv --conversation -i --interactive -if --interactive-first"
@@ -89,28 +89,26 @@ def chat(
     if own.continues:
         opening, dropped = _continued(kept, opening, prompt, typed)
         prompt_cache = prompt_cache or PromptCache(state_path(), writes=False)
-    sampling = with_seed(sampling, opening)
-    with Prepared(EngineFlags(source, draft, memory, devices), recovery.recovers) as prepared:
-        requests = FlagRequests(prepared, prompt, logprobs.shown_in(output), opening)
-        if not requests.template:
+    with engine_for(EngineFlags(source, draft, memory, devices), recovery.recovers) as engine:
+        requests = FlagRequests(engine, prompt, logprobs.shown_in(output), opening, typed)
+        if not requests.builder.prompter:
             raise BadInput("A chat needs a chat template. Give one with --chat-template-file, or use `longdraft run`.")
+        sampling = requests.with_seed(sampling)
         requests.sampling(sampling, stop)
-        prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), sampling.seed)
-        prepared.load()
-        settings, origins = (
-            Settings(sampling, stop, draft, prepared.drafts),
-            typed.settings.origins(omit_command_line=True),
+        engine.settle(Workload(snapshots=TURN_SNAPSHOTS), sampling.seed)
+        engine.load()
+        settings = ChatSettings(sampling, stop, draft, engine.drafts)
+        origins = typed.settings.origins(omit_command_line=True)
+        session = ChatSession(
+            engine, requests, settings, output, opening, prompt.keeps_thoughts, prompt_cache, origins, not own.plain
         )
-        talk = Talk(
-            prepared, requests, settings, output, opening, prompt.keeps_thoughts, prompt_cache, origins, not own.plain
-        )
-        talk.conversation = replace(talk.conversation, dropped=dropped)
-        keeper = Keeper(talk, prompt, None if own.no_history else kept, own.save)
-        actions = _actions(talk, Commands(talk, typed.convert, attached, own_files), own)
+        session.conversation = replace(session.conversation, dropped=dropped)
+        autosave = Autosave(session, prompt, None if own.no_history else kept, own.save)
+        actions = _actions(session, SlashCommands(session, typed.convert, attached, own_files), own)
         try:
-            code = _converse(actions, own.single_turn, keeper.keep)
+            code = _converse(actions, own.single_turn, autosave.keep)
         finally:
-            keeper.keep_state()
+            autosave.keep_state()
     raise typer.Exit(code)
 
 
@@ -164,11 +162,11 @@ def _continued(path: Path, opening: ChatInput, prompt: PromptFlags, typed: Typed
     return replace(opening, messages=messages, tools=tools), max(min(dropped, len(earlier.turns) - 1), 0)
 
 
-def _actions(talk: Talk, commands: Commands, own: ChatFlags) -> Iterator[Callable[[], Finished | None]]:
-    opening = talk.conversation
+def _actions(session: ChatSession, commands: SlashCommands, own: ChatFlags) -> Iterator[Callable[[], Finished | None]]:
+    opening = session.conversation
     if opening.turns and opening.turns[-1][-1]["role"] != "assistant":
-        talk.conversation = replace(opening, turns=opening.turns[:-1])
-        yield partial(talk.answer, opening)
+        session.conversation = replace(opening, turns=opening.turns[:-1])
+        yield partial(session.answer, opening)
     if sys.stdin.isatty():
         from longdraft.cli.commands.chat.keyboard import typed_lines  # prompt_toolkit is slow to import
 

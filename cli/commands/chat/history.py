@@ -14,8 +14,8 @@ from typing import Any
 from platformdirs import user_state_path
 
 from longdraft.cli.flags.config import Keys
-from longdraft.cli.terminal.messages import note_once
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note_once
 from longdraft.runtime.storage.files import replacing
 from longdraft.runtime.text_files import as_json, read_text
 

@@ -12,7 +12,8 @@ from prompt_toolkit.output import create_output
 
 from longdraft.cli.commands.chat.history import typed_lines_path
 from longdraft.cli.process import is_ending
-from longdraft.cli.terminal.messages import note, note_once, say
+from longdraft.cli.terminal.messages import note, say
+from longdraft.gguf_loader.progress import note_once
 
 
 class _FileHistory(FileHistory):

@@ -7,8 +7,9 @@ from typing import Any
 
 from longdraft.cli.flags.groups import DraftFlags, OutputFlags, SamplingFlags, StopFlags
 from longdraft.cli.flags.request import FlagRequests
+from longdraft.cli.process import on_ctrl_c
 from longdraft.cli.terminal.messages import say
-from longdraft.cli.terminal.printer import ENDINGS, Reply
+from longdraft.cli.terminal.printer import ENDINGS, ReplyPrinter
 from longdraft.cli.terminal.screen import Screen
 from longdraft.runtime.chat.chat_input import ChatInput
 from longdraft.runtime.chat.conversation import Conversation
@@ -17,13 +18,13 @@ from longdraft.runtime.chat.transcript import ParseSettings, Transcript
 from longdraft.runtime.config.drafter_choice import DrafterChoice
 from longdraft.runtime.errors import TooLong
 from longdraft.runtime.generation.events import Event, Finished, Note, Token
-from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.llm_engine import LLMEngine
 from longdraft.runtime.request import Request
 from longdraft.runtime.worker.job import Job, PromptCache
 
 
 @dataclass
-class Settings:
+class ChatSettings:
     """What /set can change."""
 
     sampling: SamplingFlags
@@ -33,10 +34,10 @@ class Settings:
 
 
 @dataclass
-class Talk:
-    prepared: Prepared
+class ChatSession:
+    engine: LLMEngine
     requests: FlagRequests
-    settings: Settings
+    settings: ChatSettings
     output: OutputFlags
     opening: ChatInput  # the messages and the tools of the command line
     keeps_thoughts: bool
@@ -57,20 +58,21 @@ class Talk:
         self._asked, (request, parsing), notes = self._fitted(asked, 0)
         is_data = request.grammar or request.schema is not None
         screen = partial(Screen, markdown=self.markdown and not is_data, ends_line=True)
-        reply = Reply(request, parsing, self.prepared, self.output, self.origins, screen)
+        reply = self.engine.collector(request, parsing)
+        printer = ReplyPrinter(reply, self.output, self.origins, screen)
         try:
-            with self.prepared.interruptible():
-                finished = reply.take(self._events(request, notes))
+            with on_ctrl_c(self.engine.runner.interrupt):
+                finished = printer.take(self._events(request, notes))
         finally:
-            if reply.tokens and reply.fields:
-                self.conversation = self._asked.answered(self._message(reply.fields["raw_text"], parsing))
+            if reply.tokens:
+                self.conversation = self._asked.answered(self._message(reply.fields()["raw_text"], parsing))
         if not reply.tokens:
             say("[there is no reply, so the message is left out of the chat]")
             return finished
         used = f"context {reply.prompt.total + len(reply.tokens) - finished.stats.resumed_tokens:,} of "
         date = [f"date {request.template_date}"] if request.template_date else []
         ending = [] if finished.reason == "eos" else [ENDINGS[finished.reason]]
-        say(f"[{' | '.join([*reply.figures(finished.stats), f'{used}{self.prepared.context:,}', *date, *ending])}]")
+        say(f"[{' | '.join([*printer.figures(finished.stats), f'{used}{self.engine.context:,}', *date, *ending])}]")
         return finished
 
     def _fitted(self, asked: Conversation, done: int) -> tuple[Conversation, tuple[Request, ParseSettings], list[Note]]:
@@ -79,7 +81,7 @@ class Talk:
             try:
                 question = ChatInput(asked.messages(), self.tools)
                 request, parsing = self.requests.ask(question, self.settings.stop, self.settings.sampling)
-                request.check(self.prepared.context, done + 1)
+                request.check(self.engine.context, done + 1)
                 break
             except TooLong:
                 if not (shorter := asked.halved()):
@@ -96,7 +98,7 @@ class Talk:
             yield from notes
             job = Job(request, self.settings.drafts.drafting, tuple(done), prompt_cache=self.prompt_cache)
             self.prompt_cache = None
-            for event in self.prepared.events(job):
+            for event in self.engine.events(job):
                 if isinstance(event, Token):
                     if event.index < len(done):  # it was shown before the turns were dropped
                         continue
@@ -104,7 +106,7 @@ class Talk:
                 if not isinstance(event, Finished):
                     yield event
             assert isinstance(event, Finished)
-            read = (request.prompt + done)[: self.prepared.context - 1]
+            read = (request.prompt + done)[: self.engine.context - 1]
             self.last_read = Request(read, request.sampling, max_tokens=0) if done else self.last_read
             if event.reason != "context" or not self._asked.halved():
                 yield event

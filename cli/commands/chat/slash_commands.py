@@ -14,21 +14,21 @@ import typer
 
 from longdraft.cli.commands.chat import desktop
 from longdraft.cli.commands.chat.history import write_chat
-from longdraft.cli.commands.chat.session import Talk
+from longdraft.cli.commands.chat.session import ChatSession
 from longdraft.cli.flags.attachments import read_attachments
 from longdraft.cli.flags.fields import spellings
-from longdraft.cli.flags.load import COMMAND_LINE, draft_options
-from longdraft.cli.flags.request import with_seed
+from longdraft.cli.flags.load import draft_options
 from longdraft.cli.terminal.messages import say
-from longdraft.cli.terminal.tables import counted
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.chat.chat_input import as_tools
 from longdraft.runtime.chat.conversation import FORMAT, Conversation
 from longdraft.runtime.config.drafter_choice import redrafted
+from longdraft.runtime.config.names import COMMAND_LINE
+from longdraft.runtime.errors import TooLong
 from longdraft.runtime.generation.events import Finished
 from longdraft.runtime.options import SEEDS
-from longdraft.runtime.request import TooLong
 from longdraft.runtime.text_files import STANDARD_STREAM, read_json
+from longdraft.runtime.wording import counted
 
 HELP = {
     "/help": "Show this list.",
@@ -58,13 +58,15 @@ def _path(command: str, typed: str) -> Path:
     return Path(os.path.expanduser(typed[1:-1] if typed[0] == typed[-1] in "'\"" else typed))
 
 
-class Commands:
-    def __init__(self, talk: Talk, convert: Callable[[str, str], Any], attached: list[str], own: list[Path]) -> None:
+class SlashCommands:
+    def __init__(
+        self, session: ChatSession, convert: Callable[[str, str], Any], attached: list[str], own: list[Path]
+    ) -> None:
         """`convert` checks the value of a flag, given by its field's name, as the command line would.
 
         `attached` goes with the first message, and /save may replace the files in `own`.
         """
-        self._talk, self._convert = talk, convert
+        self._session, self._convert = session, convert
         self._attached = attached
         self._own_files = {path.resolve() for path in own}
 
@@ -83,22 +85,22 @@ class Commands:
         return self.send(line[line.startswith("//") :]) if line.strip() else None
 
     def send(self, text: str) -> Finished:
-        before = self._talk.conversation
+        before = self._session.conversation
         try:
-            return self._talk.answer(before.asked("\n\n".join([*self._attached, text])))
+            return self._session.answer(before.asked("\n\n".join([*self._attached, text])))
         except TooLong:
             if self._attached:
                 say("[the attached files are dropped]")
             self._attached = []
             raise
         finally:
-            if self._talk.conversation is not before:
+            if self._session.conversation is not before:
                 self._attached = []
 
     def _last_turn(self) -> Conversation:
-        if not self._talk.conversation.turns:
+        if not self._session.conversation.turns:
             raise BadInput("The chat has no turn yet.")
-        return self._talk.conversation
+        return self._session.conversation
 
     def _do_help(self, _: str) -> None:
         say("\n".join([*(f"{name:<19}{text}" for name, text in HELP.items()), _KEYS]))
@@ -107,24 +109,24 @@ class Commands:
         raise EOFError
 
     def _do_retry(self, _: str) -> Finished:
-        asked, settings = self._last_turn().unanswered(), self._talk.settings
+        asked, settings = self._last_turn().unanswered(), self._session.settings
         settings.sampling = replace(settings.sampling, seed=(settings.sampling.seed + 1) % SEEDS)
         say(f"[seed {settings.sampling.seed}]")
-        return self._talk.answer(asked)
+        return self._session.answer(asked)
 
     def _do_undo(self, _: str) -> None:
-        self._talk.conversation = self._last_turn().undone()
+        self._session.conversation = self._last_turn().undone()
         say("[the last turn is forgotten]")
 
     def _do_clear(self, _: str) -> None:
-        self._talk.conversation, self._attached = Conversation(self._talk.conversation.system), []
-        self._talk.is_another_chat = True
+        self._session.conversation, self._attached = Conversation(self._session.conversation.system), []
+        self._session.is_another_chat = True
         say("[all turns are forgotten]")
 
     def _do_system(self, text: str) -> None:
         if text:
-            self._talk.conversation = replace(self._talk.conversation, system=None if text == "none" else text)
-        say(f"[system message: {self._talk.conversation.system or 'none'}]")
+            self._session.conversation = replace(self._session.conversation, system=None if text == "none" else text)
+        say(f"[system message: {self._session.conversation.system or 'none'}]")
 
     def _do_attach(self, typed: str) -> None:
         path = _path("/attach", typed)
@@ -153,23 +155,23 @@ class Commands:
     def _do_save_over(self, typed: str) -> None:
         path = _path("/save!", typed).resolve()
         try:
-            write_chat(path, self._talk.saved())
+            write_chat(path, self._session.saved())
         except OSError as error:
             raise BadInput(f"Cannot write {typed}: {error.strerror}.") from error
         self._own_files.add(path)
-        say(f"[saved {counted(len(self._talk.conversation.turns), 'turn')} in {typed}]")
+        say(f"[saved {counted(len(self._session.conversation.turns), 'turn')} in {typed}]")
 
     def _do_load(self, typed: str) -> None:
         saved = read_json("/load", path := _path("/load", typed))
         fields, conversation = saved if isinstance(saved, dict) else {}, Conversation.loaded(saved, typed)
-        self._talk.tools = as_tools(fields.get("tools"), typed) or self._talk.opening.tools
-        self._talk.conversation, self._talk.is_another_chat = conversation, True
+        self._session.tools = as_tools(fields.get("tools"), typed) or self._session.opening.tools
+        self._session.conversation, self._session.is_another_chat = conversation, True
         if fields.get("format") == FORMAT:  # any other file may hold more than a chat would write back
             self._own_files.add(path.resolve())
         say(f"[loaded {counted(len(conversation.turns), 'turn')}]")
 
     def _do_set(self, typed: str) -> None:
-        settings, (name, value) = self._talk.settings, [*typed.split(maxsplit=1), "", ""][:2]
+        settings, (name, value) = self._session.settings, [*typed.split(maxsplit=1), "", ""][:2]
         known = [
             (group, field, [each.lstrip("-") for each in spellings(field)])
             for group in ("sampling", "stop", "draft")
@@ -181,22 +183,22 @@ class Commands:
             raise BadInput(f"{name:.40} cannot be set in a chat. /set lists what can.")
         if value:
             self._change(*chosen[0][:2], value)
-        sampling = self._talk.requests.sampling(settings.sampling, settings.stop)
+        sampling = self._session.requests.sampling(settings.sampling, settings.stop)
         for group, field, names in chosen:
             shown = getattr(sampling if group == "sampling" else getattr(settings, group), field.name)
             value = "default" if shown is None else json.dumps(shown, ensure_ascii=False)
             say(f"[{next(name for name in names if len(name) > 1)} {value}]")
 
     def _change(self, group: str, field: dataclasses.Field[Any], value: str) -> None:
-        talk = self._talk
+        session = self._session
         try:
             converted = field.default if value == "default" else self._convert(field.name, value)
-            changed = replace(getattr(talk.settings, group), **{field.name: converted})
+            changed = replace(getattr(session.settings, group), **{field.name: converted})
         except typer.BadParameter as error:
             raise BadInput(error.format_message()) from error
-        trial = replace(talk.settings, **{group: changed})
-        trial.sampling = with_seed(trial.sampling)
-        talk.requests.sampling(trial.sampling, trial.stop)
+        trial = replace(session.settings, **{group: changed})
+        trial.sampling = session.requests.with_seed(trial.sampling)
+        session.requests.sampling(trial.sampling, trial.stop)
         if group == "draft":
             trial.drafts = redrafted(trial.drafts, draft_options(trial.draft), COMMAND_LINE)
-        vars(talk.settings).update(vars(trial))
+        vars(session.settings).update(vars(trial))

@@ -25,12 +25,12 @@ from longdraft.cli.flags.groups import (
     SamplingFlags,
     StopFlags,
 )
-from longdraft.cli.flags.load import EngineFlags
+from longdraft.cli.flags.load import EngineFlags, engine_for
 from longdraft.cli.flags.parsing import Typed, with_flag_groups
 from longdraft.cli.flags.prompt import read_question
-from longdraft.cli.flags.request import FlagRequests, with_seed
-from longdraft.cli.flags.saving import RUN_SNAPSHOTS, CacheFlags, RecoveryFlags, SaveFlags
-from longdraft.cli.terminal.messages import FAILED, defused, note, say, write
+from longdraft.cli.flags.request import FlagRequests
+from longdraft.cli.flags.saving import CacheFlags, RecoveryFlags, SaveFlags, merged_flags
+from longdraft.cli.terminal.messages import FAILED, note, say, write
 from longdraft.gguf_loader.checksums import forget_verdicts
 from longdraft.runtime.bench.prompts import PROMPTS
 from longdraft.runtime.chat.chat_input import ChatInput
@@ -40,11 +40,12 @@ from longdraft.runtime.doctor.examination import Examination
 from longdraft.runtime.doctor.findings import Findings
 from longdraft.runtime.doctor.machine import check_machine, describe_devices, note_failed_checks, time_devices, versions
 from longdraft.runtime.doctor.trials import Trial
-from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.llm_engine import RUN_SNAPSHOTS, LLMEngine, Workload
 from longdraft.runtime.options import SEEDS
+from longdraft.runtime.saved_runs import resumed_job
 from longdraft.runtime.storage.run_file import RunFile
-from longdraft.runtime.storage.saved_runs import check_model, merged_flags
 from longdraft.runtime.text_files import read_text
+from longdraft.runtime.wording import defused
 from longdraft.runtime.worker.job import Job
 
 _TOKENS = 512
@@ -106,28 +107,27 @@ def doctor(
             stop, predict=-1
         ) != StopFlags():
             note("a saved run has its own prompt, sampling and stop rules, so the flags for those have no effect")
-        prepared, given = _from_saved(own, flags, typed, stop.predict if "predict" in typed else _TOKENS)
-        _examine(
-            findings, own, prepared, given, None, ["resume", str(own.saved)], changed_flags(*flags) | {"-hft": None}
-        )
+        engine, given = _from_saved(own, flags, typed, stop.predict if "predict" in typed else _TOKENS)
+        _examine(findings, own, engine, given, None, ["resume", str(own.saved)], changed_flags(*flags) | {"-hft": None})
     elif source.model or source.hf_repo or devices.list_devices:
         limited = stop if "predict" in typed else replace(stop, predict=_TOKENS)
-        with Prepared(flags, recovers=False, patience=own.patience, checks_cards=False) as prepared:
+        with engine_for(flags, recovers=False, patience=own.patience, checks_cards=False) as engine:
             question, is_built_in = _question(prompt)
-            given, own_template = _from_flags(prepared, question, prompt, limited, sampling, cache)
+            given, own_template = _from_flags(engine, question, prompt, limited, sampling, cache, typed)
         if is_built_in:
             line["-p"] = _BUILT_IN_PROMPT  # so that the command in the report repeats this run
-        _examine(findings, own, prepared, given, own_template, ["run"], line)
+        _examine(findings, own, engine, given, own_template, ["run"], line)
     elif line.keys() - {"--backend", "-dev", "-t", "-hft"}:
         note("with no model, only --backend, -dev and -t have an effect")
+    threads = devices.threads if devices.threads > 0 else None
     if own.report or not findings.model:
-        checked = check_machine(findings, devices, own.patience)
+        checked = check_machine(findings, devices.backend, devices.devices, threads, own.patience)
     if is_private and findings.first_difference:
         findings.first_difference |= dict.fromkeys(("before", "plain", "given"))
     write((json.dumps(findings.fields()) if output.json or output.jsonl else defused(as_text(findings))) + "\n")
     if own.report:
         given_names = [*line.values(), own.saved, findings.model and findings.model["file"]]
-        write_report(own.report, findings, time_devices(checked, devices, own.patience), given_names)
+        write_report(own.report, findings, time_devices(checked, threads, own.patience), given_names)
         say(f"the report is in {own.report}")
     if findings.faults:
         raise typer.Exit(FAILED)
@@ -146,45 +146,46 @@ def _question(prompt: PromptFlags) -> tuple[ChatInput, bool]:
 
 
 def _from_flags(
-    prepared: Prepared,
+    engine: LLMEngine,
     question: ChatInput,
     prompt: PromptFlags,
     stop: StopFlags,
     sampling: SamplingFlags,
     cache: CacheFlags,
+    typed: Typed,
 ) -> tuple[Trial, Trial | None]:
     kept, other = cache.resolved(), None
-    sampling = with_seed(sampling, question)
-    request, parsing = FlagRequests(prepared, prompt, given=question).ask(question, stop, sampling)
-    prepared.settle(prepared.plan_request(len(request.prompt) + 1, RUN_SNAPSHOTS * bool(kept)), sampling.seed)
-    job = Job(request, prepared.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
-    original = FlagRequests(prepared, replace(prompt, template=None, template_file=None))
-    if question.tools and (prompt.template or prompt.template_file) and "tools" in original.template:
+    requests = FlagRequests(engine, prompt, given=question, typed=typed)
+    sampling = requests.with_seed(sampling)
+    request, parsing = requests.ask(question, stop, sampling)
+    engine.settle(Workload(len(request.prompt) + 1, snapshots=RUN_SNAPSHOTS if kept else 0), sampling.seed)
+    job = Job(request, engine.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
+    original = FlagRequests(engine, replace(prompt, template=None, template_file=None))
+    if question.tools and (prompt.template or prompt.template_file) and "tools" in original.builder.templates:
         asked, name = original.ask(question, stop, sampling), "the file's own template"
         changes = dict.fromkeys(("--chat-template", "--chat-template-file"))
-        other = Trial(name, prepared.setup, Job(asked[0]), asked[1], name, changes)
-    return Trial("as given", prepared.setup, job, parsing), other
+        other = Trial(name, engine.setup, Job(asked[0]), asked[1], name, changes)
+    return Trial("as given", engine.setup, job, parsing), other
 
 
-def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) -> tuple[Prepared, Trial]:
+def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) -> tuple[LLMEngine, Trial]:
     assert own.saved
     with closing(RunFile.open(own.saved, is_read_only=True)) as record:
         header = record.header
     flags = merged_flags(header, flags, typed)
-    with Prepared(flags, recovers=False, patience=own.patience, checks_cards=False) as prepared:
-        request = replace(header.request, max_tokens=limit if limit >= 0 else None)
-        check_model(record, prepared)
-        request.check(prepared.longest)
-        prepared.settle(prepared.plan_request(len(request.prompt) + 1), request.sampling.seed)
-    return prepared, Trial(
-        "as given", prepared.setup, Job(request, prepared.drafts.drafting), ParseSettings.restored(header.reading)
+    with engine_for(flags, recovers=False, patience=own.patience, checks_cards=False) as engine:
+        request = resumed_job(engine, record, 0).request
+        request = replace(request, max_tokens=limit if limit >= 0 else None)
+        engine.settle(Workload(len(request.prompt) + 1), request.sampling.seed)
+    return engine, Trial(
+        "as given", engine.setup, Job(request, engine.drafts.drafting), ParseSettings.restored(header.reading)
     )
 
 
 def _examine(
     findings: Findings,
     own: DoctorFlags,
-    prepared: Prepared,
+    engine: LLMEngine,
     given: Trial,
     own_template: Trial | None,
     start: list[str],
@@ -199,9 +200,9 @@ def _examine(
                 words += [name] if each is True else [name, str(each)]
         return shlex.join(words)
 
-    request, file = given.job.request, prepared.target.file
+    request, file = given.job.request, engine.target.file
     seeds = [(request.sampling.seed + index) % SEEDS for index in range(own.repeat)]
-    findings.model = {"file": file.path.name, "architecture": file.architecture, "identity": prepared.identity}
+    findings.model = {"file": file.path.name, "architecture": file.architecture, "identity": engine.identity}
     findings.model |= {"command": command({}), "seeds": seeds, "prompt_length": len(request.prompt)}
     findings.model |= {"prompt_tokens": request.prompt} if own.shows_prompt else {}
     describe_devices(findings, [use.device for use in given.setup.plan.uses])
@@ -210,7 +211,7 @@ def _examine(
     if given.job.prompt_cache and not given.job.prompt_cache.path.exists():
         missing = f"{given.job.prompt_cache.path} does not exist"
         findings.warn(f"{missing}, so it was not tried.", f"The prompt cache {missing}, so it was not tested.")
-    plain = Examination(findings, seeds, own.patience, prepared.tokenizer.piece, command).examine(given, own_template)
+    plain = Examination(findings, seeds, own.patience, engine.tokenizer.piece, command).examine(given, own_template)
     if not plain.faulty:
         compare_numbers(findings, plain.trial, plain.runs[0].tokens, own.patience)
     if {"back end", "cache type"} & {*findings.at_fault}:

@@ -3,10 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from longdraft.cli.terminal.tables import captioned_table, counted, table
+from longdraft.cli.terminal.tables import captioned_table, table
 from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
-from longdraft.runtime.doctor.findings import Findings
+from longdraft.runtime.doctor.findings import Findings, compared_with
 from longdraft.runtime.doctor.trials import CALL_FAULTS, FAILURES, MOST_KL, Result
+from longdraft.runtime.wording import counted
 
 _KERNELS_CAPTION = (
     "Each kernel check runs a small test on the device, and compares every op with the reference back end "
@@ -34,11 +35,6 @@ def as_text(findings: Findings) -> str:
         _conclusion(findings),
     ]
     return "\n\n".join(filter(None, sections))
-
-
-def compared_with(baseline: str) -> str:
-    """The words for a `baseline` of --json."""
-    return {"the reference": "the reference back end", "the CPU": "the CPU back end"}.get(baseline, baseline)
 
 
 def _kernel_rows(kernels: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -10,9 +10,10 @@ import typer
 
 from longdraft.cli.flags.fields import flag
 from longdraft.cli.flags.parsing import with_flag_groups
-from longdraft.cli.terminal.messages import BAD_INPUT, FAILED, defused, note, say, write
+from longdraft.cli.terminal.messages import BAD_INPUT, FAILED, note, say, write
 from longdraft.cli.terminal.tables import size_text
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.wording import defused
 
 if TYPE_CHECKING:
     from longdraft.runtime.library.removal import Refused, Removed

@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
-from longdraft.cli.terminal.messages import defused, say, write
+from longdraft.cli.terminal.messages import say, write
 from longdraft.cli.terminal.tables import size_text, table
 from longdraft.gguf_loader.hub.scan import HUB
 from longdraft.runtime.library.catalog import Catalog, Entry
 from longdraft.runtime.library.disk_use import disk_use
+from longdraft.runtime.wording import defused
 
 
 def print_list(as_json: bool) -> None:

@@ -1,7 +1,6 @@
 """Reads the server's flags, plans its slots, and puts its parts together."""
 
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 
 from longdraft.cli.commands.serve.flags import ServerFlags, VllmFlags, comma_list
@@ -16,18 +15,15 @@ from longdraft.cli.flags.groups import (
     SamplingFlags,
     SlotFlags,
     StopFlags,
-    flag_of,
 )
-from longdraft.cli.flags.load import EngineFlags
+from longdraft.cli.flags.load import EngineFlags, engine_for
 from longdraft.cli.flags.parsing import StrictCommand, Typed, with_flag_groups
 from longdraft.cli.flags.ranks import RankFlags, joined
 from longdraft.cli.flags.request import FlagRequests
-from longdraft.cli.flags.saving import TURN_SNAPSHOTS
 from longdraft.cli.terminal.messages import note, say
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.runtime.generation.serving import Serving
-from longdraft.runtime.llm_engine import Prepared
-from longdraft.runtime.planning.plan import Plan
+from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, Workload
+from longdraft.runtime.requests.fields import spelling_on
 
 
 class ServeCommand(StrictCommand):
@@ -71,15 +67,27 @@ def serve(
         listener = held.enter_context(closing(bound_socket(own.host, own.port)))
         if not keys and not is_local(listener):
             _allow_open_server(own.host, typed)
-        prepared = held.enter_context(Prepared(flags, recovers=True, ranks=ranks))
-        requests = FlagRequests(prepared, prompt)
+        engine = held.enter_context(engine_for(flags, recovers=True, ranks=ranks))
+        requests = FlagRequests(engine, prompt)
         defaults = requests.options(stop, sampling)
-        requests.builder.build_raw([0], defaults, flag_of)  # this refuses bad flags before any request does
-        prepared.settle(prepared.plan_request(snapshots=TURN_SNAPSHOTS), sampling.seed, slots.wanted)
-        prepared.setup = replace(prepared.setup, serving=Serving(_idle_pages(prepared.setup.plan, own.cache_ram)))
-        names = comma_list(own.alias) or [flags.source.hf_repo or prepared.target.file.path.name]
-        settings = ServerSettings(own, names, keys, replace(requests.builder, context=prepared.context), defaults)
-        run_server(prepared, settings, listener)
+        requests.builder.build_raw([0], defaults, spelling_on())  # this refuses bad flags before any request does
+        engine.settle(
+            Workload(snapshots=TURN_SNAPSHOTS, slots=slots.wanted, cache_mebibytes=own.cache_ram), defaults.seed
+        )
+        settings = ServerSettings(
+            names=comma_list(own.alias) or [flags.source.hf_repo or engine.target.file.path.name],
+            builder=requests.builder,
+            defaults=defaults,
+            host=own.host,
+            keys=keys,
+            origins=comma_list(own.cors_origins),
+            allowed_hosts=comma_list(own.allowed_hosts.lower()),
+            max_queue=own.max_queue,
+            ping_seconds=own.ping_seconds if own.ping_seconds > 0 else None,
+            lists_slots=own.lists_slots,
+            save_folder=own.save_failed,
+        )
+        run_server(engine, settings, listener)
 
 
 def _allow_open_server(host: str, typed: Typed) -> None:
@@ -99,14 +107,3 @@ def _make_folder(folder: Path | None) -> None:
             folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"Cannot make the folder {folder}: {error.strerror}. Check --save-failed.") from error
-
-
-def _idle_pages(plan: Plan, mebibytes: int) -> int:
-    """A card's pages are allocated anyway. The CPU's take RAM only once they have been used."""
-
-    def host_bytes(spare_pages: int) -> int:
-        uses = plan.with_settings(spare_pages=spare_pages).uses
-        return sum(use.total for use in uses if use.device.backend != "cuda")
-
-    page_bytes = host_bytes(1) - host_bytes(0)
-    return (mebibytes << 20) // page_bytes if mebibytes >= 0 and page_bytes else plan.target.settings.pages

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from longdraft.gguf_loader import blocks
 from longdraft.gguf_loader.checksums import make_with_checksum, open_checked, remove_with_checksum
 from longdraft.gguf_loader.identity import FileTimes
-from longdraft.gguf_loader.progress import announce
+from longdraft.gguf_loader.progress import note
 from longdraft.gguf_loader.tensors import StoredTensor, source_files
 from longdraft.runtime.backends.cpu.layout import weight_bytes
 from longdraft.runtime.backends.cpu.memory import prefer_huge_pages
@@ -102,7 +102,7 @@ class WeightFile:
             writer.flush()
         if self._source_version() != self._version:
             raise LastingFailure(f"{self._sources[0]} changed while it was loading. Start again once it is whole.")
-        announce(
+        note(
             f"{self.nbytes / 2**20:,.0f} MiB of repacked weights are kept in {self.path.parent}, for a quicker start; "
             "`longdraft models prune` removes them"
         )

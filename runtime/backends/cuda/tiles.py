@@ -2,8 +2,8 @@
 
 Whatever decides the order of a sum follows from the card and the model's shapes, never from a step's rows.
 
-`tuned.json` holds the settings that `benchmarks.tune_cuda` has timed, by compute capability. The defaults are chosen
-from the compiled kernels, and have not been timed.
+`tuned.json` holds the settings that `benchmarks.tools.tune_cuda` has timed, by compute capability. The defaults
+are chosen from the compiled kernels, and have not been timed.
 """
 
 import json

@@ -3,7 +3,8 @@
 Most values here are pairs: an int32 whose halves belong to two neighbouring columns. One instruction serves both.
 
 The form of this code matters. Triton must be able to unpack each value in the thread that hands it to the tensor cores,
-and a small change can make it pass the whole tile through shared memory. `python -m tests.cuda_report 90` shows that.
+and a small change can make it pass the whole tile through shared memory.
+`python -m tests.support.cuda_report 90` shows that.
 """
 
 import triton

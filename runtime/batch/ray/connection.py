@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from functools import partial
 from urllib.parse import urlsplit
 
-from longdraft.cli.commands.batch.flags import LOCAL
-from longdraft.cli.terminal.messages import say
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import say
 from longdraft.runtime.batch.ray.sizing import Node
 
+LOCAL = "local"
 PRIVATE_INSTANCE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this makes Ray listen on the loopback address only.

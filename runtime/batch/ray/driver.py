@@ -13,8 +13,8 @@ from typing import Any
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
 
-from longdraft.cli.terminal.messages import note, note_once, say
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note, note_once, say
 from longdraft.runtime.backends.sizes import ceil_div
 from longdraft.runtime.batch.feeder import Answer
 from longdraft.runtime.batch.items import Item

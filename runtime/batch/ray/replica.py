@@ -1,32 +1,28 @@
 """A Ray actor that holds one copy of the model, and answers the items that the driver sends it. It writes no files."""
 
 import functools
-import io
 import os
 import socket
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import redirect_stderr
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longdraft.cli.flags.load import EngineFlags
-from longdraft.cli.flags.saving import TURN_SNAPSHOTS
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.identity import tokenizer_identity
-from longdraft.runtime.batch.feeder import Answering
+from longdraft.gguf_loader.progress import Notice, Progress, listen
+from longdraft.runtime.batch.feeder import SlotFeeder
 from longdraft.runtime.batch.items import Item
-from longdraft.runtime.batch.origins import Origins
 from longdraft.runtime.batch.ray.forwarding import Forwarding, NewLines
 from longdraft.runtime.batch.results import filled_context
 from longdraft.runtime.batch.samples import Defaults, Samples
 from longdraft.runtime.batch.saved_samples import SavedSamples
-from longdraft.runtime.errors import RunFailure, describe
-from longdraft.runtime.llm_engine import Prepared
+from longdraft.runtime.config.options import LoadOptions
+from longdraft.runtime.errors import plain_error
+from longdraft.runtime.llm_engine import LLMEngine, Workload
 from longdraft.runtime.planning.limits import default_threads
-from longdraft.runtime.progress_bars import draw_progress
 from longdraft.runtime.storage.arithmetic import release
 from longdraft.runtime.storage.provenance import Provenance
 
@@ -38,16 +34,21 @@ _QUIET_SECONDS = 1  # after this long without an answer, the replica asks for it
 class Assignment:
     """All that a replica needs to answer as the driver's own host would."""
 
-    flags: EngineFlags
-    folder: Path  # the driver's working directory, where the relative paths of those flags start
+    options: LoadOptions
+    folder: Path  # the driver's working directory, where the relative paths of those options start
     identity: str  # of the driver's model
     tokenizer_identity: str
     model_bytes: int
     defaults: Defaults  # with the batch's seed and date
-    slots: int | None
-    most_slots: int
+    workload: Workload
     recovers: bool
     saves: bool  # whether the driver keeps run files
+
+    @classmethod
+    def of(cls, engine: LLMEngine, workload: Workload, defaults: Defaults, saves: bool) -> "Assignment":
+        file, recovers = engine.target.file, engine.runner.recovers
+        model = file.identity, tokenizer_identity(file.metadata), file.nbytes
+        return cls(engine.options, Path.cwd(), *model, defaults, workload, recovers, saves)
 
 
 class Loaded(NamedTuple):
@@ -67,22 +68,18 @@ class Exchanged(NamedTuple):
     new_lines: list[NewLines]
 
 
-def _plain(error: Exception) -> Exception:
-    """Without the classes and the causes that the driver may be unable to unpickle."""
-    return (BadInput if isinstance(error, BadInput) else RunFailure)(describe(error))
-
-
 def _reporting(method: Callable[..., Any]) -> Callable[..., tuple[Any, list[str]]]:
-    """The driver gets the result or the error, and the notes that were written to stderr."""
+    """The driver gets the result or the error, and the lines that a command would have printed."""
 
     @functools.wraps(method)
     def reported(*arguments: Any) -> tuple[Any, list[str]]:
-        with redirect_stderr(io.StringIO()) as notes:
-            try:
-                result = method(*arguments)
-            except Exception as error:
-                result = _plain(error)
-        return result, notes.getvalue().splitlines()
+        events: list[Progress | Notice] = []
+        listen(events.append)
+        try:
+            result = method(*arguments)
+        except Exception as error:
+            result = plain_error(error)
+        return result, [f"note: {x.text}" if x.is_note else x.text for x in events if isinstance(x, Notice)]
 
     return reported
 
@@ -94,31 +91,29 @@ class Replica:
 
     @_reporting
     def load(self, assignment: Assignment, cores: int) -> Loaded:
-        draw_progress()  # for its notices
-        flags = assignment.flags
+        options, defaults = assignment.options, assignment.defaults
         if assignment.folder.is_dir():
             os.chdir(assignment.folder)
-        if flags.devices.threads <= 0:  # Ray counts logical cores
-            flags = flags._replace(devices=replace(flags.devices, threads=min(cores, default_threads())))
-        with redirect_stderr(io.StringIO()):  # the driver has given these notes itself
-            prepared = Prepared(flags, assignment.recovers)
-            if prepared.identity != assignment.identity:
-                raise BadInput(f"its {prepared.target.file.path} is another model than the driver's.")
-            if tokenizer_identity(prepared.target.file) != assignment.tokenizer_identity:
-                raise BadInput(f"its {prepared.target.file.path} has another tokenizer or template than the driver's.")
-            samples = Samples(prepared, assignment.defaults)
-        plan_request = prepared.plan_request(snapshots=TURN_SNAPSHOTS)
-        prepared.settle(plan_request, assignment.defaults.sampling.seed, assignment.slots, assignment.most_slots)
-        prepared.load()
-        placed = prepared.setup.plan.target
+        threads = options.threads or min(cores, default_threads())  # Ray counts logical cores
+        listener = listen(None)  # the driver has given the next notes itself
+        engine = LLMEngine(replace(options, threads=threads), assignment.recovers)
+        if engine.identity != assignment.identity:
+            raise BadInput(f"its {engine.target.file.path} is another model than the driver's.")
+        if tokenizer_identity(engine.target.file.metadata) != assignment.tokenizer_identity:
+            raise BadInput(f"its {engine.target.file.path} has another tokenizer or template than the driver's.")
+        samples = Samples(engine, defaults)
+        listen(listener)
+        engine.settle(assignment.workload, defaults.options.seed)
+        engine.load()
+        placed = engine.setup.plan.target
         self._slots = placed.settings.slots
         self._waiting = deque[Item]()
         self._held = 0
         self._forwarding = Forwarding()
-        saved = SavedSamples(prepared, samples, Origins(prepared, assignment.defaults), self._forwarding.journal)
+        saved = SavedSamples(engine, samples, self._forwarding.journal)
         samples_of = saved.of if assignment.saves else samples.of
-        self._answering = Answering(prepared, samples_of, lambda: self._waiting.popleft() if self._waiting else None)
-        return Loaded(Provenance.of(placed), prepared.context, self._slots)
+        self._feeder = SlotFeeder(engine, samples_of, lambda: self._waiting.popleft() if self._waiting else None)
+        return Loaded(Provenance.of(placed), engine.context, self._slots)
 
     @_reporting
     def exchange(self, items: list[tuple[Item, dict[int, list[bytes]]]]) -> Exchanged:
@@ -133,9 +128,9 @@ class Replica:
         answers: list[Answered] = []
         new_lines: list[NewLines] = []
         start = time.monotonic()
-        while self._answering.advance():
-            for item, replies, error, _ in self._answering.take_complete():
-                answers.append(Answered(item.line, replies, error and _plain(error)))
+        while self._feeder.advance():
+            for item, replies, error, _ in self._feeder.take_complete():
+                answers.append(Answered(item.line, replies, error and plain_error(error)))
                 new_lines += self._forwarding.finish(item, may_go_on=bool(error or filled_context(replies)))
                 self._held -= 1
             if answers and self._held <= 2 * self._slots:

@@ -1,0 +1,1 @@
+"""Ray replicas and ranks, on hosts that are network namespaces."""

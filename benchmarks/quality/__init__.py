@@ -1,0 +1,1 @@
+"""What a weight type or a cache type costs in quality."""

@@ -1,0 +1,55 @@
+"""What `--spec-type auto` loses with a drafter that is sure of itself and never right.
+
+python -m benchmarks.speed.useless_drafter MODEL.gguf DRAFTER.gguf
+
+A copy of the drafter gets its embedding shuffled. N-grams are off, so that they cannot hide the loss.
+"""
+
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import typer
+
+from longdraft.cli.flags.groups import (
+    DeviceFlags,
+    DraftFlags,
+    MemoryFlags,
+    ModelFlags,
+    PromptFlags,
+    SamplingFlags,
+    StopFlags,
+)
+from longdraft.cli.flags.load import EngineFlags, engine_for
+from longdraft.cli.flags.request import FlagRequests
+from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.runtime.bench.drafts import measure_drafts, settings_of
+from longdraft.runtime.bench.figures import shown
+from longdraft.runtime.bench.prompts import PROMPTS
+from longdraft.runtime.chat.chat_input import ChatInput
+from longdraft.runtime.llm_engine import Workload
+from longdraft.runtime.worker.loaded_models import LoadedModels
+
+
+def main(model: Path, drafter: Path, tokens: int = 128, rounds: int = 15) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(shutil.copy(drafter, folder))
+        table = ModelFile.open(copy).tensors["token_embd.weight"]
+        rows = np.memmap(copy, np.uint8, "r+", table.offset, (table.rows, table.row_bytes))
+        rows[:] = np.random.default_rng(0).permutation(rows)
+        flags = EngineFlags(ModelFlags(model), DraftFlags(draft_model=copy), MemoryFlags(1024), DeviceFlags())
+        engine, loaded = engine_for(flags, recovers=False), LoadedModels()
+        engine.settle(Workload(), 1)
+        list(loaded.load(engine.setup))
+    question = ChatInput([{"role": "user", "content": PROMPTS["prose"]}])
+    request, _ = FlagRequests(engine, PromptFlags()).ask(question, StopFlags(tokens), SamplingFlags(1))
+    plain, *_, tuned = settings_of(engine.drafts)
+    settings = [plain, tuned._replace(drafting=replace(tuned.drafting, ngram=0))]
+    _, row = measure_drafts(loaded, {"prose": request}, settings, rounds, 0)
+    print(f"{shown(row['speed_up'], 3)} of plain speed, at {row['accepted_length']:.2f} tokens a step")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,1 @@
+"""Programs that make data: traces, models and tile settings."""

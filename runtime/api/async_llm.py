@@ -1,0 +1,68 @@
+"""`AsyncLLM`, for servers and other asyncio programs."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from contextlib import aclosing
+from itertools import chain
+from typing import Any, Self, Unpack
+
+from longdraft.runtime.api.base import BaseLLM
+from longdraft.runtime.api.calls import Sample, raise_failure, reply_of
+from longdraft.runtime.api.keywords import File, Prompt, RequestKeywords, naming_keywords
+from longdraft.runtime.api.replies import Chunk, Reply
+from longdraft.runtime.worker.engine_thread import Delivery
+
+
+class AsyncLLM(BaseLLM):
+    """The twin of `LLM`. Only its constructor blocks. Cancelling a task cancels its request."""
+
+    _cache_mebibytes = 8192  # as `longdraft serve` has by default
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def generate(self, prompt: Prompt, *, save: File | None = None, **keywords: Unpack[RequestKeywords]) -> Reply:
+        """Answer text or messages. `save` names a new run file, which `resume` can go on with."""
+        return await self._reply(await asyncio.to_thread(self._samples, prompt, keywords, save))
+
+    async def stream(
+        self, prompt: Prompt, *, save: File | None = None, **keywords: Unpack[RequestKeywords]
+    ) -> AsyncGenerator[Chunk, None]:
+        """As `generate`, but in chunks. Dropping or closing the stream cancels the request."""
+        samples = await asyncio.to_thread(self._one_sample, prompt, keywords, save)
+        async with aclosing(self._run(samples)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+        raise_failure(samples)
+        yield Chunk(reply=await asyncio.to_thread(reply_of, samples))
+
+    async def generate_many(
+        self, prompts: Iterable[Prompt | Mapping[str, Any]], **keywords: Unpack[RequestKeywords]
+    ) -> list[Reply]:
+        """Answer the prompts at once. A reply that fails has an `error`, so that the others are not lost."""
+        groups = await asyncio.to_thread(self._many_samples, prompts, keywords)
+        async for _ in self._run(list(chain.from_iterable(groups))):
+            pass
+        return await asyncio.to_thread(list, map(reply_of, groups))
+
+    async def resume(self, path: File, *, max_tokens: int | None = None) -> Reply:
+        """Go on with a saved run, and return its whole reply. `max_tokens` counts all of it, and -1 has no limit."""
+        return await self._reply(await asyncio.to_thread(self._resumed, path, max_tokens))
+
+    async def _reply(self, samples: list[Sample]) -> Reply:
+        async for _ in self._run(samples):
+            pass
+        raise_failure(samples)
+        return await asyncio.to_thread(reply_of, samples)
+
+    async def _run(self, samples: list[Sample]) -> AsyncGenerator[Chunk, None]:
+        inbox = asyncio.Queue[Delivery]()
+        in_loop = asyncio.get_running_loop().call_soon_threadsafe
+        with naming_keywords(), self._open(samples, lambda events: in_loop(inbox.put_nowait, events)) as call:
+            while call.submit():
+                events = await inbox.get()
+                for chunk in await asyncio.to_thread(call.take, events) if call.may_wait else call.take(events):
+                    yield chunk

@@ -1,0 +1,163 @@
+"""What `LLM` and `AsyncLLM` share: loading the model, and turning a call's arguments into jobs."""
+
+import difflib
+import json
+import logging
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import Notice, Progress, listen
+from longdraft.runtime import progress_bars
+from longdraft.runtime.api.calls import OpenCall, Sample
+from longdraft.runtime.api.keywords import File, LoadKeywords, checked, in_keywords, load_options, naming_keywords
+from longdraft.runtime.chat.chat_input import ChatInput, as_tools
+from longdraft.runtime.chat.messages import read_messages
+from longdraft.runtime.chat.transcript import ParseSettings
+from longdraft.runtime.errors import RunFailure
+from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, LLMEngine, Workload
+from longdraft.runtime.options import GenerateOptions
+from longdraft.runtime.planning.plan_report import plan_fields
+from longdraft.runtime.requests.fields import FIELDS, spelling_on, updated, without_nulls
+from longdraft.runtime.saved_runs import go_on, make_header, resumed_job
+from longdraft.runtime.storage.run_file import RunFile, refuse_existing
+from longdraft.runtime.worker.engine_thread import Delivery, EngineThread
+from longdraft.runtime.worker.job import Job
+
+_log = logging.getLogger("longdraft")
+
+
+def _report(draws_progress: bool, event: Progress | Notice) -> None:
+    if isinstance(event, Notice):
+        _log.log(logging.WARNING if event.is_note else logging.INFO, in_keywords(event.text))
+    elif draws_progress:
+        progress_bars.draw(event)
+
+
+def _close(thread: EngineThread) -> None:
+    thread.stop(RunFailure("The LLM has been closed."))
+    thread.join()
+    thread.runner.close()
+
+
+def _as_json(value: Any) -> Any:
+    """Tuples become lists, and keys texts. So a keyword is checked as a batch line's field is."""
+
+    def plain(other: Any) -> Any:
+        if isinstance(other, Mapping):
+            return dict(other)
+        return other.tolist() if hasattr(other, "tolist") else json.JSONEncoder().default(other)  # numpy's values
+
+    try:
+        return json.loads(json.dumps(value, default=plain, ensure_ascii=False).encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadInput(f"A prompt and its keywords must be JSON values, with valid Unicode: {error}.") from None
+
+
+class BaseLLM:
+    _cache_mebibytes: int | None = None  # as in `Workload`
+
+    def __init__(self, model: File | None = None, **keywords: Unpack[LoadKeywords]) -> None:
+        """Load a GGUF file, a checkpoint's folder or a name from `longdraft models`. `hf` downloads a model instead."""
+        keywords = checked(keywords)
+        self._shows_progress = keywords.get("progress", False)
+        listen(partial(_report, self._shows_progress))
+        with naming_keywords():
+            self._engine = engine = LLMEngine(load_options(model, keywords))
+            try:
+                workload = Workload(snapshots=TURN_SNAPSHOTS, slots=keywords.get("slots"))
+                engine.settle(replace(workload, cache_mebibytes=self._cache_mebibytes))
+                self._builder = replace(engine.builder(keywords.get("chat_template")), context=engine.context)
+                engine.runner.keep_loaded(engine.setup)
+            except BaseException:
+                engine.runner.close()
+                raise
+        self._thread = EngineThread(engine.runner, engine.setup)
+        self._thread.start()
+        self._finalizer = weakref.finalize(self, _close, self._thread)
+
+    def close(self) -> None:
+        """Free the model. Calls that are under way raise `RunFailure`."""
+        self._finalizer()
+
+    @property
+    def plan(self) -> dict[str, Any]:
+        """The memory plan, with the fields that `longdraft inspect --json` has under `plan`."""
+        return plan_fields(self._engine.setup.plan)
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that the text has as a raw prompt."""
+        if not isinstance(text, str):
+            raise BadInput(f"tokenize takes text, not {type(text).__name__}.")
+        return self._engine.tokenizer.encode(_as_json(text))
+
+    def _open(self, samples: list[Sample], deliver: Callable[[Delivery], object]) -> "closing[OpenCall]":
+        window = 2 * self._engine.setup.plan.target.settings.slots + 1  # The queue shows which prefixes will be shared.
+        return closing(OpenCall(self._thread, samples, window, deliver))
+
+    def _samples(self, prompt: Any, keywords: Mapping[str, Any], save: File | None = None) -> list[Sample]:
+        engine, fields = self._engine, without_nulls(_as_json(keywords))
+        for name in fields.keys() - {*FIELDS, "tools"}:
+            advice = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, FIELDS, 1))
+            raise BadInput(f"A request has no keyword {name}.{advice}")
+        if not prompt:
+            raise BadInput("The prompt is empty.")
+        with naming_keywords():
+            is_text, prompt = isinstance(prompt, str), _as_json(prompt)
+            messages = [{"role": "user", "content": prompt}] if is_text else read_messages(prompt, "The prompt")
+            question = ChatInput(messages, as_tools(fields.get("tools"), "tools"), is_conversation=not is_text)
+            options = updated(GenerateOptions(), fields).seeded()
+            request, parsing = self._builder.build(question, options, spelling_on(fields))
+            requests = map(request.sample, range(options.samples))
+            samples = [Sample(Job(each, engine.drafts.drafting), engine.collector(each, parsing)) for each in requests]
+            if save is not None:
+                if len(samples) > 1:
+                    raise BadInput("A run file holds one reply, so save cannot be used with n.")
+                refuse_existing(Path(save))
+                samples[0].open_run_file = partial(RunFile.create, Path(save), make_header(engine, request, parsing))
+        return samples
+
+    def _one_sample(self, prompt: Any, keywords: Mapping[str, Any], save: File | None) -> list[Sample]:
+        if len(samples := self._samples(prompt, keywords, save)) > 1:
+            raise BadInput("A stream has one reply, so it cannot be used with n.")
+        return samples
+
+    def _many_samples(self, prompts: Any, keywords: Mapping[str, Any]) -> list[list[Sample]]:
+        if isinstance(prompts, str | Mapping):
+            raise BadInput("generate_many takes a list of prompts. For one prompt, use generate.")
+        found = []
+        for index, prompt in enumerate(prompts):
+            own = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
+            try:
+                if ("prompt" in own) == ("messages" in own):
+                    raise BadInput('A dictionary needs either "prompt" or "messages".')
+                found.append(self._samples(own.pop("prompt", None) or own.pop("messages", None), {**keywords, **own}))
+            except BadInput as error:
+                error.args = (f"Prompt {index}: {error}",)
+                raise
+        return found
+
+    def _resumed(self, path: File, max_tokens: int | None) -> list[Sample]:
+        engine = self._engine
+        if max_tokens is not None and type(max_tokens) is not int:
+            raise BadInput(f"max_tokens must be a whole number, but it is {max_tokens!r:.40}.")
+        with naming_keywords(), closing(RunFile.open(Path(path), is_read_only=True)) as record:
+            job, parsing = resumed_job(engine, record, max_tokens), ParseSettings.restored(record.header.reading)
+            job.request.check(engine.context, len(job.done))
+        sample = Sample(job, engine.collector(job.request, parsing))
+
+        def reopen() -> RunFile:
+            reopened = RunFile.open(record.path)
+            go_on(reopened, make_header(engine, job.request, parsing, record.header.batch))
+            return reopened
+
+        if record.covers(max_tokens):
+            sample.collector.record = record.with_logprobs
+        else:
+            sample.open_run_file = reopen
+        return [sample]

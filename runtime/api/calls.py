@@ -1,0 +1,110 @@
+"""One call of an `LLM` method: its requests, from their submission to their replies. It never waits for the engine."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+
+from longdraft.gguf_loader.progress import note
+from longdraft.runtime.api.keywords import in_keywords
+from longdraft.runtime.api.replies import Chunk, Reply
+from longdraft.runtime.chat.reply_parser import Piece, Text
+from longdraft.runtime.chat.tool_calls import BadCall, Call
+from longdraft.runtime.generation.events import Failed
+from longdraft.runtime.requests.collector import ReplyCollector
+from longdraft.runtime.storage.run_file import RunFile
+from longdraft.runtime.worker.engine_thread import Delivery, EngineThread, Ticket
+from longdraft.runtime.worker.job import Job
+
+
+@dataclass(eq=False)
+class Sample:
+    """One sequence. A prompt has as many as its `n`."""
+
+    job: Job
+    collector: ReplyCollector
+    open_run_file: Callable[[], RunFile] | None = None
+    error: Exception | None = None
+
+
+def reply_of(samples: list[Sample]) -> Reply:
+    replies = [Reply(**sample.collector.fields(sample.error)) for sample in samples]
+    return replace(replies[0], samples=replies) if len(replies) > 1 else replies[0]
+
+
+def raise_failure(samples: list[Sample]) -> None:
+    for sample in samples:
+        if sample.error:
+            raise sample.error
+
+
+def _chunk(piece: Piece) -> Chunk | None:
+    match piece:
+        case Text("answer", text):
+            return Chunk(text=text)
+        case Text("thought", text):
+            return Chunk(reasoning=text)
+        case BadCall():  # it stays in the answer
+            return Chunk(text=piece.text)
+        case Call():
+            return Chunk(tool_call=asdict(piece))
+    return None
+
+
+class OpenCall:
+    def __init__(
+        self, thread: EngineThread, samples: list[Sample], window: int, deliver: Callable[[Delivery], object]
+    ) -> None:
+        """At most `window` samples are submitted at a time, so that other calls get their turn."""
+        self.ended = 0  # samples
+        self.may_wait = any(sample.collector.may_wait for sample in samples)
+        self._thread = thread
+        self._waiting = deque(samples)
+        self._window = window
+        self._deliver = deliver
+        self._running: dict[Ticket, Sample] = {}
+        self._run_files: dict[Sample, RunFile] = {}
+
+    def submit(self) -> bool:
+        """Return whether any events are still to come."""
+        tickets = []
+        while self._waiting and len(self._running) < self._window:
+            sample = self._waiting.popleft()
+            if sample.open_run_file:
+                run_file = self._run_files[sample] = sample.open_run_file()
+                sample.job, sample.collector.record = replace(sample.job, state=run_file.state_path), run_file.record
+            tickets.append(ticket := Ticket(sample.job, self._deliver))
+            sample.collector.on_stop = partial(self._thread.cancel, ticket, "stop")
+            self._running[ticket] = sample
+        if tickets:
+            self._thread.submit(tickets)
+        return bool(self._running)
+
+    def take(self, events: Delivery) -> list[Chunk]:
+        pieces = []
+        for ticket, event in events:
+            sample = self._running[ticket]
+            if isinstance(event, Failed):
+                sample.error = type(event.error)(in_keywords(str(event.error)))
+                pieces += sample.collector.flush()
+            else:
+                pieces += sample.collector.take(event)
+            if sample.error or sample.collector.finished:
+                self._end(self._running.pop(ticket))
+        return list(filter(None, map(_chunk, pieces)))
+
+    def close(self) -> None:
+        """Cancel what is still running. Its run file keeps the tokens so far."""
+        for ticket in list(self._running):
+            self._thread.cancel(ticket)
+        for run_file in self._run_files.values():
+            run_file.sync()
+            run_file.close()
+
+    def _end(self, sample: Sample) -> None:
+        self.ended += 1
+        if fault := sample.collector.schema_fault:
+            note(fault)
+        finished, run_file = sample.collector.finished, self._run_files.get(sample)
+        if run_file and finished and finished.reason not in sample.job.resumable:
+            run_file.drop_state()

@@ -1,0 +1,71 @@
+"""`LLM`, for scripts and notebooks."""
+
+from collections.abc import Callable, Generator, Iterable, Mapping
+from itertools import chain
+from queue import SimpleQueue
+from typing import Any, Self, Unpack
+
+from tqdm.auto import tqdm
+
+from longdraft.runtime.api.base import BaseLLM
+from longdraft.runtime.api.calls import Sample, raise_failure, reply_of
+from longdraft.runtime.api.keywords import File, Prompt, RequestKeywords, naming_keywords
+from longdraft.runtime.api.replies import Chunk, Reply
+from longdraft.runtime.worker.engine_thread import Delivery
+
+
+class LLM(BaseLLM):
+    """A loaded model. Any thread may call its methods, and their requests then share the model's steps."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(self, prompt: Prompt, *, save: File | None = None, **keywords: Unpack[RequestKeywords]) -> Reply:
+        """Answer text or messages. `save` names a new run file, which `resume` can go on with."""
+        return self._reply(self._samples(prompt, keywords, save))
+
+    def stream(
+        self, prompt: Prompt, *, save: File | None = None, **keywords: Unpack[RequestKeywords]
+    ) -> Generator[Chunk, None, None]:
+        """As `generate`, but in chunks. Dropping or closing the stream cancels the request."""
+        samples = self._one_sample(prompt, keywords, save)
+
+        def chunks() -> Generator[Chunk, None, None]:
+            yield from self._run(samples)
+            raise_failure(samples)
+            yield Chunk(reply=reply_of(samples))
+
+        return chunks()
+
+    def generate_many(
+        self, prompts: Iterable[Prompt | Mapping[str, Any]], **keywords: Unpack[RequestKeywords]
+    ) -> list[Reply]:
+        """Answer the prompts at once. A reply that fails has an `error`, so that the others are not lost."""
+        groups = self._many_samples(prompts, keywords)
+        samples = list(chain.from_iterable(groups))
+        with tqdm(total=len(samples), unit="reply", leave=False, disable=not self._shows_progress) as bar:
+            for _ in self._run(samples, lambda ended: bar.update(ended - bar.n)):
+                pass
+        return list(map(reply_of, groups))
+
+    def resume(self, path: File, *, max_tokens: int | None = None) -> Reply:
+        """Go on with a saved run, and return its whole reply. `max_tokens` counts all of it, and -1 has no limit."""
+        return self._reply(self._resumed(path, max_tokens))
+
+    def _reply(self, samples: list[Sample]) -> Reply:
+        with tqdm(unit="token", leave=False, disable=not self._shows_progress) as bar:
+            for _ in self._run(samples, lambda _: bar.update(sum(len(x.collector.tokens) for x in samples) - bar.n)):
+                pass
+        raise_failure(samples)
+        return reply_of(samples)
+
+    def _run(self, samples: list[Sample], after_step: Callable[[int], object] = int) -> Generator[Chunk, None, None]:
+        """`after_step` is told how many samples have ended."""
+        inbox = SimpleQueue[Delivery]()
+        with naming_keywords(), self._open(samples, inbox.put) as call:
+            while call.submit():
+                yield from call.take(inbox.get())
+                after_step(call.ended)

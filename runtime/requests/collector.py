@@ -1,0 +1,100 @@
+"""Turns the events of one request into its reply. Every command, the server and `LLM` read their replies from here."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from longdraft.runtime.chat.reply_parser import Piece
+from longdraft.runtime.chat.transcript import ParseSettings, Transcript
+from longdraft.runtime.generation.events import Event, Finished, Logprobs, PromptLogprobs, PromptProgress, Token
+from longdraft.runtime.request import Request
+from longdraft.runtime.requests.openai_format import logprobs_entry
+
+_CUT_OFF = "the reply was cut off, so its answer may not be the JSON that the schema asks for"
+
+
+class ReplyCollector:
+    """Only parsing tells the answer from a thought. So stop strings are matched here, and the worker is then told."""
+
+    def __init__(
+        self, request: Request, parsing: ParseSettings, piece: Callable[[int], bytes], provenance: Any = None
+    ) -> None:
+        self.request = request
+        self.parsing = parsing
+        self.record: Callable[[Event], Event] = lambda event: event  # a run file sees each token first
+        self.on_stop: Callable[[], object] = lambda: None  # it is called for each event from a stop string on
+        self.tokens: list[Token] = []
+        self.prompt = PromptProgress(0, 0)
+        self.prompt_logprobs: dict[int, Logprobs] = {}  # by position
+        self.cached_tokens = 0
+        self.thought_tokens = 0
+        self.finished: Finished | None = None
+        self.schema_fault: str | None = None  # why the answer is not valid, if it has a schema
+        self._transcript = Transcript(parsing, request.answer_stops)
+        self._piece = piece
+        self._provenance = provenance
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._transcript.stop_string
+
+    @property
+    def ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether `take` can wait for the sandbox, which checks tool calls and JSON."""
+        return bool(self.parsing.tools or self.request.schema is not None)
+
+    def take(self, event: Event) -> list[Piece]:
+        """Return the text and the calls that the event has completed."""
+        pieces: list[Piece] = []
+        if isinstance(event, PromptProgress):
+            if not self.prompt.total:  # the first report gives the cache hit
+                self.cached_tokens = event.tokens_read
+            self.prompt = event
+        elif isinstance(event, PromptLogprobs):
+            self.prompt_logprobs.update(enumerate(event.logprobs, event.first))
+        elif isinstance(event, Token) and self.stop_string is None:
+            token = self.record(event)
+            assert isinstance(token, Token)
+            self.tokens.append(token)
+            if self._transcript.is_thinking:
+                self.thought_tokens += 1
+            pieces = self._transcript.push(token.text)
+        elif isinstance(event, Finished):
+            return self._finish(event)
+        if self.stop_string is not None:
+            self.on_stop()
+        return pieces
+
+    def flush(self) -> list[Piece]:
+        """For a reply that has failed. Return what was held back."""
+        return self._transcript.push("", is_last=True)
+
+    def fields(self, error: Exception | None = None) -> dict[str, Any]:
+        """Those of `--json`, for a reply that has finished or failed."""
+        request, finished = self.request, self.finished
+        fields = self._transcript.fields() | {"tokens": self.ids, "prompt_tokens": request.prompt}
+        fields |= {"seed": request.sampling.seed, "stop_reason": finished.reason if finished else None}
+        if finished:
+            fields["stats"] = {name: value for name, value in asdict(finished.stats).items() if value is not None}
+        else:
+            fields["error"] = str(error)
+        if request.template_date:
+            fields["template_date"] = request.template_date
+        if request.schema is not None:
+            fields["valid"] = finished is not None and self.schema_fault is None
+        if request.logprobs is not None:
+            fields["logprobs"] = [logprobs_entry(token.id, token.logprobs, self._piece) for token in self.tokens]
+        return fields | {"provenance": self._provenance}
+
+    def _finish(self, finished: Finished) -> list[Piece]:
+        pieces = self._transcript.push(finished.text, is_last=True)
+        self.finished = finished if self.stop_string is None else replace(finished, reason="stop")
+        self.record(self.finished)
+        if (schema := self.request.schema) is not None:
+            # A reply that was cut off can hold a valid start of its answer, such as the first digits of a number.
+            self.schema_fault = self._transcript.schema_fault(schema) if self.finished.reason == "eos" else _CUT_OFF
+        return pieces

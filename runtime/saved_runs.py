@@ -1,0 +1,123 @@
+"""Begins a run file for an engine's request, and goes on with one."""
+
+import secrets
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_state_path
+
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.identity import changed_note
+from longdraft.gguf_loader.progress import note, note_once
+from longdraft.runtime.chat.transcript import ParseSettings
+from longdraft.runtime.config.cache_choice import recorded_cache
+from longdraft.runtime.config.names import recorded_flags
+from longdraft.runtime.config.options import DraftOptions
+from longdraft.runtime.generation.events import Token
+from longdraft.runtime.llm_engine import LLMEngine
+from longdraft.runtime.request import Request
+from longdraft.runtime.storage.arithmetic import release_number
+from longdraft.runtime.storage.provenance import Provenance
+from longdraft.runtime.storage.run_file import Header, RecordedPlacement, RunFile, resume_command
+from longdraft.runtime.worker.job import Job
+
+
+def flags_of(engine: LLMEngine, draft: DraftOptions | None = None) -> dict[str, Any]:
+    """The flags that load the same files again, with no download. `draft` replaces the engine's own draft options."""
+    options, drafter = engine.options, engine.drafts.model
+    draft = draft or options.draft
+    if drafter and drafter.file is not engine.target.file:
+        draft = replace(draft, path=drafter.file.path)
+    return recorded_flags(replace(options, source=replace(options.source, path=engine.target.file.path), draft=draft))
+
+
+def make_header(
+    engine: LLMEngine, request: Request, parsing: ParseSettings, batch: dict[str, Any] | None = None
+) -> Header:
+    placed, offered = engine.setup.plan.target, engine.offered
+    units = {stage.device: len(stage.units) for stage in placed.stages}
+    # Different cards get their shares by free memory, unless the shares are pinned.
+    are_cards = len({device for device in offered if device.backend == "cuda"}) == len(offered)
+    shares = [units.get(device, 0) for device in offered] if are_cards else []
+    provenance = Provenance.of(placed)
+    return Header(
+        model=provenance.model,
+        arithmetic=provenance.arithmetic,
+        placement=RecordedPlacement(provenance.devices, placed.offloaded, shares, sorted(placed.hosted)),
+        flags=flags_of(engine),
+        request=request,
+        reading=parsing.stored(),
+        batch=batch,
+        triton=provenance.triton,
+        stamp=engine.stamp,
+        release=release_number(),
+    )
+
+
+def resumed_job(engine: LLMEngine, record: RunFile, max_tokens: int | None) -> Job:
+    """Refuse a run that this engine cannot go on with. Without `max_tokens`, the recorded limit holds."""
+    _check_model(engine, record)
+    request, saved = record.header.request, len(record.tokens)
+    if max_tokens is not None:
+        request = replace(request, max_tokens=max_tokens if max_tokens >= 0 else None)
+    elif request.max_tokens is not None:  # a recorded limit never hides tokens that the file holds
+        request = replace(request, max_tokens=max(request.max_tokens, saved))
+    done = tuple(record.tokens[: request.max_tokens])
+    request.check(engine.longest, len(done))
+    return Job(request, engine.drafts.drafting, done)
+
+
+def _check_model(engine: LLMEngine, record: RunFile) -> None:
+    header, path = record.header, engine.target.file.path
+    if record.damage:
+        note(record.damage)
+    if (cache := recorded_cache(header.flags)) != recorded_cache(flags_of(engine)):
+        raise BadInput(f"The run was made with {cache}. Another cache type would change its text.")
+    if engine.identity != header.model:
+        recorded = header.flags.get("--lora-scaled")
+        if recorded or engine.options.source.adapters:
+            raise BadInput(
+                f"{record.path} was made with another model than {path}, or with other adapters or scales. "
+                f"It had {f'--lora-scaled {recorded}' if recorded else 'no adapter'}."
+            )
+        raise BadInput(f"{record.path} was made with another model than {path}. Name that one with -m.")
+    sampling = header.request.sampling
+    ids = *header.request.prompt, *record.tokens, *sampling.banned, *dict(sampling.biases)
+    if not all(0 <= token < engine.target.architecture.vocabulary for token in ids):
+        raise BadInput(f"{record.path} is damaged: it holds a token id that the model does not have.")
+
+
+def go_on(record: RunFile, now: Header) -> None:
+    """Record the settings that now hold, with a note if the logits may not be the same bits."""
+    if cause := _provenance(now).difference(_provenance(record.header)):
+        note_once(f"the run was made with another {cause}: its text so far is kept, but the rest may differ")
+    if record.header.stamp not in (None, now.stamp):
+        note_once(changed_note("since the run was saved, the model's file"))
+    record.go_on(now)
+
+
+def _provenance(header: Header) -> Provenance:
+    cache_types: list[str | int] = [str(recorded_cache(header.flags))]
+    return Provenance(header.model, cache_types, header.placement.kinds, header.arithmetic, header.triton)
+
+
+def resume_hint(engine: LLMEngine, path: Path, more_flags: str = "") -> str:
+    command = resume_command(path) + more_flags
+    return f"{command} --distributed (under torchrun, on each host)" if engine.ranks else command
+
+
+def rescue(
+    engine: LLMEngine, request: Request, parsing: ParseSettings, tokens: list[Token], folder: Path | None = None
+) -> None:
+    """Save a run that has no run file, and has failed or been stopped."""
+    folder = folder or user_state_path("longdraft")
+    path = folder / f"run-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.jsonl"
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        RunFile.create(path, make_header(engine, request, parsing), tokens).close()
+    except (OSError, BadInput) as error:
+        note(f"the run could not be saved: {error}")
+    else:
+        note(f"the run is saved; go on with: {resume_hint(engine, path)}")
