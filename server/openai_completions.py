@@ -6,8 +6,15 @@ from typing import Any
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.generation.events import Token
 from longdraft.runtime.requests.fields import pop_typed
-from longdraft.runtime.requests.openai_format import chat_logprobs, logprobs_entry, text_logprobs
-from longdraft.server.choice import Block, Choice, Update
+from longdraft.runtime.requests.openai_format import (
+    chat_logprobs,
+    chat_message,
+    logprobs_entry,
+    text_logprobs,
+    tool_call,
+    usage,
+)
+from longdraft.server.choice import Choice, Update
 from longdraft.server.served import Body, ServedModel, Task
 from longdraft.server.writer import Event, Writer
 
@@ -58,8 +65,8 @@ class _CompletionWriter(Writer):
         )
 
     def closing(self) -> list[Event]:
-        usage = [Event(self._envelope(self.chunk_object, []) | self._usage() | self.task.extra_fields())]
-        return [*(usage if self._includes_usage else []), Event("[DONE]")]
+        counts = [Event(self._envelope(self.chunk_object, []) | self._usage() | self.task.extra_fields())]
+        return [*(counts if self._includes_usage else []), Event("[DONE]")]
 
     def _chunk(self, choice: Choice, update: Update, fields: Body) -> Event:
         own = self._choice(choice, [update.token] if update.token else [], is_last=update.token is None)
@@ -91,18 +98,8 @@ class _CompletionWriter(Writer):
         return {"prompt_token_ids": self.task.choices[0].request.prompt} if self.task.returns_ids else {}
 
     def _usage(self) -> Body:
-        task = self.task
-        usage = {
-            "prompt_tokens": task.prompt_tokens,
-            "completion_tokens": task.generated_tokens,
-            "total_tokens": task.prompt_tokens + task.generated_tokens,
-            "prompt_tokens_details": {"cached_tokens": task.cached_tokens},
-        }
-        return {"usage": usage}
-
-
-def _call(block: Block, arguments: str) -> Body:
-    return {"id": f"call_{block.id}", "type": "function", "function": {"name": block.name, "arguments": arguments}}
+        cached = {"prompt_tokens_details": {"cached_tokens": self.task.cached_tokens}}
+        return {"usage": usage(self.task.prompt_tokens, self.task.generated_tokens) | cached}
 
 
 class _ChatWriter(_CompletionWriter):
@@ -119,7 +116,7 @@ class _ChatWriter(_CompletionWriter):
         deltas: list[Body] = []
         for kind, block, text in update.changes:
             if block.kind == "call" and kind != "end":
-                call = _call(block, "") if kind == "start" else {"function": {"arguments": text}}
+                call = tool_call(block.id, block.name, "") if kind == "start" else {"function": {"arguments": text}}
                 deltas.append({"tool_calls": [{"index": choice.calls.index(block)} | call]})
             elif kind == "delta":
                 deltas.append({"reasoning_content" if block.kind == "thought" else "content": text})
@@ -139,12 +136,8 @@ class _ChatWriter(_CompletionWriter):
         return self._envelope(self.chunk_object, [{"index": choice.index, "delta": delta, "finish_reason": None}])
 
     def _whole_choice(self, choice: Choice) -> Body:
-        message: Body = {"role": "assistant", "content": choice.text_of("answer")}
-        if thought := choice.text_of("thought"):
-            message["reasoning_content"] = thought
-        if choice.calls:
-            message["content"] = message["content"] or None
-            message["tool_calls"] = [_call(block, block.text) for block in choice.calls]
+        calls = [tool_call(block.id, block.name, block.text) for block in choice.calls]
+        message = chat_message(choice.text_of("answer"), choice.text_of("thought"), calls)
         return {"message": message, "logprobs": chat_logprobs(self._entries(choice.tokens), self._piece)}
 
 

@@ -168,15 +168,21 @@ def test_random_chat_requests_give_the_same_reply_everywhere(seed, model, server
     assert all(seen.values()), seen
 
 
-def test_random_raw_requests_give_the_same_reply_everywhere(model, server, llm, result, tmp_path):
+def test_random_raw_requests_give_the_same_reply_everywhere(model, server, llm, longdraft, result, tmp_path):
     rng, reasons = random.Random(0), set()
-    for fields in (random_settings(rng) for _ in range(15)):
+    requests = [random_settings(rng) for _ in range(15)]
+    bodies = [
+        {"custom_id": str(index), "url": "/v1/completions", "body": fields | {"prompt": PROMPT}}
+        for index, fields in enumerate(requests)
+    ]
+    for fields, batched in zip(requests, batch_results(longdraft, model, tmp_path / "bodies", bodies), strict=True):
         run = result("run", "-m", model, "--backend", "cpu", "-no-cnv", "-p", PROMPT, *flags_for(fields, tmp_path))
         reply = llm.generate(PROMPT, raw=True, **fields)
         (choice,) = server.post("/v1/completions", prompt=PROMPT, return_token_ids=True, **fields)["choices"]
         completion = server.post("/completion", prompt=PROMPT, return_tokens=True, **fields)
         assert run["tokens"] == reply.tokens == choice["token_ids"] == completion["tokens"], fields
         assert run["text"] == reply.text == choice["text"] == completion["content"], fields
+        assert batched["response"]["body"]["choices"][0]["text"] == run["text"], fields
         reasons.add(run["stop_reason"])
     assert {"stop", "eos"} <= reasons
 

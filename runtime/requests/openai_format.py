@@ -54,8 +54,6 @@ class Completion:
         return self._body("cmpl", "text_completion", choices)
 
     def _body(self, prefix: str, kind: str, choices: list[Fields]) -> Fields:
-        prompt_tokens = len(self.replies[0]["prompt_tokens"])
-        completion_tokens = sum(len(reply["tokens"]) for reply in self.replies)
         return {
             "id": f"{prefix}-{self.id}",
             "object": kind,
@@ -65,28 +63,32 @@ class Completion:
                 {"index": index, **choice, "finish_reason": _finish_reason(self.replies[index])}
                 for index, choice in enumerate(choices)
             ],
-            "usage": {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": completion_tokens,
-                "total_tokens": prompt_tokens + completion_tokens,
-            },
+            "usage": usage(len(self.replies[0]["prompt_tokens"]), sum(len(reply["tokens"]) for reply in self.replies)),
         }
 
     def _message(self, choice: int, reply: Fields) -> Fields:
-        message = {"role": "assistant", "content": reply["text"]}
-        if reply["reasoning"]:
-            message["reasoning_content"] = reply["reasoning"]
-        if reply["tool_calls"]:
-            message["content"] = reply["text"] or None
-            message["tool_calls"] = [
-                {
-                    "id": f"call_{self.id}_{choice}_{number}",
-                    "type": "function",
-                    "function": {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)},
-                }
-                for number, call in enumerate(reply["tool_calls"])
-            ]
-        return message
+        calls = [
+            tool_call(f"{self.id}_{choice}_{number}", call["name"], json.dumps(call["arguments"], ensure_ascii=False))
+            for number, call in enumerate(reply["tool_calls"])
+        ]
+        return chat_message(reply["text"], reply["reasoning"], calls)
+
+
+def usage(prompt: int, generated: int) -> Fields:
+    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+
+
+def tool_call(identifier: str, name: str, arguments: str) -> Fields:
+    return {"id": f"call_{identifier}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def chat_message(answer: str, thought: str, calls: list[Fields]) -> Fields:
+    message: Fields = {"role": "assistant", "content": answer}
+    if thought:
+        message["reasoning_content"] = thought
+    if calls:
+        message |= {"content": answer or None, "tool_calls": calls}
+    return message
 
 
 def chat_logprobs(entries: list[Fields] | None, piece: Piece) -> Fields | None:
