@@ -49,7 +49,9 @@ def _sections() -> Iterator[str]:
         options = {option.name: option for option in root.commands[commands[0]].params}
         rows = (_row(options[field.name]) for field in fields(group))
         yield _table(title_of(group), f"For {_code(commands)}.", ("flag", "meaning", "default", "variable"), rows)
-    remark = "A command that lacks one of these notes that it has no effect, or [refuses it](llama-cpp-flags.md)."
+    remark = (
+        "A command that lacks one of these notes that it has no effect, or [refuses it](config.md#llamacpps-flags)."
+    )
     yield _other_flags("llama.cpp's other flags", remark, OTHER_FLAGS)
     yield _other_flags("The other flags of llama-server and vLLM", "For `serve`.", SERVER_FLAGS)
 

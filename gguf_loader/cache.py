@@ -1,4 +1,4 @@
-"""The folder for what longdraft can make again: converted models, repacked weights and compiled kernels."""
+"""The folder for converted models, repacked weights, compiled kernels and the records of downloads."""
 
 import os
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The engine's front door. Every command, the server and `LLM` start here, as vLLM's start from its LLMEngine.
+"""The engine's front door. Whatever generates text starts here, as vLLM's front ends start from its LLMEngine.
 
 The constructor checks the files from their headers. `settle` makes the memory plan. The first job loads the weights.
 """

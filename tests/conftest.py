@@ -16,10 +16,11 @@ pytest_plugins = ["tests.support.skips"]
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not HAS_CARD:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                selection.mark_for_the_executor(item)
+    for item in items:
+        if "hosts" in item.fixturenames:
+            item.add_marker(pytest.mark.cluster)
+        if item.get_closest_marker("gpu") and not HAS_CARD:
+            selection.mark_for_the_executor(item)
 
 
 @pytest.fixture(autouse=True)

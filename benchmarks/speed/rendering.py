@@ -30,7 +30,7 @@ def _seconds(pieces: list[str], markdown: MarkdownStream) -> float:
 
 def main(model: Path, tokens: int = 20_000, rounds: int = 5) -> None:
     tokenizer, docs = Tokenizer(ModelFile.open(model)), Path(__file__).parents[2] / "docs"
-    text = "".join((docs / name).read_text() for name in ("tour.md", "config.md", "chat.md", "architecture.md"))
+    text = "".join((docs / name).read_text() for name in ("tour.md", "config.md", "chat.md", "dev/architecture.md"))
     ids = tokenizer.encode(text)[: tokens // _PARTS]
     pieces = [tokenizer.piece(each).decode(errors="replace") for each in ids]
     screen, terminal = pty.openpty()

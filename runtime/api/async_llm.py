@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, Self, Unpack
 
 from longdraft.runtime.api.base import BaseLLM
-from longdraft.runtime.api.calls import Sample, raise_failure, reply_of
+from longdraft.runtime.api.calls import OpenSample, raise_failure, reply_of
 from longdraft.runtime.api.keywords import File, Prompt, RequestKeywords, naming_keywords
 from longdraft.runtime.api.replies import Chunk, Reply
 from longdraft.runtime.worker.engine_thread import Delivery
@@ -52,13 +52,13 @@ class AsyncLLM(BaseLLM):
         """Go on with a saved run, and return its whole reply. `max_tokens` counts all of it, and -1 has no limit."""
         return await self._reply(await asyncio.to_thread(self._resumed, path, max_tokens))
 
-    async def _reply(self, samples: list[Sample]) -> Reply:
+    async def _reply(self, samples: list[OpenSample]) -> Reply:
         async for _ in self._run(samples):
             pass
         raise_failure(samples)
         return await asyncio.to_thread(reply_of, samples)
 
-    async def _run(self, samples: list[Sample]) -> AsyncGenerator[Chunk, None]:
+    async def _run(self, samples: list[OpenSample]) -> AsyncGenerator[Chunk, None]:
         inbox = asyncio.Queue[Delivery]()
         in_loop = asyncio.get_running_loop().call_soon_threadsafe
         with naming_keywords(), self._open(samples, lambda events: in_loop(inbox.put_nowait, events)) as call:

@@ -14,7 +14,7 @@ from typing import Any, Unpack
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import Notice, Progress, listen
 from longdraft.runtime import progress_bars
-from longdraft.runtime.api.calls import OpenCall, Sample
+from longdraft.runtime.api.calls import OpenCall, OpenSample
 from longdraft.runtime.api.keywords import File, LoadKeywords, checked, in_keywords, load_options, naming_keywords
 from longdraft.runtime.chat.chat_input import ChatInput, as_tools
 from longdraft.runtime.chat.messages import read_messages
@@ -96,11 +96,11 @@ class BaseLLM:
             raise BadInput(f"tokenize takes text, not {type(text).__name__}.")
         return self._engine.tokenizer.encode(_as_json(text))
 
-    def _open(self, samples: list[Sample], deliver: Callable[[Delivery], object]) -> "closing[OpenCall]":
+    def _open(self, samples: list[OpenSample], deliver: Callable[[Delivery], object]) -> "closing[OpenCall]":
         window = 2 * self._engine.setup.plan.target.settings.slots + 1  # The queue shows which prefixes will be shared.
         return closing(OpenCall(self._thread, samples, window, deliver))
 
-    def _samples(self, prompt: Any, keywords: Mapping[str, Any], save: File | None = None) -> list[Sample]:
+    def _samples(self, prompt: Any, keywords: Mapping[str, Any], save: File | None = None) -> list[OpenSample]:
         engine, fields = self._engine, without_nulls(_as_json(keywords))
         for name in fields.keys() - {*FIELDS, "tools"}:
             advice = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, FIELDS, 1))
@@ -114,7 +114,9 @@ class BaseLLM:
             options = updated(GenerateOptions(), fields).seeded()
             request, parsing = self._builder.build(question, options, spelling_on(fields))
             requests = map(request.sample, range(options.samples))
-            samples = [Sample(Job(each, engine.drafts.drafting), engine.collector(each, parsing)) for each in requests]
+            samples = [
+                OpenSample(Job(each, engine.drafts.drafting), engine.collector(each, parsing)) for each in requests
+            ]
             if save is not None:
                 if len(samples) > 1:
                     raise BadInput("A run file holds one reply, so save cannot be used with n.")
@@ -122,12 +124,12 @@ class BaseLLM:
                 samples[0].open_run_file = partial(RunFile.create, Path(save), make_header(engine, request, parsing))
         return samples
 
-    def _one_sample(self, prompt: Any, keywords: Mapping[str, Any], save: File | None) -> list[Sample]:
+    def _one_sample(self, prompt: Any, keywords: Mapping[str, Any], save: File | None) -> list[OpenSample]:
         if len(samples := self._samples(prompt, keywords, save)) > 1:
             raise BadInput("A stream has one reply, so it cannot be used with n.")
         return samples
 
-    def _many_samples(self, prompts: Any, keywords: Mapping[str, Any]) -> list[list[Sample]]:
+    def _many_samples(self, prompts: Any, keywords: Mapping[str, Any]) -> list[list[OpenSample]]:
         if isinstance(prompts, str | Mapping):
             raise BadInput("generate_many takes a list of prompts. For one prompt, use generate.")
         found = []
@@ -142,14 +144,14 @@ class BaseLLM:
                 raise
         return found
 
-    def _resumed(self, path: File, max_tokens: int | None) -> list[Sample]:
+    def _resumed(self, path: File, max_tokens: int | None) -> list[OpenSample]:
         engine = self._engine
         if max_tokens is not None and type(max_tokens) is not int:
             raise BadInput(f"max_tokens must be a whole number, but it is {max_tokens!r:.40}.")
         with naming_keywords(), closing(RunFile.open(Path(path), is_read_only=True)) as record:
             job, parsing = resumed_job(engine, record, max_tokens), ParseSettings.restored(record.header.reading)
             job.request.check(engine.context, len(job.done))
-        sample = Sample(job, engine.collector(job.request, parsing))
+        sample = OpenSample(job, engine.collector(job.request, parsing))
 
         def reopen() -> RunFile:
             reopened = RunFile.open(record.path)

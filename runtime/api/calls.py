@@ -18,7 +18,7 @@ from longdraft.runtime.worker.job import Job
 
 
 @dataclass(eq=False)
-class Sample:
+class OpenSample:
     """One sequence. A prompt has as many as its `n`."""
 
     job: Job
@@ -27,12 +27,12 @@ class Sample:
     error: Exception | None = None
 
 
-def reply_of(samples: list[Sample]) -> Reply:
+def reply_of(samples: list[OpenSample]) -> Reply:
     replies = [Reply(**sample.collector.fields(sample.error)) for sample in samples]
     return replace(replies[0], samples=replies) if len(replies) > 1 else replies[0]
 
 
-def raise_failure(samples: list[Sample]) -> None:
+def raise_failure(samples: list[OpenSample]) -> None:
     for sample in samples:
         if sample.error:
             raise sample.error
@@ -53,7 +53,7 @@ def _chunk(piece: Piece) -> Chunk | None:
 
 class OpenCall:
     def __init__(
-        self, thread: EngineThread, samples: list[Sample], window: int, deliver: Callable[[Delivery], object]
+        self, thread: EngineThread, samples: list[OpenSample], window: int, deliver: Callable[[Delivery], object]
     ) -> None:
         """At most `window` samples are submitted at a time, so that other calls get their turn."""
         self.ended = 0  # samples
@@ -62,8 +62,8 @@ class OpenCall:
         self._waiting = deque(samples)
         self._window = window
         self._deliver = deliver
-        self._running: dict[Ticket, Sample] = {}
-        self._run_files: dict[Sample, RunFile] = {}
+        self._running: dict[Ticket, OpenSample] = {}
+        self._run_files: dict[OpenSample, RunFile] = {}
 
     def submit(self) -> bool:
         """Return whether any events are still to come."""
@@ -101,7 +101,7 @@ class OpenCall:
             run_file.sync()
             run_file.close()
 
-    def _end(self, sample: Sample) -> None:
+    def _end(self, sample: OpenSample) -> None:
         self.ended += 1
         if fault := sample.collector.schema_fault:
             note(fault)

@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack
 from tqdm.auto import tqdm
 
 from longdraft.runtime.api.base import BaseLLM
-from longdraft.runtime.api.calls import Sample, raise_failure, reply_of
+from longdraft.runtime.api.calls import OpenSample, raise_failure, reply_of
 from longdraft.runtime.api.keywords import File, Prompt, RequestKeywords, naming_keywords
 from longdraft.runtime.api.replies import Chunk, Reply
 from longdraft.runtime.worker.engine_thread import Delivery
@@ -55,14 +55,16 @@ class LLM(BaseLLM):
         """Go on with a saved run, and return its whole reply. `max_tokens` counts all of it, and -1 has no limit."""
         return self._reply(self._resumed(path, max_tokens))
 
-    def _reply(self, samples: list[Sample]) -> Reply:
+    def _reply(self, samples: list[OpenSample]) -> Reply:
         with tqdm(unit="token", leave=False, disable=not self._shows_progress) as bar:
             for _ in self._run(samples, lambda _: bar.update(sum(len(x.collector.tokens) for x in samples) - bar.n)):
                 pass
         raise_failure(samples)
         return reply_of(samples)
 
-    def _run(self, samples: list[Sample], after_step: Callable[[int], object] = int) -> Generator[Chunk, None, None]:
+    def _run(
+        self, samples: list[OpenSample], after_step: Callable[[int], object] = int
+    ) -> Generator[Chunk, None, None]:
         """`after_step` is told how many samples have ended."""
         inbox = SimpleQueue[Delivery]()
         with naming_keywords(), self._open(samples, inbox.put) as call:

@@ -44,20 +44,20 @@ class PreparedModel:
     def plan_inputs_on(self, machine: Machine, snapshots: int = 0) -> PlanInputs:
         return make_plan_inputs(machine, self.target, self.drafts.model, self.options, snapshots, self._frontend)
 
-    def plan(self, request: PlanInputs, slots: int | None = 1, most_slots: int = MAX_SLOTS) -> tuple[Plan, PlanInputs]:
-        """Return the plan, which may not fit, and the request without any drafter that was given up.
+    def plan(self, inputs: PlanInputs, slots: int | None = 1, most_slots: int = MAX_SLOTS) -> tuple[Plan, PlanInputs]:
+        """Return the plan, which may not fit, and the inputs without any drafter that was given up.
 
         With no number of slots, it follows from the devices and the free memory. The work can fill only `most_slots`.
         """
         note, spell = self._frontend
-        self.drafts, request = affordable(self.drafts, request, self._frontend)
-        plan = make_plan(request)
+        self.drafts, inputs = affordable(self.drafts, inputs, self._frontend)
+        plan = make_plan(inputs)
         wanted = min(slots or usual_slots(plan), most_slots)
         # A context that was stretched to fit leaves only the margin. Slots that the user asked for may take it all.
-        plan = with_slots(plan, wanted, 0 if slots else request.margin // 2, request.margin)
+        plan = with_slots(plan, wanted, 0 if slots else inputs.margin // 2, inputs.margin)
         planned = plan.target.settings.slots
         if slots and planned < wanted and plan.fits():
             note(f"{spell('slots')} {slots} is cut to {planned}, to fit memory; a lower {spell('context')} makes room")
         elif slots and slots > planned == MAX_SLOTS:
             note(f"{spell('slots')} {slots} is cut to the limit of {MAX_SLOTS}")
-        return plan, request
+        return plan, inputs

@@ -28,22 +28,22 @@ class PlanInputs:
     may_leave_experts_on_disk: bool = False
 
 
-def _with_context(request: PlacementInputs, context: int) -> PlacementInputs:
-    return replace(request, settings=replace(request.settings, context=context))
+def _with_context(inputs: PlacementInputs, context: int) -> PlacementInputs:
+    return replace(inputs, settings=replace(inputs.settings, context=context))
 
 
-def _with_target(request: PlanInputs, **changes: Any) -> PlanInputs:
-    return replace(request, target=replace(request.target, **changes))
+def _with_target(inputs: PlanInputs, **changes: Any) -> PlanInputs:
+    return replace(inputs, target=replace(inputs.target, **changes))
 
 
-def with_longest_context(request: PlanInputs, context: int) -> PlanInputs:
-    context = min(round_up(context, CONTEXT_STEP), request.target.settings.context)
-    return replace(request, target=_with_context(request.target, context))
+def with_longest_context(inputs: PlanInputs, context: int) -> PlanInputs:
+    context = min(round_up(context, CONTEXT_STEP), inputs.target.settings.context)
+    return replace(inputs, target=_with_context(inputs.target, context))
 
 
 class _Planner:
-    def __init__(self, request: PlanInputs) -> None:
-        self._request = request
+    def __init__(self, inputs: PlanInputs) -> None:
+        self._request = inputs
 
     def placed(self, choice: PlacementInputs, context: int) -> ModelPlan:
         choice = _with_context(choice, context)
@@ -98,44 +98,44 @@ class _Planner:
             yield self.placed(choice, context)
 
 
-def _contexts_to_try(request: PlanInputs) -> list[int]:
+def _contexts_to_try(inputs: PlanInputs) -> list[int]:
     """Layers may leave the devices to keep the first of these. The second is the last resort."""
-    longest = request.target.settings.context
-    if request.fit_context is None:
+    longest = inputs.target.settings.context
+    if inputs.fit_context is None:
         return [longest]
-    lengths = max(request.fit_context, request.shortest_context), request.shortest_context
+    lengths = max(inputs.fit_context, inputs.shortest_context), inputs.shortest_context
     return [min(round_up(length, CONTEXT_STEP), longest) for length in lengths]
 
 
-def make_plan(request: PlanInputs) -> Plan:
+def make_plan(inputs: PlanInputs) -> Plan:
     """The best plan. If none fits, the result shows what was asked for, and its `fits` is false.
 
     Experts stay on disk only if the target cannot fit without that.
     """
-    plan = _plan_as_set(request)
-    if plan.fits() or not request.target.model.layers_with_experts or not request.may_leave_experts_on_disk:
+    plan = _plan_as_set(inputs)
+    if plan.fits() or not inputs.target.model.layers_with_experts or not inputs.may_leave_experts_on_disk:
         return plan
-    if request.drafter and _plan_as_set(replace(request, drafter=None)).fits():
+    if inputs.drafter and _plan_as_set(replace(inputs, drafter=None)).fits():
         return plan
-    on_disk = _plan_as_set(_with_target(request, settings=replace(request.target.settings, experts_on_disk=True)))
+    on_disk = _plan_as_set(_with_target(inputs, settings=replace(inputs.target.settings, experts_on_disk=True)))
     return on_disk if on_disk.fits() and on_disk.can_map else plan
 
 
-def _plan_as_set(request: PlanInputs) -> Plan:
-    if request.drafter and request.target.offloaded is None:
+def _plan_as_set(inputs: PlanInputs) -> Plan:
+    if inputs.drafter and inputs.target.offloaded is None:
         # A drafter must not move a layer to the CPU, which would change the text.
-        alone = _plan_as_set(replace(request, drafter=None)).target
-        request = _with_target(request, offloaded=alone.offloaded, hosted=alone.hosted)
-    if request.drafter and isinstance(request.drafter.model, DraftHead):
-        request = _with_target(request, model=replace(request.target.model, taps=request.drafter.model.taps))
-    contexts = _contexts_to_try(request)
+        alone = _plan_as_set(replace(inputs, drafter=None)).target
+        inputs = _with_target(inputs, offloaded=alone.offloaded, hosted=alone.hosted)
+    if inputs.drafter and isinstance(inputs.drafter.model, DraftHead):
+        inputs = _with_target(inputs, model=replace(inputs.target.model, taps=inputs.drafter.model.taps))
+    contexts = _contexts_to_try(inputs)
     # A plan that has to use the margin does not stretch its context.
-    without_margin = _Planner(replace(request, target=_with_context(request.target, contexts[0]), margin=0))
+    without_margin = _Planner(replace(inputs, target=_with_context(inputs.target, contexts[0]), margin=0))
     for context in contexts:
-        if plan := _Planner(request).at(context) or without_margin.at(context):
+        if plan := _Planner(inputs).at(context) or without_margin.at(context):
             return plan
 
     def as_asked(asked: PlacementInputs) -> ModelPlan:
         return without_margin.placed(asked.choices()[0], contexts[-1])
 
-    return Plan(as_asked(request.target), as_asked(request.drafter) if request.drafter else None)
+    return Plan(as_asked(inputs.target), as_asked(inputs.drafter) if inputs.drafter else None)

@@ -206,6 +206,9 @@ def test_the_files_own_template_for_tools_is_used(run):
     assert len(json.loads(run("-p", "hi", *override, "--json")[1])["prompt_tokens"]) > 9
 
 
-def test_calls_that_cannot_be_read_and_a_stop_before_the_answer_get_notes(run):
+def test_calls_that_cannot_be_read_get_a_note(run):
     assert "in a form that longdraft cannot read" in run("-p", "hi", "--tools", "tools.json")[2]
-    assert "before the answer" in run("-p", "hi", "-r", ".")[2] and "before" not in run("-p", "hi", "-r", "Look")[2]
+
+
+def test_a_stop_string_in_the_thought_does_not_end_the_run(run):
+    assert run("-p", "hi", "-r", ".")[:2] == (0, "Looking")

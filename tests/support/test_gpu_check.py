@@ -19,6 +19,7 @@ def collected(root, *arguments):
     return re.findall(r"(?m)^tests/\S+\.py::.*", subprocess.check_output(command, cwd=root, text=True))
 
 
+@pytest.mark.cuda_offline
 def test_every_test_for_a_card_belongs_to_a_part_and_each_selection_finds_tests(request):
     tests = collected(request.config.rootpath, "-m", "gpu and not hub")
     listed = {word for part in PARTS.values() for word in part.command if word.startswith("tests/")}

@@ -222,6 +222,7 @@ def test_the_checks_follow_the_model_its_cache_and_its_drafter(tmp_path):
     assert "draft chain" in cases_for(Mtp.attach(file, model), types)
 
 
+@pytest.mark.cuda_offline  # without a card, the CPU takes the check in its place
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_a_sound_device_passes_the_checks_of_every_family(fast, architecture, tmp_path):
     device = Device("CUDA0" if fast.name == "cuda" else "CPU", fast.name, 0)

@@ -100,6 +100,7 @@ class MetaCard(RecordingCard):
     ("name", "layers"),
     [("llama-2-7b", 32), ("qwen3-8b", 36), ("qwen3.6-35b-a3b", 40), ("deepseek-v4-flash", 12)],
 )
+@pytest.mark.cuda_offline
 def test_torchs_allocator_holds_little_more_than_the_tensors_during_a_load_and_after_it(
     name, layers, tmp_path, monkeypatch
 ):
