@@ -1,6 +1,8 @@
 """The engine's front door. Whatever generates text starts here, as vLLM's front ends start from its LLMEngine.
 
-The constructor checks the files from their headers. `settle` makes the memory plan. The first job loads the weights.
+The constructor checks the files from their headers. `plan_memory` makes the memory plan.
+`Runner.load`, or else the first job, loads the weights. `Runner.submit` and `Runner.reports` are vLLM's `add_request`
+and `step`.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.generation.events import Event, Opened
 from longdraft.runtime.generation.serving import Serving
 from longdraft.runtime.planning import plan_report
+from longdraft.runtime.planning.devices import Device
 from longdraft.runtime.planning.limits import usable_cpus
 from longdraft.runtime.planning.machines import share_of_host
 from longdraft.runtime.planning.plan import Plan
@@ -54,6 +57,11 @@ class Workload:
 
 
 class LLMEngine(PreparedModel):
+    # `plan_memory` sets these.
+    setup: Setup
+    offered: tuple[Device, ...]  # the devices that the plan could choose from
+    provenance: dict[str, Any]
+
     def __init__(
         self,
         options: LoadOptions,
@@ -91,7 +99,7 @@ class LLMEngine(PreparedModel):
         prompter = Prompter.of(self.target.file, self.tokenizer, template)
         return RequestBuilder(self.target, self.tokenizer, prompter, self.longest, note_once)
 
-    def settle(self, workload: Workload, seed: int = -1) -> None:
+    def plan_memory(self, workload: Workload, seed: int = -1) -> None:
         """Make the plan, or refuse. The seed is only for the line that announces the load."""
         inputs = self._pinned(workload) if workload.placement else self._plan_inputs(workload)
         if workload.longest_context:
@@ -102,7 +110,7 @@ class LLMEngine(PreparedModel):
         self.setup = Setup(plan, self.options.threads, serving, self.ranks)
         self.offered, self._seed = inputs.target.devices, seed
         flags = plan_report.placement_flags(plan.target, self.offered)
-        self.provenance: dict[str, Any] = Provenance.of(plan.target).report() | {"placement_flags": flags}
+        self.provenance = Provenance.of(plan.target).report() | {"placement_flags": flags}
         threads, usable = self.options.threads or 0, usable_cpus()
         if threads > usable and any(use.device.backend != "cuda" for use in plan.uses):
             note(f"-t {threads} is more than the CPUs that this process may use ({usable}), which makes it slower")

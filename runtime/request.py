@@ -27,7 +27,7 @@ class Request:
     sampling: Sampling
     max_tokens: int | None = None
     ends: frozenset[int] = frozenset()
-    stops: tuple[str, ...] = ()  # matched anywhere in the reply. Run files of earlier releases have these.
+    stops: tuple[str, ...] = ()  # matched by the worker, anywhere in the reply. Only `bench` and old run files use it.
     thinking: bool | None = None  # whether the prompt ends inside a thought; None if the reply may open one
     budget: ThinkingBudget | None = None
     stop_on_loop: bool = False

@@ -11,7 +11,7 @@ from platformdirs import user_state_path
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.identity import changed_note
 from longdraft.gguf_loader.progress import note, note_once
-from longdraft.runtime.chat.transcript import ParseSettings
+from longdraft.runtime.chat.transcript import ParseSettings, Transcript
 from longdraft.runtime.config.cache_choice import recorded_cache
 from longdraft.runtime.config.names import recorded_flags
 from longdraft.runtime.config.options import DraftOptions
@@ -21,6 +21,7 @@ from longdraft.runtime.request import Request
 from longdraft.runtime.storage.arithmetic import release_number
 from longdraft.runtime.storage.provenance import Provenance
 from longdraft.runtime.storage.run_file import Header, RecordedPlacement, RunFile, resume_command
+from longdraft.runtime.text_stream import TextStream
 from longdraft.runtime.worker.job import Job
 
 
@@ -66,7 +67,19 @@ def resumed_job(engine: LLMEngine, record: RunFile, max_tokens: int | None) -> J
         request = replace(request, max_tokens=max(request.max_tokens, saved))
     done = tuple(record.tokens[: request.max_tokens])
     request.check(engine.longest, len(done))
-    return Job(request, engine.drafts.drafting, done)
+    has_stopped = reaches_a_stop(engine, request, ParseSettings.restored(record.header.reading), done)
+    return Job(request, engine.drafts.drafting, done, has_stopped)
+
+
+def reaches_a_stop(engine: LLMEngine, request: Request, parsing: ParseSettings, done: tuple[int, ...]) -> bool:
+    """Whether a saved reply has ended at a stop string. The worker cannot tell, and would prefill it for nothing."""
+    if not request.answer_stops:
+        return False
+    transcript, text = Transcript(parsing, request.answer_stops), TextStream(())
+    for token in done:
+        if token not in request.ends:
+            transcript.push(text.push(engine.tokenizer.piece(token)))
+    return transcript.stop_string is not None
 
 
 def _check_model(engine: LLMEngine, record: RunFile) -> None:
@@ -82,14 +95,17 @@ def _check_model(engine: LLMEngine, record: RunFile) -> None:
                 f"{record.path} was made with another model than {path}, or with other adapters or scales. "
                 f"It had {f'--lora-scaled {recorded}' if recorded else 'no adapter'}."
             )
-        raise BadInput(f"{record.path} was made with another model than {path}. Name that one with -m.")
+        raise BadInput(
+            f"{record.path} was made with another model than {path}, or with other RoPE or metadata settings. "
+            "Name that model with -m."
+        )
     sampling = header.request.sampling
     ids = *header.request.prompt, *record.tokens, *sampling.banned, *dict(sampling.biases)
     if not all(0 <= token < engine.target.architecture.vocabulary for token in ids):
         raise BadInput(f"{record.path} is damaged: it holds a token id that the model does not have.")
 
 
-def go_on(record: RunFile, now: Header) -> None:
+def record_resume(record: RunFile, now: Header) -> None:
     """Record the settings that now hold, with a note if the logits may not be the same bits."""
     if cause := _provenance(now).difference(_provenance(record.header)):
         note_once(f"the run was made with another {cause}: its text so far is kept, but the rest may differ")

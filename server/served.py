@@ -18,9 +18,9 @@ from longdraft.runtime.requests.builder import UNREADABLE_CALLS, RequestBuilder
 from longdraft.runtime.requests.fields import (
     BODY_FIELDS,
     MAX_SAMPLES,
+    names_for_errors,
     pop_typed,
-    spelling_on,
-    updated,
+    with_fields,
 )
 from longdraft.runtime.requests.openai_body import body_fields
 from longdraft.server.choice import Choice
@@ -106,8 +106,8 @@ class ServedModel:
         fields = body_fields(own)
         name = pop_typed(fields, "model", str, "text") or self.names[0]
         defaults = replace(self.defaults, seed=-1) if fields.get("seed") in (-1, SEEDS) else self.defaults
-        options = updated(defaults, {"tool_choice": "auto"} | fields, BODY_FIELDS).seeded()
-        return Task(name, options, streams, returns_ids, spelling_on(fields), cache_salt)
+        options = with_fields(defaults, {"tool_choice": "auto"} | fields, BODY_FIELDS).seeded()
+        return Task(name, options, streams, returns_ids, names_for_errors(fields), cache_salt)
 
     def chat_task(self, body: Body) -> Task:
         """`body` is a chat completion's."""

@@ -2,7 +2,7 @@
 
 import time
 
-from longdraft.runtime.requests.fields import spelling_on
+from longdraft.runtime.requests.fields import names_for_errors
 from longdraft.runtime.sampling import SAMPLING_SETTINGS
 from longdraft.server.request_queue import RequestQueue
 from longdraft.server.served import Body, ServedModel
@@ -23,7 +23,7 @@ def models(served: ServedModel) -> Body:
 
 def properties(served: ServedModel, slots: int, provenance: Body) -> Body:
     defaults = served.defaults
-    sampling = served.builder.sampling(defaults, spelling_on())
+    sampling = served.builder.sampling(defaults, names_for_errors())
     params = {name: getattr(sampling, name) for name in SAMPLING_SETTINGS}
     params |= {"seed": defaults.seed, "n_predict": -1 if defaults.max_tokens is None else defaults.max_tokens}
     return tokenizer_info(served) | {

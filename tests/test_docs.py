@@ -67,7 +67,7 @@ def test_links_and_named_source_files_exist(page):
 def test_the_classes_and_methods_that_the_architecture_names_exist():
     source = "".join(path.read_text() for top in SOURCE for path in ROOT.glob(f"{top}/**/*.py"))
     named = re.findall(r"`((?=\w*[a-z])[A-Z]\w+)(?:\.([a-z_]+))?`", (ROOT / "docs/dev/architecture.md").read_text())
-    assert ("LLMEngine", "settle") in named
+    assert ("LLMEngine", "plan_memory") in named
     for name, method in named:
         bodies = re.findall(rf"(?m)^class {name}\b.*\n((?: .*\n|\n)*)", source)
         assert bodies, name

@@ -113,7 +113,7 @@ def _cases(
         tried += list(_FOR_EDITING) * (name == "editing")
         ours, theirs = list[float](), list[float]()
         for seed in range(1, rounds + 1):
-            request, _ = requests.ask(question, StopFlags(tokens), SamplingFlags(seed=seed, temperature=temperature))
+            request, _ = requests.build(question, StopFlags(tokens), SamplingFlags(seed=seed, temperature=temperature))
             ours.append(_ours(engine, request, name != "editing"))
             speed, best = max((peer(setting)(request), setting) for setting in tried)
             if seed == 1:
@@ -162,7 +162,7 @@ def main(
 
     with ExitStack() as held:
         engine = held.enter_context(engine_for(EngineFlags(*flags), recovers=False))
-        engine.settle(Workload(), 1)
+        engine.plan_memory(Workload(), 1)
         print("| prompt | temperature | longdraft, tokens/s | llama.cpp, tokens/s | its setting | ratio (range) |")
         print("|---" * 6 + "|")
         for case in _cases(engine, peer, prompts.split(","), tokens, rounds):

@@ -41,10 +41,10 @@ def main(model: Path, drafter: Path, tokens: int = 128, rounds: int = 15) -> Non
         rows[:] = np.random.default_rng(0).permutation(rows)
         flags = EngineFlags(ModelFlags(model), DraftFlags(draft_model=copy), MemoryFlags(1024), DeviceFlags())
         engine, loaded = engine_for(flags, recovers=False), LoadedModels()
-        engine.settle(Workload(), 1)
+        engine.plan_memory(Workload(), 1)
         list(loaded.load(engine.setup))
     question = ChatInput([{"role": "user", "content": PROMPTS["prose"]}])
-    request, _ = FlagRequests(engine, PromptFlags()).ask(question, StopFlags(tokens), SamplingFlags(1))
+    request, _ = FlagRequests(engine, PromptFlags()).build(question, StopFlags(tokens), SamplingFlags(1))
     plain, *_, tuned = settings_of(engine.drafts)
     settings = [plain, tuned._replace(drafting=replace(tuned.drafting, ngram=0))]
     _, row = measure_drafts(loaded, {"prose": request}, settings, rounds, 0)

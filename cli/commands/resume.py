@@ -19,7 +19,7 @@ from longdraft.cli.terminal.messages import note, say
 from longdraft.cli.terminal.printer import ReplyPrinter
 from longdraft.runtime.chat.transcript import ParseSettings
 from longdraft.runtime.llm_engine import RUN_SNAPSHOTS, Workload
-from longdraft.runtime.saved_runs import go_on, make_header, resumed_job
+from longdraft.runtime.saved_runs import make_header, record_resume, resumed_job
 from longdraft.runtime.storage.run_file import RunFile
 from longdraft.runtime.wording import counted
 
@@ -58,16 +58,16 @@ def resume(
             job, parsing = resumed_job(engine, record, limit), ParseSettings.restored(header.reading)
             request, placement = job.request, None if typed & _PLACING else header.placement
             length = len(request.prompt) + len(job.done) + 1
-            engine.settle(Workload(length, snapshots=RUN_SNAPSHOTS, placement=placement), request.sampling.seed)
+            engine.plan_memory(Workload(length, snapshots=RUN_SNAPSHOTS, placement=placement), request.sampling.seed)
             origins = typed.settings.origins(omit_command_line=True)
             printer = ReplyPrinter(engine.collector(request, parsing), output, origins)
             if record.covers(limit):
                 whole = counted(len(record.tokens), "token")
                 note(f"-n shows {len(job.done):,} of the {whole} in {own.path}, which stays as it is")
-                printer.reply.record = record.with_logprobs
+                printer.collector.record = record.with_logprobs
                 say(printer.summary(printer.take(engine.events(job))))
                 return
-            go_on(record, make_header(engine, request, parsing, header.batch))
+            record_resume(record, make_header(engine, request, parsing, header.batch))
             print_reply(engine, job, printer, strictness, record)
 
 

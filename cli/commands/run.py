@@ -67,12 +67,12 @@ def run(
             refuse_existing(saving.save)
         engine = held.enter_context(engine_for(flags, recovery.recovers, ranks=ranks))
         requests = FlagRequests(engine, prompt, logprobs.shown_in(output), question, typed)
-        request, parsing = requests.ask(question, stop, sampling)
+        request, parsing = requests.build(question, stop, sampling)
         if strictness.strict and request.schema is None:
             note("--strict has no effect without a JSON schema")
         sandbox.close()  # a run can take hours, and has only this one prompt
         snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache else 0
-        engine.settle(Workload(len(request.prompt) + 1, snapshots=snapshots), request.sampling.seed)
+        engine.plan_memory(Workload(len(request.prompt) + 1, snapshots=snapshots), request.sampling.seed)
         job = Job(request, engine.drafts.drafting, prompt_cache=prompt_cache)
         printer = ReplyPrinter(
             engine.collector(request, parsing), output, typed.settings.origins(omit_command_line=True)
@@ -84,8 +84,8 @@ def run(
         try:
             print_reply(engine, job, printer, strictness)
         except RunFailure:
-            if printer.reply.tokens:
-                rescue(engine, request, parsing, printer.reply.tokens)
+            if printer.collector.tokens:
+                rescue(engine, request, parsing, printer.collector.tokens)
             raise
 
 
@@ -95,7 +95,7 @@ def print_reply(
     if (room := engine.context - len(job.request.prompt)) < (job.request.max_tokens or 0):
         note(f"the context has room for {room} tokens, fewer than -n; raise -c to get them all")
     if record:
-        job, printer.reply.record = replace(job, state=record.state_path), record.record
+        job, printer.collector.record = replace(job, state=record.state_path), record.record
     try:
         with on_ctrl_c(engine.runner.interrupt):
             finished = printer.take(engine.events(job))
@@ -106,12 +106,15 @@ def print_reply(
             note(f"the run is saved; go on with: {resume_hint(engine, record.path)}")
         raise
     if record and finished.reason in job.resumable:
-        limits = {"length": f" -n {max(2 * len(printer.reply.tokens), 1000)}", "context": f" -c {2 * engine.context}"}
+        limits = {
+            "length": f" -n {max(2 * len(printer.collector.tokens), 1000)}",
+            "context": f" -c {2 * engine.context}",
+        }
         note(f"go on with: {resume_hint(engine, record.path, limits.get(finished.reason, ''))}")
     elif record:
         record.drop_state()
     say(printer.summary(finished))
     if finished.reason == "interrupt":
         raise typer.Exit(INTERRUPTED)
-    if strictness.strict and printer.reply.schema_fault:
+    if strictness.strict and printer.collector.schema_fault:
         raise typer.Exit(FAILED)

@@ -89,7 +89,9 @@ def _map_limit(flags: MemoryFlags) -> int | None:
 
 
 def model_source(flags: ModelFlags) -> ModelSource:
-    overrides = dict(_override(text) for listed in flags.overrides or () for text in listed.split(","))
+    # A comma parts two overrides only if a key and its "=" follow. Otherwise it is part of a text value.
+    texts = [text for listed in flags.overrides or () for text in re.split(r",(?=[^,=]+=)", listed)]
+    overrides = dict(map(_override, texts))
     shards = tuple(Path(name) for name in flags.shards.split(",") if name)
     hub = flags.hf_repo, flags.hf_file, flags.hf_token, flags.offline
     return ModelSource(flags.model, shards, *hub, overrides, rope_options(flags), adapters(flags))

@@ -17,7 +17,7 @@ from longdraft.runtime.chat.transcript import ParseSettings
 from longdraft.runtime.llm_engine import LLMEngine
 from longdraft.runtime.options import GenerateOptions, date_of
 from longdraft.runtime.request import Request
-from longdraft.runtime.requests.fields import BODY_FIELDS, spelling_on, updated
+from longdraft.runtime.requests.fields import BODY_FIELDS, names_for_errors, with_fields
 from longdraft.runtime.requests.openai_body import body_fields
 from longdraft.runtime.sampling import SAMPLING_SETTINGS, Sampling
 from longdraft.runtime.text_files import as_json, read_json, read_text, typed_text
@@ -126,11 +126,11 @@ class FlagRequests:
         if self._file_fields.pop("n", 1) != 1:
             note_once('"n" has an effect only on a batch line')
 
-    def ask(self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags) -> tuple[Request, ParseSettings]:
-        return self.builder.build(question, self.options(stop, sampling).seeded(), spelling_on(self._file_fields))
+    def build(self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags) -> tuple[Request, ParseSettings]:
+        return self.builder.build(question, self.options(stop, sampling).seeded(), names_for_errors(self._file_fields))
 
     def sampling(self, sampling: SamplingFlags, stop: StopFlags) -> Sampling:
-        return self.builder.sampling(self.options(stop, sampling), spelling_on())
+        return self.builder.sampling(self.options(stop, sampling), names_for_errors())
 
     def with_seed(self, sampling: SamplingFlags) -> SamplingFlags:
         """The seed is the flag's, or else that of a request in a file, or else a random one."""
@@ -144,4 +144,4 @@ class FlagRequests:
         by_flag = self._prompt_fields | _reply_fields(stop, sampling, self._flags.escape)
         fields = dict(by_flag[name] for name in by_flag if name in changed or name in self._typed)
         fields = {name: value for name, value in (fields | {"logprobs": self._logprobs}).items() if value is not None}
-        return updated(updated(GenerateOptions(), self._file_fields, BODY_FIELDS), fields)
+        return with_fields(with_fields(GenerateOptions(), self._file_fields, BODY_FIELDS), fields)

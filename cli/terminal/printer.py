@@ -42,38 +42,38 @@ def _speed(tokens: int, seconds: float) -> str:
 class ReplyPrinter:
     def __init__(
         self,
-        reply: ReplyCollector,
+        collector: ReplyCollector,
         output: OutputFlags,
         settings: dict[str, Any],
         screen: Callable[[Callable[[], None]], Screen] = Screen,
     ) -> None:
         """`settings` is a field of the JSON, unless it is empty."""
-        self.reply = reply
+        self.collector = collector
         self._output = output
         self._settings = settings
         self._progress = ReplyProgress()
         self._screen = None if output.json or output.jsonl else screen(self._progress.close)
 
     def take(self, events: Iterable[Event]) -> Finished:
-        reply = self.reply
+        collector = self.collector
         try:
             self._stream(events)
         except KeyboardInterrupt:
-            if not reply.prompt.total:
+            if not collector.prompt.total:
                 raise
-            if not reply.finished:  # The worker was not waited for, so its figures are lost.
-                self._show(reply.take(Finished("interrupt", "", Stats(""))))
+            if not collector.finished:  # The worker was not waited for, so its figures are lost.
+                self._show(collector.take(Finished("interrupt", "", Stats(""))))
         except BrokenPipeError:
             raise
         except (RunFailure, OSError) as error:
-            self._show(reply.flush())
+            self._show(collector.flush())
             self._close(error)
             raise
         self._close()
-        assert reply.finished
-        if reply.schema_fault and reply.finished.reason != "interrupt":
-            note(reply.schema_fault)
-        return reply.finished
+        assert collector.finished
+        if collector.schema_fault and collector.finished.reason != "interrupt":
+            note(collector.schema_fault)
+        return collector.finished
 
     def _stream(self, events: Iterable[Event]) -> None:
         is_json_hidden = self._output.json or not shares_a_stream()
@@ -84,11 +84,12 @@ class ReplyPrinter:
                     if self._screen:
                         self._screen.make_room()
                     note(event.text)
-                self._show(self.reply.take(event))
+                self._show(self.collector.take(event))
 
     def _show(self, pieces: list[Piece]) -> None:
         for piece in pieces:
-            if self.reply.parsing.format == "deepseek-legacy" and isinstance(piece, Text) and piece.kind == "thought":
+            is_thought = isinstance(piece, Text) and piece.kind == "thought"
+            if is_thought and self.collector.parsing.format == "deepseek-legacy":
                 continue  # the answer has it too
             if self._screen:
                 self._screen.show(piece)
@@ -99,12 +100,12 @@ class ReplyPrinter:
         if self._screen:
             self._screen.close()
             return
-        fields = self.reply.fields(error) | ({"settings": self._settings} if self._settings else {})
+        fields = self.collector.fields(error) | ({"settings": self._settings} if self._settings else {})
         write(json.dumps(({"type": "summary"} if self._output.jsonl else {}) | fields) + "\n")
 
     def figures(self, stats: Stats) -> list[str]:
         """On the prompt, on the reply and on the drafts."""
-        read, count = self.reply.prompt.tokens_read - stats.reused_tokens, len(self.reply.tokens)
+        read, count = self.collector.prompt.tokens_read - stats.reused_tokens, len(self.collector.tokens)
         reused = f" and {stats.reused_tokens} reused" if stats.reused_tokens else ""
         share = stats.accepted / max(stats.drafted, 1)
         return [
@@ -114,7 +115,7 @@ class ReplyPrinter:
         ]
 
     def summary(self, finished: Finished) -> str:
-        request = self.reply.request
+        request = self.collector.request
         date = [f"date {request.template_date}"] if request.template_date else []
         figures = self.figures(finished.stats)
         return " | ".join([*figures, f"seed {request.sampling.seed}", *date, ENDINGS[finished.reason]])

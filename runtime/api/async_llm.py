@@ -7,14 +7,14 @@ from itertools import chain
 from typing import Any, Self, Unpack
 
 from longdraft.runtime.api.base import BaseLLM
-from longdraft.runtime.api.calls import OpenSample, raise_failure, reply_of
 from longdraft.runtime.api.keywords import File, Prompt, RequestKeywords, naming_keywords
 from longdraft.runtime.api.replies import Chunk, Reply
+from longdraft.runtime.api.request_group import OpenSample, raise_failure, reply_of
 from longdraft.runtime.worker.engine_thread import Delivery
 
 
 class AsyncLLM(BaseLLM):
-    """The twin of `LLM`. Only its constructor blocks. Cancelling a task cancels its request."""
+    """The twin of `LLM`. Its constructor blocks until the model has loaded. Cancelling a task cancels its request."""
 
     _cache_mebibytes = 8192  # as `longdraft serve` has by default
 
@@ -61,8 +61,8 @@ class AsyncLLM(BaseLLM):
     async def _run(self, samples: list[OpenSample]) -> AsyncGenerator[Chunk, None]:
         inbox = asyncio.Queue[Delivery]()
         in_loop = asyncio.get_running_loop().call_soon_threadsafe
-        with naming_keywords(), self._open(samples, lambda events: in_loop(inbox.put_nowait, events)) as call:
-            while call.submit():
+        with naming_keywords(), self._open(samples, lambda events: in_loop(inbox.put_nowait, events)) as group:
+            while group.fill_window():
                 events = await inbox.get()
-                for chunk in await asyncio.to_thread(call.take, events) if call.may_wait else call.take(events):
+                for chunk in await asyncio.to_thread(group.take, events) if group.may_wait else group.take(events):
                     yield chunk

@@ -3,19 +3,27 @@
 import difflib
 import json
 import logging
+import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Unpack
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import Notice, Progress, listen
 from longdraft.runtime import progress_bars
-from longdraft.runtime.api.calls import OpenCall, OpenSample
-from longdraft.runtime.api.keywords import File, LoadKeywords, checked, in_keywords, load_options, naming_keywords
+from longdraft.runtime.api.keywords import (
+    File,
+    LoadKeywords,
+    absolute_path,
+    checked,
+    in_keywords,
+    load_options,
+    naming_keywords,
+)
+from longdraft.runtime.api.request_group import OpenSample, RequestGroup
 from longdraft.runtime.chat.chat_input import ChatInput, as_tools
 from longdraft.runtime.chat.messages import read_messages
 from longdraft.runtime.chat.transcript import ParseSettings
@@ -23,12 +31,13 @@ from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, LLMEngine, Workload
 from longdraft.runtime.options import GenerateOptions
 from longdraft.runtime.planning.plan_report import plan_fields
-from longdraft.runtime.requests.fields import FIELDS, spelling_on, updated, without_nulls
-from longdraft.runtime.saved_runs import go_on, make_header, resumed_job
+from longdraft.runtime.requests.fields import FIELDS, names_for_errors, with_fields, without_nulls
+from longdraft.runtime.saved_runs import make_header, record_resume, resumed_job
 from longdraft.runtime.storage.run_file import RunFile, refuse_existing
 from longdraft.runtime.worker.engine_thread import Delivery, EngineThread
 from longdraft.runtime.worker.job import Job
 
+_CLOSED = "The LLM has been closed."
 _log = logging.getLogger("longdraft")
 
 
@@ -39,10 +48,12 @@ def _report(draws_progress: bool, event: Progress | Notice) -> None:
         progress_bars.draw(event)
 
 
-def _close(thread: EngineThread) -> None:
-    thread.stop(RunFailure("The LLM has been closed."))
-    thread.join()
-    thread.runner.close()
+def _close(thread: EngineThread, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child must leave its parent's worker alone
+        thread.runner.may_start_a_worker = False
+        thread.stop(RunFailure(_CLOSED))
+        thread.join()
+        thread.runner.close()
 
 
 def _as_json(value: Any) -> Any:
@@ -59,8 +70,16 @@ def _as_json(value: Any) -> Any:
         raise BadInput(f"A prompt and its keywords must be JSON values, with valid Unicode: {error}.") from None
 
 
+def _known_fields(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    fields = without_nulls(_as_json(keywords))
+    for name in fields.keys() - {*FIELDS, "tools"}:
+        advice = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, FIELDS, 1, 0.75))
+        raise BadInput(f"A request has no keyword {name}.{advice}")
+    return fields
+
+
 class BaseLLM:
-    _cache_mebibytes: int | None = None  # as in `Workload`
+    _cache_mebibytes: int | None = None  # as in `Workload`. With it, the scheduler works as a server's does.
 
     def __init__(self, model: File | None = None, **keywords: Unpack[LoadKeywords]) -> None:
         """Load a GGUF file, a checkpoint's folder or a name from `longdraft models`. `hf` downloads a model instead."""
@@ -71,7 +90,7 @@ class BaseLLM:
             self._engine = engine = LLMEngine(load_options(model, keywords))
             try:
                 workload = Workload(snapshots=TURN_SNAPSHOTS, slots=keywords.get("slots"))
-                engine.settle(replace(workload, cache_mebibytes=self._cache_mebibytes))
+                engine.plan_memory(replace(workload, cache_mebibytes=self._cache_mebibytes))
                 self._builder = replace(engine.builder(keywords.get("chat_template")), context=engine.context)
                 engine.runner.keep_loaded(engine.setup)
             except BaseException:
@@ -79,7 +98,8 @@ class BaseLLM:
                 raise
         self._thread = EngineThread(engine.runner, engine.setup)
         self._thread.start()
-        self._finalizer = weakref.finalize(self, _close, self._thread)
+        self._owner = os.getpid()
+        self._finalizer = weakref.finalize(self, _close, self._thread, self._owner)
 
     def close(self) -> None:
         """Free the model. Calls that are under way raise `RunFailure`."""
@@ -96,23 +116,29 @@ class BaseLLM:
             raise BadInput(f"tokenize takes text, not {type(text).__name__}.")
         return self._engine.tokenizer.encode(_as_json(text))
 
-    def _open(self, samples: list[OpenSample], deliver: Callable[[Delivery], object]) -> "closing[OpenCall]":
+    def _open(self, samples: list[OpenSample], deliver: Callable[[Delivery], object]) -> "closing[RequestGroup]":
+        if os.getpid() != self._owner:
+            raise RunFailure("An LLM cannot be used in a forked process. Use threads, or `generate_many`.")
+        if not self._finalizer.alive:
+            raise RunFailure(_CLOSED)
         window = 2 * self._engine.setup.plan.target.settings.slots + 1  # The queue shows which prefixes will be shared.
-        return closing(OpenCall(self._thread, samples, window, deliver))
+        return closing(RequestGroup(self._thread, samples, window, deliver))
 
-    def _samples(self, prompt: Any, keywords: Mapping[str, Any], save: File | None = None) -> list[OpenSample]:
-        engine, fields = self._engine, without_nulls(_as_json(keywords))
-        for name in fields.keys() - {*FIELDS, "tools"}:
-            advice = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, FIELDS, 1))
-            raise BadInput(f"A request has no keyword {name}.{advice}")
+    def _samples(
+        self, prompt: Any, keywords: Mapping[str, Any], save: File | None = None, own: Mapping[str, Any] | None = None
+    ) -> list[OpenSample]:
+        """Build the jobs of one prompt. Its `own` keywords are laid over the others."""
+        engine, prompt = self._engine, _as_json(prompt)
+        shared, own = _known_fields(keywords), _known_fields(own or {})
+        fields = shared | own
         if not prompt:
             raise BadInput("The prompt is empty.")
         with naming_keywords():
-            is_text, prompt = isinstance(prompt, str), _as_json(prompt)
+            is_text = isinstance(prompt, str)
             messages = [{"role": "user", "content": prompt}] if is_text else read_messages(prompt, "The prompt")
             question = ChatInput(messages, as_tools(fields.get("tools"), "tools"), is_conversation=not is_text)
-            options = updated(GenerateOptions(), fields).seeded()
-            request, parsing = self._builder.build(question, options, spelling_on(fields))
+            options = with_fields(with_fields(GenerateOptions(), shared), own).seeded()
+            request, parsing = self._builder.build(question, options, names_for_errors(fields))
             requests = map(request.sample, range(options.samples))
             samples = [
                 OpenSample(Job(each, engine.drafts.drafting), engine.collector(each, parsing)) for each in requests
@@ -120,8 +146,8 @@ class BaseLLM:
             if save is not None:
                 if len(samples) > 1:
                     raise BadInput("A run file holds one reply, so save cannot be used with n.")
-                refuse_existing(Path(save))
-                samples[0].open_run_file = partial(RunFile.create, Path(save), make_header(engine, request, parsing))
+                refuse_existing(path := absolute_path(save, "save"))
+                samples[0].open_run_file = partial(RunFile.create, path, make_header(engine, request, parsing))
         return samples
 
     def _one_sample(self, prompt: Any, keywords: Mapping[str, Any], save: File | None) -> list[OpenSample]:
@@ -130,15 +156,16 @@ class BaseLLM:
         return samples
 
     def _many_samples(self, prompts: Any, keywords: Mapping[str, Any]) -> list[list[OpenSample]]:
-        if isinstance(prompts, str | Mapping):
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise BadInput("generate_many takes a list of prompts. For one prompt, use generate.")
         found = []
         for index, prompt in enumerate(prompts):
             own = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
             try:
-                if ("prompt" in own) == ("messages" in own):
+                given = [each for each in (own.pop("prompt", None), own.pop("messages", None)) if each is not None]
+                if len(given) != 1:
                     raise BadInput('A dictionary needs either "prompt" or "messages".')
-                found.append(self._samples(own.pop("prompt", None) or own.pop("messages", None), {**keywords, **own}))
+                found.append(self._samples(given[0], keywords, own=own))
             except BadInput as error:
                 error.args = (f"Prompt {index}: {error}",)
                 raise
@@ -148,14 +175,14 @@ class BaseLLM:
         engine = self._engine
         if max_tokens is not None and type(max_tokens) is not int:
             raise BadInput(f"max_tokens must be a whole number, but it is {max_tokens!r:.40}.")
-        with naming_keywords(), closing(RunFile.open(Path(path), is_read_only=True)) as record:
+        with naming_keywords(), closing(RunFile.open(absolute_path(path, "path"), is_read_only=True)) as record:
             job, parsing = resumed_job(engine, record, max_tokens), ParseSettings.restored(record.header.reading)
             job.request.check(engine.context, len(job.done))
         sample = OpenSample(job, engine.collector(job.request, parsing))
 
         def reopen() -> RunFile:
             reopened = RunFile.open(record.path)
-            go_on(reopened, make_header(engine, job.request, parsing, record.header.batch))
+            record_resume(reopened, make_header(engine, job.request, parsing, record.header.batch))
             return reopened
 
         if record.covers(max_tokens):

@@ -63,7 +63,7 @@ class LoadKeywords(TypedDict, total=False):
     kv_tail_tokens: Annotated[int, Field(ge=0, le=MAX_TAIL)]
     backend: Literal["auto", "cpu", "cuda", "reference"]
     devices: str | None
-    gpu_layers: _Count | Literal["auto", "all"]
+    gpu_layers: _Count | Literal[-1, "auto", "all"]
     cpu_moe: bool
     n_cpu_moe: _Count
     tensors_on_cpu: Sequence[str]
@@ -124,6 +124,13 @@ def checked(keywords: LoadKeywords) -> LoadKeywords:
         raise BadInput(f"{first['loc'][0]} cannot be used: {cause}.") from None
 
 
+def absolute_path(file: object, keyword: str) -> Path:
+    """A notebook may change its folder later, and the worker process would not follow."""
+    if not isinstance(file, str | PathLike):
+        raise BadInput(f"{keyword} must be a path, not {type(file).__name__}.")
+    return Path(file).expanduser().absolute()
+
+
 def load_options(model: File | None, keywords: LoadKeywords) -> LoadOptions:
     options, given = LoadOptions(ModelSource()), {"model": model, **keywords}
     for path, names in NAMES.items():
@@ -140,11 +147,15 @@ def _with(options: Any, path: list[str], value: Any) -> Any:
 def _option_value(keyword: str | None, value: Any) -> Any:
     match keyword:
         case "model" | "draft":
-            return Path(value).expanduser()
+            path = absolute_path(value, keyword)
+            return path if path.exists() else Path(value)  # it may be a name from `longdraft models`
         case "shards":
-            return tuple(map(Path, value))
+            return tuple(absolute_path(each, keyword) for each in value)
         case "lora":
-            return tuple(Adapter(Path(x[0]), x[1]) if isinstance(x, tuple) else Adapter(Path(x)) for x in value)
+            pairs = (each if isinstance(each, tuple) else (each, 1.0) for each in value)
+            return tuple(Adapter(absolute_path(file, keyword), scale) for file, scale in pairs)
+        case "gpu_layers" if value == -1:
+            return "auto"
         case "spec_type":
             return () if value == "none" else (value,)
         case "tensors_on_cpu" | "tensor_split":
@@ -160,18 +171,28 @@ _KEYWORDS = {field.flag: name for name, field in FIELDS.items() if field.flag}
 _KEYWORDS |= {names.flag: names.keyword for names in NAMES.values() if names.keyword}
 _KEYWORDS |= {"--temp": "temperature", "--tensor-split": "tensor_split", "-np": "slots", "--save": "save"}
 _KEYWORDS |= {"--chat-template": "chat_template", "--chat-template-file": "chat_template", "-sys": "a system message"}
-_KEYWORDS |= {"--messages": "Messages", "--tools": "tools", "--mmap": "", "-v": "the traceback"}
+_KEYWORDS |= {"--messages": "Messages", "--tools": "tools", "-v": "the traceback"}
+_KEYWORDS |= {"--list-devices": "`longdraft inspect --list-devices`"}
+_ARGUMENTS = "model", "draft", "hf", "save", "raw"  # alone, these would be read as plain words
 _VALUE = r"[0-9][0-9,]*(?<!,)|auto|none|all|cpu|cuda|[a-z]+-simple|draft-\w+|b?f16|f32|\w?q\d\w+|turbo\d"
 # A flag in quotes or in a path is the user's own text, and one in backticks is part of a command.
-_FLAG = re.compile(rf"`[^`]*`|(?<![^\s(])(--?[a-z][a-z-]*)(?![\w/-]|\.\w)(?: ({_VALUE})(?![\w/-]))?")
+_FLAG = re.compile(rf"`[^`]*`|\"[^\"]*\"|(?<![^\s(])(--?[a-z][a-z-]*)(?![\w/-]|\.\w)(?: ({_VALUE})(?![\w/-]))?")
 
 
 def in_keywords(message: str) -> str:
     def reworded(match: re.Match[str]) -> str:
         if (keyword := _KEYWORDS.get(match[1])) is None:
             return match[0]
-        return f"{keyword}={match[2]}" if match[2] else keyword
+        if match[2]:
+            return f"{keyword}={match[2]}"
+        return f"the argument {keyword}" if keyword in _ARGUMENTS else keyword
 
+    def override(match: re.Match[str]) -> str:
+        key, kind, value = match.groups()
+        literal = repr(value) if kind == "str" else value.title()
+        return f"override_kv={{{key!r}: {literal}}}"
+
+    message = re.sub(r"--override-kv (\S+)=(int|float|bool|str):(\w+)", override, message)
     return _FLAG.sub(reworded, message)
 
 

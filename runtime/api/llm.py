@@ -8,9 +8,9 @@ from typing import Any, Self, Unpack
 from tqdm.auto import tqdm
 
 from longdraft.runtime.api.base import BaseLLM
-from longdraft.runtime.api.calls import OpenSample, raise_failure, reply_of
 from longdraft.runtime.api.keywords import File, Prompt, RequestKeywords, naming_keywords
 from longdraft.runtime.api.replies import Chunk, Reply
+from longdraft.runtime.api.request_group import OpenSample, raise_failure, reply_of
 from longdraft.runtime.worker.engine_thread import Delivery
 
 
@@ -63,11 +63,11 @@ class LLM(BaseLLM):
         return reply_of(samples)
 
     def _run(
-        self, samples: list[OpenSample], after_step: Callable[[int], object] = int
+        self, samples: list[OpenSample], after_step: Callable[[int], object] = lambda _: None
     ) -> Generator[Chunk, None, None]:
         """`after_step` is told how many samples have ended."""
         inbox = SimpleQueue[Delivery]()
-        with naming_keywords(), self._open(samples, inbox.put) as call:
-            while call.submit():
-                yield from call.take(inbox.get())
-                after_step(call.ended)
+        with naming_keywords(), self._open(samples, inbox.put) as group:
+            while group.fill_window():
+                yield from group.take(inbox.get())
+                after_step(group.ended)

@@ -108,7 +108,7 @@ class SlotFeeder:
             self._fail(owner, error)
         else:
             request_id = self._runner.submit(sample.job)
-            sample.reply.on_stop = partial(self._runner.cancel, request_id, "stop")
+            sample.collector.on_stop = partial(self._runner.cancel, request_id, "stop")
             self._owners[request_id] = owner
             owner.running[request_id] = len(owner.replies), sample
             owner.replies.append({})

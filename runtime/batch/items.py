@@ -24,7 +24,7 @@ from longdraft.runtime.requests.fields import (
     BODY_FIELDS,
     LINE_FIELDS,
     Field,
-    updated,
+    with_fields,
     without_nulls,
 )
 from longdraft.runtime.text_files import copy_text, file_or_stdin
@@ -90,7 +90,7 @@ class Item:
         """`defaults` has the flags' settings, and the seed of the whole batch."""
         defaults = replace(defaults, seed=int(digest([defaults.seed, self.id]), 16) % SEEDS)
         is_raw = defaults.raw or bool(self.openai and self.openai.url == TEXT)
-        return updated(replace(defaults, raw=is_raw), self.fields, self._settings)
+        return with_fields(replace(defaults, raw=is_raw), self.fields, self._settings)
 
 
 class Items:

@@ -16,7 +16,7 @@ from longdraft.runtime.llm_engine import LLMEngine
 from longdraft.runtime.options import GenerateOptions
 from longdraft.runtime.request import Request
 from longdraft.runtime.requests.collector import ReplyCollector
-from longdraft.runtime.requests.fields import spelling_on
+from longdraft.runtime.requests.fields import names_for_errors
 from longdraft.runtime.saved_runs import flags_of
 from longdraft.runtime.storage.run_file import RunFile
 from longdraft.runtime.worker.job import Job
@@ -38,7 +38,7 @@ class Sample(NamedTuple):
     """One reply that is ready to be submitted."""
 
     job: Job
-    reply: ReplyCollector
+    collector: ReplyCollector
     run_file: RunFile | None = None
 
 
@@ -48,14 +48,14 @@ class Samples:
         self._engine = engine
         self._defaults = defaults
         self._builder = engine.builder(defaults.template)
-        self._builder.sampling(defaults.options, spelling_on())  # this refuses bad defaults before any item does
+        self._builder.sampling(defaults.options, names_for_errors())  # this refuses bad defaults before any item does
         self._template = self._builder.prompter.plain.source if self._builder.prompter else ""
         self._shared_settings = digest([self._template, recorded_cache(flags_of(engine))])
 
     def of(self, item: Item) -> Iterator[Sample]:
         """Every sample after the first finds the prompt in the caches."""
         question, options = item.question(self._defaults.shared), item.options(self._defaults.options)
-        first, parsing = self._builder.build(question, options, spelling_on(item.fields))
+        first, parsing = self._builder.build(question, options, names_for_errors(item.fields))
         first.check(self._engine.context)
         for index in range(options.samples):
             yield self.for_request(first.sample(index), parsing)

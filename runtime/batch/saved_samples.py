@@ -9,7 +9,7 @@ from longdraft.runtime.batch.items import Item
 from longdraft.runtime.batch.samples import Sample, Samples
 from longdraft.runtime.config.cache_choice import recorded_cache
 from longdraft.runtime.llm_engine import LLMEngine
-from longdraft.runtime.saved_runs import go_on, make_header
+from longdraft.runtime.saved_runs import make_header, reaches_a_stop, record_resume
 from longdraft.runtime.storage.files import Lines
 from longdraft.runtime.storage.run_file import Header, RunFile
 
@@ -25,7 +25,7 @@ class SavedSamples:
         """Each opens its run file as it is taken."""
         for index, sample in enumerate(self._samples.of(item)):
             origin = self._samples.origin(item) | {"key": item.key, "template": self._samples.template_hash(item)}
-            header = make_header(self._engine, sample.job.request, sample.reply.parsing, origin)
+            header = make_header(self._engine, sample.job.request, sample.collector.parsing, origin)
             run_file = _run_file(self._journal_of(item, index), item, header)
             request = run_file.header.request
             done = tuple(run_file.tokens[: request.max_tokens])
@@ -34,9 +34,10 @@ class SavedSamples:
             except BadInput:
                 run_file.close()
                 raise
-            sample = self._samples.for_request(request, sample.reply.parsing)
-            sample.reply.record = run_file.record
-            yield sample._replace(job=replace(sample.job, done=done), run_file=run_file)
+            sample = self._samples.for_request(request, sample.collector.parsing)
+            sample.collector.record = run_file.record
+            has_stopped = reaches_a_stop(self._engine, request, sample.collector.parsing, done)
+            yield sample._replace(job=replace(sample.job, done=done, has_stopped=has_stopped), run_file=run_file)
 
 
 def _run_file(journal: Lines, item: Item, header: Header) -> RunFile:
@@ -55,7 +56,7 @@ def _run_file(journal: Lines, item: Item, header: Header) -> RunFile:
             if record.damage:
                 note(record.damage)
             request = replace(record.header.request, max_tokens=header.request.max_tokens)
-            go_on(record, replace(header, request=request))
+            record_resume(record, replace(header, request=request))
             return record
         note(f"id {item.key:.80} was begun with other settings, so its {len(record.tokens):,} tokens are made again")
         journal.clear()

@@ -1,6 +1,6 @@
 """The settings of one request, by name. Flags, batch lines, HTTP bodies and Python keywords all become these fields.
 
-`updated` lays them over defaults.
+`with_fields` lays them over defaults.
 """
 
 import json
@@ -79,7 +79,7 @@ FIELDS = BODY_FIELDS | {
 _FLAGS = {field.setting: field.flag for field in FIELDS.values()}
 
 
-def updated(options: GenerateOptions, fields: dict[str, Any], known: Collection[str] = FIELDS) -> GenerateOptions:
+def with_fields(options: GenerateOptions, fields: dict[str, Any], known: Collection[str] = FIELDS) -> GenerateOptions:
     """Lay the fields over the options. Those that are not `known` are left out."""
     given = {name: _checked(fields, name) for name in fields if name in known}
     sampling, changes = dict(options.sampling), dict[str, Any]()
@@ -178,6 +178,6 @@ def pop_typed(fields: dict[str, Any], name: str, kind: type, description: str) -
     return value
 
 
-def spelling_on(fields: Collection[str] = ()) -> Spell:
+def names_for_errors(fields: Collection[str] = ()) -> Spell:
     """A message names the request's own field, or else the flag that the setting came from."""
     return (_FLAGS | {FIELDS[name].setting: f'"{name}"' for name in fields if name in FIELDS}).__getitem__

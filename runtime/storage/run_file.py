@@ -131,7 +131,7 @@ class RunFile:
         path, lines = journal.path, [line for line in journal.lines() if line.strip()]
         first, *later = list(map(parsed, lines)) or [None]
         if not isinstance(first, dict) or first.get("format") != FORMAT:
-            raise BadInput(f"{path} is not a run file, or its first line is damaged. --save makes one.")
+            raise BadInput(f"{path} is not a run file, or its first line is damaged. Make one with --save.")
         if first.get("version") != VERSION:
             raise BadInput(f"{path} has format version {first.get('version')}. Use the longdraft that made it.")
         has_checks = "check" in first or "release" in first  # damage can hide one of these names

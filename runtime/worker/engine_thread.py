@@ -44,7 +44,9 @@ class EngineThread:
         self._wake.setblocking(False)
         self._tickets: dict[int, Ticket] = {}  # by request id. Only the engine's thread uses this.
 
-    def start(self, on_ready: Callable[[], object] = int, on_failure: Callable[[Exception], object] = repr) -> None:
+    def start(
+        self, on_ready: Callable[[], object] = lambda: None, on_failure: Callable[[Exception], object] = lambda _: None
+    ) -> None:
         """The thread calls these once the model is loaded, and after a fatal error."""
         self._thread = threading.Thread(target=self._run, args=(on_ready, on_failure), daemon=True)
         self._thread.start()
@@ -152,5 +154,5 @@ class EngineThread:
             self._tickets[ticket.request_id] = ticket
 
     def _cancel(self, ticket: Ticket, reason: StopReason) -> None:
-        assert ticket.request_id is not None
-        self.runner.cancel(ticket.request_id, reason)
+        if ticket.request_id is not None:  # Ctrl-C may have cut its submission short
+            self.runner.cancel(ticket.request_id, reason)

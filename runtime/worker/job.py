@@ -45,6 +45,7 @@ class Job:
     request: Request
     drafting: DraftSettings = DraftSettings()
     done: tuple[int, ...] = ()  # the reply so far
+    has_stopped: bool = False  # whether `done` ends at a stop string of the answer, so that no step is needed
     is_fresh: bool = False  # whether to forget the earlier jobs, so that the whole prompt is read. None may be open.
     prompt_cache: PromptCache | None = None
     state: Path | None = None  # written now and then, and when the run ends for one of the next reasons

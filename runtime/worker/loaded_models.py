@@ -95,6 +95,8 @@ class LoadedModels:
         grammar = self._grammar_of(request)
         constraint = Constraint(grammar, self._grammar_tokenizer) if grammar else None
         generation = Generation(request, self.engine.context, self._tokenizer.piece, constraint, job.done)
+        if job.has_stopped:
+            generation.cancel("stop")
         return JobState(generation, job, self._files)
 
     def generate(self, job: Job) -> Iterator[Event]:

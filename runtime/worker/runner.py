@@ -30,6 +30,8 @@ def _silence_limit(setup: Setup, level: int) -> float:
 
 
 class Runner:
+    """The main process's client of the worker, as vLLM's EngineCoreClient is."""
+
     def __init__(
         self, recovers: bool, on_opened: Callable[[Opened], None] = lambda _: None, patience: float | None = None
     ) -> None:
@@ -38,6 +40,7 @@ class Runner:
         self.was_interrupted = False
         self.usage = Usage()
         self.cannot_load = False  # whether the last load failed, with nothing left to try
+        self.may_start_a_worker = True  # another thread clears this before it closes the runner for good
         self._on_opened = on_opened
         self._patience = patience
         self._worker: Worker | None = None
@@ -241,6 +244,8 @@ class Runner:
 
     def _send(self, message: ToWorker) -> None:
         if not self._worker:
+            if not self.may_start_a_worker:
+                raise BadInput("The model has been closed.")
             self._worker = RemoteWorker(self._patience) if self.recovers or self._patience else LocalWorker()
         self._worker.send(message)
 

@@ -116,7 +116,7 @@ def batch(
             left = run.reopen(run.remaining(items, driver.context()))
             answers = driver.answers(run.remaining(items, driver.context()), run.sync_if_due, run.unfinished)
         else:
-            engine.settle(workload, run.seed)
+            engine.plan_memory(workload, run.seed)
             engine.load()
             left = run.reopen(run.remaining(items, engine.context))
             next_item = partial(next, run.remaining(items, engine.context), None)

@@ -134,7 +134,7 @@ def _requests(engine: LLMEngine, flags: PromptFlags, stop: StopFlags, sampling: 
     else:
         note(f"no prompt was given with -p or -f, so bench uses its built-in prompts: {', '.join(PROMPTS)}")
         asked = {name: replace(flags, prompt=text, escape=False) for name, text in PROMPTS.items()}
-    built = {name: requests.ask(read_question(each), stop, sampling)[0] for name, each in asked.items()}
+    built = {name: requests.build(read_question(each), stop, sampling)[0] for name, each in asked.items()}
     return {name: replace(each, stops=each.answer_stops) for name, each in built.items()}  # no reply is parsed here
 
 
@@ -142,7 +142,7 @@ def _measure(engine: LLMEngine, own: BenchFlags, requests: dict[str, Request]) -
     """Return the fields of --json, and the model's placement in words."""
     wanted = sorted({0, *map(int, own.depths.split(","))})
     needed = max([wanted[-1] + _ROOM, 512, *(len(x.prompt) + (x.max_tokens or 0) for x in requests.values())])
-    engine.settle(Workload(max((len(x.prompt) + 2 for x in requests.values()), default=1), needed), 0)
+    engine.plan_memory(Workload(max((len(x.prompt) + 2 for x in requests.values()), default=1), needed), 0)
     depths = [depth for depth in wanted if depth + _ROOM <= engine.context]
     for depth in wanted[len(depths) :]:
         cause = f"it needs a context of {depth + _ROOM:,} tokens, and the context is {engine.context:,}"

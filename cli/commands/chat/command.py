@@ -95,7 +95,7 @@ def chat(
             raise BadInput("A chat needs a chat template. Give one with --chat-template-file, or use `longdraft run`.")
         sampling = requests.with_seed(sampling)
         requests.sampling(sampling, stop)
-        engine.settle(Workload(snapshots=TURN_SNAPSHOTS), sampling.seed)
+        engine.plan_memory(Workload(snapshots=TURN_SNAPSHOTS), sampling.seed)
         engine.load()
         settings = ChatSettings(sampling, stop, draft, engine.drafts)
         origins = typed.settings.origins(omit_command_line=True)

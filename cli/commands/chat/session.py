@@ -80,7 +80,7 @@ class ChatSession:
         while True:
             try:
                 question = ChatInput(asked.messages(), self.tools)
-                request, parsing = self.requests.ask(question, self.settings.stop, self.settings.sampling)
+                request, parsing = self.requests.build(question, self.settings.stop, self.settings.sampling)
                 request.check(self.engine.context, done + 1)
                 break
             except TooLong:

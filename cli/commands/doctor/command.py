@@ -157,12 +157,12 @@ def _from_flags(
     kept, other = cache.resolved(), None
     requests = FlagRequests(engine, prompt, given=question, typed=typed)
     sampling = requests.with_seed(sampling)
-    request, parsing = requests.ask(question, stop, sampling)
-    engine.settle(Workload(len(request.prompt) + 1, snapshots=RUN_SNAPSHOTS if kept else 0), sampling.seed)
+    request, parsing = requests.build(question, stop, sampling)
+    engine.plan_memory(Workload(len(request.prompt) + 1, snapshots=RUN_SNAPSHOTS if kept else 0), sampling.seed)
     job = Job(request, engine.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
     original = FlagRequests(engine, replace(prompt, template=None, template_file=None))
     if question.tools and (prompt.template or prompt.template_file) and "tools" in original.builder.templates:
-        asked, name = original.ask(question, stop, sampling), "the file's own template"
+        asked, name = original.build(question, stop, sampling), "the file's own template"
         changes = dict.fromkeys(("--chat-template", "--chat-template-file"))
         other = Trial(name, engine.setup, Job(asked[0]), asked[1], name, changes)
     return Trial("as given", engine.setup, job, parsing), other
@@ -176,7 +176,7 @@ def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) 
     with engine_for(flags, recovers=False, patience=own.patience, checks_cards=False) as engine:
         request = resumed_job(engine, record, 0).request
         request = replace(request, max_tokens=limit if limit >= 0 else None)
-        engine.settle(Workload(len(request.prompt) + 1), request.sampling.seed)
+        engine.plan_memory(Workload(len(request.prompt) + 1), request.sampling.seed)
     return engine, Trial(
         "as given", engine.setup, Job(request, engine.drafts.drafting), ParseSettings.restored(header.reading)
     )

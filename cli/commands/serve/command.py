@@ -23,7 +23,7 @@ from longdraft.cli.flags.request import FlagRequests
 from longdraft.cli.terminal.messages import note, say
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, Workload
-from longdraft.runtime.requests.fields import spelling_on
+from longdraft.runtime.requests.fields import names_for_errors
 
 
 class ServeCommand(StrictCommand):
@@ -70,8 +70,8 @@ def serve(
         engine = held.enter_context(engine_for(flags, recovers=True, ranks=ranks))
         requests = FlagRequests(engine, prompt)
         defaults = requests.options(stop, sampling)
-        requests.builder.build_raw([0], defaults, spelling_on())  # this refuses bad flags before any request does
-        engine.settle(
+        requests.builder.build_raw([0], defaults, names_for_errors())  # this refuses bad flags before any request does
+        engine.plan_memory(
             Workload(snapshots=TURN_SNAPSHOTS, slots=slots.wanted, cache_mebibytes=own.cache_ram), defaults.seed
         )
         settings = ServerSettings(

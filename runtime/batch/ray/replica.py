@@ -103,7 +103,7 @@ class Replica:
             raise BadInput(f"its {engine.target.file.path} has another tokenizer or template than the driver's.")
         samples = Samples(engine, defaults)
         listen(listener)
-        engine.settle(assignment.workload, defaults.options.seed)
+        engine.plan_memory(assignment.workload, defaults.options.seed)
         engine.load()
         placed = engine.setup.plan.target
         self._slots = placed.settings.slots

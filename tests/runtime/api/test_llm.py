@@ -1,6 +1,7 @@
 """`LLM` and `AsyncLLM`, as scripts, notebooks and servers use them."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import os
@@ -217,7 +218,8 @@ def test_a_progress_bar_counts_the_replies(small_path, capfd):
 
 def test_rewording_leaves_paths_and_commands_alone():
     assert in_keywords("Raise -c, or use -ngl 20.") == "Raise context, or use gpu_layers=20."
-    for text in "/my/-c/m.gguf is missing", "run `longdraft resume -n 5`", 'it is "-c"':
+    assert in_keywords("Pass --override-kv a.b=bool:false.") == "Pass override_kv={'a.b': False}."
+    for text in '["a -c 5 b"]', "/my/-c/m.gguf is missing", "run `longdraft resume -n 5`", 'it is "-c"':
         assert in_keywords(text) == text
 
 
@@ -241,3 +243,58 @@ def test_the_examples_of_the_manual_run(page, small_path, tmp_path):
     command, environment = [sys.executable, "-c", "\n".join(examples)], os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True)
     assert done.returncode == 0 and done.stdout, done.stderr
+
+
+def test_a_run_that_ended_at_a_stop_string_is_shown_again_with_no_step(llm, result, tmp_path):
+    keywords = NOISY | {"seed": 1, "max_tokens": 200, "raw": True}
+    stop = re.findall("[a-z]", llm.generate("hi", **keywords).text)[-1]
+    first = llm.generate("hi", stop=stop, save=tmp_path / "run", **keywords)
+    for again in result("resume", tmp_path / "run"), vars(llm.resume(tmp_path / "run")):
+        assert (again["text"], again["tokens"], again["stop_reason"]) == (first.text, first.tokens, "stop")
+        assert again["stats"]["steps"] == again["stats"]["prompt_seconds"] == 0
+
+
+def test_none_in_a_prompts_dictionary_keeps_the_shared_keyword(llm):
+    row = {"prompt": "a", "messages": None, "max_tokens": None}
+    assert len(llm.generate_many([row], max_tokens=3, ignore_eos=True)[0].tokens) == 3
+    own_grammar = {"prompt": "a", "grammar": 'root ::= "x"'}
+    assert llm.generate_many([own_grammar], json_schema={"const": 1}, raw=True)[0].text == "x"
+
+
+def test_relative_paths_and_text_overrides_survive_a_change_of_folder(small_path, tmp_path, monkeypatch):
+    monkeypatch.chdir(small_path.parent)
+    with LLM(small_path.name, backend="cpu", override_kv={"general.name": "a, b"}) as llm:
+        monkeypatch.chdir(tmp_path)
+        worker_of(llm).kill()
+        first = llm.generate("hi", max_tokens=5, save="run", **NOISY)
+    assert (tmp_path / "run.state").exists()
+    resumed = subprocess.check_output(
+        [sys.executable, "-m", "longdraft", "resume", tmp_path / "run", "--json"], cwd=ROOT
+    )
+    assert json.loads(resumed)["tokens"] == first.tokens
+
+
+def test_closing_while_a_new_worker_loads_starts_no_other(small_path):
+    with LLM(small_path, backend="cpu") as llm:
+        runner, first = llm._engine.runner, llm._engine.runner._worker
+        worker_of(llm).kill()
+        wait_until(lambda: runner._worker not in (None, first), pause=0.001)
+        with contextlib.suppress(psutil.Error):
+            worker_of(llm).suspend()
+    wait_until(lambda: not llm._thread._thread.is_alive())
+    assert runner._worker is None
+
+
+def test_a_forked_process_is_refused_and_leaves_the_model_running(llm, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: 0)
+        with pytest.raises(RunFailure, match="forked"):
+            llm.generate("hi")
+    assert llm.generate("hi", max_tokens=1).tokens
+
+
+def test_an_argument_of_the_wrong_type_is_bad_input(llm):
+    calls = LLM, llm.resume, llm.generate_many, llm.tokenize, llm.generate, lambda x: llm.generate("hi", save=x)
+    for call in calls:
+        with pytest.raises(BadInput):
+            call(3)

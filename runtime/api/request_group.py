@@ -1,5 +1,6 @@
 """One call of an `LLM` method: its requests, from their submission to their replies. It never waits for the engine."""
 
+import copy
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -29,7 +30,9 @@ class OpenSample:
 
 def reply_of(samples: list[OpenSample]) -> Reply:
     replies = [Reply(**sample.collector.fields(sample.error)) for sample in samples]
-    return replace(replies[0], samples=replies) if len(replies) > 1 else replies[0]
+    if len(replies) == 1:
+        return replies[0]
+    return replace(replies[0], samples=replies, error=next((each.error for each in replies if each.error), None))
 
 
 def raise_failure(samples: list[OpenSample]) -> None:
@@ -51,13 +54,13 @@ def _chunk(piece: Piece) -> Chunk | None:
     return None
 
 
-class OpenCall:
+class RequestGroup:
     def __init__(
         self, thread: EngineThread, samples: list[OpenSample], window: int, deliver: Callable[[Delivery], object]
     ) -> None:
         """At most `window` samples are submitted at a time, so that other calls get their turn."""
         self.ended = 0  # samples
-        self.may_wait = any(sample.collector.may_wait for sample in samples)
+        self.may_wait = any(sample.collector.may_wait or sample.open_run_file for sample in samples)
         self._thread = thread
         self._waiting = deque(samples)
         self._window = window
@@ -65,8 +68,8 @@ class OpenCall:
         self._running: dict[Ticket, OpenSample] = {}
         self._run_files: dict[OpenSample, RunFile] = {}
 
-    def submit(self) -> bool:
-        """Return whether any events are still to come."""
+    def fill_window(self) -> bool:
+        """Submit as many samples as there is room for. Return whether any events are still to come."""
         tickets = []
         while self._waiting and len(self._running) < self._window:
             sample = self._waiting.popleft()
@@ -85,7 +88,8 @@ class OpenCall:
         for ticket, event in events:
             sample = self._running[ticket]
             if isinstance(event, Failed):
-                sample.error = type(event.error)(in_keywords(str(event.error)))
+                sample.error = copy.copy(event.error)  # other requests may have failed with the same object
+                sample.error.args = (in_keywords(str(event.error)),)
                 pieces += sample.collector.flush()
             else:
                 pieces += sample.collector.take(event)
