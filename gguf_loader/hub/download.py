@@ -76,13 +76,15 @@ def _fetch_blob(api: hub.HfApi, repo: str, name: str, cache: Path, held: set[str
             held.add(os.path.realpath(blob))
             return
         partial = _partial_file(blob, name)
-        is_resumed = partial.exists()
-        if is_resumed and partial.stat().st_size > size:
+        if partial.exists() and partial.stat().st_size > size:
             partial.unlink()
-        _fetch_rest(api, url, name, partial, size)
-        if is_resumed and not _matches(partial, etag):  # a crash can leave wrong bytes in a file
+        for _ in range(2):  # a crash can leave wrong bytes in a partial file, and so can a faulty network
+            with_retries(lambda: _fetch_rest(api, url, name, partial, size))
+            if _matches(partial, etag):
+                break
             partial.unlink()
-            _fetch_rest(api, url, name, partial, size)
+        else:
+            raise OSError(f"{name} was downloaded twice, and its SHA-256 was not the hub's either time.")
         partial.replace(blob)
         download_record.record(blob)  # Ctrl-C may come before the library links it.
 

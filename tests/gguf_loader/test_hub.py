@@ -36,6 +36,8 @@ class Handler(BaseHTTPRequestHandler):
             server.busy -= 1
             status, body = 429, b"Too many requests"
         etag = hashlib.sha256(body).hexdigest()
+        if name and self.command == "GET" and server.faults:
+            status, body = {"busy": (503, b"Busy"), "wrong bytes": (200, body[::-1])}[server.faults.pop()]
         if status == 200 and self.headers["Range"] and server.takes_ranges:
             status, body = 206, body[int(self.headers["Range"].removeprefix("bytes=").rstrip("-")) :]
         self.send_response(status)
@@ -61,6 +63,7 @@ def server(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.refused, server.requests = {}, set(), []
         server.busy, server.takes_ranges, server.sent = 0, True, []
+        server.faults = []  # for the next requests of a file's bytes
         server.commit = "a" * 40
         monkeypatch.setenv("MODEL_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
@@ -420,3 +423,18 @@ def test_a_name_with_mtp_inside_is_a_sidecar_only_beside_a_plain_model(head):
     files = ["m-Q4_0.gguf", head]
     assert (hub_names.main_models(files), hub_names.choose_sidecar(files, ["mtp"], "")) == (files[:1], head)
     assert (hub_names.main_models([head]), hub_names.choose_sidecar([head], ["mtp"], "")) == ([head], None)
+
+
+@pytest.mark.parametrize("faults", [["busy", "busy"], ["wrong bytes"]])
+def test_a_file_is_fetched_again_after_a_503_or_wrong_bytes(server, faults):
+    serve(server, ["m-Q4_K_M.gguf"])
+    server.faults = list(faults)
+    assert hub.fetch_model(REPO).read_text() == "m-Q4_K_M.gguf" and not server.faults
+
+
+def test_a_file_that_keeps_coming_with_wrong_bytes_is_never_cached(server):
+    serve(server, ["m-Q4_K_M.gguf"])
+    server.faults = ["wrong bytes"] * 2
+    with pytest.raises(BadInput, match="SHA-256"):
+        hub.fetch_model(REPO)
+    assert hub.fetch_model(REPO).read_text() == "m-Q4_K_M.gguf"
