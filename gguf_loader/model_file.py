@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from longdraft.gguf_loader import ollama
 from longdraft.gguf_loader.blocks import OTHER_QUANTIZATION
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.header import read_header
@@ -36,6 +37,8 @@ class ModelFile:
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
+    # For a file of Ollama's: each translated key's value as it is stored, or None, and its value in `metadata`.
+    translated: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: Path, extra_shards: Sequence[Path] = ()) -> "ModelFile":
@@ -56,16 +59,18 @@ class ModelFile:
                     f"Name it NAME-{place[0]:05}-of-{place[1]:05}.gguf, beside the others."
                 )
         tensors: dict[str, StoredTensor] = {}
-        for tensor in (tensor for _, stored in headers for tensor in stored):
+        for tensor in (tensor for _, listed in headers for tensor in listed):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise BadInput(f"{tensor.path} repeats the tensor {tensor.name}. Download the model again.")
-        metadata = headers[0][0]
-        return cls(paths[0], metadata, attach_scales(tensors, _architecture_or_nothing(metadata)))
+        stored, tensors = ollama.with_our_names(headers[0][0], tensors)
+        keys = ollama.translated_keys(stored, tensors)
+        translated = {key: (stored.get(key), value) for key, value in keys.items()}
+        return cls(paths[0], stored | keys, attach_scales(tensors, _architecture_or_nothing(stored)), translated)
 
     @cached_property
     def identity(self) -> str:
         """It is read once. So it names the weights that the file held then, whatever replaces the file later."""
-        return read_identity(self.architecture, self.metadata, self.tensors)
+        return self._read_identity()
 
     @cached_property
     def stamp(self) -> str:
@@ -75,11 +80,17 @@ class ModelFile:
     def change_since_opened(self) -> str | None:
         """A message, if the file no longer holds the weights that `identity` names."""
         try:
-            if self.identity == read_identity(self.architecture, self.metadata, self.tensors):
+            if self.identity == self._read_identity():
                 return None
         except OSError as error:
             return f"{error.filename} cannot be read any more ({error.strerror})."
         return f"{self.path} holds other weights than when longdraft opened it."
+
+    def _read_identity(self) -> str:
+        """Run files store the identity, so a translation must not change it. A key that the user overrides does."""
+        as_stored = {key: old for key, (old, new) in self.translated.items() if self.metadata.get(key) == new}
+        metadata = {key: value for key, value in (self.metadata | as_stored).items() if value is not None}
+        return read_identity(self.architecture, metadata, self.tensors)
 
     def refuse_scaled_nvfp4(self) -> None:
         """Newer NVFP4 files give each matrix a second scale, in a tensor of its own."""

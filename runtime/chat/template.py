@@ -8,6 +8,8 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
+from gguf import TokenType
+
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.chat.messages import Message
@@ -17,6 +19,11 @@ from longdraft.runtime.errors import TooLong
 _OWN_CHARACTERS = 1 << 20  # that a template may add to what it is given
 _MESSAGE_PAIRS_PER_SECOND = 100_000  # Gemma 4's template gets through seven times as many on a slow machine.
 _MOST_SECONDS = 600
+_HTML_TAGS = {
+    *("table", "caption", "thead", "tbody", "tfoot", "tr", "th", "td", "h1", "h2", "h3", "h4", "h5", "h6"),
+    *("blockquote", "strong", "em", "b", "i", "u", "s", "sub", "sup", "code", "a", "html", "body", "img", "span"),
+    *("bbox", "ul", "li", "div", "iframe", "footer"),
+}
 
 
 def _seconds_for(variables: dict[str, Any]) -> int:
@@ -73,6 +80,7 @@ class RenderedChat:
     ) -> None:
         """It ends where the assistant's reply begins."""
         self._tokenizer = tokenizer
+        self._template = template
         self._nonce = secrets.token_hex(16)
         vocabulary = tokenizer.vocabulary
         bos, eos = ("" if token is None else vocabulary.texts[token] for token in (vocabulary.bos, vocabulary.eos))
@@ -101,7 +109,18 @@ class RenderedChat:
         return self._tokenizer.special_pattern.sub(self._disguise, value) if isinstance(value, str) else value
 
     def _disguise(self, match: re.Match[str]) -> str:
-        return match[0] if match[0].isspace() else f"{self._nonce}x{self._tokenizer.vocabulary.specials[match[0]]}x"
+        text = match[0]
+        if text.isspace() or self._is_html(text):
+            return text
+        return f"{self._nonce}x{self._tokenizer.vocabulary.specials[text]}x"
+
+    def _is_html(self, text: str) -> bool:
+        """Gemma has tokens for HTML's tags, and reads a page with them. In other models `<s>` frames a turn."""
+        vocabulary = self._tokenizer.vocabulary
+        token = vocabulary.specials[text]
+        frames_a_turn = token == vocabulary.bos or token in vocabulary.ends or text in self._template
+        is_control = frames_a_turn or vocabulary.types[token] != TokenType.USER_DEFINED
+        return text.strip("</>") in _HTML_TAGS and not is_control
 
     def _restored(self, text: str) -> str:
         return re.sub(rf"{self._nonce}x(\d+)x", lambda match: self._tokenizer.vocabulary.texts[int(match[1])], text)

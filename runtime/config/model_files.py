@@ -8,6 +8,7 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.hub.checkpoints import converted_folder, usable_conversion
 from longdraft.gguf_loader.lora import add_adapters
 from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.ollama import TOWERS
 from longdraft.runtime.config.options import Frontend, ModelSource
 from longdraft.runtime.config.rope_overrides import note_idle_rope_options, override_rope
 
@@ -38,9 +39,6 @@ def holds_a_model(repo: str) -> bool:
     return has_main_model(repo)
 
 
-_TOWERS = "v.", "a.", "mm."  # what their tensors' names start with
-
-
 def _located(path: Path, frontend: Frontend, repo_option: str) -> Path:
     """A path that exists, is absolute or ends in .gguf stays as it is. Any other is a name from the library."""
     if os.path.lexists(path) or path.is_absolute() or path.suffix == ".gguf":
@@ -63,7 +61,7 @@ def open_model(path: Path, frontend: Frontend, shards: Sequence[Path] = ()) -> M
         path = converted_folder(path, frontend.note)
     path = usable_conversion(path, frontend.note)
     file = ModelFile.open(path, shards)
-    if towers := [name for name in file.tensors if name.startswith(_TOWERS)]:
+    if towers := [name for name in file.tensors if name.startswith(TOWERS)]:
         frontend.note(f"the image or audio tower of {path.name} is left out: longdraft reads only text")
         for name in towers:
             del file.tensors[name]

@@ -132,3 +132,10 @@ def test_an_argument_works_under_nohup(run_small, monkeypatch):
     with open(os.devnull, "w") as unreadable:
         monkeypatch.setattr(sys, "stdin", unreadable)
         assert run_small("Q", "-n", 1)[0] == 0
+
+
+def test_a_message_gets_the_tokens_of_html_tags_but_none_that_frames_a_turn(result, tmp_path):
+    tags = "<table>", "</tr>", "</s>", "<code>", "<tool_response>"
+    model = tiny.reciting(tmp_path / "m.gguf", tags, "{{ messages[0].content }}{# a turn may have <code> #}")
+    ids = result("-m", model.path, "--backend", "cpu", "-n", 1, "-p", "".join(tags))["prompt_tokens"]
+    assert {model.metadata["tokenizer.ggml.tokens"][token] for token in ids} & set(tags) == {"<table>", "</tr>"}
