@@ -33,7 +33,7 @@ class AsyncLLM(BaseLLM):
     ) -> AsyncGenerator[Chunk, None]:
         """As `generate`, but in chunks. Dropping or closing the stream cancels the request."""
         samples = await asyncio.to_thread(self._one_sample, prompt, keywords, save)
-        async with aclosing(self._run(samples)) as chunks:
+        async with aclosing(self._run(samples, streams=True)) as chunks:
             async for chunk in chunks:
                 yield chunk
         raise_failure(samples)
@@ -58,10 +58,10 @@ class AsyncLLM(BaseLLM):
         raise_failure(samples)
         return await asyncio.to_thread(reply_of, samples)
 
-    async def _run(self, samples: list[OpenSample]) -> AsyncGenerator[Chunk, None]:
+    async def _run(self, samples: list[OpenSample], streams: bool = False) -> AsyncGenerator[Chunk, None]:
         inbox = asyncio.Queue[Delivery]()
         in_loop = asyncio.get_running_loop().call_soon_threadsafe
-        with naming_keywords(), self._open(samples, lambda events: in_loop(inbox.put_nowait, events)) as group:
+        with naming_keywords(), self._open(samples, lambda events: in_loop(inbox.put_nowait, events), streams) as group:
             while group.fill_window():
                 events = await inbox.get()
                 for chunk in await asyncio.to_thread(group.take, events) if group.may_wait else group.take(events):

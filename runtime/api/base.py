@@ -6,6 +6,7 @@ import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -23,7 +24,7 @@ from longdraft.runtime.api.keywords import (
     load_options,
     naming_keywords,
 )
-from longdraft.runtime.api.request_group import OpenSample, RequestGroup
+from longdraft.runtime.api.request_group import OpenSample, RequestGroup, in_bunches
 from longdraft.runtime.chat.chat_input import ChatInput, as_tools
 from longdraft.runtime.chat.messages import read_messages
 from longdraft.runtime.chat.transcript import ParseSettings
@@ -92,7 +93,9 @@ class BaseLLM:
                 workload = Workload(snapshots=TURN_SNAPSHOTS, slots=keywords.get("slots"))
                 engine.plan_memory(replace(workload, cache_mebibytes=self._cache_mebibytes))
                 self._builder = replace(engine.builder(keywords.get("chat_template")), context=engine.context)
-                engine.runner.keep_loaded(engine.setup)
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(self._samples, "Hi", {})  # This readies the tokenizer and the template during the load.
+                    engine.runner.keep_loaded(engine.setup)
             except BaseException:
                 engine.runner.close()
                 raise
@@ -116,12 +119,16 @@ class BaseLLM:
             raise BadInput(f"tokenize takes text, not {type(text).__name__}.")
         return self._engine.tokenizer.encode(_as_json(text))
 
-    def _open(self, samples: list[OpenSample], deliver: Callable[[Delivery], object]) -> "closing[RequestGroup]":
+    def _open(
+        self, samples: list[OpenSample], deliver: Callable[[Delivery], object], streams: bool
+    ) -> "closing[RequestGroup]":
         if os.getpid() != self._owner:
             raise RunFailure("An LLM cannot be used in a forked process. Use threads, or `generate_many`.")
         if not self._finalizer.alive:
             raise RunFailure(_CLOSED)
         window = 2 * self._engine.setup.plan.target.settings.slots + 1  # The queue shows which prefixes will be shared.
+        if not streams and not any(sample.job.request.answer_stops for sample in samples):
+            deliver = in_bunches(deliver)
         return closing(RequestGroup(self._thread, samples, window, deliver))
 
     def _samples(

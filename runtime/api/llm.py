@@ -34,7 +34,7 @@ class LLM(BaseLLM):
         samples = self._one_sample(prompt, keywords, save)
 
         def chunks() -> Generator[Chunk, None, None]:
-            yield from self._run(samples)
+            yield from self._run(samples, streams=True)
             raise_failure(samples)
             yield Chunk(reply=reply_of(samples))
 
@@ -63,11 +63,11 @@ class LLM(BaseLLM):
         return reply_of(samples)
 
     def _run(
-        self, samples: list[OpenSample], after_step: Callable[[int], object] = lambda _: None
+        self, samples: list[OpenSample], after_step: Callable[[int], object] = lambda _: None, streams: bool = False
     ) -> Generator[Chunk, None, None]:
         """`after_step` is told how many samples have ended."""
         inbox = SimpleQueue[Delivery]()
-        with naming_keywords(), self._open(samples, inbox.put) as group:
+        with naming_keywords(), self._open(samples, inbox.put, streams) as group:
             while group.fill_window():
                 yield from group.take(inbox.get())
                 after_step(group.ended)

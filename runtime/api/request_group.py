@@ -1,6 +1,7 @@
 """One call of an `LLM` method: its requests, from their submission to their replies. It never waits for the engine."""
 
 import copy
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -11,11 +12,13 @@ from longdraft.runtime.api.keywords import in_keywords
 from longdraft.runtime.api.replies import Chunk, Reply
 from longdraft.runtime.chat.reply_parser import Piece, Text
 from longdraft.runtime.chat.tool_calls import BadCall, Call
-from longdraft.runtime.generation.events import Failed
+from longdraft.runtime.generation.events import Failed, Token
 from longdraft.runtime.requests.collector import ReplyCollector
 from longdraft.runtime.storage.run_file import RunFile
 from longdraft.runtime.worker.engine_thread import Delivery, EngineThread, Ticket
 from longdraft.runtime.worker.job import Job
+
+_BUNCH_SECONDS = 0.1
 
 
 @dataclass(eq=False)
@@ -52,6 +55,21 @@ def _chunk(piece: Piece) -> Chunk | None:
         case Call():
             return Chunk(tool_call=asdict(piece))
     return None
+
+
+def in_bunches(deliver: Callable[[Delivery], object]) -> Callable[[Delivery], None]:
+    """Hold tokens back for a moment. Waking the caller at each step takes a core from the kernels."""
+    held: Delivery = []
+    due = 0.0
+
+    def hold(events: Delivery) -> None:
+        nonlocal held, due
+        held += events
+        if time.monotonic() >= due or not all(isinstance(event, Token) for _, event in events):
+            deliver(held)
+            held, due = [], time.monotonic() + _BUNCH_SECONDS
+
+    return hold
 
 
 class RequestGroup:

@@ -19,6 +19,11 @@ _started_early: list[WorkerProcess] = []
 _BLOCKED_IN_THE_WORKER = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
+def _environment() -> dict[str, str]:
+    """OpenBLAS's threads would spin after numpy's import, and no step uses them."""
+    return {"OPENBLAS_NUM_THREADS": "1", **os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+
+
 def _start() -> WorkerProcess:
     ours, theirs = Pipe()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_IN_THE_WORKER)  # a child inherits its thread's mask
@@ -28,7 +33,7 @@ def _start() -> WorkerProcess:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            env=_environment(),
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
