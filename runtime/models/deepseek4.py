@@ -40,6 +40,7 @@ class DeepSeek4(Architecture):
         self._file, self._prefix = file, f"{file.architecture}."
         self._connections, self._mixture = Connections(file, self.shape), Mixture.read(file)
         self.mask = AttentionMask(size(file, "attention.sliding_window"))
+        self.spared = tuple(name for name in file.tensors if name.endswith("exp_probs_b_vl.bias"))  # for image tokens
         for key in ("embedding_length", "attention.key_length"):
             aligned_size(file, key)
         if (gating := size(file, "expert_gating_func")) != _ROOT_OF_SOFTPLUS:

@@ -9,6 +9,7 @@ import numpy as np
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import StoredTensor
 from longdraft.runtime.backends.ops import Batch, DeltaRule, Glu, Norm, Ops, Projection, SigmoidGated, Source, Weight
 from longdraft.runtime.backends.scratch import DeltaRuleSizes
 from longdraft.runtime.backends.sizes import MAX_HEAD_SIZE, MAX_SPAN_ROWS, ROW_ALIGNMENT, round_up
@@ -69,7 +70,10 @@ class DeltaNet:
     ) -> DeltaNet:
         heads, head_size = sizes.value_heads, sizes.head_size
         values, channels = heads * head_size, (2 * sizes.key_heads + heads) * head_size
-        qkv, gate = loader.pair("attn_qkv_gate", ("attn_qkv", "attn_gate"), [channels, values], shape.width)
+        if sizes.grouped and loader.has("ssm_in"):
+            qkv, gate = _ungrouped(loader.stored("ssm_in", channels + values, shape.width), sizes)
+        else:
+            qkv, gate = loader.pair("attn_qkv_gate", ("attn_qkv", "attn_gate"), [channels, values], shape.width)
         run = heads // sizes.key_heads if sizes.grouped else 1
         if sizes.grouped:  # each key head has its values' betas, and then their alphas
             both = loader.stored("ssm_ba", 2 * run * sizes.key_heads, shape.width)
@@ -114,3 +118,13 @@ class DeltaNet:
             ops.per_head(batch, self.recalled, self.rule.head_size, self.recalled, self.ssm_norm)
             gated = SigmoidGated(self.recalled, self.gate[1])
         ops.linear(batch, gated, [self.ssm_out], self.add)
+
+
+def _ungrouped(grouped: StoredTensor, sizes: DeltaSizes) -> tuple[StoredTensor, StoredTensor]:
+    """Qwen3-Next files of 2025 have one matrix. Each key head has its query, key, values and gates in a run of rows."""
+    size, run = sizes.head_size, grouped.rows // sizes.key_heads
+    gates_start = size + run // 2
+    starts = range(0, grouped.rows, run)
+    parts = (0, size), (size, 2 * size), (2 * size, gates_start)
+    rows = tuple(start + row for first, end in parts for start in starts for row in range(first, end))
+    return grouped.picked(grouped.rows, rows), grouped.picked(run, range(gates_start, run))

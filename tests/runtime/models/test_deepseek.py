@@ -135,3 +135,9 @@ def test_a_quantized_cache_and_a_damaged_routing_table_are_refused(longdraft, tm
     for flags, message in [(["-ctk", "q8_0"], "compressed already"), ([], "tid2eid.weight is not within 0 to 6")]:
         code, _, err = longdraft(*line, *flags)
         assert code == 2 and message in err
+
+
+def test_the_routers_bias_for_image_tokens_is_left_out(longdraft, tmp_path):
+    metadata, tensors = tiny.parts_of("deepseek4")
+    extra = {name.replace("_b.", "_b_vl."): bias for name, bias in tensors.items() if name.endswith("exp_probs_b.bias")}
+    assert extra and longdraft("inspect", "-m", tiny.write_gguf(tmp_path / "m.gguf", metadata, tensors | extra))[0] == 0

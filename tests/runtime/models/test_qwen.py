@@ -89,3 +89,17 @@ def test_sizes_that_cannot_run_are_refused(key, value, message, tmp_path):
     file.metadata[f"qwen35moe.{key}"] = value
     with pytest.raises(BadInput, match=message):
         Model.read(file)
+
+
+def test_a_qwen3_next_file_of_2025_gives_the_same_bits(tmp_path):
+    metadata, tensors = tiny.parts_of("qwen3next", ("Q8_0",))
+    files = [tiny.saved(tmp_path / "new.gguf", metadata, tensors)]
+    key_heads, size = metadata["qwen3next.ssm.group_count"], metadata["qwen3next.ssm.state_size"]
+    for block in [name.removesuffix("attn_gate.weight") for name in tensors if name.endswith("attn_gate.weight")]:
+        (kind, qkv), (_, gate) = tensors.pop(f"{block}attn_qkv.weight"), tensors.pop(f"{block}attn_gate.weight")
+        parts = *np.split(qkv, [key_heads * size, 2 * key_heads * size]), gate
+        by_head = np.concatenate([part.reshape(key_heads, -1, qkv.shape[1]) for part in parts], 1)
+        tensors[f"{block}ssm_in.weight"] = kind, by_head.reshape(-1, qkv.shape[1])
+    files.append(tiny.saved(tmp_path / "old.gguf", metadata, tensors))
+    assert key_heads > 1 and "blk.0.ssm_in.weight" in files[1].tensors
+    assert torch.equal(*(all_logits(WatchedEngine(file, make_backend("cpu")), random_prompt(20)) for file in files))
