@@ -1,4 +1,4 @@
-"""Where the hub's library, llama.cpp and LM Studio keep models."""
+"""Where the hub's library, llama.cpp, LM Studio and Ollama keep models."""
 
 import glob
 import json
@@ -47,6 +47,13 @@ def lm_studio_folders() -> list[Path]:
             folders.append(Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"]))
         folders.append(home / "models")
     return _distinct(folder for folder in folders if folder.is_absolute())
+
+
+def ollama_folders() -> list[Path]:
+    """The last is that of the service which Ollama's installer sets up on Linux."""
+    if chosen := os.environ.get("OLLAMA_MODELS"):
+        return _distinct([Path(chosen)])
+    return _distinct([Path(os.path.expanduser("~/.ollama/models")), Path("/usr/share/ollama/.ollama/models")])
 
 
 def _distinct(folders: Iterable[Path]) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from longdraft.gguf_loader.hub.hub_names import main_models, tag_of
 from longdraft.gguf_loader.hub.scan import FileSet
@@ -10,14 +10,18 @@ from longdraft.gguf_loader.hub.scan import FileSet
 _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 
 
-def names_of(sets: Sequence[FileSet]) -> list[list[str]]:
-    """All the names of each set. The first is the one to show, and no other set shows it, in any case of letters."""
+def names_of(sets: Sequence[FileSet], taken: Collection[str] = ()) -> list[list[str]]:
+    """All the names of each set. The first is the one to show, and no other set shows it, in any case of letters.
+
+    A name that is `taken` is never shown.
+    """
     file_names = defaultdict(list)
     for files in sets:
         file_names[files.repo].append(files.file_name)
     models = {repo: main_models(names) for repo, names in file_names.items()}
     choices = [_choices(files, files.file_name in models[files.repo]) for files in sets]
     users = Counter(name for names in choices for name in {each.casefold() for each in names})
+    users.update(taken)
     numbered: Counter[str] = Counter()
     named = []
     for names in choices:

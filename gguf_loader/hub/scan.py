@@ -1,18 +1,27 @@
-"""Finds the GGUF files in longdraft's cache and in other programs' folders. No file is opened."""
+"""Finds the GGUF files in longdraft's cache and in other programs' folders. No model is opened."""
 
 import glob
+import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from longdraft.gguf_loader.cache import cache_folder, lock_of
 from longdraft.gguf_loader.hub.download_record import is_recorded
-from longdraft.gguf_loader.hub.folders import hub_caches, llama_cpp_folders, lm_studio_folders, snapshots
+from longdraft.gguf_loader.hub.folders import (
+    hub_caches,
+    llama_cpp_folders,
+    lm_studio_folders,
+    ollama_folders,
+    snapshots,
+)
 from longdraft.gguf_loader.model_file import shard_names
 
-CONVERTED, HUB, LLAMA_CPP, LM_STUDIO = "converted", "hub", "llama.cpp", "lm-studio"
+CONVERTED, HUB, LLAMA_CPP, LM_STUDIO, OLLAMA = "converted", "hub", "llama.cpp", "lm-studio", "ollama"
 
 _DEEPEST = 5  # levels of folders. The limit also ends a circle of links.
 _OUR_PARTIAL_BLOB = "*." + "[0-9a-f]" * 16 + ".incomplete"  # as `download` names it
@@ -24,7 +33,7 @@ class FileSet:
 
     location: str
     repo: str | None
-    file_name: str  # of the first shard, within the repository
+    file_name: str  # of the first shard, within the repository. For Ollama it is the tag.
     paths: tuple[Path, ...]  # A shard may be missing.
     older: tuple[Path, ...] = ()  # the same files in the repository's other revisions
 
@@ -50,7 +59,7 @@ def size_of(path: Path) -> int:
 def file_sets() -> list[FileSet]:
     """A link from one program's folder to another's copy of the same model is left out."""
     found: dict[tuple[str | None, str, str], FileSet] = {}
-    for files in (*_conversions(), *_hub_files(), *_llama_cpp_files(), *_lm_studio_files()):
+    for files in (*_conversions(), *_hub_files(), *_llama_cpp_files(), *_lm_studio_files(), *_ollama_files()):
         found.setdefault((files.repo, files.file_name, os.path.realpath(files.paths[0])), files)
     return list(found.values())
 
@@ -135,3 +144,23 @@ def _lm_studio_files() -> Iterator[FileSet]:
         for first, paths in _sets(folder, _ggufs_under(folder)):
             *parents, file_name = first.split("/", 2)
             yield FileSet(LM_STUDIO, "/".join(parents) or None, file_name, paths)
+
+
+def _ollama_files() -> Iterator[FileSet]:
+    """The JSON file `manifests/host/user/model/tag` names the blob that holds the GGUF file."""
+    for folder in ollama_folders():
+        for manifest in _glob(folder, "manifests/*/*/*/*"):
+            *_, user, model, tag = manifest.split("/")
+            if blob := _ollama_blob(folder / manifest):
+                repo = model if user == "library" else f"{user}/{model}"
+                yield FileSet(OLLAMA, repo, tag, (folder / "blobs" / blob,))
+
+
+def _ollama_blob(manifest: Path) -> str | None:
+    """A model that Ollama runs in its cloud has none."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        for layer in json.loads(manifest.read_bytes())["layers"]:
+            if layer["mediaType"] == "application/vnd.ollama.image.model":
+                digest = re.fullmatch(r"sha256:([0-9a-f]{64})", layer["digest"])
+                return f"sha256-{digest[1]}" if digest else None
+    return None

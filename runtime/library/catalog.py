@@ -84,12 +84,18 @@ class Catalog:
     """A header is read only when its facts are needed."""
 
     def __init__(self) -> None:
+        self._entries: list[Entry] = []
         sets = scan.file_sets()
-        self._entries = []
-        for files, names in zip(sets, names_of(sets), strict=True):
-            aliases = frozenset(form.casefold() for name in names for form in short_forms(name))
-            self._entries.append(Entry(names[0], aliases, files))
+        # Ollama's names are short, so they get only the aliases that no other model has.
+        self._add([files for files in sets if files.location != scan.OLLAMA])
+        self._add([files for files in sets if files.location == scan.OLLAMA])
         self._entries.sort(key=lambda entry: entry.name.casefold())
+
+    def _add(self, sets: list[FileSet]) -> None:
+        taken = {alias for entry in self._entries for alias in entry.aliases}
+        for files, names in zip(sets, names_of(sets, taken), strict=True):
+            aliases = frozenset(form.casefold() for name in names for form in short_forms(name))
+            self._entries.append(Entry(names[0], aliases - taken, files))
 
     def models(self) -> list[Entry]:
         return [entry for entry in self._entries if entry.facts.role == "model"]

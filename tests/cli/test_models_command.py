@@ -18,6 +18,7 @@ from longdraft.gguf_loader.random_weights import write_gguf
 from longdraft.runtime.backends.cpu.weight_file import WeightFile
 from longdraft.runtime.config.options import DraftOptions, Frontend, LoadOptions, ModelSource
 from longdraft.runtime.config.prepare import PreparedModel
+from longdraft.runtime.library.catalog import Catalog
 from tests.gguf_loader.test_hub import REPO, checkpoint, partial, server  # noqa: F401
 from tests.support import sidecars, tiny
 
@@ -32,6 +33,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("XDG_CACHE_HOME", str(home / ".cache"))
     monkeypatch.setenv("LONGDRAFT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OLLAMA_MODELS", str(home / ".ollama/models"))
     monkeypatch.setenv("HF_TOKEN", "unused")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / ".cache/huggingface/hub"))
     return home
@@ -336,3 +338,34 @@ def test_only_the_command_itself_goes_without_a_worker(monkeypatch, line, worker
     monkeypatch.setattr(sys, "argv", ["longdraft", *line.split()])
     entry_point.main()
     assert len(started) == workers
+
+
+@pytest.fixture
+def put_in_ollama(put):
+    def write(name, digit):
+        layers = [{"mediaType": "application/vnd.ollama.image.license", "digest": f"sha256:{'0' * 64}"}]
+        layers += [{"mediaType": "application/vnd.ollama.image.model", "digest": f"sha256:{digit * 64}"}]
+        put(f".ollama/models/manifests/host/{name}", json.dumps({"layers": layers}).encode())
+        return put(f".ollama/models/blobs/sha256-{digit * 64}")
+
+    return write
+
+
+def test_ollamas_models_are_listed_and_run_by_name_but_never_removed(put, put_in_ollama, listed, longdraft):
+    blob = put_in_ollama("library/qwen3.6/35b", "a")
+    put_in_ollama("maker/tuned/latest", "b")
+    for name, content in ("cloud", b'{"layers": null}'), ("damaged", b"{"):
+        put(f".ollama/models/manifests/host/library/{name}/latest", content)
+    models = listed()
+    assert models.keys() == {"qwen3.6:35b", "maker/tuned:latest"}
+    assert (models["qwen3.6:35b"]["location"], models["qwen3.6:35b"]["path"]) == ("ollama", str(blob))
+    code, out, err = longdraft("inspect", "-m", "qwen3.6:35b")
+    assert code == 0 and blob.name in out, err
+    code, _, err = longdraft("models", "rm", "qwen3.6:35b")
+    assert code == 2 and "Ollama" in err and blob.exists()
+
+
+def test_a_model_of_ollamas_takes_no_name_from_another(put, put_in_ollama, listed):
+    own, blob = put(f"{STUDIO}/maker/Small/Small-Q8_0.gguf"), put_in_ollama("library/small/q8_0", "a")
+    assert listed().keys() == {"maker/Small:Q8_0", "small:q8_0@ollama"}
+    assert [Catalog().find(name).path for name in ("small", "small:q8_0", "small:q8_0@ollama")] == [own, own, blob]
