@@ -131,7 +131,9 @@ def test_asyncio_tasks_share_the_model_and_a_cancelled_one_cancels_its_request(l
 
 
 SCRIPT = f"""
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+signal.alarm(120)  # the script ends even if the test fails
 import longdraft
 assert not [name for name in sys.modules if name.startswith(("longdraft.", "numpy"))]
 print("started")
