@@ -24,7 +24,7 @@ from longdraft.runtime.api.keywords import (
     load_options,
     naming_keywords,
 )
-from longdraft.runtime.api.request_group import OpenSample, RequestGroup, in_bunches
+from longdraft.runtime.api.request_group import OpenSample, RequestGroup, coalescing_tokens
 from longdraft.runtime.chat.chat_input import ChatInput, as_tools
 from longdraft.runtime.chat.messages import read_messages
 from longdraft.runtime.chat.transcript import ParseSettings
@@ -80,7 +80,7 @@ def _known_fields(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class BaseLLM:
-    _cache_mebibytes: int | None = None  # as in `Workload`. With it, the scheduler works as a server's does.
+    _cache_mebibytes: int | None = None  # RAM for cached prefixes, as --cache-ram. It selects the server's scheduling.
 
     def __init__(self, model: File | None = None, **keywords: Unpack[LoadKeywords]) -> None:
         """Load a GGUF file, a checkpoint's folder or a name from `longdraft models`. `hf` downloads a model instead."""
@@ -90,11 +90,12 @@ class BaseLLM:
         with naming_keywords():
             self._engine = engine = LLMEngine(load_options(model, keywords))
             try:
-                workload = Workload(snapshots=TURN_SNAPSHOTS, slots=keywords.get("slots"))
-                engine.plan_memory(replace(workload, cache_mebibytes=self._cache_mebibytes))
+                slots, cache = keywords.get("slots"), self._cache_mebibytes
+                engine.plan_memory(Workload(snapshots=TURN_SNAPSHOTS, slots=slots, cache_mebibytes=cache))
                 self._builder = replace(engine.builder(keywords.get("chat_template")), context=engine.context)
                 with ThreadPoolExecutor(1) as pool:
-                    pool.submit(self._samples, "Hi", {})  # This readies the tokenizer and the template during the load.
+                    # A request that is built and never submitted warms up the tokenizer and the chat template.
+                    pool.submit(self._samples, "Hi", {})
                     engine.runner.keep_loaded(engine.setup)
             except BaseException:
                 engine.runner.close()
@@ -126,9 +127,10 @@ class BaseLLM:
             raise RunFailure("An LLM cannot be used in a forked process. Use threads, or `generate_many`.")
         if not self._finalizer.alive:
             raise RunFailure(_CLOSED)
-        window = 2 * self._engine.setup.plan.target.settings.slots + 1  # The queue shows which prefixes will be shared.
+        # More requests are submitted than there are slots, so the scheduler sees which waiting ones share a prefix.
+        window = 2 * self._engine.setup.plan.target.settings.slots + 1
         if not streams and not any(sample.job.request.answer_stops for sample in samples):
-            deliver = in_bunches(deliver)
+            deliver = coalescing_tokens(deliver)
         return closing(RequestGroup(self._thread, samples, window, deliver))
 
     def _samples(

@@ -18,7 +18,7 @@ from longdraft.runtime.storage.run_file import RunFile
 from longdraft.runtime.worker.engine_thread import Delivery, EngineThread, Ticket
 from longdraft.runtime.worker.job import Job
 
-_BUNCH_SECONDS = 0.1
+_COALESCE_SECONDS = 0.1
 
 
 @dataclass(eq=False)
@@ -57,8 +57,8 @@ def _chunk(piece: Piece) -> Chunk | None:
     return None
 
 
-def in_bunches(deliver: Callable[[Delivery], object]) -> Callable[[Delivery], None]:
-    """Hold tokens back for a moment. Waking the caller at each step takes a core from the kernels."""
+def coalescing_tokens(deliver: Callable[[Delivery], object]) -> Callable[[Delivery], None]:
+    """Deliver the tokens of several steps at once. Waking the caller at each step takes a core from the kernels."""
     held: Delivery = []
     due = 0.0
 
@@ -67,7 +67,7 @@ def in_bunches(deliver: Callable[[Delivery], object]) -> Callable[[Delivery], No
         held += events
         if time.monotonic() >= due or not all(isinstance(event, Token) for _, event in events):
             deliver(held)
-            held, due = [], time.monotonic() + _BUNCH_SECONDS
+            held, due = [], time.monotonic() + _COALESCE_SECONDS
 
     return hold
 
