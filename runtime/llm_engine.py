@@ -1,8 +1,8 @@
 """The engine's front door. Whatever generates text starts here, as vLLM's front ends start from its LLMEngine.
 
 The constructor checks the files from their headers. `plan_memory` makes the memory plan.
-`Runner.load`, or else the first job, loads the weights. `Runner.submit` and `Runner.reports` are vLLM's `add_request`
-and `step`.
+`Executor.load`, or else the first job, loads the weights. `Executor.submit` and `Executor.reports` are vLLM's
+`add_request` and `step`.
 """
 
 from __future__ import annotations
@@ -34,8 +34,8 @@ from longdraft.runtime.requests.builder import RequestBuilder
 from longdraft.runtime.requests.collector import ReplyCollector
 from longdraft.runtime.storage.provenance import Provenance
 from longdraft.runtime.storage.run_file import RecordedPlacement
+from longdraft.runtime.worker.executor import Executor
 from longdraft.runtime.worker.job import Job, Setup
-from longdraft.runtime.worker.runner import Runner
 
 if TYPE_CHECKING:
     from longdraft.runtime.ranks.leader import Leader
@@ -80,7 +80,7 @@ class LLMEngine(PreparedModel):
         self.ranks = ranks
         if ranks:
             ranks.handshake(self.options, self.target.file)
-        self.runner = Runner(recovers and not ranks, self._announce, patience)
+        self.executor = Executor(recovers and not ranks, self._announce, patience)
         self._checks_cards = checks_cards  # `doctor` examines a card even if it has failed its check
         self._seed = -1
 
@@ -88,7 +88,7 @@ class LLMEngine(PreparedModel):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.runner.close()
+        self.executor.close()
 
     @property
     def context(self) -> int:
@@ -118,30 +118,29 @@ class LLMEngine(PreparedModel):
     def load(self) -> None:
         """Before the first job. After a failure, that job loads the models again, and recovers as any would."""
         try:
-            self.runner.load(self.setup)
+            self.executor.load(self.setup)
         except RunFailure as error:
-            if not self.runner.recovers:
+            if not self.executor.recovers:
                 raise
             note(f"{error}\nA fresh process will take over.")
 
     def collector(self, request: Request, parsing: ParseSettings) -> ReplyCollector:
-        """For the one job of `events`, unless the caller sets another `on_stop`."""
-        collector = ReplyCollector(request, parsing, self.tokenizer.piece, self.provenance)
-        collector.on_stop = self.runner.stop_all
-        return collector
+        return ReplyCollector(request, parsing, self.tokenizer.piece, self.provenance)
 
-    def events(self, job: Job) -> Iterator[Event]:
-        """For a caller with one job at a time."""
-        return self.runner.events(self.setup, job)
+    def events(self, job: Job, collector: ReplyCollector | None = None) -> Iterator[Event]:
+        """For a caller with one job at a time. The job ends when its collector finds a stop string."""
+        if collector:
+            collector.on_stop = self.executor.stop_all
+        return self.executor.events(self.setup, job)
 
     def _plan_inputs(self, workload: Workload) -> PlanInputs:
-        machine = find_machine(self.options, COMMAND_LINE, self.runner.probe)
+        machine = find_machine(self.options, COMMAND_LINE, self.executor.probe)
         if self.ranks:
             machine = replace(share_of_host(machine), others=self.ranks.machines)
         inputs = replace(self.plan_inputs_on(machine, workload.snapshots), shortest_context=workload.shortest_context)
         if not self._checks_cards:
             return inputs
-        return with_checked_cards(inputs, self.options.backend, COMMAND_LINE, in_worker_of(self.runner))
+        return with_checked_cards(inputs, self.options.backend, COMMAND_LINE, in_worker_of(self.executor))
 
     def _pinned(self, workload: Workload) -> PlanInputs:
         try:

@@ -11,6 +11,8 @@ from longdraft.runtime.errors import TooLong
 from longdraft.runtime.options import SEEDS
 from longdraft.runtime.sampling import Sampling
 
+EMPTY_PROMPT = "The prompt is empty, so the model has nothing to continue."
+
 
 @dataclass(frozen=True)
 class ThinkingBudget:
@@ -45,7 +47,7 @@ class Request:
     def check(self, context: int, done: int = 0) -> None:
         """`done` tokens of the reply exist already."""
         if not self.prompt:
-            raise BadInput("The prompt is empty. Give text with -p, with -f or on standard input.")
+            raise BadInput(EMPTY_PROMPT)
         if len(self.prompt) >= context:
             raise TooLong(
                 f"The prompt has {len(self.prompt):,} tokens, which leaves no room in a context of {context:,}. "

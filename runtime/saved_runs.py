@@ -19,6 +19,7 @@ from longdraft.runtime.generation.events import Token
 from longdraft.runtime.llm_engine import LLMEngine
 from longdraft.runtime.request import Request
 from longdraft.runtime.storage.arithmetic import release_number
+from longdraft.runtime.storage.fingerprint import Fingerprint
 from longdraft.runtime.storage.provenance import Provenance
 from longdraft.runtime.storage.run_file import Header, RecordedPlacement, RunFile, resume_command
 from longdraft.runtime.text_stream import TextStream
@@ -57,17 +58,17 @@ def make_header(
     )
 
 
-def resumed_job(engine: LLMEngine, record: RunFile, max_tokens: int | None) -> Job:
+def resumed_job(engine: LLMEngine, run_file: RunFile, max_tokens: int | None) -> Job:
     """Refuse a run that this engine cannot go on with. Without `max_tokens`, the recorded limit holds."""
-    _check_model(engine, record)
-    request, saved = record.header.request, len(record.tokens)
+    _check_model(engine, run_file)
+    request, saved = run_file.header.request, len(run_file.tokens)
     if max_tokens is not None:
         request = replace(request, max_tokens=max_tokens if max_tokens >= 0 else None)
     elif request.max_tokens is not None:  # a recorded limit never hides tokens that the file holds
         request = replace(request, max_tokens=max(request.max_tokens, saved))
-    done = tuple(record.tokens[: request.max_tokens])
+    done = tuple(run_file.tokens[: request.max_tokens])
     request.check(engine.longest, len(done))
-    has_stopped = reaches_a_stop(engine, request, ParseSettings.restored(record.header.reading), done)
+    has_stopped = reaches_a_stop(engine, request, ParseSettings.restored(run_file.header.reading), done)
     return Job(request, engine.drafts.drafting, done, has_stopped)
 
 
@@ -82,36 +83,38 @@ def reaches_a_stop(engine: LLMEngine, request: Request, parsing: ParseSettings, 
     return transcript.stop_string is not None
 
 
-def _check_model(engine: LLMEngine, record: RunFile) -> None:
-    header, path = record.header, engine.target.file.path
-    if record.damage:
-        note(record.damage)
-    if (cache := recorded_cache(header.flags)) != recorded_cache(flags_of(engine)):
-        raise BadInput(f"The run was made with {cache}. Another cache type would change its text.")
-    if engine.identity != header.model:
+def _check_model(engine: LLMEngine, run_file: RunFile) -> None:
+    header, path = run_file.header, engine.target.file.path
+    if run_file.damage:
+        note(run_file.damage)
+    earlier = Fingerprint.of(header)
+    difference = Fingerprint.of(replace(header, model=engine.identity, flags=flags_of(engine))).difference(earlier)
+    if difference == "cache":
+        raise BadInput(f"The run was made with {earlier.cache}. Another cache type would change its text.")
+    if difference == "model":
         recorded = header.flags.get("--lora-scaled")
         if recorded or engine.options.source.adapters:
             raise BadInput(
-                f"{record.path} was made with another model than {path}, or with other adapters or scales. "
+                f"{run_file.path} was made with another model than {path}, or with other adapters or scales. "
                 f"It had {f'--lora-scaled {recorded}' if recorded else 'no adapter'}."
             )
         raise BadInput(
-            f"{record.path} was made with another model than {path}, or with other RoPE or metadata settings. "
+            f"{run_file.path} was made with another model than {path}, or with other RoPE or metadata settings. "
             "Name that model with -m."
         )
     sampling = header.request.sampling
-    ids = *header.request.prompt, *record.tokens, *sampling.banned, *dict(sampling.biases)
+    ids = *header.request.prompt, *run_file.tokens, *sampling.banned, *dict(sampling.biases)
     if not all(0 <= token < engine.target.architecture.vocabulary for token in ids):
-        raise BadInput(f"{record.path} is damaged: it holds a token id that the model does not have.")
+        raise BadInput(f"{run_file.path} is damaged: it holds a token id that the model does not have.")
 
 
-def record_resume(record: RunFile, now: Header) -> None:
+def record_resume(run_file: RunFile, now: Header) -> None:
     """Record the settings that now hold, with a note if the logits may not be the same bits."""
-    if cause := _provenance(now).difference(_provenance(record.header)):
+    if cause := _provenance(now).difference(_provenance(run_file.header)):
         note_once(f"the run was made with another {cause}: its text so far is kept, but the rest may differ")
-    if record.header.stamp not in (None, now.stamp):
+    if run_file.header.stamp not in (None, now.stamp):
         note_once(changed_note("since the run was saved, the model's file"))
-    record.go_on(now)
+    run_file.go_on(now)
 
 
 def _provenance(header: Header) -> Provenance:

@@ -40,7 +40,7 @@ def run_server(engine: LLMEngine, settings: ServerSettings, listener: socket.soc
         if settings.save_folder:
             rescue(engine, choice.request, choice.parsing, tokens, settings.save_folder)
 
-    sizes, queue = engine.setup.plan.target.settings, RequestQueue(engine.runner, engine.setup, settings.max_queue)
+    sizes, queue = engine.setup.plan.target.settings, RequestQueue(engine.executor, engine.setup, settings.max_queue)
     shared = Shared(queue, engine.drafts.drafting, Metrics(queue, sizes.pages), settings.ping_seconds, save)
     served = ServedModel(settings.names, replace(settings.builder, context=engine.context), settings.defaults)
     app = make_app(served, shared, sizes.slots, settings.lists_slots, engine.provenance)

@@ -53,11 +53,11 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         for name, description in _COUNTERS.items():
             yield CounterMetricFamily(name, description, self._totals[name])
-        usage = self._queue.thread.runner.usage
+        usage = self._queue.thread.executor.usage
         waiting = max(len(self._queue.open) - usage.slots, 0)
         yield GaugeMetricFamily("llamacpp:requests_processing", "Sequences that hold a slot.", usage.slots)
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Sequences that wait for a slot.", waiting)
         share = usage.pages / self._pages
         yield GaugeMetricFamily("llamacpp:kv_cache_usage_ratio", "The share of pages that sequences hold.", share)
         meaning = "After failures: 1 if the model runs without graphs, and 2 if it runs without drafts too."
-        yield GaugeMetricFamily("longdraft:fallback_level", meaning, self._queue.thread.runner.fallback_level)
+        yield GaugeMetricFamily("longdraft:fallback_level", meaning, self._queue.thread.executor.fallback_level)

@@ -62,6 +62,8 @@ class GenerationResponse(Response):
             salt = hashlib.sha256(json.dumps([scope.get(KEY_NUMBER), self._task.cache_salt]).encode()).hexdigest()
             jobs = [Job(choice.request, self._shared.drafting, cache_salt=salt) for choice in self._task.choices]
             self._tickets = queue.submit(jobs, self._inbox, self._shared.metrics.add)
+            for choice, ticket in zip(self._task.choices, self._tickets, strict=False):
+                choice.on_stop = partial(queue.cancel, ticket, "stop")
         answering = asyncio.create_task(
             self._stream(send) if self._task.streams else self._collect(scope, receive, send)
         )
@@ -133,8 +135,6 @@ class GenerationResponse(Response):
             update = await _in_thread(partial(choice.advance, event)) if choice.may_wait else choice.advance(event)
             if choice.finished:
                 unfinished -= 1
-            elif update and choice.stop_string is not None:
-                self._shared.queue.cancel(self._tickets[index], "stop")
             yield [(choice, update)] if update else []
             await asyncio.sleep(0)  # A full inbox never waits, and neither does a write to a client that has left.
         self._outcome = ", ".join(sorted({choice.ending for choice in choices}))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from longdraft.runtime.generation.events import Event, Failed, Finished, PromptProgress, Stats, StopReason, Token
 from longdraft.runtime.worker.engine_thread import Delivery, EngineThread, Ticket
+from longdraft.runtime.worker.executor import Executor
 from longdraft.runtime.worker.job import Job, Setup
-from longdraft.runtime.worker.runner import Runner
 from longdraft.server.errors import ApiError
 
 Inbox = asyncio.Queue[tuple[int, Event | Failed]]  # each event with the index of its sequence
@@ -39,8 +39,8 @@ class OpenSequence:
 class RequestQueue:
     """Its methods belong to the event loop."""
 
-    def __init__(self, runner: Runner, setup: Setup, most_waiting: int) -> None:
-        self.thread = EngineThread(runner, setup)
+    def __init__(self, executor: Executor, setup: Setup, most_waiting: int) -> None:
+        self.thread = EngineThread(executor, setup)
         self.open: dict[Ticket, OpenSequence] = {}  # in the order of arrival
         self.is_stopping = False
         self._setup = setup
@@ -59,7 +59,7 @@ class RequestQueue:
         """The health routes need no key, so the message names no file."""
         if not self.thread.is_ready:
             raise ApiError(503, "The model is loading.")
-        if self.thread.runner.cannot_load:
+        if self.thread.executor.cannot_load:
             raise ApiError(503, "The model cannot be loaded. The server's log has the cause.")
 
     def check_room(self, count: int) -> None:

@@ -85,9 +85,9 @@ def no_input():
 def longdraft(monkeypatch, capfd, no_input):
     """Runs the command in this process, its workers too. Returns its exit code, stdout and stderr."""
     from longdraft.cli.app import main
-    from longdraft.runtime.worker import runner
+    from longdraft.runtime.worker import executor as executor
 
-    monkeypatch.setattr(runner, "RemoteWorker", lambda patience: runner.LocalWorker())
+    monkeypatch.setattr(executor, "RemoteWorker", lambda patience: executor.LocalWorker())
 
     def run(*arguments):
         if type(sys.stdin).__name__ == "DontReadFromInput" or sys.stdin.closed:  # these have no descriptor

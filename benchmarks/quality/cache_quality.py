@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import typer
 
-from benchmarks.common.engines import load
+from benchmarks.common.runners import load
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.backends.cache_types import CACHE_TYPES, with_tail
@@ -32,18 +32,18 @@ def _settings(cache: str, context: int) -> EngineSettings:
 
 def _logprobs(model: Path, settings: EngineSettings, ids: list[int]) -> Iterator[torch.Tensor]:
     """For the rows of each step of the second half."""
-    engine, half = load(model, settings), len(ids) // 2
-    engine.sampler.set(0, Sampling(0, temperature=0).packed(engine.vocabulary))
-    for position in range(0, half, engine.chunk):
-        engine.step_alone(Rows.committed(position, ids[position : min(position + engine.chunk, half)], 0, ids))
+    runner, half = load(model, settings), len(ids) // 2
+    runner.sampler.set(0, Sampling(0, temperature=0).packed(runner.vocabulary))
+    for position in range(0, half, runner.chunk):
+        runner.step_alone(Rows.committed(position, ids[position : min(position + runner.chunk, half)], 0, ids))
     for position in range(half, len(ids), MAX_SPAN_ROWS):
         rows = ids[position : position + MAX_SPAN_ROWS]
-        engine.step_alone(Rows.committed(position, rows, len(rows), ids))
-        yield torch.from_numpy(engine.sampler.logits[: len(rows)].cpu().numpy()).log_softmax(1)
+        runner.step_alone(Rows.committed(position, rows, len(rows), ids))
+        yield torch.from_numpy(runner.sampler.logits[: len(rows)].cpu().numpy()).log_softmax(1)
 
 
 def main(model: Path, text: Path, caches: list[str], context: int = 8192) -> None:
-    torch.set_num_threads(1)  # its threads would spin beside the engine's
+    torch.set_num_threads(1)  # its threads would spin beside the runner's
     file = ModelFile.open(model)
     ids = Tokenizer(file).encode(text.read_text("utf-8")[: 10 * context])[:context]
     needs = Requirements.of(unit.needs for unit in Model.read(file).units)

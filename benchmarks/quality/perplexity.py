@@ -14,7 +14,7 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks.common.engines import load
+from benchmarks.common.runners import load
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.backends.cache_types import CACHE_TYPES
@@ -30,16 +30,16 @@ _CHUNK = 512
 def _ours(model: Path, text: str, chunks: int, cache: str) -> float:
     tokenizer = Tokenizer(ModelFile.open(model))
     ids, opening = tokenizer.encode(text), tokenizer.encode("")
-    engine = load(model, EngineSettings(_CHUNK, cache_types=(CACHE_TYPES[cache], CACHE_TYPES[cache])))
-    engine.sampler.set(0, Sampling(0, temperature=0).packed(engine.vocabulary))
+    runner = load(model, EngineSettings(_CHUNK, cache_types=(CACHE_TYPES[cache], CACHE_TYPES[cache])))
+    runner.sampler.set(0, Sampling(0, temperature=0).packed(runner.vocabulary))
     losses = []
     for start in range(0, chunks * _CHUNK, _CHUNK):
         chunk = opening + ids[start + len(opening) : start + _CHUNK]
-        engine.step_alone(Rows.committed(0, chunk[: _CHUNK // 2], 0))
+        runner.step_alone(Rows.committed(0, chunk[: _CHUNK // 2], 0))
         for position in range(_CHUNK // 2, _CHUNK - 1, MAX_SPAN_ROWS):
             following = chunk[position + 1 :][:MAX_SPAN_ROWS]
-            engine.step_alone(Rows.committed(position, chunk[position:][: len(following)], len(following), chunk))
-            logits = torch.from_numpy(engine.sampler.logits[: len(following)].cpu().numpy())
+            runner.step_alone(Rows.committed(position, chunk[position:][: len(following)], len(following), chunk))
+            logits = torch.from_numpy(runner.sampler.logits[: len(following)].cpu().numpy())
             losses += torch.nn.functional.cross_entropy(logits, torch.tensor(following), reduction="none").tolist()
     return math.exp(sum(losses) / len(losses))
 

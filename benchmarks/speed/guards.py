@@ -9,18 +9,18 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.common.engines import load
+from benchmarks.common.runners import load
 from longdraft.runtime.engine.rows import Rows
 from longdraft.runtime.planning.settings import EngineSettings
 from longdraft.runtime.sampling import Sampling
 
 
 def main(model: Path, steps: int = 50) -> None:
-    engine = load(model, EngineSettings(512))
-    engine.sampler.set(0, Sampling(0).packed(engine.vocabulary))
+    runner = load(model, EngineSettings(512))
+    runner.sampler.set(0, Sampling(0).packed(runner.vocabulary))
     with cProfile.Profile() as profile:
         for position in range(steps):
-            engine.step_alone(Rows.committed(position, [0], 1, range(position)))
+            runner.step_alone(Rows.committed(position, [0], 1, range(position)))
     times = pstats.Stats(profile).get_stats_profile().func_profiles
     guards = times["shape_of"].cumtime + times["_collect"].tottime  # before and after the step
     print(f"{times['step'].cumtime / steps * 1e3:.1f} ms a step; guards take {guards / times['step'].cumtime:.2%}")

@@ -19,7 +19,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from benchmarks.common.engines import load
+from benchmarks.common.runners import load
 from longdraft.runtime.backends.cache_types import CACHE_TYPES
 from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
 from longdraft.runtime.bench.figures import figure, shown
@@ -56,9 +56,9 @@ class Work(NamedTuple):
 
 
 def _generate(scheduler: Scheduler, prompt_tokens: int, new_tokens: int) -> Stats:
-    engine = scheduler.engine
-    prompt = random.Random(0).choices(range(engine.vocabulary), k=prompt_tokens)
-    generation = Generation(Request(prompt, Sampling(seed=0), new_tokens), engine.context, lambda _: b"")
+    runner = scheduler.runner
+    prompt = random.Random(0).choices(range(runner.vocabulary), k=prompt_tokens)
+    generation = Generation(Request(prompt, Sampling(seed=0), new_tokens), runner.context, lambda _: b"")
     *_, finished = run_alone(scheduler, RequestState(generation))
     assert isinstance(finished, Finished)
     return finished.stats
@@ -71,7 +71,7 @@ def _ours(scheduler: Scheduler, work: Work) -> Iterator[float]:
         yield work.prompt / _generate(scheduler, work.prompt, 1).prompt_seconds
     if work.rows:
         scheduler.forget()
-        yield work.rows / StepTimer(scheduler.engine).stepping(0, work.rows, 3)
+        yield work.rows / StepTimer(scheduler.runner).stepping(0, work.rows, 3)
     yield work.decode / _generate(scheduler, work.depth or 1, work.decode + 1).generate_seconds
 
 
@@ -109,7 +109,7 @@ def main(
         settings = EngineSettings(sum(work) + MAX_SPAN_ROWS, cache_types=cache_types, snapshots=2 if depth else 0)
         schedulers[subject] = Scheduler(load(subject.model, settings, backend, threads, mmap))
     for scheduler in schedulers.values():
-        _generate(scheduler, depth or min(prompt, scheduler.engine.chunk) or 1, 2)  # llama-bench warms up too
+        _generate(scheduler, depth or min(prompt, scheduler.runner.chunk) or 1, 2)  # llama-bench warms up too
     turns, ours = [subject.model for subject in subjects] * rounds, _Speeds(list)
     peers: dict[str, Iterator[list[float]]] = {}
     if llama_bench:

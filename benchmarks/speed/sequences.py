@@ -18,7 +18,7 @@ from unittest import mock
 
 import typer
 
-from benchmarks.common.engines import load
+from benchmarks.common.runners import load
 from longdraft.runtime.backends.cpu.pool import Pool
 from longdraft.runtime.bench.figures import figure, shown
 from longdraft.runtime.drafters.settings import DraftSettings
@@ -46,11 +46,11 @@ class Load:
         self._random = random.Random(0)
 
     def prompt(self, length: int) -> list[int]:
-        return self._random.choices(range(self.scheduler.engine.vocabulary), k=length)
+        return self._random.choices(range(self.scheduler.runner.vocabulary), k=length)
 
     def submit(self, prompt: list[int], count: int, drafting: DraftSettings | None = None) -> None:
         request = Request(prompt, Sampling(seed=len(self.requests)), count)
-        self.requests.append(RequestState(Generation(request, self.scheduler.engine.context, lambda _: b""), drafting))
+        self.requests.append(RequestState(Generation(request, self.scheduler.runner.context, lambda _: b""), drafting))
         self.scheduler.submit(len(self.requests) - 1, self.requests[-1])
 
     def prefill(self) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.common.engines import load
+from benchmarks.common.runners import load
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.bench.prompts import PROMPTS

@@ -27,7 +27,7 @@ from longdraft.runtime.bench.timing import StepTimer
 from longdraft.runtime.doctor.cases import EVERY_CASE, EXPERT_CASES
 from longdraft.runtime.doctor.kernels import placed_on
 from longdraft.runtime.doctor.probes import scores
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.models.model import Model
 from longdraft.runtime.planning.devices import Device
 from longdraft.runtime.planning.plan import ModelPlan
@@ -55,10 +55,10 @@ class Trial(NamedTuple):
 def try_on(card: Card, model: Model, tuned: Tuned, prompt: int = 1024, steps: int = 50, rounds: int = 3) -> Trial:
     device = Device(str(card.device), "cuda", 0)
     placed = ModelPlan(model, EngineSettings(prompt + steps + 1), (Stage(device, model.all_units),))
-    timer = StepTimer(engine := Engine(placed, {device: CudaBackend(card, tuned)}))
+    timer = StepTimer(runner := ModelRunner(placed, {device: CudaBackend(card, tuned)}))
     reading = min(timer.reading(prompt) for _ in range(rounds))
     stepping = min(timer.stepping(prompt, 1, steps) for _ in range(rounds))
-    return Trial(stepping, reading, engine.sampler.logits[0].cpu().numpy().tobytes())
+    return Trial(stepping, reading, runner.sampler.logits[0].cpu().numpy().tobytes())
 
 
 def first_change(card: Card, tuned: Tuned) -> str | None:

@@ -52,30 +52,30 @@ def resume(
     """Go on with a saved run, and print its whole reply. A flag that is not given stays as it was recorded."""
     given = EngineFlags(source, draft, memory, devices)
     limit = own.predict if "predict" in typed else None
-    with joined(rank_flags, given) as ranks, closing(_opened(own.path, limit)) as record:
-        header = record.header
+    with joined(rank_flags, given) as ranks, closing(_opened(own.path, limit)) as run_file:
+        header = run_file.header
         with engine_for(merged_flags(header, given, typed), recovery.recovers, ranks=ranks) as engine:
-            job, parsing = resumed_job(engine, record, limit), ParseSettings.restored(header.reading)
+            job, parsing = resumed_job(engine, run_file, limit), ParseSettings.restored(header.reading)
             request, placement = job.request, None if typed & _PLACING else header.placement
             length = len(request.prompt) + len(job.done) + 1
             engine.plan_memory(Workload(length, snapshots=RUN_SNAPSHOTS, placement=placement), request.sampling.seed)
             origins = typed.settings.origins(omit_command_line=True)
             printer = ReplyPrinter(engine.collector(request, parsing), output, origins)
-            if record.covers(limit):
-                whole = counted(len(record.tokens), "token")
+            if run_file.covers(limit):
+                whole = counted(len(run_file.tokens), "token")
                 note(f"-n shows {len(job.done):,} of the {whole} in {own.path}, which stays as it is")
-                printer.collector.record = record.with_logprobs
-                say(printer.summary(printer.take(engine.events(job))))
+                printer.collector.on_event = run_file.with_logprobs
+                say(printer.summary(printer.take(engine.events(job, printer.collector))))
                 return
-            record_resume(record, make_header(engine, request, parsing, header.batch))
-            print_reply(engine, job, printer, strictness, record)
+            record_resume(run_file, make_header(engine, request, parsing, header.batch))
+            print_reply(engine, job, printer, strictness, run_file)
 
 
 def _opened(path: Path, limit: int | None) -> RunFile:
     """A preview writes nothing, so it also works on a read-only disk."""
     if limit is not None:
-        record = RunFile.open(path, is_read_only=True)
-        if record.covers(limit):
-            return record
-        record.close()
+        run_file = RunFile.open(path, is_read_only=True)
+        if run_file.covers(limit):
+            return run_file
+        run_file.close()
     return RunFile.open(path)

@@ -78,8 +78,8 @@ def run(
             engine.collector(request, parsing), output, typed.settings.origins(omit_command_line=True)
         )
         if saving.save:
-            with closing(RunFile.create(saving.save, make_header(engine, request, parsing))) as record:
-                print_reply(engine, job, printer, strictness, record)
+            with closing(RunFile.create(saving.save, make_header(engine, request, parsing))) as run_file:
+                print_reply(engine, job, printer, strictness, run_file)
             return
         try:
             print_reply(engine, job, printer, strictness)
@@ -90,29 +90,29 @@ def run(
 
 
 def print_reply(
-    engine: LLMEngine, job: Job, printer: ReplyPrinter, strictness: StrictFlags, record: RunFile | None = None
+    engine: LLMEngine, job: Job, printer: ReplyPrinter, strictness: StrictFlags, run_file: RunFile | None = None
 ) -> None:
     if (room := engine.context - len(job.request.prompt)) < (job.request.max_tokens or 0):
         note(f"the context has room for {room} tokens, fewer than -n; raise -c to get them all")
-    if record:
-        job, printer.collector.record = replace(job, state=record.state_path), record.record
+    if run_file:
+        job, printer.collector.on_event = replace(job, state=run_file.state_path), run_file.append
     try:
-        with on_ctrl_c(engine.runner.interrupt):
-            finished = printer.take(engine.events(job))
-        if record:
-            record.sync()
+        with on_ctrl_c(engine.executor.interrupt):
+            finished = printer.take(engine.events(job, printer.collector))
+        if run_file:
+            run_file.sync()
     except (RunFailure, OSError, KeyboardInterrupt) as error:
-        if record and not isinstance(error, BrokenPipeError):
-            note(f"the run is saved; go on with: {resume_hint(engine, record.path)}")
+        if run_file and not isinstance(error, BrokenPipeError):
+            note(f"the run is saved; go on with: {resume_hint(engine, run_file.path)}")
         raise
-    if record and finished.reason in job.resumable:
+    if run_file and finished.reason in job.resumable:
         limits = {
             "length": f" -n {max(2 * len(printer.collector.tokens), 1000)}",
             "context": f" -c {2 * engine.context}",
         }
-        note(f"go on with: {resume_hint(engine, record.path, limits.get(finished.reason, ''))}")
-    elif record:
-        record.drop_state()
+        note(f"go on with: {resume_hint(engine, run_file.path, limits.get(finished.reason, ''))}")
+    elif run_file:
+        run_file.drop_state()
     say(printer.summary(finished))
     if finished.reason == "interrupt":
         raise typer.Exit(INTERRUPTED)

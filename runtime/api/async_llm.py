@@ -26,13 +26,13 @@ class AsyncLLM(BaseLLM):
 
     async def generate(self, prompt: Prompt, *, save: File | None = None, **keywords: Unpack[RequestKeywords]) -> Reply:
         """Answer text or messages. `save` names a new run file, which `resume` can go on with."""
-        return await self._reply(await asyncio.to_thread(self._samples, prompt, keywords, save))
+        return await self._reply(await asyncio.to_thread(self._jobs_for_prompt, prompt, keywords, save))
 
     async def stream(
         self, prompt: Prompt, *, save: File | None = None, **keywords: Unpack[RequestKeywords]
     ) -> AsyncGenerator[Chunk, None]:
         """As `generate`, but in chunks. Dropping or closing the stream cancels the request."""
-        samples = await asyncio.to_thread(self._one_sample, prompt, keywords, save)
+        samples = await asyncio.to_thread(self._job_for_stream, prompt, keywords, save)
         async with aclosing(self._run(samples, streams=True)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -43,14 +43,14 @@ class AsyncLLM(BaseLLM):
         self, prompts: Iterable[Prompt | Mapping[str, Any]], **keywords: Unpack[RequestKeywords]
     ) -> list[Reply]:
         """Answer the prompts at once. A reply that fails has an `error`, so that the others are not lost."""
-        groups = await asyncio.to_thread(self._many_samples, prompts, keywords)
+        groups = await asyncio.to_thread(self._jobs_for_prompts, prompts, keywords)
         async for _ in self._run(list(chain.from_iterable(groups))):
             pass
         return await asyncio.to_thread(list, map(reply_of, groups))
 
     async def resume(self, path: File, *, max_tokens: int | None = None) -> Reply:
         """Go on with a saved run, and return its whole reply. `max_tokens` counts all of it, and -1 has no limit."""
-        return await self._reply(await asyncio.to_thread(self._resumed, path, max_tokens))
+        return await self._reply(await asyncio.to_thread(self._job_for_run_file, path, max_tokens))
 
     async def _reply(self, samples: list[OpenSample]) -> Reply:
         async for _ in self._run(samples):

@@ -32,6 +32,7 @@ from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, LLMEngine, Workload
 from longdraft.runtime.options import GenerateOptions
 from longdraft.runtime.planning.plan_report import plan_fields
+from longdraft.runtime.request import EMPTY_PROMPT
 from longdraft.runtime.requests.fields import FIELDS, names_for_errors, with_fields, without_nulls
 from longdraft.runtime.saved_runs import make_header, record_resume, resumed_job
 from longdraft.runtime.storage.run_file import RunFile, refuse_existing
@@ -51,10 +52,10 @@ def _report(draws_progress: bool, event: Progress | Notice) -> None:
 
 def _close(thread: EngineThread, owner: int) -> None:
     if os.getpid() == owner:  # a forked child must leave its parent's worker alone
-        thread.runner.may_start_a_worker = False
+        thread.executor.may_start_a_worker = False
         thread.stop(RunFailure(_CLOSED))
         thread.join()
-        thread.runner.close()
+        thread.executor.close()
 
 
 def _as_json(value: Any) -> Any:
@@ -95,12 +96,12 @@ class BaseLLM:
                 self._builder = replace(engine.builder(keywords.get("chat_template")), context=engine.context)
                 with ThreadPoolExecutor(1) as pool:
                     # A request that is built and never submitted warms up the tokenizer and the chat template.
-                    pool.submit(self._samples, "Hi", {})
-                    engine.runner.keep_loaded(engine.setup)
+                    pool.submit(self._jobs_for_prompt, "Hi", {})
+                    engine.executor.keep_loaded(engine.setup)
             except BaseException:
-                engine.runner.close()
+                engine.executor.close()
                 raise
-        self._thread = EngineThread(engine.runner, engine.setup)
+        self._thread = EngineThread(engine.executor, engine.setup)
         self._thread.start()
         self._owner = os.getpid()
         self._finalizer = weakref.finalize(self, _close, self._thread, self._owner)
@@ -133,7 +134,7 @@ class BaseLLM:
             deliver = coalescing_tokens(deliver)
         return closing(RequestGroup(self._thread, samples, window, deliver))
 
-    def _samples(
+    def _jobs_for_prompt(
         self, prompt: Any, keywords: Mapping[str, Any], save: File | None = None, own: Mapping[str, Any] | None = None
     ) -> list[OpenSample]:
         """Build the jobs of one prompt. Its `own` keywords are laid over the others."""
@@ -141,7 +142,7 @@ class BaseLLM:
         shared, own = _known_fields(keywords), _known_fields(own or {})
         fields = shared | own
         if not prompt:
-            raise BadInput("The prompt is empty.")
+            raise BadInput(EMPTY_PROMPT)
         with naming_keywords():
             is_text = isinstance(prompt, str)
             messages = [{"role": "user", "content": prompt}] if is_text else read_messages(prompt, "The prompt")
@@ -159,12 +160,12 @@ class BaseLLM:
                 samples[0].open_run_file = partial(RunFile.create, path, make_header(engine, request, parsing))
         return samples
 
-    def _one_sample(self, prompt: Any, keywords: Mapping[str, Any], save: File | None) -> list[OpenSample]:
-        if len(samples := self._samples(prompt, keywords, save)) > 1:
+    def _job_for_stream(self, prompt: Any, keywords: Mapping[str, Any], save: File | None) -> list[OpenSample]:
+        if len(samples := self._jobs_for_prompt(prompt, keywords, save)) > 1:
             raise BadInput("A stream has one reply, so it cannot be used with n.")
         return samples
 
-    def _many_samples(self, prompts: Any, keywords: Mapping[str, Any]) -> list[list[OpenSample]]:
+    def _jobs_for_prompts(self, prompts: Any, keywords: Mapping[str, Any]) -> list[list[OpenSample]]:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise BadInput("generate_many takes a list of prompts. For one prompt, use generate.")
         found = []
@@ -174,28 +175,28 @@ class BaseLLM:
                 given = [each for each in (own.pop("prompt", None), own.pop("messages", None)) if each is not None]
                 if len(given) != 1:
                     raise BadInput('A dictionary needs either "prompt" or "messages".')
-                found.append(self._samples(given[0], keywords, own=own))
+                found.append(self._jobs_for_prompt(given[0], keywords, own=own))
             except BadInput as error:
                 error.args = (f"Prompt {index}: {error}",)
                 raise
         return found
 
-    def _resumed(self, path: File, max_tokens: int | None) -> list[OpenSample]:
+    def _job_for_run_file(self, path: File, max_tokens: int | None) -> list[OpenSample]:
         engine = self._engine
         if max_tokens is not None and type(max_tokens) is not int:
             raise BadInput(f"max_tokens must be a whole number, but it is {max_tokens!r:.40}.")
-        with naming_keywords(), closing(RunFile.open(absolute_path(path, "path"), is_read_only=True)) as record:
-            job, parsing = resumed_job(engine, record, max_tokens), ParseSettings.restored(record.header.reading)
+        with naming_keywords(), closing(RunFile.open(absolute_path(path, "path"), is_read_only=True)) as run_file:
+            job, parsing = resumed_job(engine, run_file, max_tokens), ParseSettings.restored(run_file.header.reading)
             job.request.check(engine.context, len(job.done))
         sample = OpenSample(job, engine.collector(job.request, parsing))
 
         def reopen() -> RunFile:
-            reopened = RunFile.open(record.path)
-            record_resume(reopened, make_header(engine, job.request, parsing, record.header.batch))
+            reopened = RunFile.open(run_file.path)
+            record_resume(reopened, make_header(engine, job.request, parsing, run_file.header.batch))
             return reopened
 
-        if record.covers(max_tokens):
-            sample.collector.record = record.with_logprobs
+        if run_file.covers(max_tokens):
+            sample.collector.on_event = run_file.with_logprobs
         else:
             sample.open_run_file = reopen
         return [sample]

@@ -192,6 +192,7 @@ def in_keywords(message: str) -> str:
         literal = repr(value) if kind == "str" else value.title()
         return f"override_kv={{{key!r}: {literal}}}"
 
+    message = message.replace("--mmap --mmap-limit", "--mmap-limit")
     message = re.sub(r"--override-kv (\S+)=(int|float|bool|str):(\w+)", override, message)
     return _FLAG.sub(reworded, message)
 

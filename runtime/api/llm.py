@@ -25,13 +25,13 @@ class LLM(BaseLLM):
 
     def generate(self, prompt: Prompt, *, save: File | None = None, **keywords: Unpack[RequestKeywords]) -> Reply:
         """Answer text or messages. `save` names a new run file, which `resume` can go on with."""
-        return self._reply(self._samples(prompt, keywords, save))
+        return self._reply(self._jobs_for_prompt(prompt, keywords, save))
 
     def stream(
         self, prompt: Prompt, *, save: File | None = None, **keywords: Unpack[RequestKeywords]
     ) -> Generator[Chunk, None, None]:
         """As `generate`, but in chunks. Dropping or closing the stream cancels the request."""
-        samples = self._one_sample(prompt, keywords, save)
+        samples = self._job_for_stream(prompt, keywords, save)
 
         def chunks() -> Generator[Chunk, None, None]:
             yield from self._run(samples, streams=True)
@@ -44,7 +44,7 @@ class LLM(BaseLLM):
         self, prompts: Iterable[Prompt | Mapping[str, Any]], **keywords: Unpack[RequestKeywords]
     ) -> list[Reply]:
         """Answer the prompts at once. A reply that fails has an `error`, so that the others are not lost."""
-        groups = self._many_samples(prompts, keywords)
+        groups = self._jobs_for_prompts(prompts, keywords)
         samples = list(chain.from_iterable(groups))
         with tqdm(total=len(samples), unit="reply", leave=False, disable=not self._shows_progress) as bar:
             for _ in self._run(samples, lambda ended: bar.update(ended - bar.n)):
@@ -53,7 +53,7 @@ class LLM(BaseLLM):
 
     def resume(self, path: File, *, max_tokens: int | None = None) -> Reply:
         """Go on with a saved run, and return its whole reply. `max_tokens` counts all of it, and -1 has no limit."""
-        return self._reply(self._resumed(path, max_tokens))
+        return self._reply(self._job_for_run_file(path, max_tokens))
 
     def _reply(self, samples: list[OpenSample]) -> Reply:
         with tqdm(unit="token", leave=False, disable=not self._shows_progress) as bar:

@@ -93,7 +93,7 @@ class RequestGroup:
             sample = self._waiting.popleft()
             if sample.open_run_file:
                 run_file = self._run_files[sample] = sample.open_run_file()
-                sample.job, sample.collector.record = replace(sample.job, state=run_file.state_path), run_file.record
+                sample.job, sample.collector.on_event = replace(sample.job, state=run_file.state_path), run_file.append
             tickets.append(ticket := Ticket(sample.job, self._deliver))
             sample.collector.on_stop = partial(self._thread.cancel, ticket, "stop")
             self._running[ticket] = sample

@@ -44,7 +44,7 @@ class SlotFeeder:
         self, engine: LLMEngine, samples: Callable[[Item], Iterator[Sample]], next_item: Callable[[], Item | None]
     ) -> None:
         """`next_item` returns None if there is no item at the moment."""
-        self._runner = engine.runner
+        self._executor = engine.executor
         self._setup = engine.setup
         self.on_tokens: Callable[[int], None] = lambda _: None  # is told how many each step has generated
         self._samples = samples
@@ -62,16 +62,16 @@ class SlotFeeder:
                 yield self._open.popleft().answer()
             if not self.advance():
                 break
-        if self._runner.was_interrupted:
+        if self._executor.was_interrupted:
             raise KeyboardInterrupt
 
     def advance(self) -> bool:
         """Submit one sample, or else wait for one step. Return False if there was nothing to do."""
-        if not self._runner.was_interrupted and self._submit_one():
+        if not self._executor.was_interrupted and self._submit_one():
             return True
         if not self._owners:
             return False
-        reports = self._runner.reports(self._setup)
+        reports = self._executor.reports(self._setup)
         for request_id, event in reports:
             self._take(request_id, event)
         self.on_tokens(sum(isinstance(event, Token) for _, event in reports))
@@ -107,8 +107,8 @@ class SlotFeeder:
         except BadInput as error:
             self._fail(owner, error)
         else:
-            request_id = self._runner.submit(sample.job)
-            sample.collector.on_stop = partial(self._runner.cancel, request_id, "stop")
+            request_id = self._executor.submit(sample.job)
+            sample.collector.on_stop = partial(self._executor.cancel, request_id, "stop")
             self._owners[request_id] = owner
             owner.running[request_id] = len(owner.replies), sample
             owner.replies.append({})
@@ -132,7 +132,7 @@ class SlotFeeder:
         if isinstance(event, Finished | Failed):
             del self._owners[request_id], owner.running[request_id]
             if run_file:
-                if self._runner.was_interrupted:  # otherwise its result follows
+                if self._executor.was_interrupted:  # otherwise its result follows
                     run_file.sync()
                 run_file.close()
 
@@ -140,4 +140,4 @@ class SlotFeeder:
         owner.error = owner.error or error
         owner.unsubmitted = None
         for request_id in owner.running:
-            self._runner.cancel(request_id)
+            self._executor.cancel(request_id)

@@ -65,7 +65,10 @@ class Samples:
         return Sample(job, self._engine.collector(request, parsing))
 
     def origin(self, item: Item) -> dict[str, Any]:
-        """Results and run files record this, so that a later run can compare it."""
+        """Results and run files record this, so that a later run can compare it.
+
+        It hashes the options, and is no `Fingerprint`: a rerun would have to tokenize every finished item to make one.
+        """
         defaults, settings = self._defaults, item.fields
         with suppress(BadInput):  # Defaults are left out, so that a setting which a later release adds changes no hash.
             settings = {name: x for name, x in vars(item.options(defaults.options)).items() if x != _UNSET[name]}

@@ -7,10 +7,10 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note
 from longdraft.runtime.batch.items import Item
 from longdraft.runtime.batch.samples import Sample, Samples
-from longdraft.runtime.config.cache_choice import recorded_cache
 from longdraft.runtime.llm_engine import LLMEngine
 from longdraft.runtime.saved_runs import make_header, reaches_a_stop, record_resume
 from longdraft.runtime.storage.files import Lines
+from longdraft.runtime.storage.fingerprint import Fingerprint
 from longdraft.runtime.storage.run_file import Header, RunFile
 
 
@@ -23,8 +23,8 @@ class SavedSamples:
 
     def of(self, item: Item) -> Iterator[Sample]:
         """Each opens its run file as it is taken."""
+        origin = self._samples.origin(item) | {"key": item.key, "template": self._samples.template_hash(item)}
         for index, sample in enumerate(self._samples.of(item)):
-            origin = self._samples.origin(item) | {"key": item.key, "template": self._samples.template_hash(item)}
             header = make_header(self._engine, sample.job.request, sample.collector.parsing, origin)
             run_file = _run_file(self._journal_of(item, index), item, header)
             request = run_file.header.request
@@ -35,29 +35,21 @@ class SavedSamples:
                 run_file.close()
                 raise
             sample = self._samples.for_request(request, sample.collector.parsing)
-            sample.collector.record = run_file.record
+            sample.collector.on_event = run_file.append
             has_stopped = reaches_a_stop(self._engine, request, sample.collector.parsing, done)
             yield sample._replace(job=replace(sample.job, done=done, has_stopped=has_stopped), run_file=run_file)
 
 
 def _run_file(journal: Lines, item: Item, header: Header) -> RunFile:
     """The one that was begun, if nothing but its limit and its speed has changed."""
-
-    def deciding(of: Header) -> tuple[object, ...]:
-        # A schema's grammar follows from the schema, and some run files hold none. Nor do all hold a date.
-        request = replace(of.request, prompt=[], max_tokens=None, template_date=None, stops=(), answer_stops=())
-        request = request if request.schema is None else replace(request, grammar=None)
-        return request, of.request.stops + of.request.answer_stops, recorded_cache(of.flags)
-
     if any(journal.lines()):
-        record = RunFile.read(journal)
-        stored, now = ((each.batch or {}).get("template") for each in (record.header, header))
-        if deciding(record.header) == deciding(header) and stored in (now, None):  # older run files have none
-            if record.damage:
-                note(record.damage)
-            request = replace(record.header.request, max_tokens=header.request.max_tokens)
-            record_resume(record, replace(header, request=request))
-            return record
-        note(f"id {item.key:.80} was begun with other settings, so its {len(record.tokens):,} tokens are made again")
+        run_file = RunFile.read(journal)
+        if not Fingerprint.of(header).difference(Fingerprint.of(run_file.header)):
+            if run_file.damage:
+                note(run_file.damage)
+            request = replace(run_file.header.request, max_tokens=header.request.max_tokens)
+            record_resume(run_file, replace(header, request=request))
+            return run_file
+        note(f"id {item.key:.80} was begun with other settings, so its {len(run_file.tokens):,} tokens are made again")
         journal.clear()
     return RunFile.begin(journal, header)

@@ -9,7 +9,7 @@ from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
 from longdraft.runtime.bench.figures import figure
 from longdraft.runtime.bench.peer import peer_turns
 from longdraft.runtime.bench.timing import ReadTimer, StepTimer, bytes_per_token
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.engine.open_backends import open_backend
 from longdraft.runtime.planning.limits import default_threads
 from longdraft.runtime.progress_bars import progress_bar
@@ -19,15 +19,17 @@ PROMPT, DECODED, _REPEATS = 512, 32, 3
 WIDTHS = range(1, MAX_SPAN_ROWS + 1)
 
 
-def measure_steps(engine: Engine, setup: Setup, depths: list[int], rounds: int, peer: Path | None) -> dict[str, Any]:
+def measure_steps(
+    runner: ModelRunner, setup: Setup, depths: list[int], rounds: int, peer: Path | None
+) -> dict[str, Any]:
     """Each round does everything once, the peer included, so that a noisy machine slows all alike."""
-    placed, threads, timer = setup.plan.target, setup.threads or default_threads(), StepTimer(engine)
-    prompt, seconds, theirs = min(PROMPT, engine.context), defaultdict(list), defaultdict(list)
+    placed, threads, timer = setup.plan.target, setup.threads or default_threads(), StepTimer(runner)
+    prompt, seconds, theirs = min(PROMPT, runner.context), defaultdict(list), defaultdict(list)
     types, layers = placed.settings.cache_types, placed.offloaded * (placed.stages[-1].device.backend == "cuda")
     if peer and any(kind.rule == "norm" for kind in types):
         note("llama.cpp has no turbo cache types, so llama-bench runs with q4_0 in their place")
     key_type, value_type = ("q4_0" if kind.rule == "norm" else kind.name for kind in types)
-    options = "-t", threads, "-ctk", key_type, "-ctv", value_type, "-ub", engine.chunk, "-ngl", layers
+    options = "-t", threads, "-ctk", key_type, "-ctv", value_type, "-ub", runner.chunk, "-ngl", layers
     uses = [use for use in setup.plan.uses if use.device in placed.devices]
     readers = {use.device: ReadTimer(open_backend(use.device, threads), use.device.free - use.total) for use in uses}
     sizes = {device: bytes_per_token(placed, device) for device in readers}

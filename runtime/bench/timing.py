@@ -5,7 +5,7 @@ import time
 import timeit
 
 from longdraft.runtime.backends.backend import Backend
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.engine.rows import Rows
 from longdraft.runtime.models.dry_run import Requirements
 from longdraft.runtime.planning.devices import Device
@@ -18,7 +18,7 @@ _PROBE_BYTES, _PROBE_ROW = 1 << 30, 1 << 20  # well above any cache
 class StepTimer:
     """It feeds random ids, at any position that it has filled. The text makes no sense, but the cost is real."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: ModelRunner) -> None:
         self._engine, self._random, self._filled = engine, random.Random(0), 0
 
     def _rows(self, position: int, count: int, scored: int) -> Rows:

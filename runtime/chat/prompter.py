@@ -14,6 +14,7 @@ from longdraft.runtime.chat.messages import Message
 from longdraft.runtime.chat.template import RenderedChat, date_for
 from longdraft.runtime.chat.template_traits import TemplateTraits
 from longdraft.runtime.options import GenerateOptions, Spell, fixed_date
+from longdraft.runtime.request import EMPTY_PROMPT
 
 _CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -59,7 +60,7 @@ class Prompter:
     ) -> ChatPrompt:
         traits = self.with_tools if chat.tools else self.plain
         if not chat.is_conversation and not chat.messages[-1]["content"]:
-            raise BadInput("The prompt is empty. Give text with -p, with -f or on standard input.")
+            raise BadInput(EMPTY_PROMPT)
         if chat.tools and "tools" not in traits.source:
             raise BadInput("The chat template has no place for tools. Give another with --chat-template-file.")
         messages = fitted(chat.messages, traits)

@@ -33,9 +33,9 @@ def temporary_model() -> Iterator[Path]:
 def time_device(path: Path, device: Device, threads: int | None) -> dict[str, Any]:
     """Return the figures of `bench --json` for plain decoding and for a prompt."""
     from longdraft.runtime.bench.steps import PROMPT, measure_steps  # only a worker needs these imports
-    from longdraft.runtime.engine.engine import Engine
+    from longdraft.runtime.engine.model_runner import ModelRunner
 
     model = Model.read(ModelFile.open(path))
     plan = Plan(ModelPlan(model, EngineSettings(PROMPT), (Stage(device, model.all_units),)))
-    engine = Engine(plan.target, open_backends(plan, threads))
-    return measure_steps(engine, Setup(plan, threads), [0], _ROUNDS, None)
+    runner = ModelRunner(plan.target, open_backends(plan, threads))
+    return measure_steps(runner, Setup(plan, threads), [0], _ROUNDS, None)

@@ -11,7 +11,7 @@ from longdraft.runtime.doctor.verdicts import Verdicts
 from longdraft.runtime.planning.devices import Device
 from longdraft.runtime.planning.placement import PlacementInputs
 from longdraft.runtime.planning.planner import PlanInputs
-from longdraft.runtime.worker.runner import Runner
+from longdraft.runtime.worker.executor import Executor
 
 _ADVICE = "`longdraft doctor --report report.json` checks the card again, and writes a report that you can send us."
 _LONGEST_SILENCE = 300  # seconds. Compiling reports its progress, so only a hung kernel takes this long.
@@ -35,9 +35,9 @@ def check_here(card: Device, case: Case | None) -> str | None:
         torch.cuda.empty_cache()  # The plan counts on the memory that was free before the check.
 
 
-def in_worker_of(runner: Runner) -> Check:
-    """If the runner has a worker process, a crash or a hang ends only that. The model then gets a fresh one."""
-    return lambda card, case: runner.apply(check_here, card, case, silence_limit=_LONGEST_SILENCE)
+def in_worker_of(executor: Executor) -> Check:
+    """If the executor has a worker process, a crash or a hang ends only that. The model then gets a fresh one."""
+    return lambda card, case: executor.apply(check_here, card, case, silence_limit=_LONGEST_SILENCE)
 
 
 def with_checked_cards(request: PlanInputs, backend: str, frontend: Frontend, check: Check | None) -> PlanInputs:

@@ -12,7 +12,7 @@ from longdraft.runtime.doctor.trials import CALL_FAULTS, FAILURES, Result, Run, 
 from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.request import shared_length
 from longdraft.runtime.wording import counted
-from longdraft.runtime.worker.runner import Runner
+from longdraft.runtime.worker.executor import Executor
 
 _TOKENS_SHOWN, _SURE_FAULTS = 12, 3
 
@@ -103,9 +103,9 @@ class Examination:
         try:
             for trial in (plain, variations.without_graphs(given) or given):
                 job = trial.seeded(seed)
-                with closing(Runner(recovers=False, patience=self.patience * 10)) as runner:
+                with closing(Executor(recovers=False, patience=self.patience * 10)) as executor:
                     short = replace(job, request=replace(job.request, max_tokens=index + 1 + _TOKENS_SHOWN))
-                    traces.append(runner.apply(traced_job, trial.setup, short, positions))
+                    traces.append(executor.apply(traced_job, trial.setup, short, positions))
         except RunFailure as error:
             self.findings.trace_text = f"The ops could not be traced: {error}"
             return {"cause": self.findings.trace_text}

@@ -17,7 +17,7 @@ from longdraft.runtime.planning.devices import Device
 from longdraft.runtime.planning.machines import this_machine
 from longdraft.runtime.progress_bars import progress_bar
 from longdraft.runtime.wording import mebibytes
-from longdraft.runtime.worker.runner import Runner
+from longdraft.runtime.worker.executor import Executor
 
 
 def versions() -> dict[str, str]:
@@ -59,9 +59,9 @@ def check_machine(
     """Return the devices that were checked. A card's results replace those that were kept for it."""
     from longdraft.runtime.doctor.kernels import check_kernels  # it imports torch
 
-    with closing(Runner(recovers=False, patience=patience)) as runner:
+    with closing(Executor(recovers=False, patience=patience)) as executor:
         unused: list[str] = []
-        machine = this_machine(backend, unused.append, names, runner.probe)
+        machine = this_machine(backend, unused.append, names, executor.probe)
         for text in unused:
             sentence = f"{text[0].upper()}{text[1:]}."
             if backend == "auto" and names is None:
@@ -78,7 +78,7 @@ def check_machine(
         with progress_bar("checking kernels", len(checks), "check") as bar:
             for device, name, case in checks:
                 try:
-                    fault = runner.apply(check_kernels, device, threads, case)
+                    fault = executor.apply(check_kernels, device, threads, case)
                     if device in cards:
                         Verdicts(device).add(name, fault)
                 except RunFailure as error:
@@ -100,8 +100,8 @@ def time_devices(devices: list[Device], threads: int | None, patience: float) ->
     def figures(path: Path, device: Device) -> dict[str, Any]:
         say(f"timing {device.name}")
         try:
-            with closing(Runner(recovers=False, patience=patience)) as runner:
-                return runner.apply(benchmark.time_device, path, device, threads)
+            with closing(Executor(recovers=False, patience=patience)) as executor:
+                return executor.apply(benchmark.time_device, path, device, threads)
         except RunFailure as error:
             return {"fault": str(error)}
 

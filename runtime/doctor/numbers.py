@@ -14,7 +14,7 @@ from longdraft.runtime.planning.limits import free_host_memory
 from longdraft.runtime.planning.plan import ModelPlan, Plan
 from longdraft.runtime.planning.settings import EngineSettings
 from longdraft.runtime.planning.stage import Stage
-from longdraft.runtime.worker.runner import Runner
+from longdraft.runtime.worker.executor import Executor
 
 _POSITIONS, _SCORED = 512, 64
 _WRONG_OP = 0.15  # the rise in relative error that marks an op
@@ -34,8 +34,8 @@ def compare_numbers(findings: Findings, plain: Trial, reply: list[int], patience
         )
 
     def scored(what: ModelPlan) -> Scores:
-        with closing(Runner(recovers=False, patience=10 * patience)) as runner:
-            return runner.apply(scores, what, plain.setup.threads, ids, min(len(ids), _SCORED))
+        with closing(Executor(recovers=False, patience=10 * patience)) as executor:
+            return executor.apply(scores, what, plain.setup.threads, ids, min(len(ids), _SCORED))
 
     given, free = target.settings.cache_types, free_host_memory()
     unrounded = (CACHE_TYPES["f16"],) * 2 if any(kind.is_coarser_than_f16 for kind in given) else given

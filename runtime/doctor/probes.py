@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from longdraft.runtime.backends.backend import Backend
 from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
 from longdraft.runtime.doctor.trace import Trace
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.engine.open_backends import open_backends
 from longdraft.runtime.engine.rows import Rows
 from longdraft.runtime.planning.devices import Device
@@ -25,7 +25,7 @@ def traced_job(setup: Setup, job: Job, positions: int) -> Trace:
     """The bits of the first positions. The target must have no graphs."""
     trace, loaded = Trace(positions, exact=True), LoadedModels()
     list(loaded.load(setup, trace.watch))
-    loaded.engine.pipeline = lambda steps: map(loaded.engine.step, steps)  # type: ignore[method-assign]
+    loaded.runner.pipeline = lambda steps: map(loaded.runner.step, steps)  # type: ignore[method-assign]
     list(loaded.generate(job))
     return trace
 
@@ -54,15 +54,15 @@ def scores(
     """
     placed = replace(placed, settings=replace(placed.settings, graphs=not traced))
     trace = Trace(len(ids), exact=traced == "bits")
-    engine = Engine(placed, backends or open_backends(Plan(placed), threads), trace.watch if traced else None)
-    engine.sampler.set(0, Sampling(1, repeat_penalty=1.3, presence_penalty=0.5).packed(engine.vocabulary))
+    runner = ModelRunner(placed, backends or open_backends(Plan(placed), threads), trace.watch if traced else None)
+    runner.sampler.set(0, Sampling(1, repeat_penalty=1.3, presence_penalty=0.5).packed(runner.vocabulary))
     position, unscored, logits, picks = 0, len(ids) - count, [], list[int]()
     while position < len(ids):
-        end = min(position + engine.chunk, unscored) if position < unscored else position + scored_per_step
+        end = min(position + runner.chunk, unscored) if position < unscored else position + scored_per_step
         rows = Rows.committed(position, ids[position:end], len(ids[position:end]) * (position >= unscored), ids)
-        (outcome,) = engine.step([rows])  # logits that are not finite get no pick, and the trace shows their cause
+        (outcome,) = runner.step([rows])  # logits that are not finite get no pick, and the trace shows their cause
         picks += [pick.token for pick in outcome.picks]
-        logits.append(engine.sampler.logits[: rows.scored].cpu().numpy().copy())
+        logits.append(runner.sampler.logits[: rows.scored].cpu().numpy().copy())
         position = rows.end
     return Scores(np.concatenate(logits), picks, trace)
 

@@ -9,8 +9,8 @@ from longdraft.runtime.chat.transcript import ParseSettings
 from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.generation.events import Finished, Stats
 from longdraft.runtime.requests.collector import ReplyCollector
+from longdraft.runtime.worker.executor import Executor
 from longdraft.runtime.worker.job import Job, Setup
-from longdraft.runtime.worker.runner import Runner
 from longdraft.runtime.worker.transport import Hang
 
 # Each kind of faulty tool call, and its name in the text report.
@@ -76,20 +76,20 @@ class Result:
 
 
 def run_trial(trial: Trial, seeds: list[int], patience: float, plain: Result | None = None) -> Result:
-    with closing(Runner(recovers=False, patience=patience)) as runner:
-        runs = [_run(runner, trial, seed) for seed in seeds]
+    with closing(Executor(recovers=False, patience=patience)) as executor:
+        runs = [_run(executor, trial, seed) for seed in seeds]
     for run, expected in zip(runs, plain.runs if plain else (), strict=False):
         if not (run.error or expected.error) and run.tokens != expected.tokens:
             run.verdict = "differs"
     return Result(trial, runs, is_compared=plain is not None and not plain.faulty)
 
 
-def _run(runner: Runner, trial: Trial, seed: int) -> Run:
+def _run(executor: Executor, trial: Trial, seed: int) -> Run:
     job, run = trial.seeded(seed), Run(seed)
     reply = ReplyCollector(replace(job.request, logprobs=None), trial.parsing, bytes)
-    reply.on_stop = runner.stop_all
+    reply.on_stop = executor.stop_all
     try:
-        for event in runner.events(trial.setup, job):
+        for event in executor.events(trial.setup, job):
             if isinstance(event, Finished):
                 run.stats = event.stats
             # A call that -n cut off is not the model's fault, so it is left open.

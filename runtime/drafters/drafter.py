@@ -1,4 +1,4 @@
-"""What drafters know of a request, and what the engine asks of a drafter that has weights."""
+"""What drafters know of a request, and what the runner asks of a drafter that has weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

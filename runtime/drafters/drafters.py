@@ -1,4 +1,4 @@
-"""All the drafting of one engine. The scheduler calls `propose` before each step, and `observe` after it."""
+"""All the drafting of one runner. The scheduler calls `propose` before each step, and `observe` after it."""
 
 import time
 from collections.abc import Callable

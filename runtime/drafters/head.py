@@ -2,8 +2,8 @@
 
 from longdraft.runtime.backends.sizes import PAGE
 from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftState, WantsMore
-from longdraft.runtime.engine.engine import Engine
-from longdraft.runtime.engine.head_engine import HeadDraft, HeadEngine
+from longdraft.runtime.engine.head_runner import HeadDraft, HeadRunner
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.engine.rows import Pick, Rows
 from longdraft.runtime.engine.stage_state import StageState
 
@@ -20,16 +20,16 @@ class HeadDrafter:
     can_stop = False
     can_catch_up = False
 
-    def __init__(self, engine: HeadEngine, target: Engine) -> None:
-        self.engine = engine
-        self.shared_state: StageState | None = engine.state
+    def __init__(self, runner: HeadRunner, target: ModelRunner) -> None:
+        self.runner = runner
+        self.shared_state: StageState | None = runner.state
         self._target = target
         self._open = set[DraftState]()
 
     def observe(self, step: list[CommittedRows]) -> None:
         if newcomers := [fed for fed in step if fed.request not in self._open]:
             self._begin(newcomers)
-        shift = self.engine.head.shift
+        shift = self.runner.head.shift
         spans, sources = [], []
         for request, position, count, first_row, _ in step:
             known = min(position + count, len(request.tokens) - 1)  # a reply may end without a next token
@@ -37,10 +37,10 @@ class HeadDrafter:
                 spans.append(_rows(request, position + shift, request.tokens[position + shift : known + shift]))
                 sources.append(first_row)
         if spans:
-            self.engine.follow(spans, self._target.taps, sources)
+            self.runner.follow(spans, self._target.taps, sources)
 
     def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
-        return self.engine.draft([self._wanted(*ask) for ask in asks])
+        return self.runner.draft([self._wanted(*ask) for ask in asks])
 
     def close(self, request: DraftState) -> None:
         self._open.discard(request)
@@ -54,16 +54,16 @@ class HeadDrafter:
         for request, position, *_ in newcomers:
             self._open.add(request)
             settings = request.sampling.packed(self._target.vocabulary)
-            self.engine.sampler.set(request.sequence.slot, settings, request.tokens)
-            if self.engine.head.shift and position % PAGE == 0:
+            self.runner.sampler.set(request.sequence.slot, settings, request.tokens)
+            if self.runner.head.shift and position % PAGE == 0:
                 first_rows.append(_rows(request, position, request.tokens[position : position + 1]))
         if first_rows:
-            self.engine.follow(first_rows, None, [0] * len(first_rows))
+            self.runner.follow(first_rows, None, [0] * len(first_rows))
 
     def _wanted(self, request: DraftState, limit: int) -> HeadDraft:
         """A block drafter's guesses depend on its block's length. With fixed settings, that length is fixed too."""
-        head, anchor = self.engine.head, len(request.tokens) - 1
+        head, anchor = self.runner.head, len(request.tokens) - 1
         limit = min(limit, head.longest)
         room = limit if request.settings.tunes else min(request.settings.model, head.longest)
-        block = head.block(request.tokens[-1], room)[: self.engine.settings.context - anchor]
+        block = head.block(request.tokens[-1], room)[: self.runner.settings.context - anchor]
         return HeadDraft(_rows(request, anchor, block), limit, request.settings.min_probability)

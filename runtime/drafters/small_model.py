@@ -3,7 +3,7 @@
 from collections import deque
 
 from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftState, WantsMore
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.engine.rows import Pick, Rows
 from longdraft.runtime.engine.stage_state import StageState
 from longdraft.runtime.engine.state_store import StateStore
@@ -31,10 +31,10 @@ class SmallModelDrafter:
     can_catch_up = True
     shared_state: StageState | None = None
 
-    def __init__(self, engine: Engine, target_vocabulary: int) -> None:
-        self.engine = engine
-        self._pool = StatePool(StateStore(engine.states), engine.settings)
-        self._shared = min(engine.vocabulary, target_vocabulary)  # either may have more rows of padding
+    def __init__(self, runner: ModelRunner, target_vocabulary: int) -> None:
+        self.runner = runner
+        self._pool = StatePool(StateStore(runner.states), runner.settings)
+        self._shared = min(runner.vocabulary, target_vocabulary)  # either may have more rows of padding
         self._followers: dict[DraftState, _Follower] = {}
 
     def observe(self, step: list[CommittedRows]) -> None:
@@ -90,19 +90,19 @@ class SmallModelDrafter:
         if not self._pool.has_room(hit, len(tokens)):
             return None
         sequence = self._pool.open(tokens, hit, request.sequence.salt)
-        self.engine.sampler.set(sequence.slot, request.sampling.packed(self.engine.vocabulary), tokens)
+        self.runner.sampler.set(sequence.slot, request.sampling.packed(self.runner.vocabulary), tokens)
         self._followers[request] = _Follower(sequence, tokens)
         return self._followers[request]
 
     def _read(self, stops: dict[_Follower, int], wants_picks: bool) -> dict[_Follower, Pick]:
         """Feed each follower up to its stop, in as few steps as hold the rows."""
         chunks = {
-            each: deque(each.sequence.prefill_rows(each.tokens, stop, self.engine.chunk, each.certain - 1, wants_picks))
+            each: deque(each.sequence.prefill_rows(each.tokens, stop, self.runner.chunk, each.certain - 1, wants_picks))
             for each, stop in stops.items()
         }
         picks = {}
         while step := self._next_step(chunks):
-            outcomes = self.engine.step(list(step.values()))
+            outcomes = self.runner.step(list(step.values()))
             for (follower, rows), outcome in zip(step.items(), outcomes, strict=True):
                 follower.sequence.commit(rows, len(rows.ids))
                 self._pool.publish(follower.sequence, min(follower.sequence.length, follower.certain - 1))
@@ -111,7 +111,7 @@ class SmallModelDrafter:
         return picks
 
     def _next_step(self, chunks: dict[_Follower, deque[Rows]]) -> dict[_Follower, Rows]:
-        step, room = {}, self.engine.settings.width
+        step, room = {}, self.runner.settings.width
         for follower, waiting in chunks.items():
             if waiting and len(waiting[0].ids) <= room:
                 step[follower] = waiting.popleft()

@@ -32,7 +32,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def committed(cls, position: int, ids: Sequence[int], scored: int, history: Sequence[int] = ()) -> "Rows":
-        """Rows that will not be taken back, for a caller that has the engine to itself and needs no pool."""
+        """Rows that will not be taken back, for a caller that has the runner to itself and needs no pool."""
         end = position + len(ids)
         return cls(0, list(range(ceil_div(end, PAGE))), position, ids, scored, position, end, None, history)
 

@@ -1,4 +1,4 @@
-"""The queue of waiting requests, and the rules that let them into the engine."""
+"""The queue of waiting requests, and the rules that let them into the runner."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -66,7 +66,7 @@ class Admission:
         return self._pool.open(tokens, hit, request.cache_salt)
 
     def unblock(self) -> None:
-        """A request has left the engine, so the first in line may fit now."""
+        """A request has left the runner, so the first in line may fit now."""
         self._blocked = None
 
     def _is_waiting_for_prefix(self, request: RequestState) -> bool:

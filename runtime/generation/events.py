@@ -71,13 +71,13 @@ class Finished:
 
 @dataclass(frozen=True)
 class Failed:
-    """A request has ended with an error of its own. The engine can go on with other requests."""
+    """A request has ended with an error of its own. The runner can go on with other requests."""
 
     error: Exception
 
 
 class Usage(NamedTuple):
-    """Of the engine, after a step."""
+    """Of the runner, after a step."""
 
     slots: int = 0
     pages: int = 0  # that running requests hold

@@ -1,4 +1,4 @@
-"""One reply in progress: its tokens, its row filters and its stop rules. It never calls an engine."""
+"""One reply in progress: its tokens, its row filters and its stop rules. It never calls a runner."""
 
 from __future__ import annotations
 

@@ -30,10 +30,10 @@ class _Started(NamedTuple):
 
 
 class OverlappingScheduler(Scheduler):
-    def __init__(self, engine: Any, *others: Any) -> None:
-        """`engine` is both an `Engine` and a `Pipeline`. The rest is as for a `Scheduler`."""
-        super().__init__(engine, *others)
-        self._ranks: Pipeline = engine
+    def __init__(self, runner: Any, *others: Any) -> None:
+        """`runner` is both a `ModelRunner` and a `Pipeline`. The rest is as for a `Scheduler`."""
+        super().__init__(runner, *others)
+        self._ranks: Pipeline = runner
         self._in_flight = deque[_Started]()
         self._busy = set[RequestState]()  # the requests of those steps
         self._cancels_due = dict[int, StopReason]()  # of busy requests

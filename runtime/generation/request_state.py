@@ -1,4 +1,4 @@
-"""One request in the scheduler: its generation, and its hold on the engine while it runs."""
+"""One request in the scheduler: its generation, and its hold on the runner while it runs."""
 
 from collections.abc import Iterator
 from dataclasses import replace

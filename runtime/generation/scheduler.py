@@ -26,7 +26,7 @@ from longdraft.runtime.generation.serving import Serving
 from longdraft.runtime.kv_cache.state_pool import StatePool
 
 if TYPE_CHECKING:
-    from longdraft.runtime.engine.engine import Engine
+    from longdraft.runtime.engine.model_runner import ModelRunner
 
 _PIPELINED_CHUNKS = 16  # for each stage of a split model. No request joins until they are read.
 _OLDEST_SHARE = 4  # the oldest prompt gets at least one in so many of a step's prompt rows
@@ -43,17 +43,17 @@ class ScheduledRows(NamedTuple):
 class Scheduler:
     def __init__(
         self,
-        engine: Engine,
+        runner: ModelRunner,
         draft_model: DraftModel | None = None,
         is_cancel_on_its_way: Callable[[int], bool] = lambda _: False,
         serving: Serving | None = None,
     ) -> None:
         """`is_cancel_on_its_way` is asked during a step of prompt chunks alone, which can take a CPU minutes."""
-        settings = engine.settings
-        store = engine.state_store(draft_model.shared_state if draft_model else None)
+        settings = runner.settings
+        store = runner.state_store(draft_model.shared_state if draft_model else None)
         self.pool = StatePool(store, settings, serving.idle_pages if serving else 0)
         self._drafters = Drafters(draft_model, reuses_prefixes=settings.snapshots > 0 or settings.slots > 1)
-        self.engine = engine
+        self.runner = runner
         self._is_cancel_on_its_way = is_cancel_on_its_way
         self._ids: dict[RequestState, int] = {}
         self._admission = Admission(self.pool, lookahead=settings.slots)
@@ -70,12 +70,12 @@ class Scheduler:
 
     @property
     def usage(self) -> Usage:
-        return Usage(len(self._running), self.engine.settings.pages - self.pool.tree.available)
+        return Usage(len(self._running), self.runner.settings.pages - self.pool.tree.available)
 
     def submit(self, request_id: int, request: RequestState) -> None:
         """Its last report is a `Finished` or a `Failed`."""
-        request.generation.stats.backend = self.engine.backend_names
-        request.generation.stats.graph_captures = self.engine.captures
+        request.generation.stats.backend = self.runner.backend_names
+        request.generation.stats.graph_captures = self.runner.captures
         self._ids[request] = request_id
         self._admission.waiting.append(request)
 
@@ -94,7 +94,7 @@ class Scheduler:
         self._drafters.forget()
 
     def step(self) -> list[Report]:
-        """Run at most one step of the engine. Return all that has happened since the last call."""
+        """Run at most one step of the runner. Return all that has happened since the last call."""
         if not self._pipelined:
             for request in [request for request in self._running if request.has_ended]:
                 self._finish(request)
@@ -115,8 +115,8 @@ class Scheduler:
                 self._finish(request)
             elif sequence := self._admission.admit(request, self._running):
                 generation = request.generation
-                settings = generation.sampler_settings(self.engine.vocabulary)
-                self.engine.sampler.set(sequence.slot, settings, generation.tokens)
+                settings = generation.sampler_settings(self.runner.vocabulary)
+                self.runner.sampler.set(sequence.slot, settings, generation.tokens)
                 self._report(request, request.start(sequence))
                 self._drafters.open(request.drafted)
                 self._running.append(request)
@@ -197,12 +197,12 @@ class Scheduler:
 
     def _prompt_chunks(self, requests: list[RequestState], decoding: int) -> list[ScheduledRows]:
         """The shortest prompt goes first, but the oldest always gets a share of the rows."""
-        settings = self.engine.settings
+        settings = self.runner.settings
         prefilling = [request for request in requests if request.needs_prefill and request.is_running]
         if not prefilling:
             return []
         budget = self._budget.prompt_rows(sum(not request.needs_prefill for request in self._running))
-        room = min(self.engine.chunk, settings.width - decoding, budget)
+        room = min(self.runner.chunk, settings.width - decoding, budget)
         oldest = prefilling[0]
         reserved = min(room // _OLDEST_SHARE, oldest.unread)
         scored_room = settings.scored_rows - decoding - len(prefilling)  # beyond one row for each
@@ -223,7 +223,7 @@ class Scheduler:
         return work
 
     def _verifications(self, decoding: list[RequestState], chunks: list[ScheduledRows]) -> list[ScheduledRows]:
-        settings = self.engine.settings
+        settings = self.runner.settings
         rows = len(decoding) + sum(len(each.rows.ids) for each in chunks)
         scored = len(decoding) + sum(each.rows.scored for each in chunks)
         spare_rows = min(settings.width - rows, settings.scored_rows - scored)
@@ -239,7 +239,7 @@ class Scheduler:
     def _start_pipeline(self, first: ScheduledRows) -> list[ScheduledRows]:
         """On a split model, the stages read consecutive chunks of one prompt at once. Return the next step's work."""
         request, chunk = first.request, len(first.rows.ids)
-        most = min(_PIPELINED_CHUNKS * self.engine.stage_count, self._budget.prompt_rows(0) // chunk)
+        most = min(_PIPELINED_CHUNKS * self.runner.stage_count, self._budget.prompt_rows(0) // chunk)
         if most < 2 or first.rows.end == request.next_stop() or request.scores_prompt:
             return [first]
         try:
@@ -248,7 +248,7 @@ class Scheduler:
             self._fail(request, error)
             return []
         self._pipelined = [ScheduledRows(request, rows) for rows in chunks]
-        self._pipeline = self.engine.pipeline([[rows] for rows in chunks])
+        self._pipeline = self.runner.pipeline([[rows] for rows in chunks])
         return self._pipelined[:1]
 
     # Running it
@@ -258,14 +258,14 @@ class Scheduler:
             work, start = self._pipelined[:1], time.perf_counter()
         else:
             work, start = self._fill_step(list(self._running))
-            if len(work) == 1 and work[0].draft is None and self.engine.stage_count > 1:
+            if len(work) == 1 and work[0].draft is None and self.runner.stage_count > 1:
                 work = self._start_pipeline(work[0])
         launch = time.perf_counter()
         if work and (outcomes := self._launch(work)):
             self._conclude(work, outcomes, start, launch)
 
     def _conclude(self, work: list[ScheduledRows], outcomes: list[Outcome], start: float, launch: float) -> None:
-        """`start` is when the step began, with its drafts. `launch` is when the engine began on it."""
+        """`start` is when the step began, with its drafts. `launch` is when the runner began on it."""
         committed = [rows for rows in map(self._take, work, outcomes) if rows]
         rows = sum([len(each.rows.ids) for each in work])
         self._drafters.observe(committed, rows, time.perf_counter() - launch)
@@ -278,12 +278,12 @@ class Scheduler:
     def _launch(self, work: list[ScheduledRows]) -> list[Outcome] | None:
         """Return None if all the step's requests were cancelled during it."""
         if work[0].draft is not None:
-            return self.engine.step([each.rows for each in work])
+            return self.runner.step([each.rows for each in work])
         ids = [self._ids[each.request] for each in work]
         try:
-            with self.engine.aborting_when(lambda: all(map(self._is_cancel_on_its_way, ids))):
+            with self.runner.aborting_when(lambda: all(map(self._is_cancel_on_its_way, ids))):
                 if not self._pipelined:
-                    return self.engine.step([each.rows for each in work])
+                    return self.runner.step([each.rows for each in work])
                 outcomes = next(self._pipeline)
         except StepAborted:
             self._abandon([each.request for each in work])
@@ -297,9 +297,9 @@ class Scheduler:
         logits = None
         if request.generation.request.logprobs is not None and outcome.picks:
             first = outcome.first_scored
-            logits = self.engine.sampler.logits[first : first + len(outcome.picks)].cpu().numpy()
+            logits = self.runner.sampler.logits[first : first + len(outcome.picks)].cpu().numpy()
         try:
-            self.engine.check_finite(rows, outcome)
+            self.runner.check_finite(rows, outcome)
             if draft is None:
                 self._report(request, request.take_chunk(rows, outcome.picks, logits))
                 return CommittedRows(request.drafted, rows.position, len(rows.ids), outcome.first_row, True)
@@ -327,12 +327,12 @@ class Scheduler:
         stats.steps += 1
         stats.drafted += len(draft)
         stats.generate_seconds += seconds
-        if self.engine.captures:
+        if self.runner.captures:
             stats.graph_replays += 1
 
 
 def run_alone(scheduler: Scheduler, request: RequestState) -> Iterator[Event]:
-    """The events of one request, for a caller that holds the engine itself. A failure is raised."""
+    """The events of one request, for a caller that holds the runner itself. A failure is raised."""
     scheduler.submit(0, request)
     while scheduler.has_work:
         for _, event in scheduler.step():

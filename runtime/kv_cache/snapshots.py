@@ -18,7 +18,7 @@ class Snapshot:
 
 
 class Snapshots:
-    """A fixed number, allocated with the engine."""
+    """A fixed number, allocated with the runner."""
 
     def __init__(self, count: int) -> None:
         self.count = count

@@ -1,4 +1,4 @@
-"""The settings that an engine is loaded with. They fix the sizes of its caches and buffers."""
+"""The settings that a runner is loaded with. They fix the sizes of its caches and buffers."""
 
 from dataclasses import dataclass
 from functools import cached_property

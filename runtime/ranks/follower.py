@@ -11,8 +11,8 @@ from longdraft.runtime.backends.cpu import weight_folder
 from longdraft.runtime.config.model_files import open_target
 from longdraft.runtime.config.options import Frontend, LoadOptions, ModelSource, Placing
 from longdraft.runtime.config.prepare import find_machine
-from longdraft.runtime.engine.engine import launch_in_order, load_stages, row_count
 from longdraft.runtime.engine.loaded_stage import LoadedStage
+from longdraft.runtime.engine.model_runner import launch_in_order, load_stages, row_count
 from longdraft.runtime.engine.open_backends import open_backends
 from longdraft.runtime.engine.state_store import SavedTensor, StateStore
 from longdraft.runtime.engine.step_guard import StepGuard

@@ -21,7 +21,7 @@ class ReplyCollector:
     ) -> None:
         self.request = request
         self.parsing = parsing
-        self.record: Callable[[Event], Event] = lambda event: event  # a run file sees each token first
+        self.on_event: Callable[[Event], Event] = lambda event: event  # a run file sees each token and the end first
         self.on_stop: Callable[[], object] = lambda: None  # it is called for each event from a stop string on
         self.tokens: list[Token] = []
         self.prompt = PromptProgress(0, 0)
@@ -57,7 +57,7 @@ class ReplyCollector:
         elif isinstance(event, PromptLogprobs):
             self.prompt_logprobs.update(enumerate(event.logprobs, event.first))
         elif isinstance(event, Token) and self.stop_string is None:
-            token = self.record(event)
+            token = self.on_event(event)
             assert isinstance(token, Token)
             self.tokens.append(token)
             if self._transcript.is_thinking:
@@ -93,7 +93,7 @@ class ReplyCollector:
     def _finish(self, finished: Finished) -> list[Piece]:
         pieces = self._transcript.push(finished.text, is_last=True)
         self.finished = finished if self.stop_string is None else replace(finished, reason="stop")
-        self.record(self.finished)
+        self.on_event(self.finished)
         if (schema := self.request.schema) is not None:
             # A reply that was cut off can hold a valid start of its answer, such as the first digits of a number.
             self.schema_fault = self._transcript.schema_fault(schema) if self.finished.reason == "eos" else _CUT_OFF

@@ -1,4 +1,4 @@
-"""The one list of what decides the logits, besides the tokens. A `Request` holds all else that decides the text.
+"""The one list of what decides the logits, besides the tokens. A `Fingerprint` holds the user's choices.
 
 State files, resumed runs and Ray replicas all compare these fields. The release is not among them.
 """

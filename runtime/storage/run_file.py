@@ -38,7 +38,7 @@ class Header:
     stamp: str | None = None  # of the model's files
     release: str | None = None
 
-    def record(self) -> dict[str, Any]:
+    def stored(self) -> dict[str, Any]:
         fields = asdict(self)
         fields["request"]["ends"] = sorted(self.request.ends)
         return {"format": FORMAT, "version": VERSION} | fields
@@ -114,7 +114,7 @@ class RunFile:
     @classmethod
     def begin(cls, journal: Lines, header: Header) -> "RunFile":
         """The journal is empty."""
-        journal.add(_sealed(header.record()))
+        journal.add(_sealed(header.stored()))
         return cls(journal, header)
 
     @classmethod
@@ -184,7 +184,7 @@ class RunFile:
     def go_on(self, header: Header) -> None:
         """Record the settings that now hold. Of the request, only its limit can differ."""
         self._journal.mend()
-        before, now = self.header.record(), header.record()
+        before, now = self.header.stored(), header.stored()
         settings = "arithmetic", "triton", "placement", "flags", "stamp", "release"
         if changes := {key: now[key] for key in settings if now[key] != before[key]}:
             self._journal.add(_sealed({"resumed": changes}))
@@ -192,7 +192,7 @@ class RunFile:
             self._journal.add(_sealed({"max_tokens": header.request.max_tokens}))
         self.header = header
 
-    def record(self, event: Event) -> Event:
+    def append(self, event: Event) -> Event:
         """Take each event of the whole reply, before anything else sees it."""
         if isinstance(event, Token):
             self._reported = event.index + 1

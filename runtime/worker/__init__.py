@@ -1,1 +1,1 @@
-"""The process that holds the model, and the runner that replaces it when it fails."""
+"""The process that holds the model, and the executor that replaces it when it fails."""

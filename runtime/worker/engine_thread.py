@@ -1,4 +1,4 @@
-"""Steps a `Runner` in a thread of its own, so that any thread or event loop can submit jobs at any time."""
+"""Steps an `Executor` in a thread of its own, so that any thread or event loop can submit jobs at any time."""
 
 import contextlib
 import socket
@@ -12,8 +12,8 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note, note_once, say
 from longdraft.runtime.errors import RanksLost, RunFailure
 from longdraft.runtime.generation.events import Event, Failed, Finished, Note, StopReason
+from longdraft.runtime.worker.executor import Executor
 from longdraft.runtime.worker.job import Job, Setup
-from longdraft.runtime.worker.runner import Runner
 
 _WATCH_SECONDS = 1  # between two looks at an idle worker
 _RELOAD_SECONDS = 5  # between two tries to load a model that cannot be loaded
@@ -31,8 +31,8 @@ class Ticket:
 
 
 class EngineThread:
-    def __init__(self, runner: Runner, setup: Setup) -> None:
-        self.runner = runner
+    def __init__(self, executor: Executor, setup: Setup) -> None:
+        self.executor = executor
         self.is_ready = False
         self._setup = setup
         self._ending: Exception | None = None  # why no more jobs are taken
@@ -98,12 +98,12 @@ class EngineThread:
 
     def _run(self, on_ready: Callable[[], object], on_failure: Callable[[Exception], object]) -> None:
         try:
-            self.runner.load(self._setup)
+            self.executor.load(self._setup)
             self.is_ready = True
             on_ready()
             while not self._ending:
                 self._obey_commands()
-                if self.runner.has_open_requests and not self._ending:
+                if self.executor.has_open_requests and not self._ending:
                     self._pass_on_a_step()
         except Exception as error:
             if not self._ending:
@@ -116,7 +116,7 @@ class EngineThread:
     def _obey_commands(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self._woken.recv(1 << 16)
-        if not self.runner.has_open_requests:
+        if not self.executor.has_open_requests:
             self._wait_for_a_command()()
         while not self._commands.empty():
             self._commands.get()()
@@ -128,7 +128,7 @@ class EngineThread:
             with contextlib.suppress(Empty):
                 return self._commands.get(timeout=_RELOAD_SECONDS if problem else _WATCH_SECONDS)
             try:
-                self.runner.keep_loaded(self._setup)
+                self.executor.keep_loaded(self._setup)
                 problem = ""
             except RanksLost:
                 raise
@@ -139,7 +139,7 @@ class EngineThread:
 
     def _pass_on_a_step(self) -> None:
         events: Delivery = []
-        for request_id, event in self.runner.reports(self._setup, self._woken):
+        for request_id, event in self.executor.reports(self._setup, self._woken):
             if isinstance(event, Note):
                 (note_once if event.is_routine else note)(event.text)
                 continue
@@ -150,9 +150,9 @@ class EngineThread:
 
     def _submit(self, tickets: list[Ticket]) -> None:
         for ticket in tickets:
-            ticket.request_id = self.runner.submit(ticket.job)
+            ticket.request_id = self.executor.submit(ticket.job)
             self._tickets[ticket.request_id] = ticket
 
     def _cancel(self, ticket: Ticket, reason: StopReason) -> None:
         if ticket.request_id is not None:  # Ctrl-C may have cut its submission short
-            self.runner.cancel(ticket.request_id, reason)
+            self.executor.cancel(ticket.request_id, reason)

@@ -14,8 +14,8 @@ from longdraft.runtime.chat.reply_grammar import ReplyGrammar
 from longdraft.runtime.drafters.drafter import DraftModel
 from longdraft.runtime.drafters.head import HeadDrafter
 from longdraft.runtime.drafters.small_model import SmallModelDrafter
-from longdraft.runtime.engine.engine import Engine
-from longdraft.runtime.engine.head_engine import HeadEngine
+from longdraft.runtime.engine.head_runner import HeadRunner
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.engine.open_backends import open_backends
 from longdraft.runtime.engine.program import Watch
 from longdraft.runtime.errors import LastingFailure, RunFailure
@@ -52,20 +52,20 @@ def _stamps(setup: Setup) -> list[str]:
     return stamps + (setup.ranks.stamps if setup.ranks else [])
 
 
-def _load_target(setup: Setup, backends: Mapping[Device, Backend], watch: Watch | None) -> Engine:
+def _load_target(setup: Setup, backends: Mapping[Device, Backend], watch: Watch | None) -> ModelRunner:
     if not setup.ranks:
-        return Engine(setup.plan.target, backends, watch)
-    from longdraft.runtime.ranks.ring_engine import RingEngine  # it imports torch
+        return ModelRunner(setup.plan.target, backends, watch)
+    from longdraft.runtime.ranks.ring_runner import RingRunner  # it imports torch
 
-    return RingEngine(setup.plan.target, backends, setup.ranks, setup.longest_step_seconds)
+    return RingRunner(setup.plan.target, backends, setup.ranks, setup.longest_step_seconds)
 
 
-def _load_draft_model(plan: Plan, backends: Mapping[Device, Backend], target: Engine) -> DraftModel | None:
+def _load_draft_model(plan: Plan, backends: Mapping[Device, Backend], target: ModelRunner) -> DraftModel | None:
     if not plan.drafter:
         return None
     if isinstance(plan.drafter.model, DraftHead):
-        return HeadDrafter(HeadEngine(plan.drafter, backends), target)
-    return SmallModelDrafter(Engine(plan.drafter, backends), target.vocabulary)
+        return HeadDrafter(HeadRunner(plan.drafter, backends), target)
+    return SmallModelDrafter(ModelRunner(plan.drafter, backends), target.vocabulary)
 
 
 class LoadedModels:
@@ -79,12 +79,12 @@ class LoadedModels:
         yield Opened({device.name: backend.description for device, backend in backends.items()})
         stamps = _stamps(setup)
         try:
-            self.engine = _load_target(setup, backends, watch)
-            model = _load_draft_model(plan, backends, self.engine)
+            self.runner = _load_target(setup, backends, watch)
+            model = _load_draft_model(plan, backends, self.runner)
         finally:
             _check_files(plan)  # a file that changed during the load is also the true cause of any error in it
         scheduler_class = OverlappingScheduler if setup.ranks else Scheduler
-        self.scheduler = scheduler_class(self.engine, model, self._is_cancel_on_its_way, setup.serving)
+        self.scheduler = scheduler_class(self.runner, model, self._is_cancel_on_its_way, setup.serving)
         self._tokenizer = Tokenizer(plan.target.model.file)
         self._files = StateFiles(plan, self.scheduler.pool, stamps)
 
@@ -94,7 +94,7 @@ class LoadedModels:
             self.scheduler.forget()
         grammar = self._grammar_of(request)
         constraint = Constraint(grammar, self._grammar_tokenizer) if grammar else None
-        generation = Generation(request, self.engine.context, self._tokenizer.piece, constraint, job.done)
+        generation = Generation(request, self.runner.context, self._tokenizer.piece, constraint, job.done)
         if job.has_stopped:
             generation.cancel("stop")
         return JobState(generation, job, self._files)
@@ -105,7 +105,7 @@ class LoadedModels:
 
     @cached_property
     def _grammar_tokenizer(self) -> LLTokenizer:
-        return grammar_tokenizer(self._tokenizer, self.engine.vocabulary)
+        return grammar_tokenizer(self._tokenizer, self.runner.vocabulary)
 
     def _grammar_of(self, request: Request) -> str | None:
         """Some run files hold only a schema. Its objects are open, and it knows one kind of thought."""

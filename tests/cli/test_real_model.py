@@ -13,7 +13,7 @@ from longdraft.gguf_loader.hub.hub import fetch_model
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from tests.support.backends import HAS_CARD, make_backend
-from tests.support.runs import GREEDY, ScriptedDrafter, WatchedEngine, all_logits, generate
+from tests.support.runs import GREEDY, ScriptedDrafter, WatchedRunner, all_logits, generate
 from tests.support.texts import VARIED, random_text
 
 pytestmark = pytest.mark.hub
@@ -49,10 +49,10 @@ def test_logits_agree_with_transformers(original):
         exact = transformers.AutoModelForCausalLM.from_pretrained(REPO, dtype=torch.float32)(
             torch.tensor([ids])
         ).logits[0]
-    half = WatchedEngine(ModelFile.open(fetch_model(f"{REPO}:F16")), make_backend("cpu"), cache="f32")
+    half = WatchedRunner(ModelFile.open(fetch_model(f"{REPO}:F16")), make_backend("cpu"), cache="f32")
     torch.testing.assert_close(all_logits(half, ids), exact, rtol=0, atol=2e-3)
 
-    quantized = all_logits(WatchedEngine(ModelFile.open(fetch_model(REPO)), make_backend("cpu")), ids)
+    quantized = all_logits(WatchedRunner(ModelFile.open(fetch_model(REPO)), make_backend("cpu")), ids)
     divergence = (exact.softmax(1) * (exact.log_softmax(1) - quantized.log_softmax(1))).sum(1)
     assert divergence.mean() < 0.01
 
@@ -62,9 +62,9 @@ def test_logits_agree_with_transformers(original):
 def test_a_few_tokens_through_the_cuda_kernels_agree_with_the_reference(original):
     """One step reads the prompt, and a second verifies a draft."""
     file, prompt = ModelFile.open(fetch_model(REPO)), original.encode("The three primary colors are red,")
-    exact = generate(WatchedEngine(file, make_backend("reference")), prompt, GREEDY, 6)
-    engine = WatchedEngine(file, make_backend("cuda"), chunk=16)
-    run = generate(engine, prompt, GREEDY, 6, ScriptedDrafter(prompt + exact.tokens, [(4, 4)]))
+    exact = generate(WatchedRunner(file, make_backend("reference")), prompt, GREEDY, 6)
+    runner = WatchedRunner(file, make_backend("cuda"), chunk=16)
+    run = generate(runner, prompt, GREEDY, 6, ScriptedDrafter(prompt + exact.tokens, [(4, 4)]))
     error = float(((run.logits - exact.logits).norm(dim=1) / exact.logits.norm(dim=1)).max())
     print(f"{original.decode(prompt + run.tokens)!r}; the logits differ by at most {error:.1e} of their size")
     assert run.tokens == exact.tokens and run.finished.stats.accepted == 4

@@ -16,7 +16,7 @@ from tests.support import checkpoints
 from tests.support.backends import make_backend
 from tests.support.by_hand import Driver, head_after
 from tests.support.checkpoints import FAMILIES, GLOBAL
-from tests.support.runs import WatchedEngine, all_logits, random_prompt, with_head
+from tests.support.runs import WatchedRunner, all_logits, random_prompt, with_head
 
 pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")  # a machine with a card may lack these libraries
@@ -84,7 +84,7 @@ def assert_agrees(path, model, backend="reference", ids=None):
     ids = ids or random_prompt(70)
     with torch.no_grad():
         expected = model(torch.tensor([ids])).logits[0]
-    logits = all_logits(WatchedEngine(ModelFile.open(path), make_backend(backend), cache="f32"), ids)
+    logits = all_logits(WatchedRunner(ModelFile.open(path), make_backend(backend), cache="f32"), ids)
     torch.testing.assert_close(logits, expected, rtol=0, atol=3e-4)
 
 
@@ -273,7 +273,7 @@ def assert_drafts(path, ids, logits):
     file = ModelFile.open(path)
     target, drafter = with_head(file, file, make_backend("reference"), 1, cache="f32")
     assert head_after(Driver(target), drafter, ids).draft(ids, 1) == [int(logits.argmax())]
-    torch.testing.assert_close(drafter.model.engine.sampler.logits[0], logits, rtol=0, atol=3e-4)
+    torch.testing.assert_close(drafter.model.runner.sampler.logits[0], logits, rtol=0, atol=3e-4)
 
 
 def test_a_head_that_the_settings_claim_and_the_weights_lack_is_not_counted(made, copied):

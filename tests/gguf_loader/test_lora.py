@@ -15,7 +15,7 @@ from tests.runtime.planning.test_plan import watched_allocations
 from tests.support import tiny
 from tests.support.backends import make_backend
 from tests.support.lines import NOISY
-from tests.support.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, placed, random_prompt, with_head
+from tests.support.runs import SAMPLED, WatchedRunner, all_logits, drafted, generate, placed, random_prompt, with_head
 
 PROMPT = random_prompt(21)
 Q = "blk.0.attn_q.weight"
@@ -67,9 +67,9 @@ def assert_acts_as_merged(folder, file, backend, ids):
     )
     expected = merged(folder / "merged.gguf", file, (first, 0.5 * 6 / 4), (second, -0.25))
     plain, wanted = (
-        all_logits(WatchedEngine(x, make_backend("reference"), cache="f32"), ids) for x in (file, expected)
+        all_logits(WatchedRunner(x, make_backend("reference"), cache="f32"), ids) for x in (file, expected)
     )
-    got = all_logits(WatchedEngine(adapted(file, (paths[0], 0.5), (paths[1], -0.25)), backend, cache="f32"), ids)
+    got = all_logits(WatchedRunner(adapted(file, (paths[0], 0.5), (paths[1], -0.25)), backend, cache="f32"), ids)
     assert (wanted - plain).abs().max() > 0.1
     torch.testing.assert_close(got, wanted, atol=2e-3, rtol=0)
 
@@ -97,15 +97,15 @@ def adapter(small, tmp_path_factory):
 
 def test_drafts_splits_and_chunks_change_no_bit(small, adapter):
     file, backend = adapted(small, (adapter,)), make_backend("cpu")
-    plain = generate(WatchedEngine(file, backend), PROMPT, SAMPLED, 16)
-    assert plain.tokens != generate(WatchedEngine(small, backend), PROMPT, SAMPLED, 16).tokens
-    drafted(WatchedEngine(file, backend, cuts=(1, 2), chunk=16), PROMPT, SAMPLED, plain, [(4, 4), (5, 2), (3, 0)])
+    plain = generate(WatchedRunner(file, backend), PROMPT, SAMPLED, 16)
+    assert plain.tokens != generate(WatchedRunner(small, backend), PROMPT, SAMPLED, 16).tokens
+    drafted(WatchedRunner(file, backend, cuts=(1, 2), chunk=16), PROMPT, SAMPLED, plain, [(4, 4), (5, 2), (3, 0)])
 
 
 def test_a_draft_head_and_experts_on_the_host_change_no_bit(tmp_path):
     file, backend = tiny.model(tmp_path, "qwen35moe"), make_backend("cpu")
     file = adapted(file, (write_adapter(tmp_path / "adapter.gguf", file, random_pairs(file)),))
-    plain = generate(WatchedEngine(file, backend), PROMPT, SAMPLED, 8)
+    plain = generate(WatchedRunner(file, backend), PROMPT, SAMPLED, 8)
     target, drafter = with_head(file, file, backend, host=make_backend("cpu"))
     run = generate(target, PROMPT, SAMPLED, 8, drafter)
     run.assert_same_as(plain)
@@ -116,7 +116,7 @@ def test_the_plan_counts_the_adapter(tmp_path):
     base = ModelFile.open(tiny.write_llama(tmp_path / "m.gguf", width=512, hidden=512))
     file = adapted(base, (write_adapter(tmp_path / "adapter.gguf", base, random_pairs(base, rank=200)),))
     allocated = watched_allocations(backend := make_backend("cpu"))
-    settings = WatchedEngine(file, backend).settings
+    settings = WatchedRunner(file, backend).settings
     (use,), (bare,) = (Plan(placed(Model.read(x), settings, [backend])[0]).uses for x in (file, base))
     assert 1 <= replace(use.target, graphs=0).total / allocated() < 1.02
     assert bare.target.total < 0.8 * allocated()

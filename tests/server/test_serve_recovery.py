@@ -90,7 +90,7 @@ def test_a_stopped_server_saves_the_replies_under_way_and_prints_no_traceback(sm
 
 
 def test_clients_that_leave_and_a_useless_drafter_do_not_flood_the_log(tmp_path):
-    bursts = "from longdraft.runtime.worker.runner import Runner as R; step = R.reports\n"
+    bursts = "from longdraft.runtime.worker.executor import Executor as R; step = R.reports\n"
     bursts += "R.reports = lambda r, *a: [x for _ in range(60) if r.has_open_requests for x in step(r, a[0])]"
     with Server("-m", hybrid(tmp_path), "-c", 4096, before=bursts) as server:
         for _ in range(8):

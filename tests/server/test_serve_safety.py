@@ -206,7 +206,7 @@ def test_sigterm_ends_open_streams_with_an_error_and_leaves_no_process(small_pat
 
 
 def test_health_says_503_while_the_model_loads_and_sigterm_ends_that_too(small_path):
-    never_loads = "import time, longdraft.runtime.worker.runner as r; r.Runner.load = lambda *_: time.sleep(999)"
+    never_loads = "import time, longdraft.runtime.worker.executor as r; r.Executor.load = lambda *_: time.sleep(999)"
     with Server("-m", small_path, before=never_loads, waits=False) as server:
         assert server.http.get("/health").json()["error"]["code"] == 503
         server.process.terminate()

@@ -1,4 +1,4 @@
-"""Drives an engine or a draft model for one sequence, with no scheduler."""
+"""Drives a runner or a draft model for one sequence, with no scheduler."""
 
 from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftState
 from longdraft.runtime.drafters.settings import DraftSettings
@@ -9,20 +9,20 @@ from tests.support.runs import GREEDY
 class Driver:
     """The sequence has slot 0, and the first pages in order."""
 
-    def __init__(self, engine, sampling=GREEDY):
-        self.engine, self.sampling = engine, sampling
-        self.sequence = Sequence(0, page_numbers=list(range(engine.settings.context_pages)))
-        engine.sampler.set(0, sampling.packed(engine.vocabulary))
+    def __init__(self, runner, sampling=GREEDY):
+        self.runner, self.sampling = runner, sampling
+        self.sequence = Sequence(0, page_numbers=list(range(runner.settings.context_pages)))
+        runner.sampler.set(0, sampling.packed(runner.vocabulary))
 
     def read(self, tokens, after_each=lambda rows: None):
-        for rows in self.sequence.prefill_rows(tokens, len(tokens), self.engine.chunk, len(tokens), True):
-            self.engine.step([rows])
+        for rows in self.sequence.prefill_rows(tokens, len(tokens), self.runner.chunk, len(tokens), True):
+            self.runner.step([rows])
             self.sequence.commit(rows, len(rows.ids))
             after_each(rows)
 
     def verify(self, ids, kept):
         rows = self.sequence.verify_rows(ids)
-        self.engine.step([rows])
+        self.runner.step([rows])
         self.sequence.commit(rows, kept)
 
 

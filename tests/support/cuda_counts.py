@@ -21,7 +21,7 @@ from longdraft.runtime.models.loading import BatchKind
 from tests.support import sidecars
 from tests.support.cuda_stand_ins import Address, RecordingCard
 from tests.support.ptx import cards
-from tests.support.runs import WatchedEngine
+from tests.support.runs import WatchedRunner
 
 DEPTH = 32_000
 MODELS = "llama-2-7b", "qwen3.6-35b-a3b", "deepseek-v4-flash"
@@ -54,10 +54,10 @@ def working_programs(launch):
 def counts_of(name, capability, folder):
     card = RecordingCard(capability)
     context = DEPTH + 256 if name != "llama-2-7b" else 4096
-    engine = WatchedEngine(sidecars.real_model(folder, name), HollowBackend(card), context, chunk=16)
+    runner = WatchedRunner(sidecars.real_model(folder, name), HollowBackend(card), context, chunk=16)
     (graph,) = card.graphs
     depth = context - 256
-    tables, rows = engine.stages[0]._tables, Rows.committed(depth, [0], 1)
+    tables, rows = runner.stages[0]._tables, Rows.committed(depth, [0], 1)
     tables.map_pages([rows])
     tables.send(BatchKind.FED, [rows.fields()])
     programs = {}

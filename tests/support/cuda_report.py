@@ -37,7 +37,7 @@ from tests.support import machine_code, sidecars, tiny
 from tests.support.backends import batch_of
 from tests.support.cuda_counts import HollowBackend
 from tests.support.cuda_stand_ins import CompilingCard
-from tests.support.runs import WatchedEngine, with_head
+from tests.support.runs import WatchedRunner, with_head
 
 REAL_FAMILIES = {"gemma-4-26b-a4b": {"interval": 2}, "gpt-oss-20b": {}, "glm-4.7-flash": {}}
 MAIN_TYPES = "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4"
@@ -129,7 +129,7 @@ def kernel_lines(card, folder, every_type, reference_line, families):
             sizes = real | {"head_size": size, "layers": 1}
             models.append((tiny.write_llama(folder / f"{size}.gguf", types=("Q6_K",), **sizes), types))
     for path, types in models:
-        WatchedEngine(ModelFile.open(path), CudaBackend(card), cache=types)
+        WatchedRunner(ModelFile.open(path), CudaBackend(card), cache=types)
     hybrid = sidecars.real_model(folder, "qwen3.6-35b-a3b", layers=2, interval=2, experts=16)
     with_head(hybrid, hybrid, HollowBackend(card))
     if reference_line:
@@ -137,14 +137,14 @@ def kernel_lines(card, folder, every_type, reference_line, families):
         with_head(file, head, HollowBackend(card), context=137728)
     if families:
         for name, changes in REAL_FAMILIES.items():
-            WatchedEngine(sidecars.real_model(folder, name, layers=2, **changes), HollowBackend(card))
-        WatchedEngine(tiny.model(folder, "nemotron_h_moe", ("F16",), state_size=128, head_size=64), CudaBackend(card))
+            WatchedRunner(sidecars.real_model(folder, name, layers=2, **changes), HollowBackend(card))
+        WatchedRunner(tiny.model(folder, "nemotron_h_moe", ("F16",), state_size=128, head_size=64), CudaBackend(card))
         qwen4 = {"layers": 2, "width": 2048, "heads": 16, "head_size": 256, "rope_dims": 64, "q_rank": 320}
         qwen4 |= {"index_heads": 4, "index_size": 128, "index_top": 512}
-        WatchedEngine(tiny.model(folder, "qwen4exp", ("Q8_0",), **qwen4), CudaBackend(card))
-        WatchedEngine(tiny.model(folder, "mistral3", ("F16",)), CudaBackend(card))
+        WatchedRunner(tiny.model(folder, "qwen4exp", ("Q8_0",), **qwen4), CudaBackend(card))
+        WatchedRunner(tiny.model(folder, "mistral3", ("F16",)), CudaBackend(card))
     for architecture, layers in (("lfm2", 1), ("qwen4exp", 2), ("deepseek2", 2 if families else 1)):
-        WatchedEngine(
+        WatchedRunner(
             tiny.model(folder, architecture, ("F16",), layers=layers), CudaBackend(card), chunk=512 if families else 16
         )
     sizes = tiny.SMALLEST | {"ratios": (4, 4)}

@@ -13,14 +13,14 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from tests.support.backends import make_backend
-from tests.support.runs import WatchedEngine, all_logits
+from tests.support.runs import WatchedRunner, all_logits
 
 
 def check(path: Path, cases: list[dict], backend: str) -> str:
     file, stored = ModelFile.open(path), np.load(path.with_suffix(".npz"))
 
     def logits(ids: list[int]) -> np.ndarray:
-        return all_logits(WatchedEngine(file, make_backend(backend), cache="f32"), ids).numpy()
+        return all_logits(WatchedRunner(file, make_backend(backend), cache="f32"), ids).numpy()
 
     expected = stored["transformers_logits"]
     error = abs(logits(stored["tokens"].tolist())[-len(expected) :] - expected).max()

@@ -30,7 +30,7 @@ from longdraft.runtime.worker.loaded_models import LoadedModels
 from tests.support import tiny
 from tests.support.backends import make_backend
 from tests.support.paths import DATA
-from tests.support.runs import PENALIZED, WatchedEngine, all_logits, random_prompt
+from tests.support.runs import PENALIZED, WatchedRunner, all_logits, random_prompt
 
 STATE_FILE = DATA / "hybrid.state"
 STATE_PROMPT = random_prompt(40)
@@ -62,8 +62,8 @@ def logits_hash(folder, name, backend):
     """The text is long enough to cross a part of the cache, and to close two of DeepSeek's long blocks."""
     types, cache, sizes = (FAMILIES | OTHER_TYPES)[name]
     architecture = name if name in FAMILIES else "qwen3"
-    engine = WatchedEngine(tiny.model(folder, architecture, types, **sizes), backend, cache=cache)
-    logits = all_logits(engine, random_prompt(280))
+    runner = WatchedRunner(tiny.model(folder, architecture, types, **sizes), backend, cache=cache)
+    logits = all_logits(runner, random_prompt(280))
     assert logits.isfinite().all()
     return hashlib.sha256(logits.numpy().tobytes()).hexdigest()[:16]
 
@@ -76,7 +76,7 @@ def run_hybrid(folder, prompt, cache):
     with mock.patch.object(loaded_models, "read_stamp", lambda *_: "the same in every folder"):
         list(loaded.load(Setup(Plan(ModelPlan(model, EngineSettings(256, snapshots=1), stages)), 1)))
     events = list(loaded.generate(Job(Request(prompt, PENALIZED, 8), DraftSettings(), prompt_cache=cache)))
-    return events, torch.tensor(loaded.engine.sampler.logits[0].numpy())
+    return events, torch.tensor(loaded.runner.sampler.logits[0].numpy())
 
 
 def main():

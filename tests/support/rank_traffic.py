@@ -13,7 +13,7 @@ import numpy as np
 
 from longdraft.runtime.config.options import LoadOptions, ModelSource
 from longdraft.runtime.drafters.head import HeadDrafter
-from longdraft.runtime.engine.head_engine import HeadEngine
+from longdraft.runtime.engine.head_runner import HeadRunner
 from longdraft.runtime.generation.overlapping import OverlappingScheduler
 from longdraft.runtime.models.heads.dflash import DFlash
 from longdraft.runtime.models.heads.mtp import Mtp
@@ -24,15 +24,15 @@ from longdraft.runtime.planning.settings import EngineSettings
 from longdraft.runtime.planning.stage import Stage
 from longdraft.runtime.ranks.leader import Leader
 from longdraft.runtime.ranks.ring import Ring
-from longdraft.runtime.ranks.ring_engine import RingEngine
+from longdraft.runtime.ranks.ring_runner import RingRunner
 from longdraft.runtime.storage.arithmetic import release
 from tests.runtime.generation.test_many_sequences import CONTEXT, Models
 from tests.support.backends import cache_types
-from tests.support.runs import WatchedEngine, Watching, by_small_model, placed
+from tests.support.runs import WatchedRunner, Watching, by_small_model, placed
 from tests.support.traffic import Traffic, forked_clients, random_clients
 
 
-class WatchedRing(Watching, RingEngine):
+class WatchedRing(Watching, RingRunner):
     """It counts the steps in flight that decode. A prompt's chunks would overlap with one sequence alone."""
 
     decoding = frozenset()
@@ -51,7 +51,7 @@ class WatchedRing(Watching, RingEngine):
 
 
 def on_ring(leader, models, **settings):
-    """An engine that has some layers on every rank, and its draft model."""
+    """A runner that has some layers on every rank, and its draft model."""
     model, head = Model.read(models.file), None
     if models.drafter != "small model":
         head = (Mtp if models.drafter == "mtp" else DFlash).attach(models.head, model)
@@ -62,11 +62,11 @@ def on_ring(leader, models, **settings):
     stages = tuple(map(Stage, devices, map(range, cuts, cuts[1:])))
     assert all(stage.units for stage in stages)
     plan = ModelPlan(model, EngineSettings(CONTEXT, cache_types=cache_types(models.cache), **settings), stages)
-    engine = WatchedRing(plan, {own: models.backend}, leader, 120)
+    runner = WatchedRing(plan, {own: models.backend}, leader, 120)
     if head:
-        return engine, HeadDrafter(HeadEngine(*placed(head, engine.settings, [models.backend])), engine)
-    small = WatchedEngine(models.file, models.backend, CONTEXT, models.cache, **settings)
-    return engine, by_small_model(small, engine, 4).model
+        return runner, HeadDrafter(HeadRunner(*placed(head, runner.settings, [models.backend])), runner)
+    small = WatchedRunner(models.file, models.backend, CONTEXT, models.cache, **settings)
+    return runner, by_small_model(small, runner, 4).model
 
 
 def main(folder, seed, *cases):
@@ -77,14 +77,14 @@ def main(folder, seed, *cases):
             models, rng = Models(own_folder, case, "cpu", threads=1), np.random.default_rng(int(seed))
             leader.handshake(LoadOptions(ModelSource(models.file.path), backend="cpu"), models.file)
             clients = random_clients(models.alone, rng, 24)
-            engine, draft_model = on_ring(leader, models, slots=6, spare_pages=2, snapshots=3, chunk=64)
-            traffic = Traffic(engine, draft_model, rng, OverlappingScheduler)
+            runner, draft_model = on_ring(leader, models, slots=6, spare_pages=2, snapshots=3, chunk=64)
+            traffic = Traffic(runner, draft_model, rng, OverlappingScheduler)
             forks = forked_clients(models.alone, rng, 6)
             traffic.serve(clients)
             traffic.serve(forks, arrival=1)
             for client in clients + forks:
                 client.assert_as_alone()
-            print(json.dumps(dict(traffic.events) | {"steps in flight": engine.most_in_flight}), flush=True)
+            print(json.dumps(dict(traffic.events) | {"steps in flight": runner.most_in_flight}), flush=True)
 
 
 if __name__ == "__main__":

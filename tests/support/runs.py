@@ -9,8 +9,8 @@ import torch
 from longdraft.runtime.drafters.head import HeadDrafter
 from longdraft.runtime.drafters.settings import DraftSettings
 from longdraft.runtime.drafters.small_model import SmallModelDrafter
-from longdraft.runtime.engine.engine import Engine
-from longdraft.runtime.engine.head_engine import HeadEngine
+from longdraft.runtime.engine.head_runner import HeadRunner
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.engine.rows import Rows
 from longdraft.runtime.generation.events import Finished, Token
 from longdraft.runtime.generation.generation import Generation
@@ -36,7 +36,7 @@ GREEDY_PENALIZED = Sampling(0, temperature=0, presence_penalty=5)
 
 
 def placed(model, settings, backends, cuts=(), host=None):
-    """What an engine is made of."""
+    """What a runner is made of."""
     devices = {each: Device(str(id(each)), each.name, 0) for each in [*backends, host] if each}
     hosting = (devices[host], frozenset(model.layers_with_experts)) if host else ()
     runs = map(range, [0, *cuts], [*cuts, len(model.units)])
@@ -57,8 +57,8 @@ class ByModel(NamedTuple):
         return DraftSettings(self.ngram, self.ngram_size, self.longest)
 
 
-def by_small_model(engine, target, longest, ngram=0):
-    return ByModel(SmallModelDrafter(engine, target.vocabulary), longest, ngram)
+def by_small_model(runner, target, longest, ngram=0):
+    return ByModel(SmallModelDrafter(runner, target.vocabulary), longest, ngram)
 
 
 def by_ngrams(size, longest):
@@ -68,13 +68,13 @@ def by_ngrams(size, longest):
 def with_head(file, head_file, backend, longest=3, draft_host=None, **settings):
     """A tapped target, and a drafter on its last back end."""
     head = {"dflash": DFlash, "eagle3": Eagle3}.get(head_file.architecture, Mtp).attach(head_file, Model.read(file))
-    target = WatchedEngine(file, backend, taps=head.taps, **settings)
-    engine = HeadEngine(*placed(head, target.settings, [target.stages[-1].backend], host=draft_host))
-    return target, ByModel(HeadDrafter(engine, target), longest)
+    target = WatchedRunner(file, backend, taps=head.taps, **settings)
+    runner = HeadRunner(*placed(head, target.settings, [target.stages[-1].backend], host=draft_host))
+    return target, ByModel(HeadDrafter(runner, target), longest)
 
 
 class Watching:
-    """For an engine. It keeps the logits last computed for each position.
+    """For a runner. It keeps the logits last computed for each position.
 
     Those of a rejected row are replaced by the true ones.
     """
@@ -90,7 +90,7 @@ class Watching:
         self.seen |= logits
 
 
-class WatchedEngine(Watching, Engine):
+class WatchedRunner(Watching, ModelRunner):
     def __init__(self, file, backend, context=512, cache="f16", cuts=(), host=None, taps=None, watch=None, **settings):
         """`cuts` are the units at which a new stage starts. `backend` is one for all stages, or a list.
 
@@ -123,25 +123,25 @@ class Run:
         assert (self.text, self.finished.reason) == (other.text, other.finished.reason)
 
 
-def generate(engine, prompt, sampling, count, drafter=None, constraint=None, scheduler=None, **rules):
+def generate(runner, prompt, sampling, count, drafter=None, constraint=None, scheduler=None, **rules):
     """`drafter` is a `ByModel`, or a stand-in for the n-gram drafter. With no `scheduler`, nothing is reused."""
-    generation = Generation(Request(prompt, sampling, count, **rules), engine.context, b"<%d>".__mod__, constraint)
+    generation = Generation(Request(prompt, sampling, count, **rules), runner.context, b"<%d>".__mod__, constraint)
     if isinstance(drafter, ByModel):
-        scheduler, request = scheduler or Scheduler(engine, drafter.model), RequestState(generation, drafter.settings)
+        scheduler, request = scheduler or Scheduler(runner, drafter.model), RequestState(generation, drafter.settings)
     else:
         request = RequestState(generation, DraftSettings(ngram=15 if drafter else 0), drafter)
-    events = list(run_alone(scheduler or Scheduler(engine), request))
+    events = list(run_alone(scheduler or Scheduler(runner), request))
     tokens = [event.id for event in events if isinstance(event, Token)]
-    logits = torch.stack([engine.seen[len(prompt) - 1 + i] for i in range(len(tokens))])
+    logits = torch.stack([runner.seen[len(prompt) - 1 + i] for i in range(len(tokens))])
     return Run(tokens, logits, "".join(getattr(event, "text", "") for event in events), events[-1])
 
 
-def all_logits(engine, ids):
+def all_logits(runner, ids):
     """The logits after each of `ids`."""
-    engine.sampler.set(0, GREEDY.packed(engine.vocabulary))
+    runner.sampler.set(0, GREEDY.packed(runner.vocabulary))
     for start in range(0, len(ids), 16):
-        engine.feed(start, ids[start : start + 16], len(ids[start : start + 16]))
-    return torch.stack([engine.seen[i] for i in range(len(ids))])
+        runner.feed(start, ids[start : start + 16], len(ids[start : start + 16]))
+    return torch.stack([runner.seen[i] for i in range(len(ids))])
 
 
 def random_prompt(length, seed=0):
@@ -163,10 +163,10 @@ class ScriptedDrafter:
         return [token if i != right else (token + 1) % 200 for i, token in enumerate(draft)]
 
 
-def drafted(engine, prompt, sampling, plain, script):
+def drafted(runner, prompt, sampling, plain, script):
     """Run the script, and check that each of its cases happened and that nothing changed."""
     drafter = ScriptedDrafter(prompt + plain.tokens, script)
-    run = generate(engine, prompt, sampling, len(plain.tokens), drafter)
+    run = generate(runner, prompt, sampling, len(plain.tokens), drafter)
     run.assert_same_as(plain)
     stats = run.finished.stats
     assert not drafter.script

@@ -36,7 +36,7 @@ class Client:
             assert same_bits(logits, self.alone.logits[:count]), "the logits differ"
 
 
-def random_clients(engine, rng, count):
+def random_clients(runner, rng, count):
     """Many prompts end just before a page does, so that their replies need another."""
     clients = []
     for _ in range(count):
@@ -51,30 +51,30 @@ def random_clients(engine, rng, count):
             prompt = [fork, branch, next_turn][rng.integers(3)]
         sampling = [GREEDY, SAMPLED, PENALIZED, NOISY, NOISY][rng.integers(5)]
         sampling = replace(sampling, seed=int(rng.integers(1000)))
-        clients.append(Client(prompt, sampling, generate(engine, prompt, sampling, int(rng.integers(20, 70)))))
+        clients.append(Client(prompt, sampling, generate(runner, prompt, sampling, int(rng.integers(20, 70)))))
     return clients
 
 
-def forked_clients(engine, rng, count):
+def forked_clients(runner, rng, count):
     """They have one prompt of more than a page, so they share a page if they run together."""
     prompt = rng.integers(3, 260, PAGE + 20).tolist()
     samplings = [replace(NOISY, seed=seed) for seed in range(count)]
-    return [Client(prompt, sampling, generate(engine, prompt, sampling, 20)) for sampling in samplings]
+    return [Client(prompt, sampling, generate(runner, prompt, sampling, 20)) for sampling in samplings]
 
 
 class Traffic:
     """`events` counts what has happened."""
 
-    def __init__(self, engine, draft_model, rng, scheduler_class=Scheduler):
+    def __init__(self, runner, draft_model, rng, scheduler_class=Scheduler):
         self.events = Counter()
         self.most_decoding = 0
-        self._engine, self._rng = engine, rng
-        self._scheduler = scheduler_class(engine, draft_model)
+        self._runner, self._rng = runner, rng
+        self._scheduler = scheduler_class(runner, draft_model)
         self._model_guesses = 4 if draft_model else 0
         self._clients = []
         self._step = []
         rng.shuffle(self._scheduler.pool.tree._untouched)
-        engine.saw = self._saw
+        runner.saw = self._saw
 
     def serve(self, clients, arrival=0.3):
         """`arrival` is the chance that one more request arrives before a step."""
@@ -89,7 +89,7 @@ class Traffic:
                 self._take(self._clients[number], event)
             self._count_step()
         pool = self._scheduler.pool
-        assert pool.tree.available == self._engine.settings.pages, "a page is still held"
+        assert pool.tree.available == self._runner.settings.pages, "a page is still held"
 
     def _submit(self, client):
         rng, count = self._rng, len(client.alone.tokens)
@@ -100,7 +100,7 @@ class Traffic:
             (DraftSettings(ngram=3, ngram_size=1, model=self._model_guesses), None),
             (DraftSettings(ngram=15, model=self._model_guesses, tunes=True), None),
         ]
-        generation = Generation(Request(client.prompt, client.sampling, count), self._engine.context, b"<%d>".__mod__)
+        generation = Generation(Request(client.prompt, client.sampling, count), self._runner.context, b"<%d>".__mod__)
         client.state = RequestState(generation, *choices[rng.integers(len(choices))])
         self._scheduler.submit(len(self._clients), client.state)
         self._clients.append(client)

@@ -122,7 +122,7 @@ def batch(
             next_item = partial(next, run.remaining(items, engine.context), None)
             local = held.enter_context(closing(SlotFeeder(engine, run.samples, next_item)))
             answers = local.in_order()
-            held.enter_context(on_ctrl_c(engine.runner.interrupt))
+            held.enter_context(on_ctrl_c(engine.executor.interrupt))
         progress = held.enter_context(closing(BatchProgress(left)))
         if local:
             local.on_tokens = partial(_after_step, run, progress)

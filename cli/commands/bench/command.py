@@ -155,7 +155,7 @@ def _measure(engine: LLMEngine, own: BenchFlags, requests: dict[str, Request]) -
     plan, loaded = engine.setup.plan, LoadedModels()
     (opened,) = loaded.load(engine.setup)
     names = {use.device: opened.descriptions[use.device.name] for use in plan.uses}
-    steps = measure_steps(loaded.engine, engine.setup, depths, own.rounds, own.peer)
+    steps = measure_steps(loaded.runner, engine.setup, depths, own.rounds, own.peer)
     added = sum(use.drafter for use in plan.uses)
     drafts = measure_drafts(loaded, requests, settings_of(engine.drafts), own.rounds, added)
     results = {

@@ -20,6 +20,7 @@ from longdraft.runtime.errors import TooLong
 from longdraft.runtime.generation.events import Event, Finished, Note, Token
 from longdraft.runtime.llm_engine import LLMEngine
 from longdraft.runtime.request import Request
+from longdraft.runtime.requests.collector import ReplyCollector
 from longdraft.runtime.worker.job import Job, PromptCache
 
 
@@ -61,8 +62,8 @@ class ChatSession:
         reply = self.engine.collector(request, parsing)
         printer = ReplyPrinter(reply, self.output, self.origins, screen)
         try:
-            with on_ctrl_c(self.engine.runner.interrupt):
-                finished = printer.take(self._events(request, notes))
+            with on_ctrl_c(self.engine.executor.interrupt):
+                finished = printer.take(self._events(reply, notes))
         finally:
             if reply.tokens:
                 self.conversation = self._asked.answered(self._message(reply.fields()["raw_text"], parsing))
@@ -91,14 +92,15 @@ class ChatSession:
         text = f"the context is full, so the model no longer sees the first {asked.dropped} of {len(asked.turns)} turns"
         return asked, (request, parsing), [Note(text)] * dropped
 
-    def _events(self, request: Request, notes: list[Note]) -> Iterator[Event]:
+    def _events(self, reply: ReplyCollector, notes: list[Note]) -> Iterator[Event]:
         """A reply that fills the context goes on after older turns are dropped."""
+        request = reply.request
         done: list[int] = []
         while True:
             yield from notes
             job = Job(request, self.settings.drafts.drafting, tuple(done), prompt_cache=self.prompt_cache)
             self.prompt_cache = None
-            for event in self.engine.events(job):
+            for event in self.engine.events(job, reply):
                 if isinstance(event, Token):
                     if event.index < len(done):  # it was shown before the turns were dropped
                         continue

@@ -46,7 +46,7 @@ class Assignment:
 
     @classmethod
     def of(cls, engine: LLMEngine, workload: Workload, defaults: Defaults, saves: bool) -> "Assignment":
-        file, recovers = engine.target.file, engine.runner.recovers
+        file, recovers = engine.target.file, engine.executor.recovers
         model = file.identity, tokenizer_identity(file.metadata), file.nbytes
         return cls(engine.options, Path.cwd(), *model, defaults, workload, recovers, saves)
 

@@ -35,11 +35,11 @@ def llm(small_path):
 
 
 def wait_until_idle(llm):
-    wait_until(lambda: not llm._engine.runner.has_open_requests, seconds=10)
+    wait_until(lambda: not llm._engine.executor.has_open_requests, seconds=10)
 
 
 def worker_of(llm):
-    return psutil.Process(llm._engine.runner._worker._process.pid)
+    return psutil.Process(llm._engine.executor._worker._process.pid)
 
 
 def test_a_reply_has_the_fields_of_the_json(llm, run_small):
@@ -84,7 +84,7 @@ def test_a_saved_run_is_resumed_by_the_api_and_by_the_command(llm, result, tmp_p
 def test_a_dropped_stream_cancels_its_request_and_keeps_its_run_file(llm, tmp_path):
     for count, _ in enumerate(llm.stream("hi", seed=1, save=tmp_path / "run", **NOISY)):
         if count == 5:
-            assert llm._engine.runner.has_open_requests
+            assert llm._engine.executor.has_open_requests
             break
     wait_until_idle(llm)
     assert len(records(tmp_path / "run")) > 1
@@ -120,7 +120,7 @@ def test_asyncio_tasks_share_the_model_and_a_cancelled_one_cancels_its_request(l
             endless = asyncio.create_task(twin.generate("hi", **NOISY))
             chunks = [chunk async for chunk in twin.stream("one", **keywords)]
             many = await twin.generate_many(["one", "two"], **keywords)
-            assert twin._engine.runner.has_open_requests
+            assert twin._engine.executor.has_open_requests
             endless.cancel()
             await asyncio.to_thread(wait_until_idle, twin)
         # A notebook calls `LLM` inside a running event loop.
@@ -145,7 +145,7 @@ try:
             print("running", flush=True)
 except KeyboardInterrupt:
     reply = llm.generate("hi", max_tokens=5, **{NOISY})
-    print(len(reply.tokens), llm._engine.runner.has_open_requests)
+    print(len(reply.tokens), llm._engine.executor.has_open_requests)
 """
 
 
@@ -278,13 +278,13 @@ def test_relative_paths_and_text_overrides_survive_a_change_of_folder(small_path
 
 def test_closing_while_a_new_worker_loads_starts_no_other(small_path):
     with LLM(small_path, backend="cpu") as llm:
-        runner, first = llm._engine.runner, llm._engine.runner._worker
+        executor, first = llm._engine.executor, llm._engine.executor._worker
         worker_of(llm).kill()
-        wait_until(lambda: runner._worker not in (None, first), pause=0.001)
+        wait_until(lambda: executor._worker not in (None, first), pause=0.001)
         with contextlib.suppress(psutil.Error):
             worker_of(llm).suspend()
     wait_until(lambda: not llm._thread._thread.is_alive())
-    assert runner._worker is None
+    assert executor._worker is None
 
 
 def test_a_forked_process_is_refused_and_leaves_the_model_running(llm, monkeypatch):

@@ -22,7 +22,7 @@ from longdraft.runtime.request import Request
 from tests.runtime.backends.test_attention import NAMES, Layer, random_inputs
 from tests.support import lines, tiny
 from tests.support.backends import FAST, cache_types, make_backend, same_bits
-from tests.support.runs import NOISY, SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt
+from tests.support.runs import NOISY, SAMPLED, ScriptedDrafter, WatchedRunner, generate, random_prompt
 
 # Each type that has no test in `test_attention.py` is the keys' once, and the values' once.
 PAIRS = [
@@ -122,16 +122,16 @@ def test_no_speed_setting_or_reused_prefix_changes_a_bit(architecture, types, ba
     file, backend, prompt = model_of(tmp_path, architecture), make_backend(backend_name), random_prompt(330)
 
     def fresh(ids, count):
-        return generate(WatchedEngine(file, backend, 1024, types, chunk=16, graphs=False), ids, SAMPLED, count)
+        return generate(WatchedRunner(file, backend, 1024, types, chunk=16, graphs=False), ids, SAMPLED, count)
 
     plain = fresh(prompt, 200)
-    engine = WatchedEngine(file, backend, 1024, types, cuts=[1], chunk=300, slots=2, snapshots=3, spare_pages=4)
-    scheduler, drafter = Scheduler(engine), ScriptedDrafter(prompt + plain.tokens, [(15, 3), (7, 0), (9, 9)])
-    drafted = generate(engine, prompt, SAMPLED, 200, drafter, scheduler=scheduler)
+    runner = WatchedRunner(file, backend, 1024, types, cuts=[1], chunk=300, slots=2, snapshots=3, spare_pages=4)
+    scheduler, drafter = Scheduler(runner), ScriptedDrafter(prompt + plain.tokens, [(15, 3), (7, 0), (9, 9)])
+    drafted = generate(runner, prompt, SAMPLED, 200, drafter, scheduler=scheduler)
     drafted.assert_same_as(plain)
     assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
     for later in ([*prompt, *plain.tokens[:-1], 7], [*prompt, 7, 8]):  # it goes on, and then it is rewound
-        again = generate(engine, later, SAMPLED, 9, scheduler=scheduler)
+        again = generate(runner, later, SAMPLED, 9, scheduler=scheduler)
         assert again.finished.stats.reused_tokens >= len(later) - 16
         again.assert_same_as(fresh(later, 9))
 
@@ -172,8 +172,8 @@ def test_the_flags_choose_the_types_and_the_tail_and_a_saved_run_keeps_them(resu
 @pytest.mark.parametrize("types", PAIRS)
 def test_forks_that_share_their_steps_equal_runs_alone(architecture, types, backend_name, tmp_path):
     file, backend, prompt = model_of(tmp_path, architecture), make_backend(backend_name), random_prompt(520)
-    alone = WatchedEngine(file, backend, 1024, types)
-    scheduler = Scheduler(WatchedEngine(file, backend, 1024, types, chunk=100, slots=3, snapshots=3, spare_pages=6))
+    alone = WatchedRunner(file, backend, 1024, types)
+    scheduler = Scheduler(WatchedRunner(file, backend, 1024, types, chunk=100, slots=3, snapshots=3, spare_pages=6))
     samplings, tokens, reused = [replace(NOISY, seed=seed) for seed in range(3)], defaultdict(list), []
     for number, sampling in enumerate(samplings):
         scheduler.submit(number, RequestState(Generation(Request(prompt, sampling, 20), 1024, b"<%d>".__mod__)))

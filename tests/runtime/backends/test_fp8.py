@@ -18,7 +18,7 @@ from tests.runtime.backends.test_weights import product, relative_error
 from tests.support import checkpoints, fp8_models, tiny
 from tests.support.backends import QUICK_KERNELS, batch_of, make_backend, rows_of, same_bits
 from tests.support.fp8_models import LAYOUTS, compressed_tensors, load_tensors, quantize_checkpoint, save_tensors
-from tests.support.runs import WatchedEngine, all_logits, random_prompt
+from tests.support.runs import WatchedRunner, all_logits, random_prompt
 
 CODES = np.arange(256, dtype=np.uint8)
 FINITE_CODES = CODES[CODES & 0x7F != 0x7F]
@@ -101,7 +101,7 @@ def test_the_plan_counts_the_bytes_that_are_allocated(name, tmp_path):
 
 
 def logits_of(file, backend="reference", length=20):
-    return all_logits(WatchedEngine(file, make_backend(backend), cache="f32"), random_prompt(length))
+    return all_logits(WatchedRunner(file, make_backend(backend), cache="f32"), random_prompt(length))
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from longdraft.runtime.engine.rows import Rows
 from longdraft.runtime.errors import RunFailure
 from tests.support import sidecars, tiny
 from tests.support.backends import ALL, batch_of, cache_types, make_backend
-from tests.support.runs import GREEDY, WatchedEngine, generate, with_head
+from tests.support.runs import GREEDY, WatchedRunner, generate, with_head
 
 
 class Calls:
@@ -121,10 +121,10 @@ def test_a_bad_argument_stops_the_launch(small, message):
     ],
 )
 def test_a_bad_step_is_stopped_before_it_runs(small, position, ids, scored, message):
-    engine = WatchedEngine(small, make_backend("cpu"), 256, chunk=32)
-    engine.stages = []  # so that nothing can run
+    runner = WatchedRunner(small, make_backend("cpu"), 256, chunk=32)
+    runner.stages = []  # so that nothing can run
     with pytest.raises(GuardError, match=f"small.gguf at position {position} on cpu: expected {message}"):
-        engine.feed(position, ids, scored)
+        runner.feed(position, ids, scored)
 
 
 @pytest.mark.parametrize(
@@ -138,11 +138,11 @@ def test_a_bad_step_is_stopped_before_it_runs(small, position, ids, scored, mess
     ],
 )
 def test_a_bad_slot_or_page_is_stopped_before_the_step_runs(small, changes, message):
-    engine = WatchedEngine(small, make_backend("cpu"), slots=2, spare_pages=1)
+    runner = WatchedRunner(small, make_backend("cpu"), slots=2, spare_pages=1)
     second = Rows.committed(256, [5], 1)._replace(slot=1, pages=[1, 2])
-    assert len(engine.step([Rows.committed(0, [5], 1), second])) == 2
+    assert len(runner.step([Rows.committed(0, [5], 1), second])) == 2
     with pytest.raises(RunFailure, match=f"guard in .* expected {message}"):
-        engine.step([Rows.committed(0, [5], 1), second._replace(**changes)])
+        runner.step([Rows.committed(0, [5], 1), second._replace(**changes)])
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -150,11 +150,11 @@ def test_a_bad_slot_or_page_is_stopped_before_the_step_runs(small, changes, mess
 def test_a_nan_in_any_weight_reaches_the_guard_on_the_logits(name, tensor, tmp_path):
     metadata, tensors = tiny.llama_parts(("Q8_0",), width=64, hidden=96, heads=2, head_size=32)
     tensors[f"{tensor}.weight"][1][3, :2] = np.array([np.nan], np.float16).view(np.uint8)
-    engine = WatchedEngine(
+    runner = WatchedRunner(
         ModelFile.open(tiny.write_gguf(tmp_path / "nan.gguf", metadata, tensors)), make_backend(name)
     )
     with pytest.raises(GuardError, match="nan.gguf at position 2.*logits that are finite"):
-        generate(engine, [5, 6, 7], GREEDY, 1)
+        generate(runner, [5, 6, 7], GREEDY, 1)
 
 
 def test_a_failing_device_is_reported_with_the_step_and_its_free_memory(small, monkeypatch):
@@ -162,11 +162,11 @@ def test_a_failing_device_is_reported_with_the_step_and_its_free_memory(small, m
         raise RuntimeError("illegal address")
 
     backend = make_backend("cpu")
-    engine = WatchedEngine(small, backend, graphs=False)
+    runner = WatchedRunner(small, backend, graphs=False)
     monkeypatch.setattr(backend.ops, "attend", fail)
     monkeypatch.setattr(backend, "condition", lambda: " and 5 MiB free")
     with pytest.raises(RunFailure, match="position 9 on cpu failed, with 2 rows and 5 MiB free: illegal address"):
-        engine.feed(9, [5, 6], 1)
+        runner.feed(9, [5, 6], 1)
 
 
 class Recorder:
@@ -199,7 +199,7 @@ def test_every_tensor_of_every_op_is_checked(tmp_path):
     head = sidecars.write_block_drafter(tmp_path / "d.gguf", own, [1], rank=16, reduced=50)
     with_head(tiny.model(tmp_path, "deepseek4", ratios=(4, 4)), head, backend)
     for architecture in ("nemotron_h", "lfm2", "deepseek2", "qwen4exp"):
-        WatchedEngine(tiny.model(tmp_path, architecture), backend)
+        WatchedRunner(tiny.model(tmp_path, architecture), backend)
     assert recorder.calls.keys() == {name for name in vars(Ops) if not name.startswith("_")}
     for op, arguments in recorder.calls.items():
         for bad in spoiled(arguments):

@@ -17,7 +17,7 @@ from tests.runtime.backends.test_attention import Layer, random_inputs
 from tests.support import tiny
 from tests.support.backends import batch_of, make_backend, rows_of, same_bits
 from tests.support.op_options import ALL_OPTIONS, NotingOps
-from tests.support.runs import SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt
+from tests.support.runs import SAMPLED, ScriptedDrafter, WatchedRunner, generate, random_prompt
 
 _MIXERS = "attend", "attend_shared", "delta_rule", "short_convolution"  # the ops that read earlier rows
 
@@ -51,16 +51,16 @@ def test_speed_settings_change_no_bit(fast, case, tmp_path):
 
     def traced(chunk, count):
         trace = Trace(len(prompt), exact=True)
-        engine = WatchedEngine(file, fast, 1024, cache, watch=trace.watch, chunk=chunk, graphs=False)
-        return generate(engine, prompt, SAMPLED, count), trace
+        runner = WatchedRunner(file, fast, 1024, cache, watch=trace.watch, chunk=chunk, graphs=False)
+        return generate(runner, prompt, SAMPLED, count), trace
 
     (plain, narrow), (_, wide) = traced(16, 30), traced(300, 1)
     assert narrow.records.keys() == wide.records.keys() and narrow.first_difference(wide) is None
 
     cuts = range(1, Model.read(file).layers + 1)
     host = make_backend("cpu") if fast.name == "cpu" else None
-    engine = WatchedEngine(file, fast, 1024, cache, cuts=cuts, host=host, chunk=300, slots=2)
-    drafted = generate(engine, prompt, SAMPLED, 30, ScriptedDrafter(prompt + plain.tokens, [(15, 3), (7, 0), (9, 9)]))
+    runner = WatchedRunner(file, fast, 1024, cache, cuts=cuts, host=host, chunk=300, slots=2)
+    drafted = generate(runner, prompt, SAMPLED, 30, ScriptedDrafter(prompt + plain.tokens, [(15, 3), (7, 0), (9, 9)]))
     drafted.assert_same_as(plain)
     assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
 
@@ -92,7 +92,7 @@ def test_a_draft_heads_shifted_angles_and_centering_have_the_same_bits_in_prefil
 
 def calls_of(case, folder):
     (file, cache), calls = model_and_cache(case, folder), []
-    WatchedEngine(file, make_backend("cpu"), 1024, cache, watch=lambda ops: NotingOps(ops, calls), chunk=16)
+    WatchedRunner(file, make_backend("cpu"), 1024, cache, watch=lambda ops: NotingOps(ops, calls), chunk=16)
     return calls
 
 

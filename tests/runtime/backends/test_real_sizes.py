@@ -16,7 +16,7 @@ from longdraft.runtime.models.synthetic import synthetic
 from tests.support import tiny
 from tests.support.backends import FAST, HAS_CARD, batch_of, make_backend, rows_of, same_bits
 from tests.support.by_hand import Driver
-from tests.support.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt
+from tests.support.runs import SAMPLED, WatchedRunner, all_logits, drafted, generate, random_prompt
 
 STEP_SIZES = (64, 64), (16, 16), (1, 16)  # live rows, and the captured width
 _SMALL = {"width": 256, "hidden": 256, "expert_hidden": 256, "heads": 8, "vocabulary": 300, "q_rank": 256}
@@ -110,18 +110,18 @@ def test_a_few_real_layers_are_right_keep_the_promise_and_repeat_exactly(device,
     is_real = device.name == "cuda" and HAS_CARD
     sizes = replace(sizes, **_CUT_DOWN[name] | ({} if is_real else _SMALL))
     file = ModelFile.open(synthetic.write_model(tmp_path / "m.gguf", sizes, matrix_type))
-    engine, prompt = WatchedEngine(file, device, 4096), random_prompt(2600 if is_real else 300)
+    runner, prompt = WatchedRunner(file, device, 4096), random_prompt(2600 if is_real else 300)
 
-    got, exact = (all_logits(each, prompt[:32]) for each in (engine, WatchedEngine(file, make_backend("reference"))))
+    got, exact = (all_logits(each, prompt[:32]) for each in (runner, WatchedRunner(file, make_backend("reference"))))
     assert ((got - exact).norm(dim=1) / exact.norm(dim=1)).median() < 0.05  # a near tie may choose another expert
 
-    plain = generate(WatchedEngine(file, device, 4096, chunk=16, graphs=False), prompt, SAMPLED, 40)
-    drafted(engine, prompt, SAMPLED, plain, [(15, 15), (7, 2), (0, 0), (3, 0), (1, 1)])
+    plain = generate(WatchedRunner(file, device, 4096, chunk=16, graphs=False), prompt, SAMPLED, 40)
+    drafted(runner, prompt, SAMPLED, plain, [(15, 15), (7, 2), (0, 0), (3, 0), (1, 1)])
 
     first = None
     for _ in range(max(replays(device) // 20, 2)):
-        driver = Driver(engine)
+        driver = Driver(runner)
         driver.read(prompt[:40])
         driver.verify(prompt[40:48], 1)
-        first = engine.seen[47] if first is None else first
-        assert same_bits(engine.seen[47], first)
+        first = runner.seen[47] if first is None else first
+        assert same_bits(runner.seen[47], first)

@@ -11,7 +11,7 @@ import pytest
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.batch.items import Items
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from tests.support import tiny
 from tests.support.lines import NOISY, TEXT, batch_file, records
 from tests.support.paths import DATA, ROOT
@@ -48,16 +48,16 @@ def test_samples_have_consecutive_seeds_and_share_one_reading_of_the_prompt(fami
 
 def test_an_interrupted_item_keeps_its_finished_samples(batch, tmp_path, monkeypatch):
     item, flags = {"id": 1, "prompt": "x", "n": 3, "logprobs": 2}, ("--spec-type", "none", "-np", 1, *NOISY)
-    (whole,), step, steps = batch(item, flags=flags), Engine.step, []
+    (whole,), step, steps = batch(item, flags=flags), ModelRunner.step, []
     (tmp_path / "out").unlink()
 
-    def interrupted(engine, rows):
+    def interrupted(runner, rows):
         steps.append(rows)
         if len(steps) == 13:
             raise KeyboardInterrupt
-        return step(engine, rows)
+        return step(runner, rows)
 
-    monkeypatch.setattr(Engine, "step", interrupted)
+    monkeypatch.setattr(ModelRunner, "step", interrupted)
     assert batch(item, flags=flags, code=130) == []
     (resumed,) = batch(item, flags=flags)
     assert [sample["stats"]["resumed_tokens"] for sample in resumed["samples"]] == [8, 4, 0]

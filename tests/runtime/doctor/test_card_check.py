@@ -23,7 +23,7 @@ from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.models.heads.mtp import Mtp
 from longdraft.runtime.models.model import ARCHITECTURES, Model
 from longdraft.runtime.planning.devices import Device, Machine
-from longdraft.runtime.worker.runner import Runner
+from longdraft.runtime.worker.executor import Executor
 from tests.runtime.doctor.test_doctor import only_cases
 from tests.support import tiny
 from tests.support.backends import HAS_CARD, cache_types
@@ -182,10 +182,10 @@ def test_a_check_that_crashes_or_hangs_ends_only_its_worker(check, cause, monkey
     monkeypatch.setattr(card_check, "check_here", check)
     monkeypatch.setattr(card_check, "_LONGEST_SILENCE", 1 if check is hang else 600)
     notes = []
-    with closing(Runner(recovers=True)) as runner:
-        in_worker = card_check.in_worker_of(runner)
+    with closing(Executor(recovers=True)) as executor:
+        in_worker = card_check.in_worker_of(executor)
         assert card_check.failing_cards([CARD], {"x": None}, "auto", Frontend(notes.append, str), in_worker) == [CARD]
-        assert cause in notes[-1] and runner.apply(abs, -1) == 1
+        assert cause in notes[-1] and executor.apply(abs, -1) == 1
 
 
 def test_a_checkout_that_is_not_installed_keeps_its_verdicts(monkeypatch):

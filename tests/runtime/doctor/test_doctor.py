@@ -20,16 +20,16 @@ from longdraft.runtime.doctor import kernels
 from longdraft.runtime.doctor.cases import EVERY_CASE
 from longdraft.runtime.doctor.trace import Trace
 from longdraft.runtime.engine import open_backends
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.generation.generation import Generation
 from longdraft.runtime.planning.devices import Device, Machine
-from longdraft.runtime.worker.runner import Runner
+from longdraft.runtime.worker.executor import Executor
 from longdraft.runtime.worker.transport import Hang
 from tests.support import tiny
 from tests.support.backends import FAST, make_backend
 from tests.support.lines import TEXT, batch_file
-from tests.support.runs import WatchedEngine
+from tests.support.runs import WatchedRunner
 
 SECRET = "my secret " + TEXT[:30]
 
@@ -94,12 +94,12 @@ def test_the_text_report_explains_its_terms_and_says_that_the_texts_were_equal(l
 
 
 def test_texts_are_not_called_equal_when_the_baseline_crashed(longdraft, unprompted, monkeypatch):
-    def crash_without_graphs(original, runner, setup, job):
+    def crash_without_graphs(original, executor, setup, job):
         if not setup.plan.target.settings.graphs:
             raise RunFailure("illegal address")
-        return original(runner, setup, job)
+        return original(executor, setup, job)
 
-    wrap(monkeypatch, Runner, "events", crash_without_graphs)
+    wrap(monkeypatch, Executor, "events", crash_without_graphs)
     code, out, _ = longdraft("doctor", *unprompted, "-p", "hi")
     assert code == 1 and "Fault: Even the baseline crashed: illegal address" in out
     assert re.search(r"your flags +finished", out) and "same text" not in out
@@ -119,10 +119,10 @@ def test_with_no_prompt_it_uses_a_built_in_one_and_says_so(longdraft, unprompted
 
 
 def test_state_that_is_not_rolled_back(doctor, longdraft, result, line, monkeypatch):
-    def keeping_every_row(step, engine, spans):
-        return step(engine, [rows._replace(state_at=rows.position, state_until=rows.end) for rows in spans])
+    def keeping_every_row(step, runner, spans):
+        return step(runner, [rows._replace(state_at=rows.position, state_until=rows.end) for rows in spans])
 
-    wrap(monkeypatch, Engine, "step", keeping_every_row)
+    wrap(monkeypatch, ModelRunner, "step", keeping_every_row)
     report = doctor(*line, "-dev", "CPU,CPU", "--include-prompt")
     found = report["first_difference"]
     assert report["at_fault"] == ["drafter"] and (found["op"], found["layer"]) == ("delta_rule", "blk.0")
@@ -231,9 +231,9 @@ def test_the_kernel_checks_see_an_error_that_is_too_small_for_the_reference(doct
 def test_a_trace_tells_the_two_uses_of_a_tied_embedding_apart(tmp_path):
     """Gemma rescales both the embedding and the logits."""
     trace = Trace(4, exact=True)
-    engine = WatchedEngine(tiny.model(tmp_path, "gemma3"), make_backend("cpu"), watch=trace.watch, graphs=False)
+    runner = WatchedRunner(tiny.model(tmp_path, "gemma3"), make_backend("cpu"), watch=trace.watch, graphs=False)
     for position in range(4):
-        engine.feed(position, [5], 1)
+        runner.feed(position, [5], 1)
     assert not any(np.isnan(records).any() for records in trace.records.values())
 
 
@@ -281,11 +281,11 @@ def test_faulty_tool_calls_of_the_plain_run_lead_to_the_setting_that_mends_them(
 
 
 def test_a_worker_that_dies_or_hangs_is_noticed():
-    with closing(Runner(recovers=False, patience=1)) as runner, pytest.raises(Hang):
-        runner.apply(time.sleep, 600)
-    with closing(Runner(recovers=False, patience=600)) as runner, pytest.raises(RunFailure, match="exit code 7"):
-        assert runner.apply(print) is None
-        runner.apply(os._exit, 7)
+    with closing(Executor(recovers=False, patience=1)) as executor, pytest.raises(Hang):
+        executor.apply(time.sleep, 600)
+    with closing(Executor(recovers=False, patience=600)) as executor, pytest.raises(RunFailure, match="exit code 7"):
+        assert executor.apply(print) is None
+        executor.apply(os._exit, 7)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from longdraft.gguf_loader.model_file import ModelFile
 from tests.support import checkpoints, oracles, plain_drafters, sidecars, tiny
 from tests.support.backends import ALL, make_backend
 from tests.support.by_hand import Driver, head_after
-from tests.support.runs import NOISY, WatchedEngine, generate, random_prompt, with_head
+from tests.support.runs import NOISY, WatchedRunner, generate, random_prompt, with_head
 
 WIDTH, VOCABULARY = checkpoints.COMMON["hidden_size"], checkpoints.COMMON["vocab_size"]
 BACKBONE = tiny.sizes_of("qwen3", width=WIDTH, vocabulary=VOCABULARY)
@@ -143,7 +143,7 @@ def test_the_guesses_agree_with_a_second_implementation(target_of, name, device,
     guesser = head_after(Driver(target), drafter, ids)
     for count, expected in enumerate(logits, 1):
         picks = guesser.picks(ids, count)
-        torch.testing.assert_close(guesser.model.engine.sampler.logits[0].cpu(), expected, rtol=0, atol=3e-4)
+        torch.testing.assert_close(guesser.model.runner.sampler.logits[0].cpu(), expected, rtol=0, atol=3e-4)
     assert tuple(pick.token for pick in picks) == tokens
     if "markov_w1" in weights:
         assert [pick.probability for pick in picks] == pytest.approx(confidences, abs=1e-4)
@@ -154,7 +154,7 @@ def test_the_drafts_change_no_token(target_of, name, tmp_path):
     file, prompt, residuals = target_of(VARIANTS[name][0])
     head = write_variant(tmp_path, name, BACKBONE, [1, len(residuals) - 1])
     backend = make_backend("cpu")
-    plain = generate(WatchedEngine(file, backend), prompt, NOISY, 80)
+    plain = generate(WatchedRunner(file, backend), prompt, NOISY, 80)
     target, drafter = with_head(file, head, backend, BLOCK, chunk=20, cuts=[2])
     run = generate(target, prompt, NOISY, 80, drafter)
     run.assert_same_as(plain)

@@ -9,7 +9,7 @@ import torch
 from tests.support import oracles, plain_drafters, sidecars, tiny
 from tests.support.backends import ALL, FAST, make_backend
 from tests.support.by_hand import Driver, head_after
-from tests.support.runs import NOISY, WatchedEngine, generate, random_prompt, with_head
+from tests.support.runs import NOISY, WatchedRunner, generate, random_prompt, with_head
 
 SLIDING = {"dflash.attention.sliding_window": 9, "dflash.attention.sliding_window_pattern": [True, False]}
 DRAFTERS = {
@@ -40,12 +40,12 @@ def test_block_drafts_agree_with_a_plain_implementation(backend, name, tmp_path)
     expected = list(plain_drafters.block_draft(own, weights, torch.cat(tapped, 1), ids[-1], block, skipped, *mask))
 
     guesser = following(file, head, backend, ids, 15, cuts=[1, 2])
-    engine = guesser.model.engine
-    assert engine.head.longest == len(expected) == block - skipped
+    runner = guesser.model.runner
+    assert runner.head.longest == len(expected) == block - skipped
     picks = guesser.picks(ids, len(expected))
     tokens, logits, confidences = zip(*expected, strict=True)
     assert tuple(pick.token for pick in picks) == tokens
-    torch.testing.assert_close(engine.sampler.logits[0].cpu(), logits[-1], rtol=0, atol=3e-4)
+    torch.testing.assert_close(runner.sampler.logits[0].cpu(), logits[-1], rtol=0, atol=3e-4)
     if "rank" in options:
         assert [pick.probability for pick in picks] == pytest.approx(confidences, abs=1e-4)
         sure = guesser.picks(ids, len(tokens), min(confidences) + 2e-4)
@@ -61,7 +61,7 @@ def test_deepseeks_mtp_sidecar_agrees_with_a_plain_implementation(name, tmp_path
     draft, logits = plain_drafters.deepseek_mtp_draft(sizes, oracles.tensors_of(head), streams, ids, 4)
     guesser = following(file, head, make_backend(name), ids, 4, cuts=[2])
     assert guesser.draft(ids, 4) == draft
-    torch.testing.assert_close(guesser.model.engine.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
+    torch.testing.assert_close(guesser.model.runner.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
 
 
 @pytest.mark.parametrize("device", FAST)
@@ -70,7 +70,7 @@ def test_block_drafts_change_no_token_up_to_the_end_of_the_context(device, name,
     (architecture, options), backend, prompt = DRAFTERS[name], make_backend(device), random_prompt(30)
     file, own = tiny.model(tmp_path, architecture, ("Q8_0",)), sidecars.backbone_of(tiny.sizes_of(architecture))
     head = sidecars.write_block_drafter(tmp_path / "d.gguf", own, [1, 2], block=16, **options)
-    plain = generate(WatchedEngine(file, backend, 256), prompt, NOISY, None)
+    plain = generate(WatchedRunner(file, backend, 256), prompt, NOISY, None)
     target, drafter = with_head(file, head, backend, 15, context=256, chunk=20, cuts=[2])
     run = generate(target, prompt, NOISY, None, drafter)
     run.assert_same_as(plain)

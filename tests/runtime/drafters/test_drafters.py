@@ -15,7 +15,7 @@ from longdraft.runtime.engine.rows import Pick
 from tests.support import tiny
 from tests.support.backends import make_backend
 from tests.support.by_hand import Guesser
-from tests.support.runs import SAMPLED, WatchedEngine, by_small_model, generate, random_prompt
+from tests.support.runs import SAMPLED, WatchedRunner, by_small_model, generate, random_prompt
 
 
 def test_the_longest_match_wins_and_then_the_latest():
@@ -47,8 +47,8 @@ def test_a_draft_below_the_minimum_passes_to_the_next_drafter():
 
 def test_a_model_drafts_from_the_accepted_text_whatever_it_guessed_before(small):
     backend, rng, tokens = make_backend("cpu"), random.Random(0), random_prompt(20)
-    guesser = Guesser(SmallModelDrafter(WatchedEngine(small, backend), 10**6), SAMPLED)
-    fresh = WatchedEngine(small, backend)
+    guesser = Guesser(SmallModelDrafter(WatchedRunner(small, backend), 10**6), SAMPLED)
+    fresh = WatchedRunner(small, backend)
     for _ in range(40):
         limit = rng.randint(1, 4)
         draft = guesser.draft(tokens, limit)
@@ -57,21 +57,21 @@ def test_a_model_drafts_from_the_accepted_text_whatever_it_guessed_before(small)
 
 
 def test_a_model_stops_drafting_where_it_is_unsure(small):
-    engine, prompt = WatchedEngine(small, make_backend("cpu")), random_prompt(20)
-    plain = generate(engine, prompt, SAMPLED, 15)
+    runner, prompt = WatchedRunner(small, make_backend("cpu")), random_prompt(20)
+    plain = generate(runner, prompt, SAMPLED, 15)
     chances = [
         (row[token] - row.topk(40).values.logsumexp(0)).exp()
         for row, token in zip(plain.logits, plain.tokens, strict=True)
     ]
     first_doubt = next(i for i in range(1, 15) if chances[i] < 0.99 * min(chances[:i]))
-    guesser = Guesser(SmallModelDrafter(engine, engine.vocabulary), SAMPLED)
+    guesser = Guesser(SmallModelDrafter(runner, runner.vocabulary), SAMPLED)
     assert guesser.draft(prompt, 15, min_probability=chances[first_doubt] * 1.005) == plain.tokens[:first_doubt]
 
 
 @pytest.mark.parametrize("padded_is_target", [True, False])
 def test_padding_rows_on_either_side_are_fine(small, tmp_path, padded_is_target):
     files = [small, ModelFile.open(tiny.write_llama(tmp_path / "padded.gguf", padding=200))]
-    target, draft = (WatchedEngine(file, make_backend("cpu")) for file in files[:: -1 if padded_is_target else 1])
+    target, draft = (WatchedRunner(file, make_backend("cpu")) for file in files[:: -1 if padded_is_target else 1])
     check_same_vocabulary(*files)
     plain = generate(target, [5], SAMPLED, 40)
     assert (max(plain.tokens) >= len(tiny.TOKENS)) == padded_is_target

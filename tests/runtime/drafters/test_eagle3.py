@@ -49,7 +49,7 @@ def test_drafts_agree_with_plain_torch(backend, is_normed, tmp_path):
     tensors = oracles.tensors_of(head)
     draft, logits = expected_draft(sizes, oracles.tensors_of(file), tensors, ids, 3, is_normed)
     assert head_after(Driver(target), drafter, ids).draft(ids, 3) == draft
-    got = drafter.model.engine.sampler.logits[0].cpu()
+    got = drafter.model.runner.sampler.logits[0].cpu()
     torch.testing.assert_close(got[tensors["d2t"][0]] if is_normed else got, logits, rtol=0, atol=3e-4)
 
 

@@ -14,7 +14,7 @@ from longdraft.runtime.request import Request
 from tests.support import oracles, sidecars, tiny
 from tests.support.backends import FAST, make_backend
 from tests.support.by_hand import Driver, head_after
-from tests.support.runs import NOISY, ScriptedDrafter, WatchedEngine, generate, random_prompt, with_head
+from tests.support.runs import NOISY, ScriptedDrafter, WatchedRunner, generate, random_prompt, with_head
 
 
 @torch.no_grad()
@@ -44,7 +44,7 @@ def test_drafts_agree_with_transformers(backend, architecture, as_sidecar, tmp_p
     guesser = head_after(Driver(target), drafter, ids)
     draft, logits = expected_draft(tiny.sizes_of(architecture), oracles.tensors_of(file), ids, count)
     assert guesser.draft(ids, count) == draft
-    torch.testing.assert_close(drafter.model.engine.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
+    torch.testing.assert_close(drafter.model.runner.sampler.logits[0].cpu(), logits, rtol=0, atol=3e-4)
 
 
 def test_the_head_has_a_page_for_the_row_after_a_whole_draft_that_ends_a_page(hybrid):
@@ -66,7 +66,7 @@ def hybrid(tmp_path_factory):
 @pytest.mark.parametrize("graphs", [True, False])
 def test_it_changes_no_token_and_drafts_as_a_fresh_head_would(hybrid, name, graphs):
     backend, prompt, drafts = make_backend(name), random_prompt(30), {}
-    plain = generate(WatchedEngine(hybrid, backend, 256), prompt, NOISY, None)
+    plain = generate(WatchedRunner(hybrid, backend, 256), prompt, NOISY, None)
     host = make_backend(name) if graphs else None
     target, drafter = with_head(hybrid, hybrid, backend, 4, draft_host=host, context=256, graphs=graphs, chunk=20)
     guess = drafter.model.guess
@@ -104,7 +104,7 @@ def test_the_head_is_loaded_only_when_it_is_used_and_shares_the_output(hybrid):
         load(backend := make_backend("cpu"))
         return [tensor.name for tensor in backend.loaded]
 
-    assert not any("blk.3." in name for name in loaded(lambda backend: WatchedEngine(hybrid, backend)))
+    assert not any("blk.3." in name for name in loaded(lambda backend: WatchedRunner(hybrid, backend)))
     names = loaded(lambda backend: with_head(hybrid, hybrid, backend))
     assert (
         "blk.3.nextn.eh_proj.weight" in names and names.count("output.weight") == names.count("token_embd.weight") == 1

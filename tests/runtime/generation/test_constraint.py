@@ -13,7 +13,7 @@ from longdraft.runtime.generation.constraint import Constraint, grammar_tokenize
 from longdraft.runtime.sampling import Sampling
 from tests.support import tiny
 from tests.support.backends import FAST, make_backend
-from tests.support.runs import ScriptedDrafter, WatchedEngine, by_ngrams, generate, random_prompt
+from tests.support.runs import ScriptedDrafter, WatchedRunner, by_ngrams, generate, random_prompt
 
 ITEM = {"name": {"type": "string", "maxLength": 6}, "age": {"type": "integer", "minimum": 0, "maximum": 99}}
 ITEMS = {"type": "object", "properties": ITEM, "required": list(ITEM), "additionalProperties": False}
@@ -24,12 +24,12 @@ CHAIN = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(2000)} | {"2000": {
 @pytest.mark.parametrize("name", FAST)
 def test_a_random_model_writes_valid_json_and_drafts_change_nothing(name, tmp_path):
     file = tiny.model(tmp_path, "qwen35", vocabulary=300)
-    engine, tokenizer, prompt = WatchedEngine(file, make_backend(name), 2048), Tokenizer(file), random_prompt(5)
+    runner, tokenizer, prompt = WatchedRunner(file, make_backend(name), 2048), Tokenizer(file), random_prompt(5)
 
     def run(seed, drafter=None):
         constraint = Constraint(ReplyGrammar(None, False).text(SCHEMA), grammar_tokenizer(tokenizer, 300))
         sampling = Sampling(seed, temperature=1.5 * seed)
-        return generate(engine, prompt, sampling, None, drafter, constraint, ends=tokenizer.vocabulary.ends)
+        return generate(runner, prompt, sampling, None, drafter, constraint, ends=tokenizer.vocabulary.ends)
 
     for seed in range(6):
         plain = run(seed)

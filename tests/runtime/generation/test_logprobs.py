@@ -6,22 +6,22 @@ import re
 import numpy as np
 import pytest
 
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.generation.logprobs import logprobs_of
 from tests.support import tiny
 from tests.support.backends import make_backend
 from tests.support.lines import NOISY, TEXT
-from tests.support.runs import WatchedEngine
+from tests.support.runs import WatchedRunner
 
 
 def test_they_are_the_log_softmax_of_the_raw_logits(result, small, small_path):
     got = result("-m", small_path, "--backend", "cpu", "-p", "hi", "-n", 9, "-l", "50+3", "--logprobs", 4, *NOISY)
-    engine, prompt = WatchedEngine(small, make_backend("cpu")), got["prompt_tokens"]
-    engine.feed(0, prompt + got["tokens"][:-1], 9)
+    runner, prompt = WatchedRunner(small, make_backend("cpu")), got["prompt_tokens"]
+    runner.feed(0, prompt + got["tokens"][:-1], 9)
     assert [entry["id"] for entry in got["logprobs"]] == got["tokens"]
     for index, entry in enumerate(got["logprobs"]):
-        expected = engine.seen[len(prompt) - 1 + index].double().log_softmax(0)
+        expected = runner.seen[len(prompt) - 1 + index].double().log_softmax(0)
         values, ids = expected.topk(4)
         assert entry["logprob"] == pytest.approx(expected[entry["id"]].item(), abs=1e-5)
         assert [each["id"] for each in entry["top"]] == ids.tolist()
@@ -68,15 +68,15 @@ def test_drafts_chunks_and_resuming_change_no_bit_of_them(family, result, tmp_pa
 def test_they_survive_a_recovery_and_a_rescue(result, small_path, monkeypatch):
     line = "-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-n", 30, "--logprobs", 2, *NOISY
     line += "--spec-type", "none"
-    whole, step, steps = result(*line), Engine.step, []
+    whole, step, steps = result(*line), ModelRunner.step, []
 
-    def faulty(engine, rows):
+    def faulty(runner, rows):
         steps.append(rows)
         if len(steps) in (10, 40):
             raise RunFailure("planted")
-        return step(engine, rows)
+        return step(runner, rows)
 
-    monkeypatch.setattr(Engine, "step", faulty)
+    monkeypatch.setattr(ModelRunner, "step", faulty)
     recovered = result(*line)
     assert (recovered["logprobs"], recovered["stats"]["recoveries"]) == (whole["logprobs"], 1)
     saved = re.search(r"longdraft resume (.*)", result(*line, "--no-recover", code=1)["stderr"])[1]

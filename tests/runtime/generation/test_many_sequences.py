@@ -1,4 +1,4 @@
-"""The other requests in the engine never change a reply: the same ids, from the same logit bits."""
+"""The other requests in the runner never change a reply: the same ids, from the same logit bits."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ import pytest
 from longdraft.runtime.engine.state_store import StateStore
 from tests.support import sidecars, tiny
 from tests.support.backends import FAST, make_backend
-from tests.support.runs import GREEDY, WatchedEngine, by_small_model, generate, random_prompt, with_head
+from tests.support.runs import GREEDY, WatchedRunner, by_small_model, generate, random_prompt, with_head
 from tests.support.traffic import Client, Traffic, random_clients
 
 CONTEXT = 768
@@ -34,16 +34,16 @@ class Models:
             backbone = sidecars.backbone_of(tiny.sizes_of(architecture, **sizes), 1)
             self.head = sidecars.write_block_drafter(folder / "d.gguf", backbone, [1, 0], block=5, rank=16)
         self.backend = make_backend(device, threads)
-        self.alone = WatchedEngine(self.file, self.backend, CONTEXT, self.cache)
+        self.alone = WatchedRunner(self.file, self.backend, CONTEXT, self.cache)
 
     def shared(self, **settings):
-        """An engine for many sequences, and its draft model."""
+        """A runner for many sequences, and its draft model."""
         settings |= {"context": CONTEXT, "cache": self.cache}
         if self.drafter == "small model":
-            engine = WatchedEngine(self.file, self.backend, **settings)
-            return engine, by_small_model(WatchedEngine(self.file, self.backend, **settings), engine, 4).model
-        engine, drafter = with_head(self.file, self.head, self.backend, **settings)
-        return engine, drafter.model
+            runner = WatchedRunner(self.file, self.backend, **settings)
+            return runner, by_small_model(WatchedRunner(self.file, self.backend, **settings), runner, 4).model
+        runner, drafter = with_head(self.file, self.head, self.backend, **settings)
+        return runner, drafter.model
 
 
 def serve_at_random(models, seed, requests):
@@ -99,11 +99,11 @@ def test_state_that_is_not_copied_is_noticed(tmp_path, monkeypatch, copy):
 @pytest.mark.parametrize("device", FAST)
 def test_more_sequences_than_the_narrowest_step_holds(mixed, device):
     backend, rng = make_backend(device), np.random.default_rng(0)
-    alone = WatchedEngine(mixed, backend, 256)
+    alone = WatchedRunner(mixed, backend, 256)
     prompts = [random_prompt(3, seed) for seed in range(70)]
     clients = [Client(prompt, GREEDY, generate(alone, prompt, GREEDY, 12)) for prompt in prompts]
-    engine = WatchedEngine(mixed, backend, 256, slots=70, spare_pages=69)
-    traffic = Traffic(engine, None, rng)
+    runner = WatchedRunner(mixed, backend, 256, slots=70, spare_pages=69)
+    traffic = Traffic(runner, None, rng)
     traffic.serve(clients, arrival=1)
     assert traffic.most_decoding > 64
     for client in clients:

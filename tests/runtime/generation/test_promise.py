@@ -13,7 +13,7 @@ from tests.support.runs import (
     PENALIZED,
     SAMPLED,
     ScriptedDrafter,
-    WatchedEngine,
+    WatchedRunner,
     all_logits,
     by_small_model,
     drafted,
@@ -42,15 +42,15 @@ def sampling(request):
 def test_every_width_and_accepted_count_then_a_step_with_no_draft(device, model, sampling):
     script = [case for length in range(1, 16) for right in range(length + 1) for case in [(length, right), (0, 0)]]
     prompt, count = random_prompt(5), sum(right + 1 for _, right in script) + 2
-    engines = [WatchedEngine(model, device, 1024) for _ in range(2)]
-    plain = generate(engines[0], prompt, sampling, count)
+    runners = [WatchedRunner(model, device, 1024) for _ in range(2)]
+    plain = generate(runners[0], prompt, sampling, count)
     assert len(set(plain.tokens)) > 20
-    run = drafted(engines[1], prompt, sampling, plain, script)
+    run = drafted(runners[1], prompt, sampling, plain, script)
     assert run.finished.stats.graph_replays == run.finished.stats.steps == len(script) + 1
 
-    for engine in engines:  # covers what rejected rows left past the end, so that the whole caches must be equal
-        engine.feed(len(prompt) + count - 1, [3] * 16, 0)
-    for a, b in zip(engines[0].caches, engines[1].caches, strict=True):
+    for runner in runners:  # covers what rejected rows left past the end, so that the whole caches must be equal
+        runner.feed(len(prompt) + count - 1, [3] * 16, 0)
+    for a, b in zip(runners[0].caches, runners[1].caches, strict=True):
         assert all(map(torch.equal, a.keys.data + a.values.data, b.keys.data + b.values.data))
 
 
@@ -59,36 +59,36 @@ def test_any_mix_of_speed_settings_gives_the_plain_run(device, model, seed):
     rng = np.random.default_rng(seed)
     prompt, sampling = random_prompt(int(rng.integers(1, 300)), seed), list(SAMPLERS.values())[seed % 4]
     cache = ["f16", "f32", "f16 f32", "q8_0", "q4_0", "q8_0 q4_0"][seed if "mixed" in model.path.name else seed % 3]
-    plain = generate(WatchedEngine(model, device, cache=cache, graphs=False), prompt, sampling, 60)
+    plain = generate(WatchedRunner(model, device, cache=cache, graphs=False), prompt, sampling, 60)
     assert plain.finished.stats.graph_replays == 0
     for chunk, threads in zip([1, 7, 17, 64, 200], rng.permutation([1, 2, 3, 5, 8]).tolist(), strict=True):
         settings = {"context": int(rng.choice([512, 768, 4096])), "graphs": chunk == 1 or bool(rng.integers(2))}
         backend = make_backend(device.name, threads)
-        engine = WatchedEngine(model, backend, chunk=chunk, cache=cache, **settings)
+        runner = WatchedRunner(model, backend, chunk=chunk, cache=cache, **settings)
         script = [(length, int(rng.integers(length + 1))) for length in rng.integers(0, 8, 6).tolist()]
-        drafted(engine, prompt, sampling, plain, script)
+        drafted(runner, prompt, sampling, plain, script)
 
 
 def test_a_token_gives_the_same_bits_as_prompt_and_as_generated_text(device, model):
-    engine, prompt = WatchedEngine(model, device), random_prompt(3)
-    plain = generate(engine, prompt, PENALIZED, 300)
+    runner, prompt = WatchedRunner(model, device), random_prompt(3)
+    plain = generate(runner, prompt, PENALIZED, 300)
     for cut in (1, 15, 100, 253, 254):
-        resumed = generate(engine, prompt + plain.tokens[:cut], PENALIZED, 20)
+        resumed = generate(runner, prompt + plain.tokens[:cut], PENALIZED, 20)
         assert resumed.tokens == plain.tokens[cut : cut + 20]
         assert same_bits(resumed.logits, plain.logits[cut : cut + 20])
 
 
 def test_real_drafters_change_nothing(device, mixed, small, sampling):
-    engine, prompt = WatchedEngine(mixed, device), random_prompt(40)
-    plain = generate(engine, prompt, sampling, 200)
+    runner, prompt = WatchedRunner(mixed, device), random_prompt(40)
+    plain = generate(runner, prompt, sampling, 200)
 
     def with_model(file, longest, ngram=0):
-        return by_small_model(WatchedEngine(file, device, chunk=16), engine, longest, ngram)
+        return by_small_model(WatchedRunner(file, device, chunk=16), runner, longest, ngram)
 
     drafters = {"twin": with_model(mixed, 5), "stranger": with_model(small, 3), "chain": with_model(mixed, 2, ngram=15)}
     stats = {}
     for name, drafter in drafters.items():
-        run = generate(engine, prompt, sampling, 200, drafter)
+        run = generate(runner, prompt, sampling, 200, drafter)
         run.assert_same_as(plain)
         stats[name] = run.finished.stats
     assert stats["twin"].accepted == stats["twin"].drafted > 150  # it shares the noise, so sampling loses nothing
@@ -98,13 +98,13 @@ def test_real_drafters_change_nothing(device, mixed, small, sampling):
 
 @pytest.mark.parametrize("ending", ["eos", "stop", "length", "context"])
 def test_a_run_ends_inside_a_draft_where_plain_ends(device, small, ending):
-    engine, prompt = WatchedEngine(small, device, 256), random_prompt(233)
-    whole = generate(engine, prompt, SAMPLED, None).tokens
+    runner, prompt = WatchedRunner(small, device, 256), random_prompt(233)
+    whole = generate(runner, prompt, SAMPLED, None).tokens
     rules = {"eos": {"ends": frozenset([whole[9]])}, "stop": {"stops": (f"{whole[8]}><{whole[9]}",)}}.get(ending, {})
     count = 10 if ending == "length" else None
-    plain = generate(engine, prompt, SAMPLED, count, **rules)
+    plain = generate(runner, prompt, SAMPLED, count, **rules)
     assert (plain.finished.reason, len(plain.tokens)) == (ending, 23 if ending == "context" else 10)
-    run = generate(engine, prompt, SAMPLED, count, ScriptedDrafter(prompt + whole + [5] * 15, [(15, 15)] * 2), **rules)
+    run = generate(runner, prompt, SAMPLED, count, ScriptedDrafter(prompt + whole + [5] * 15, [(15, 15)] * 2), **rules)
     run.assert_same_as(plain)
     assert run.finished.stats.steps <= 2
 
@@ -112,11 +112,11 @@ def test_a_run_ends_inside_a_draft_where_plain_ends(device, small, ending):
 def test_a_draft_token_that_breaks_the_model_changes_nothing(device, tmp_path):
     metadata, tensors = tiny.llama_parts()
     tensors["token_embd.weight"][1].view(np.float32)[1] = np.nan
-    engine = WatchedEngine(ModelFile.open(tiny.write_gguf(tmp_path / "nan.gguf", metadata, tensors)), device)
+    runner = WatchedRunner(ModelFile.open(tiny.write_gguf(tmp_path / "nan.gguf", metadata, tensors)), device)
     prompt = random_prompt(9)
-    plain = generate(engine, prompt, GREEDY, 12)
+    plain = generate(runner, prompt, GREEDY, 12)
     text = prompt + plain.tokens
-    run = generate(engine, prompt, GREEDY, 12, ScriptedDrafter([*text[:12], 1, *text[13:]], [(6, 6)]))
+    run = generate(runner, prompt, GREEDY, 12, ScriptedDrafter([*text[:12], 1, *text[13:]], [(6, 6)]))
     run.assert_same_as(plain)
     assert run.finished.stats.accepted == 2
 
@@ -124,8 +124,8 @@ def test_a_draft_token_that_breaks_the_model_changes_nothing(device, tmp_path):
 @pytest.mark.slow
 def test_the_vnni_and_portable_forms_agree_to_the_bit(mixed):
     ids = random_prompt(37)
-    emulated = all_logits(WatchedEngine(mixed, make_backend("vnni-emulated")), ids)
-    assert same_bits(emulated, all_logits(WatchedEngine(mixed, make_backend("portable")), ids))
+    emulated = all_logits(WatchedRunner(mixed, make_backend("vnni-emulated")), ids)
+    assert same_bits(emulated, all_logits(WatchedRunner(mixed, make_backend("portable")), ids))
 
 
 @pytest.mark.slow
@@ -134,14 +134,14 @@ def test_a_long_drafted_run_equals_plain_in_flat_memory(name, small):
     import psutil
 
     count, prompt = 20_000, random_prompt(10)
-    engine = WatchedEngine(small, make_backend(name), 20_224)
-    plain = generate(engine, prompt, PENALIZED, count)
+    runner = WatchedRunner(small, make_backend(name), 20_224)
+    plain = generate(runner, prompt, PENALIZED, count)
     rng = np.random.default_rng(0)
     script = [(length, int(rng.integers(length + 1))) for length in rng.integers(0, 16, 3500).tolist()]
-    drafted(engine, prompt, PENALIZED, plain, script)
+    drafted(runner, prompt, PENALIZED, plain, script)
 
     before = psutil.Process().memory_info().rss
     for position in range(count):
-        engine.feed(position % 500, prompt[: 1 + position % 10], 1)
+        runner.feed(position % 500, prompt[: 1 + position % 10], 1)
     assert psutil.Process().memory_info().rss - before < 1 << 20
-    assert engine.captures == 2
+    assert runner.captures == 2

@@ -13,7 +13,7 @@ from longdraft.runtime.request import ThinkingBudget
 from longdraft.runtime.sampling import Sampling
 from tests.support import tiny
 from tests.support.backends import FAST, make_backend
-from tests.support.runs import GREEDY, SAMPLED, ScriptedDrafter, WatchedEngine, generate, random_prompt
+from tests.support.runs import GREEDY, SAMPLED, ScriptedDrafter, WatchedRunner, generate, random_prompt
 
 PIECES = [b"a", b"b", b"cd", b"e:", b"f"]
 
@@ -70,14 +70,14 @@ RULES = {
 @pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("rule", RULES)
 def test_each_rule_acts_at_the_same_token_with_and_without_drafts(name, rule, tmp_path):
-    engine, prompt = WatchedEngine(tiny.model(tmp_path, "qwen35"), make_backend(name)), random_prompt(9)
+    runner, prompt = WatchedRunner(tiny.model(tmp_path, "qwen35"), make_backend(name)), random_prompt(9)
     sampling, rules = RULES[rule]
-    plain = generate(engine, prompt, sampling, 300, **rules)
+    plain = generate(runner, prompt, sampling, 300, **rules)
     without = replace(sampling, dry_multiplier=0, **{"biases": ()} if rule == "bias" else {})
-    unruled = generate(engine, prompt, without, 300)
+    unruled = generate(runner, prompt, without, 300)
     assert plain.tokens != unruled.tokens
     for text in (plain.tokens + [50] * 15, unruled.tokens):
-        run = generate(engine, prompt, sampling, 300, ScriptedDrafter(prompt + text, [(15, 15), (9, 4)] * 150), **rules)
+        run = generate(runner, prompt, sampling, 300, ScriptedDrafter(prompt + text, [(15, 15), (9, 4)] * 150), **rules)
         run.assert_same_as(plain)
         assert run.finished.stats.accepted > 0
     assert rule != "budget" or plain.tokens[:25] == [*unruled.tokens[:21], 70, 71, 72, 1]

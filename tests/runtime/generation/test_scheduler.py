@@ -20,26 +20,26 @@ from longdraft.runtime.planning.plan import ModelPlan, Plan
 from longdraft.runtime.planning.settings import EngineSettings
 from longdraft.runtime.planning.stage import Stage
 from longdraft.runtime.request import Request
+from longdraft.runtime.worker.executor import Executor
 from longdraft.runtime.worker.job import Job, Setup
 from longdraft.runtime.worker.loaded_models import LoadedModels
-from longdraft.runtime.worker.runner import Runner
 from tests.support import tiny
 from tests.support.backends import make_backend
-from tests.support.runs import SAMPLED, WatchedEngine, generate, random_prompt
+from tests.support.runs import SAMPLED, WatchedRunner, generate, random_prompt
 
 
 class ServedModel:
     """A scheduler, with a log of its steps and its reports."""
 
     def __init__(self, file, context=512, **settings):
-        self.engine = WatchedEngine(file, make_backend("cpu"), context, **settings)
-        self.scheduler = Scheduler(self.engine)
+        self.runner = WatchedRunner(file, make_backend("cpu"), context, **settings)
+        self.scheduler = Scheduler(self.runner)
         self.steps, self.reports, self.count = [], [], 0
-        step = self.engine.step
-        self.engine.step = lambda rows: (self.steps.append([len(each.ids) for each in rows]), step(rows))[1]
+        step = self.runner.step
+        self.runner.step = lambda rows: (self.steps.append([len(each.ids) for each in rows]), step(rows))[1]
 
     def submit(self, prompt, count, sampling=SAMPLED, constraint=None):
-        generation = Generation(Request(prompt, sampling, count), self.engine.context, b"<%d>".__mod__, constraint)
+        generation = Generation(Request(prompt, sampling, count), self.runner.context, b"<%d>".__mod__, constraint)
         self.scheduler.submit(self.count, RequestState(generation))
         self.count += 1
 
@@ -93,7 +93,7 @@ def test_a_full_pool_preempts_the_newest_request_and_never_ends_a_reply(small):
     ends = served.finish()
     assert [(end.reason, end.stats.preemptions) for end in ends.values()] == [("context", 0), ("context", 1)]
     for number, prompt in enumerate(prompts):
-        assert served.tokens(number) == generate(served.engine, prompt, SAMPLED, None).tokens
+        assert served.tokens(number) == generate(served.runner, prompt, SAMPLED, None).tokens
 
 
 def test_a_long_prompt_is_read_in_chunks_that_keep_the_others_decoding(small, monkeypatch):
@@ -128,12 +128,12 @@ def test_a_request_that_fails_ends_alone_and_a_failed_device_ends_all(small, mon
     served.submit([7, 8], 9)
     failed, other = served.finish().values()
     assert (str(failed.error), len(served.tokens(0)), other.reason) == ("schema", 3, "length")
-    assert served.tokens(1) == generate(served.engine, [7, 8], SAMPLED, 9).tokens
+    assert served.tokens(1) == generate(served.runner, [7, 8], SAMPLED, 9).tokens
 
     def broken(*_):
         raise RuntimeError("device")
 
-    monkeypatch.setattr(served.engine.stages[0], "launch", broken)
+    monkeypatch.setattr(served.runner.stages[0], "launch", broken)
     served.submit([5], 9)
     served.submit([6], 9)
     with pytest.raises(RunFailure, match="2 rows of 2 sequences"):
@@ -147,7 +147,7 @@ def test_a_failure_beside_a_prompt_on_a_split_model_changes_no_token(small, monk
     served.step_until(lambda: served.tokens(0))
     served.submit(prompt, 9)
     assert isinstance(served.finish()[0], Failed)
-    assert served.tokens(1) == generate(served.engine, prompt, SAMPLED, 9).tokens
+    assert served.tokens(1) == generate(served.runner, prompt, SAMPLED, 9).tokens
 
 
 def test_a_request_that_is_cancelled_at_once_saves_no_other_requests_state(small, tmp_path):
@@ -173,11 +173,11 @@ def test_an_abandoned_or_refused_request_costs_no_reload_and_leaks_into_no_other
     def ids(events):
         return [event.id for event in events if isinstance(event, Token)]
 
-    with closing(Runner(recovers=True, on_opened=loads.append)) as runner:
-        alone = ids(runner.events(setup, job))
-        assert len(ids(islice(runner.events(setup, Job(Request([9, 9], SAMPLED))), 8))) == 6
-        assert ids(runner.events(setup, job)) == alone
+    with closing(Executor(recovers=True, on_opened=loads.append)) as executor:
+        alone = ids(executor.events(setup, job))
+        assert len(ids(islice(executor.events(setup, Job(Request([9, 9], SAMPLED))), 8))) == 6
+        assert ids(executor.events(setup, job)) == alone
         with pytest.raises(BadInput, match="prompt is empty"):
-            list(runner.events(setup, Job(Request([], SAMPLED))))
-        assert ids(runner.events(setup, job)) == alone
+            list(executor.events(setup, Job(Request([], SAMPLED))))
+        assert ids(executor.events(setup, job)) == alone
     assert (len(alone), len(loads)) == (12, 1)

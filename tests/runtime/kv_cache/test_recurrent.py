@@ -31,7 +31,7 @@ from tests.support.runs import (
     GREEDY,
     PENALIZED,
     SAMPLED,
-    WatchedEngine,
+    WatchedRunner,
     by_ngrams,
     by_small_model,
     drafted,
@@ -52,10 +52,10 @@ def model(request, tmp_path_factory):
     return tiny.model(tmp_path_factory.mktemp("recurrent"), request.param, TYPES, group_rank=32)
 
 
-def state_of(engine, length):
+def state_of(runner, length):
     """All that later tokens can read of the first `length`, besides keys and values."""
     parts = []
-    for kind, tensor in engine.memories:
+    for kind, tensor in runner.memories:
         if kind.is_ring:
             tensor = tensor[0, torch.arange(max(length - kind.rows + 16, 0), length) % tensor.shape[1]]
         parts.append(tensor[: length // kind.positions_per_row] if kind.positions_per_row else tensor)
@@ -63,8 +63,8 @@ def state_of(engine, length):
 
 
 def test_every_accepted_count_leaves_the_state_of_plain_decoding(device, model):
-    engines = [WatchedEngine(model, device, 1536) for _ in range(2)]
-    plain, fast = map(Driver, engines)
+    runners = [WatchedRunner(model, device, 1536) for _ in range(2)]
+    plain, fast = map(Driver, runners)
     for length in range(16):
         for right in range(length + 1):
             text = random_prompt(right + 2, seed=plain.sequence.length)
@@ -72,9 +72,9 @@ def test_every_accepted_count_leaves_the_state_of_plain_decoding(device, model):
                 plain.verify([token], kept=1)
             fast.verify(text[:-1] + random_prompt(length - right), kept=right + 1)
             fast.verify(text[-1:], kept=1)
-            states = [state_of(engine, plain.sequence.length) for engine in engines]
+            states = [state_of(runner, plain.sequence.length) for runner in runners]
             assert states[0].any() and same_bits(*states), (length, right)
-            assert same_bits(*(engine.seen[plain.sequence.length - 1] for engine in engines))
+            assert same_bits(*(runner.seen[plain.sequence.length - 1] for runner in runners))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -82,60 +82,60 @@ def test_any_mix_of_speed_settings_gives_the_plain_run_and_its_state(device, mod
     rng = np.random.default_rng(seed)
     prompt, sampling = random_prompt(int(rng.integers(1, 260)), seed), [GREEDY, SAMPLED, PENALIZED][seed % 3]
     cache = ["f16", "f32", "q8_0", "q4_0"][seed % (2 if model.architecture == "deepseek4" else 4)]
-    first = WatchedEngine(model, device, cache=cache, graphs=False)
+    first = WatchedRunner(model, device, cache=cache, graphs=False)
     plain = generate(first, prompt, sampling, 100)
     for chunk, cuts in zip([1, 7, 17, 64, 200], [[], [1], [2, 3], [1, 2], []], strict=True):
         backend, host = (make_backend(device.name, int(rng.integers(1, 6))) for _ in range(2))
         settings = {"context": int(rng.choice([512, 4096])), "graphs": chunk == 1 or bool(rng.integers(2))}
-        engine = WatchedEngine(
+        runner = WatchedRunner(
             model, backend, cache=cache, chunk=chunk, cuts=cuts, host=chunk > 10 and host, **settings
         )
         script = [(length, int(rng.integers(length + 1))) for length in rng.integers(0, 16, 6).tolist()]
-        drafted(engine, prompt, sampling, plain, script)
-        assert same_bits(*(state_of(each, len(prompt) + 99) for each in (engine, first)))
+        drafted(runner, prompt, sampling, plain, script)
+        assert same_bits(*(state_of(each, len(prompt) + 99) for each in (runner, first)))
 
 
 def test_the_comparison_sees_rejected_rows_left_in_the_recurrence(tmp_path, monkeypatch):
-    engine, prompt = WatchedEngine(tiny.model(tmp_path, "qwen35"), make_backend("cpu")), random_prompt(9)
-    plain, run = generate(engine, prompt, SAMPLED, 12), engine.step
-    monkeypatch.setattr(engine, "step", lambda step: run([Rows.committed(*rows[2:5]) for rows in step]))
-    drafted(engine, prompt, SAMPLED, plain, [(3, 3)])
+    runner, prompt = WatchedRunner(tiny.model(tmp_path, "qwen35"), make_backend("cpu")), random_prompt(9)
+    plain, run = generate(runner, prompt, SAMPLED, 12), runner.step
+    monkeypatch.setattr(runner, "step", lambda step: run([Rows.committed(*rows[2:5]) for rows in step]))
+    drafted(runner, prompt, SAMPLED, plain, [(3, 3)])
     with pytest.raises(AssertionError, match=r"the (tokens|logits) differ"):
-        drafted(engine, prompt, SAMPLED, plain, [(3, 1)])
+        drafted(runner, prompt, SAMPLED, plain, [(3, 1)])
 
 
 def test_a_recurrent_model_can_draft_for_another(device, model):
-    engine, prompt = WatchedEngine(model, device), random_prompt(40)
-    plain, twin = generate(engine, prompt, SAMPLED, 200), WatchedEngine(model, device, chunk=16)
-    run = generate(engine, prompt, SAMPLED, 200, by_small_model(twin, engine, 15))
+    runner, prompt = WatchedRunner(model, device), random_prompt(40)
+    plain, twin = generate(runner, prompt, SAMPLED, 200), WatchedRunner(model, device, chunk=16)
+    run = generate(runner, prompt, SAMPLED, 200, by_small_model(twin, runner, 15))
     run.assert_same_as(plain)
     assert run.finished.stats.accepted == run.finished.stats.drafted > 150
 
     guesser, rng, tokens = Guesser(SmallModelDrafter(twin, 10**6), SAMPLED), np.random.default_rng(0), prompt
     for _ in range(15):
         draft = guesser.draft(tokens, int(rng.integers(1, 16)))
-        assert draft == generate(engine, tokens, SAMPLED, len(draft)).tokens
+        assert draft == generate(runner, tokens, SAMPLED, len(draft)).tokens
         tokens = tokens + draft[: rng.integers(16)] + random_prompt(int(rng.choice([0, 1, 20])), len(tokens))
 
 
 def test_repetitive_text_with_short_ngram_matches_changes_nothing(device, model):
-    engine, prompt, few = WatchedEngine(model, device), [5, 6, 7, 5, 6, 8] * 9, replace(SAMPLED, banned=(), top_k=2)
+    runner, prompt, few = WatchedRunner(model, device), [5, 6, 7, 5, 6, 8] * 9, replace(SAMPLED, banned=(), top_k=2)
     few = replace(few, presence_penalty=-9, repeat_last_n=500)
-    plain, run = (generate(engine, prompt, few, 200, by_ngrams(2, n)) for n in (0, 5))
+    plain, run = (generate(runner, prompt, few, 200, by_ngrams(2, n)) for n in (0, 5))
     run.assert_same_as(plain)
     assert 20 < run.finished.stats.accepted < run.finished.stats.drafted - 20
 
 
 def test_rows_that_the_ring_cannot_hold_are_stopped(model):
-    engine = WatchedEngine(model, make_backend("cpu"))
+    runner = WatchedRunner(model, make_backend("cpu"))
     for state_at, state_until, got in [(3, 21, "17 and then 19"), (20, 23, "0 and then 17"), (21, 40, "-1 and then 0")]:
         with pytest.raises(GuardError, match=f"rows past the recurrent state from 0 to 16, got {got}"):
-            engine.step_alone(Rows(0, [0], 20, [5] * 20, 1, state_at, state_until))
+            runner.step_alone(Rows(0, [0], 20, [5] * 20, 1, state_at, state_until))
 
 
 def test_any_walk_through_edits_snapshots_and_state_files_gives_fresh_runs(model, tmp_path):
     backend, rng, history, reused = make_backend("cpu"), np.random.default_rng(0), random_prompt(150), 0
-    fresh, device = WatchedEngine(model, backend, 4096), Device("CPU", "cpu", 0)
+    fresh, device = WatchedRunner(model, backend, 4096), Device("CPU", "cpu", 0)
 
     def opened():
         settings = EngineSettings(4096, int(rng.choice([5, 16, 64])), snapshots=int(rng.integers(1, 5)))
@@ -161,11 +161,11 @@ def test_any_walk_through_edits_snapshots_and_state_files_gives_fresh_runs(model
 @pytest.mark.parametrize("within_a_step", [True, False])
 @pytest.mark.parametrize("cuts", [[], [1, 2]])
 def test_a_cancelled_prefill_leaves_no_half_done_state(model, cuts, within_a_step, monkeypatch):
-    engine, prompt = WatchedEngine(model, make_backend("cpu"), chunk=16, cuts=cuts, snapshots=2), random_prompt(120)
-    plain = generate(engine, prompt, SAMPLED, 9)
+    runner, prompt = WatchedRunner(model, make_backend("cpu"), chunk=16, cuts=cuts, snapshots=2), random_prompt(120)
+    plain = generate(runner, prompt, SAMPLED, 9)
 
     def request(length):
-        return RequestState(Generation(Request(prompt[:length], SAMPLED, 9), engine.context, lambda _: b""))
+        return RequestState(Generation(Request(prompt[:length], SAMPLED, 9), runner.context, lambda _: b""))
 
     def is_far():
         return cancelled.is_running and cancelled.needs_prefill and cancelled.sequence.length > 70
@@ -178,7 +178,7 @@ def test_a_cancelled_prefill_leaves_no_half_done_state(model, cuts, within_a_ste
 
     cancelled, reports, run = request(120), [], Pool.run
     monkeypatch.setattr(Pool, "run", aborted_at_its_end)
-    scheduler = Scheduler(engine, is_cancel_on_its_way=lambda _: within_a_step and is_far())
+    scheduler = Scheduler(runner, is_cancel_on_its_way=lambda _: within_a_step and is_far())
     list(run_alone(scheduler, request(30)))
     scheduler.submit(0, cancelled)
     while scheduler.has_work:

@@ -11,7 +11,7 @@ from longdraft.runtime.engine.stage_loader import StageLoader
 from longdraft.runtime.planning.settings import EngineSettings
 from tests.support import tiny
 from tests.support.backends import ALL, batch_of, make_backend
-from tests.support.runs import WatchedEngine, all_logits, random_prompt
+from tests.support.runs import WatchedRunner, all_logits, random_prompt
 
 ROPES = {
     "plain": {"rope_type": "default"},
@@ -46,7 +46,7 @@ def test_a_converted_checkpoint_agrees_with_transformers(name, rope, tmp_path):
     settings = {"rope_parameters": ROPES[rope] | {"rope_theta": 500.0}, "tie_word_embeddings": rope == "linear"}
     backend, ids = make_backend(name), random_prompt(50)
     model, file = converted(tmp_path, head_dim=24, **settings)
-    logits = all_logits(WatchedEngine(file, backend, cache="f32"), ids)
+    logits = all_logits(WatchedRunner(file, backend, cache="f32"), ids)
     torch.testing.assert_close(logits, transformers_logits(model, ids), rtol=0, atol=2e-4)
 
 
@@ -57,21 +57,21 @@ def test_yarn_agrees_with_transformers(tmp_path):
     model.config.rope_parameters |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     ids = random_prompt(50)
-    logits = all_logits(WatchedEngine(file, make_backend("cpu"), cache="f32"), ids)
+    logits = all_logits(WatchedRunner(file, make_backend("cpu"), cache="f32"), ids)
     torch.testing.assert_close(logits, transformers_logits(model, ids), rtol=0, atol=2e-4)
 
 
 def test_float32_logits_agree_with_the_reference(fast, small):
     ids = random_prompt(300)
     got, exact = (
-        all_logits(WatchedEngine(small, backend, cache="f32"), ids) for backend in (fast, make_backend("reference"))
+        all_logits(WatchedRunner(small, backend, cache="f32"), ids) for backend in (fast, make_backend("reference"))
     )
     torch.testing.assert_close(got, exact, rtol=0, atol=2e-4)
 
 
 def test_quantized_logits_are_near_the_reference(fast, mixed):
     ids = random_prompt(300)
-    got, exact = (all_logits(WatchedEngine(mixed, backend), ids) for backend in (fast, make_backend("reference")))
+    got, exact = (all_logits(WatchedRunner(mixed, backend), ids) for backend in (fast, make_backend("reference")))
     assert (got - exact).norm() / exact.norm() < (0.06 if fast.name == "cpu" else 0.01)  # the CPU rounds inputs to int8
 
 
@@ -81,7 +81,7 @@ def test_stacked_projections_and_shards_give_the_same_logits(small, tmp_path):
     tensors["blk.1.attn_qkv.weight"] = "F32", np.concatenate(parts)
     tiny.write_gguf(tmp_path / "set.gguf", metadata, tensors, split_max_tensors=7)
     other, ids = ModelFile.open(tmp_path / "set-00002-of-00003.gguf"), random_prompt(9)
-    assert torch.equal(*(all_logits(WatchedEngine(file, make_backend("cpu")), ids) for file in (small, other)))
+    assert torch.equal(*(all_logits(WatchedRunner(file, make_backend("cpu")), ids) for file in (small, other)))
 
 
 def test_every_type_that_gguf_can_dequantize_is_packed_or_widened():

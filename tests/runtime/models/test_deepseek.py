@@ -9,14 +9,14 @@ from longdraft.runtime.backends.ops import AttentionMask, Compressor, Index, Nor
 from longdraft.runtime.models.model import Model
 from tests.support import oracles, tiny
 from tests.support.backends import FAST, QUICK_KERNELS, batch_of, make_backend, rows_of, same_bits
-from tests.support.runs import SAMPLED, WatchedEngine, all_logits, drafted, generate, random_prompt
+from tests.support.runs import SAMPLED, WatchedRunner, all_logits, drafted, generate, random_prompt
 
 
 def test_logits_agree_with_transformers(backend, tmp_path):
     changes = {"layers": 4}
     file, ids = tiny.model(tmp_path, "deepseek4", **changes), random_prompt(280)
     exact = oracles.logits_of(oracles.deepseek(tiny.sizes_of("deepseek4", **changes), oracles.tensors_of(file)), ids)
-    got = all_logits(WatchedEngine(file, backend, cache="f32"), ids)
+    got = all_logits(WatchedRunner(file, backend, cache="f32"), ids)
     torch.testing.assert_close(got, exact, rtol=0, atol=3e-4)
 
 
@@ -93,15 +93,15 @@ def test_shared_attention_over_more_blocks_than_splits_has_the_same_bits_at_any_
 @pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("edge", [4, 24, 56, 128, 256])  # a block, the window, its ring, and two long blocks
 def test_a_rejected_draft_that_closed_a_block_or_wrapped_the_window_changes_nothing(name, edge, tmp_path):
-    engine = WatchedEngine(
+    runner = WatchedRunner(
         tiny.model(tmp_path, "deepseek4", ("Q8_0", "MXFP4", "BF16"), group_rank=32), make_backend(name), chunk=16
     )
-    assert {memory.shape[1] for kind, memory in engine.memories if kind.holds_a_step} == {56}
+    assert {memory.shape[1] for kind, memory in runner.memories if kind.holds_a_step} == {56}
     for before in range(2, min(edge, 17)):  # the draft passes the edge, and the accepted rows stop short of it
         prompt = random_prompt(edge - before)
-        plain = generate(engine, prompt, SAMPLED, 60)
-        drafted(engine, prompt, SAMPLED, plain, [(15, 0), (0, 0)])
-        drafted(engine, prompt, SAMPLED, plain, [(15, min(before - 2, 14)), (15, 0), (15, 15)])
+        plain = generate(runner, prompt, SAMPLED, 60)
+        drafted(runner, prompt, SAMPLED, plain, [(15, 0), (0, 0)])
+        drafted(runner, prompt, SAMPLED, plain, [(15, min(before - 2, 14)), (15, 0), (15, 15)])
 
 
 def test_a_claimed_mtp_block_that_is_not_counted_is_ignored(tmp_path):

@@ -15,7 +15,7 @@ from longdraft.runtime.planning.settings import EngineSettings
 from tests.support import sidecars, tiny
 from tests.support.backends import ALL, make_backend
 from tests.support.by_hand import Driver, head_after
-from tests.support.runs import NOISY, SAMPLED, WatchedEngine, all_logits, generate, random_prompt, with_head
+from tests.support.runs import NOISY, SAMPLED, WatchedRunner, all_logits, generate, random_prompt, with_head
 
 # Between them these reach every kernel that the families add.
 WITH_OWN_KERNELS = ["mistral3", "gemma4", "gpt-oss", "deepseek2", "lfm2", "nemotron_h_moe", "qwen3next", "qwen4exp"]
@@ -27,7 +27,7 @@ SMALL = {"width": 32, "hidden": 32, "heads": 2, "used": 2, "value_heads": 4, "wi
 @pytest.mark.parametrize("architecture", WITH_OWN_KERNELS)
 def test_logits_agree_with_the_reference(fast, architecture, tmp_path):
     file, ids = tiny.model(tmp_path, architecture), random_prompt(70)
-    got, exact = (all_logits(WatchedEngine(file, x, cache="f32"), ids) for x in (fast, make_backend("reference")))
+    got, exact = (all_logits(WatchedRunner(file, x, cache="f32"), ids) for x in (fast, make_backend("reference")))
     torch.testing.assert_close(got, exact, rtol=0, atol=1e-3)
 
 
@@ -36,17 +36,17 @@ def test_a_token_can_use_more_experts_than_a_vector_has_lanes(fast, tmp_path):
     changes = SMALL | {"layers": 2, "experts": 25, "used": 22, "latent_size": 0}
     file, ids = tiny.model(tmp_path, "nemotron_h_moe", **changes), random_prompt(2)
     got, exact = (
-        all_logits(WatchedEngine(file, x, cache="f32", chunk=16), ids) for x in (fast, make_backend("reference"))
+        all_logits(WatchedRunner(file, x, cache="f32", chunk=16), ids) for x in (fast, make_backend("reference"))
     )
     torch.testing.assert_close(got, exact, rtol=0, atol=1e-3)
 
 
 def test_a_ring_of_pages_holds_what_a_whole_cache_would(tmp_path):
     file, ids = tiny.model(tmp_path, "gpt-oss", window=300), random_prompt(1100)
-    ring = WatchedEngine(file, make_backend("cpu"), 2048, chunk=16)
+    ring = WatchedRunner(file, make_backend("cpu"), 2048, chunk=16)
     file.metadata["gpt-oss.context_length"] = 300  # a window that covers the trained context gets no ring
-    whole = WatchedEngine(file, make_backend("cpu"), 2048, chunk=16)
-    assert [[cache.pages for cache in engine.caches] for engine in (ring, whole)] == [[3, 8], [8, 8]]
+    whole = WatchedRunner(file, make_backend("cpu"), 2048, chunk=16)
+    assert [[cache.pages for cache in runner.caches] for runner in (ring, whole)] == [[3, 8], [8, 8]]
     assert torch.equal(all_logits(ring, ids), all_logits(whole, ids))
 
 
@@ -59,12 +59,12 @@ def test_the_plan_counts_only_the_window(tmp_path):
 @pytest.mark.parametrize("architecture", ["gemma4", "lfm2", "nemotron_h", "deepseek2", "qwen4exp"])
 def test_a_reused_prefix_gives_the_bits_of_a_fresh_run(architecture, tmp_path):
     file, prompt = tiny.model(tmp_path, architecture, ("Q8_0",)), random_prompt(900)
-    engine = WatchedEngine(file, make_backend("cpu"), 2048, cuts=(3,) if architecture == "gemma4" else (), snapshots=2)
-    scheduler = Scheduler(engine)
-    generate(engine, prompt, SAMPLED, 600, scheduler=scheduler)
-    again = generate(engine, [*prompt, 7, 8], SAMPLED, 9, scheduler=scheduler)
+    runner = WatchedRunner(file, make_backend("cpu"), 2048, cuts=(3,) if architecture == "gemma4" else (), snapshots=2)
+    scheduler = Scheduler(runner)
+    generate(runner, prompt, SAMPLED, 600, scheduler=scheduler)
+    again = generate(runner, [*prompt, 7, 8], SAMPLED, 9, scheduler=scheduler)
     assert again.finished.stats.reused_tokens > 880
-    again.assert_same_as(generate(WatchedEngine(file, make_backend("cpu"), 2048), [*prompt, 7, 8], SAMPLED, 9))
+    again.assert_same_as(generate(WatchedRunner(file, make_backend("cpu"), 2048), [*prompt, 7, 8], SAMPLED, 9))
 
 
 @pytest.mark.parametrize("architecture", ["glm4moe", "deepseek2", "nemotron_h_moe", "qwen3next", "qwen4exp"])
@@ -72,7 +72,7 @@ def test_an_mtp_head_drafts_and_changes_no_bit(architecture, tmp_path):
     file, backend, prompt = tiny.model(tmp_path, architecture, ("Q8_0",)), make_backend("cpu"), random_prompt(20)
     target, drafter = with_head(file, file, backend)
     drafted = generate(target, prompt, NOISY, 40, drafter)
-    drafted.assert_same_as(generate(WatchedEngine(file, backend), prompt, NOISY, 40))
+    drafted.assert_same_as(generate(WatchedRunner(file, backend), prompt, NOISY, 40))
     assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
 
 
@@ -88,7 +88,7 @@ def test_gemmas_assistant_changes_no_bit_and_fits_only_gemma(tmp_path):
     (file, head), backend, prompt = sidecars.gemma_and_assistant(tmp_path), make_backend("cpu"), random_prompt(20)
     target, drafter = with_head(file, head, backend, cuts=[1])
     drafted = generate(target, prompt, NOISY, 90, drafter)
-    drafted.assert_same_as(generate(WatchedEngine(file, backend), prompt, NOISY, 90))
+    drafted.assert_same_as(generate(WatchedRunner(file, backend), prompt, NOISY, 90))
     assert 0 < drafted.finished.stats.accepted < drafted.finished.stats.drafted
     with pytest.raises(BadInput, match="it needs a Gemma 4"):
         with_head(tiny.model(tmp_path, "gemma3"), head, backend)
@@ -141,7 +141,7 @@ def test_a_key_that_changes_the_maths_is_obeyed(architecture, key, same_as, tmp_
     def logits(changes):
         file = tiny.model(tmp_path, architecture)
         file.metadata.update({f"{architecture}.{name}": value for name, value in changes.items()})
-        return all_logits(WatchedEngine(file, make_backend("reference")), random_prompt(20))
+        return all_logits(WatchedRunner(file, make_backend("reference")), random_prompt(20))
 
     assert not torch.allclose(changed := logits({key: 0.5}), logits({}), atol=1e-2)
     assert same_as is None or torch.allclose(changed, logits(same_as), atol=1e-2)

@@ -8,7 +8,7 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.models.model import Model
 from tests.support import oracles, tiny
 from tests.support.backends import make_backend
-from tests.support.runs import WatchedEngine, all_logits, random_prompt
+from tests.support.runs import WatchedRunner, all_logits, random_prompt
 
 QWENS = ["qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"]
 
@@ -17,7 +17,7 @@ QWENS = ["qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe"]
 def test_logits_agree_with_transformers(backend, architecture, tmp_path):
     file, ids = tiny.model(tmp_path, architecture), random_prompt(70)
     exact = oracles.logits_of(oracles.qwen(tiny.sizes_of(architecture), oracles.tensors_of(file)), ids)
-    torch.testing.assert_close(all_logits(WatchedEngine(file, backend, cache="f32"), ids), exact, rtol=0, atol=2e-4)
+    torch.testing.assert_close(all_logits(WatchedRunner(file, backend, cache="f32"), ids), exact, rtol=0, atol=2e-4)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen35"])
@@ -27,7 +27,7 @@ def test_yarn_agrees_with_transformers(architecture, tmp_path):
     file.metadata.update({f"{architecture}.rope.scaling.{key}": value for key, value in scaling.items()})
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
     exact = oracles.logits_of(oracles.qwen(tiny.sizes_of(architecture), oracles.tensors_of(file), **rope), ids)
-    got = all_logits(WatchedEngine(file, make_backend("cpu"), cache="f32"), ids)
+    got = all_logits(WatchedRunner(file, make_backend("cpu"), cache="f32"), ids)
     torch.testing.assert_close(got, exact, rtol=0, atol=2e-4)
 
 
@@ -53,7 +53,7 @@ def test_fused_tensors_give_the_same_bits(architecture, tmp_path):
             tensors[name] = "F32", tensors[name][1][None]
     files.append(tiny.saved(tmp_path / "fused.gguf", metadata, tensors))
     assert len(files[1].tensors) <= len(files[0].tensors) - 6
-    assert torch.equal(*(all_logits(WatchedEngine(file, make_backend("cpu")), random_prompt(20)) for file in files))
+    assert torch.equal(*(all_logits(WatchedRunner(file, make_backend("cpu")), random_prompt(20)) for file in files))
 
 
 def test_the_list_of_recurrent_layers_wins_over_the_interval(tmp_path):
@@ -102,4 +102,4 @@ def test_a_qwen3_next_file_of_2025_gives_the_same_bits(tmp_path):
         tensors[f"{block}ssm_in.weight"] = kind, by_head.reshape(-1, qkv.shape[1])
     files.append(tiny.saved(tmp_path / "old.gguf", metadata, tensors))
     assert key_heads > 1 and "blk.0.ssm_in.weight" in files[1].tensors
-    assert torch.equal(*(all_logits(WatchedEngine(file, make_backend("cpu")), random_prompt(20)) for file in files))
+    assert torch.equal(*(all_logits(WatchedRunner(file, make_backend("cpu")), random_prompt(20)) for file in files))

@@ -8,7 +8,7 @@ import pytest
 from longdraft.runtime.backends.backend import Backend
 from longdraft.runtime.backends.cpu.backend import CpuBackend
 from longdraft.runtime.engine.program import Program
-from longdraft.runtime.worker.runner import Runner
+from longdraft.runtime.worker.executor import Executor
 from tests.support import sidecars, tiny
 from tests.support.backends import FAST, make_backend
 
@@ -39,18 +39,18 @@ def test_it_gives_a_plain_runs_ids_and_takes_nothing_after_start_up(
     (problem := tmp_path / "problem.txt").write_text("x" * (prompt_tokens - 17))
     device, common = name.upper().replace("CUDA", "CUDA0"), ["-m", files[0], "-f", problem, "--ignore-eos", "-n", count]
     line = [*common, "-md", files[1], *LINE, "--device", ",".join([device] * 5), "--device-draft", device, "--json"]
-    plan, events, grown = json.loads(longdraft("inspect", *line)[1])["plan"], Runner.events, []
+    plan, events, grown = json.loads(longdraft("inspect", *line)[1])["plan"], Executor.events, []
 
-    def sealed(runner, setup, job):
-        runner.load(setup)
+    def sealed(executor, setup, job):
+        executor.load(setup)
         with monkeypatch.context() as patch:
             for owner, taker in [(Program, "__init__"), (CpuBackend, "zeros"), (Backend, "zeros")]:
                 patch.setattr(owner, taker, lambda *_, **__: pytest.fail("captured or allocated after start-up"))
             before = psutil.Process().memory_info().rss
-            yield from events(runner, setup, job)
+            yield from events(executor, setup, job)
             grown.append(psutil.Process().memory_info().rss - before)
 
-    monkeypatch.setattr(Runner, "events", sealed)
+    monkeypatch.setattr(Executor, "events", sealed)
     run = json.loads(longdraft(*line)[1])
     plain = json.loads(
         longdraft(*common, "-s", run["seed"], "--spec-type", "none", "--device", device, "-c", 137728, "--json")[1]

@@ -26,7 +26,7 @@ from longdraft.runtime.planning.settings import EngineSettings
 from longdraft.runtime.planning.slot_planner import with_slots
 from tests.support import sidecars, tiny
 from tests.support.backends import make_backend
-from tests.support.runs import WatchedEngine, placed, with_head
+from tests.support.runs import WatchedRunner, placed, with_head
 
 GIB = 1 << 30
 
@@ -186,8 +186,8 @@ def test_the_footprint_is_what_a_back_end_allocates(name, cache, cuts, tmp_path)
     sizes = {"width": 1024, "hidden": 2048, "heads": 8, "head_size": 128, "padding": 3000}
     file = ModelFile.open(tiny.write_llama(tmp_path / "m.gguf", types=("Q4_K", "Q8_0", "F16", "IQ1_S"), **sizes))
     allocated = watched_allocations(backend := make_backend(name))
-    engine = WatchedEngine(file, backend, 4096, cache, cuts)
-    (use,) = Plan(placed(Model.read(file), engine.settings, [backend] * len(engine.stages), cuts)[0]).uses
+    runner = WatchedRunner(file, backend, 4096, cache, cuts)
+    (use,) = Plan(placed(Model.read(file), runner.settings, [backend] * len(runner.stages), cuts)[0]).uses
     assert 1 <= replace(use.target, graphs=0).total / allocated() < 1.02
 
 
@@ -198,7 +198,7 @@ def test_the_footprint_covers_experts_recurrent_state_and_a_draft_head(name, arc
     file = tiny.model(tmp_path, architecture, ("Q4_0", "Q8_0", "F16"), mtp=True, **sizes)
     allocated = watched_allocations(backend := make_backend(name))
     target, drafter = with_head(file, file, backend, context=4096)
-    head, settings = drafter.model.engine.head, replace(target.settings, graphs=False)
+    head, settings = drafter.model.runner.head, replace(target.settings, graphs=False)
     models = replace(head.target, taps=head.taps), head
     (use,) = Plan(*(placed(model, settings, [backend])[0] for model in models)).uses
     assert 1 <= (use.total - use.program) / allocated() < 1.02
@@ -208,9 +208,9 @@ def test_the_footprint_covers_experts_recurrent_state_and_a_draft_head(name, arc
 @pytest.mark.parametrize("architecture", ["qwen3moe", "qwen35moe", "deepseek4"])
 def test_the_plan_lists_every_scratch_buffer_that_the_ops_take(name, architecture, tmp_path):
     file = tiny.model(tmp_path, architecture, ("Q8_0", "F16", "F32"), width=1280)
-    engine = WatchedEngine(file, backend := make_backend(name), chunk=40)
-    target, _ = placed(Model.read(file), engine.settings, [backend])
-    planned = scratch_buffers(Requirements.of(target.needs(target.devices[0])), engine.settings, backend.name)
+    runner = WatchedRunner(file, backend := make_backend(name), chunk=40)
+    target, _ = placed(Model.read(file), runner.settings, [backend])
+    planned = scratch_buffers(Requirements.of(target.needs(target.devices[0])), runner.settings, backend.name)
     assert set(backend.workspace.buffers) <= planned
     assert all("staged" in spare.purpose for spare in planned - set(backend.workspace.buffers))  # for the embedding
 

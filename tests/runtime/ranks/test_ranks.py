@@ -162,10 +162,10 @@ def test_the_failure_of_rank_0_reaches_each_other_rank(hosts, tmp_path):
 @pytest.mark.parametrize("stuck", [0, 1])
 def test_a_load_that_hangs_ends_every_rank(hosts, model, stuck):
     planted = "import time; from longdraft.cli import app; from longdraft.cli.flags import ranks; "
-    planted += "from longdraft.runtime.ranks import follower, ring_engine; "
-    planted += "from longdraft.runtime.engine import engine; ranks._SAVING_SECONDS = 0; "
-    planted += "ring_engine.longest_load_seconds = lambda _: 3; "
-    hang = "engine.load_stages = follower.load_stages = lambda *_: time.sleep(999); "
+    planted += "from longdraft.runtime.ranks import follower, ring_runner; "
+    planted += "from longdraft.runtime.engine import model_runner as runner; ranks._SAVING_SECONDS = 0; "
+    planted += "ring_runner.longest_load_seconds = lambda _: 3; "
+    hang = "runner.load_stages = follower.load_stages = lambda *_: time.sleep(999); "
     lines = ("run", *model, *asked(5), *RANK, "--rank-timeout", 3), ("run", *RANK, "--rank-timeout", 3)
     codes = [f"{planted}{hang if rank == stuck else ''}app.main()" for rank in range(2)]
     jobs = hosts.start_ranks(*((sys.executable, "-c", code, *line) for code, line in zip(codes, lines, strict=True)))

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.errors import RunFailure
 from tests.support import tiny
 from tests.support.lines import NOISY, TEXT
@@ -20,14 +20,14 @@ def files(tmp_path):
 
 
 def at_step(monkeypatch, number, action):
-    step, steps = Engine.step, iter(range(1, 10**9))
+    step, steps = ModelRunner.step, iter(range(1, 10**9))
 
-    def watched(engine, rows):
+    def watched(runner, rows):
         if next(steps) == number:
             action()
-        return step(engine, rows)
+        return step(runner, rows)
 
-    monkeypatch.setattr(Engine, "step", watched)
+    monkeypatch.setattr(ModelRunner, "step", watched)
 
 
 @pytest.mark.parametrize("event", ["replaced", "removed", "replaced by a copy"])
@@ -67,8 +67,8 @@ def test_a_prompt_cache_bears_the_identity_of_the_weights_that_were_loaded(resul
 
 def test_weights_that_are_swapped_during_a_load_are_refused(longdraft, files, monkeypatch):
     model, _, other = files
-    initialize = Engine.__init__
-    monkeypatch.setattr(Engine, "__init__", lambda *arguments: (other.replace(model), initialize(*arguments))[1])
+    initialize = ModelRunner.__init__
+    monkeypatch.setattr(ModelRunner, "__init__", lambda *arguments: (other.replace(model), initialize(*arguments))[1])
     code, out, err = longdraft("-m", model, "--backend", "cpu", "-p", "hi", "-n", 3, "--json")
     assert code == 1 and "holds other weights" in err and json.loads(out)["tokens"] == []
 

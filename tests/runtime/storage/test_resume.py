@@ -21,7 +21,7 @@ from tests.support import tiny
 from tests.support.backends import make_backend
 from tests.support.lines import NOISY, TEXT, batch_file, records
 from tests.support.paths import DATA
-from tests.support.runs import GREEDY, WatchedEngine, generate, placed, random_prompt
+from tests.support.runs import GREEDY, WatchedRunner, generate, placed, random_prompt
 
 
 def run_until_killed(arguments, environment, after_tokens, steps, delay):
@@ -30,29 +30,29 @@ def run_until_killed(arguments, environment, after_tokens, steps, delay):
     Steps count once the process has saved `after_tokens` new tokens. Prefill and a draft model take steps too.
     """
     from longdraft.cli.app import main
-    from longdraft.runtime.engine.engine import Engine
+    from longdraft.runtime.engine.model_runner import ModelRunner
     from longdraft.runtime.storage.run_file import RunFile
     from longdraft.runtime.worker import job_state
 
     os.environ.update(environment)
     job_state.STATE_SECONDS, job_state._WRITING_SHARE = 0.002, 0.5
-    step, counter = Engine.step, iter(range(steps, -9, -1))
+    step, counter = ModelRunner.step, iter(range(steps, -9, -1))
     add, saved = RunFile._add, []
 
     def counted(run, tokens):
         add(run, tokens)
         saved.extend(tokens)
 
-    def doomed(engine, rows):
+    def doomed(runner, rows):
         if len(saved) < after_tokens:
-            return step(engine, rows)
+            return step(runner, rows)
         if (left := next(counter)) == 0:
             threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
         elif left == -3:
             os.kill(os.getpid(), signal.SIGKILL)
-        return step(engine, rows)
+        return step(runner, rows)
 
-    Engine.step, RunFile._add = doomed, counted
+    ModelRunner.step, RunFile._add = doomed, counted
     sys.argv = ["longdraft", *map(str, arguments), "--no-recover"]
     main()
 
@@ -264,9 +264,9 @@ def test_damage_behind_the_pages_that_the_pool_has_already_is_noticed(small, tmp
     prompt, path = random_prompt(600), tmp_path / "state"
 
     def state_files_after(ids):
-        engine = WatchedEngine(small, backend := make_backend("cpu"), 1024, spare_pages=4)
-        generate(engine, ids, GREEDY, 1, scheduler=(scheduler := Scheduler(engine)))
-        return StateFiles(Plan(placed(Model.read(small), engine.settings, [backend])[0]), scheduler.pool, []), scheduler
+        runner = WatchedRunner(small, backend := make_backend("cpu"), 1024, spare_pages=4)
+        generate(runner, ids, GREEDY, 1, scheduler=(scheduler := Scheduler(runner)))
+        return StateFiles(Plan(placed(Model.read(small), runner.settings, [backend])[0]), scheduler.pool, []), scheduler
 
     files, scheduler = state_files_after(prompt)
     files.write(path, scheduler.pool.open([*prompt, 5], scheduler.pool.find([*prompt, 5])))

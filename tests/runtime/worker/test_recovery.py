@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from longdraft.runtime.backends.cpu.pool import Pool
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.errors import RunFailure
-from longdraft.runtime.worker import runner
+from longdraft.runtime.worker import executor as executor
 from longdraft.runtime.worker import transport as worker
 from longdraft.runtime.worker.job_state import JobState
 from longdraft.runtime.worker.protocol import Apply
@@ -27,20 +27,20 @@ def plant(monkeypatch):
     """Has the back end fail in the decoding steps for which the rule holds, once it has done their work."""
 
     def planted(fails):
-        step, run, steps = Engine.step, Pool.run, itertools.count(1)
+        step, run, steps = ModelRunner.step, Pool.run, itertools.count(1)
 
         def broken(pool, table):
             run(pool, table)
             raise RuntimeError("CUDA error: an illegal memory access")
 
-        def watched(engine, spans):
+        def watched(runner, spans):
             decoding = [rows for rows in spans if rows.scored == len(rows.ids)]
             with monkeypatch.context() as patch:
-                if decoding and fails(next(steps), engine, decoding):
+                if decoding and fails(next(steps), runner, decoding):
                     patch.setattr(Pool, "run", broken)
-                return step(engine, spans)
+                return step(runner, spans)
 
-        monkeypatch.setattr(Engine, "step", watched)
+        monkeypatch.setattr(ModelRunner, "step", watched)
 
     return planted
 
@@ -49,7 +49,7 @@ def plant(monkeypatch):
     ("fails", "recoveries", "said"),
     [
         (lambda step, *_: step == 7, 1, "with the same settings."),
-        (lambda step, engine, _: step > 7 and engine.captures, 2, "without graphs."),
+        (lambda step, runner, _: step > 7 and runner.captures, 2, "without graphs."),
         (lambda step, _, spans: step > 7 and len(spans[0].ids) > 1, 3, "without graphs or drafts."),
     ],
     ids=["once", "with graphs", "with drafts"],
@@ -98,7 +98,7 @@ def test_runs_that_fail_in_the_same_second_are_saved_apart(result, plant, small_
 def test_a_batch_survives_faults_and_records_an_item_that_cannot(
     family, longdraft, plant, tmp_path, monkeypatch, slots
 ):
-    healthy = Engine.step
+    healthy = ModelRunner.step
     items = batch_file(tmp_path / "in", *({"id": i, "prompt": "x" * 40 * i} for i in (1, 3, 2)))
     line = "batch", items, *family[0], "-np", slots, "-s", 1, "-n", 20, *NOISY, "-o"
     longdraft(*line, tmp_path / "whole")
@@ -107,7 +107,7 @@ def test_a_batch_survives_faults_and_records_an_item_that_cannot(
     (first, second, third), whole = records(tmp_path / "out"), records(tmp_path / "whole")
     assert [first["tokens"], third["tokens"]] == [record["tokens"] for record in whole[::2]]
     assert first["stats"]["recoveries"] == (1 if slots == 1 else 2) and "illegal memory access" in second["error"]
-    monkeypatch.setattr(Engine, "step", healthy)
+    monkeypatch.setattr(ModelRunner, "step", healthy)
     assert longdraft(*line, tmp_path / "out")[0] == 0
     retried = records(tmp_path / "out")[-1]
     assert retried["tokens"] == whole[1]["tokens"] and retried["stats"]["resumed_tokens"] > 3
@@ -171,7 +171,7 @@ def test_after_one_more_try_later_replies_say_that_they_keep_the_safer_settings(
     items = batch_file(tmp_path / "in", *({"id": i, "prompt": "ab" * 9} for i in range(9)))
     line = "batch", items, "-m", small_path, "--backend", "cpu", "-np", 1, "-s", 1, "-n", 20, *NOISY, "-o"
     longdraft(*line, tmp_path / "whole")
-    plant(lambda step, engine, _: step > 3 and engine.captures)
+    plant(lambda step, runner, _: step > 3 and runner.captures)
     code, _, err = longdraft(*line, tmp_path / "out")
     first, *_, last = (record["stats"] for record in records(tmp_path / "out"))
     assert (code, first["recoveries"], last["recoveries"], last["graph_captures"]) == (0, 2, 0, 0)
@@ -188,14 +188,14 @@ def test_a_long_reply_gets_its_graphs_back_and_tries_less_often_if_they_keep_fai
 ):
     line = "-m", small_path, "--backend", "cpu", "-p", "hi", "-s", 3, "-n", 7000, "-c", 8192, "--spec-type", "none"
     whole = result(*line, *NOISY)
-    plant(lambda step, engine, _: 7 <= step <= last_fault and engine.captures)
+    plant(lambda step, runner, _: 7 <= step <= last_fault and runner.captures)
     recovered = result(*line, *NOISY)
     assert recovered["tokens"] == whole["tokens"] and recovered["stats"].get("fallback") == fallback
     assert recovered["stderr"].count("tries the first settings again") == tries
 
 
 _IN_THE_TENTH_STEP = (
-    "step = Engine.step; n = []; Engine.step = lambda *a: (n.append(1), len(n) == 10 and {}, step(*a))[-1]"
+    "step = ModelRunner.step; n = []; ModelRunner.step = lambda *a: (n.append(1), len(n) == 10 and {}, step(*a))[-1]"
 )
 _STOP = "os.kill(os.getpid(), signal.SIGSTOP)"
 _HALF_A_MESSAGE = f"(os.write(int(sys.argv[1]), bytes([0, 0, 9, 9, 9])), {_STOP})"
@@ -207,7 +207,7 @@ _HALF_A_MESSAGE = f"(os.write(int(sys.argv[1]), bytes([0, 0, 9, 9, 9])), {_STOP}
         (_IN_THE_TENTH_STEP.format(_STOP), "was stopped by a signal"),
         (_IN_THE_TENTH_STEP.format("time.sleep(600)"), "was silent for"),
         (_IN_THE_TENTH_STEP.format(_HALF_A_MESSAGE), "in the middle of a message"),
-        ("Engine.__init__ = lambda *_: time.sleep(600)", "was silent for"),
+        ("ModelRunner.__init__ = lambda *_: time.sleep(600)", "was silent for"),
     ],
     ids=["stopped", "hung", "stopped while it sends", "hung while it loads"],
 )
@@ -217,13 +217,13 @@ def test_a_stopped_or_hung_worker_is_replaced(result, small_path, tmp_path, monk
 
     def faulty(patience):
         """The first worker gets the fault."""
-        monkeypatch.setattr(runner, "RemoteWorker", real)
-        code = f"import os, signal, sys, time; from longdraft.runtime.engine.engine import Engine; {fault}"
+        monkeypatch.setattr(executor, "RemoteWorker", real)
+        code = f"import os, signal, sys, time; from longdraft.runtime.engine.model_runner import ModelRunner; {fault}"
         (made := real(patience)).send(Apply(exec, (code, {})))
         made.receive()
         return made
 
-    monkeypatch.setattr(runner, "RemoteWorker", faulty)
+    monkeypatch.setattr(executor, "RemoteWorker", faulty)
     monkeypatch.setattr(worker, "_STOPPED_SECONDS", 1)
     monkeypatch.setattr("longdraft.runtime.worker.job._SILENT_SECONDS", 4)
     recovered = result(*line)

@@ -8,7 +8,7 @@ import pytest
 from longdraft.runtime.engine.program import Program
 from tests.support import sidecars, tiny
 from tests.support.backends import make_backend
-from tests.support.runs import SAMPLED, WatchedEngine, by_small_model, generate, random_prompt, with_head
+from tests.support.runs import SAMPLED, WatchedRunner, by_small_model, generate, random_prompt, with_head
 
 
 @pytest.fixture
@@ -30,8 +30,8 @@ def drafted_run(kind, backend, folder):
     elif kind == "assistant":
         file, head = sidecars.gemma_and_assistant(folder)
     if kind == "small model":
-        target = WatchedEngine(file, backend, cuts=[1], host=make_backend("cpu"))
-        drafter = by_small_model(WatchedEngine(file, backend), target, 3)
+        target = WatchedRunner(file, backend, cuts=[1], host=make_backend("cpu"))
+        drafter = by_small_model(WatchedRunner(file, backend), target, 3)
     else:
         target, drafter = with_head(file, head, backend)
     generate(target, random_prompt(20), SAMPLED, 5, drafter)

@@ -17,7 +17,7 @@ from tests.support.allocator_model import AllocatorModel
 from tests.support.backends import batch_of, make_backend
 from tests.support.by_hand import Driver
 from tests.support.cuda_stand_ins import RecordingCard, SeparateMailbox
-from tests.support.runs import GREEDY, WatchedEngine, all_logits, drafted, generate, random_prompt
+from tests.support.runs import GREEDY, WatchedRunner, all_logits, drafted, generate, random_prompt
 
 pytest.importorskip("triton")
 
@@ -108,11 +108,11 @@ def test_torchs_allocator_holds_little_more_than_the_tensors_during_a_load_and_a
         monkeypatch.setattr(f"longdraft.gguf_loader.tensors.{kind}.read_into", lambda *_: None)
     file, allocator = sidecars.real_model(tmp_path, name, layers=layers), AllocatorModel()
     with AllocationLog(allocator) as log:
-        engine = WatchedEngine(file, CudaBackend(MetaCard(allocator)), 3584)
+        runner = WatchedRunner(file, CudaBackend(MetaCard(allocator)), 3584)
     gibibytes = sum(tensor.nbytes for tensor in file.tensors.values()) / 2**30
     after, peak = allocator.reserved - allocator.in_use, allocator.peak_reserved - allocator.in_use
     print(f"{name}: {after >> 20} MiB over at the end, {peak >> 20} at the peak; {log.ops / gibibytes:.0f} ops per GiB")
-    assert engine.captures == 2 and allocator.in_use > gibibytes * 2**29
+    assert runner.captures == 2 and allocator.in_use > gibibytes * 2**29
     assert after < PROGRAM_BYTES["cuda"] / 4  # the rest of that allowance is for compiled kernels
     assert peak < PROGRAM_BYTES["cuda"]
 
@@ -123,15 +123,15 @@ def test_experts_on_the_cpu_are_right_and_keep_the_promise(architecture, tmp_pat
     sizes = tiny.SMALLEST | {"width": 48, "ratios": (0, 0)}
     file, prompt = tiny.model(tmp_path, architecture, **sizes), random_prompt(3)
     split = {"backend": make_backend("cuda"), "host": make_backend("cpu"), "cache": "f32"}
-    plain = generate(WatchedEngine(file, chunk=2, graphs=False, **split), prompt, GREEDY, 3)
-    drafted(WatchedEngine(file, chunk=16, **split), prompt, GREEDY, plain, [(1, 1)])
-    exact = all_logits(WatchedEngine(file, make_backend("reference"), cache="f32"), prompt + plain.tokens[:-1])
+    plain = generate(WatchedRunner(file, chunk=2, graphs=False, **split), prompt, GREEDY, 3)
+    drafted(WatchedRunner(file, chunk=16, **split), prompt, GREEDY, plain, [(1, 1)])
+    exact = all_logits(WatchedRunner(file, make_backend("reference"), cache="f32"), prompt + plain.tokens[:-1])
     torch.testing.assert_close(plain.logits, exact[-3:], rtol=0, atol=3e-4)
 
 
 def test_a_layer_with_experts_on_the_cpu_makes_one_pinned_copy_each_way(tmp_path, monkeypatch):
     file = tiny.model(tmp_path, "deepseek4", layers=3)
-    driver = Driver(WatchedEngine(file, CudaBackend(RecordingCard()), host=make_backend("cpu")))
+    driver = Driver(WatchedRunner(file, CudaBackend(RecordingCard()), host=make_backend("cpu")))
     copies = []
 
     def noted(direction):
@@ -149,7 +149,7 @@ def test_a_layer_with_experts_on_the_cpu_makes_one_pinned_copy_each_way(tmp_path
 
     monkeypatch.setattr(SeparateMailbox, "send", noted("up"))
     monkeypatch.setattr(SeparateMailbox, "receive", noted("down"))
-    monkeypatch.setattr(WatchedEngine, "_collect", lambda *_: [])
+    monkeypatch.setattr(WatchedRunner, "_collect", lambda *_: [])
     with NoOtherCopies():
         driver.verify([5] * 4, 1)
     assert copies[3:] == [("down", 1 + 4), ("up", 4)] * 3  # the first three are the page table and the batch tables

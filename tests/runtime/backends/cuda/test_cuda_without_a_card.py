@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.backends.backend import Mailbox
-from longdraft.runtime.engine.engine import Engine
+from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.engine.program import Program
 from longdraft.runtime.engine.rows import Rows
 from longdraft.runtime.errors import RunFailure
@@ -19,7 +19,7 @@ from longdraft.runtime.models.layers.basic import Linear
 from tests.support import sidecars, tiny
 from tests.support.by_hand import Driver, head_after
 from tests.support.cuda_stand_ins import FreedMemory, RecordingCard, SeparateMailbox, StandIn
-from tests.support.runs import WatchedEngine, with_head
+from tests.support.runs import WatchedRunner, with_head
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.cuda_offline
@@ -80,8 +80,8 @@ class OnlyViews(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-class FakeEngine(WatchedEngine):
-    _collect = Engine._collect
+class FakeRunner(WatchedRunner):
+    _collect = ModelRunner._collect
 
 
 def step_on_fake_tensors(file, cuts=(), cache="f16"):
@@ -90,10 +90,10 @@ def step_on_fake_tensors(file, cuts=(), cache="f16"):
     cards = [FakeCard(1), FakeCard(0)]
     backends = [CudaBackend(card) for card in cards]
     with FakeTensorMode(allow_non_fake_inputs=True):
-        engine = FakeEngine(file, (backends * 2)[: len(cuts) + 1], 1024, cache, cuts)
+        runner = FakeRunner(file, (backends * 2)[: len(cuts) + 1], 1024, cache, cuts)
         for position, rows, scored in [(0, 300, 1), (300, 1, 1), (301, 16, 16), (305, 17, 0), (1020, 4, 4)]:
-            engine.step([Rows.committed(position, [5] * rows, scored)])
-        Driver(engine).read([5] * 1000)
+            runner.step([Rows.committed(position, [5] * rows, scored)])
+        Driver(runner).read([5] * 1000)
     return [[any(name.startswith("matmul") for name, *_ in trace) for trace in card.captured] for card in cards]
 
 
@@ -114,7 +114,7 @@ def test_a_layer_is_eleven_launches_and_a_step_waits_for_the_card_once(tmp_path,
             )
         )
         with FakeTensorMode(allow_non_fake_inputs=True):
-            driver = Driver(FakeEngine(file, CudaBackend(card := FakeCard(0))))
+            driver = Driver(FakeRunner(file, CudaBackend(card := FakeCard(0))))
             waits.clear()
             driver.verify([5] * 8, 1)
         assert waits == ["receive"]
@@ -140,7 +140,7 @@ def test_experts_on_another_device_and_a_draft_head_are_captured_safely(
     own = sidecars.backbone_of(tiny.sizes_of(architecture), 1)
     head = file if own_kernel == "recur" else sidecars.write_block_drafter(tmp_path / "d.gguf", own, [1, 3], rank=16)
     home, host = map(CudaBackend, cards)
-    monkeypatch.setattr(WatchedEngine, "_collect", Engine._collect)
+    monkeypatch.setattr(WatchedRunner, "_collect", ModelRunner._collect)
     with FakeTensorMode(allow_non_fake_inputs=True):
         target, drafter = with_head(file, head, home, draft_host=host, host=host, cuts=[2], context=1024)
         driver, tokens = Driver(target), [5] * 1000
@@ -165,11 +165,11 @@ def test_a_draft_heads_graphs_read_no_freed_tensor(drafter, tmp_path, monkeypatc
 
     def replay_every_graph():
         card = RecordingCard()
-        engines = with_head(file, head, CudaBackend(card))
+        runners = with_head(file, head, CudaBackend(card))
         gc.collect()
         for graph in card.graphs:
             card.replay(graph)
-        assert len(card.graphs) == engines[0].captures + engines[1].model.engine.captures
+        assert len(card.graphs) == runners[0].captures + runners[1].model.runner.captures
 
     replay_every_graph()
 

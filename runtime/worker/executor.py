@@ -29,7 +29,7 @@ def _silence_limit(setup: Setup, level: int) -> float:
     return setup.longest_step_seconds * 4**level
 
 
-class Runner:
+class Executor:
     """The main process's client of the worker, as vLLM's EngineCoreClient is."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Runner:
         self.was_interrupted = False
         self.usage = Usage()
         self.cannot_load = False  # whether the last load failed, with nothing left to try
-        self.may_start_a_worker = True  # another thread clears this before it closes the runner for good
+        self.may_start_a_worker = True  # another thread clears this before it closes the executor for good
         self._on_opened = on_opened
         self._patience = patience
         self._worker: Worker | None = None

@@ -1,4 +1,4 @@
-"""The engine of rank 0, in a model that is split over hosts.
+"""The runner of rank 0, in a model that is split over hosts.
 
 Ranks 1, 2 and so on hold the first layers, in that order. Rank 0 holds the last layers and the output head, so the
 logits, the sampler and the drafters are all beside the scheduler. A step is one trip round the ring.
@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
 from longdraft.runtime.backends.backend import Backend
-from longdraft.runtime.engine.engine import Engine, row_count
+from longdraft.runtime.engine.model_runner import ModelRunner, row_count
 from longdraft.runtime.engine.rows import Outcome, Rows
 from longdraft.runtime.engine.stage_state import StageState
 from longdraft.runtime.engine.state_store import StateStore
@@ -21,7 +21,7 @@ from longdraft.runtime.ranks.plain_data import plan_fields, step_fields
 from longdraft.runtime.ranks.ring_store import RingStore
 
 
-class RingEngine(Engine):
+class RingRunner(ModelRunner):
     def __init__(
         self, placed: ModelPlan, backends: Mapping[Device, Backend], leader: Leader, step_seconds: float
     ) -> None:

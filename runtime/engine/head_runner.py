@@ -20,7 +20,7 @@ from longdraft.runtime.backends.sampling_rule import (
     DRAFT_WORDS,
 )
 from longdraft.runtime.backends.sizes import BatchShape
-from longdraft.runtime.engine.engine import Blaming, row_count
+from longdraft.runtime.engine.model_runner import Blaming, row_count
 from longdraft.runtime.engine.program import Program
 from longdraft.runtime.engine.rows import Pick, Rows
 from longdraft.runtime.engine.sampler import Sampler
@@ -43,7 +43,7 @@ class HeadDraft(NamedTuple):
     lowest_chance: float
 
 
-class HeadEngine:
+class HeadRunner:
     def __init__(self, placed: ModelPlan, backends: Mapping[Device, Backend]) -> None:
         assert isinstance(placed.model, DraftHead)
         self.head = placed.model

@@ -1,4 +1,4 @@
-"""An engine owns a model's weights, its caches and its captured steps."""
+"""A runner owns a model's weights, its caches and its captured steps."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -67,7 +67,7 @@ def launch_in_order(name: str, stages: Sequence[LoadedStage], step: Sequence[Row
         previous = stage
 
 
-class Engine:
+class ModelRunner:
     """Runs steps. Everything is allocated, compiled and captured here in the constructor, and never again."""
 
     def __init__(self, placed: ModelPlan, backends: Mapping[Device, Backend], watch: Watch | None = None) -> None:
