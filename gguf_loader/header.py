@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from longdraft.gguf_loader.blocks import FP8, FP8_ID, NEWER_TYPES, OTHER_QUANTIZATION
+from longdraft.gguf_loader.blocks import OTHER_QUANTIZATION, TYPE_IDS, stored_row_bytes
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.foreign_files import why_not_gguf
 from longdraft.gguf_loader.tensors import StoredTensor
@@ -18,8 +18,13 @@ MAX_HEADER_BYTES = 128 << 20
 MAX_KEYS = MAX_TENSORS = 16_384  # in one file
 MAX_VALUES = 4_000_000  # in all metadata arrays together
 
+_TYPE_NAMES = {number: name for name, number in TYPE_IDS.items()}
 _LENGTH = struct.Struct("<Q")
 _ARRAY_START = struct.Struct("<IQ")
+
+
+class HeaderCutShort(ValueError):
+    pass
 
 
 class _Reader(gguf.GGUFReader):
@@ -34,7 +39,7 @@ class _Reader(gguf.GGUFReader):
 
     def _reach(self, end: int) -> None:
         if end > len(self.data):
-            raise ValueError(f"its header runs past the end of its {len(self.data):,} bytes")
+            raise HeaderCutShort(f"its header runs past the end of its {len(self.data):,} bytes")
         _limit("bytes of header", end, MAX_HEADER_BYTES)
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> NDArray[Any]:
@@ -55,6 +60,7 @@ class _Reader(gguf.GGUFReader):
             (key,), offs = self._values(offs, gguf.GGUFValueType.STRING, 1)
             (kind,), offs = self._values(offs, gguf.GGUFValueType.UINT32, 1)
             if kind == gguf.GGUFValueType.ARRAY:
+                self._reach(offs + _ARRAY_START.size)
                 kind, length = _ARRAY_START.unpack_from(self.data.data, offs)
                 self.metadata[key], offs = self._values(offs + _ARRAY_START.size, kind, length)
             else:
@@ -89,31 +95,20 @@ class _Reader(gguf.GGUFReader):
             *_, dims, type_id, offset = field.parts
             if not 1 <= len(dims) <= 4:
                 raise ValueError(f"{field.name!r:.80} has {len(dims)} dimensions")
-            if type_id[0] not in gguf.GGML_QUANT_SIZES and type_id[0] != FP8_ID:
-                raise BadInput(f"{self.path}: {field.name!r:.80} {_type_refusal(int(type_id[0]))}")
+            if (type_name := _TYPE_NAMES.get(int(type_id[0]))) is None:
+                raise BadInput(
+                    f"{self.path}: {field.name!r:.80} has the unknown type {type_id[0]}. "
+                    f"The file is for a newer llama.cpp or for a fork, or it is damaged. {OTHER_QUANTIZATION}"
+                )
             if int(offset[0]) % self.alignment:
                 raise ValueError(f"{field.name!r:.80} is not aligned")
             shape = tuple(reversed(dims.tolist()))
-            type_name, row_bytes = _type_and_row_bytes(int(type_id[0]), shape)
+            row_bytes = stored_row_bytes(type_name, shape[-1])
             start = int(start_offs) + int(offset[0])
             self.stored.append(StoredTensor(field.name, type_name, shape, self.path, start, row_bytes))
         for first, second in pairwise(sorted(self.stored, key=lambda tensor: tensor.offset)):
             if first.offset + first.nbytes > second.offset:
                 raise ValueError(f"{first.name!r:.80} overlaps {second.name!r:.80}")
-
-
-def _type_and_row_bytes(type_id: int, shape: tuple[int, ...]) -> tuple[str, int]:
-    if type_id == FP8_ID:
-        return FP8, shape[-1]
-    kind = gguf.GGMLQuantizationType(type_id)
-    return kind.name, gguf.quant_shape_to_byte_shape(shape, kind)[-1]
-
-
-def _type_refusal(type_id: int) -> str:
-    if name := NEWER_TYPES.get(type_id):
-        return f"has the type {name}, a newer type that is not supported yet. {OTHER_QUANTIZATION}"
-    cause = "The file is for a newer llama.cpp or for a fork, or it is damaged."
-    return f"has the unknown type {type_id}. {cause} {OTHER_QUANTIZATION}"
 
 
 def _limit(what: str, count: int, most: int) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from longdraft.gguf_loader import ollama
-from longdraft.gguf_loader.blocks import OTHER_QUANTIZATION
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.header import read_header
 from longdraft.gguf_loader.identity import read_identity, read_stamp
@@ -39,6 +38,7 @@ class ModelFile:
     tensors: dict[str, StoredTensor]
     # For a file of Ollama's: each translated key's value as it is stored, or None, and its value in `metadata`.
     translated: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    keys_read: set[str] = field(default_factory=set, compare=False, repr=False)  # all that `value` has been asked for
 
     @classmethod
     def open(cls, path: Path, extra_shards: Sequence[Path] = ()) -> "ModelFile":
@@ -62,8 +62,7 @@ class ModelFile:
         for tensor in (tensor for _, listed in headers for tensor in listed):
             if tensors.setdefault(tensor.name, tensor) is not tensor:
                 raise BadInput(f"{tensor.path} repeats the tensor {tensor.name}. Download the model again.")
-        stored, tensors = ollama.with_our_names(headers[0][0], tensors)
-        keys = ollama.translated_keys(stored, tensors)
+        stored, keys, tensors = ollama.translate(headers[0][0], tensors)
         translated = {key: (stored.get(key), value) for key, value in keys.items()}
         return cls(paths[0], stored | keys, attach_scales(tensors, _architecture_or_nothing(stored)), translated)
 
@@ -92,16 +91,6 @@ class ModelFile:
         metadata = {key: value for key, value in (self.metadata | as_stored).items() if value is not None}
         return read_identity(self.architecture, metadata, self.tensors)
 
-    def refuse_scaled_nvfp4(self) -> None:
-        """Newer NVFP4 files give each matrix a second scale, in a tensor of its own."""
-        for name, tensor in self.tensors.items():
-            stem = name.removesuffix(".weight")
-            if tensor.type == "NVFP4" and {f"{stem}.scale", f"{stem}.input_scale"} & self.tensors.keys():
-                raise BadInput(
-                    f"{self.path}: {name:.80} is NVFP4 with a separate scale tensor, "
-                    f"a newer type that is not supported yet. {OTHER_QUANTIZATION}"
-                )
-
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
@@ -112,6 +101,7 @@ class ModelFile:
 
     def value(self, key: str, kind: type[T], default: T | None = None) -> T:
         """Return a metadata value. Without a default, the key must be there."""
+        self.keys_read.add(key)
         found: Any = self.metadata.get(key, default)
         if found is None:
             raise BadInput(f"{self.path} lacks the metadata key {key}. Convert it again, or use --override-kv.")

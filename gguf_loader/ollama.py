@@ -6,7 +6,8 @@ The differences are those that Ollama's llama/compat/llama-ollama-compat.cpp lis
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from longdraft.gguf_loader.tensors import StoredTensor
 
@@ -16,26 +17,70 @@ Tensors = dict[str, StoredTensor]
 TOWERS = "v.", "a.", "mm.", "model.vision_tower."  # what the names of the tensors for images and audio start with
 _PRE = "tokenizer.ggml.pre"
 _TOKEN_LISTS = "tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type"
+_TEMPLATE = "tokenizer.chat_template"
+_END_TOKENS = "tokenizer.ggml.eos_token_ids"
+MORE_END_TOKENS = "tokenizer.ggml.more_eos_token_ids"  # Our own key. GGUF has only three for end tokens.
+_ARCHITECTURES = {"gptoss": "gpt-oss", "glm4moelite": "deepseek2", "qwen25vl": "qwen2vl"}
+_YARN_KEYS = {
+    "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
+    "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
+    "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
+}
+_MISTRAL3_KEYS = _YARN_KEYS | {
+    "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "rope.scaling_beta": "attention.temperature_scale",
+}
+# The keys that only Ollama writes, by architecture. Each is translated here, or repeats what another key says.
+OWN_KEYS = {
+    "gemma3": ("rope.global.freq_base", "rope.local.freq_base", *_YARN_KEYS),
+    "mistral3": (*_MISTRAL3_KEYS, "rope.scaling.mscale"),
+    **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), ("ssm.v_head_reordered",)),
+}
+_TEMPLATES = {name: name for name in ("gemma3", "gemma4", "mistral3", "gpt-oss", "qwen35")}
+_TEMPLATES |= {"qwen35moe": "qwen35", "deepseek2": "glm"}
+_TEMPLATES |= dict.fromkeys(("qwen2vl", "qwen3vl", "qwen3vlmoe", "qwen3next", "lfm2", "lfm2moe"), "chatml")
 _GEMMA3_LONG_CONTEXT = 131072  # the models from 4B up reach it by linear scaling
 
-# Gemma 3 has no system turn. Its system text goes before the first message.
-_GEMMA3_TEMPLATE = r"""{{- bos_token }}
-{%- set system = messages[0].content if messages[0].role == 'system' else none %}
-{%- for message in (messages if system is none else messages[1:]) %}
-    {{- '<start_of_turn>' + ('model' if message.role == 'assistant' else message.role) + '\n' }}
-    {%- if loop.first and system is not none %}{{ system + '\n\n' }}{% endif %}
-    {{- (message.content | trim) + '<end_of_turn>\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '<start_of_turn>model\n' }}{% endif %}"""
+
+class Translation(NamedTuple):
+    stored: Metadata  # with only the architecture and the tensors renamed, and what those renames imply
+    keys: Metadata  # to add to those, or to replace
+    tensors: Tensors
 
 
-def with_our_names(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors]:
+def translate(metadata: Metadata, tensors: Tensors) -> Translation:
+    names = set(tensors)
+    stored, tensors = _with_our_names(metadata, tensors)
+    architecture = str(stored.get("general.architecture"))
+    keys = _TRANSLATIONS[architecture](stored, tensors) if architecture in _TRANSLATIONS else {}
+    if _END_TOKENS in stored:
+        keys[MORE_END_TOKENS] = stored[_END_TOKENS]
+    is_ollamas = keys or stored is not metadata or names != set(tensors) or _has_towers(tensors)
+    if is_ollamas and _TEMPLATE not in stored and (template := _chat_template(stored)):
+        keys[_TEMPLATE] = template
+    return Translation(stored, keys, tensors)
+
+
+def _with_our_names(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors]:
     """Rename the architecture and the tensors."""
     renames: dict[str, str] = {}
-    match metadata.get("general.architecture"):
+    stored = str(metadata.get("general.architecture"))
+    if ours := _ARCHITECTURES.get(stored):
+        metadata = {re.sub(rf"^{stored}\.", f"{ours}.", key): value for key, value in metadata.items()}
+        metadata["general.architecture"] = ours
+    match stored:
+        case "glm4moelite":  # its `key_length` is a head's size, which llama.cpp keeps in the two `_mla` keys
+            head_size = metadata.get("deepseek2.attention.key_length")
+            metadata |= {f"deepseek2.attention.{x}_length_mla": head_size for x in ("key", "value")} | {_PRE: "glm4"}
+        case "lfm2" if "output_norm.weight" in tensors and "token_embd_norm.weight" not in tensors:
+            metadata = metadata | {_PRE: "lfm2"}
+            if gate := tensors.get("blk.0.ffn_gate.weight"):
+                metadata["lfm2.feed_forward_length"] = gate.rows
+            renames = {r"^output_norm\.": "token_embd_norm."}
+        case "qwen3next":
+            renames = {r"\.ssm_dt$": ".ssm_dt.bias"}
         case "gptoss":
-            metadata = {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in metadata.items()}
-            metadata |= {"general.architecture": "gpt-oss", _PRE: "gpt-4o"}
+            metadata[_PRE] = "gpt-4o"
             metadata.setdefault("gpt-oss.rope.scaling.type", "yarn")
             if (experts := tensors.get("blk.0.ffn_gate_exps.weight")) and len(experts.shape) == 3:
                 metadata.setdefault("gpt-oss.expert_feed_forward_length", experts.shape[1])
@@ -49,20 +94,32 @@ def with_our_names(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tens
             renames = {r"\.ssm_dt$": ".ssm_dt.bias"}
     for pattern, replacement in renames.items():
         for name in [name for name in tensors if re.search(pattern, name)]:
-            if (ours := re.sub(pattern, replacement, name)) not in tensors:
-                tensors[ours] = replace(tensors.pop(name), name=ours)
+            if (new := re.sub(pattern, replacement, name)) not in tensors:
+                tensors[new] = replace(tensors.pop(name), name=new)
     return metadata, tensors
 
 
-def translated_keys(metadata: Metadata, tensors: Tensors) -> Metadata:
-    """The keys to add or to replace."""
-    translate = _TRANSLATIONS.get(str(metadata.get("general.architecture")))
-    return translate(metadata, tensors) if translate else {}
+def _chat_template(metadata: Metadata) -> str | None:
+    """Our own template for the family. Ollama keeps its templates outside the model file, in another language."""
+    architecture = str(metadata.get("general.architecture"))
+    if architecture not in _TEMPLATES or (architecture == "deepseek2" and metadata.get(_PRE) != "glm4"):
+        return None
+    source = (Path(__file__).with_name("templates") / f"{_TEMPLATES[architecture]}.jinja").read_text("utf-8")
+    if architecture == "gemma4" and metadata.get("gemma4.embedding_length_per_layer_input"):
+        return "{% set is_small = true %}" + source  # E2B and E4B need no empty thought when thinking is off
+    return "{{ bos_token }}" + source if architecture.startswith("lfm2") else source
 
 
 def _has_towers(tensors: Tensors) -> bool:
     """llama.cpp keeps them in a file of their own."""
     return any(name.startswith(TOWERS) for name in tensors)
+
+
+def _renamed(metadata: Metadata, names: dict[str, str]) -> Metadata:
+    """`names` maps Ollama's keys to ours, without the architecture's prefix."""
+    prefix = f"{metadata['general.architecture']}."
+    found = {prefix + ours: metadata.get(prefix + theirs) for theirs, ours in names.items()}
+    return {key: value for key, value in found.items() if value is not None and key not in metadata}
 
 
 def _has_no_split_rule(metadata: Metadata) -> bool:
@@ -77,12 +134,11 @@ def _gemma3(metadata: Metadata, tensors: Tensors) -> Metadata:
         "gemma3.rope.freq_base": metadata.get("gemma3.rope.global.freq_base", 1e6),
         "gemma3.rope.freq_base_swa": metadata.get("gemma3.rope.local.freq_base", 1e4),
         "gemma3.attention.layer_norm_rms_epsilon": 1e-6,
-        "tokenizer.chat_template": _GEMMA3_TEMPLATE,
     }
     context = metadata.get("gemma3.context_length")
     if isinstance(context, int) and context >= _GEMMA3_LONG_CONTEXT:
         defaults |= {"gemma3.rope.scaling.type": "linear", "gemma3.rope.scaling.factor": 8.0}
-    keys = {key: value for key, value in defaults.items() if key not in metadata}
+    keys = {key: value for key, value in defaults.items() if key not in metadata} | _renamed(metadata, _YARN_KEYS)
     if "gemma3.rope.global.freq_base" in metadata:  # that converter also wrote Gemma 2's cap, which Gemma 3 lacks
         keys["gemma3.final_logit_softcapping"] = 0.0
     if embedding := tensors.get("token_embd.weight"):  # the lists can end with tokens for images, which have no row
@@ -96,14 +152,7 @@ def _gemma4(metadata: Metadata, _: Tensors) -> Metadata:
 
 
 def _mistral3(metadata: Metadata, tensors: Tensors) -> Metadata:
-    names = {
-        "rope.scaling.beta_fast": "rope.scaling.yarn_beta_fast",
-        "rope.scaling.beta_slow": "rope.scaling.yarn_beta_slow",
-        "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
-        "rope.scaling_beta": "attention.temperature_scale",
-    }
-    found = {f"mistral3.{ours}": metadata.get(f"mistral3.{theirs}") for theirs, ours in names.items()}
-    keys = {key: value for key, value in found.items() if value is not None and key not in metadata}
+    keys = _renamed(metadata, _MISTRAL3_KEYS)
     if (keys or _has_towers(tensors)) and _has_no_split_rule(metadata):
         keys[_PRE] = "tekken"
     return keys
@@ -130,6 +179,7 @@ _TRANSLATIONS: dict[str, Callable[[Metadata, Tensors], Metadata]] = {
     "gemma4": _gemma4,
     "llama": _llama,
     "mistral3": _mistral3,
+    "qwen3next": _qwen35,
     "qwen35": _qwen35,
     "qwen35moe": _qwen35,
 }

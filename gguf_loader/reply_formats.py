@@ -70,6 +70,7 @@ class CallFormat:
     header_end: str = ""  # the end of `name_closing`. Before it, a model may put other things, such as the call's id.
     other_openings: tuple[str, ...] = ()
     id_length: int | None = None  # that the template demands of a call's id
+    id_pattern: str = ""  # of the ids that the model knows, from the tool's name and the call's index in its turn
     hint: str = ""  # words that mark a template of the family which never writes a call itself
 
 
@@ -201,6 +202,7 @@ CALL_FORMATS = (
         call_closing="<|tool_call_end|>",
         separator="",
         header_end="<|tool_call_argument_begin|>",
+        id_pattern="functions.{}:{}",
     ),
     _functions("seed", "seed:tool_call"),
     _invocations("minimax-m2", "minimax:tool_call", ""),

@@ -1,8 +1,8 @@
-"""The scale tensors that llama.cpp's converter writes beside FP8 weights."""
+"""The scale tensors that llama.cpp's converter writes beside FP8 and NVFP4 weights."""
 
 from collections.abc import Mapping
 
-from longdraft.gguf_loader.blocks import FP8, OTHER_QUANTIZATION
+from longdraft.gguf_loader.blocks import OTHER_QUANTIZATION, ROW_SCALED_TYPES
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.tensors import ScaledTensor, StoredTensor
 
@@ -20,10 +20,10 @@ def _scale_of(name: str, tensors: Mapping[str, StoredTensor], architecture: str)
 
 
 def attach_scales(tensors: Mapping[str, StoredTensor], architecture: str) -> dict[str, StoredTensor]:
-    """Move each FP8 weight's scale into that weight. Drop the scales of FP8 activations and of the FP8 KV cache."""
+    """Move each weight's scale into that weight. Drop the scales of quantized activations and of the FP8 KV cache."""
     attached = {name: tensor for name, tensor in tensors.items() if not name.endswith(_CACHE_SCALES)}
     for name, weight in tensors.items():
-        if weight.type != FP8 or not name.endswith(".weight"):
+        if weight.type not in ROW_SCALED_TYPES or not name.endswith(".weight"):
             continue
         attached.pop(name.removesuffix(".weight") + ".input_scale", None)
         if scale := _scale_of(name, tensors, architecture):
@@ -49,5 +49,5 @@ def refuse_unused_scale(weight: StoredTensor, tensors: Mapping[str, StoredTensor
     if weight.name.endswith(".weight") and (scale := _scale_of(weight.name, tensors, architecture)):
         raise BadInput(
             f"{scale.path} has the tensor {scale.name:.80}, but {weight.name:.80} is {weight.type}. "
-            f"A separate scale is supported only for {FP8}. {OTHER_QUANTIZATION}"
+            f"A separate scale is supported only for {' and '.join(ROW_SCALED_TYPES)}. {OTHER_QUANTIZATION}"
         )

@@ -12,13 +12,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from longdraft.gguf_loader import fp8
-from longdraft.gguf_loader.blocks import FP8, ROW_SCALE_BYTES
+from longdraft.gguf_loader.blocks import (
+    BLOCK_TYPES,
+    FP8,
+    ROW_SCALE_BYTES,
+    ROW_SCALED_TYPES,
+    WIDENED_TYPES,
+    stored_row_bytes,
+)
 from longdraft.gguf_loader.errors import BadInput
 
 
 def dequantize(rows: NDArray[np.uint8], type_name: str) -> NDArray[np.float32]:
     if type_name == FP8:
         return fp8.decode(rows)
+    if type_name in ("Q1_0", "Q2_0"):  # the gguf package cannot read these
+        kind = BLOCK_TYPES[type_name]
+        blocks, (codes,) = rows.reshape(-1, kind.nbytes), kind.codes
+        levels = (blocks[:, codes.offsets] >> np.array(codes.shifts, np.uint8) & 2**codes.width - 1) << kind.code_shift
+        values = blocks[:, :2].view(np.float16) * (levels - np.float32(kind.zero))
+        return np.reshape(values, (*rows.shape[:-1], -1))
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[type_name])
 
 
@@ -72,19 +85,19 @@ class StoredTensor:
                 raise BadInput(f"{self.path} ends within {self.name}. It was cut short after it was opened.")
 
     def read_scales(self, first: int, count: int) -> NDArray[np.float32]:
-        """The number that each of some rows is multiplied by. Only FP8 has any other than 1."""
+        """The number that each of some rows is multiplied by. Only FP8 and NVFP4 have any other than 1."""
         return np.ones(count, np.float32)
 
     def read_floats(self) -> NDArray[np.float32]:
         values = np.array(dequantize(self.read_rows(0, self.rows), self.type))
-        if self.type == FP8:
+        if self.type in ROW_SCALED_TYPES:
             values *= self.read_scales(0, self.rows)[:, None]
         return values.reshape(self.shape)
 
 
 @dataclass(frozen=True)
 class ScaledTensor(StoredTensor):
-    """FP8 codes, whose scale is another tensor: one number, or one for each matrix of a stack."""
+    """FP8 or NVFP4 codes, whose scale is another tensor: one number, or one for each matrix of a stack."""
 
     scale: StoredTensor
     whole_offset: int  # `split` moves `offset`, and leaves this at the first row of the file's tensor
@@ -112,34 +125,70 @@ class TensorView(StoredTensor):
 
 @dataclass(frozen=True)
 class WidenedTensor(TensorView):
-    """Reads as F16, whatever the file holds."""
+    """Reads as the type that `WIDENED_TYPES` gives for the file's."""
 
     @classmethod
     def of(cls, source: StoredTensor) -> "WidenedTensor":
-        return cls(source.name, "F16", source.shape, source.path, source.offset, 2 * source.shape[-1], source)
+        wider = WIDENED_TYPES[source.type]
+        row_bytes = stored_row_bytes(wider, source.shape[-1])
+        return cls(source.name, wider, source.shape, source.path, source.offset, row_bytes, source)
 
     def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
         values = dequantize(self.source.read_rows(first, count), self.source.type)
-        return values.astype(np.float16).view(np.uint8)
+        return gguf.quantize(values, gguf.GGMLQuantizationType[self.type])
 
 
 @dataclass(frozen=True)
-class Fp8Rows(TensorView):
-    """FP8 as the repackers take it. Each row is a float32 scale, and then its codes.
+class TransposedStack(TensorView):
+    """Each matrix of a stack, transposed. It reads as F16, since quantized blocks run along the stored rows."""
 
-    Kernels shift a code into a float16, so the scale includes `fp8.HALF_FACTOR`.
-    That shift makes a NaN code finite, so a row that holds one gets NaN as its scale.
+    @classmethod
+    def of(cls, source: StoredTensor) -> "TransposedStack":
+        count, rows, columns = source.shape
+        return cls(source.name, "F16", (count, columns, rows), source.path, source.offset, 2 * rows, source)
+
+    def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
+        values = self.source.read_floats().transpose(0, 2, 1).reshape(self.rows, -1)
+        return np.ascontiguousarray(values[first : first + count], np.float16).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class ZeroPadded(TensorView):
+    """A small matrix as F32, with columns of zeros after its own."""
+
+    @classmethod
+    def of(cls, source: StoredTensor, columns: int) -> "ZeroPadded":
+        return cls(source.name, "F32", (source.rows, columns), source.path, source.offset, 4 * columns, source)
+
+    def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
+        values = self.source.read_floats()[first : first + count]
+        return np.pad(values, ((0, 0), (0, self.shape[1] - values.shape[1]))).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class ScaledRows(TensorView):
+    """FP8 or NVFP4 as the repackers take it. Each row is a float32 scale, and then its stored bytes.
+
+    Kernels shift an E4M3 number into a float16, so the scale includes `fp8.HALF_FACTOR`.
+    That shift makes a NaN finite. So a row of FP8 that holds one gets NaN as its scale.
+    In NVFP4, as in llama.cpp, a group's scale has no sign, and its NaN stands for zero.
     """
 
     @classmethod
-    def of(cls, source: StoredTensor) -> "Fp8Rows":
+    def of(cls, source: StoredTensor) -> "ScaledRows":
         row_bytes = ROW_SCALE_BYTES + source.row_bytes
         return cls(source.name, source.type, source.shape, source.path, source.offset, row_bytes, source)
 
     def read_rows(self, first: int, count: int) -> NDArray[np.uint8]:
         codes = self.source.read_rows(first, count)
         scales = self.source.read_scales(first, count) * np.float32(fp8.HALF_FACTOR)
-        scales[fp8.rows_with_nan(codes)] = np.nan
+        if self.type == FP8:
+            scales[fp8.rows_with_nan(codes)] = np.nan
+        else:
+            scales /= 2  # the table of levels holds twice the FP4 values
+            codes = codes.copy()
+            of_groups = codes.reshape(count, -1, BLOCK_TYPES[self.type].nbytes)[..., :4]
+            of_groups[:] = np.where(of_groups == 0x7F, 0, of_groups & 0x7F)
         return np.concatenate([scales[:, None].view(np.uint8), codes], axis=1)
 
 

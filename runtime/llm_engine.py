@@ -17,14 +17,14 @@ from longdraft.runtime.backends.sizes import MAX_SLOTS
 from longdraft.runtime.chat.prompter import Prompter
 from longdraft.runtime.chat.transcript import ParseSettings
 from longdraft.runtime.config.names import COMMAND_LINE
-from longdraft.runtime.config.options import LoadOptions, Placing
+from longdraft.runtime.config.options import Frontend, LoadOptions, Placing
 from longdraft.runtime.config.prepare import PreparedModel, find_machine
 from longdraft.runtime.doctor.card_check import CardFailed, in_worker_of, with_checked_cards
 from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.generation.events import Event, Opened
 from longdraft.runtime.generation.serving import Serving
 from longdraft.runtime.planning import plan_report
-from longdraft.runtime.planning.devices import Device
+from longdraft.runtime.planning.devices import Device, Machine
 from longdraft.runtime.planning.limits import usable_cpus
 from longdraft.runtime.planning.machines import share_of_host
 from longdraft.runtime.planning.plan import Plan
@@ -69,9 +69,19 @@ class LLMEngine(PreparedModel):
         patience: float | None = None,
         ranks: Leader | None = None,
         checks_cards: bool = True,
+        must_fit_here: bool = True,
     ) -> None:
-        """With `ranks`, the model is split over hosts. This process then holds the weights, and does not recover."""
-        super().__init__(options, COMMAND_LINE)
+        """With `ranks`, the model is split over hosts. This process then holds the weights, and does not recover.
+
+        With `must_fit_here`, a model that does not fit this machine is refused before it is downloaded.
+        """
+        self.executor = Executor(recovers and not ranks, self._announce, patience)
+        self._must_fit_here = must_fit_here and not ranks
+        try:
+            super().__init__(options, COMMAND_LINE)
+        except BaseException:
+            self.executor.close()  # a worker may have started, to look for cards
+            raise
         # Each identity is taken now, and travels with the plan. A worker checks it whenever it loads that file.
         self.identity = self.target.file.identity
         self.stamp = self.target.file.stamp
@@ -80,7 +90,6 @@ class LLMEngine(PreparedModel):
         self.ranks = ranks
         if ranks:
             ranks.handshake(self.options, self.target.file)
-        self.executor = Executor(recovers and not ranks, self._announce, patience)
         self._checks_cards = checks_cards  # `doctor` examines a card even if it has failed its check
         self._seed = -1
 
@@ -93,6 +102,9 @@ class LLMEngine(PreparedModel):
     @property
     def context(self) -> int:
         return self.setup.plan.target.settings.context
+
+    def machine_to_check(self, frontend: Frontend) -> Machine | None:
+        return find_machine(self.options, frontend, self.executor.probe) if self._must_fit_here else None
 
     def builder(self, template: str | None = None) -> RequestBuilder:
         """`template` replaces the model's chat template. An empty one means raw text."""

@@ -2,7 +2,9 @@
 
 import json
 from collections import Counter
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 from longdraft.cli.commands.chat.command import CHAT_FLAGS
@@ -33,12 +35,13 @@ from longdraft.gguf_loader.tokenizers.tokenizer import check_tokenizer
 from longdraft.gguf_loader.tokenizers.vocabulary import Vocabulary
 from longdraft.runtime.config.model_files import open_target
 from longdraft.runtime.config.names import COMMAND_LINE
-from longdraft.runtime.config.options import MODEL
+from longdraft.runtime.config.options import MODEL, LoadOptions
 from longdraft.runtime.config.prepare import PreparedModel, find_machine
 from longdraft.runtime.doctor.card_check import with_checked_cards
 from longdraft.runtime.llm_engine import RUN_SNAPSHOTS, TURN_SNAPSHOTS
 from longdraft.runtime.models.heads.sidecars import MTP, has_mtp_head, sidecar_kind
 from longdraft.runtime.models.model import ARCHITECTURES
+from longdraft.runtime.models.synthetic import synthetic
 from longdraft.runtime.planning import plan_report
 from longdraft.runtime.planning.devices import Machine
 from longdraft.runtime.planning.machines import assumed_hosts, assumed_machine, this_machine
@@ -59,6 +62,10 @@ class InspectFlags:
     assumed_hosts: Annotated[
         str | None,
         flag("--assume-hosts", "Plan for --distributed, given RAM+GPU+GPU for each host.", value="64G+24G,..."),
+    ] = None
+    shapes: Annotated[
+        str | None,
+        flag("--synthetic", f"Plan for a model with the shapes of one of: {', '.join(synthetic.REAL)}.", value="NAME"),
     ] = None
     for_turns: Annotated[
         bool, flag(CHAT_FLAGS, "Plan for a chat or a batch, whose state snapshots take more memory.")
@@ -92,9 +99,9 @@ def _labelled(lines: dict[str, str]) -> str:
 
 
 def _as_text(facts: dict[str, Any]) -> str:
-    template = facts["template"]
+    template, place = facts["template"], "" if facts["on_disk"] else ", not on this machine"
     lines = {
-        "file": f"{facts['path']}, {counted(facts['shards'], 'shard')}",
+        "file": f"{facts['path']}, {counted(facts['shards'], 'shard')}{place}",
         "name": facts["name"] or "none",
         "architecture": f"{facts['architecture']}, {counted(facts['layers'], 'layer')}",
         "size": f"{counted(facts['parameters'], 'parameter')}, {mebibytes(facts['bytes'])} MiB",
@@ -174,16 +181,35 @@ def inspect(
         raise BadInput(f"{given.text!r:.80}: unexpected; a model goes after -m.")
     if typed & {each.name for group in (given, prompt, stop, sampling) for each in fields(group)} or given.text:
         note("the prompt, stop and sampling flags have no effect on the plan")
-    file = open_target(options.source, COMMAND_LINE)
+    with TemporaryDirectory() as name:  # for headers that stand for files which are not on this machine
+        folder, wanted = Path(name), replace(options.source, headers_in=Path(name))
+        if own.shapes:
+            if wanted.path or wanted.repo:
+                raise BadInput("--synthetic makes its own model. Leave out -m and -hf.")
+            wanted = replace(
+                wanted, path=synthetic.write_header(folder / own.shapes, *synthetic.real_model(own.shapes))
+            )
+        snapshots = RUN_SNAPSHOTS if saving.save or cache.prompt_cache else 0
+        if own.for_turns or slots.slots is not None:
+            snapshots = TURN_SNAPSHOTS
+        try:
+            _report(replace(options, source=wanted), machine, snapshots, slots, output, typed)
+        except BadInput as error:
+            error.args = (str(error).replace(f"{folder}/", ""),)
+            raise
+
+
+def _report(
+    options: LoadOptions, machine: Machine, snapshots: int, slots: SlotFlags, output: OutputFlags, typed: Typed
+) -> None:
+    file, headers = open_target(options.source, COMMAND_LINE), f"{options.source.headers_in}/"
     facts = _facts(file) | {"plan": None, "settings": typed.settings.origins()}
+    facts |= {"path": str(file.path).removeprefix(headers), "on_disk": not str(file.path).startswith(headers)}
     sections = [_as_text(facts), *_origins_as_text(typed.settings.origins())]
     try:
         prepared = PreparedModel(options, COMMAND_LINE, file)
         check_tokenizer(file)
         Vocabulary.read(file)
-        snapshots = RUN_SNAPSHOTS if saving.save or cache.prompt_cache else 0
-        if own.for_turns or slots.slots is not None:
-            snapshots = TURN_SNAPSHOTS
         wanted_slots = 1 if slots.slots is None else slots.wanted
         offered = with_checked_cards(prepared.plan_inputs_on(machine, snapshots), options.backend, COMMAND_LINE, None)
         plan, plan_inputs = prepared.plan(offered, wanted_slots)
@@ -194,7 +220,7 @@ def inspect(
         sections.append(plan_report.fit_verdict(plan, plan_inputs))
         plan_report.accept(plan, plan_inputs)
     except BadInput as error:  # what the file is still stands, though it cannot run
-        facts["error"] = str(error)
+        facts["error"] = str(error).replace(headers, "")
         if facts["plan"] is None:
             sections.append("The model cannot run with these flags, so there is no memory plan.")
         raise

@@ -54,6 +54,12 @@ def config_path() -> Path:
     return user_config_path("longdraft") / "config.toml"
 
 
+def default_models_dirs() -> list[Path]:
+    """Those of `--models-dir`, if it is not typed."""
+    folder = os.environ.get("LLAMA_ARG_MODELS_DIR")
+    return [Path(folder)] if folder else Config().models_dirs()
+
+
 class Config:
     def __init__(self) -> None:
         """A file that does not exist is an empty one."""
@@ -85,6 +91,12 @@ class Config:
         if not isinstance(self._presets[found], dict):
             raise BadInput(f"presets.{found} in {self.path} must be a table. Start it with the line [presets.{found}].")
         return Keys(self._presets[found], self.path, f"presets.{found}.", "preset")
+
+    def models_dirs(self) -> list[Path]:
+        """For `longdraft models` and the shell's completion, which read no other key."""
+        values = self.defaults.only({"models-dir"}).table.values()
+        folders = (each for value in values for each in (value if isinstance(value, list) else [value]))
+        return [self.path.parent / os.path.expanduser(str(folder)) for folder in folders]
 
     def names_a_model(self) -> bool:
         return bool(self.defaults.only({"m", "model", "hf", "hfr", "hf-repo"}).table)
@@ -148,7 +160,12 @@ class Keys:
             return "on" if value else "off"
         if type(value) not in (str, int, float) or "\0" in str(value):
             raise BadInput(f"{shown} must be text or a number, but it is {value!r:.40}.")
-        if option.metavar.startswith("FILE") and value and option.name != "hf_file" and self.source != "chat":
+        if (
+            option.metavar.startswith(("FILE", "FOLDER"))
+            and value
+            and option.name != "hf_file"
+            and self.source != "chat"
+        ):
             return self._file(str(value), may_be_a_name=option.name in _MAY_BE_NAMES)
         if option.metavar in _WORD_VALUES or ("|" in option.metavar and option.name != "ray_address"):
             return str(value).strip().lower()

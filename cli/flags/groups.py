@@ -1,14 +1,17 @@
 """The flags, in groups that commands share. Spellings, defaults and environment variables are llama.cpp's."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from longdraft.cli.flags.config import default_models_dirs
 from longdraft.cli.flags.fields import flag
 from longdraft.cli.terminal.messages import note
+from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.backends.cache_types import CACHE_TYPES, MAX_TAIL
 from longdraft.runtime.models.shape import MAX_CONTEXT
 from longdraft.runtime.options import MAX_LOGPROBS
@@ -18,7 +21,14 @@ def _model_names(incomplete: str) -> list[str]:
     """For the shell's completion, which offers files if no name fits."""
     from longdraft.runtime.library.catalog import Catalog  # it imports the hub's library
 
-    return [entry.name for entry in Catalog().models()] if incomplete else []
+    with suppress(BadInput):
+        return [entry.name for entry in Catalog(default_models_dirs()).models()] if incomplete else []
+    return []
+
+
+MODELS_DIR_FLAG = flag(
+    "--models-dir", "A folder of GGUF files that can be named after -m. Repeatable.", "MODELS_DIR", "FOLDER"
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,7 @@ class ModelFlags:
     ] = None
     hf_token: Annotated[str | None, flag("-hft --hf-token", "The hub's token. Default HF_TOKEN.", value="TOKEN")] = None
     offline: Annotated[bool, flag("--offline", "Use only cached models.", "OFFLINE")] = False
+    models_dirs: Annotated[list[Path] | None, MODELS_DIR_FLAG] = None
     overrides: Annotated[
         list[str] | None,
         flag("--override-kv", "Replace a metadata value. TYPE is int, float, bool or str.", value="KEY=TYPE:VALUE,..."),
@@ -347,7 +358,8 @@ class DraftFlags:
         list[str] | None,
         flag(
             "--spec-type",
-            "The drafter: auto (default), none, ngram-simple, or draft-simple, -mtp, -dflash, -dspark or -eagle3.",
+            "The drafter: auto (default), none, ngram-simple, or draft-simple, -mtp, -dflash, -dflash2, -dspark, "
+            "-lilicorr or -eagle3.",
             "SPEC_TYPE",
             "TYPE",
         ),

@@ -94,7 +94,9 @@ def model_source(flags: ModelFlags) -> ModelSource:
     overrides = dict(map(_override, texts))
     shards = tuple(Path(name) for name in flags.shards.split(",") if name)
     hub = flags.hf_repo, flags.hf_file, flags.hf_token, flags.offline
-    return ModelSource(flags.model, shards, *hub, overrides, rope_options(flags), adapters(flags))
+    return ModelSource(
+        flags.model, shards, *hub, overrides, rope_options(flags), adapters(flags), tuple(flags.models_dirs or ())
+    )
 
 
 def adapters(flags: ModelFlags) -> tuple[Adapter, ...]:

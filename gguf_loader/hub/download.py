@@ -3,6 +3,7 @@
 The hub's library throws a partial file away. So the weights are fetched here, and the library then links them.
 """
 
+import glob
 import hashlib
 import os
 import re
@@ -43,30 +44,36 @@ def with_retries(request: Callable[[], T]) -> T:
     return request()
 
 
-def download(api: hub.HfApi, repo: str, name: str, cache: Path) -> Path:
+def download(api: hub.HfApi, repo: str, name: str, commit: str, cache: Path) -> Path:
     folder = cache / repo_folder_name(repo_id=repo, repo_type="model")
     # Where a disk has no links, the snapshots hold the files themselves.
     held = {os.path.realpath(path) for path in (*folder.glob("blobs/*"), *folder.glob("snapshots/**/*"))}
+    unchecked_etag = None
     if name.endswith((".gguf", ".safetensors")):
-        _fetch_blob(api, repo, name, cache, held)
-    path = Path(api.hf_hub_download(repo, name, cache_dir=cache))
+        unchecked_etag = _fetch_blob(api, repo, name, commit, cache, held)
+    path = Path(with_retries(lambda: api.hf_hub_download(repo, name, revision=commit, cache_dir=cache)))
+    if unchecked_etag and not _matches(path, unchecked_etag):
+        path.resolve().unlink()
+        path.unlink(missing_ok=True)
+        raise OSError(f"the SHA-256 of {name} is not the hub's, so the download was deleted.")
     if os.path.realpath(path) not in held:
         download_record.record(path)
     return path
 
 
-def _fetch_blob(api: hub.HfApi, repo: str, name: str, cache: Path, held: set[str]) -> None:
-    """Put the file where the library looks before it downloads. An unusual file is left to the library.
+def _fetch_blob(api: hub.HfApi, repo: str, name: str, commit: str, cache: Path, held: set[str]) -> str | None:
+    """Put the file where the library looks before it downloads.
 
-    If another process fetches it meanwhile, its real path is added to `held`.
+    A very large or unusual file is left to the library, and its ETag is returned.
+    If another process fetches the file meanwhile, its real path is added to `held`.
     """
-    if api.hf_hub_download(repo, name, cache_dir=cache, dry_run=True).is_cached:
-        return
-    url = hub.hf_hub_url(repo, name, endpoint=api.endpoint)
+    if isinstance(hub.try_to_load_from_cache(repo, name, cache, commit), str):
+        return None
+    url = hub.hf_hub_url(repo, name, revision=commit, endpoint=api.endpoint)
     metadata = with_retries(lambda: api.get_hf_file_metadata(url=url))
     etag, size = metadata.etag or "", metadata.size or 0
     if not re.fullmatch(r"[\w-]+", etag) or not 0 < size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
-        return
+        return etag
     folder = repo_folder_name(repo_id=repo, repo_type="model")
     blob, lock = cache / folder / "blobs" / etag, cache / ".locks" / folder / f"{etag}.lock"
     for path in (blob, lock):
@@ -74,7 +81,7 @@ def _fetch_blob(api: hub.HfApi, repo: str, name: str, cache: Path, held: set[str
     with WeakFileLock(lock):  # the library takes the same lock
         if blob.exists():
             held.add(os.path.realpath(blob))
-            return
+            return None
         partial = _partial_file(blob, name)
         if partial.exists() and partial.stat().st_size > size:
             partial.unlink()
@@ -87,6 +94,13 @@ def _fetch_blob(api: hub.HfApi, repo: str, name: str, cache: Path, held: set[str
             raise OSError(f"{name} was downloaded twice, and its SHA-256 was not the hub's either time.")
         partial.replace(blob)
         download_record.record(blob)  # Ctrl-C may come before the library links it.
+    return None
+
+
+def bytes_held(repo: str, etag: str, cache: Path) -> int:
+    """How much of the file with this ETag is in the cache already, whole or as a partial download."""
+    blobs = cache / repo_folder_name(repo_id=repo, repo_type="model") / "blobs"
+    return max((path.stat().st_size for path in blobs.glob(f"{glob.escape(etag)}*")), default=0) if etag else 0
 
 
 def _partial_file(blob: Path, name: str) -> Path:

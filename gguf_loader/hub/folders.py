@@ -21,11 +21,16 @@ def hub_caches() -> list[Path]:
     return _distinct([hub_cache(), Path(constants.HF_HUB_CACHE)])
 
 
+def commit_of(repository: Path, revision: str) -> str:
+    """The commit that a branch or a tag had at its last download. Any other revision is taken as a commit."""
+    with suppress(OSError, ValueError):
+        return (repository / "refs" / revision).read_text().strip()
+    return revision
+
+
 def snapshots(repository: Path) -> list[Path]:
     """A folder for each revision, oldest first. The one that the hub last named is the newest, whatever its time."""
-    main = ""
-    with suppress(OSError, ValueError):
-        main = (repository / "refs" / "main").read_text().strip()
+    main = commit_of(repository, "main")
     folders = filter(os.path.isdir, (repository / name for name in glob.glob("snapshots/*", root_dir=repository)))
     return sorted(folders, key=lambda folder: (folder.name == main, os.path.getmtime(folder)))
 
@@ -54,6 +59,11 @@ def ollama_folders() -> list[Path]:
     if chosen := os.environ.get("OLLAMA_MODELS"):
         return _distinct([Path(chosen)])
     return _distinct([Path(os.path.expanduser("~/.ollama/models")), Path("/usr/share/ollama/.ollama/models")])
+
+
+def own_folders(folders: Iterable[Path]) -> list[Path]:
+    """Those of the setting `models-dir`."""
+    return _distinct(folder.expanduser().absolute() for folder in folders)
 
 
 def _distinct(folders: Iterable[Path]) -> list[Path]:

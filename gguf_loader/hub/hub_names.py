@@ -7,13 +7,17 @@ from pathlib import PurePosixPath
 from longdraft.gguf_loader.model_file import shard_names
 
 DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # in order of preference
-REPOSITORY_SPEC = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")  # user/model[:quant]
+# user/model[@revision][:quant], with or without the hub's address
+REPOSITORY_SPEC = re.compile(
+    r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(?P<name>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:@(?P<revision>\w[\w.-]*))?(?::(?P<quant>[\w.-]+))?"
+)
 
 _QUANT = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|B?F16|F32|MXFP4(?:_MOE)?|NVFP4))(?=[-./]|$)")
 _FOUR_BITS_OR_MORE = re.compile(r"Q[4-8]|MXFP4")
 _ENDING = re.compile(r"(-\d{5}-OF-\d{5})?\.GGUF$")
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix|(?:^|/)(?:mtp|dflash\d?|dspark|eagle3)[-_.][^/]*$", re.I)
-_SIDECAR_WORD = re.compile(r"(?:^|[-_./])(?:mtp|dflash\d?|dspark|eagle3)[-_./]", re.I)
+_NOT_A_MODEL = re.compile(r"mmproj|imatrix|(?:^|/)(?:mtp|dflash\d?|dspark|lilicorr|eagle3)[-_.][^/]*$", re.I)
+_SIDECAR_WORD = re.compile(r"(?:^|[-_./])(?:mtp|dflash\d?|dspark|lilicorr|eagle3)[-_./]", re.I)
 
 
 def normalized(text: str) -> str:

@@ -17,11 +17,13 @@ from longdraft.gguf_loader.hub.folders import (
     llama_cpp_folders,
     lm_studio_folders,
     ollama_folders,
+    own_folders,
     snapshots,
 )
 from longdraft.gguf_loader.model_file import shard_names
 
 CONVERTED, HUB, LLAMA_CPP, LM_STUDIO, OLLAMA = "converted", "hub", "llama.cpp", "lm-studio", "ollama"
+MODELS_DIR = "models-dir"
 
 _DEEPEST = 5  # levels of folders. The limit also ends a circle of links.
 _OUR_PARTIAL_BLOB = "*." + "[0-9a-f]" * 16 + ".incomplete"  # as `download` names it
@@ -56,10 +58,11 @@ def size_of(path: Path) -> int:
         return 0
 
 
-def file_sets() -> list[FileSet]:
+def file_sets(models_dirs: Iterable[Path] = ()) -> list[FileSet]:
     """A link from one program's folder to another's copy of the same model is left out."""
     found: dict[tuple[str | None, str, str], FileSet] = {}
-    for files in (*_conversions(), *_hub_files(), *_llama_cpp_files(), *_lm_studio_files(), *_ollama_files()):
+    of_programs = *_hub_files(), *_llama_cpp_files(), *_nested_files(LM_STUDIO, lm_studio_folders()), *_ollama_files()
+    for files in (*_conversions(), *of_programs, *_nested_files(MODELS_DIR, own_folders(models_dirs))):
         found.setdefault((files.repo, files.file_name, os.path.realpath(files.paths[0])), files)
     return list(found.values())
 
@@ -138,12 +141,12 @@ def _llama_cpp_files() -> Iterator[FileSet]:
             yield files
 
 
-def _lm_studio_files() -> Iterator[FileSet]:
-    """The layout is `publisher/model/file.gguf`."""
-    for folder in lm_studio_folders():
+def _nested_files(location: str, folders: list[Path]) -> Iterator[FileSet]:
+    """The layout is `publisher/model/file.gguf`, or has fewer levels."""
+    for folder in folders:
         for first, paths in _sets(folder, _ggufs_under(folder)):
             *parents, file_name = first.split("/", 2)
-            yield FileSet(LM_STUDIO, "/".join(parents) or None, file_name, paths)
+            yield FileSet(location, "/".join(parents) or None, file_name, paths)
 
 
 def _ollama_files() -> Iterator[FileSet]:

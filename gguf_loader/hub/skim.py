@@ -10,7 +10,7 @@ from typing import Any
 import gguf
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.gguf_loader.header import _LENGTH, MAX_VALUES, _limit, _Reader
+from longdraft.gguf_loader.header import _LENGTH, MAX_VALUES, HeaderCutShort, _limit, _Reader
 from longdraft.gguf_loader.model_file import ModelFile
 
 
@@ -23,7 +23,10 @@ class _Skimmer(_Reader):
         self._values_read += count
         _limit("metadata values", self._values_read, MAX_VALUES)
         data, length_at, prefix = self.data.data, _LENGTH.unpack_from, _LENGTH.size
+        last_start = len(data) - prefix
         for _ in range(count):
+            if offset > last_start:
+                self._reach(offset + prefix)
             offset += prefix + length_at(data, offset)[0]
         self._reach(offset)
         return [], offset
@@ -36,6 +39,15 @@ def skim(shards: Sequence[Path]) -> ModelFile:
     headers = [_skim_one(path) for path in shards]
     tensors = {tensor.name: tensor for header in headers for tensor in header.stored}
     return ModelFile(shards[0], headers[0].metadata, tensors)
+
+
+def lacks_part_of_header(path: Path) -> bool:
+    """Whether the file ends within its header. Any other fault is left for `read_header` to describe."""
+    try:
+        _Skimmer(path)
+    except (BadInput, ValueError, LookupError, ArithmeticError, struct.error) as error:
+        return isinstance(error, HeaderCutShort)
+    return False
 
 
 def _skim_one(path: Path) -> _Skimmer:

@@ -42,7 +42,8 @@ _QWEN2 = SplitRule((_words(DIGIT),))
 _GPT4 = SplitRule((_words(DIGIT + "{1,3}"),))
 _LLAMA3 = SplitRule(_GPT4.patterns, whole_words=True, add_bos=True)
 _TEKKEN = SplitRule((_cased_words(DIGIT),), whole_words=True, add_bos=True)
-_GPT4O = SplitRule((_cased_words(DIGIT + "{1,3}", "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))?"),))
+_CONTRACTION = "(?:'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL]))?"
+_GPT4O = SplitRule((_cased_words(DIGIT + "{1,3}", _CONTRACTION),))
 _DEEPSEEK = SplitRule(
     (
         DIGIT + "{1,3}",
@@ -50,6 +51,15 @@ _DEEPSEEK = SplitRule(
         r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*" + _SPACES,
     )
 )
+
+
+def _kimi_words() -> str:
+    """As in Moonshot's tokenizer. llama.cpp's differs: it starts no new word at a capital, and ends one at a mark."""
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    upper, lower = (rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+    letters = f"{lead}{upper}*{lower}+{_CONTRACTION}|{lead}{upper}+{lower}*{_CONTRACTION}"
+    return r"\p{Han}+|" + letters + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES
+
 
 # The first DeepSeek models list ranges of code points. llama.cpp never matches white space with such a range.
 _DEEPSEEK_CJK = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
@@ -65,7 +75,10 @@ _DEEPSEEK_LETTERS = (
 SPLIT_RULES = {
     "gpt-2": SplitRule((GPT2_WORDS,)),
     "smollm": SplitRule((DIGIT, GPT2_WORDS)),
+    "refact": SplitRule((DIGIT, GPT2_WORDS)),
+    "gigachat": SplitRule((GPT2_WORDS,)),
     "qwen2": _QWEN2,
+    "solar-open": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "qwen35": SplitRule((_words(DIGIT, r"\p{M}"),)),
     "llama-bpe": _LLAMA3,
@@ -80,6 +93,10 @@ SPLIT_RULES = {
     "pixtral": _TEKKEN,
     "gpt-4o": _GPT4O,
     "llama4": _GPT4O,
+    "minimax-m2": _GPT4O,
+    "kimi-k2": SplitRule((_kimi_words(),), whole_words=True),
+    "minicpm5": SplitRule((DIGIT + "{1,3}", _words(DIGIT + "+")), whole_words=True),
+    "seed-coder": SplitRule((_QWEN2.patterns[0].replace(r"]+[\r\n]*|", "]+|"),)),
     "deepseek-v3": _DEEPSEEK,
     "joyai-llm": _DEEPSEEK,
     "deepseek-coder": SplitRule((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, DIGIT)),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from gguf import TokenType
 
 from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.ollama import MORE_END_TOKENS
 
 _BAR = "\uff5c"  # DeepSeek's tokens have full-width bars.
 
@@ -27,7 +28,6 @@ _FIM_TEXTS = {
     "fim_sep": ("<|file_sep|>",),
 }
 _END_ROLES = "eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
-MORE_END_TOKENS = "tokenizer.ggml.more_eos_token_ids"  # Our converter's own key. GGUF has only three for end tokens.
 _HARMONY_TEXTS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _KNOWN_TEXTS = frozenset(_END_TEXTS).union(_HARMONY_TEXTS, *_FIM_TEXTS.values())
 

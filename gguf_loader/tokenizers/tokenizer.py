@@ -1,6 +1,7 @@
 """Text to token ids and back, for any supported vocabulary."""
 
 import re
+import string
 from collections.abc import Callable
 
 from gguf import TokenType
@@ -12,13 +13,24 @@ from longdraft.gguf_loader.tokenizers.byte_bpe import ByteBpe, split_rule
 from longdraft.gguf_loader.tokenizers.gemma_bpe import GemmaBpe
 from longdraft.gguf_loader.tokenizers.sentence_piece import SentencePiece
 from longdraft.gguf_loader.tokenizers.vocabulary import Vocabulary
+from longdraft.gguf_loader.unknown_keys import note_unknown_keys, unsupported_key
 
 _FAMILIES: dict[str, type[ByteBpe | GemmaBpe | SentencePiece]] = {
     "gpt2": ByteBpe,
     "gemma4": GemmaBpe,
     "llama": SentencePiece,
 }
+_PREFIX = "tokenizer.ggml."
+_KNOWN_KEYS = re.compile(
+    r"model|pre|tokens|token_type|scores|merges|suppress_tokens|\w+_token_ids?|add_(bos|eos)_token|add_space_prefix"
+    r"|metaspace\.prepend_scheme"
+    # These are harmless: llama.cpp applies them only in other kinds of tokenizer, or only when it prints tokens.
+    r"|token_type_count|add_(sep|mask|padding|unknown)_token|remove_extra_whitespaces|precompiled_charsmap|clean_spaces"
+    r"|normalizer\.(nfc|lowercase|strip_accents)|added_tokens"
+)
+_CHANGES_IDS = re.compile(r"normaliz|add_|prefix|pre_?token|split|regex|merge|space|case|byte")
 _SILENT_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.UNUSED)
+_KEEP_SPACE_AFTER = "<unk>", "<s>", "<|endoftext|>"  # in Phi-3
 _SLICE = 1 << 16  # characters
 _TOKENS_PER_CUT = 256  # more than cutting a text in two can add
 
@@ -31,6 +43,7 @@ def check_tokenizer(file: ModelFile) -> str:
     if family == "gpt2":
         split_rule(file)
     _check_options(file, family)
+    _check_other_keys(file)
     return family
 
 
@@ -51,6 +64,22 @@ def _check_options(file: ModelFile, family: str) -> None:
         )
 
 
+def _check_other_keys(file: ModelFile) -> None:
+    unknown = []
+    for key, value in file.metadata.items():
+        if key.startswith(_PREFIX) and not _KNOWN_KEYS.fullmatch(name := key.removeprefix(_PREFIX)) and value:
+            if _CHANGES_IDS.search(name):
+                raise unsupported_key(file, key)
+            unknown.append(key)
+    note_unknown_keys(file, unknown)
+
+
+def _is_phi3(file: ModelFile) -> bool:
+    """Phi-3's special tokens take up the white space after them. No key says so, and llama.cpp goes by the name."""
+    name = file.value("general.name", str, "").lower()
+    return file.metadata.get("general.architecture") == "phi3" or "phi-3" in name or "phi3" in name
+
+
 class Tokenizer:
     def __init__(self, file: ModelFile) -> None:
         family = check_tokenizer(file)
@@ -60,15 +89,20 @@ class Tokenizer:
         if family == "gemma4":
             self._add_bos = True  # The model needs it, so llama.cpp overrules a file that says otherwise.
         self._printed_tags = {self.vocabulary.specials[tag] for tag in printed_tags(self.vocabulary.specials)}
+        self._strips_after_specials = family == "llama" and _is_phi3(file)
         self.longest_token = max(map(len, self.vocabulary.texts), default=0)  # in characters
         longest_first = sorted(self.vocabulary.specials, key=len, reverse=True)
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def encode(self, text: str, restore: Callable[[str], str] = str, adds_bos: bool = True) -> list[int]:
         """Encode a whole prompt, parsing special tokens. `restore` rewrites each stretch of plain text between them."""
-        ids = []
+        ids, strips = [], False
         for index, part in enumerate(self.special_pattern.split(text)):
-            ids += [self.vocabulary.specials[part]] if index % 2 else self._plain.encode(restore(part))
+            if index % 2:
+                ids.append(self.vocabulary.specials[part])
+                strips = self._strips_after_specials and part not in _KEEP_SPACE_AFTER
+            else:
+                ids += self._plain.encode(restore(part).lstrip(string.whitespace) if strips else restore(part))
         bos = self.vocabulary.bos
         return [bos, *ids] if adds_bos and self._add_bos and bos is not None and ids[:1] != [bos] else ids
 

@@ -35,6 +35,7 @@ class LoadKeywords(TypedDict, total=False):
     hf_file: str | None
     hf_token: str | None
     offline: bool
+    models_dir: Sequence[File]
     shards: Sequence[File]
     lora: Sequence[File | tuple[File, Annotated[float, Field(allow_inf_nan=False)]]]
     override_kv: Mapping[str, bool | int | float | str]
@@ -49,7 +50,16 @@ class LoadKeywords(TypedDict, total=False):
     draft: File | None
     draft_hf: str | None
     spec_type: Literal[
-        "auto", "none", "ngram-simple", "draft-simple", "draft-mtp", "draft-dflash", "draft-dspark", "draft-eagle3"
+        "auto",
+        "none",
+        "ngram-simple",
+        "draft-simple",
+        "draft-mtp",
+        "draft-dflash",
+        "draft-dflash2",
+        "draft-dspark",
+        "draft-lilicorr",
+        "draft-eagle3",
     ]
     draft_max: _Count
     draft_min: _Count
@@ -149,7 +159,7 @@ def _option_value(keyword: str | None, value: Any) -> Any:
         case "model" | "draft":
             path = absolute_path(value, keyword)
             return path if path.exists() else Path(value)  # it may be a name from `longdraft models`
-        case "shards":
+        case "shards" | "models_dir":
             return tuple(absolute_path(each, keyword) for each in value)
         case "lora":
             pairs = (each if isinstance(each, tuple) else (each, 1.0) for each in value)

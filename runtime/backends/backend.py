@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from longdraft.gguf_loader.blocks import FP8
-from longdraft.gguf_loader.tensors import Fp8Rows, StoredTensor
+from longdraft.gguf_loader.blocks import ROW_SCALED_TYPES
+from longdraft.gguf_loader.tensors import ScaledRows, StoredTensor
 from longdraft.runtime.backends.batch_table import HEADER_WORDS
 from longdraft.runtime.backends.cache_types import CacheType
 from longdraft.runtime.backends.host_tensor import torch_tensor, type_name
@@ -85,7 +85,7 @@ def rows_to_pack(tensor: StoredTensor, panel: int) -> StoredTensor:
     if len(tensor.shape) == 3:
         rows = tensor.shape[-2]
         tensor = tensor.picked(rows, range(round_up(rows, panel)))
-    return Fp8Rows.of(tensor) if tensor.type == FP8 else tensor
+    return ScaledRows.of(tensor) if tensor.type in ROW_SCALED_TYPES else tensor
 
 
 class Backend(ABC):

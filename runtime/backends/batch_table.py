@@ -47,7 +47,8 @@ def table_words(shape: BatchShape) -> int:
     return HEADER_WORDS + shape.width * ROW_WORDS + shape.spans * SPAN_WORDS
 
 
-def encode(spans: Sequence[SpanFields]) -> list[int]:
+def encode(spans: Sequence[SpanFields], source_step: int = 1) -> list[int]:
+    """With a `source_step` of 0, all the rows of a span have the source of its first."""
     spans_at = HEADER_WORDS + ROW_WORDS * sum(len(span[2]) for span in spans)
     row_words: list[int] = []
     span_words: list[int] = []
@@ -55,7 +56,7 @@ def encode(spans: Sequence[SpanFields]) -> list[int]:
     for slot, position, ids, state_at, state_until, source in spans:
         span_at = spans_at + len(span_words)
         for offset, token in enumerate(ids):
-            row_words += token, position + offset, slot, source + offset, span_at
+            row_words += token, position + offset, slot, source + offset * source_step, span_at
         span_words += rows, len(ids), position, slot, state_at, state_until, work_rows
         rows += len(ids)
         work_rows += position + len(ids) - state_at

@@ -373,6 +373,44 @@ class SharedAttentionArgs:
         return 0 if self.entries is None else 1 << 30 if self.chosen is None else self.chosen.shape[1]
 
 
+FEATURES, FEATURE_EPS = 5, 1e-5
+
+
+class CandidateFeatures(NamedTuple):
+    """LiLiCorr's five numbers for each candidate, after a LayerNorm. Zeros pad each candidate's to `ROW_ALIGNMENT`.
+
+    They are: its log probability, its probability, its logit less the best, its rank over the last rank, and 1 if it
+    is the best.
+    """
+
+    scale: Tensor
+    bias: Tensor
+    out: Tensor
+
+
+class Candidates(NamedTuple):
+    """The best tokens in each row of a drafter's block, in the order of their logits. Its first row is the anchor."""
+
+    ids: Tensor  # int32
+    logits: Tensor
+    slots: Tensor  # int32: the row's place after the anchor, from 0. The anchor has 0 too.
+    features: CandidateFeatures | None = None
+
+
+class Lattice(NamedTuple):
+    """How well each candidate follows each one of the row before: by `outgoing · (gate * incoming)`.
+
+    `outgoing` and `incoming` have a vector for each candidate. In the anchor's row, `first` stands for `outgoing`.
+    """
+
+    candidates: Candidates
+    first: Tensor
+    outgoing: Tensor
+    incoming: Tensor
+    gate: Tensor | None = None
+    adds_logits: bool = False  # whether a candidate's own logit is added to that score
+
+
 class SamplerBuffers(NamedTuple):
     """What the host tells the sampler, as `sampling_rule` lays it out. All are int32."""
 
@@ -383,8 +421,8 @@ class SamplerBuffers(NamedTuple):
 
 
 class Ops(Protocol):
-    def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
-        """Look up each row's token."""
+    def embed(self, batch: Batch, table: Weight, out: Tensor, ids: Tensor | None = None) -> None:
+        """Look up each row's token, or else its entry in `ids`, which is one int32 column."""
 
     def rotation(
         self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
@@ -488,6 +526,25 @@ class Ops(Protocol):
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         """Give each row a copy of the row of x that its record names as its source."""
+
+    def span_convolution(self, batch: Batch, x: Tensor, coefficients: Tensor, base: Tensor, out: Tensor) -> None:
+        """Convolve x over the earlier rows of its span. Each row's weights are `base + coefficients`.
+
+        `base` is [tap, column], flattened, with the row's own tap first.
+        A row of `coefficients` is [tap, group of columns].
+        """
+
+    def top_candidates(self, batch: Batch, logits: Tensor, out: Candidates) -> None:
+        """Find each row's candidates. A tie goes to the lower id."""
+
+    def attend_candidates(self, batch: Batch, qkv: Tensor, bias: Tensor, count: int, heads: int, out: Tensor) -> None:
+        """Each of a row's `count` candidates attends to all those of its span. A span's first row takes no part.
+
+        A row of `qkv` has q, k and v for each candidate in turn. `bias` is [head, candidate, candidate], flattened.
+        """
+
+    def score_candidates(self, batch: Batch, how: Lattice, logits: Tensor) -> None:
+        """Give each row the scores of its source row's candidates after its token. Other logits become the lowest."""
 
     def sample(self, batch: Batch, logits: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         """Pick each row's next token as `sampling_rule` describes."""

@@ -13,6 +13,7 @@ MAX_SHARED_SIZE = 640  # of a vector that all heads read: a latent and its RoPE 
 MAX_EXPERTS, MAX_USED_EXPERTS = 4096, 32  # in a layer, and for one token
 SMALLEST_SCORE_SUM = 1e-20  # normalized routing weights are divided by at least this
 STREAMS = 4  # in a residual with hyper-connections
+MAX_CANDIDATES = 32  # tokens that a block drafter keeps for each position
 MAX_INDEX_FEATURES = 1 << 14  # in all the heads of an indexer
 
 

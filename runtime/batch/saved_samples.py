@@ -23,8 +23,9 @@ class SavedSamples:
 
     def of(self, item: Item) -> Iterator[Sample]:
         """Each opens its run file as it is taken."""
+        samples = list(self._samples.of(item))
         origin = self._samples.origin(item) | {"key": item.key, "template": self._samples.template_hash(item)}
-        for index, sample in enumerate(self._samples.of(item)):
+        for index, sample in enumerate(samples):
             header = make_header(self._engine, sample.job.request, sample.collector.parsing, origin)
             run_file = _run_file(self._journal_of(item, index), item, header)
             request = run_file.header.request

@@ -1,6 +1,7 @@
 """Decides what a request's schema, grammar and tool choice enforce, and refuses those that cannot be compiled."""
 
 import functools
+import re
 from collections.abc import Callable
 
 from longdraft.gguf_loader.errors import BadInput
@@ -16,6 +17,8 @@ from longdraft.runtime.options import GenerateOptions
 Note = Callable[[str], None]
 
 MAX_GBNF_CHARACTERS = 256 << 10
+# Such as `<think>` or `!<[10]>`. Texts in quotes, character classes and comments are matched too, and so skipped.
+_TOKEN_RULE = re.compile(r'"(?:[^"\\]|\\.)*+"?|\[(?:[^]\\]|\\.)*+]?|#[^\n]*|(!?<[^<>\s]+>)', re.DOTALL)
 
 
 def constraint_of(grammar: ReplyGrammar, parsing: ParseSettings, options: GenerateOptions, note: Note) -> str | None:
@@ -69,6 +72,11 @@ def _grammar_error(text: str, tool_count: int) -> str | None:
 def _lark_of_gbnf(gbnf: str) -> str:
     if len(gbnf) > MAX_GBNF_CHARACTERS:
         raise BadInput(f"The grammar is longer than the limit of {MAX_GBNF_CHARACTERS:,} characters.")
+    if rule := next(filter(None, _TOKEN_RULE.findall(gbnf)), None):
+        raise BadInput(
+            f"The grammar has the token rule {rule:.60}, and GBNF's token rules are not supported. "
+            "Write the token's text in quotes. A thought before the answer needs no rule."
+        )
     try:
         lark: str = sandbox.call("convert_gbnf", gbnf)
     except SandboxError as error:

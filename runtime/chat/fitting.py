@@ -11,6 +11,8 @@ from longdraft.runtime.chat.template_traits import TemplateTraits
 
 def fitted(messages: list[Message], traits: TemplateTraits) -> list[Message]:
     messages = [_fitted_message(message, traits) for message in messages]
+    if any("tool_calls" in message for message in messages) and traits.calls and traits.calls.id_pattern:
+        _rename_calls(messages, traits.calls.id_pattern)
     has_later_system = any(message["role"] == "system" for message in messages[1:])
     if has_later_system and not traits.keeps_later_system_messages:
         messages = _with_one_system_message(messages)
@@ -57,6 +59,17 @@ def _fitted_id(call_id: object, traits: TemplateTraits) -> object:
     if length is None or (isinstance(call_id, str) and len(call_id) == length):
         return call_id
     return hashlib.sha256(str(call_id).encode()).hexdigest()[:length]
+
+
+def _rename_calls(messages: list[Message], pattern: str) -> None:
+    """Give each call the id that the model would have written, and its result the same one."""
+    new_ids: dict[str, str] = {}
+    for message in messages:
+        for index, call in enumerate(message.get("tool_calls", ())):
+            new_id = new_ids[str(call.get("id"))] = pattern.format(call["function"]["name"], index)
+            message["tool_calls"][index] = call | {"id": new_id}
+        if "tool_call_id" in message:
+            message["tool_call_id"] = new_ids.get(str(message["tool_call_id"]), message["tool_call_id"])
 
 
 def _with_one_system_message(messages: list[Message]) -> list[Message]:

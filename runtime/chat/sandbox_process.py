@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 
 class _GenerationTag(Extension):
@@ -39,9 +39,12 @@ def _refuse(message: str) -> NoReturn:
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    """Jinja as transformers sets it up, since that is what templates are written for."""
+    """Jinja as transformers sets it up, since that is what templates are written for.
+
+    Unlike there, a template may change a list, as Kimi K2's does. Each job has its own copy of the variables.
+    """
     extensions: list[Any] = ["jinja2.ext.loopcontrols", _GenerationTag]
-    environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     environment.globals["raise_exception"] = _refuse
     return environment

@@ -6,7 +6,14 @@ from pathlib import Path
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.tokenizers.vocabulary import check_same_vocabulary
 from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
-from longdraft.runtime.config.model_files import fetch, fetch_drafter, find_drafter, holds_a_model, open_model
+from longdraft.runtime.config.model_files import (
+    fetch,
+    fetch_drafter,
+    find_drafter,
+    holds_a_model,
+    open_model,
+    pulled_drafter,
+)
 from longdraft.runtime.config.options import (
     AUTO,
     DEFAULT_NGRAM_SIZE,
@@ -25,7 +32,7 @@ from longdraft.runtime.models.heads.eagle3 import Eagle3
 from longdraft.runtime.models.heads.mtp import Mtp
 from longdraft.runtime.models.heads.sidecars import (
     DFLASH,
-    DSPARK,
+    DFLASH_VARIANTS,
     EAGLE3,
     MTP,
     has_mtp_head,
@@ -35,9 +42,10 @@ from longdraft.runtime.models.heads.sidecars import (
 from longdraft.runtime.models.model import Model
 from longdraft.runtime.planning.planner import PlanInputs, make_plan
 
-KINDS = AUTO, NGRAM, MODEL, MTP, DFLASH, DSPARK, EAGLE3  # in the order in which they are tried
+KINDS = AUTO, NGRAM, MODEL, MTP, DFLASH, *DFLASH_VARIANTS, EAGLE3  # in the order in which they are tried
 LONGEST_DRAFT = MAX_SPAN_ROWS - 1
-_HEADS: dict[str, type[Mtp | DFlash | Eagle3]] = {MTP: Mtp, DFLASH: DFlash, DSPARK: DFlash, EAGLE3: Eagle3}
+_HEADS: dict[str, type[Mtp | DFlash | Eagle3]] = {MTP: Mtp, EAGLE3: Eagle3}
+_HEADS |= dict.fromkeys((DFLASH, *DFLASH_VARIANTS), DFlash)
 _USUAL_DRAFT = 3  # of a model whose drafts are not tuned
 
 
@@ -76,8 +84,8 @@ def choose_drafter(target: Model, options: DraftOptions, source: ModelSource, fr
         if has_mtp_head(target.file):
             model = _own_head(target, frontend)
             kind = MTP if model else None
-        elif source.repo:
-            kind, model = _own_sidecar(target, source.repo, source, frontend)
+        else:
+            kind, model = _own_sidecar(target, source, frontend)
     _note_idle_options(options, model is not None, frontend)
     is_optional = not named and not options.placing.devices
     return DrafterChoice(_drafting(options, model, frontend), model, kind, is_optional)
@@ -110,30 +118,27 @@ def _name_one(frontend: Frontend) -> str:
 
 def _own_head(target: Model, frontend: Frontend) -> Model | None:
     try:
-        head = Mtp.attach(target.file, target)
-        _ = head.units  # this checks its tensors
+        return Mtp.attach(target.file, target)
     except BadInput as error:
         frontend.note(f"the model's MTP head is not used: {error}")
         return None
-    return head
 
 
-def _own_sidecar(target: Model, repo: str, source: ModelSource, frontend: Frontend) -> tuple[str | None, Model | None]:
+def _own_sidecar(target: Model, source: ModelSource, frontend: Frontend) -> tuple[str | None, Model | None]:
     """Nobody asked for the sidecar beside the target, so the run goes on without one that cannot be used."""
     try:
-        if path := find_drafter(repo, source, may_list=False):
-            kind, model = _open(target, None, path, source, frontend)
-            _ = model.units  # this checks its tensors
-            return kind, model
+        path = find_drafter(source.repo, source, frontend, may_list=False) if source.repo else pulled_drafter(source)
+        if path:
+            return _open(target, None, path, source, frontend)
     except BadInput as error:
-        frontend.note(f"the sidecar of {repo} is not used: {error}")
+        frontend.note(f"the sidecar of {source.repo or source.path} is not used: {error}")
     return None, None
 
 
 def _repository_drafter(target: Model, repo: str, source: ModelSource, frontend: Frontend) -> tuple[str, Model]:
     """The repository's sidecar. If it has none for this target, its main model is the drafter."""
     try:
-        if path := find_drafter(repo, source, may_list=True):
+        if path := find_drafter(repo, source, frontend, may_list=True):
             return _open(target, None, path, source, frontend)
     except BadInput as error:
         if not holds_a_model(repo):
@@ -167,11 +172,13 @@ def _drafter_path(
 ) -> Path | None:
     """None stands for the target's own head."""
     if options.repo:
-        sidecar = fetch_drafter(options.repo, kind, source) if kind and kind != MODEL else None
+        sidecar = fetch_drafter(options.repo, kind, source, frontend) if kind and kind != MODEL else None
         return sidecar or fetch(options.repo, None, source, frontend)
     if options.path or (kind == MTP and has_mtp_head(target.file)):
         return options.path
-    if source.repo and kind and (sidecar := fetch_drafter(source.repo, kind, source)):
+    if source.repo and kind and (sidecar := fetch_drafter(source.repo, kind, source, frontend)):
+        return sidecar
+    if kind and (sidecar := pulled_drafter(source, kind)):
         return sidecar
     asked = f"{frontend.spell('draft.kinds')} {kind}"
     if kind == MTP:
@@ -182,11 +189,10 @@ def _drafter_path(
 
 
 def _open(target: Model, wanted: str | None, path: Path, source: ModelSource, frontend: Frontend) -> tuple[str, Model]:
-    file = open_model(path, frontend)
+    file = open_model(path, frontend, models_dirs=source.models_dirs)
     refuse_foreign_drafter(file)
-    file.refuse_scaled_nvfp4()
     kind = MTP if wanted == MTP and has_mtp_head(file) else sidecar_kind(file) or MODEL
-    if wanted not in (None, kind) and (wanted, kind) != (DFLASH, DSPARK):
+    if wanted not in (None, kind) and not (wanted == DFLASH and kind in DFLASH_VARIANTS):
         asked = f"{frontend.spell('draft.kinds')} {wanted}"
         raise BadInput(f"{asked} cannot use {file.path}, which is a {kind} drafter. Use that type.")
     if kind == MTP:  # it is one more layer of the target

@@ -32,6 +32,7 @@ NAMES = {
     "source.repo": Names("-hf", "hf", is_recorded=False),
     "source.repo_file": Names("-hff", "hf_file", is_recorded=False),
     "source.token": Names("-hft", "hf_token", is_recorded=False),
+    "source.models_dirs": Names("--models-dir", "models_dir", is_recorded=False),
     "source.offline": Names("--offline", "offline"),
     "source.overrides": Names("--override-kv", "override_kv"),
     "source.adapters": Names("--lora-scaled", "lora"),

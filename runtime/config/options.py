@@ -18,6 +18,9 @@ class Frontend(NamedTuple):
     note: Callable[[str], None]
     spell: Spell
 
+    def without_notes(self) -> "Frontend":
+        return self._replace(note=lambda _: None)
+
 
 @dataclass(frozen=True)
 class RopeOptions:
@@ -44,6 +47,8 @@ class ModelSource:
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of metadata
     rope: RopeOptions = RopeOptions()
     adapters: tuple[Adapter, ...] = ()
+    models_dirs: tuple[Path, ...] = ()  # more folders in which a name is looked up
+    headers_in: Path | None = None  # if set, a GGUF file is not downloaded: its header is copied to this folder
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,20 @@
 """The one way to get from options to a checked model and its memory plan."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from longdraft.gguf_loader.model_file import ModelFile
-from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
+from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer, check_tokenizer
 from longdraft.runtime.backends.sizes import MAX_SLOTS
 from longdraft.runtime.config.drafter_choice import affordable, check_draft_options, choose_drafter
 from longdraft.runtime.config.model_files import open_target
-from longdraft.runtime.config.options import Frontend, LoadOptions
+from longdraft.runtime.config.options import DraftOptions, Frontend, LoadOptions
 from longdraft.runtime.config.plan_inputs import longest_context, make_plan_inputs
 from longdraft.runtime.models.model import Model
 from longdraft.runtime.planning.devices import Machine
 from longdraft.runtime.planning.machines import Probe, probe_here, this_machine
 from longdraft.runtime.planning.plan import Plan
+from longdraft.runtime.planning.plan_report import refuse_unless_it_fits
 from longdraft.runtime.planning.planner import PlanInputs, make_plan
 from longdraft.runtime.planning.slot_planner import usual_slots, with_slots
 
@@ -31,11 +33,22 @@ class PreparedModel:
         check_draft_options(options.draft, frontend)
         self.options = options
         self._frontend = frontend
-        file = file or open_target(options.source, frontend)
-        file.refuse_scaled_nvfp4()
+        file = file or open_target(options.source, frontend, self._check_before_download)
         self.target = Model.read(file)
         self.drafts = choose_drafter(self.target, options.draft, options.source, frontend)
         self.longest = longest_context(self.target, options)
+
+    def _check_before_download(self, header: ModelFile) -> None:
+        """A drafter is left out: the model must fit without one, and an unusable one is found out soon enough."""
+        frontend = self._frontend.without_notes()
+        preview = PreparedModel(replace(self.options, draft=DraftOptions(kinds=())), frontend, header)
+        check_tokenizer(header)
+        if machine := self.machine_to_check(frontend):
+            refuse_unless_it_fits(*preview.plan(preview.plan_inputs_on(machine)))
+
+    def machine_to_check(self, frontend: Frontend) -> Machine | None:
+        """The machine that a model must fit before it is downloaded, if there is one."""
+        return None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

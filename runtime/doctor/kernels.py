@@ -12,9 +12,10 @@ import torch
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.backends.backend import Backend
 from longdraft.runtime.backends.batch_table import encode
-from longdraft.runtime.backends.ops import Batch
+from longdraft.runtime.backends.host_tensor import reinterpreted
+from longdraft.runtime.backends.ops import Batch, Candidates, Lattice
 from longdraft.runtime.backends.sampling_rule import DRAFT_LIMIT, DRAFT_WORDS
-from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS, BatchShape
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS, ROW_ALIGNMENT, BatchShape
 from longdraft.runtime.doctor.cases import FLOAT_CACHE, Case
 from longdraft.runtime.doctor.probes import scores
 from longdraft.runtime.engine.open_backends import open_backend
@@ -99,3 +100,32 @@ def _draft_chain(backend: Backend) -> Iterator[tuple[str, object]]:
     drafts[0, DRAFT_LIMIT] = 2
     backend.ops.extend(batch, picks, None, history, drafts)
     yield "extend", [each.tolist() for each in (batch.table, history, drafts)]
+    yield from _lattice(backend)
+
+
+def _lattice(backend: Backend) -> Iterator[tuple[str, object]]:
+    """One block of three rows. Its numbers are small and whole, so every back end must give exactly the same."""
+    rng, ops, size = np.random.default_rng(0), backend.ops, ROW_ALIGNMENT
+
+    def batch_of(ids: list[int], source: int) -> Batch:
+        table, pages = (backend.constant(np.array(x, np.int32)) for x in (encode([(0, 0, ids, 0, 0, source)]), [0, 0]))
+        return Batch(table, pages.view(1, 2), BatchShape(len(ids), 1, True))
+
+    def filled(values: np.ndarray) -> torch.Tensor:
+        return backend.rows(*values.shape).copy_(torch.tensor(values, dtype=torch.float32))
+
+    block, (x, out) = batch_of([1, 2, 2], 0), (filled(rng.integers(-3, 4, (3, 2 * size))) for _ in range(2))
+    base = backend.constant(rng.integers(-3, 4, 4 * size).astype(np.float32))
+    ops.span_convolution(block, x, filled(rng.integers(-3, 4, (3, 4))), base, out)
+    yield "span_convolution", out.tolist()
+    ids, slots = (reinterpreted(backend.rows(3, columns), "int32") for columns in (2, 1))
+    found = Candidates(ids, backend.rows(3, 2), slots)
+    ops.top_candidates(block, x, found)
+    yield "top_candidates", [each.tolist() for each in (ids, found.logits, slots)]
+    qkv = rng.integers(-3, 4, (3, 2, 3, size)) * np.array([0, 1, 1])[:, None]  # with no queries, the bias decides
+    bias = backend.constant(np.where(np.arange(16) % 2, 0, -1e4).astype(np.float32))
+    ops.attend_candidates(block, filled(qkv.reshape(3, -1)), bias, 2, 1, out)
+    yield "attend_candidates", out.tolist()
+    logits, vectors = backend.rows(1, 2 * size), filled(rng.integers(-3, 4, (3, size)))
+    ops.score_candidates(batch_of([int(ids[1, 1])], 2), Lattice(found, vectors, x, out, vectors, True), logits)
+    yield "score_candidates", logits.tolist()

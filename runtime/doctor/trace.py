@@ -22,7 +22,7 @@ def _one(out: Any, owner: Any = None) -> _Outputs:
 
 # From an op's arguments after the batch. The others write only state, whose faults show in the op that reads it.
 _OUTPUTS: dict[str, Callable[..., _Outputs]] = {
-    "embed": lambda table, out: _one(out, table),
+    "embed": lambda table, out, ids=None: _one(out, table),
     "linear": lambda source, targets, add=False: [(weight.name, out) for weight, out in targets],
     "linear_groups": lambda x, stack, out: _one(out, stack),
     "per_head": lambda x, size, out, norm=None, angles=None: _one(out),

@@ -6,8 +6,19 @@ from typing import TYPE_CHECKING
 
 from longdraft.runtime.backends.batch_table import table_words
 from longdraft.runtime.backends.host_tensor import type_name
-from longdraft.runtime.backends.ops import Batch, Glu, Norm, Normed, RopeAngles, SigmoidGated, Source, Weight
-from longdraft.runtime.backends.sizes import PAGE, ROW_ALIGNMENT, round_up
+from longdraft.runtime.backends.ops import (
+    FEATURES,
+    Batch,
+    Candidates,
+    Glu,
+    Norm,
+    Normed,
+    RopeAngles,
+    SigmoidGated,
+    Source,
+    Weight,
+)
+from longdraft.runtime.backends.sizes import MAX_CANDIDATES, PAGE, ROW_ALIGNMENT, round_up
 from longdraft.runtime.errors import LastingFailure, RunFailure
 
 if TYPE_CHECKING:
@@ -102,6 +113,17 @@ class Check:
             type_name(tensor.dtype) in ("float32", *types), f"{name} of type", "float32", type_name(tensor.dtype)
         )
         self.holds(tensor.is_contiguous(), f"{name} that is", "contiguous", "gaps in it")
+
+    def candidates(self, found: Candidates, vocabulary: int) -> None:
+        count, most = found.ids.shape[-1], min(MAX_CANDIDATES, vocabulary)
+        self.holds(count <= most, "candidates up to", most, count)
+        self.rows(count, "int32", ids=found.ids)
+        self.rows(count, logits=found.logits)
+        self.rows(1, "int32", slots=found.slots)
+        if features := found.features:
+            self.vector("scale", features.scale, FEATURES)
+            self.vector("bias", features.bias, FEATURES)
+            self.rows(count * ROW_ALIGNMENT, features=features.out)
 
     def weight(self, weight: Weight) -> None:
         self.placed("weight", *weight.data)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -11,10 +12,12 @@ from longdraft.runtime.backends.ops import (
     AttentionArgs,
     AttentionMask,
     Batch,
+    Candidates,
     Compressor,
     DeltaRule,
     Experts,
     Index,
+    Lattice,
     Norm,
     Ops,
     Projection,
@@ -58,11 +61,13 @@ class GuardedOps:
             self._router_source = None
         return Check(op, layer or f"after {self._layer}", self._device, batch)
 
-    def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
+    def embed(self, batch: Batch, table: Weight, out: Tensor, ids: Tensor | None = None) -> None:
         check = self._check("embed", batch, table.name)
         check.placed("table", *table.data)
         check.columns(table.columns, out=out)
-        self._ops.embed(batch, table, out)
+        if ids is not None:
+            check.matrix("ids", ids, 1, "int32")
+        self._ops.embed(batch, table, out, ids)
 
     def rotation(
         self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
@@ -332,6 +337,42 @@ class GuardedOps:
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         self._check("take_rows", batch).columns(out.shape[-1], x=x, out=out)
         self._ops.take_rows(batch, x, out)
+
+    def span_convolution(self, batch: Batch, x: Tensor, coefficients: Tensor, base: Tensor, out: Tensor) -> None:
+        check, columns = self._check("span_convolution", batch), x.shape[-1]
+        check.multiple("a row", columns)
+        check.columns(columns, x=x, out=out)
+        check.vector("base", base, None)
+        check.multiple("a base with a length", len(base), columns)
+        check.rows(coefficients.shape[-1], coefficients=coefficients)
+        group, rest = divmod(len(base), coefficients.shape[1])
+        is_even = group and not rest and not columns % group and not (group % ROW_ALIGNMENT and ROW_ALIGNMENT % group)
+        check.holds(bool(is_even), "groups of columns that are a divisor or a multiple of", ROW_ALIGNMENT, group)
+        self._ops.span_convolution(batch, x, coefficients, base, out)
+
+    def top_candidates(self, batch: Batch, logits: Tensor, out: Candidates) -> None:
+        check = self._check("top_candidates", batch)
+        check.rows(logits.shape[-1], logits=logits)
+        check.holds(logits.shape[1] <= 1 << ID_BITS, "a vocabulary of at most", 1 << ID_BITS, logits.shape[1])
+        check.candidates(out, logits.shape[1])
+        self._ops.top_candidates(batch, logits, out)
+
+    def attend_candidates(self, batch: Batch, qkv: Tensor, bias: Tensor, count: int, heads: int, out: Tensor) -> None:
+        check = self._check("attend_candidates", batch)
+        check.multiple("a row", out.shape[-1], count * heads * ROW_ALIGNMENT)
+        check.rows(out.shape[-1], out=out)
+        check.rows(3 * out.shape[1], qkv=qkv)
+        check.vector("bias", bias, heads * (math.isqrt(len(bias) // heads) // count * count) ** 2)
+        self._ops.attend_candidates(batch, qkv, bias, count, heads, out)
+
+    def score_candidates(self, batch: Batch, how: Lattice, logits: Tensor) -> None:
+        check, rank = self._check("score_candidates", batch), how.first.shape[-1]
+        check.rows(logits.shape[-1], logits=logits)
+        check.candidates(how.candidates, logits.shape[1])
+        check.multiple("a vector", rank)
+        check.rows(rank, first=how.first, gate=how.first if how.gate is None else how.gate)
+        check.rows(rank * how.candidates.ids.shape[1], outgoing=how.outgoing, incoming=how.incoming)
+        self._ops.score_candidates(batch, how, logits)
 
     def sample(self, batch: Batch, logits: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         check = self._check("sample", batch, "output")

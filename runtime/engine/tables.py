@@ -24,7 +24,7 @@ class Tables:
         return Batch(self._batches[kind].tensor, self._page_table.tensor, shape or self._widest(kind))
 
     def send(self, kind: BatchKind, spans: Sequence[SpanFields]) -> None:
-        words, table = encode(spans), self._batches[kind]
+        words, table = encode(spans, source_step=0 if kind == BatchKind.BLOCK else 1), self._batches[kind]
         table.host[: len(words)] = words
         table.send(0, len(words))
 

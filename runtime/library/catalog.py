@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.hub import scan
+from longdraft.gguf_loader.hub.hub_names import choose_sidecar, tag_of
 from longdraft.gguf_loader.hub.naming import names_of, short_forms, typable
 from longdraft.gguf_loader.hub.scan import FileSet
 from longdraft.gguf_loader.hub.skim import skim, weight_type
@@ -16,7 +18,7 @@ from longdraft.runtime.models.heads.sidecars import has_mtp_head, sidecar_kind
 
 _OTHER_NAME = re.compile(r"mmproj|(?:^|[/_])imatrix[^/]*$|imatrix\.gguf$", re.I)
 _OTHER_TYPES = "mmproj", "adapter", "imatrix"  # values of general.type
-_SIDECAR_NAME = re.compile(r"(?:^|/)(mtp|dflash|dspark|eagle3)\d?[-_.][^/]*$", re.I)
+_SIDECAR_NAME = re.compile(r"(?:^|/)(mtp|dflash2?|dspark|lilicorr|eagle3)\d?[-_.][^/]*$", re.I)
 
 
 class Facts(NamedTuple):
@@ -83,12 +85,12 @@ class Leftover(NamedTuple):
 class Catalog:
     """A header is read only when its facts are needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, models_dirs: Iterable[Path] = ()) -> None:
         self._entries: list[Entry] = []
-        sets = scan.file_sets()
-        # Ollama's names are short, so they get only the aliases that no other model has.
-        self._add([files for files in sets if files.location != scan.OLLAMA])
-        self._add([files for files in sets if files.location == scan.OLLAMA])
+        sets, later = scan.file_sets(models_dirs), (scan.OLLAMA, scan.MODELS_DIR)
+        self._add([files for files in sets if files.location not in later])
+        for location in later:  # their names are often short, so they get only the aliases that are still free
+            self._add([files for files in sets if files.location == location])
         self._entries.sort(key=lambda entry: entry.name.casefold())
 
     def _add(self, sets: list[FileSet]) -> None:
@@ -105,6 +107,12 @@ class Catalog:
 
     def in_repo(self, repo: str | None, role: str) -> list[Entry]:
         return [entry for entry in self._entries if repo and entry.files.repo == repo and entry.facts.role == role]
+
+    def pulled_sidecar(self, model: Entry, kinds: Iterable[str]) -> Path | None:
+        """Of the sidecars that longdraft downloaded from the model's repository, the one that -hf would take."""
+        ours = {each.files.file_name: each.path for each in self.in_repo(model.files.repo, "sidecar") if each.is_ours}
+        name = choose_sidecar([*ours, model.files.file_name], kinds, tag_of(model.files.file_name))
+        return ours.get(name or "") if model.is_ours else None
 
     def leftovers(self) -> list[Leftover]:
         converted = {entry.files.repo for entry in self._entries if entry.files.location == scan.CONVERTED}

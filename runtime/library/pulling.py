@@ -1,8 +1,6 @@
 """Gets the files that a run with a repository's name would get, in their newest revision."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import NamedTuple
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.hub.hub import fetch_model, find_sidecar
@@ -11,25 +9,13 @@ from longdraft.runtime.library.catalog import Catalog
 from longdraft.runtime.models.heads.sidecars import has_mtp_head
 
 
-class Pulled(NamedTuple):
-    """Names in the list."""
-
-    model: str
-    sidecar: str | None
-
-
-def pull(spec: str, exact_file: str | None, token: str | None, note: Callable[[str], None]) -> Pulled:
+def pull(spec: str, exact_file: str | None, token: str | None, note: Callable[[str], None]) -> str:
+    """Return the model's name in the list."""
     path = fetch_model(spec, exact_file, token, note=note, updates=True)
-    sidecar = None
     if not has_mtp_head(ModelFile.open(path)):
         try:
-            sidecar = find_sidecar(spec, token, offline=False, may_list=True, updates=True)
+            find_sidecar(spec, token, offline=False, may_list=True, updates=True)
         except BadInput as error:
             note(f"the model has no sidecar for now: {error}")
-    catalog = Catalog()
-    return Pulled(_name_of(catalog, path), _name_of(catalog, sidecar) if sidecar and sidecar != path else None)
-
-
-def _name_of(catalog: Catalog, path: Path) -> str:
-    entry = catalog.at(path)
+    entry = Catalog().at(path)
     return entry.name if entry and entry.facts.role != "other" else str(path)

@@ -19,6 +19,8 @@ _OWNERS = {
     scan.CONVERTED: "it is in LONGDRAFT_CACHE, but longdraft has no record of making it",
     scan.HUB: "it is in the Hugging Face hub cache, and longdraft has no record of downloading it",
     scan.LLAMA_CPP: "it belongs to llama.cpp",
+    scan.MODELS_DIR: "it is in a folder of your models-dir setting",
+    scan.OLLAMA: "it belongs to Ollama",
     scan.LM_STUDIO: "it belongs to LM Studio",
 }
 
@@ -35,8 +37,8 @@ class Refused(NamedTuple):
 class Removal:
     """If any name is unknown or ambiguous, the constructor raises, and nothing is removed."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        catalog = Catalog()
+    def __init__(self, names: Sequence[str], models_dirs: Sequence[Path] = ()) -> None:
+        catalog = Catalog(models_dirs)
         self._targets: list[Target] = []
         for name in names:
             self._targets += [target for target in _targets(catalog, name) if target not in self._targets]

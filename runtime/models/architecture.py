@@ -9,10 +9,10 @@ from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from longdraft.runtime.backends.ops import AttentionMask, Norm, Normed, Rescale, Source, Weight
 from longdraft.runtime.backends.scratch import SamplerSizes
+from longdraft.runtime.models.key_check import Values
 from longdraft.runtime.models.layers.basic import Copy, Embedding, Linear, Rescaled
 from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
 from longdraft.runtime.models.shape import Shape, number
-from longdraft.runtime.models.unsupported_keys import refuse_unsupported_keys
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,15 +24,20 @@ class Architecture(ABC):
     final_norm = "output_norm"
     mtp_final_norm = "shared_head_norm"
     spared: tuple[str, ...] = ()  # tensors that a file may hold though no layer reads them
+    may_tie_output = True  # whether the embedding serves as the output matrix if there is none
+    required_keys: tuple[str, ...] = ()  # that have a default in other architectures
+    built_in: Values = {}  # keys that it does not follow, each with the values that say what it does anyway
+    ignored_keys: tuple[str, ...] = ()  # the starts of keys that it has no use for
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         """A sidecar that borrows its embedding is told the size of the vocabulary."""
-        refuse_unsupported_keys(file)
+        for key in self.required_keys:
+            file.value(f"{file.architecture}.{key}", object)
         self.shape, self._name = self.read_shape(file), file.path.name
         self.vocabulary = vocabulary or file.tensor("token_embd.weight", None, self.shape.width).rows
         self.embedding_rescale = Rescale(factor=number(file, "embedding_scale", 1))
         cap = number(file, "final_logit_softcapping", 0)
-        self._logit_rescale = Rescale(factor=number(file, "logit_scale", 1), cap=cap)
+        self.logit_rescale = Rescale(factor=number(file, "logit_scale", 1), cap=cap)
 
     def read_shape(self, file: ModelFile) -> Shape:
         return Shape.read(file)
@@ -97,19 +102,18 @@ class Architecture(ABC):
         return Norm(loader.vector("hnorm", self.shape.width), self.shape.eps)
 
     def output(self, loader: Loader) -> Weight:
-        return self.table(loader, "output" if loader.has("output") else "token_embd")
+        return self.table(loader, "output" if loader.has("output") or not self.may_tie_output else "token_embd")
 
     def logits(self, loader: Loader, fill: float = 0) -> Tensor:
         """The buffer that the sampler reads."""
         loader.expect(SamplerSizes(self.vocabulary))
         return loader.rows("logits", self.vocabulary, fill=fill)
 
-    def head(self, loader: Loader, norm: str | None = None, output: str | None = None) -> list[Layer]:
-        layers, source = self.output_source(loader, norm or self.final_norm)
-        matrix = self.table(loader, output) if output else self.output(loader)
+    def head(self, loader: Loader, norm: str, matrix: Weight) -> list[Layer]:
+        layers, source = self.output_source(loader, norm)
         logits = self.logits(loader)
         layers.append(Linear(source, [(matrix, logits)]))
-        return layers + _rescaled(logits, self._logit_rescale)
+        return layers + _rescaled(logits, self.logit_rescale)
 
 
 def _rescaled(x: Tensor, how: Rescale) -> list[Layer]:

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.backends.cache_types import CacheType
 from longdraft.runtime.backends.ops import AttentionMask, Normed, Source
 from longdraft.runtime.models.glm import Glm4Moe
-from longdraft.runtime.models.layers.latent_attention import LatentAttention, LatentKind, Latents
+from longdraft.runtime.models.layers.latent_attention import LatentAttention, LatentKind, Latents, head_key_suffix
 from longdraft.runtime.models.loading import Layer, Loader
+from longdraft.runtime.models.rope import PLAIN_MAGNITUDE
 from longdraft.runtime.models.shape import Shape, aligned_size
 
 _GLM_FLASH = (47, 154880), (48, 154880)  # layers and tokens. Its early files lack the key that says sigmoid.
@@ -16,6 +16,8 @@ _GLM_FLASH = (47, 154880), (48, 154880)  # layers and tokens. Its early files la
 
 class DeepSeek2(Glm4Moe):
     second_norm = "ffn_norm"
+    needs_routing_bias = False
+    built_in = PLAIN_MAGNITUDE
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
@@ -23,9 +25,7 @@ class DeepSeek2(Glm4Moe):
         self.default_score = "sigmoid" if (self.shape.layers, self.vocabulary) in _GLM_FLASH else "softmax"
 
     def read_shape(self, file: ModelFile) -> Shape:
-        if f"{file.architecture}.attention.key_length_mla" not in file.metadata:
-            raise BadInput(f"{file.path} was converted before llama.cpp had latent attention. Use a newer file.")
-        shape = Shape.read(file, 1, "_mla")
+        shape = Shape.read(file, 1, head_key_suffix(file))
         return replace(shape, rope_dims=min(aligned_size(file, "rope.dimension_count"), shape.head_size))
 
     def cache_obstacle(self, kind: CacheType) -> str:

@@ -22,7 +22,7 @@ from longdraft.runtime.models.layers.compressed_attention import (
 from longdraft.runtime.models.layers.feed_forward import Mixture, Routed, Router, gated_mlp
 from longdraft.runtime.models.layers.streams import Connections, Merge, Spread
 from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
-from longdraft.runtime.models.rope import Rope
+from longdraft.runtime.models.rope import PLAIN_MAGNITUDE, Rope
 from longdraft.runtime.models.shape import aligned_size, size
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ _ROOT_OF_SOFTPLUS = 4  # among the values of `expert_gating_func`
 
 class DeepSeek4(Architecture):
     streams = STREAMS
+    built_in = PLAIN_MAGNITUDE
+    ignored_keys = ("rope.freq_base",)  # only the layers without compression read it, and a file may have none
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
@@ -89,7 +91,7 @@ class DeepSeek4(Architecture):
 
     def _listed(self, key: str, index: int, default: float) -> float:
         """A key that has a value for each layer, or one for all."""
-        listed = self._file.metadata.get(self._prefix + key, default)
+        listed = self._file.value(self._prefix + key, object, default)
         value = (listed[index : index + 1] or [None])[0] if isinstance(listed, list) else listed
         if not isinstance(value, int | float):
             raise BadInput(f"{self._file.path}: {self._prefix}{key} has no number for layer {index}.")

@@ -27,6 +27,7 @@ class Gemma3(PostNormed):
     options = {"halves": True, "normed": True}
     activation = "gelu"
     window_period = 6
+    built_in = {"hidden_activation": ("gelu", "gelu_pytorch_tanh")}
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
@@ -71,6 +72,8 @@ class Gemma4(Gemma3):
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)
+        if not all(map(self.window, range(min(self.shape.layers, len(file.tensors))))):
+            file.tensor("rope_freqs.weight", None)  # it keeps RoPE from most features of the global layers
         layers, key = self.shape.layers, "embedding_length_per_layer_input"
         self._input_size = aligned_size(file, key) if of_layer(file, key, 0, 0) else 0
         if layers > len(file.tensors):

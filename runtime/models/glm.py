@@ -13,6 +13,7 @@ from longdraft.runtime.models.shape import size
 class Glm4Moe(Llama):
     second_norm = "post_attention_norm"
     default_score: RoutingScore = "sigmoid"
+    needs_routing_bias = True
 
     def attention_of(self, index: int) -> AttentionKind:
         """GLM-4.5-Air has no norms on q and k."""
@@ -24,7 +25,7 @@ class Glm4Moe(Llama):
         if index < file.value(f"{prefix}.leading_dense_block_count", int, 0):
             return self.dense(loader)
         mixture = Mixture.read(file)
-        rule = mixture.rule(loader, self.default_score)
+        rule = mixture.rule(loader, self.default_score, self.needs_routing_bias)
         sizes = self.shape.width, mixture.hidden * size(file, "expert_shared_count")
         targets, down = gated_mlp(loader, "_shexp", sizes, self.residual(loader))
         return [*self.mixture(loader, index, mixture, rule, targets), down]

@@ -14,6 +14,13 @@ class GptOss(Llama):
     options = {"halves": True, "biased": True, "output_biased": True, "has_sinks": True}
     second_norm = "post_attention_norm"
     window_period = 2
+    required_keys = ("attention.sliding_window",)
+    may_tie_output = False
+    built_in = {
+        "swiglu_clamp_exp": (_GLU_LIMIT,),
+        "expert_gating_func": (0, 1, 3),
+        "hidden_activation": ("silu", "swigluoai"),
+    }
 
     def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
         mixture = replace(Mixture.read(self.file), activation="swiglu_oai", biased=True)

@@ -12,7 +12,7 @@ from longdraft.runtime.models.layers.basic import Linear
 from longdraft.runtime.models.layers.feed_forward import Mixture, Routed, Router, gated_mlp
 from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
 from longdraft.runtime.models.rope import Rope
-from longdraft.runtime.models.shape import number, of_layer, size
+from longdraft.runtime.models.shape import Shape, number, of_layer, size
 
 
 class Llama(Architecture):
@@ -23,12 +23,25 @@ class Llama(Architecture):
     window_period = 0  # Without a pattern in the file, every so many layers one is global. With 0, none is.
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
-        super().__init__(file, vocabulary)
         self.file = file
-        self.attention = AttentionKind(self.shape, Rope.read(file, self.shape), **self.options)
+        super().__init__(file, vocabulary)
+        if self.uses_rope:
+            rope = Rope.read(file, self.shape)
+        else:
+            rope, self.ignored_keys = Rope.none(self.shape.head_size), (*self.ignored_keys, "rope.")
+        self.attention = AttentionKind(self.shape, rope, **self.options)
 
     @property
-    def _has_experts(self) -> bool:
+    def uses_rope(self) -> bool:
+        """In any layer."""
+        return True
+
+    def shape_with(self, kv_heads: int) -> Shape:
+        """For a hybrid, whose file lists the KV heads of each layer."""
+        return Shape.read(self.file, kv_heads, has_rope=self.uses_rope)
+
+    @property
+    def has_experts(self) -> bool:
         return bool(self.file.value(f"{self.file.architecture}.expert_count", int, 0))
 
     def window(self, index: int) -> int:
@@ -43,6 +56,10 @@ class Llama(Architecture):
             is_global = period > 0 and (index + 1) % period == 0
         return 0 if is_global else window
 
+    def kv_heads(self, index: int) -> int:
+        """0 for a hybrid's layer that has no attention."""
+        return of_layer(self.file, "attention.head_count_kv", index)
+
     def has_rope(self, index: int) -> bool:
         return bool(of_layer(self.file, "attention.rope_pattern", index, 1))
 
@@ -52,7 +69,7 @@ class Llama(Architecture):
             kind = kind.windowed(window)
             if f"{self.file.architecture}.rope.freq_base_swa" in self.file.metadata:
                 kind = replace(kind, rope=Rope.read(self.file, self.shape, "rope.freq_base_swa"))
-        return kind if self.has_rope(index) else replace(kind, rope=kind.rope.disabled())
+        return kind if self.has_rope(index) else replace(kind, rope=Rope.none(kind.shape.head_size))
 
     def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:
         loader = loader.under(f"blk.{index}.")
@@ -64,7 +81,7 @@ class Llama(Architecture):
 
         Experts run on every row, since they may be on another device. So does a block that a subclass wires itself.
         """
-        if self._has_experts or type(self).block is not Llama.block:
+        if self.has_experts or type(self).block is not Llama.block:
             return super().last_block(loader)
         index = self.shape.layers - 1
         loader = loader.under(f"blk.{index}.")
@@ -84,7 +101,7 @@ class Llama(Architecture):
         return self.normed(loader, self.second_norm, self.residual(loader))
 
     def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
-        if self._has_experts:
+        if self.has_experts:
             return self.mixture(loader, index, Mixture.read(self.file), RoutingRule(), [])
         return self.dense(loader)
 

@@ -70,6 +70,11 @@ class StateSpec:
     halves: bool = False  # whether it is float16, whatever the type of cached keys
 
 
+def tensor_name(name: str) -> str:
+    """Most names in a file end in `.weight`, which the layers leave out."""
+    return name if name.endswith((".bias", ".scale", "ssm_a", "ssm_d", "d2t", "conv_base")) else f"{name}.weight"
+
+
 class Loader(ABC):
     def __init__(self, file: ModelFile) -> None:
         self.file, self.prefix, self.is_short = file, "", False
@@ -87,7 +92,7 @@ class Loader(ABC):
         return other
 
     def full_name(self, name: str) -> str:
-        return self.prefix + name + ("" if name.endswith((".bias", ".scale", "ssm_a", "ssm_d", "d2t")) else ".weight")
+        return self.prefix + tensor_name(name)
 
     def has(self, name: str) -> bool:
         return self.full_name(name) in self.file.tensors
@@ -209,4 +214,4 @@ class Loader(ABC):
 
 
 def loaded_type(tensor: StoredTensor) -> str:
-    return "F16" if tensor.type in WIDENED_TYPES else tensor.type
+    return WIDENED_TYPES.get(tensor.type, tensor.type)

@@ -14,20 +14,25 @@ from longdraft.runtime.backends.ops import Batch, Ops
 from longdraft.runtime.models.architecture import Architecture
 from longdraft.runtime.models.deepseek2 import DeepSeek2
 from longdraft.runtime.models.deepseek4 import DeepSeek4
+from longdraft.runtime.models.differences import note_differences
 from longdraft.runtime.models.dry_run import DryRunLoader, Requirements, Unit
 from longdraft.runtime.models.gemma import Gemma3, Gemma4
 from longdraft.runtime.models.glm import Glm4Moe
 from longdraft.runtime.models.gpt_oss import GptOss
+from longdraft.runtime.models.granite import Granite, GraniteHybrid
 from longdraft.runtime.models.heads.sidecars import refuse_foreign_drafter, sidecar_kind
+from longdraft.runtime.models.key_check import check_keys
 from longdraft.runtime.models.layers.basic import OnSomeRows
-from longdraft.runtime.models.lfm2 import Lfm2
+from longdraft.runtime.models.lfm2 import Lfm2, Lfm2Moe
 from longdraft.runtime.models.llama import Llama, Mistral3, SmolLm3
 from longdraft.runtime.models.loading import BatchKind, Layer, Loader, PlacedLayer
+from longdraft.runtime.models.minimax import MiniMaxM2
 from longdraft.runtime.models.muse_glimmer import MuseGlimmer
 from longdraft.runtime.models.nemotron import NemotronH
+from longdraft.runtime.models.phi import Phi3
 from longdraft.runtime.models.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Moe
 from longdraft.runtime.models.qwen4 import Qwen4Exp
-from longdraft.runtime.models.rope import DIVISORS
+from longdraft.runtime.models.rope import DIVISOR_TENSORS
 from longdraft.runtime.models.shape import size
 
 if TYPE_CHECKING:
@@ -38,6 +43,10 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3moe": Qwen3Moe,
+    # A text token has the same position on each axis of M-RoPE, which is then plain RoPE.
+    "qwen2vl": Qwen2,
+    "qwen3vl": Qwen3,
+    "qwen3vlmoe": Qwen3Moe,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35Moe,
     "qwen3next": Qwen3Next,
@@ -53,6 +62,12 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "nemotron_h": NemotronH,
     "nemotron_h_moe": NemotronH,
     "lfm2": Lfm2,
+    "lfm2moe": Lfm2Moe,
+    "minimax-m2": MiniMaxM2,
+    "phi3": Phi3,
+    "granite": Granite,
+    "granitemoe": Granite,
+    "granitehybrid": GraniteHybrid,
     "muse-glimmer": MuseGlimmer,
 }
 
@@ -96,17 +111,23 @@ class Model:
             raise BadInput(
                 f"{file.path} is a {kind} sidecar. It needs a main model after -m, and itself belongs after -md."
             )
+        file.keys_read.clear()
         model = cls(file, architecture_of(file)(file))
         if (tokens := len(file.array("tokenizer.ggml.tokens", str, []))) > model.architecture.vocabulary:
             rows = model.architecture.vocabulary
             raise BadInput(f"{file.path} lists {tokens:,} tokens, but its embedding has {rows:,} rows.")
         mtp_blocks = range(model.layers, min(size(file, "block_count"), model.layers + len(file.tensors)))
-        model.refuse_unused_tensors(tuple(f"blk.{index}." for index in mtp_blocks))
+        model.account_for_file(tuple(f"blk.{index}." for index in mtp_blocks))
+        note_differences(file, model.architecture.shape)
         return model
 
-    def refuse_unused_tensors(self, spared: tuple[str, ...] = ()) -> None:
-        """A tensor that no layer asks for means that the file is a variant whose text would come out wrong."""
-        used, spared = {tensor.name for tensor in self.tensors}, (*spared, *self.architecture.spared, DIVISORS)
+    def account_for_file(self, spared: tuple[str, ...] = ()) -> None:
+        """A tensor or a key that no layer asks for may mean a variant whose text would come out wrong."""
+        self._refuse_unused_tensors(spared)
+        check_keys(self.file, self.architecture.built_in, self.architecture.ignored_keys)
+
+    def _refuse_unused_tensors(self, spared: tuple[str, ...]) -> None:
+        used, spared = {tensor.name for tensor in self.tensors}, (*spared, *self.architecture.spared, *DIVISOR_TENSORS)
         # An adapter's tensor is listed under its name in the model, but keeps the name that it has in its own file.
         unused = [name for name, x in self.file.tensors.items() if x.name not in used and not name.startswith(spared)]
         if not unused:
@@ -185,14 +206,15 @@ class Model:
         architecture, (residual, *_) = self.architecture, self.carried(loader, unit)
         parts = [] if unit else architecture.embedding(loader)
         for slot in (slot for slot, tapped in enumerate(self.taps.units) if tapped == unit):
-            layers, x = architecture.mean(loader) if self.taps.averaged else ([], residual)
+            layers, x = architecture.mean(loader) if self.taps.averaged or architecture.streams == 1 else ([], residual)
             parts += [*layers, _Tap(x, self.taps.buffer(loader, architecture), slot)]
         return parts
 
     def _head(self, loader: Loader, on_scored_rows: list[Layer]) -> Layer:
         architecture, short = self.architecture, loader.short()
         residuals = architecture.residual(loader), architecture.residual(short)
-        return OnSomeRows(loader.batch(BatchKind.SCORED), *residuals, on_scored_rows + architecture.head(short))
+        head = architecture.head(short, architecture.final_norm, architecture.output(short))
+        return OnSomeRows(loader.batch(BatchKind.SCORED), *residuals, on_scored_rows + head)
 
 
 def architecture_of(file: ModelFile) -> type[Architecture]:

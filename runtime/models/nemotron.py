@@ -20,12 +20,18 @@ if TYPE_CHECKING:
 
 
 class NemotronH(Llama):
+    ignored_keys = ("leading_dense_block_count",)  # its tensors show which layers have experts
+    built_in = {"hidden_activation": ("relu2",)}
+
+    @property
+    def uses_rope(self) -> bool:
+        return False
+
     def read_shape(self, file: ModelFile) -> Shape:
-        return Shape.read(file, kv_heads=1)
+        return self.shape_with(kv_heads=1)
 
     def attention_of(self, index: int) -> AttentionKind:
-        kv_heads = of_layer(self.file, "attention.head_count_kv", index)
-        return replace(self.attention, shape=Shape.read(self.file, kv_heads), rope=self.attention.rope.disabled())
+        return replace(self.attention, shape=self.shape_with(self.kv_heads(index)))
 
     def block(self, loader: Loader, index: int, mask: AttentionMask | None = None) -> list[PlacedLayer]:
         """An MTP block has both attention and experts."""
@@ -39,7 +45,7 @@ class NemotronH(Llama):
                 return self._mixture(loader, index, "attn_norm")
             up, down = self._squared_relu(loader, "", hidden)
             return [Linear(source, [up]), down]
-        if of_layer(self.file, "attention.head_count_kv", index):
+        if self.kv_heads(index):
             return [self.mixer(loader, index, source, mask)]
         return [Mamba.load(loader, self.shape, source)]
 

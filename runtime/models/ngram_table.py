@@ -71,7 +71,7 @@ class NgramTable:
 
     @cached_property
     def _scale(self) -> NDArray[np.float32]:
-        """An FP8 table has one for all its rows."""
+        """A table with a scale has one for all its rows."""
         return self.tensor.read_scales(0, 1)
 
     def _hashed(self, earlier: Sequence[int], ids: Sequence[int]) -> NDArray[np.int64]:

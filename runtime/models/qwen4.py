@@ -9,6 +9,7 @@ from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.backends.cache_types import CacheType
 from longdraft.runtime.backends.ops import AttentionMask, Norm, Plain, RoutingRule, Source
 from longdraft.runtime.backends.sizes import STREAMS
+from longdraft.runtime.models.layers.attention import Attention, KeysAndValues
 from longdraft.runtime.models.layers.basic import Copy
 from longdraft.runtime.models.layers.delta_net import DeltaNet
 from longdraft.runtime.models.layers.feed_forward import Mixture, Routed, Router
@@ -19,7 +20,7 @@ from longdraft.runtime.models.layers.streams import Merge
 from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
 from longdraft.runtime.models.ngram_table import TABLE, NgramTable
 from longdraft.runtime.models.qwen import Qwen35Moe
-from longdraft.runtime.models.shape import aligned_size, number, size
+from longdraft.runtime.models.shape import aligned_size, number, of_layer, size
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -38,8 +39,8 @@ class Qwen4Exp(Qwen35Moe):
         self._ngram_layers = file.array(f"{file.architecture}.ple.layers", int, [])
         if len(self._ngram_layers) > 1 or not all(0 <= x < self.shape.layers for x in self._ngram_layers):
             raise BadInput(f"{file.path} has n-gram embeddings in layers {self._ngram_layers!s:.60}. Supported: one.")
-        if self._ngram_layers:
-            self.spared = (TABLE,)
+        self.spared = (TABLE,) if self._ngram_layers else ()
+        self.spared += (f"blk.{self.shape.layers}.indexer.",)  # an MTP block may not use its indexer
 
     def cache_obstacle(self, kind: CacheType) -> str:
         return f"cannot be used with {self._name}, whose attention is sparse"
@@ -53,6 +54,8 @@ class Qwen4Exp(Qwen35Moe):
         mixer: Layer
         if self.is_recurrent(index):
             mixer = DeltaNet.load(loader, self.shape, self.delta_sizes, source, result, add=False, sigmoid_gate=True)
+        elif self._is_dense(index):
+            mixer = Attention.load(loader, self.attention, source, result, add=False)
         else:
             mixer = SparseAttention.load(loader, SparseKind.read(self.file, self.attention, index), source, result)
         inject = Inject(result, injection_weights(loader), residual)
@@ -60,8 +63,15 @@ class Qwen4Exp(Qwen35Moe):
         return [*layers, self._gated_mean(loader, "hc_ffn"), *self.feed_forward(loader, index), inject]
 
     def context(self, loader: Loader, index: int, source: Source | None = None) -> list[Layer]:
-        loader, kind = loader.under(f"blk.{index}."), SparseKind.read(self.file, self.attention, index)
-        return [self._gated_mean(loader, "hc_attn"), SparseKeys.load(loader, kind, Plain(self._merged(loader)))]
+        loader, source = loader.under(f"blk.{index}."), Plain(self._merged(loader))
+        if self._is_dense(index):
+            return [self._gated_mean(loader, "hc_attn"), KeysAndValues.load(loader, self.attention, source)]
+        kind = SparseKind.read(self.file, self.attention, index)
+        return [self._gated_mean(loader, "hc_attn"), SparseKeys.load(loader, kind, source)]
+
+    def _is_dense(self, index: int) -> bool:
+        """An MTP block with a compress ratio of 0 attends to every position."""
+        return index >= self.shape.layers and not of_layer(self.file, "attention.compress_ratios", index)
 
     def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
         mixture, rule = Mixture.read(self.file), RoutingRule(scale=number(self.file, "expert_weights_scale", 1))

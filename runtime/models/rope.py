@@ -10,12 +10,28 @@ from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.backends.sizes import ROW_ALIGNMENT
 from longdraft.runtime.models.shape import MAX_CONTEXT, Shape, checked_tensor, number, size
 
-DIVISORS = "rope_freqs.weight"
+DIVISOR_TENSORS = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
+# For DeepSeek's RoPE, which has no magnitude.
+PLAIN_MAGNITUDE = dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor"), (0, 1))
+
+
+def _divisors_name(file: ModelFile) -> str | None:
+    """LongRoPE has two sets. The model's trained context chooses between them, so that `-c` never changes the text."""
+    plain, long, short = DIVISOR_TENSORS
+    if plain in file.tensors:
+        return plain
+    if long not in file.tensors and short not in file.tensors:
+        return None
+    return long if size(file, "context_length") > _original_context(file) else short
+
+
+def _original_context(file: ModelFile) -> int:
+    return size(file, "rope.scaling.original_context_length", size(file, "context_length"))
 
 
 def _yarn_correction_range(file: ModelFile, rope_dims: int, base: float) -> tuple[float, float]:
     """The pairs between which YaRN's ramp rises. The faster ones keep their rate, and the slower ones are scaled."""
-    trained = size(file, "rope.scaling.original_context_length", size(file, "context_length"))
+    trained = _original_context(file)
 
     def pair_that_turns(times: float) -> float:
         return rope_dims * math.log(trained / (math.tau * times)) / max(2 * math.log(base), 1e-3)
@@ -57,10 +73,12 @@ class Rope:
         factor = number(file, "rope.scaling.factor", number(file, "rope.scale_linear", 1))
         pairs = np.arange(shape.rope_dims // 2)
         rates = base ** (-2 * pairs / shape.rope_dims) / math.tau
-        if divided and DIVISORS in file.tensors:
-            rates /= checked_tensor(file, DIVISORS, len(pairs)).read_floats()
+        if divided and (divisors := _divisors_name(file)):
+            with np.errstate(divide="ignore"):  # a header alone has zeros in place of its tensors
+                rates /= checked_tensor(file, divisors, len(pairs)).read_floats()
         magnitude = number(file, "rope.scaling.attn_factor", 1)
-        scaling = file.value(f"{file.architecture}.rope.scaling.type", str, "linear") if scaled else "none"
+        scaling = file.value(f"{file.architecture}.rope.scaling.type", str, "linear")
+        scaling = scaling if scaled else "none"
         if scaling == "linear":
             rates /= factor
         elif scaling == "yarn":
@@ -73,8 +91,8 @@ class Rope:
             magnitude *= _yarn_attention_factor(file)
             magnitude *= 1 + 0.1 * math.log(factor)
             magnitude /= 1 + 0.1 * math.log(factor) * number(file, "rope.scaling.yarn_log_multiplier", 0)
-        elif scaling != "none":
-            raise BadInput(f"{file.path} uses the RoPE scaling {scaling!r}. Supported: none, linear, yarn.")
+        elif scaling != "none" and not (scaling == "longrope" and factor == 1):
+            raise BadInput(f"{file.path} uses the RoPE scaling {scaling!r}. Supported: none, linear, yarn, longrope.")
         frequencies = np.zeros(shape.head_size)
         frequencies[: shape.rope_dims] = np.stack([-rates, rates], 1).flatten()
         return cls(tuple(frequencies.tolist()), magnitude)
@@ -83,9 +101,10 @@ class Rope:
         """DeepSeek-V4's form, which turns the end of a head and has no magnitude. It is padded to whole vectors."""
         return Rope((0.0,) * (-count % ROW_ALIGNMENT) + self.frequencies[:count], 1)
 
-    def disabled(self) -> "Rope":
+    @classmethod
+    def none(cls, head_size: int) -> "Rope":
         """For a layer that has no position encoding (NoPE)."""
-        return Rope((0.0,) * len(self.frequencies), 1)
+        return cls((0.0,) * head_size, 1)
 
     def one_step(self) -> "Rope":
         """It turns every row as far as one position does."""

@@ -24,7 +24,7 @@ class Shape:
     eps: float
 
     @classmethod
-    def read(cls, file: ModelFile, kv_heads: int | None = None, suffix: str = "") -> "Shape":
+    def read(cls, file: ModelFile, kv_heads: int | None = None, suffix: str = "", has_rope: bool = True) -> "Shape":
         """Where layers differ, the caller gives one's KV heads, and the `suffix` of the keys for its head size."""
         width, heads = size(file, "embedding_length"), size(file, "attention.head_count")
         head_size = size(file, f"attention.key_length{suffix}", width // heads)
@@ -36,7 +36,7 @@ class Shape:
             heads=heads,
             kv_heads=kv_heads or size(file, "attention.head_count_kv", heads),
             head_size=head_size,
-            rope_dims=size(file, f"rope.dimension_count{suffix}", head_size),
+            rope_dims=size(file, f"rope.dimension_count{suffix}", head_size) if has_rope else head_size,
             eps=file.value(f"{prefix}rms_epsilon", float, file.metadata.get(f"{prefix}epsilon")),
         )
         if not 0 <= shape.eps < 1:

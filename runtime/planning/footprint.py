@@ -19,7 +19,7 @@ from longdraft.runtime.planning.settings import EngineSettings
 # Compiled kernels, the tokenizer, and weights in transit while loading. The figure for a card is an estimate.
 PROGRAM_BYTES = {"cpu": 64 << 20, "reference": 64 << 20, "cuda": 256 << 20}
 _GRAPH_BYTES_PER_TENSOR = {"cpu": 2 * 256, "reference": 0, "cuda": 3 * 8192}  # calls, times the bytes of each
-_TABLE_BYTES = 64 << 10  # lookup tables, angles and settings
+_TABLE_BYTES = 256 << 10  # codebooks, lookup tables, angles and settings
 _LAYOUTS = {"cpu": cpu_layout, "cuda": cuda_layout, "reference": reference_layout}
 
 

@@ -8,12 +8,13 @@ from typing import Any
 from longdraft.gguf_loader.blocks import WIDENED_TYPES
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note
+from longdraft.gguf_loader.tensors import WidenedTensor
 from longdraft.runtime.backends.cpu.weight_folder import SMALLEST_MAPPED, weight_folder
 from longdraft.runtime.backends.sizes import PAGE
 from longdraft.runtime.planning.devices import Device, Machine
 from longdraft.runtime.planning.plan import ModelPlan, Plan
 from longdraft.runtime.planning.planner import PlanInputs
-from longdraft.runtime.planning.remedies import remedies
+from longdraft.runtime.planning.remedies import real_limit, remedies
 from longdraft.runtime.planning.slot_planner import with_one_slot
 from longdraft.runtime.wording import counted, mebibytes
 
@@ -119,10 +120,10 @@ def widening(placed: ModelPlan) -> str | None:
     tensors = [tensor for tensor in placed.model.file.tensors.values() if tensor.type in WIDENED_TYPES]
     if not tensors:
         return None
-    types = ", ".join(sorted({tensor.type for tensor in tensors}))
+    types = ", ".join(sorted({f"{each.type} weights are widened to {WIDENED_TYPES[each.type]}" for each in tensors}))
     stored = sum(tensor.nbytes for tensor in tensors)
-    widened = sum(2 * tensor.rows * tensor.shape[-1] for tensor in tensors)
-    return f"{types} weights are widened to F16: {mebibytes(stored)} MiB become {mebibytes(widened)} MiB"
+    widened = sum(WidenedTensor.of(tensor).nbytes for tensor in tensors)
+    return f"{types}: {mebibytes(stored)} MiB become {mebibytes(widened)} MiB"
 
 
 def _full_devices(plan: Plan) -> str:
@@ -137,6 +138,13 @@ def _left_on_cpu(plan: Plan, plan_inputs: PlanInputs) -> str | None:
     return None
 
 
+def _drafter_moved_to_cpu(plan: Plan, plan_inputs: PlanInputs) -> bool:
+    placed, asked = plan.drafter, plan_inputs.drafter
+    if not (placed and asked and asked.devices) or plan_inputs.drafter_is_pinned:
+        return False
+    return placed.offloaded < len(placed.model.units) or bool(placed.hosted)
+
+
 def fit_verdict(plan: Plan, plan_inputs: PlanInputs) -> str:
     """One sentence that says whether the plan fits."""
     subject = "With its drafter, the model" if plan.drafter else "The model"
@@ -149,16 +157,21 @@ def fit_verdict(plan: Plan, plan_inputs: PlanInputs) -> str:
     return f"{subject} fits in memory."
 
 
+def refuse_unless_it_fits(plan: Plan, plan_inputs: PlanInputs) -> None:
+    if plan.fits():
+        return
+    ways, context = remedies(plan_inputs), plan.target.settings.context
+    advice = f"Any one of these makes it fit: {'; '.join(ways)}." if ways else "Use a smaller quantization or model."
+    raise BadInput(
+        f"The run does not fit on {_full_devices(plan)}, with a context of {context:,}.\n{plan_table(plan)}\n"
+        f"{real_limit(plan, plan_inputs)}\n{advice}"
+    )
+
+
 def accept(plan: Plan, plan_inputs: PlanInputs, wants_mapping: bool = False) -> None:
     """Refuse a plan that does not fit, and note what an automatic choice gave up."""
+    refuse_unless_it_fits(plan, plan_inputs)
     context = plan.target.settings.context
-    if not plan.fits():
-        full = _full_devices(plan)
-        ways = remedies(plan_inputs)
-        advice = (
-            f"Any one of these makes it fit: {'; '.join(ways)}." if ways else "Use a smaller quantization or model."
-        )
-        raise BadInput(f"The run does not fit on {full}, with a context of {context:,}.\n{plan_table(plan)}\n{advice}")
     left_on_cpu = _left_on_cpu(plan, plan_inputs)
     moved_experts = plan_inputs.target.hosted is None and plan.target.hosted
     if left_on_cpu:
@@ -166,6 +179,8 @@ def accept(plan: Plan, plan_inputs: PlanInputs, wants_mapping: bool = False) -> 
     if moved_experts:
         layers = counted(len(plan.target.hosted), "layer")
         note(f"the CPU runs the experts of {layers}, because they do not fit in GPU memory")
+    if _drafter_moved_to_cpu(plan, plan_inputs):
+        note("the CPU runs all or part of the drafter, because GPU memory is full; its drafts are slower there")
     if left_on_cpu or moved_experts:
         flags = shlex.join(placement_flags(plan.target, plan_inputs.target.devices))
         note(f"free memory chose this placement, and the text depends on it; to repeat the run, add {flags}")

@@ -7,6 +7,8 @@ from longdraft.runtime.planning.plan import ModelPlan
 
 ARITHMETIC = 1  # rises with any change of a kernel that changes a result's bits
 CUDA_REVISION = 3  # rises instead if only the CUDA kernels change, so that runs on the CPU keep their version
+LOW_BIT_REVISION = 1  # is added for a model with any of these weight types, and rises if only their kernels change
+_LOW_BIT_TYPES = "IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0", "NVFP4"
 
 # For each version, a hash of the CPU logits of each tiny family in `tests/support/pinned.py`.
 # A test fails when they differ.
@@ -33,6 +35,16 @@ CPU_LOGIT_HASHES = {
         "nemotron_h_moe": "4fb05859b9787ee9",
         "qwen3next": "1bf804d8295e56a5",
         "qwen4exp": "e65e7d0af9b99dd0",
+        "qwen2vl": "25dcaac578837ece",
+        "qwen3vl": "a8e27a1c71a4e4b4",
+        "qwen3vlmoe": "2dfe2efe92b7c3de",
+        "lfm2moe": "251bded8b87c5709",
+        "minimax-m2": "c38014714df0791b",
+        "phi3": "5da78f9bb44239f0",
+        "granite": "d23ac9bf268e6cae",
+        "granitemoe": "46d2bfc613856100",
+        "granitehybrid": "ca53bb1f2a9a6eb3",
+        "low bits": "74c63dbfcb905ee5",
         "turbo": "2ff706aed4c7ea1d",
         "floats": "bd996451274afd90",
         "five bits": "0be085e1f7dd26b9",
@@ -42,9 +54,10 @@ CPU_LOGIT_HASHES = {
 
 
 def arithmetic_version(placed: ModelPlan) -> int:
-    """Both numbers only rise, so their sum changes whenever either does."""
+    """The numbers only rise, so their sum changes whenever any does."""
     uses_cuda = any(device.backend == "cuda" for device in placed.devices)
-    return ARITHMETIC + (CUDA_REVISION if uses_cuda else 0)
+    is_low_bit = any(tensor.type in _LOW_BIT_TYPES for tensor in placed.model.file.tensors.values())
+    return ARITHMETIC + (CUDA_REVISION if uses_cuda else 0) + (LOW_BIT_REVISION if is_low_bit else 0)
 
 
 def triton_version(placed: ModelPlan) -> str | None:
@@ -63,7 +76,7 @@ def release_number() -> str:
 
 def release() -> str:
     """Hosts that work together must agree on this."""
-    return f"longdraft {release_number()} with arithmetic {ARITHMETIC}.{CUDA_REVISION}"
+    return f"longdraft {release_number()} with arithmetic {ARITHMETIC}.{CUDA_REVISION}.{LOW_BIT_REVISION}"
 
 
 def device_kinds(placed: ModelPlan) -> list[str]:

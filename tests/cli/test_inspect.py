@@ -87,11 +87,11 @@ def test_a_plan_that_does_not_fit_is_refused_with_numbers_and_flags(longdraft, s
 
 
 def test_layers_left_to_the_cpu_and_widened_weights_are_noted(longdraft, tmp_path):
-    path = tiny.write_mixed_llama(tmp_path / "m.gguf", types=("IQ1_S",))
+    path = tiny.write_mixed_llama(tmp_path / "m.gguf", types=("TQ1_0",))
     code, out, err = longdraft("inspect", "-m", path, "--assume-devices", "100M", "--json")
     facts = json.loads(out)
-    assert code == 0 and "3 of 3 layers" in err and "IQ1_S weights are widened to F16" in err
-    assert facts["plan"]["devices"][0]["weights"] >= 2 * facts["parameters"] > 8 * facts["bytes"]
+    assert code == 0 and "3 of 3 layers" in err and "TQ1_0 weights are widened to TQ2_0" in err
+    assert facts["plan"]["devices"][0]["weights"] >= facts["parameters"] * 66 / 256 > 1.15 * facts["types"]["TQ1_0"]
 
 
 @pytest.mark.parametrize(

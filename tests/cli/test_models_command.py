@@ -206,9 +206,10 @@ def test_an_unknown_repository_points_to_the_flag_that_downloads_it(put, longdra
 
 def test_pull_prints_names_that_run_without_the_hub(hub, longdraft, listed):
     code, out, err = longdraft("models", "pull", REPO)
-    assert (code, out) == (0, f"{REPO}:Q4_K_M\n") and f"-m {REPO}:Q4_K_M -md {REPO}:dspark-m" in err
+    assert (code, out) == (0, f"{REPO}:Q4_K_M\n") and f"-m {REPO}:Q4_K_M\n" in err
     hub.requests.clear()
     assert prepared(Path(f"{REPO}:Q4_K_M"), Path(f"{REPO}:dspark-m")).drafts.kind == "draft-dspark"
+    assert prepared(Path(f"{REPO}:Q4_K_M")).drafts.kind == "draft-dspark"
     assert listed()[f"{REPO}:Q4_K_M"]["removable"] and not hub.requests
 
 
@@ -369,3 +370,22 @@ def test_a_model_of_ollamas_takes_no_name_from_another(put, put_in_ollama, liste
     own, blob = put(f"{STUDIO}/maker/Small/Small-Q8_0.gguf"), put_in_ollama("library/small/q8_0", "a")
     assert listed().keys() == {"maker/Small:Q8_0", "small:q8_0@ollama"}
     assert [Catalog().find(name).path for name in ("small", "small:q8_0", "small:q8_0@ollama")] == [own, own, blob]
+
+
+def test_a_name_takes_no_sidecar_that_another_program_downloaded(put):
+    put(f"{STUDIO}/maker/Small/Small-Q8_0.gguf"), put(f"{STUDIO}/maker/Small/dspark-Small.gguf", "dspark")
+    assert prepared(Path("small")).drafts.kind is None
+
+
+def test_the_folders_of_models_dir_are_listed_and_take_no_name_from_others(put, home, listed, longdraft, monkeypatch):
+    studio = put(f"{STUDIO}/maker/Small/Small-Q8_0.gguf")
+    flat, nested = put("mine/Tuned-Q4_0.gguf"), put("more/small/x-Q8_0.gguf")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / "settings"))
+    put("settings/longdraft/config.toml", b'models-dir = ["~/mine", "../../more", "/absent"]')
+    models = listed()
+    assert models.keys() == {"maker/Small:Q8_0", "Tuned-Q4_0", "small:Q8_0@models-dir"}
+    assert (models["Tuned-Q4_0"]["location"], models["Tuned-Q4_0"]["removable"]) == ("models-dir", False)
+    for name, path in ("tuned-q4_0", flat), ("small", studio), ("small:Q8_0@models-dir", nested):
+        assert Path(json.loads(longdraft("inspect", "-m", name, "--json")[1])["path"]).samefile(path)
+    code, _, err = longdraft("models", "rm", "tuned-q4_0")
+    assert code == 2 and "models-dir" in err and flat.exists()

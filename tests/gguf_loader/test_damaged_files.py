@@ -5,7 +5,6 @@ import gzip
 import lzma
 import random
 import struct
-from dataclasses import replace
 
 import pytest
 
@@ -13,8 +12,6 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.chat.template import RenderedChat
-from longdraft.runtime.config.options import Frontend, LoadOptions, ModelSource
-from longdraft.runtime.config.prepare import PreparedModel
 from longdraft.runtime.models.model import Model
 from tests.support import tiny
 
@@ -108,22 +105,6 @@ def test_foreign_files_are_named(tmp_path, kind, start):
 
 def test_a_folder_is_no_file(tmp_path):
     assert "it is a folder" in refusal(tmp_path)
-
-
-@pytest.mark.parametrize(("type_id", "name"), [(42, "Q2_0")])
-def test_a_newer_weight_type_is_named(tmp_path, type_id, name):
-    tensor = _pair(b"t", 1, struct.pack("<QIQ", 64, type_id, 0))
-    (tmp_path / "file.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 1, 0) + tensor + bytes(99))
-    message = refusal(tmp_path / "file.gguf")
-    assert f"{name}, a newer type that is not supported yet" in message and "again" not in message
-
-
-def test_nvfp4_with_scale_tensors_is_named_as_a_newer_type(small):
-    weight = replace(small.tensors["blk.0.ffn_up.weight"], type="NVFP4")
-    scale = replace(weight, name="blk.0.ffn_up.scale", type="F32", shape=(1,))
-    file = replace(small, tensors=small.tensors | {weight.name: weight, scale.name: scale})
-    with pytest.raises(BadInput, match="NVFP4 with a separate scale tensor, a newer type"):
-        PreparedModel(LoadOptions(ModelSource()), Frontend(print, str), file)
 
 
 def test_mistakes_with_shards_get_their_own_hints(tmp_path):

@@ -1,5 +1,6 @@
 """`-hf`, through the hub's own library, against a small server on this machine."""
 
+import contextlib
 import hashlib
 import json
 import threading
@@ -12,7 +13,7 @@ from huggingface_hub import constants
 
 from longdraft.gguf_loader.conversion import convert
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.gguf_loader.hub import checkpoints, download, download_record, hub, hub_names
+from longdraft.gguf_loader.hub import checkpoints, download, download_record, hub, hub_names, repository
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.config.options import DraftOptions, Frontend, LoadOptions, ModelSource
 from longdraft.runtime.config.prepare import PreparedModel
@@ -26,25 +27,30 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         server.requests.append(self.path)
         server.authorization = self.headers["Authorization"]
-        name = self.path.partition("/resolve/")[2].partition("/")[2]
-        status, body = 200, server.files.get(name)
-        if self.path == f"/api/models/{REPO}":
-            body = json.dumps({"id": REPO, "siblings": [{"rfilename": path} for path in server.files]}).encode()
+        revision, _, name = self.path.partition("/resolve/")[2].partition("/")
+        if self.path.startswith(f"/api/models/{REPO}/revision/"):
+            revision = self.path.rpartition("/")[2]
+        commit = server.tags.get(revision, revision if revision in server.older else server.commit)
+        files = server.older.get(commit, server.files)
+        status, body = 200, files.get(name)
+        if self.path.partition("/revision/")[0] == f"/api/models/{REPO}":
+            body = json.dumps({"id": REPO, "sha": commit, "siblings": [{"rfilename": x} for x in files]}).encode()
         if body is None or (name in server.refused and self.command == "GET"):
             status, body = 404, b"Not found"
         if server.busy:
             server.busy -= 1
             status, body = 429, b"Too many requests"
-        etag = hashlib.sha256(body).hexdigest()
+        etag = hashlib.sha256(body if isinstance(body, bytes) else name.encode()).hexdigest()
         if name and self.command == "GET" and server.faults:
             status, body = {"busy": (503, b"Busy"), "wrong bytes": (200, body[::-1])}[server.faults.pop()]
         if status == 200 and self.headers["Range"] and server.takes_ranges:
-            status, body = 206, body[int(self.headers["Range"].removeprefix("bytes=").rstrip("-")) :]
+            first, _, last = self.headers["Range"].removeprefix("bytes=").partition("-")
+            status, body = 206, body[int(first) : int(last) + 1 if last else None]
         self.send_response(status)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", etag)
         self.send_header("Retry-After", "0")
-        self.send_header("X-Repo-Commit", server.commit)
+        self.send_header("X-Repo-Commit", commit)
         self.end_headers()
         return body
 
@@ -52,7 +58,9 @@ class Handler(BaseHTTPRequestHandler):
         body = self.do_HEAD()
         if "/resolve/" in self.path:
             self.server.sent.append(len(body))
-        self.wfile.write(body)
+            self.server.on_download()
+        with contextlib.suppress(ConnectionError):  # a client that wanted only the header
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass
@@ -64,11 +72,12 @@ def server(monkeypatch, tmp_path):
         server.files, server.refused, server.requests = {}, set(), []
         server.busy, server.takes_ranges, server.sent = 0, True, []
         server.faults = []  # for the next requests of a file's bytes
-        server.commit = "a" * 40
+        server.commit, server.on_download = "a" * 40, lambda: None
+        server.older, server.tags = {}, {}  # the files of other commits, and those commits' names
         monkeypatch.setenv("MODEL_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "hub"))
-        for module in (hub, checkpoints, download_record):  # compiled kernels stay in the shared cache
+        for module in (hub, repository, checkpoints, download_record):  # compiled kernels stay in the shared cache
             monkeypatch.setattr(module, "private_folder", lambda name: tmp_path / "cache" / name)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -1,6 +1,8 @@
 """A tiny model in each of Ollama's layouts gives the prompt ids and the log probabilities of its plain file."""
 
+import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,10 +11,13 @@ from gguf import TokenType
 from longdraft.gguf_loader.header import read_header
 from longdraft.gguf_loader.identity import read_identity
 from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tokenizers.vocabulary import Vocabulary
 from longdraft.runtime.chat.template import render
+from longdraft.runtime.chat.template_traits import TemplateTraits
 from tests.support import tiny
 
 TOWER = {"v.patch_embd.bias": ("F32", np.zeros(8, np.float32))}
+TURNS = ("system", "Be brief."), ("user", "Hi "), ("assistant", "Yes?"), ("user", "Go on")
 PROMPT = "the other, and 12345 more: it's $5!\n\nthe end"
 
 
@@ -85,7 +90,65 @@ def qwen35moe():
     return plain, tensors, theirs, renamed(tensors, {r"ssm_dt\.bias": "ssm_dt"}) | TOWER | head
 
 
-@pytest.mark.parametrize("layout", [gemma3_1b, gemma3_12b, gemma4, ministral3, gpt_oss, qwen35moe])
+def glm4moelite():
+    metadata, tensors = tiny.parts_of("deepseek2", mtp=False, groups=1)
+    plain = metadata | {"tokenizer.ggml.pre": "glm4"}
+    keys = {"key_length": 64, "value_length": 64, "key_length_mla": 96, "value_length_mla": 64, "head_count_kv": 6}
+    theirs = without(plain, "group_count", "group_used_count") | {f"deepseek2.attention.{x}": keys[x] for x in keys}
+    theirs = renamed(theirs, {"^deepseek2": "glm4moelite"})
+    return plain, tensors, theirs | {"general.architecture": "glm4moelite", "tokenizer.ggml.pre": "default"}, tensors
+
+
+def lfm2():
+    metadata, tensors = tiny.parts_of("lfm2")
+    theirs = metadata | {"lfm2.feed_forward_length": 999}
+    return (
+        metadata | {"tokenizer.ggml.pre": "lfm2"},
+        tensors,
+        theirs,
+        renamed(tensors, {"token_embd_norm": "output_norm"}),
+    )
+
+
+def qwen25vl():
+    plain, tensors = tiny.parts_of("qwen2vl")
+    theirs = renamed(plain, {"^qwen2vl": "qwen25vl", "dimension_sections": "mrope_section"})
+    return (
+        plain,
+        tensors,
+        theirs | {"general.architecture": "qwen25vl", "qwen25vl.vision.block_count": 1},
+        tensors | TOWER,
+    )
+
+
+def qwen3vlmoe():
+    plain, tensors = tiny.parts_of("qwen3vlmoe")
+    theirs = without(plain, "dimension_sections", "deepstack_layers") | {"qwen3vlmoe.norm_top_k_prob": True}
+    return plain, tensors, theirs, tensors | TOWER
+
+
+def qwen3next():
+    plain, tensors = tiny.parts_of("qwen3next", mtp=False)
+    theirs = plain | {"qwen3next.attention.head_count_kv": [0, 2, 0]}
+    return plain, tensors, theirs, renamed(tensors, {r"ssm_dt\.bias": "ssm_dt"})
+
+
+LAYOUTS = (
+    gemma3_1b,
+    gemma3_12b,
+    gemma4,
+    ministral3,
+    gpt_oss,
+    qwen35moe,
+    glm4moelite,
+    lfm2,
+    qwen25vl,
+    qwen3vlmoe,
+    qwen3next,
+)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_ollamas_file_gives_the_text_of_the_plain_one(layout, result, tmp_path):
     plain_keys, plain_tensors, keys, tensors = layout()
     line = "--backend", "cpu", "-c", 256, "-no-cnv", "-p", PROMPT, "-n", 12, "-s", 1, "--logprobs", 3, "--ignore-eos"
@@ -113,11 +176,10 @@ def test_a_qwen_file_whose_value_heads_may_be_in_another_order_is_refused(longdr
 def test_gemma_3_gets_a_chat_template_if_it_has_none(tmp_path):
     *_, keys, tensors = gemma3_1b()
     file = tiny.saved(tmp_path / "m.gguf", without(keys, "chat_template"), tensors)
-    turns = ("system", "Be brief."), ("user", "Hi "), ("assistant", "Yes?"), ("user", "Go")
-    variables = {"messages": [{"role": role, "content": text} for role, text in turns], "bos_token": "<bos>"}
+    variables = {"messages": [{"role": role, "content": text} for role, text in TURNS], "bos_token": "<bos>"}
     assert render(file.metadata["tokenizer.chat_template"], variables | {"add_generation_prompt": True}) == (
         "<bos><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\nYes?<end_of_turn>\n"
-        "<start_of_turn>user\nGo<end_of_turn>\n<start_of_turn>model\n"
+        "<start_of_turn>user\nGo on<end_of_turn>\n<start_of_turn>model\n"
     )
 
 
@@ -125,3 +187,77 @@ def test_an_early_llama_3_file_gets_its_pre_tokenizer(tmp_path):
     tokens = [*map(str, range(128009)), "<|eot_id|>"]
     file = tiny.saved(tmp_path / "m.gguf", {"general.architecture": "llama", "tokenizer.ggml.tokens": tokens}, TOWER)
     assert file.metadata["tokenizer.ggml.pre"] == "llama-bpe"
+
+
+def test_each_of_ollamas_end_tokens_ends_a_reply(tmp_path):
+    *_, keys, tensors = glm4moelite()
+    file = tiny.saved(tmp_path / "m.gguf", keys | {"tokenizer.ggml.eos_token_ids": [2, 50, 60]}, tensors)
+    assert {2, 50, 60} <= Vocabulary.read(file).ends
+
+
+def own_template(layout, folder):
+    *_, keys, tensors = layout()
+    keys = without(keys, "chat_template", "per_layer_input")
+    return tiny.saved(folder / "m.gguf", keys, tensors).metadata["tokenizer.chat_template"]
+
+
+CHAT = [{"role": role, "content": text} for role, text in TURNS]
+SCHEMA = {"type": "object", "required": ["city"], "properties": {"city": {"type": "string", "description": "Where."}}}
+SCHEMA["properties"] |= {
+    "days": {"type": "array", "items": {"type": "integer"}},
+    "unit": {"type": "string", "enum": ["C"]},
+}
+TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks.", "parameters": SCHEMA}}]
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"days": [1], "city": "Oslo"}}}
+WITH_CALL = [*CHAT, {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+WITH_CALL += [{"role": "tool", "tool_call_id": "abcdefghi", "content": "Cold."}]
+
+
+def rendered(source, messages, **variables):
+    usual = {"messages": messages, "add_generation_prompt": True, "bos_token": "<B>", "eos_token": "<E>"}
+    return render(source, usual | {"enable_thinking": True, "tools": None} | variables, "2027-01-02")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_file_without_a_template_gets_one_that_shows_every_turn(layout, tmp_path):
+    text = rendered(own_template(layout, tmp_path), CHAT)
+    assert sorted(TURNS, key=lambda turn: text.index(turn[1].strip())) == list(TURNS)
+
+
+def test_a_plain_file_without_a_template_stays_a_base_model(tmp_path):
+    keys, tensors = gemma4()[:2]
+    assert (
+        "tokenizer.chat_template"
+        not in tiny.saved(tmp_path / "m.gguf", without(keys, "chat_template"), tensors).metadata
+    )
+
+
+@pytest.mark.parametrize(("layout", "form"), [(gemma4, "gemma"), (ministral3, "mistral")])
+def test_our_templates_for_gemma_4_and_ministral_take_tools(layout, form, small, tmp_path):
+    source = own_template(layout, tmp_path)
+    assert TemplateTraits(source, Vocabulary.read(small)).calls.name == form
+    text = rendered(source, WITH_CALL, tools=TOOLS)
+    assert text.index("Where.") < text.index("Oslo") < text.index("Cold.")
+
+
+@pytest.mark.skipif("TEST_TEMPLATES" not in os.environ, reason="it needs llama.cpp's models/templates")
+@pytest.mark.parametrize(
+    ("layout", "stem"),
+    [
+        (gemma4, "google-gemma-4-31B-it"),
+        (ministral3, "mistralai-Ministral-3-14B-Reasoning-2512"),
+        (gpt_oss, "openai-gpt-oss-120b"),
+        (qwen35moe, "Qwen3.5-4B"),
+        (glm4moelite, "GLM-4.7-Flash"),
+        (lfm2, "LFM2.5-Instruct"),
+        (qwen25vl, "Qwen-Qwen2.5-7B-Instruct"),
+    ],
+)
+def test_our_template_writes_the_prompt_that_the_makers_does(layout, stem, tmp_path):
+    ours, theirs = own_template(layout, tmp_path), Path(os.environ["TEST_TEMPLATES"], f"{stem}.jinja").read_text()
+    cases = [(CHAT, {}), (CHAT[:2], {"enable_thinking": False})]
+    if "tools" in ours:
+        answered = [*WITH_CALL, {"role": "assistant", "content": "It is cold."}, {"role": "user", "content": "Oh"}]
+        cases += [(messages, {"tools": TOOLS}) for messages in (CHAT, WITH_CALL, answered)]
+    for messages, variables in cases:
+        assert rendered(ours, messages, **variables) == rendered(theirs, messages, **variables)

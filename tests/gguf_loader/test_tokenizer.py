@@ -76,16 +76,20 @@ def test_only_qwen35_keeps_a_combining_mark_with_its_letter(small, rule, count):
     ("rules", "words"),
     [
         ("deepseek-v3 joyai-llm", ["a", " ", "123", "45", "東京", "x", " .", "py", "(", "é", " ", " b"]),
-        ("qwen2 deepseek-r1-qwen", ["camelCase", "'s", " ", "1", "2", ".\n", "/"]),
+        ("qwen2 deepseek-r1-qwen solar-open", ["camelCase", "'s", " ", "1", "2", ".\n", "/"]),
         ("falcon3 lfm2 glm4 dbrx smaug-bpe", ["camelCase", "'s", " ", "123", "4", ".\n", "/"]),
         ("tekken pixtral", ["camel", "Case", "'s", " HTTPServer", " ", "1", "2", ".\n/", "caféÉte\u0301"]),
-        ("gpt-4o llama4", ["camel", "Case's", " WE'LL", " ", "123", "4", ".\n/", "caféÉte\u0301"]),
+        ("gpt-4o llama4 minimax-m2", ["camel", "Case's", " WE'LL", " ", "123", "4", ".\n/", "caféÉte\u0301"]),
+        ("kimi-k2", ["camel", "Case's", "東京", "タワー", " Мир", "Мир", " ", "123", "4", ".\n", "/", "你好"]),
+        ("seed-coder", ["camelCase", "'s", " ", "1", "2", ".", "\n", "/"]),
+        ("minicpm5", ["camelCase", "'s", " ", "123", "4", ".\n", "/"]),
         ("deepseek-coder", ["a", " Բարեւ", " ((", "1", "2", "+ ", "\n", "\n", "€", "\u2003", "€"]),
         ("deepseek-llm", ["a", " Բ", "արեւ", " (+", "1234", "東京", "\u2003", "。", "x", "  ", "\n", "\n"]),
         ("default", ["it", "'", "s", " a", " ", "+=", " ", "123", "456", "7", " `"]),
     ],
 )
 def test_each_rule_cuts_text_into_llama_cpps_words(rules, words):
+    """Kimi K2's words are those of its original tokenizer."""
     for rule in rules.split():
         found = ["".join(words)]
         for pattern in SPLIT_RULES[rule].patterns:
@@ -285,3 +289,15 @@ def test_control_tokens_in_template_variables_stay_text(small):
     rendered = RenderedChat("{{ documents[0].text }}{{ reasoning_effort }}", [], tokenizer, variables)
     assert rendered.text == 2 * text
     assert not set(rendered.ids()) & {tokenizer.vocabulary.specials[tag] for tag in ("<|im_end|>", "<|im_start|>")}
+
+
+@pytest.mark.parametrize(("name", "strips"), [("Phi-3 Mini", True), ("Mistral", False)])
+def test_phi_3_drops_the_white_space_after_a_special_token(small, name, strips):
+    texts = ["<unk>", "<s>", "</s>", "<|user|>", "\u2581", "a", "\n"]
+    keys = {"model": "llama", "tokens": texts, "token_type": [2, 3, 3, 3, 1, 1, 1], "scores": [0.0] * 7}
+    file = file_with(small, **keys)
+    file.metadata["general.name"] = name
+    assert spelled(Tokenizer(file), "<|user|>\na<s>\na") == [
+        *("<|user|>", "\u2581", *["\n"] * (not strips), "a"),
+        *("<s>", "\u2581", "\n", "a"),
+    ]

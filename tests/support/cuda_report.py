@@ -37,6 +37,7 @@ from tests.support import machine_code, sidecars, tiny
 from tests.support.backends import batch_of
 from tests.support.cuda_counts import HollowBackend
 from tests.support.cuda_stand_ins import CompilingCard
+from tests.support.llama_cpp_answers import write_pair
 from tests.support.runs import WatchedRunner, with_head
 
 REAL_FAMILIES = {"gemma-4-26b-a4b": {"interval": 2}, "gpt-oss-20b": {}, "glm-4.7-flash": {}}
@@ -152,6 +153,8 @@ def kernel_lines(card, folder, every_type, reference_line, families):
     head = sidecars.write_block_drafter(folder / "d.gguf", own, [1], types=("F16",), reduced=64)
     file, host = tiny.model(folder, "deepseek4", ("F16",), **sizes), CudaBackend(card)
     with_head(file, head, CudaBackend(card), chunk=32, host=host)
+    target, lattice_head = write_pair(folder, "lilicorr with convolutions")
+    with_head(target, lattice_head, CudaBackend(card), chunk=16)
     for type_name in ("IQ2_S", "IQ3_XXS") if every_type else ():  # the models above have these only in a mixed launch
         backend = HollowBackend(card)
         weight = backend.load(StoredTensor("w", type_name, (1024, 1024), Path(), 0, 1024))

@@ -96,6 +96,10 @@ PARTS = {
         "each architecture and draft head against its oracle",
         gpu_tests("answers", "deepseek", "mtp", "block_drafters", "families", "eagle3", "block_drafter_families"),
     ),
+    "published": Part(
+        "the low-bit weight types and the newer drafters against llama.cpp's answers",
+        gpu_tests("llama_cpp_answers", "lattice_drafters"),
+    ),
     "cache-and-fp8": Part("each cache type and its promise, and FP8 weights", gpu_tests("cache_types", "fp8")),
     "checks": Part(
         "the kernel checks of doctor and of every family, and the tuner's settings",

@@ -35,12 +35,13 @@ from tests.support.runs import PENALIZED, WatchedRunner, all_logits, random_prom
 STATE_FILE = DATA / "hybrid.state"
 STATE_PROMPT = random_prompt(40)
 
-_ALL_BUT_FP8 = tuple(name for name in PACKED_TYPES if name != FP8)
+_LOW_BITS = "IQ1_S", "IQ1_M", "Q1_0", "Q2_0", "TQ2_0", "NVFP4"
+_MOST_TYPES = tuple(name for name in PACKED_TYPES if name not in (FP8, *_LOW_BITS))
 _SMALL_BLOCKS = "Q8_0", "Q4_0", "F16", "MXFP4", "BF16", "F32"
 
-# Each family's weight types, cache types and sizes. Between them they use every type but FP8.
+# Each family's weight types, cache types and sizes.
 FAMILIES = {
-    "llama": (_ALL_BUT_FP8, "f16", {"layers": 3, "width": 256, "hidden": 256, "heads": 8}),
+    "llama": (_MOST_TYPES, "f16", {"layers": 3, "width": 256, "hidden": 256, "heads": 8}),
     "qwen2": (("F32",), "f32", {}),
     "qwen3": (_SMALL_BLOCKS, "q8_0 q4_0", {}),
     "qwen3moe": (_SMALL_BLOCKS, "q4_0 q8_0", {}),
@@ -49,9 +50,10 @@ FAMILIES = {
     "deepseek4": (_SMALL_BLOCKS, "f16", {"group_rank": 32}),
     **dict.fromkeys([*synthetic_families.FAMILIES, "qwen3next"], (("Q8_0",), "f16", {})),
 }
-# The cache types and the weight type that no family above has. Each is a Qwen3.
+# The cache types and the weight types that no family above has. Each is a Qwen3.
 OTHER_TYPES = {
     "turbo": ((FP8,), "turbo3 turbo4", {"head_size": 64}),
+    "low bits": (_LOW_BITS, "f16", {"width": 256, "hidden": 256, "heads": 8}),
     "floats": (("Q8_0",), "bf16 f8_e4m3", {}),
     "five bits": (("Q8_0",), "q5_0 q5_1", {}),
     "four bits": (("Q8_0",), "iq4_nl q4_1", {}),

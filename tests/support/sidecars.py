@@ -1,21 +1,21 @@
 """Makes drafters for the synthetic models, and files of their real sizes that take no room."""
 
-import os
 import re
 from dataclasses import replace
 
-import gguf
 import numpy as np
 
 from longdraft.gguf_loader.model_file import ModelFile
-from longdraft.gguf_loader.random_weights import new_writer, tokenizer_keys
+from longdraft.gguf_loader.random_weights import tokenizer_keys
+from longdraft.gguf_loader.sparse_file import write_sparse_gguf
+from longdraft.runtime.models.loading import tensor_name
 from longdraft.runtime.models.synthetic import synthetic
 from tests.support import tiny
 
 MASK = 7
 
 
-def block_drafter(sizes, taps, block=5, rank=0, own=(), reduced=0, extras=(), k_is_v=False):
+def block_drafter(sizes, taps, block=5, rank=0, own=(), reduced=0, extras=(), k_is_v=False, head=None):
     """The metadata and shapes of a DFlash, or with a Markov rank of a DSpark.
 
     `own` names what it does not borrow. `extras` names the optional vectors that each layer has.
@@ -35,7 +35,50 @@ def block_drafter(sizes, taps, block=5, rank=0, own=(), reduced=0, extras=(), k_
         shapes |= {} if sizes.architecture == "deepseek4" else {"conf_proj.bias": (1,)}
     keys = synthetic.keys_of(sizes) | {"block_size": block, "target_layers": list(taps)}
     metadata = {f"dflash.{key}": value for key, value in keys.items()} | {"general.architecture": "dflash"}
+    if head:
+        more_keys, more_shapes = head(sizes, block)
+        metadata, shapes = metadata | more_keys, shapes | more_shapes
     return metadata | tokenizer_keys() | {"tokenizer.ggml.mask_token_id": MASK}, shapes
+
+
+def convolutions(sizes, taps, group):
+    shapes = {"base": (2, taps, sizes.width), "proj": (2 * taps * sizes.width // group, sizes.width)}
+    names = (f"blk.{layer}.{name}_conv" for layer in range(sizes.layers) for name in ("attn", "ffn"))
+    keys = {"dflash.conv_kernel_size": taps, "dflash.conv_group_size": group}
+    return keys, {f"{name}_{part}": shape for name in names for part, shape in shapes.items()}
+
+
+def dflash2(sizes, block, count=6, rank=32, taps=2, group=16):
+    keys, shapes = convolutions(sizes, taps, group)
+    shapes |= {f"selector_{x}": (sizes.vocabulary, rank) for x in ("predecessor", "successor")}
+    keys |= {"dflash.selector_rank": rank, "dflash.selector_top_k": count}
+    return keys, shapes | {"selector_hidden": (rank, sizes.width)}
+
+
+def lilicorr(sizes, block, count=3, width=64, heads=2, rank=16, hidden=80, layers=2, taps=0):
+    keys, shapes = convolutions(sizes, taps, 8) if taps else ({}, {})
+    own = {"hidden_size": width, "candidate_topk": count, "num_heads": heads, "num_layers": layers, "factor_dim": rank}
+    own |= {"mlp_hidden_size": hidden, "vector_eps": 1e-6, "logit_scale": 8.0}
+    matrices = {f"lilicorr.{x}_proj": (width, sizes.width) for x in ("pass_hidden", "context")}
+    matrices |= {"lilicorr.token_proj": (width, sizes.width)} if width != sizes.width else {}
+    matrices |= {f"lilicorr.{x}_head": (rank, width) for x in ("out", "in", "anchor_out")}
+    matrices |= {"lilicorr.factor_input_proj": (width, 3 * width)}
+    for layer in range(layers):
+        prefix = f"blk.{sizes.layers + layer}."
+        matrices |= {
+            f"lilicorr.layers.{layer}.attn.in_proj": (3 * width, width),
+            f"{prefix}attn_output": (width, width),
+        }
+        matrices |= {f"{prefix}ffn_up": (hidden, width), f"{prefix}ffn_down": (width, hidden)}
+        shapes |= {f"{prefix}{x}_norm": (width,) for x in ("attn", "ffn")}
+    prefix, nodes = f"blk.{sizes.layers + layers}.", (block - 1) * count
+    matrices |= {f"{prefix}ffn_up": (width, 5), f"{prefix}ffn_down": (width, width)}
+    shapes |= matrices | {f"{name}.bias": shape[:1] for name, shape in matrices.items()}
+    shapes |= {f"{prefix}ffn_norm": (5,), f"{prefix}ffn_norm.bias": (5,)}
+    shapes |= {"lilicorr.slot_embedding": (block - 1, width), "lilicorr.rank_embedding": (count, width)}
+    shapes |= {f"lilicorr.{x}_norm": (width,) for x in ("output", "anchor")}
+    shapes |= {"lilicorr.attention_bias.bias": (heads, nodes, nodes)}
+    return keys | {f"lilicorr.{key}": value for key, value in own.items()}, shapes
 
 
 def backbone_of(sizes, layers=2):
@@ -62,18 +105,8 @@ def write_mtp(path, metadata, tensors):
 
 def hollow(path, metadata, shapes, matrix_type):
     """A sparse file, whose weights are all zero."""
-    writer, size = new_writer(path, metadata), 0
-    for name, shape in shapes.items():
-        kind = gguf.GGMLQuantizationType[synthetic.type_of(name, shape, matrix_type)]
-        nbytes = int(np.prod(gguf.quant_shape_to_byte_shape(shape, kind)))
-        writer.add_tensor_info(synthetic.full_name(name), shape, np.float32, nbytes, kind)
-        size += nbytes + 32
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.close()
-    os.truncate(path, path.stat().st_size + size)
-    return ModelFile.open(path)
+    tensors = ((tensor_name(name), synthetic.type_of(name, x, matrix_type), x) for name, x in shapes.items())
+    return ModelFile.open(write_sparse_gguf(path, metadata, tensors))
 
 
 def real_model(folder, name, **changes):
@@ -111,6 +144,7 @@ def assistant(target, width=64):
     shapes |= {"nextn.pre_projection": (width, 2 * target.width), "nextn.post_projection": (target.width, width)}
     tensors = synthetic.random_tensors(shapes | {"rope_freqs": (own.head_size,)}, 0, lambda _: "F32", seed=1)
     keys = synthetic.keys_of(own) | {"embedding_length_out": target.width, "nextn_predict_layers": 2}
+    keys["attention.shared_kv_layers"] = 2
     metadata = {f"gemma4-assistant.{key}": value for key, value in keys.items()}
     return metadata | {"general.architecture": "gemma4-assistant"} | tokenizer_keys(), tensors
 

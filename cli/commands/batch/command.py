@@ -97,7 +97,9 @@ def batch(
         ranks = held.enter_context(joined(rank_flags, flags))
         items = held.enter_context(closing(Items(own.items)))
         shared = read_question(prompt)
-        engine = held.enter_context(engine_for(flags, recovery.recovers, ranks=ranks))
+        engine = held.enter_context(
+            engine_for(flags, recovery.recovers, ranks=ranks, must_fit_here=not ray.ray_address)
+        )
         requests = FlagRequests(engine, prompt, logprobs.logprobs, shared, typed)
         defaults = Defaults(shared, requests.options(stop, sampling), requests.template)
         results = None if own.out == STANDARD_STREAM else held.enter_context(closing(Results(own.out)))

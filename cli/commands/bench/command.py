@@ -102,7 +102,9 @@ def bench(
             if (prompt, sampling, draft) != (PromptFlags(), SamplingFlags(), DraftFlags()):
                 note("--synthetic generates no text, so the prompt, sampling and draft flags have no effect")
             source, draft = ModelFlags(_synthetic(own, held)), DraftFlags(["none"])
-        engine = held.enter_context(engine_for(EngineFlags(source, draft, memory, devices), recovers=False))
+        engine = held.enter_context(
+            engine_for(EngineFlags(source, draft, memory, devices), recovers=False, must_fit_here=False)
+        )
         seeded = sampling if "seed" in typed else replace(sampling, seed=1)
         results, placement = _measure(engine, own, {} if own.shapes else _requests(engine, prompt, stop, seeded))
     write((json.dumps(results) if output.json or output.jsonl else defused(as_text(results, placement))) + "\n")
@@ -112,9 +114,7 @@ def bench(
 
 def _synthetic(own: BenchFlags, held: ExitStack) -> Path:
     """The file is removed afterwards. It must fit in memory twice, since the peer holds it too."""
-    if own.shapes not in synthetic.REAL:
-        raise BadInput(f"--synthetic {own.shapes} is not known. Choose from: {', '.join(synthetic.REAL)}.")
-    real, types = synthetic.REAL[own.shapes]
+    real, types = synthetic.real_model(str(own.shapes))
     experts = own.experts or (64 if real.architecture == "deepseek4" else real.experts)
     counts = [own.layers] if own.layers else range(real.layers, 0, -1)
     choices = (replace(real, layers=count, experts=experts, mtp=False) for count in counts)

@@ -4,11 +4,14 @@ import shlex
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from longdraft.cli.flags.config import default_models_dirs
 from longdraft.cli.flags.fields import flag
+from longdraft.cli.flags.groups import MODELS_DIR_FLAG
 from longdraft.cli.flags.parsing import with_flag_groups
 from longdraft.cli.terminal.messages import BAD_INPUT, FAILED, note, say, write
 from longdraft.cli.terminal.tables import size_text
@@ -31,6 +34,7 @@ class ModelsFlags:
     json: Annotated[bool, flag("--json", "Print the list as one JSON object.")] = False
     hf_file: Annotated[str | None, flag("--hf-file -hff", "Pull this exact file.", value="FILE")] = None
     hf_token: Annotated[str | None, flag("--hf-token -hft", "The hub's token. Default HF_TOKEN.", value="TOKEN")] = None
+    models_dirs: Annotated[list[Path] | None, MODELS_DIR_FLAG] = None
     yes: Annotated[bool, flag("-y --yes", "Remove without asking.")] = False
     verbose: Annotated[bool, flag("-v --verbose", "Show a traceback on errors.")] = False
 
@@ -57,7 +61,7 @@ def _list(flags: ModelsFlags) -> None:
 
     if flags.names:
         raise BadInput(f"`longdraft models list` takes no name, but it was given {flags.names[0]!r}.")
-    print_list(flags.json)
+    print_list(flags.json, flags.models_dirs or default_models_dirs())
 
 
 def _pull(flags: ModelsFlags) -> None:
@@ -66,10 +70,9 @@ def _pull(flags: ModelsFlags) -> None:
     if not flags.names:
         raise BadInput("Name a repository, as in `longdraft models pull user/model:Q8_0`.")
     for spec in flags.names:
-        pulled = pull(spec, flags.hf_file, flags.hf_token, note)
-        drafting = ["-md", pulled.sidecar] if pulled.sidecar else []
-        say(f"Run it with: {shlex.join(['longdraft', '-m', pulled.model, *drafting])}")
-        write(defused(pulled.model) + "\n")
+        name = pull(spec, flags.hf_file, flags.hf_token, note)
+        say(f"Run it with: {shlex.join(['longdraft', '-m', name])}")
+        write(defused(name) + "\n")
 
 
 def _remove(flags: ModelsFlags) -> None:
@@ -77,7 +80,7 @@ def _remove(flags: ModelsFlags) -> None:
 
     if not flags.names:
         raise BadInput("Name the models to remove. `longdraft models` lists the names.")
-    removal = Removal(flags.names)
+    removal = Removal(flags.names, flags.models_dirs or default_models_dirs())
     if not flags.yes and sys.stdin.isatty() and sys.stderr.isatty() and (files := removal.files()):
         say("\n".join(["These files will be deleted. Other programs may use them too.", *(f"  {x}" for x in files)]))
         print("Delete them? [y/N] ", end="", file=sys.stderr, flush=True)

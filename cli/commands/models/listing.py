@@ -1,6 +1,7 @@
 """Prints the list of models, as tables or as JSON."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 from longdraft.cli.terminal.messages import say, write
@@ -11,8 +12,8 @@ from longdraft.runtime.library.disk_use import disk_use
 from longdraft.runtime.wording import defused
 
 
-def print_list(as_json: bool) -> None:
-    listed = _listed(Catalog())
+def print_list(as_json: bool, models_dirs: list[Path]) -> None:
+    listed = _listed(Catalog(models_dirs))
     disk: list[dict[str, Any]] = [{"what": use.what, "path": str(use.path), "bytes": use.nbytes} for use in disk_use()]
     if as_json:
         write(json.dumps(listed | {"disk": disk}) + "\n")

@@ -41,7 +41,7 @@ SERVER_FLAGS = [
                "--embedding --embeddings", "--rerank --reranking", "--pooling ="),
     *each_flag("refused", "a request cannot choose an adapter; --lora applies one to all",
                "--enable-lora", "--lora-modules ="),
-    *each_flag("refused", "one server has one model", "--models-dir =", "--models-preset =", "--models-max ="),
+    *each_flag("refused", "one server has one model", "--models-preset =", "--models-max ="),
     *each_flag("refused", "put a proxy in front of the server for TLS and path prefixes",
                "--ssl-key-file --ssl-keyfile =", "--ssl-cert-file --ssl-certfile =", "--api-prefix --root-path ="),
     *each_flag("refused", "an assistant's last message is always continued", "--no-prefill-assistant"),

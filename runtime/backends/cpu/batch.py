@@ -24,7 +24,10 @@ class _Record:
         return _word(self.address, self.fields.index(field))
 
     def set(self, field: str, value: Value) -> None:
-        (self.address + 4 * self.fields.index(field)).store(value.to(I32))
+        self.address_of(field).store(value.to(I32))
+
+    def address_of(self, field: str) -> Value:
+        return self.address + 4 * self.fields.index(field)
 
 
 class Row(_Record):

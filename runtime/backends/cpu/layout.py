@@ -48,6 +48,7 @@ class StagedBlock:
     values: int
     scale: int  # float32
     # An int16 for each group; with no groups, one int32, times minus the zero point if there is one.
+    # With float scales, each group has such an int32.
     # With start offsets, each group has two int16 instead. Every instruction set leaves room for them.
     sums: int
     nbytes: int
@@ -57,7 +58,7 @@ class StagedBlock:
         kind = BLOCK_TYPES.get(type_name)
         if kind is None:
             return cls(LANES, 0, 0, 4 * LANES)
-        sum_bytes = 4 * kind.groups if gains_from_start_offsets(kind) else max(4, 2 * kind.groups)
+        sum_bytes = 4 * kind.groups if kind.float_scales or gains_from_start_offsets(kind) else max(4, 2 * kind.groups)
         return cls(kind.values, kind.values, kind.values + 4, kind.values + 4 + sum_bytes)
 
 

@@ -94,7 +94,7 @@ def is_finite(x: Value) -> Value:
 
 
 def load_floats(k: Kernel, address: Value, type_name: str, lanes: int = LANES) -> Value:
-    """Load consecutive F32, F16, BF16 or FP8 numbers. FP8 numbers still need their row's scale: see `Fp8Rows`."""
+    """Load consecutive F32, F16, BF16 or FP8 numbers. FP8 numbers still need their row's scale: see `ScaledRows`."""
     if type_name == FP8:
         # Widening copies the sign upwards. The shift puts one copy in bit 15, and the mask clears the one in bit 14.
         return k.isa.from_half(address.load(vec(I8, lanes)).to(I16) << 7 & 0xBF80)

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from longdraft.gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, BlockType
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, ROW_SCALED_TYPES, BlockType
 from longdraft.runtime.backends.cpu.batch import BatchTable
-from longdraft.runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
+from longdraft.runtime.backends.cpu.builder import F32, I16, I32, I64, LANES, Value, Variable, vec
 from longdraft.runtime.backends.cpu.experts import group_record
 from longdraft.runtime.backends.cpu.isa import Group
 from longdraft.runtime.backends.cpu.kernel import Kernel, Matrix
 from longdraft.runtime.backends.cpu.layout import ROWS_PER_TILE, StagedBlock
 from longdraft.runtime.backends.cpu.maths import load_floats
-from longdraft.runtime.backends.cpu.panels import PanelBlock, float_column
+from longdraft.runtime.backends.cpu.panels import PanelBlock, after_row_scales, float_column
 from longdraft.runtime.backends.cpu.prefetch import WeightPrefetcher, prefetch_inputs
 from longdraft.runtime.backends.cpu.unpacked import UnpackedBlock
 
@@ -136,15 +136,16 @@ def _float_product(
             weights = load_floats(k, float_column(panel, type_name, first + column), type_name)
             for start, total in zip(starts, totals, strict=True):
                 total.value = k.fma(weights, (start + (block + column * 4)).load(F32), total.value)
-    if type_name == FP8:
-        row_scales = panel.load(vec(F32))
-        return [total.value * row_scales for total in totals]
-    return [total.value for total in totals]
+    return [_with_row_scales(total.value, panel, type_name) for total in totals]
+
+
+def _with_row_scales(total: Value, panel: Value, type_name: str) -> Value:
+    return total * panel.load(vec(F32)) if type_name in ROW_SCALED_TYPES else total
 
 
 def _gains_from_unpacking(k: Kernel, type_name: str) -> bool:
     kind = BLOCK_TYPES[type_name]
-    return sum(kind.planes) < 8 or bool(kind.signs) or UnpackedBlock.of(kind, k.isa).has_split_signs
+    return sum(kind.planes) < 8 or kind.is_grid or UnpackedBlock.of(kind, k.isa).has_split_signs
 
 
 def _quantized_product(
@@ -155,8 +156,8 @@ def _quantized_product(
     def prefetch(block: Value, part: Value, parts: int) -> None:
         ahead.keep_up(layout.nbytes // parts)
 
-    _add_blocks(k, layout, panel, columns // layout.kind.values, starts, totals, prefetch)
-    return [total.value for total in totals]
+    _add_blocks(k, layout, after_row_scales(panel, type_name), columns // layout.kind.values, starts, totals, prefetch)
+    return [_with_row_scales(total.value, panel, type_name) for total in totals]
 
 
 def _multiply_unpacked(
@@ -176,7 +177,8 @@ def _multiply_unpacked(
     with k.loop(0, blocks, at_once) as first:
         count, has_last_blocks = (blocks - first).at_most(at_once), first + at_once >= blocks
         with k.loop(0, count) as index:
-            unpacked.fill(k, weights + index * unpacked.nbytes, layout, panel + (first + index) * layout.nbytes)
+            packed = after_row_scales(panel, type_name) + (first + index) * layout.nbytes
+            unpacked.fill(k, weights + index * unpacked.nbytes, layout, packed)
 
         with k.loop(rows.first, rows.end, pass_rows) as row:
             ahead.keep_up_exactly(count * layout.nbytes)
@@ -192,7 +194,7 @@ def _multiply_unpacked(
             _add_blocks(k, unpacked, weights, count, inputs(row, first), own, prefetch)
             with k.when(has_last_blocks):
                 for token, total in enumerate(own):
-                    rows.write(row + token, offset, total.value)
+                    rows.write(row + token, offset, _with_row_scales(total.value, panel, type_name))
 
 
 def _add_blocks(
@@ -208,9 +210,12 @@ def _add_blocks(
     with k.loop(0, count) as index:
         block = blocks + index * layout.nbytes
         inputs = [start + index * (k.isa.tokens * x_layout.nbytes) for start in starts]
-        dots = (_grouped_dots if kind.scales else _simple_dots)(k, layout, block, inputs, partial(prefetch, index))
-        d = layout.load_d(k, block)
-        values = [dot.to(F32) * d for dot in dots]
+        if kind.float_scales:
+            values = _float_scaled_dots(k, layout, block, inputs, partial(prefetch, index))
+        else:
+            dots = (_grouped_dots if kind.scales else _simple_dots)(k, layout, block, inputs, partial(prefetch, index))
+            d = layout.load_d(k, block)
+            values = [dot.to(F32) * d for dot in dots]
         if kind.dmin:
             if kind.mins:
                 sums = [0 - s for s in _weighted_sums(k, layout, layout.min_pair, block, inputs)]
@@ -227,7 +232,7 @@ def _group(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], pair: 
     kind = layout.kind
     count = kind.group_values // 4
     quads = layout.multiplied_quads(k, block, pair * (kind.group_values // 16))
-    scale = layout.scale(block, pair, odd) if kind.scales else None
+    scale = layout.scale(block, pair, odd) if kind.scales and not kind.float_scales else None
     group = Group(count, lambda index: quads(odd * count + index), kind.bits, scale)
     if not k.isa.uses_start_offsets(kind):
         return group
@@ -269,6 +274,25 @@ def _grouped_dots(
         return [dot.value for dot in dots]
     excess = _weighted_sums(k, layout, layout.scale_pair, block, inputs)
     return [dot.value - extra * kind.zero for dot, extra in zip(dots, excess, strict=True)]
+
+
+def _float_scaled_dots(
+    k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _PartPrefetch
+) -> list[Value]:
+    """Each group's integer sum is multiplied by its own E4M3 scale. `ScaledRows` describes the shift."""
+    kind, sums = layout.kind, StagedBlock.of(layout.kind.name).sums
+    prefetch(k.constant(I64), 1)
+    values = [k.constant(vec(F32))] * len(inputs)
+    for index in range(kind.groups):
+        pair, odd = k.constant(I64, index // 2), index % 2
+        starts = [k.constant(vec(I32))] * len(inputs)
+        if _caller_subtracts_zero_point(k, kind):
+            starts = [(x + sums + 4 * index).load(I32).spread() for x in inputs]
+        group = _group(k, layout, block, inputs, pair, odd)
+        dots = k.isa.add_group(starts, group, [x + index * kind.group_values for x in inputs])
+        scale = k.isa.from_half(layout.scale(block, pair, odd).to(I16) << 7)
+        values = [k.fma(dot.to(F32), scale, value) for dot, value in zip(dots, values, strict=True)]
+    return values
 
 
 def _weighted_sums(

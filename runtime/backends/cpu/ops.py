@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from longdraft.runtime.backends.cpu import (
     compressed,
     delta_rule,
     extend_drafts,
+    lattice,
     layout,
     matmul,
     packing,
@@ -28,11 +30,13 @@ from longdraft.runtime.backends.cpu.pool import Pool, make_table
 from longdraft.runtime.backends.ops import (
     AttentionArgs,
     Batch,
+    Candidates,
     Compressor,
     DeltaRule,
     Experts,
     Glu,
     Index,
+    Lattice,
     Norm,
     Normed,
     Plain,
@@ -120,8 +124,9 @@ class CpuOps:
     def read_through(self, x: Tensor) -> None:
         self._launch((rows.read_through,), len(x), x)
 
-    def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
-        self._launch((packing.embed, table.type), batch, table.columns, table.data[0], out)
+    def embed(self, batch: Batch, table: Weight, out: Tensor, ids: Tensor | None = None) -> None:
+        given = () if ids is None else (ids,)
+        self._launch((packing.embed, table.type), batch, table.columns, table.data[0], out, *given)
 
     def rotation(
         self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
@@ -284,6 +289,25 @@ class CpuOps:
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         self._launch((rows.take_rows,), batch, x.shape[1], x, out)
+
+    def span_convolution(self, batch: Batch, x: Tensor, coefficients: Tensor, base: Tensor, out: Tensor) -> None:
+        columns = x.shape[1]
+        kernel = lattice.span_convolution, len(base) // columns, len(base) // coefficients.shape[1]
+        self._launch(kernel, batch, columns, base, x, coefficients, out)
+
+    def top_candidates(self, batch: Batch, logits: Tensor, out: Candidates) -> None:
+        kernel = lattice.top_candidates, out.ids.shape[1], out.features is not None
+        self._launch(kernel, batch, logits.shape[1], logits, out.ids, out.logits, out.slots, *(out.features or ()))
+
+    def attend_candidates(self, batch: Batch, qkv: Tensor, bias: Tensor, count: int, heads: int, out: Tensor) -> None:
+        kernel = lattice.attend_candidates, count, heads, out.shape[1] // count // heads
+        self._launch(kernel, batch, bias, math.isqrt(len(bias) // heads), qkv, out)
+
+    def score_candidates(self, batch: Batch, how: Lattice, logits: Tensor) -> None:
+        found, gate = how.candidates, () if how.gate is None else (how.gate,)
+        kernel = lattice.score_candidates, found.ids.shape[1], how.first.shape[1], how.adds_logits
+        vectors = how.first, how.outgoing, how.incoming, *gate
+        self._launch(kernel, batch, logits.shape[1], logits, found.ids, found.logits, found.slots, *vectors)
 
     def sample(self, batch: Batch, logits: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         work = self._workspace.get(layout.sampler(batch.width, logits.shape[1]))

@@ -1,11 +1,20 @@
 """The kernels that pack weights into panels, and unpack one row again."""
 
-from longdraft.gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, ROW_SCALE_BYTES, Bits, Field, width_of
+from longdraft.gguf_loader.blocks import (
+    BLOCK_TYPES,
+    FLOAT_BYTES,
+    FP8,
+    ROW_SCALE_BYTES,
+    Bits,
+    Field,
+    row_scale_bytes,
+    width_of,
+)
 from longdraft.runtime.backends.cpu.batch import BatchTable
-from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
-from longdraft.runtime.backends.cpu.kernel import Kernel, Matrix
+from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
+from longdraft.runtime.backends.cpu.kernel import Kernel
 from longdraft.runtime.backends.cpu.maths import load_floats
-from longdraft.runtime.backends.cpu.panels import PanelBlock, float_column, panel_bytes
+from longdraft.runtime.backends.cpu.panels import PanelBlock, after_row_scales, float_column
 
 
 def _gather(source: Value, piece: Bits, indices: list[int]) -> Value:
@@ -48,11 +57,11 @@ def _store_plane(source: Value, piece: Bits, flip: int, plane: Value) -> None:
 
 def _pack_block(layout: PanelBlock, source: Value, block: Value, lane: Value) -> None:
     kind = layout.kind
-    for piece, start in zip(kind.codes, layout.planes, strict=True):
-        if kind.signs:
-            _store_lines(block + start, lane, _numbers(source, (piece,)), piece.width)
+    for plane, start in zip(kind.plane_fields, layout.planes, strict=True):
+        if kind.is_grid:
+            _store_lines(block + start, lane, _numbers(source, plane), width_of(plane))
         else:
-            _store_plane(source, piece, kind.flip, block + lane * 4 + start)
+            _store_plane(source, plane[0], kind.flip, block + lane * 4 + start)
     if kind.signs:
         signs = _numbers(source, kind.signs)
         if width_of(kind.signs) == 7:
@@ -61,18 +70,10 @@ def _pack_block(layout: PanelBlock, source: Value, block: Value, lane: Value) ->
     for field, start in ((kind.scales, layout.scales), (kind.mins, layout.mins)):
         if field:
             _store_lines(block + start, lane, _numbers(source, field), kind.scale_bits, kind.scale_bits // 4)
-    (block + lane * kind.d_bytes + layout.d).store((source + kind.d).load(vec(I8, kind.d_bytes)))
+    if kind.d_bytes:
+        (block + lane * kind.d_bytes + layout.d).store(_numbers(source, kind.d_field))
     if kind.dmin:
         (block + lane * 2 + layout.dmin).store((source + kind.dmin).load(I16))
-
-
-def _repack_fp8(k: Kernel, source: Matrix, panels: Matrix, rows: Value) -> None:
-    """The source is `Fp8Rows`."""
-    with k.loop(0, rows) as row:
-        panel, lane = panels[row // LANES], row % LANES
-        (panel + lane * ROW_SCALE_BYTES).store(source[row].load(F32))
-        with k.loop(0, source.row_bytes - ROW_SCALE_BYTES) as column:
-            (float_column(panel, FP8, column) + lane).store((source[row] + ROW_SCALE_BYTES + column).load(I8))
 
 
 def repack(k: Kernel, type_name: str) -> None:
@@ -80,33 +81,34 @@ def repack(k: Kernel, type_name: str) -> None:
     source = k.matrix()
     panels = k.matrix()
     (rows,) = k.words(1)
-    if type_name == FP8:
-        _repack_fp8(k, source, panels, rows)
-        return
+    scale_bytes = row_scale_bytes(type_name)
+    if scale_bytes:  # the source is `ScaledRows`
+        with k.loop(0, rows) as row:
+            (panels[row // LANES] + row % LANES * scale_bytes).store(source[row].load(F32))
     kind = BLOCK_TYPES.get(type_name)
-    size, step = (
-        (kind.nbytes, PanelBlock.of(type_name).nbytes) if kind else (FLOAT_BYTES[type_name], panel_bytes(type_name, 1))
-    )
+    size = kind.nbytes if kind else FLOAT_BYTES[type_name]
+    step = PanelBlock.of(type_name).nbytes if kind else LANES * size
     with (
         k.loop(0, rows.ceil_div(LANES)) as panel,
-        k.loop(0, source.row_bytes // size) as index,
+        k.loop(0, (source.row_bytes - scale_bytes) // size) as index,
         k.loop(0, (rows - panel * LANES).at_most(LANES)) as lane,
     ):
-        stored, block = source[panel * LANES + lane] + index * size, panels[panel] + index * step
+        stored = source[panel * LANES + lane] + scale_bytes + index * size
+        block = after_row_scales(panels[panel], type_name) + index * step
         # The sixteen rows are read side by side, which the processor's own prefetching follows poorly.
         k.prefetch(source[(panel + 1) * LANES] + (index * LANES + lane) * size, size)
         if kind:
             _pack_block(PanelBlock.of(type_name), stored, block, lane)
         else:
-            (block + lane * size).store(stored.load(I32 if size == 4 else I16))
+            (block + lane * size).store(stored.load({4: I32, 2: I16, 1: I8}[size]))
 
 
 def embed(k: Kernel, type_name: str) -> None:
     batch = BatchTable(k)
     (columns,) = k.words(1)
-    panels, out = k.matrix(), k.matrix()
+    panels, out, ids = k.matrix(), k.matrix(), k.matrix()
     row = k.tile(batch.live)
-    token = batch.row(row).token
+    token = (ids.address > 0).choose(ids[row], batch.row(row).address_of("token")).load(I32).to(I64)
     panel, lane = panels[token // LANES], token % LANES
     if size := FLOAT_BYTES.get(type_name):
         with k.loop(0, columns) as column:
@@ -118,15 +120,19 @@ def embed(k: Kernel, type_name: str) -> None:
     layout = PanelBlock.of(type_name)
     kind = layout.kind
     with k.loop(0, columns // kind.values) as index, k.loop(0, kind.values // 32) as run:
-        block = panel + index * layout.nbytes
+        block = after_row_scales(panel, type_name) + index * layout.nbytes
         quads = layout.quads(k, block, run)
         for quad in range(8):
             group = (run * 32 + quad * 4) // kind.group_values
             scale, half = layout.load_d(k, block)[lane], lane * 2 + group % 2
-            if kind.scales:
+            if kind.float_scales:
+                scale = k.isa.from_half(layout.scale_pair(block, group // 2) << 7)[half]
+            elif kind.scales:
                 scale *= layout.scale_pair(block, group // 2)[half].to(F32)
             values = (quads(quad)[lane].view(I8).to(I32, unsigned=True) - kind.zero).to(F32) * scale
             if kind.dmin:
                 times = layout.min_pair(block, group // 2)[half].to(F32) if kind.mins else -1.0
                 values -= layout.load_dmin(k, block)[lane] * times
+            if row_scale_bytes(type_name):
+                values *= (panel + lane * ROW_SCALE_BYTES).load(F32)
             (out[row] + (index * kind.values + run * 32 + quad * 4) * 4).store(values)

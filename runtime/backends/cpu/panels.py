@@ -1,7 +1,7 @@
 """The layout of weights in memory, and how kernels read it.
 
 Sixteen rows lie together as a panel, so that each vector lane serves one output and nothing is summed across lanes.
-A float panel holds 16 numbers per column. In FP8, the 16 float32 scales of its rows come first.
+In FP8 and NVFP4, a panel starts with the 16 float32 scales of its rows. A float panel holds 16 numbers per column.
 
 A quantized panel holds a block after another, each a run of lines. A line has the same few bytes of every row, and
 small numbers fill those bytes from the lowest bits up. In order:
@@ -15,7 +15,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from longdraft.gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, FP8, ROW_SCALE_BYTES, BlockType, packed_row_bytes
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, BlockType, packed_row_bytes, row_scale_bytes
 from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
 from longdraft.runtime.backends.cpu.kernel import Kernel
 from longdraft.runtime.backends.cpu.maths import load_floats
@@ -25,10 +25,13 @@ def panel_bytes(type_name: str, columns: int) -> int:
     return LANES * packed_row_bytes(type_name, columns)
 
 
+def after_row_scales(panel: Value, type_name: str) -> Value:
+    return panel + LANES * row_scale_bytes(type_name)
+
+
 def float_column(panel: Value, type_name: str, column: Value) -> Value:
     """The address of one column's 16 numbers in a float panel."""
-    scale_bytes = LANES * ROW_SCALE_BYTES if type_name == FP8 else 0
-    return panel + scale_bytes + column * (LANES * FLOAT_BYTES[type_name])
+    return after_row_scales(panel, type_name) + column * (LANES * FLOAT_BYTES[type_name])
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,11 @@ class PanelBlock:
 
     def quads(self, k: Kernel, block: Value, run: Value) -> Callable[[int], Value]:
         """Return a function from n to levels 4n to 4n+3 of each row, as its lane's bytes. They count from 32 * run."""
-        if self.kind.signs:
+        if self.kind.is_grid:
             return self._grid_quads(k, block, run)
 
         def quad(index: int) -> Value:
-            codes, low_bits = k.constant(vec(I32)), 0
+            codes, low_bits = k.constant(vec(I32)), self.kind.code_shift
             for start, width in zip(self.planes, self.kind.planes, strict=True):
                 line, shift = divmod(index * width, 8)
                 words = (block + (run * width + line) * (4 * LANES) + start).load(vec(I32))
@@ -97,6 +100,8 @@ class PanelBlock:
 
         def quad(index: int) -> Value:
             sizes = entries(index // per_code).pick(range(index % per_code, per_code * LANES, per_code)).view(I8)
+            if not kind.signs:
+                return sizes.view(I32)
             signs = (block + (run * 4 + index // 2) * LANES + self.signs).load(vec(I8))
             own = signs.pick([i // 4 for i in range(4 * LANES)]) & [1 << index % 2 * 4 + i for i in range(4)] * LANES
             return (own.equals(0).choose(sizes, 0 - sizes) + kind.zero).view(I32)
@@ -121,6 +126,8 @@ class PanelBlock:
         return ((both | both << 12) & 0x000F000F).view(I16)
 
     def load_d(self, k: Kernel, block: Value) -> Value:
+        if self.kind.float_scales:
+            return k.constant(vec(F32), 1)
         if self.kind.d_bytes == 2:
             return load_floats(k, block + self.d, "F16") * float(self.kind.d_factor)
         power = (block + self.d).load(vec(I8)).to(I32, unsigned=True)

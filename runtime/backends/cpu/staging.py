@@ -81,10 +81,10 @@ def _quantize(k: Kernel, kind: BlockType, read: Callable[[Value], Value], block:
             total += codes
         if k.isa.uses_start_offsets(kind):
             (block + layout.sums + group * 4).store(_start_offsets(total, kind.zero))
-        elif kind.scales:
+        elif kind.scales and not kind.float_scales:
             (block + layout.sums + group * 2).store(total.sum().to(I16))
         else:
-            (block + layout.sums).store(total.sum() * (-kind.zero or 1))
+            (block + layout.sums + group * 4).store(total.sum() * (-kind.zero or 1))
 
 
 def _start_offsets(codes: Value, zero: int) -> Value:

@@ -13,7 +13,7 @@ import triton.language as tl
 from longdraft.runtime.backends.cuda import tiles
 from longdraft.runtime.backends.cuda.batch import TOKEN, live_rows, row_record
 from longdraft.runtime.backends.cuda.ordering import arrives_last, load_fresh, prefetch_weights, wait_for_inputs
-from longdraft.runtime.backends.cuda.unpack import fp8_row_scales, unpack
+from longdraft.runtime.backends.cuda.unpack import row_scales_of, unpack
 
 PANEL, TOKENS, FEW_TOKENS = tl.constexpr(tiles.PANEL), tl.constexpr(tiles.TOKENS), tl.constexpr(tiles.FEW_TOKENS)
 PROGRAMS = tl.constexpr(tiles.PROGRAMS)
@@ -39,17 +39,19 @@ def embed(
     codebook: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    ids: tl.tensor,
+    id_stride: tl.tensor,
     columns: tl.tensor,
     FORMAT: tl.constexpr,
 ) -> None:
     wait_for_inputs()
     row, step = tl.program_id(0), tl.program_id(1)
     if row < live_rows(batch):
-        token = tl.load(row_record(batch, row) + TOKEN)
+        token = tl.load(row_record(batch, row) + TOKEN if ids is None else ids + row * id_stride)
         tile = (token // PANEL).to(tl.int64) * tl.num_programs(1) + step
         weights = unpack(planes, codebook, tile, tl.float32, FORMAT)
-        if FORMAT.is_fp8:
-            weights *= fp8_row_scales(planes, token // PANEL)
+        if FORMAT.has_row_scales:
+            weights *= row_scales_of(planes, token // PANEL)
         values = tl.sum(tl.where(tl.arange(0, PANEL)[:, None] == token % PANEL, weights, 0.0), 0)
         column = step * FORMAT.step + tl.arange(0, FORMAT.step)
         tl.store(out + row * out_stride + column, values, column < columns)
@@ -99,8 +101,8 @@ def multiply_segment(
             own = _own_copy(weights, block) if BATCHES > 1 else weights
             grown += (tl.dot(own, values, sums[block], input_precision="ieee"),)
         sums = grown
-    if F.is_fp8:
-        row_scales = fp8_row_scales(planes, panel)
+    if F.has_row_scales:
+        row_scales = row_scales_of(planes, panel)
         scaled: tl.tuple = ()
         for block in tl.static_range(BATCHES):
             scaled += (sums[block] * row_scales,)

@@ -12,6 +12,7 @@ from longdraft.runtime.backends.cuda import (
     compressed,
     delta_rule,
     extend_drafts,
+    lattice,
     layout,
     matmul,
     rows,
@@ -40,11 +41,13 @@ from longdraft.runtime.backends.cuda.tiles import (
 from longdraft.runtime.backends.ops import (
     AttentionArgs,
     Batch,
+    Candidates,
     Compressor,
     DeltaRule,
     Experts,
     Index,
     KvCache,
+    Lattice,
     Norm,
     Projection,
     Rescale,
@@ -74,16 +77,20 @@ def _mix(mix: StreamMix | None) -> tuple[object, ...]:
     return (*strided(mix.mixes), mix.base, mix.scale, float(mix.eps)) if mix else (None, 0, None, None, 0.0)
 
 
+def _candidate_sizes(count: int) -> dict[str, int]:
+    return {"COUNT": count, "RANKS": max(next_power_of_2(count), 2)}
+
+
 class CudaOps:
     def __init__(self, launch: Launcher, tiles: Tiles, workspace: Workspace) -> None:
         self.tiles, self._launch, self._workspace = tiles, launch, workspace
         self._products = Products(launch, tiles, self._workspace)
         self._expert_products = ExpertProducts(launch, tiles, self._workspace, self._products)
 
-    def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
+    def embed(self, batch: Batch, table: Weight, out: Tensor, ids: Tensor | None = None) -> None:
         kind = Format.of(table.type, table.columns, self.tiles)
         grid = batch.width, ceil_div(table.columns, kind.step)
-        arguments = table.data[:-1], table.data[-1], *strided(out), table.columns
+        arguments = table.data[:-1], table.data[-1], *strided(out), *strided(ids), table.columns
         self._launch(matmul.embed, grid, batch.table, *arguments, FORMAT=kind, num_warps=8)
 
     def rotation(
@@ -366,6 +373,34 @@ class CudaOps:
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         arguments = batch.table, *strided(x), *strided(out), x.shape[1]
         self._launch(rows.take_rows, (batch.width, ceil_div(x.shape[1], COPY_BLOCK)), *arguments, SIZE=COPY_BLOCK)
+
+    def span_convolution(self, batch: Batch, x: Tensor, coefficients: Tensor, base: Tensor, out: Tensor) -> None:
+        columns = x.shape[1]
+        arguments = batch.table, *strided(x), *strided(coefficients), base, *strided(out), columns
+        sizes = {"TAPS": len(base) // columns, "GROUP": len(base) // coefficients.shape[1], "SIZE": COPY_BLOCK}
+        self._launch(lattice.span_convolution, (batch.width, ceil_div(columns, COPY_BLOCK)), *arguments, **sizes)
+
+    def top_candidates(self, batch: Batch, logits: Tensor, out: Candidates) -> None:
+        scale, bias, features = out.features or (None, None, None)
+        lists = out.ids, *strided(out.logits), *strided(out.slots)
+        arguments = batch.table, *strided(logits), logits.shape[1], *lists, features, scale, bias
+        chunks = max(next_power_of_2(ceil_div(logits.shape[1], LOGIT_CHUNK)), 2)
+        sizes = _candidate_sizes(out.ids.shape[1]) | {"CHUNKS": chunks, "SIZE": LOGIT_CHUNK}
+        self._launch(lattice.top_candidates, (batch.width,), *arguments, **sizes, num_warps=8)
+
+    def attend_candidates(self, batch: Batch, qkv: Tensor, bias: Tensor, count: int, heads: int, out: Tensor) -> None:
+        sizes = _candidate_sizes(count) | head_sizes(out.shape[1] // count // heads) | {"HEADS": heads}
+        arguments = batch.table, qkv, bias, math.isqrt(len(bias) // heads), out
+        self._launch(lattice.attend_candidates, (batch.width, heads * count), *arguments, **sizes)
+
+    def score_candidates(self, batch: Batch, how: Lattice, logits: Tensor) -> None:
+        found, vocabulary = how.candidates, logits.shape[1]
+        grid, count = (batch.width, ceil_div(vocabulary, LOGIT_CHUNK)), found.ids.shape[1]
+        self._launch(lattice.clear_logits, grid, batch.table, *strided(logits), vocabulary, SIZE=LOGIT_CHUNK)
+        lists = found.ids, found.logits if how.adds_logits else None, found.ids.stride(0), *strided(found.slots)
+        arguments = batch.table, *strided(logits), *lists, how.first, how.outgoing, how.incoming, how.gate
+        sizes = _candidate_sizes(count) | head_sizes(how.first.shape[1])
+        self._launch(lattice.score_candidates, (batch.width, count), *arguments, **sizes, num_warps=1)
 
     def sample(self, batch: Batch, logits: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         vocabulary, chunks = logits.shape[1], ceil_div(logits.shape[1], LOGIT_CHUNK)

@@ -11,7 +11,7 @@ Rows are padded to whole panels, and every plane is [panel, tile, ...], so a pro
 Bits `16h + w*s` and up of a word of codes are a w-bit piece of its code `2s + h`, so one shift and one mask make two
 float16 values. A table type's codes fill a word in order instead.
 
-FP8 has a plane of 8-bit codes. Its plane d is [panel, row]: the float32 scales of `Fp8Rows`.
+FP8 has a plane of 8-bit codes. In FP8 and NVFP4, the plane d is [panel, row]: the float32 scales of `ScaledRows`.
 """
 
 import struct
@@ -27,6 +27,7 @@ from longdraft.gguf_loader.blocks import (
     FLOAT_BYTES,
     FP8,
     ROW_SCALE_BYTES,
+    ROW_SCALED_TYPES,
     Bits,
     BlockType,
     Field,
@@ -74,12 +75,16 @@ class Format:
     mins: bool = False
     dmin: bool = False
     is_fp8: bool = False
+    has_signs: bool = False
+    code_shift: int = 0
+    float_scales: bool = False
+    has_row_scales: bool = False
 
     @classmethod
     def of(cls, type_name: str, columns: int, tiles: Tiles) -> "Format":
         step, tensor_cores = tiles.step_columns(type_name, columns), tiles.uses_tensor_cores(type_name)
         if type_name == FP8:
-            return cls(type_name, step, PANEL * step // 4, tensor_cores, low=8, is_fp8=True)
+            return cls(type_name, step, PANEL * step // 4, tensor_cores, low=8, is_fp8=True, has_row_scales=True)
         kind = BLOCK_TYPES.get(type_name)
         if kind is None:
             return cls(type_name, step, PANEL * step, tensor_cores)
@@ -94,8 +99,8 @@ class Format:
             kind.zero,
             has_table=bool(kind.table),
             level_words=struct.unpack("<4i", bytes(kind.table)) if kind.table else (),
-            grid_values=kind.code_values if kind.signs else 0,
-            group=kind.group_values,
+            grid_values=kind.code_values if kind.is_grid else 0,
+            group=min(kind.group_values, 32),  # the narrowest tile. A larger block's d is read for each part of it.
             block=kind.values,
             d_bits=8 * kind.d_bytes,
             scale_bits=kind.scale_bits,
@@ -104,6 +109,10 @@ class Format:
             d_factor=kind.d_factor,
             mins=bool(kind.mins),
             dmin=bool(kind.dmin),
+            has_signs=bool(kind.signs),
+            code_shift=kind.code_shift,
+            float_scales=kind.float_scales,
+            has_row_scales=type_name in ROW_SCALED_TYPES,
         )
 
 
@@ -115,9 +124,11 @@ class Formats:
 
 
 def codebook(type_name: str) -> Tensor:
-    """The sizes of the values that a grid type's codes stand for, as pairs of float16. Other types get one pair."""
-    kind = BLOCK_TYPES.get(type_name)
-    return torch.tensor(list(kind.grid) if kind and kind.signs else [0, 0], dtype=torch.float16).view(torch.int32)
+    """The values that a grid type's codes stand for, before any signs, as pairs of float16. Others get one pair."""
+    kind, values = BLOCK_TYPES.get(type_name), [0, 0]
+    if kind and kind.is_grid:
+        values = [each if kind.signs else each - kind.zero for each in kind.grid]
+    return torch.tensor(values, dtype=torch.float16).view(torch.int32)
 
 
 def plane_sizes(kind: Format, columns: int) -> dict[str, int]:
@@ -133,7 +144,7 @@ def plane_sizes(kind: Format, columns: int) -> dict[str, int]:
         "signs": columns if block.signs else 0,
         "scales": columns // kind.group * kind.scale_bits,
         "mins": columns // kind.group * kind.scale_bits if kind.mins else 0,
-        "d": columns // kind.block * kind.d_bits,
+        "d": 8 * ROW_SCALE_BYTES if kind.has_row_scales else columns // kind.block * kind.d_bits,
         "dmin": columns // kind.block * kind.d_bits if kind.dmin else 0,
     }
     return {name: PANEL * count // 8 for name, count in bits.items() if count}
@@ -155,14 +166,6 @@ def _in_pairs(codes: Tensor, width: int) -> Tensor:
     return codes.unflatten(3, (-1, 16 // width, 2)).transpose(4, 5)
 
 
-def _fp8_plane(name: str, raw: Tensor, kind: Format) -> Tensor:
-    scales, codes = raw[:, :ROW_SCALE_BYTES], raw[:, ROW_SCALE_BYTES:]
-    if name == "d":
-        return scales
-    padded = pad(codes, (0, -codes.shape[1] % kind.step))
-    return _in_pairs(_tiled(padded, 32), 8)
-
-
 class Repacker:
     """Repacks rows with torch ops that never wait for the device: the index vectors are uploaded only once."""
 
@@ -179,32 +182,36 @@ class Repacker:
             plane.view(packed.shape).copy_(packed)
 
     def _plane(self, name: str, raw: Tensor, kind: Format) -> Tensor:
+        if kind.has_row_scales:
+            if name == "d":
+                return raw[:, :ROW_SCALE_BYTES]
+            raw = raw[:, ROW_SCALE_BYTES:]
         if kind.is_fp8:
-            return _fp8_plane(name, raw, kind)
+            return _in_pairs(_tiled(pad(raw, (0, -raw.shape[1] % kind.step)), 32), 8)
         block = BLOCK_TYPES.get(kind.name)
         if block is None:
             tile_bytes = kind.step * FLOAT_BYTES[kind.name]
             return _tiled(pad(raw, (0, -raw.shape[1] % tile_bytes)), tile_bytes)
         blocks = raw.unflatten(1, (-1, block.nbytes))
-        if name in ("d", "dmin"):
-            offset = block.d if name == "d" else block.dmin
-            stored = blocks[..., offset : offset + block.d_bytes].flatten(1)
-            return _tiled(stored, block.d_bytes)
+        if name == "d":
+            return _tiled(self._numbers(blocks, block.d_field), block.d_bytes)
+        if name == "dmin":
+            return _tiled(blocks[..., block.dmin : block.dmin + 2].flatten(1), 2)
         if name in ("scales", "mins"):
             numbers = self._numbers(blocks, block.scales if name == "scales" else block.mins)
             return self._packed(_tiled(numbers, 1), kind.scale_bits)
         if name == "signs":
             return _tiled(self._signs(blocks, block), 1)
-        piece = block.codes[0 if name == "low" else 1]
-        codes = self._bits(blocks, piece)
+        plane = block.plane_fields[0 if name == "low" else 1]
+        codes, width = self._numbers(blocks, plane), width_of(plane)
         if block.flip:
             codes ^= block.flip
-        if block.signs:
-            return self._packed(_tiled(codes, 1), piece.width)
+        if block.is_grid:
+            return self._packed(_tiled(codes, 1), width)
         codes = _tiled(codes, 32)
         if not block.table:
-            codes = _in_pairs(codes, piece.width)
-        return self._packed(codes, piece.width)
+            codes = _in_pairs(codes, width)
+        return self._packed(codes, width)
 
     def _signs(self, blocks: Tensor, block: BlockType) -> Tensor:
         signs = self._numbers(blocks, block.signs)

@@ -157,7 +157,7 @@ def adjust_logits(
 
 
 @triton.jit
-def _rank_keys(logits: tl.tensor, token: tl.tensor) -> tl.tensor:
+def rank_keys(logits: tl.tensor, token: tl.tensor) -> tl.tensor:
     """Positive integers in the order of the ranking: by logit, and then by the lower id."""
     bits = tl.where(logits == 0, 0, logits.to(tl.int32, bitcast=True))
     ordered = (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64) + (1 << 31)
@@ -165,7 +165,7 @@ def _rank_keys(logits: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _logits_of(keys: tl.tensor) -> tl.tensor:
+def logits_of(keys: tl.tensor) -> tl.tensor:
     ordered = ((keys >> ID_BITS) - (1 << 31)).to(tl.int32)
     return (ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
@@ -189,7 +189,7 @@ def _threshold(
         for start in range(0, count, BLOCK):
             index = start + tl.arange(0, BLOCK)
             key = tl.load(keys + index, index < count, -1)[None, :]
-            amounts += tl.where(key >= trials[:, None], tl.exp(_logits_of(key) - best) if WEIGHTED else 1.0, 0.0)
+            amounts += tl.where(key >= trials[:, None], tl.exp(logits_of(key) - best) if WEIGHTED else 1.0, 0.0)
         cut = tl.max(tl.where(tl.sum(amounts, 1) >= wanted, trials, cut))
     return cut
 
@@ -216,9 +216,9 @@ def _top_k_floor(peaks: tl.tensor, groups: tl.tensor, keys: tl.tensor, top_k: tl
     if top_k <= groups:
         for start in range(0, groups, BLOCK):
             group = start + tl.arange(0, BLOCK)
-            tl.store(keys + group, _rank_keys(tl.load(peaks + group, group < groups, 0.0), group), group < groups)
+            tl.store(keys + group, rank_keys(tl.load(peaks + group, group < groups, 0.0), group), group < groups)
         tl.debug_barrier()
-        floor = tl.maximum(_logits_of(_threshold(keys, groups, 0.0, top_k.to(tl.float32), False, ID_BITS + 12)), floor)
+        floor = tl.maximum(logits_of(_threshold(keys, groups, 0.0, top_k.to(tl.float32), False, ID_BITS + 12)), floor)
         tl.debug_barrier()  # the caller overwrites the keys
     return floor
 
@@ -262,7 +262,7 @@ def _list_candidates(
         is_listed = place < reaching * GROUP
         token = tl.load(listed + place // GROUP, is_listed, 0) * GROUP + place % GROUP
         logits = tl.load(adjusted + token, is_listed, -INFINITY)
-        count = _append(_rank_keys(logits, token), logits >= floor, keys, count)
+        count = _append(rank_keys(logits, token), logits >= floor, keys, count)
     return count
 
 
@@ -271,7 +271,7 @@ def _list_group_winners(adjusted: tl.tensor, groups: tl.tensor, listed: tl.tenso
     for start in range(0, groups, BLOCK):
         group = start + tl.arange(0, BLOCK)
         token = tl.load(listed + group, group < groups, 0)
-        tl.store(keys + group, _rank_keys(tl.load(adjusted + token), token), group < groups)
+        tl.store(keys + group, rank_keys(tl.load(adjusted + token), token), group < groups)
     return groups
 
 
@@ -281,7 +281,7 @@ def _mass_from(keys: tl.tensor, count: tl.tensor, best: tl.tensor, cut: tl.tenso
     for start in range(0, count, BLOCK):
         index = start + tl.arange(0, BLOCK)
         key = tl.load(keys + index, index < count, -1)
-        mass += tl.where(key >= cut, tl.exp(_logits_of(key) - best), 0.0)
+        mass += tl.where(key >= cut, tl.exp(logits_of(key) - best), 0.0)
     return tl.sum(mass)
 
 
@@ -293,7 +293,7 @@ def _draw(
     for start in range(0, count, BLOCK):  # in order of id, so a tie stays with the lower one
         index = start + tl.arange(0, BLOCK)
         key = tl.load(keys + index, index < count, -1)
-        token, below_best = ((key & ID_MASK) ^ ID_MASK).to(tl.int32), _logits_of(key) - best
+        token, below_best = ((key & ID_MASK) ^ ID_MASK).to(tl.int32), logits_of(key) - best
         is_kept = (key >= cut) & (tl.exp(below_best) >= _number(settings + MIN_P))
         scores = tl.where(is_kept, _noisy_scores(below_best, token, position, settings), -INFINITY)
         peak = tl.max(scores)

@@ -127,7 +127,7 @@ class Tiles:
             return 32
         kind = BLOCK_TYPES.get(type_name)
         # 16-bit floats, and the values that a grid type looks up, are prefetched and would fill shared memory.
-        is_wide = bool(kind.signs) if kind else type_name != FP8
+        is_wide = kind.is_grid if kind else type_name != FP8
         most = 64 if is_wide else WIDEST_STEP
         return max(math.gcd(columns, most), 32)
 

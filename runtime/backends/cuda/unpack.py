@@ -117,10 +117,12 @@ def _grid_pairs(planes: tl.tuple, codebook: tl.tensor, tile: tl.tensor, F: tl.co
         sizes = tl.permute(tl.load(codebook + tl.permute(codes, (1, 0, 2)) * (SPAN // 2) + pair), (1, 0, 2))
     else:
         sizes = tl.load(codebook + codes * (SPAN // 2) + pair)
-    first_sign = (tl.arange(0, F.step // SPAN) * SPAN % 8)[None, :, None]
-    signs = _numbers(planes[2], index * SPAN // 8, 8) >> (first_sign + 2 * pair)
-    # The product moves bit 0 to the sign of the low half, and bit 1 to that of the high half.
-    return sizes ^ (signs * ((1 << 15) + (1 << 30)) & SIGN_BITS)
+    if F.has_signs:
+        first_sign = (tl.arange(0, F.step // SPAN) * SPAN % 8)[None, :, None]
+        signs = _numbers(planes[2], index * SPAN // 8, 8) >> (first_sign + 2 * pair)
+        # The product moves bit 0 to the sign of the low half, and bit 1 to that of the high half.
+        sizes ^= signs * ((1 << 15) + (1 << 30)) & SIGN_BITS
+    return sizes
 
 
 @triton.jit
@@ -133,6 +135,8 @@ def _value_pairs(planes: tl.tuple, codebook: tl.tensor, tile: tl.tensor, F: tl.c
             pairs = _table_pairs(planes[0], tile, F)
         else:
             pairs = _code_pairs(planes[0], tile, F.low, F.step)
+            if F.code_shift > 0:
+                pairs <<= F.code_shift
             if F.high > 0:
                 pairs |= _code_pairs(planes[1], tile, F.high, F.step) << F.low
             # The grid's depth is 1, but the compiler cannot know that. So the number stays in a register, and one
@@ -165,8 +169,12 @@ def _scales_and_offsets(planes: tl.tuple, tile: tl.tensor, TYPE: tl.constexpr, F
     """Each is [PANEL, groups in a tile, 1], in the form of `_block_scales`."""
     group = tile * (F.step // F.group) + tl.arange(0, F.step // F.group)
     _, _, _, scales, mins, d, dmin = planes
-    scale = _block_scales(d, group, TYPE, F)
-    if F.scale_bits > 0:
+    if F.float_scales:  # `ScaledRows` describes the shift
+        bits = _numbers(scales, group, 8) << 7
+        scale = bits * BOTH_HALVES if tl.float16 == TYPE else _as_half(bits).to(TYPE)
+    else:
+        scale = _block_scales(d, group, TYPE, F)
+    if F.scale_bits > 0 and not F.float_scales:
         SIGN: tl.constexpr = 128 if F.scale_bits == 8 else 0  # a scale that fills a byte is signed
         stored = _numbers(scales, group, F.scale_bits) * (F.scale_step * BOTH_HALVES)
         factor = from_biased(stored ^ ((HALF_1024 | SIGN) * BOTH_HALVES), F.d_factor, F.scale_base - SIGN)
@@ -188,7 +196,7 @@ def _fp8_pairs(plane: tl.tensor, tile: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def fp8_row_scales(planes: tl.tuple, panel: tl.tensor) -> tl.tensor:
+def row_scales_of(planes: tl.tuple, panel: tl.tensor) -> tl.tensor:
     """[PANEL, 1] float32. A float16 weight cannot hold a code times its scale, so the scale is applied to the sum."""
     _, _, _, _, _, d, _ = planes
     return tl.load(d + panel * PANEL + tl.arange(0, PANEL)[:, None]).to(tl.float32, bitcast=True)
@@ -196,7 +204,7 @@ def fp8_row_scales(planes: tl.tuple, panel: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def unpack(planes: tl.tuple, codebook: tl.tensor, tile: tl.tensor, TYPE: tl.constexpr, F: tl.constexpr) -> tl.tensor:
-    """The [PANEL, F.step] weights of one tile. In float32 they are exact. FP8 still needs `fp8_row_scales`."""
+    """The [PANEL, F.step] weights of one tile. In float32 they are exact. Some types still need `row_scales_of`."""
     if F.is_fp8:
         weights = as_halves(_fp8_pairs(planes[0], tile, F))
     elif F.low == 0:

@@ -23,11 +23,13 @@ from longdraft.runtime.backends.ops import (
     SMALLEST_MATCH,
     AttentionArgs,
     Batch,
+    Candidates,
     Compressor,
     DeltaRule,
     Experts,
     Glu,
     Index,
+    Lattice,
     Norm,
     Normed,
     Projection,
@@ -42,7 +44,7 @@ from longdraft.runtime.backends.ops import (
     StreamMix,
     Weight,
 )
-from longdraft.runtime.backends.reference import attention, compressed
+from longdraft.runtime.backends.reference import attention, compressed, lattice
 from longdraft.runtime.backends.reference.attention import as_heads, rms
 from longdraft.runtime.backends.reference.compressed import history
 from longdraft.runtime.backends.reference.sample import pick_token
@@ -52,6 +54,7 @@ from longdraft.runtime.backends.sampling_rule import (
     DRAFT_LIMIT,
     DRAFT_LOWEST_CHANCE,
     DRAFT_TRIES,
+    LARGEST_LOGIT,
     SETTINGS,
 )
 from longdraft.runtime.backends.sizes import PAGE, SMALLEST_SCORE_SUM, STREAMS
@@ -139,8 +142,8 @@ def _move_on(batch: Batch, index: int, row: RowRecord, token: int) -> None:
 
 
 class ReferenceOps:
-    def embed(self, batch: Batch, table: Weight, out: Tensor) -> None:
-        out[: _live(batch)] = table.data[0][_of_each_row(batch, "token")]
+    def embed(self, batch: Batch, table: Weight, out: Tensor, ids: Tensor | None = None) -> None:
+        out[: _live(batch)] = table.data[0][_of_each_row(batch, "token") if ids is None else ids[: _live(batch), 0]]
 
     def rotation(
         self, batch: Batch, frequencies: Tensor, magnitude: float, out: RopeAngles, block: int = 1, offset: int = 0
@@ -329,6 +332,24 @@ class ReferenceOps:
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         out[: _live(batch)] = x[_of_each_row(batch, "source")]
+
+    def span_convolution(self, batch: Batch, x: Tensor, coefficients: Tensor, base: Tensor, out: Tensor) -> None:
+        for _, rows in _spans(batch):
+            out[rows] = lattice.convolved(x[rows], coefficients[rows].contiguous(), base)
+
+    def top_candidates(self, batch: Batch, logits: Tensor, out: Candidates) -> None:
+        for _, rows in _spans(batch):
+            lattice.find_candidates(logits[rows], out, rows)
+
+    def attend_candidates(self, batch: Batch, qkv: Tensor, bias: Tensor, count: int, heads: int, out: Tensor) -> None:
+        for span, rows in _spans(batch):
+            if span.rows > 1:
+                out[rows][1:] = lattice.attended(qkv[rows][1:], bias, count, heads)
+
+    def score_candidates(self, batch: Batch, how: Lattice, logits: Tensor) -> None:
+        for index, row in enumerate(_rows(batch)):
+            logits[index] = -LARGEST_LOGIT
+            logits[index, how.candidates.ids[row.source]] = lattice.scores_after(row.token, row.source, how)
 
     def sample(self, batch: Batch, logits: Tensor, how: SamplerBuffers, picks: Tensor) -> None:
         for index, row in enumerate(_rows(batch)):

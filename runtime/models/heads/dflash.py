@@ -1,4 +1,7 @@
-"""DFlash guesses a whole block in one pass. DSpark then corrects each guess by the token before it."""
+"""DFlash guesses a whole block in one pass. DSpark then corrects each guess by the token before it.
+
+DFlash2 and LiLiCorr instead choose each guess among a few candidates, by how well it follows the one before.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,13 @@ from longdraft.runtime.backends.ops import AttentionMask, Batch, Norm, Normed, O
 from longdraft.runtime.backends.sampling_rule import LARGEST_LOGIT
 from longdraft.runtime.backends.sizes import ROW_ALIGNMENT
 from longdraft.runtime.models.deepseek4 import DeepSeek4
+from longdraft.runtime.models.heads.candidates import ScoreCandidates
+from longdraft.runtime.models.heads.dflash2 import selector
 from longdraft.runtime.models.heads.dflash_backbone import DFlashBackbone
 from longdraft.runtime.models.heads.draft_head import DraftHead, HeadSteps
-from longdraft.runtime.models.layers.basic import Copy, Linear, Rescaled, Scatter
+from longdraft.runtime.models.heads.lilicorr import Scorer
+from longdraft.runtime.models.heads.sidecars import DFLASH2, LILICORR, sidecar_kind
+from longdraft.runtime.models.layers.basic import Copy, Linear, Rescaled, Scatter, TakeRows
 from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
 from longdraft.runtime.models.model import Model, Taps
 from longdraft.runtime.models.shape import number, size
@@ -61,7 +68,7 @@ class DFlash(DraftHead):
         head.check_fit()
         if not 0 <= head._mask < architecture.vocabulary or head.longest < 1:
             raise BadInput(f"{file.path} cannot draft: its block has no room, or its mask token is not a token.")
-        head.refuse_unused_tensors()
+        head.account_for_file()
         return head
 
     @cached_property
@@ -73,13 +80,18 @@ class DFlash(DraftHead):
         return "markov_w1.weight" in self.file.tensors
 
     @cached_property
+    def _kind(self) -> str | None:
+        return sidecar_kind(self.file)
+
+    @cached_property
     def _logit_rescale(self) -> Rescale:
         """It comes before the Markov bias. The target's own scale and cap are not borrowed with its output."""
         return Rescale(factor=number(self.file, "logit_scale", 1), cap=number(self.file, "final_logit_softcapping", 0))
 
     @cached_property
     def skipped(self) -> int:
-        return int(not self.file.value("dflash.sample_from_anchor", bool, self._has_markov))
+        from_anchor = self.file.value("dflash.sample_from_anchor", bool, self._has_markov)
+        return int(not from_anchor or self._kind in (DFLASH2, LILICORR))
 
     @property
     def longest(self) -> int:
@@ -90,6 +102,8 @@ class DFlash(DraftHead):
         return not self._has_markov or "conf_proj.weight" in self.file.tensors
 
     def block(self, anchor: int, longest: int) -> list[int]:
+        if self._kind == LILICORR:  # its scorer was trained on whole blocks
+            longest = self.longest
         return [anchor] + [self._mask] * (longest + self.skipped - 1)
 
     def steps(self, loader: Loader) -> HeadSteps:
@@ -107,9 +121,12 @@ class DFlash(DraftHead):
         output = short.matrix("output", rows, width) if short.has("output") else architecture.output(self.owner(short))
         base = short.rows("block logits", rows)
         begin += [*merging, Linear(last, [(output, base)])]
-        if self._logit_rescale != Rescale():
+        if self._logit_rescale != Rescale() and self._kind != LILICORR:
             begin.append(Rescaled(base, self._logit_rescale, base))
-        return self._linked(short, HeadSteps(follow, begin, []), last, base)
+        steps = HeadSteps(follow, begin, [])
+        if self._kind in (DFLASH2, LILICORR):
+            return self._with_lattice(short, steps, last, base, source)
+        return self._linked(short, steps, last, base)
 
     @property
     def _own_tokens(self) -> int:
@@ -122,6 +139,23 @@ class DFlash(DraftHead):
         if isinstance(self.architecture, DFlashBackbone):
             mask = self.architecture.attention_of(index).mask
         return replace(mask, causal=self.file.value("dflash.attention.causal", bool, False))
+
+    def _with_lattice(self, loader: Loader, steps: HeadSteps, last: Normed, base: Tensor, context: Normed) -> HeadSteps:
+        architecture, vocabulary = self.architecture, self.architecture.vocabulary
+        if loader.has("d2t"):
+            whole = loader.rows("all block logits", vocabulary, fill=-LARGEST_LOGIT)
+            steps.begin.append(Scatter(base, loader.indices("d2t", self._own_tokens, below=vocabulary), whole))
+            base = whole
+        if self._kind == DFLASH2:
+            layers, lattice = selector(loader, vocabulary, last, base)
+        else:
+            before_anchor = replace(context, x=loader.rows("last context", architecture.shape.width))
+            steps.begin.append(TakeRows(context.x, before_anchor.x))
+            embedding = architecture.table(self.owner(loader, "token_embd"), "token_embd")
+            layers, lattice = Scorer(loader, architecture.shape, vocabulary).load(embedding, last, before_anchor, base)
+        steps.begin.extend(layers)
+        steps.link.append(ScoreCandidates(lattice, architecture.logits(loader)))
+        return steps
 
     def _linked(self, loader: Loader, steps: HeadSteps, last: Normed, base: Tensor) -> HeadSteps:
         """Add what each guess does."""

@@ -53,7 +53,7 @@ class Eagle3(DraftHead):
             raise BadInput(f"{file.path}: eagle3.target_layers must list layers of the target, but it is {tapped}.")
         head = cls(file=file, architecture=architecture, taps=Taps(tapped, averaged=True), target=target)
         head.check_fit(file.value("eagle3.target_hidden_size", int))
-        head.refuse_unused_tensors(("blk.0.rope_freqs",))
+        head.account_for_file(("blk.0.rope_freqs",))
         return head
 
     def steps(self, loader: Loader) -> HeadSteps:

@@ -31,6 +31,7 @@ _WINDOWED, _GLOBAL, _LAST_RESIDUAL = range(3)  # the parts of the taps
 
 class _Backbone(Gemma3):
     spared = ("masked_embd_",)  # they only speed up the output layer
+    ignored_keys = ("rope.", "attention.shared_kv_layers")  # every layer attends to the target's keys, with its RoPE
 
     def read_shape(self, file: ModelFile) -> Shape:
         return Shape.read(file, kv_heads=1)
@@ -85,7 +86,7 @@ class GemmaAssistant(DraftHead):
             raise head.misfit("it needs a Gemma 4 with both windowed and global layers")
         head = replace(head, taps=Taps((theirs.last_kv_layers[True], theirs.last_kv_layers[False], target.layers)))
         head.check_fit(of_layer(file, "embedding_length_out", 0))
-        head.refuse_unused_tensors()
+        head.account_for_file()
         return head
 
     def steps(self, loader: Loader) -> HeadSteps:
@@ -120,7 +121,10 @@ class GemmaAssistant(DraftHead):
         for index in range(own.shape.layers):
             link += self._block(short.under(f"blk.{index}."), index)
         next_state = short.matrix("nextn.post_projection", width, own.shape.width), state
-        link += [Linear(own.normed(short, "output_norm", x), [next_state]), *own.head(short)]
+        link += [
+            Linear(own.normed(short, "output_norm", x), [next_state]),
+            *own.head(short, own.final_norm, own.output(short)),
+        ]
         return HeadSteps(follow, [*begin, TakeRows(tapped, state)], link)
 
     def _kind(self, part: int) -> AttentionKind:

@@ -41,6 +41,11 @@ class _Join:
             ops.linear(batch, Plain(self.joined), [(self.eh_proj, out)])
 
 
+def _is_of_another_layer(name: str, own_prefix: str) -> bool:
+    """A file with an MTP block may also hold the whole model, or its embedding and output, or further MTP blocks."""
+    return not name.startswith(own_prefix) and name.startswith(("blk.", "token_embd", "output", "per_layer_token_embd"))
+
+
 class Mtp(DraftHead):
     shift = 1
 
@@ -49,17 +54,20 @@ class Mtp(DraftHead):
         """`file` is the target's own, or a sidecar."""
         if file.architecture == ASSISTANT:
             return GemmaAssistant.attach(file, target)
-        head = cls(file, architecture_of(file)(file), Taps((target.layers,)), target=target)
+        borrowed = None if "token_embd.weight" in file.tensors else target.architecture.vocabulary
+        head = cls(file, architecture_of(file)(file, borrowed), Taps((target.layers,)), target=target)
         if file.architecture != target.file.architecture:
             raise head.misfit(f"it is a {file.architecture}, and that model is a {target.file.architecture}")
         head.check_fit()
+        file.keys_read.update(target.file.keys_read)  # a sidecar repeats the keys of the target's other layers
+        own = f"blk.{head.architecture.shape.layers}."
+        head.account_for_file(tuple(name for name in file.tensors if _is_of_another_layer(name, own)))
         return head
 
     def steps(self, loader: Loader) -> HeadSteps:
         architecture, index, short = self.architecture, self.architecture.shape.layers, loader.short()
         state, last = self._state(loader), self._state(short)
         norm = self._own(short, architecture.mtp_final_norm, architecture.final_norm)
-        output = self._own(short, "shared_head_head", "")
         follow = [architecture.mtp_state(loader.under("", self.target.file), "output_norm", self.tapped(loader), state)]
         return HeadSteps(
             follow=[*follow, *self._joined(loader), *architecture.context(loader, index)],
@@ -67,14 +75,20 @@ class Mtp(DraftHead):
             link=[
                 *self._joined(short),
                 *architecture.block(short, index),
-                architecture.mtp_state(short, norm, architecture.residual(short), last),
-                *architecture.head(short, norm, output),
+                architecture.mtp_state(self.owner(short, norm), norm, architecture.residual(short), last),
+                *architecture.head(self.owner(short, norm), norm, self._output(short)),
             ],
         )
 
     def _own(self, loader: Loader, name: str, otherwise: str) -> str:
         name = f"blk.{self.architecture.shape.layers}.nextn.{name}"
         return name if loader.has(name) else otherwise
+
+    def _output(self, loader: Loader) -> Weight:
+        """A sidecar with neither an output matrix nor an embedding borrows the target's."""
+        if name := self._own(loader, "shared_head_head", ""):
+            return self.architecture.table(loader, name)
+        return self.architecture.output(loader if loader.has("output") else self.owner(loader, "token_embd"))
 
     def _state(self, loader: Loader) -> Tensor:
         return loader.rows("state", self.taps.columns(self.architecture))
@@ -85,7 +99,8 @@ class Mtp(DraftHead):
         enorm = Norm(own.vector("enorm", width), architecture.shape.eps)
         hnorms = [architecture.mtp_state_norm(own, stream) for stream in range(architecture.streams)]
         joined, projection = loader.rows("joined", 2 * width), own.matrix("eh_proj", width, 2 * width)
+        table = self._own(loader, "embed_tokens", "token_embd")
         return [
-            Embedding(architecture.table(loader, self._own(loader, "embed_tokens", "token_embd")), embedded),
+            Embedding(architecture.table(self.owner(loader, table), table), embedded),
             _Join(embedded, self._state(loader), enorm, hnorms, joined, projection, architecture.residual(loader)),
         ]

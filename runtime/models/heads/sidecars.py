@@ -4,6 +4,13 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.model_file import ModelFile
 
 MTP, DFLASH, DSPARK, EAGLE3 = "draft-mtp", "draft-dflash", "draft-dspark", "draft-eagle3"
+DFLASH2, LILICORR = "draft-dflash2", "draft-lilicorr"
+# These are DFlash with a head of their own, which one of its tensors shows.
+DFLASH_VARIANTS = {
+    DSPARK: "markov_w1.weight",
+    DFLASH2: "selector_hidden.weight",
+    LILICORR: "lilicorr.slot_embedding.weight",
+}
 
 ASSISTANT = "gemma4-assistant"
 
@@ -15,11 +22,9 @@ _FOREIGN_ARCHITECTURES = {
 }
 # These share DFlash's architecture name, and show by a part of a tensor's name or of a key.
 _FOREIGN_MARKS = {
-    "selector_hidden": "a DFlash2 drafter",
     "joint_proj": "a drafter with a recurrent Markov head",
     "hyper_connection.single_pass": "a DeepSeek-V4.1 drafter",
     "attention.kv_lora_rank": "a drafter with latent attention",
-    "lilicorr": "a LiLiCorr drafter",
 }
 
 
@@ -35,7 +40,7 @@ def sidecar_kind(file: ModelFile) -> str | None:
     if file.architecture == "eagle3":
         return EAGLE3
     if file.architecture == "dflash":
-        return DSPARK if "markov_w1.weight" in file.tensors else DFLASH
+        return next((kind for kind, tensor in DFLASH_VARIANTS.items() if tensor in file.tensors), DFLASH)
     if has_mtp_head(file) and not any(name.startswith("blk.0.") for name in file.tensors):
         return MTP
     return None
@@ -49,5 +54,5 @@ def refuse_foreign_drafter(file: ModelFile) -> None:
     if kind:
         raise BadInput(
             f"{file.path} is {kind} ({file.architecture}), which is not supported. "
-            "Use an MTP, EAGLE-3, DFlash or DSpark sidecar from llama.cpp's converter, or --spec-type ngram-simple."
+            "Use a sidecar of a kind that --spec-type lists, from llama.cpp's converter, or --spec-type ngram-simple."
         )

@@ -36,13 +36,14 @@ class AttentionKind:
     input_width: int = 0  # if it is not the residual's
     halves: bool = False  # whether RoPE pairs feature i with i + n/2. The rows are reordered so that it need not.
     biased: bool = False
-    normed: bool = False
+    normed: bool = False  # whether each head of q and of k is normed
+    norms_all_heads: bool = False  # whether q and k are each normed as a whole
     gated: bool = False  # whether each head's query rows are followed by as many gate rows
     gate_apart: bool = False  # whether the gate is a matrix of its own, `attn_gate`
     output_biased: bool = False
     has_sinks: bool = False
     norms_values: bool = False  # with no weight. A layer that has no `attn_v` then projects its values by `attn_k`.
-    score_gain: float = 1  # on top of 1 / sqrt(head_size). It is folded into the weight of the queries' norm.
+    score_gain: float = 1  # on top of 1 / sqrt(head_size). It is folded into the queries' head norm, if any.
     temperature: Temperature | None = None  # of the queries
     mask: AttentionMask = AttentionMask()
     kept: int = 0  # the positions that its cache keeps, if not all
@@ -89,6 +90,15 @@ class AttentionKind:
         scale = loader.vector(name, self.shape.head_size, arrange=lambda x: x[list(self.order)] * gain)
         return Norm(scale, self.shape.eps)
 
+    def whole_norm(self, loader: Loader, which: str, x: Tensor) -> list[Layer]:
+        """The layer that norms all heads of q or k together, if this kind has one."""
+        if not self.norms_all_heads:
+            return []
+        size = self.shape.head_size
+        columns = size * (self.shape.heads if which == "q" else self.shape.kv_heads)
+        scale = loader.vector(f"attn_{which}_norm", columns, arrange=lambda w: w.reshape(-1, size)[:, list(self.order)])
+        return [Rescaled(x, Rescale(norm=Norm(scale, self.shape.eps)), x)]
+
     def windowed(self, window: int) -> AttentionKind:
         return replace(self, mask=AttentionMask(window), kept=window if window < self.shape.context else 0)
 
@@ -120,7 +130,7 @@ class KeysAndValues:
             return cls(source, [], [], k, v, how)
         values = kind.projection(loader, "v", tuple(range(shape.head_size)), kind.kv_buffer("v"))
         keys = kind.projection(loader, "k", kind.order, kind.kv_buffer("k"))
-        adjustments: list[Layer] = []
+        adjustments = kind.whole_norm(loader, "k", k)
         if kind.norms_values:
             adjustments.append(HeadNorm(v, Norm(loader.filled(shape.head_size, 1), shape.eps)))
         return cls(source, [keys, values], adjustments, k, v, how)
@@ -156,6 +166,9 @@ class Attention:
             targets.append(kind.projection(loader, "q", tuple(range(size, 2 * size)), "gate"))
         elif kind.gate_apart:
             targets.append((loader.matrix("attn_gate", columns, shape.width), loader.rows("gate", columns)))
+        adjustments += kind.whole_norm(loader, "q", q)
+        if kind.score_gain != 1 and not kind.normed:
+            adjustments.append(Rescaled(q, Rescale(factor=kind.score_gain), q))
         if kind.temperature:
             adjustments.append(Rescaled(q, Rescale(temperature=kind.temperature), q))
         sinks = loader.vector("attn_sinks", shape.heads) if kind.has_sinks else None

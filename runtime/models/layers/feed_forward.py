@@ -76,12 +76,13 @@ class Mixture:
             )
         return mixture
 
-    def rule(self, loader: Loader, default_score: RoutingScore) -> RoutingRule:
+    def rule(self, loader: Loader, default_score: RoutingScore, needs_bias: bool = True) -> RoutingRule:
         """For the families whose files describe their routing."""
         file = loader.file
         if (function := of_layer(file, "expert_gating_func", 0, 0)) > len(_SCORES):
             raise BadInput(f"{file.path} has the expert_gating_func {function}. Supported: softmax and sigmoid.")
-        groups, used_groups = (of_layer(file, f"expert_group_{x}", 0, 1) or 1 for x in ("count", "used_count"))
+        groups = of_layer(file, "expert_group_count", 0, 1) or 1
+        used_groups = of_layer(file, "expert_group_used_count", 0, None if groups > 1 else 1) or 1
         if used_groups >= groups:
             groups = used_groups = 1
         elif self.count % groups or self.count < 2 * groups or self.count // groups * used_groups < self.used:
@@ -90,7 +91,9 @@ class Mixture:
             _SCORES[function - 1] if function else default_score,
             normalized=file.value(f"{file.architecture}.expert_weights_norm", bool, False),
             scale=number(file, "expert_weights_scale", 1),
-            bias=loader.vector("exp_probs_b.bias", self.count) if loader.has("exp_probs_b.bias") else None,
+            bias=loader.vector("exp_probs_b.bias", self.count)
+            if needs_bias or loader.has("exp_probs_b.bias")
+            else None,
             groups=groups,
             used_groups=used_groups,
         )

@@ -13,6 +13,7 @@ import numpy as np
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.tensors import StoredTensor, TransposedStack
 from longdraft.runtime.backends.ops import (
     AttentionMask,
     Batch,
@@ -40,6 +41,11 @@ if TYPE_CHECKING:
 NO_SINK = -1e30
 
 
+def head_key_suffix(file: ModelFile) -> str:
+    """Files from before April 2025 give a head's sizes as `key_length` and `value_length`. Later ones add `_mla`."""
+    return "_mla" if f"{file.architecture}.attention.key_length_mla" in file.metadata else ""
+
+
 @dataclass(frozen=True)
 class LatentKind:
     shape: Shape  # its head size is a query's, before the projection
@@ -51,7 +57,8 @@ class LatentKind:
 
     @classmethod
     def read(cls, file: ModelFile, shape: Shape) -> LatentKind:
-        latent, value_size = (aligned_size(file, f"attention.{x}") for x in ("kv_lora_rank", "value_length_mla"))
+        latent = aligned_size(file, "attention.kv_lora_rank")
+        value_size = aligned_size(file, f"attention.value_length{head_key_suffix(file)}")
         plain = shape.head_size - shape.rope_dims
         if plain <= 0 or plain % ROW_ALIGNMENT or latent + shape.rope_dims > MAX_SHARED_SIZE:
             raise BadInput(
@@ -101,6 +108,18 @@ class Latents:
         ops.store_entries(batch, vectors, self.entries)
 
 
+def _up_projections(loader: Loader, kind: LatentKind) -> tuple[StoredTensor, StoredTensor]:
+    """For each head, the matrix that takes a query into the latent's space, and the one that takes a result out."""
+    heads, plain = kind.shape.heads, kind.shape.head_size - kind.shape.rope_dims
+    if head_key_suffix(loader.file):
+        k_b = loader.stored("attn_k_b", heads, kind.latent_size, plain)
+        return k_b, loader.stored("attn_v_b", heads, kind.value_size, kind.latent_size)
+    rows = plain + kind.value_size  # older files keep both in one matrix, with each head's key rows first
+    both = loader.stored("attn_kv_b", heads * rows, kind.latent_size)
+    keys, values = (both.picked(rows, within).stacked(heads) for within in (range(plain), range(plain, rows)))
+    return TransposedStack.of(keys), values
+
+
 @dataclass(frozen=True)
 class LatentAttention:
     latents: Latents
@@ -131,8 +150,8 @@ class LatentAttention:
             (loader.weight(whole.picked(shape.head_size, within)), loader.rows(name, heads * len(within)))
             for name, within in parts.items()
         ]
-        k_b = loader.stored("attn_k_b", heads, kind.latent_size, plain).picked(kind.latent_size, range(size))
-        v_b = loader.stored("attn_v_b", heads, kind.value_size, kind.latent_size)
+        k_b, v_b = _up_projections(loader, kind)
+        k_b = k_b.picked(kind.latent_size, range(size))
         for stack in (k_b, v_b):
             loader.expect(LinearSizes(loaded_type(stack), stack.shape[-1], heads))
         loader.expect(SharedAttentionSizes(heads, kind.latent_size))

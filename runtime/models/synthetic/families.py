@@ -161,23 +161,82 @@ def _lfm2(s: Sizes) -> Family:
     return Family(keys, block, {"token_embd_norm": (s.width,)}, left_out=("output", "output_norm"))
 
 
+def _lfm2moe(s: Sizes) -> Family:
+    dense = _lfm2(s)
+
+    def block(layer: int) -> Shapes:
+        shapes = dense.block(layer)
+        if layer:
+            shapes = {name: shape for name, shape in shapes.items() if name not in mlp("", 0, 0)}
+            shapes |= mixture(s) | {"exp_probs_b.bias": (s.experts,)}
+        return shapes
+
+    keys = _expert_keys(s) | {"expert_gating_func": 2, "leading_dense_block_count": 1}
+    return dense._replace(keys=dense.keys | keys, block=block)
+
+
+def _qwen_vl(s: Sizes) -> Family:
+    is_qwen2, has_experts, pairs = s.architecture == "qwen2vl", s.architecture.endswith("moe"), s.rope_dims // 2
+    shapes = _norms(s, "ffn_norm") | _attention(s, normed=not is_qwen2, biased=is_qwen2)
+    shapes |= mixture(s) if has_experts else mlp("", s.width, s.hidden)
+    keys = {"rope.dimension_sections": [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3, 0]}
+    return Family(keys | ({} if is_qwen2 else {"n_deepstack_layers": 1}), lambda _: shapes)
+
+
+def _minimax(s: Sizes) -> Family:
+    shapes = _norms(s, "ffn_norm") | _attention(s) | mixture(s) | {"exp_probs_b.bias": (s.experts,)}
+    shapes |= {"attn_q_norm": (s.heads * s.head_size,), "attn_k_norm": (s.kv_heads * s.head_size,)}
+    keys = _expert_keys(s) | {"expert_gating_func": 2, "feed_forward_length": s.expert_hidden}
+    return Family(keys, lambda _: shapes)
+
+
+def _phi3(s: Sizes) -> Family:
+    shapes = _norms(s, "ffn_norm") | {"attn_qkv": ((s.heads + 2 * s.kv_heads) * s.head_size, s.width)}
+    shapes |= {"attn_output": (s.width, s.heads * s.head_size)} | mlp("", s.width, s.hidden, gated=False)
+    keys = {"rope.scaling.original_context_length": 64, "rope.scaling.attn_factor": 1.19, "attention.sliding_window": 0}
+    factors: Shapes = {f"rope_factors_{which}": (s.rope_dims // 2,) for which in ("long", "short")}
+    return Family(keys, lambda _: shapes | {"ffn_up": (2 * s.hidden, s.width)}, factors)
+
+
+def _granite(s: Sizes) -> Family:
+    keys: dict[str, Any] = {"embedding_scale": 3.0, "residual_scale": 0.4, "attention.scale": 0.3, "logit_scale": 1.5}
+    is_hybrid, feed_forward = s.architecture == "granitehybrid", mlp("", s.width, s.hidden)
+    if s.architecture != "granite" and s.experts:
+        keys |= _expert_keys(s) | {"expert_feed_forward_length": None, "feed_forward_length": s.expert_hidden}
+        keys |= {"expert_shared_feed_forward_length": s.hidden} if is_hybrid else {}
+        feed_forward = mixture(s) | (mlp("_shexp", s.width, s.hidden) if is_hybrid else {})
+    kv_heads = [0 if is_hybrid and (layer + 1) % s.interval else s.kv_heads for layer in range(s.layers)]
+    if is_hybrid:
+        keys |= _mamba_keys(s) | {"attention.head_count_kv": kv_heads, "rope.scaling.finetuned": False}
+    return Family(keys, lambda i: _norms(s, "ffn_norm") | (_attention(s) if kv_heads[i] else _mamba(s)) | feed_forward)
+
+
 def _muse_glimmer(s: Sizes) -> Family:
     shapes = _post_normed(s) | _attention(s, normed=True) | {"attn_gate": (s.heads * s.head_size, s.width)}
     return Family(_window_keys(s) | {"logit_scale": 0.5, "final_logit_softcapping": 20.0}, lambda _: shapes)
 
 
+def _mamba(s: Sizes) -> Shapes:
+    inner = s.value_heads * s.head_size
+    channels = inner + 2 * s.key_heads * s.state_size
+    shapes: Shapes = {"ssm_in": (inner + channels + s.value_heads, s.width), "ssm_out": (s.width, inner)}
+    shapes |= {"ssm_conv1d": (channels, 4), "ssm_conv1d.bias": (channels,), "ssm_dt.bias": (s.value_heads,)}
+    shapes |= dict.fromkeys(("ssm_a", "ssm_d"), (s.value_heads, 1))
+    return shapes | {"ssm_norm": (s.key_heads, inner // s.key_heads)}
+
+
+def _mamba_keys(s: Sizes) -> dict[str, Any]:
+    keys = {"ssm.conv_kernel": 4, "ssm.state_size": s.state_size, "ssm.group_count": s.key_heads}
+    return keys | {"ssm.time_step_rank": s.value_heads, "ssm.inner_size": s.value_heads * s.head_size}
+
+
 def _nemotron(s: Sizes) -> Family:
     """Mamba-2, a feed-forward layer and attention take turns."""
-    inner, latent, has_experts = s.value_heads * s.head_size, s.latent_size, s.architecture.endswith("moe")
-    channels, blocks = inner + 2 * s.key_heads * s.state_size, range(s.layers + s.mtp)
-    mamba: Shapes = {"ssm_in": (inner + channels + s.value_heads, s.width), "ssm_out": (s.width, inner)}
-    mamba |= {"ssm_conv1d": (channels, 4), "ssm_conv1d.bias": (channels,), "ssm_dt.bias": (s.value_heads,)}
-    mamba |= dict.fromkeys(("ssm_a", "ssm_d"), (s.value_heads, 1)) | {"ssm_norm": (s.key_heads, inner // s.key_heads)}
+    latent, has_experts, blocks = s.latent_size, s.architecture.endswith("moe"), range(s.layers + s.mtp)
     feed_forward = mlp("_shexp" if has_experts else "", s.width, s.hidden, gated=False)
     keys: dict[str, Any] = {"feed_forward_length": [s.hidden * (layer % 3 == 1) for layer in blocks]}
     keys |= {"attention.head_count_kv": [s.kv_heads * (layer % 3 == 2 or layer == s.layers) for layer in blocks]}
-    keys |= {"ssm.conv_kernel": 4, "ssm.state_size": s.state_size, "ssm.group_count": s.key_heads}
-    keys |= {"ssm.time_step_rank": s.value_heads, "ssm.inner_size": inner, "attention.layer_norm_epsilon": 1e-6}
+    keys |= _mamba_keys(s) | {"attention.layer_norm_epsilon": 1e-6}
     if has_experts:
         keys |= _routed_keys(s) | {"expert_shared_feed_forward_length": s.hidden, "moe_latent_size": latent}
         feed_forward |= {"ffn_gate_inp": (s.experts, s.width), "exp_probs_b.bias": (s.experts,)}
@@ -188,7 +247,7 @@ def _nemotron(s: Sizes) -> Family:
     def block(layer: int) -> Shapes:
         if layer == s.layers:
             return _norms(s, "post_attention_norm") | _attention(s) | feed_forward
-        return _norms(s) | (mamba, feed_forward, _attention(s))[layer % 3]
+        return _norms(s) | (_mamba(s), feed_forward, _attention(s))[layer % 3]
 
     return Family(keys, block)
 
@@ -242,4 +301,9 @@ FAMILIES: dict[str, Callable[[Sizes], Family]] = {
     "nemotron_h": _nemotron,
     "nemotron_h_moe": _nemotron,
     "qwen4exp": _qwen4exp,
+    **dict.fromkeys(("qwen2vl", "qwen3vl", "qwen3vlmoe"), _qwen_vl),
+    "lfm2moe": _lfm2moe,
+    "minimax-m2": _minimax,
+    "phi3": _phi3,
+    **dict.fromkeys(("granite", "granitemoe", "granitehybrid"), _granite),
 }

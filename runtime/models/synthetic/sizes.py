@@ -61,6 +61,9 @@ def tiny_sizes(architecture: str, **changes: Any) -> Sizes:
         "gemma4": {"layers": 4, "per_layer_size": 32, "shared_kv_layers": 2},
         "glm4moe": {"rope_dims": 16, "mtp": True},
         "deepseek2": {"head_size": 64, "experts": 9, "groups": 3, "mtp": True},
+        "minimax-m2": {"rope_dims": 16},
+        "phi3": {"heads": 3, "kv_heads": 1, "rope_dims": 24},
+        "lfm2moe": {"heads": 3, "kv_heads": 1},
         "nemotron_h": {"layers": 3},
         "nemotron_h_moe": {"layers": 3, "mtp": True},
     }

@@ -8,14 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
 
+from longdraft.gguf_loader.blocks import stored_row_bytes
+from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.random_weights import TOKENS, Tensors, random_matrix, tokenizer_keys, write_gguf
+from longdraft.gguf_loader.sparse_file import write_sparse_gguf
+from longdraft.runtime.models.loading import tensor_name
 from longdraft.runtime.models.synthetic.families import FAMILIES, Shapes, delta_net, hybrid_keys, mixture, mlp
 from longdraft.runtime.models.synthetic.sizes import Sizes
 
 _HYBRIDS = "qwen35", "qwen35moe", "qwen3next"
+# The endings of the names of vectors that multiply.
+_NEAR_ONE = (
+    *("norm", "norm_1", "norm_2", "norm_key", "norm_query", "norm_conv", "scale"),
+    *("rope_freqs", "factors_long", "factors_short", "ssm_a"),
+)
 
 
 def _llama_or_qwen_block(s: Sizes, layer: int) -> Shapes:
@@ -88,7 +96,11 @@ def keys_of(s: Sizes) -> dict[str, Any]:
     if s.architecture in _HYBRIDS:
         keys |= hybrid_keys(s)
     if s.architecture == "deepseek4":
-        attention |= {"q_lora_rank": s.q_rank, "sliding_window": s.window, "compress_rope_freq_base": 16 * s.rope_base}
+        attention |= {
+            "q_lora_rank": s.q_rank,
+            "sliding_window": s.window,
+            "compress_rope_freq_base": 16.0 * s.rope_base,
+        }
         attention |= {"output_group_count": s.groups, "output_lora_rank": s.group_rank}
         attention |= {"indexer.head_count": s.index_heads, "indexer.key_length": s.index_size}
         attention |= {"indexer.top_k": s.index_top, "compress_ratios": list(map(s.ratio, range(blocks + 1)))}
@@ -107,13 +119,9 @@ def metadata_of(s: Sizes) -> dict[str, Any]:
     return {"general.architecture": s.architecture} | keys | tokenizer_keys(s.vocabulary - len(TOKENS))
 
 
-def full_name(name: str) -> str:
-    return name + ("" if name.endswith((".bias", ".scale", "ssm_a", "ssm_d")) else ".weight")
-
-
 def _is_vector(name: str, shape: tuple[int, ...]) -> bool:
     """Some are stored with two axes."""
-    return len(shape) == 1 or name.endswith((".bias", "norm", "ssm_a", "ssm_d"))
+    return len(shape) == 1 or name.endswith((".bias", "norm", "ssm_a", "ssm_d", "conv_base"))
 
 
 def type_of(name: str, shape: tuple[int, ...], matrix_type: Callable[[str], str]) -> str:
@@ -130,13 +138,11 @@ def random_tensors(shapes: Shapes, experts: int, matrix_type: Callable[[str], st
         elif not _is_vector(name, shape):
             spread = 1 if name.endswith(("token_embd", "_ape")) else (1 + (name == "output")) * shape[-1] ** -0.5
             values = random_matrix(rng, kind, int(np.prod(shape[:-1])), shape[-1], spread).reshape(*shape[:-1], -1)
-        elif name.endswith(
-            ("norm", "norm_1", "norm_2", "norm_key", "norm_query", "norm_conv", "scale", "rope_freqs", "ssm_a")
-        ):
+        elif name.endswith(_NEAR_ONE):
             values = (rng.uniform(0.5, 1.5, shape) * (-0.2 if name.endswith("ssm_a") else 1)).astype(np.float32)
         else:
             values = rng.normal(0, shape[0] ** -0.5 if name.endswith("shexp") else 0.3, shape).astype(np.float32)
-        tensors[full_name(name)] = kind, values
+        tensors[tensor_name(name)] = kind, values
     return tensors
 
 
@@ -193,8 +199,20 @@ def write_model(path: Path, sizes: Sizes, matrix_type: Callable[[str], str]) -> 
     return write_gguf(path, metadata_of(sizes), random_tensors(shapes_of(sizes), sizes.experts, matrix_type))
 
 
-def file_bytes(sizes: Sizes, matrix_type: Callable[[str], str]) -> int:
-    kinds = (
-        (shape, gguf.GGMLQuantizationType[type_of(x, shape, matrix_type)]) for x, shape in shapes_of(sizes).items()
+def real_model(name: str) -> tuple[Sizes, Callable[[str], str]]:
+    if name not in REAL:
+        raise BadInput(f"--synthetic {name} is not known. Choose from: {', '.join(REAL)}.")
+    return REAL[name]
+
+
+def write_header(path: Path, sizes: Sizes, matrix_type: Callable[[str], str]) -> Path:
+    """A sparse file, which is enough for a memory plan."""
+    tensors = (
+        (tensor_name(name), type_of(name, shape, matrix_type), shape) for name, shape in shapes_of(sizes).items()
     )
-    return sum(math.prod(gguf.quant_shape_to_byte_shape(shape, kind)) for shape, kind in kinds)
+    return write_sparse_gguf(path, metadata_of(sizes), tensors)
+
+
+def file_bytes(sizes: Sizes, matrix_type: Callable[[str], str]) -> int:
+    shapes = shapes_of(sizes).items()
+    return sum(math.prod(x[:-1]) * stored_row_bytes(type_of(name, x, matrix_type), x[-1]) for name, x in shapes)

@@ -198,6 +198,9 @@ def test_every_tensor_of_every_op_is_checked(tmp_path):
     own = sidecars.backbone_of(tiny.sizes_of("deepseek4"))
     head = sidecars.write_block_drafter(tmp_path / "d.gguf", own, [1], rank=16, reduced=50)
     with_head(tiny.model(tmp_path, "deepseek4", ratios=(4, 4)), head, backend)
+    for kind in (sidecars.lilicorr, sidecars.dflash2):
+        head = sidecars.write_block_drafter(tmp_path / "d.gguf", tiny.sizes_of("qwen3"), [1], head=kind)
+        with_head(tiny.model(tmp_path, "qwen3"), head, backend)
     for architecture in ("nemotron_h", "lfm2", "deepseek2", "qwen4exp"):
         WatchedRunner(tiny.model(tmp_path, architecture), backend)
     assert recorder.calls.keys() == {name for name in vars(Ops) if not name.startswith("_")}

@@ -105,4 +105,6 @@ def test_every_optional_argument_of_an_op_has_one_of_these_tests(tmp_path):
         before, after = (set().union(*(used for _, used in part)) for part in (calls[:last_mixer], calls[last_mixer:]))
         assert calls[last_mixer] in calls[:last_mixer], f"only the last layer of {case} has its kind of mixer"
         tested |= before | (after & {"Rescale.cap"})  # the cap acts on the logits themselves
-    assert ALL_OPTIONS - tested == {"extend.confidence"}  # it sets a draft's length, and has no prefill form
+    # These only choose a draft's tokens and its length, and have no prefill form.
+    of_drafts = {"extend.confidence", "embed.ids", "Candidates.features", "Lattice.gate", "Lattice.adds_logits"}
+    assert ALL_OPTIONS - tested == of_drafts

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from longdraft.gguf_loader.blocks import BLOCK_TYPES, FP8, PACKED_TYPES, packed_row_bytes
+from longdraft.gguf_loader.tensors import dequantize
 from longdraft.runtime.backends.ops import Glu, Norm, Normed, Plain
 from tests.support.backends import KERNELS, SPARE_KERNELS, batch_of, make_backend, rows_of, same_bits
 from tests.support.tiny import random_matrix, stored_matrix
@@ -23,7 +24,7 @@ def on_all_kernels(types):
         (name,), marks = getattr(kernels, "values", [kernels]), list(getattr(kernels, "marks", []))
         spare = name in SPARE_KERNELS
         for t in types:
-            slow = t not in families if spare else t in ("IQ2_XS", "IQ2_S", "IQ3_XXS")
+            slow = t not in families if spare else t in ("IQ1_S", "IQ2_XS", "IQ2_S", "IQ3_XXS", "TQ2_0")
             cases.append(pytest.param(name, t, marks=marks + [pytest.mark.slow] * slow))
     return pytest.mark.parametrize(("kernels", "type_name"), cases)
 
@@ -34,6 +35,12 @@ every_type = on_all_kernels(PACKED_TYPES)
 def load(backend, folder, type_name, data):
     if type_name == FP8:
         exact = torch.from_numpy(data).view(torch.float8_e4m3fn).float().numpy()
+    elif type_name in ("Q1_0", "Q2_0"):  # a float16 d, and then the codes, from the lowest bits up
+        blocks = data.reshape(-1, 18)
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+        levels = 2 * bits - 1 if type_name == "Q1_0" else bits[:, ::2] + 2 * bits[:, 1::2] - 1
+        exact = (blocks[:, :2].view(np.float16) * levels).reshape(len(data), -1)
+        assert np.array_equal(exact, dequantize(data, type_name))
     else:
         exact = gguf.dequantize(data, gguf.GGMLQuantizationType[type_name])
     return backend.load(stored_matrix(folder, type_name, data)), torch.from_numpy(exact.copy())
@@ -41,7 +48,9 @@ def load(backend, folder, type_name, data):
 
 def odd_columns(type_name):
     """Long enough for three segments on a card, with a short last one."""
-    return {256: 1792, 32: 1568}[BLOCK_TYPES[type_name].values] if type_name in BLOCK_TYPES else 1573
+    return (
+        {256: 1792, 128: 1664, 64: 1600, 32: 1568}[BLOCK_TYPES[type_name].values] if type_name in BLOCK_TYPES else 1573
+    )
 
 
 def product(backend, weight, x, width=16):
@@ -68,7 +77,7 @@ def test_repacking_loses_nothing_and_adds_little(kernels, type_name, tmp_path):
     assert (
         size
         == 128 * packed_row_bytes(type_name, 512)
-        <= (1.1 if type_name[:3] in ("IQ2", "IQ3") else 1.05) * data.nbytes
+        <= (1.1 if type_name[:3] in ("IQ1", "IQ2", "IQ3") else 1.05) * data.nbytes
     )
 
 
@@ -90,8 +99,12 @@ def test_the_largest_codes_and_inputs_do_not_saturate(kernels, type_name, tmp_pa
     backend, kind = make_backend(kernels), BLOCK_TYPES[type_name]
     blocks = np.empty((4, 256 // kind.values, kind.nbytes), np.uint8)
     blocks[:] = np.array([0xFF, 0x7F, 0x80, 0x00], np.uint8)[:, None, None]
-    for offset in (kind.d, kind.dmin)[: 1 + bool(kind.dmin)]:
-        blocks[..., offset : offset + kind.d_bytes] = 122 if kind.d_bytes == 1 else np.float16([2**-6]).view(np.uint8)
+    if isinstance(kind.d, tuple):  # IQ1_M spreads its d over the tops of four words. This makes it 0x2400.
+        blocks[..., 49::2] = blocks[..., 49::2] & 0x0F | np.array([0, 0, 0x40, 0x20], np.uint8)
+    elif kind.d_bytes:
+        d = 122 if kind.d_bytes == 1 else np.float16([2**-6]).view(np.uint8)
+        for offset in (kind.d, kind.dmin)[: 1 + bool(kind.dmin)]:
+            blocks[..., offset : offset + kind.d_bytes] = d
     weight, exact = load(backend, tmp_path, type_name, blocks.reshape(4, -1))
     # AVX2 keeps the first two and the last two values of each quad in 16-bit sums of their own.
     quads = [[1.0, 1, 1, 1], [-1, -1, -1, -1], [0, 0, 0, 0], [1, 1, 0, 0], [0, 0, -1, -1], [1, 1, -1, 0]]

@@ -11,8 +11,10 @@ import pytest
 from longdraft.gguf_loader.reply_formats import CALL_FORMATS, THINK, THOUGHT_FORMATS, printed_tags
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.chat.constraints import constraint_of
+from longdraft.runtime.chat.fitting import fitted
 from longdraft.runtime.chat.reply_grammar import ReplyGrammar
 from longdraft.runtime.chat.reply_parser import CallArguments, CallStart
+from longdraft.runtime.chat.template import render
 from longdraft.runtime.chat.template_traits import TemplateTraits
 from longdraft.runtime.chat.tools import Tools
 from longdraft.runtime.chat.transcript import ParseSettings, Transcript
@@ -270,3 +272,19 @@ REAL = {
 def test_real_templates_get_their_formats(stem, small):
     source = Path(os.environ["TEST_TEMPLATES"], f"{stem}.jinja").read_text()
     assert TemplateTraits(source, Tokenizer(small).vocabulary).calls.name == REAL[stem]
+
+
+def test_kimi_k2_gets_the_ids_that_it_writes_itself_and_its_template_may_change_a_list(small):
+    source = (
+        "{% set seen = [] %}{% for m in messages %}{{ m.content }}{% if m.tool_calls %}<|tool_calls_section_begin|>"
+        "{% for c in m.tool_calls %}{% set _ = seen.append(c.id) %}<|tool_call_begin|>functions.{{ c.function.name }}:"
+        "{{ loop.index0 }}<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}<|tool_call_end|>{% endfor %}"
+        "<|tool_calls_section_end|>{% elif m.role == 'tool' %}[{{ m.tool_call_id }} {{ seen.pop(0) }}]{% endif %}"
+        "{% endfor %}"
+    )
+    calls = [{"id": name, "type": "function", "function": {"name": "look", "arguments": {}}} for name in "ab"]
+    results = [{"role": "tool", "content": "", "tool_call_id": name} for name in "ab"]
+    messages = [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
+    text = render(source, {"messages": fitted(messages, TemplateTraits(source, Tokenizer(small).vocabulary))})
+    assert text.endswith("[functions.look:0 functions.look:0][functions.look:1 functions.look:1]")
+    assert calls[0]["id"] == "a"

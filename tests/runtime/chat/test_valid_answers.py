@@ -38,3 +38,11 @@ def test_the_bounds_of_common_number_types_are_checked_afterwards(longdraft, tmp
     code, out, err = longdraft(*line, "-j", json.dumps(schema))
     assert code == (0 if is_valid else 1), err
     assert (json.loads(out)["text"], json.loads(out)["valid"]) == (answer, is_valid)
+
+
+@pytest.mark.parametrize("rule", ["<[10]>", "!<[11]>", "<think>"])
+def test_a_token_rule_of_gbnf_is_refused_by_name_but_not_within_quotes(rule, run_small):
+    line = "-p", "hi", "-n", 3, "--grammar"
+    code, _, err = run_small(*line, f'root ::= "a" {rule}*')
+    assert code == 2 and f"the token rule {rule}," in err
+    assert run_small(*line, f'root ::= "\\"{rule}" [<a>] # {rule}')[0] == 0

@@ -85,13 +85,16 @@ def test_stacked_projections_and_shards_give_the_same_logits(small, tmp_path):
 
 
 def test_every_type_that_gguf_can_dequantize_is_packed_or_widened():
-    assert {kind.name for kind in gguf.quants._type_traits} | {"F32", "F16", FP8} == {*PACKED_TYPES, *WIDENED_TYPES}
+    assert {kind.name for kind in gguf.quants._type_traits} | {"F32", "F16", FP8, "Q1_0", "Q2_0"} == {
+        *PACKED_TYPES,
+        *WIDENED_TYPES,
+    }
 
 
 @pytest.mark.parametrize("type_name", WIDENED_TYPES)
-def test_a_widened_type_keeps_its_values_to_float16_precision(type_name, tmp_path):
+def test_a_widened_type_keeps_its_values(type_name, tmp_path):
     stored = tiny.stored_matrix(tmp_path, type_name, tiny.random_matrix(np.random.default_rng(0), type_name, 20, 512))
     backend, file = make_backend("cpu"), ModelFile(stored.path, {"general.architecture": "llama"}, {"w.weight": stored})
     weight, out = StageLoader(file, backend, EngineSettings(256)).matrix("w", 20, 512), backend.rows(20, 512)
     backend.ops.embed(batch_of(backend, 0, 20, 20, ids=list(range(20))), weight, out)
-    assert out.any() and torch.equal(out, torch.from_numpy(stored.read_floats()).half().float())
+    assert out.any() and torch.equal(out, torch.from_numpy(stored.read_floats()))

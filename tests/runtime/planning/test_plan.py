@@ -184,7 +184,9 @@ def watched_allocations(backend):
 @pytest.mark.parametrize(("cache", "cuts"), [("f16", []), ("q8_0 q4_0", [1])])
 def test_the_footprint_is_what_a_back_end_allocates(name, cache, cuts, tmp_path):
     sizes = {"width": 1024, "hidden": 2048, "heads": 8, "head_size": 128, "padding": 3000}
-    file = ModelFile.open(tiny.write_llama(tmp_path / "m.gguf", types=("Q4_K", "Q8_0", "F16", "IQ1_S"), **sizes))
+    file = ModelFile.open(
+        tiny.write_llama(tmp_path / "m.gguf", types=("Q4_K", "Q8_0", "F16", "IQ1_S", "TQ1_0", "NVFP4"), **sizes)
+    )
     allocated = watched_allocations(backend := make_backend(name))
     runner = WatchedRunner(file, backend, 4096, cache, cuts)
     (use,) = Plan(placed(Model.read(file), runner.settings, [backend] * len(runner.stages), cuts)[0]).uses

@@ -29,9 +29,9 @@ from longdraft.runtime.backends.cuda.backend import CudaBackend
 def test_weights_in_more_pieces_than_buffers_arrive_whole_and_are_reported_in_order(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "_PIECE_BYTES", 1)  # one panel each
     backend, rng, reported = make_backend("cuda"), np.random.default_rng(0), []
-    matrices = {name: (name, tiny.random_matrix(rng, name, 700, 256)) for name in ("Q4_K", "F16", "IQ1_S")}
+    matrices = {name: (name, tiny.random_matrix(rng, name, 700, 256)) for name in ("Q4_K", "F16", "TQ1_0")}
     tensors = tiny.saved(tmp_path / "m.gguf", {}, matrices).tensors
-    tensors["IQ1_S"] = WidenedTensor.of(tensors["IQ1_S"])
+    tensors["TQ1_0"] = WidenedTensor.of(tensors["TQ1_0"])
     with backend.loading():
         weights = {}
         for name, tensor in tensors.items():
@@ -44,7 +44,7 @@ def test_weights_in_more_pieces_than_buffers_arrive_whole_and_are_reported_in_or
         out = backend.rows(16, 256)
         backend.ops.embed(batch_of(backend, 0, len(ids), ids=ids), weights[name], out)
         exact = torch.from_numpy(gguf.dequantize(data[ids], gguf.GGMLQuantizationType[name]))
-        assert torch.equal(out[: len(ids)].cpu(), exact.half().float() if name == "IQ1_S" else exact)
+        assert torch.equal(out[: len(ids)].cpu(), exact)
 
 
 def test_a_file_that_is_cut_while_it_loads_is_named(tmp_path):
