@@ -31,14 +31,16 @@ _MISTRAL3_KEYS = _YARN_KEYS | {
     "rope.scaling_beta": "attention.temperature_scale",
 }
 # The keys that only Ollama writes, by architecture. Each is translated here, or repeats what another key says.
-OWN_KEYS = {
+OLLAMA_ONLY_KEYS = {
     "gemma3": ("rope.global.freq_base", "rope.local.freq_base", *_YARN_KEYS),
     "mistral3": (*_MISTRAL3_KEYS, "rope.scaling.mscale"),
     **dict.fromkeys(("qwen35", "qwen35moe", "qwen3next"), ("ssm.v_head_reordered",)),
 }
 _TEMPLATES = {name: name for name in ("gemma3", "gemma4", "mistral3", "gpt-oss", "qwen35")}
 _TEMPLATES |= {"qwen35moe": "qwen35", "deepseek2": "glm"}
-_TEMPLATES |= dict.fromkeys(("qwen2vl", "qwen3vl", "qwen3vlmoe", "qwen3next", "lfm2", "lfm2moe"), "chatml")
+_TEMPLATES |= dict.fromkeys(
+    ("qwen2vl", "qwen3vl", "qwen3vlmoe", "qwen3next", "lfm2", "lfm2moe", "nemotron_h_moe"), "chatml"
+)
 _GEMMA3_LONG_CONTEXT = 131072  # the models from 4B up reach it by linear scaling
 
 
@@ -55,14 +57,15 @@ def translate(metadata: Metadata, tensors: Tensors) -> Translation:
     keys = _TRANSLATIONS[architecture](stored, tensors) if architecture in _TRANSLATIONS else {}
     if _END_TOKENS in stored:
         keys[MORE_END_TOKENS] = stored[_END_TOKENS]
-    is_ollamas = keys or stored is not metadata or names != set(tensors) or _has_towers(tensors)
+    has_renamed_keys, has_renamed_tensors = stored is not metadata, names != set(tensors)
+    is_ollamas = keys or has_renamed_keys or has_renamed_tensors or _has_towers(tensors)
     if is_ollamas and _TEMPLATE not in stored and (template := _chat_template(stored)):
         keys[_TEMPLATE] = template
     return Translation(stored, keys, tensors)
 
 
 def _with_our_names(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Tensors]:
-    """Rename the architecture and the tensors."""
+    """Rename the architecture and the tensors. If no key changes, `metadata` itself is returned."""
     renames: dict[str, str] = {}
     stored = str(metadata.get("general.architecture"))
     if ours := _ARCHITECTURES.get(stored):
@@ -90,13 +93,23 @@ def _with_our_names(metadata: Metadata, tensors: Tensors) -> tuple[Metadata, Ten
             renames = {r"\.ffn_gate_inp\.per_expert_scale$": ".ffn_down_exps.scale"}
         # Without this key, the value heads may be in another order than llama.cpp's. The file then stays refused.
         case "qwen35" | "qwen35moe" as architecture if metadata.get(f"{architecture}.ssm.v_head_reordered") is True:
-            tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
-            renames = {r"\.ssm_dt$": ".ssm_dt.bias"}
+            tensors, renames = _without_mtp_head(tensors), {r"\.ssm_dt$": ".ssm_dt.bias"}
+        case "nemotron_h_moe":
+            tensors = _without_mtp_head(tensors)
+            for name, tensor in tensors.items():
+                if name.endswith(".ffn_latent_in.weight"):
+                    metadata.setdefault("nemotron_h_moe.moe_latent_size", tensor.rows)
+            renames = {r"\.ffn_latent_in\.": ".ffn_latent_down.", r"\.ffn_latent_out\.": ".ffn_latent_up."}
     for pattern, replacement in renames.items():
         for name in [name for name in tensors if re.search(pattern, name)]:
             if (new := re.sub(pattern, replacement, name)) not in tensors:
                 tensors[new] = replace(tensors.pop(name), name=new)
     return metadata, tensors
+
+
+def _without_mtp_head(tensors: Tensors) -> Tensors:
+    """Ollama keeps that head in the checkpoint's layout, with a tensor for each expert."""
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
 
 
 def _chat_template(metadata: Metadata) -> str | None:
@@ -165,7 +178,7 @@ def _llama(metadata: Metadata, _: Tensors) -> Metadata:
     return {_PRE: "llama-bpe"} if is_llama3 and _has_no_split_rule(metadata) else {}
 
 
-def _qwen35(metadata: Metadata, _: Tensors) -> Metadata:
+def _one_kv_head_count(metadata: Metadata, _: Tensors) -> Metadata:
     """Ollama lists the KV heads of each layer, with 0 for the recurrent ones."""
     key = f"{metadata['general.architecture']}.attention.head_count_kv"
     counts = metadata.get(key)
@@ -179,7 +192,7 @@ _TRANSLATIONS: dict[str, Callable[[Metadata, Tensors], Metadata]] = {
     "gemma4": _gemma4,
     "llama": _llama,
     "mistral3": _mistral3,
-    "qwen3next": _qwen35,
-    "qwen35": _qwen35,
-    "qwen35moe": _qwen35,
+    "qwen3next": _one_kv_head_count,
+    "qwen35": _one_kv_head_count,
+    "qwen35moe": _one_kv_head_count,
 }

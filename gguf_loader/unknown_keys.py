@@ -11,7 +11,8 @@ def unsupported_key(file: ModelFile, key: str) -> BadInput:
     """For a key that may change the text."""
     return BadInput(
         f"{file.path} is an unsupported variant of {file.architecture:.60}: "
-        f"it sets {_shown(key)} to {file.metadata[key]!r:.40}. Ignoring that could give wrong text."
+        f"it sets {_shown(key)} to {file.metadata[key]!r:.40}. Ignoring that could give wrong text. "
+        "Use another GGUF file of the model, or a newer longdraft."
     )
 
 

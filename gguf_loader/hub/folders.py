@@ -28,6 +28,11 @@ def commit_of(repository: Path, revision: str) -> str:
     return revision
 
 
+def pinned_commits(repository: Path) -> set[str]:
+    """The commits that were downloaded as another revision than `main`."""
+    return {commit_of(repository, name) for name in glob.glob("*", root_dir=repository / "refs") if name != "main"}
+
+
 def snapshots(repository: Path) -> list[Path]:
     """A folder for each revision, oldest first. The one that the hub last named is the newest, whatever its time."""
     main = commit_of(repository, "main")

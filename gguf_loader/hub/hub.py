@@ -30,14 +30,14 @@ from longdraft.gguf_loader.model_file import shard_names
 SIDECAR_KINDS = ("mtp", "dspark", "dflash2", "lilicorr", "dflash", "eagle3")  # in order of preference
 
 # It is given a GGUF model's shards, and returns the first one's path.
-Getter = Callable[[Repository, list[str]], Path]
+Downloader = Callable[[Repository, list[str]], Path]
 
 
-def whole_files(source: Repository, names: list[str]) -> Path:
+def download_all(source: Repository, names: list[str]) -> Path:
     return source.download(names)[0]
 
 
-def headers_only(folder: Path, note: Callable[[str], None]) -> Getter:
+def headers_only(folder: Path, note: Callable[[str], None]) -> Downloader:
     """It makes sparse files under `folder`, and downloads no weights."""
 
     def get(source: Repository, names: list[str]) -> Path:
@@ -48,7 +48,7 @@ def headers_only(folder: Path, note: Callable[[str], None]) -> Getter:
     return get
 
 
-def checked_first(check: Callable[[Path], None]) -> Getter:
+def check_then_download(check: Callable[[Path], None]) -> Downloader:
     """Before the download, `check` is given a sparse file with the model's header, and may refuse it."""
 
     def get(source: Repository, names: list[str]) -> Path:
@@ -56,7 +56,7 @@ def checked_first(check: Callable[[Path], None]) -> Getter:
             try:
                 header, shortage = source.copy_headers(names, Path(folder))[0], source.disk_shortage(names)
             except FAILURES:  # the download reports a fault that lasts, and its result is checked anyway
-                return whole_files(source, names)
+                return download_all(source, names)
             try:
                 check(header)
             except BadInput as error:
@@ -64,7 +64,7 @@ def checked_first(check: Callable[[Path], None]) -> Getter:
                 raise
         if shortage:
             raise BadInput(shortage)
-        return whole_files(source, names)
+        return download_all(source, names)
 
     return get
 
@@ -76,7 +76,7 @@ def fetch_model(
     offline: bool = False,
     note: Callable[[str], None] = lambda _: None,
     updates: bool = False,
-    get: Getter = whole_files,
+    get: Downloader = download_all,
 ) -> Path:
     """Return the first file of the model. One that is whole in the cache is used without asking the hub.
 
@@ -114,7 +114,7 @@ def fetch_model(
 
 
 def fetch_sidecar(
-    spec: str, kind: str, token: str | None = None, offline: bool = False, get: Getter = whole_files
+    spec: str, kind: str, token: str | None = None, offline: bool = False, get: Downloader = download_all
 ) -> Path | None:
     """The file whose name starts with `kind`. Of several: a cached one, then the model's type, then Q8_0."""
     source = Repository(spec, token, offline)
@@ -122,7 +122,7 @@ def fetch_sidecar(
 
 
 def find_sidecar(
-    spec: str, token: str | None, offline: bool, may_list: bool, updates: bool = False, get: Getter = whole_files
+    spec: str, token: str | None, offline: bool, may_list: bool, updates: bool = False, get: Downloader = download_all
 ) -> Path | None:
     """A sidecar of any kind. The hub is asked for the repository's files only if `may_list` and they are not known."""
     source = Repository(spec, token, offline, updates)
@@ -146,7 +146,7 @@ def has_main_model(spec: str) -> bool:
     return bool(main_models(files)) or is_checkpoint(files)
 
 
-def _fetch_exact(source: Repository, name: str, get: Getter) -> Path:
+def _fetch_exact(source: Repository, name: str, get: Downloader) -> Path:
     shards = shard_names(name)
     cached = source.cached_models().get(shards[0])
     if cached and not source.updates:
@@ -161,7 +161,7 @@ def _fetch_exact(source: Repository, name: str, get: Getter) -> Path:
 
 
 def _fetch_sidecar(
-    source: Repository, kinds: Sequence[str], files: Callable[[], list[str]], what: str, get: Getter
+    source: Repository, kinds: Sequence[str], files: Callable[[], list[str]], what: str, get: Downloader
 ) -> Path | None:
     cached = source.cached_models()
     name = choose_sidecar(cached, kinds, source.quant)

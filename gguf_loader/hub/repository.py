@@ -15,7 +15,7 @@ from huggingface_hub.utils import disable_progress_bars
 from longdraft.gguf_loader.cache import private_folder
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.hub.download import bytes_held, download, is_busy, with_retries
-from longdraft.gguf_loader.hub.folders import commit_of, hub_cache, snapshots
+from longdraft.gguf_loader.hub.folders import commit_of, hub_cache, pinned_commits, snapshots
 from longdraft.gguf_loader.hub.hub_names import REPOSITORY_SPEC, normalized
 from longdraft.gguf_loader.hub.remote_header import copy_header
 from longdraft.gguf_loader.model_file import shard_names
@@ -28,16 +28,15 @@ class Repository:
     def __init__(self, spec: str, token: str | None, offline: bool, updates: bool = False) -> None:
         match = REPOSITORY_SPEC.fullmatch(spec)
         if not match:
-            raise BadInput(f"{spec!r} is not a repository name. Write user/model or user/model:Q8_0.")
+            raise BadInput(f"{spec!r} is not a repository name. Write user/model, user/model:Q8_0 or user/model@TAG.")
         self.name, self.quant = match["name"], normalized(match["quant"] or "")
         self.updates = updates
         self._spec, self._token, self._offline = spec, token, offline
         self._revision = match["revision"] or "main"
         self._commit: str | None = None  # that the revision had when the hub was first asked. All files come from it.
         self._folder = hub_cache() / f"models--{self.name.replace('/', '--')}"
-        self.label = (
-            self.name if self._revision == "main" else f"{self.name}@{self._revision}"
-        )  # in our own files' names
+        # Our own files are named after this.
+        self.label = self.name if self._revision == "main" else f"{self.name}@{self._revision}"
         self._listing = private_folder("listings") / f"{self.label}.txt"
 
     @cached_property
@@ -67,8 +66,9 @@ class Repository:
     def cached_models(self) -> dict[str, Path]:
         """Files with their whole set in the cache. The hub's library shows a file there only once it is whole."""
         found, commit = {}, commit_of(self._folder, self._revision)
+        pinned = pinned_commits(self._folder)
         for snapshot in snapshots(self._folder):
-            if self._revision == "main" or snapshot.name.startswith(commit):
+            if snapshot.name.startswith(commit) or (self._revision == "main" and snapshot.name not in pinned):
                 for name in (path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*.gguf")):
                     if all((snapshot / shard).exists() for shard in shard_names(name)):
                         found[name] = snapshot / name
@@ -78,7 +78,7 @@ class Repository:
         if not sys.stderr.isatty():
             disable_progress_bars()
         paths = [download(self._api, self.name, name, self._pinned(name), hub_cache()) for name in names]
-        if self._commit and self._commit != self._revision:  # the library notes this only when it is given the branch
+        if self._commit:  # the library notes this only when it is given a branch or a tag
             (self._folder / "refs").mkdir(exist_ok=True)
             (self._folder / "refs" / self._revision).write_text(self._commit)
         return paths

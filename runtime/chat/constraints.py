@@ -75,7 +75,7 @@ def _lark_of_gbnf(gbnf: str) -> str:
     if rule := next(filter(None, _TOKEN_RULE.findall(gbnf)), None):
         raise BadInput(
             f"The grammar has the token rule {rule:.60}, and GBNF's token rules are not supported. "
-            "Write the token's text in quotes. A thought before the answer needs no rule."
+            "Write the token's text in quotes. The grammar starts after the thought, so <think> needs no rule."
         )
     try:
         lark: str = sandbox.call("convert_gbnf", gbnf)

@@ -15,19 +15,19 @@ from longdraft.runtime.config.options import Frontend, ModelSource
 from longdraft.runtime.config.rope_overrides import note_idle_rope_options, override_rope
 
 if TYPE_CHECKING:
-    from longdraft.gguf_loader.hub.hub import Getter
+    from longdraft.gguf_loader.hub.hub import Downloader
 
 # The hub's library is slow to import, so only the functions that need it import it.
 
 HeaderCheck = Callable[[ModelFile], None]
 
 
-def _getter(source: ModelSource, frontend: Frontend, check: Callable[[Path], None] | None = None) -> "Getter":
+def _downloader(source: ModelSource, frontend: Frontend, check: Callable[[Path], None] | None = None) -> "Downloader":
     from longdraft.gguf_loader.hub import hub
 
     if source.headers_in:
         return hub.headers_only(source.headers_in, frontend.note)
-    return hub.checked_first(check) if check else hub.whole_files
+    return hub.check_then_download(check) if check else hub.download_all
 
 
 def fetch(
@@ -40,7 +40,7 @@ def fetch(
     from longdraft.gguf_loader.hub.hub import fetch_model
 
     return fetch_model(
-        repo, exact_file, source.token, source.offline, frontend.note, get=_getter(source, frontend, check)
+        repo, exact_file, source.token, source.offline, frontend.note, get=_downloader(source, frontend, check)
     )
 
 
@@ -48,14 +48,14 @@ def fetch_drafter(repo: str, kind: str, source: ModelSource, frontend: Frontend)
     """The repository's sidecar of this kind, if it has one."""
     from longdraft.gguf_loader.hub.hub import fetch_sidecar
 
-    return fetch_sidecar(repo, kind.removeprefix("draft-"), source.token, source.offline, _getter(source, frontend))
+    return fetch_sidecar(repo, kind.removeprefix("draft-"), source.token, source.offline, _downloader(source, frontend))
 
 
 def find_drafter(repo: str, source: ModelSource, frontend: Frontend, may_list: bool) -> Path | None:
     """The repository's sidecar of any kind, if it has one."""
     from longdraft.gguf_loader.hub.hub import find_sidecar
 
-    return find_sidecar(repo, source.token, source.offline, may_list, get=_getter(source, frontend))
+    return find_sidecar(repo, source.token, source.offline, may_list, get=_downloader(source, frontend))
 
 
 def pulled_drafter(source: ModelSource, kind: str | None = None) -> Path | None:

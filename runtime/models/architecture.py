@@ -9,7 +9,7 @@ from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from longdraft.runtime.backends.ops import AttentionMask, Norm, Normed, Rescale, Source, Weight
 from longdraft.runtime.backends.scratch import SamplerSizes
-from longdraft.runtime.models.key_check import Values
+from longdraft.runtime.models.key_check import AllowedValues
 from longdraft.runtime.models.layers.basic import Copy, Embedding, Linear, Rescaled
 from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
 from longdraft.runtime.models.shape import Shape, number
@@ -25,8 +25,8 @@ class Architecture(ABC):
     mtp_final_norm = "shared_head_norm"
     spared: tuple[str, ...] = ()  # tensors that a file may hold though no layer reads them
     may_tie_output = True  # whether the embedding serves as the output matrix if there is none
-    required_keys: tuple[str, ...] = ()  # that have a default in other architectures
-    built_in: Values = {}  # keys that it does not follow, each with the values that say what it does anyway
+    required_keys: tuple[str, ...] = ()  # keys that it requires, though other architectures have a default
+    fixed_keys: AllowedValues = {}  # keys whose behaviour is hard-coded. A file with another value is refused.
     ignored_keys: tuple[str, ...] = ()  # the starts of keys that it has no use for
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
@@ -89,7 +89,7 @@ class Architecture(ABC):
         layers, x = self.merged(loader)
         return layers, self.normed(loader, norm, x)
 
-    def mean(self, loader: Loader) -> tuple[list[Layer], Tensor]:
+    def hidden_state(self, loader: Loader) -> tuple[list[Layer], Tensor]:
         """The residual as one stream, for a block drafter."""
         return [], self.residual(loader)
 

@@ -17,7 +17,7 @@ _GLM_FLASH = (47, 154880), (48, 154880)  # layers and tokens. Its early files la
 class DeepSeek2(Glm4Moe):
     second_norm = "ffn_norm"
     needs_routing_bias = False
-    built_in = PLAIN_MAGNITUDE
+    fixed_keys = PLAIN_MAGNITUDE
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)

@@ -34,7 +34,7 @@ _ROOT_OF_SOFTPLUS = 4  # among the values of `expert_gating_func`
 
 class DeepSeek4(Architecture):
     streams = STREAMS
-    built_in = PLAIN_MAGNITUDE
+    fixed_keys = PLAIN_MAGNITUDE
     ignored_keys = ("rope.freq_base",)  # only the layers without compression read it, and a file may have none
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
@@ -74,7 +74,7 @@ class DeepSeek4(Architecture):
         out = self._merged(loader)
         return self._connections.load(loader, "output_hc", self.residual(loader), out, spreads=False)[0], out
 
-    def mean(self, loader: Loader) -> tuple[list[Layer], Tensor]:
+    def hidden_state(self, loader: Loader) -> tuple[list[Layer], Tensor]:
         return [Merge(self.residual(loader), None, self._merged(loader))], self._merged(loader)
 
     def mtp_state(self, loader: Loader, norm: str, x: Tensor, out: Tensor) -> Layer:

@@ -11,7 +11,7 @@ from longdraft.runtime.models.shape import Shape
 
 _GRANITES = "granite", "granitemoe", "granitehybrid"
 _GEMMAS = "gemma3", "gemma4"
-# Each key has the values that ask for nothing, and the architectures in which llama.cpp follows it.
+# Each key has its no-op values, and the architectures in which llama.cpp follows it.
 _FOLLOWED_BY_SOME: dict[str, tuple[tuple[object, ...], tuple[str, ...]]] = {
     "attention.rope_pattern": ((1,), ()),
     "attention.sliding_window": ((0,), (*_GEMMAS, "gpt-oss", "deepseek4", "muse-glimmer", "lfm2")),

@@ -27,7 +27,7 @@ class Gemma3(PostNormed):
     options = {"halves": True, "normed": True}
     activation = "gelu"
     window_period = 6
-    built_in = {"hidden_activation": ("gelu", "gelu_pytorch_tanh")}
+    fixed_keys = {"hidden_activation": ("gelu", "gelu_pytorch_tanh")}
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
         super().__init__(file, vocabulary)

@@ -16,7 +16,7 @@ class GptOss(Llama):
     window_period = 2
     required_keys = ("attention.sliding_window",)
     may_tie_output = False
-    built_in = {
+    fixed_keys = {
         "swiglu_clamp_exp": (_GLU_LIMIT,),
         "expert_gating_func": (0, 1, 3),
         "hidden_activation": ("silu", "swigluoai"),

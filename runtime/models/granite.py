@@ -11,14 +11,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from longdraft.gguf_loader.model_file import ModelFile
-from longdraft.runtime.backends.ops import AttentionMask, Normed, Rescale, RoutingRule
-from longdraft.runtime.models.layers.attention import AttentionKind
+from longdraft.runtime.backends.ops import Normed, Rescale, RoutingRule
+from longdraft.runtime.models.hybrid import Hybrid
 from longdraft.runtime.models.layers.basic import Rescaled
 from longdraft.runtime.models.layers.feed_forward import Mixture, gated_mlp
 from longdraft.runtime.models.layers.mamba import Mamba
 from longdraft.runtime.models.llama import Llama
 from longdraft.runtime.models.loading import Layer, Loader, PlacedLayer
-from longdraft.runtime.models.shape import Shape, number, of_layer
+from longdraft.runtime.models.shape import number, of_layer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,7 +43,7 @@ class Granite(Llama):
     def normed(self, loader: Loader, name: str, x: Tensor) -> Normed:
         return replace(super().normed(loader, name, x), eps=self.shape.eps / self._residual_scale**2)
 
-    def mean(self, loader: Loader) -> tuple[list[Layer], Tensor]:
+    def hidden_state(self, loader: Loader) -> tuple[list[Layer], Tensor]:
         unscaled = loader.rows("unscaled residual", self.shape.width)
         return [Rescaled(self.residual(loader), Rescale(factor=self._residual_scale), unscaled)], unscaled
 
@@ -55,16 +55,8 @@ class Granite(Llama):
         return [*self.mixture(loader, index, Mixture.read(self.file), RoutingRule(), targets), down]
 
 
-class GraniteHybrid(Granite):
+class GraniteHybrid(Hybrid, Granite):
     required_keys = ()
 
-    def read_shape(self, file: ModelFile) -> Shape:
-        return self.shape_with(kv_heads=1)
-
-    def attention_of(self, index: int) -> AttentionKind:
-        return replace(super().attention_of(index), shape=self.shape_with(self.kv_heads(index)))
-
-    def mixer(self, loader: Loader, index: int, source: Normed, mask: AttentionMask | None) -> Layer:
-        if self.kv_heads(index):
-            return super().mixer(loader, index, source, mask)
+    def recurrent_mixer(self, loader: Loader, source: Normed) -> Layer:
         return Mamba.load(loader, self.shape, source)

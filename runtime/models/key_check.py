@@ -8,16 +8,16 @@ import re
 from collections.abc import Collection, Mapping
 
 from longdraft.gguf_loader.model_file import ModelFile
-from longdraft.gguf_loader.ollama import OWN_KEYS
+from longdraft.gguf_loader.ollama import OLLAMA_ONLY_KEYS
 from longdraft.gguf_loader.unknown_keys import note_unknown_keys, unsupported_key
 
-Values = Mapping[str, tuple[object, ...]]  # for each key, the values that ask for nothing
+AllowedValues = Mapping[str, tuple[object, ...]]  # for each key, the values that longdraft can obey
 
 _ROTATED_WEIGHTS = "prism."  # the prefix of a whole file's keys, which say that its weights were rotated
 
 _CHANGES_RESULTS = re.compile(
-    r"attention|attn|rope|yarn|expert|moe|router|ssm\.|conv|hyper_connection|^ple\.|engram|loop|residual|norm|epsilon"
-    r"|scal(e|ing)|capping|clamp|clip|activation|swiglu|logit|window|alibi|bias|markov|selector|lilicorr"
+    r"attention|attn|rope|yarn|expert|moe|router|ssm\.|conv(?!er)|hyper_connection|^ple\.|engram|loop|residual|norm"
+    r"|epsilon|scal(e|ing)|capping|clamp|clip|activation|swiglu|logit|window|alibi|bias|markov|selector|lilicorr"
 )
 _ALWAYS_HARMLESS = re.compile(
     # The tensors' shapes show these sizes, and the layers check the shapes.
@@ -31,10 +31,12 @@ _ALWAYS_HARMLESS = re.compile(
     r"|rope\.scaling\.(original_context_length|finetuned|yarn_(beta_fast|beta_slow|truncate|log_multiplier))"
     r"|rope\.scaling\.yarn_(ext|attn)_factor|rope\.freq_base_swa|attention\.sliding_window_pattern"
     r"|nextn_shared_target_tensors"
+    # Qwen1.5's files set this, but it means something only in GPT-NeoX.
+    r"|use_parallel_residual"
     # Where a file has both, the norms use the RMS one.
     r"|attention\.layer_norm_epsilon"
 )
-# The keys of a kind of layer are harmless if no tensor's name has that layer's mark.
+# A layer type's keys are ignored if no tensor's name contains this substring.
 _KEYS_OF_LAYERS = {
     "_exps": re.compile(r"expert.*|moe_.*|router_.*|leading_dense_block_count|swiglu_clamp_(sh)?exp|norm_top_k_prob"),
     "_shexp": re.compile(r"expert_shared_count|swiglu_clamp_shexp"),
@@ -45,7 +47,7 @@ _KEYS_OF_LAYERS = {
     "ple_": re.compile(r"ple\..*|embedding_length_per_layer_input"),
 }
 _SWA_DEPENDS_ON = "attention.sliding_window", "rope.dimension_count"
-_NEUTRAL: Values = {
+_NEUTRAL: AllowedValues = {
     "attention.causal": (True,),
     "attention.clamp_kqv": (0,),
     "attention.max_alibi_bias": (0,),
@@ -75,12 +77,11 @@ _NEUTRAL: Values = {
     "ssm.dt_b_c_rms": (False,),
     "swiglu_clamp_exp": (0,),
     "swiglu_clamp_shexp": (0,),
-    "use_parallel_residual": (False,),
 }
 
 
-def check_keys(file: ModelFile, built_in: Values, ignored: Collection[str] = ()) -> None:
-    """`built_in` has the only values that the architecture can obey. It has no use for keys that start as `ignored`."""
+def check_keys(file: ModelFile, fixed_keys: AllowedValues, ignored: Collection[str] = ()) -> None:
+    """The last two arguments are the `fixed_keys` and `ignored_keys` of the architecture."""
     prefix, unknown = f"{file.architecture}.", []
     for key, value in file.metadata.items():
         name = key.removeprefix(prefix)
@@ -88,8 +89,8 @@ def check_keys(file: ModelFile, built_in: Values, ignored: Collection[str] = ())
             raise unsupported_key(file, key)
         if not key.startswith(prefix) or name.startswith(tuple(ignored)):
             continue
-        if name in built_in:
-            if not _is_among(value, built_in[name]):
+        if name in fixed_keys:
+            if not _is_among(value, fixed_keys[name]):
                 raise unsupported_key(file, key)
         elif key not in file.keys_read and not _is_harmless(file, name, value):
             if _CHANGES_RESULTS.search(name):
@@ -99,7 +100,7 @@ def check_keys(file: ModelFile, built_in: Values, ignored: Collection[str] = ())
 
 
 def _is_harmless(file: ModelFile, name: str, value: object) -> bool:
-    if _ALWAYS_HARMLESS.fullmatch(name) or name in OWN_KEYS.get(file.architecture, ()):
+    if _ALWAYS_HARMLESS.fullmatch(name) or name in OLLAMA_ONLY_KEYS.get(file.architecture, ()):
         return True
     if name == "rope.dimension_sections":  # on M-RoPE's fourth axis, a text token has no position
         return isinstance(value, list) and not any(value[3:])

@@ -10,7 +10,7 @@ from longdraft.runtime.models.loading import Loader, PlacedLayer
 class MiniMaxM2(Llama):
     options = {"halves": True, "norms_all_heads": True}
     may_tie_output = False
-    built_in = {"expert_weights_norm": (True,)}
+    fixed_keys = {"expert_weights_norm": (True,)}
 
     def feed_forward(self, loader: Loader, index: int) -> list[PlacedLayer]:
         mixture = Mixture.read(self.file)

@@ -124,7 +124,7 @@ class Model:
     def account_for_file(self, spared: tuple[str, ...] = ()) -> None:
         """A tensor or a key that no layer asks for may mean a variant whose text would come out wrong."""
         self._refuse_unused_tensors(spared)
-        check_keys(self.file, self.architecture.built_in, self.architecture.ignored_keys)
+        check_keys(self.file, self.architecture.fixed_keys, self.architecture.ignored_keys)
 
     def _refuse_unused_tensors(self, spared: tuple[str, ...]) -> None:
         used, spared = {tensor.name for tensor in self.tensors}, (*spared, *self.architecture.spared, *DIVISOR_TENSORS)
@@ -206,7 +206,9 @@ class Model:
         architecture, (residual, *_) = self.architecture, self.carried(loader, unit)
         parts = [] if unit else architecture.embedding(loader)
         for slot in (slot for slot, tapped in enumerate(self.taps.units) if tapped == unit):
-            layers, x = architecture.mean(loader) if self.taps.averaged or architecture.streams == 1 else ([], residual)
+            layers, x = (
+                architecture.hidden_state(loader) if self.taps.averaged or architecture.streams == 1 else ([], residual)
+            )
             parts += [*layers, _Tap(x, self.taps.buffer(loader, architecture), slot)]
         return parts
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class NemotronH(Llama):
     ignored_keys = ("leading_dense_block_count",)  # its tensors show which layers have experts
-    built_in = {"hidden_activation": ("relu2",)}
+    fixed_keys = {"hidden_activation": ("relu2",)}
 
     @property
     def uses_rope(self) -> bool:

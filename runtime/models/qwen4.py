@@ -90,7 +90,7 @@ class Qwen4Exp(Qwen35Moe):
     def output_source(self, loader: Loader, norm: str) -> tuple[list[Layer], Source]:
         return [self._gated_mean(loader, norm.removesuffix("_norm"), injects=False)], Plain(self._merged(loader))
 
-    def mean(self, loader: Loader) -> tuple[list[Layer], Tensor]:
+    def hidden_state(self, loader: Loader) -> tuple[list[Layer], Tensor]:
         return [Merge(self.residual(loader), None, self._merged(loader))], self._merged(loader)
 
     def mtp_state(self, loader: Loader, norm: str, x: Tensor, out: Tensor) -> Layer:

@@ -34,7 +34,7 @@ class Shape:
             context=min(size(file, "context_length"), MAX_CONTEXT),
             width=width,
             heads=heads,
-            kv_heads=kv_heads or size(file, "attention.head_count_kv", heads),
+            kv_heads=kv_heads or _kv_heads(file, heads),
             head_size=head_size,
             rope_dims=size(file, f"rope.dimension_count{suffix}", head_size) if has_rope else head_size,
             eps=file.value(f"{prefix}rms_epsilon", float, file.metadata.get(f"{prefix}epsilon")),
@@ -49,6 +49,14 @@ class Shape:
                 f"Both must be even, the first at most the second, and the second at most {MAX_HEAD_SIZE}."
             )
         return shape
+
+
+def _kv_heads(file: ModelFile, default: int) -> int:
+    """Granite 4's files list the count for each layer, even if all are equal."""
+    key = f"{file.architecture}.attention.head_count_kv"
+    if isinstance(file.metadata.get(key), list) and len(counts := set(file.array(key, int))) == 1 and min(counts) > 0:
+        return counts.pop()
+    return size(file, "attention.head_count_kv", default)
 
 
 def size(file: ModelFile, key: str, default: int | None = None) -> int:

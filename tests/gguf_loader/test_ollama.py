@@ -133,7 +133,22 @@ def qwen3next():
     return plain, tensors, theirs, renamed(tensors, {r"ssm_dt\.bias": "ssm_dt"})
 
 
+def nemotron():
+    keys, tensors = tiny.parts_of("nemotron_h_moe")
+    assert any("ffn_latent_down" in name for name in tensors)
+    own = {
+        name.replace("latent_down", "latent_in").replace("latent_up", "latent_out"): x for name, x in tensors.items()
+    }
+    return (
+        keys,
+        tensors,
+        without(keys, "moe_latent_size"),
+        own | {"mtp.layers.0.enorm.weight": own["output_norm.weight"]},
+    )
+
+
 LAYOUTS = (
+    nemotron,
     gemma3_1b,
     gemma3_12b,
     gemma4,

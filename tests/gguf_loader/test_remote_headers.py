@@ -96,10 +96,11 @@ def test_all_shards_come_from_one_commit_though_the_branch_moves(server):  # noq
 
 
 @pytest.mark.parametrize("spec", [f"{REPO}@v1", f"hf.co/{REPO}@{'c' * 40}:q8_0", f"https://huggingface.co/{REPO}@v1"])
-def test_a_revision_can_be_named_and_does_not_replace_the_newest(server, spec):  # noqa: F811
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_revision_can_be_named_and_does_not_replace_the_newest(server, spec, order):  # noqa: F811
     server.files, server.tags = {"m-Q8_0.gguf": b"newest"}, {"v1": "c" * 40}
     server.older = {"c" * 40: {"m-Q8_0.gguf": b"older"}}
-    assert [hub.fetch_model(each).read_text() for each in (REPO, spec)] == ["newest", "older"]
+    assert [hub.fetch_model(each).read_text() for each in (REPO, spec)[::order]] == ["newest", "older"][::order]
     assert [hub.fetch_model(each, offline=True).read_text() for each in (REPO, spec)] == ["newest", "older"]
 
 

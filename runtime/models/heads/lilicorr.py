@@ -44,7 +44,7 @@ class _EachCandidate:
     out: Tensor
     add: bool = False
     norm: Norm | None = None
-    ones: Tensor | None = None  # if given, x goes through a SiLU, as the gate of these
+    ones: Tensor | None = None  # for a SiLU. No op has a plain one, so it is SwiGLU with up = 1.
 
     def __call__(self, ops: Ops, batch: Batch) -> None:
         parts = self.x.split(self.weights[0].columns, 1), self.out.split(self.weights[0].rows, 1)

@@ -43,7 +43,8 @@ class _Join:
 
 def _is_of_another_layer(name: str, own_prefix: str) -> bool:
     """A file with an MTP block may also hold the whole model, or its embedding and output, or further MTP blocks."""
-    return not name.startswith(own_prefix) and name.startswith(("blk.", "token_embd", "output", "per_layer_token_embd"))
+    is_shared = name.startswith(("token_embd", "output", "per_layer_token_embd")) and not name.endswith(".bias")
+    return is_shared or (name.startswith("blk.") and not name.startswith(own_prefix))
 
 
 class Mtp(DraftHead):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from longdraft.gguf_loader.blocks import PACKED_TYPES, WIDENED_TYPES, packed_row_bytes, stored_row_bytes
-from tests.support import published
+from tests.support import published, tiny
 
 TARGETS = {"dspark": "deepseek-v4-flash-0731-ud-iq3_xxs", "mtp": "qwen3.8-flash-next-ud-q4_k_xl"}  # of the sidecars
 
@@ -27,3 +27,19 @@ def test_no_type_of_a_published_file_grows_by_more_than_a_tenth():
     assert {"IQ1_S", "IQ1_M", "Q2_0"} <= used and not used & WIDENED_TYPES.keys()
     for name in PACKED_TYPES:
         assert packed_row_bytes(name, 2048) <= 1.1 * stored_row_bytes(name, 2048), name
+
+
+@pytest.mark.parametrize(
+    ("architecture", "key", "value"),
+    [
+        ("granite", "attention.head_count_kv", None),
+        ("qwen2", "use_parallel_residual", True),
+        ("llama", "converted_by", "x"),
+    ],
+)
+def test_keys_as_converters_write_them_change_nothing(architecture, key, value, result, tmp_path):
+    keys, tensors = tiny.parts_of(architecture)
+    key, line = f"{architecture}.{key}", ("--backend", "cpu", "-p", "hi", "-n", 4, "-s", 1, "--logprobs", 2)
+    changed = keys | {key: value or [keys[key]] * keys[f"{architecture}.block_count"]}
+    plain, other = (tiny.write_gguf(tmp_path / f"{len(str(x))}.gguf", x, tensors) for x in (keys, changed))
+    assert result("-m", other, *line)["logprobs"] == result("-m", plain, *line)["logprobs"]
