@@ -145,9 +145,8 @@ def kernel_lines(card, folder, every_type, reference_line, families):
         WatchedRunner(tiny.model(folder, "qwen4exp", ("Q8_0",), **qwen4), CudaBackend(card))
         WatchedRunner(tiny.model(folder, "mistral3", ("F16",)), CudaBackend(card))
     for architecture, layers in (("lfm2", 1), ("qwen4exp", 2), ("deepseek2", 2 if families else 1)):
-        WatchedRunner(
-            tiny.model(folder, architecture, ("F16",), layers=layers), CudaBackend(card), chunk=512 if families else 16
-        )
+        file = tiny.model(folder, architecture, ("F16",), layers=layers, mtp=False)
+        WatchedRunner(file, CudaBackend(card), chunk=512 if families else 16)
     sizes = tiny.SMALLEST | {"ratios": (4, 4)}
     own = sidecars.backbone_of(tiny.sizes_of("deepseek4", **sizes), 1)
     head = sidecars.write_block_drafter(folder / "d.gguf", own, [1], types=("F16",), reduced=64)
