@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from longdraft.gguf_loader.blocks import BLOCK_TYPES
+from longdraft.runtime.backends.sizes import ROW_ALIGNMENT, round_up
 
 CACHE_BLOCK = 32
 FIRST_EXACT = 16  # tokens at the start of a sequence, which draw much attention in most models
@@ -115,3 +116,13 @@ def tail_of(types: CacheTypes) -> int:
 
 def with_tail(types: CacheTypes, tail: int) -> CacheTypes:
     return replace(types[0], tail=tail), replace(types[1], tail=tail)
+
+
+def q8_row_bytes(size: int) -> int:
+    """Of a `q8_0` latent: its int8 codes, then its float16 steps, and then padding. It is not mixed."""
+    return round_up(CACHE_TYPES["q8_0"].head_bytes(size), ROW_ALIGNMENT)
+
+
+def q8_row_size(nbytes: int) -> int:
+    """The inverse of `q8_row_bytes`."""
+    return nbytes // CACHE_TYPES["q8_0"].head_bytes(CACHE_BLOCK) * CACHE_BLOCK

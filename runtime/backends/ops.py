@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.cache_types import CacheType, q8_row_size
 from longdraft.runtime.backends.sizes import PAGE, ROW_ALIGNMENT, BatchShape, round_up
 
 if TYPE_CHECKING:
@@ -335,6 +335,11 @@ class Index(NamedTuple):
     chosen: Tensor  # int32, for each row
 
 
+def vector_size(vectors: Tensor) -> int:
+    """The features in each row of a window or of entries. Rows of int8 are `q8_0`: see `q8_row_bytes`."""
+    return q8_row_size(vectors.shape[-1]) if vectors.element_size() == 1 else vectors.shape[-1]
+
+
 @dataclass(frozen=True)
 class SharedAttentionArgs:
     """Each vector is both key and value, for all heads. A row sees the entries whose blocks have ended."""
@@ -360,12 +365,16 @@ class SharedAttentionArgs:
         return self.entries[None]
 
     @property
+    def size(self) -> int:
+        return vector_size(self.ring)
+
+    @property
     def value_size(self) -> int:
-        return self.ring.shape[-1] - self.key_only
+        return self.size - self.key_only
 
     @property
     def key_size(self) -> int:
-        return self.ring.shape[-1] - self.value_only
+        return self.size - self.value_only
 
     @property
     def most_entries(self) -> int:

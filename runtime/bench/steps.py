@@ -8,10 +8,11 @@ from longdraft.gguf_loader.progress import note
 from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS
 from longdraft.runtime.bench.figures import figure
 from longdraft.runtime.bench.peer import peer_turns
-from longdraft.runtime.bench.timing import ReadTimer, StepTimer, bytes_per_token
+from longdraft.runtime.bench.timing import ReadTimer, StepTimer
 from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.engine.open_backends import open_backend
 from longdraft.runtime.planning.limits import default_threads
+from longdraft.runtime.planning.traffic import bytes_per_token
 from longdraft.runtime.progress_bars import progress_bar
 from longdraft.runtime.worker.job import Setup
 

@@ -7,9 +7,6 @@ import timeit
 from longdraft.runtime.backends.backend import Backend
 from longdraft.runtime.engine.model_runner import ModelRunner
 from longdraft.runtime.engine.rows import Rows
-from longdraft.runtime.models.dry_run import Requirements
-from longdraft.runtime.planning.devices import Device
-from longdraft.runtime.planning.plan import ModelPlan
 from longdraft.runtime.sampling import Sampling
 
 _PROBE_BYTES, _PROBE_ROW = 1 << 30, 1 << 20  # well above any cache
@@ -42,19 +39,6 @@ class StepTimer:
         for position in range(depth, depth + steps):
             self._engine.step_alone(self._rows(position, rows, rows)._replace(state_until=position + 1))
         return (time.perf_counter() - began) / steps
-
-
-def bytes_per_token(placed: ModelPlan, device: Device) -> int:
-    """Of the weights on the device that one token reads."""
-    file, total = placed.model.file, 0
-    used, count = (file.value(f"{file.architecture}.expert_{key}", int, 1) for key in ("used_count", "count"))
-    has_output = device == placed.stages[-1].device and "output.weight" not in file.tensors
-    for tensor in Requirements.of(placed.needs(device)).tensors:
-        if "_exps" in tensor.name:
-            total += tensor.nbytes * used // count
-        elif has_output or not tensor.name.startswith("token_embd"):
-            total += tensor.nbytes * ("tid2eid" not in tensor.name)
-    return total
 
 
 class ReadTimer:

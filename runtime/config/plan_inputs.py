@@ -132,7 +132,10 @@ def cache_types_of(model: Model, placing: Placing, frontend: Frontend) -> CacheT
     if not any(kind.quantized for kind in types):
         frontend.note(f"{frontend.spell('exact_tail')} has no effect without a quantized cache type")
         return types
-    return with_tail(types, placing.exact_tail)
+    types = with_tail(types, placing.exact_tail)
+    if placing.exact_tail and (obstacle := model.architecture.cache_obstacle(types[0])):
+        raise BadInput(f"{frontend.spell('exact_tail')} {obstacle}. Leave it out.")
+    return types
 
 
 def _offloaded(model: Model, placing: Placing, fit: bool) -> int | None:

@@ -12,6 +12,10 @@ _NOISE = 0.1**2  # of one time
 _DRIFT = 0.02**2  # added to the level in each step
 _AGEING = 2e-5  # added to the curves in each step, as a share of their first variance
 _BELIEVED = 0.3  # the most that the logarithm of one time may exceed its estimate by
+_FAR_TOO_HIGH = 1.0  # an estimate whose logarithm exceeds a step's by this much had the wrong level
+_FIRST_STEPS = 4  # If one of these shows that, an earlier one had stalled, and the filter starts again.
+_USUAL_GUESS_COST = 0.1  # until a draft has been timed
+_DEAR_GUESS_COST = 0.5  # A drafter that is known to cost more starts from its own figure. Others are worth a trial.
 
 # A step's cost has stairs, so each small count of rows has a point. Larger counts lie between points.
 _STEP_ROWS = np.array([*range(1, MAX_SPAN_ROWS + 1), 24, 32, 48, 64, 96, 128, 192, 256])
@@ -33,9 +37,14 @@ class Costs:
     The unit is a plain step: one row of one sequence.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, least_guess_cost: float = 0) -> None:
+        self._guess_cost = least_guess_cost if least_guess_cost > _DEAR_GUESS_COST else _USUAL_GUESS_COST
+        self._restart()
+
+    def _restart(self) -> None:
         extra_rows, guesses = _STEP_ROWS - 1, np.arange(MAX_SPAN_ROWS)
-        self._mean = np.concatenate([[0], np.log1p(0.1 * extra_rows), np.log(0.1 * np.maximum(guesses, 1))])
+        drafts = np.log(self._guess_cost * np.maximum(guesses, 1))
+        self._mean = np.concatenate([[0], np.log1p(0.1 * extra_rows), drafts])
         self._spread = np.zeros((len(self._mean), len(self._mean)))
         steeper, longer = np.log1p(0.15 * extra_rows), np.log1p(guesses)  # a line's slope is the main unknown
         self._spread[_STEPS, _STEPS] = 0.02 * _random_walk(extra_rows) + 0.5 * np.outer(steeper, steeper)
@@ -45,7 +54,7 @@ class Costs:
         self._spread[_LEVEL, _LEVEL] = 1
         self.seconds: float | None = None  # of a plain step
         self.draft: list[float] = []  # the cost of making so many guesses for one sequence
-        self.drafts_seen = 0
+        self.drafts_seen = self._steps_seen = 0
         self._step_curve = np.zeros(len(_CURVE_ROWS))
         self._early_drafts: list[tuple[int, int, float]] = []  # timed before any step was
         self._draft_excess = 0.0  # how far the last draft's time still lies above its estimate
@@ -60,6 +69,12 @@ class Costs:
         return float(np.interp(rows, _CURVE_ROWS, self._step_curve))
 
     def saw_step(self, rows: int, seconds: float) -> None:
+        if self.seconds and seconds < self.seconds * self.step(rows) * math.exp(-_FAR_TOO_HIGH):
+            if self._steps_seen < _FIRST_STEPS:
+                self._restart()
+            else:
+                self._spread[_LEVEL, _LEVEL] += 1
+        self._steps_seen += 1
         nearest = int(abs(_STEP_ROWS - rows).argmin())
         seconds *= self._step_curve[nearest] / self.step(rows)
         point = _STEPS.start + nearest
@@ -74,13 +89,13 @@ class Costs:
     def saw_draft(self, guesses: int, sequences: int, seconds: float) -> None:
         """A drafter's cost is taken to grow with the sequences as the target's does with its rows.
 
-        A drafter can be many times slower than the prior says. Two such times in a row are believed at once.
+        A drafter can be many times slower than the prior says. If its first two times show that, they are believed.
         """
         if not self.seconds:
             self._early_drafts.append((guesses, sequences, seconds))
             return
         self.drafts_seen += 1
-        most_believed = max(_BELIEVED, self._draft_excess)
+        most_believed = max(_BELIEVED, self._draft_excess) if self.drafts_seen <= 2 else _BELIEVED
         self._draft_excess = self._see(_DRAFTS.start + guesses, seconds / self.step(sequences), most_believed)
 
     def _see(self, point: int, seconds: float, most_believed: float) -> float:

@@ -35,6 +35,8 @@ class DraftState:
     most_tokens: int | None = None  # that it may still generate
     lookup: Lookup | None = None
     uses_model: bool = False
+    salt: str = ""  # its cache salt
+    forced_tokens: Callable[[], list[int]] = list  # the next tokens, if its grammar leaves no choice of text
 
 
 class Ask(NamedTuple):
@@ -60,6 +62,7 @@ class DraftModel(Protocol):
 
     can_stop: bool  # whether it makes its guesses one by one, and asks after each
     can_catch_up: bool  # whether it can later read tokens that it has skipped
+    least_guess_cost: float  # in plain steps, as far as is known before a draft has been timed
     shared_state: StageState | None  # what it keeps in the target's slots and pages
 
     def observe(self, step: list[CommittedRows]) -> None:

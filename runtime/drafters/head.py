@@ -19,6 +19,7 @@ class HeadDrafter:
 
     can_stop = False
     can_catch_up = False
+    least_guess_cost = 0.0
 
     def __init__(self, runner: HeadRunner, target: ModelRunner) -> None:
         self.runner = runner

@@ -24,9 +24,12 @@ class _Chains:
             self._before.append(self._latest[bucket])
             self._latest[bucket] = end
 
-    def earlier(self, end: int) -> Iterator[int]:
-        while end < len(self._before) and (end := self._before[end]):
+    def ends(self, tokens: list[int]) -> Iterator[int]:
+        """The places where the last n-gram of `tokens` may end, latest first."""
+        end = self._latest[hash(tuple(tokens[-self.length :])) % _BUCKETS]
+        while end:
             yield end
+            end = self._before[end]
 
 
 class NgramDrafter:
@@ -51,18 +54,21 @@ class NgramDrafter:
 
     def match(self, tokens: list[int], limit: int) -> tuple[int, list[int]]:
         self.follow(tokens, len(tokens))
-        matched, end = self._best_match(tokens) if limit else (0, 0)
+        matched, end = self.best_match(tokens, tokens) if limit else (0, 0)
         if not matched:
             return 0, []
         return matched, list(islice(cycle(tokens[end : end + limit]), limit))
 
-    def _best_match(self, tokens: list[int]) -> tuple[int, int]:
-        """Its length and its end. With no match as long as one kind of n-gram, the next shorter kind is tried."""
+    def best_match(self, tokens: list[int], text: list[int]) -> tuple[int, int]:
+        """The length and the end of the longest match for the end of `tokens`, within the `text` that was followed.
+
+        With no match as long as one kind of n-gram, the next shorter kind is tried.
+        """
         most, tail = self._longest, tokens[: -self._longest - 1 : -1]
         for chains in self._chains:
             best = 0, 0
-            for end in islice(chains.earlier(len(tokens)), _CANDIDATES):
-                best = max(best, (shared_length(tail, tokens[max(end - most, 0) : end][::-1]), end))
+            for end in islice((end for end in chains.ends(tokens) if end < len(text)), _CANDIDATES):
+                best = max(best, (shared_length(tail, text[max(end - most, 0) : end][::-1]), end))
                 if best[0] == most:
                     break
             if best[0] >= chains.length:

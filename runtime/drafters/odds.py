@@ -3,6 +3,7 @@
 import math
 
 _FASTEST, _SLOWEST, _AFTER_A_PAUSE = 0.5, 0.05, 0.2  # the weight of one outcome
+_FASTEST_USUAL = 0.25  # so that two early misses do not pause a drafter
 
 
 class Odds:
@@ -19,7 +20,7 @@ class Odds:
         miss = was_right - self.chance(evidence)
         self._offset = min(max(self._offset + self._weight * miss, -8), 8)
         self._slope = min(max(self._slope + self._weight * miss * evidence, 0), 3)
-        self.usual += self._weight * (was_right - self.usual)
+        self.usual += min(self._weight, _FASTEST_USUAL) * (was_right - self.usual)
         self._weight = max(self._weight / (1 + self._weight), _SLOWEST)
 
     def loosen(self) -> None:

@@ -1,5 +1,7 @@
 """Decides when a paused draft model gets another try."""
 
+import math
+
 from longdraft.runtime.drafters.costs import Costs
 
 _PROBING_SHARE = 0.02  # of the time, while the model is paused. It is divided by the backoff.
@@ -18,7 +20,7 @@ class Probing:
         self.restart()
 
     def restart(self) -> None:
-        self._idle_steps = 0
+        self._idle_steps: float = 0
         self._backoff = 1
         self._allowance: float = _FIRST_ALLOWANCE
 
@@ -26,7 +28,8 @@ class Probing:
         """Call this once for each step in which the model is paused. It has skipped `unread` tokens."""
         self._idle_steps += 1
         guess = self._costs.draft[1]
-        if self._idle_steps < self._backoff * guess / _PROBING_SHARE:
+        backoff = self._backoff if self._can_pay else _LONGEST_BACKOFF
+        if self._idle_steps < backoff * guess / _PROBING_SHARE:
             return False
         reading = guess / _READ_PER_GUESS if self._reading is None else self._reading
         if unread * reading > max(self._allowance, 0):
@@ -38,7 +41,17 @@ class Probing:
         self._idle_steps = 0
 
     def saw_right_guess(self) -> None:
+        """The text may have become easier, so the next try comes at once if the allowance covers it."""
         self._backoff = 1
+        if self._can_pay and self._allowance > 0:
+            self._idle_steps = math.inf
+
+    @property
+    def _can_pay(self) -> bool:
+        """Whether some draft would save time if all its guesses were right."""
+        drafts, counts = self._costs.draft, range(1, len(self._costs.draft))
+        steps = self._costs.steps([guesses + 1 for guesses in counts])
+        return any(drafts[guesses] + step < guesses + 1 for guesses, step in zip(counts, steps, strict=True))
 
     def saw_catching_up(self, tokens: int, cost: float) -> None:
         self._allowance -= cost

@@ -31,8 +31,9 @@ class SmallModelDrafter:
     can_catch_up = True
     shared_state: StageState | None = None
 
-    def __init__(self, runner: ModelRunner, target_vocabulary: int) -> None:
+    def __init__(self, runner: ModelRunner, target_vocabulary: int, least_guess_cost: float = 0) -> None:
         self.runner = runner
+        self.least_guess_cost = least_guess_cost
         self._pool = StatePool(StateStore(runner.states), runner.settings)
         self._shared = min(runner.vocabulary, target_vocabulary)  # either may have more rows of padding
         self._followers: dict[DraftState, _Follower] = {}

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from longdraft.runtime.drafters.costs import Costs
 from longdraft.runtime.drafters.drafter import Ask, CommittedRows, DraftModel, DraftState
+from longdraft.runtime.drafters.earlier_replies import EarlierReplies
 from longdraft.runtime.drafters.odds import Odds
 from longdraft.runtime.drafters.prices import Prices, best_rate
 from longdraft.runtime.drafters.probing import Probing
@@ -22,6 +23,7 @@ _VERIFIED = 0.5  # the share of a whole block's guesses that will be worth a row
 _LIKELY_SAVING = 0.3  # of a reply's time, by a model that has not been tried
 _PROMPT_ROWS_PER_STEP = 16  # a guess, until a step has been timed
 _CATCHING_UP = 17  # after more tokens than this, a draft's time is mostly that of reading them
+_EVIDENCE_OF_FORCED = math.log(64)  # within an n-gram draft, a forced token counts as a very long match
 _FIRST_GUESSES = 2  # in a draft, until the model has been timed
 
 
@@ -44,6 +46,7 @@ class _Tuning:
 
     ngram: Odds
     model: Odds
+    reply_start: int  # the tokens that it had when it was opened
     drafts: list[_Draft] = field(default_factory=list)  # the next tokens will judge them, verified or not
     chosen: _Draft | None = None
     worth: float = 0  # of the chosen draft
@@ -62,10 +65,12 @@ class Tuner:
     def __init__(self, model: DraftModel | None, clock: Callable[[], float]) -> None:
         self._model = model
         self._clock = clock
-        self._costs = Costs()
+        self._costs = Costs(model.least_guess_cost if model else 0)
         self._probing = Probing(self._costs)
         self._ngram_odds = Odds(-2, 1.25)  # a request starts from those of the last one that ended
         self._model_odds = Odds(0, 0.5)
+        self._forced_odds = Odds(3, 0)  # The model may still split the forced text into other tokens.
+        self._earlier_replies = EarlierReplies()
         self._open: dict[DraftState, _Tuning] = {}
         self._recent_tokens = 1.0  # for each row of the step without its drafts
         self._recent_cost = 1.0  # as a multiple of that step's
@@ -75,12 +80,14 @@ class Tuner:
         if not self._open:
             self._probing.restart()
             self._recent_tokens = self._recent_cost = 1.0
-        self._open[request] = _Tuning(copy.copy(self._ngram_odds), copy.copy(self._model_odds))
+        self._open[request] = _Tuning(copy.copy(self._ngram_odds), copy.copy(self._model_odds), len(request.tokens))
 
     def close(self, request: DraftState) -> list[str]:
         """Return remarks for the user."""
         tuning = self._open.pop(request)
         self._ngram_odds, self._model_odds = tuning.ngram, tuning.model
+        if request.lookup:
+            self._earlier_replies.add(request.salt, request.tokens[tuning.reply_start :])
         if tuning.skips_the_model:
             return ["the drafter was not used: reading the prompt would have cost more than it could save"]
         if request.settings.model and tuning.paused_steps > max(0.8 * tuning.steps, 50):
@@ -149,12 +156,20 @@ class Tuner:
         tuning = self._open[request]
         tuning.steps += 1
         tuning.drafts, tuning.chosen, tuning.worth = [], None, 0
-        if request.lookup:
-            matched, found = request.lookup.match(request.tokens, min(limit, request.settings.ngram))
-            if found:
-                evidence = [math.log(matched + index) for index in range(len(found))]
-                return _Draft(tuning.ngram, found, evidence)
-        return None
+        if not request.lookup:
+            return None
+        limit = min(limit, request.settings.ngram)
+        own, earlier = (
+            request.lookup.match(request.tokens, limit),
+            self._earlier_replies.match(request.salt, request.tokens, limit),
+        )
+        matched, found = earlier if earlier[0] > own[0] else own
+        forced = request.forced_tokens()[:limit]
+        if forced and found[: len(forced)] != forced:
+            return _Draft(self._forced_odds, forced, [0] * len(forced))
+        evidence = [math.log(matched + index) for index in range(len(found))]
+        evidence[: len(forced)] = [_EVIDENCE_OF_FORCED] * len(forced)
+        return _Draft(tuning.ngram, found, evidence) if found else None
 
     def _offer(self, request: DraftState, draft: _Draft, prices: Prices) -> None:
         tuning = self._open[request]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from longdraft.runtime.backends.batch_table import table_words
+from longdraft.runtime.backends.cache_types import q8_row_bytes
 from longdraft.runtime.backends.host_tensor import type_name
 from longdraft.runtime.backends.ops import (
     FEATURES,
@@ -100,9 +101,10 @@ class Check:
         fits = tensor.ndim == 3 and tensor.shape[::2] == (self._slots, columns) and tensor.shape[1] >= rows
         self.holds(fits, f"{name} of shape", f"({self._slots}, {rows} or more, {columns})", tuple(tensor.shape))
 
-    def paged_memory(self, name: str, tensor: Tensor, ratio: int, columns: int) -> None:
+    def paged_memory(self, name: str, tensor: Tensor, ratio: int, columns: int, may_be_q8: bool = False) -> None:
         """It has a row for every `ratio` positions."""
-        self._memory(name, tensor, ("float16",))
+        self._memory(name, tensor, ("float16", "int8") if may_be_q8 else ("float16",))
+        columns = q8_row_bytes(columns) if tensor.element_size() == 1 else columns
         self.holds(PAGE % ratio == 0, f"{name} with a ratio that divides", PAGE, ratio)
         fits = tensor.shape[1:] == (columns,) and len(tensor) % (PAGE // ratio) == 0
         self.holds(fits, f"{name} of shape", f"(a multiple of {PAGE // ratio}, {columns})", tuple(tensor.shape))

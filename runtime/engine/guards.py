@@ -30,6 +30,7 @@ from longdraft.runtime.backends.ops import (
     Source,
     StreamMix,
     Weight,
+    vector_size,
 )
 from longdraft.runtime.backends.sampling_rule import DRAFT_WORDS, ID_BITS, OFFSET_WORDS, SETTINGS_WORDS, mask_words
 from longdraft.runtime.backends.sizes import (
@@ -267,7 +268,7 @@ class GuardedOps:
 
     def _shared_size(self, check: Check, name: str, vectors: Tensor, most: int = MAX_HEAD_SIZE) -> int:
         """Check the size of vectors that all heads read, and return it."""
-        size = vectors.shape[-1]
+        size = vector_size(vectors)
         check.multiple(f"{name} of a size", size)
         check.holds(size <= most, f"{name} of a size up to", most, size)
         return size
@@ -307,7 +308,7 @@ class GuardedOps:
         check.columns(len(how.sinks) * how.value_size, out=out)
         check.multiple("a page with a length", PAGE // how.ratio, how.block)
         if how.entries is not None:
-            check.paged_memory("entries", how.entries, how.ratio, size)
+            check.paged_memory("entries", how.entries, how.ratio, size, may_be_q8=how.window is None)
             check.holds(how.entries.dtype == how.ring.dtype, "entries of type", how.ring.dtype, how.entries.dtype)
         if how.chosen is not None:
             check.rows(how.chosen.shape[-1], "int32", chosen=how.chosen)
@@ -330,7 +331,7 @@ class GuardedOps:
     def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
         check = self._check("store_entries", batch)
         size = self._shared_size(check, "entries", entries, MAX_SHARED_SIZE)
-        check.paged_memory("entries", entries, 1, size)
+        check.paged_memory("entries", entries, 1, size, may_be_q8=True)
         check.rows(size, x=x)
         self._ops.store_entries(batch, x, entries)
 

@@ -151,7 +151,7 @@ class StageLoader(Loader):
     def memory(self, name: str, kind: StateSpec) -> Tensor:
         name, state = self.prefix + name, self.state
         if name not in state.memories:
-            dtype = "float16" if number_bytes(kind, self.settings) == 2 else "float32"
+            dtype = {1: "int8", 2: "float16", 4: "float32"}[number_bytes(kind, self.settings)]
             state.memories[name] = kind, self.backend.zeros(*memory_shape(kind, self.settings), dtype=dtype)
             if kind.rows and self.settings.snapshots:
                 state.snapshots[name] = self.backend.zeros(

@@ -47,7 +47,7 @@ class StageState:
                 views |= self._views(cache)
         for name, (spec, memory) in self.memories.items():
             if spec.positions_per_row:
-                views[name] = memory.view(-1, PAGE // spec.positions_per_row, spec.columns)
+                views[name] = memory.view(-1, PAGE // spec.positions_per_row, memory.shape[1])
         return views
 
     def by_slot(self) -> dict[str, SlotMemory]:

@@ -51,6 +51,10 @@ class Constraint:
         if token not in self._ends:
             self._matcher.consume_token(token)
 
+    def forced_tokens(self) -> list[int]:
+        """The usual tokens of the text that must come next. It asks a copy, so that drafting can change no mask."""
+        return self._matcher.deep_copy().compute_ff_tokens()
+
     def masks(self, draft: list[int]) -> NDArray[np.int32]:
         """For the next token, and for the one after each guess. They stop at a guess that cannot be right."""
         self._fill(0)

@@ -55,6 +55,9 @@ class Generation:
         logit_offsets = self._logit_offsets.rows(self.tokens, draft) if self._logit_offsets else None
         return RowFilters(masks, logit_offsets)
 
+    def forced_tokens(self) -> list[int]:
+        return self._constraint.forced_tokens() if self._constraint else []
+
     @property
     def room(self) -> int:
         """How many more tokens may be generated."""

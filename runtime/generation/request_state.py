@@ -85,7 +85,14 @@ class RequestState:
         generation, request = self.generation, self.generation.request
         most_tokens = None if request.max_tokens is None else generation.room
         self._drafted = DraftState(
-            generation.tokens, sequence, request.sampling, self._drafting, most_tokens, self._lookup
+            generation.tokens,
+            sequence,
+            request.sampling,
+            self._drafting,
+            most_tokens,
+            self._lookup,
+            salt=self.cache_salt,
+            forced_tokens=generation.forced_tokens,
         )
         if self._has_read_prompt:
             return []

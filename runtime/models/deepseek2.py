@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from longdraft.gguf_loader.model_file import ModelFile
-from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.cache_types import CACHE_BLOCK, CacheType
 from longdraft.runtime.backends.ops import AttentionMask, Normed, Source
 from longdraft.runtime.models.glm import Glm4Moe
 from longdraft.runtime.models.layers.latent_attention import LatentAttention, LatentKind, Latents, head_key_suffix
@@ -28,8 +28,14 @@ class DeepSeek2(Glm4Moe):
         shape = Shape.read(file, 1, head_key_suffix(file))
         return replace(shape, rope_dims=min(aligned_size(file, "rope.dimension_count"), shape.head_size))
 
-    def cache_obstacle(self, kind: CacheType) -> str:
-        return f"cannot be used with {self._name}, whose cache is compressed already"
+    def cache_obstacle(self, kind: CacheType) -> str | None:
+        if kind.name != "q8_0":
+            return f"cannot be used with {self._name}, whose cache is compressed already and takes only q8_0"
+        if kind.tail:
+            return f"cannot be used with {self._name}, whose latent cache has no exact copies"
+        if self._kind.cached_size % CACHE_BLOCK:
+            return f"needs a latent that is a multiple of {CACHE_BLOCK}, and {self._name} has {self._kind.cached_size}"
+        return None
 
     def mixer(self, loader: Loader, index: int, source: Normed, mask: AttentionMask | None) -> Layer:
         return LatentAttention.load(loader, self._kind, source)

@@ -56,6 +56,8 @@ def _keys(file: ModelFile, shape: Shape) -> Iterator[str]:
         yield from (key for key, usual in keys.items() if asks(key, usual))
     elif architecture in ("deepseek2", "muse-glimmer"):  # llama.cpp has no plain linear scaling for these
         yield from (key for key in ("rope.scaling.factor", "rope.scale_linear") if asks(key, (0, 1)))
+    if architecture == "nemotron_h_moe" and asks("expert_gating_func", (0, 2)):  # llama.cpp always takes the sigmoid
+        yield "expert_gating_func"
     if architecture == "granitemoe" and asks("rope.scaling.finetuned", (True,)):
         yield "rope.scaling.finetuned"
     if get("nextn_predict_layers") and shape.layers == get("block_count"):  # llama.cpp takes the last layer for MTP's

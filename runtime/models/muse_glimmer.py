@@ -9,6 +9,7 @@ from longdraft.runtime.models.post_norms import PostNormed
 class MuseGlimmer(PostNormed):
     required_keys = "attention.sliding_window", "logit_scale"
     options = {"normed": True, "gate_apart": True}
+    may_tie_output = False
     window_period = 4
     post_eps = 1e-8
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from longdraft.gguf_loader.tensors import StoredTensor
-from longdraft.runtime.backends.cache_types import FIRST_EXACT, tail_of
+from longdraft.runtime.backends.cache_types import FIRST_EXACT, q8_row_bytes, tail_of
 from longdraft.runtime.backends.cpu import layout as cpu_layout
 from longdraft.runtime.backends.cuda import layout as cuda_layout
 from longdraft.runtime.backends.reference import layout as reference_layout
@@ -46,14 +46,15 @@ def weight_bytes(tensor: StoredTensor, backend: str) -> int:
 
 def memory_shape(kind: StateSpec, settings: EngineSettings) -> tuple[int, ...]:
     if kind.positions_per_row:
-        return settings.pages * (PAGE // kind.positions_per_row), kind.columns
+        columns = q8_row_bytes(kind.columns) if number_bytes(kind, settings) == 1 else kind.columns
+        return settings.pages * (PAGE // kind.positions_per_row), columns
     rows = kind.rows + settings.width if kind.holds_a_step else kind.rows
     return settings.slots, rows, kind.columns
 
 
 def number_bytes(kind: StateSpec, settings: EngineSettings) -> int:
-    is_half = kind.halves or (kind.cached and settings.cache_types[0].bits < 32)
-    return 2 if is_half else 4
+    """Of the quantized cache types, only `q8_0` gets here, and only for latents."""
+    return 2 if kind.halves else settings.cache_types[0].bits // 8 if kind.cached else 4
 
 
 def buffer_rows(is_short: bool, settings: EngineSettings) -> int:

@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from longdraft.runtime.planning.plan import ModelPlan
 
-ARITHMETIC = 1  # rises with any change of a kernel that changes a result's bits
+ARITHMETIC = 2  # rises with any change of a kernel that changes a result's bits
 CUDA_REVISION = 3  # rises instead if only the CUDA kernels change, so that runs on the CPU keep their version
 LOW_BIT_REVISION = 1  # is added for a model with any of these weight types, and rises if only their kernels change
 _LOW_BIT_TYPES = "IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0", "NVFP4"
@@ -14,41 +14,41 @@ _LOW_BIT_TYPES = "IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0", "NVFP4"
 # A test fails when they differ.
 # If the change of bits is meant, raise ARITHMETIC and add the entry that `python -m tests.support.pinned` prints.
 CPU_LOGIT_HASHES = {
-    1: {
-        "llama": "bdccaab7586961d6",
-        "qwen2": "44afd94e353c413d",
-        "qwen3": "92db41de6c81ac43",
-        "qwen3moe": "6b5988ab48620122",
-        "qwen35": "c0dc60603f75d1c6",
-        "qwen35moe": "3bbd8977fdd903f5",
-        "deepseek4": "cc02c3c2f2b3777f",
-        "smollm3": "47b6f66a4d4d5ad7",
-        "mistral3": "57b9642b565514d6",
-        "gemma3": "d9c6d2c6ca2d9a83",
-        "gemma4": "92ff685c584c4f03",
-        "gpt-oss": "8e9cbcb6a62d1016",
-        "glm4moe": "cd58160e8e7fcd30",
-        "deepseek2": "5f039d5c223dfe04",
-        "lfm2": "30654520375efab5",
-        "muse-glimmer": "3c97bd25025586fc",
-        "nemotron_h": "a375296463a71923",
-        "nemotron_h_moe": "4fb05859b9787ee9",
-        "qwen3next": "1bf804d8295e56a5",
-        "qwen4exp": "e65e7d0af9b99dd0",
-        "qwen2vl": "25dcaac578837ece",
-        "qwen3vl": "a8e27a1c71a4e4b4",
-        "qwen3vlmoe": "2dfe2efe92b7c3de",
-        "lfm2moe": "251bded8b87c5709",
-        "minimax-m2": "c38014714df0791b",
-        "phi3": "5da78f9bb44239f0",
-        "granite": "d23ac9bf268e6cae",
-        "granitemoe": "46d2bfc613856100",
-        "granitehybrid": "ca53bb1f2a9a6eb3",
-        "low bits": "74c63dbfcb905ee5",
-        "turbo": "2ff706aed4c7ea1d",
-        "floats": "bd996451274afd90",
-        "five bits": "0be085e1f7dd26b9",
-        "four bits": "e0f237a471954013",
+    2: {
+        "llama": "cec18446567ea509",
+        "qwen2": "552e5f1932fb5f63",
+        "qwen3": "185c0835e498afa1",
+        "qwen3moe": "f3bbeebcb2388e24",
+        "qwen35": "a4677b5a5aaac2cd",
+        "qwen35moe": "89cc8e6307bd7552",
+        "deepseek4": "70ec16e200273247",
+        "smollm3": "3b8e8a78e6e26b97",
+        "mistral3": "89715afb7c4b2219",
+        "gemma3": "6e99ec674ebe1119",
+        "gemma4": "db90225fd7721392",
+        "gpt-oss": "d0d7b93323448d84",
+        "glm4moe": "924df8e343dd6aa8",
+        "deepseek2": "6b3fb33f9d54e1df",
+        "lfm2": "4d13d727244a4d1e",
+        "muse-glimmer": "a9075ad973aeadda",
+        "nemotron_h": "a37241ec4fd57d3e",
+        "nemotron_h_moe": "d86d0bc6bc28bda1",
+        "qwen4exp": "511ec9e3cd311755",
+        "qwen2vl": "c6404b654a92ce56",
+        "qwen3vl": "dce5f39927b7cfb1",
+        "qwen3vlmoe": "2418fbfc72e7f5ac",
+        "lfm2moe": "0bf6521e23004f88",
+        "minimax-m2": "6faae27e8cef0aed",
+        "phi3": "b54ed80d3b24313a",
+        "granite": "034ff8e7e2c9b342",
+        "granitemoe": "c6827f720701714a",
+        "granitehybrid": "76fd9ec18068d9c8",
+        "qwen3next": "68a9a40209184927",
+        "turbo": "a8060722a0c15084",
+        "low bits": "ae604336c6c4de96",
+        "floats": "1c8b17fa91dfdcfe",
+        "five bits": "62c1dce4e1de604f",
+        "four bits": "6c51ed1286f65043",
     },
 }
 

@@ -28,6 +28,7 @@ from longdraft.runtime.generation.scheduler import Scheduler, run_alone
 from longdraft.runtime.models.heads.draft_head import DraftHead
 from longdraft.runtime.planning.devices import Device
 from longdraft.runtime.planning.plan import Plan
+from longdraft.runtime.planning.traffic import least_guess_cost
 from longdraft.runtime.request import Request
 from longdraft.runtime.storage.state_file import StateFiles
 from longdraft.runtime.worker.job import Job, Setup
@@ -65,7 +66,8 @@ def _load_draft_model(plan: Plan, backends: Mapping[Device, Backend], target: Mo
         return None
     if isinstance(plan.drafter.model, DraftHead):
         return HeadDrafter(HeadRunner(plan.drafter, backends), target)
-    return SmallModelDrafter(ModelRunner(plan.drafter, backends), target.vocabulary)
+    guess_cost = least_guess_cost(plan.drafter, plan.target)
+    return SmallModelDrafter(ModelRunner(plan.drafter, backends), target.vocabulary, guess_cost)
 
 
 class LoadedModels:

@@ -6,6 +6,8 @@ from longdraft.runtime.backends.cpu.isa import Avx512Vnni, Isa
 class EmulatedVnni(Isa):
     name = "vnni-emulated"
     tokens, signed_from = Avx512Vnni.tokens, Avx512Vnni.signed_from
+    panels, panel_tokens = Avx512Vnni.panels, Avx512Vnni.panel_tokens
+    longest_word_table = Avx512Vnni.longest_word_table
 
     def _dot(self, total, codes, x):
         for shift in (0, 8, 16, 24):  # vpdpbusd multiplies unsigned bytes by signed ones

@@ -204,6 +204,7 @@ class Builder:
             kind = ir.ArrayType(I8, len(data))
             table = ir.GlobalVariable(self.module, kind, name)
             table.initializer, table.global_constant, table.linkage = kind(bytearray(data)), True, "private"
+            table.align = 64
         return Value(self, self.ir.ptrtoint(self.module.globals[name], I64))
 
     def variable(self, kind: ir.Type, number: Any = 0) -> Variable:

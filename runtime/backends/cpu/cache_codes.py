@@ -37,8 +37,8 @@ def _rounded_shift(bits: Value, count: int) -> Value:
 
 def as_float_type(k: Kernel, x: Value, kind: CacheType) -> Value:
     """Round to nearest even. A NaN stays one."""
-    if kind.name in ("f32", "f16"):
-        return as_stored(k, x, kind.name.upper())
+    if kind.name == "f32":
+        return x
     bits, is_number = x.view(I32), x.equals(x)
     if kind.name == "bf16":
         return is_number.choose(_rounded_shift(bits, 16), 0x7FC0).to(I16)
@@ -100,7 +100,8 @@ def quantize(k: Kernel, head: Value, head_size: int, kind: CacheType, stream: Va
             (own + 2).store(minimum := as_stored(k, least, "F16"))
             block = block - k.isa.from_half(minimum)
         else:
-            step = as_stored(k, (greatest + least >= 0.0).choose(greatest, least) / float(kind.levels[0]), "F16")
+            peak = (greatest + least >= 0.0).choose(greatest, least) + (block * 0.0).sum()  # which keeps any NaN
+            step = as_stored(k, peak / float(kind.levels[0]), "F16")
         own.store(step)
         for half, ratio in enumerate((block / k.isa.from_half(step)).split(size // LANES)):
             _store_codes(_codes(ratio, kind)[0], kind.bits, stream + (index * size + half * LANES) * kind.bits // 8)
@@ -116,8 +117,6 @@ def dequantized(k: Kernel, codes: Value, kind: CacheType, step: Value, minimum: 
 
     A type that `is_scaled_later` gives only the level's distance from the lowest.
     """
-    if kind.bits == 8:
-        return codes.to(F32) * step
     lowest, above_lowest = kind.levels[0], codes & 2**kind.bits - 1
     if kind.table:  # The three high bytes of each lane look up the lowest level, and so stay zero.
         table = tuple(level - lowest for level in kind.table) * (16 // len(kind.table))

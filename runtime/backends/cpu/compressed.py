@@ -1,17 +1,19 @@
-"""Attention in which heads share their keys: DeepSeek's, and Qwen's sparse form. A vector's lanes are 16 heads."""
+"""Compresses tokens into entries, and chooses the entries that a row attends to."""
 
 import math
 from collections.abc import Callable
 
 from longdraft.gguf_loader.blocks import FLOAT_BYTES
+from longdraft.runtime.backends.cpu.attention_tile import SLAB, Query, Tile, multiply
 from longdraft.runtime.backends.cpu.batch import BatchTable, PageTable, Rings, Span
 from longdraft.runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
 from longdraft.runtime.backends.cpu.kernel import Kernel
-from longdraft.runtime.backends.cpu.maths import as_stored, exp, lanes_below, load_floats
+from longdraft.runtime.backends.cpu.maths import as_stored, exp, lanes_below
 from longdraft.runtime.backends.cpu.rows import norm_and_rope
+from longdraft.runtime.backends.cpu.vector_staging import VectorStaging
 
 _LINE = 4 * LANES
-_KEYS = 8  # that are widened and scored together
+_FEW_ROWS = 4
 _ENTRIES_PER_TILE = 256
 _LOWEST = -(2**31)
 
@@ -49,61 +51,60 @@ def compress(k: Kernel, size: int, ratio: int, overlap: int, type_name: str) -> 
         (entry + feature * FLOAT_BYTES[type_name]).store(as_stored(k, pooled, type_name))
 
 
-def _transpose(k: Kernel, q: Value, heads: Value, size: int, out: Value) -> None:
-    """Up to 16 heads, as [feature, head]. Lanes past the last head repeat it."""
-    with k.loop(0, LANES) as lane, k.loop(0, size) as feature:
-        value = (q + (lane.at_most(heads - 1) * size + feature) * 4).load(F32)
-        (out + feature * _LINE + lane * 4).store(value)
-
-
-def _widen(k: Kernel, address_of: Callable[[Value], Value], size: int, type_name: str, out: Value) -> None:
-    with k.loop(0, _KEYS) as key:
-        address = address_of(key)
-        with k.loop(0, size, LANES) as feature:
-            (out + (key * size + feature) * 4).store(
-                load_floats(k, address + feature * FLOAT_BYTES[type_name], type_name)
-            )
-
-
-def _dots(k: Kernel, queries: Value, keys: Value, size: int, skipped: int = 0) -> list[Value]:
-    """The first `skipped` features of each key have no partner in the queries."""
-    sums = [k.variable(vec(F32)) for _ in range(_KEYS)]
-    for start in range(0, _KEYS, k.isa.tokens):  # as many sums as the registers hold
-        with k.loop(skipped, size) as feature:
-            q = (queries + (feature - skipped) * _LINE).load(vec(F32))
-            for key in range(start, start + k.isa.tokens):
-                sums[key].value = k.fma(q, (keys + feature * 4 + 4 * key * size).load(F32), sums[key].value)
-    return [total.value for total in sums]
-
-
 def score_entries(k: Kernel, size: int, ratio: int, type_name: str) -> None:
-    """Scores are written as integers that have the same order."""
+    """A tile is some entries for one row. Scores are written as integers that have the same order."""
     batch, pages = BatchTable(k), PageTable(k)
     heads, top = k.words(2)
     q, weights, keys, scores = (k.matrix() for _ in range(4))
+    staging = VectorStaging(k, size, size, 0, type_name)
+    # Each tile rounds the row's queries again, so a step with many rows takes larger tiles.
+    per_tile = (batch.live > _FEW_ROWS).choose(k.constant(I64, 8 * _ENTRIES_PER_TILE), _ENTRIES_PER_TILE)
 
     def tiles_per_row(span: Span) -> Value:
-        return (span.end // ratio > top).choose((span.end // ratio).ceil_div(_ENTRIES_PER_TILE), 0)
+        return (span.end // ratio > top).choose((span.end // ratio).ceil_div(per_tile), 0)
 
-    span, tile = batch.tile_in_spans(lambda span: span.rows * tiles_per_row(span))
-    row, start = span.first_row + tile // tiles_per_row(span), tile % tiles_per_row(span) * _ENTRIES_PER_TILE
-    visible, slot = (batch.row(row).position + 1) // ratio, span.slot
-    widened, queries = k.scratch, k.scratch + 4 * _KEYS * size
+    span, number = batch.tile_in_spans(lambda span: span.rows * tiles_per_row(span))
+    row, start = span.first_row + number // tiles_per_row(span), number % tiles_per_row(span) * per_tile
+    visible = (batch.row(row).position + 1) // ratio
+    end, totals = (start + per_tile).at_most(visible), scores[row]
 
     def key_address(entry: Value) -> Value:
-        return keys[pages.entry_row(slot, entry, ratio)]
+        return keys[pages.entry_row(span.slot, entry.at_most(visible - 1), ratio)]
 
-    with k.loop(0, heads, LANES) as head:
-        _transpose(k, q[row] + head * (4 * size), heads - head, size, queries + head * (4 * size))
-    with k.loop(start, (start + _ENTRIES_PER_TILE).at_most(visible), _KEYS) as entry:
-        _widen(k, lambda key: key_address((entry + key).at_most(visible - 1)), size, type_name, widened)
-        totals = [k.variable(vec(F32)) for _ in range(_KEYS)]
-        with k.loop(0, heads, LANES) as head:
-            weight = lanes_below(k, heads - head).choose((weights[row] + head * 4).load(vec(F32)), 0.0)
-            for total, dot in zip(totals, _dots(k, queries + head * (4 * size), widened, size), strict=True):
-                total.value = k.fma(dot.at_least(0.0), weight, total.value)
-        bits = (k.vector([total.value.sum() for total in totals]) + 0.0).view(I32)  # which leaves one zero
-        (scores[row] + entry * 4).store(bits ^ (bits.shift_signed(31) >> 1))
+    with k.loop(start, end, LANES) as entry:
+        (totals + entry * 4).store(k.constant(vec(F32)))
+    with k.loop(0, heads, staging.sizes.most_queries) as first_head:
+        tile = Tile(k, staging.sizes, (heads - first_head).at_most(staging.sizes.most_queries))
+        with k.loop(0, tile.count) as index:
+            query, head = tile.query(index), first_head + index
+            tile.load_query(index, q[row] + head * (4 * size), size, 1, staging.is_integer)
+            weight = (weights[row] + head * 4).load(F32)
+            query.new_factor.store(weight * query.q_step.load(F32) if staging.is_integer else weight)
+        with k.loop(start, end, SLAB) as first:
+            _add_slab_scores(tile, staging, lambda key: key_address(first + key), totals + first * 4, end - first)
+    with k.loop(start, end, LANES) as entry:
+        bits = ((totals + entry * 4).load(vec(F32)) + 0.0).view(I32)  # which leaves one zero
+        (totals + entry * 4).store(bits ^ (bits.shift_signed(31) >> 1))
+
+
+def _add_slab_scores(
+    tile: Tile, staging: VectorStaging, address_of: Callable[[Value], Value], totals: Value, keys_left: Value
+) -> None:
+    """Each query's `new_factor` is its head's weight."""
+    k, count, sums = tile.k, keys_left.at_most(SLAB), tile.query(0).scores
+    with k.loop(0, count, LANES) as key:
+        staging.stage(tile.staging, tile.steps, key, address_of)
+    sums.store(k.constant(vec(F32, SLAB)))
+
+    def add(query: Query, offset: Value, dots: Value) -> None:
+        positive = (dots.to(F32) if staging.is_integer else dots).at_least(0.0)
+        (sums + offset).store(k.fma(positive, query.new_factor.load(F32), (sums + offset).load(vec(F32))))
+
+    block = staging.keys(tile.staging, k.constant(I64))
+    multiply(tile, block, lambda query: query.rounded_q if staging.is_integer else query.q, add)
+    with k.loop(0, count * 4, _LINE) as offset:
+        own, steps, total = ((each + offset).load(vec(F32)) for each in (sums, tile.steps, totals))
+        (totals + offset).store(k.fma(own, steps, total))
 
 
 def select_entries(k: Kernel, ratio: int) -> None:
@@ -139,53 +140,3 @@ def select_entries(k: Kernel, ratio: int) -> None:
             list_entry(taken.value, entry)
             taken.value += 1
             ties.value -= score.equals(bar.value).to(I64, unsigned=True)
-
-
-def attend_shared(k: Kernel, size: int, key_size: int, value_size: int, ratio: int, block: int, type_name: str) -> None:
-    """A row's keys are a list of its own: its window, and then its entries."""
-    batch, pages = BatchTable(k), PageTable(k)
-    heads, sinks, reach, causal, top = k.words(5)
-    q, out, window, entries, chosen = k.matrix(), k.matrix(), Rings(k), k.matrix(), k.matrix()
-    groups = heads.ceil_div(LANES)
-    tile = k.tile(batch.live * groups)
-    row, head = tile // groups, tile % groups * LANES
-    record = batch.row(row)
-    slot, end = record.slot, record.position + 1
-    oldest = (end - reach).at_least(0)
-    recent = (causal > 0).choose(end, batch.span_of(record).end) - oldest
-    visible = end // ratio
-    listed = (visible // block).at_most(top) * block
-    count = recent + listed + visible % block
-    queries, output, widened = (k.scratch + part * size * _LINE for part in range(3))
-
-    def address_of(key: Value) -> Value:
-        address = Variable(window.row(slot, oldest + key))
-        entry = key - recent
-        is_listed = (chosen.address > 0) & (entry < listed)
-        with k.when((entry >= 0) & is_listed):
-            address.value = entries[(chosen[row] + entry // block * 4).load(I32).to(I64) * block + entry % block]
-        with k.when((entry >= 0) & ~is_listed):
-            address.value = entries[pages.entry_row(slot, visible - (count - key), ratio)]
-        return address.value
-
-    _transpose(k, q[row] + head * (4 * key_size), heads - head, key_size, queries)
-    with k.loop(0, size * _LINE, _LINE) as offset:
-        (output + offset).store(k.constant(vec(F32)))
-    peak, mass = Variable((sinks + head * 4).load(vec(F32))), k.variable(vec(F32), 1)
-    with k.loop(0, count, _KEYS) as start:
-        _widen(k, lambda key: address_of((start + key).at_most(count - 1)), size, type_name, widened)
-        dots = enumerate(_dots(k, queries, widened, size, size - key_size))
-        scores = [(start + key < count).choose(dot * key_size**-0.5, -math.inf) for key, dot in dots]
-        higher = peak.value
-        for score in scores:
-            higher = higher.at_least(score)
-        kept, weights = exp(k, peak.value - higher), [exp(k, score - higher) for score in scores]
-        peak.value, mass.value = higher, sum(weights, mass.value * kept)
-        with k.loop(0, value_size) as feature:
-            total = (output + feature * _LINE).load(vec(F32)) * kept
-            for key, weight in enumerate(weights):
-                total = k.fma(weight, (widened + feature * 4 + 4 * key * size).load(F32), total)
-            (output + feature * _LINE).store(total)
-    with k.loop(0, (heads - head).at_most(LANES)) as lane, k.loop(0, value_size) as feature:
-        value = (output + feature * _LINE + lane * 4).load(F32) / mass.value[lane]
-        (out[row] + ((head + lane) * value_size + feature) * 4).store(value)

@@ -12,7 +12,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 from longdraft.gguf_loader.blocks import BlockType
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.runtime.backends.cpu.builder import F16, F32, I8, I16, I32, VOID, Builder, Value, join, vec
+from longdraft.runtime.backends.cpu.builder import F16, F32, I8, I16, I32, I64, LANES, VOID, Builder, Value, join, vec
 from longdraft.runtime.backends.cpu.layout import gains_from_start_offsets, quads_in_16_bits
 
 
@@ -57,6 +57,8 @@ class Isa:
     cpu = "generic"
     features: tuple[str, ...] = ()
     tokens = 2  # rows of activations that share one pass over the weights
+    # A prefill multiplies so many panels by so many rows at once. With several panels, each load serves more products.
+    panels, panel_tokens = 1, 2
     float_sums = 6  # vectors of running sums that fit in the registers, beside what is added to them
     signed_from = 0  # `add_group` takes codes of at least this many bits with their zero point subtracted
     fuses = False
@@ -66,6 +68,7 @@ class Isa:
     # Whether a prefill prefetches the next pass's activations. This gains 4% with AVX2, and nothing with AVX-512.
     prefetches_inputs = False
     weight_prefetch = _DEFAULT_PREFETCH
+    longest_word_table = 0  # for which `look_up_words` is faster than scalar loads
 
     def takes_signed(self, bits: int) -> bool:
         return bits >= self.signed_from
@@ -79,7 +82,7 @@ class Isa:
         sums = totals if group.scale is None else [total.k.constant(total.type) for total in totals]
         for index in range(group.quads):
             codes = group.quad(index)
-            sums = [self._dot(s, codes, _quad_at(x, index)) for s, x in zip(sums, inputs, strict=True)]
+            sums = [self._dot(s, codes, _quad_at(x, index, s.lanes)) for s, x in zip(sums, inputs, strict=True)]
         if group.scale is None:
             return sums
         return [total + s * group.scale.shift_signed(16) for total, s in zip(totals, sums, strict=True)]
@@ -89,12 +92,27 @@ class Isa:
         (a_low, a_high), (b_low, b_high) = _halves(a, 16), _halves(b, 16)
         return total + a_low * b_low + a_high * b_high
 
+    def multiply_q15(self, a: Value, b: Value) -> Value:
+        """The rounded `a * b / 2**15` of 32 int16 lanes. No lane has -32768 on both sides."""
+        return (a.to(I32) * b.to(I32) + 2**14).shift_signed(15).to(I16)
+
     def look_up(self, table: tuple[int, ...], codes: Value) -> Value:
         """Replace each byte, which is below the table's length, by its entry."""
         if len(table) == 1:
             return codes.k.constant(codes.type, table[0])
         half = len(table) // 2
         return (codes & half).equals(0).choose(self.look_up(table[:half], codes), self.look_up(table[half:], codes))
+
+    def look_up_words(self, table: Value, length: int, indices: Value) -> Value:
+        """Replace each of 32 int16 by its entry in a table of int16. The table's length is a power of two."""
+        if length == 64:
+            return self._look_up_64_words(table, indices)
+        half = length // 2
+        low, high = (self.look_up_words(start, half, indices) for start in (table, table + 2 * half))
+        return (indices & half).equals(0).choose(low, high)
+
+    def _look_up_64_words(self, table: Value, indices: Value) -> Value:
+        return table.k.vector([(table + (indices[lane] & 63).to(I64) * 2).load(I16) for lane in range(indices.lanes)])
 
     def from_half(self, bits: Value) -> Value:
         wide = bits.to(I32, unsigned=True)
@@ -120,8 +138,8 @@ class Isa:
         return total + low + high
 
 
-def _quad_at(inputs: Value, index: int) -> Value:
-    return (inputs + 4 * index).load(I32).spread()
+def _quad_at(inputs: Value, index: int, lanes: int = LANES) -> Value:
+    return (inputs + 4 * index).load(I32).spread(lanes)
 
 
 def _halves(x: Value, bits: int) -> tuple[Value, Value]:
@@ -166,7 +184,7 @@ class Avx2(_X86):
     needs = ("AVX2", "FMA3", "F16C")
     features = ("avx2", "fma", "f16c", "bmi2")
     signed_from = 8
-    tokens = 4
+    tokens = panel_tokens = 4
     splits_signs = True
     prefetches_inputs = True
 
@@ -212,6 +230,9 @@ class Avx2(_X86):
     def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
         return _pinned(total + _by_register("llvm.x86.avx2.pmadd.wd", vec(I32, 8), 2, a.view(I16), b.view(I16)), 2, "x")
 
+    def multiply_q15(self, a: Value, b: Value) -> Value:
+        return _by_register("llvm.x86.avx2.pmul.hr.sw", vec(I16, 16), 2, a, b)
+
 
 class Avx512Vnni(_X86):
     name = "avx512vnni"
@@ -219,17 +240,26 @@ class Avx512Vnni(_X86):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     signed_from = 9
     tokens = 8
+    panels, panel_tokens = 2, 4
     float_sums = 24
+    longest_word_table = 1024
 
     def __init__(self, processor: str = "generic") -> None:
         """`processor` is LLVM's name for a processor. It chooses only the weight prefetch."""
         self.weight_prefetch = _AVX512_PREFETCH_BY_PROCESSOR.get(processor, _DEFAULT_PREFETCH)
 
     def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
-        return total.k.call("llvm.x86.avx512.vpdpwssd.512", total.type, total, a, b)
+        return _by_register("llvm.x86.avx512.vpdpwssd.512", vec(I32), total.lanes // LANES, total, a, b)
+
+    def multiply_q15(self, a: Value, b: Value) -> Value:
+        return a.k.call("llvm.x86.avx512.pmul.hr.sw.512", a.type, a, b)
+
+    def _look_up_64_words(self, table: Value, indices: Value) -> Value:
+        low, high = table.load(indices.type), (table + 64).load(indices.type)
+        return table.k.call("llvm.x86.avx512.vpermi2var.hi.512", indices.type, low, indices, high)
 
     def _dot(self, total: Value, codes: Value, x: Value) -> Value:
-        return total.k.call("llvm.x86.avx512.vpdpbusd.512", total.type, total, codes, x)
+        return _by_register("llvm.x86.avx512.vpdpbusd.512", vec(I32), total.lanes // LANES, total, codes, x)
 
 
 class Neon(_Native):
@@ -237,7 +267,7 @@ class Neon(_Native):
     needs = ("ASIMDDP",)
     triple = "aarch64-unknown-linux-gnu"
     features = ("neon", "dotprod")
-    tokens = 4
+    tokens = panel_tokens = 4
 
     def pause(self, k: Builder) -> None:
         k.call("llvm.aarch64.isb", VOID, k.constant(I32, 15))
@@ -245,6 +275,15 @@ class Neon(_Native):
     def look_up(self, table: tuple[int, ...], codes: Value) -> Value:
         entries = codes.k.constant(codes.type, table * 4)
         return _by_register("llvm.aarch64.neon.tbl1.v16i8", vec(I8, 16), 4, entries, codes)
+
+    def add_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        """Written so, each half becomes widening multiply-adds (`smlal`)."""
+        for half in (range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)):
+            total = _pinned(total + a.view(I16).pick(half).to(I32) * b.view(I16).pick(half).to(I32), 4, "w")
+        return total
+
+    def multiply_q15(self, a: Value, b: Value) -> Value:
+        return _by_register("llvm.aarch64.neon.sqrdmulh.v8i16", vec(I16, 8), 4, a, b)
 
     def _dot(self, total: Value, codes: Value, x: Value) -> Value:
         return _by_register("llvm.aarch64.neon.sdot.v4i32.v16i8", vec(I32, 4), 4, total, codes.view(I8), x.view(I8))

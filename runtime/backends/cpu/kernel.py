@@ -7,7 +7,7 @@ otherwise it does that tile. Tiles are independent, so any thread may take any o
 from longdraft.runtime.backends.cpu.builder import F32, I32, I64, Builder, Value
 from longdraft.runtime.backends.cpu.isa import Isa
 
-SCRATCH_BYTES = 1 << 19  # per thread
+SCRATCH_BYTES = 1 << 21  # per thread. Only attention touches most of it.
 
 
 class Kernel(Builder):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from longdraft.gguf_loader.blocks import BLOCK_TYPES, BlockType, packed_row_bytes
 from longdraft.runtime.backends.cache_types import CacheType
 from longdraft.runtime.backends.scratch import (
+    AttentionSizes,
     DeltaRuleSizes,
     ExpertSizes,
     IndexerSizes,
@@ -12,14 +13,18 @@ from longdraft.runtime.backends.scratch import (
     OpSizes,
     SamplerSizes,
     Scratch,
+    SharedAttentionSizes,
     convolved,
     entry_scores,
 )
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS, BatchShape, ceil_div, round_up
 from longdraft.runtime.backends.sizes import ROW_ALIGNMENT as LANES
-from longdraft.runtime.backends.sizes import BatchShape, ceil_div, round_up
 
 ROWS_PER_TILE = 128  # of a product. Their staged values stay in the L2 cache while a tile's panels go by.
 _LARGEST_BATCH = 8  # of the rows that an instruction set multiplies in one pass
+INTEGER_CACHE_TYPES = "f16", "q8_0"  # which attention multiplies as int16
+ATTENTION_SEGMENT = 1024  # keys that one thread attends to, if a step is split. A change of it changes the bits.
+_MOST_SPLIT_BYTES = 32 << 20
 _SAMPLER_WORDS = 4  # 32-bit words per token: its penalized logit, its weight, and two for its rank key
 
 
@@ -81,6 +86,18 @@ def expert_products(width: int, used: int, hidden: int, model_width: int) -> lis
     return [Scratch.rows(name, width * used, columns) for name, columns in sizes.items()]
 
 
+def softmax_state_bytes(value_size: int) -> int:
+    """One vector holds the highest score and the sum of the weights. The output follows."""
+    return 4 * (LANES + round_up(value_size, LANES))
+
+
+def attention_splits(heads: int, value_size: int, capacity: int) -> Scratch:
+    """It has room for one sequence's draft. A step that needs more has enough queries for all threads."""
+    states = MAX_SPAN_ROWS * heads * (capacity // ATTENTION_SEGMENT + 1) if capacity > ATTENTION_SEGMENT else 0
+    nbytes = min(4 * LANES + states * softmax_state_bytes(value_size), _MOST_SPLIT_BYTES)
+    return Scratch("attention splits", (nbytes,), "uint8")
+
+
 def sampler(width: int, vocabulary: int) -> Scratch:
     return Scratch("sample", (width, _SAMPLER_WORDS * (vocabulary + 2 * LANES)), "int32")
 
@@ -100,6 +117,8 @@ def scratch(op: OpSizes, shape: BatchShape, capacity: int, key_bits: int) -> lis
                 *sorted_pairs(width, op.count, op.used),
                 *expert_products(width, op.used, op.hidden, op.width),
             ]
+        case AttentionSizes() | SharedAttentionSizes():
+            return [attention_splits(op.heads, op.head_size, capacity)]
         case IndexerSizes():
             return [entry_scores(width, capacity, op.ratio)]
         case DeltaRuleSizes():
@@ -115,4 +134,5 @@ def weight_bytes(weight_type: str, count: int, rows: int, columns: int) -> int:
 
 def slot_bytes(kind: CacheType, head_size: int) -> int:
     """Of one head's key or value at one position."""
-    return kind.head_bytes(round_up(head_size, LANES))
+    step_bytes = 4 if kind.name == "f16" else 0  # see `integer_cache.py`
+    return kind.head_bytes(round_up(head_size, LANES)) + step_bytes

@@ -11,6 +11,8 @@ from longdraft.runtime.backends.ops import GELU_TERMS
 _FLOAT16_MAX = 65504.0
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+# A least-squares fit to 2**x between -0.5 and 0.5. Its relative error is about 1e-7.
+_EXP2_TERMS = 1, 0.69314686, 0.24022238, 0.055508930, 0.0096716979, 0.0013218672
 
 
 def nearest(x: Value) -> Value:
@@ -33,6 +35,13 @@ def exp(k: Kernel, x: Value) -> Value:
     rest = k.fma(power, -_LN2_LOW, k.fma(power, -_LN2_HIGH, bounded))
     scale = ((power + (2.0**23 + 127)).view(I32) << 23).view(F32)
     return (x < -87.0).choose(0.0, _polynomial(k, rest, [1 / math.factorial(n) for n in range(8)]) * scale)
+
+
+def exp2(k: Kernel, x: Value) -> Value:
+    """For x up to 0. It is exactly 1 at 0, and exactly 0 from -127 down."""
+    bounded, shift = x.at_least(-127.0), 1.5 * 2.0**23 + 127
+    shifted = bounded + shift  # Its lowest bits are the exponent field of the nearest power of two.
+    return _polynomial(k, bounded - (shifted - shift), _EXP2_TERMS) * (shifted.view(I32) << 23).view(F32)
 
 
 def log(k: Kernel, x: Value) -> Value:

@@ -16,7 +16,6 @@ from longdraft.runtime.backends.cpu.panels import PanelBlock, after_row_scales, 
 from longdraft.runtime.backends.cpu.prefetch import WeightPrefetcher, prefetch_inputs
 from longdraft.runtime.backends.cpu.unpacked import UnpackedBlock
 
-_PASSES_WORTH_UNPACKING = 3
 _UNPACKED_BYTES = 19 << 10  # at a time, which leaves room for their inputs in the first-level cache
 
 # It is called before each part of each block: with the block's index, the part's index, and the number of parts.
@@ -52,7 +51,7 @@ def matmul(k: Kernel, type_name: str) -> None:
             address.store(address.load(vec(F32)) + (bias + offset).load(vec(F32)))
 
     def inputs(row: Value, token: int) -> Value:
-        return staged[row // k.isa.tokens] + token * block_bytes
+        return staged[row // k.isa.tokens] + (row % k.isa.tokens + token) * block_bytes
 
     own_panels = first_panel, (first_panel + panels_per_tile).at_most(panel_count)
     rows = _Rows(first_row, (first_row + ROWS_PER_TILE).at_most(live), inputs, lambda row: out[row], write)
@@ -95,29 +94,35 @@ def _multiply(
     passes = count.ceil_div(pass_rows)
     lead = (passes > 1).choose(panels.row_bytes, 0) + k.isa.weight_prefetch.bytes_ahead
     product = _quantized_product if type_name in BLOCK_TYPES else _float_product
-    with k.loop(*own_panels) as panel:
-        ahead, offset = WeightPrefetcher(k, panels[panel] + lead, passes), panel * (4 * LANES)
-        rest = Variable(rows.first)
+    rest = Variable(rows.first)
+    if type_name in BLOCK_TYPES and _gains_from_unpacking(k, type_name):
+        with k.when(count >= 3 * pass_rows):
+            rest.value = rows.end - count % k.isa.panel_tokens
+    with k.loop(*own_panels, k.isa.panels) as first_panel:
+        end_panel = (first_panel + k.isa.panels).at_most(own_panels[1])
         if type_name in BLOCK_TYPES and _gains_from_unpacking(k, type_name):
-            with k.when(count >= _PASSES_WORTH_UNPACKING * pass_rows):
-                rest.value = rows.end - count % pass_rows
-                _multiply_unpacked(k, type_name, panels[panel], columns, replace(rows, end=rest.value), offset, ahead)
-        with k.loop(rest.value, rows.end, pass_rows) as row:
-            for tokens in k.cases((rows.end - row).at_most(pass_rows), pass_rows):
-                starts = [rows.input(row, token) for token in range(tokens)]
-                for token, total in enumerate(product(k, type_name, panels[panel], starts, columns, ahead)):
-                    rows.write(row + token, offset, total)
+            with k.when(rest.value > rows.first):
+                _multiply_unpacked(
+                    k, type_name, panels, (first_panel, end_panel), columns, replace(rows, end=rest.value)
+                )
+        with k.loop(first_panel, end_panel) as panel:
+            ahead = WeightPrefetcher(k, panels[panel] + lead, passes)
+            with k.loop(rest.value, rows.end, pass_rows) as row:
+                for tokens in k.cases((rows.end - row).at_most(pass_rows), pass_rows):
+                    starts = [rows.input(row, token) for token in range(tokens)]
+                    for token, total in enumerate(product(k, type_name, panels[panel], starts, columns, ahead)):
+                        rows.write(row + token, panel * (4 * LANES), total)
 
 
 class _StoredTotal:
     """It is used like a `Variable`, but stays in memory. That leaves the registers to the integer sums."""
 
-    def __init__(self, address: Value) -> None:
-        self._address = address
+    def __init__(self, address: Value, lanes: int) -> None:
+        self._address, self._lanes = address, lanes
 
     @property
     def value(self) -> Value:
-        return self._address.load(vec(F32))
+        return self._address.load(vec(F32, self._lanes))
 
     @value.setter
     def value(self, new: Value) -> None:
@@ -145,7 +150,8 @@ def _with_row_scales(total: Value, panel: Value, type_name: str) -> Value:
 
 def _gains_from_unpacking(k: Kernel, type_name: str) -> bool:
     kind = BLOCK_TYPES[type_name]
-    return sum(kind.planes) < 8 or kind.is_grid or UnpackedBlock.of(kind, k.isa).has_split_signs
+    is_packed = sum(kind.planes) < 8 or kind.is_grid
+    return is_packed or k.isa.panels > 1 or UnpackedBlock.of(kind, k.isa).has_split_signs
 
 
 def _quantized_product(
@@ -161,40 +167,51 @@ def _quantized_product(
 
 
 def _multiply_unpacked(
-    k: Kernel, type_name: str, panel: Value, columns: Value, rows: _Rows, offset: Value, ahead: WeightPrefetcher
+    k: Kernel, type_name: str, panels: Matrix, own_panels: tuple[Value, Value], columns: Value, rows: _Rows
 ) -> None:
-    """For whole passes of rows. A few blocks are unpacked at a time, and every pass then multiplies them."""
-    layout, pass_rows = PanelBlock.of(type_name), k.isa.tokens
+    """For whole passes of rows, and up to `Isa.panels` panels. A few blocks are unpacked at a time.
+
+    Every pass then multiplies those blocks. If there are fewer panels, the last is multiplied twice.
+    """
+    layout, pass_rows, (first_panel, end_panel) = PanelBlock.of(type_name), k.isa.panel_tokens, own_panels
     unpacked, input_bytes = UnpackedBlock.of(layout.kind, k.isa), StagedBlock.of(type_name).nbytes
     blocks, at_once = columns // layout.kind.values, _UNPACKED_BYTES // unpacked.nbytes
-    totals, weights = Matrix(k.scratch, k.constant(I64, 4 * LANES)), k.scratch + ROWS_PER_TILE * 4 * LANES
+    totals = Matrix(k.scratch, k.constant(I64, 4 * unpacked.lanes))
+    weights, offset = k.scratch + ROWS_PER_TILE * 4 * unpacked.lanes, first_panel * (4 * LANES)
+    ahead = WeightPrefetcher(k, panels[end_panel], (rows.end - rows.first) // pass_rows)
+
+    def panel(index: Value | int) -> Value:
+        return panels[(first_panel + index).at_most(end_panel - 1)]
 
     def inputs(row: Value, block: Value) -> list[Value]:
-        return [rows.input(row, token) + block * (pass_rows * input_bytes) for token in range(pass_rows)]
+        return [rows.input(row, token) + block * (k.isa.tokens * input_bytes) for token in range(pass_rows)]
 
     with k.loop(0, rows.end - rows.first) as row:
-        totals[row].store(k.constant(vec(F32)))
+        totals[row].store(k.constant(vec(F32, unpacked.lanes)))
     with k.loop(0, blocks, at_once) as first:
         count, has_last_blocks = (blocks - first).at_most(at_once), first + at_once >= blocks
-        with k.loop(0, count) as index:
-            packed = after_row_scales(panel, type_name) + (first + index) * layout.nbytes
-            unpacked.fill(k, weights + index * unpacked.nbytes, layout, packed)
+        with k.loop(0, k.isa.panels) as which, k.loop(0, count) as index:
+            packed = after_row_scales(panel(which), type_name) + (first + index) * layout.nbytes
+            unpacked.fill(k, weights + index * unpacked.nbytes + which * (4 * LANES), layout, packed)
 
         with k.loop(rows.first, rows.end, pass_rows) as row:
-            ahead.keep_up_exactly(count * layout.nbytes)
+            ahead.keep_up_exactly(count * (k.isa.panels * layout.nbytes))
             with k.when(
                 has_last_blocks
-            ):  # Each row's results lie in a cache line of their own, which is seldom cached.
+            ):  # Each row's results lie in cache lines of their own, which are seldom cached.
                 for token in range(pass_rows):
-                    k.prefetch(rows.output(row + token) + offset, 4 * LANES)
+                    k.prefetch(rows.output(row + token) + offset, 4 * unpacked.lanes)
             wraps = row + pass_rows >= rows.end
             next_inputs = inputs(wraps.choose(rows.first, row + pass_rows), wraps.choose(first + at_once, first))
             prefetch = partial(prefetch_inputs, k, next_inputs if k.isa.prefetches_inputs else [], input_bytes)
-            own = [_StoredTotal(totals[row - rows.first + token]) for token in range(pass_rows)]
+            own = [_StoredTotal(totals[row - rows.first + token], unpacked.lanes) for token in range(pass_rows)]
             _add_blocks(k, unpacked, weights, count, inputs(row, first), own, prefetch)
-            with k.when(has_last_blocks):
-                for token, total in enumerate(own):
-                    rows.write(row + token, offset, _with_row_scales(total.value, panel, type_name))
+            with k.when(has_last_blocks), k.loop(0, end_panel - first_panel) as which:
+                for token in range(pass_rows):
+                    total = (totals[row - rows.first + token] + which * (4 * LANES)).load(vec(F32))
+                    rows.write(
+                        row + token, offset + which * (4 * LANES), _with_row_scales(total, panel(which), type_name)
+                    )
 
 
 def _add_blocks(
@@ -209,6 +226,7 @@ def _add_blocks(
     kind, x_layout = layout.kind, StagedBlock.of(layout.kind.name)
     with k.loop(0, count) as index:
         block = blocks + index * layout.nbytes
+        layout.begin(k, block)
         inputs = [start + index * (k.isa.tokens * x_layout.nbytes) for start in starts]
         if kind.float_scales:
             values = _float_scaled_dots(k, layout, block, inputs, partial(prefetch, index))
@@ -220,7 +238,7 @@ def _add_blocks(
             if kind.mins:
                 sums = [0 - s for s in _weighted_sums(k, layout, layout.min_pair, block, inputs)]
             else:
-                sums = [(x + x_layout.sums).load(I32).spread() for x in inputs]
+                sums = [(x + x_layout.sums).load(I32).spread(layout.lanes) for x in inputs]
             dmin = layout.load_dmin(k, block)
             values = [k.fma(s.to(F32), dmin, value) for s, value in zip(sums, values, strict=True)]
         for total, value, x in zip(totals, values, inputs, strict=True):
@@ -247,9 +265,9 @@ def _caller_subtracts_zero_point(k: Kernel, kind: BlockType) -> bool:
 
 def _simple_dots(k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _PartPrefetch) -> list[Value]:
     prefetch(k.constant(I64), 1)
-    starts = [k.constant(vec(I32))] * len(inputs)
+    starts = [k.constant(vec(I32, layout.lanes))] * len(inputs)
     if _caller_subtracts_zero_point(k, layout.kind):
-        starts = [(x + StagedBlock.of(layout.kind.name).sums).load(I32).spread() for x in inputs]
+        starts = [(x + StagedBlock.of(layout.kind.name).sums).load(I32).spread(layout.lanes) for x in inputs]
     group = _group(k, layout, block, inputs, k.constant(I64), 0)
     if isinstance(layout, UnpackedBlock) and layout.has_split_signs:
         starts = [layout.negative_sizes(block)] * len(inputs)
@@ -261,7 +279,7 @@ def _grouped_dots(
     k: Kernel, layout: _Layout, block: Value, inputs: list[Value], prefetch: _PartPrefetch
 ) -> list[Value]:
     kind = layout.kind
-    dots = [k.variable(vec(I32)) for _ in inputs]
+    dots = [k.variable(vec(I32, layout.lanes)) for _ in inputs]
     with k.loop(0, kind.groups // 2) as pair:
         prefetch(pair, kind.groups // 2)
         sums = [dot.value for dot in dots]
@@ -282,12 +300,12 @@ def _float_scaled_dots(
     """Each group's integer sum is multiplied by its own E4M3 scale. `ScaledRows` describes the shift."""
     kind, sums = layout.kind, StagedBlock.of(layout.kind.name).sums
     prefetch(k.constant(I64), 1)
-    values = [k.constant(vec(F32))] * len(inputs)
+    values = [k.constant(vec(F32, layout.lanes))] * len(inputs)
     for index in range(kind.groups):
         pair, odd = k.constant(I64, index // 2), index % 2
-        starts = [k.constant(vec(I32))] * len(inputs)
+        starts = [k.constant(vec(I32, layout.lanes))] * len(inputs)
         if _caller_subtracts_zero_point(k, kind):
-            starts = [(x + sums + 4 * index).load(I32).spread() for x in inputs]
+            starts = [(x + sums + 4 * index).load(I32).spread(layout.lanes) for x in inputs]
         group = _group(k, layout, block, inputs, pair, odd)
         dots = k.isa.add_group(starts, group, [x + index * kind.group_values for x in inputs])
         scale = k.isa.from_half(layout.scale(block, pair, odd).to(I16) << 7)
@@ -300,9 +318,11 @@ def _weighted_sums(
 ) -> list[Value]:
     """For each token, add up each group's number times the sum of that group's inputs."""
     sums = StagedBlock.of(layout.kind.name).sums
-    totals = [k.constant(vec(I32))] * len(inputs)
+    totals = [k.constant(vec(I32, layout.lanes))] * len(inputs)
     for pair in range(layout.kind.groups // 2):
         factors = numbers(block, pair).view(I32)
         for token, x in enumerate(inputs):
-            totals[token] = k.isa.add_pairs(totals[token], factors, (x + sums + 4 * pair).load(I32).spread())
+            totals[token] = k.isa.add_pairs(
+                totals[token], factors, (x + sums + 4 * pair).load(I32).spread(layout.lanes)
+            )
     return totals

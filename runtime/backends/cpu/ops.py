@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 from longdraft.runtime.backends.backend import Step
+from longdraft.runtime.backends.cache_types import CACHE_TYPES
 from longdraft.runtime.backends.cpu import (
     attention,
     compressed,
@@ -20,11 +21,13 @@ from longdraft.runtime.backends.cpu import (
     rope,
     rows,
     sample,
+    shared_attention,
     staging,
     streams,
 )
 from longdraft.runtime.backends.cpu.compiler import Emitter, compiled
 from longdraft.runtime.backends.cpu.experts import group_pairs, read_ahead, route, weigh_pairs
+from longdraft.runtime.backends.cpu.flash_attention import merge_segments
 from longdraft.runtime.backends.cpu.isa import Isa
 from longdraft.runtime.backends.cpu.pool import Pool, make_table
 from longdraft.runtime.backends.ops import (
@@ -53,7 +56,7 @@ from longdraft.runtime.backends.ops import (
     Weight,
 )
 from longdraft.runtime.backends.scratch import convolved, entry_scores
-from longdraft.runtime.backends.sizes import ceil_div
+from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS, ceil_div, round_up
 from longdraft.runtime.backends.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -92,8 +95,8 @@ def _mix(mix: StreamMix) -> tuple[Argument, ...]:
     return mix.mixes, mix.base, mix.scale, float(mix.eps), mix.rounds
 
 
-def _float_type(tensor: Tensor) -> str:
-    return "F16" if tensor.element_size() == 2 else "F32"
+def _vector_type(tensor: Tensor) -> str:
+    return {1: "Q8_0", 2: "F16", 4: "F32"}[tensor.element_size()]
 
 
 class CpuOps:
@@ -148,14 +151,20 @@ class CpuOps:
             self.per_head(batch, source.x, len(source.head_norm.scale), source.x, source.head_norm)
         staged = {name: self._stage(batch, source, name) for name in dict.fromkeys(w.type for w, _ in targets)}
         for weight, out in targets:
-            arguments = *self._tiling(weight, 1), add, _optional(weight.bias), weight.data[0], staged[weight.type]
+            arguments = (
+                *self._tiling(batch, weight, 1),
+                add,
+                _optional(weight.bias),
+                weight.data[0],
+                staged[weight.type],
+            )
             self._launch((matmul.matmul, weight.type), batch, *arguments, out)
 
     def linear_groups(self, batch: Batch, x: Tensor, stack: Weight, out: Tensor) -> None:
         count = stack.count
         staged = self._stage(batch, Plain(x.view(-1, stack.columns)), stack.type, count)
         self._multiply_stacked(
-            self._group(batch, count, count, None), stack, count, 1, staged, out.view(-1, stack.rows)
+            batch, self._group(batch, count, count, None), stack, count, 1, staged, out.view(-1, stack.rows)
         )
 
     def per_head(
@@ -180,15 +189,18 @@ class CpuOps:
         self._launch((rows.rescale,), batch, x.shape[1], how.groups, *_norm(how.norm), *numbers, x, out, *gate)
 
     def store(self, batch: Batch, k: Tensor, v: Tensor, how: AttentionArgs) -> None:
-        self._in_cache(rope.rope_and_store, batch, how, 0, k, k, v, *self._rope_arguments(how))
+        self._rope_and_store(batch, how, 0, k, k, v)
         self._keep_tail(batch, how)
 
     def attend(self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, how: AttentionArgs, out: Tensor) -> None:
         sharing = q.shape[1] // k.shape[1]
-        self._in_cache(rope.rope_and_store, batch, how, sharing, q, k, v, *self._rope_arguments(how))
-        mask, sinks = how.mask, _optional(how.sinks)
-        sizes = _TILES_PER_THREAD * self._threads, sharing, mask.window, mask.first, mask.causal
-        self._in_cache(attention.attention, batch, how, *sizes, sinks, q, out)
+        self._rope_and_store(batch, how, sharing, q, k, v)
+        mask, cache = how.mask, how.cache
+        options, arguments = self._cache_arguments(batch, how)
+        results = self._attention_results(batch, sharing * cache.heads, cache.head_size, how.sinks, out)
+        sizes = self._attention_tiles(batch), q, mask.window, mask.first, mask.causal
+        self._launch((attention.attention, *options), *results, *arguments, *sizes)
+        self._launch((merge_segments, cache.head_size, cache.values.type), *results)
         self._keep_tail(batch, how)
 
     def _keep_tail(self, batch: Batch, how: AttentionArgs) -> None:
@@ -211,14 +223,14 @@ class CpuOps:
         staged = {
             name: self._stage(batch, source, name) for name in dict.fromkeys((experts.gate.type, experts.up.type))
         }
-        self._multiply_stacked(work, experts.up, used, used, staged[experts.up.type], up)
+        self._multiply_stacked(batch, work, experts.up, used, used, staged[experts.up.type], up)
         if experts.gate is experts.up:
             gate = up
         else:
-            self._multiply_stacked(work, experts.gate, used, used, staged[experts.gate.type], gate)
+            self._multiply_stacked(batch, work, experts.gate, used, used, staged[experts.gate.type], gate)
         gated = Glu(up[:, :hidden_size], gate, experts.limit, activation=experts.activation)
         hidden = self._stage(batch, gated, experts.down.type, used)
-        self._multiply_stacked(work, experts.down, used, 1, hidden, down)
+        self._multiply_stacked(batch, work, experts.down, used, 1, hidden, down)
         self._launch((weigh_pairs,), batch, used, out.shape[1], add, routing.weights, down, out)
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
@@ -260,32 +272,35 @@ class CpuOps:
         self._launch((streams.spread_streams,), batch, y.shape[1], y, x, *_mix(mix))
 
     def compress(self, batch: Batch, x: Tensor, how: Compressor) -> None:
-        kernel = compressed.compress, how.entries.shape[1], how.ratio, how.overlap, _float_type(how.entries)
+        kernel = compressed.compress, how.entries.shape[1], how.ratio, how.overlap, _vector_type(how.entries)
         constants = how.ape, how.angles.cos.shape[1], *_norm(how.norm)
         self._launch(kernel, batch, batch.pages, *constants, x, how.ring, how.entries, how.angles.cos, how.angles.sin)
 
     def choose_entries(self, batch: Batch, q: Tensor, weights: Tensor, index: Index) -> None:
         keys, ratio, chosen = index
         scores, top = self._workspace.get(entry_scores(batch.width, batch.capacity, ratio)), chosen.shape[1]
-        kernel = compressed.score_entries, keys.shape[1], ratio, _float_type(keys)
+        kernel = compressed.score_entries, keys.shape[1], ratio, _vector_type(keys)
         self._launch(kernel, batch, batch.pages, weights.shape[1], top, q, weights, keys, scores)
         self._launch((compressed.select_entries, ratio), batch, batch.pages, top, scores, chosen)
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        features = how.ring.shape[-1], how.key_size, how.value_size
-        kernel = compressed.attend_shared, *features, how.ratio, how.block, _float_type(how.ring)
+        is_dense = how.window is None and how.chosen is None
+        features, stored = (how.size, how.key_size, how.value_size), _vector_type(how.ring)
+        kernel = shared_attention.attend_shared, *features, how.ratio, how.block, stored, is_dense
+        results = self._attention_results(batch, len(how.sinks), how.value_size, how.sinks, out)
         sizes = how.mask.window, how.mask.causal, how.most_entries
         lists = (each for each in (how.ring, how.entries, how.chosen) if each is not None)
-        self._launch(kernel, batch, batch.pages, len(how.sinks), how.sinks, *sizes, q, out, *lists)
+        self._launch(kernel, *results, self._attention_tiles(batch), q, batch.pages, *sizes, *lists)
+        self._launch((merge_segments, how.value_size, CACHE_TYPES["f32"]), *results)
 
     def scatter(self, batch: Batch, x: Tensor, columns: Tensor, out: Tensor) -> None:
         self._launch((rows.scatter,), batch, len(columns), columns, x, out)
 
     def remember(self, batch: Batch, x: Tensor, ring: Tensor) -> None:
-        self._launch((rows.remember, _float_type(x), _float_type(ring)), batch, x.shape[1], x, ring)
+        self._launch((rows.remember, _vector_type(x), _vector_type(ring)), batch, x.shape[1], x, ring)
 
     def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
-        self._launch((rows.store_entries, _float_type(entries)), batch, batch.pages, x.shape[1], x, entries)
+        self._launch((rows.store_entries, x.shape[1], _vector_type(entries)), batch, batch.pages, x, entries)
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         self._launch((rows.take_rows,), batch, x.shape[1], x, out)
@@ -317,21 +332,35 @@ class CpuOps:
         optional = () if confidence is None else (confidence,)
         self._launch((extend_drafts.extend,), batch, history, drafts, picks, *optional)
 
-    def _in_cache(self, kernel: Emitter, batch: Batch, how: AttentionArgs, *arguments: Argument) -> None:
+    def _cache_arguments(self, batch: Batch, how: AttentionArgs) -> tuple[tuple[Hashable, ...], tuple[Argument, ...]]:
+        """What `Cache` takes: the options that are fixed in the code, and the kernel's arguments."""
         cache = how.cache
-        stores = cache.keys.data[0], cache.values.data[0]
         options = cache.head_size, cache.keys.type, cache.values.type, cache.exact is not None
         copies = (exact.tail, exact.first, exact.ring, exact.fresh) if (exact := cache.exact) else ()
-        self._launch((kernel, *options), batch, batch.pages, cache.heads, *stores, *copies, *arguments)
+        return options, (batch.pages, cache.heads, cache.keys.data[0], cache.values.data[0], *copies)
 
-    def _rope_arguments(self, how: AttentionArgs) -> tuple[Argument, ...]:
-        return how.angles.cos, how.angles.sin, *_norm(how.q_norm), *_norm(how.k_norm)
+    def _rope_and_store(self, batch: Batch, how: AttentionArgs, sharing: int, q: Tensor, k: Tensor, v: Tensor) -> None:
+        options, cache = self._cache_arguments(batch, how)
+        rope_arguments = how.angles.cos, how.angles.sin, *_norm(how.q_norm), *_norm(how.k_norm)
+        self._launch((rope.rope_and_store, *options), batch, *cache, sharing, q, k, v, *rope_arguments)
 
-    def _tiling(self, weight: Weight, matrices_used: int) -> tuple[int, int, int]:
+    def _attention_results(
+        self, batch: Batch, heads: int, value_size: int, sinks: Tensor | None, out: Tensor
+    ) -> tuple[Argument, ...]:
+        """The arguments of `flash_attention.Results`."""
+        splits = self._workspace.get(layout.attention_splits(heads, value_size, batch.capacity))
+        return batch, heads, _optional(sinks), splits, len(splits), out
+
+    def _attention_tiles(self, batch: Batch) -> int:
+        """How many to aim for. Those of a decoding step are nearly equal, so fewer will do."""
+        return self._threads * (2 if batch.shape.is_decode else _TILES_PER_THREAD)
+
+    def _tiling(self, batch: Batch, weight: Weight, matrices_used: int) -> tuple[int, int, int]:
         """The panels of one matrix, those of a tile, and the columns."""
         panels, panel_bytes = len(weight.data[0]) // weight.count, weight.data[0].shape[1]
         most = min(_TILE_BYTES // panel_bytes, panels * matrices_used // (_TILES_PER_THREAD * self._threads))
-        return panels, ceil_div(panels, ceil_div(panels, max(most, 1))), weight.columns
+        at_once = self._isa.panels if batch.width > MAX_SPAN_ROWS else 1
+        return panels, round_up(ceil_div(panels, ceil_div(panels, max(most, 1))), at_once), weight.columns
 
     def _group(self, batch: Batch, count: int, used: int, chosen: Tensor | None) -> tuple[Tensor, Tensor]:
         groups, order = self._workspace.each(layout.sorted_pairs(batch.width, count, used))
@@ -339,10 +368,17 @@ class CpuOps:
         return groups, order
 
     def _multiply_stacked(
-        self, work: tuple[Tensor, Tensor], weight: Weight, used: int, pairs_per_input: int, staged: Tensor, out: Tensor
+        self,
+        batch: Batch,
+        work: tuple[Tensor, Tensor],
+        weight: Weight,
+        used: int,
+        pairs_per_input: int,
+        staged: Tensor,
+        out: Tensor,
     ) -> None:
         biases: tuple[Argument, ...] = (0, 0) if weight.bias is None else (weight.bias,)
-        arguments = *work, *self._tiling(weight, used), pairs_per_input, *biases, weight.data[0], staged, out
+        arguments = *work, *self._tiling(batch, weight, used), pairs_per_input, *biases, weight.data[0], staged, out
         self._launch((matmul.matmul_stacked, weight.type), *arguments)
 
     def _stage(self, batch: Batch, source: Source, type_name: str, per_token: int = 1) -> Tensor:

@@ -12,6 +12,7 @@ from longdraft.gguf_loader.blocks import (
 )
 from longdraft.runtime.backends.cpu.batch import BatchTable
 from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
+from longdraft.runtime.backends.cpu.grids import sign_bit
 from longdraft.runtime.backends.cpu.kernel import Kernel
 from longdraft.runtime.backends.cpu.maths import load_floats
 from longdraft.runtime.backends.cpu.panels import PanelBlock, after_row_scales, float_column
@@ -55,6 +56,16 @@ def _store_plane(source: Value, piece: Bits, flip: int, plane: Value) -> None:
             (plane + line * 4 * LANES).store(packed.view(I32)[line - first])
 
 
+def _store_signs(plane: Value, signs: Value) -> None:
+    """Each byte of `signs` has those of two quads. Each line gets four bytes, for 32 values."""
+    places, packed = range(signs.lanes), signs.k.constant(signs.type)
+    for quad in range(8):
+        own = signs.pick([place // 4 * 4 + quad // 2 for place in places])
+        packed |= (own >> [quad % 2 * 4 + place % 4 for place in places] & 1) << sign_bit(quad)
+    for line in range(signs.lanes // 4):
+        (plane + line * 4 * LANES).store(packed.view(I32)[line])
+
+
 def _pack_block(layout: PanelBlock, source: Value, block: Value, lane: Value) -> None:
     kind = layout.kind
     for plane, start in zip(kind.plane_fields, layout.planes, strict=True):
@@ -66,7 +77,7 @@ def _pack_block(layout: PanelBlock, source: Value, block: Value, lane: Value) ->
         signs = _numbers(source, kind.signs)
         if width_of(kind.signs) == 7:
             signs |= source.k.call(f"llvm.ctpop.v{signs.lanes}i8", signs.type, signs) << 7
-        _store_lines(block + layout.signs, lane, signs, 8)
+        _store_signs(block + layout.signs + lane * 4, signs)
     for field, start in ((kind.scales, layout.scales), (kind.mins, layout.mins)):
         if field:
             _store_lines(block + start, lane, _numbers(source, field), kind.scale_bits, kind.scale_bits // 4)
@@ -121,6 +132,8 @@ def embed(k: Kernel, type_name: str) -> None:
     kind = layout.kind
     with k.loop(0, columns // kind.values) as index, k.loop(0, kind.values // 32) as run:
         block = after_row_scales(panel, type_name) + index * layout.nbytes
+        with k.when(run.equals(0)):
+            layout.begin(k, block)
         quads = layout.quads(k, block, run)
         for quad in range(8):
             group = (run * 32 + quad * 4) // kind.group_values

@@ -6,17 +6,18 @@ In FP8 and NVFP4, a panel starts with the 16 float32 scales of its rows. A float
 A quantized panel holds a block after another, each a run of lines. A line has the same few bytes of every row, and
 small numbers fill those bytes from the lowest bits up. In order:
 - a plane of lines for each piece of the codes, with four bytes per row. Bits `w*s` and up of byte b are a w-bit piece
-  of code 4s+b. A grid type has one byte per row instead, and then its signs likewise;
+  of code 4s+b. A grid type has one byte per row instead, and then its signs: see `grids.sign_bit`;
 - the scales, then the mins, with a line for each pair of groups;
 - d, then dmin.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from longdraft.gguf_loader.blocks import BLOCK_TYPES, FLOAT_BYTES, BlockType, packed_row_bytes, row_scale_bytes
-from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, I64, LANES, Value, vec
+from longdraft.runtime.backends.cpu import grids
+from longdraft.runtime.backends.cpu.builder import F32, I8, I16, I32, LANES, Value, vec
 from longdraft.runtime.backends.cpu.kernel import Kernel
 from longdraft.runtime.backends.cpu.maths import load_floats
 
@@ -46,6 +47,7 @@ class PanelBlock:
     d: int
     dmin: int
     nbytes: int
+    lanes = LANES  # the outputs that it serves
 
     @classmethod
     def of(cls, type_name: str) -> "PanelBlock":
@@ -57,10 +59,15 @@ class PanelBlock:
         dmin = d + kind.d_bytes * LANES
         return cls(kind, tuple(planes), signs, scales, scales + small, d, dmin, kind.packed_bytes * LANES)
 
+    def begin(self, k: Kernel, block: Value) -> None:
+        """Call this before a block's quads are read."""
+        if self.kind.is_grid:
+            grids.look_up_block(k, self.kind, [block + start for start in self.planes])
+
     def quads(self, k: Kernel, block: Value, run: Value) -> Callable[[int], Value]:
         """Return a function from n to levels 4n to 4n+3 of each row, as its lane's bytes. They count from 32 * run."""
         if self.kind.is_grid:
-            return self._grid_quads(k, block, run)
+            return partial(grids.quad, k, self.kind, block + self.signs, run)
 
         def quad(index: int) -> Value:
             codes, low_bits = k.constant(vec(I32)), self.kind.code_shift
@@ -80,33 +87,6 @@ class PanelBlock:
         if not k.isa.takes_signed(self.kind.bits):
             return quads
         return lambda index: (quads(index).view(I8) - self.kind.zero).view(I32)
-
-    def _grid_quads(self, k: Kernel, block: Value, run: Value) -> Callable[[int], Value]:
-        kind, grid = self.kind, k.table("grid", self.kind.grid)
-        per_code = kind.code_values // 4
-
-        @functools.cache
-        def entries(code: int) -> Value:
-            found = []
-            for lane in range(LANES):
-                index, low_bits = k.constant(I64), 0
-                for start, width in zip(self.planes, kind.planes, strict=True):
-                    bit = (run * (32 // kind.code_values) + code) * width
-                    byte = (block + bit // 8 * LANES + (start + lane)).load(I8).to(I64, unsigned=True)
-                    index |= (byte >> bit % 8 & (1 << width) - 1) << low_bits
-                    low_bits += width
-                found.append((grid + index * kind.code_values).load(I64 if per_code == 2 else I32))
-            return k.vector(found).view(I32)
-
-        def quad(index: int) -> Value:
-            sizes = entries(index // per_code).pick(range(index % per_code, per_code * LANES, per_code)).view(I8)
-            if not kind.signs:
-                return sizes.view(I32)
-            signs = (block + (run * 4 + index // 2) * LANES + self.signs).load(vec(I8))
-            own = signs.pick([i // 4 for i in range(4 * LANES)]) & [1 << index % 2 * 4 + i for i in range(4)] * LANES
-            return (own.equals(0).choose(sizes, 0 - sizes) + kind.zero).view(I32)
-
-        return quad
 
     def scale_pair(self, block: Value, pair: Value | int) -> Value:
         """The scales of two groups, as the 16-bit halves of each lane."""

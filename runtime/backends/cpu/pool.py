@@ -1,34 +1,20 @@
-"""Threads that replay a table of kernel calls, with no Python between the calls.
-
-Tiles are numbered by one counter that never resets. A thread takes the next ticket only if it belongs to the current
-call, and whoever finishes a call's last tile opens the next call. So threads wait for tiles, never for each other,
-and a thread that is late or asleep holds nothing up.
-"""
+"""Threads that replay a table of kernel calls, with no Python between the calls. `tile_server.py` has their loop."""
 
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longdraft.runtime.backends.backend import StepAborted
-from longdraft.runtime.backends.cpu.builder import FUNCTION, I32, I64, Value, Variable
+from longdraft.runtime.backends.cpu import tile_server
 from longdraft.runtime.backends.cpu.compiler import Compiled, compiled
 from longdraft.runtime.backends.cpu.isa import Isa
-from longdraft.runtime.backends.cpu.kernel import SCRATCH_BYTES, Kernel
-
-ROW_WORDS = 40  # of a table: a kernel's address, then its arguments. A row of zeros ends the table.
-
-# Words of the shared state. Those that different threads write at the same time lie in different cache lines.
-_NEXT, _LIMIT, _BASE, _ROW, _DONE, _BUSY, _CANCEL, _CLOSED = 0, 1, 2, 3, 16, 32, 33, 34
-_HELP, _LEAD, _START = range(3)
-_PATIENCE = 20_000  # idle spins, about a millisecond, before a thread goes back to Python to rest
-_TILES_PER_VISIT = 2000  # the leader goes back this often, so that Ctrl-C is seen
-# A thread that the system stops within a tile holds up all the others. So it offers its core between tiles, before its
-# time slice ends. If no other process wants that core, this costs one system call.
-_TURN_NANOSECONDS = 1_200_000
+from longdraft.runtime.backends.cpu.kernel import SCRATCH_BYTES
+from longdraft.runtime.backends.cpu.tile_server import BUSY, CANCEL, CLOSED, FIRST_THREAD, LINE_WORDS, ROW_WORDS
 
 
 def make_table(calls: Sequence[Sequence[int]]) -> NDArray[np.int64]:
@@ -38,86 +24,37 @@ def make_table(calls: Sequence[Sequence[int]]) -> NDArray[np.int64]:
     return table
 
 
-def serve(k: Kernel) -> None:
-    """Take tiles until there is reason to return to Python."""
-    state, role, scratch = k.parameters
-
-    def read(word: int) -> Value:
-        return Value(k, k.ir.load_atomic((state + 8 * word).pointer(I64), "acquire", 8))
-
-    def write(word: int, value: Value) -> None:
-        k.ir.store_atomic(value.raw, (state + 8 * word).pointer(I64), "release", 8)
-
-    def call(row: Value, tile: Value) -> Value:
-        return Value(k, k.ir.call(row.load(I64).pointer(FUNCTION), [(row + 8).raw, tile.raw, scratch.raw]))
-
-    def clock() -> Value:
-        """Nanoseconds within the second. No tile is using the scratch space."""
-        k.call("clock_gettime", I32, k.constant(I32, time.CLOCK_MONOTONIC), scratch)
-        return (scratch + 8).load(I64)
-
-    def open_next_call() -> None:
-        row, tiles = Variable(read(_ROW)), k.variable(I64)
-        with k.repeat_while(lambda: tiles.value.equals(0)):
-            row.value += 8 * ROW_WORDS
-            with k.when(row.value.load(I64).equals(0) | (read(_CANCEL) > 0)):
-                write(_BUSY, k.constant(I64))
-                tiles.value = k.constant(I64, -1)
-            with k.when(tiles.value.equals(0)):
-                tiles.value = call(row.value, k.constant(I64, -1))
-            with k.when(tiles.value.equals(1)):  # not worth telling the others
-                call(row.value, k.constant(I64))
-                tiles.value = k.constant(I64)
-        with k.when(tiles.value > 0):
-            write(_ROW, row.value)
-            write(_BASE, read(_LIMIT))
-            write(_LIMIT, read(_LIMIT) + tiles.value)
-
-    with k.when(role.equals(_START)):
-        write(_BUSY, k.constant(I64, 1))
-        open_next_call()
-    idle, taken, turn_began = k.variable(I64), k.variable(I64), Variable(clock())
-    with k.repeat_while(lambda: idle.value < _PATIENCE):
-        with k.when((role > _HELP) & (read(_BUSY).equals(0) | (taken.value > _TILES_PER_VISIT))):
-            k.finish()
-        ticket = read(_NEXT)
-        available = ticket < read(_LIMIT)
-        with k.when(~available):
-            idle.value += 1
-            k.isa.pause(k)
-        with k.when(available):
-            claim = k.ir.cmpxchg((state + 8 * _NEXT).pointer(I64), ticket.raw, (ticket + 1).raw, "acq_rel", "acquire")
-            with k.when(Value(k, k.ir.extract_value(claim, 1))):
-                limit = read(_LIMIT)  # the call cannot change until this tile is done
-                call(read(_ROW), ticket - read(_BASE))
-                done = Value(k, k.ir.atomic_rmw("add", (state + 8 * _DONE).pointer(I64), I64(1), "acq_rel"))
-                with k.when((done + 1).equals(limit)):
-                    open_next_call()
-                idle.value, taken.value = k.constant(I64), taken.value + 1
-                with k.when((clock() - turn_began.value + 10**9) % 10**9 > _TURN_NANOSECONDS):
-                    k.call("sched_yield", I32)
-                    turn_began.value = clock()
-
-
 def _aligned_words(count: int) -> NDArray[np.int64]:
     words = np.zeros(count + 16, np.int64)
     return words[-words.ctypes.data % 128 // 8 :][:count]
 
 
-def _help(server: Compiled, state: NDArray[np.int64], wake: threading.Event) -> None:
-    scratch = _aligned_words(SCRATCH_BYTES // 8)
+class _Worker:
+    """One thread's line of the state, and its scratch memory."""
+
+    def __init__(self, server: Compiled, state: NDArray[np.int64], number: int) -> None:
+        self.state, self._scratch = state, _aligned_words(SCRATCH_BYTES // 8)
+        line = state[FIRST_THREAD + number * LINE_WORDS :]
+        line[tile_server.NUMBER], line[tile_server.SCRATCH] = number, self._scratch.ctypes.data
+        self._call, self._line = partial(server.call, state.ctypes.data), line.ctypes.data
+
+    def serve(self, role: int) -> int:
+        return self._call(role, self._line)
+
+
+def _help(worker: _Worker, wake: threading.Event) -> None:
     while wake.wait():
         wake.clear()
-        if state[_CLOSED]:
+        if worker.state[CLOSED]:
             return
-        server.call(state.ctypes.data, _HELP, scratch.ctypes.data)
-        while state[_BUSY]:
+        worker.serve(tile_server.HELP)
+        while worker.state[BUSY]:
             time.sleep(0)  # whoever holds the last tile may need this core
-            server.call(state.ctypes.data, _HELP, scratch.ctypes.data)
+            worker.serve(tile_server.HELP)
 
 
 def _close(state: NDArray[np.int64], helpers: list[tuple[threading.Thread, threading.Event]]) -> None:
-    state[_CLOSED] = 1
+    state[CLOSED] = 1
     for thread, wake in helpers:
         wake.set()
         if thread is not threading.current_thread():
@@ -128,36 +65,38 @@ class Pool:
     """The calling thread and `threads - 1` helpers, which sleep when there has been no work for a moment."""
 
     def __init__(self, isa: Isa, threads: int) -> None:
-        self._server = compiled(isa, serve)
-        self._state, self._scratch = _aligned_words(48), _aligned_words(SCRATCH_BYTES // 8)
-        self._addresses = self._state.ctypes.data, self._scratch.ctypes.data
+        self._state = _aligned_words(FIRST_THREAD + threads * LINE_WORDS)
+        self._state[tile_server.THREADS] = threads
+        self._leader, *others = (_Worker(compiled(isa, tile_server.serve), self._state, n) for n in range(threads))
         self._helpers: list[tuple[threading.Thread, threading.Event]] = []
         self.should_abort: Callable[[], bool] | None = None
         weakref.finalize(self, _close, self._state, self._helpers)
-        for _ in range(threads - 1):
+        for worker in others:
             wake = threading.Event()
-            thread = threading.Thread(target=_help, args=(self._server, self._state, wake), daemon=True)
+            thread = threading.Thread(target=_help, args=(worker, wake), daemon=True)
             thread.start()
             self._helpers.append((thread, wake))
 
+    @property
+    def shared_atomics(self) -> int:
+        """How many atomic operations so far have touched a cache line that other threads use."""
+        return int(self._state[FIRST_THREAD + tile_server.SHARED_ATOMICS :: LINE_WORDS].sum())
+
     def run(self, table: NDArray[np.int64]) -> None:
-        state, scratch = self._addresses
-        self._state[_CANCEL], self._state[_ROW] = 0, table.ctypes.data - 8 * ROW_WORDS
+        self._state[CANCEL], self._state[tile_server.ROW] = 0, table.ctypes.data - 8 * ROW_WORDS
         for _, wake in self._helpers:
             wake.set()
         try:
-            self._server.call(state, _START, scratch)
+            self._leader.serve(tile_server.START)
             self._see_through(self.should_abort)
         except BaseException:  # the helpers must be out of the buffers before anything can free them
-            self._state[_CANCEL] = 1
+            self._state[CANCEL] = 1
             self._see_through()
             raise
 
     def _see_through(self, should_abort: Callable[[], bool] | None = None) -> None:
-        state, scratch = self._addresses
-        while self._state[_BUSY]:
+        while self._state[BUSY]:
             if should_abort and should_abort():
                 raise StepAborted
-            if self._state[_NEXT] == self._state[_LIMIT]:
-                time.sleep(0)
-            self._server.call(state, _LEAD, scratch)
+            if self._leader.serve(tile_server.LEAD) == tile_server.WAS_IDLE:
+                time.sleep(0)  # whoever holds the last tile may need this core

@@ -1,8 +1,10 @@
 """Kernels that move or reshape rows of activations."""
 
 from longdraft.gguf_loader.blocks import FLOAT_BYTES
+from longdraft.runtime.backends.cache_types import CACHE_TYPES
 from longdraft.runtime.backends.cpu.batch import BatchTable, PageTable, Rings
 from longdraft.runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
+from longdraft.runtime.backends.cpu.cache_codes import quantize
 from longdraft.runtime.backends.cpu.kernel import Kernel
 from longdraft.runtime.backends.cpu.maths import (
     as_stored,
@@ -62,12 +64,14 @@ def remember(k: Kernel, source_type: str, type_name: str) -> None:
             (target + column * FLOAT_BYTES[type_name]).store(as_stored(k, values, type_name))
 
 
-def store_entries(k: Kernel, type_name: str) -> None:
+def store_entries(k: Kernel, columns: int, type_name: str) -> None:
     batch, pages = BatchTable(k), PageTable(k)
-    (columns,) = k.words(1)
     x, entries = k.matrix(), k.matrix()
     index = k.tile(batch.live)
     target = entries[pages.entry_row(batch.row(index).slot, batch.row(index).position, 1)]
+    if type_name == "Q8_0":
+        quantize(k, x[index], columns, CACHE_TYPES["q8_0"], target, target + columns)
+        return
     with k.loop(0, columns, LANES) as column:
         (target + column * FLOAT_BYTES[type_name]).store(
             as_stored(k, (x[index] + column * 4).load(vec(F32)), type_name)

@@ -32,7 +32,7 @@ _WRITE_BYTES = 2 << 20  # Whole, aligned writes of this size let the page cache 
 # The code that decides the bytes of a panel.
 _PACKING_CODE = (
     *(Path(blocks.__file__).with_name(f"{name}.py") for name in ("blocks", "fp8", "lora", "tensors")),
-    *(Path(__file__).with_name(f"{name}.py") for name in ("packing", "panels", "repacker", "weight_file")),
+    *(Path(__file__).with_name(f"{name}.py") for name in ("grids", "packing", "panels", "repacker", "weight_file")),
     Path(__file__).parents[1] / "backend.py",
 )
 

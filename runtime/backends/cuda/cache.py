@@ -27,7 +27,7 @@ from longdraft.runtime.backends.cuda.unpack import (
 )
 
 SIGN_FACTOR, SIGN_BIT = tl.constexpr(cache_types.SIGN_FACTOR), tl.constexpr(cache_types.SIGN_BIT)
-FP8_LARGEST = tl.constexpr(cache_types.FP8_LARGEST)
+FP8_LARGEST, CACHE_BLOCK = tl.constexpr(cache_types.FP8_LARGEST), tl.constexpr(cache_types.CACHE_BLOCK)
 
 
 @dataclass(frozen=True)
@@ -187,6 +187,23 @@ def _quantize(numbers: tl.tensor, x: tl.tensor, F: tl.constexpr) -> tl.tensor:
             tl.store(numbers + index, step, index < F.numbers)
         codes, _ = _nearest_levels(tl.reshape(blocks / step.to(tl.float32)[:, None], (FEATURES,)), F)
     return codes
+
+
+@triton.jit
+def write_q8_row(target: tl.tensor, x: tl.tensor, F: tl.constexpr) -> None:
+    """See `q8_row_bytes`. `x` is padded to a power of two."""
+    codes, feature = _quantize((target + F.head_size).to(tl.pointer_type(tl.float16)), x, F), tl.arange(0, x.shape[0])
+    tl.store(target + feature, (codes + F.lowest).to(tl.int8), feature < F.head_size)
+
+
+@triton.jit
+def read_vectors(vectors: tl.tensor, features: tl.tensor, used: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Features of a window or of entries, from each vector's address. `q8_0` rows come as float16."""
+    numbers = tl.load(vectors + features, used, 0)
+    if vectors.dtype.element_ty == tl.int8:
+        steps = (vectors + SIZE).to(tl.pointer_type(tl.float16)) + features // CACHE_BLOCK
+        numbers = numbers.to(tl.float16) * tl.load(steps, used, 0.0)
+    return numbers
 
 
 @triton.jit

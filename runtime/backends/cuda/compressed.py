@@ -20,7 +20,7 @@ from longdraft.runtime.backends.cuda.batch import (
     span_end,
     span_of,
 )
-from longdraft.runtime.backends.cuda.cache import narrowed
+from longdraft.runtime.backends.cuda.cache import narrowed, read_vectors
 from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
 from longdraft.runtime.backends.cuda.rows import apply_rope, normed, recalled
 from longdraft.runtime.backends.cuda.softmax import MASS_COLUMNS, NO_SCORE, absorb, empty_state, fold, store_state
@@ -77,11 +77,11 @@ def compress(
 
 @triton.jit
 def _dots(queries: tl.tensor, keys: tl.tensor, used: tl.tensor, HEAD: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """[head, key], from the address of each one's first feature."""
+    """[head, key], from the address of each one's first feature. A `q8_0` key is a whole vector."""
     total = tl.zeros((queries.shape[0], keys.shape[0]), tl.float32)
     for start in range(0, HEAD, STEP):
         feature = start + tl.arange(0, STEP)
-        k = tl.load(keys[None, :] + feature[:, None], used[None, :], 0.0)
+        k = read_vectors(keys[None, :], feature[:, None], used[None, :], HEAD)
         q = narrowed(tl.load(queries[:, None] + feature[None, :]), k.dtype)
         total = tl.dot(q, k, total, input_precision="ieee")
     return total
@@ -172,6 +172,7 @@ class SharedConstants:
 
     heads: int
     head_size: int  # of a cached vector
+    row_length: int  # the elements that it takes in memory
     key_size: int
     value_size: int
     window: int
@@ -228,11 +229,11 @@ def _attend_split(
                     place = tl.where(is_listed, place, latest)
             else:
                 place = entry_rows(pages, entry, is_entry, HOW.ratio)
-            keys = tl.where(block < window_blocks, keys, entries + place.to(tl.int64) * HOW.head_size)
+            keys = tl.where(block < window_blocks, keys, entries + place.to(tl.int64) * HOW.row_length)
             is_used |= is_entry
         own_keys = keys + (HOW.head_size - HOW.key_size)
         scores = _dots(queries, own_keys, is_used, HOW.key_size, HOW.dot_features) * HOW.key_size**-0.5
-        values = tl.load(keys[:, None] + feature[None, :], is_used[:, None], 0.0)
+        values = read_vectors(keys[:, None], feature[None, :], is_used[:, None], HOW.head_size)
         peak, masses, output = absorb(peak, masses, output, tl.where(is_used[None, :], scores, -INFINITY), values)
     return peak, tl.max(masses, 1), output
 

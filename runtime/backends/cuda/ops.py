@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
+from longdraft.runtime.backends.cache_types import CACHE_TYPES
 from longdraft.runtime.backends.cuda import (
     attention,
     compressed,
@@ -326,10 +327,11 @@ class CudaOps:
         self._launch(compressed.select_entries, (batch.width,), batch.table, *lists, num_warps=8, **sizes)
 
     def attend_shared(self, batch: Batch, q: Tensor, how: SharedAttentionArgs, out: Tensor) -> None:
-        heads, size, is_prefill = len(how.sinks), how.ring.shape[-1], not batch.shape.is_decode
+        heads, size, is_prefill = len(how.sinks), how.size, not batch.shape.is_decode
         constants = compressed.SharedConstants(
             heads=heads,
             head_size=size,
+            row_length=how.ring.shape[-1],
             key_size=how.key_size,
             value_size=how.value_size,
             window=how.mask.window,
@@ -368,7 +370,9 @@ class CudaOps:
 
     def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
         arguments = batch.table, *strided(x), entries, *strided(batch.pages)
-        self._launch(rows.store_entries, (batch.width,), *arguments, COLUMNS=x.shape[1], **whole_row(x.shape[1]))
+        q8 = CacheFormat.of(CACHE_TYPES["q8_0"], x.shape[1])
+        sizes = {"COLUMNS": x.shape[1], "ROW_LENGTH": entries.shape[1]} | whole_row(x.shape[1])
+        self._launch(rows.store_entries, (batch.width,), *arguments, Q8=q8, **sizes)
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         arguments = batch.table, *strided(x), *strided(out), x.shape[1]

@@ -16,7 +16,7 @@ from longdraft.runtime.backends.cuda.batch import (
     span_end,
     span_of,
 )
-from longdraft.runtime.backends.cuda.cache import narrowed
+from longdraft.runtime.backends.cuda.cache import narrowed, write_q8_row
 from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
 
 
@@ -105,6 +105,8 @@ def store_entries(
     pages: tl.tensor,
     page_stride: tl.tensor,
     COLUMNS: tl.constexpr,
+    ROW_LENGTH: tl.constexpr,
+    Q8: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
     wait_for_inputs()
@@ -112,8 +114,12 @@ def store_entries(
     if row < live_rows(batch):
         column = tl.arange(0, SIZE)
         place = entry_rows(pages + slot_of(batch, row) * page_stride, position_of(batch, row), row >= 0, 1)
-        values = narrowed(tl.load(x + row * stride + column, column < COLUMNS), entries.dtype.element_ty)
-        tl.store(entries + place.to(tl.int64) * COLUMNS + column, values, column < COLUMNS)
+        values = tl.load(x + row * stride + column, column < COLUMNS, 0.0)
+        target = entries + place.to(tl.int64) * ROW_LENGTH
+        if entries.dtype.element_ty == tl.int8:
+            write_q8_row(target, values, Q8)
+        else:
+            tl.store(target + column, narrowed(values, entries.dtype.element_ty), column < COLUMNS)
 
 
 @triton.jit

@@ -71,8 +71,14 @@ def rounded(x: Tensor, kind: CacheType) -> Tensor:
         least, greatest = blocks.aminmax(dim=-1, keepdim=True)
         step, least = ((greatest - least) / kind.levels[-1]).half().float(), least.half().float()
         return (_nearest_level((blocks - least) / step, kind) * step + least).flatten(-2)
+    levels, step = quantized_by_peak(blocks, kind)
+    return (levels * step).flatten(-2)
+
+
+def quantized_by_peak(blocks: Tensor, kind: CacheType) -> tuple[Tensor, Tensor]:
+    """Each number's level, and each block's step."""
     step = (blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True)) / kind.levels[0]).half().float()
-    return (_nearest_level(blocks / step, kind) * step).flatten(-2)
+    return _nearest_level(blocks / step, kind), step
 
 
 def store(slots: Tensor, positions: Tensor, pages: Tensor, k: Tensor, v: Tensor, how: AttentionArgs) -> None:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from longdraft.runtime.backends.batch_table import SpanRecord
-from longdraft.runtime.backends.ops import Compressor, Index, RopeAngles, SharedAttentionArgs
-from longdraft.runtime.backends.reference.attention import as_heads
+from longdraft.runtime.backends.cache_types import CACHE_BLOCK, CACHE_TYPES
+from longdraft.runtime.backends.ops import Compressor, Index, RopeAngles, SharedAttentionArgs, vector_size
+from longdraft.runtime.backends.reference.attention import as_heads, quantized_by_peak
 from longdraft.runtime.backends.sizes import PAGE
 
 
@@ -46,6 +47,23 @@ def best_entries(position: int, pages: Tensor, q: Tensor, weights: Tensor, index
     return places[scores.argsort(descending=True, stable=True)[: index.chosen.shape[1]].sort().values]
 
 
+def as_stored(vectors: Tensor, entries: Tensor) -> Tensor:
+    """Rows for `entries`."""
+    if entries.dtype != torch.int8:
+        return vectors.to(entries.dtype)
+    levels, steps = quantized_by_peak(vectors.unflatten(1, (-1, CACHE_BLOCK)), CACHE_TYPES["q8_0"])
+    rows = torch.cat([levels.flatten(1).to(torch.int8), steps.flatten(1).half().view(torch.int8)], 1)
+    return torch.nn.functional.pad(rows, (0, entries.shape[1] - rows.shape[1]))
+
+
+def as_floats(rows: Tensor) -> Tensor:
+    if rows.dtype != torch.int8:
+        return rows.float()
+    size = vector_size(rows)
+    steps = rows[:, size : size + 2 * size // CACHE_BLOCK].view(torch.float16)
+    return rows[:, :size] * steps.float().repeat_interleave(CACHE_BLOCK, 1)
+
+
 def attend(span: SpanRecord, row: int, pages: Tensor, q: Tensor, how: SharedAttentionArgs) -> Tensor:
     position, window = span.position + row - span.first_row, how.ring[0 if how.window is None else span.slot]
     end = position + 1 if how.mask.causal else span.position + span.rows
@@ -57,6 +75,6 @@ def attend(span: SpanRecord, row: int, pages: Tensor, q: Tensor, how: SharedAtte
             blocks = how.chosen[row, : visible // how.block]
             in_blocks = blocks[:, None] * how.block + torch.arange(how.block)
             places = torch.cat([in_blocks.flatten(), places[visible - visible % how.block :]])
-        keys = torch.cat([keys, how.entries[places]])
+        keys = torch.cat([as_floats(keys), as_floats(how.entries[places])])
     scores = q.view(len(how.sinks), -1) @ keys[:, how.value_only :].float().T / math.sqrt(how.key_size)
     return (torch.cat([scores, how.sinks[:, None]], 1).softmax(1)[:, :-1] @ keys[:, : how.value_size].float()).flatten()

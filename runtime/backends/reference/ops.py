@@ -328,7 +328,7 @@ class ReferenceOps:
     def store_entries(self, batch: Batch, x: Tensor, entries: Tensor) -> None:
         positions = _of_each_row(batch, "position")
         pages = batch.pages[_of_each_row(batch, "slot"), positions // PAGE]
-        entries[pages * PAGE + positions % PAGE] = x[: len(positions)].to(entries.dtype)
+        entries[pages * PAGE + positions % PAGE] = compressed.as_stored(x[: len(positions)], entries)
 
     def take_rows(self, batch: Batch, x: Tensor, out: Tensor) -> None:
         out[: _live(batch)] = x[_of_each_row(batch, "source")]

@@ -113,9 +113,10 @@ def test_a_fault_in_a_later_row_reaches_that_row_and_no_earlier_one(kernels, hea
     assert faulty[2:].isnan().all()
 
 
-def test_a_float16_cache_rounds_to_nearest_and_saturates(kernels):
+@pytest.mark.gpu
+def test_a_cards_float16_cache_rounds_to_nearest_and_saturates():
     values = torch.tensor([[1 + 2**-11, 1 + 3 * 2**-11, 3e-7, -6.1e-5, 1e-9, 65519, -1e9, 0.1, *range(8)]])
-    stored = Layer(make_backend(kernels), 1, 16, "f16")([values * 0, values * 0, values], 0, 1)
+    stored = Layer(make_backend("cuda"), 1, 16, "f16")([values * 0, values * 0, values], 0, 1)
     assert torch.equal(stored, values.clamp(-65504, 65504).half().float())
 
 

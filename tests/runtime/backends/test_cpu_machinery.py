@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from longdraft.gguf_loader.blocks import PACKED_TYPES
-from longdraft.runtime.backends.cpu import attention, matmul, pool, rope, sample, staging
+from longdraft.runtime.backends.cpu import attention, matmul, pool, rope, sample, staging, tile_server
 from longdraft.runtime.backends.cpu.builder import I64
 from longdraft.runtime.backends.cpu.compiler import Compiled, optimized, target_machine
 from longdraft.runtime.backends.cpu.isa import Avx2, Avx512Vnni, Isa, Neon, best_isa
@@ -67,7 +67,7 @@ def test_each_prefetch_setting_has_its_own_cached_kernels(tmp_path, monkeypatch)
 
 def test_the_pool_asks_the_c_library_only_for_the_time_and_to_yield():
     machine = target_machine(isa := Neon(), isa.triple)  # whose listing names each callee
-    listing = machine.emit_assembly(optimized(machine, isa, "kernel", pool.serve))
+    listing = machine.emit_assembly(optimized(machine, isa, "kernel", tile_server.serve))
     assert {line.split()[1] for line in listing.splitlines() if "\tbl\t" in line} == {"clock_gettime", "sched_yield"}
 
 

@@ -150,6 +150,7 @@ def test_a_length_that_is_frozen_in_a_graph(doctor, line, monkeypatch):
 def test_a_kernel_that_is_wrong_only_in_wide_steps_and_a_spoiled_prompt_cache(
     doctor, result, line, tmp_path, monkeypatch
 ):
+    line = *line, "-s", 1  # with some seeds, the changed logits change no token
     with monkeypatch.context() as patch:
         shortsighted(patch, lambda _, batch: batch.width > 16)
         report = doctor(*line)

@@ -34,7 +34,8 @@ def test_the_longest_match_wins_and_then_the_latest():
 
 
 def test_a_draft_below_the_minimum_passes_to_the_next_drafter():
-    model = SimpleNamespace(can_catch_up=True, guess=lambda asks, _: [[Pick(7, 1)] * ask.limit for ask in asks])
+    model = SimpleNamespace(can_catch_up=True, least_guess_cost=0)
+    model.guess = lambda asks, _: [[Pick(7, 1)] * ask.limit for ask in asks]
 
     def draft(shortest, longest_by_model):
         request = DraftState([1, 2, 3, 4, 5, 9, 1, 2], None, SAMPLED, DraftSettings(15, 12, longest_by_model, shortest))

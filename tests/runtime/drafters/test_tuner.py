@@ -46,6 +46,7 @@ class Replay:
         self.guesses = [Pick(-1 if i in useless else token, p) for i, (token, p) in enumerate(trace["guesses"])]
         self.step, self.first, self.later, self.reading = ALL_MACHINES[machine]
         self.can_stop = self.can_catch_up = machine != "block"
+        self.least_guess_cost = 0.8 * self.later
         self.now, self.spent, self.read = 0.0, 0.0, 0
         self.random, self.noise, self.drafts = random.Random(seed), noise, []
 
@@ -129,6 +130,16 @@ def test_it_reaches_095_on_replies_that_it_was_not_fitted_to(name, machine):
     assert statistics.median(speeds) >= 0.95 * best_fixed(HELD_OUT[name], machine)
 
 
+@pytest.mark.parametrize(
+    "machine", ["block", *(pytest.param(x, marks=pytest.mark.slow) for x in ("cpu", "card", "experts"))]
+)
+def test_no_seed_falls_below_085_after_early_stalls_or_rejections(machine):
+    traces = TRACES | HELD_OUT
+    for name in ("json at 0", "reasoning at 0") if machine == "block" else traces:
+        worst = min(Replay(traces[name], machine, noise=0.08, seed=seed).tuned() for seed in range(25))
+        assert worst >= 0.85 * best_fixed(traces[name], machine), name
+
+
 def test_it_does_not_draft_too_far_where_rows_are_dear():
     shares = [
         statistics.median(Replay(trace, "steep", noise=0.08, seed=seed).tuned() for seed in range(20, 25))
@@ -154,15 +165,19 @@ def test_a_useless_drafter_costs_at_most_3_percent_and_is_reported(name, machine
 
 @pytest.mark.parametrize("length", [600, 2400])
 @pytest.mark.parametrize(("machine", "right"), [("slow drafter", 0.95), ("slow drafter", 0.3), ("slow reader", 0)])
-def test_a_drafter_that_cannot_pay_costs_at_most_3_percent_with_its_catching_up(machine, right, length):
+@pytest.mark.parametrize(("is_known", "least"), [(True, 0.98), (False, 0.97)])
+def test_a_drafter_that_cannot_pay_costs_little_with_its_catching_up(machine, right, length, is_known, least):
+    """A drafter's cost is not known in advance if it runs on another device than the target."""
     speeds = []
     for seed in range(5):
         rng = random.Random(seed)
         reply = [rng.randrange(10**6) for _ in range(length)]
         guesses = [(token if rng.random() < right else -1, 0.9) for token in reply]
         trace = {"prompt": list(range(30)), "reply": reply, "guesses": guesses}
-        speeds.append(Replay(trace, machine, noise=0.08, seed=seed).tuned(ngram=0))
-    assert statistics.median(speeds) >= 0.97, speeds
+        replay = Replay(trace, machine, noise=0.08, seed=seed)
+        replay.least_guess_cost *= is_known
+        speeds.append(replay.tuned(ngram=0))
+    assert statistics.median(speeds) >= least, speeds
 
 
 def test_a_paused_drafter_is_taken_up_again_when_the_text_changes():

@@ -48,13 +48,26 @@ def test_entries_are_pooled_as_the_reference_pools_them(kernels, ratio, overlap,
 @pytest.mark.parametrize(("first", "top"), [(1, 5), (22, 5), (2402, 37), (2402, 590)])
 def test_the_best_entries_are_chosen_and_ties_go_to_the_lower(kernels, first, top):
     def chosen(backend):  # whole numbers, so that every sum is exact and many are equal
-        keys = on_device(backend, (numbers(640, 16) / 2).round(), torch.float16)
+        # The CPU scales float16 keys to int16, which is not exact.
+        keys = on_device(backend, (numbers(640, 16) / 2).round(), torch.float16 if kernels == "cuda" else torch.float32)
         q, weights = rows_of(backend, (numbers(2, 19 * 16) / 2).round()), rows_of(backend, numbers(2, 19).round())
         index = Index(keys, 4, backend.rows(16, top).view(torch.int32).fill_(-1))
         backend.ops.choose_entries(batch_of(backend, first, 2, 2, capacity=2560), q, weights, index)
         return index.chosen.tolist()
 
     assert chosen(make_backend(kernels)) == chosen(make_backend("reference"))
+
+
+@pytest.mark.parametrize("kernels", QUICK_KERNELS)
+def test_of_equal_float16_keys_the_earlier_are_chosen_at_any_width(kernels):
+    def chosen(backend, rows):  # 101 heads are more than one tile holds
+        keys = on_device(backend, numbers(20, 32).repeat(32, 1), torch.float16)
+        q, weights = rows_of(backend, numbers(6, 101 * 32)), rows_of(backend, numbers(6, 101))
+        index = Index(keys, 4, backend.rows(16, 75).view(torch.int32).fill_(-1))
+        backend.ops.choose_entries(batch_of(backend, 2402, rows, capacity=2560), q, weights, index)
+        return index.chosen[:2].tolist()
+
+    assert chosen(make_backend(kernels), 2) == chosen(make_backend(kernels), 6) == chosen(make_backend("reference"), 2)
 
 
 @pytest.mark.parametrize("kernels", QUICK_KERNELS)
