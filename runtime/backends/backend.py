@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from longdraft.runtime.backends.batch_table import HEADER_WORDS
 from longdraft.runtime.backends.cache_types import CacheType
 from longdraft.runtime.backends.host_tensor import torch_tensor, type_name
 from longdraft.runtime.backends.ops import Batch, KvCache, Ops, Store, Weight
-from longdraft.runtime.backends.sizes import ROW_ALIGNMENT, round_up
+from longdraft.runtime.backends.sizes import ROW_ALIGNMENT, ceil_div, round_up
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -94,6 +95,7 @@ class Backend(ABC):
     device: Any  # as its tensors name it
     ops: Ops
     captures = True
+    panel_rows = 1  # of a matrix, which its layout keeps together
     works_alone = False  # whether a step goes on after the call that starts it has returned
 
     @cached_property
@@ -104,6 +106,12 @@ class Backend(ABC):
     @abstractmethod
     def load(self, tensor: StoredTensor) -> Weight:
         """Read a matrix, or a stack of them, into this back end's layout, without loss."""
+
+    def some_rows(self, matrix: Weight, rows: range) -> Weight:
+        """A view of a matrix that has no bias. The rows start a panel."""
+        panels = slice(rows.start // self.panel_rows, ceil_div(rows.stop, self.panel_rows))
+        data = tuple(part[panels] if part.ndim == 2 else part for part in matrix.data)  # a codebook has one axis
+        return replace(matrix, rows=len(rows), data=data)
 
     @abstractmethod
     def capture(self, step: Step) -> Step:

@@ -25,7 +25,9 @@ class EarlierReplies:
         text += [*reply[-_MOST_OF_A_REPLY:], _SEPARATOR]
         index.follow(text, len(text))
         if len(self._by_salt) > _MOST_SALTS:
-            del self._by_salt[next(iter(self._by_salt))]
+            # A request with "cache_prompt": false has a salt of its own. So salts with one reply go first.
+            older = list(self._by_salt)[:-1]
+            del self._by_salt[min(older, key=lambda each: self._by_salt[each][0].count(_SEPARATOR) > 1)]
 
     def match(self, salt: str, tokens: list[int], limit: int) -> tuple[int, list[int]]:
         """The length of the best match, and what followed it."""

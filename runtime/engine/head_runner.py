@@ -18,12 +18,14 @@ from longdraft.runtime.backends.sampling_rule import (
     DRAFT_LIMIT,
     DRAFT_LOWEST_CHANCE,
     DRAFT_WORDS,
+    LARGEST_LOGIT,
 )
 from longdraft.runtime.backends.sizes import BatchShape
 from longdraft.runtime.engine.model_runner import Blaming, row_count
 from longdraft.runtime.engine.program import Program
 from longdraft.runtime.engine.rows import Pick, Rows
 from longdraft.runtime.engine.sampler import Sampler
+from longdraft.runtime.engine.shortlist import Shortlist
 from longdraft.runtime.engine.stage_loader import stage_loaders
 from longdraft.runtime.engine.step_guard import StepGuard
 from longdraft.runtime.models.heads.draft_head import DraftHead
@@ -70,7 +72,9 @@ class HeadRunner:
             shapes = settings.shapes if kind == BatchKind.FED else settings.scored_shapes
             return {each: Program(parts, backend, self._tables.batch(kind, each), settings.graphs) for each in shapes}
 
-        begin, link = steps.begin, [*steps.link, self.sampler, extend]
+        begin, link = steps.begin, steps.link
+        self.shortlist = Shortlist.of(link[-1], sampler.logits, backend)
+        self._uses_shortlist = False
         if self.head.shift:  # its layers run for each guess
             link = [*short.rope_layers(), *link]
         else:
@@ -78,8 +82,12 @@ class HeadRunner:
         with showing_compilation():
             self._follow = programs([*loader.rope_layers(), *steps.follow], BatchKind.FED)
             self._begin = programs(begin, BatchKind.BLOCK)
-            self._link = programs(link, BatchKind.SCORED)
-        self.captures = sum(each.captures for kind in (self._follow, self._begin, self._link) for each in kind.values())
+            self._link = programs([*link, sampler, extend], BatchKind.SCORED)
+            self._short_link = {}
+            if self.shortlist:
+                self._short_link = programs([*link[:-1], self.shortlist.layer, sampler, extend], BatchKind.SCORED)
+        kinds = self._follow, self._begin, self._link, self._short_link
+        self.captures = sum(each.captures for kind in kinds for each in kind.values())
 
     def follow(self, step: Sequence[Rows], taps: Tensor | None, sources: Sequence[int]) -> None:
         """Take in accepted rows. A span's hidden states start at its source in `taps`. None stands for zeros."""
@@ -98,8 +106,11 @@ class HeadRunner:
         ends = accumulate(len(rows.ids) for rows in step)
         self._last_rows = {rows.slot: end - 1 for rows, end in zip(step, ends, strict=True)}
 
-    def draft(self, wanted: Sequence[HeadDraft]) -> list[list[Pick]]:
+    def draft(self, wanted: Sequence[HeadDraft], uses_shortlist: bool = False) -> list[list[Pick]]:
         """Guess what follows each sequence. All of them must have been in the latest `follow`."""
+        if uses_shortlist and not self._uses_shortlist:
+            self.sampler.logits.fill_(-LARGEST_LOGIT)
+        self._uses_shortlist = uses_shortlist
         groups: list[list[HeadDraft]] = [[]]
         rows = 0
         for each in sorted(wanted, key=lambda each: -each.limit):
@@ -129,8 +140,9 @@ class HeadRunner:
             self._tables.send(BatchKind.SCORED, self._anchors(blocks))
             self.sampler.prepare(blocks)
             self._begin[block_shape](row_count(blocks))
+            link = (self._short_link if self._uses_shortlist else self._link)[link_shape]
             for _ in range(group[0].limit):
-                self._link[link_shape](len(group))
+                link(len(group))
             self._drafts.receive(len(group))
         tokens = words[:, DRAFT_HEADER_WORDS::2].tolist()
         chances = words.view(np.float32)[:, DRAFT_HEADER_WORDS + 1 :: 2].tolist()

@@ -38,6 +38,9 @@ class DeepSeek4(Architecture):
     ignored_keys = ("rope.freq_base",)  # only the layers without compression read it, and a file may have none
 
     def __init__(self, file: ModelFile, vocabulary: int | None = None) -> None:
+        if file.architecture == "deepseek4":  # A DSpark sidecar has these layers too, and needs fewer keys.
+            self.required_keys = "expert_weights_scale", "swiglu_clamp_exp", "attention.compress_rope_freq_base"
+            self.may_tie_output = False
         super().__init__(file, vocabulary)
         self._file, self._prefix = file, f"{file.architecture}."
         self._connections, self._mixture = Connections(file, self.shape), Mixture.read(file)

@@ -95,7 +95,8 @@ def aligned_size(file: ModelFile, key: str) -> int:
 def _trunk_layers(file: ModelFile) -> int:
     """`block_count` includes the MTP blocks, even if they were left out. Some files claim one and do not count it."""
     blocks, claimed = size(file, "block_count"), file.value(f"{file.architecture}.nextn_predict_layers", int, 0)
-    has_head, has_block = (f"blk.{blocks - 1}.{name}.weight" in file.tensors for name in ("nextn.eh_proj", "attn_norm"))
+    has_head = f"blk.{blocks - 1}.nextn.eh_proj.weight" in file.tensors
+    has_block = any(name.startswith(f"blk.{blocks - 1}.") for name in file.tensors)
     return blocks - claimed if 0 < claimed < blocks and (has_head or not has_block) else blocks
 
 

@@ -69,7 +69,10 @@ def test_speed_flags_change_no_token(reply, small_path, monkeypatch):
         assert result["tokens"] == plain["tokens"]
         return result["stats"] | {"stderr": result["stderr"]}
 
-    assert stats("-md", small_path)["accepted"] > 0 and stats("--spec-draft-n-max", 0)["drafted"] == 0
+    assert "paused most of the time" in stats("-md", small_path)["stderr"]  # it is as large as the target
+    with monkeypatch.context() as patch:
+        patch.setattr("longdraft.runtime.worker.loaded_models.least_guess_cost", lambda *_: 0)
+        assert stats("-md", small_path)["accepted"] > 0 and stats("--spec-draft-n-max", 0)["drafted"] == 0
     assert stats("-md", small_path, "--spec-type", "draft-simple")["steps"] == 38
     long = stats("--spec-type", "draft-simple", "-md", small_path, "--spec_draft_n_max", 99)
     assert (

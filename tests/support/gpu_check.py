@@ -98,9 +98,11 @@ PARTS = {
     ),
     "published": Part(
         "the low-bit weight types and the newer drafters against llama.cpp's answers",
-        gpu_tests("llama_cpp_answers", "lattice_drafters"),
+        gpu_tests("llama_cpp_answers", "lattice_drafters", "shortlist"),
     ),
-    "cache-and-fp8": Part("each cache type and its promise, and FP8 weights", gpu_tests("cache_types", "fp8")),
+    "cache-and-fp8": Part(
+        "each cache type and its promise, and FP8 weights", gpu_tests("cache_types", "integer_attention", "fp8")
+    ),
     "checks": Part(
         "the kernel checks of doctor and of every family, and the tuner's settings",
         gpu_tests("doctor", "card_check", "cuda_tuning"),

@@ -56,6 +56,8 @@ class Query:
         self.start, self.end = address, address + 8  # of the keys that it sees now
         self.old_factor, self.new_factor = address + 16, address + 20  # that merge the earlier parts with this one
         self.q_step, self.weight_gain = address + 24, address + 28  # of its int16 forms
+        self.part_peak = address + 32  # the highest score of this part
+        self.head_weight = address + 36  # in an indexer
         self.scores = address + LINE  # They are replaced by the softmax weights.
         self.rounded_weights = self.scores + 4 * sizes.part
         self.rounded_q = self.rounded_weights + 2 * sizes.part

@@ -15,6 +15,7 @@ from longdraft.gguf_loader.tensors import StoredTensor
 from longdraft.runtime.backends.backend import Backend, Step, as_weight
 from longdraft.runtime.backends.cache_types import CacheType
 from longdraft.runtime.backends.cpu import weight_folder
+from longdraft.runtime.backends.cpu.builder import LANES
 from longdraft.runtime.backends.cpu.isa import Isa, best_isa
 from longdraft.runtime.backends.cpu.layout import slot_bytes
 from longdraft.runtime.backends.cpu.memory import Arena
@@ -38,6 +39,7 @@ def _zeros(arena: Arena, as_tensor: Callable[[NDArray[Any]], Tensor], *shape: in
 
 class CpuBackend(Backend):
     name = "cpu"
+    panel_rows = LANES
     ops: CpuOps
 
     def __init__(

@@ -79,7 +79,7 @@ def score_entries(k: Kernel, size: int, ratio: int, type_name: str) -> None:
             query, head = tile.query(index), first_head + index
             tile.load_query(index, q[row] + head * (4 * size), size, 1, staging.is_integer)
             weight = (weights[row] + head * 4).load(F32)
-            query.new_factor.store(weight * query.q_step.load(F32) if staging.is_integer else weight)
+            query.head_weight.store(weight * query.q_step.load(F32) if staging.is_integer else weight)
         with k.loop(start, end, SLAB) as first:
             _add_slab_scores(tile, staging, lambda key: key_address(first + key), totals + first * 4, end - first)
     with k.loop(start, end, LANES) as entry:
@@ -90,7 +90,6 @@ def score_entries(k: Kernel, size: int, ratio: int, type_name: str) -> None:
 def _add_slab_scores(
     tile: Tile, staging: VectorStaging, address_of: Callable[[Value], Value], totals: Value, keys_left: Value
 ) -> None:
-    """Each query's `new_factor` is its head's weight."""
     k, count, sums = tile.k, keys_left.at_most(SLAB), tile.query(0).scores
     with k.loop(0, count, LANES) as key:
         staging.stage(tile.staging, tile.steps, key, address_of)
@@ -98,7 +97,7 @@ def _add_slab_scores(
 
     def add(query: Query, offset: Value, dots: Value) -> None:
         positive = (dots.to(F32) if staging.is_integer else dots).at_least(0.0)
-        (sums + offset).store(k.fma(positive, query.new_factor.load(F32), (sums + offset).load(vec(F32))))
+        (sums + offset).store(k.fma(positive, query.head_weight.load(F32), (sums + offset).load(vec(F32))))
 
     block = staging.keys(tile.staging, k.constant(I64))
     multiply(tile, block, lambda query: query.rounded_q if staging.is_integer else query.q, add)

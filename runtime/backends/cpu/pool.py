@@ -100,3 +100,4 @@ class Pool:
                 raise StepAborted
             if self._leader.serve(tile_server.LEAD) == tile_server.WAS_IDLE:
                 time.sleep(0)  # whoever holds the last tile may need this core
+        self._leader.serve(tile_server.LEAD)  # Its acquiring load of BUSY makes the helpers' results visible.

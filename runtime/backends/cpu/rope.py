@@ -54,7 +54,8 @@ def rope_and_store(k: Kernel, head_size: int, key_type: CacheType, value_type: C
         slot, position = batch.row(row).slot, batch.row(row).position
         page = cache.pages.page(slot, position)
         # Earlier rows multiply this value by zero, so it must be finite. Its key carries any fault to later rows.
-        key = mixed(apply_rope(key, k_norm, row) + value * 0.0, key_type)
+        # A value whose norm would overflow counts as a fault too.
+        key = mixed(apply_rope(key, k_norm, row) + value * value * float(head_size) * 0.0, key_type)
         value = mixed(is_finite(value).choose(value, 0.0), value_type)
         cache.keys.write(cache.keys.page(page, head), position % PAGE, key)
         cache.values.write(cache.values.page(page, head), position % PAGE, value)

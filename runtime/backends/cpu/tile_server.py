@@ -21,7 +21,8 @@ LINE_WORDS = 16  # Processors fetch cache lines in pairs.
 _LIMIT, _BASE, ROW, THREADS, BUSY, CANCEL, CLOSED = range(7)
 _ENDED = LINE_WORDS
 FIRST_THREAD = 2 * LINE_WORDS
-# The words of a thread's line. The first three count up from the start of its range, and older values mean 0.
+# The words of a thread's line. Each of the first three holds the range's first ticket plus a count.
+# A smaller value is left over from an earlier call, and means a count of 0.
 _CLAIMED, _TAKEN_BY_OWNER, _STOLEN, _DONE, SHARED_ATOMICS, NUMBER, SCRATCH = range(7)
 
 HELP, LEAD, START = range(3)
@@ -67,7 +68,8 @@ class _Server:
         with k.repeat_while(lambda: idle.value < _PATIENCE):
             with k.when((self._role > HELP) & state[BUSY].equals(0)):
                 k.finish()
-            limit, base = state[_LIMIT], state[_BASE]  # In this order, a base from a later call gives no tickets.
+            # _LIMIT is read first. If a new call opens in between, base >= limit, and this thread tries again.
+            limit, base = state[_LIMIT], state[_BASE]
             first, end = self._range(self._number, base, limit)
             may_start = (first < end) | (idle.value >= _SPINS_BEFORE_STEALING)
             has_work = (base < limit) & (served.value < limit) & may_start

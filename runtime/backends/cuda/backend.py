@@ -27,6 +27,7 @@ _FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.int16,
 
 class CudaBackend(Backend):
     name = "cuda"
+    panel_rows = PANEL
     ops: CudaOps
     works_alone = True
 

@@ -58,6 +58,13 @@ def test_a_step_that_is_split_over_positions_has_the_bits_of_one_that_is_not(ker
         assert splits[0] > 1
 
 
+def test_a_value_too_large_for_its_norm_is_a_fault_and_is_not_dropped():
+    inputs = random_inputs(4, 1, 1, 64)
+    inputs[2][2, 5] = 1e20
+    out = Layer(make_backend("cpu"), 1, 64, "f16")(inputs, 0, 4)
+    assert out[:2].isfinite().all() and out[2:].isnan().all()
+
+
 def latent_attention(backend, type_name, q, latents, first, end):
     """Of rows `first` to `end`, with 5 heads. The last 32 of 96 features are only in the keys."""
     columns = q8_row_bytes(96) if type_name == "int8" else 96

@@ -16,6 +16,7 @@ from longdraft.runtime.models.synthetic import synthetic
 from longdraft.runtime.planning.devices import Device
 from longdraft.runtime.planning.plan import ModelPlan
 from longdraft.runtime.planning.stage import Stage
+from longdraft.runtime.planning.traffic import bytes_per_token
 from tests.support import sidecars, tiny
 
 
@@ -76,7 +77,7 @@ def test_real_shapes_have_their_size_and_a_token_reads_only_its_experts(name, si
     model, device = Model.read(sidecars.real_model(tmp_path, name)), Device("CPU", "cpu", 0)
     assert synthetic.file_bytes(*synthetic.REAL[name]) == pytest.approx(size, rel=0.03)
     placed = ModelPlan(model, None, (Stage(device, model.all_units),))
-    assert timing.bytes_per_token(placed, device) == pytest.approx(read, rel=0.05)
+    assert bytes_per_token(placed, device) == pytest.approx(read, rel=0.05)
 
 
 def test_the_recommendation_is_the_best_over_all_prompts_and_auto_wins_a_near_tie():

@@ -16,7 +16,7 @@ from tests.support.backends import make_backend
 from tests.support.runs import WatchedRunner, random_prompt
 
 
-def test_a_draft_ends_with_its_reply_and_old_salts_are_forgotten():
+def test_a_draft_ends_with_its_reply_and_salts_that_were_used_once_are_forgotten_first():
     replies = EarlierReplies()
     replies.add("a", [1, 2, 3, 4, 5, 6])
     replies.add("a", [7, 8, 9, 10])
@@ -24,7 +24,7 @@ def test_a_draft_ends_with_its_reply_and_old_salts_are_forgotten():
     assert replies.match("a", [4, 5, 6], 15) == replies.match("b", [0, 1, 2, 3, 4], 15) == (0, [])
     for salt in "bcdefghi":
         replies.add(salt, [1, 2, 3, 4])
-    assert replies.match("a", [1, 2, 3], 15) == (0, []) and replies.match("b", [1, 2, 3], 15) == (3, [4])
+    assert [replies.match(salt, [1, 2, 3], 1) for salt in "abc"] == [(3, [4]), (0, []), (3, [4])]
 
 
 @pytest.mark.parametrize(("salt", "is_shared"), [("first", True), ("second", False)])
