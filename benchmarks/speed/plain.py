@@ -1,15 +1,13 @@
-"""Speed with no drafts, as a ratio to llama.cpp and ik_llama.cpp on the same file and threads.
+"""Speed with no drafts, as a ratio to llama.cpp on the same file and threads.
 
-    python -m benchmarks.speed.plain --llama-bench PATH --ik-llama-bench PATH MODEL.gguf...
+    python -m benchmarks.speed.plain --llama-bench PATH MODEL.gguf...
 
 They take turns, so that a noisy machine slows all alike. Our times cover sampling, for every row of a step;
 llama-bench leaves sampling out, and makes logits for the last row alone.
 """
 
-import json
 import random
 import statistics
-import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -75,20 +73,10 @@ def _ours(scheduler: Scheduler, work: Work) -> Iterator[float]:
     yield work.decode / _generate(scheduler, work.depth or 1, work.decode + 1).generate_seconds
 
 
-def _ik_turn(program: Path, model: Path, work: Work, *flags: object) -> list[float]:
-    """Its llama-bench prints nothing until it ends, so each turn is a process of its own."""
-    sizes = "-p", f"{work.prompt},{work.rows}", "-n", work.decode
-    command = program, "-m", model, *sizes, "-r", 1, "-o", "json", *flags
-    output = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
-    return [float(result["avg_ts"]) for result in json.loads(output)]
-
-
 def main(
     models: list[Path],
     llama_bench: Annotated[Path | None, typer.Option(help="From a build with GGML_NATIVE=ON.")] = None,
     peer_flags: Annotated[str, typer.Option(help="More flags for it.")] = "",
-    ik_llama_bench: Annotated[Path | None, typer.Option(help="ik_llama.cpp's. It cannot be timed at depth.")] = None,
-    ik_flags: Annotated[str, typer.Option(help="More flags for it.")] = "-rtr 1",
     backend: str = "auto",
     cache: Annotated[str, typer.Option(help="Our cache types, with commas between. They take turns too.")] = "f16",
     mmap: bool = True,
@@ -114,8 +102,6 @@ def main(
     peers: dict[str, Iterator[list[float]]] = {}
     if llama_bench:
         peers["llama.cpp"] = peer_turns(llama_bench, turns, work[:2], decode, depth, "-t", threads, *peer_flags.split())
-    if ik_llama_bench and not depth:
-        peers["ik_llama.cpp"] = (_ik_turn(ik_llama_bench, x, work, "-t", threads, *ik_flags.split()) for x in turns)
     theirs = {peer: _Speeds(list) for peer in peers}
     with ExitStack() as held:
         if busy:

@@ -139,6 +139,7 @@ def kernel_lines(card, folder, every_type, reference_line, families):
     if families:
         for name, changes in REAL_FAMILIES.items():
             WatchedRunner(sidecars.real_model(folder, name, layers=2, **changes), HollowBackend(card))
+        WatchedRunner(sidecars.real_model(folder, "glm-4.7-flash", layers=2), HollowBackend(card), cache="q8_0")
         WatchedRunner(tiny.model(folder, "nemotron_h_moe", ("F16",), state_size=128, head_size=64), CudaBackend(card))
         qwen4 = {"layers": 2, "width": 2048, "heads": 16, "head_size": 256, "rope_dims": 64, "q_rank": 320}
         qwen4 |= {"index_heads": 4, "index_size": 128, "index_top": 512}
