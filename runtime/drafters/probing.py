@@ -28,8 +28,9 @@ class Probing:
         """Call this once for each step in which the model is paused. It has skipped `unread` tokens."""
         self._idle_steps += 1
         guess = self._costs.draft[1]
-        backoff = self._backoff if self._can_pay else _LONGEST_BACKOFF
-        if self._idle_steps < backoff * guess / _PROBING_SHARE:
+        if self._idle_steps < self._backoff * guess / _PROBING_SHARE:
+            return False
+        if self._idle_steps < _LONGEST_BACKOFF * guess / _PROBING_SHARE and not self._can_pay:
             return False
         reading = guess / _READ_PER_GUESS if self._reading is None else self._reading
         if unread * reading > max(self._allowance, 0):

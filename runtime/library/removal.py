@@ -15,7 +15,6 @@ from longdraft.runtime.library.catalog import Catalog, Entry, Leftover
 Target = Entry | Leftover | Path  # A path is a file that is not in the list.
 
 _OWNERS = {
-    scan.OLLAMA: "it belongs to Ollama",
     scan.CONVERTED: "it is in LONGDRAFT_CACHE, but longdraft has no record of making it",
     scan.HUB: "it is in the Hugging Face hub cache, and longdraft has no record of downloading it",
     scan.LLAMA_CPP: "it belongs to llama.cpp",

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.progress import note_once
+from longdraft.runtime.models.key_check import is_among
 from longdraft.runtime.models.shape import Shape
 
 _GRANITES = "granite", "granitemoe", "granitehybrid"
@@ -39,26 +40,27 @@ def _keys(file: ModelFile, shape: Shape) -> Iterator[str]:
     def get(key: str, default: object = None) -> object:
         return file.metadata.get(f"{architecture}.{key}", default)
 
-    def asks(key: str, neutral: tuple[object, ...]) -> bool:
-        value = get(key, [])
-        is_followed = f"{architecture}.{key}" in file.keys_read
-        return is_followed and any(each not in neutral for each in (value if isinstance(value, list) else [value]))
+    def has_effect(key: str, neutral: tuple[object, ...]) -> bool:
+        """Whether longdraft has read the key, and its value is not a no-op."""
+        return f"{architecture}.{key}" in file.keys_read and not is_among(get(key, []), neutral)
 
     for key, (neutral, followers) in _FOLLOWED_BY_SOME.items():
         if (
             architecture not in followers
-            and asks(key, neutral)
+            and has_effect(key, neutral)
             and not _changes_nothing(architecture, key, get(key), shape)
         ):
             yield key
     if get("rope.scaling.type") == "yarn":
         keys = {f"rope.scaling.yarn_{key}": usual for key, usual in _YARN_DEFAULTS.items()}
-        yield from (key for key, usual in keys.items() if asks(key, usual))
+        yield from (key for key, usual in keys.items() if has_effect(key, usual))
     elif architecture in ("deepseek2", "muse-glimmer"):  # llama.cpp has no plain linear scaling for these
-        yield from (key for key in ("rope.scaling.factor", "rope.scale_linear") if asks(key, (0, 1)))
-    if architecture == "nemotron_h_moe" and asks("expert_gating_func", (0, 2)):  # llama.cpp always takes the sigmoid
+        yield from (key for key in ("rope.scaling.factor", "rope.scale_linear") if has_effect(key, (0, 1)))
+    if architecture == "nemotron_h_moe" and has_effect(
+        "expert_gating_func", (0, 2)
+    ):  # llama.cpp always takes the sigmoid
         yield "expert_gating_func"
-    if architecture == "granitemoe" and asks("rope.scaling.finetuned", (True,)):
+    if architecture == "granitemoe" and has_effect("rope.scaling.finetuned", (True,)):
         yield "rope.scaling.finetuned"
     if get("nextn_predict_layers") and shape.layers == get("block_count"):  # llama.cpp takes the last layer for MTP's
         yield "nextn_predict_layers"

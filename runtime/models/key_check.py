@@ -90,7 +90,7 @@ def check_keys(file: ModelFile, fixed_keys: AllowedValues, ignored: Collection[s
         if not key.startswith(prefix) or name.startswith(tuple(ignored)):
             continue
         if name in fixed_keys:
-            if not _is_among(value, fixed_keys[name]):
+            if not is_among(value, fixed_keys[name]):
                 raise unsupported_key(file, key)
         elif key not in file.keys_read and not _is_harmless(file, name, value):
             if _CHANGES_RESULTS.search(name):
@@ -107,12 +107,12 @@ def _is_harmless(file: ModelFile, name: str, value: object) -> bool:
     if name == "rope.dimension_count_swa":
         window, others = (file.metadata.get(f"{file.architecture}.{x}") for x in _SWA_DEPENDS_ON)
         return not window or value == others
-    if name in _NEUTRAL and _is_among(value, _NEUTRAL[name]):
+    if name in _NEUTRAL and is_among(value, _NEUTRAL[name]):
         return True
     marks = (mark for mark, keys in _KEYS_OF_LAYERS.items() if keys.fullmatch(name))
     return any(all(mark not in tensor for tensor in file.tensors) for mark in marks)
 
 
-def _is_among(value: object, allowed: tuple[object, ...]) -> bool:
+def is_among(value: object, allowed: tuple[object, ...]) -> bool:
     """A list has a value for each layer."""
     return all(each in allowed for each in (value if isinstance(value, list) else [value]))

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from longdraft.runtime.backends.cpu import fixed_point
-from longdraft.runtime.backends.cpu.builder import F32, I32, I64, LANES, Value, Variable, vec
+from longdraft.runtime.backends.cpu.builder import F32, I32, LANES, Value, Variable, vec
 from longdraft.runtime.backends.cpu.kernel import SCRATCH_BYTES, Kernel
 from longdraft.runtime.backends.cpu.layout import softmax_state_bytes
-from longdraft.runtime.backends.cpu.prefetch import WeightPrefetcher
 
 LINE = 4 * LANES  # the bytes of a vector
 GROUP = 6  # queries that share one pass over a block
@@ -102,7 +101,7 @@ class Tile:
 
     @property
     def passes(self) -> Value:
-        """That `multiply` makes over a block."""
+        """How many passes `multiply` makes over a block."""
         return self.count.ceil_div(GROUP)
 
 
@@ -157,7 +156,3 @@ def multiply(
                 for query, own in zip(queries, sums, strict=True):
                     for offset, total in zip(offsets, own, strict=True):
                         finish(query, offset, total.value)
-
-
-def prefetcher(k: Kernel, start: Value, passes: Value | int) -> WeightPrefetcher:
-    return WeightPrefetcher(k, start, k.constant(I64) + passes)

@@ -16,6 +16,7 @@ from longdraft.runtime.backends.cpu.panels import PanelBlock, after_row_scales, 
 from longdraft.runtime.backends.cpu.prefetch import WeightPrefetcher, prefetch_inputs
 from longdraft.runtime.backends.cpu.unpacked import UnpackedBlock
 
+_PASSES_WORTH_UNPACKING = 3
 _UNPACKED_BYTES = 19 << 10  # at a time, which leaves room for their inputs in the first-level cache
 
 # It is called before each part of each block: with the block's index, the part's index, and the number of parts.
@@ -94,13 +95,14 @@ def _multiply(
     passes = count.ceil_div(pass_rows)
     lead = (passes > 1).choose(panels.row_bytes, 0) + k.isa.weight_prefetch.bytes_ahead
     product = _quantized_product if type_name in BLOCK_TYPES else _float_product
-    rest = Variable(rows.first)
-    if type_name in BLOCK_TYPES and _gains_from_unpacking(k, type_name):
-        with k.when(count >= 3 * pass_rows):
+    may_unpack = type_name in BLOCK_TYPES and _gains_from_unpacking(k, type_name)
+    rest = Variable(rows.first)  # The rows before this one multiply unpacked weights.
+    if may_unpack:
+        with k.when(count >= _PASSES_WORTH_UNPACKING * pass_rows):
             rest.value = rows.end - count % k.isa.panel_tokens
     with k.loop(*own_panels, k.isa.panels) as first_panel:
         end_panel = (first_panel + k.isa.panels).at_most(own_panels[1])
-        if type_name in BLOCK_TYPES and _gains_from_unpacking(k, type_name):
+        if may_unpack:
             with k.when(rest.value > rows.first):
                 _multiply_unpacked(
                     k, type_name, panels, (first_panel, end_panel), columns, replace(rows, end=rest.value)
@@ -196,9 +198,8 @@ def _multiply_unpacked(
 
         with k.loop(rows.first, rows.end, pass_rows) as row:
             ahead.keep_up_exactly(count * (k.isa.panels * layout.nbytes))
-            with k.when(
-                has_last_blocks
-            ):  # Each row's results lie in cache lines of their own, which are seldom cached.
+            # Each row's results lie in cache lines of their own, which are seldom cached.
+            with k.when(has_last_blocks):
                 for token in range(pass_rows):
                     k.prefetch(rows.output(row + token) + offset, 4 * unpacked.lanes)
             wraps = row + pass_rows >= rows.end
