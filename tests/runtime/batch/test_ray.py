@@ -40,8 +40,9 @@ class Batch:
         """The whole lines so far."""
         return [json.loads(line) for line in self.out.read_text().split("\n")[:-1]] if self.out.exists() else []
 
-    def hosts(self):
-        return {record["batch"].get("host") for record in self.written()}
+    def hosts(self, since=0):
+        """The hosts that answered the lines from this index on."""
+        return {record["batch"].get("host") for record in self.written()[since:]}
 
     def assert_as_local(self):
         """Every id is there once."""
@@ -88,7 +89,7 @@ def test_two_nodes_give_the_ids_of_a_local_batch_after_the_driver_and_then_a_nod
     without_ray.write_bytes(batch.out.read_bytes())
 
     driver = batch.start(hosts[0], "--ray", "auto")
-    wait_until(lambda: "host1" in {each["batch"]["host"] for each in batch.written()[first:]} or driver.has_ended)
+    wait_until(lambda: "host1" in batch.hosts(since=first) or driver.has_ended)
     hosts[1].kill()
     assert driver.wait() == 0, driver.err
     assert "the replica on host1 is lost" in driver.err and "Its items go to the others" in driver.err
@@ -123,8 +124,9 @@ def test_a_replica_that_differs_is_refused_or_noted(hosts, longdraft, tmp_path, 
     if fault == "device":
         assert driver.wait(120) == 2 and "add --allow-mixed-replicas" in driver.err
         assert len(batch.hosts()) <= 1 and "RAY_AUTH_MODE=token" in driver.err
+        before_refusal = len(batch.written())  # The replica that loaded first may have answered some items.
         driver = batch.start(hosts[0], "--ray", address, "--allow-mixed-replicas")
-        wait_until(lambda: len(batch.hosts()) == 2 or driver.has_ended)
+        wait_until(lambda: len(batch.hosts(since=before_refusal)) == 2 or driver.has_ended)
         driver.process.send_signal(signal.SIGINT)
         assert driver.wait(120) == 130 and "the cluster is mixed" in driver.err
         places = {(record["batch"]["host"], record["batch"]["device"]) for record in batch.written()}
