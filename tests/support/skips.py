@@ -6,6 +6,7 @@ EXPECTED = (
     # The machine
     "this processor has",
     "the portable kernels round differently",
+    "this system hides NUMA nodes",
     "the file was written by the native kernels",
     # With or without a card
     "too long for the PTX executor",

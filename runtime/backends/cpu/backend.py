@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from longdraft.gguf_loader.tensors import StoredTensor
 from longdraft.runtime.backends.backend import Backend, Step, as_weight
 from longdraft.runtime.backends.cache_types import CacheType
-from longdraft.runtime.backends.cpu import weight_folder
+from longdraft.runtime.backends.cpu import numa, weight_folder
 from longdraft.runtime.backends.cpu.builder import LANES
 from longdraft.runtime.backends.cpu.isa import Isa, best_isa
 from longdraft.runtime.backends.cpu.layout import slot_bytes
@@ -63,6 +63,7 @@ class CpuBackend(Backend):
         self.device = self.zeros(1).device
         self.workspace = Workspace(partial(_zeros, self._arena, self._as_tensor))
         self.ops = CpuOps(isa, threads, self.workspace, experts_on_disk)
+        self._thread_nodes = [affinity.node for affinity in self.ops.pool.affinities]
 
     def zeros(self, *shape: int, dtype: object = "float32") -> Tensor:
         return _zeros(self._arena, self._as_tensor, *shape, dtype=dtype)
@@ -88,6 +89,7 @@ class CpuBackend(Backend):
 
     def load(self, tensor: StoredTensor) -> Weight:
         panels = self._arena.zeros(panels_shape(tensor), "uint8")
+        numa.place(panels, self._thread_nodes, is_mapped=False)
         for piece in self._repacker.start(tensor, panels):
             self._packing.append(piece)
             self._catch_up()
@@ -114,6 +116,8 @@ class CpuBackend(Backend):
             ) from error
         self._weight_files.append(file)
         for matrix, panels in mapped.items():
+            if not self._experts_on_disk:
+                numa.place(panels, self._thread_nodes, is_mapped=True)
             self.loaded[matrix] = as_weight(matrix, self._as_tensor(panels.reshape(panels_shape(matrix))))
 
     def check_weights(self, are_suspect: bool = False) -> None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from longdraft.runtime.backends.backend import StepAborted
 from longdraft.runtime.backends.cpu import tile_server
+from longdraft.runtime.backends.cpu.affinity import allowed_cpus, running_on, thread_affinities
 from longdraft.runtime.backends.cpu.compiler import Compiled, compiled
 from longdraft.runtime.backends.cpu.isa import Isa
 from longdraft.runtime.backends.cpu.kernel import SCRATCH_BYTES
@@ -42,15 +43,16 @@ class _Worker:
         return self._call(role, self._line)
 
 
-def _help(worker: _Worker, wake: threading.Event) -> None:
-    while wake.wait():
-        wake.clear()
-        if worker.state[CLOSED]:
-            return
-        worker.serve(tile_server.HELP)
-        while worker.state[BUSY]:
-            time.sleep(0)  # whoever holds the last tile may need this core
+def _help(worker: _Worker, wake: threading.Event, cpus: frozenset[int]) -> None:
+    with running_on(cpus):
+        while wake.wait():
+            wake.clear()
+            if worker.state[CLOSED]:
+                return
             worker.serve(tile_server.HELP)
+            while worker.state[BUSY]:
+                time.sleep(0)  # whoever holds the last tile may need this core
+                worker.serve(tile_server.HELP)
 
 
 def _close(state: NDArray[np.int64], helpers: list[tuple[threading.Thread, threading.Event]]) -> None:
@@ -71,9 +73,10 @@ class Pool:
         self._helpers: list[tuple[threading.Thread, threading.Event]] = []
         self.should_abort: Callable[[], bool] | None = None
         weakref.finalize(self, _close, self._state, self._helpers)
-        for worker in others:
+        self.affinities = thread_affinities(threads, allowed_cpus())
+        for worker, affinity in zip(others, self.affinities[1:], strict=True):
             wake = threading.Event()
-            thread = threading.Thread(target=_help, args=(worker, wake), daemon=True)
+            thread = threading.Thread(target=_help, args=(worker, wake, affinity.cpus), daemon=True)
             thread.start()
             self._helpers.append((thread, wake))
 
@@ -87,8 +90,9 @@ class Pool:
         for _, wake in self._helpers:
             wake.set()
         try:
-            self._leader.serve(tile_server.START)
-            self._see_through(self.should_abort)
+            with running_on(self.affinities[0].cpus):  # only for now, since the caller's children would inherit it
+                self._leader.serve(tile_server.START)
+                self._see_through(self.should_abort)
         except BaseException:  # the helpers must be out of the buffers before anything can free them
             self._state[CANCEL] = 1
             self._see_through()
