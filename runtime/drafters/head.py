@@ -41,9 +41,9 @@ class HeadDrafter:
             self.runner.follow(spans, self._target.taps, sources)
 
     def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
-        shortlist = self.runner.shortlist
-        uses_shortlist = shortlist is not None and shortlist.covers([ask.request.tokens for ask in asks])
-        return self.runner.draft([self._wanted(*ask) for ask in asks], uses_shortlist)
+        if self.runner.shortlist:
+            self.runner.shortlist.choose_for([ask.request.tokens for ask in asks])
+        return self.runner.draft([self._wanted(*ask) for ask in asks])
 
     def close(self, request: DraftState) -> None:
         self._open.discard(request)

@@ -34,6 +34,8 @@ class SmallModelDrafter:
     def __init__(self, runner: ModelRunner, target_vocabulary: int, least_guess_cost: float = 0) -> None:
         self.runner = runner
         self.least_guess_cost = least_guess_cost
+        self._last_stage = runner.stages[-1]
+        self._last_stage.prepare_shortlist(runner.settings.graphs)
         self._pool = StatePool(StateStore(runner.states), runner.settings)
         self._shared = min(runner.vocabulary, target_vocabulary)  # either may have more rows of padding
         self._followers: dict[DraftState, _Follower] = {}
@@ -48,6 +50,8 @@ class SmallModelDrafter:
 
     def guess(self, asks: list[Ask], wants_more: WantsMore) -> list[list[Pick]]:
         """All requests guess in the same steps. Each leaves when it wants no more."""
+        if self._last_stage.shortlist:
+            self._last_stage.shortlist.choose_for([ask.request.tokens for ask in asks])
         guesses: dict[DraftState, list[Pick]] = {ask.request: [] for ask in asks}
         active = {follower: ask for ask in asks if (follower := self._synced(ask.request))}
         while active:

@@ -18,7 +18,6 @@ from longdraft.runtime.backends.sampling_rule import (
     DRAFT_LIMIT,
     DRAFT_LOWEST_CHANCE,
     DRAFT_WORDS,
-    LARGEST_LOGIT,
 )
 from longdraft.runtime.backends.sizes import BatchShape
 from longdraft.runtime.engine.model_runner import Blaming, row_count
@@ -74,7 +73,6 @@ class HeadRunner:
 
         begin, link = steps.begin, steps.link
         self.shortlist = Shortlist.of(link[-1], sampler.logits, backend)
-        self._uses_shortlist = False
         if self.head.shift:  # its layers run for each guess
             link = [*short.rope_layers(), *link]
         else:
@@ -106,11 +104,8 @@ class HeadRunner:
         ends = accumulate(len(rows.ids) for rows in step)
         self._last_rows = {rows.slot: end - 1 for rows, end in zip(step, ends, strict=True)}
 
-    def draft(self, wanted: Sequence[HeadDraft], uses_shortlist: bool = False) -> list[list[Pick]]:
+    def draft(self, wanted: Sequence[HeadDraft]) -> list[list[Pick]]:
         """Guess what follows each sequence. All of them must have been in the latest `follow`."""
-        if uses_shortlist and not self._uses_shortlist:
-            self.sampler.logits.fill_(-LARGEST_LOGIT)
-        self._uses_shortlist = uses_shortlist
         groups: list[list[HeadDraft]] = [[]]
         rows = 0
         for each in sorted(wanted, key=lambda each: -each.limit):
@@ -140,7 +135,7 @@ class HeadRunner:
             self._tables.send(BatchKind.SCORED, self._anchors(blocks))
             self.sampler.prepare(blocks)
             self._begin[block_shape](row_count(blocks))
-            link = (self._short_link if self._uses_shortlist else self._link)[link_shape]
+            link = (self._short_link if self.shortlist and self.shortlist.is_in_use else self._link)[link_shape]
             for _ in range(group[0].limit):
                 link(len(group))
             self._drafts.receive(len(group))

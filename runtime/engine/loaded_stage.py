@@ -1,6 +1,7 @@
 """One stage of a model, loaded: its layers, and its share of each captured step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,7 +12,9 @@ from longdraft.runtime.engine.checks import GuardError
 from longdraft.runtime.engine.program import Program, Watch
 from longdraft.runtime.engine.rows import Rows
 from longdraft.runtime.engine.sampler import Sampler
+from longdraft.runtime.engine.shortlist import Shortlist
 from longdraft.runtime.engine.stage_loader import StageLoader
+from longdraft.runtime.models.layers.basic import OnSomeRows
 from longdraft.runtime.models.loading import BatchKind
 from longdraft.runtime.models.model import Model
 from longdraft.runtime.models.ngram_table import NgramTable
@@ -46,6 +49,8 @@ class LoadedStage:
         self.state = loader.state
         self.sampler: Sampler | None = None
         self.programs: dict[BatchShape, Program] = {}
+        self.shortlist: Shortlist | None = None
+        self._shortlist_programs: dict[BatchShape, Program] = {}
         self._tables = loader.tables
         self._lookups = loader.lookups
         layers = model.parts(loader, units)
@@ -63,6 +68,17 @@ class LoadedStage:
         batch = self._tables.batch(BatchKind.FED, shape)
         self.programs[shape] = Program(self._parts, self.backend, batch, graphs, watch)
 
+    def prepare_shortlist(self, graphs: bool) -> None:
+        """For the last stage of a draft model. Each step is captured again, with the reduced output matrix."""
+        *body, head, sampler = self._parts
+        assert isinstance(head, OnSomeRows) and self.sampler
+        self.shortlist = Shortlist.of(head.layers[-1], self.sampler.logits, self.backend)
+        if self.shortlist:
+            parts = [*body, replace(head, layers=[*head.layers[:-1], self.shortlist.layer]), sampler]
+            for shape in self.programs:
+                batch = self._tables.batch(BatchKind.FED, shape)
+                self._shortlist_programs[shape] = Program(parts, self.backend, batch, graphs)
+
     def take_over(self, previous: "LoadedStage", row_count: int) -> None:
         for source, target in zip(previous.handed_on, self.taken, strict=True):
             copy_rows(source, target, row_count)
@@ -75,4 +91,5 @@ class LoadedStage:
         if self.sampler:
             self._tables.send(BatchKind.SCORED, _scored_spans(step))
             self.sampler.prepare(step)
-        self.programs[shape](row_count)
+        programs = self._shortlist_programs if self.shortlist and self.shortlist.is_in_use else self.programs
+        programs[shape](row_count)

@@ -1,4 +1,4 @@
-"""A reduced output vocabulary for a draft head. The output matrix is most of what a guess reads.
+"""A reduced output vocabulary for a draft head or a draft model. The output matrix is most of what a guess reads.
 
 BPE numbers its tokens by frequency, and the special tokens come last. So the shortlist is the start and the end of the
 vocabulary. It is a view of the whole matrix, and takes no memory.
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from longdraft.runtime.backends.backend import Backend
+from longdraft.runtime.backends.sampling_rule import LARGEST_LOGIT
 from longdraft.runtime.backends.sizes import ROW_ALIGNMENT
 from longdraft.runtime.models.layers.basic import Linear
 from longdraft.runtime.models.loading import PlacedLayer
@@ -25,10 +26,12 @@ _RECENT_TOKENS = 128
 _MOST_MISSED = 0.1  # of the recent tokens. With more, the lost acceptance would cost about what the shortlist saves.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shortlist:
     left_out: range  # of token ids
     layer: Linear  # It replaces the head's last layer, and leaves the other tokens' logits as they are.
+    logits: Tensor
+    is_in_use: bool = False
 
     @classmethod
     def of(cls, last_layer: PlacedLayer, logits: Tensor, backend: Backend) -> Shortlist | None:
@@ -44,7 +47,13 @@ class Shortlist:
         )
         kept = range(first), range(end, vocabulary - vocabulary % ROW_ALIGNMENT)  # kernels write whole vectors
         targets = [(backend.some_rows(matrix, rows), logits[:, rows.start : rows.stop]) for rows in kept]
-        return cls(range(first, end), Linear(last_layer.source, targets))
+        return cls(range(first, end), Linear(last_layer.source, targets), logits)
+
+    def choose_for(self, texts: Sequence[list[int]]) -> None:
+        """Decide whether the next guesses for these texts use the shortlist."""
+        was_in_use, self.is_in_use = self.is_in_use, self.covers(texts)
+        if self.is_in_use and not was_in_use:
+            self.logits.fill_(-LARGEST_LOGIT)
 
     def covers(self, texts: Sequence[list[int]]) -> bool:
         """Whether it holds nearly all the latest tokens of each. It does not for most scripts other than Latin."""

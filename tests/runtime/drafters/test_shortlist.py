@@ -1,4 +1,4 @@
-"""A draft head's reduced output vocabulary."""
+"""The reduced output vocabulary of a draft head or a draft model."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 from longdraft.runtime.engine import shortlist
 from tests.support import tiny
 from tests.support.by_hand import Driver, head_after
-from tests.support.runs import SAMPLED, WatchedRunner, generate, random_prompt, with_head
+from tests.support.runs import SAMPLED, WatchedRunner, by_small_model, generate, random_prompt, with_head
 
 
 @pytest.fixture
@@ -40,3 +40,16 @@ def test_switching_between_the_two_changes_no_bit(fast, file, monkeypatch):
     drafted = generate(target, prompt, SAMPLED, 16, drafter)
     drafted.assert_same_as(generate(WatchedRunner(file, fast), prompt, SAMPLED, 16))
     assert drafted.finished.stats.drafted > 9
+
+
+def test_a_draft_model_guesses_from_the_shortlist_while_that_covers_the_text(fast, file, monkeypatch):
+    target, small, prompt = WatchedRunner(file, fast), WatchedRunner(file, fast), random_prompt(20)
+    plain, drafter = generate(target, prompt, SAMPLED, 16), by_small_model(small, target, 3)
+    for covers in (True, False, True):
+        monkeypatch.setattr(shortlist.Shortlist, "covers", lambda *_, covers=covers: covers)
+        small.seen.clear()
+        drafted = generate(target, prompt, SAMPLED, 16, drafter)
+        drafted.assert_same_as(plain)
+        guessed = small.seen[len(prompt)]
+        assert (guessed[64:192].max() < -1e29) == covers and torch.equal(guessed[:64], plain.logits[1, :64])
+        assert (drafted.finished.stats.accepted == drafted.finished.stats.drafted) != covers
