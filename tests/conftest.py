@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 
@@ -21,6 +22,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.cluster)
         if item.get_closest_marker("gpu") and not HAS_CARD:
             selection.mark_for_the_executor(item)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection would walk all of torch and transformers.
 
 
 @pytest.fixture(autouse=True)

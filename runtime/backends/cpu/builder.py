@@ -4,6 +4,7 @@ Addresses are 64-bit integers. Integers are signed unless a method says otherwis
 flag, so LLVM keeps every rounding where the kernel put it.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,12 @@ LANES = 16  # of a kernel's vectors on every machine; LLVM splits them over narr
 
 def vec(element: ir.Type, lanes: int = LANES) -> ir.Type:
     return ir.VectorType(element, lanes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _integer_vector(bits: int, numbers: tuple[int, ...]) -> ir.Constant:
+    """llvmlite makes and prints a vector one lane at a time, and kernels use the same ones again and again."""
+    return vec(ir.IntType(bits), len(numbers))(list(numbers))
 
 
 def _element(kind: ir.Type) -> ir.Type:
@@ -94,7 +101,7 @@ class Value:
     def pick(self, lanes: Sequence[int], second: "Value | None" = None) -> "Value":
         """Gather lanes. Those past the end come from `second`, or are zero."""
         other = self.type(None) if second is None else second.raw
-        return Value(self.k, self.k.ir.shuffle_vector(self.raw, other, vec(I32, len(lanes))(list(lanes))))
+        return Value(self.k, self.k.ir.shuffle_vector(self.raw, other, _integer_vector(32, tuple(lanes))))
 
     def split(self, parts: int) -> list["Value"]:
         size = self.lanes // parts
@@ -190,6 +197,8 @@ class Builder:
     def constant(self, kind: ir.Type, number: Any = 0) -> Value:
         if isinstance(kind, ir.VectorType):
             number = list(number) if isinstance(number, Sequence) else [number] * kind.count
+            if isinstance(kind.element, ir.IntType) and len(number) == kind.count:
+                return Value(self, _integer_vector(kind.element.width, tuple(number)))
         return Value(self, kind(number))
 
     def vector(self, lanes: Sequence[Value]) -> Value:
