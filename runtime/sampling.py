@@ -68,13 +68,16 @@ class Sampling:
             values[name] = value
         return cls(seed, **values)
 
-    def packed(self, vocabulary: int, masked: bool = False, has_offsets: bool = False) -> np.void:
+    def packed(
+        self, vocabulary: int, masked: bool = False, has_offsets: bool = False, noise_offset: int = 0
+    ) -> np.void:
         """The settings as the `sample` op reads them."""
         banned = [token for token in self.banned if token < vocabulary]
         top_k = self.top_k if self.temperature > 0 else _GREEDY_CANDIDATES
         penalizes = (self.repeat_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
         record = np.zeros(1, SETTINGS)[0]
         record["seed"], record["temperature"] = self.seed, self.temperature
+        record["noise_offset"] = noise_offset
         record["top_k"] = top_k if 0 < top_k < vocabulary else vocabulary
         record["top_p"], record["min_p"] = self.top_p, self.min_p
         record["last_n"], record["repeat"] = self.repeat_last_n * penalizes, self.repeat_penalty

@@ -6,7 +6,7 @@ For the row at position p, with the settings and the history of its slot:
    If `masked` is set, remove each token t for which bit `t % 32` of word `t // 32` in the row's mask is clear.
 2. Rank by logit, with ties going to the lower id. Keep the first `top_k`, then the shortest prefix of those that holds
    `top_p` of their probability, then those at least `min_p` times as likely as the first.
-3. Pick the largest `logit / temperature + noise(seed, p, id)`, or the first if the temperature is 0.
+3. Pick the largest `logit / temperature + noise(seed, p + noise_offset, id)`, or the first if the temperature is 0.
 
 The noise is Gumbel, so the pick is an exact sample. It comes from a hash, so there is no generator state to roll back.
 A row of `picks` gets the id, or NOT_FINITE, and the float32 bits of its probability among the first `top_k`.
@@ -22,6 +22,7 @@ OFFSET_WORDS = 1 + 2 * MAX_OFFSETS
 SETTINGS = np.dtype(
     [
         ("seed", np.uint32),
+        ("noise_offset", np.int32),  # the tokens that context shifts have dropped
         ("top_k", np.int32),  # at least 1
         ("last_n", np.int32),
         ("temperature", np.float32),

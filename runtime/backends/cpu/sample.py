@@ -161,7 +161,7 @@ def _mix(x: Value) -> Value:
 
 def _draw(row: _Row, count: Value, cut: Value, best: Value, position: Value) -> Value:
     k, temperature = row.k, row.number("temperature")
-    stream = _mix((row.integer("seed") << 32 | position) + STRIDE)
+    stream = _mix((row.integer("seed") << 32 | position + row.integer("noise_offset")) + STRIDE)
     winner, highest = k.variable(I64), k.variable(F32, -math.inf)
     with k.loop(0, count) as index:  # in order of id, so a tie stays with the lower one
         key = (row.keys + index * 8).load(I64)

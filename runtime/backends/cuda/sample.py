@@ -24,6 +24,7 @@ SEED, TOP_K, LAST_N, TEMPERATURE, TOP_P, MIN_P, REPEAT, FREQUENCY, PRESENCE, BAN
 MASKED, HAS_OFFSETS, OFFSET_WORDS = map(
     tl.constexpr, (rule.WORD_OF["masked"], rule.WORD_OF["has_offsets"], rule.OFFSET_WORDS)
 )
+NOISE_OFFSET = tl.constexpr(rule.WORD_OF["noise_offset"])
 STRIDE, MIX_FIRST, MIX_SECOND = map(tl.constexpr, (rule.STRIDE, rule.MIX_FIRST, rule.MIX_SECOND))
 MAX_BANNED, NOT_FINITE, LARGEST_LOGIT = map(tl.constexpr, (rule.MAX_BANNED, rule.NOT_FINITE, rule.LARGEST_LOGIT))
 ID_BITS, ID_MASK = tl.constexpr(rule.ID_BITS), tl.constexpr((1 << rule.ID_BITS) - 1)
@@ -70,7 +71,8 @@ def _noisy_scores(below_best: tl.tensor, token: tl.tensor, position: tl.tensor, 
     seed, temperature = tl.load(settings + SEED).to(tl.uint32, bitcast=True), _number(settings + TEMPERATURE)
     scores = below_best
     if temperature > 0:
-        stream = _mix(((seed.to(tl.uint64) << 32) | position.to(tl.uint64)) + STRIDE)
+        position_in_run = position + tl.load(settings + NOISE_OFFSET)
+        stream = _mix(((seed.to(tl.uint64) << 32) | position_in_run.to(tl.uint64)) + STRIDE)
         uniform = ((_mix(stream + (token + 1).to(tl.uint64) * STRIDE) >> 41).to(tl.float32) + 0.5) / (1 << 23)
         scores = below_best / temperature - tl.log(-tl.log(uniform))
     return scores

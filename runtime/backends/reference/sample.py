@@ -30,7 +30,8 @@ def pick_token(
         kept[1:] &= weights.cumsum()[:-1] < settings["top_p"] * weights.sum()
     rank = 0
     if settings["temperature"] > 0:
-        scores = below_best / settings["temperature"] + noise(int(settings["seed"]), len(history) - 1, ranked)
+        position = len(history) - 1 + int(settings["noise_offset"])
+        scores = below_best / settings["temperature"] + noise(int(settings["seed"]), position, ranked)
         rank = int(np.where(kept, scores, -np.inf).argmax())
     return int(ranked[rank]), weights[rank] / weights.sum()
 

@@ -10,12 +10,12 @@ from longdraft.runtime.sampling import Sampling
 from tests.support.backends import ALL, batch_of, make_backend, rows_of
 
 
-def sample(backend, logits, sampling, history=(), allowed=None, logit_offsets=None):
+def sample(backend, logits, sampling, history=(), allowed=None, logit_offsets=None, noise_offset=0):
     """Row i is at position len(history) - len(logits) + i. Returns the tokens and their probabilities."""
     logits = torch.as_tensor(logits, dtype=torch.float32)
     count, history = len(logits), list(history) or [0] * len(logits)
     settings = torch.frombuffer(
-        bytearray(sampling.packed(logits.shape[1], allowed is not None, bool(logit_offsets)).tobytes()),
+        bytearray(sampling.packed(logits.shape[1], allowed is not None, bool(logit_offsets), noise_offset).tobytes()),
         dtype=torch.int32,
     )
     tokens = backend.constant(torch.tensor(history, dtype=torch.int32))
@@ -163,3 +163,9 @@ def test_each_row_picks_within_its_own_mask(backend):
         65,
         69,
     ]
+
+
+def test_the_noise_follows_the_position_plus_the_offset(backend):
+    logits, sampling = np.zeros((8, 200)), Sampling(5, top_k=0, top_p=1)
+    later, _ = sample(backend, logits, sampling, [0] * 38)
+    assert sample(backend, logits, sampling, noise_offset=30)[0] == later != sample(backend, logits, sampling)[0]
