@@ -1,8 +1,8 @@
-"""Decoding with the default settings, as a ratio to llama.cpp's best setting for each prompt.
+"""Decoding with the default settings, as a ratio to ik_llama.cpp's best setting for each prompt.
 
     python -m benchmarks.speed.drafting PATH/llama-server MODEL.gguf DRAFTER.gguf --plot drafts.png
 
-The first round tries each of the peer's settings, and the fastest of them again without flash attention. Later rounds
+The first round tries each of the peer's settings, and the fastest of them again without repacked weights. Later rounds
 use only the winner. The two programs take turns, and get the same prompt tokens. Their replies differ, so each round
 has a new seed. For the editing prompt longdraft uses n-grams alone.
 """
@@ -45,20 +45,20 @@ from longdraft.runtime.request import Request
 from longdraft.runtime.worker.job import Job
 
 _CONTEXT = 1024
-_BY_MODEL = "--spec-type draft-simple --spec-draft-sampling probabilistic --spec-draft-n-max"
+_BY_MODEL = "--spec-type draft:"
 _PEER_SETTINGS = {
     "no drafts": "",
-    "3 drafts": f"{_BY_MODEL} 3",
-    "7 confident drafts": f"{_BY_MODEL} 7 --spec-draft-p-min 0.75",
+    "3 drafts": f"{_BY_MODEL}n_max=3,p_min=0",
+    "7 confident drafts": f"{_BY_MODEL}n_max=7,p_min=0.75",
     "n-grams": "--spec-type ngram-simple",
 }
 _FOR_EDITING = {
     f"n-grams of {size}, {drafts} drafts": (
-        f"--spec-type ngram-simple --spec-ngram-simple-size-n {size} --spec-ngram-simple-size-m {drafts}"
+        f"--spec-type ngram-simple:ngram_size_n={size},ngram_size_m={drafts},n_max={drafts}"
     )
     for size, drafts in ((2, 3), (3, 7), (4, 15))
 }
-_NO_FLASH = ", `-fa off`"
+_NOT_REPACKED = ", without `-rtr`"
 
 Speed = Callable[[Request], float]  # tokens per second, after the first
 
@@ -117,7 +117,7 @@ def _cases(
             ours.append(_ours(engine, request, name != "editing"))
             speed, best = max((peer(setting)(request), setting) for setting in tried)
             if seed == 1:
-                speed, best = max((speed, best), (peer(best + _NO_FLASH)(request), best + _NO_FLASH))
+                speed, best = max((speed, best), (peer(best + _NOT_REPACKED)(request), best + _NOT_REPACKED))
             theirs, tried = [*theirs, speed], [best]
         yield Case(name, temperature, ours, tried[0], theirs)
 
@@ -128,7 +128,7 @@ def _plot(cases: list[Case], title: str, path: Path) -> None:
     axes = (picture := Figure((7, 4), layout="constrained")).subplots()
     for shift, side, label in (
         (-0.2, "ours", "longdraft, default settings"),
-        (0.2, "theirs", "llama.cpp, best setting"),
+        (0.2, "theirs", "ik_llama.cpp, best setting"),
     ):
         speeds = [statistics.median(getattr(case, side)) for case in cases]
         axes.bar_label(axes.barh([i + shift for i in range(len(cases))], speeds, 0.4, label=label), fmt=" %.1f")
@@ -155,15 +155,15 @@ def main(
 
     @cache
     def peer(name: str) -> Speed:
-        setting = (_PEER_SETTINGS | _FOR_EDITING)[name.removesuffix(_NO_FLASH)]
+        setting = (_PEER_SETTINGS | _FOR_EDITING)[name.removesuffix(_NOT_REPACKED)]
         own = ("-md", drafter) if setting.startswith(_BY_MODEL) else ()
-        flash = "off" if name.endswith(_NO_FLASH) else "on"
-        return held.enter_context(_serving(*common, *setting.split(), *own, "-fa", flash))
+        repacking = () if name.endswith(_NOT_REPACKED) else ("-rtr",)
+        return held.enter_context(_serving(*common, *setting.split(), *own, *repacking))
 
     with ExitStack() as held:
         engine = held.enter_context(engine_for(EngineFlags(*flags), recovers=False))
         engine.plan_memory(Workload(), 1)
-        print("| prompt | temperature | longdraft, tokens/s | llama.cpp, tokens/s | its setting | ratio (range) |")
+        print("| prompt | temperature | longdraft, tokens/s | ik_llama.cpp, tokens/s | its setting | ratio (range) |")
         print("|---" * 6 + "|")
         for case in _cases(engine, peer, prompts.split(","), tokens, rounds):
             speeds = (f"{statistics.median(side):.1f}" for side in (case.ours, case.theirs))

@@ -14,7 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import httpx
 import typer
@@ -37,12 +37,16 @@ def _prompt(seed: int) -> str:
     return f"{', '.join(random.Random(seed).sample(_WORDS, 8))}. Write a long story that has all of these in it."
 
 
+def _has_text(chunk: dict[str, Any]) -> bool:
+    return any(choice["delta"].get("content") for choice in chunk["choices"])
+
+
 def _client(http: httpx.Client, tokens: int, seed: int) -> Timed:
     body = {"messages": [{"role": "user", "content": _prompt(seed)}], "max_tokens": tokens, "seed": seed}
     start, times = time.perf_counter(), []
     with http.stream("POST", "/v1/chat/completions", json=body | {"ignore_eos": True, "stream": True}) as response:
         for line in response.raise_for_status().iter_lines():
-            if line.startswith("data: {") and json.loads(line[6:])["choices"][0]["delta"].get("content"):
+            if line.startswith("data: {") and _has_text(json.loads(line[6:])):
                 times.append(time.perf_counter() - start)
     return Timed(times[0], times[-1], tokens)
 
@@ -63,13 +67,18 @@ def _run_seconds(flags: list[object], tokens: int, seed: int) -> float:
 def main(
     llama_server: Annotated[Path, typer.Argument(help="From a build with GGML_NATIVE=ON.")],
     model: Path,
+    peer_flags: Annotated[str, typer.Option(help="More flags for it.")] = "",
+    own_flags: Annotated[str, typer.Option(help="More flags for longdraft.")] = "",
+    beside_run: Annotated[bool, typer.Option(help="Also time one client.")] = True,
     tokens: int = 128,
     threads: int = default_threads(),
     rounds: int = 3,
 ) -> None:
     flags: list[object] = ["-m", model, "-t", threads, "-c", 4096]
+    peer_line = llama_server, *flags, *peer_flags.split()
+    flags += own_flags.split()
     with serving(*LONGDRAFT, *flags, "-np", _CLIENTS) as ours:
-        with serving(llama_server, *flags, "-np", _CLIENTS) as theirs:
+        with serving(*peer_line, "-np", _CLIENTS) as theirs:
             for server in (ours, theirs):
                 _load(server.http, 2, 1000)
             pairs = [[_load(each.http, tokens, 10 * turn) for each in (ours, theirs)] for turn in range(rounds)]
@@ -79,6 +88,8 @@ def main(
             print(
                 f"{_CLIENTS} clients, {name}: {our:.1f} against {their:.1f}, a ratio of {shown(ratio, 2)}", flush=True
             )
+        if not beside_run:
+            return
         ratios = []
         for seed in range(100, 100 + 2 * rounds + 1):
             served = _client(ours.http, tokens, seed)
