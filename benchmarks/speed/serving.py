@@ -48,7 +48,8 @@ def _client(http: httpx.Client, tokens: int, seed: int) -> Timed:
         for line in response.raise_for_status().iter_lines():
             if line.startswith("data: {") and _has_text(json.loads(line[6:])):
                 times.append(time.perf_counter() - start)
-    return Timed(times[0], times[-1], tokens)
+    end = time.perf_counter() - start
+    return Timed(times[0] if times else end, end, tokens)  # A model with random weights may write no text.
 
 
 def _load(http: httpx.Client, tokens: int, first_seed: int) -> tuple[float, float]:
