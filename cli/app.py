@@ -23,6 +23,9 @@ _COMMANDS = {
     "chat": "longdraft.cli.commands.chat.command",
     "batch": "longdraft.cli.commands.batch.command",
     "resume": "longdraft.cli.commands.resume",
+    "show": "longdraft.cli.commands.show",
+    "verify": "longdraft.cli.commands.verify",
+    "fork": "longdraft.cli.commands.fork",
     "inspect": "longdraft.cli.commands.inspect",
     "doctor": "longdraft.cli.commands.doctor.command",
     "bench": "longdraft.cli.commands.bench.command",
@@ -30,6 +33,9 @@ _COMMANDS = {
     "models": "longdraft.cli.commands.models.command",
     "chats": "longdraft.cli.commands.chats",
 }
+# Commands of Ollama and of similar tools. As a whole prompt, such a word is far more likely a mistake.
+_OTHERS_COMMANDS = {"list": "models", "ls": "models", "pull": "models pull", "rm": "models rm"}
+_OTHERS_COMMANDS |= dict.fromkeys(("ps", "status"), "models")
 _WITH_ACTIONS = "models", "chats"
 _OWN_FLAGS = *HELP_FLAGS, "--version", "--install-completion", "--show-completion"
 _RUN_FLAGS = {"prompt", "file", "messages", "list_devices", "raw", "save"}
@@ -116,6 +122,8 @@ def _implied_command(group: Any, arguments: list[str]) -> str:
 
 def _command_like(word: str) -> str | None:
     """The command that a word is, or that it is a slip of the fingers for."""
+    if word in _OTHERS_COMMANDS:
+        return _OTHERS_COMMANDS[word]
     swapped = [name for name in _COMMANDS if sorted(name) == sorted(word)]
     return next(iter(swapped or difflib.get_close_matches(word, _COMMANDS, 1, 0.8)), None)
 

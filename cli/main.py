@@ -17,7 +17,7 @@ def main() -> None:
     try:
         process.guard_streams()
         process.end_on_signals()
-        if sys.argv[1:] and sys.argv[1] not in ("models", "chats") and not _WITHOUT_WORKER & set(sys.argv):
+        if sys.argv[1:] and sys.argv[1] not in ("models", "chats", "show") and not _WITHOUT_WORKER & set(sys.argv):
             worker_process.start_early()
         from longdraft.cli import app
 

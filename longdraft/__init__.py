@@ -11,11 +11,14 @@ if TYPE_CHECKING:
     from longdraft.runtime.api.async_llm import AsyncLLM
     from longdraft.runtime.api.llm import LLM
     from longdraft.runtime.api.replies import Chunk, Reply
+    from longdraft.runtime.api.saved_runs import read_run
     from longdraft.runtime.errors import RunFailure, TooLong
+    from longdraft.runtime.runs.verifying import Verification
 
-__all__ = ["LLM", "AsyncLLM", "BadInput", "Chunk", "Reply", "RunFailure", "TooLong"]
+__all__ = ["LLM", "AsyncLLM", "BadInput", "Chunk", "Reply", "RunFailure", "TooLong", "Verification", "read_run"]
 
 _MODULES = {"LLM": "api.llm", "AsyncLLM": "api.async_llm", "Chunk": "api.replies", "Reply": "api.replies"}
+_MODULES |= {"read_run": "api.saved_runs", "Verification": "runs.verifying"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,9 +12,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.gguf_loader.progress import note, note_once, say
+from longdraft.gguf_loader.progress import note, say
 from longdraft.runtime.backends.sizes import MAX_SLOTS
-from longdraft.runtime.chat.prompter import Prompter
 from longdraft.runtime.chat.transcript import ParseSettings
 from longdraft.runtime.config.names import COMMAND_LINE
 from longdraft.runtime.config.options import Frontend, LoadOptions, Placing
@@ -30,10 +29,9 @@ from longdraft.runtime.planning.machines import share_of_host
 from longdraft.runtime.planning.plan import Plan
 from longdraft.runtime.planning.planner import PlanInputs, make_plan, with_longest_context
 from longdraft.runtime.request import Request
-from longdraft.runtime.requests.builder import RequestBuilder
 from longdraft.runtime.requests.collector import ReplyCollector
 from longdraft.runtime.storage.provenance import Provenance
-from longdraft.runtime.storage.run_file import RecordedPlacement
+from longdraft.runtime.storage.run_header import RecordedPlacement
 from longdraft.runtime.worker.executor import Executor
 from longdraft.runtime.worker.job import Job, Setup
 
@@ -91,6 +89,7 @@ class LLMEngine(PreparedModel):
         if ranks:
             ranks.handshake(self.options, self.target.file)
         self._checks_cards = checks_cards  # `doctor` examines a card even if it has failed its check
+        self.departures: list[str] = []  # from the model's own settings, for the line that announces the load
         self._seed = -1
 
     def __enter__(self) -> Self:
@@ -105,11 +104,6 @@ class LLMEngine(PreparedModel):
 
     def machine_to_check(self, frontend: Frontend) -> Machine | None:
         return find_machine(self.options, frontend, self.executor.probe) if self._must_fit_here else None
-
-    def builder(self, template: str | None = None) -> RequestBuilder:
-        """`template` replaces the model's chat template. An empty one means raw text."""
-        prompter = Prompter.of(self.target.file, self.tokenizer, template)
-        return RequestBuilder(self.target, self.tokenizer, prompter, self.longest, note_once)
 
     def plan_memory(self, workload: Workload, seed: int = -1) -> None:
         """Make the plan, or refuse. The seed is only for the line that announces the load."""
@@ -178,7 +172,8 @@ class LLMEngine(PreparedModel):
         places = [f"{each.model.file.path.name} on {plan_report.placement(each, names)}" for each in loaded]
         slots = f", {plan.target.settings.slots} slots" if plan.target.settings.slots > 1 else ""
         seed = f", seed {self._seed}" if self._seed >= 0 else ""
-        say(f"{'; drafter '.join(places)}, context {self.context}{slots}{seed}")
+        departures = f"; unlike the model's own settings: {', '.join(self.departures)}" if self.departures else ""
+        say(f"{'; drafter '.join(places)}, context {self.context}{slots}{seed}{departures}")
 
 
 def _without_devices(options: LoadOptions) -> LoadOptions:

@@ -42,6 +42,11 @@ class GenerateOptions:
     reasoning_format: str = "auto"
     reasoning_budget: int | None = None
     budget_message: str = ""
+    reasoning_min: int = 0
+    reasoning_extend: str = "Wait"
+    context_shift: bool = False
+    keep: int = 0  # tokens at the start that a context shift keeps. -1 is the whole prompt.
+    vote: str | None = None  # a regular expression that finds each sample's answer
 
     def seeded(self) -> "GenerateOptions":
         return self if self.seed >= 0 else replace(self, seed=secrets.randbelow(SEEDS))

@@ -1,5 +1,6 @@
 """Text and JSON, as they are typed after a flag or saved in a file."""
 
+import mimetypes
 import re
 import sys
 from collections.abc import Iterator
@@ -35,13 +36,23 @@ def typed_text(flag: str, text: str, escapes: bool) -> str:
         raise BadInput(f"The text of {flag} is not valid UTF-8 at byte {error.start}.") from error
 
 
+def _other_kind(origin: object) -> str | None:
+    """The message for a file that is no text, if its name says that it is a PDF, an image or the like."""
+    kind = mimetypes.guess_type(origin)[0] or "" if isinstance(origin, Path) else ""
+    if kind == "application/pdf":
+        return f"{origin} is a PDF, and not UTF-8 text. Extract its text first, for example with pdftotext."
+    if kind.startswith(("image/", "audio/", "video/")):
+        return f"{origin} has the type {kind}, and is not UTF-8 text. longdraft reads only text."
+    return None
+
+
 @contextmanager
 def _opened(flag: str | None, path: Path | None, errors: str = "strict") -> Iterator[TextIO]:
     try:
         with open(path or sys.stdin.fileno(), encoding="utf-8-sig", errors=errors, closefd=bool(path)) as file:
             yield file
     except UnicodeError as error:
-        raise BadInput(_NOT_TEXT.format(path or _PIPE)) from error
+        raise BadInput(_other_kind(path) or _NOT_TEXT.format(path or _PIPE)) from error
     except OSError as error:
         advice = f" Check the path after {flag}." if flag else ""
         raise BadInput(f"Cannot read {path or _PIPE}: {error.strerror}.{advice}") from error
@@ -50,7 +61,8 @@ def _opened(flag: str | None, path: Path | None, errors: str = "strict") -> Iter
 def _check(piece: str, length: int, origin: object, limit: int) -> None:
     if "\0" in piece:
         raise BadInput(
-            f"{origin} is not UTF-8 text: it holds a zero byte. It is a binary file, or UTF-16; save it as UTF-8."
+            _other_kind(origin)
+            or f"{origin} is not UTF-8 text: it holds a zero byte. It is a binary file, or UTF-16; save it as UTF-8."
         )
     if length > limit:
         raise BadInput(f"{origin} is longer than the limit of {limit:,} characters. Shorten it.")

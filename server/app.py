@@ -9,9 +9,10 @@ from longdraft.runtime.generation.events import Token
 from longdraft.runtime.llm_engine import LLMEngine
 from longdraft.runtime.options import GenerateOptions
 from longdraft.runtime.requests.builder import RequestBuilder
-from longdraft.runtime.saved_runs import rescue
+from longdraft.runtime.runs.kept import rescue
 from longdraft.server.access import Access, names_of_this_machine
 from longdraft.server.choice import Choice
+from longdraft.server.control import OpenCompletions
 from longdraft.server.listening import is_local, listen, raise_open_file_limit
 from longdraft.server.metrics import Metrics
 from longdraft.server.replying import Shared
@@ -41,7 +42,10 @@ def run_server(engine: LLMEngine, settings: ServerSettings, listener: socket.soc
             rescue(engine, choice.request, choice.parsing, tokens, settings.save_folder)
 
     sizes, queue = engine.setup.plan.target.settings, RequestQueue(engine.executor, engine.setup, settings.max_queue)
-    shared = Shared(queue, engine.drafts.drafting, Metrics(queue, sizes.pages), settings.ping_seconds, save)
+    completions = OpenCompletions(queue.thread, engine.tokenizer)
+    shared = Shared(
+        queue, engine.drafts.drafting, Metrics(queue, sizes.pages), settings.ping_seconds, save, completions
+    )
     served = ServedModel(settings.names, replace(settings.builder, context=engine.context), settings.defaults)
     app = make_app(served, shared, sizes.slots, settings.lists_slots, engine.provenance)
     raise_open_file_limit()

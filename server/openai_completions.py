@@ -99,7 +99,8 @@ class _CompletionWriter(Writer):
 
     def _usage(self) -> Body:
         cached = {"prompt_tokens_details": {"cached_tokens": self.task.cached_tokens}}
-        return {"usage": usage(self.task.prompt_tokens, self.task.generated_tokens) | cached}
+        reasoning = sum(choice.thought_tokens for choice in self.task.choices)
+        return {"usage": usage(self.task.prompt_tokens, self.task.generated_tokens, reasoning) | cached}
 
 
 class _ChatWriter(_CompletionWriter):

@@ -20,6 +20,7 @@ from longdraft.runtime.worker.engine_thread import Ticket
 from longdraft.runtime.worker.job import Job
 from longdraft.server.access import KEY_NUMBER
 from longdraft.server.choice import Choice, Update
+from longdraft.server.control import OpenCompletions
 from longdraft.server.errors import as_api_error
 from longdraft.server.large_json import LargeJsonResponse
 from longdraft.server.metrics import Metrics
@@ -45,6 +46,7 @@ class Shared:
     metrics: Metrics
     ping_seconds: float | None
     save: Callable[[Choice, list[Token]], None]
+    completions: OpenCompletions
 
 
 class GenerationResponse(Response):
@@ -68,8 +70,10 @@ class GenerationResponse(Response):
             self._stream(send) if self._task.streams else self._collect(scope, receive, send)
         )
         watching = asyncio.create_task(_disconnect(receive))
+        submitted = list(zip(self._task.choices, self._tickets, strict=False))
         try:
-            await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
+            with self._shared.completions.holding(scope.get(KEY_NUMBER), self._writer.id, submitted):
+                await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
         finally:
             answering.cancel()
             watching.cancel()

@@ -17,7 +17,7 @@ from longdraft.gguf_loader.progress import say
 from longdraft.runtime.chat.strict_json import parse_json
 from longdraft.runtime.requests.fields import without_nulls
 from longdraft.server import anthropic_messages, llama_completion, openai_completions, openai_responses, status, tokens
-from longdraft.server.access import HEALTH_PATHS
+from longdraft.server.access import HEALTH_PATHS, KEY_NUMBER
 from longdraft.server.errors import ApiError, as_api_error
 from longdraft.server.large_json import LargeJsonResponse
 from longdraft.server.replying import GenerationResponse, Shared
@@ -82,6 +82,10 @@ def make_app(served: ServedModel, shared: Shared, slots: int, lists_slots: bool,
             raise ApiError(501, "The server was started with --no-slots.")
         return status.slot_list(served, queue, slots)
 
+    async def control(request: Request) -> Response:
+        body = await run_in_threadpool(_parsed, await _read_body(request))
+        return JSONResponse(shared.completions.control(request.scope.get(KEY_NUMBER), body))
+
     async def metrics(_: Request) -> Response:
         return Response(shared.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
@@ -96,7 +100,7 @@ def make_app(served: ServedModel, shared: Shared, slots: int, lists_slots: bool,
     routes = [Route(path, generating(prepare), methods=["POST"]) for path, prepare in _GENERATING.items()]
     routes += [Route(path, computing(compute), methods=["POST"]) for path, compute in _COMPUTING.items()]
     routes += [Route(path, describing(describe)) for path, describe in descriptions.items()]
-    routes.append(Route("/metrics", metrics))
+    routes += [Route("/metrics", metrics), Route("/v1/chat/completions/control", control, methods=["POST"])]
     errors = ApiError, BadInput, ValidationError, HTTPException, Exception
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refuse))
 

@@ -72,7 +72,7 @@ class Task:
     def extra_fields(self) -> Body:
         """The fields that every dialect adds to a finished reply."""
         first, notes = self.choices[0], self.notes + [text for choice in self.choices for text in choice.notes]
-        figures = {"seed": first.request.sampling.seed, "timings": first.timings()}
+        figures = {"seed": first.request.seed, "timings": first.timings()}
         if date := first.request.template_date:
             figures["template_date"] = date
         return figures | {"notes": list(dict.fromkeys(notes))} if notes else figures

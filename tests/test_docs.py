@@ -13,7 +13,6 @@ MANUAL = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/
 SOURCE = "cli", "server", "runtime", "gguf_loader"
 PAGES = pytest.mark.parametrize("page", MANUAL, ids=lambda x: x.name)
 FLAGS_OF_OTHER_PROGRAMS = {
-    "--context-shift",  # llama.cpp
     "-rtr",  # ik_llama.cpp
     "--busy",  # benchmarks/speed/plain.py
     "--depth",  # benchmarks/speed/plain.py

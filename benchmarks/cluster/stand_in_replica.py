@@ -27,7 +27,7 @@ class StandIn(Replica):
         return Loaded(Provenance("model", [], ["cpu"], 1, None), 4096, _SLOTS), []
 
     def exchange(self, items: list[tuple[Item, object]]) -> tuple[Exchanged, list[str]]:
-        return Exchanged([Answered(item.line, [_reply(item)], None) for item, _ in items], []), []
+        return Exchanged([Answered(item.number, [_reply(item)], None) for item, _ in items], []), []
 
 
 if __name__ == "__main__":

@@ -41,9 +41,9 @@ def main() -> None:
         run(pool, table)
         in_kernels += time.perf_counter() - start
 
-    def counted(generation: Generation, token: int) -> Any:
+    def counted(generation: Generation, token: int, is_forced: bool) -> Any:
         clock.append(time.perf_counter() - in_kernels)
-        return append(generation, token)
+        return append(generation, token, is_forced)
 
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
         model = write_model(Path(folder, "m"), sizes, lambda _: "F16")

@@ -5,9 +5,10 @@ from collections import Counter
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from longdraft.cli.commands.chat.command import CHAT_FLAGS
+from longdraft.cli.flags.attachments import read_attachments
 from longdraft.cli.flags.config import ConfigFlags
 from longdraft.cli.flags.fields import flag
 from longdraft.cli.flags.groups import (
@@ -25,6 +26,7 @@ from longdraft.cli.flags.groups import (
 )
 from longdraft.cli.flags.load import EngineFlags, load_options
 from longdraft.cli.flags.parsing import Typed, with_flag_groups
+from longdraft.cli.flags.prompt import given_template, read_question, typed_prompt
 from longdraft.cli.flags.saving import CacheFlags, RecoveryFlags, SaveFlags
 from longdraft.cli.terminal.messages import note, write
 from longdraft.cli.terminal.tables import captioned_table, paragraph
@@ -33,6 +35,7 @@ from longdraft.gguf_loader.lora import adapted_name
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tokenizers.tokenizer import check_tokenizer
 from longdraft.gguf_loader.tokenizers.vocabulary import Vocabulary
+from longdraft.runtime.chat.chat_input import ChatInput
 from longdraft.runtime.config.model_files import open_target
 from longdraft.runtime.config.names import COMMAND_LINE
 from longdraft.runtime.config.options import MODEL, LoadOptions
@@ -42,10 +45,13 @@ from longdraft.runtime.llm_engine import RUN_SNAPSHOTS, TURN_SNAPSHOTS
 from longdraft.runtime.models.heads.sidecars import MTP, has_mtp_head, sidecar_kind
 from longdraft.runtime.models.model import ARCHITECTURES
 from longdraft.runtime.models.synthetic import synthetic
+from longdraft.runtime.options import GenerateOptions
 from longdraft.runtime.planning import plan_report
 from longdraft.runtime.planning.devices import Machine
 from longdraft.runtime.planning.machines import assumed_hosts, assumed_machine, this_machine
 from longdraft.runtime.planning.plan import Plan
+from longdraft.runtime.requests.fields import names_for_errors
+from longdraft.runtime.storage.run_record import is_run_file
 from longdraft.runtime.wording import counted, defused, mebibytes
 
 _PLAN_CAPTION = (
@@ -150,6 +156,26 @@ def _assumed(flags: InspectFlags) -> Machine | None:
     return assumed_machine(flags.assumed) if flags.assumed else None
 
 
+class _Question(NamedTuple):
+    chat: ChatInput
+    template: str | None
+
+
+def _question(prompt: PromptFlags, given: InputFlags) -> _Question | None:
+    """Only a prompt from files can be long enough to matter. Standard input is never read."""
+    files = [path for path in (*(given.attach or ()), prompt.file, prompt.messages) if path]
+    if not files or not all(path.is_file() for path in files):
+        return None
+    parts = [*read_attachments("--attach", given.attach or []), typed_prompt(prompt, given)]
+    return _Question(read_question(prompt, "\n\n".join(filter(None, parts)) or None), given_template(prompt))
+
+
+def _checked_prompt(prepared: PreparedModel, question: _Question, context: int) -> str:
+    builder = replace(prepared.builder(question.template), context=context, note=lambda _: None)
+    request, _ = builder.build(question.chat, GenerateOptions(seed=0), names_for_errors())
+    return f"The prompt has {counted(len(request.prompt), 'token')}, so it fits the context."
+
+
 @with_flag_groups
 def inspect(
     source: ModelFlags,
@@ -179,8 +205,11 @@ def inspect(
     machine = assumed or find_machine(options, COMMAND_LINE)
     if given.text and given.text.lower().endswith(".gguf"):
         raise BadInput(f"{given.text!r:.80}: unexpected; a model goes after -m.")
+    if given.text and is_run_file(Path(given.text)):
+        raise BadInput(f"{given.text:.200} is a saved run. Read it with `longdraft show`, or check it with `verify`.")
     if typed & {each.name for group in (given, prompt, stop, sampling) for each in fields(group)} or given.text:
         note("the prompt, stop and sampling flags have no effect on the plan")
+    question = _question(prompt, given)
     with TemporaryDirectory() as name:  # for headers that stand for files which are not on this machine
         folder, wanted = Path(name), replace(options.source, headers_in=Path(name))
         if own.shapes:
@@ -193,14 +222,20 @@ def inspect(
         if own.for_turns or slots.slots is not None:
             snapshots = TURN_SNAPSHOTS
         try:
-            _report(replace(options, source=wanted), machine, snapshots, slots, output, typed)
+            _report(replace(options, source=wanted), machine, snapshots, slots, output, typed, question)
         except BadInput as error:
             error.args = (str(error).replace(f"{folder}/", ""),)
             raise
 
 
 def _report(
-    options: LoadOptions, machine: Machine, snapshots: int, slots: SlotFlags, output: OutputFlags, typed: Typed
+    options: LoadOptions,
+    machine: Machine,
+    snapshots: int,
+    slots: SlotFlags,
+    output: OutputFlags,
+    typed: Typed,
+    question: _Question | None,
 ) -> None:
     file, headers = open_target(options.source, COMMAND_LINE), f"{options.source.headers_in}/"
     facts = _facts(file) | {"plan": None, "settings": typed.settings.origins()}
@@ -217,6 +252,8 @@ def _report(
         sections.append(_plan_as_text(plan, shows_slots=slots.slots is not None))
         if plan.fits():  # Otherwise the error shows the table.
             sections.append(f"{paragraph(_PLAN_CAPTION)}\n{plan_report.plan_table(plan)}")
+        if question and plan.fits():
+            sections.append(_checked_prompt(prepared, question, plan.target.settings.context))
         sections.append(plan_report.fit_verdict(plan, plan_inputs))
         plan_report.accept(plan, plan_inputs)
     except BadInput as error:  # what the file is still stands, though it cannot run

@@ -1,11 +1,11 @@
 """`longdraft run`: one reply to one prompt."""
 
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
-import typer
-
+from longdraft.cli.commands.one_reply import print_reply
+from longdraft.cli.commands.samples import print_samples, sampled_replies
 from longdraft.cli.flags.config import ConfigFlags
+from longdraft.cli.flags.departures import departures
 from longdraft.cli.flags.groups import (
     DeviceFlags,
     DraftFlags,
@@ -15,7 +15,9 @@ from longdraft.cli.flags.groups import (
     ModelFlags,
     OutputFlags,
     PromptFlags,
+    SampleFlags,
     SamplingFlags,
+    SlotFlags,
     StopFlags,
     StrictFlags,
 )
@@ -25,13 +27,13 @@ from longdraft.cli.flags.prompt import read_question, user_message
 from longdraft.cli.flags.ranks import RankFlags, joined
 from longdraft.cli.flags.request import FlagRequests
 from longdraft.cli.flags.saving import CacheFlags, RecoveryFlags, SaveFlags
-from longdraft.cli.process import on_ctrl_c
-from longdraft.cli.terminal.messages import FAILED, INTERRUPTED, note, say
+from longdraft.cli.terminal.messages import note
 from longdraft.cli.terminal.printer import ReplyPrinter
+from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.chat.sandbox import sandbox
-from longdraft.runtime.errors import RunFailure
-from longdraft.runtime.llm_engine import RUN_SNAPSHOTS, LLMEngine, Workload
-from longdraft.runtime.saved_runs import make_header, rescue, resume_hint
+from longdraft.runtime.llm_engine import RUN_SNAPSHOTS, Workload
+from longdraft.runtime.requests.vote import Vote
+from longdraft.runtime.runs.saving import make_header
 from longdraft.runtime.storage.run_file import RunFile, refuse_existing
 from longdraft.runtime.worker.job import Job
 
@@ -43,6 +45,8 @@ def run(
     prompt: PromptFlags,
     stop: StopFlags,
     sampling: SamplingFlags,
+    sample_flags: SampleFlags,
+    slots: SlotFlags,
     draft: DraftFlags,
     memory: MemoryFlags,
     devices: DeviceFlags,
@@ -59,6 +63,11 @@ def run(
     """Write one reply to a prompt. Piped input goes before the prompt."""
     obey_list_devices(devices)  # before standard input is read
     draft_options(draft)  # these refuse what they can before a download
+    has_samples, count = bool(sample_flags.fields()), sample_flags.samples
+    if has_samples and saving.save:
+        raise BadInput("A run file holds one reply, so --save cannot be used with --samples. Use `longdraft batch`.")
+    if slots.slots is not None and not has_samples:
+        note(f"{typed.settings.origins()['--parallel']['from']} has no effect without --samples")
     flags = EngineFlags(source, draft, memory, devices)
     with ExitStack() as held:
         ranks = held.enter_context(joined(rank_flags, flags))
@@ -71,50 +80,23 @@ def run(
         if strictness.strict and request.schema is None:
             note("--strict has no effect without a JSON schema")
         sandbox.close()  # a run can take hours, and has only this one prompt
-        snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache else 0
-        engine.plan_memory(Workload(len(request.prompt) + 1, snapshots=snapshots), request.sampling.seed)
-        job = Job(request, engine.drafts.drafting, prompt_cache=prompt_cache)
-        printer = ReplyPrinter(
-            engine.collector(request, parsing), output, typed.settings.origins(omit_command_line=True)
+        engine.departures = departures(engine, request.sampling, prompt, typed)
+        snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache or count > 1 else 0
+        workload = Workload(
+            len(request.prompt) + 1, snapshots=snapshots, slots=slots.wanted if count > 1 else 1, most_slots=count
         )
-        if saving.save:
-            with closing(RunFile.create(saving.save, make_header(engine, request, parsing))) as run_file:
-                print_reply(engine, job, printer, strictness, run_file)
+        engine.plan_memory(workload, request.seed)
+        request = request.shifting_at(engine.context)
+        job = Job(request, engine.drafts.drafting, prompt_cache=prompt_cache)
+        origins = typed.settings.origins(omit_command_line=True)
+        if has_samples:
+            vote = None if sample_flags.vote is None else Vote(sample_flags.vote, count)
+            replies = sampled_replies(engine, job, parsing, count, vote)
+            print_samples(replies, vote, output, strictness, {"settings": origins} if origins else {})
             return
-        try:
-            print_reply(engine, job, printer, strictness)
-        except RunFailure:
-            if printer.collector.tokens:
-                rescue(engine, request, parsing, printer.collector.tokens)
-            raise
-
-
-def print_reply(
-    engine: LLMEngine, job: Job, printer: ReplyPrinter, strictness: StrictFlags, run_file: RunFile | None = None
-) -> None:
-    if (room := engine.context - len(job.request.prompt)) < (job.request.max_tokens or 0):
-        note(f"the context has room for {room} tokens, fewer than -n; raise -c to get them all")
-    if run_file:
-        job, printer.collector.on_event = replace(job, state=run_file.state_path), run_file.append
-    try:
-        with on_ctrl_c(engine.executor.interrupt):
-            finished = printer.take(engine.events(job, printer.collector))
-        if run_file:
-            run_file.sync()
-    except (RunFailure, OSError, KeyboardInterrupt) as error:
-        if run_file and not isinstance(error, BrokenPipeError):
-            note(f"the run is saved; go on with: {resume_hint(engine, run_file.path)}")
-        raise
-    if run_file and finished.reason in job.resumable:
-        limits = {
-            "length": f" -n {max(2 * len(printer.collector.tokens), 1000)}",
-            "context": f" -c {2 * engine.context}",
-        }
-        note(f"go on with: {resume_hint(engine, run_file.path, limits.get(finished.reason, ''))}")
-    elif run_file:
-        run_file.drop_state()
-    say(printer.summary(finished))
-    if finished.reason == "interrupt":
-        raise typer.Exit(INTERRUPTED)
-    if strictness.strict and printer.collector.schema_fault:
-        raise typer.Exit(FAILED)
+        run_file = None
+        if saving.save:
+            header = make_header(engine, request, parsing)
+            run_file = held.enter_context(closing(RunFile.create(saving.save, header, engine.tokenizer.piece)))
+        printer = ReplyPrinter(engine.collector(request, parsing), output, origins)
+        print_reply(engine, job, printer, strictness, run_file, keeps_stopped=not saving.no_history)

@@ -20,11 +20,17 @@ def spellings(field: Field[Any]) -> list[str]:
     return [option.default, *option.param_decls]
 
 
+def _spelling_of(field: Field[Any], value: Any) -> str:
+    """A switch may have one spelling for on and another for off."""
+    on, _, off = spellings(field)[0].partition("/")
+    return off if off and not value else on
+
+
 def changed_flags(*groups: Any) -> dict[str, Any]:
     """The values that are not the defaults, by their spelling. A switch that is given has the value True."""
     values = ((field, getattr(group, field.name)) for group in groups for field in fields(group))
     return {
-        spellings(field)[0].rpartition("/")[2]: True if isinstance(value, bool) else value
+        _spelling_of(field, value): True if isinstance(value, bool) else value
         for field, value in values
         if value not in (field.default, [])
     }

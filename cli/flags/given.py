@@ -10,6 +10,8 @@ from longdraft.cli.flags.other_flags import AUTO, OFF, ON, OTHER_FLAGS
 
 Source = Literal["flag", "chat", "environment", "preset", "config"]  # each beats those after it
 
+ALL_COLUMNS = "*"  # the value of --keep-columns, if it is given none
+
 _TWO_VALUES = {"--control-vector-layer-range"}
 _OPTIONAL_VALUES = {"-fa", "--flash-attn", "-co", "--color"}  # older llama.cpp lines give these no value
 _OPPOSITES = {
@@ -65,6 +67,8 @@ def read_command_line(args: list[str], takes_value: dict[str, bool]) -> CommandL
             line.flags.append(Given(flag, value, shown))
         elif flag in _OPTIONAL_VALUES and (words or [""])[0].lower() not in (*ON, *OFF, *AUTO):
             line.flags.append(Given(flag, "on", shown))
+        elif flag == "--keep-columns" and (not words or words[0].startswith("-") or os.path.isfile(words[0])):
+            line.flags.append(Given(flag, ALL_COLUMNS, shown))
         elif not words:
             line.problems.append(f"{shown} needs a value")
         else:

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -14,7 +14,9 @@ from longdraft.cli.terminal.messages import note
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.backends.cache_types import CACHE_TYPES, MAX_TAIL
 from longdraft.runtime.models.shape import MAX_CONTEXT
-from longdraft.runtime.options import MAX_LOGPROBS
+from longdraft.runtime.options import MAX_LOGPROBS, GenerateOptions
+from longdraft.runtime.requests.fields import MAX_SAMPLES
+from longdraft.runtime.requests.vote import check_pattern
 
 
 def _model_names(incomplete: str) -> list[str]:
@@ -299,6 +301,38 @@ class StopFlags:
             "TEXT",
         ),
     ] = ""
+    least_thought: Annotated[
+        int, flag("--reasoning-min", "The fewest tokens that the model must think for.", min=0)
+    ] = 0
+    extension: Annotated[
+        str, flag("--reasoning-extend", "Text that replaces an early end of the thought.", value="TEXT")
+    ] = GenerateOptions.reasoning_extend
+    context_shift: Annotated[
+        bool,
+        flag(
+            "--context-shift/--no-context-shift", "At a full context, drop its older half and go on.", "CONTEXT_SHIFT"
+        ),
+    ] = False
+    keep: Annotated[
+        int, flag("--keep", "Tokens of the prompt that a context shift keeps; -1 keeps all.", min=-1, max=MAX_CONTEXT)
+    ] = 0
+
+
+@dataclass(frozen=True)
+class SampleFlags:
+    samples: Annotated[
+        int, flag("--samples", "Replies to each prompt, with consecutive seeds.", min=1, max=MAX_SAMPLES)
+    ] = 1
+    vote: Annotated[
+        str | None, flag("--vote", "Take a majority vote on the last match in each sample's answer.", value="REGEX")
+    ] = None
+
+    def fields(self) -> dict[str, Any]:
+        """Those of a request. A bad pattern is refused."""
+        if self.vote is None:
+            return {"n": self.samples} if self.samples > 1 else {}
+        check_pattern(self.vote)
+        return {"n": self.samples, "vote": self.vote}
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ _ZERO = _number(lambda x: x == 0)
 # fmt: off
 OTHER_FLAGS = [
     *each_flag("obeyed", "it is how `run` always works",
-               "-st --single-turn", "--no-context-shift", "-kvo --kv-offload $KV_OFFLOAD", "--no-display-prompt",
+               "-st --single-turn", "-kvo --kv-offload $KV_OFFLOAD", "--no-display-prompt",
                "--show-timings $SHOW_TIMINGS", "--no-skip-chat-parsing"),
     *each_flag("noted", "weights are always repacked, and only --no-mmap changes where they are kept",
                "-lm --load-mode = $LOAD_MODE", "--mlock",
@@ -112,7 +112,6 @@ OTHER_FLAGS = [
                "-mmdev --mmproj-device =", "--image-min-tokens = $IMAGE_MIN_TOKENS",
                "--image-max-tokens = $IMAGE_MAX_TOKENS", "--video-fps = $VIDEO_FPS",
                "--video-timestamp-interval = $VIDEO_TIMESTAMP_INTERVAL", "--video-ffmpeg-dir = $VIDEO_FFMPEG_DIR"),
-    *each_flag("noted", "the context never shifts", "--keep ="),
     *each_flag("noted", "its sampler is off",
                "--xtc-threshold =", "--dynatemp-exp =", "--mirostat-lr =", "--mirostat-ent =",
                "--adaptive-decay ="),
@@ -138,7 +137,6 @@ OTHER_FLAGS = [
     *each_flag("noted", "--json has the prompt's tokens", "--verbose-prompt", "--log-prompts-dir ="),
     *each_flag("noted", _NO_SELF_EXTEND, "-gaw --grp-attn-w = $GRP_ATTN_W"),
     *each_flag("noted", "steps are always prepared at start-up", "--warmup", "--no-warmup"),
-    *each_flag("refused", "the context never shifts; raise -c", "--context-shift $CONTEXT_SHIFT"),
     *each_flag("refused", "a cache stays with its layer; lower -ngl", "-nkvo --no-kv-offload"),
     *each_flag("refused", "it is now --spec-draft-n-max", "--draft --draft-n --draft-max = $DRAFT_MAX"),
     *each_flag("refused", "it is now --spec-draft-n-min", "--draft-min --draft-n-min = $DRAFT_MIN"),

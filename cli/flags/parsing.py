@@ -39,11 +39,9 @@ class Typed(frozenset[str]):
         option, fresh = next(each for each in command.params if each.name == name), command.context_class(command)
         if option.is_flag and value.lower() not in (*ON, *OFF):
             raise typer.BadParameter(f"{option.opts[0]} must be on or off.")
-        words = [option.opts[0], value]
         if option.is_flag:
-            words = [option.opts[0]] if value.lower() in ON else []
-        TyperCommand.parse_args(command, fresh, words)
-        return fresh.params[name]
+            return value.lower() in ON
+        return option.process_value(fresh, [value] if option.multiple else value)
 
 
 class StrictCommand(TyperCommand):
@@ -135,7 +133,8 @@ class StrictCommand(TyperCommand):
     def _unknown(self, flag: str) -> str:
         if commands := self.commands_by_flag().get(flag):
             if self.name == "resume" and "run" in commands:
-                return f"{flag}: a resumed run keeps the prompt, the sampling and the stop rules that it began with"
+                kept = "a resumed run keeps the prompt, the sampling and the stop rules that it began with"
+                return f"{flag}: {kept}; `longdraft fork` can change the last two"
             return f"{flag}: {self.name} does not take this flag; it is for {', '.join(commands)}"
         close = difflib.get_close_matches(flag, self._takes_value, 1, 0.85)
         return f"{flag}: unknown flag" + "".join(f"; did you mean {each}?" for each in close)

@@ -77,7 +77,10 @@ def user_message(flags: PromptFlags, given: InputFlags) -> str | None:
     has_flag = flags.prompt is not None or flags.file or flags.messages
     if readers or sys.stdin.isatty():  # there is no pipe, or a flag has read it
         if prompt is None and not (parts or flags.messages):
-            raise BadInput("There is no prompt. Give it in quotes, with -p or -f, or on standard input.")
+            raise BadInput(
+                "There is no prompt. Give it in quotes, with -p or -f, or on standard input. "
+                "For a conversation, use `longdraft chat`."
+            )
     elif given.text is not None:  # a pipe joins the argument
         if is_anything_piped() and (piped := read_pipe()):
             parts.append(piped)

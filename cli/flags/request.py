@@ -1,6 +1,7 @@
 """Translates the flags on the prompt, on sampling and on stopping into a request's fields."""
 
 import contextlib
+import copy
 import dataclasses
 import re
 from collections.abc import Collection
@@ -97,7 +98,24 @@ def _reply_fields(stop: StopFlags, sampling: SamplingFlags, escapes: bool) -> di
         "stop_on_loop": ("stop_on_loop", stop.stop_on_loop),
         "budget": ("reasoning_budget", stop.budget),
         "budget_message": ("reasoning_budget_message", message),
+        "least_thought": ("reasoning_min", stop.least_thought),
+        "extension": ("reasoning_extend", typed_text("--reasoning-extend", stop.extension, escapes=False)),
+        "context_shift": ("context_shift", stop.context_shift),
+        "keep": ("keep", stop.keep),
     }
+
+
+def typed_fields(stop: StopFlags, sampling: SamplingFlags, typed: Collection[str]) -> dict[str, Any]:
+    """The request fields of the flags that were typed."""
+    return dict(field for name, field in _reply_fields(stop, sampling, escapes=True).items() if name in typed)
+
+
+def field_of_flag(name: str, value: Any) -> dict[str, Any]:
+    """The request field that this value of a flag gives, if it gives one. `name` is the flag's in its group."""
+    groups: list[Any] = [PromptFlags(), StopFlags(), SamplingFlags()]
+    prompt, stop, sampling = (dataclasses.replace(x, **{name: value}) if hasattr(x, name) else x for x in groups)
+    field, converted = (_prompt_fields(prompt, has_template=True) | _reply_fields(stop, sampling, escapes=True))[name]
+    return {} if converted is None else {field: converted}
 
 
 class FlagRequests:
@@ -125,6 +143,17 @@ class FlagRequests:
             note_once("-rea and --reasoning-effort have no effect on raw text")
         if self._file_fields.pop("n", 1) != 1:
             note_once('"n" has an effect only on a batch line')
+
+    def with_flags(self, flags: PromptFlags) -> "FlagRequests":
+        """For other flags on reasoning. The template stays."""
+        changed = copy.copy(self)
+        changed._flags, changed._prompt_fields = flags, _prompt_fields(flags, has_template=bool(self.builder.prompter))
+        return changed
+
+    def for_engine(self, engine: LLMEngine) -> "FlagRequests":
+        changed = copy.copy(self)
+        changed.builder = engine.builder(self.template)
+        return changed
 
     def build(self, question: ChatInput, stop: StopFlags, sampling: SamplingFlags) -> tuple[Request, ParseSettings]:
         return self.builder.build(question, self.options(stop, sampling).seeded(), names_for_errors(self._file_fields))

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from longdraft.cli.flags.fields import flag, spellings
 from longdraft.cli.flags.load import EngineFlags, rope_options
 from longdraft.cli.terminal.messages import note
+from longdraft.gguf_loader.cache import cache_folder
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.runtime.storage.run_file import Header
+from longdraft.runtime.storage.run_header import Header
 from longdraft.runtime.worker.job import PromptCache
 
 _PATHS = "-m", "-md"
@@ -21,6 +22,7 @@ class SaveFlags:
     save: Annotated[
         Path | None, flag("--save", "Record the run in this file, for `longdraft resume`.", value="RUN")
     ] = None
+    no_history: Annotated[bool, flag("--no-history", "Keep no interrupted run for `longdraft resume --last`.")] = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,9 @@ def merged_flags(header: Header, given: EngineFlags, typed: frozenset[str]) -> E
             group, **{each.name: recorded.get(spellings(each)[0], each.default) for each in kept}
         )
 
+    model = None if typed & {"model", "hf_repo"} else recorded.get("-m")
+    if model and not model.exists() and not model.is_relative_to(cache_folder()):  # A conversion can be made again.
+        raise BadInput(f"The run's model, {model}, is not on this machine. Name a copy of it with -m or -hf.")
     for setting in _ONE_SETTING:
         if typed & setting:
             typed |= setting

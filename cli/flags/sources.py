@@ -123,7 +123,7 @@ def stored_flags(command: str, settings: FlagSources, has_operand: bool) -> tupl
 def _reason_for_no_config(command: str, settings: FlagSources, has_operand: bool) -> str | None:
     if settings.has("no_config"):
         return "--no-config ignores the file that holds it"
-    if command == "resume" or (command == "doctor" and has_operand):
+    if command in ("resume", "fork", "verify", "show") or (command == "doctor" and has_operand):
         return "a saved run has its own settings"
     if settings.has("shapes"):
         return "--synthetic makes its own model"

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +34,29 @@ def write(text: str) -> None:
 def say(line: str) -> None:
     with tqdm.external_write_mode(sys.stderr, nolock=True):  # a progress bar is drawn again below the line
         print(defused(line), file=sys.stderr, flush=True)
+
+
+def stderr_columns() -> int:
+    """Text that does not go to a terminal is never wrapped."""
+    return (os.get_terminal_size(sys.stderr.fileno()).columns or 80) if sys.stderr.isatty() else sys.maxsize
+
+
+def say_wrapped(text: str, label: str = "") -> None:
+    """On a terminal, lines break between words, and go on under the text's start if there is room."""
+    columns = stderr_columns()
+    indent = " " * len(label) if 2 * len(label) < columns else ""
+    say(textwrap.fill(text, columns, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False))
+
+
+def say_in_parts(parts: list[str]) -> None:
+    """A status line. On a terminal, it breaks only between its parts."""
+    lines = [f"[{parts[0]}"]
+    for part in parts[1:]:
+        if len(lines[-1]) + len(f" | {part}]") > stderr_columns():
+            lines.append(f" {part}")
+        else:
+            lines[-1] += f" | {part}"
+    say("\n".join(lines) + "]")
 
 
 def note(text: str) -> None:

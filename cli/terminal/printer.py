@@ -20,7 +20,7 @@ ENDINGS: dict[StopReason, str] = {
     "eos": "the model ended its reply",
     "length": "-n was reached",
     "stop": "a stop string appeared",
-    "context": "the context is full; raise -c to go further",
+    "context": "the context is full; raise -c to go further, or use --context-shift",
     "loop": "the model was repeating itself",
     "interrupt": "interrupted",
 }
@@ -118,4 +118,4 @@ class ReplyPrinter:
         request = self.collector.request
         date = [f"date {request.template_date}"] if request.template_date else []
         figures = self.figures(finished.stats)
-        return " | ".join([*figures, f"seed {request.sampling.seed}", *date, ENDINGS[finished.reason]])
+        return " | ".join([*figures, f"seed {request.seed}", *date, ENDINGS[finished.reason]])

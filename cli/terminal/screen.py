@@ -6,11 +6,15 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from glob import glob
+from typing import TYPE_CHECKING
 
-from longdraft.cli.terminal.messages import note, write
+from longdraft.cli.terminal.messages import note, stderr_columns, write
 from longdraft.runtime.chat.reply_parser import Piece, Text
 from longdraft.runtime.chat.tool_calls import BadCall
 from longdraft.runtime.wording import defused
+
+if TYPE_CHECKING:
+    from longdraft.cli.terminal.thought_wrapping import ThoughtWrapping
 
 
 def _shown(text: str) -> str:
@@ -45,6 +49,7 @@ class Screen:
         self._dims = sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         self._thought_is_open = self._line_is_open = False
         self._faults: list[str] = []
+        self._wrapping: ThoughtWrapping | None = None  # of the open thought, on a terminal
         self._markdown = None
         if markdown and self._on_terminal and os.environ.get("TERM") != "dumb":
             from longdraft.cli.terminal.markdown.stream import MarkdownStream  # it imports Rich
@@ -62,8 +67,12 @@ class Screen:
         elif isinstance(piece, Text) and piece.kind == "thought":
             self._close_bars()
             self._end_markdown()
+            if not self._thought_is_open and sys.stderr.isatty():
+                from longdraft.cli.terminal.thought_wrapping import ThoughtWrapping  # it imports Rich
+
+                self._wrapping = ThoughtWrapping(stderr_columns)
             self._thought_is_open = True
-            self._aside(f"\x1b[2m{_shown(piece.text)}\x1b[0m" if self._dims else _shown(piece.text))
+            self._show_thought(_shown(piece.text))
         elif isinstance(piece, Text):
             self._close_thought("\n\n")
             if self._markdown and piece.kind == "answer":
@@ -94,8 +103,13 @@ class Screen:
         if self._markdown:
             self._markdown.flush()
 
+    def _show_thought(self, text: str, is_last: bool = False) -> None:
+        if text := self._wrapping.push(text, is_last) if self._wrapping else text:
+            self._aside(f"\x1b[2m{text}\x1b[0m" if self._dims else text)
+
     def _close_thought(self, ending: str) -> None:
         if self._thought_is_open:
+            self._show_thought("", is_last=True)
             self._aside(ending)
         self._thought_is_open = False
 

@@ -120,6 +120,14 @@ class Tokenizer:
     def encode_plain(self, text: str) -> list[int]:
         return self._plain.encode(text)
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Plain text that goes on from earlier text, so without the space that SentencePiece puts at a start."""
+        ids = self._plain.encode(text)
+        if b"".join(map(self.piece, ids)) != b" " + text.encode():
+            return ids
+        newline, both = self._plain.encode("\n"), self._plain.encode(f"\n{text}")
+        return both[len(newline) :] if both[: len(newline)] == newline else ids
+
     def piece(self, token: int) -> bytes:
         """The bytes that a token prints as. They may be part of a character, and a control token has none."""
         if token in self._printed_tags:

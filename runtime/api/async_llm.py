@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from itertools import chain
 from typing import Any, Self, Unpack
 
 from longdraft.runtime.api.base import BaseLLM
-from longdraft.runtime.api.keywords import File, Prompt, RequestKeywords, naming_keywords
+from longdraft.runtime.api.keywords import File, Prompt, RequestKeywords, absolute_path, naming_keywords
 from longdraft.runtime.api.replies import Chunk, Reply
 from longdraft.runtime.api.request_group import OpenSample, raise_failure, reply_of
+from longdraft.runtime.api.saved_runs import verifying
+from longdraft.runtime.runs.verifying import Verification
 from longdraft.runtime.worker.engine_thread import Delivery
 
 
@@ -48,9 +50,42 @@ class AsyncLLM(BaseLLM):
             pass
         return await asyncio.to_thread(list, map(reply_of, groups))
 
-    async def resume(self, path: File, *, max_tokens: int | None = None) -> Reply:
+    async def sweep(
+        self, prompt: Prompt, keyword: str, values: Iterable[Any], **keywords: Unpack[RequestKeywords]
+    ) -> list[Reply]:
+        """Answer once for each value of one keyword, with one seed. A sweep of budgets generates its thought once."""
+        groups = await asyncio.to_thread(self._jobs_for_sweep, prompt, keyword, values, keywords)
+        return [await self._reply(samples) for samples in groups]
+
+    async def resume(self, path: File, *, max_tokens: int | None = None, answer_now: bool = False) -> Reply:
         """Go on with a saved run, and return its whole reply. `max_tokens` counts all of it, and -1 has no limit."""
-        return await self._reply(await asyncio.to_thread(self._job_for_run_file, path, max_tokens))
+        return await self._reply(await asyncio.to_thread(self._job_for_resume, path, max_tokens, answer_now))
+
+    async def fork(
+        self,
+        path: File,
+        at: int,
+        *,
+        save: File | None = None,
+        insert: str = "",
+        answer_now: bool = False,
+        **keywords: Unpack[RequestKeywords],
+    ) -> Reply:
+        """Keep the first `at` tokens of a saved run, and go on. The keywords change its sampling and stop rules."""
+        return await self._reply(
+            await asyncio.to_thread(self._job_for_fork, path, at, save, insert, answer_now, keywords)
+        )
+
+    async def verify(self, path: File, *, logprobs: int | None = None) -> Verification:
+        """Check every token of a saved run against the model. With `logprobs`, a sound run's file gets them."""
+        with ExitStack() as held:
+            opening = verifying(self._engine, absolute_path(path, "path"), logprobs)
+            verifier, sample = await asyncio.to_thread(held.enter_context, opening)
+            async for _ in self._run([sample]):
+                pass
+            raise_failure([sample])
+            await asyncio.to_thread(held.close)
+        return verifier.result()
 
     async def _reply(self, samples: list[OpenSample]) -> Reply:
         async for _ in self._run(samples):

@@ -4,8 +4,9 @@ import difflib
 import json
 import logging
 import os
+import secrets
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -25,16 +26,19 @@ from longdraft.runtime.api.keywords import (
     naming_keywords,
 )
 from longdraft.runtime.api.request_group import OpenSample, RequestGroup, coalescing_tokens
+from longdraft.runtime.api.saved_runs import forked_sample, resumed_sample
 from longdraft.runtime.chat.chat_input import ChatInput, as_tools
 from longdraft.runtime.chat.messages import read_messages
-from longdraft.runtime.chat.transcript import ParseSettings
 from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, LLMEngine, Workload
-from longdraft.runtime.options import GenerateOptions
+from longdraft.runtime.options import SEEDS, GenerateOptions
 from longdraft.runtime.planning.plan_report import plan_fields
 from longdraft.runtime.request import EMPTY_PROMPT
 from longdraft.runtime.requests.fields import FIELDS, names_for_errors, with_fields, without_nulls
-from longdraft.runtime.saved_runs import make_header, record_resume, resumed_job
+from longdraft.runtime.requests.vote import Vote
+from longdraft.runtime.runs.forking import Changes
+from longdraft.runtime.runs.saving import continuing, make_header
+from longdraft.runtime.runs.sharing import shared_tokens
 from longdraft.runtime.storage.run_file import RunFile, refuse_existing
 from longdraft.runtime.worker.engine_thread import Delivery, EngineThread
 from longdraft.runtime.worker.job import Job
@@ -130,7 +134,7 @@ class BaseLLM:
             raise RunFailure(_CLOSED)
         # More requests are submitted than there are slots, so the scheduler sees which waiting ones share a prefix.
         window = 2 * self._engine.setup.plan.target.settings.slots + 1
-        if not streams and not any(sample.job.request.answer_stops for sample in samples):
+        if not streams and not any(sample.job.request.segments[-1].answer_stops for sample in samples):
             deliver = coalescing_tokens(deliver)
         return closing(RequestGroup(self._thread, samples, window, deliver))
 
@@ -153,11 +157,15 @@ class BaseLLM:
             samples = [
                 OpenSample(Job(each, engine.drafts.drafting), engine.collector(each, parsing)) for each in requests
             ]
+            for sample in samples if options.vote else ():
+                sample.vote, sample.voters = Vote.of(options), samples
             if save is not None:
                 if len(samples) > 1:
                     raise BadInput("A run file holds one reply, so save cannot be used with n.")
                 refuse_existing(path := absolute_path(save, "save"))
-                samples[0].open_run_file = partial(RunFile.create, path, make_header(engine, request, parsing))
+                samples[0].open_run_file = partial(
+                    RunFile.create, path, make_header(engine, request, parsing), engine.tokenizer.piece
+                )
         return samples
 
     def _job_for_stream(self, prompt: Any, keywords: Mapping[str, Any], save: File | None) -> list[OpenSample]:
@@ -181,22 +189,34 @@ class BaseLLM:
                 raise
         return found
 
-    def _job_for_run_file(self, path: File, max_tokens: int | None) -> list[OpenSample]:
-        engine = self._engine
-        if max_tokens is not None and type(max_tokens) is not int:
-            raise BadInput(f"max_tokens must be a whole number, but it is {max_tokens!r:.40}.")
-        with naming_keywords(), closing(RunFile.open(absolute_path(path, "path"), is_read_only=True)) as run_file:
-            job, parsing = resumed_job(engine, run_file, max_tokens), ParseSettings.restored(run_file.header.reading)
-            job.request.check(engine.context, len(job.done))
-        sample = OpenSample(job, engine.collector(job.request, parsing))
+    def _jobs_for_sweep(
+        self, prompt: Any, keyword: str, values: Any, keywords: Mapping[str, Any]
+    ) -> Iterator[list[OpenSample]]:
+        """Each value's samples must have ended before the next are taken, since those start from their tokens."""
+        if not isinstance(keyword, str) or isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise BadInput('sweep takes a keyword and a list of its values, as in "reasoning_budget", [0, 256].')
+        if keywords.get("seed") in (None, -1, SEEDS):
+            keywords = {**keywords, "seed": secrets.randbelow(SEEDS)}
+        groups = [self._jobs_for_prompt(prompt, keywords, own={keyword: value}) for value in values]
 
-        def reopen() -> RunFile:
-            reopened = RunFile.open(run_file.path)
-            record_resume(reopened, make_header(engine, job.request, parsing, run_file.header.batch))
-            return reopened
+        def in_turn() -> Iterator[list[OpenSample]]:
+            for index, samples in enumerate(groups):
+                earlier = [sample.collector for group in groups[:index] for sample in group]
+                for sample in samples:
+                    request = sample.job.request
+                    shared = shared_tokens(request, earlier, self._engine.tokenizer.piece)
+                    sample.job = continuing(self._engine, request, sample.collector.parsing, shared)
+                yield samples
 
-        if run_file.covers(max_tokens):
-            sample.collector.on_event = run_file.with_logprobs
-        else:
-            sample.open_run_file = reopen
-        return [sample]
+        return in_turn()
+
+    def _job_for_resume(self, path: File, max_tokens: int | None, answer_now: bool) -> list[OpenSample]:
+        return [resumed_sample(self._engine, path, max_tokens, answer_now)]
+
+    def _job_for_fork(
+        self, path: File, at: int, save: File | None, insert: str, answer_now: bool, keywords: Mapping[str, Any]
+    ) -> list[OpenSample]:
+        if not isinstance(insert, str):
+            raise BadInput(f"insert must be text, not {type(insert).__name__}.")
+        changes = Changes(_known_fields(keywords), _as_json(insert), answer_now)
+        return [forked_sample(self._engine, path, _as_json(at), save, changes)]

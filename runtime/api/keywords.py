@@ -123,6 +123,11 @@ class RequestKeywords(TypedDict, total=False):
     reasoning_preserve: bool
     reasoning_budget: int | None
     reasoning_budget_message: str
+    reasoning_min: int
+    reasoning_extend: str
+    context_shift: bool
+    keep: int
+    vote: str | None
 
 
 def checked(keywords: LoadKeywords) -> LoadKeywords:
@@ -182,8 +187,19 @@ _KEYWORDS |= {names.flag: names.keyword for names in NAMES.values() if names.key
 _KEYWORDS |= {"--temp": "temperature", "--tensor-split": "tensor_split", "-np": "slots", "--save": "save"}
 _KEYWORDS |= {"--chat-template": "chat_template", "--chat-template-file": "chat_template", "-sys": "a system message"}
 _KEYWORDS |= {"--messages": "Messages", "--tools": "tools", "-v": "the traceback"}
+_KEYWORDS |= {"--at": "at", "--insert": "insert"}
 _KEYWORDS |= {"--list-devices": "`longdraft inspect --list-devices`"}
-_ARGUMENTS = "model", "draft", "hf", "save", "raw"  # alone, these would be read as plain words
+_ARGUMENTS = (
+    "model",
+    "draft",
+    "hf",
+    "save",
+    "raw",
+    "at",
+    "insert",
+    "keep",
+    "vote",
+)  # alone, these would be read as plain words
 _VALUE = r"[0-9][0-9,]*(?<!,)|auto|none|all|cpu|cuda|[a-z]+-simple|draft-\w+|b?f16|f32|\w?q\d\w+|turbo\d"
 # A flag in quotes or in a path is the user's own text, and one in backticks is part of a command.
 _FLAG = re.compile(rf"`[^`]*`|\"[^\"]*\"|(?<![^\s(])(--?[a-z][a-z-]*)(?![\w/-]|\.\w)(?: ({_VALUE})(?![\w/-]))?")

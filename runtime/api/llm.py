@@ -8,9 +8,11 @@ from typing import Any, Self, Unpack
 from tqdm.auto import tqdm
 
 from longdraft.runtime.api.base import BaseLLM
-from longdraft.runtime.api.keywords import File, Prompt, RequestKeywords, naming_keywords
+from longdraft.runtime.api.keywords import File, Prompt, RequestKeywords, absolute_path, naming_keywords
 from longdraft.runtime.api.replies import Chunk, Reply
 from longdraft.runtime.api.request_group import OpenSample, raise_failure, reply_of
+from longdraft.runtime.api.saved_runs import verifying
+from longdraft.runtime.runs.verifying import Verification
 from longdraft.runtime.worker.engine_thread import Delivery
 
 
@@ -51,9 +53,37 @@ class LLM(BaseLLM):
                 pass
         return list(map(reply_of, groups))
 
-    def resume(self, path: File, *, max_tokens: int | None = None) -> Reply:
+    def sweep(
+        self, prompt: Prompt, keyword: str, values: Iterable[Any], **keywords: Unpack[RequestKeywords]
+    ) -> list[Reply]:
+        """Answer once for each value of one keyword, with one seed. A sweep of budgets generates its thought once."""
+        groups = self._jobs_for_sweep(prompt, keyword, values, keywords)
+        return [self._reply(samples) for samples in groups]
+
+    def resume(self, path: File, *, max_tokens: int | None = None, answer_now: bool = False) -> Reply:
         """Go on with a saved run, and return its whole reply. `max_tokens` counts all of it, and -1 has no limit."""
-        return self._reply(self._job_for_run_file(path, max_tokens))
+        return self._reply(self._job_for_resume(path, max_tokens, answer_now))
+
+    def fork(
+        self,
+        path: File,
+        at: int,
+        *,
+        save: File | None = None,
+        insert: str = "",
+        answer_now: bool = False,
+        **keywords: Unpack[RequestKeywords],
+    ) -> Reply:
+        """Keep the first `at` tokens of a saved run, and go on. The keywords change its sampling and stop rules."""
+        return self._reply(self._job_for_fork(path, at, save, insert, answer_now, keywords))
+
+    def verify(self, path: File, *, logprobs: int | None = None) -> Verification:
+        """Check every token of a saved run against the model. With `logprobs`, a sound run's file gets them."""
+        with verifying(self._engine, absolute_path(path, "path"), logprobs) as (verifier, sample):
+            for _ in self._run([sample]):
+                pass
+            raise_failure([sample])
+        return verifier.result()
 
     def _reply(self, samples: list[OpenSample]) -> Reply:
         with tqdm(unit="token", leave=False, disable=not self._shows_progress) as bar:

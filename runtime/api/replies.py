@@ -24,7 +24,9 @@ class Reply:
     template_date: str | None = None
     valid: bool | None = None
     logprobs: list[dict[str, Any]] | None = field(default=None, repr=False)
+    forced: list[int] | None = field(default=None, repr=False)
     error: str | None = None
+    vote: dict[str, Any] | None = None
     samples: list["Reply"] | None = field(default=None, repr=False)  # with `n`. The other fields are the first one's.
 
 

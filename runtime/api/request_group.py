@@ -4,7 +4,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
 from longdraft.gguf_loader.progress import note
@@ -14,6 +14,8 @@ from longdraft.runtime.chat.reply_parser import Piece, Text
 from longdraft.runtime.chat.tool_calls import BadCall, Call
 from longdraft.runtime.generation.events import Failed, Token
 from longdraft.runtime.requests.collector import ReplyCollector
+from longdraft.runtime.requests.vote import Vote
+from longdraft.runtime.runs.saving import recording
 from longdraft.runtime.storage.run_file import RunFile
 from longdraft.runtime.worker.engine_thread import Delivery, EngineThread, Ticket
 from longdraft.runtime.worker.job import Job
@@ -29,18 +31,23 @@ class OpenSample:
     collector: ReplyCollector
     open_run_file: Callable[[], RunFile] | None = None
     error: Exception | None = None
+    vote: Vote | None = None
+    voters: list["OpenSample"] = field(default_factory=list, repr=False)  # all the samples of its prompt, in a vote
+    is_needless: bool = False  # whether earlier samples have settled its vote
 
 
 def reply_of(samples: list[OpenSample]) -> Reply:
-    replies = [Reply(**sample.collector.fields(sample.error)) for sample in samples]
-    if len(replies) == 1:
+    replies = [Reply(**sample.collector.fields(sample.error)) for sample in samples if not sample.is_needless]
+    if len(samples) == 1 and not samples[0].vote:
         return replies[0]
-    return replace(replies[0], samples=replies, error=next((each.error for each in replies if each.error), None))
+    error = next((each.error for each in replies if each.error), None)
+    vote = samples[0].vote.fields([each.text for each in replies]) if samples[0].vote and not error else None
+    return replace(replies[0], samples=replies, error=error, vote=vote)
 
 
 def raise_failure(samples: list[OpenSample]) -> None:
     for sample in samples:
-        if sample.error:
+        if sample.error and not sample.is_needless:
             raise sample.error
 
 
@@ -93,7 +100,7 @@ class RequestGroup:
             sample = self._waiting.popleft()
             if sample.open_run_file:
                 run_file = self._run_files[sample] = sample.open_run_file()
-                sample.job, sample.collector.on_event = replace(sample.job, state=run_file.state_path), run_file.append
+                sample.job = recording(sample.job, sample.collector, run_file)
             tickets.append(ticket := Ticket(sample.job, self._deliver))
             sample.collector.on_stop = partial(self._thread.cancel, ticket, "stop")
             self._running[ticket] = sample
@@ -130,3 +137,15 @@ class RequestGroup:
         finished, run_file = sample.collector.finished, self._run_files.get(sample)
         if run_file and finished and finished.reason not in sample.job.resumable:
             run_file.drop_state()
+        if sample.vote and (count := sample.vote.settled_among(each.collector for each in sample.voters)):
+            self._drop(sample.voters[count:])
+
+    def _drop(self, samples: list[OpenSample]) -> None:
+        for sample in samples:
+            sample.is_needless = True
+            if sample in self._waiting:
+                self._waiting.remove(sample)
+                self.ended += 1
+        for ticket, sample in self._running.items():
+            if sample.is_needless:
+                self._thread.cancel(ticket, "stop")

@@ -4,18 +4,18 @@ import difflib
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note_once
 from longdraft.runtime.batch import table
 from longdraft.runtime.batch.disk_map import DiskMap
 from longdraft.runtime.batch.openai_lines import TEXT, OpenAiLine, is_openai_line, translated
-from longdraft.runtime.batch.results import key_of
+from longdraft.runtime.batch.results import EarlierReply, key_of
 from longdraft.runtime.chat.chat_input import ChatInput, as_tools
 from longdraft.runtime.chat.messages import read_messages
 from longdraft.runtime.chat.strict_json import parse_json
@@ -31,6 +31,8 @@ from longdraft.runtime.text_files import copy_text, file_or_stdin
 
 MAX_CHARACTERS = 1 << 30
 
+ItemNumber = tuple[int, int]  # its line, and the number of its point in the sweep
+
 _QUESTION = "prompt", "messages", "tools", "json_schema"
 _KNOWN = {"id", *_QUESTION, *LINE_FIELDS}
 _MISSPELLABLE = _KNOWN - {"logprobs"}  # data sets have fields such as "logprob", which must only get a note
@@ -40,17 +42,56 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
+class SweepPoint(NamedTuple):
+    """One value of each flag that is swept."""
+
+    number: int = 0
+    values: dict[str, Any] = {}  # by the flag's name. This is a result's `sweep`.
+    fields: dict[str, Any] = {}  # the same, as request fields
+
+    @property
+    def can_share_tokens(self) -> bool:
+        """Whether a reply may start as the same line's reply at another point does."""
+        return bool(self.fields.keys() & {"reasoning_budget", "reasoning_budget_message", "max_tokens"})
+
+
+class KeptColumns(NamedTuple):
+    """The fields of a line that go into its result."""
+
+    names: tuple[str, ...] = ()
+    all_others: bool = False  # whether every field that has no effect does
+
+    def of(self, item: "Item") -> dict[str, Any]:
+        """A table's header is read in lower case, so a name matches in that form too."""
+        others = [name for name in item.fields if self.all_others and not item.has_use_for(name)]
+        sources = {name: name if name in item.fields else table.column_name(name) for name in (*self.names, *others)}
+        return {name: item.fields[source] for name, source in sources.items() if source in item.fields}
+
+
 @dataclass(frozen=True)
 class Item:
+    """What one result is made from: a line, at one point of the sweep."""
+
     line: int
     id: Any
     fields: dict[str, Any]
     fault: str = ""  # why the line is no item at all
     openai: OpenAiLine | None = None  # if the line is OpenAI's, and is answered in that format
+    sweep: SweepPoint = SweepPoint()
+    columns: dict[str, Any] = field(default_factory=dict)  # that its result keeps
+    earlier: tuple[EarlierReply, ...] = ()  # the samples of a result that it extends
 
     @property
     def key(self) -> str:
-        return key_of(self.id)
+        return key_of(self.id, self.sweep.values)
+
+    @property
+    def number(self) -> ItemNumber:
+        """Unlike the key, it is also distinct for lines that cannot be read."""
+        return self.line, self.sweep.number
+
+    def has_use_for(self, name: str) -> bool:
+        return name in _KNOWN or name in self._settings
 
     @property
     def _settings(self) -> dict[str, Field]:
@@ -61,7 +102,8 @@ class Item:
         fields = self.fields
         if self.fault:
             raise BadInput(self.fault)
-        for name in sorted(fields.keys() - _KNOWN - self._settings.keys()):
+        kept = {*self.columns, *map(table.column_name, self.columns)}
+        for name in sorted(name for name in fields.keys() - kept if not self.has_use_for(name)):
             if close := difflib.get_close_matches(name, _MISSPELLABLE, 1, 0.85):
                 raise BadInput(f"The field {name!r:.60} is not known. Did you mean {close[0]!r}?")
             note_once(f"the field {name!r:.60} has no effect")
@@ -87,16 +129,19 @@ class Item:
         return digest([own, shared.messages, shared.tools.described if shared.tools else None])
 
     def options(self, defaults: GenerateOptions) -> GenerateOptions:
-        """`defaults` has the flags' settings, and the seed of the whole batch."""
-        defaults = replace(defaults, seed=int(digest([defaults.seed, self.id]), 16) % SEEDS)
+        """`defaults` has the flags' settings, and the seed of the whole batch. A swept flag also beats the line."""
+        swept = dict(self.sweep.fields)
+        own = {name: value for name, value in self.fields.items() if name != "seed" or "seed" not in swept}
+        defaults = replace(defaults, seed=int(digest([swept.pop("seed", defaults.seed), self.id]), 16) % SEEDS)
         is_raw = defaults.raw or bool(self.openai and self.openai.url == TEXT)
-        return with_fields(replace(defaults, raw=is_raw), self.fields, self._settings)
+        return with_fields(with_fields(replace(defaults, raw=is_raw), own, self._settings), swept)
 
 
 class Items:
     """The input is copied to a temporary file and read from there, as often as needed. So no item stays in memory."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, sweep: Sequence[SweepPoint] = (), kept: KeptColumns | None = None) -> None:
+        self._sweep, self._kept = sweep or [SweepPoint()], kept or KeptColumns()
         source = file_or_stdin(path)
         self._origin = str(source or "standard input")
         self._text = tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n")  # noqa: SIM115
@@ -113,7 +158,13 @@ class Items:
         return self._count
 
     def __iter__(self) -> Iterator[Item]:
-        """One pass at a time. Among OpenAI's lines, one that cannot be read at all is answered in that format too."""
+        """One pass at a time."""
+        for item in self._lines():
+            columns = self._kept.of(item)
+            yield from [item] if item.fault else (replace(item, sweep=each, columns=columns) for each in self._sweep)
+
+    def _lines(self) -> Iterator[Item]:
+        """Among OpenAI's lines, one that cannot be read at all is answered in that format too."""
         if self._header:
             for row in table.read_rows(self._text, self._header, self._origin):
                 yield Item(row.line, row.fields.get("id"), row.fields, row.fault)
@@ -143,10 +194,11 @@ class Items:
 
     def _check_ids(self) -> int:
         """Return the number of items."""
-        count = 0
+        count, missing = 0, set(self._kept.names)
         with closing(DiskMap()) as lines_by_key:
-            for item in self:
-                count += 1
+            for item in self._lines():
+                count += 1 if item.fault else len(self._sweep)
+                missing.difference_update(self._kept.of(item) if missing else ())
                 self._has_openai_lines |= item.openai is not None
                 if item.fault:
                     continue
@@ -158,6 +210,8 @@ class Items:
             raise BadInput(
                 f"{self._origin} is empty. Write one JSON object on each line, or rows under a prompt column."
             )
+        if missing:
+            raise BadInput(f"No line of {self._origin} has the column {min(missing)!r:.60}. Check its name.")
         return count
 
 

@@ -33,6 +33,10 @@ class Row(NamedTuple):
     fault: str
 
 
+def column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').lower())
+
+
 def find_header(text: TextIO) -> Header | None:
     """Of the first rows that name a prompt column, by any delimiter, the one that names the most fields."""
     csv.field_size_limit(sys.maxsize)
@@ -41,7 +45,7 @@ def find_header(text: TextIO) -> Header | None:
         text.seek(0)
         rows = csv.reader(text, delimiter=delimiter)
         for index, cells in enumerate(islice(rows, _ROWS_TO_SEARCH)):
-            names = [re.sub(r"[\s-]+", "_", cell.strip().strip('"').lower()) for cell in cells]
+            names = list(map(column_name, cells))
             if "prompt" not in names and "messages" not in names:
                 continue
             if len(names) == 1:

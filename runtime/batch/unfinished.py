@@ -26,7 +26,7 @@ class Unfinished:
                 continue
             try:
                 with contextlib.closing(RunFile.open(path)) as run:
-                    origin = run.header.batch or {}
+                    origin = run.record.header.batch or {}
             except BadInput:
                 if path.read_bytes().count(b"\n") > 1:
                     raise

@@ -22,6 +22,7 @@ class Conversation:
     system: str | None = None
     turns: list[list[Message]] = field(default_factory=list)
     dropped: int = 0  # the oldest turns, which no longer fit the context. They are still saved.
+    trims: int = 0  # how often the longest text of the oldest turn that is left has been cut to its later half
 
     @classmethod
     def of(cls, messages: list[Message]) -> "Conversation":
@@ -44,31 +45,65 @@ class Conversation:
         fields = {
             "format": FORMAT,
             "version": VERSION,
-            "messages": list(map(_saved, replace(self, dropped=0).messages())),
+            "messages": list(map(_saved, replace(self, dropped=0, trims=0).messages())),
         }
         return fields | ({"tools": tools} if tools else {})
 
     def messages(self) -> list[Message]:
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return system + [message for turn in self.turns[self.dropped :] for message in turn]
+        return system + self._oldest_turn() + [message for turn in self.turns[self.dropped + 1 :] for message in turn]
 
     def asked(self, text: str) -> "Conversation":
         return replace(self, turns=[*self.turns, [{"role": "user", "content": text}]])
 
+    @property
+    def last_reply(self) -> Message | None:
+        """None if the last message is not the assistant's."""
+        return self.turns[-1][-1] if self.turns and self.turns[-1][-1]["role"] == "assistant" else None
+
     def answered(self, message: Message) -> "Conversation":
-        return replace(self, turns=[*self.turns[:-1], [*self.turns[-1], message]])
+        """The message replaces a last reply, which it has continued."""
+        return replace(
+            self, turns=[*self.turns[:-1], [*(self.turns[-1][:-1] if self.last_reply else self.turns[-1]), message]]
+        )
 
     def unanswered(self) -> "Conversation":
         """Without the last reply."""
         last = self.turns[-1]
         return replace(
-            self, turns=[*self.turns[:-1], last[:-1] if last[-1]["role"] == "assistant" else last], dropped=0
+            self, turns=[*self.turns[:-1], last[:-1] if last[-1]["role"] == "assistant" else last], dropped=0, trims=0
         )
 
     def undone(self) -> "Conversation":
-        return replace(self, turns=self.turns[:-1], dropped=0)
+        return replace(self, turns=self.turns[:-1], dropped=0, trims=0)
 
-    def halved(self) -> "Conversation | None":
-        """Without the older half of the turns that the model sees, or None if only the last is left."""
-        half = (len(self.turns) - self.dropped) // 2
-        return replace(self, dropped=self.dropped + half) if half else None
+    def shortened(self, fewest_characters: int) -> "Conversation | None":
+        """With less for the model to see. None if no text of so many characters is left to cut.
+
+        The older half of the turns goes first. The turn before the last is only trimmed, since the last message may
+        ask to continue it.
+        """
+        seen = len(self.turns) - self.dropped
+        if seen > 2:
+            return replace(self, dropped=self.dropped + min(seen // 2, seen - 2), trims=0)
+        if seen < 2:
+            return None
+        message, key = _longest_text(self._oldest_turn())
+        return replace(self, trims=self.trims + 1) if len(message[key]) >= fewest_characters else None
+
+    def last_turn_alone(self) -> "Conversation | None":
+        """None if the model sees no other."""
+        return replace(self, dropped=len(self.turns) - 1, trims=0) if len(self.turns) - self.dropped > 1 else None
+
+    def _oldest_turn(self) -> list[Message]:
+        """As the model sees it."""
+        turn = [dict(message) for turn in self.turns[self.dropped :][:1] for message in turn]
+        for _ in range(self.trims if turn else 0):
+            message, key = _longest_text(turn)
+            message[key] = message[key][len(message[key]) // 2 :]
+        return turn
+
+
+def _longest_text(turn: list[Message]) -> tuple[Message, str]:
+    texts = ((message, key) for message in turn for key in ("content", "reasoning_content") if key in message)
+    return max(texts, key=lambda text: len(text[0][text[1]]))

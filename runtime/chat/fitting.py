@@ -5,7 +5,7 @@ import json
 from itertools import takewhile
 
 from longdraft.gguf_loader.reply_formats import THINK
-from longdraft.runtime.chat.messages import Message, TextParts
+from longdraft.runtime.chat.messages import ClosedThought, Message, TextParts
 from longdraft.runtime.chat.template_traits import TemplateTraits
 
 
@@ -38,7 +38,7 @@ def _split_thought(message: Message, traits: TemplateTraits) -> None:
     thought, closing, answer = message["content"].partition(tags.closing)
     is_mention = thought.endswith((" ", "`", '"', "'")) and not answer.startswith("\n")
     if closing and not is_mention and "reasoning_content" not in message and not tags.next_message:
-        message["reasoning_content"] = thought.lstrip().removeprefix(tags.opening).strip("\n")
+        message["reasoning_content"] = ClosedThought(thought.lstrip().removeprefix(tags.opening).strip("\n"))
         message["content"] = answer.lstrip("\n")
     # Some templates have another name for the thought. gpt-oss's refuses it beside both text and a call.
     is_refused = message["content"] and "tool_calls" in message

@@ -31,6 +31,10 @@ class TextParts(str):
         return text
 
 
+class ClosedThought(str):
+    """A thought that came with its closing tag. If the reply is continued, the answer comes next."""
+
+
 def read_messages(described: Any, origin: str, keeps_broken_calls: bool = False) -> list[Message]:
     """An agent sends back a call that was cut off. Refusing that would end its conversation for good."""
     if not isinstance(described, list) or not described:
@@ -61,7 +65,7 @@ def _message(given: Any, keeps_broken_calls: bool) -> Message:
     if not isinstance(message.get("reasoning_content", ""), str):
         raise ValueError('"reasoning_content" must be text')
     if given["role"] == "assistant" and (match := _LEADING_THOUGHT.match(message["content"])):
-        message |= {"reasoning_content": match[1].strip("\n"), "content": match[2].lstrip("\n")}
+        message |= {"reasoning_content": ClosedThought(match[1].strip("\n")), "content": match[2].lstrip("\n")}
     return message | ({"tool_calls": [_call(call, keeps_broken_calls) for call in calls]} if calls else {})
 
 

@@ -10,7 +10,7 @@ from longdraft.gguf_loader.reply_formats import THINK, ThoughtFormat
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.chat.chat_input import ChatInput
 from longdraft.runtime.chat.fitting import fitted
-from longdraft.runtime.chat.messages import Message
+from longdraft.runtime.chat.messages import ClosedThought, Message
 from longdraft.runtime.chat.template import RenderedChat, date_for
 from longdraft.runtime.chat.template_traits import TemplateTraits
 from longdraft.runtime.options import GenerateOptions, Spell, fixed_date
@@ -98,10 +98,15 @@ def _variables(source: str, options: GenerateOptions, spell: Spell, note: Callab
 def _continue(rendered: RenderedChat, message: Message, tags: ThoughtFormat, thinking: bool | None) -> bool | None:
     """Add the start of the assistant's reply. Return whether the prompt then ends inside a thought."""
     thought, answer = message.get("reasoning_content", ""), message["content"]
-    if thought and thinking is not False:
+    is_closed = isinstance(thought, ClosedThought)
+    if not thought and answer.lstrip().startswith(tags.opening) and tags.closing not in answer:
+        thought = answer.lstrip().removeprefix(tags.opening).lstrip("\n")
+        rendered.add("" if thinking else f"{tags.opening}\n", thought)
+        return True
+    if (thought or is_closed) and thinking is not False:
         rendered.add("" if thinking else f"{tags.opening}\n", thought)
         thinking = True
-    if not answer:
+    if not answer and not is_closed:
         return thinking
     if thinking:
         rendered.add(tags.closing + tags.next_message if tags.next_message else f"\n{tags.closing}\n\n")

@@ -28,6 +28,7 @@ class ParseSettings:
     tools: Tools | None = None
     thought: ThoughtFormat = THINK
     calls: CallFormat | None = None  # None if the chat template's way of writing calls is not known
+    before_closing: str = ""  # what the chat template writes between a thought and its closing tag
 
     def parser(self, splits: bool, reads_calls: bool = True) -> ReplyParser:
         calls = (self.calls, *COMMON_CALL_FORMATS) if self.calls else COMMON_CALL_FORMATS
@@ -36,15 +37,15 @@ class ParseSettings:
     def stored(self) -> dict[str, Any]:
         """For a run file."""
         names = {"thought": self.thought.name, "calls": self.calls.name if self.calls else None}
-        tools = self.tools.described if self.tools else None
-        return {"format": self.format, "thinking": self.thinking, "tools": tools} | names
+        tools, closing = self.tools.described if self.tools else None, {"before_closing": self.before_closing}
+        return {"format": self.format, "thinking": self.thinking, "tools": tools} | names | closing
 
     @classmethod
     def restored(cls, fields: dict[str, Any]) -> "ParseSettings":
         tools = Tools(fields["tools"], "the run file") if fields["tools"] else None
         thought = next((each for each in THOUGHT_FORMATS if each.name == fields.get("thought")), THINK)
         calls = next((each for each in CALL_FORMATS if each.name == fields.get("calls")), None)
-        return cls(fields["format"], fields["thinking"], tools, thought, calls)
+        return cls(fields["format"], fields["thinking"], tools, thought, calls, fields.get("before_closing", ""))
 
 
 class Transcript:
@@ -66,6 +67,10 @@ class Transcript:
     @property
     def stop_string(self) -> str | None:
         return self._answer.stopped
+
+    def set_stops(self, stops: Sequence[str]) -> None:
+        """For a transcript that has had none so far."""
+        self._stops, self._answer = stops, TextStream(stops)
 
     def push(self, text: str, is_last: bool = False) -> list[Piece]:
         if self.stop_string is not None:

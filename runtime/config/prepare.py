@@ -4,8 +4,10 @@ from dataclasses import replace
 from functools import cached_property
 
 from longdraft.gguf_loader.model_file import ModelFile
+from longdraft.gguf_loader.progress import note_once
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer, check_tokenizer
 from longdraft.runtime.backends.sizes import MAX_SLOTS
+from longdraft.runtime.chat.prompter import Prompter
 from longdraft.runtime.config.drafter_choice import affordable, check_draft_options, choose_drafter
 from longdraft.runtime.config.model_files import open_target
 from longdraft.runtime.config.options import DraftOptions, Frontend, LoadOptions
@@ -17,6 +19,7 @@ from longdraft.runtime.planning.plan import Plan
 from longdraft.runtime.planning.plan_report import refuse_unless_it_fits
 from longdraft.runtime.planning.planner import PlanInputs, make_plan
 from longdraft.runtime.planning.slot_planner import usual_slots, with_slots
+from longdraft.runtime.requests.builder import RequestBuilder
 
 
 def find_machine(options: LoadOptions, frontend: Frontend, probe: Probe = probe_here) -> Machine:
@@ -53,6 +56,11 @@ class PreparedModel:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.target.file)
+
+    def builder(self, template: str | None = None) -> RequestBuilder:
+        """`template` replaces the model's chat template. An empty one means raw text."""
+        prompter = Prompter.of(self.target.file, self.tokenizer, template)
+        return RequestBuilder(self.target, self.tokenizer, prompter, self.longest, note_once)
 
     def plan_inputs_on(self, machine: Machine, snapshots: int = 0) -> PlanInputs:
         return make_plan_inputs(machine, self.target, self.drafts.model, self.options, snapshots, self._frontend)

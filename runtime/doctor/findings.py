@@ -29,6 +29,8 @@ class Findings:
     warnings: list[Finding] = field(default_factory=list)
     clean_command: str | None = None
     model: dict[str, Any] | None = None
+    verification: dict[str, Any] | None = None  # of a saved run
+    departures: list[str] = field(default_factory=list)  # from the model's own settings
     trace_text: str = ""  # what tracing the ops showed about the first difference
 
     def add(self, result: Result) -> Result:
@@ -66,6 +68,8 @@ class Findings:
             "warnings": [warning.brief for warning in self.warnings],
             "clean_command": self.clean_command,
             "model": self.model,
+            "verification": self.verification,
+            "departures": self.departures,
         }
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from longdraft.runtime.drafters.settings import DraftSettings
 from longdraft.runtime.engine.rows import Pick
 from longdraft.runtime.engine.stage_state import StageState
@@ -36,7 +38,12 @@ class DraftState:
     lookup: Lookup | None = None
     uses_model: bool = False
     salt: str = ""  # its cache salt
-    forced_tokens: Callable[[], list[int]] = list  # the next tokens, if its grammar leaves no choice of text
+    forced_tokens: Callable[[], list[int]] = list  # the next tokens, if its grammar or its budget leaves no choice
+    noise_offset: int = 0
+
+    def sampler_settings(self, vocabulary: int) -> np.void:
+        """A drafter samples with the target's noise."""
+        return self.sampling.packed(vocabulary, noise_offset=self.noise_offset)
 
 
 class Ask(NamedTuple):

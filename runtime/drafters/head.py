@@ -56,7 +56,7 @@ class HeadDrafter:
         first_rows = []
         for request, position, *_ in newcomers:
             self._open.add(request)
-            settings = request.sampling.packed(self._target.vocabulary)
+            settings = request.sampler_settings(self._target.vocabulary)
             self.runner.sampler.set(request.sequence.slot, settings, request.tokens)
             if self.runner.head.shift and position % PAGE == 0:
                 first_rows.append(_rows(request, position, request.tokens[position : position + 1]))

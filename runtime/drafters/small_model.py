@@ -95,7 +95,7 @@ class SmallModelDrafter:
         if not self._pool.has_room(hit, len(tokens)):
             return None
         sequence = self._pool.open(tokens, hit, request.sequence.salt)
-        self.runner.sampler.set(sequence.slot, request.sampling.packed(self.runner.vocabulary), tokens)
+        self.runner.sampler.set(sequence.slot, request.sampler_settings(self.runner.vocabulary), tokens)
         self._followers[request] = _Follower(sequence, tokens)
         return self._followers[request]
 

@@ -51,6 +51,9 @@ class Constraint:
         if token not in self._ends:
             self._matcher.consume_token(token)
 
+    def allows(self, tokens: list[int]) -> bool:
+        return self._matcher.deep_copy().consume_tokens(tokens)
+
     def forced_tokens(self) -> list[int]:
         """The usual tokens of the text that must come next. It asks a copy, so that drafting can change no mask."""
         return self._matcher.deep_copy().compute_ff_tokens()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from longdraft.runtime.request import Segment
+
 StopReason = Literal["eos", "length", "stop", "context", "loop", "interrupt"]
 
 
@@ -41,8 +43,16 @@ class Token:
     index: int  # in the reply, from 0
     id: int
     text: str  # what became safe to print; it may lag behind the ids
-    logprobs: Logprobs | None = None  # if they were asked for. The worker has none for a token that it replays.
+    logprobs: Logprobs | None = None  # if they were asked for
+    is_forced: bool = False  # whether it was inserted or forced by a thinking budget, and so not sampled
     acceptance: float | None = field(default=None, compare=False)  # the share of drafted tokens accepted so far
+
+
+@dataclass(frozen=True)
+class NewSegment:
+    """A running request has been told to answer now. It comes before that segment's tokens."""
+
+    segment: Segment
 
 
 @dataclass
@@ -58,6 +68,7 @@ class Stats:
     graph_replays: int = 0  # among `steps`
     resumed_tokens: int = 0  # of the reply, from before the process that these figures cover
     preemptions: int = 0  # times that it gave its pages to older requests, and later read its tokens again
+    context_shifts: int = 0  # in the whole reply
     recoveries: int = 0
     fallback: str | None = None  # the safer settings that failures have led to, in this reply or an earlier one
 
@@ -83,5 +94,5 @@ class Usage(NamedTuple):
     pages: int = 0  # that running requests hold
 
 
-Event = Note | PromptProgress | PromptLogprobs | Token | Finished
+Event = Note | PromptProgress | PromptLogprobs | Token | NewSegment | Finished
 Report = tuple[int, Event | Failed]  # a request's id, and what happened to it

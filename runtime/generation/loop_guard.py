@@ -15,3 +15,13 @@ class LoopGuard:
         self._matched = (self._matched + 1) * (self._earlier == token)
         self._earlier[1:], self._earlier[0] = self._earlier[:-1], token
         return bool((self._matched >= self._enough).any())
+
+
+def last_loop(tokens: list[int]) -> tuple[int, int]:
+    """For a reply that has tripped the guard: the length of its passage, and that of all its copies."""
+    latest_first = np.array(tokens[::-1])
+    for passage in range(1, min(LONGEST_PASSAGE + 1, len(tokens))):
+        differs = np.append(latest_first[passage:] != latest_first[:-passage], True)
+        if (matched := int(differs.argmax())) >= max((COPIES - 1) * passage, FEWEST_REPEATED):
+            return passage, passage + matched
+    return 0, 0

@@ -18,7 +18,7 @@ from longdraft.runtime.kv_cache.sequence import Sequence
 
 
 class RequestState:
-    """A request waits, prefills and decodes. If it is pre-empted, it waits again, and then prefills its reply too."""
+    """A request waits, prefills and decodes. If it is pre-empted or restarted, it waits and prefills again."""
 
     def __init__(
         self, generation: Generation, drafting: DraftSettings | None = None, lookup: Lookup | None = None
@@ -31,7 +31,8 @@ class RequestState:
         self.snapshot_stops = set[int]()  # lengths at which a later prompt is expected to part from this one
         self.cache_salt = ""  # only requests with the same salt share cached prefixes
         self._drafting = drafting or DraftSettings()
-        self._lookup = lookup
+        self.was_restarted = False
+        self._lookup = self._given_lookup = lookup
         self._drafted: DraftState | None = None
         self._has_read_prompt = False
         self._unreported: list[Token] = list(generation.replayed)  # these follow the prefill's progress
@@ -83,16 +84,18 @@ class RequestState:
 
     def start(self, sequence: Sequence) -> list[Event]:
         generation, request = self.generation, self.generation.request
+        generation.needs_restart = False
         most_tokens = None if request.max_tokens is None else generation.room
         self._drafted = DraftState(
             generation.tokens,
             sequence,
-            request.sampling,
+            generation.segment.sampling,
             self._drafting,
             most_tokens,
             self._lookup,
             salt=self.cache_salt,
             forced_tokens=generation.forced_tokens,
+            noise_offset=generation.dropped,
         )
         if self._has_read_prompt:
             return []
@@ -105,6 +108,12 @@ class RequestState:
         self._drafted = None
         self.needs_prefill = True
         self.generation.stats.preemptions += 1
+
+    def restart(self) -> None:
+        """After a context shift, or at a segment with other sampling. The pool supplies the prefix that still holds."""
+        self._lookup = self._given_lookup
+        self._drafted = None
+        self.needs_prefill = self.was_restarted = True
 
     def cancel(self, reason: StopReason = "interrupt") -> None:
         self.generation.cancel(reason)

@@ -19,11 +19,12 @@ from longdraft.runtime.drafters.drafters import Drafters
 from longdraft.runtime.engine.rows import Outcome, Rows
 from longdraft.runtime.errors import REQUEST_ERRORS
 from longdraft.runtime.generation.admission import Admission
-from longdraft.runtime.generation.events import Event, Failed, Note, Report, StopReason, Usage
+from longdraft.runtime.generation.events import Event, Failed, NewSegment, Note, Report, StopReason, Usage
 from longdraft.runtime.generation.prefill_budget import PrefillBudget
 from longdraft.runtime.generation.request_state import RequestState
 from longdraft.runtime.generation.serving import Serving
 from longdraft.runtime.kv_cache.state_pool import StatePool
+from longdraft.runtime.request import ThinkingBudget
 
 if TYPE_CHECKING:
     from longdraft.runtime.engine.model_runner import ModelRunner
@@ -88,6 +89,12 @@ class Scheduler:
             elif self._pipelined and self._pipelined[0].request is request:
                 self._abandon([request])
 
+    def answer_now(self, request_id: int, closing: ThinkingBudget) -> None:
+        """Close the request's thought at its next token."""
+        for request, own_id in self._ids.items():
+            if own_id == request_id and not request.generation.reason:
+                self._report(request, [NewSegment(request.generation.answer_now(closing))])
+
     def forget(self) -> None:
         """Drop all that earlier requests have left or taught. No request may be open."""
         self.pool.forget()
@@ -98,6 +105,8 @@ class Scheduler:
         if not self._pipelined:
             for request in [request for request in self._running if request.has_ended]:
                 self._finish(request)
+            for request in [request for request in self._running if request.generation.needs_restart]:
+                self._restart(request)
             self._admit()
         if self._running and not self._reports:  # a step can be long, so news goes out first
             self._run_step()
@@ -139,6 +148,11 @@ class Scheduler:
     def _preempt(self, request: RequestState) -> None:
         self._release(request)
         request.preempt()
+        self._admission.waiting.insert(0, request)
+
+    def _restart(self, request: RequestState) -> None:
+        self._release(request)
+        request.restart()
         self._admission.waiting.insert(0, request)
 
     def _release(self, request: RequestState, keeps_tokens: bool = True) -> list[str]:
@@ -319,7 +333,10 @@ class Scheduler:
         stats = request.generation.stats
         self.pool.publish(request.sequence)
         if draft is None:
-            stats.prompt_seconds += seconds
+            if request.was_restarted:
+                stats.generate_seconds += seconds
+            else:
+                stats.prompt_seconds += seconds
             is_at_a_stop = not request.needs_prefill or rows.end in request.snapshot_stops
             if is_at_a_stop and not self._pipelined:
                 self.pool.snapshot(request.sequence)

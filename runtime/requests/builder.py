@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.gguf_loader.reply_formats import THINK, ThoughtFormat
+from longdraft.gguf_loader.reply_formats import THINK
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.backends.sampling_rule import LARGEST_LOGIT, MAX_OFFSETS
 from longdraft.runtime.chat.chat_input import ChatInput
@@ -17,7 +17,8 @@ from longdraft.runtime.chat.transcript import ParseSettings
 from longdraft.runtime.errors import TooLong
 from longdraft.runtime.models.model import Model
 from longdraft.runtime.options import MAX_LOGPROBS, GenerateOptions, Spell
-from longdraft.runtime.request import Request, ThinkingBudget
+from longdraft.runtime.request import ContextShift, Request, ThinkingBudget
+from longdraft.runtime.requests.budgets import budget_of
 from longdraft.runtime.sampling import Sampling, unsupported_in_file
 
 MAX_BIASES = MAX_OFFSETS // 2
@@ -40,6 +41,16 @@ class RequestBuilder:
         return self.prompter.plain.source + self.prompter.with_tools.source if self.prompter else ""
 
     def build(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> tuple[Request, ParseSettings]:
+        try:
+            return self._build(chat, options, spell)
+        except TooLong as error:
+            trained = self.model.architecture.shape.context
+            if (error.tokens or self.context) >= trained:
+                cause = str(error).partition(" Raise -c")[0]
+                error.args = (f"{cause} The model was trained on {trained:,} tokens, so shorten the prompt.",)
+            raise
+
+    def _build(self, chat: ChatInput, options: GenerateOptions, spell: Spell) -> tuple[Request, ParseSettings]:
         if options.tool_choice == "none":
             chat = replace(chat, tools=None)
         if not self.prompter or options.raw:
@@ -54,11 +65,9 @@ class RequestBuilder:
         calls = traits.calls if tools else None
         if tools and not calls:
             self.note(UNREADABLE_CALLS)
-        parsing = ParseSettings(options.reasoning_format, thinking, tools, traits.thought or THINK, calls)
+        tags, before_closing = traits.thought or THINK, traits.before_thought_closing
+        parsing = ParseSettings(options.reasoning_format, thinking, tools, tags, calls, before_closing)
         grammar = ReplyGrammar(None if is_thinking_off and not thinking else traits.thought, thinking)
-        if options.reasoning_budget is not None and not options.budget_message.endswith(traits.before_thought_closing):
-            # SmolLM3 starts a new turn, and thinks on, if the tag comes in the middle of a line.
-            options = replace(options, budget_message=options.budget_message + traits.before_thought_closing)
         request = self._request(rendered.ids(self.context), grammar, parsing, options, spell)
         return replace(request, template_date=date), parsing
 
@@ -87,10 +96,11 @@ class RequestBuilder:
             ends=self.tokenizer.vocabulary.ends,
             answer_stops=options.stops,
             thinking=grammar.thinking,
-            budget=self._budget(parsing.thought, options, spell),
+            budget=self._budget(parsing, grammar, options, spell),
             stop_on_loop=options.stop_on_loop,
             schema=options.schema,
             logprobs=options.logprobs,
+            shift=self.shift(ids, options, spell),
         )
         request.check(self.context)
         text = constraint_of(grammar, parsing, options, self.note)
@@ -114,6 +124,15 @@ class RequestBuilder:
             biases=self._biases(options, spell),
             dry_breakers=sampling.dry_breakers if options.dry_breakers is None else options.dry_breakers,
         )
+
+    def shift(self, prompt: list[int], options: GenerateOptions, spell: Spell) -> ContextShift | None:
+        """As in llama.cpp, only tokens of the prompt are kept, and a BOS token always is."""
+        if not options.context_shift:
+            if options.keep:
+                self.note(f"{spell('keep')} has no effect without {spell('context_shift')}")
+            return None
+        has_bos = prompt[:1] == [self.tokenizer.vocabulary.bos]
+        return ContextShift(self.context, len(prompt) if options.keep < 0 else min(options.keep + has_bos, len(prompt)))
 
     def _refuse_huge(self, chat: ChatInput) -> None:
         size = sum(len(message["content"]) for message in chat.messages)
@@ -147,15 +166,19 @@ class RequestBuilder:
         biases = [*options.logit_bias, *suppressed]
         return tuple((token, math.copysign(min(abs(bias), LARGEST_LOGIT), bias)) for token, bias in biases)
 
-    def _budget(self, tags: ThoughtFormat, options: GenerateOptions, spell: Spell) -> ThinkingBudget | None:
-        if options.reasoning_budget is None:
-            if options.budget_message:
-                self.note(f"{spell('budget_message')} has no effect without {spell('reasoning_budget')}")
+    def _budget(
+        self, parsing: ParseSettings, grammar: ReplyGrammar, options: GenerateOptions, spell: Spell
+    ) -> ThinkingBudget | None:
+        has_limit = options.reasoning_budget is not None
+        if options.budget_message and not has_limit:
+            self.note(f"{spell('budget_message')} has no effect without {spell('reasoning_budget')} or 'answer now'")
+        if options.reasoning_extend != GenerateOptions.reasoning_extend and not options.reasoning_min:
+            self.note(f"{spell('reasoning_extend')} has no effect without {spell('reasoning_min')}")
+        if not (has_limit or options.reasoning_min or options.budget_message):
             return None
-        closing = self.tokenizer.vocabulary.specials.get(tags.closing)
-        if closing is None:
-            self.note(f"{spell('reasoning_budget')} has no effect: the model has no {tags.opening} token")
+        if not (grammar.thought or parsing.thinking or parsing.thought.closing in self.tokenizer.vocabulary.specials):
+            given = spell("reasoning_budget" if has_limit else "reasoning_min")
+            if has_limit or options.reasoning_min:
+                self.note(f"{given} has no effect: the model has no {parsing.thought.opening} token")
             return None
-        *before_opening, opening = self.tokenizer.encode(tags.opening, adds_bos=False)
-        message = tuple(self.tokenizer.encode_plain(options.budget_message))
-        return ThinkingBudget(options.reasoning_budget, message, opening, closing, tuple(before_opening))
+        return budget_of(self.tokenizer, parsing, options)

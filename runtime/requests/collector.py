@@ -2,11 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 from longdraft.runtime.chat.reply_parser import Piece
 from longdraft.runtime.chat.transcript import ParseSettings, Transcript
-from longdraft.runtime.generation.events import Event, Finished, Logprobs, PromptLogprobs, PromptProgress, Token
+from longdraft.runtime.generation.events import (
+    Event,
+    Finished,
+    Logprobs,
+    NewSegment,
+    PromptLogprobs,
+    PromptProgress,
+    Token,
+)
 from longdraft.runtime.request import Request
 from longdraft.runtime.requests.openai_format import logprobs_entry
 
@@ -21,22 +30,33 @@ class ReplyCollector:
     ) -> None:
         self.request = request
         self.parsing = parsing
-        self.on_event: Callable[[Event], Event] = lambda event: event  # a run file sees each token and the end first
+        self.on_event: Callable[[Event], object] = lambda _: None  # a run file sees each token and the end first
         self.on_stop: Callable[[], object] = lambda: None  # it is called for each event from a stop string on
         self.tokens: list[Token] = []
         self.prompt = PromptProgress(0, 0)
         self.prompt_logprobs: dict[int, Logprobs] = {}  # by position
         self.cached_tokens = 0
-        self.thought_tokens = 0
+        self.thought_tokens = 0  # those that were sampled, without the tags
+        self.is_thought_cut_off = False
         self.finished: Finished | None = None
         self.schema_fault: str | None = None  # why the answer is not valid, if it has a schema
-        self._transcript = Transcript(parsing, request.answer_stops)
-        self._piece = piece
+        self._transcript = Transcript(parsing)
+        self._stops_from, self._stops = request.last_stops()
+        self.piece = piece
         self._provenance = provenance
 
     @property
     def stop_string(self) -> str | None:
         return self._transcript.stop_string
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._transcript.is_thinking
+
+    @cached_property
+    def final_answer(self) -> str:
+        assert self.finished
+        return str(self._transcript.fields()["text"])
 
     @property
     def ids(self) -> list[int]:
@@ -57,12 +77,10 @@ class ReplyCollector:
         elif isinstance(event, PromptLogprobs):
             self.prompt_logprobs.update(enumerate(event.logprobs, event.first))
         elif isinstance(event, Token) and self.stop_string is None:
-            token = self.on_event(event)
-            assert isinstance(token, Token)
-            self.tokens.append(token)
-            if self._transcript.is_thinking:
-                self.thought_tokens += 1
-            pieces = self._transcript.push(token.text)
+            pieces = self._take_token(event)
+        elif isinstance(event, NewSegment):
+            self.on_event(event)
+            self.request = self.request.with_segment(event.segment)
         elif isinstance(event, Finished):
             return self._finish(event)
         if self.stop_string is not None:
@@ -77,18 +95,34 @@ class ReplyCollector:
         """Those of `--json`, for a reply that has finished or failed."""
         request, finished = self.request, self.finished
         fields = self._transcript.fields() | {"tokens": self.ids, "prompt_tokens": request.prompt}
-        fields |= {"seed": request.sampling.seed, "stop_reason": finished.reason if finished else None}
+        fields |= {"seed": request.seed, "stop_reason": finished.reason if finished else None}
         if finished:
-            fields["stats"] = {name: value for name, value in asdict(finished.stats).items() if value is not None}
+            stats = {name: value for name, value in asdict(finished.stats).items() if value is not None}
+            thought = {"reasoning_tokens": self.thought_tokens, "budget_reached": self.is_thought_cut_off}
+            fields["stats"] = stats | thought
         else:
             fields["error"] = str(error)
+        if forced := [token.index for token in self.tokens if token.is_forced]:
+            fields["forced"] = forced
         if request.template_date:
             fields["template_date"] = request.template_date
         if request.schema is not None:
             fields["valid"] = finished is not None and self.schema_fault is None
         if request.logprobs is not None:
-            fields["logprobs"] = [logprobs_entry(token.id, token.logprobs, self._piece) for token in self.tokens]
+            fields["logprobs"] = [logprobs_entry(token.id, token.logprobs, self.piece) for token in self.tokens]
         return fields | {"provenance": self._provenance}
+
+    def _take_token(self, token: Token) -> list[Piece]:
+        self.on_event(token)
+        self.tokens.append(token)
+        if token.index == self._stops_from:
+            self._transcript.set_stops(self._stops)
+        was_thinking, pieces = self.is_thinking, self._transcript.push(token.text)
+        if was_thinking and not self.is_thinking:
+            self.is_thought_cut_off |= token.is_forced
+        elif was_thinking and not token.is_forced and token.id not in self.request.ends:
+            self.thought_tokens += 1
+        return pieces
 
     def _finish(self, finished: Finished) -> list[Piece]:
         pieces = self._transcript.push(finished.text, is_last=True)

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.options import SEEDS, GenerateOptions, Spell, date_of, dry_breakers_of, limit_of
+from longdraft.runtime.requests.vote import check_pattern
 from longdraft.runtime.sampling import SAMPLING_SETTINGS
 
 MAX_SAMPLES = 128
 MAX_TEXTS, MAX_TEXT_CHARACTERS = 256, 1024  # of stop strings, and of DRY's breakers
+MAX_FORCED_CHARACTERS = 1 << 17  # of a text that ends or extends a thought
 _REASONING_FORMATS = "auto", "none", "deepseek", "deepseek-legacy"
 
 
@@ -54,12 +56,15 @@ LINE_FIELDS = {
     "logit_bias": Field("logit_bias", BIASES, "--logit-bias"),
     **dict.fromkeys(("n_predict", "max_tokens"), Field("max_tokens", WHOLE, "-n")),
     "reasoning_budget": Field("reasoning_budget", WHOLE, "--reasoning-budget"),
+    "reasoning_budget_message": Field("budget_message", TEXT, "--reasoning-budget-message"),
+    "reasoning_min": Field("reasoning_min", WHOLE, "--reasoning-min"),
+    "reasoning_extend": Field("reasoning_extend", TEXT, "--reasoning-extend"),
     "stop": Field("stops", TEXTS, "-r"),
     "ignore_eos": Field("ignore_eos", SWITCH, "--ignore-eos"),
     "logprobs": Field("logprobs", Kind("a whole number", (int, bool)), "--logprobs"),
     "template_date": Field("date", TEXT, "--template-date"),
     "json_schema": Field("schema", ANY, "-j"),
-    "n": Field("samples", WHOLE, ""),
+    "n": Field("samples", WHOLE, "--samples"),
 }
 BODY_FIELDS = LINE_FIELDS | {
     "grammar": Field("grammar", TEXT, "--grammar"),
@@ -74,7 +79,9 @@ FIELDS = BODY_FIELDS | {
     "raw": Field("raw", SWITCH, "-no-cnv"),
     "stop_on_loop": Field("stop_on_loop", SWITCH, "--stop-on-loop"),
     "reasoning_preserve": Field("keeps_thoughts", SWITCH, "--reasoning-preserve"),
-    "reasoning_budget_message": Field("budget_message", TEXT, "--reasoning-budget-message"),
+    "context_shift": Field("context_shift", SWITCH, "--context-shift"),
+    "keep": Field("keep", WHOLE, "--keep"),
+    "vote": Field("vote", TEXT, "--vote"),
 }
 _FLAGS = {field.setting: field.flag for field in FIELDS.values()}
 
@@ -126,6 +133,12 @@ def _converted(name: str, value: Any, before: GenerateOptions) -> Any:
             raise BadInput(f'"n" must be from 1 to {MAX_SAMPLES}, but it is {value}.')
         case "reasoning_format" if value not in _REASONING_FORMATS:
             raise BadInput(f'"reasoning_format" must be one of {", ".join(_REASONING_FORMATS)}.')
+        case "reasoning_min" if value < 0:
+            raise BadInput(f'"reasoning_min" must be at least 0, but it is {value}.')
+        case "budget_message" | "reasoning_extend" if len(value) > MAX_FORCED_CHARACTERS:
+            raise BadInput(f"{FIELDS[name].flag} is longer than the limit of {MAX_FORCED_CHARACTERS:,} characters.")
+        case "vote":
+            check_pattern(value)
         case "logit_bias" if isinstance(value, dict):
             return tuple(_bias(token, bias) for token, bias in value.items())
         case "dry_breakers":

@@ -63,7 +63,11 @@ class Completion:
                 {"index": index, **choice, "finish_reason": _finish_reason(self.replies[index])}
                 for index, choice in enumerate(choices)
             ],
-            "usage": usage(len(self.replies[0]["prompt_tokens"]), sum(len(reply["tokens"]) for reply in self.replies)),
+            "usage": usage(
+                len(self.replies[0]["prompt_tokens"]),
+                sum(len(reply["tokens"]) for reply in self.replies),
+                sum(reply["stats"]["reasoning_tokens"] for reply in self.replies),
+            ),
         }
 
     def _message(self, choice: int, reply: Fields) -> Fields:
@@ -74,8 +78,9 @@ class Completion:
         return chat_message(reply["text"], reply["reasoning"], calls)
 
 
-def usage(prompt: int, generated: int) -> Fields:
-    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+def usage(prompt: int, generated: int, reasoning: int) -> Fields:
+    counts = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+    return counts | {"completion_tokens_details": {"reasoning_tokens": reasoning}}
 
 
 def tool_call(identifier: str, name: str, arguments: str) -> Fields:

@@ -65,6 +65,32 @@ def parsed(line: bytes) -> Any:
         return None
 
 
+def _refuse_irregular(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise BadInput(f"{path} is not a regular file, so it could not be read again. Give a file's name.")
+
+
+def read_lines(path: Path, start: int = 0) -> Iterator[bytes]:
+    """From this byte on, each with its newline if it has one. Another process may be adding to the file."""
+    try:
+        _refuse_irregular(path)
+        with path.open("rb") as file:
+            file.seek(start)
+            yield from file
+    except OSError as error:
+        raise BadInput(f"Cannot open {path}: {error.strerror}.") from error
+
+
+def is_being_written(path: Path) -> bool:
+    """Whether a `Journal` of it is open."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 class Lines(Protocol):
     """Where a run file's lines are kept. `Journal` describes the methods."""
 
@@ -81,15 +107,13 @@ class Lines(Protocol):
 class Journal:
     """A JSON Lines file that one process at a time adds to."""
 
-    def __init__(self, path: Path, flags: int = 0, is_read_only: bool = False) -> None:
+    def __init__(self, path: Path, flags: int = 0) -> None:
         self.path, self._synced = path, time.monotonic()
         self._is_dirty = False
-        if path.exists() and not path.is_file():
-            raise BadInput(f"{path} is not a regular file, so it could not be read again. Give a file's name.")
+        _refuse_irregular(path)
         try:
-            access, mode = (os.O_RDONLY, "rb") if is_read_only else (os.O_RDWR | os.O_APPEND, "r+b")
-            self._file = io.FileIO(os.open(path, access | flags, 0o666), mode)
-            fcntl.flock(self._file, (fcntl.LOCK_SH if is_read_only else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            self._file = io.FileIO(os.open(path, os.O_RDWR | os.O_APPEND | flags, 0o666), "r+b")
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
             raise BadInput(f"Another longdraft is writing to {path}. Wait for it, or stop it.") from error
         except OSError as error:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from longdraft.runtime.config.cache_choice import CacheChoice, recorded_cache
 from longdraft.runtime.request import Request
-from longdraft.runtime.storage.run_file import Header
+from longdraft.runtime.storage.run_header import Header
 
 
 @dataclass(frozen=True)

@@ -1,54 +1,22 @@
-"""The record of one run: a first line with all that decides its text, and then its tokens as they come."""
+"""Writes a run file: a first line with all that decides the run's text, and then its tokens as they come."""
 
-import json
 import os
 import shlex
-import zlib
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.runtime.generation.events import Event, Finished, Logprobs, Token
-from longdraft.runtime.request import Request
-from longdraft.runtime.storage.files import Journal, Lines, is_state_file, parsed
+from longdraft.runtime.generation.events import Event, Finished, NewSegment, Token
+from longdraft.runtime.storage.files import Journal, Lines, as_line, is_state_file, replacing
+from longdraft.runtime.storage.run_header import Header
+from longdraft.runtime.storage.run_lines import Line, sealed, token_line
+from longdraft.runtime.storage.run_record import RunRecord
 
-FORMAT, VERSION = "longdraft run", 1
+Piece = Callable[[int], bytes]
 
-
-@dataclass(frozen=True)
-class RecordedPlacement:
-    kinds: list[str]  # of each unit's device
-    offloaded: int
-    shares: list[int]  # the units on each device that was offered
-    experts_on_cpu: list[int]
-
-
-@dataclass(frozen=True)
-class Header:
-    model: str  # its identity
-    arithmetic: int
-    placement: RecordedPlacement
-    flags: dict[str, Any]  # on the files, the devices and the speed, by their spelling
-    request: Request
-    reading: dict[str, Any]  # the reasoning format and the tools
-    batch: dict[str, Any] | None = None
-    triton: str | None = None  # its version, if a card ran any layer
-    stamp: str | None = None  # of the model's files
-    release: str | None = None
-
-    def stored(self) -> dict[str, Any]:
-        fields = asdict(self)
-        fields["request"]["ends"] = sorted(self.request.ends)
-        return {"format": FORMAT, "version": VERSION} | fields
-
-    @classmethod
-    def of(cls, record: dict[str, Any]) -> "Header":
-        """Raises ValueError."""
-        from pydantic import TypeAdapter  # slow to import, and only reading a run needs it
-
-        return TypeAdapter(cls).validate_python(record)
+# The fields of the first line that a resume can replace.
+_MAY_CHANGE = "arithmetic", "triton", "placement", "flags", "stamp", "release", "reported_provenance"
 
 
 def resume_command(path: Path) -> str:
@@ -60,66 +28,47 @@ def refuse_existing(path: Path) -> None:
         raise BadInput(f"{path} exists already. Go on with `{resume_command(path)}`, or give --save another name.")
 
 
-def _parsed_logprobs(stored: Any) -> list[Logprobs]:
-    try:
-        return [Logprobs(float(own), [(int(token), float(value)) for token, value in top]) for own, top in stored]
-    except (TypeError, ValueError):
-        return []
+def state_path_of(path: Path) -> Path:
+    return path.with_name(path.name + ".state")
 
 
-def _checksum(record: dict[str, Any]) -> str:
-    return f"{zlib.crc32(json.dumps(record).encode()):08x}"
-
-
-def _sealed(record: dict[str, Any]) -> dict[str, Any]:
-    return record | {"check": _checksum(record)}
-
-
-def _unsealed(record: Any, needs_check: bool) -> dict[str, Any] | None:
-    """Return None for a damaged line. The lines of earlier releases have no checksum."""
-    if not isinstance(record, dict):
-        return None
-    if "check" not in record:
-        return None if needs_check else record
-    return record if record.pop("check") in (None, _checksum(record)) else None
+def _ending_line(finished: Finished, at: int) -> Line:
+    return {"stop_reason": finished.reason, "at": at, "stats": asdict(finished.stats)}
 
 
 class RunFile:
-    """Each line of tokens says where they belong, so a line that a power cut spoils costs only the time to redo it."""
+    """One process at a time writes to it."""
 
-    def __init__(self, journal: Lines, header: Header) -> None:
-        self._journal = journal
+    def __init__(self, journal: Lines, record: RunRecord) -> None:
+        self.record = record
         self.path = journal.path
-        self.header = header
-        self.tokens: list[int] = []
-        self._logprobs: list[Logprobs] = []  # of each token, if the request asks for them
-        self.damage: str | None = None  # a note, if a line is damaged
+        self.state_path = state_path_of(self.path)
+        self._journal = journal
         self._reported = 0  # tokens, by the worker
-        self.state_path = self.path.with_name(self.path.name + ".state")
 
     @classmethod
-    def create(cls, path: Path, header: Header, tokens: Sequence[Token] = ()) -> "RunFile":
+    def create(cls, path: Path, header: Header, piece: Piece, tokens: Iterable[Token] = ()) -> "RunFile":
         refuse_existing(path)
         journal = Journal(path, os.O_CREAT | os.O_EXCL)
         try:
             run = cls.begin(journal, header)
+            for token in tokens:
+                run.append(piece, token)
         except OSError:
             path.unlink()
             raise
-        if tokens:
-            run._add(tokens)
         journal.sync()
         return run
 
     @classmethod
     def begin(cls, journal: Lines, header: Header) -> "RunFile":
         """The journal is empty."""
-        journal.add(_sealed(header.stored()))
-        return cls(journal, header)
+        journal.add(sealed(header.stored()))
+        return cls(journal, RunRecord(journal.path, header))
 
     @classmethod
-    def open(cls, path: Path, is_read_only: bool = False) -> "RunFile":
-        journal = Journal(path, is_read_only=is_read_only)
+    def open(cls, path: Path) -> "RunFile":
+        journal = Journal(path)
         try:
             return cls.read(journal)
         except BadInput:
@@ -128,85 +77,41 @@ class RunFile:
 
     @classmethod
     def read(cls, journal: Lines) -> "RunFile":
-        path, lines = journal.path, [line for line in journal.lines() if line.strip()]
-        first, *later = list(map(parsed, lines)) or [None]
-        if not isinstance(first, dict) or first.get("format") != FORMAT:
-            raise BadInput(f"{path} is not a run file, or its first line is damaged. Make one with --save.")
-        if first.get("version") != VERSION:
-            raise BadInput(f"{path} has format version {first.get('version')}. Use the longdraft that made it.")
-        has_checks = "check" in first or "release" in first  # damage can hide one of these names
-        if not _unsealed(first, has_checks):
-            raise BadInput(
-                f"The first line of {path} is damaged: it does not match its checksum. "
-                'If you have edited it on purpose, set its "check" to null.'
-            )
-        rest = [_unsealed(record, has_checks) for record in later]
-        for record in rest:
-            match record:
-                case {"resumed": dict(changes)}:
-                    first |= changes
-                case {"max_tokens": limit} if isinstance(first.get("request"), dict):
-                    first["request"]["max_tokens"] = limit
-        try:
-            run = cls(journal, Header.of(first))
-        except ValueError as error:
-            raise BadInput(f"{path} has a first line that cannot be used: {error!s:.200}") from error
-        for record in rest:
-            run._read_tokens(record)
-        if not lines[-1].endswith(b"\n"):  # a crash often tears the last line
-            rest = rest[:-1]
-        if None in rest:
-            run.damage = f"line {rest.index(None) + 2} of {path} is damaged, so it is ignored"
-        return run
-
-    def covers(self, max_tokens: int | None) -> bool:
-        """Whether the file has all the tokens that this limit allows. A resume then only shows them."""
-        return max_tokens is not None and 0 <= max_tokens <= len(self.tokens)
-
-    def _read_tokens(self, record: Any) -> None:
-        match record:
-            case {"at": int(at), "tokens": list(ids)} if at == len(self.tokens) and all(type(x) is int for x in ids):
-                if self.header.request.logprobs is not None:
-                    logprobs = _parsed_logprobs(record.get("logprobs"))
-                    if len(logprobs) != len(ids):  # the line is spoiled
-                        return
-                    self._logprobs += logprobs
-                self.tokens += ids
-
-    def _add(self, tokens: Sequence[Token]) -> None:
-        ids = [token.id for token in tokens]
-        logprobs = [token.logprobs for token in tokens if token.logprobs]
-        line = {"at": len(self.tokens), "tokens": ids}
-        self._journal.add(_sealed(line | {"logprobs": logprobs} if logprobs else line))
-        self.tokens += ids
-        self._logprobs += logprobs
+        return cls(journal, RunRecord.of(journal.path, journal.lines()))
 
     def go_on(self, header: Header) -> None:
-        """Record the settings that now hold. Of the request, only its limit can differ."""
+        """Record the settings that now hold. Of the request, only its limit and its last segment can differ."""
         self._journal.mend()
-        before, now = self.header.stored(), header.stored()
-        settings = "arithmetic", "triton", "placement", "flags", "stamp", "release"
-        if changes := {key: now[key] for key in settings if now[key] != before[key]}:
-            self._journal.add(_sealed({"resumed": changes}))
-        if header.request.max_tokens != self.header.request.max_tokens:
-            self._journal.add(_sealed({"max_tokens": header.request.max_tokens}))
-        self.header = header
+        earlier = self.record.header
+        before, now = earlier.stored(), header.stored()
+        if changes := {key: now[key] for key in _MAY_CHANGE if now[key] != before[key]}:
+            self._add({"resumed": changes})
+        if header.request.max_tokens != earlier.request.max_tokens:
+            self._add({"max_tokens": header.request.max_tokens})
+        if header.request.later_segments != earlier.request.later_segments:
+            self._add({"segment": asdict(header.request.segments[-1])})
+        self.record.header = header
 
-    def append(self, event: Event) -> Event:
+    def append(self, piece: Piece, event: Event) -> None:
         """Take each event of the whole reply, before anything else sees it."""
         if isinstance(event, Token):
             self._reported = event.index + 1
-            if event.index == len(self.tokens):
-                self._add([event])
+            if event.index == len(self.record.tokens):
+                self._add_token(event, piece)
+        elif isinstance(event, NewSegment):
+            self._add({"segment": asdict(event.segment)})
         elif isinstance(event, Finished):
-            self._journal.add(_sealed({"stop_reason": event.reason, "at": self._reported}))
-        return self.with_logprobs(event)
+            self._add(_ending_line(event, self._reported))
 
-    def with_logprobs(self, event: Event) -> Event:
-        """A replayed token regains its logprobs."""
-        if isinstance(event, Token) and self._logprobs:
-            return replace(event, logprobs=self._logprobs[event.index])
-        return event
+    def replace_tokens(self, tokens: list[Token], logprobs: int, piece: Piece) -> None:
+        """Write the file anew, with the same tokens and their logprobs. Nothing can be appended afterwards."""
+        header, ending = self.record.header, self.record.ending
+        lines = [replace(header, request=replace(header.request, logprobs=logprobs)).stored()]
+        lines += [token_line(token, piece) for token in tokens]
+        if ending:
+            lines.append(_ending_line(ending, len(tokens)))
+        with replacing(self.path.resolve()) as file:
+            file.writelines(as_line(sealed(line)) for line in lines)
 
     def sync(self) -> None:
         self._journal.sync()
@@ -217,3 +122,10 @@ class RunFile:
 
     def close(self) -> None:
         self._journal.close()
+
+    def _add_token(self, token: Token, piece: Piece) -> None:
+        self._add(token_line(token, piece))
+        self.record.tokens.append(token)
+
+    def _add(self, line: Line) -> None:
+        self._journal.add(sealed(line))

@@ -12,6 +12,7 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note, note_once, say
 from longdraft.runtime.errors import RanksLost, RunFailure
 from longdraft.runtime.generation.events import Event, Failed, Finished, Note, StopReason
+from longdraft.runtime.request import ThinkingBudget
 from longdraft.runtime.worker.executor import Executor
 from longdraft.runtime.worker.job import Job, Setup
 
@@ -61,6 +62,13 @@ class EngineThread:
     def cancel(self, ticket: Ticket, reason: StopReason = "interrupt") -> None:
         if ticket in self._open:
             self._command(lambda: self._cancel(ticket, reason))
+
+    def answer_now(self, ticket: Ticket, closing: ThinkingBudget) -> None:
+        def command() -> None:
+            if ticket.request_id is not None:
+                self.executor.answer_now(closing, ticket.request_id)
+
+        self._command(command)
 
     def stop(self, error: Exception) -> None:
         """Every open job fails with this error, and so does every later one."""

@@ -10,12 +10,34 @@ from typing import TypeVar, cast
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note
 from longdraft.runtime.errors import REQUEST_ERRORS, RanksLost, RunFailure
-from longdraft.runtime.generation.events import Event, Failed, Finished, Note, Opened, Report, StopReason, Token, Usage
+from longdraft.runtime.generation.events import (
+    Event,
+    Failed,
+    Finished,
+    NewSegment,
+    Note,
+    Opened,
+    Report,
+    StopReason,
+    Token,
+    Usage,
+)
 from longdraft.runtime.planning.devices import Device
 from longdraft.runtime.planning.machines import probe_here
+from longdraft.runtime.request import ThinkingBudget
 from longdraft.runtime.worker import recovery
 from longdraft.runtime.worker.job import Job, Setup
-from longdraft.runtime.worker.protocol import Applied, Apply, Cancel, FromWorker, Load, Reports, Submit, ToWorker
+from longdraft.runtime.worker.protocol import (
+    AnswerNow,
+    Applied,
+    Apply,
+    Cancel,
+    FromWorker,
+    Load,
+    Reports,
+    Submit,
+    ToWorker,
+)
 from longdraft.runtime.worker.recovery import TAKEOVERS, WITHOUT_DRAFTS, WITHOUT_GRAPHS, OpenRequest
 from longdraft.runtime.worker.transport import LocalWorker, RemoteWorker, Worker
 
@@ -110,6 +132,12 @@ class Executor:
         if request := self._open.get(request_id):
             request.cancel_reason = request.cancel_reason or reason
 
+    def answer_now(self, closing: ThinkingBudget, request_id: int | None = None) -> None:
+        """Close the thought of this request, or of all. Any thread may call it. `reports` tells the worker."""
+        for request in list(self._open.values()):
+            if request_id in (request.id, None) and not request.job.request.segments[-1].answer_now:
+                request.answer_now = closing
+
     def stop_all(self) -> None:
         """For a caller with one job at a time, whose answer has reached a stop string."""
         for request_id in self._open:
@@ -184,8 +212,10 @@ class Executor:
         if isinstance(event, Token):
             if event.index < len(request.tokens):
                 return False
-            if request.add_token(event.id):
+            if request.add_token(event):
                 self._backoff.saw_token(has_first_settings=not self._fallback)
+        elif isinstance(event, NewSegment):
+            request.add_segment(event.segment)
         elif isinstance(event, Finished | Failed):
             del self._open[request_id]
         if isinstance(event, Finished):
@@ -232,6 +262,10 @@ class Executor:
             self._send(Submit({request.id: request.job_at(self._level) for request in joining}))
             for request in joining:
                 request.is_in_worker = True
+        for request in self._open.values():
+            if request.answer_now and request.has_begun and not request.is_answer_now_sent:
+                request.is_answer_now_sent = True
+                self._send(AnswerNow(request.id, request.answer_now))
         self._send_cancels()
 
     def _send_cancels(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from longdraft.runtime.drafters.settings import DraftSettings
-from longdraft.runtime.generation.events import StopReason
+from longdraft.runtime.generation.events import StopReason, Token
 from longdraft.runtime.generation.serving import Serving
 from longdraft.runtime.planning.plan import Plan
 from longdraft.runtime.request import Request
@@ -44,10 +44,11 @@ class PromptCache:
 class Job:
     request: Request
     drafting: DraftSettings = DraftSettings()
-    done: tuple[int, ...] = ()  # the reply so far
+    done: tuple[Token, ...] = ()  # the reply so far
     has_stopped: bool = False  # whether `done` ends at a stop string of the answer, so that no step is needed
     is_fresh: bool = False  # whether to forget the earlier jobs, so that the whole prompt is read. None may be open.
     prompt_cache: PromptCache | None = None
     state: Path | None = None  # written now and then, and when the run ends for one of the next reasons
     cache_salt: str = ""  # only jobs with the same salt share cached prefixes
     resumable: tuple[StopReason, ...] = ("interrupt", "length", "context")
+    expected: tuple[int, ...] = ()  # a recorded reply that is being verified. It replaces the n-gram drafts.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from longdraft.runtime.generation.events import Event, Note
 from longdraft.runtime.generation.generation import Generation
+from longdraft.runtime.generation.recorded_drafts import RecordedDrafts
 from longdraft.runtime.generation.request_state import RequestState
 from longdraft.runtime.storage.state_file import StateFiles, Unusable
 from longdraft.runtime.worker.job import Job
@@ -15,7 +16,7 @@ _WRITING_SHARE = 0.02  # of a run's time, at most
 
 class JobState(RequestState):
     def __init__(self, generation: Generation, job: Job, files: StateFiles) -> None:
-        super().__init__(generation, job.drafting)
+        super().__init__(generation, job.drafting, RecordedDrafts(generation, job.expected) if job.expected else None)
         self.cache_salt = job.cache_salt
         self._job = job
         self._files = files

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from longdraft.runtime.generation.events import Opened, Report, StopReason, Usage
+from longdraft.runtime.request import ThinkingBudget
 from longdraft.runtime.worker.job import Job, Setup
 
 
@@ -28,6 +29,14 @@ class Cancel:
 
     id: int
     reason: StopReason = "interrupt"
+
+
+@dataclass(frozen=True)
+class AnswerNow:
+    """The request closes its thought, and reports a `NewSegment`, unless it has ended already."""
+
+    id: int
+    closing: ThinkingBudget
 
 
 @dataclass(frozen=True)
@@ -63,5 +72,5 @@ class Fatal:
     error: Exception
 
 
-ToWorker = Load | Submit | Cancel | Apply
+ToWorker = Load | Submit | Cancel | AnswerNow | Apply
 FromWorker = Opened | Ready | Reports | Applied | Fatal

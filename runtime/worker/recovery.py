@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from longdraft.runtime.drafters.settings import DraftSettings
-from longdraft.runtime.generation.events import StopReason
+from longdraft.runtime.generation.events import StopReason, Token
 from longdraft.runtime.planning.plan import Plan
+from longdraft.runtime.request import Segment, ThinkingBudget
 from longdraft.runtime.worker.job import Job, Setup
 
 # The settings after one, two and three failures. No layer moves, so the text stays the same.
@@ -30,17 +31,19 @@ class OpenRequest:
     id: int
     job: Job
     first_level: int  # of the worker's settings when it was submitted
-    tokens: list[int] = field(default_factory=list)  # those that have been reported
+    tokens: list[Token] = field(default_factory=list)  # those that have been reported
     is_in_worker: bool = False
     has_begun: bool = False  # in this worker
     cancel_reason: StopReason | None = None
     is_cancel_sent: bool = False
+    answer_now: ThinkingBudget | None = None  # it has been asked for, and the worker has not yet obeyed
+    is_answer_now_sent: bool = False
     recoveries: int = 0  # workers that failed while it was running
     strikes: int = 0  # those of the failures that it may have caused
     cleared_at: int | None = None  # while it is on probation, the number of tokens that ends that
     good_tokens: int = 0  # since its last strike
 
-    def add_token(self, token: int) -> bool:
+    def add_token(self, token: Token) -> bool:
         """Return whether it is new. A resumed run first replays what it had."""
         self.tokens.append(token)
         is_new = len(self.tokens) > len(self.job.done)
@@ -51,7 +54,11 @@ class OpenRequest:
 
     def withdraw(self) -> None:
         """Its worker has ended."""
-        self.is_in_worker = self.has_begun = self.is_cancel_sent = False
+        self.is_in_worker = self.has_begun = self.is_cancel_sent = self.is_answer_now_sent = False
+
+    def add_segment(self, segment: Segment) -> None:
+        self.job = replace(self.job, request=self.job.request.with_segment(segment))
+        self.answer_now = None
 
     def job_at(self, level: int) -> Job:
         job = replace(self.job, done=max(self.job.done, tuple(self.tokens), key=len))

@@ -9,7 +9,18 @@ from typing import TYPE_CHECKING, NamedTuple
 from longdraft.runtime.errors import REQUEST_ERRORS
 from longdraft.runtime.generation.events import Failed
 from longdraft.runtime.worker.job import Job, Setup
-from longdraft.runtime.worker.protocol import Applied, Apply, Cancel, FromWorker, Load, Ready, Reports, Submit, ToWorker
+from longdraft.runtime.worker.protocol import (
+    AnswerNow,
+    Applied,
+    Apply,
+    Cancel,
+    FromWorker,
+    Load,
+    Ready,
+    Reports,
+    Submit,
+    ToWorker,
+)
 
 if TYPE_CHECKING:
     from longdraft.runtime.generation.request_state import RequestState
@@ -53,6 +64,8 @@ class Service:
                     self._compiling[request_id] = True
                 elif self._models:
                     self._models.scheduler.cancel(request_id, reason)
+            case AnswerNow(request_id, closing) if self._models:
+                self._models.scheduler.answer_now(request_id, closing)
             case _Compiled(request_id, request):
                 yield from self._schedule(request_id, request.result)
                 if self._compiling.pop(request_id):

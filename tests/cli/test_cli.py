@@ -46,7 +46,10 @@ def test_stdout_is_the_text_and_json_has_the_promised_fields(run_small, reply):
         "reused_tokens": 0,
         "resumed_tokens": 0,
         "preemptions": 0,
+        "context_shifts": 0,
         "recoveries": 0,
+        "reasoning_tokens": 0,
+        "budget_reached": False,
         **counts,
     }
     start, summary = err.splitlines()

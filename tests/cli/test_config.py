@@ -151,14 +151,15 @@ def test_a_value_may_follow_an_equals_sign(result, small_path):
 
 def test_a_flag_of_another_command_gets_the_true_reason(longdraft):
     assert "keeps the prompt, the sampling and the stop rules" in longdraft("resume", "a.run", "--stop-on-loop")[2]
-    assert "run does not take this flag; it is for chat" in longdraft("run", "--no-history")[2]
+    assert "run does not take this flag; it is for chat" in longdraft("run", "--plain")[2]
 
 
 @pytest.mark.parametrize("command", [name for name in EXAMPLES if name not in ("models", "chats")])
 def test_help_has_examples_and_then_the_everyday_flags_and_every_flag_once(longdraft, config, command):
     config("not TOML")
     code, out, _ = longdraft(command, "--help")
-    assert code == 0 and out.index(f"  longdraft {command}") < out.index("Everyday flags:") < out.index("Device flags:")
+    later = "Model flags:" if command == "show" else "Device flags:"
+    assert code == 0 and out.index(f"  longdraft {command}") < out.index("Everyday flags:") < out.index(later)
     options = [each for each in command_group().commands[command].params if each.param_type_name == "option"]
     assert len(re.findall(r"(?m)^  -", out)) == len(options) + 1
 
@@ -191,7 +192,7 @@ def test_help_ignores_a_broken_file_whatever_the_order_of_sets(config, hash_seed
 
 @pytest.mark.parametrize(
     ("line", "wanted"),
-    [("bat", "batch"), ("chat --cont", "--continue"), ("-m a.gguf --att", "--attach"), ("run --preset L", "Longer")],
+    [("bat", "batch"), ("chat --conti", "--continue"), ("-m a.gguf --att", "--attach"), ("run --preset L", "Longer")],
 )
 def test_the_shell_completes_commands_flags_and_presets(config, line, wanted):
     config(LAYERS)

@@ -12,6 +12,7 @@ from tests.support import tiny
 # Spellings, then a value, then the variable after LLAMA_ARG_. This list is llama.cpp's, not derived from ours.
 OUTCOMES = {
     "obeyed": """
+        --context-shift $CONTEXT_SHIFT | --keep : 1 | -np --parallel : 1 $N_PARALLEL
         -m --model : x $MODEL | --shard --ple : x $SHARD | -hf -hfr --hf-repo : a/b $HF_REPO
         -hff --hf-file : x $HF_FILE | -hft --hf-token : x | --offline $OFFLINE | --override-kv : a=int:1
         --lora : x | --lora-scaled : x:0.5
@@ -58,8 +59,7 @@ OUTCOMES = {
         --reasoning-effort : default | --reasoning-budget : -1 | --adaptive-target : -1 | --no-skip-chat-parsing
         -gan --grp-attn-n : 1 $GRP_ATTN_N""",
     "noted": """
-        -lm --load-mode : mmap $LOAD_MODE | --check-tensors | --keep -tb --threads-batch : 1
-        -np --parallel : 1 $N_PARALLEL
+        -lm --load-mode : mmap $LOAD_MODE | --check-tensors | -tb --threads-batch : 1
         -fa --flash-attn : on $FLASH_ATTN | --xtc-threshold --dynatemp-exp --mirostat-lr --mirostat-ent : 1
         --spec-draft-p-split --draft-p-split : 1 $SPEC_DRAFT_P_SPLIT
         --spec-draft-sampling : greedy $SPEC_DRAFT_SAMPLING
@@ -78,7 +78,7 @@ OUTCOMES = {
         --moe-cache-mib --moe-cache-cpu-share -ncffn --spec-draft-n-ubatch --log-file --log-colors -lv : 1
         --log-jsonl --log-prefix --no-log-timestamps --no-mmproj-offload --no-spec-draft-backend-sampling""",
     "refused": """
-        --context-shift $CONTEXT_SHIFT | -sm : row $SPLIT_MODE | -sm : tensor | -nkvo --no-kv-offload
+        -sm : row $SPLIT_MODE | -sm : tensor | -nkvo --no-kv-offload
         --samplers : temperature;top_k | --sampler-seq : tekpm | --typical --top-nsigma --xtc-probability : 0.5
         --dynatemp-range --mirostat : 1
         -bf --binary-file --in-prefix --in-suffix -o --output --output-file : x

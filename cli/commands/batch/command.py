@@ -14,9 +14,11 @@ from typing import Annotated, Any
 import typer
 from tqdm import tqdm
 
+from longdraft.cli.commands.batch.experiments import ExperimentFlags, accuracy_table, plot_accuracy
 from longdraft.cli.commands.batch.flags import RayFlags
 from longdraft.cli.commands.batch.progress import BatchProgress
 from longdraft.cli.flags.config import ConfigFlags
+from longdraft.cli.flags.departures import departures
 from longdraft.cli.flags.fields import flag
 from longdraft.cli.flags.groups import (
     DeviceFlags,
@@ -25,6 +27,7 @@ from longdraft.cli.flags.groups import (
     MemoryFlags,
     ModelFlags,
     PromptFlags,
+    SampleFlags,
     SamplingFlags,
     SlotFlags,
     StopFlags,
@@ -47,8 +50,11 @@ from longdraft.runtime.batch.ray.replica import Assignment
 from longdraft.runtime.batch.ray.starting import Cluster, started
 from longdraft.runtime.batch.results import Results
 from longdraft.runtime.batch.samples import Defaults
+from longdraft.runtime.batch.scores import Scores
 from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, Workload
+from longdraft.runtime.requests.fields import names_for_errors, with_fields
 from longdraft.runtime.text_files import STANDARD_STREAM
+from longdraft.runtime.wording import defused
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,8 @@ class BatchFlags:
 @with_flag_groups
 def batch(
     own: BatchFlags,
+    experiment: ExperimentFlags,
+    sample_flags: SampleFlags,
     slots: SlotFlags,
     ray: RayFlags,
     rank_flags: RankFlags,
@@ -88,6 +96,10 @@ def batch(
     if prompt.prompt is not None or prompt.file:
         raise BadInput(f"A batch takes its prompts from {own.items}. For text that they all share, use -sys or -sysf.")
     ray.check()
+    experiment.check()
+    sweep, sample_fields = experiment.sweep(typed), sample_flags.fields()
+    if experiment.extend and own.out == STANDARD_STREAM:
+        raise BadInput("--extend goes on with the results in a file, so -o must name one.")
     if ray.ray_address and rank_flags.distributed:
         raise BadInput("--ray gives each replica the whole model, and --distributed splits one. Use one of them.")
     if ray.ray_address and cache.prompt_cache:
@@ -95,18 +107,25 @@ def batch(
     flags = EngineFlags(source, draft, memory, devices)
     with ExitStack() as held:
         ranks = held.enter_context(joined(rank_flags, flags))
-        items = held.enter_context(closing(Items(own.items)))
+        items = held.enter_context(closing(Items(own.items, sweep, experiment.columns())))
         shared = read_question(prompt)
         engine = held.enter_context(
             engine_for(flags, recovery.recovers, ranks=ranks, must_fit_here=not ray.ray_address)
         )
         requests = FlagRequests(engine, prompt, logprobs.logprobs, shared, typed)
-        defaults = Defaults(shared, requests.options(stop, sampling), requests.template)
-        results = None if own.out == STANDARD_STREAM else held.enter_context(closing(Results(own.out)))
-        run = BatchRun(engine, defaults, results or _print_record, cache.resolved())
+        options = with_fields(requests.options(stop, sampling), sample_fields)
+        for point in sweep:  # this refuses a bad value before any item does
+            requests.builder.sampling(with_fields(options, point.fields), names_for_errors())
+        engine.departures = departures(engine, requests.sampling(sampling, stop), prompt, typed)
+        defaults = Defaults(shared, options, requests.template)
+        scores = held.enter_context(closing(Scores(items, experiment.expect))) if experiment.expect else None
+        results = None
+        if own.out != STANDARD_STREAM:
+            results = held.enter_context(closing(Results(own.out, experiment.extend)))
+        run = BatchRun(engine, defaults, results or partial(_print_record, scores), cache.resolved())
         held.callback(run.sync)
         run.check_earlier_work(items)
-        samples = _samples_up_to(MAX_SLOTS, run.remaining(items, engine.longest))
+        samples = _samples_up_to(MAX_SLOTS, run.remaining(items, engine.longest), options.samples)
         local, workload = None, Workload(snapshots=TURN_SNAPSHOTS, slots=slots.wanted, most_slots=samples)
         if not samples:
             left, answers = run.reopen(()), iter(list[Answer]())
@@ -129,6 +148,11 @@ def batch(
         if local:
             local.on_tokens = partial(_after_step, run, progress)
         endings = _write_all(run, answers, progress)
+        progress.close()
+        if results:
+            results.drop_outdated()
+        if scores:
+            _report_accuracy(scores, results, experiment.plot, engine.target.file.path.name)
     for reason in ("length", "loop", "context"):
         if endings[reason]:
             how_many = "1 answer was" if endings[reason] == 1 else f"{endings[reason]} answers were"
@@ -140,7 +164,24 @@ def batch(
         raise typer.Exit(FAILED)
 
 
-def _print_record(record: dict[str, Any]) -> None:
+def _report_accuracy(scores: Scores, results: Results | None, plot: Path | None, title: str) -> None:
+    """The results of earlier commands count too. Without a file of results, standard output holds those."""
+    for record in results.answers() if results else ():
+        scores.add(record)
+    if not scores.points:
+        note("--expect found no result to score; results in OpenAI's format are left out")
+        return
+    if results:
+        write(defused(accuracy_table(scores.points)) + "\n")
+    else:
+        say(accuracy_table(scores.points))
+    if plot:
+        plot_accuracy(scores.points, title, plot)
+
+
+def _print_record(scores: Scores | None, record: dict[str, Any]) -> None:
+    if scores:
+        scores.add(record)
     with tqdm.external_write_mode(sys.stdout, nolock=True):  # a progress bar is drawn again below the line
         write(json.dumps(record) + "\n")
 
@@ -150,10 +191,10 @@ def _after_step(run: BatchRun, progress: BatchProgress, tokens: int) -> None:
     run.sync_if_due()
 
 
-def _samples_up_to(limit: int, items: Iterator[Item]) -> int:
+def _samples_up_to(limit: int, items: Iterator[Item], default: int) -> int:
     count = 0
     for item in islice(items, limit):
-        samples = item.fields.get("n")
+        samples = item.fields.get("n", default)
         count += max(samples, 1) if type(samples) is int else 1  # a bad value is reported in its own turn
     return min(count, limit)
 

@@ -5,7 +5,6 @@ import re
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,6 +27,7 @@ from longdraft.cli.flags.prompt import read_question
 from longdraft.cli.flags.request import FlagRequests
 from longdraft.cli.flags.saving import RecoveryFlags
 from longdraft.cli.terminal.messages import note, say, write
+from longdraft.cli.terminal.plots import check_plot
 from longdraft.gguf_loader.cache import cache_folder
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.bench.peer import find_peer
@@ -39,8 +39,8 @@ from longdraft.runtime.planning.limits import free_host_memory
 from longdraft.runtime.request import Request
 from longdraft.runtime.wording import defused
 
+_SMALLEST_GOOD_CHUNK = 64
 _TOKENS, _ROOM = 128, 64  # in a reply; past the greatest depth, for the steps that are timed there
-_PLOT_TYPES = ".png", ".svg", ".pdf"
 
 
 @dataclass(frozen=True)
@@ -85,16 +85,17 @@ def bench(
     """Measure a model's speed, and what each drafter gains and costs. -p or -f replaces the built-in prompts."""
     if not re.fullmatch(r"[0-9]{1,8}(,[0-9]{1,8})*", own.depths):
         raise BadInput(f"--depths must be numbers of tokens, such as 0,4096, but it is {own.depths!r}.")
-    if own.plot and not (own.plot.suffix.lower() in _PLOT_TYPES and own.plot.parent.is_dir()):
-        raise BadInput(f"--plot {own.plot} must be in a folder that exists, and end in .png, .svg or .pdf.")
-    if own.plot and not find_spec("matplotlib"):
-        raise BadInput("--plot needs matplotlib. Install it with `pip install matplotlib`.")
+    check_plot(own.plot)
     if own.shapes and (source.model or source.hf_repo):
         raise BadInput("--synthetic makes its own model. Leave out -m and -hf.")
     if (source.lora or source.lora_scaled) and (own.shapes or own.peer):
         raise BadInput("--synthetic and --peer time a model without adapters. Leave out --lora and --lora-scaled.")
     if not own.shapes and (own.layers or own.experts):
         note("--layers and --experts have no effect without --synthetic")
+    if (chunk := min(memory.chunk, memory.batch or memory.chunk)) < _SMALLEST_GOOD_CHUNK:
+        note(
+            f"-ub {chunk} makes prefill slow, since each step reads all the weights; the default is {MemoryFlags.chunk}"
+        )
     own = replace(own, peer=find_peer(own.peer) if own.peer else None)
     stop = replace(stop, predict=max(stop.predict, 2) if stop.predict >= 0 else _TOKENS)
     with ExitStack() as held:

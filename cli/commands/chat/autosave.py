@@ -8,14 +8,13 @@ from typing import Any
 from longdraft.cli.commands.chat.history import new_chat_path, state_path, write_chat
 from longdraft.cli.commands.chat.session import ChatSession
 from longdraft.cli.flags.fields import changed_flags
-from longdraft.cli.flags.groups import PromptFlags
 from longdraft.cli.flags.load import draft_options
 from longdraft.cli.terminal.messages import note
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note_once
 from longdraft.runtime.errors import RunFailure, describe
 from longdraft.runtime.generation.events import Note
-from longdraft.runtime.saved_runs import flags_of
+from longdraft.runtime.runs.saving import flags_of
 from longdraft.runtime.worker.job import Job, PromptCache
 
 # The messages themselves hold what these flags gave.
@@ -23,12 +22,9 @@ _IN_THE_MESSAGES: dict[str, Any] = dict.fromkeys(("prompt", "file", "system", "s
 
 
 class Autosave:
-    def __init__(
-        self, session: ChatSession, prompt: PromptFlags, history_path: Path | None, save_path: Path | None
-    ) -> None:
+    def __init__(self, session: ChatSession, history_path: Path | None, save_path: Path | None) -> None:
         """`history_path` is in the folder of chats, and `save_path` is the file of --save."""
         self._session = session
-        self._prompt = replace(prompt, **_IN_THE_MESSAGES)
         self._path = history_path
         self._save_path = save_path and save_path.resolve()
         self._written = session.conversation
@@ -48,6 +44,8 @@ class Autosave:
         session.is_another_chat = False
         if self._path and (session.conversation.turns or os.path.exists(self._path)):
             more = {"flags": self._flags(), "dropped": session.conversation.dropped}
+            if session.conversation.trims:
+                more["trims"] = session.conversation.trims
             _write(self._path, session.saved() | {"continue": more}, is_private=True)
         if self._save_path and session.conversation.turns:
             _write(self._save_path, session.saved())
@@ -70,7 +68,7 @@ class Autosave:
 
     def _flags(self) -> dict[str, Any]:
         settings, engine = self._session.settings, self._session.engine
-        own = changed_flags(self._prompt, settings.sampling, settings.stop)
+        own = changed_flags(replace(settings.prompt, **_IN_THE_MESSAGES), settings.sampling, settings.stop)
         paths = {name: os.path.abspath(value) for name, value in own.items() if isinstance(value, Path)}
         return flags_of(engine, draft_options(settings.draft)) | own | paths
 

@@ -1,7 +1,6 @@
 """Starts a chat, and feeds it lines until they end."""
 
 import sys
-import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,8 +13,11 @@ from longdraft.cli.commands.chat.autosave import Autosave
 from longdraft.cli.commands.chat.history import last_chat, new_chat_path, read_chat, state_path
 from longdraft.cli.commands.chat.session import ChatSession, ChatSettings
 from longdraft.cli.commands.chat.slash_commands import HELP, SlashCommands
+from longdraft.cli.commands.chat.switching import NO_TEMPLATE
+from longdraft.cli.commands.chat.type_ahead import TypeAhead
 from longdraft.cli.flags.attachments import is_anything_piped, read_attachments
 from longdraft.cli.flags.config import ConfigFlags
+from longdraft.cli.flags.departures import departures
 from longdraft.cli.flags.fields import flag
 from longdraft.cli.flags.groups import (
     DeviceFlags,
@@ -47,7 +49,8 @@ from longdraft.runtime.wording import counted
 from longdraft.runtime.worker.job import PromptCache
 
 CHAT_FLAGS = "-cnv --conversation -i --interactive -if --interactive-first"
-_RECAP = 200  # characters of each message of a continued chat's last turn
+_RECAP = 2000  # characters at the end of each message of a continued chat's last turn
+_MOST_TRIMS = 1000
 
 
 @dataclass(frozen=True)
@@ -83,32 +86,43 @@ def chat(
     if STANDARD_STREAM in (given.attach or ()) and not (own.single_turn and _has_prompt(prompt, given)):
         raise BadInput("A chat reads its messages from standard input, so it cannot attach that. Use `longdraft run`.")
     first, attached = _first_message(prompt, given, own.single_turn)
-    opening, dropped, prompt_cache = read_question(prompt, first), 0, cache.resolved()
+    opening, dropped, trims, prompt_cache = read_question(prompt, first), 0, 0, cache.resolved()
     own_files = _own_files(own, prompt, opening)
     kept = last_chat() if own.continues else new_chat_path()
     if own.continues:
-        opening, dropped = _continued(kept, opening, prompt, typed)
+        opening, dropped, trims = _continued(kept, opening, prompt, typed)
         prompt_cache = prompt_cache or PromptCache(state_path(), writes=False)
     with engine_for(EngineFlags(source, draft, memory, devices), recovery.recovers) as engine:
         requests = FlagRequests(engine, prompt, logprobs.shown_in(output), opening, typed)
         if not requests.builder.prompter:
-            raise BadInput("A chat needs a chat template. Give one with --chat-template-file, or use `longdraft run`.")
+            raise BadInput(NO_TEMPLATE)
         sampling = requests.with_seed(sampling)
-        requests.sampling(sampling, stop)
+        engine.departures = departures(engine, requests.sampling(sampling, stop), prompt, typed)
         engine.plan_memory(Workload(snapshots=TURN_SNAPSHOTS), sampling.seed)
         engine.load()
-        settings = ChatSettings(sampling, stop, draft, engine.drafts)
+        settings = ChatSettings(sampling, stop, draft, engine.drafts, prompt)
         origins = typed.settings.origins(omit_command_line=True)
+        type_ahead = TypeAhead() if sys.stdin.isatty() and not own.single_turn else None
         session = ChatSession(
-            engine, requests, settings, output, opening, prompt.keeps_thoughts, prompt_cache, origins, not own.plain
+            engine,
+            requests,
+            settings,
+            output,
+            opening,
+            prompt.keeps_thoughts,
+            prompt_cache,
+            origins,
+            not own.plain,
+            type_ahead,
         )
-        session.conversation = replace(session.conversation, dropped=dropped)
-        autosave = Autosave(session, prompt, None if own.no_history else kept, own.save)
+        session.conversation = replace(session.conversation, dropped=dropped, trims=trims)
+        autosave = Autosave(session, None if own.no_history else kept, own.save)
         actions = _actions(session, SlashCommands(session, typed.convert, attached, own_files), own)
         try:
             code = _converse(actions, own.single_turn, autosave.keep)
         finally:
             autosave.keep_state()
+            session.engine.executor.close()  # /model may have replaced the first
     raise typer.Exit(code)
 
 
@@ -146,8 +160,8 @@ def _own_files(own: ChatFlags, prompt: PromptFlags, opening: ChatInput) -> list[
     return [*files, own.save]
 
 
-def _continued(path: Path, opening: ChatInput, prompt: PromptFlags, typed: Typed) -> tuple[ChatInput, int]:
-    """The kept chat, followed by the command line's message. Also return how many turns the model no longer sees."""
+def _continued(path: Path, opening: ChatInput, prompt: PromptFlags, typed: Typed) -> tuple[ChatInput, int, int]:
+    """The kept chat, followed by the command line's message. Also return its `dropped` and its `trims`."""
     if prompt.messages:
         raise BadInput("--continue and --messages each name a chat. Use one of them.")
     saved, _, dropped = read_chat(path)
@@ -156,10 +170,13 @@ def _continued(path: Path, opening: ChatInput, prompt: PromptFlags, typed: Typed
     say(f"[continuing {path.name}, which has {counted(len(earlier.turns), 'turn')}]")
     if earlier.turns and sys.stdin.isatty():
         for message in earlier.turns[-1]:
-            say(f"[{message['role']}: {textwrap.shorten(str(message['content'])[:1000], _RECAP)}]")
+            text = str(message["content"])
+            say(f"[{message['role']}: {'...' if len(text) > _RECAP else ''}{text[-_RECAP:]}]")
     messages = Conversation(system, earlier.turns + added.turns).messages()
     tools = opening.tools or as_tools(saved.get("tools"), str(path))
-    return replace(opening, messages=messages, tools=tools), max(min(dropped, len(earlier.turns) - 1), 0)
+    trims = saved["continue"].get("trims") if isinstance(saved.get("continue"), dict) else 0
+    trims = trims if type(trims) is int and 0 <= trims <= _MOST_TRIMS else 0
+    return replace(opening, messages=messages, tools=tools), max(min(dropped, len(earlier.turns) - 1), 0), trims
 
 
 def _actions(session: ChatSession, commands: SlashCommands, own: ChatFlags) -> Iterator[Callable[[], Finished | None]]:
@@ -170,7 +187,9 @@ def _actions(session: ChatSession, commands: SlashCommands, own: ChatFlags) -> I
     if sys.stdin.isatty():
         from longdraft.cli.commands.chat.keyboard import typed_lines  # prompt_toolkit is slow to import
 
-        lines = typed_lines([name.split()[0] for name in HELP], own.multiline, not own.no_history)
+        lines = typed_lines(
+            [name.split()[0] for name in HELP], own.multiline, not own.no_history, session.type_ahead or TypeAhead()
+        )
     else:
         lines = piped_lines()
     yield from (partial(commands.take, line) for line in lines)

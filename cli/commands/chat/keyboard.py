@@ -11,8 +11,9 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
 from longdraft.cli.commands.chat.history import typed_lines_path
+from longdraft.cli.commands.chat.type_ahead import TypeAhead
 from longdraft.cli.process import is_ending
-from longdraft.cli.terminal.messages import note, say
+from longdraft.cli.terminal.messages import note, say, say_wrapped
 from longdraft.gguf_loader.progress import note_once
 
 
@@ -58,7 +59,7 @@ def _keys(multiline: bool) -> KeyBindings:
     return keys
 
 
-def typed_lines(commands: list[str], multiline: bool, keeps_history: bool) -> Iterator[str]:
+def typed_lines(commands: list[str], multiline: bool, keeps_history: bool, type_ahead: TypeAhead) -> Iterator[str]:
     session = PromptSession[str](
         "> ",
         multiline=True,
@@ -70,10 +71,11 @@ def typed_lines(commands: list[str], multiline: bool, keeps_history: bool) -> It
         reserve_space_for_menu=0,
         output=create_output(sys.stderr),
     )
-    say(f"Type a message and press {'Alt-' * multiline}Enter. /help lists the commands.")
+    say_wrapped(f"Type a message and press {'Alt-' * multiline}Enter. /help lists the commands.")
     while True:
         try:
-            yield session.prompt(handle_sigint=False)  # so that SIGTERM finds the usual handler of Ctrl-C
+            # SIGTERM must find the usual handler of Ctrl-C.
+            yield session.prompt(default=type_ahead.take(), handle_sigint=False)
         except KeyboardInterrupt:
             if is_ending():
                 raise

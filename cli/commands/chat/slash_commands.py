@@ -15,10 +15,12 @@ import typer
 from longdraft.cli.commands.chat import desktop
 from longdraft.cli.commands.chat.history import write_chat
 from longdraft.cli.commands.chat.session import ChatSession
+from longdraft.cli.commands.chat.switching import switch_model
+from longdraft.cli.commands.chat.type_ahead import ANSWER_KEY_NAME
 from longdraft.cli.flags.attachments import read_attachments
 from longdraft.cli.flags.fields import spellings
 from longdraft.cli.flags.load import draft_options
-from longdraft.cli.terminal.messages import say
+from longdraft.cli.terminal.messages import say, say_wrapped
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.chat.chat_input import as_tools
 from longdraft.runtime.chat.conversation import FORMAT, Conversation
@@ -33,6 +35,10 @@ from longdraft.runtime.wording import counted
 HELP = {
     "/help": "Show this list.",
     "/retry": "Answer the last message again, with a new seed.",
+    "/continue": "Go on with the last reply, where it stopped.",
+    "/answer": "Close the thought of the last reply, and get its answer.",
+    "/history": "Show all turns.",
+    "/model [NAME]": "Show the model, or go on with another.",
     "/undo": "Forget the last message and its reply.",
     "/system [TEXT]": "Show or replace the system message; `none` removes it.",
     "/attach FILE": "Put a text file before the next message. /read FILE does the same.",
@@ -41,15 +47,20 @@ HELP = {
     "/save FILE": "Write the chat. /save! also replaces a file that this chat did not write or load.",
     "/load FILE": "Go on with a saved chat, or with OpenAI messages.",
     "/clear": "Forget all turns, and keep the system message.",
-    "/set [NAME VALUE]": "Show or change a sampling or drafting flag, as in /set temp 0.2 or /set temp default.",
+    "/set [NAME VALUE]": "Show or change a flag, as in /set temp 0.2, /set temp default or /set reasoning off.",
     "/exit": "Leave. So does Ctrl-D.",
 }
 _KEYS = (
-    "Alt-Enter, or a backslash at the end, starts a new line. Ctrl-C stops a reply. // starts a message with a slash."
+    "Alt-Enter, or a backslash at the end, starts a new line. Ctrl-C stops a reply. "
+    f"{ANSWER_KEY_NAME} ends a thought, so that the answer comes now. // starts a message with a slash."
 )
 _COMMAND = re.compile(r"/([a-z]+!?)(?:\s+(.*))?", re.S)
 _SYNONYMS = {"save!": "save_over", "quit": "exit", "read": "attach"}
-_DRAFT_SETTINGS = "spec_types", "longest", "shortest", "min_probability", "ngram_size"
+# Of these groups of flags, /set changes only some.
+_SETTABLE = {
+    "draft": ("spec_types", "longest", "shortest", "min_probability", "ngram_size"),
+    "prompt": ("reasoning", "effort"),
+}
 
 
 def _path(command: str, typed: str) -> Path:
@@ -103,7 +114,9 @@ class SlashCommands:
         return self._session.conversation
 
     def _do_help(self, _: str) -> None:
-        say("\n".join([*(f"{name:<19}{text}" for name, text in HELP.items()), _KEYS]))
+        for name, text in HELP.items():
+            say_wrapped(text, f"{name:<19}")
+        say_wrapped(_KEYS)
 
     def _do_exit(self, _: str) -> None:
         raise EOFError
@@ -113,6 +126,37 @@ class SlashCommands:
         settings.sampling = replace(settings.sampling, seed=(settings.sampling.seed + 1) % SEEDS)
         say(f"[seed {settings.sampling.seed}]")
         return self._session.answer(asked)
+
+    def _do_continue(self, _: str) -> Finished:
+        return self._session.answer(self._unfinished("/continue"))
+
+    def _do_answer(self, _: str) -> Finished:
+        asked = self._unfinished("/answer")
+        if asked.turns[-1][-1]["content"]:
+            raise BadInput("The last reply has begun its answer already. /continue goes on with that.")
+        return self._session.answer(asked, closes_thought=True)
+
+    def _unfinished(self, command: str) -> Conversation:
+        asked, settings = self._last_turn(), self._session.settings
+        if not asked.last_reply or "tool_calls" in asked.last_reply:
+            raise BadInput(f"The last turn has no text for {command} to go on with.")
+        options = self._session.requests.options(settings.stop, settings.sampling)
+        if options.schema is not None or options.grammar is not None or options.tool_choice == "required":
+            raise BadInput(f"{command} cannot go on with a reply that keeps to a schema or a grammar. Use /retry.")
+        return asked
+
+    def _do_history(self, _: str) -> None:
+        conversation = self._last_turn()
+        for number, turn in enumerate(conversation.turns, 1):
+            say(f"[turn {number}{', which the model no longer sees' if number <= conversation.dropped else ''}]")
+            for message in turn:
+                calls = [f"(calls {call['function']['name']})" for call in message.get("tool_calls", ())]
+                say(f"{message['role']}: {' '.join(filter(None, [message['content'], *calls]))}")
+
+    def _do_model(self, typed: str) -> None:
+        if typed:
+            switch_model(self._session, _path("/model", typed))
+        say(f"[model {self._session.engine.target.file.path}]")
 
     def _do_undo(self, _: str) -> None:
         self._session.conversation = self._last_turn().undone()
@@ -173,10 +217,10 @@ class SlashCommands:
     def _do_set(self, typed: str) -> None:
         settings, (name, value) = self._session.settings, [*typed.split(maxsplit=1), "", ""][:2]
         known = [
-            (group, field, [each.lstrip("-") for each in spellings(field)])
-            for group in ("sampling", "stop", "draft")
+            (group, field, [each.lstrip("-").partition("/")[0] for each in spellings(field)])
+            for group in ("sampling", "stop", "draft", "prompt")
             for field in dataclasses.fields(getattr(settings, group))
-            if group != "draft" or field.name in _DRAFT_SETTINGS
+            if group not in _SETTABLE or field.name in _SETTABLE[group]
         ]
         chosen = [each for each in known if not name or name.lstrip("-").replace("_", "-") in each[2]]
         if not chosen:
@@ -187,7 +231,7 @@ class SlashCommands:
         for group, field, names in chosen:
             shown = getattr(sampling if group == "sampling" else getattr(settings, group), field.name)
             value = "default" if shown is None else json.dumps(shown, ensure_ascii=False)
-            say(f"[{next(name for name in names if len(name) > 1)} {value}]")
+            say(f"[{next(name for name in names if len(name) > 1 and name != 'rea')} {value}]")
 
     def _change(self, group: str, field: dataclasses.Field[Any], value: str) -> None:
         session = self._session
@@ -199,6 +243,8 @@ class SlashCommands:
         trial = replace(session.settings, **{group: changed})
         trial.sampling = session.requests.with_seed(trial.sampling)
         session.requests.sampling(trial.sampling, trial.stop)
+        if group == "prompt":
+            session.requests = session.requests.with_flags(trial.prompt)
         if group == "draft":
             trial.drafts = redrafted(trial.drafts, draft_options(trial.draft), COMMAND_LINE)
         vars(session.settings).update(vars(trial))

@@ -3,8 +3,7 @@
 import json
 import shlex
 import sys
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +11,9 @@ import typer
 
 from longdraft.cli.commands.doctor.report import as_text
 from longdraft.cli.commands.doctor.report_file import check_destination, write_report
+from longdraft.cli.commands.verify import in_words, verified
 from longdraft.cli.flags.config import ConfigFlags
+from longdraft.cli.flags.departures import departures
 from longdraft.cli.flags.fields import changed_flags, flag
 from longdraft.cli.flags.groups import (
     DeviceFlags,
@@ -40,17 +41,20 @@ from longdraft.runtime.doctor.examination import Examination
 from longdraft.runtime.doctor.findings import Findings
 from longdraft.runtime.doctor.machine import check_machine, describe_devices, note_failed_checks, time_devices, versions
 from longdraft.runtime.doctor.trials import Trial
+from longdraft.runtime.errors import RunFailure
 from longdraft.runtime.llm_engine import RUN_SNAPSHOTS, LLMEngine, Workload
 from longdraft.runtime.options import SEEDS
-from longdraft.runtime.saved_runs import resumed_job
-from longdraft.runtime.storage.run_file import RunFile
+from longdraft.runtime.runs.saving import with_limit
+from longdraft.runtime.runs.verifying import OtherArithmetic, Verifier
+from longdraft.runtime.storage.run_record import RunRecord
 from longdraft.runtime.text_files import read_text
 from longdraft.runtime.wording import defused
 from longdraft.runtime.worker.job import Job
 
 _TOKENS = 512
 _BUILT_IN_PROMPT = PROMPTS["prose"]
-_PRIVATE = "-p", "-sys", "-r", "-j", "--chat-template", "--chat-template-kwargs", "--reasoning-budget-message"
+_PRIVATE = ["-p", "-sys", "-r", "-j", "--chat-template", "--chat-template-kwargs"]
+_PRIVATE += ["--reasoning-budget-message", "--reasoning-extend"]
 
 
 @dataclass(frozen=True)
@@ -107,13 +111,14 @@ def doctor(
             stop, predict=-1
         ) != StopFlags():
             note("a saved run has its own prompt, sampling and stop rules, so the flags for those have no effect")
-        engine, given = _from_saved(own, flags, typed, stop.predict if "predict" in typed else _TOKENS)
+        engine, given = _from_saved(findings, own, flags, typed, stop.predict if "predict" in typed else _TOKENS)
         _examine(findings, own, engine, given, None, ["resume", str(own.saved)], changed_flags(*flags) | {"-hft": None})
     elif source.model or source.hf_repo or devices.list_devices:
         limited = stop if "predict" in typed else replace(stop, predict=_TOKENS)
         with engine_for(flags, recovers=False, patience=own.patience, checks_cards=False) as engine:
             question, is_built_in = _question(prompt)
             given, own_template = _from_flags(engine, question, prompt, limited, sampling, cache, typed)
+        findings.departures = departures(engine, given.job.request.sampling, prompt, typed)
         if is_built_in:
             line["-p"] = _BUILT_IN_PROMPT  # so that the command in the report repeats this run
         _examine(findings, own, engine, given, own_template, ["run"], line)
@@ -159,27 +164,42 @@ def _from_flags(
     sampling = requests.with_seed(sampling)
     request, parsing = requests.build(question, stop, sampling)
     engine.plan_memory(Workload(len(request.prompt) + 1, snapshots=RUN_SNAPSHOTS if kept else 0), sampling.seed)
+    request = request.shifting_at(engine.context)
     job = Job(request, engine.drafts.drafting, prompt_cache=replace(kept, writes=False) if kept else None)
     original = FlagRequests(engine, replace(prompt, template=None, template_file=None))
     if question.tools and (prompt.template or prompt.template_file) and "tools" in original.builder.templates:
         asked, name = original.build(question, stop, sampling), "the file's own template"
         changes = dict.fromkeys(("--chat-template", "--chat-template-file"))
-        other = Trial(name, engine.setup, Job(asked[0]), asked[1], name, changes)
+        other = Trial(name, engine.setup, Job(asked[0].shifting_at(engine.context)), asked[1], name, changes)
     return Trial("as given", engine.setup, job, parsing), other
 
 
-def _from_saved(own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int) -> tuple[LLMEngine, Trial]:
+def _from_saved(
+    findings: Findings, own: DoctorFlags, flags: EngineFlags, typed: Typed, limit: int
+) -> tuple[LLMEngine, Trial]:
     assert own.saved
-    with closing(RunFile.open(own.saved, is_read_only=True)) as record:
-        header = record.header
+    record = RunRecord.read(own.saved)
+    header, request = record.header, with_limit(record, limit)
     flags = merged_flags(header, flags, typed)
     with engine_for(flags, recovers=False, patience=own.patience, checks_cards=False) as engine:
-        request = resumed_job(engine, record, 0).request
-        request = replace(request, max_tokens=limit if limit >= 0 else None)
-        engine.plan_memory(Workload(len(request.prompt) + 1), request.sampling.seed)
-    return engine, Trial(
-        "as given", engine.setup, Job(request, engine.drafts.drafting), ParseSettings.restored(header.reading)
-    )
+        verifier = Verifier(engine, record)
+        engine.plan_memory(Workload(max(verifier.context, len(request.prompt) + 1)), request.seed)
+        _verify(findings, engine, verifier)
+    findings.departures = departures(engine, request.segments[-1].sampling, PromptFlags(), typed)
+    job = Job(request, engine.drafts.drafting)
+    return engine, Trial("as given", engine.setup, job, ParseSettings.restored(header.reading))
+
+
+def _verify(findings: Findings, engine: LLMEngine, verifier: Verifier) -> None:
+    """If the worker fails here, the trials will find the cause."""
+    try:
+        found = verified(engine, verifier)
+    except (OtherArithmetic, RunFailure) as error:
+        findings.warn("The run's tokens were not verified.", f"The run's tokens were not verified. {error}")
+        return
+    findings.verification = asdict(found)
+    if found.first_difference is not None:
+        findings.add_fault(f"The run differs at token {found.first_difference}.", in_words(engine, found))
 
 
 def _examine(

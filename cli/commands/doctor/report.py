@@ -32,6 +32,7 @@ def as_text(findings: Findings) -> str:
         captioned_table(_TRIALS_CAPTION, list(map(_trial_row, findings.results))),
         captioned_table(_NUMBERS_CAPTION, list(map(_number_row, findings.numbers))),
         _difference(findings),
+        _departures(findings.departures),
         _conclusion(findings),
     ]
     return "\n\n".join(filter(None, sections))
@@ -88,6 +89,11 @@ def _difference(findings: Findings) -> str:
     return "\n".join(lines)
 
 
+def _departures(departures: list[str]) -> str:
+    caption = "These settings differ from the model's own. If the text is poor, try it without them:"
+    return "\n  ".join([caption, *departures]) if departures else ""
+
+
 def _conclusion(findings: Findings) -> str:
     lines = []
     compared = [result for result in findings.results if result.is_compared]
@@ -95,6 +101,8 @@ def _conclusion(findings: Findings) -> str:
         seeds = len(compared[0].runs)
         extent = "token for token" if seeds == 1 else f"token for token, with each of {seeds} seeds"
         lines.append(f"Your flags produced the same text as the baseline, {extent}.")
+    if findings.verification and findings.verification["first_difference"] is None:
+        lines.append(f"The model gives the saved run's {counted(findings.verification['tokens'], 'token')}.")
     lines += [f"Warning: {warning.text}" for warning in findings.warnings]
     fault_lines = [line for fault in findings.faults for line in fault.text.splitlines()]
     lines += [f"Fault: {line}" for line in fault_lines[:1]]

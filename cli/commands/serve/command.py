@@ -6,6 +6,7 @@ from pathlib import Path
 from longdraft.cli.commands.serve.flags import ServerFlags, VllmFlags, comma_list
 from longdraft.cli.commands.serve.other_flags import SERVER_FLAGS
 from longdraft.cli.flags.config import ConfigFlags
+from longdraft.cli.flags.departures import departures
 from longdraft.cli.flags.groups import (
     DeviceFlags,
     DraftFlags,
@@ -71,6 +72,7 @@ def serve(
         requests = FlagRequests(engine, prompt)
         defaults = requests.options(stop, sampling)
         requests.builder.build_raw([0], defaults, names_for_errors())  # this refuses bad flags before any request does
+        engine.departures = departures(engine, requests.sampling(sampling, stop), prompt, typed)
         engine.plan_memory(
             Workload(snapshots=TURN_SNAPSHOTS, slots=slots.wanted, cache_mebibytes=own.cache_ram), defaults.seed
         )

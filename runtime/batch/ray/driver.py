@@ -17,7 +17,7 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note, note_once, say
 from longdraft.runtime.backends.sizes import ceil_div
 from longdraft.runtime.batch.feeder import Answer
-from longdraft.runtime.batch.items import Item
+from longdraft.runtime.batch.items import Item, ItemNumber
 from longdraft.runtime.batch.ray.connection import live_nodes
 from longdraft.runtime.batch.ray.replica import Assignment, Exchanged, Loaded, Replica
 from longdraft.runtime.batch.ray.routing import Routing
@@ -43,7 +43,7 @@ class _ReplicaHandle:
     patience: float = math.inf  # for that call, in seconds. Ray may take any time to place a replica.
     host: str = ""  # empty until Ray has placed it
     loaded: Loaded | None = None
-    held: dict[int, Item] = field(default_factory=dict)  # by line
+    held: dict[ItemNumber, Item] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -184,9 +184,9 @@ class Driver:
         answered, new_lines = exchanged
         for new in new_lines:
             assert self._unfinished
-            self._unfinished.add(replica.held[new.line], new)
-        for line_number, replies, error in answered:
-            self._answers.append(Answer(replica.held.pop(line_number), replies, error, replica.place))
+            self._unfinished.add(replica.held[new.number], new)
+        for number, replies, error in answered:
+            self._answers.append(Answer(replica.held.pop(number), replies, error, replica.place))
             replica.replacements = _REPLACEMENTS
         self._routing.count_answered(len(answered))
         self._idle.append(replica)
@@ -214,7 +214,7 @@ class Driver:
             taken = self._routing.take(replica, max(most - len(replica.held), 0))
             if not taken:
                 return items
-            replica.held |= {item.line: item for item in taken}
+            replica.held |= {item.number: item for item in taken}
             items += taken
 
     def _lose(self, replica: _ReplicaHandle, error: Exception) -> None:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from longdraft.runtime.batch.items import Item
+from longdraft.runtime.batch.items import Item, ItemNumber
 from longdraft.runtime.storage.files import as_line
 
 _QUICK_SECONDS = 1  # an item that finishes within this time costs the driver no file
 
 
 class NewLines(NamedTuple):
-    line: int  # of the item
+    number: ItemNumber
     sample: int
     records: list[Any]
     starts_over: bool  # whether they replace the file's lines
@@ -47,35 +47,35 @@ class _Forwarded:
 
 class Forwarding:
     def __init__(self) -> None:
-        self._saved: dict[int, dict[int, list[bytes]]] = {}  # by the item's line, and then by sample
-        self._journals: dict[int, dict[int, _Forwarded]] = {}  # likewise
-        self._begun: dict[int, float] = {}  # when each item was
+        self._saved: dict[ItemNumber, dict[int, list[bytes]]] = {}  # by the item's number, and then by sample
+        self._journals: dict[ItemNumber, dict[int, _Forwarded]] = {}  # likewise
+        self._begun: dict[ItemNumber, float] = {}  # when each item was
 
     def receive(self, item: Item, saved: dict[int, list[bytes]]) -> None:
         """`saved` has the lines of each sample that was begun before."""
-        self._saved[item.line] = saved
+        self._saved[item.number] = saved
 
     def journal(self, item: Item, sample: int) -> _Forwarded:
-        journal = _Forwarded(f"the run file of id {item.key:.80}", self._saved[item.line].pop(sample, []))
-        self._journals.setdefault(item.line, {})[sample] = journal
-        self._begun.setdefault(item.line, time.monotonic())
+        journal = _Forwarded(f"the run file of id {item.key:.80}", self._saved[item.number].pop(sample, []))
+        self._journals.setdefault(item.number, {})[sample] = journal
+        self._begun.setdefault(item.number, time.monotonic())
         return journal
 
     def finish(self, item: Item, may_go_on: bool) -> list[NewLines]:
         """Forget the item. Its last lines are wanted only if a later run `may_go_on` with it."""
-        last = self._take(item.line) if may_go_on else []
+        last = self._take(item.number) if may_go_on else []
         for each in (self._saved, self._journals, self._begun):
-            each.pop(item.line, None)
+            each.pop(item.number, None)
         return last
 
     def take_due(self) -> list[NewLines]:
-        due = [line for line, begun in self._begun.items() if time.monotonic() - begun > _QUICK_SECONDS]
-        return [lines for line in due for lines in self._take(line)]
+        due = [number for number, begun in self._begun.items() if time.monotonic() - begun > _QUICK_SECONDS]
+        return [lines for number in due for lines in self._take(number)]
 
-    def _take(self, line: int) -> list[NewLines]:
+    def _take(self, number: ItemNumber) -> list[NewLines]:
         taken = []
-        for sample, journal in self._journals.get(line, {}).items():
+        for sample, journal in self._journals.get(number, {}).items():
             if journal.added:
-                taken.append(NewLines(line, sample, journal.added, journal.was_cleared))
+                taken.append(NewLines(number, sample, journal.added, journal.was_cleared))
                 journal.added, journal.was_cleared = [], False
         return taken

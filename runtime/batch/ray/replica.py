@@ -14,7 +14,7 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.identity import tokenizer_identity
 from longdraft.gguf_loader.progress import Notice, Progress, listen
 from longdraft.runtime.batch.feeder import SlotFeeder
-from longdraft.runtime.batch.items import Item
+from longdraft.runtime.batch.items import Item, ItemNumber
 from longdraft.runtime.batch.ray.forwarding import Forwarding, NewLines
 from longdraft.runtime.batch.results import filled_context
 from longdraft.runtime.batch.samples import Defaults, Samples
@@ -58,7 +58,7 @@ class Loaded(NamedTuple):
 
 
 class Answered(NamedTuple):
-    line: int  # of the item
+    number: ItemNumber
     replies: list[dict[str, Any]]
     error: Exception | None
 
@@ -130,7 +130,7 @@ class Replica:
         start = time.monotonic()
         while self._feeder.advance():
             for item, replies, error, _ in self._feeder.take_complete():
-                answers.append(Answered(item.line, replies, error and plain_error(error)))
+                answers.append(Answered(item.number, replies, error and plain_error(error)))
                 new_lines += self._forwarding.finish(item, may_go_on=bool(error or filled_context(replies)))
                 self._held -= 1
             if answers and self._held <= 2 * self._slots:

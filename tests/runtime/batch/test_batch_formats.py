@@ -87,6 +87,7 @@ def test_openai_lines_get_the_replies_of_run_in_openais_format(batch, result, sm
         "prompt_tokens": prompt_tokens,
         "completion_tokens": 10,
         "total_tokens": prompt_tokens + 10,
+        "completion_tokens_details": {"reasoning_tokens": 0},
     }
     (choice,), alone = text["response"]["body"]["choices"], result(*line, "-n", 8, "-s", 5, "-no-cnv", "--logprobs", 1)
     assert choice["text"] == alone["text"]

@@ -91,7 +91,9 @@ def test_the_recommendation_is_the_best_over_all_prompts_and_auto_wins_a_near_ti
 
 def test_a_change_of_text_stops_it(bench, small_path, monkeypatch):
     append = Generation._append
-    monkeypatch.setattr(Generation, "_append", lambda own, pick: append(own, 9 if own.stats.drafted else pick))
+    monkeypatch.setattr(
+        Generation, "_append", lambda own, pick, forced: append(own, 9 if own.stats.drafted else pick, forced)
+    )
     code, _, err = bench("-m", small_path, "-md", small_path, "-p", "hi", "-n", 9, "--ignore-eos")
     assert code == 1 and "The text changed between a run with `--spec-type " in err
     assert len(set(re.findall(r"`(--spec-type [^`]*)`", err))) == 2

@@ -179,9 +179,9 @@ def test_a_crash_or_a_hang_on_one_device(doctor, line, monkeypatch, error, verdi
 
 
 def test_a_fault_in_one_run_of_five(doctor, line, monkeypatch):
-    def append(original, generation, pick):
+    def append(original, generation, pick, is_forced):
         is_due = generation.request.sampling.seed % 5 == 3 and len(generation.tokens) == 70
-        return original(generation, pick + (is_due and bool(generation.stats.graph_captures)))
+        return original(generation, pick + (is_due and bool(generation.stats.graph_captures)), is_forced)
 
     wrap(monkeypatch, Generation, "_append", append)
     assert doctor(*line)["clean"]

@@ -56,7 +56,13 @@ def test_the_loop_guard_wants_four_copies_and_256_repeated_tokens():
 def test_a_budget_waits_for_a_whole_character_and_closes_a_second_thought_at_once():
     pieces = {1: b"<think>", 2: b"</think>", 3: b"x", 4: b"\xc3", 5: b"\xa9", 6: b"!"}
     keeper = BudgetKeeper(ThinkingBudget(2, (6,), 1, 2), False, pieces.get)
-    assert list(map(keeper.obeyed, [3, 1, 3, 4, 5, 3, 3, 3, 1, 3, 3, 3])) == [3, 1, 3, 4, 5, 6, 2, 3, 1, 6, 2, 3]
+
+    def obeyed(pick):
+        forced = keeper.forced_token(is_pick_an_end=False)
+        keeper.observe(forced or pick, forced is not None)
+        return forced or pick
+
+    assert list(map(obeyed, [3, 1, 3, 4, 5, 3, 3, 3, 1, 3, 3, 3])) == [3, 1, 3, 4, 5, 6, 2, 3, 1, 6, 2, 3]
 
 
 RULES = {

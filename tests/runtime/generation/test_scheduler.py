@@ -156,7 +156,7 @@ def test_a_request_that_is_cancelled_at_once_saves_no_other_requests_state(small
     list(models.load(Setup(Plan(ModelPlan(model, EngineSettings(256), stages)), 1)))
     first = Job(Request([5, 6, 7], SAMPLED, 3), state=tmp_path / "first")
     list(models.generate(first))
-    second = replace(first, request=Request([9, 9], SAMPLED), done=(4,), state=tmp_path / "second")
+    second = replace(first, request=Request([9, 9], SAMPLED), done=(Token(0, 4, ""),), state=tmp_path / "second")
     models.scheduler.submit(0, models.request_for(second))
     models.scheduler.cancel(0)
     (_, token), (_, end) = models.scheduler.step()

@@ -37,11 +37,11 @@ def run_until_killed(arguments, environment, after_tokens, steps, delay):
     os.environ.update(environment)
     job_state.STATE_SECONDS, job_state._WRITING_SHARE = 0.002, 0.5
     step, counter = ModelRunner.step, iter(range(steps, -9, -1))
-    add, saved = RunFile._add, []
+    add, saved = RunFile._add_token, []
 
-    def counted(run, tokens):
-        add(run, tokens)
-        saved.extend(tokens)
+    def counted(run, token, piece):
+        add(run, token, piece)
+        saved.append(token)
 
     def doomed(runner, rows):
         if len(saved) < after_tokens:
@@ -52,7 +52,7 @@ def run_until_killed(arguments, environment, after_tokens, steps, delay):
             os.kill(os.getpid(), signal.SIGKILL)
         return step(runner, rows)
 
-    ModelRunner.step, RunFile._add = doomed, counted
+    ModelRunner.step, RunFile._add_token = doomed, counted
     sys.argv = ["longdraft", *map(str, arguments), "--no-recover"]
     main()
 
@@ -167,7 +167,7 @@ def test_a_full_disk_ends_the_run_with_its_text_and_it_is_resumed(result, line, 
 def test_what_would_lose_or_change_a_run_is_refused(longdraft, result, line, tmp_path):
     result(*line, "-n", 300, "--save", run := tmp_path / "run")
     before, other = run.read_bytes(), tiny.write_llama(tmp_path / "other.gguf", seed=1)
-    (newer := tmp_path / "newer").write_bytes(before.replace(b'"version": 1', b'"version": 2'))
+    (newer := tmp_path / "newer").write_bytes(before.replace(b'"version": 2', b'"version": 3'))
     unchecked = re.sub(rb'"check": "\w+"', b'"check": null', before)
     (stray := tmp_path / "stray").write_bytes(unchecked.replace(b'"at": 3, "tokens": [', b'"at": 3, "tokens": [999'))
     (odd := tmp_path / "odd").write_bytes(unchecked.replace(b'"max_tokens": 300', b'"max_tokens": []'))
@@ -182,7 +182,7 @@ def test_what_would_lose_or_change_a_run_is_refused(longdraft, result, line, tmp
         (["resume", run, "-c", 256], "tokens already"),
         (["resume", run, "--temp", 0], "--temp"),
         (["resume", other], "not a run file"),
-        (["resume", newer], "format version 2"),
+        (["resume", newer], "format version 3"),
         (["resume", tmp_path / "absent"], "Cannot open"),
     ]:
         code, out, err = longdraft(*words)
