@@ -24,7 +24,7 @@ class ThinkingBudget:
     opening: int  # the last token of the opening tag
     closing: int  # the last token of the closing tag
     before_opening: tuple[int, ...] = ()  # the opening tag's other tokens
-    least: int = 0  # sampled tokens
+    least: int = 0  # --reasoning-min: the fewest tokens that are sampled before the thought may end
     extension: tuple[int, ...] = ()  # forced in place of a closing tag that comes too early
     text_tags: tuple[str, str] | None = None  # both tags, if they are ordinary text and so have no fixed tokens
 

@@ -9,7 +9,7 @@ from longdraft.runtime.generation.events import Token
 from longdraft.runtime.llm_engine import LLMEngine
 from longdraft.runtime.options import GenerateOptions
 from longdraft.runtime.requests.builder import RequestBuilder
-from longdraft.runtime.runs.kept import rescue
+from longdraft.runtime.runs.autosave import rescue
 from longdraft.server.access import Access, names_of_this_machine
 from longdraft.server.choice import Choice
 from longdraft.server.control import OpenCompletions

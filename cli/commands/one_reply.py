@@ -15,7 +15,7 @@ from longdraft.runtime.generation.loop_guard import last_loop
 from longdraft.runtime.llm_engine import LLMEngine
 from longdraft.runtime.options import SEEDS
 from longdraft.runtime.requests.collector import ReplyCollector
-from longdraft.runtime.runs.kept import keep_stopped, mark_as_last, rescue
+from longdraft.runtime.runs.autosave import mark_as_last, rescue, save_stopped
 from longdraft.runtime.runs.saving import recording, resume_hint
 from longdraft.runtime.sampling import Sampling
 from longdraft.runtime.storage.run_file import RunFile
@@ -28,9 +28,9 @@ def print_reply(
     printer: ReplyPrinter,
     strictness: StrictFlags,
     run_file: RunFile | None = None,
-    keeps_stopped: bool = False,
+    saves_stopped: bool = False,
 ) -> None:
-    """With `keeps_stopped`, a run that has no file gets one if it is interrupted or ends in a loop."""
+    """With `saves_stopped`, a run that has no file gets one if it is interrupted or ends in a loop."""
     reply, request = printer.collector, job.request
     room = engine.context - request.context_needed(len(job.done)) + len(job.done)
     if room < (request.max_tokens or 0) and not request.segments[-1].shift:
@@ -52,10 +52,10 @@ def print_reply(
     path = run_file.path if run_file else None
     if run_file and finished.reason not in job.resumable:
         run_file.drop_state()
-    if not run_file and keeps_stopped and finished.reason in ("interrupt", "loop"):
-        mark_as_last(path := keep_stopped(engine, reply.request, reply.parsing, reply.tokens))
+    if not run_file and saves_stopped and finished.reason in ("interrupt", "loop"):
+        mark_as_last(path := save_stopped(engine, reply.request, reply.parsing, reply.tokens))
     if path:
-        _say_how_to_go_on(engine, reply, path, finished.reason)
+        _say_how_to_go_on(engine, reply, path, finished.reason, path.parent if run_file else Path())
     say(printer.summary(finished))
     if finished.reason == "interrupt":
         raise typer.Exit(INTERRUPTED)
@@ -63,7 +63,8 @@ def print_reply(
         raise typer.Exit(FAILED)
 
 
-def _say_how_to_go_on(engine: LLMEngine, reply: ReplyCollector, path: Path, reason: StopReason) -> None:
+def _say_how_to_go_on(engine: LLMEngine, reply: ReplyCollector, path: Path, reason: StopReason, folder: Path) -> None:
+    """A fork is to be saved in `folder`."""
     more_flags = {
         "interrupt": "",
         "length": f" -n {max(2 * len(reply.tokens), 1000)}",
@@ -72,14 +73,14 @@ def _say_how_to_go_on(engine: LLMEngine, reply: ReplyCollector, path: Path, reas
     if reason in more_flags:
         note(f"go on with: {resume_hint(engine, path, more_flags[reason])}")
     elif reason == "loop":
-        note(f"fork before the loop with: {_fork_command(reply, path)}")
+        note(f"fork before the loop with: {_fork_command(reply, path, folder)}")
 
 
-def _fork_command(reply: ReplyCollector, path: Path) -> str:
+def _fork_command(reply: ReplyCollector, path: Path, folder: Path) -> str:
     """With the same settings, the fork would run into the same loop. So it has the next seed, and DRY."""
     passage, length = last_loop(reply.ids)
     start, sampling = len(reply.tokens) - length, reply.request.segments[-1].sampling
-    new = path.with_stem(f"{path.stem}-at-{start}")
+    new = folder / f"{path.stem}-at-{start}{path.suffix}"
     words = ["longdraft", "fork", path, "--at", start, "--save", new, "-s", (sampling.seed + 1) % SEEDS]
     words += ["--dry-multiplier", f"{max(2 * sampling.dry_multiplier, 0.8):g}"]
     if 2 * passage > min(sampling.dry_last_n, Sampling.dry_last_n):

@@ -19,8 +19,8 @@ from longdraft.cli.flags.saving import RecoveryFlags, merged_flags
 from longdraft.cli.terminal.messages import note, say
 from longdraft.cli.terminal.printer import ReplyPrinter
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.runs.autosave import last_run
 from longdraft.runtime.runs.forking import Fork
-from longdraft.runtime.runs.kept import last_run
 from longdraft.runtime.runs.saving import make_header, record_resume
 from longdraft.runtime.storage.run_file import RunFile
 from longdraft.runtime.storage.run_record import RunRecord

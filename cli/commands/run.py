@@ -99,4 +99,4 @@ def run(
             header = make_header(engine, request, parsing)
             run_file = held.enter_context(closing(RunFile.create(saving.save, header, engine.tokenizer.piece)))
         printer = ReplyPrinter(engine.collector(request, parsing), output, origins)
-        print_reply(engine, job, printer, strictness, run_file, keeps_stopped=not saving.no_history)
+        print_reply(engine, job, printer, strictness, run_file, saves_stopped=not saving.no_history)

@@ -68,7 +68,8 @@ def show(own: ShowFlags, output: OutputFlags, source: ModelFlags, config: Config
     if span and (span.start or 0) > len(record.tokens):
         raise BadInput(f"--tokens {own.span} starts after the reply, which has {counted(len(record.tokens), 'token')}.")
     if wants_json and (span or own.least_likely):
-        write(json.dumps(reader.fields(span) | _least_likely_field(reader, own.least_likely, span)) + "\n")
+        fields = reader.fields(span) | _least_likely_field(reader, own.least_likely, span)
+        write(json.dumps(({"type": "summary"} if output.jsonl else {}) | fields) + "\n")
     elif own.least_likely:
         _print_table([_unlikely_row(reader, token) for token in reader.least_likely(own.least_likely, span)])
     elif span and own.indices:
@@ -79,7 +80,7 @@ def show(own: ShowFlags, output: OutputFlags, source: ModelFlags, config: Config
         _print(_with_indices(event for event in reader.events(own.follow) if isinstance(event, Token)))
     else:  # As text, the thought stays in its place, with its tags.
         ReplyPrinter(reader.collector(None if wants_json else "none"), output, {}).take(reader.events(own.follow))
-    if record.damage:
+    if record.damage and not record.ending:  # With an ending, a resume has made the lost tokens again.
         note(record.damage)
     say(f"{counted(len(record.tokens), 'token')} | seed {record.header.request.seed} | {_state(record)}")
 

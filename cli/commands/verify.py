@@ -85,7 +85,9 @@ def verified(engine: LLMEngine, verifier: Verifier) -> Verification:
 
 def in_words(engine: LLMEngine, found: Verification) -> str:
     def named(token: int) -> str:
-        return f"{token} ({engine.tokenizer.piece(token).decode(errors='replace')!r})" if token >= 0 else str(token)
+        if not 0 <= token < engine.target.architecture.vocabulary:
+            return f"{token}, which is outside the vocabulary"
+        return f"{token} ({engine.tokenizer.piece(token).decode(errors='replace')!r})"
 
     if found.first_difference is None:
         return f"The run is sound: the model gives its {counted(found.tokens, 'token')}."

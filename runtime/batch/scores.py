@@ -12,7 +12,16 @@ from longdraft.runtime.batch.disk_map import DiskMap
 from longdraft.runtime.batch.items import Item
 from longdraft.runtime.batch.results import Record, record_key, samples_of
 
-_NUMBER = re.compile(r"-?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?")
+_NUMBER = re.compile(
+    r"""
+    (?:(?<![\w)])-)?  # After a number or a word, a hyphen is no sign.
+    (?: (?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9]) | [0-9]+) (?:\.[0-9]+)?
+      | (?<![\w.])\.[0-9]+ )
+    (?:[eE][-+]?[0-9]{1,3}\b)?
+    """,
+    re.VERBOSE,
+)
+_CHOICE = re.compile(r"\b[A-Z]\b")
 
 
 @dataclass
@@ -42,10 +51,12 @@ def _comparable(text: str) -> str | Decimal:
 
 
 def _is_right(text: str, expected: str) -> bool:
-    """A number must be the answer's last. Other text must stand as whole words in its last line."""
+    """A number or a letter must be the answer's last. Other text must stand as whole words in its last line."""
     wanted = _comparable(expected)
     if isinstance(wanted, Decimal):
         return wanted in map(_comparable, _NUMBER.findall(text)[-1:])
+    if _CHOICE.fullmatch(wanted.upper()):  # In lower case, "a" is more often an article than a choice.
+        return wanted == (_CHOICE.findall(text) or [text.strip(" \n.*()")])[-1].casefold()
     last_line = " ".join(text.strip().rpartition("\n")[2].split()).casefold()
     return bool(re.search(rf"(?<!\w){re.escape(wanted)}(?!\w)", last_line))
 

@@ -55,7 +55,7 @@ def check_index(record: RunRecord, at: int) -> None:
 
 
 class Fork:
-    """It needs no memory plan until `job` is called, so that the plan can allow for it."""
+    """A saved run's first tokens, and the settings from there on. Only `job` needs the engine's memory plan."""
 
     def __init__(self, engine: LLMEngine, record: RunRecord, at: int, changes: Changes) -> None:
         check_index(record, at)
@@ -117,14 +117,26 @@ class Fork:
         segment = replace(self.segment, shift=self._shift(self._unchanged.shift))
         if segment == self._unchanged:
             return request
-        is_steered = segment.inserted or self._changes.answer_now
-        has_no_room = request.max_tokens is not None and request.max_tokens <= at + len(segment.inserted)
-        if is_steered and has_no_room and "max_tokens" not in self._given:
-            # A reply that may not end would otherwise fill the whole context.
-            limit = 2 * (at + len(segment.inserted)) if segment.sampling.banned else None
-            note(f"the run's limit of {request.max_tokens:,} tokens leaves no room, so it is lifted; -n sets another")
-            request = replace(request, max_tokens=limit)
-        return request.with_segment(segment)
+        forced = len(segment.inserted)
+        if self._changes.answer_now and segment.answer_now and self._may_be_thinking():
+            forced += len(segment.answer_now.message) + 1  # and the closing tag
+        if not forced or request.max_tokens is None or request.max_tokens > at + forced:
+            return request.with_segment(segment)
+        if "max_tokens" in self._given:
+            note(f"-n counts the whole reply, so it leaves no room after the {counted(forced, 'inserted token')}")
+            return request.with_segment(segment)
+        note(f"the run's limit of {request.max_tokens:,} tokens leaves no room, so it is lifted; -n sets another")
+        # A reply that may not end would otherwise fill the whole context.
+        limit = 2 * (at + forced) if segment.sampling.banned else None
+        return replace(request, max_tokens=limit).with_segment(segment)
+
+    def _prefix_and_insertion(self) -> list[Token]:
+        return [*self._kept, *(Token(index, token, "") for index, token in enumerate(self._inserted, len(self._kept)))]
+
+    def _may_be_thinking(self) -> bool:
+        """Whether a thought is open after the insertion. An empty reply may still open one."""
+        tokens = self._prefix_and_insertion()
+        return not self._kept or collected(self._engine, self._original, self.parsing, tokens).is_thinking
 
     def _changed(self, segment: Segment) -> Segment:
         options, given = self._options, self._given
@@ -196,14 +208,12 @@ class Fork:
                 raise BadInput(f"The reply ends with token {len(kept) - 1}, so nothing can follow it. Lower --at.")
             note("the reply has ended, so there is no thought to close")
             return
-        inserted = [Token(index, token, "") for index, token in enumerate(self._inserted, len(kept))]
-        so_far = collected(self._engine, request, self.parsing, [*kept, *inserted])
-        if self._changes.answer_now and kept and not so_far.is_thinking:
+        if self._changes.answer_now and not self._may_be_thinking():
             note(f"no thought is open at token {len(kept):,}, so the reply goes on as it is")
-        if request.grammar and inserted:
+        if request.grammar and self._inserted:
             from longdraft.runtime.generation.constraint import Constraint, grammar_tokenizer  # it imports llguidance
 
             vocabulary = self._engine.target.architecture.vocabulary
             constraint = Constraint(request.grammar, grammar_tokenizer(self._engine.tokenizer, vocabulary))
-            if not constraint.allows(so_far.ids):
+            if not constraint.allows([token.id for token in self._prefix_and_insertion()]):
                 raise BadInput("The text of --insert breaks the run's schema or grammar at that place.")

@@ -132,7 +132,7 @@ def model_name(header: Header) -> str:
 
 
 def check_ids(engine: LLMEngine, record: RunRecord, reply: list[int]) -> None:
-    """Those of the request, and these of the reply."""
+    """Refuse a token id outside the vocabulary, in the run's request or in `reply`."""
     request = record.header.request
     ids = [*request.prompt, *reply]
     for segment in request.segments:

@@ -81,7 +81,7 @@ class Verifier(ReplyCollector):
         return Verification(index, self.length, recorded, self._differing.id if self._differing else None)
 
     def add_logprobs(self, run_file: RunFile) -> None:
-        """To the file of a sound run."""
+        """Write the file of a sound run anew, with the logprobs that the check has given."""
         assert self._logprobs is not None and len(self.tokens) == self.length
         run_file.replace_tokens(self.tokens, self._logprobs, self._engine.tokenizer.piece)
 

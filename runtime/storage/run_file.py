@@ -13,7 +13,7 @@ from longdraft.runtime.storage.run_header import Header
 from longdraft.runtime.storage.run_lines import Line, sealed, token_line
 from longdraft.runtime.storage.run_record import RunRecord
 
-Piece = Callable[[int], bytes]
+TokenBytes = Callable[[int], bytes]
 
 # The fields of the first line that a resume can replace.
 _MAY_CHANGE = "arithmetic", "triton", "placement", "flags", "stamp", "release", "reported_provenance"
@@ -47,7 +47,7 @@ class RunFile:
         self._reported = 0  # tokens, by the worker
 
     @classmethod
-    def create(cls, path: Path, header: Header, piece: Piece, tokens: Iterable[Token] = ()) -> "RunFile":
+    def create(cls, path: Path, header: Header, piece: TokenBytes, tokens: Iterable[Token] = ()) -> "RunFile":
         refuse_existing(path)
         journal = Journal(path, os.O_CREAT | os.O_EXCL)
         try:
@@ -92,7 +92,7 @@ class RunFile:
             self._add({"segment": asdict(header.request.segments[-1])})
         self.record.header = header
 
-    def append(self, piece: Piece, event: Event) -> None:
+    def append(self, piece: TokenBytes, event: Event) -> None:
         """Take each event of the whole reply, before anything else sees it."""
         if isinstance(event, Token):
             self._reported = event.index + 1
@@ -103,7 +103,7 @@ class RunFile:
         elif isinstance(event, Finished):
             self._add(_ending_line(event, self._reported))
 
-    def replace_tokens(self, tokens: list[Token], logprobs: int, piece: Piece) -> None:
+    def replace_tokens(self, tokens: list[Token], logprobs: int, piece: TokenBytes) -> None:
         """Write the file anew, with the same tokens and their logprobs. Nothing can be appended afterwards."""
         header, ending = self.record.header, self.record.ending
         lines = [replace(header, request=replace(header.request, logprobs=logprobs)).stored()]
@@ -123,7 +123,7 @@ class RunFile:
     def close(self) -> None:
         self._journal.close()
 
-    def _add_token(self, token: Token, piece: Piece) -> None:
+    def _add_token(self, token: Token, piece: TokenBytes) -> None:
         self._add(token_line(token, piece))
         self.record.tokens.append(token)
 

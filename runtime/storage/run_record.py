@@ -107,8 +107,7 @@ class RunRecord:
                 self.header = replace(self.header, request=replace(self.header.request, max_tokens=limit))
             case {"segment": stored}:
                 with suppress(ValueError):
-                    request = self.header.request.with_segment(validated(Segment, stored))
-                    self.header, self.ending = replace(self.header, request=request), None
+                    self._take_segment(validated(Segment, stored))
             case {"stop_reason": reason, "at": int(at)}:
                 self.claimed_length = max(self.claimed_length, at)
                 ending = {"reason": reason, "text": "", "stats": line.get("stats", {"backend": ""})}
@@ -127,6 +126,12 @@ class RunRecord:
             self._left_out[tokens[0].index] = tokens
             if is_sound and tokens[0].index == len(self.tokens) and not self.damage:
                 self.damage = f"line {self._line_number} of {self.path} has no logprobs, so it is ignored"
+
+    def _take_segment(self, segment: Segment) -> None:
+        """Earlier lines for the tokens from its start on belong to a history that the run has left."""
+        self.header = replace(self.header, request=self.header.request.with_segment(segment))
+        self.ending, self.claimed_length = None, min(self.claimed_length, segment.start)
+        self._left_out = {index: tokens for index, tokens in self._left_out.items() if index < segment.start}
 
     def _take_resume(self, header: Header) -> None:
         if header.provenance.difference(self.header.provenance):

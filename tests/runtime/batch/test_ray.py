@@ -73,6 +73,19 @@ def test_a_private_instance_gives_the_ids_of_a_local_batch_and_listens_only_on_l
     assert "8265" not in [port for *_, port in listening]  # the dashboard's
 
 
+def test_a_sweep_with_votes_gives_the_results_of_a_local_batch(hosts, longdraft, tmp_path):
+    batch = Batch(tmp_path, longdraft, 4)
+    batch.line += "--sweep", "n=9,30", "--samples", 3, "--vote", "[a-z]"
+    driver = batch.start(hosts[0], "--ray", "local", "--replicas", 2, "-t", 1)
+    assert driver.wait() == 0, driver.err
+    assert longdraft(*batch.line, "-o", tmp_path / "local.jsonl")[0] == 0
+    on_ray, local = (
+        {(each["id"], *each["sweep"].values()): (each["tokens"], each["vote"]) for each in records(path)}
+        for path in (batch.out, tmp_path / "local.jsonl")
+    )
+    assert on_ray == local and len(local) == 8
+
+
 def test_two_nodes_give_the_ids_of_a_local_batch_after_the_driver_and_then_a_node_are_killed(
     hosts, longdraft, tmp_path
 ):

@@ -89,6 +89,12 @@ def test_the_recommendation_is_the_best_over_all_prompts_and_auto_wins_a_near_ti
     assert [best((1.2, 1.2)), best((1.45, 1.45))] == ["--spec-type draft-mtp --spec-draft-n-max 2", "--spec-type auto"]
 
 
+@pytest.mark.parametrize(("chunk", "is_noted"), [(4, True), (256, False)])
+def test_a_prefill_chunk_that_spoils_the_figures_is_noted(bench, small_path, chunk, is_noted):
+    code, _, err = bench("-m", small_path, "-p", "hi", "-n", 2, "--spec-type", "none", "--rounds", 1, "-ub", chunk)
+    assert code == 0 and ("makes prefill slow" in err) == is_noted
+
+
 def test_a_change_of_text_stops_it(bench, small_path, monkeypatch):
     append = Generation._append
     monkeypatch.setattr(

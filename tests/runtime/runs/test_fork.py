@@ -93,13 +93,15 @@ def test_new_stop_strings_hold_only_after_the_fork(result, fork, reciter, tmp_pa
     assert result("resume", new)["text"] == result("show", new)["text"] == forked["text"]
 
 
-def test_a_run_that_loops_prints_a_fork_that_leaves_the_loop(result, longdraft, small_path):
+def test_a_run_that_loops_prints_a_fork_that_leaves_the_loop(result, small_path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     line = "-m", small_path, "--backend", "cpu", "-p", "hi", "--temp", 0, "--ignore-eos", "-n", 700
     looped = result(*line, "-l", "50+20", "--stop-on-loop")
     command = shlex.split(re.search("fork before the loop with: longdraft (.*)", looped["stderr"])[1])
     at, forked = int(command[command.index("--at") + 1]), result(*command)
     assert looped["stop_reason"] == "loop" and len(looped["tokens"]) - at > 256
     assert forked["tokens"][:at] == looped["tokens"][:at] and forked["stop_reason"] == "length"
+    assert len(list(tmp_path.glob(f"*-at-{at}.jsonl"))) == 1  # Among the stopped runs, it would be removed in time.
 
 
 def test_resume_last_takes_up_an_interrupted_run_that_was_not_saved(
@@ -129,6 +131,14 @@ def test_answer_now_closes_the_thought_of_a_resume_and_of_a_fork(result, fork, r
     assert fork(path, 2)[1]["reasoning"] == "abc!"
     assert fork(path, 4, "--insert", "f")[1]["reasoning"] == "abcfgh"
     assert "no thought is open" in fork(path, 7, "--answer-now")[1]["stderr"]
+
+
+def test_answer_now_lifts_the_limit_only_if_the_closing_of_a_thought_would_reach_it(result, fork, reciter, tmp_path):
+    result(*reciter, "--reasoning-budget-message", "!!", "-n", 6, "--save", path := tmp_path / "thinking")
+    assert [fork(path, at, "--answer-now")[1]["text"] for at in (2, 3, 5)] == ["O", "OK", "OK"]
+    assert "leaves no room" in fork(path, 3, "--insert", "abcd", "-n", 5)[1]["stderr"]
+    result(*reciter, "-n", 11, "--save", path := tmp_path / "answering")
+    assert result("resume", path, "--answer-now")["text"] == "O"
 
 
 def test_a_budget_closes_a_thought_whose_tags_are_ordinary_text(result, fork, thinker, tmp_path):

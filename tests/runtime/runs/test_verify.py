@@ -110,3 +110,10 @@ def test_the_start_line_names_settings_that_are_not_the_models_and_where_they_ca
     monkeypatch.setenv("LLAMA_ARG_ROPE_FREQ_BASE", "100")
     start = run_small("-p", "hi", "-n", 1, "--top-k", 0, "--chat-template", "chatml")[2].splitlines()[0]
     assert start.endswith("--rope-freq-base 100 (from LLAMA_ARG_ROPE_FREQ_BASE), --top-k 0, --chat-template chatml")
+
+
+def test_the_tokens_after_a_damaged_line_no_longer_count_once_a_resume_has_gone_another_way(result, reciter, tmp_path):
+    result(*reciter, "-n", 9, "--save", path := tmp_path / "run")
+    edit_line(path, 2, check=0)
+    assert result("resume", path, "--answer-now", "-n", 20)["reasoning"] == "a"
+    assert result("verify", path)["first_difference"] is None and "damaged" not in result("show", path)["stderr"]

@@ -1,4 +1,4 @@
-"""Keeps runs that have no run file of their own, and finds the last one for `resume --last`."""
+"""Saves runs that have no run file of their own, and finds the last one for `resume --last`."""
 
 import secrets
 import time
@@ -17,6 +17,7 @@ from longdraft.runtime.runs.saving import make_header, resume_hint
 from longdraft.runtime.storage.run_file import RunFile, state_path_of
 
 _MOST_STOPPED = 10  # older ones are removed
+_STOPPED_NAMES = "stopped-????????-??????-????????.jsonl"  # as `_saved` makes them
 _LAST_LINK = "last.run"
 
 
@@ -47,10 +48,10 @@ def rescue(
     return path
 
 
-def keep_stopped(engine: LLMEngine, request: Request, parsing: ParseSettings, tokens: list[Token]) -> Path | None:
+def save_stopped(engine: LLMEngine, request: Request, parsing: ParseSettings, tokens: list[Token]) -> Path | None:
     """Save a run that was interrupted, or that ended in a loop. Only the latest few are kept."""
     with suppress(OSError):
-        earlier = sorted(_state_folder().glob("stopped-*.jsonl"), key=lambda path: path.stat().st_mtime_ns)
+        earlier = sorted(_state_folder().glob(_STOPPED_NAMES), key=lambda path: path.stat().st_mtime_ns)
         for path in earlier[: max(len(earlier) + 1 - _MOST_STOPPED, 0)]:
             path.unlink()
             state_path_of(path).unlink(missing_ok=True)
