@@ -6,7 +6,6 @@ The two take turns, so that a noisy machine slows both alike. Our times cover sa
 llama-batched-bench leaves both out.
 """
 
-import json
 import random
 import statistics
 import subprocess
@@ -79,10 +78,10 @@ def _decoding(scheduler: Scheduler, count: int, drafting: DraftSettings | None =
 
 def _peer_rate(program: Path, model: Path, count: int, threads: int, flags: str) -> float:
     sizes = "-npp", _PROMPT, "-ntg", _DECODE, "-npl", count, "-c", 256 * count, "-t", threads
-    command = [program, "-m", model, *sizes, "--output-format", "jsonl", *flags.split()]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    (line,) = [line for line in done.stdout.splitlines() if line.startswith("{")]
-    return float(json.loads(line)["speed_tg"])
+    command = [program, "-m", model, *sizes, *flags.split()]
+    output = subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT, text=True, errors="replace")
+    names, _, values = [map(str.strip, line.split("|")) for line in output.splitlines() if line.startswith("|")][-3:]
+    return float(dict(zip(names, values, strict=True))["S_TG t/s"])
 
 
 def _host_seconds(scheduler: Scheduler, drafting: DraftSettings | None) -> float:
@@ -147,7 +146,7 @@ def main(
     slots = max(16, *sizes)
     scheduler = Scheduler(load(model, EngineSettings(4352, slots=slots, spare_pages=slots), "cpu", threads))
     _decoding(scheduler, max(sizes))  # it touches the pages, as llama.cpp's clearing of its cache does
-    print("| sequences | longdraft, tokens/s | llama.cpp, tokens/s | ratio (range) |\n|---|---|---|---|")
+    print("| sequences | longdraft, tokens/s | the peer, tokens/s | ratio (range) |\n|---|---|---|---|")
     for count in sizes:
         ours, theirs = [], []
         for _ in range(rounds):

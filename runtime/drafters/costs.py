@@ -14,6 +14,7 @@ _AGEING = 2e-5  # added to the curves in each step, as a share of their first va
 _BELIEVED = 0.3  # the most that the logarithm of one time may exceed its estimate by
 _FAR_TOO_HIGH = 1.0  # an estimate whose logarithm exceeds a step's by this much had the wrong level
 _FIRST_STEPS = 4  # If one of these shows that, an earlier one had stalled, and the filter starts again.
+_THINNING = 4  # In a row of steps of one size, the filter learns from the first so many, and then from one in so many.
 _USUAL_GUESS_COST = 0.1  # until a draft has been timed
 _DEAR_GUESS_COST = 0.5  # A drafter that is known to cost more starts from its own figure. Others are worth a trial.
 
@@ -55,6 +56,7 @@ class Costs:
         self.seconds: float | None = None  # of a plain step
         self.draft: list[float] = []  # the cost of making so many guesses for one sequence
         self.drafts_seen = self._steps_seen = 0
+        self._last_rows = self._repeats = 0
         self._step_curve = np.zeros(len(_CURVE_ROWS))
         self._early_drafts: list[tuple[int, int, float]] = []  # timed before any step was
         self._draft_excess = 0.0  # how far the last draft's time still lies above its estimate
@@ -69,6 +71,14 @@ class Costs:
         return float(np.interp(rows, _CURVE_ROWS, self._step_curve))
 
     def saw_step(self, rows: int, seconds: float) -> None:
+        """An update costs 0.1 ms, since the step has emptied the processor's caches. So repeated sizes are thinned."""
+        self._last_rows, self._repeats = rows, self._repeats + 1 if rows == self._last_rows else 0
+        if self._repeats < _THINNING:
+            self._learn_step(rows, seconds, 1)
+        elif (self._repeats + 1) % _THINNING == 0:
+            self._learn_step(rows, seconds, _THINNING)
+
+    def _learn_step(self, rows: int, seconds: float, steps_passed: int) -> None:
         if self.seconds and seconds < self.seconds * self.step(rows) * math.exp(-_FAR_TOO_HIGH):
             if self._steps_seen < _FIRST_STEPS:
                 self._restart()
@@ -80,7 +90,7 @@ class Costs:
         point = _STEPS.start + nearest
         if self.seconds is None:
             self._mean[_LEVEL] = math.log(max(seconds, 1e-9)) - self._mean[point]
-        self._spread += self._growth
+        self._spread += steps_passed * self._growth
         self._see(point, seconds, _BELIEVED)
         self.seconds = math.exp(self._mean[_LEVEL])
         while self._early_drafts:
