@@ -6,12 +6,12 @@ from typing import Any, get_args
 import typer
 
 # A flag's first spelling: its environment variable, without LLAMA_ARG_.
-VARIABLES = {"--reasoning-preserve": "REASONING_PRESERVE"}
+VARIABLES: dict[str, str] = {}
 
 
 def flag(spellings: str, help: str, env: str | None = None, value: str = "N", **limits: Any) -> Any:
     if env:
-        VARIABLES[spellings.split()[0]] = env
+        VARIABLES[spellings.split()[0].partition("/")[0]] = env
     return typer.Option(*spellings.split(), help=help, metavar=value, **limits)
 
 

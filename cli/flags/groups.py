@@ -270,7 +270,11 @@ class PromptFlags:
     grammar_file: Annotated[Path | None, flag("--grammar-file", "Read the grammar from a file.", value="FILE")] = None
     keeps_thoughts: Annotated[
         bool,
-        flag("--reasoning-preserve/--no-reasoning-preserve", "Keep the thoughts of earlier turns in the prompt."),
+        flag(
+            "--reasoning-preserve/--no-reasoning-preserve",
+            "Keep the thoughts of earlier turns in the prompt.",
+            "REASONING_PRESERVE",
+        ),
     ] = True
     date: Annotated[
         str | None,

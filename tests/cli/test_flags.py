@@ -127,6 +127,13 @@ def test_each_flag_and_its_variable(expected, entry, outcome_of, monkeypatch):
         assert outcome_of(f"LLAMA_ARG_{variable}", []) == expected
 
 
+@pytest.mark.parametrize(("variable", "value"), [("LLAMA_ARG_MMAP", "off"), ("LLAMA_ARG_NO_MMAP", "1")])
+def test_a_variable_turns_off_a_switch_that_is_on_by_default(variable, value, monkeypatch):
+    expected = RUN.make_context("run", ["--no-mmap"]).params
+    monkeypatch.setenv(variable, value)
+    assert RUN.make_context("run", []).params == expected
+
+
 def test_flags_beat_variables_and_a_no_variable_beats_its_twin(outcome_of, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_CONTEXT_SHIFT", "1")
     monkeypatch.setenv("LLAMA_ARG_NO_CONTEXT_SHIFT", "")
