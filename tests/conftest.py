@@ -24,6 +24,11 @@ def pytest_collection_modifyitems(items):
             selection.mark_for_the_executor(item)
 
 
+def pytest_configure():
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Every core has a test process already.
+    gc.set_threshold(50_000)  # as the command does
+
+
 def pytest_collection_finish():
     gc.freeze()  # Otherwise each full collection would walk all of torch and transformers.
 

@@ -19,7 +19,7 @@ def test_a_file_that_is_no_text_is_named_for_what_it_is(run_small, tmp_path, nam
 def test_a_prompt_beyond_the_trained_length_gets_no_advice_to_raise_the_context(run_small):
     code, _, err = run_small("-no-cnv", "-p", "x y " * 2000)
     assert code == 2 and "trained on 1,024 tokens" in err and "-c" not in err.splitlines()[-1]
-    code, _, err = run_small("-no-cnv", "-p", "x y " * 60, "-c", 64)
+    code, _, err = run_small("-no-cnv", "-p", "x y " * 100, "-c", 256)
     assert code == 2 and "trained" not in err and "-c" in err.splitlines()[-1]
 
 

@@ -28,6 +28,7 @@ _CLAIMED, _TAKEN_BY_OWNER, _STOLEN, _DONE, SHARED_ATOMICS, NUMBER, SCRATCH = ran
 HELP, LEAD, START = range(3)
 WAS_IDLE = 1  # what `serve` returns if it has run out of patience
 _PATIENCE = 20_000  # idle spins, about a millisecond, before a thread goes back to Python to rest
+_SPINS_PER_YIELD = 32  # between two steps, when another process may have more use for the core
 _SPINS_BEFORE_STEALING = 100  # of a thread whose range is empty, so that the owners come first
 _TILES_PER_VISIT = 2000  # the leader goes back this often, so that Ctrl-C is seen
 # A thread that the system stops within a tile holds up all the others. So it offers its core between tiles, before its
@@ -76,6 +77,8 @@ class _Server:
             with k.when(~has_work):
                 idle.value += 1
                 k.isa.pause(k)
+                with k.when((idle.value % _SPINS_PER_YIELD).equals(0) & state[BUSY].equals(0)):
+                    k.call("sched_yield", I32)
             with k.when(has_work):
                 self._serve_call(base, limit)
                 idle.value, served.value = k.constant(I64), limit
