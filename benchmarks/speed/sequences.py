@@ -3,7 +3,8 @@
     python -m benchmarks.speed.sequences --batched-bench PATH MODEL.gguf
 
 The two take turns, so that a noisy machine slows both alike. Our times cover sampling and scheduling;
-llama-batched-bench leaves both out.
+llama-batched-bench leaves both out. It gives all its sequences the same tokens, so they share their experts.
+For a model with experts, use `benchmarks.speed.serving`.
 """
 
 import random
