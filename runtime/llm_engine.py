@@ -30,6 +30,7 @@ from longdraft.runtime.planning.plan import Plan
 from longdraft.runtime.planning.planner import PlanInputs, make_plan, with_longest_context
 from longdraft.runtime.request import Request
 from longdraft.runtime.requests.collector import ReplyCollector
+from longdraft.runtime.storage.arithmetic import device_kinds
 from longdraft.runtime.storage.provenance import Provenance
 from longdraft.runtime.storage.run_header import RecordedPlacement
 from longdraft.runtime.worker.executor import Executor
@@ -163,7 +164,15 @@ class LLMEngine(PreparedModel):
         if any(recorded.shares) and len(recorded.shares) == len(split.devices):
             split = replace(split, shares=tuple(recorded.shares))
         pinned = replace(inputs, target=split)
-        return pinned if make_plan(pinned).fits() else inputs
+        if not (as_recorded := make_plan(pinned)).fits():
+            return inputs
+        if (
+            self.target.portable_layers
+        ):  # Free memory may place those experts anew, since that leaves the text as it is.
+            free = make_plan(inputs)
+            if free.fits() and device_kinds(free.target) == device_kinds(as_recorded.target):
+                return inputs
+        return pinned
 
     def _announce(self, opened: Opened) -> None:
         plan = self.setup.plan

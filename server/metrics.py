@@ -18,6 +18,8 @@ _COUNTERS = {
     "llamacpp:spec_decode_num_draft_tokens": "Drafted tokens.",
     "llamacpp:spec_decode_num_accepted_tokens": "Drafted tokens that were accepted.",
     "longdraft:preemptions": "Times that a request gave up its pages.",
+    "longdraft:expert_cache_lookups": "Experts that decoding steps looked for in a GPU's cache.",
+    "longdraft:expert_cache_hits": "Experts that they found there.",
     "longdraft:recoveries": "Times that a request went on in a fresh worker.",
 }
 
@@ -42,6 +44,8 @@ class Metrics(Collector):
             "llamacpp:spec_decode_num_draft_tokens": stats.drafted,
             "llamacpp:spec_decode_num_accepted_tokens": stats.accepted,
             "longdraft:preemptions": stats.preemptions,
+            "longdraft:expert_cache_lookups": stats.expert_cache_lookups or 0,
+            "longdraft:expert_cache_hits": round(stats.expert_cache_hits),
             "longdraft:recoveries": stats.recoveries,
         }
         for name, amount in amounts.items():

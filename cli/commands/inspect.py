@@ -252,6 +252,7 @@ def _report(
         sections.append(_plan_as_text(plan, shows_slots=slots.slots is not None))
         if plan.fits():  # Otherwise the error shows the table.
             sections.append(f"{paragraph(_PLAN_CAPTION)}\n{plan_report.plan_table(plan)}")
+            sections += map(paragraph, plan_report.offload_lines(plan.target))
         if question and plan.fits():
             sections.append(_checked_prompt(prepared, question, plan.target.settings.context))
         sections.append(plan_report.fit_verdict(plan, plan_inputs))

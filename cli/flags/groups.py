@@ -119,8 +119,15 @@ class MemoryFlags:
         ),
     ] = None
     chunk: Annotated[
-        int, flag("-ub --ubatch-size", "Prompt tokens in one prefill step.", "UBATCH", min=1, max=1 << 15)
-    ] = 512
+        int | None,
+        flag(
+            "-ub --ubatch-size",
+            "Prompt tokens in one prefill step. Default: 512, or up to 4096 if experts are streamed.",
+            "UBATCH",
+            min=1,
+            max=1 << 15,
+        ),
+    ] = None
     batch: Annotated[int | None, flag("-b --batch-size", "An upper limit on -ub.", "BATCH", min=1)] = None
     key_type: Annotated[str, flag("-ctk --cache-type-k", _CACHE_HELP.format("keys"), "CACHE_TYPE_K", "TYPE")] = "f16"
     value_type: Annotated[str, flag("-ctv --cache-type-v", _CACHE_HELP.format("values"), "CACHE_TYPE_V", "TYPE")] = (
@@ -193,6 +200,19 @@ class DeviceFlags:
             "Keep the experts whose tensor names match REGEX on the CPU.",
             "OVERRIDE_TENSOR",
             "REGEX=CPU,...",
+        ),
+    ] = None
+    op_offload: Annotated[
+        bool, flag("--op-offload/--no-op-offload", "In prefill, stream the CPU's experts to the GPU.")
+    ] = True
+    expert_cache: Annotated[
+        int | None,
+        flag(
+            "--moe-cache-mib",
+            "MiB of GPU memory that cache the CPU's experts; 0 is none. Default: what -fitt leaves.",
+            "MOE_CACHE_MIB",
+            min=0,
+            max=1 << 30,
         ),
     ] = None
     threads: Annotated[int, flag("-t --threads", "CPU threads; -1 is one per core.", "THREADS", min=-1, max=1024)] = -1

@@ -74,12 +74,24 @@ def load_options(flags: EngineFlags) -> LoadOptions:
         threads=devices.threads if devices.threads > 0 else None,
         graphs=not devices.disable_graphs and "GGML_CUDA_DISABLE_GRAPHS" not in os.environ,
         context=memory.context,
-        chunk=min(memory.chunk, memory.batch or memory.chunk),
+        chunk=memory.chunk,
+        chunk_limit=memory.batch,
+        streams_experts=devices.op_offload,
+        least_streamed_rows=_least_streamed_rows(),
+        expert_cache=None if devices.expert_cache is None else devices.expert_cache << 20,
         fit=memory.fit.lower() in ON,
         margin=memory.margin << 20,
         fit_context=memory.fit_context,
         map_limit=_map_limit(memory),
     )
+
+
+def _least_streamed_rows() -> int | None:
+    if not (text := os.environ.get("GGML_OP_OFFLOAD_MIN_BATCH")):
+        return None
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise BadInput(f"GGML_OP_OFFLOAD_MIN_BATCH must be a number of tokens, but it is {text!r}.")
+    return int(text)
 
 
 def _map_limit(flags: MemoryFlags) -> int | None:

@@ -18,7 +18,7 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.config.names import COMMAND_LINE
 from longdraft.runtime.config.options import LoadOptions
 from longdraft.runtime.config.plan_inputs import cache_types_of
-from longdraft.runtime.doctor.card_check import check_here, failing_cards
+from longdraft.runtime.doctor.card_check import check_here, failing_cards, with_expert_verdict
 from longdraft.runtime.doctor.cases import cases_for
 from longdraft.runtime.errors import RanksLost, RunFailure
 from longdraft.runtime.models.model import Model
@@ -45,7 +45,10 @@ def _check_cards(machine: Machine, model: Model, options: LoadOptions) -> Machin
     silent = COMMAND_LINE._replace(note=lambda _: None, spell=lambda name: COMMAND_LINE.spell(f"placing.{name}"))
     cases = cases_for(model, cache_types_of(model, options.placing, silent))
     failed = failing_cards(machine.gpus, cases, options.backend, COMMAND_LINE, check_here)
-    return replace(machine, gpus=tuple(card for card in machine.gpus if card not in failed))
+    cards = [card for card in machine.gpus if card not in failed]
+    if machine.cpu.kind == "cpu":  # Rank 0 plans later, and may leave experts in this host's RAM.
+        cards = [with_expert_verdict(card, model, COMMAND_LINE, check_here) for card in cards]
+    return replace(machine, gpus=tuple(cards))
 
 
 def _exit_if_stuck(failure: Exception, timeout: int) -> None:

@@ -118,4 +118,6 @@ class ReplyPrinter:
         request = self.collector.request
         date = [f"date {request.template_date}"] if request.template_date else []
         figures = self.figures(finished.stats)
+        if (rate := finished.stats.expert_cache_hit_rate) is not None:
+            figures.append(f"{rate:.0%} of experts found in the GPU's cache")
         return " | ".join([*figures, f"seed {request.seed}", *date, ENDINGS[finished.reason]])

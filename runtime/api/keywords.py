@@ -77,6 +77,8 @@ class LoadKeywords(TypedDict, total=False):
     cpu_moe: bool
     n_cpu_moe: _Count
     tensors_on_cpu: Sequence[str]
+    op_offload: bool
+    moe_cache_mib: _Count
     tensor_split: Sequence[Annotated[float, Field(ge=0, le=1e9)]]
     threads: Annotated[int, Field(ge=1, le=1024)] | None
     graphs: bool
@@ -175,7 +177,7 @@ def _option_value(keyword: str | None, value: Any) -> Any:
             return () if value == "none" else (value,)
         case "tensors_on_cpu" | "tensor_split":
             return tuple(value)
-        case "fit_target":
+        case "fit_target" | "moe_cache_mib":
             return value << 20
         case "mmap_limit":
             return value << 30

@@ -43,6 +43,13 @@ class Mailbox:
     def receive(self, stop: int | None = None) -> None:
         """Wait for the device, and fetch its words."""
 
+    def request(self, stop: int | None = None) -> None:
+        """With `await_request`, this is a `receive` that does not wait for what is queued between the two."""
+        self.receive(stop)
+
+    def await_request(self) -> None:
+        pass
+
 
 def padded_rows(rows: Tensor) -> Tensor:
     """A buffer of activations with its padding, so that any run of its rows is one stretch of memory."""
@@ -65,6 +72,9 @@ class Transfer:
 
     def record(self, batch: Batch) -> None:
         """Called at the end of the captured step that writes the inputs."""
+
+    def start(self, rows: int) -> None:
+        """It comes before `send`. Work that is queued on this device in between does not delay the other."""
 
     def send(self, batch: Batch, host_batch: Batch, rows: int) -> None:
         host_batch.table[:HEADER_WORDS].copy_(batch.table[:HEADER_WORDS])  # experts read only the count of rows

@@ -52,6 +52,8 @@ class Weight:
     count: int = 1
     bias: Tensor | None = None  # a vector; for a stack, a buffer with one row for each matrix
     lora: Lora | None = None  # back ends ignore it, and `AdaptedOps` applies it
+    # Of a router: the quantized types of the experts that read its input next. A back end may quantize it for them too.
+    expert_types: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -249,6 +251,21 @@ class Experts:
     # reuse the copy of the input that it made for the router.
     follows_router: bool = False
     activation: Activation = "silu"
+
+    @property
+    def stacks(self) -> list[Weight]:
+        return [self.up, self.down] if self.gate is self.up else [self.gate, self.up, self.down]
+
+
+@dataclass(frozen=True)
+class ExpertCall:
+    """The arguments of `Ops.experts`."""
+
+    source: Source
+    routing: Routing
+    experts: Experts
+    out: Tensor
+    add: bool
 
 
 @dataclass(frozen=True)
@@ -471,7 +488,10 @@ class Ops(Protocol):
         """Choose each row's experts."""
 
     def experts(self, batch: Batch, source: Source, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
-        """Sum the chosen experts' results by their weights, in rank order. No other expert is read."""
+        """Sum the chosen experts' results by their weights, in rank order. No other expert is read.
+
+        With quantized stacks and a plain or normed source, all devices give the bits of `portable.py`.
+        """
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
         """Convolve, and run the recurrence token by token from where its state stands. Earlier rows are in the ring.

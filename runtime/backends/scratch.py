@@ -49,6 +49,14 @@ class ExpertSizes:
 
 
 @dataclass(frozen=True)
+class CachedExpertSizes:
+    """Of a layer whose experts a card caches."""
+
+    used: int
+    width: int
+
+
+@dataclass(frozen=True)
 class AttentionSizes:
     heads: int
     kv_heads: int
@@ -84,6 +92,7 @@ class TransferSizes:
 OpSizes = (
     LinearSizes
     | ExpertSizes
+    | CachedExpertSizes
     | AttentionSizes
     | SharedAttentionSizes
     | IndexerSizes

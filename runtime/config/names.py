@@ -63,6 +63,9 @@ NAMES = {
     "graphs": Names("--disable-graphs", "graphs", is_recorded=False),
     "context": Names("-c", "context"),
     "chunk": Names("-ub", "ubatch"),
+    "chunk_limit": Names("-b"),
+    "streams_experts": Names("--no-op-offload", "op_offload"),
+    "expert_cache": Names("--moe-cache-mib", "moe_cache_mib"),
     "fit": Names("-fit"),
     "margin": Names("-fitt", "fit_target"),
     "fit_context": Names("-fitc"),
@@ -106,6 +109,8 @@ def _flag_value(option: str, value: Any) -> Any:
             return int(value)
         case "fit":
             return "off"
-        case "margin":
+        case "streams_experts":
+            return True
+        case "margin" | "expert_cache":
             return value >> 20
     return value

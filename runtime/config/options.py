@@ -89,8 +89,16 @@ class LoadOptions:
     threads: int | None = None
     graphs: bool = True
     context: int | None = None  # 0 is the trained length, and None the most that fits
-    chunk: int = 512
+    chunk: int | None = None  # prompt rows in a step. None is the usual number, or more if experts are streamed.
+    chunk_limit: int | None = None
+    streams_experts: bool = True  # whether a wide step may copy experts from RAM to a card
+    least_streamed_rows: int | None = None  # of such a step. None measures it at start-up.
+    expert_cache: int | None = None  # bytes on all cards together. None is what the margin leaves.
     fit: bool = True  # whether the settings that were left open follow the free memory
     margin: int = 1 << 30  # bytes that those leave free on each device
     fit_context: int = 4096  # layers move to the CPU only to keep a context this long
     map_limit: int | None = None  # bytes of repacked weights to keep on disk. None is half of the free space.
+
+    def chunk_or(self, default: int) -> int:
+        chunk = self.chunk or default
+        return min(chunk, self.chunk_limit or chunk)

@@ -13,8 +13,10 @@ from longdraft.runtime.models.model import Model
 from longdraft.runtime.planning.devices import Device, Machine
 from longdraft.runtime.planning.limits import limits_mappings
 from longdraft.runtime.planning.placement import PlacementInputs
-from longdraft.runtime.planning.planner import CONTEXT_STEP, PlanInputs
-from longdraft.runtime.planning.settings import EngineSettings
+from longdraft.runtime.planning.planner import CONTEXT_STEP, OffloadInputs, PlanInputs
+from longdraft.runtime.planning.settings import USUAL_CHUNK, EngineSettings
+
+_WIDEST_CHUNK = 4096  # that the plan chooses by itself
 
 
 def longest_context(model: Model, options: LoadOptions) -> int:
@@ -35,6 +37,9 @@ def make_plan_inputs(
         fit_context=options.fit_context if options.fit and options.context is None else None,
         margin=options.margin if options.fit else 0,
         may_leave_experts_on_disk=machine.cpu.backend == "cpu" and not limits_mappings(),
+        offload=OffloadInputs(
+            options.streams_experts, options.chunk_or(_WIDEST_CHUNK), options.expert_cache, options.margin
+        ),
     )
     if drafter is None:
         return request
@@ -51,8 +56,15 @@ def _target_placement(
 ) -> PlacementInputs:
     placing, own = options.placing, _within(frontend, "placing.")
     cache_types = cache_types_of(target, placing, own)
-    settings = EngineSettings(longest_context(target, options), options.chunk, options.graphs, cache_types, snapshots)
-    settings = replace(settings, map_limit=weight_folder.room(options.map_limit))
+    settings = EngineSettings(
+        longest_context(target, options),
+        options.chunk_or(USUAL_CHUNK),
+        options.graphs,
+        cache_types,
+        snapshots,
+        least_streamed_rows=options.least_streamed_rows,
+        map_limit=weight_folder.room(options.map_limit),
+    )
     if machine.others:
         return _over_hosts(machine, PlacementInputs(target, settings), options, frontend)
     devices = machine.gpus if placing.devices is None else machine.named(own.spell("devices"), placing.devices)

@@ -14,6 +14,7 @@ from longdraft.runtime.config.options import DraftOptions, Frontend, LoadOptions
 from longdraft.runtime.config.plan_inputs import longest_context, make_plan_inputs
 from longdraft.runtime.models.model import Model
 from longdraft.runtime.planning.devices import Machine
+from longdraft.runtime.planning.expert_offload import with_expert_offload
 from longdraft.runtime.planning.machines import Probe, probe_here, this_machine
 from longdraft.runtime.planning.plan import Plan
 from longdraft.runtime.planning.plan_report import refuse_unless_it_fits
@@ -75,10 +76,11 @@ class PreparedModel:
         plan = make_plan(inputs)
         wanted = min(slots or usual_slots(plan), most_slots)
         # A context that was stretched to fit leaves only the margin. Slots that the user asked for may take it all.
-        plan = with_slots(plan, wanted, 0 if slots else inputs.margin // 2, inputs.margin)
+        caches_experts = bool(plan.target.portable_hosted_layers) and inputs.offload.cache_bytes != 0
+        plan = with_slots(plan, wanted, 0 if slots else inputs.margin // 2, inputs.margin, caches_experts)
         planned = plan.target.settings.slots
         if slots and planned < wanted and plan.fits():
             note(f"{spell('slots')} {slots} is cut to {planned}, to fit memory; a lower {spell('context')} makes room")
         elif slots and slots > planned == MAX_SLOTS:
             note(f"{spell('slots')} {slots} is cut to the limit of {MAX_SLOTS}")
-        return plan, inputs
+        return with_expert_offload(plan, inputs), inputs

@@ -6,11 +6,12 @@ from dataclasses import replace
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import reporting
 from longdraft.runtime.config.options import Frontend
-from longdraft.runtime.doctor.cases import Case, Cases, cases_for
+from longdraft.runtime.doctor.cases import Case, Cases, cases_for, portable_cases
 from longdraft.runtime.doctor.verdicts import Verdicts
+from longdraft.runtime.models.model import Model
 from longdraft.runtime.planning.devices import Device
 from longdraft.runtime.planning.placement import PlacementInputs
-from longdraft.runtime.planning.planner import PlanInputs
+from longdraft.runtime.planning.planner import PlanInputs, make_plan
 from longdraft.runtime.worker.executor import Executor
 
 _ADVICE = "`longdraft doctor --report report.json` checks the card again, and writes a report that you can send us."
@@ -50,10 +51,33 @@ def with_checked_cards(request: PlanInputs, backend: str, frontend: Frontend, ch
             cases |= cases_for(placement.model, placement.settings.cache_types)
             cards += own
     failed = failing_cards(dict.fromkeys(cards), cases, backend, frontend, check)
-    if not failed:
-        return request
-    drafter = _without(failed, request.drafter) if request.drafter else None
-    return replace(request, target=_without(failed, request.target), drafter=drafter)
+    if failed:
+        drafter = _without(failed, request.drafter) if request.drafter else None
+        request = replace(request, target=_without(failed, request.target), drafter=drafter)
+    return (
+        _with_checked_experts(request, frontend, check) if cards and request.target.model.portable_layers else request
+    )
+
+
+def _with_checked_experts(request: PlanInputs, frontend: Frontend, check: Check | None) -> PlanInputs:
+    """Only a card that would leave experts in RAM needs this check."""
+    placed = make_plan(request).target
+    cards = dict.fromkeys(x.device for x in placed.stages if placed.portable_hosted(x) and x.device.rank == 0)
+    checked = {card: with_expert_verdict(card, placed.model, frontend, check) for card in cards if card.capability}
+
+    def updated(placement: PlacementInputs) -> PlacementInputs:
+        return replace(placement, devices=tuple(checked.get(device, device) for device in placement.devices))
+
+    drafter = updated(request.drafter) if request.drafter else None
+    return replace(request, target=updated(request.target), drafter=drafter)
+
+
+def with_expert_verdict(card: Device, model: Model, frontend: Frontend, check: Check | None) -> Device:
+    """A card whose experts lack the CPU's bits is still used. But it neither caches nor streams them."""
+    if failure := _first_failure(card, portable_cases(model), frontend, check):
+        frontend.note(f"{failure}\nEach expert stays where the plan puts it, and the text depends on that. {_ADVICE}")
+        return replace(card, has_portable_experts=False)
+    return card
 
 
 def failing_cards(

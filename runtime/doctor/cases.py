@@ -1,5 +1,6 @@
 """The tiny models that check a device's kernels: the whole set for `doctor`, and those that one model needs."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from longdraft.gguf_loader.blocks import PACKED_TYPES
@@ -23,11 +24,18 @@ class Case(NamedTuple):
     weights: str = "F32"
     cache: CacheTypes = FLOAT_CACHE
     tokens: int = 36
+    moves_experts: bool = False  # If so, it checks only that a card's experts have the CPU's bits.
 
 
 # None stands for the check of the ops that chain a draft head's guesses, which needs no model.
 Cases = dict[str, Case | None]
 _DRAFT_CHAIN: Cases = {"draft chain": None}
+
+
+def _portable_case(type_name: str) -> Cases:
+    sizes = replace(_EXPERTS, expert_hidden=256, experts=6)
+    return {f"{type_name} experts against the CPU's bits": Case(sizes, type_name, moves_experts=True)}
+
 
 EXPERT_CASES = {f"{name} experts": Case(_EXPERTS, name) for name in PACKED_TYPES}
 EVERY_CASE: Cases = {
@@ -45,12 +53,19 @@ EVERY_CASE: Cases = {
     "Q4_K experts": EXPERT_CASES["Q4_K experts"],
     **_DRAFT_CHAIN,
 }
+CARD_CASES = _portable_case("Q4_K")  # that `doctor` adds for a card
 
 
 def cases_for(model: Model, cache_types: CacheTypes) -> Cases:
     """A name says all about its case, since verdicts are kept by name."""
     layers = _DRAFT_CHAIN if isinstance(model, DraftHead) else _layer_cases(model.file.architecture)
     return layers | _cache_cases(model, cache_types) | _weight_cases(model)
+
+
+def portable_cases(model: Model) -> Cases:
+    """A card must pass these before it caches or streams the model's experts."""
+    types = {stack.type for layer in model.portable_layers for stack in model.expert_needs[layer].stacks}
+    return {name: case for type_name in sorted(types) for name, case in _portable_case(type_name).items()}
 
 
 def _layer_cases(architecture: str) -> Cases:

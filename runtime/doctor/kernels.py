@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from longdraft.gguf_loader.blocks import BLOCK_TYPES
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.backends.backend import Backend
 from longdraft.runtime.backends.batch_table import encode
@@ -17,7 +18,7 @@ from longdraft.runtime.backends.ops import Batch, Candidates, Lattice
 from longdraft.runtime.backends.sampling_rule import DRAFT_LIMIT, DRAFT_WORDS
 from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS, ROW_ALIGNMENT, BatchShape
 from longdraft.runtime.doctor.cases import FLOAT_CACHE, Case
-from longdraft.runtime.doctor.probes import scores
+from longdraft.runtime.doctor.probes import Scores, scores
 from longdraft.runtime.engine.open_backends import open_backend
 from longdraft.runtime.models.model import Model
 from longdraft.runtime.models.synthetic.synthetic import write_model
@@ -27,6 +28,7 @@ from longdraft.runtime.planning.settings import EngineSettings
 from longdraft.runtime.planning.stage import Stage
 
 _REFERENCE = Device("CPU", "reference", 0)
+_CPU = Device("CPU", "cpu", 0)
 # The error that an op's output may have, as a share of its size, by the coarsest numbers that go into it.
 _FLOAT32_ERROR, _FLOAT16_ERROR, _INTEGER_ERROR = 2e-3, 0.02, 0.12
 _SCORED = 16  # tokens at the end of a case's text, whose logits are compared
@@ -38,6 +40,8 @@ def check_kernels(device: Device, threads: int | None, case: Case | None) -> str
         results = (list(_draft_chain(open_backend(each, threads))) for each in (device, _REFERENCE))
         return next((f"{op} is wrong" for (op, got), (_, exact) in zip(*results, strict=True) if got != exact), None)
     with placed_on(device, case) as (placed, ids):
+        if case.moves_experts:
+            return _moved_experts(placed, threads, ids)
         fault = _distance_from_reference(placed, threads, ids, _allowed_error(case, device))
         if fault or device.backend == "reference":  # The reference back end does not promise equal bits.
             return fault
@@ -58,7 +62,9 @@ def _allowed_error(case: Case, device: Device) -> float:
     if case.cache == FLOAT_CACHE and case.weights == "F32":
         return _FLOAT32_ERROR
     is_cache_coarse = any(kind.is_coarser_than_f16 for kind in case.cache)
-    return _FLOAT16_ERROR if device.backend == "cuda" and not is_cache_coarse else _INTEGER_ERROR
+    # A card multiplies quantized experts as integers. Before sm_80, it does so with all quantized weights.
+    is_float = case.weights not in BLOCK_TYPES or (device.capability >= 80 and "moe" not in case.sizes.architecture)
+    return _FLOAT16_ERROR if device.backend == "cuda" and is_float and not is_cache_coarse else _INTEGER_ERROR
 
 
 def _distance_from_reference(placed: ModelPlan, threads: int | None, ids: list[int], allowed: float) -> str | None:
@@ -84,6 +90,24 @@ def _changed_bits(placed: ModelPlan, threads: int | None, ids: list[int]) -> str
         return "sample picks other tokens in a narrow step than in a wide one"
     if not scores(placed, threads, ids, _SCORED, None).has_bits_of(wide):
         return "a captured step gives other results than an uncaptured one"
+    return None
+
+
+def _moved_experts(placed: ModelPlan, threads: int | None, ids: list[int]) -> str | None:
+    """The prompt is one wide step, and each scored token has a decoding step."""
+    in_ram = replace(placed.stages[0], host=_CPU, hosted=frozenset(placed.model.layers_with_experts))
+    settings = replace(placed.settings, least_streamed_rows=0)
+
+    def run(stage: Stage) -> Scores:
+        return scores(replace(placed, settings=settings, stages=(stage,)), threads, ids, _SCORED, None, 1)
+
+    on_cpu = run(in_ram)
+    for where, stage in (
+        ("on the card", placed.stages[0]),
+        ("that are streamed and cached", replace(in_ram, cache_slots=2, streams_experts=True)),
+    ):
+        if not run(stage).has_bits_of(on_cpu):
+            return f"experts {where} give other bits than on the CPU"
     return None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from longdraft.gguf_loader.progress import say
 from longdraft.runtime.doctor import benchmark
-from longdraft.runtime.doctor.cases import EVERY_CASE
+from longdraft.runtime.doctor.cases import CARD_CASES, EVERY_CASE
 from longdraft.runtime.doctor.findings import Findings
 from longdraft.runtime.doctor.verdicts import Verdicts
 from longdraft.runtime.errors import RunFailure
@@ -71,10 +71,12 @@ def check_machine(
         devices = list(dict.fromkeys(machine.named("-dev", names) if names else ()))
         describe_devices(findings, devices := devices or [*machine.gpus, machine.cpu])
         cards = [device for device in devices if device.capability]
-        note_failed_checks(findings, cards, repeated=EVERY_CASE)
+        note_failed_checks(findings, cards, repeated=EVERY_CASE | CARD_CASES)
         for card in cards:
             Verdicts(card).forget()
         checks = [(device, name, case) for device in devices for name, case in EVERY_CASE.items()]
+        if machine.cpu.kind == "cpu":
+            checks += [(card, name, case) for card in cards for name, case in CARD_CASES.items()]
         with progress_bar("checking kernels", len(checks), "check") as bar:
             for device, name, case in checks:
                 try:

@@ -1,6 +1,6 @@
 """The settings that the doctor varies. Those on speed leave each layer on its kind of device, so no id may change."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -12,7 +12,7 @@ from longdraft.runtime.doctor.trials import Trial
 from longdraft.runtime.drafters.settings import DraftSettings
 from longdraft.runtime.models.model import Taps
 from longdraft.runtime.planning.plan import Plan
-from longdraft.runtime.planning.stage import Placement
+from longdraft.runtime.planning.stage import Placement, Stage
 
 Variation = Callable[[Trial], Trial | None]  # None if it does not apply
 
@@ -60,6 +60,41 @@ def with_short_chunks(trial: Trial) -> Trial | None:
     return _varied(trial, f"-ub {MAX_SPAN_ROWS}", "-ub", {"-ub": MAX_SPAN_ROWS}, plan)
 
 
+def _with_stages(trial: Trial, name: str, flags: dict[str, Any], stages: Iterable[Stage]) -> Trial | None:
+    plan = trial.setup.plan
+    varied = replace(plan, target=replace(plan.target, stages=tuple(stages)))
+    if varied.target.stages == plan.target.stages or not varied.fits():
+        return None
+    return _varied(trial, name, name.removeprefix("no "), flags, varied)
+
+
+def without_expert_cache(trial: Trial) -> Trial | None:
+    stages = (replace(stage, cache_slots=0) for stage in trial.setup.plan.target.stages)
+    return _with_stages(trial, "no expert cache", {"--moe-cache-mib": 0}, stages)
+
+
+def without_streaming(trial: Trial) -> Trial | None:
+    stages = (replace(stage, streams_experts=False) for stage in trial.setup.plan.target.stages)
+    return _with_stages(trial, "no streamed experts", {"--no-op-offload": True}, stages)
+
+
+def with_experts_on_cpu(trial: Trial) -> Trial | None:
+    """It applies only if the plan has some experts in RAM already, and all experts are portable."""
+    target = trial.setup.plan.target
+    host = next((stage.host for stage in target.stages if stage.host and not stage.host.rank), None)
+    if not host or target.model.portable_layers != set(target.model.layers_with_experts):
+        return None
+
+    def moved(stage: Stage) -> Stage:
+        layers = frozenset(layer for unit in target.model.units_of(stage.units) for layer in unit.experts)
+        if stage.device.rank or not (layers and stage.device.shares_experts_with(host)):
+            return stage
+        return Stage(stage.device, stage.units, host, layers)
+
+    flags = {"-cmoe": True, "-ncmoe": None, "--moe-cache-mib": 0, "--no-op-offload": True}
+    return _with_stages(trial, "experts on the CPU", flags, map(moved, target.stages))
+
+
 def without_prompt_cache(trial: Trial) -> Trial | None:
     flags = dict.fromkeys(("--prompt-cache", "--prompt-cache-all", "--prompt-cache-ro"))
     return (
@@ -86,7 +121,8 @@ def _joined(stages: Placement, index: int, keeper: int) -> Placement:
     """The stage at `index` and the next, as one on the device of the one at `keeper`."""
     first, second = stages[index : index + 2]
     units, hosted = range(first.units.start, second.units.stop), first.hosted | second.hosted
-    one = replace(stages[keeper], units=units, hosted=hosted, host=first.host or second.host)
+    cache_slots = stages[keeper].cache_slots * len(stages[keeper].hosted) // max(len(hosted), 1)  # in the same bytes
+    one = replace(stages[keeper], units=units, hosted=hosted, host=first.host or second.host, cache_slots=cache_slots)
     return *stages[:index], one, *stages[index + 2 :]
 
 
@@ -119,6 +155,9 @@ SPEED: list[Variation] = [
     without_graphs,
     unsplit,
     with_short_chunks,
+    without_expert_cache,
+    without_streaming,
+    with_experts_on_cpu,
     without_prompt_cache,
 ]
 

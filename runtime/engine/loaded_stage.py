@@ -1,7 +1,10 @@
 """One stage of a model, loaded: its layers, and its share of each captured step."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,9 +18,12 @@ from longdraft.runtime.engine.sampler import Sampler
 from longdraft.runtime.engine.shortlist import Shortlist
 from longdraft.runtime.engine.stage_loader import StageLoader
 from longdraft.runtime.models.layers.basic import OnSomeRows
-from longdraft.runtime.models.loading import BatchKind
+from longdraft.runtime.models.loading import BatchKind, OffloadedLayer
 from longdraft.runtime.models.model import Model
 from longdraft.runtime.models.ngram_table import NgramTable
+
+if TYPE_CHECKING:
+    from longdraft.runtime.backends.cuda.expert_offload import ExpertOffload
 
 
 def _scored_spans(step: Sequence[Rows]) -> list[SpanFields]:
@@ -51,6 +57,7 @@ class LoadedStage:
         self.programs: dict[BatchShape, Program] = {}
         self.shortlist: Shortlist | None = None
         self._shortlist_programs: dict[BatchShape, Program] = {}
+        self.offload: ExpertOffload | None = None
         self._tables = loader.tables
         self._lookups = loader.lookups
         layers = model.parts(loader, units)
@@ -66,7 +73,13 @@ class LoadedStage:
 
     def prepare(self, shape: BatchShape, graphs: bool, watch: Watch | None) -> None:
         batch = self._tables.batch(BatchKind.FED, shape)
-        self.programs[shape] = Program(self._parts, self.backend, batch, graphs, watch)
+        self.programs[shape] = Program(self._parts, self.backend, batch, graphs, watch, self.offload)
+
+    def prepare_streaming(self, shape: BatchShape, least_rows: int | None) -> None:
+        """`shape` is the widest step's."""
+        if self.offload and self.offload.streams and not shape.is_decode:
+            host_batch = next(part.batch for part in self._parts if isinstance(part, OffloadedLayer))
+            self.offload.prepare_streaming(self._tables.batch(BatchKind.FED, shape), host_batch, least_rows)
 
     def prepare_shortlist(self, graphs: bool) -> None:
         """For the last stage of a draft model. Each step is captured again, with the reduced output matrix."""
@@ -79,7 +92,7 @@ class LoadedStage:
                 batch = self._tables.batch(BatchKind.FED, shape)
                 self._shortlist_programs[shape] = Program(parts, self.backend, batch, graphs)
 
-    def take_over(self, previous: "LoadedStage", row_count: int) -> None:
+    def take_over(self, previous: LoadedStage, row_count: int) -> None:
         for source, target in zip(previous.handed_on, self.taken, strict=True):
             copy_rows(source, target, row_count)
 
@@ -93,3 +106,5 @@ class LoadedStage:
             self.sampler.prepare(step)
         programs = self._shortlist_programs if self.shortlist and self.shortlist.is_in_use else self.programs
         programs[shape](row_count)
+        if self.offload and self.offload.cache.choice.slots and shape.is_decode:
+            self.offload.cache.after_step()

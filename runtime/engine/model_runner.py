@@ -51,9 +51,11 @@ def load_stages(placed: ModelPlan, backends: Mapping[Device, Backend], watch: Wa
     with stage_loaders(placed, backends) as loaders:
         stages = [LoadedStage(placed.model, s.units, each) for s, each in zip(placed.stages, loaders, strict=True)]
     with showing_compilation():
-        for stage in stages:
+        for stage, planned, loader in zip(stages, placed.stages, loaders, strict=True):
+            stage.offload = loader.expert_offload(planned.streams_experts)
             for shape in placed.settings.shapes:
                 stage.prepare(shape, placed.settings.graphs, watch)
+            stage.prepare_streaming(placed.settings.shapes[-1], placed.settings.least_streamed_rows)
     return stages
 
 
@@ -79,6 +81,7 @@ class ModelRunner:
         self.chunk = settings.prompt_rows
         self.stages = load_stages(placed, backends, watch)
         self.stage_count = len(self.stages)  # of the whole model
+        self.streams_experts = any(stage.streams_experts for stage in placed.stages)
         assert self.stages[-1].sampler
         self.sampler = self.stages[-1].sampler
         self.taps = self.stages[-1].handed_on[-1]  # of the last step's rows, if the model is tapped
@@ -87,6 +90,16 @@ class ModelRunner:
         self.backend_names = "+".join(sorted({backend.name for backend in self._backends}))
         self._guard = StepGuard(self.name, self.stages[0].backend, settings, self.vocabulary)
         self.captures = sum(program.captures for stage in self.stages for program in stage.programs.values())
+
+    def take_expert_counts(self) -> tuple[int, int]:
+        """The hits and the look-ups since the last call, in the caches of this host's cards."""
+        hits = lookups = 0
+        for stage in self.stages:
+            if stage.offload:
+                choice = stage.offload.cache.choice
+                hits, lookups = hits + choice.hits, lookups + choice.lookups
+                choice.hits = choice.lookups = 0
+        return hits, lookups
 
     def state_store(self, head: StageState | None = None) -> StateStore:
         """`head` is the state of a draft head, which shares the model's slots and pages."""

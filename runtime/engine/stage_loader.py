@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from longdraft.gguf_loader.tensors import StoredTensor
 from longdraft.runtime.backends.backend import Backend, Mailbox
 from longdraft.runtime.backends.cache_types import tail_of
 from longdraft.runtime.backends.host_tensor import reinterpreted
-from longdraft.runtime.backends.ops import Batch, ExactTokens, KvCache, Lora, Ops, RopeAngles, Weight
+from longdraft.runtime.backends.ops import Batch, ExactTokens, ExpertCall, KvCache, Lora, Ops, RopeAngles, Weight
 from longdraft.runtime.backends.sizes import ROW_ALIGNMENT, round_up
 from longdraft.runtime.engine.stage_state import StageState
 from longdraft.runtime.engine.tables import Tables
@@ -40,6 +40,10 @@ from longdraft.runtime.planning.settings import EngineSettings
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from longdraft.runtime.backends.cpu.backend import CpuBackend
+    from longdraft.runtime.backends.cuda.backend import CudaBackend
+    from longdraft.runtime.backends.cuda.expert_offload import ExpertOffload
+
 
 @dataclass(frozen=True)
 class _RopeLayer:
@@ -62,6 +66,11 @@ class StageLoader(Loader):
         self.tables = Tables(backend, settings)
         self._on_bytes = on_bytes
         self.hosts: dict[int, StageLoader] = {}  # of the layers whose experts are elsewhere
+        # The layers among those that this card works on too, and the experts of each that it caches.
+        self.offloaded_layers: frozenset[int] = frozenset()
+        self.cache_slots = 0
+        self.offloaded_calls: list[tuple[ExpertCall, ExpertCall]] = []  # each on the host, and here
+        self._holds_only_slots = False
         self.lookups: list[tuple[NgramTable, Mailbox]] = []
         self._buffers: dict[tuple[object, int, bool], Tensor] = {}
         self._rope_layers: dict[tuple[Rope, bool], _RopeLayer] = {}
@@ -73,6 +82,8 @@ class StageLoader(Loader):
         return [layer for (_, is_short), layer in self._rope_layers.items() if is_short == self.is_short]
 
     def _weight(self, tensor: StoredTensor, bias: Tensor | None, lora: Lora | None) -> Weight:
+        if self._holds_only_slots:
+            return replace(cast("CudaBackend", self.backend).cache_slots(tensor, self.cache_slots), bias=bias)
         loaded = self.backend.loaded
         if tensor not in loaded:
             loaded[tensor] = self.backend.load(tensor)
@@ -170,13 +181,28 @@ class StageLoader(Loader):
         host = self.hosts[index].under(self.prefix, self.file)
         host.is_short = self.is_short
         pairs = list(zip(sent(self), sent(host), strict=True))
-        return OffloadedLayer(load(host), host.backend, host.batch(BatchKind.FED), pairs)
+        layer, offload_index = load(host), None
+        if index in self.offloaded_layers:
+            here, offload_index = self.under(self.prefix), len(self.offloaded_calls)
+            here._holds_only_slots = True
+            self.offloaded_calls.append((cast(ExpertCall, layer), cast(ExpertCall, load(here))))
+        return OffloadedLayer(layer, host.backend, host.batch(BatchKind.FED), pairs, offload_index)
+
+    def expert_offload(self, streams: bool) -> ExpertOffload | None:
+        """Call it once the weights are whole."""
+        if not self.offloaded_calls:
+            return None
+        from longdraft.runtime.backends.cuda.expert_cache import HostedLayer
+        from longdraft.runtime.backends.cuda.expert_offload import ExpertOffload
+
+        host, layers = self.hosts[min(self.offloaded_layers)], [HostedLayer(*calls) for calls in self.offloaded_calls]
+        return ExpertOffload(cast("CudaBackend", self.backend), cast("CpuBackend", host.backend), layers, streams)
 
 
 def _matrix_and_cache_bytes(placed: ModelPlan, device: Device, matrices: list[StoredTensor]) -> int:
     needs = Requirements.of(placed.needs(device))
     caches = sum(cache_bytes(cache, placed.settings, device.backend) for cache in needs.caches)
-    return caches + sum(weight_bytes(matrix, device.backend) for matrix in matrices)
+    return caches + placed.expert_cache_bytes(device) + sum(weight_bytes(matrix, device.backend) for matrix in matrices)
 
 
 @contextmanager
@@ -198,4 +224,8 @@ def stage_loaders(placed: ModelPlan, backends: Mapping[Device, Backend]) -> Iter
             if stage.host:
                 host = StageLoader(model.file, backends[stage.host], placed.settings, loaded.add)
                 loaders[-1].hosts.update(dict.fromkeys(stage.hosted, host))
+                loaders[-1].offloaded_layers, loaders[-1].cache_slots = (
+                    placed.offloaded_experts(stage),
+                    stage.cache_slots,
+                )
         yield loaders

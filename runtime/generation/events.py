@@ -71,6 +71,19 @@ class Stats:
     context_shifts: int = 0  # in the whole reply
     recoveries: int = 0
     fallback: str | None = None  # the safer settings that failures have led to, in this reply or an earlier one
+    # These two are None unless a card caches experts.
+    expert_cache_lookups: int | None = None
+    expert_cache_hit_rate: float | None = None
+
+    @property
+    def expert_cache_hits(self) -> float:
+        return (self.expert_cache_hit_rate or 0) * (self.expert_cache_lookups or 0)
+
+    def count_experts(self, hits: int, lookups: int, share: float) -> None:
+        """The counts are those of a whole step, and this request had a share of its rows."""
+        all_hits = self.expert_cache_hits + hits * share
+        self.expert_cache_lookups = (self.expert_cache_lookups or 0) + round(lookups * share)
+        self.expert_cache_hit_rate = min(all_hits / self.expert_cache_lookups, 1)
 
 
 @dataclass(frozen=True)

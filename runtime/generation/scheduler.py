@@ -60,7 +60,8 @@ class Scheduler:
         self._admission = Admission(self.pool, lookahead=settings.slots)
         self._announced = set[RequestState]()  # their `before_admission` has been called
         self._running: list[RequestState] = []  # oldest first
-        self._budget = PrefillBudget(expects_arrivals=serving is not None)
+        # A step that streams experts takes about as long with few rows as with many.
+        self._budget = PrefillBudget(expects_arrivals=serving is not None and not runner.streams_experts)
         self._pipelined: list[ScheduledRows] = []  # chunks that the pipeline has not finished
         self._pipeline: Iterator[list[Outcome]] = iter(())
         self._reports: list[Report] = []
@@ -285,9 +286,12 @@ class Scheduler:
         self._drafters.observe(committed, rows, time.perf_counter() - launch)
         seconds = time.perf_counter() - start
         self._budget.saw_step(rows, work[-1].draft is None, seconds)
+        expert_hits, expert_lookups = self.runner.take_expert_counts()
         for each in work:
             if each.request in self._ids:
                 self._settle(each, seconds)
+                if expert_lookups:
+                    each.request.generation.stats.count_experts(expert_hits, expert_lookups, len(each.rows.ids) / rows)
 
     def _launch(self, work: list[ScheduledRows]) -> list[Outcome] | None:
         """Return None if all the step's requests were cancelled during it."""

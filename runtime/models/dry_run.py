@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tensors import StoredTensor
-from longdraft.runtime.backends.scratch import OpSizes, TransferSizes
+from longdraft.runtime.backends.scratch import ExpertSizes, OpSizes, TransferSizes
 from longdraft.runtime.backends.sizes import ROW_ALIGNMENT, round_up
 from longdraft.runtime.models.loading import BatchKind, Layer, Loader, StateSpec
 from longdraft.runtime.models.ngram_table import NgramTable
@@ -47,6 +47,16 @@ class Requirements:
     def of(cls, many: Iterable[Requirements]) -> Requirements:
         many = list(many)
         return cls(*(set().union(*(getattr(one, each.name) for one in many)) for each in fields(cls)))
+
+    @property
+    def stacks(self) -> set[StoredTensor]:
+        return {tensor for tensor in self.tensors if len(tensor.shape) == 3}
+
+    @property
+    def expert_sizes(self) -> ExpertSizes:
+        """For what one layer's experts need."""
+        (sizes,) = (op.sizes for op in self.ops if isinstance(op.sizes, ExpertSizes))
+        return sizes
 
 
 class Unit(NamedTuple):

@@ -141,7 +141,9 @@ class Gemma4(Gemma3):
         return [
             *layers,
             Rescaled(result, Rescale(norm=self.post_norm(loader, "post_ffw_norm_1")), result),
-            Router.load(loader, mixture, Normed(self.residual(loader), scale, self.shape.eps), rule, []),
+            Router.load(
+                loader, mixture, Normed(self.residual(loader), scale, self.shape.eps), rule, [], feeds_experts=False
+            ),
             loader.movable(index, routed, lambda place: [*mixture.routing(place), self.residual(place), mixed(place)]),
             Rescaled(mixed(loader), Rescale(norm=self.post_norm(loader, "post_ffw_norm_2"), add=True), result),
         ]

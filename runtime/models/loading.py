@@ -44,6 +44,7 @@ class OffloadedLayer:
     backend: Backend
     batch: Batch
     sent: list[tuple[Tensor, Tensor]]
+    offload_index: int | None = None  # its number in the stage's `ExpertOffload`, if the card works on it too
 
 
 PlacedLayer = Layer | OffloadedLayer

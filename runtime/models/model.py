@@ -11,6 +11,7 @@ from longdraft.gguf_loader.lora import adapted_name, cannot_adapt
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tensors import StoredTensor
 from longdraft.runtime.backends.ops import Batch, Ops
+from longdraft.runtime.backends.portable import are_portable
 from longdraft.runtime.models.architecture import Architecture
 from longdraft.runtime.models.deepseek2 import DeepSeek2
 from longdraft.runtime.models.deepseek4 import DeepSeek4
@@ -160,6 +161,16 @@ class Model:
     @property
     def layers_with_experts(self) -> list[int]:
         return [index for unit in self.units for index in unit.experts]
+
+    @cached_property
+    def expert_needs(self) -> dict[int, Requirements]:
+        return {index: needs for unit in self.units for index, needs in unit.experts.items()}
+
+    @cached_property
+    def portable_layers(self) -> frozenset[int]:
+        """Those whose experts give the same bits on the CPU and on a card."""
+        layers = self.expert_needs.items()
+        return frozenset(index for index, needs in layers if are_portable(stack.type for stack in needs.stacks))
 
     def carried(self, loader: Loader, unit: int) -> list[Tensor]:
         """What a stage that starts at this unit needs of the one before."""

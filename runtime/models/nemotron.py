@@ -79,7 +79,9 @@ class NemotronH(Llama):
             widened = loader.matrix("ffn_latent_up", width, latent), self.residual(loader)
             after.append(Linear(Plain(result), [widened], add=True))
         return [
-            Router.load(loader, mixture, source(loader), mixture.rule(loader, "sigmoid"), others),
+            Router.load(
+                loader, mixture, source(loader), mixture.rule(loader, "sigmoid"), others, feeds_experts=not latent
+            ),
             loader.movable(index, routed, lambda place: [*mixture.routing(place), *buffers(place)]),
             *after,
         ]

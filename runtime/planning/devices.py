@@ -17,6 +17,11 @@ class Device:
     rank: int = 0  # of its host, if the model is split over several. The other ranks' names end as in "CUDA0@1".
     driver: str = ""  # the version of a card's NVIDIA driver
     triton: str = ""  # the version that compiles a card's kernels
+    has_portable_experts: bool = True  # false for a card that has failed its check of equal bits with the CPU
+
+    def shares_experts_with(self, host: "Device") -> bool:
+        """Whether portable experts give the same bits on this card and on that CPU."""
+        return self.backend == "cuda" and self.has_portable_experts and host.kind == "cpu"
 
     @property
     def kind(self) -> str:

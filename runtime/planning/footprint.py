@@ -29,11 +29,12 @@ class Footprint:
     caches: int = 0
     buffers: int = 0
     graphs: int = 0
+    expert_cache: int = 0
     mapped: int = 0  # further weights, which are on disk and not in the total
 
     @property
     def total(self) -> int:
-        return self.weights + self.caches + self.buffers + self.graphs
+        return self.weights + self.caches + self.buffers + self.graphs + self.expert_cache
 
 
 def weight_bytes(tensor: StoredTensor, backend: str) -> int:

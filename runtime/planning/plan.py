@@ -4,12 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from longdraft.runtime.models.dry_run import Requirements
+from longdraft.runtime.backends.cuda.layout import PINNED_PIECES, RING_PIECES, piece_bytes
+from longdraft.runtime.backends.scratch import CachedExpertSizes
+from longdraft.runtime.models.dry_run import OpCall, Requirements
 from longdraft.runtime.models.model import Model
 from longdraft.runtime.planning.devices import Device
 from longdraft.runtime.planning.footprint import PROGRAM_BYTES, Footprint, footprint, weight_bytes
 from longdraft.runtime.planning.settings import EngineSettings
-from longdraft.runtime.planning.stage import Placement
+from longdraft.runtime.planning.stage import Placement, Stage
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,39 @@ class ModelPlan:
     def hosted(self) -> frozenset[int]:
         return frozenset().union(*(stage.hosted for stage in self.stages))
 
+    def portable_hosted(self, stage: Stage) -> frozenset[int]:
+        """The stage's hosted layers whose experts would give the same bits on its device."""
+        if stage.host and stage.device.shares_experts_with(stage.host):
+            return stage.hosted & self.model.portable_layers
+        return frozenset()
+
+    @property
+    def portable_hosted_layers(self) -> frozenset[int]:
+        return frozenset().union(*map(self.portable_hosted, self.stages))
+
+    def offloaded_experts(self, stage: Stage) -> frozenset[int]:
+        """The hosted layers whose experts the stage's card caches or streams."""
+        return self.portable_hosted(stage) if stage.cache_slots or stage.streams_experts else frozenset()
+
+    def expert_bytes(self, layer: int) -> int:
+        """Of one of its experts, in RAM or in a card's cache."""
+        return sum(weight_bytes(stack, "cpu") // stack.shape[0] for stack in self.model.expert_needs[layer].stacks)
+
+    def expert_cache_bytes(self, device: Device) -> int:
+        own = (stage for stage in self.stages if stage.device == device and stage.cache_slots)
+        return sum(stage.cache_slots * sum(map(self.expert_bytes, self.offloaded_experts(stage))) for stage in own)
+
+    def upload_bytes(self, device: Device) -> int:
+        """Of the buffers that experts pass through on their way to a card: in RAM, or on that card."""
+        total = 0
+        for stage in self.stages:
+            if layers := self.offloaded_experts(stage):
+                count = self.model.expert_needs[min(layers)].expert_sizes.count
+                piece = piece_bytes(count, max(map(self.expert_bytes, layers)))
+                total += piece * PINNED_PIECES * (stage.host == device)
+                total += piece * RING_PIECES * (stage.device == device and stage.streams_experts)
+        return total
+
     def on_rank(self, rank: int) -> "ModelPlan":
         return replace(self, stages=tuple(stage for stage in self.stages if stage.device.rank == rank))
 
@@ -37,10 +72,19 @@ class ModelPlan:
         for stage in self.stages:
             units = self.model.units_of(stage.units)
             if stage.device == device:
-                found.append(Requirements.of(needs for unit in units for needs in unit.at_home(stage.hosted)))
+                own = [needs for unit in units for needs in unit.at_home(stage.hosted)]
+                offloaded = [self._without_stacks(index, stage) for index in self.offloaded_experts(stage)]
+                found.append(Requirements.of(own + offloaded))
             if stage.host == device:
                 found.append(Requirements.of(n for unit in units for i, n in unit.experts.items() if i in stage.hosted))
         return found
+
+    def _without_stacks(self, layer: int, stage: Stage) -> Requirements:
+        """What a card needs to work on a hosted layer's experts."""
+        needs = self.model.expert_needs[layer]
+        sizes = needs.expert_sizes
+        cached = {OpCall(CachedExpertSizes(sizes.used, sizes.width), False)} if stage.cache_slots else set()
+        return replace(needs, tensors=needs.tensors - needs.stacks, ops=needs.ops | cached)
 
 
 @dataclass(frozen=True)
@@ -72,6 +116,11 @@ class Plan:
                 target = Requirements.of(needs), self.target.settings
                 drafter = footprint(self.drafter.needs(device), self.drafter.settings, backend, target)
             own = footprint(needs, self.target.settings, backend)
+            buffers, expert_cache = (
+                own.buffers + self.target.upload_bytes(device),
+                self.target.expert_cache_bytes(device),
+            )
+            own = replace(own, buffers=buffers, expert_cache=expert_cache)
             if self.target.settings.experts_on_disk and backend == "cpu":
                 own = self._with_experts_on_disk(own, device)
             uses.append(Use(device, own, drafter.total, PROGRAM_BYTES[backend], drafter.weights))

@@ -10,6 +10,7 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note
 from longdraft.gguf_loader.tensors import WidenedTensor
 from longdraft.runtime.backends.cpu.weight_folder import SMALLEST_MAPPED, weight_folder
+from longdraft.runtime.backends.portable import are_portable
 from longdraft.runtime.backends.sizes import PAGE
 from longdraft.runtime.planning.devices import Device, Machine
 from longdraft.runtime.planning.plan import ModelPlan, Plan
@@ -37,6 +38,8 @@ def _stages(placed: ModelPlan) -> list[dict[str, Any]]:
             "layers": [i for i in stage.units if i < layers],
             "output": layers in stage.units,
             "experts_on_cpu": sorted(stage.hosted),
+            "cached_experts": stage.cache_slots,
+            "streams_experts": stage.streams_experts,
         }
         for stage in placed.stages
     ]
@@ -60,6 +63,7 @@ def plan_fields(plan: Plan) -> dict[str, Any]:
     return {
         "fits": plan.fits(),
         "context": plan.target.settings.context,
+        "ubatch": plan.target.settings.chunk,
         "slots": plan.target.settings.slots,
         "cache_tokens": plan.target.settings.pages * PAGE,
         "slots_bytes": _slots_bytes(plan),
@@ -74,10 +78,40 @@ def plan_fields(plan: Plan) -> dict[str, Any]:
 
 
 def plan_table(plan: Plan) -> str:
-    parts = (*_PARTS, "mapped") if plan.target.settings.experts_on_disk else _PARTS
+    parts = [*_PARTS, "mapped"] if plan.target.settings.experts_on_disk else list(_PARTS)
+    if any(use.target.expert_cache for use in plan.uses):
+        parts.insert(parts.index("total"), "expert_cache")
+    widths = [max(10, len(part) + 2) for part in parts]
     rows = [["MiB", *parts]]
     rows += [[device["name"], *(mebibytes(device[part]) for part in parts)] for device in plan_fields(plan)["devices"]]
-    return "\n".join(f"{row[0]:<7}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows)
+    return "\n".join(f"{row[0]:<7}" + "".join(map(str.rjust, row[1:], widths)) for row in rows)
+
+
+def offload_lines(placed: ModelPlan) -> list[str]:
+    """What the cards do for the experts that are in RAM."""
+    lines = []
+    for stage in placed.stages:
+        if layers := placed.offloaded_experts(stage):
+            count = placed.model.expert_needs[min(layers)].expert_sizes.count
+            cached = f"caches {stage.cache_slots} of each layer's {count} experts" if stage.cache_slots else ""
+            streamed = f"streams experts in prefill, with -ub {placed.settings.chunk}" if stage.streams_experts else ""
+            work = ", and ".join(filter(None, (cached, streamed)))
+            lines.append(f"For {counted(len(layers), 'layer')} with experts in RAM, {stage.device.name} {work}.")
+    if fixed := _fixed_experts(placed):
+        lines.append(f"{fixed[0].upper()}{fixed[1:]}.")
+    return lines
+
+
+def _fixed_experts(placed: ModelPlan) -> str | None:
+    """Says why some of the experts in RAM are never computed on a card."""
+    layers = placed.hosted - placed.portable_hosted_layers
+    if not layers:
+        return None
+    stacks = (stack for layer in layers for stack in placed.model.expert_needs[layer].stacks)
+    floats = sorted({stack.type for stack in stacks if not are_portable([stack.type])})
+    subject = f"{' and '.join(floats)} experts give" if floats else "here, experts give"
+    effect = f"those of {counted(len(layers), 'layer')} are neither cached nor streamed"
+    return f"{subject} other bits on a GPU than on the CPU, so {effect}"
 
 
 def placement(placed: ModelPlan, names: dict[Device, str] | None = None, for_json: bool = False) -> str:
@@ -168,6 +202,22 @@ def refuse_unless_it_fits(plan: Plan, plan_inputs: PlanInputs) -> None:
     )
 
 
+def _note_short_cache(plan: Plan, plan_inputs: PlanInputs) -> None:
+    target, asked = plan.target, plan_inputs.offload.cache_bytes
+    if not asked:
+        return
+    if not target.portable_hosted_layers:
+        reason = _fixed_experts(target) or "no GPU has experts in RAM"
+        note(f"--moe-cache-mib has no effect: {reason}")
+        return
+    planned = sum(use.target.expert_cache for use in plan.uses)
+    one_more_slot = sum(map(target.expert_bytes, target.portable_hosted_layers))
+    if planned + one_more_slot <= asked:
+        note(
+            f"--moe-cache-mib {asked >> 20} is cut to {planned >> 20}, which is all that fits or that the experts need"
+        )
+
+
 def accept(plan: Plan, plan_inputs: PlanInputs, wants_mapping: bool = False) -> None:
     """Refuse a plan that does not fit, and note what an automatic choice gave up."""
     refuse_unless_it_fits(plan, plan_inputs)
@@ -178,10 +228,14 @@ def accept(plan: Plan, plan_inputs: PlanInputs, wants_mapping: bool = False) -> 
         note(f"the CPU runs {left_on_cpu}, because GPU memory is too small for the whole model")
     if moved_experts:
         layers = counted(len(plan.target.hosted), "layer")
-        note(f"the CPU runs the experts of {layers}, because they do not fit in GPU memory")
+        if plan.target.portable_hosted_layers:
+            note(f"the experts of {layers} stay in RAM, because they do not fit in GPU memory")
+        else:
+            note(f"the CPU runs the experts of {layers}, because they do not fit in GPU memory")
+    _note_short_cache(plan, plan_inputs)
     if _drafter_moved_to_cpu(plan, plan_inputs):
         note("the CPU runs all or part of the drafter, because GPU memory is full; its drafts are slower there")
-    if left_on_cpu or moved_experts:
+    if left_on_cpu or (moved_experts and plan.target.hosted != plan.target.portable_hosted_layers):
         flags = shlex.join(placement_flags(plan.target, plan_inputs.target.devices))
         note(f"free memory chose this placement, and the text depends on it; to repeat the run, add {flags}")
     if on_disk := sum(use.target.mapped for use in plan.uses):

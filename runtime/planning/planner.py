@@ -15,6 +15,16 @@ CONTEXT_STEP = ATTENTION_PART
 
 
 @dataclass(frozen=True)
+class OffloadInputs:
+    """What cards may do for the experts that stay in RAM."""
+
+    streams: bool = True
+    widest_chunk: int = 0  # to which streaming may raise the prompt rows of a step
+    cache_bytes: int | None = None  # for all cards together. None takes what the margin leaves.
+    margin: int = 0
+
+
+@dataclass(frozen=True)
 class PlanInputs:
     """The context in the target's settings is the longest that is wanted."""
 
@@ -26,6 +36,7 @@ class PlanInputs:
     shortest_context: int = CONTEXT_STEP
     margin: int = 0  # bytes that automatic choices leave free on each device, if they can
     may_leave_experts_on_disk: bool = False
+    offload: OffloadInputs = OffloadInputs()
 
 
 def _with_context(inputs: PlacementInputs, context: int) -> PlacementInputs:

@@ -6,16 +6,19 @@ from functools import cached_property
 from longdraft.runtime.backends.cache_types import CACHE_TYPES, CacheTypes
 from longdraft.runtime.backends.sizes import MAX_DECODE_ROWS, MAX_SPAN_ROWS, PAGE, BatchShape, ceil_div, round_up
 
+USUAL_CHUNK = 512
+
 
 @dataclass(frozen=True)
 class EngineSettings:
     context: int  # the most tokens in one sequence
-    chunk: int = 512  # prompt rows in one step
+    chunk: int = USUAL_CHUNK  # prompt rows in one step
     graphs: bool = True
     cache_types: CacheTypes = (CACHE_TYPES["f16"], CACHE_TYPES["f16"])
     snapshots: int = 0  # of recurrent state
     slots: int = 1  # sequences that can run at once
     spare_pages: int = 0  # of the KV cache, beyond those of one full context
+    least_streamed_rows: int | None = None  # of a step that streams experts to a card. None measures it at start-up.
     map_limit: int = 0  # the bytes that repacked weights may take on disk. With 0, each start repacks them into memory.
     experts_on_disk: bool = (
         False  # whether the CPU's experts exceed its memory, and are read from disk as they are used

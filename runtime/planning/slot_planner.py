@@ -13,16 +13,22 @@ def usual_slots(plan: Plan) -> int:
     return _CARD_SLOTS if all(device.backend == "cuda" for device in plan.target.devices) else _CPU_SLOTS
 
 
-def with_slots(plan: Plan, wanted: int, margin_for_slots: int, margin_for_pages: int) -> Plan:
-    """As many slots as fit, up to those wanted, and then pages until each slot could hold a full context."""
+def with_slots(
+    plan: Plan, wanted: int, margin_for_slots: int, margin_for_pages: int, caches_experts: bool = False
+) -> Plan:
+    """As many slots as fit, up to those wanted, and then pages until each slot could hold a full context.
+
+    If experts are to be cached, the pages take at most half of what the slots leave.
+    """
     counts = range(2, wanted + 1)
     extra_slots = bisect_left(counts, True, key=lambda slots: not _resized(plan, slots, 0).fits(margin_for_slots))
     if not extra_slots:
         return plan
     slots = 1 + extra_slots
     page_counts = range(1, extra_slots * plan.target.settings.context_pages + 1)
+    factor = 2 if caches_experts else 1
     spare_pages = bisect_left(
-        page_counts, True, key=lambda pages: not _resized(plan, slots, pages).fits(margin_for_pages)
+        page_counts, True, key=lambda pages: not _resized(plan, slots, factor * pages).fits(margin_for_pages)
     )
     return _resized(plan, slots, spare_pages)
 

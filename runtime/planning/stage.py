@@ -13,6 +13,8 @@ class Stage:
     units: range
     host: Device | None = None
     hosted: frozenset[int] = frozenset()
+    cache_slots: int = 0  # the experts that the device caches, for each hosted layer whose experts are portable
+    streams_experts: bool = False  # whether a wide step copies those layers' other experts to the device
 
 
 Placement = tuple[Stage, ...]

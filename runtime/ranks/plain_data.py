@@ -32,6 +32,8 @@ def plan_fields(placed: ModelPlan) -> Fields:
             "units": [stage.units.start, stage.units.stop],
             "host": asdict(stage.host) if stage.host else None,
             "hosted": sorted(stage.hosted),
+            "cache_slots": stage.cache_slots,
+            "streams_experts": stage.streams_experts,
         }
         for stage in placed.stages
     ]
@@ -48,7 +50,8 @@ def read_plan(fields: Fields, model: Model) -> ModelPlan:
 
 def _read_stage(fields: Fields) -> Stage:
     host = Device(**fields["host"]) if fields["host"] else None
-    return Stage(Device(**fields["device"]), range(*fields["units"]), host, frozenset(fields["hosted"]))
+    device, units, hosted = Device(**fields["device"]), range(*fields["units"]), frozenset(fields["hosted"])
+    return Stage(device, units, host, hosted, fields["cache_slots"], fields["streams_experts"])
 
 
 def step_fields(step: Sequence[Rows], lookback: int) -> list[list[Any]]:

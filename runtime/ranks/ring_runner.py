@@ -38,6 +38,7 @@ class RingRunner(ModelRunner):
         self._has_first_layer = own.stages[0].units.start == 0
         self.rank_count = ring.size
         self.stage_count = len(placed.stages)
+        self.streams_experts = any(stage.streams_experts for stage in placed.stages)
         self.backend_names = "+".join(sorted({device.backend for device in placed.devices}))
 
     def state_store(self, head: StageState | None = None) -> StateStore:

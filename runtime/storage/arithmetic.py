@@ -6,7 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from longdraft.runtime.planning.plan import ModelPlan
 
 ARITHMETIC = 2  # rises with any change of a kernel that changes a result's bits
-CUDA_REVISION = 3  # rises instead if only the CUDA kernels change, so that runs on the CPU keep their version
+CUDA_REVISION = 4  # rises instead if only the CUDA kernels change, so that runs on the CPU keep their version
 LOW_BIT_REVISION = 1  # is added for a model with any of these weight types, and rises if only their kernels change
 _LOW_BIT_TYPES = "IQ1_S", "IQ1_M", "TQ1_0", "TQ2_0", "NVFP4"
 
@@ -80,11 +80,11 @@ def release() -> str:
 
 
 def device_kinds(placed: ModelPlan) -> list[str]:
-    """For each unit, the kind of device that it runs on."""
+    """For each unit, the kind of device that it runs on. Portable experts do not count, wherever they are."""
 
     def kind(unit: int) -> str:
         stage = next(stage for stage in placed.stages if unit in stage.units)
-        apart = stage.host and stage.hosted & placed.model.units[unit].experts.keys()
+        apart = (stage.hosted - placed.portable_hosted(stage)) & placed.model.units[unit].experts.keys()
         return " and ".join(device.kind for device in (stage.device, stage.host if apart else None) if device)
 
     return list(map(kind, placed.model.all_units))

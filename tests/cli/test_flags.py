@@ -49,10 +49,10 @@ OUTCOMES = {
         --rope-scale : 4 $ROPE_SCALE | --rope-freq-base : 9 $ROPE_FREQ_BASE | --rope-freq-scale : 0.5 $ROPE_FREQ_SCALE
         --yarn-orig-ctx : 9 $YARN_ORIG_CTX | --yarn-ext-factor : 0 $YARN_EXT_FACTOR
         --yarn-attn-factor : 2 $YARN_ATTN_FACTOR | --yarn-beta-slow : 2 $YARN_BETA_SLOW
-        --yarn-beta-fast : 9 $YARN_BETA_FAST | --no-mmap""",
+        --yarn-beta-fast : 9 $YARN_BETA_FAST | --no-mmap --no-op-offload | --moe-cache-mib : 0 $MOE_CACHE_MIB""",
     "already so": """
         -e --escape | --no-context-shift | -kvo --kv-offload $KV_OFFLOAD | -st --single-turn | --no-display-prompt
-        --reasoning-preserve $REASONING_PRESERVE | --mmap $MMAP
+        --reasoning-preserve $REASONING_PRESERVE | --mmap $MMAP | --op-offload
         --show-timings | --samplers : penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature
         --sampler-seq --sampling-seq : edskypmxt | --typical --typical-p : 1.0 | --top-nsigma --top-n-sigma : -1
         --xtc-probability --dynatemp-range --mirostat : 0 | -rea --reasoning : auto $REASONING
@@ -73,9 +73,9 @@ OUTCOMES = {
         --cpu-strict-batch --prio-batch --poll-batch --spec-draft-threads -tbd --spec-draft-threads-batch : 1
         -Cd -Crd -Cbd --cpu-strict-draft --prio-draft --poll-draft --spec-draft-prio-batch --poll-batch-draft : 1
         --swa-full $SWA_FULL | -ctxcp --ctx-checkpoints --swa-checkpoints : 1 $CTX_CHECKPOINTS | --perf --no-perf $PERF
-        --verbose-prompt --repack -nr --no-repack --no-host --op-offload --no-op-offload -bs --backend-sampling
+        --verbose-prompt --repack -nr --no-repack --no-host -bs --backend-sampling
         -mm --mmproj : x $MMPROJ | -mmu -mmdev --image-min-tokens --video-fps --adaptive-decay -lzm --rpc : 1
-        --moe-cache-mib --moe-cache-cpu-share -ncffn --spec-draft-n-ubatch --log-file --log-colors -lv : 1
+        --moe-cache-cpu-share -ncffn --spec-draft-n-ubatch --log-file --log-colors -lv : 1
         --log-jsonl --log-prefix --no-log-timestamps --no-mmproj-offload --no-spec-draft-backend-sampling""",
     "refused": """
         -sm : row $SPLIT_MODE | -sm : tensor | -nkvo --no-kv-offload

@@ -31,6 +31,7 @@ from longdraft.gguf_loader.blocks import PACKED_TYPES
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tensors import StoredTensor
 from longdraft.runtime.backends.cuda.backend import CudaBackend
+from longdraft.runtime.backends.cuda.panels import PanelFormat
 from longdraft.runtime.backends.cuda.tiles import PANEL
 from longdraft.runtime.backends.ops import Experts, Normed, Plain, Routing
 from tests.support import machine_code, sidecars, tiny
@@ -74,8 +75,23 @@ def resources(kernel, code):
     }
 
 
-def loop_counts(loop, warps, step):
-    weights_per_thread = PANEL * step / (32 * warps)
+def integer_loops(code, kind, tile):
+    """A type with long blocks may have an inner loop over part of a block. Its count includes the rest of the block."""
+    tiles = list(filter(None, (tile.for_one_token, tile)))
+    inner = [loop for loop in machine_code.product_loops(code) if machine_code.count(loop, "IDP", "IMMA")]
+    for loop in inner:
+        own = tiles[0] if len(tiles) == 1 or loop is min(inner, key=dp4a_count) else tiles[1]
+        columns = own.blocks_per_step(kind.block, kind.columns) * kind.block
+        rounds = -(-columns // (32 * own.unrolled_runs))
+        whole = loop if rounds == 1 else machine_code.loop_around(code, loop) + loop * (rounds - 1)
+        yield loop_counts(whole, own.rows * columns / own.threads)
+
+
+def dp4a_count(loop):
+    return machine_code.count(loop, "IDP")
+
+
+def loop_counts(loop, weights_per_thread):
     return {
         "per_weight": round(len(loop) / weights_per_thread, 2),
         "blocking_loads": machine_code.count(loop, "LDG"),
@@ -105,10 +121,16 @@ def product_lines(card, type_name):
     for kernel, options, code in compiled_kernels(card):
         if kernel.name.startswith("matmul"):
             kind = options.get("FORMAT") or options["FORMATS"].each[0]
-            loops = [loop_counts(x, kernel.metadata.num_warps, kind.step) for x in machine_code.product_loops(code)]
+            tile = options.get("TILE")
+            if tile:
+                loops = list(integer_loops(code, kind, tile))
+            else:
+                weights_per_thread = PANEL * kind.step / (32 * kernel.metadata.num_warps)
+                loops = [loop_counts(loop, weights_per_thread) for loop in machine_code.product_loops(code)]
             # Without tensor cores a decoding step has two loops: for one token, and for four.
             loops.sort(key=lambda loop: loop["per_weight"])
-            yield {"part": "products", "type": type_name, "loops": loops} | resources(kernel, code)
+            line = {"part": "products", "type": type_name, "integer_rows": tile.tokens if tile else 0, "loops": loops}
+            yield line | resources(kernel, code)
 
 
 def kernel_lines(card, folder, every_type, reference_line, families):
@@ -164,7 +186,8 @@ def kernel_lines(card, folder, every_type, reference_line, families):
     for kernel, options, code in compiled_kernels(card):
         constants = {name: repr(value) for name, value in options.items() if name.isupper()}
         formats = options["FORMATS"].each if "FORMATS" in options else filter(None, [options.get("FORMAT")])
-        types = [{"name": kind.name, "step": kind.step, "tensor_cores": kind.tensor_cores} for kind in formats]
+        floats = (kind for kind in formats if not isinstance(kind, PanelFormat))
+        types = [{"name": kind.name, "step": kind.step, "tensor_cores": kind.tensor_cores} for kind in floats]
         yield {"part": "kernels"} | resources(kernel, code) | {"types": types, "constants": constants}
 
 

@@ -34,13 +34,39 @@ class UploadBuffer:
         pass
 
 
+class PassedEvent:
+    def synchronize(self):
+        pass
+
+    def query(self):
+        return True
+
+
 class StandIn:
-    """Does each thing as it is asked, so there is never anything to wait for."""
+    """Does each thing as it is asked, so there is never anything to wait for. It is also its own copy stream."""
 
     driver_version = 13000
 
     def wait(self):
         pass
+
+    def event(self):
+        return PassedEvent()
+
+    def record(self, event):
+        pass
+
+    def wait_for(self, event):
+        pass
+
+    def copy_stream(self):
+        return self
+
+    def pinned(self, nbytes):
+        return torch.empty(nbytes, dtype=torch.uint8)
+
+    def copy(self, pinned, target):
+        target.copy_(pinned)
 
     def condition(self):
         return ""

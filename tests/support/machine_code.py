@@ -64,15 +64,25 @@ def parse(listing):
     ]
 
 
+def _loop_bounds(code):
+    return [(each.target, each.address) for each in code if each.name == "BRA" and each.target < each.address]
+
+
+def loop_around(code, inner):
+    first, last = inner[0].address, inner[-1].address
+    around = (x for x in _loop_bounds(code) if x[0] <= first and last <= x[1] and x != (first, last))
+    start, end = min(around, key=lambda bounds: bounds[1] - bounds[0])
+    return [each for each in code if start <= each.address <= end]
+
+
 def product_loops(code):
-    """The innermost loops that multiply matrices, on tensor cores or with many scalar multiply-adds."""
-    batches = [(each.target, each.address) for each in code if each.name == "BRA" and each.target < each.address]
-    loops = []
+    """The innermost loops that multiply matrices, on tensor cores or with many `dp4a` or scalar multiply-adds."""
+    batches, loops = _loop_bounds(code), []
     for start, end in batches:
         if not any((start, end) != other and start <= other[0] and other[1] <= end for other in batches):
             loop = [each for each in code if start <= each.address <= end]
             names = [each.name for each in loop]
-            if any("MMA" in name for name in names) or names.count("FFMA") >= 32:
+            if any("MMA" in name for name in names) or names.count("FFMA") + names.count("IDP") >= 32:
                 loops.append(loop)
     return loops
 

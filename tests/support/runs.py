@@ -35,12 +35,13 @@ NOISY = Sampling(3, temperature=6, top_k=0, top_p=1, min_p=0)  # the shared nois
 GREEDY_PENALIZED = Sampling(0, temperature=0, presence_penalty=5)
 
 
-def placed(model, settings, backends, cuts=(), host=None):
-    """What a runner is made of."""
+def placed(model, settings, backends, cuts=(), host=None, offload=()):
+    """What a runner is made of. `offload` has each stage's `cache_slots` and `streams_experts`."""
     devices = {each: Device(str(id(each)), each.name, 0) for each in [*backends, host] if each}
-    hosting = (devices[host], frozenset(model.layers_with_experts)) if host else ()
+    hosting = (devices[host], frozenset(model.layers_with_experts), *offload) if host else ()
     runs = map(range, [0, *cuts], [*cuts, len(model.units)])
     stages = tuple(Stage(devices[each], units, *hosting) for each, units in zip(backends, runs, strict=True))
+    stages = tuple(replace(x, hosted=x.hosted & set(x.units)) for x in stages) if offload else stages
     return ModelPlan(model, settings, stages), {device: each for each, device in devices.items()}
 
 
@@ -91,7 +92,9 @@ class Watching:
 
 
 class WatchedRunner(Watching, ModelRunner):
-    def __init__(self, file, backend, context=512, cache="f16", cuts=(), host=None, taps=None, watch=None, **settings):
+    def __init__(
+        self, file, backend, context=512, cache="f16", cuts=(), host=None, taps=None, watch=None, offload=(), **settings
+    ):
         """`cuts` are the units at which a new stage starts. `backend` is one for all stages, or a list.
 
         `host` is a back end for all experts.
@@ -99,7 +102,7 @@ class WatchedRunner(Watching, ModelRunner):
         model = replace(Model.read(file), taps=taps or Taps())
         settings = EngineSettings(context, cache_types=cache_types(cache), **settings)
         backends = backend if isinstance(backend, list) else [backend] * (len(cuts) + 1)
-        super().__init__(*placed(model, settings, backends, cuts, host), watch)
+        super().__init__(*placed(model, settings, backends, cuts, host, offload), watch)
         self.seen = {}
         self._fed = []
         self.caches = [cache for state in self.states for cache in state.caches.values()]

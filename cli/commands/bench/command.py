@@ -36,6 +36,7 @@ from longdraft.runtime.llm_engine import LLMEngine, Workload
 from longdraft.runtime.models.synthetic import synthetic
 from longdraft.runtime.planning import plan_report
 from longdraft.runtime.planning.limits import free_host_memory
+from longdraft.runtime.planning.settings import USUAL_CHUNK
 from longdraft.runtime.request import Request
 from longdraft.runtime.wording import defused
 
@@ -92,10 +93,8 @@ def bench(
         raise BadInput("--synthetic and --peer time a model without adapters. Leave out --lora and --lora-scaled.")
     if not own.shapes and (own.layers or own.experts):
         note("--layers and --experts have no effect without --synthetic")
-    if (chunk := min(memory.chunk, memory.batch or memory.chunk)) < _SMALLEST_GOOD_CHUNK:
-        note(
-            f"-ub {chunk} makes prefill slow, since each step reads all the weights; the default is {MemoryFlags.chunk}"
-        )
+    if (chunk := min(filter(None, (memory.chunk, memory.batch)), default=USUAL_CHUNK)) < _SMALLEST_GOOD_CHUNK:
+        note(f"-ub {chunk} makes prefill slow, since each step reads all the weights; the default is {USUAL_CHUNK}")
     own = replace(own, peer=find_peer(own.peer) if own.peer else None)
     stop = replace(stop, predict=max(stop.predict, 2) if stop.predict >= 0 else _TOKENS)
     with ExitStack() as held:

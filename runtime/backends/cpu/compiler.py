@@ -11,7 +11,7 @@ from llvmlite import binding
 
 from longdraft.gguf_loader import blocks
 from longdraft.gguf_loader.cache import make_once, private_folder
-from longdraft.runtime.backends import batch_table, cache_types, sampling_rule, sizes
+from longdraft.runtime.backends import batch_table, cache_types, portable, sampling_rule, sizes
 from longdraft.runtime.backends.compile_progress import count_kernel
 from longdraft.runtime.backends.cpu.isa import Isa
 from longdraft.runtime.backends.cpu.kernel import Kernel
@@ -51,7 +51,9 @@ def optimized(
 @functools.cache
 def _code_folder() -> str:
     """A name that changes with anything the machine code depends on."""
-    shared = (Path(str(module.__file__)) for module in (blocks, batch_table, cache_types, sampling_rule, sizes))
+    shared = (
+        Path(str(module.__file__)) for module in (blocks, batch_table, cache_types, portable, sampling_rule, sizes)
+    )
     sources = [path.read_bytes() for path in (*sorted(Path(__file__).parent.glob("*.py")), *shared)]
     return hashlib.sha256(repr((sources, llvmlite.__version__, binding.get_process_triple())).encode()).hexdigest()[:16]
 

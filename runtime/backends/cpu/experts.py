@@ -114,7 +114,7 @@ def _take_best(k: Kernel, ranks: Value, count: Value) -> Value:
 def group_pairs(k: Kernel) -> None:
     """Sort the pairs into `order`. `groups` gets a count, and then each group's expert, first slot and end.
 
-    With no choices given, a pair's rank is its expert.
+    With no choices given, a pair's rank is its expert. A pair whose expert is `count` joins no group.
     """
     live = BatchTable(k).live
     count, used, groups, order = k.words(4)
@@ -127,7 +127,7 @@ def group_pairs(k: Kernel) -> None:
             expert.value = (chosen[pair // used] + expert.value * 4).load(I32).to(I64)
         return k.scratch + expert.value * 8
 
-    with k.loop(0, count) as expert:
+    with k.loop(0, count + 1) as expert:
         (k.scratch + expert * 8).store(k.constant(I64))
     with k.loop(0, live * used) as pair:
         own = counter(pair)
@@ -142,6 +142,7 @@ def group_pairs(k: Kernel) -> None:
             listed.value += 1
         slot.value = end
     groups.store(listed.value)
+    (k.scratch + count * 8).store(slot.value)
     with k.loop(0, live * used) as pair:
         own = counter(pair)
         (order + own.load(I64) * 8).store(pair)
@@ -161,6 +162,15 @@ def read_ahead(k: Kernel) -> None:
     with k.loop(start // mmap.PAGESIZE * mmap.PAGESIZE, start + matrix_bytes, _READ_AHEAD_BYTES) as address:
         length = (start + matrix_bytes - address).at_most(_READ_AHEAD_BYTES)
         k.call("madvise", I32, address, length, k.constant(I32, mmap.MADV_WILLNEED))
+
+
+def copy_runs(k: Kernel) -> None:
+    """Each run is three words: its source, its target and its bytes. It is shared out in `parts` tiles."""
+    runs, count, parts = k.words(3)
+    tile = k.tile(count * parts)
+    source, target, nbytes = ((runs + (tile // parts * 3 + word) * 8).load(I64) for word in range(3))
+    start, end = (nbytes * (tile % parts + side) // parts for side in (0, 1))
+    k.call("memcpy", I64, target + start, source + start, end - start)
 
 
 def weigh_pairs(k: Kernel) -> None:

@@ -7,17 +7,16 @@ from longdraft.gguf_loader.blocks import FP8
 from longdraft.runtime.backends.cpu.builder import F32, F64, I8, I16, I32, LANES, Value, vec
 from longdraft.runtime.backends.cpu.kernel import Kernel
 from longdraft.runtime.backends.ops import GELU_TERMS
+from longdraft.runtime.backends.portable import EXP_RANGE, EXP_TERMS, LN2_HIGH, LN2_LOW, LOG2_E, ROUNDING_SHIFT
 
 _FLOAT16_MAX = 65504.0
-_LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
 # A least-squares fit to 2**x between -0.5 and 0.5. Its relative error is about 1e-7.
 _EXP2_TERMS = 1, 0.69314686, 0.24022238, 0.055508930, 0.0096716979, 0.0013218672
 
 
 def nearest(x: Value) -> Value:
     """Round to a whole number, ties to even, by pushing the fraction out of the significand."""
-    shift = 1.5 * 2.0 ** (52 if x.element == F64 else 23)
+    shift = 1.5 * 2.0**52 if x.element == F64 else ROUNDING_SHIFT
     return x + shift - shift
 
 
@@ -30,11 +29,12 @@ def _polynomial(k: Kernel, x: Value, coefficients: Sequence[float]) -> Value:
 
 def exp(k: Kernel, x: Value) -> Value:
     """Exactly 1 at 0, and exactly 0 below -87."""
-    bounded = x.at_least(-87.0).at_most(88.0)
-    power = nearest(bounded * (1 / math.log(2)))
-    rest = k.fma(power, -_LN2_LOW, k.fma(power, -_LN2_HIGH, bounded))
+    lowest, highest = EXP_RANGE
+    bounded = x.at_least(lowest).at_most(highest)
+    power = nearest(bounded * LOG2_E)
+    rest = k.fma(power, -LN2_LOW, k.fma(power, -LN2_HIGH, bounded))
     scale = ((power + (2.0**23 + 127)).view(I32) << 23).view(F32)
-    return (x < -87.0).choose(0.0, _polynomial(k, rest, [1 / math.factorial(n) for n in range(8)]) * scale)
+    return (x < lowest).choose(0.0, _polynomial(k, rest, EXP_TERMS) * scale)
 
 
 def exp2(k: Kernel, x: Value) -> Value:

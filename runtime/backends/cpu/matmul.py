@@ -1,4 +1,7 @@
-"""The matrix product. Each output adds its blocks from first to last in one lane, whatever the rows and the threads."""
+"""The matrix product. Each output adds its blocks from first to last in one lane, whatever the rows and the threads.
+
+For quantized weights, it takes steps 3 and 4 of `backends/portable.py`, as a card does.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

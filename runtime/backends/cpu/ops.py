@@ -26,7 +26,7 @@ from longdraft.runtime.backends.cpu import (
     streams,
 )
 from longdraft.runtime.backends.cpu.compiler import Emitter, compiled
-from longdraft.runtime.backends.cpu.experts import group_pairs, read_ahead, route, weigh_pairs
+from longdraft.runtime.backends.cpu.experts import copy_runs, group_pairs, read_ahead, route, weigh_pairs
 from longdraft.runtime.backends.cpu.flash_attention import merge_segments
 from longdraft.runtime.backends.cpu.isa import Isa
 from longdraft.runtime.backends.cpu.pool import Pool, make_table
@@ -60,6 +60,8 @@ from longdraft.runtime.backends.sizes import MAX_SPAN_ROWS, ceil_div, round_up
 from longdraft.runtime.backends.workspace import Workspace
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
     Argument = Batch | Tensor | int | float
@@ -214,11 +216,16 @@ class CpuOps:
         self._launch((*kernel, out.experts.stride(0)), batch, *sizes, *choice, logits, out.experts, out.weights)
 
     def experts(self, batch: Batch, source: Source, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
+        down = self.expert_products(batch, source, routing, experts)
+        self._launch((weigh_pairs,), batch, routing.experts.shape[1], out.shape[1], add, routing.weights, down, out)
+
+    def expert_products(self, batch: Batch, source: Source, routing: Routing, experts: Experts) -> Tensor:
+        """Each pair's result, before its weight. A pair is skipped if its expert is the number of experts."""
         used, hidden_size = routing.experts.shape[1], experts.up.rows
         gate, up, down = self._workspace.each(layout.expert_products(batch.width, used, hidden_size, experts.down.rows))
         work = self._group(batch, experts.up.count, used, routing.experts)
         if self._experts_on_disk:
-            for stack in {id(each): each for each in (experts.up, experts.gate, experts.down)}.values():
+            for stack in experts.stacks:
                 self._launch((read_ahead,), work[0], stack.data[0].data_ptr(), stack.data[0].nbytes // stack.count)
         staged = {
             name: self._stage(batch, source, name) for name in dict.fromkeys((experts.gate.type, experts.up.type))
@@ -231,7 +238,13 @@ class CpuOps:
         gated = Glu(up[:, :hidden_size], gate, experts.limit, activation=experts.activation)
         hidden = self._stage(batch, gated, experts.down.type, used)
         self._multiply_stacked(batch, work, experts.down, used, 1, hidden, down)
-        self._launch((weigh_pairs,), batch, used, out.shape[1], add, routing.weights, down, out)
+        return down
+
+    def copy_runs(self, runs: NDArray[np.int64]) -> None:
+        """Copy memory with all threads. Each row has a source address, a target address and a number of bytes."""
+        parts = ceil_div(int(runs[:, 2].max()), _TILE_BYTES)
+        call = [compiled(self._isa, copy_runs).address, runs.ctypes.data, len(runs), parts]
+        self.pool.run(make_table([call]), may_abort=False)
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
         work = self._workspace.get(convolved(batch.shape, x.shape[1]))

@@ -85,14 +85,14 @@ class Pool:
         """How many atomic operations so far have touched a cache line that other threads use."""
         return int(self._state[FIRST_THREAD + tile_server.SHARED_ATOMICS :: LINE_WORDS].sum())
 
-    def run(self, table: NDArray[np.int64]) -> None:
+    def run(self, table: NDArray[np.int64], may_abort: bool = True) -> None:
         self._state[CANCEL], self._state[tile_server.ROW] = 0, table.ctypes.data - 8 * ROW_WORDS
         for _, wake in self._helpers:
             wake.set()
         try:
             with running_on(self.affinities[0].cpus):  # only for now, since the caller's children would inherit it
                 self._leader.serve(tile_server.START)
-                self._see_through(self.should_abort)
+                self._see_through(self.should_abort if may_abort else None)
         except BaseException:  # the helpers must be out of the buffers before anything can free them
             self._state[CANCEL] = 1
             self._see_through()

@@ -26,7 +26,11 @@ def panels_shape(matrix: StoredTensor) -> tuple[int, int]:
     return ceil_div(rows_to_pack(matrix, LANES).rows, LANES), panel_bytes(matrix.type, matrix.shape[-1])
 
 
-def _pack(kernel: Compiled, tensor: StoredTensor, first_panel: int, out: Panels) -> Panels:
+def repack_kernel(isa: Isa, type_name: str) -> Compiled:
+    return compiled(isa, repack, type_name)
+
+
+def pack_panels(kernel: Compiled, tensor: StoredTensor, first_panel: int, out: Panels) -> Panels:
     first = first_panel * LANES
     rows = tensor.read_rows(first, min(len(out) * LANES, tensor.rows - first))
     arguments = np.array([rows.ctypes.data, tensor.row_bytes, out.ctypes.data, out.shape[1], len(rows)], np.int64)
@@ -43,10 +47,10 @@ class Repacker:
     def start(self, matrix: StoredTensor, out: Panels | None = None) -> Iterator[Future[Panels]]:
         """Start each piece as it is asked for. It goes into the zeroed `out`, or else into an array of its own."""
         tensor, (count, size) = rows_to_pack(matrix, LANES), panels_shape(matrix)
-        kernel, step = compiled(self._isa, repack, tensor.type), ceil_div(_PIECE_BYTES, size)
+        kernel, step = repack_kernel(self._isa, tensor.type), ceil_div(_PIECE_BYTES, size)
         for first in range(0, count, step):
             piece = np.zeros((min(step, count - first), size), np.uint8) if out is None else out[first : first + step]
-            yield self._threads.submit(_pack, kernel, tensor, first, piece)
+            yield self._threads.submit(pack_panels, kernel, tensor, first, piece)
 
     def in_order(self, matrices: Iterable[StoredTensor]) -> Iterator[tuple[StoredTensor, Panels]]:
         """The finished pieces of all the matrices."""

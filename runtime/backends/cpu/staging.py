@@ -1,6 +1,7 @@
 """Prepares the input of a matrix product: applies the norm or the gate, and rounds to int8 for a quantized weight.
 
 Rows are interleaved in batches of `Isa.tokens`, block by block, in the order that the product reads them.
+A card gives the same bits for the experts, so a change of the arithmetic must start in `backends/portable.py`.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from longdraft.runtime.backends.cpu.kernel import Kernel
 from longdraft.runtime.backends.cpu.layout import StagedBlock
 from longdraft.runtime.backends.cpu.maths import gelu, inverse_root, nearest, sigmoid, silu, sum_of_squares
 from longdraft.runtime.backends.ops import OAI_SLOPE, Activation
+from longdraft.runtime.backends.portable import LARGEST_CODE, SMALLEST_PEAK
 
 
 def stage(k: Kernel, type_name: str, source: str, activation: Activation | None = None) -> None:
@@ -68,9 +70,9 @@ def _quantize(k: Kernel, kind: BlockType, read: Callable[[Value], Value], block:
         values = read(offset)
         (k.scratch + offset).store(values)
         largest.value = largest.value.at_least(values.view(I32) & 0x7FFFFFFF)
-    peak = largest.value.fold(Value.at_least).view(F32).at_least(1e-30)
-    (block + layout.scale).store(peak / 127.0)
-    factor = k.constant(F32, 127) / peak
+    peak = largest.value.fold(Value.at_least).view(F32).at_least(SMALLEST_PEAK)
+    (block + layout.scale).store(peak / LARGEST_CODE)
+    factor = k.constant(F32, LARGEST_CODE) / peak
     with k.loop(0, kind.groups) as group:
         total = k.constant(vec(I32))
         for start in range(0, kind.group_values, LANES):

@@ -9,6 +9,7 @@ from torch import Tensor
 from longdraft.gguf_loader.tensors import StoredTensor
 from longdraft.runtime.backends.backend import Backend, Mailbox, Step, Transfer, as_weight, rows_to_pack
 from longdraft.runtime.backends.cache_types import CacheType
+from longdraft.runtime.backends.cpu import layout as cpu_layout
 from longdraft.runtime.backends.cuda import layout
 from longdraft.runtime.backends.cuda.cache import CacheFormat
 from longdraft.runtime.backends.cuda.device import Card
@@ -17,9 +18,10 @@ from longdraft.runtime.backends.cuda.loading import WeightLoader
 from longdraft.runtime.backends.cuda.offload import PinnedTransfer
 from longdraft.runtime.backends.cuda.ops import CudaOps
 from longdraft.runtime.backends.cuda.packing import Format, codebook, kernel_planes
+from longdraft.runtime.backends.cuda.panels import grid_quads
 from longdraft.runtime.backends.cuda.tiles import PANEL, Tiles, Tuned
 from longdraft.runtime.backends.ops import Weight
-from longdraft.runtime.backends.sizes import PAGE
+from longdraft.runtime.backends.sizes import PAGE, round_up
 from longdraft.runtime.backends.workspace import Workspace
 
 _FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.int16, "f8_e4m3": torch.int8}
@@ -32,7 +34,7 @@ class CudaBackend(Backend):
     works_alone = True
 
     def __init__(self, card: Card | None = None, tuned: Tuned | None = None) -> None:
-        self._card = card = card or Card()
+        self.card = card = card or Card()
         self.device, self.description = card.device, f"{card.device} ({card.name}, sm_{card.capability})"
         tiles = Tiles(card.capability, tuned or Tuned.of(card.capability), card.driver_version)
         self._launch = Launcher(card, tiles.dependent_launch)
@@ -40,7 +42,7 @@ class CudaBackend(Backend):
         self.ops = CudaOps(self._launch, tiles, self.workspace)
         self._loader, self._is_loading = WeightLoader(card), False
         self._reserved = torch.empty(0, dtype=torch.uint8)  # the part of `loading`'s block that is still free
-        self._codebooks: dict[str, Tensor] = {}
+        self._codebooks: dict[tuple[object, str], Tensor] = {}
         self._transfers: dict[tuple[int, ...], Transfer] = {}
 
     @contextmanager
@@ -51,26 +53,42 @@ class CudaBackend(Backend):
         try:
             yield
             self._loader.fill()
-            self._card.release_cached_memory()
+            self.card.release_cached_memory()
         finally:
             self._is_loading = False
             self._loader.discard()
 
     def load(self, tensor: StoredTensor) -> Weight:
-        kind = Format.of(tensor.type, tensor.shape[-1], self.ops.tiles)
-        planes = self._loader.allocate(rows_to_pack(tensor, PANEL), kind, self._take)
-        if tensor.type not in self._codebooks:
-            self._codebooks[tensor.type] = self.constant(codebook(tensor.type))
+        rows, is_stack = rows_to_pack(tensor, PANEL), len(tensor.shape) == 3
+        if self.ops.tiles.uses_integers(tensor.type, is_stack):
+            panels = self._loader.allocate_panels(rows, self._take)
+            data: tuple[Tensor, ...]
+            data = panels.view(tensor.shape[0], -1) if is_stack else panels, self._codebook(grid_quads, tensor.type)
+        else:
+            kind = Format.of(tensor.type, tensor.shape[-1], self.ops.tiles)
+            planes = self._loader.allocate(rows, kind, self._take)
+            data = *kernel_planes(kind, planes), self._codebook(codebook, tensor.type)
         if not self._is_loading:
             self._loader.fill()
-        return as_weight(tensor, *kernel_planes(kind, planes), self._codebooks[tensor.type])
+        return as_weight(tensor, *data)
+
+    def cache_slots(self, stack: StoredTensor, slots: int) -> Weight:
+        """Room for some matrices of a quantized stack, each as large as it is in RAM."""
+        matrix_bytes = cpu_layout.weight_bytes(stack.type, 1, *stack.shape[1:])
+        memory = self._take(slots * matrix_bytes).view(slots, matrix_bytes)
+        return as_weight(stack, memory, self._codebook(grid_quads, stack.type))
+
+    def _codebook(self, make: Callable[[str], Tensor], type_name: str) -> Tensor:
+        if (make, type_name) not in self._codebooks:
+            self._codebooks[make, type_name] = self.constant(make(type_name))
+        return self._codebooks[make, type_name]
 
     def _take(self, nbytes: int) -> Tensor:
         """Memory for a weight or a cache."""
-        assert nbytes % 32 == 0, "the next one would not be aligned for wide loads"
         if nbytes > len(self._reserved):
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-        taken, self._reserved = self._reserved[:nbytes], self._reserved[nbytes:]
+        # The next one is aligned for wide loads.
+        taken, self._reserved = self._reserved[:nbytes], self._reserved[round_up(nbytes, 32) :]
         return taken
 
     def after_loads(self, callback: Callable[[], object]) -> None:
@@ -83,7 +101,7 @@ class CudaBackend(Backend):
         if (key := tuple(buffer.data_ptr() for pair in pairs for buffer in pair)) not in self._transfers:
             rows, words = len(pairs[0][0]), sum(here.stride(0) for here, _ in pairs)
             packet = self.workspace.get(layout.packet(rows, words))
-            self._transfers[key] = PinnedTransfer(pairs, self._launch, self._card.mailbox, packet)
+            self._transfers[key] = PinnedTransfer(pairs, self._launch, self.card.mailbox, packet)
         return self._transfers[key]
 
     def _cache_memory(self, kind: CacheType, heads: int, head_size: int, pages: int) -> tuple[Tensor, ...]:
@@ -100,13 +118,13 @@ class CudaBackend(Backend):
         return low, high, store(form.numbers, torch.float16)
 
     def condition(self) -> str:
-        return self._card.condition()
+        return self.card.condition()
 
     def wait(self) -> None:
-        self._card.wait()
+        self.card.wait()
 
     def capture(self, step: Step) -> Step:
-        return self._card.capture(step)
+        return self.card.capture(step)
 
     def mailbox(self, *shape: int) -> Mailbox:
-        return self._card.mailbox(self.zeros(*shape, dtype=torch.int32))
+        return self.card.mailbox(self.zeros(*shape, dtype=torch.int32))

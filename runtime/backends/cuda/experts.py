@@ -1,8 +1,13 @@
 """Multiplies by the chosen experts alone. A pair is `row * USED + rank`, and each expert is read once for its pairs.
 
-As in `matmul`, a result is the sum of its segments in order. A decoding step stores each segment's product, and the
-last program to finish does what comes next: the SwiGLU after gate and up, or the weighted sum after down. In prefill a
-program adds up the segments itself, and those two steps are launches of their own. The additions are the same.
+Quantized stacks have a TILE, and `integer_product` multiplies them. For float stacks it is None. As in `matmul`, their
+results are sums of segments: a decoding step stores each segment's product, and in prefill a program adds them up
+itself. The additions are the same.
+
+In a decoding step, the last program to finish does what comes next: the GLU after gate and up, or the weighted sum
+after down. In prefill those two are launches of their own.
+
+A stack may hold only some of the experts. `places` then has each expert's place, as `ExpertChoice.places` gives it.
 """
 
 from typing import Any, NamedTuple
@@ -10,14 +15,18 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from longdraft.runtime.backends import sizes
 from longdraft.runtime.backends.cuda.batch import live_rows
+from longdraft.runtime.backends.cuda.expert_results import (
+    ROW_ALIGNMENT,
+    activate_pair,
+    combine_rows,
+    padded,
+    power_of_2,
+)
+from longdraft.runtime.backends.cuda.integer_product import multiply, row_of, thread_rows, thread_tokens, token_of
 from longdraft.runtime.backends.cuda.matmul import FEW_TOKENS, PANEL, TOKENS, multiply_segment, select, select_planes
-from longdraft.runtime.backends.cuda.ordering import arrives_last, load_fresh, wait_for_inputs
-from longdraft.runtime.backends.cuda.routing import experts_of, rank_stride
-from longdraft.runtime.backends.cuda.staging import glu, store_staged
-
-ROW_ALIGNMENT = tl.constexpr(sizes.ROW_ALIGNMENT)
+from longdraft.runtime.backends.cuda.ordering import arrives_last, wait_for_inputs
+from longdraft.runtime.backends.cuda.routing import experts_of
 
 
 class Stacks(NamedTuple):
@@ -25,36 +34,10 @@ class Stacks(NamedTuple):
 
     x: Any  # the staged input
     codebook: Any
-    planes: tuple[Any, ...]  # for each plane, its tensor in each stack
+    planes: tuple[Any, ...]  # for each plane, its tensor in each stack. Quantized stacks have one plane.
+    matrix_bytes: int  # of a quantized stack
     biases: tuple[Any, ...]  # one for each stack, or none
     products: tuple[Any, ...]  # for each stack: [pair, segment, row]
-
-
-class Activation(NamedTuple):
-    """The GLU of the gate and up products, staged for the down product."""
-
-    gate: Any
-    up: Any
-    limit: float
-    hidden: Any
-
-
-class Combination(NamedTuple):
-    """The sum of each row's down products, by their routing weights."""
-
-    down: Any
-    weights: Any
-    out: Any
-
-
-@triton.constexpr_function
-def _padded(columns: int, multiple: int) -> int:
-    return -(-columns // multiple) * multiple
-
-
-@triton.constexpr_function
-def _power_of_2(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 @triton.jit
@@ -72,7 +55,7 @@ def _segment_product(
     PAIRS_PER_INPUT: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tensor:
-    """[PANEL, len(pair)]. The first segment carries the bias."""
+    """[PANEL, len(pair)], of a float stack. The first segment carries the bias."""
     source = (pair // PAIRS_PER_INPUT).to(tl.int64)
     planes, inputs = select_planes(which, stacks.planes), stacks.x.numbers + source * X_STRIDE
     own_panel = expert * tl.cdiv(ROWS, PANEL) + panel
@@ -80,7 +63,7 @@ def _segment_product(
     product *= tl.load(stacks.x.row_scales + source)[None, :]
     if len(stacks.biases) > 0:
         row = panel * PANEL + tl.arange(0, PANEL)
-        bias = select(which, stacks.biases) + expert * _padded(ROWS, ROW_ALIGNMENT) + row
+        bias = select(which, stacks.biases) + expert * padded(ROWS, ROW_ALIGNMENT) + row
         product += tl.load(bias, (row < ROWS) & (start == 0), 0.0)[:, None]
     return product
 
@@ -89,53 +72,43 @@ def _segment_product(
 def _store_product(
     products: tl.tensor, product: tl.tensor, line: tl.tensor, is_used: tl.tensor, panel: tl.tensor, ROWS: tl.constexpr
 ) -> None:
+    """Adding +0 turns -0 into +0, as the sum of the segments in prefill does."""
     row = panel * PANEL + tl.arange(0, PANEL)[:, None]
-    place = line.to(tl.int64)[None, :] * _padded(ROWS, ROW_ALIGNMENT) + row
-    tl.store(products + place, product, is_used[None, :] & (row < ROWS))
+    place = line.to(tl.int64)[None, :] * padded(ROWS, ROW_ALIGNMENT) + row
+    tl.store(products + place, product + 0.0, is_used[None, :] & (row < ROWS))
 
 
 @triton.jit
-def _sum_segments(
-    products: tl.tensor, pair: tl.tensor, row: tl.tensor, mask: tl.tensor, ROWS: tl.constexpr, SEGMENTS: tl.constexpr
-) -> tl.tensor:
-    total = tl.zeros(mask.shape, tl.float32)
-    for segment in tl.static_range(SEGMENTS):
-        line = pair.to(tl.int64) * SEGMENTS + segment
-        total += load_fresh(products + line * _padded(ROWS, ROW_ALIGNMENT) + row, mask)
-    return total
-
-
-@triton.jit
-def _activate(
-    activation: tl.tuple, pair: tl.tensor, ROWS: tl.constexpr, SEGMENTS: tl.constexpr, KIND: tl.constexpr
-) -> None:
-    STRIDE: tl.constexpr = _padded(ROWS, 32)
-    row = tl.arange(0, _power_of_2(STRIDE))
-    gate = _sum_segments(activation.gate, pair, row, row < ROWS, ROWS, SEGMENTS)
-    up = _sum_segments(activation.up, pair, row, row < ROWS, ROWS, SEGMENTS)
-    hidden = glu(up, gate, activation.limit, KIND)
-    store_staged(hidden, (activation.hidden,), pair.to(tl.int64), row, row >= 0, STRIDE)
-
-
-@triton.jit
-def _combine(
-    combination: tl.tuple,
-    token: tl.tensor,
-    live: tl.tensor,
+def _multiply_integers(
+    stacks: tl.tuple,
+    which: tl.tensor,
+    expert: tl.tensor,
+    matrix: tl.tensor,
     panel: tl.tensor,
+    pairs: tl.tuple,
+    count: tl.tensor,
     ROWS: tl.constexpr,
-    SEGMENTS: tl.constexpr,
-    USED: tl.constexpr,
-    ADD: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    F: tl.constexpr,
+    T: tl.constexpr,
 ) -> None:
-    row = panel * PANEL + tl.arange(0, PANEL)[None, :]
-    inside = (token[:, None] < live) & (row < ROWS)
-    out = combination.out + token[:, None] * _padded(ROWS, ROW_ALIGNMENT) + row
-    total = tl.load(out, inside, 0.0) if ADD else tl.zeros(inside.shape, tl.float32)
-    for rank in tl.static_range(USED):
-        result = _sum_segments(combination.down, token[:, None] * USED + rank, row, inside, ROWS, SEGMENTS)
-        total += result * tl.load(combination.weights + token * rank_stride(USED) + rank, token < live, 0.0)[:, None]
-    tl.store(out, total, inside)
+    """`pairs` has a pair for each of the `thread_tokens`. The first `count` tokens of the tile get their products."""
+    rows, tokens = thread_rows(panel * T.rows, T), thread_tokens(T)
+    panels = select(which, stacks.planes[0]) + matrix.to(tl.int64) * stacks.matrix_bytes
+    input_rows = [pair // PAIRS_PER_INPUT for pair in pairs]
+    totals = multiply(panels, stacks.codebook, rows, ROWS, stacks.x, input_rows, F, T)
+    for i in tl.static_range(len(totals)):
+        row, product = rows[row_of(i, T)], totals[i]
+        if len(stacks.biases) > 0:
+            bias = select(which, stacks.biases) + expert * padded(ROWS, ROW_ALIGNMENT) + row
+            product += tl.load(bias, row < ROWS, 0.0)
+        out = select(which, stacks.products) + pairs[token_of(i, T)].to(tl.int64) * padded(ROWS, ROW_ALIGNMENT) + row
+        tl.store(out, product, (tokens[token_of(i, T)] < count) & (row < ROWS))
+
+
+@triton.jit
+def _pair_in(slot: tl.tensor, slot_of_pair: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(slot_of_pair == slot, tl.arange(0, slot_of_pair.shape[0]), 0))
 
 
 @triton.jit
@@ -145,11 +118,87 @@ def _pairs_in(slot: tl.tensor, slot_of_pair: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(slot_of_pair[None, :] == slot[:, None], pair[None, :], 0), 1)
 
 
-@triton.jit(do_not_specialize=["columns"])
+@triton.jit
+def _integer_pairs(
+    stacks: tl.tuple,
+    which: tl.tensor,
+    expert: tl.tensor,
+    matrix: tl.tensor,
+    panel: tl.tensor,
+    own_pair: tl.tensor,
+    count: tl.tensor,
+    slot_of_pair: tl.tensor,
+    ROWS: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    F: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """Multiply a quantized expert by the `count` pairs that chose it. The first is `own_pair`."""
+    own = tl.full((T.threads,), 0, tl.int32) + own_pair
+    if T.for_one_token is not None:  # noqa: SIM102, since only the first condition is a constant
+        if count == 1:
+            _multiply_integers(
+                stacks, which, expert, matrix, panel, (own,), count, ROWS, PAIRS_PER_INPUT, F, T.for_one_token
+            )
+            count = 0
+    tokens = thread_tokens(T)
+    for first in tl.range(0, count, T.tokens, disable_licm=True):
+        # A reduction to a vector would give it another layout than one element for each thread.
+        pairs = (own,) * len(tokens)
+        for slot in range(tl.maximum(first, 1), tl.minimum(first + T.tokens, count)):
+            pair = _pair_in(slot, slot_of_pair)
+            found: tl.tuple = ()
+            for i in tl.static_range(len(tokens)):
+                found += (tl.where(first + tokens[i] == slot, pair, pairs[i]),)
+            pairs = found
+        _multiply_integers(stacks, which, expert, matrix, panel, pairs, count - first, ROWS, PAIRS_PER_INPUT, F, T)
+
+
+@triton.jit
+def _float_pairs(
+    stacks: tl.tuple,
+    which: tl.tensor,
+    expert: tl.tensor,
+    panel: tl.tensor,
+    segment: tl.tensor,
+    own_pair: tl.tensor,
+    count: tl.tensor,
+    slot_of_pair: tl.tensor,
+    length: tl.tensor,
+    columns: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    """As `_integer_pairs`, for one segment of a float expert."""
+    BATCH: tl.constexpr = TOKENS if F.tensor_cores else FEW_TOKENS
+    products, start = select(which, stacks.products), segment * length
+    if not F.tensor_cores:  # noqa: SIM102, since only the first condition is a constant
+        if count == 1:  # without tensor cores, each idle row of a product costs as much as a live one
+            only = own_pair + tl.arange(0, 1)
+            single = _segment_product(
+                stacks, which, expert, panel, only, start, length, columns, X_STRIDE, ROWS, PAIRS_PER_INPUT, F
+            )
+            _store_product(products, single, only * SEGMENTS + segment, only >= 0, panel, ROWS)
+            count = 0
+    for first in tl.range(0, count, BATCH, disable_licm=True):
+        slot = first + tl.arange(0, BATCH)
+        pair = _pairs_in(slot, slot_of_pair)
+        product = _segment_product(
+            stacks, which, expert, panel, pair, start, length, columns, X_STRIDE, ROWS, PAIRS_PER_INPUT, F
+        )
+        _store_product(products, product, pair * SEGMENTS + segment, slot < count, panel, ROWS)
+
+
+@triton.jit(do_not_specialize=["slots", "columns"])
 def matmul_experts(
     batch: tl.tensor,
     chosen: tl.tensor,
     stacks: tl.tuple,
+    places: tl.tensor,
+    slots: tl.tensor,
     columns: tl.tensor,
     length: tl.tensor,
     arrivals: tl.tensor,
@@ -162,70 +211,61 @@ def matmul_experts(
     PAIRS_PER_INPUT: tl.constexpr,
     ADD: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    HIDDEN: tl.constexpr,
     STACKS: tl.constexpr,
     FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """A decoding step's product. A program has one segment of one panel of one stack, and one rank.
+    """A decoding step's product. A program has one segment of one panel of one stack, and a share of the pairs.
 
-    It goes through the pairs of that rank. The first pair that chose an expert multiplies for every pair that chose it,
-    and the others skip it. So one token keeps every program busy, and nothing has to be sorted first.
+    The first pair that chose an expert multiplies for every pair that chose it, and the others skip it. So one token
+    keeps many programs busy, and nothing has to be sorted first.
     """
     wait_for_inputs()
-    PANELS: tl.constexpr = _padded(ROWS, PANEL) // PANEL
-    BATCH: tl.constexpr = TOKENS if FORMAT.tensor_cores else FEW_TOKENS
-    program, rank, live = tl.program_id(0), tl.program_id(1), live_rows(batch)
+    PANEL_ROWS: tl.constexpr = PANEL if TILE is None else TILE.rows
+    PANELS: tl.constexpr = padded(ROWS, PANEL_ROWS) // PANEL_ROWS
+    program, live = tl.program_id(0), live_rows(batch)
     which, panel, segment = program // (PANELS * SEGMENTS), program // SEGMENTS % PANELS, program % SEGMENTS
-    products, start = select(which, stacks.products), segment * length
-    every_pair = tl.arange(0, _power_of_2(TOKENS * USED))
+    every_pair = tl.arange(0, power_of_2(TOKENS * USED))
     experts = experts_of(chosen, every_pair, live * USED, USED)
-    for own_pair in tl.range(rank, live * USED, USED, disable_licm=True):
+    for own_pair in tl.range(tl.program_id(1), live * USED, tl.num_programs(1), disable_licm=True):
         expert = experts_of(chosen, own_pair, live * USED, USED)
         shares = (experts == expert).to(tl.int32)
-        if tl.sum(tl.where(every_pair < own_pair, shares, 0)) == 0:
+        matrix, is_own = expert, tl.sum(tl.where(every_pair < own_pair, shares, 0)) == 0
+        if places is not None:
+            matrix = tl.load(places + expert)
+            is_own &= matrix < slots
+        if is_own:
             count, slot_of_pair = tl.sum(shares), tl.where(shares > 0, tl.cumsum(shares, 0) - 1, -1)
-            batched = count
-            if not FORMAT.tensor_cores:  # noqa: SIM102, since only the first condition is a constant
-                if count == 1:  # without tensor cores, each idle row of a product costs as much as a live one
-                    only = own_pair + tl.arange(0, 1)
-                    single = _segment_product(
-                        stacks,
-                        which,
-                        expert,
-                        panel,
-                        only,
-                        start,
-                        length,
-                        columns,
-                        X_STRIDE,
-                        ROWS,
-                        PAIRS_PER_INPUT,
-                        FORMAT,
-                    )
-                    _store_product(products, single, only * SEGMENTS + segment, only >= 0, panel, ROWS)
-                    batched = 0
-            for first in tl.range(0, batched, BATCH, disable_licm=True):
-                slot = first + tl.arange(0, BATCH)
-                pair = _pairs_in(slot, slot_of_pair)
-                product = _segment_product(
-                    stacks, which, expert, panel, pair, start, length, columns, X_STRIDE, ROWS, PAIRS_PER_INPUT, FORMAT
-                )
-                _store_product(products, product, pair * SEGMENTS + segment, slot < count, panel, ROWS)
+            # fmt: off
+            if TILE is None:
+                _float_pairs(stacks, which, expert, panel, segment, own_pair, count, slot_of_pair, length, columns,
+                             X_STRIDE, ROWS, SEGMENTS, PAIRS_PER_INPUT, FORMAT)
+            else:
+                _integer_pairs(stacks, which, expert, matrix, panel, own_pair, count, slot_of_pair,
+                               ROWS, PAIRS_PER_INPUT, FORMAT, TILE)
+            # fmt: on
             if activation is not None:  # noqa: SIM102
                 # The count covers both gate and up, even where their types differ and each has its own launch.
                 if arrives_last(arrivals + own_pair, STACKS * PANELS * SEGMENTS):
                     for finished in range(count):
-                        finished_pair = tl.sum(tl.where(slot_of_pair == finished, every_pair, 0))
-                        _activate(activation, finished_pair, ROWS, SEGMENTS, ACTIVATION)
-    if combination is not None:  # noqa: SIM102
-        if arrives_last(arrivals + panel, USED * SEGMENTS):
-            _combine(combination, tl.arange(0, TOKENS), live, panel, ROWS, SEGMENTS, USED, ADD)
+                        activate_pair(activation, _pair_in(finished, slot_of_pair), ROWS, SEGMENTS, ACTIVATION, HIDDEN)
+    if combination is not None:
+        working = tl.minimum(live * USED, tl.num_programs(1))
+        if tl.program_id(1) < working:  # noqa: SIM102, since Triton evaluates both sides of an `and`
+            if arrives_last(arrivals + panel, working * SEGMENTS):
+                row = panel * PANEL_ROWS + tl.arange(0, PANEL_ROWS)
+                combine_rows(combination, None, tl.arange(0, TOKENS), live, row, ROWS, SEGMENTS, USED, ADD)
 
 
-@triton.jit(do_not_specialize=["columns"])
+@triton.jit(do_not_specialize=["first_place", "matrix_count", "columns"])
 def matmul_experts_prefill(
     groups: tl.tensor,
     order: tl.tensor,
     stacks: tl.tuple,
+    places: tl.tensor,
+    first_place: tl.tensor,
+    matrix_count: tl.tensor,
     columns: tl.tensor,
     length: tl.tensor,
     X_STRIDE: tl.constexpr,
@@ -233,43 +273,37 @@ def matmul_experts_prefill(
     COUNT: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """A batch is up to TOKENS pairs of one expert, from `group_pairs`. A panel's programs take the batches in turn."""
+    """A batch is a tile's worth of one expert's pairs, from `group_pairs`. A panel's programs take the batches in turn.
+
+    With `places`, the stacks hold the `matrix_count` experts from `first_place` on.
+    """
     wait_for_inputs()
-    which, panel = tl.program_id(0) // tl.cdiv(ROWS, PANEL), tl.program_id(0) % tl.cdiv(ROWS, PANEL)
-    index = tl.arange(0, _power_of_2(COUNT))
-    batches = tl.cdiv(tl.load(groups + index * 2 + 1, index < COUNT, 0), TOKENS)
+    BATCH: tl.constexpr = TOKENS if TILE is None else TILE.tokens
+    PANEL_ROWS: tl.constexpr = PANEL if TILE is None else TILE.rows
+    which, panel = tl.program_id(0) // tl.cdiv(ROWS, PANEL_ROWS), tl.program_id(0) % tl.cdiv(ROWS, PANEL_ROWS)
+    index = tl.arange(0, power_of_2(COUNT))
+    is_here = index < COUNT
+    if places is not None:
+        matrices = tl.load(places + index, is_here, 0) - first_place
+        is_here &= (matrices >= 0) & (matrices < matrix_count)
+    batches = tl.cdiv(tl.load(groups + index * 2 + 1, is_here, 0), BATCH)
     ends = tl.cumsum(batches, 0)
     for batch in range(tl.program_id(1), tl.sum(batches), tl.num_programs(1)):
         expert = tl.sum((ends <= batch).to(tl.int32))
-        slot = (batch - tl.sum(tl.where(ends <= batch, batches, 0))) * TOKENS + tl.arange(0, TOKENS)
-        is_used = slot < tl.load(groups + expert * 2 + 1)
-        pair = tl.load(order + tl.load(groups + expert * 2) + slot, is_used, 0)
-        total = tl.zeros((PANEL, TOKENS), tl.float32)
-        for start in range(0, columns, length):
-            total += _segment_product(
-                stacks, which, expert, panel, pair, start, length, columns, X_STRIDE, ROWS, PAIRS_PER_INPUT, FORMAT
-            )
-        _store_product(select(which, stacks.products), total, pair, is_used, panel, ROWS)
-
-
-@triton.jit
-def activate(
-    batch: tl.tensor,
-    activation: tl.tuple,
-    ROWS: tl.constexpr,
-    SEGMENTS: tl.constexpr,
-    USED: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-) -> None:
-    wait_for_inputs()
-    if tl.program_id(0) < live_rows(batch) * USED:
-        _activate(activation, tl.program_id(0), ROWS, SEGMENTS, ACTIVATION)
-
-
-@triton.jit
-def combine(batch: tl.tensor, combination: tl.tuple, ROWS: tl.constexpr, USED: tl.constexpr, ADD: tl.constexpr) -> None:
-    wait_for_inputs()
-    first, live = tl.program_id(0) * TOKENS, live_rows(batch)
-    if first < live:
-        _combine(combination, first + tl.arange(0, TOKENS), live, tl.program_id(1), ROWS, 1, USED, ADD)
+        done = (batch - tl.sum(tl.where(ends <= batch, batches, 0))) * BATCH
+        own_order, count = order + tl.load(groups + expert * 2) + done, tl.load(groups + expert * 2 + 1) - done
+        if TILE is None:
+            slot = tl.arange(0, TOKENS)
+            pair = tl.load(own_order + slot, slot < count, 0)
+            total = tl.zeros((PANEL, TOKENS), tl.float32)
+            for start in range(0, columns, length):
+                total += _segment_product(
+                    stacks, which, expert, panel, pair, start, length, columns, X_STRIDE, ROWS, PAIRS_PER_INPUT, FORMAT
+                )
+            _store_product(select(which, stacks.products), total, pair, slot < count, panel, ROWS)
+        else:
+            matrix = expert if places is None else tl.load(places + expert) - first_place
+            pairs = [tl.load(own_order + tl.minimum(token, count - 1)) for token in thread_tokens(TILE)]
+            _multiply_integers(stacks, which, expert, matrix, panel, pairs, count, ROWS, PAIRS_PER_INPUT, FORMAT, TILE)

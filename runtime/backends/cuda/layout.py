@@ -1,6 +1,9 @@
 """The sizes of what the CUDA back end allocates. The ops and the memory plan both take them from here."""
 
-from longdraft.gguf_loader.blocks import packed_row_bytes
+from dataclasses import dataclass
+from typing import Literal
+
+from longdraft.gguf_loader.blocks import BLOCK_TYPES, packed_row_bytes
 from longdraft.runtime.backends.cache_types import CacheType
 from longdraft.runtime.backends.cuda.tiles import (
     LOGIT_CHUNK,
@@ -11,11 +14,13 @@ from longdraft.runtime.backends.cuda.tiles import (
     PROGRAMS,
     SHARED_SPLITS,
     TOKENS,
+    WIDEST_STEP,
     attention_splits,
     expert_segment_columns,
 )
 from longdraft.runtime.backends.scratch import (
     AttentionSizes,
+    CachedExpertSizes,
     DeltaRuleSizes,
     ExpertSizes,
     IndexerSizes,
@@ -28,7 +33,31 @@ from longdraft.runtime.backends.scratch import (
     convolved,
     entry_scores,
 )
-from longdraft.runtime.backends.sizes import MAX_USED_EXPERTS, BatchShape, ceil_div, round_up
+from longdraft.runtime.backends.sizes import MAX_USED_EXPERTS, ROW_ALIGNMENT, BatchShape, ceil_div, round_up
+
+RING_PIECES = 8  # on a card that streams experts
+PINNED_PIECES = 3  # in RAM, for experts on their way to a card
+_PIECE_BYTES = 32 << 20
+_FEWEST_PROGRAM_ROWS = 32  # of a weight, in a program of any product
+
+StackName = Literal["gate", "up", "down"]
+
+
+@dataclass(frozen=True)
+class InputBlock:
+    """One block of a row of int8 activations. Its codes come first, and the other fields are byte offsets."""
+
+    values: int
+    summed: int  # codes in each sum
+    step: int  # float32
+    sums: int  # int16, which a type with a dmin needs
+    nbytes: int
+
+    @classmethod
+    def of(cls, type_name: str) -> "InputBlock":
+        kind = BLOCK_TYPES[type_name]
+        values, summed = kind.values, kind.group_values if kind.mins else 32
+        return cls(values, summed, values, values + 4, round_up(values + 4 + 2 * values // summed, 16))
 
 
 def split_k(width: int) -> list[Scratch]:
@@ -48,18 +77,36 @@ def staged(purpose: str, width: int, per_token: int, columns: int, weight_type: 
     return [numbers, Scratch(f"{purpose} scales", (width * per_token,))]
 
 
-def stored_segments(width: int, rows: int, columns: int, used: int) -> int:
-    """How many partial results an expert product stores for each pair. Prefill adds them up first."""
-    return ceil_div(columns, expert_segment_columns(rows, columns, used)) if width <= TOKENS else 1
+def quantized(purpose: str, rows: int, columns: int, weight_type: str) -> Scratch:
+    """The int8 input of a product with quantized weights."""
+    block = InputBlock.of(weight_type)
+    name = f"{purpose} in blocks of {block.values}, summed by {block.summed}"
+    return Scratch(name, (rows, columns // block.values * block.nbytes), "uint8")
 
 
-def expert_products(purpose: str, width: int, rows: int, columns: int, used: int) -> Scratch:
-    return Scratch.rows(purpose, width * used * stored_segments(width, rows, columns, used), rows)
+def _stack_shape(name: StackName, op: ExpertSizes) -> tuple[int, int]:
+    return (op.width, op.hidden) if name == "down" else (op.hidden, op.width)
+
+
+def segment_length(name: StackName, op: ExpertSizes) -> int:
+    """Only float stacks are split into segments. Gate and up always have the same ones."""
+    rows, columns = _stack_shape(name, op)
+    types = [op.down_type] if name == "down" else [op.gate_type, op.up_type]
+    if any(each in BLOCK_TYPES for each in types):
+        return round_up(columns, WIDEST_STEP)
+    return expert_segment_columns(rows, columns, op.used)
+
+
+def expert_products(name: StackName, width: int, op: ExpertSizes) -> Scratch:
+    """A decoding step stores each segment's result. Prefill adds them up first."""
+    rows, columns = _stack_shape(name, op)
+    segments = ceil_div(columns, segment_length(name, op)) if width <= TOKENS else 1
+    return Scratch.rows(name, width * op.used * segments, rows)
 
 
 def expert_arrivals(rows: int) -> Scratch:
     """A counter for each pair, or for each panel."""
-    return Scratch("expert arrivals", (max(ceil_div(rows, PANEL), TOKENS * MAX_USED_EXPERTS),), "int32")
+    return Scratch("expert arrivals", (max(ceil_div(rows, _FEWEST_PROGRAM_ROWS), TOKENS * MAX_USED_EXPERTS),), "int32")
 
 
 def sorted_pairs(width: int, count: int, used: int) -> list[Scratch]:
@@ -96,24 +143,51 @@ def packet(width: int, words: int) -> Scratch:
     return Scratch("packet", (1 + width, words), "int32")
 
 
+def missed_products(width: int, used: int, model_width: int) -> Scratch:
+    """The products of experts that the CPU has computed, as a mailbox's words."""
+    return Scratch("missed products", (width * used, round_up(model_width, ROW_ALIGNMENT)), "int32")
+
+
+def piece_bytes(experts: int, expert_bytes: int) -> int:
+    """Experts travel to a card in pieces of this size. One holds at least a whole expert."""
+    return round_up(max(expert_bytes, min(_PIECE_BYTES, experts * expert_bytes // (2 * RING_PIECES))), 256)
+
+
+def hidden_input(width: int, used: int, columns: int, weight_type: str) -> list[Scratch]:
+    """Of the experts' down product."""
+    if weight_type in BLOCK_TYPES:
+        return [quantized("hidden", width * used, columns, weight_type)]
+    return staged("hidden", width, used, columns, weight_type)
+
+
+def linear_input(width: int, groups: int, columns: int, weight_type: str) -> list[Scratch]:
+    """It is kept in both forms, so that a plan holds for any kind of card."""
+    floats = staged("staged", width, groups, columns, weight_type)
+    return (
+        [*floats, quantized("staged", width * groups, columns, weight_type)] if weight_type in BLOCK_TYPES else floats
+    )
+
+
 def scratch(op: OpSizes, shape: BatchShape, capacity: int, key_bits: int) -> list[Scratch]:
     """All that one op asks for in one captured step. A sequence has up to `capacity` positions."""
     width = shape.width
     match op:
         case LinearSizes():
             sums = split_k(width) if shape.is_decode else []
-            return [*staged("staged", width, op.groups, op.columns, op.weight_type), *sums]
+            return [*linear_input(width, op.groups, op.columns, op.weight_type), *sums]
         case ExpertSizes():
             arrivals = [expert_arrivals(op.hidden), expert_arrivals(op.width)]
             return [
-                *staged("staged", width, 1, op.width, op.gate_type),
-                *staged("staged", width, 1, op.width, op.up_type),
-                *staged("hidden", width, op.used, op.hidden, op.down_type),
-                expert_products("gate", width, op.hidden, op.width, op.used),
-                expert_products("up", width, op.hidden, op.width, op.used),
-                expert_products("down", width, op.width, op.hidden, op.used),
+                *linear_input(width, 1, op.width, op.gate_type),
+                *linear_input(width, 1, op.width, op.up_type),
+                *hidden_input(width, op.used, op.hidden, op.down_type),
+                expert_products("gate", width, op),
+                expert_products("up", width, op),
+                expert_products("down", width, op),
                 *(arrivals if width <= TOKENS else sorted_pairs(width, op.count, op.used)),
             ]
+        case CachedExpertSizes():
+            return [missed_products(width, op.used, op.width)] if shape.is_decode else []
         case AttentionSizes():
             partials = attention_partials(shape, op.heads, op.head_size, attention_splits(op.kv_heads))
             return [queries(width, op.heads, op.head_size, key_bits), *partials]

@@ -3,20 +3,28 @@
 Threads read pieces of the file into pinned buffers, while the card copies and repacks earlier pieces. Within a
 `loading` block nothing is read until every plane has been allocated. So the repacker's temporaries come last, and
 torch's allocator can hand all of their memory back.
+
+A weight that gets the CPU's layout is repacked by the threads instead, with the CPU's own kernel.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from longdraft.gguf_loader.tensors import StoredTensor
+from longdraft.runtime.backends.cpu.isa import best_isa
+from longdraft.runtime.backends.cpu.panels import panel_bytes
+from longdraft.runtime.backends.cpu.repacker import pack_panels, repack_kernel
 from longdraft.runtime.backends.cuda.device import Card
 from longdraft.runtime.backends.cuda.packing import Format, Repacker, plane_sizes
 from longdraft.runtime.backends.cuda.tiles import PANEL
-from longdraft.runtime.backends.sizes import ceil_div
+from longdraft.runtime.backends.sizes import ROW_ALIGNMENT, ceil_div
 
 _PIECE_VALUES = 1 << 25  # the repacker's temporaries take about a byte for each, a few times over
 _PIECE_BYTES = 16 << 20
@@ -25,16 +33,14 @@ _BUFFERS = _READERS + 2  # the card copies from the other two
 
 
 class _Piece(NamedTuple):
-    tensor: StoredTensor
-    kind: Format
-    first_row: int
-    rows: int
-    planes: dict[str, Tensor]  # the panels of these rows
+    nbytes: int
+    read: Callable[[NDArray[np.uint8]], object]  # into a pinned buffer
+    finish: Callable[[Tensor], object]  # from those bytes on the card
     on_loaded: list[Callable[[], object]]
 
-    @property
-    def nbytes(self) -> int:
-        return self.rows * self.tensor.row_bytes
+
+def _piece_panels(tensor: StoredTensor) -> int:
+    return max(min(_PIECE_VALUES // tensor.shape[-1], _PIECE_BYTES // tensor.row_bytes) // PANEL, 1)
 
 
 class WeightLoader:
@@ -48,13 +54,35 @@ class WeightLoader:
         memory = take(panels * sum(sizes.values()))
         parts = memory.split([panels * size for size in sizes.values()])
         planes = {name: part.view(panels, -1) for name, part in zip(sizes, parts, strict=True)}
-        most_rows = min(_PIECE_VALUES // tensor.shape[-1], _PIECE_BYTES // tensor.row_bytes)
-        piece_panels = max(most_rows // PANEL, 1)
-        for first in range(0, panels, piece_panels):
-            rows = min(piece_panels * PANEL, tensor.rows - first * PANEL)
-            own = {name: plane[first : first + piece_panels] for name, plane in planes.items()}
-            self._queued.append(_Piece(tensor, kind, first * PANEL, rows, own, []))
+        at_once = _piece_panels(tensor)
+
+        def read(first_row: int, buffer: NDArray[np.uint8]) -> None:
+            tensor.read_into(first_row, buffer.reshape(-1, tensor.row_bytes))
+
+        def repack(first: int, raw: Tensor) -> None:
+            own = {name: plane[first : first + at_once] for name, plane in planes.items()}
+            self._repacker.repack(raw.view(-1, tensor.row_bytes), kind, own)
+
+        for first in range(0, panels, at_once):
+            nbytes = min(at_once * PANEL, tensor.rows - first * PANEL) * tensor.row_bytes
+            self._queued.append(_Piece(nbytes, partial(read, first * PANEL), partial(repack, first), []))
         return planes
+
+    def allocate_panels(self, tensor: StoredTensor, take: Callable[[int], Tensor]) -> Tensor:
+        """As `allocate`, for the CPU's layout. Each row of the result has the panels of PANEL rows of the tensor."""
+        kernel, size = repack_kernel(best_isa(), tensor.type), panel_bytes(tensor.type, tensor.shape[-1])
+        per_row, at_once = PANEL // ROW_ALIGNMENT, _piece_panels(tensor)
+        memory = take(ceil_div(tensor.rows, PANEL) * per_row * size).view(-1, per_row * size)
+
+        def read(first: int, buffer: NDArray[np.uint8]) -> None:
+            panels = buffer.reshape(-1, size)
+            panels[-per_row:] = 0  # The tensor may end within these.
+            pack_panels(kernel, tensor, first * per_row, panels)
+
+        for first in range(0, len(memory), at_once):
+            own = memory[first : first + at_once].view(-1)
+            self._queued.append(_Piece(len(own), partial(read, first), own.copy_, []))
+        return memory
 
     def after_queued(self, callback: Callable[[], object]) -> None:
         if self._queued:
@@ -71,7 +99,7 @@ class WeightLoader:
         if not pieces:
             return
         for piece, raw in self._uploaded(pieces):
-            self._repacker.repack(raw.view(piece.rows, -1), piece.kind, piece.planes)
+            piece.finish(raw)
             for callback in piece.on_loaded:
                 callback()
         self._card.wait()
@@ -83,7 +111,7 @@ class WeightLoader:
         def read(index: int) -> None:
             piece, buffer = pieces[index], buffers[index % _BUFFERS]
             buffer.wait()  # for the copy of the piece that it held before
-            piece.tensor.read_into(piece.first_row, buffer.host[: piece.nbytes].reshape(piece.rows, -1))
+            piece.read(buffer.host[: piece.nbytes])
 
         with ThreadPoolExecutor(_READERS) as readers:
             reads: deque[Future[None]] = deque(readers.submit(read, index) for index in range(len(buffers)))

@@ -1,4 +1,4 @@
-"""Matrix products on packed weights.
+"""Matrix products in floats, on weights that are packed as `packing.py` describes.
 
 An output is the sum of its segments in order, and a segment is a chain of dot products over its columns. A decoding
 step gives each segment its own program (split-K), and the last of them to finish adds them up. In prefill one program
@@ -128,7 +128,7 @@ def select_planes(index: tl.tensor, planes: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _locate(program: tl.tensor, counts: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+def locate(program: tl.tensor, counts: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
     """Return which weight a program belongs to, and its number among that weight's `counts` programs."""
     index = tl.full((), 0, tl.int32)
     for earlier in tl.static_range(len(counts) - 1):
@@ -233,7 +233,7 @@ def _step_program(
     KIND: tl.constexpr,
 ) -> None:
     F: tl.constexpr = FORMATS.each[KIND]
-    index, program = _locate(program, counts)
+    index, program = locate(program, counts)
     length = select(index, matrices.segment_columns)
     segments = tl.cdiv(columns, length)
     panel, start = program // segments, program % segments * length
@@ -338,7 +338,7 @@ def matmul_prefill(
         counts: tl.tuple = ()
         for weight in tl.static_range(len(matrices.rows)):
             counts += (GROUPS * tl.cdiv(matrices.rows[weight], PANEL),)
-        index, panel = _locate(tl.program_id(1), counts)
+        index, panel = locate(tl.program_id(1), counts)
         planes, length = select_planes(index, matrices.planes), select(index, matrices.segment_columns)
         token = first_token + tl.arange(0, TOKENS)
         inputs = matrices.x.numbers + _input_rows(token, panel, select(index, matrices.rows), GROUPS) * X_STRIDE

@@ -58,8 +58,11 @@ class PinnedTransfer(Transfer):
         grid = batch.width, ceil_div(max(widths), COPY_BLOCK)
         self._launch(pack_rows, grid, batch.table, self._sources, widths, packet, packet.shape[1], SIZE=COPY_BLOCK)
 
+    def start(self, rows: int) -> None:
+        self._packet.request(1 + rows)
+
     def send(self, batch: Batch, host_batch: Batch, rows: int) -> None:
-        self._packet.receive(1 + rows)
+        self._packet.await_request()
         packet, start = self._packet.host, 0
         host_batch.table.numpy()[: HEADER_WORDS.value] = packet[0, : HEADER_WORDS.value]
         for twin in self._twins:

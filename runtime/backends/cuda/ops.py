@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from longdraft.runtime.backends.cuda import (
     compressed,
     delta_rule,
     extend_drafts,
+    integer_matmul,
     lattice,
     layout,
     matmul,
@@ -25,7 +27,8 @@ from longdraft.runtime.backends.cuda.cache import CacheFormat
 from longdraft.runtime.backends.cuda.expert_products import ExpertProducts
 from longdraft.runtime.backends.cuda.launcher import Launcher, head_sizes, norm_of, strided, whole_row
 from longdraft.runtime.backends.cuda.packing import Format
-from longdraft.runtime.backends.cuda.products import Products
+from longdraft.runtime.backends.cuda.panels import PanelFormat
+from longdraft.runtime.backends.cuda.products import Products, has_panels
 from longdraft.runtime.backends.cuda.routing import route
 from longdraft.runtime.backends.cuda.tiles import (
     COPY_BLOCK,
@@ -45,7 +48,9 @@ from longdraft.runtime.backends.ops import (
     Candidates,
     Compressor,
     DeltaRule,
+    ExpertCall,
     Experts,
+    Glu,
     Index,
     KvCache,
     Lattice,
@@ -86,9 +91,18 @@ class CudaOps:
     def __init__(self, launch: Launcher, tiles: Tiles, workspace: Workspace) -> None:
         self.tiles, self._launch, self._workspace = tiles, launch, workspace
         self._products = Products(launch, tiles, self._workspace)
-        self._expert_products = ExpertProducts(launch, tiles, self._workspace, self._products)
+        self.expert_products = ExpertProducts(launch, tiles, self._workspace, self._products)
 
     def embed(self, batch: Batch, table: Weight, out: Tensor, ids: Tensor | None = None) -> None:
+        if has_panels(table):
+            self._launch(
+                integer_matmul.embed_panels,
+                (batch.width, ceil_div(table.columns, COPY_BLOCK)),
+                *(batch.table, *table.data, *strided(out), *strided(ids)),
+                SIZE=COPY_BLOCK,
+                FORMAT=PanelFormat.of(table.type, table.columns),
+            )
+            return
         kind = Format.of(table.type, table.columns, self.tiles)
         grid = batch.width, ceil_div(table.columns, kind.step)
         arguments = table.data[:-1], table.data[-1], *strided(out), *strided(ids), table.columns
@@ -109,6 +123,10 @@ class CudaOps:
         )
 
     def linear(self, batch: Batch, source: Source, targets: Sequence[Projection], add: bool = False) -> None:
+        if isinstance(source, Glu) and source.head_norm and any(has_panels(weight) for weight, _ in targets):
+            # A block of int8 activations can span several heads, so the heads are normed first.
+            self.per_head(batch, source.x, len(source.head_norm.scale), source.x, source.head_norm)
+            source = replace(source, head_norm=None)
         self._products.linear(batch, source, targets, add)
 
     def linear_groups(self, batch: Batch, x: Tensor, stack: Weight, out: Tensor) -> None:
@@ -223,7 +241,7 @@ class CudaOps:
         )
 
     def experts(self, batch: Batch, source: Source, routing: Routing, experts: Experts, out: Tensor, add: bool) -> None:
-        self._expert_products(batch, source, routing, experts, out, add)
+        self.expert_products(batch, ExpertCall(source, routing, experts, out, add))
 
     def delta_rule(self, batch: Batch, x: Tensor, rule: DeltaRule, out: Tensor) -> None:
         work = self._workspace.get(convolved(batch.shape, x.shape[1]))

@@ -21,12 +21,16 @@ def wait_for_inputs() -> None:
 
 
 @triton.jit
+def prefetch_lines(addresses: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
 def prefetch_weights(start: tl.tensor, count: tl.tensor) -> None:
     """Ask for the first 16 KiB of `count` elements in the L2 cache. Weights never change, so this need not wait."""
     if cuda_capability_geq(9):
         PER_LINE: tl.constexpr = CACHE_LINE * 8 // start.dtype.element_ty.primitive_bitwidth
-        lines = start + tl.minimum(tl.arange(0, PREFETCHED_LINES) * PER_LINE, count - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
+        prefetch_lines(start + tl.minimum(tl.arange(0, PREFETCHED_LINES) * PER_LINE, count - 1))
 
 
 @triton.jit

@@ -7,20 +7,30 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from longdraft.runtime.backends.cuda import layout, matmul, staging
+from longdraft.runtime.backends.cuda import integer_matmul, layout, matmul, staging
 from longdraft.runtime.backends.cuda.launcher import Launcher, norm_of, strided, warps_for
+from longdraft.runtime.backends.cuda.layout import InputBlock
 from longdraft.runtime.backends.cuda.matmul import Matrices
 from longdraft.runtime.backends.cuda.packing import Format, Formats
-from longdraft.runtime.backends.cuda.staging import Staged
+from longdraft.runtime.backends.cuda.panels import PanelFormat
+from longdraft.runtime.backends.cuda.staging import InputBlocks, Staged
 from longdraft.runtime.backends.cuda.tiles import MAX_WEIGHTS_PER_LAUNCH, PANEL, TOKENS, Tiles, segment_columns
 from longdraft.runtime.backends.ops import Batch, Glu, Norm, Normed, Plain, Projection, SigmoidGated, Source, Weight
 from longdraft.runtime.backends.sizes import ceil_div, round_up
 from longdraft.runtime.backends.workspace import Workspace
 
-Inputs = dict[torch.dtype, Staged]  # one source, in each type that its weights read
+InputType = torch.dtype | InputBlock
+Inputs = dict[InputType, Staged | Tensor]  # one source, in each type that its weights read
 
 
-def input_type(weight: Weight) -> torch.dtype:
+def has_panels(weight: Weight) -> bool:
+    """Whether the weight has the CPU's layout. Its data is then its panels and its grid, and otherwise its planes."""
+    return len(weight.data) == 2
+
+
+def input_type(weight: Weight) -> InputType:
+    if has_panels(weight):
+        return InputBlock.of(weight.type)
     return torch.float32 if weight.type == "F32" else torch.float16
 
 
@@ -37,16 +47,25 @@ class Products:
         self._launch, self._tiles, self._workspace = launch, tiles, workspace
         self.last_inputs: Inputs = {}  # of the last `linear`
 
-    def staging_buffers(self, purpose: str, batch: Batch, per_token: int, weights: Sequence[Weight]) -> Inputs:
-        inputs = {}
+    def hidden_buffer(self, batch: Batch, used: int, down: Weight) -> Inputs:
+        buffers = self._workspace.each(layout.hidden_input(batch.width, used, down.columns, down.type))
+        return {input_type(down): buffers[0] if has_panels(down) else Staged(*buffers)}
+
+    def _staging_buffers(self, batch: Batch, per_token: int, weights: Sequence[Weight]) -> Inputs:
+        inputs: Inputs = {}
         for weight in weights:
-            buffers = layout.staged(purpose, batch.width, per_token, weight.columns, weight.type)
-            inputs[input_type(weight)] = Staged(*self._workspace.each(buffers))
+            buffers = self._workspace.each(layout.linear_input(batch.width, per_token, weight.columns, weight.type))
+            inputs[input_type(weight)] = buffers[-1] if has_panels(weight) else Staged(*buffers[:2])
+            for name in weight.expert_types:
+                buffers = self._workspace.each(layout.linear_input(batch.width, 1, weight.columns, name))
+                inputs[InputBlock.of(name)] = buffers[-1]
         return inputs
 
     def stage(self, batch: Batch, source: Source, weights: Sequence[Weight], per_token: int = 1) -> Inputs:
         count, columns = batch.width * per_token, source.x.shape[1]
-        inputs = self.staging_buffers("staged", batch, per_token, weights)
+        inputs = self._staging_buffers(batch, per_token, weights)
+        floats = tuple(each for each in inputs.values() if isinstance(each, Staged))
+        blocks = tuple(each for each in inputs if isinstance(each, InputBlock))
         norm, gate, limit, share = None, None, math.inf, None
         if isinstance(source, Normed):
             norm = Norm(source.scale, source.eps)
@@ -61,7 +80,8 @@ class Products:
             staging.stage,
             (count,),
             *(batch.table, *strided(source.x), *norm_of(norm), *strided(gate), float(limit), *strided(share)),
-            *(tuple(inputs.values()), columns),
+            *(floats, tuple(inputs[block] for block in blocks), columns),
+            BLOCKS=InputBlocks(blocks),
             STRIDE=stride,
             ACTIVATION=source.activation if isinstance(source, Glu) else None,
             PER_TOKEN=per_token,
@@ -82,6 +102,30 @@ class Products:
         self._multiply(batch, inputs, [(stack, out)], add=False)
 
     def _multiply(self, batch: Batch, inputs: Inputs, targets: Sequence[Projection], add: bool) -> None:
+        by_type: dict[tuple[str, bool], list[Projection]] = {}
+        for weight, out in targets:
+            if has_panels(weight):
+                by_type.setdefault((weight.type, weight.bias is None), []).append((weight, out))
+        for group in by_type.values():
+            self._multiply_integers(batch, inputs, group, add)
+        if floats := [(weight, out) for weight, out in targets if not has_panels(weight)]:
+            self._multiply_floats(batch, inputs, floats, add)
+
+    def _multiply_integers(self, batch: Batch, inputs: Inputs, targets: Sequence[Projection], add: bool) -> None:
+        tile, first = self._tiles.integer(batch.shape.is_decode), targets[0][0]
+        row_tiles = sum(weight.count * ceil_div(weight.rows, tile.rows) for weight, _ in targets)
+        self._launch(
+            integer_matmul.matmul_integer,
+            (ceil_div(batch.width, tile.tokens), row_tiles),
+            *(batch.table, _matrices(inputs, targets)),
+            GROUPS=first.count,
+            ADD=add,
+            FORMAT=PanelFormat.of(first.type, first.columns),
+            TILE=tile,
+            **tile.options,
+        )
+
+    def _multiply_floats(self, batch: Batch, inputs: Inputs, targets: Sequence[Projection], add: bool) -> None:
         """A decoding step makes one launch for all the targets. Prefill makes one for each format."""
         tiles, first = self._tiles, targets[0][0]
         alike: dict[tuple[Format, bool], list[Projection]] = {}

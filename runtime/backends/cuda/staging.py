@@ -1,19 +1,35 @@
 """Prepares the input of a product: applies its norm or its gate, and converts it to the type of the weights.
 
-Each row is scaled by a power of two so that it fits float16. The product multiplies its results by the row's scale.
+For a float product, each row is scaled by a power of two so that it fits float16. The product multiplies its results
+by the row's scale. For an integer product, each block of a row is quantized to int8.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from longdraft.runtime.backends import ops
 from longdraft.runtime.backends.cuda.batch import live_rows
+from longdraft.runtime.backends.cuda.layout import InputBlock
 from longdraft.runtime.backends.cuda.ordering import wait_for_inputs
+from longdraft.runtime.backends.cuda.portable_maths import (
+    GELU_CUBIC,
+    GELU_LINEAR,
+    OAI_SLOPE,
+    at_least,
+    at_most,
+    norm_factor,
+    store_quantized,
+)
 from longdraft.runtime.backends.cuda.rows import sigmoid
 
-GELU_LINEAR, GELU_CUBIC, OAI_SLOPE = map(tl.constexpr, (*ops.GELU_TERMS, ops.OAI_SLOPE))
+
+@dataclass(frozen=True)
+class InputBlocks:
+    """Those of one launch. Triton takes an object as a constant, but not a tuple of objects."""
+
+    each: tuple[InputBlock, ...]
 
 
 class Staged(NamedTuple):
@@ -23,8 +39,9 @@ class Staged(NamedTuple):
 
 @triton.jit
 def glu(x: tl.tensor, gate: tl.tensor, limit: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    gate = tl.where(gate > limit, limit, gate)  # unlike a minimum, this keeps a NaN
-    x = tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
+    """It uses the card's fast, approximate instructions, unlike `portable_glu`."""
+    gate = at_most(gate, limit)
+    x = at_least(at_most(x, limit), -limit)
     if ACTIVATION == "swiglu_oai":
         x, logit = x + 1.0, gate * OAI_SLOPE
     elif ACTIVATION == "gelu":
@@ -60,7 +77,9 @@ def stage(
     share: tl.tensor,
     share_stride: tl.tensor,
     copies: tl.tuple,
+    quantized: tl.tuple,
     columns: tl.tensor,
+    BLOCKS: tl.constexpr,
     STRIDE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     PER_TOKEN: tl.constexpr,
@@ -68,7 +87,10 @@ def stage(
     HEADS: tl.constexpr,
     FEATURES: tl.constexpr,
 ) -> None:
-    """The norm applies to each run of HEAD columns, usually the whole row. With no ACTIVATION, a gate is a sigmoid."""
+    """The norm applies to each run of HEAD columns, usually the whole row. With no ACTIVATION, a gate is a sigmoid.
+
+    `quantized` has a buffer for each of BLOCKS. If there are any, the norm is of the whole row, and has the CPU's bits.
+    """
     wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     if row < live_rows(batch) * PER_TOKEN:
@@ -78,11 +100,17 @@ def stage(
         inside = is_own & (column < columns)
         values = tl.load(x + row * stride + column, inside, 0.0)
         if norm is not None:
-            values *= tl.rsqrt(tl.sum(values * values, 1) / HEAD + eps)[:, None]
+            if len(quantized) > 0:
+                values *= norm_factor(x + row * stride, eps, HEAD)
+            else:
+                values *= tl.rsqrt(tl.sum(values * values, 1) / HEAD + eps)[:, None]
             values = tl.where(inside, values * tl.load(norm + feature, feature < HEAD, 0.0), 0.0)
         if gate is not None:
             gates = tl.load(gate + row * gate_stride + column, inside, 0.0)
             values = values * sigmoid(gates) if ACTIVATION is None else glu(values, gates, limit, ACTIVATION)
         if share is not None:
             values *= sigmoid(tl.load(share + row * share_stride))
-        store_staged(values, copies, row, column, is_own, STRIDE)
+        if len(copies) > 0:
+            store_staged(values, copies, row, column, is_own, STRIDE)
+        for index in tl.static_range(len(quantized)):
+            store_quantized(values, quantized[index], row, 0, STRIDE, BLOCKS.each[index])

@@ -8,7 +8,7 @@ are chosen from the compiled kernels, and have not been timed.
 
 import json
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from longdraft.runtime.backends.sizes import ceil_div, round_up
 
 PANEL = 64  # weight rows in a program
 TOKENS = 16  # rows of activations in a product on tensor cores
+PARALLEL_ROWS = 4  # of a decoding step, whose quantized experts get programs of their own. Further rows share those.
 FEW_TOKENS = 4  # rows of activations in a decoding step's product without tensor cores, unless there is only one
 MAX_PREFILL_BATCHES = 8  # the most products of TOKENS rows that share one unpacking of the weights, in prefill
 # The most columns that a program unpacks at a time. Segments end at its multiples. It cannot be tuned: Triton chooses
@@ -78,6 +79,50 @@ class AttentionTile(NamedTuple):
 
 
 @dataclass(frozen=True)
+class IntegerTile:
+    """What one program of an integer product computes. It changes no bit of any result."""
+
+    tensor_cores: bool
+    warps: int
+    thread_rows: int  # of the weight
+    tokens: int
+    unrolled_runs: int  # of 32 columns. The compiler issues all their loads at once, so too many would spill.
+
+    def blocks_per_step(self, block: int, columns: int) -> int:
+        """In one round of the loop over a row's blocks."""
+        most = max(32 * self.unrolled_runs // block, 1)
+        return max(count for count in range(1, most + 1) if columns // block % count == 0)
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def rows(self) -> int:
+        """With tensor cores, four threads share a row."""
+        return self.threads * self.thread_rows // (4 if self.tensor_cores else 1)
+
+    @property
+    def thread_tokens(self) -> int:
+        return self.tokens // 4 if self.tensor_cores else self.tokens
+
+    @property
+    def results(self) -> int:
+        """Of one thread."""
+        return self.thread_rows * self.thread_tokens
+
+    @property
+    def for_one_token(self) -> "IntegerTile | None":
+        """A second tile for a decoding step, since with `dp4a` each idle token costs as much as a live one."""
+        return None if self.tensor_cores or self.tokens > FEW_TOKENS else replace(self, tokens=1, unrolled_runs=8)
+
+    @property
+    def options(self) -> dict[str, int]:
+        """Of the launch."""
+        return {"num_warps": self.warps, "num_stages": 1, "maxnreg": MAX_REGISTERS}
+
+
+@dataclass(frozen=True)
 class Tuned:
     """None of these may change a bit of any result."""
 
@@ -113,6 +158,16 @@ class Tiles:
     def step_warps(self) -> int:
         """Of a decoding step's product. Without tensor cores, one token has one thread for each row of a panel."""
         return 4 if self.tensor_cores else PANEL // 32
+
+    def uses_integers(self, type_name: str, is_stack: bool) -> bool:
+        """Whether a weight has the CPU's layout, and is multiplied by int8 activations."""
+        return type_name in BLOCK_TYPES and (is_stack or not self.tensor_cores)
+
+    def integer(self, is_decode: bool) -> IntegerTile:
+        """A decoding step's tiles have few rows, so that one token fills a large card."""
+        if self.tensor_cores:
+            return IntegerTile(True, 2, 2, 8, 8) if is_decode else IntegerTile(True, 4, 4, 16, 4)
+        return IntegerTile(False, 1, 1, FEW_TOKENS, 4) if is_decode else IntegerTile(False, 2, 2, 8, 1)
 
     def stages(self, wanted: int) -> int:
         """How many loop steps have their loads in flight."""

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from longdraft.gguf_loader.blocks import BLOCK_TYPES
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.tensors import StoredTensor
 from longdraft.runtime.backends.ops import (
     Activation,
     Batch,
+    ExpertCall,
     Experts,
     Glu,
     Ops,
@@ -22,7 +24,7 @@ from longdraft.runtime.backends.ops import (
     Source,
     Weight,
 )
-from longdraft.runtime.backends.scratch import ExpertSizes
+from longdraft.runtime.backends.scratch import ExpertSizes, LinearSizes
 from longdraft.runtime.backends.sizes import MAX_EXPERTS, MAX_USED_EXPERTS
 from longdraft.runtime.models.layers.basic import Linear
 from longdraft.runtime.models.loading import Loader, loaded_type
@@ -101,8 +103,7 @@ class Mixture:
     def routing(self, loader: Loader) -> Routing:
         return Routing(loader.rows("experts", self.used, integers=True), loader.rows("expert weights", self.used))
 
-    def experts(self, loader: Loader, follows_router: bool, limit: float = math.inf) -> Experts:
-        """`follows_router` is false if the experts are kept on another device than their router."""
+    def gate_and_up(self, loader: Loader) -> tuple[StoredTensor, StoredTensor]:
         count, hidden, width = self.count, self.hidden, self.width
         if self.activation == "relu":  # a squared ReLU, which has no gate
             gate = up = loader.stored("ffn_up_exps", count, hidden, width)
@@ -111,6 +112,12 @@ class Mixture:
             gate, up = (both.picked(2 * hidden, range(first, first + hidden)).stacked(count) for first in (0, hidden))
         else:
             gate, up = (loader.stored(f"ffn_{x}_exps", count, hidden, width) for x in ("gate", "up"))
+        return gate, up
+
+    def experts(self, loader: Loader, follows_router: bool, limit: float = math.inf) -> Experts:
+        """`follows_router` is false if the experts are kept on another device than their router."""
+        count, hidden, width = self.count, self.hidden, self.width
+        gate, up = self.gate_and_up(loader)
         down = loader.stored("ffn_down_exps", count, width, hidden)
         loader.expect(ExpertSizes(count, self.used, width, hidden, *map(loaded_type, (gate, up, down))))
 
@@ -132,9 +139,21 @@ class Router:
 
     @classmethod
     def load(
-        cls, loader: Loader, mixture: Mixture, source: Source, rule: RoutingRule, others: list[Projection]
+        cls,
+        loader: Loader,
+        mixture: Mixture,
+        source: Source,
+        rule: RoutingRule,
+        others: list[Projection],
+        feeds_experts: bool = True,
     ) -> Router:
+        """`feeds_experts` says whether the experts read the same source."""
         matrix = loader.matrix("ffn_gate_inp", mixture.count, mixture.width, mixture.biased)
+        types = set(map(loaded_type, mixture.gate_and_up(loader))) & BLOCK_TYPES.keys() if feeds_experts else set()
+        for name in types:
+            loader.expect(LinearSizes(name, mixture.width))
+        if matrix:  # a dry run has no weights
+            matrix = replace(matrix, expert_types=tuple(sorted(types)))
         own = matrix, loader.rows("router", mixture.count)
         return cls(source, [own, *others], rule, mixture.routing(loader))
 
@@ -143,13 +162,6 @@ class Router:
         ops.route(batch, self.targets[0][1], self.rule, self.routing)
 
 
-@dataclass(frozen=True)
-class Routed:
-    source: Source
-    routing: Routing
-    experts: Experts
-    out: Tensor
-    add: bool
-
+class Routed(ExpertCall):
     def __call__(self, ops: Ops, batch: Batch) -> None:
         ops.experts(batch, self.source, self.routing, self.experts, self.out, self.add)

@@ -38,6 +38,15 @@ class _WatchedMailbox(device.PinnedMailbox):
         cuda.synchronize()  # a card finishes the copies to it before this one overwrites their source
         super().receive(stop)
 
+    def request(self, stop=None):
+        cuda.synchronize()
+        super().request(stop)
+
+
+class _SlowCopyStream(device.CopyStream):
+    def copy(self, pinned, target):
+        self._stream.copy(pinned, target)
+
 
 class _CopyingUploadBuffer(device.UploadBuffer):
     def upload(self, nbytes):
@@ -84,6 +93,7 @@ def executed_cards():
         for patch in (
             mock.patch.dict(os.environ, environment),
             mock.patch.multiple(device, torch=_TORCH, PinnedMailbox=_WatchedMailbox, UploadBuffer=_CopyingUploadBuffer),
+            mock.patch.object(device, "CopyStream", _SlowCopyStream),
             mock.patch.object(device, "driver_version", lambda: _DRIVER_VERSION),
             mock.patch.object(cuda_probe, "torch", _TORCH),
             mock.patch.object(machines, "gpu_present", lambda: True),

@@ -64,6 +64,9 @@ class Launch:
             products_per_sum=16 if metadata.target.arch >= 90 else 8,
         )
 
+    def may_touch(self, start, end):
+        return any(first < end and start < last for first, last in self._arrays[1].tolist())
+
     def run(self):
         """Return how many blocks reached a dot product."""
         outcome = library.Outcome()

@@ -1,7 +1,7 @@
 """The part of `torch.cuda` that longdraft uses, for executed cards. Their tensors are in the CPU's memory.
 
-Kernels run at once, so nothing is ever pending. But the mock checks what a card would rely on: the rules of a
-capture, that a graph's tensors are alive, and that pinned memory stays as it is until the next wait.
+Kernels run at once. But the mock checks what a card would rely on: the rules of a capture, that a graph's tensors are
+alive, and that pinned memory stays as it is until the next wait. A kernel counts as queued until that wait.
 """
 
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.support.ptx.launch import CardFault
+from tests.support.ptx.streams import CopyStream, Event
 
 NAME = "PTX executor"
 _CARDS = 2
@@ -42,7 +43,7 @@ class Graph:
 
 
 class MockCuda:
-    """It also serves as its own streams."""
+    """It also serves as the one stream that all kernels run on."""
 
     def __init__(self, capability):
         self.capabilities = []
@@ -51,6 +52,7 @@ class MockCuda:
         self._devices = []  # All equal the CPU's device, and are told apart by identity.
         self._current = ContextVar("current_card", default=0)  # each thread has its own
         self._capturing = None
+        self._launch_count, self._queued_launches = 0, []
         self._queued_words = []  # pinned memory that has been sent since the last launch
         self._words_in_use = []  # pinned memory that a kernel may still be waiting for, with a copy of it
         for _ in range(_CARDS):
@@ -72,13 +74,23 @@ class MockCuda:
         if self._queued_words:
             self._words_in_use += [(words, words.copy()) for words in self._queued_words]
             self._queued_words = []
+        self._launch_count += 1
+        self._queued_launches.append(launch)
         self.multiplying_blocks = launch.run()
+
+    def launches_after(self, count):
+        """The queued ones, without the first `count` that were ever launched."""
+        ended = self._launch_count - len(self._queued_launches)
+        return self._queued_launches[max(count - ended, 0) :]
+
+    def record(self, event):
+        event.launches = self._launch_count
 
     def note_copy_from(self, pinned_words):
         self._queued_words.append(pinned_words)
 
     def forget_copies(self):
-        self._queued_words, self._words_in_use = [], []
+        self._queued_launches, self._queued_words, self._words_in_use = [], [], []
 
     def refuse_during_capture(self, event):
         if self._capturing:
@@ -126,10 +138,15 @@ class MockCuda:
     def current_stream(self, device):
         return self
 
-    Stream = current_stream
+    def Stream(self, device):
+        return CopyStream(self)
 
     def Event(self, blocking):
-        return _Event()
+        return Event()
+
+    def wait_event(self, event):
+        self.refuse_during_capture("a kernel waited for a copy")
+        event.synchronize()
 
     def synchronize(self):
         self.refuse_during_capture("the host waited for the card")
@@ -150,11 +167,3 @@ class MockCuda:
                 self.refuse_during_capture("a graph was destroyed")
         finally:
             self._capturing = None
-
-
-class _Event:
-    def record(self, stream):
-        pass
-
-    def synchronize(self):
-        pass

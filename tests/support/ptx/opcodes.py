@@ -49,7 +49,7 @@ def _plain_opcode(opcode):
         plain = re.sub(r"\.[bf](\d+)$", r".u\1", plain)
     if name in _WARP_WIDE:
         flags |= Flag.WARP_WIDE
-    if name == "mma" or plain in ("fma.f32", "fma.f32x2"):
+    if name in ("mma", "dp4a") or plain in ("fma.f32", "fma.f32x2"):
         flags |= Flag.MULTIPLY_ADD
     return plain, name, int(flags)
 

@@ -132,6 +132,10 @@ void define_integer_instructions() {
   define("xor.pred", [](u32 a, u32 b) { return (a ^ b) & 1; });
 
   define("prmt.b32", [](u32 a, u32 b, u32 selector) { return permute_bytes(a, b, selector); });
+  define("dp4a.s32.s32", [](u32 a, u32 b, u32 sum) -> u32 {
+    return sum + i8(a) * i8(b) + i8(a >> 8) * i8(b >> 8) + i8(a >> 16) * i8(b >> 16) + i8(a >> 24) * i8(b >> 24);
+  });
+  define("dp2a.lo.s32.s32", [](u32 a, u32 b, u32 sum) -> u32 { return sum + i16(a) * i8(b) + i16(a >> 16) * i8(b >> 8); });
   define("shf.l.wrap.b32", [](u32 low, u32 high, u32 by) -> u32 { return (low | u64(high) << 32) << by % 32 >> 32; });
   define("shf.r.wrap.b32", [](u32 low, u32 high, u32 by) -> u32 { return (low | u64(high) << 32) >> by % 32; });
   define("bfi.b32", [](u32 field, u32 base, u8 start, u8 length) -> u32 {

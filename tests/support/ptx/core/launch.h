@@ -26,7 +26,7 @@ enum Flag : u32 {
   BRANCH = 8,
   EXIT = 16,
   BARRIER = 32,
-  MULTIPLY_ADD = 64,  // a step of a dot product, on tensor cores or in float32
+  MULTIPLY_ADD = 64,  // a step of a dot product, on tensor cores, with `dp4a` or in float32
   READ_ONLY = 128,    // `ld.global.nc`
   ACQUIRE = 256,
   RELEASE = 512,

@@ -108,6 +108,33 @@ static void multiply_matrices(Warp& warp, const Instruction& instruction, Mask) 
   }
 }
 
+// `d = a b + c` in integers, for a of 16 x (16 DEPTH) signed bytes. A register holds an 8 x 16 matrix of them.
+// The operands are four registers of d, 2 DEPTH of a, DEPTH of b and four of c.
+template <int DEPTH>
+static void multiply_byte_matrices(Warp& warp, const Instruction& instruction, Mask) {
+  auto operand = [&](int index) { return warp.source(instruction.operands[index]); };
+  i16 a[16][16 * DEPTH], b[8][16 * DEPTH];  // b is stored by columns
+  auto widen_rows = [](const Register* source, i16(*rows)[16 * DEPTH], int first) {
+    const i8* bytes = reinterpret_cast<const i8*>(source);
+    for (int row = 0; row < 8; row++) std::copy_n(bytes + 16 * row, 16, rows[row] + first);
+  };
+  for (int part = 0; part < DEPTH; part++) {
+    widen_rows(operand(4 + 2 * part), a, 16 * part);
+    widen_rows(operand(5 + 2 * part), a + 8, 16 * part);
+    widen_rows(operand(4 + 2 * DEPTH + part), b, 16 * part);
+  }
+  Register sums[4];
+  for (int index = 0; index < 4; index++) {
+    for (int lane = 0; lane < LANES; lane++) {
+      const i16 *row = a[index / 2 * 8 + lane / 4], *column = b[lane % 4 * 2 + index % 2];
+      i32 sum = 0;
+      for (int k = 0; k < 16 * DEPTH; k++) sum += row[k] * column[k];
+      sums[index].lane[lane] = operand(4 + 3 * DEPTH + index)->lane[lane] + sum;
+    }
+  }
+  for (int index = 0; index < 4; index++) warp.registers[instruction.operands[index]] = sums[index];
+}
+
 template <int COUNT>
 static void define_moves() {
   std::string shape = "matrix.m8n8.x" + std::to_string(COUNT);
@@ -124,4 +151,6 @@ void define_matrix_instructions() {
   define_handler("ldmatrix.m16n16.x1.trans.shared.b8", load_byte_matrices<1>);
   define_handler("ldmatrix.m16n16.x2.trans.shared.b8", load_byte_matrices<2>);
   define_handler("mma.m16n8k16.row.col.f32.f16.f16.f32", multiply_matrices);
+  define_handler("mma.m16n8k16.row.col.s32.s8.s8.s32", multiply_byte_matrices<1>);
+  define_handler("mma.m16n8k32.row.col.s32.s8.s8.s32", multiply_byte_matrices<2>);
 }
