@@ -147,7 +147,9 @@ class LLMEngine(PreparedModel):
         inputs = replace(self.plan_inputs_on(machine, workload.snapshots), shortest_context=workload.shortest_context)
         if not self._checks_cards:
             return inputs
-        return with_checked_cards(inputs, self.options.backend, COMMAND_LINE, in_worker_of(self.executor))
+        check = in_worker_of(self.executor)
+        had_experts_in_ram = bool(workload.placement and workload.placement.experts_on_cpu)
+        return with_checked_cards(inputs, self.options.backend, COMMAND_LINE, check, had_experts_in_ram)
 
     def _pinned(self, workload: Workload) -> PlanInputs:
         try:
@@ -166,9 +168,8 @@ class LLMEngine(PreparedModel):
         pinned = replace(inputs, target=split)
         if not (as_recorded := make_plan(pinned)).fits():
             return inputs
-        if (
-            self.target.portable_layers
-        ):  # Free memory may place those experts anew, since that leaves the text as it is.
+        # Free memory may place portable experts anew, since that leaves the text as it is.
+        if self.target.portable_layers:
             free = make_plan(inputs)
             if free.fits() and device_kinds(free.target) == device_kinds(as_recorded.target):
                 return inputs

@@ -41,8 +41,13 @@ def in_worker_of(executor: Executor) -> Check:
     return lambda card, case: executor.apply(check_here, card, case, silence_limit=_LONGEST_SILENCE)
 
 
-def with_checked_cards(request: PlanInputs, backend: str, frontend: Frontend, check: Check | None) -> PlanInputs:
-    """Check the cards that the request offers, and leave out those that fail. Other ranks check their own."""
+def with_checked_cards(
+    request: PlanInputs, backend: str, frontend: Frontend, check: Check | None, had_experts_in_ram: bool = False
+) -> PlanInputs:
+    """Check the cards that the request offers, and leave out those that fail. Other ranks check their own.
+
+    `had_experts_in_ram` is for a saved run.
+    """
     cases: Cases = {}
     cards: list[Device] = []
     for placement in filter(None, (request.target, request.drafter)):
@@ -54,16 +59,18 @@ def with_checked_cards(request: PlanInputs, backend: str, frontend: Frontend, ch
     if failed:
         drafter = _without(failed, request.drafter) if request.drafter else None
         request = replace(request, target=_without(failed, request.target), drafter=drafter)
-    return (
-        _with_checked_experts(request, frontend, check) if cards and request.target.model.portable_layers else request
-    )
+    if cards and request.target.model.portable_layers:
+        return _with_checked_experts(request, frontend, check, had_experts_in_ram)
+    return request
 
 
-def _with_checked_experts(request: PlanInputs, frontend: Frontend, check: Check | None) -> PlanInputs:
-    """Only a card that would leave experts in RAM needs this check."""
-    placed = make_plan(request).target
-    cards = dict.fromkeys(x.device for x in placed.stages if placed.portable_hosted(x) and x.device.rank == 0)
-    checked = {card: with_expert_verdict(card, placed.model, frontend, check) for card in cards if card.capability}
+def _with_checked_experts(request: PlanInputs, frontend: Frontend, check: Check | None, is_needed: bool) -> PlanInputs:
+    """Kept verdicts always count. A new check is run only if experts will be in RAM, or if it `is_needed` anyway."""
+    model = request.target.model
+    if not (is_needed or make_plan(request).target.portable_hosted_layers):
+        check = None
+    cards = dict.fromkeys(x for x in request.target.devices if x.rank == 0 and x.shares_experts_with(request.cpu))
+    checked = {card: with_expert_verdict(card, model, frontend, check) for card in cards if card.capability}
 
     def updated(placement: PlacementInputs) -> PlacementInputs:
         return replace(placement, devices=tuple(checked.get(device, device) for device in placement.devices))

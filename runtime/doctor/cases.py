@@ -26,6 +26,10 @@ class Case(NamedTuple):
     tokens: int = 36
     moves_experts: bool = False  # If so, it checks only that a card's experts have the CPU's bits.
 
+    def type_of(self, matrix: str) -> str:
+        """A product in float16 would round away a wrong last bit of the experts before it."""
+        return "F32" if self.moves_experts and "_exps" not in matrix else self.weights
+
 
 # None stands for the check of the ops that chain a draft head's guesses, which needs no model.
 Cases = dict[str, Case | None]
@@ -65,7 +69,11 @@ def cases_for(model: Model, cache_types: CacheTypes) -> Cases:
 def portable_cases(model: Model) -> Cases:
     """A card must pass these before it caches or streams the model's experts."""
     types = {stack.type for layer in model.portable_layers for stack in model.expert_needs[layer].stacks}
-    return {name: case for type_name in sorted(types) for name, case in _portable_case(type_name).items()}
+    cases = {name: case for type_name in sorted(types) for name, case in _portable_case(type_name).items()}
+    if cases:  # The architecture decides the activation, its limit and the biases.
+        sizes = tiny_sizes(model.file.architecture, mtp=False)
+        cases[f"{sizes.architecture} experts against the CPU's bits"] = Case(sizes, "Q8_0", moves_experts=True)
+    return cases
 
 
 def _layer_cases(architecture: str) -> Cases:

@@ -52,7 +52,7 @@ def check_kernels(device: Device, threads: int | None, case: Case | None) -> str
 def placed_on(device: Device, case: Case) -> Iterator[tuple[ModelPlan, list[int]]]:
     """Write the case's model to a temporary file. Yield its plan, and the text to run."""
     with tempfile.TemporaryDirectory() as folder:
-        model = Model.read(ModelFile.open(write_model(Path(folder, "tiny.gguf"), case.sizes, lambda _: case.weights)))
+        model = Model.read(ModelFile.open(write_model(Path(folder, "tiny.gguf"), case.sizes, case.type_of)))
         settings = EngineSettings(512, 128, cache_types=case.cache)
         ids = np.random.default_rng(0).integers(case.sizes.vocabulary, size=case.tokens).tolist()
         yield ModelPlan(model, settings, (Stage(device, model.all_units),)), ids

@@ -67,7 +67,7 @@ class StageLoader(Loader):
         self._on_bytes = on_bytes
         self.hosts: dict[int, StageLoader] = {}  # of the layers whose experts are elsewhere
         # The layers among those that this card works on too, and the experts of each that it caches.
-        self.offloaded_layers: frozenset[int] = frozenset()
+        self.assisted_layers: frozenset[int] = frozenset()
         self.cache_slots = 0
         self.offloaded_calls: list[tuple[ExpertCall, ExpertCall]] = []  # each on the host, and here
         self._holds_only_slots = False
@@ -182,7 +182,7 @@ class StageLoader(Loader):
         host.is_short = self.is_short
         pairs = list(zip(sent(self), sent(host), strict=True))
         layer, offload_index = load(host), None
-        if index in self.offloaded_layers:
+        if index in self.assisted_layers:
             here, offload_index = self.under(self.prefix), len(self.offloaded_calls)
             here._holds_only_slots = True
             self.offloaded_calls.append((cast(ExpertCall, layer), cast(ExpertCall, load(here))))
@@ -195,7 +195,7 @@ class StageLoader(Loader):
         from longdraft.runtime.backends.cuda.expert_cache import HostedLayer
         from longdraft.runtime.backends.cuda.expert_offload import ExpertOffload
 
-        host, layers = self.hosts[min(self.offloaded_layers)], [HostedLayer(*calls) for calls in self.offloaded_calls]
+        host, layers = self.hosts[min(self.assisted_layers)], [HostedLayer(*calls) for calls in self.offloaded_calls]
         return ExpertOffload(cast("CudaBackend", self.backend), cast("CpuBackend", host.backend), layers, streams)
 
 
@@ -224,8 +224,8 @@ def stage_loaders(placed: ModelPlan, backends: Mapping[Device, Backend]) -> Iter
             if stage.host:
                 host = StageLoader(model.file, backends[stage.host], placed.settings, loaded.add)
                 loaders[-1].hosts.update(dict.fromkeys(stage.hosted, host))
-                loaders[-1].offloaded_layers, loaders[-1].cache_slots = (
-                    placed.offloaded_experts(stage),
+                loaders[-1].assisted_layers, loaders[-1].cache_slots = (
+                    placed.assisted_layers(stage),
                     stage.cache_slots,
                 )
         yield loaders

@@ -54,7 +54,7 @@ class Requirements:
 
     @property
     def expert_sizes(self) -> ExpertSizes:
-        """For what one layer's experts need."""
+        """Only the requirements of one layer's experts have these sizes."""
         (sizes,) = (op.sizes for op in self.ops if isinstance(op.sizes, ExpertSizes))
         return sizes
 

@@ -20,11 +20,22 @@ _CACHED_SHARE = 0.5
 
 
 def with_expert_offload(plan: Plan, inputs: PlanInputs) -> Plan:
-    """Streaming gets its buffers first, and the caches take what is left."""
+    """The drafter gets its room first, and then streaming. The caches take what is left."""
     if not plan.target.portable_hosted_layers or not plan.fits():
         return plan
-    options = (_with_room(each, inputs) for each in _streaming_choices(plan, inputs))
-    return _with_caches(next(filter(None, options), plan), inputs)
+    choices = (each for drafted in _drafter_choices(plan, inputs) for each in _streaming_choices(drafted, inputs))
+    roomy = (_with_room(each, inputs) for each in choices)
+    return _with_caches(next((each for each in roomy if _keeps_margin(each, plan, inputs)), plan), inputs)
+
+
+def _drafter_choices(plan: Plan, inputs: PlanInputs) -> Iterator[Plan]:
+    """A drafter that found the cards full gets another try, since the target's experts can now make room."""
+    drafter, asked, card = plan.drafter, inputs.drafter, plan.target.stages[-1].device
+    is_open = asked and not inputs.drafter_is_pinned and asked.offloaded is None and asked.hosted is None
+    if drafter and is_open and card.backend == "cuda" and any(each.backend != "cuda" for each in drafter.devices):
+        units = drafter.model.all_units
+        yield replace(plan, drafter=replace(drafter, stages=(Stage(card, units),), offloaded=len(units)))
+    yield plan
 
 
 def _streaming_choices(plan: Plan, inputs: PlanInputs) -> Iterator[Plan]:
@@ -44,29 +55,37 @@ def _streaming_choices(plan: Plan, inputs: PlanInputs) -> Iterator[Plan]:
     yield plan
 
 
-def _with_room(plan: Plan, inputs: PlanInputs) -> Plan | None:
-    """Move more experts to RAM if flags allow it. Return None if the plan still does not fit.
+def _keeps_margin(plan: Plan, before: Plan, inputs: PlanInputs) -> bool:
+    """A stretched context leaves only the margin, so the changes may take half of that."""
+    earlier = {use.device: use.device.free - use.total for use in before.uses}
+    least = inputs.margin // 2
+    return all(_room(plan, use.device) >= min(least, earlier.get(use.device, least)) for use in plan.uses)
 
-    A stretched context leaves only the margin, so streaming may take half of that.
-    """
+
+def _with_room(plan: Plan, inputs: PlanInputs) -> Plan:
+    """Move more experts to RAM, if flags allow it."""
     if inputs.target.hosted is None and not plan.target.settings.experts_on_disk:
         for index in range(len(plan.target.stages)):
             plan = _hosting_more(plan, index, inputs)
-    cards = {stage.device for stage in plan.target.stages if stage.streams_experts}
-    return plan if plan.fits() and all(_room(plan, card) >= inputs.margin // 2 for card in cards) else None
+    return plan
 
 
 def _hosting_more(plan: Plan, index: int, inputs: PlanInputs) -> Plan:
+    """A card that holds all its experts gives some up only if it has become too full."""
     model, stage = plan.target.model, plan.target.stages[index]
-    if not (stage.host and plan.target.portable_hosted(stage)):
+    host = inputs.target.cpus[stage.device.rank] if stage.device.rank else inputs.cpu
+    has_room = _room(plan, stage.device) >= inputs.margin // 2
+    if not stage.device.shares_experts_with(host) or (has_room and not plan.target.portable_hosted(stage)):
         return plan
+    streams = any(each.streams_experts for each in plan.target.stages)
     own_layers = {layer for unit in model.units_of(stage.units) for layer in unit.experts}
     for layer in sorted(own_layers & model.portable_layers - stage.hosted):
         wanted = _CACHED_SHARE * _hosted_bytes(plan.target, stage.device)
         if _room(plan, stage.device) - inputs.margin >= min(wanted, _cache_limit(plan.target, stage.device, inputs)):
             break
-        larger = _with_stage(plan, index, hosted=plan.target.stages[index].hosted | {layer})
-        if _room(larger, stage.host) < inputs.margin or larger.can_map != plan.can_map:
+        hosted = plan.target.stages[index].hosted | {layer}
+        larger = _with_stage(plan, index, host=host, hosted=hosted, streams_experts=streams)
+        if _room(larger, host) < inputs.margin or larger.can_map != plan.can_map:
             break
         plan = larger
     return plan
@@ -76,11 +95,11 @@ def _with_caches(plan: Plan, inputs: PlanInputs) -> Plan:
     """A size that the user asked for may take the margin too."""
     margin = inputs.offload.margin if inputs.offload.cache_bytes is None else 0
     for card in dict.fromkeys(stage.device for stage in plan.target.stages if plan.target.portable_hosted(stage)):
-        smallest = _with_slots(plan, card, 1)
+        smallest = _with_cache_slots(plan, card, 1)
         slot_bytes = smallest.target.expert_cache_bytes(card)
         room = min(_room(smallest, card) + slot_bytes - margin, _cache_limit(plan.target, card, inputs))
         if room >= slot_bytes and smallest.fits():
-            plan = _with_slots(plan, card, room // slot_bytes)
+            plan = _with_cache_slots(plan, card, room // slot_bytes)
     return plan
 
 
@@ -101,7 +120,7 @@ def _room(plan: Plan, device: Device) -> int:
     return next(device.free - use.total for use in plan.uses if use.device == device)
 
 
-def _with_slots(plan: Plan, card: Device, slots: int) -> Plan:
+def _with_cache_slots(plan: Plan, card: Device, slots: int) -> Plan:
     for index, stage in enumerate(plan.target.stages):
         if stage.device == card and plan.target.portable_hosted(stage):
             plan = _with_stage(plan, index, cache_slots=slots)

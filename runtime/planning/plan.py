@@ -40,7 +40,7 @@ class ModelPlan:
     def portable_hosted_layers(self) -> frozenset[int]:
         return frozenset().union(*map(self.portable_hosted, self.stages))
 
-    def offloaded_experts(self, stage: Stage) -> frozenset[int]:
+    def assisted_layers(self, stage: Stage) -> frozenset[int]:
         """The hosted layers whose experts the stage's card caches or streams."""
         return self.portable_hosted(stage) if stage.cache_slots or stage.streams_experts else frozenset()
 
@@ -50,13 +50,13 @@ class ModelPlan:
 
     def expert_cache_bytes(self, device: Device) -> int:
         own = (stage for stage in self.stages if stage.device == device and stage.cache_slots)
-        return sum(stage.cache_slots * sum(map(self.expert_bytes, self.offloaded_experts(stage))) for stage in own)
+        return sum(stage.cache_slots * sum(map(self.expert_bytes, self.assisted_layers(stage))) for stage in own)
 
     def upload_bytes(self, device: Device) -> int:
         """Of the buffers that experts pass through on their way to a card: in RAM, or on that card."""
         total = 0
         for stage in self.stages:
-            if layers := self.offloaded_experts(stage):
+            if layers := self.assisted_layers(stage):
                 count = self.model.expert_needs[min(layers)].expert_sizes.count
                 piece = piece_bytes(count, max(map(self.expert_bytes, layers)))
                 total += piece * PINNED_PIECES * (stage.host == device)
@@ -73,7 +73,7 @@ class ModelPlan:
             units = self.model.units_of(stage.units)
             if stage.device == device:
                 own = [needs for unit in units for needs in unit.at_home(stage.hosted)]
-                offloaded = [self._without_stacks(index, stage) for index in self.offloaded_experts(stage)]
+                offloaded = [self._without_stacks(index, stage) for index in self.assisted_layers(stage)]
                 found.append(Requirements.of(own + offloaded))
             if stage.host == device:
                 found.append(Requirements.of(n for unit in units for i, n in unit.experts.items() if i in stage.hosted))

@@ -91,7 +91,7 @@ def offload_lines(placed: ModelPlan) -> list[str]:
     """What the cards do for the experts that are in RAM."""
     lines = []
     for stage in placed.stages:
-        if layers := placed.offloaded_experts(stage):
+        if layers := placed.assisted_layers(stage):
             count = placed.model.expert_needs[min(layers)].expert_sizes.count
             cached = f"caches {stage.cache_slots} of each layer's {count} experts" if stage.cache_slots else ""
             streamed = f"streams experts in prefill, with -ub {placed.settings.chunk}" if stage.streams_experts else ""
@@ -204,6 +204,11 @@ def refuse_unless_it_fits(plan: Plan, plan_inputs: PlanInputs) -> None:
 
 def _note_short_cache(plan: Plan, plan_inputs: PlanInputs) -> None:
     target, asked = plan.target, plan_inputs.offload.cache_bytes
+    if asked is None and plan_inputs.fit_context is not None and target.portable_hosted_layers:
+        cards = [use.target for use in plan.uses if use.device.backend == "cuda"]
+        if (context_bytes := sum(each.caches for each in cards)) > 2 * sum(each.expert_cache for each in cards):
+            taken = f"the context of {target.settings.context:,} takes {mebibytes(context_bytes)} MiB of GPU memory"
+            note(f"{taken}; a lower -c leaves more for caching experts, which speeds up decoding")
     if not asked:
         return
     if not target.portable_hosted_layers:
@@ -235,7 +240,9 @@ def accept(plan: Plan, plan_inputs: PlanInputs, wants_mapping: bool = False) -> 
     _note_short_cache(plan, plan_inputs)
     if _drafter_moved_to_cpu(plan, plan_inputs):
         note("the CPU runs all or part of the drafter, because GPU memory is full; its drafts are slower there")
-    if left_on_cpu or (moved_experts and plan.target.hosted != plan.target.portable_hosted_layers):
+    has_one_kind = len({device.kind for device in plan_inputs.target.devices}) == 1
+    experts_decide_text = plan.target.hosted != plan.target.portable_hosted_layers or not has_one_kind
+    if left_on_cpu or (moved_experts and experts_decide_text):
         flags = shlex.join(placement_flags(plan.target, plan_inputs.target.devices))
         note(f"free memory chose this placement, and the text depends on it; to repeat the run, add {flags}")
     if on_disk := sum(use.target.mapped for use in plan.uses):

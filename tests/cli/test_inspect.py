@@ -17,9 +17,10 @@ def test_it_says_what_a_file_is_and_plans_for_cards_that_are_not_there(longdraft
     expected |= {"bytes": size, "parameters": size // 4, "types": {"F32": size}, "template": tiny.TEMPLATE}
     assert code == 0 and facts.items() >= (expected | {"serves_as": ["draft-simple"]}).items()
     plan = facts["plan"]
+    no_experts = {"experts_on_cpu": [], "cached_experts": 0, "streams_experts": False}
     assert plan["stages"] == [
-        {"device": "CUDA0", "layers": [0, 1], "output": False, "experts_on_cpu": []},
-        {"device": "CUDA1", "layers": [], "output": True, "experts_on_cpu": []},
+        {"device": "CUDA0", "layers": [0, 1], "output": False} | no_experts,
+        {"device": "CUDA1", "layers": [], "output": True} | no_experts,
     ]
     assert [(d["name"], d["free"] >> 30, d["drafter"] > 0) for d in plan["devices"]] == [
         ("CUDA0", 48, False),

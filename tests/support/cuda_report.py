@@ -35,7 +35,7 @@ from longdraft.runtime.backends.cuda.panels import PanelFormat
 from longdraft.runtime.backends.cuda.tiles import PANEL
 from longdraft.runtime.backends.ops import Experts, Normed, Plain, Routing
 from tests.support import machine_code, sidecars, tiny
-from tests.support.backends import batch_of
+from tests.support.backends import batch_of, make_backend
 from tests.support.cuda_counts import HollowBackend
 from tests.support.cuda_stand_ins import CompilingCard
 from tests.support.llama_cpp_answers import write_pair
@@ -170,6 +170,8 @@ def kernel_lines(card, folder, every_type, reference_line, families):
     for architecture, layers in (("lfm2", 1), ("qwen4exp", 2), ("deepseek2", 2 if families else 1)):
         file = tiny.model(folder, architecture, ("F16",), layers=layers, mtp=False)
         WatchedRunner(file, CudaBackend(card), chunk=512 if families else 16)
+    in_ram = tiny.model(folder, "qwen3moe", ("Q8_0",), layers=1, expert_hidden=32)
+    WatchedRunner(in_ram, CudaBackend(card), host=make_backend("cpu"), offload=(2, True), least_streamed_rows=0)
     sizes = tiny.SMALLEST | {"ratios": (4, 4)}
     own = sidecars.backbone_of(tiny.sizes_of("deepseek4", **sizes), 1)
     head = sidecars.write_block_drafter(folder / "d.gguf", own, [1], types=("F16",), reduced=64)

@@ -80,6 +80,14 @@ PARTS = {
         needs_card=False,
     ),
     "bench-experts": Part("the speed of Qwen3.6-35B-A3B Q4_K_M", bench("qwen3.6-35b-a3b", 40)),
+    "offload": Part(
+        "equal bits of experts on the card, on the CPU, streamed and cached",
+        gpu_tests("portable_experts", "expert_offload"),
+    ),
+    "bench-offload": Part(
+        "the speed of Qwen3.6-35B-A3B with its experts in RAM, against the upload rate and without the cache",
+        [sys.executable, "-m", "benchmarks.speed.expert_offload"],
+    ),
     "runs": Part(
         "whole commands: a drafted run, -dev CUDA0,CUDA0, resume, doctor --report, and the DeepSeek soak",
         gpu_tests("whole_runs", "reference_line", "triton_versions", "doctor_report"),

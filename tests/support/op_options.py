@@ -21,10 +21,11 @@ def _optional_in(owner):
 
 
 _OPS = {name: op for name, op in vars(Ops).items() if not name.startswith("_")}
+_NO_ARGUMENTS = Ops, interface.ExpertCall  # no op takes one of these
 _CLASSES = [
     each
     for each in vars(interface).values()
-    if inspect.isclass(each) and each.__module__ == interface.__name__ and each is not Ops
+    if inspect.isclass(each) and each.__module__ == interface.__name__ and each not in _NO_ARGUMENTS
 ]
 _DEFAULTS = {owner: _optional_in(owner) for owner in (*_OPS.values(), *_CLASSES)}
 ALL_OPTIONS = {f"{owner.__name__}.{name}" for owner, defaults in _DEFAULTS.items() for name in defaults}

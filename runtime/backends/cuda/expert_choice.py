@@ -1,4 +1,7 @@
-"""Decides which experts a card caches. Routing repeats itself over some tens of tokens, so recent use counts most."""
+"""Decides which experts a card caches. Routing repeats itself over some tens of tokens, so recent use counts most.
+
+`benchmarks/speed/expert_hits.py` shows what the constants do to a trained model's hit rate.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _DECAY = 0.97  # of an expert's score in each step
-_LEAD = 1.5  # An expert replaces another only if its score is higher by this. One use adds 1.
+_LEAD = 3  # An expert replaces another only if its score is higher by this. One use adds 1.
 _MISSES_PER_SWAP = 8  # A swap costs the host about as much as two misses, so swaps are rationed.
 
 

@@ -7,13 +7,14 @@
 | any other | waits | does everything |
 """
 
-import time
+import timeit
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 
+from longdraft.gguf_loader.progress import say
 from longdraft.runtime.backends.backend import Mailbox
 from longdraft.runtime.backends.batch_table import LIVE_ROWS
 from longdraft.runtime.backends.cpu import layout as cpu_layout
@@ -26,11 +27,12 @@ from longdraft.runtime.backends.cuda.expert_stream import ExpertStream
 from longdraft.runtime.backends.cuda.uploader import Uploader
 from longdraft.runtime.backends.ops import Batch, Weight
 
+_TIMINGS = 3  # The first one meets the page faults.
 _TIMED_ROWS = 128  # enough for the CPU to be bound by arithmetic, as it is in any step that is worth streaming
 
 
 class ExpertOffload:
-    """Of one stage. Its methods take the index of a layer among `layers`."""
+    """It serves one stage. Its methods take the index of a layer among `layers`."""
 
     def __init__(self, backend: CudaBackend, host: CpuBackend, layers: Sequence[HostedLayer], streams: bool) -> None:
         card, count = backend.card, layers[0].on_card.experts.up.count
@@ -94,11 +96,16 @@ class ExpertOffload:
             self._stream_some(index, batch, self.cache.choice.missing(index)[:1])
         self._backend.wait()
         if least_rows is None:
-            start = time.perf_counter()
-            self.stream(0, batch)
-            self._backend.wait()
-            least_rows = round((time.perf_counter() - start) / self._cpu_seconds_per_row(host_batch))
+            copy_seconds = min(timeit.repeat(partial(self._stream_and_wait, batch), number=1, repeat=_TIMINGS))
+            least_rows = round(copy_seconds / self._cpu_seconds_per_row(host_batch))
+            if least_rows > batch.width:
+                gain = f"streaming experts to {self._backend.device} gains only from {least_rows:,} tokens in a step"
+                say(f"{gain}, so the CPU computes them in prefill; raise -ub, or add --no-op-offload")
         self.least_streamed_rows = least_rows
+
+    def _stream_and_wait(self, batch: Batch) -> None:
+        self.stream(0, batch)
+        self._backend.wait()
 
     def _stream_some(self, index: int, batch: Batch, missing: np.ndarray) -> None:
         layer = self._layers[index]
@@ -116,8 +123,6 @@ class ExpertOffload:
         experts, header = call.routing.experts.numpy(), host_batch.table.numpy()
         experts[:rows], header[LIVE_ROWS] = np.arange(experts.shape[1]), rows
         run = partial(self._host.ops.expert_products, host_batch, call.source, call.routing, call.experts)
-        run()  # This one meets the page faults.
-        start = time.perf_counter()
-        run()
+        seconds = min(timeit.repeat(run, number=1, repeat=_TIMINGS))
         header[LIVE_ROWS] = 0
-        return (time.perf_counter() - start) / rows
+        return seconds / rows

@@ -106,7 +106,7 @@ def _four_results(INSTRUCTION: tl.constexpr, REGISTERS: tl.constexpr, operands: 
 def _load_quads(address: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """Consecutive quads of codes, with the widest loads."""
     if COUNT == 1:
-        quads: tl.tuple = (load_int(address, "s32"),)
+        quads: tl.tuple = (load_int(address, "b32"),)
     elif COUNT == 2:
         quads = load_two_ints(address)
     else:
@@ -121,8 +121,7 @@ def _mma(sums: tl.tuple, first: tl.tuple, second: tl.tuple, codes: tl.tuple) -> 
     """`first` and `second` are the quads of two rows. The whole warp takes part."""
     if len(codes) == 2:
         return _four_results(_MMA_32, _registers(4, 10), sums + (first[0], second[0], first[1], second[1]) + codes)
-    else:
-        return _four_results(_MMA_16, _registers(4, 7), sums + (first[0], second[0]) + codes)
+    return _four_results(_MMA_16, _registers(4, 7), sums + (first[0], second[0]) + codes)
 
 
 @triton.jit
@@ -217,7 +216,7 @@ def _dmin_factors(blocks: tl.tuple, lanes: tl.tuple, inputs: tl.tuple, F: tl.con
                 mins += (min_pair(blocks[row], lanes[row], pair, F),)
             grown: tl.tuple = ()
             for i in tl.static_range(len(totals)):
-                two_sums = load_int(inputs[token_of(i, T)] + (F.input.sums + 4 * pair), "s32")
+                two_sums = load_int(inputs[token_of(i, T)] + (F.input.sums + 4 * pair), "b32")
                 operands = two_sums, mins[row_of(i, T)], totals[i]
                 grown += (
                     tl.inline_asm_elementwise(

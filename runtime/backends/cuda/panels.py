@@ -120,21 +120,21 @@ def load_int(address: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load_two_ints(address: tl.tensor) -> tl.tuple:
     first, second = tl.inline_asm_elementwise(
-        "ld.global.v2.s32 {$0, $1}, [$2];", "=r,=r,l", [address], (tl.int32, tl.int32), is_pure=True, pack=1
+        "ld.global.v2.b32 {$0, $1}, [$2];", "=r,=r,l", [address], (tl.int32, tl.int32), is_pure=True, pack=1
     )
     return first, second
 
 
 @triton.jit
 def load_float(address: tl.tensor) -> tl.tensor:
-    return load_int(address, "s32").to(tl.float32, bitcast=True)
+    return load_int(address, "b32").to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _word(plane: tl.tensor, run: tl.tensor, part: tl.tensor, INDEX: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """The word that holds a quad's WIDTH-bit pieces. `plane` is the address of the row's word in the first line."""
     own_line = plane + part * WIDTH // 8 * (4 * LANES)
-    return load_int(own_line + (run * WIDTH + INDEX * WIDTH // 8) * (4 * LANES), "s32")
+    return load_int(own_line + (run * WIDTH + INDEX * WIDTH // 8) * (4 * LANES), "b32")
 
 
 @triton.jit
@@ -181,9 +181,9 @@ def _grid_quad(
         first, second = load_two_ints(grid + 2 * code)
         weights = tl.where(index % 2 == 1, second, first)
     else:
-        weights = load_int(grid + code, "s32")
+        weights = load_int(grid + code, "b32")
     if F.signs_at > 0:
-        signs = load_int(block + lane * 4 + (F.signs_at + run * (4 * LANES)), "s32")
+        signs = load_int(block + lane * 4 + (F.signs_at + run * (4 * LANES)), "b32")
         negatives = (signs >> (index % 2 * 4 + index // 2)) & EACH_BYTE  # as `grids.sign_bit` places them
         weights = (weights ^ (negatives * 255)) + negatives  # No weight of a grid is 0, so no byte carries.
     return weights

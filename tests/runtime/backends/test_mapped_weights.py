@@ -45,7 +45,7 @@ def test_a_second_start_repacks_nothing_and_no_mmap_writes_nothing(folder, model
     plain = tokens(model, "--no-mmap")
     assert not folder.exists()
     assert tokens(model) == plain and len(files_in(folder)) == 1
-    monkeypatch.setattr(repacker, "_pack", None)
+    monkeypatch.setattr(repacker, "pack_panels", None)
     monkeypatch.chdir(model.parent)
     assert tokens(model.name, "-dev", "CPU,CPU") == plain
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import time
 from contextlib import closing
@@ -265,4 +266,30 @@ def test_a_planted_wrong_kernel_fails_the_check_and_the_run_goes_on_with_the_cpu
 def test_a_card_without_tensor_cores_passes(case):
     from tests.support.ptx.cards import card_index
 
-    assert check_kernels(Device(f"CUDA{card_index(75)}", "cuda", 0), None, EVERY_CASE[case]) is None
+    assert check_kernels(Device(f"CUDA{card_index(75)}", "cuda", 0, capability=75), None, EVERY_CASE[case]) is None
+
+
+def with_fast_division(ptx):
+    """The experts' activation is then as close to the reference as before, but has other bits."""
+    return ptx.replace("div.rn.f32", "div.full.f32") if ".entry activate(" in ptx or ".entry stage(" in ptx else ptx
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(HAS_CARD, reason="only the PTX executor can change a compiled kernel")
+def test_a_card_that_rounds_otherwise_than_the_cpu_neither_caches_nor_streams(result, tmp_path, monkeypatch):
+    from tests.support.ptx.cards import driver
+
+    monkeypatch.setattr(card_check, "cases_for", lambda *_: {})
+    line = "-m", tiny.model(tmp_path, "qwen3moe", ("Q8_0",), expert_hidden=32).path, *PROMPT, "-dev", "CUDA0"
+    resident, cached = result(*line), result(*line, "-cmoe")
+    assert (
+        cached["tokens"] == resident["tokens"] and cached["provenance"]["devices"] == resident["provenance"]["devices"]
+    )
+    assert cached["stats"]["expert_cache_hit_rate"] == 1 and "expert_cache_hit_rate" not in resident["stats"]
+
+    shutil.rmtree(tmp_path / "cards")
+    driver.edit = with_fast_division
+    fixed = result(*line, "-cmoe")
+    assert "failed its check of Q8_0 experts against the CPU's bits" in fixed["stderr"]
+    assert fixed["stats"]["backend"] == "cpu+cuda" and "expert_cache_hit_rate" not in fixed["stats"]
+    assert fixed["provenance"]["devices"] != resident["provenance"]["devices"]

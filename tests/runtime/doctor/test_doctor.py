@@ -59,6 +59,7 @@ def wrap(monkeypatch, owner, name, change):
 
 def only_cases(monkeypatch, *names):
     monkeypatch.setattr("longdraft.runtime.doctor.machine.EVERY_CASE", {name: EVERY_CASE[name] for name in names})
+    monkeypatch.setattr("longdraft.runtime.doctor.machine.CARD_CASES", {})
 
 
 def shortsighted(monkeypatch, when):

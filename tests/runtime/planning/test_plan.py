@@ -206,6 +206,19 @@ def test_the_footprint_covers_experts_recurrent_state_and_a_draft_head(name, arc
     assert 1 <= (use.total - use.program) / allocated() < 1.02
 
 
+@pytest.mark.parametrize("offload", [(3, False), (0, True), (3, True)])
+@pytest.mark.parametrize("architecture", ["qwen35moe", "gpt-oss"])
+def test_the_footprint_covers_the_cache_and_the_stream_of_experts(architecture, offload, tmp_path):
+    file = tiny.model(tmp_path, architecture, ("Q4_0", "Q8_0"), width=512, expert_hidden=256, mtp=False)
+    allocated, host = watched_allocations(card := make_backend("cuda-idle")), make_backend("cpu")
+    runner = WatchedRunner(file, card, host=host, offload=offload, least_streamed_rows=0)
+    use, _ = Plan(placed(Model.read(file), runner.settings, [card], host=host, offload=offload)[0]).uses
+    slots = sum(slots.data[0].nbytes for layer in runner.stages[0].offload._layers for _, slots in layer.stacks)
+    assert use.target.expert_cache == slots and bool(slots) == bool(offload[0])
+    # The plan counts the experts' buffers for wide steps too, which a card that does not stream never takes.
+    assert 1 <= replace(use.target, graphs=0).total / (allocated() + slots) < (1.02 if offload[1] else 1.3)
+
+
 @pytest.mark.parametrize("name", ["cpu", "cuda-idle"])
 @pytest.mark.parametrize("architecture", ["qwen3moe", "qwen35moe", "deepseek4"])
 def test_the_plan_lists_every_scratch_buffer_that_the_ops_take(name, architecture, tmp_path):

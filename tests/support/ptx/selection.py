@@ -14,6 +14,8 @@ QUICK = [
     r"cuda_graphs",
     r"cuda_loading",
     r"experts",
+    r"portable_experts.*::test_small",
+    r"expert_offload.*::test_(?!experts_on_the_card.*(deepseek4|gpt-oss)|many_sequences|each_family)",
     r"triton_versions",
     r"weights.*(Q4_K|Q6_K|Q8_0|F16|IQ4_XS|IQ3_S|MXFP4|F8_E4M3|norm_each_head)",
     r"cache_types.*::test_(attention_agrees.*turbo3 turbo4|a_float_type|exact_copies)",
@@ -26,7 +28,7 @@ QUICK = [
     r"op_promise.*(gpt-oss|qwen35moe|draft_head)",
     r"promise.*::test_a_draft_token_that_breaks",
     r"split.*::test_a_card_and_the_cpu",
-    r"card_check.*(planted|without_tensor_cores.*Q4_K)",
+    r"card_check.*(planted|rounds_otherwise|without_tensor_cores.*Q4_K)",
     r"cuda_tuning.*another_weight_type",
     r"whole_runs.*::test_the_command",
 ]

@@ -10,6 +10,7 @@ from collections import defaultdict
 
 import pytest
 
+from longdraft.gguf_loader.blocks import BLOCK_TYPES
 from tests.support import machine_code, tritons
 from tests.support.machine_code import SHARED_KIB
 from tests.support.paths import ROOT
@@ -19,6 +20,8 @@ pytestmark = pytest.mark.cuda_offline
 
 H100_SMS = 132
 MAIN_TYPES = {"Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "MXFP4"}
+INTEGER_MMAS = {f"mma.sync.aligned.m16n8k{depth}.row.col.s32.s8.s8.s32" for depth in (16, 32)}
+NEEDS_AN_OLD_CARD = {"matmul_integer", "embed_panels"}  # or, for the first, a model with a grouped product
 
 
 def report_with(environment, *arguments):
@@ -43,7 +46,8 @@ def assert_sound(kernels, target):
         assert kernel["starts_early"] == (target >= 90), kernel
         assert kernel["accesses_before_the_wait"] == 0, kernel
     used = {instruction for kernel in kernels for instruction in kernel["instructions"]}
-    assert used == ({"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"} if target >= 80 else set())
+    assert used - INTEGER_MMAS == ({"mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"} if target >= 80 else set())
+    assert target >= 80 or not used
 
 
 def assert_one_order_of_addition(products):
@@ -83,7 +87,8 @@ def test_every_kernel_compiles_and_fits(report, target, flags):
     kernels = report(target, *flags, "--only", "kernels")
     source = "".join(path.read_text() for path in ROOT.glob("runtime/backends/cuda/*.py"))
     launched = set(re.findall(r"launch\(\s*(?:\w+\.)?(\w+),", source)) - {"kernel", "self"}
-    assert {kernel["name"] for kernel in kernels} == launched
+    assert {kernel["name"] for kernel in kernels} | NEEDS_AN_OLD_CARD == launched
+    assert target >= 80 or {kernel["name"] for kernel in kernels} == launched
     assert_sound(kernels, target)
 
     if target >= 80:
@@ -101,12 +106,18 @@ def test_every_kernel_compiles_and_fits(report, target, flags):
 @pytest.mark.parametrize(
     ("target", "flags"), [(89, []), (90, []), pytest.param(90, ["--every-type"], marks=pytest.mark.slow)]
 )
-def test_a_decoding_steps_product_never_waits_for_a_load_and_never_spills(report, target, flags):
+def test_a_decoding_steps_product_is_short_and_never_spills(report, target, flags):
     products = report(target, *flags, "--only", "products")
     assert {product["type"] for product in products} >= MAIN_TYPES
     assert_sound(products, target)
     assert_one_order_of_addition(products)
-    for product in (each for each in products if not each["name"].endswith("prefill")):
+    dense = {product["type"]: product for product in products if product["name"] == "matmul"}
+    for product in (each for each in products if each["integer_rows"]):
+        (loop,) = product["loops"]
+        assert (product["stack"], loop["spills"], loop["barriers"]) == (0, 0, 0), product
+        if product["name"] == "matmul_experts":
+            assert loop["per_weight"] <= dense[product["type"]]["loops"][0]["per_weight"], product
+    for product in (each for each in products if not (each["name"].endswith("prefill") or each["integer_rows"])):
         assert product["loops"], product
         for loop in product["loops"]:
             assert (loop["blocking_loads"], loop["spills"]) == (0, 0), product
@@ -129,13 +140,14 @@ def test_fp8s_loops_are_short_and_never_spill(report):
         assert loop["per_weight"] <= (6.6 if product["name"] == "matmul_prefill" else 4.4), product
 
 
-def test_one_token_does_not_pay_for_sixteen_without_tensor_cores(report):
-    products = report(75, "--only", "products", "--types", "Q4_0", "Q4_K")
+@pytest.mark.parametrize("flags", [["--types", "Q4_0", "Q4_K"], pytest.param(["--every-type"], marks=pytest.mark.slow)])
+def test_cards_without_tensor_cores_multiply_quantized_weights_with_dp4a_and_never_spill(report, flags):
+    products = report(75, "--only", "products", *flags)
     assert_sound(products, 75)
-    (sixteen,) = next(each for each in products if each["name"] == "matmul_prefill")["loops"]
-    for product in (each for each in products if not each["name"].endswith("prefill")):
-        one, four = product["loops"]
-        assert one["per_weight"] <= 12 and four["per_weight"] <= 17 < sixteen["per_weight"] / 2, product
+    for product in (each for each in products if each["type"] in BLOCK_TYPES):
+        limits = {4: [3.6, 5.5], 8: [7.5]}[product["integer_rows"]]  # A decoding step has a loop for one token too.
+        assert product["stack"] == 0, product
+        assert all(loop["per_weight"] <= most for loop, most in zip(product["loops"], limits, strict=True)), product
 
 
 def test_sm_100_gets_the_same_instructions_as_other_cards(report):

@@ -14,6 +14,7 @@ from tests.support.backends import batch_of, make_backend, rows_of, same_bits
 pytestmark = pytest.mark.gpu
 
 COUNT, USED = 3, 2
+GPT_OSS = {"activation": "swiglu_oai", "limit": 7, "biased": True}
 STEPS = {1: 16, 4: 16, 16: 16, 300: 320}  # the width of the step, by its live rows
 
 
@@ -58,12 +59,12 @@ def test_each_type_at_the_widths_of_qwen3_6(name, tmp_path):
 @pytest.mark.parametrize(
     ("types", "width", "hidden", "options"),
     [
-        pytest.param("MXFP4 MXFP4 MXFP4", 2880, 2880, {"activation": "swiglu_oai", "limit": 7, "biased": True}, id="gpt-oss"),
+        pytest.param("MXFP4 MXFP4 MXFP4", 2880, 2880, GPT_OSS, id="gpt-oss"),
         pytest.param("IQ2_XXS IQ2_XXS Q2_K", 4096, 2048, {"limit": 10}, id="deepseek-v4"),
         pytest.param("Q4_K Q4_K Q5_1", 2816, 704, {"activation": "gelu"}, id="gemma-4"),
         pytest.param("Q5_0 Q5_0 Q8_0", 2688, 1856, {"activation": "relu", "normed": False}, id="nemotron"),
     ],
-)  # fmt: skip
+)
 def test_the_widths_and_activations_of_other_models(types, width, hidden, options, tmp_path):
     assert_equal_bits(tmp_path, types.split(), width, hidden, STEPS, **options)
 

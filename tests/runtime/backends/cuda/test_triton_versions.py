@@ -36,7 +36,9 @@ def test_a_resumed_run_names_another_triton_and_does_not_use_the_old_state(resul
     other = result("resume", run, "-n", 4)
     assert f"made with another version of Triton ({first}, and now 9.9.9)" in other["stderr"]
     assert other["stats"]["reused_tokens"] == 0 and other["tokens"][:3] == same["tokens"]
-    assert records(run)[0]["triton"] == first and {"resumed": {"triton": "9.9.9"}} in records(run)
+    (changes,) = (record["resumed"] for record in records(run) if "resumed" in record)
+    assert records(run)[0]["triton"] == first and changes.keys() == {"triton", "reported_provenance"}
+    assert changes["triton"] == changes["reported_provenance"]["triton"] == "9.9.9"
     assert "another" not in result("resume", run, "-n", 5)["stderr"]
 
 
