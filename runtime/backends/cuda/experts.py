@@ -23,7 +23,14 @@ from longdraft.runtime.backends.cuda.expert_results import (
     padded,
     power_of_2,
 )
-from longdraft.runtime.backends.cuda.integer_product import multiply, row_of, thread_rows, thread_tokens, token_of
+from longdraft.runtime.backends.cuda.integer_product import (
+    for_each_thread,
+    multiply,
+    row_of,
+    thread_rows,
+    thread_tokens,
+    token_of,
+)
 from longdraft.runtime.backends.cuda.matmul import FEW_TOKENS, PANEL, TOKENS, multiply_segment, select, select_planes
 from longdraft.runtime.backends.cuda.ordering import arrives_last, wait_for_inputs
 from longdraft.runtime.backends.cuda.routing import experts_of
@@ -134,12 +141,11 @@ def _integer_pairs(
     T: tl.constexpr,
 ) -> None:
     """Multiply a quantized expert by the `count` pairs that chose it. The first is `own_pair`."""
-    own = tl.full((T.threads,), 0, tl.int32) + own_pair
-    if T.for_one_token is not None:  # noqa: SIM102, since only the first condition is a constant
+    own = for_each_thread(own_pair, T)
+    ONE_TOKEN: tl.constexpr = T.for_one_token
+    if ONE_TOKEN is not None:  # noqa: SIM102, since only the first condition is a constant
         if count == 1:
-            _multiply_integers(
-                stacks, which, expert, matrix, panel, (own,), count, ROWS, PAIRS_PER_INPUT, F, T.for_one_token
-            )
+            _multiply_integers(stacks, which, expert, matrix, panel, (own,), count, ROWS, PAIRS_PER_INPUT, F, ONE_TOKEN)
             count = 0
     tokens = thread_tokens(T)
     for first in tl.range(0, count, T.tokens, disable_licm=True):

@@ -77,9 +77,10 @@ def matmul_integer(
     """The grid has the tiles of tokens, and then each weight's tiles of rows."""
     wait_for_inputs()
     live, first_token = live_rows(batch), tl.program_id(0) * TILE.tokens
-    if TILE.for_one_token is not None:  # noqa: SIM102, since only the first condition is a constant
+    ONE_TOKEN: tl.constexpr = TILE.for_one_token
+    if ONE_TOKEN is not None:  # noqa: SIM102, since only the first condition is a constant
         if live == first_token + 1:
-            _multiply_tile(matrices, first_token, live, GROUPS, ADD, FORMAT, TILE.for_one_token)
+            _multiply_tile(matrices, first_token, live, GROUPS, ADD, FORMAT, ONE_TOKEN)
             live = first_token
     if first_token < live:
         _multiply_tile(matrices, first_token, live, GROUPS, ADD, FORMAT, TILE)

@@ -64,6 +64,12 @@ def token_of(result: int, tile: IntegerTile) -> int:
 
 
 @triton.jit
+def for_each_thread(value: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    THREADS: tl.constexpr = T.threads
+    return tl.zeros((THREADS,), tl.int32) + value
+
+
+@triton.jit
 def thread_rows(first_row: tl.tensor, T: tl.constexpr) -> tl.tuple:
     thread = tl.arange(0, T.threads)
     ROWS: tl.constexpr = T.thread_rows
@@ -86,7 +92,7 @@ def thread_tokens(T: tl.constexpr) -> tl.tuple:
         if T.tensor_cores:
             tokens += (index // 2 * 8 + thread % 4 * 2 + index % 2,)
         else:
-            tokens += (tl.full((T.threads,), index, tl.int32),)
+            tokens += (for_each_thread(index, T),)
     if T.tensor_cores:
         for index in tl.static_range(T.tokens // 8):
             tokens += (index * 8 + thread % 32 // 4,)
@@ -171,7 +177,7 @@ def _add_group(
 @triton.jit
 def _zeros(TYPE: tl.constexpr, T: tl.constexpr) -> tl.tuple:
     RESULTS: tl.constexpr = T.results
-    return (tl.zeros((T.threads,), TYPE),) * RESULTS
+    return (for_each_thread(0, T).to(TYPE),) * RESULTS
 
 
 @triton.jit

@@ -32,6 +32,11 @@ class InputBlocks:
     each: tuple[InputBlock, ...]
 
 
+@triton.constexpr_function
+def _block_of(blocks: InputBlocks, index: int) -> InputBlock:
+    return blocks.each[index]
+
+
 class Staged(NamedTuple):
     numbers: Any  # [row, column], with zeros up to a multiple of 32 columns
     row_scales: Any
@@ -113,4 +118,4 @@ def stage(
         if len(copies) > 0:
             store_staged(values, copies, row, column, is_own, STRIDE)
         for index in tl.static_range(len(quantized)):
-            store_quantized(values, quantized[index], row, 0, STRIDE, BLOCKS.each[index])
+            store_quantized(values, quantized[index], row, 0, STRIDE, _block_of(BLOCKS, index))
