@@ -7,9 +7,10 @@ The constructor checks the files from their headers. `plan_memory` makes the mem
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note, say
@@ -26,15 +27,15 @@ from longdraft.runtime.planning import plan_report
 from longdraft.runtime.planning.devices import Device, Machine
 from longdraft.runtime.planning.limits import usable_cpus
 from longdraft.runtime.planning.machines import share_of_host
-from longdraft.runtime.planning.plan import Plan
 from longdraft.runtime.planning.planner import PlanInputs, make_plan, with_longest_context
+from longdraft.runtime.planning.slot_planner import with_prefix_cache, with_snapshots
 from longdraft.runtime.request import Request
 from longdraft.runtime.requests.collector import ReplyCollector
 from longdraft.runtime.storage.arithmetic import device_kinds
 from longdraft.runtime.storage.provenance import Provenance
 from longdraft.runtime.storage.run_header import RecordedPlacement
 from longdraft.runtime.worker.executor import Executor
-from longdraft.runtime.worker.job import Job, Setup
+from longdraft.runtime.worker.job import DiskCache, Job, Setup
 
 if TYPE_CHECKING:
     from longdraft.runtime.ranks.leader import Leader
@@ -53,6 +54,9 @@ class Workload:
     most_slots: int = MAX_SLOTS  # that the work can fill
     placement: RecordedPlacement | None = None  # of a saved run. It is kept if this machine allows.
     cache_mebibytes: int | None = None  # for a server: the RAM that cached prefixes may take. -1 has no limit.
+    on_disk: Literal["prompts", "replies"] | None = None  # what goes to the disk cache. Replies include their prompts.
+    # For one of a server's several models: each device's free memory without the others, by the device's name.
+    free_memory: Mapping[str, int] | None = None
 
 
 class LLMEngine(PreparedModel):
@@ -97,7 +101,11 @@ class LLMEngine(PreparedModel):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.executor.close()
+        self.executor.shut_down()
+
+    def replace_executor(self) -> None:
+        """After a `shut_down`, the same plan can be loaded again."""
+        self.executor = Executor(self.executor.recovers, self._announce)
 
     @property
     def context(self) -> int:
@@ -113,8 +121,15 @@ class LLMEngine(PreparedModel):
             inputs = with_longest_context(inputs, workload.longest_context)
         plan, inputs = self.plan(inputs, workload.slots, workload.most_slots)
         plan_report.accept(plan, inputs, wants_mapping=self.options.map_limit != 0)
-        serving = None if workload.cache_mebibytes is None else Serving(_idle_pages(plan, workload.cache_mebibytes))
-        self.setup = Setup(plan, self.options.threads, serving, self.ranks)
+        serving, disk_cache, options = None, None, self.options
+        if workload.cache_mebibytes is not None:
+            room = workload.cache_mebibytes << 20 if workload.cache_mebibytes >= 0 else sys.maxsize
+            plan, idle_pages = with_prefix_cache(plan, room, inputs.margin, workload.free_memory is not None)
+            serving = Serving(idle_pages)
+        if workload.on_disk and options.disk_cache and options.disk_cache_limit and not self.ranks:
+            plan = with_snapshots(plan, RUN_SNAPSHOTS, inputs.margin // 2)
+            disk_cache = DiskCache(options.disk_cache_limit, keeps_replies=workload.on_disk == "replies")
+        self.setup = Setup(plan, options.threads, serving, self.ranks, disk_cache)
         self.offered, self._seed = inputs.target.devices, seed
         flags = plan_report.placement_flags(plan.target, self.offered)
         self.provenance = Provenance.of(plan.target).report() | {"placement_flags": flags}
@@ -142,6 +157,8 @@ class LLMEngine(PreparedModel):
 
     def _plan_inputs(self, workload: Workload) -> PlanInputs:
         machine = find_machine(self.options, COMMAND_LINE, self.executor.probe)
+        if workload.free_memory:
+            machine = machine.with_free(workload.free_memory)
         if self.ranks:
             machine = replace(share_of_host(machine), others=self.ranks.machines)
         inputs = replace(self.plan_inputs_on(machine, workload.snapshots), shortest_context=workload.shortest_context)
@@ -191,14 +208,3 @@ def _without_devices(options: LoadOptions) -> LoadOptions:
     placing = Placing(key_type=old.key_type, value_type=old.value_type, exact_tail=old.exact_tail)
     draft = replace(options.draft, placing=replace(options.draft.placing, devices=None))
     return replace(options, placing=placing, draft=draft, backend="auto", main_device=None, shares=())
-
-
-def _idle_pages(plan: Plan, mebibytes: int) -> int:
-    """A card's pages are allocated anyway. The CPU's take RAM only once they have been used."""
-
-    def host_bytes(spare_pages: int) -> int:
-        uses = plan.with_settings(spare_pages=spare_pages).uses
-        return sum(use.total for use in uses if use.device.backend != "cuda")
-
-    page_bytes = host_bytes(1) - host_bytes(0)
-    return (mebibytes << 20) // page_bytes if mebibytes >= 0 and page_bytes else plan.target.settings.pages

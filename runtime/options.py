@@ -24,7 +24,9 @@ class GenerateOptions:
     logit_bias: tuple[tuple[int, float], ...] = ()
     dry_breakers: tuple[str, ...] | None = None  # None keeps the usual ones
     max_tokens: int | None = None
+    min_tokens: int = 0
     stops: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     stop_on_loop: bool = False
     schema: Any = None

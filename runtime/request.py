@@ -84,6 +84,7 @@ class Request:
     answer_stops: tuple[str, ...] = ()  # matched only in the answer, by the `ReplyCollector`
     shift: ContextShift | None = None
     later_segments: tuple[Segment, ...] = ()  # in the order of their starts
+    min_tokens: int = 0  # of the reply, before an end token or a stop string can end it
 
     @property
     def segments(self) -> tuple[Segment, ...]:
@@ -105,7 +106,7 @@ class Request:
     def last_stops(self) -> tuple[int, tuple[str, ...]]:
         """The index from which the last segment's stop strings hold, and those strings."""
         stops, alike = next(groupby(reversed(self.segments), lambda segment: segment.answer_stops))
-        return min(segment.start for segment in alike), stops
+        return max(min(segment.start for segment in alike), self.min_tokens), stops
 
     def sample(self, index: int) -> "Request":
         """Each of a prompt's samples has the next seed."""

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from longdraft.server.errors import ApiError
 
 HEALTH_PATHS = "/health", "/v1/health"
-KEY_NUMBER = "longdraft.key_number"  # in a request's scope: which of the server's keys it has, or None
+KEY_DIGEST = "longdraft.key_digest"  # in a request's scope: the hash of its API key, or None
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::[0-9]+)?")
 _LOOPBACK_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?"
@@ -97,14 +97,14 @@ class _KeyCheck:
         self._digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app, scope[KEY_NUMBER] = self._app, self._key_number(Headers(scope=scope))
-        if self._digests and scope["path"] not in HEALTH_PATHS and scope[KEY_NUMBER] is None:
+        app, scope[KEY_DIGEST] = self._app, self._key_digest(Headers(scope=scope))
+        if self._digests and scope["path"] not in HEALTH_PATHS and scope[KEY_DIGEST] is None:
             app = ApiError(401, "The API key is missing or wrong.").response(scope["path"])
         await app(scope, receive, send)
 
-    def _key_number(self, headers: Headers) -> int | None:
+    def _key_digest(self, headers: Headers) -> str | None:
         """Digests have one length, and all are compared, so the time tells nothing about a key."""
         bearer = re.sub(r"(?i)^bearer +", "", headers.get("authorization", ""))
         given = [hashlib.sha256(key.encode("latin-1")).digest() for key in (bearer, headers.get("x-api-key", ""))]
         matches = [hmac.compare_digest(each, digest) for each in given for digest in self._digests]
-        return matches.index(True) % len(self._digests) if any(matches) else None
+        return self._digests[matches.index(True) % len(self._digests)].hex() if any(matches) else None

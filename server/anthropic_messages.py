@@ -3,7 +3,7 @@
 from typing import Any
 
 from longdraft.runtime.chat.partial_json import arguments_so_far
-from longdraft.server.anthropic_input import translate
+from longdraft.server.anthropic_input import Translation
 from longdraft.server.choice import Block, Choice, Update
 from longdraft.server.errors import ApiError
 from longdraft.server.served import Body, ServedModel
@@ -18,15 +18,14 @@ _DELTAS = {
 
 
 def message(served: ServedModel, body: Body) -> Writer:
-    chat, skipped = translate(body)
-    task = served.chat_task(chat)
-    for kind in skipped:
-        task.note(f"the hosted tool {kind} is not offered to the model")
+    translation = Translation(body)
+    task = served.chat_task(translation.chat)
+    task.notes += translation.notes
     return _MessageWriter(task)
 
 
 def count_tokens(served: ServedModel, body: Body) -> Body:
-    return {"input_tokens": len(served.chat_ids(translate(body).chat))}
+    return {"input_tokens": len(served.chat_ids(Translation(body).chat))}
 
 
 def _event(name: str, **fields: Any) -> Event:
@@ -93,7 +92,9 @@ class _MessageWriter(Writer):
     def _ending(self) -> Body:
         (choice,) = self.task.choices
         stop_string = choice.stop_string if choice.ending == "stop" else None
-        return {"stop_reason": _STOP_REASONS[choice.ending], "stop_sequence": stop_string}
+        is_full = choice.ending == "length" and choice.finished and choice.finished.reason == "context"
+        reason = "model_context_window_exceeded" if is_full and not choice.calls else _STOP_REASONS[choice.ending]
+        return {"stop_reason": reason, "stop_sequence": stop_string}
 
     def _usage(self) -> Body:
         task = self.task

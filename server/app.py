@@ -2,30 +2,19 @@
 
 import asyncio
 import socket
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from longdraft.runtime.generation.events import Token
-from longdraft.runtime.llm_engine import LLMEngine
-from longdraft.runtime.options import GenerateOptions
-from longdraft.runtime.requests.builder import RequestBuilder
-from longdraft.runtime.runs.autosave import rescue
 from longdraft.server.access import Access, names_of_this_machine
-from longdraft.server.choice import Choice
-from longdraft.server.control import OpenCompletions
 from longdraft.server.listening import is_local, listen, raise_open_file_limit
 from longdraft.server.metrics import Metrics
-from longdraft.server.replying import Shared
-from longdraft.server.request_queue import RequestQueue
+from longdraft.server.model_instance import InstanceSettings, PlannedModel
+from longdraft.server.model_pool import Library, ManyModels, ModelPool, OneModel
 from longdraft.server.routes import make_app
-from longdraft.server.served import ServedModel
 
 
 @dataclass(frozen=True)
 class ServerSettings:
-    names: list[str]  # of the model
-    builder: RequestBuilder
-    defaults: GenerateOptions
     host: str
     keys: list[str]
     origins: list[str]
@@ -34,22 +23,20 @@ class ServerSettings:
     ping_seconds: float | None
     lists_slots: bool
     save_folder: Path | None  # for requests that fail, or are open when the server stops
+    most_models: int  # that are loaded at once. 0 has no limit.
+    idle_seconds: float | None  # after which a model is unloaded
 
 
-def run_server(engine: LLMEngine, settings: ServerSettings, listener: socket.socket) -> None:
-    def save(choice: Choice, tokens: list[Token]) -> None:
-        if settings.save_folder:
-            rescue(engine, choice.request, choice.parsing, tokens, settings.save_folder)
-
-    sizes, queue = engine.setup.plan.target.settings, RequestQueue(engine.executor, engine.setup, settings.max_queue)
-    completions = OpenCompletions(queue.thread, engine.tokenizer)
-    shared = Shared(
-        queue, engine.drafts.drafting, Metrics(queue, sizes.pages), settings.ping_seconds, save, completions
-    )
-    served = ServedModel(settings.names, replace(settings.builder, context=engine.context), settings.defaults)
-    app = make_app(served, shared, sizes.slots, settings.lists_slots, engine.provenance)
+def run_server(models: PlannedModel | Library, settings: ServerSettings, listener: socket.socket) -> None:
+    each = InstanceSettings(settings.max_queue, settings.ping_seconds, settings.save_folder, Metrics())
+    pool: ModelPool
+    if isinstance(models, PlannedModel):
+        pool = OneModel(models, each, settings.idle_seconds)
+    else:
+        pool = ManyModels(models, settings.most_models, each, settings.idle_seconds)
+    app = _access(settings, is_local(listener)).guarding(make_app(pool, settings.lists_slots))
     raise_open_file_limit()
-    asyncio.run(listen(_access(settings, is_local(listener)).guarding(app), listener, queue))
+    asyncio.run(listen(app, listener, pool))
 
 
 def _access(settings: ServerSettings, is_on_loopback: bool) -> Access:

@@ -17,26 +17,31 @@ class OpenCompletions:
     def __init__(self, thread: EngineThread, tokenizer: Tokenizer) -> None:
         self._thread = thread
         self._tokenizer = tokenizer
-        self._open: dict[tuple[int | None, str], list[tuple[Choice, Ticket]]] = {}
+        self._open: dict[tuple[str | None, str], list[tuple[Choice, Ticket]]] = {}
 
     @contextmanager
-    def holding(self, key_number: int | None, own_id: str, choices: list[tuple[Choice, Ticket]]) -> Iterator[None]:
-        self._open[key_number, own_id] = choices
+    def holding(self, key_digest: str | None, own_id: str, choices: list[tuple[Choice, Ticket]]) -> Iterator[None]:
+        self._open[key_digest, own_id] = choices
         try:
             yield
         finally:
-            del self._open[key_number, own_id]
+            del self._open[key_digest, own_id]
 
-    def control(self, key_number: int | None, body: Body) -> Body:
-        if not isinstance(body.get("id"), str) or not body["id"]:
-            raise BadInput('The body needs the "id" of a completion that is under way.')
-        if body.get("action") != "reasoning_end":
-            raise BadInput('"action" must be "reasoning_end".')
-        choices = self._open.get((key_number, body["id"].removeprefix("chatcmpl-")))
-        if not choices:
-            return {"success": False, "message": "No completion with this id is under way."}
+    def end_thought(self, key_digest: str | None, own_id: str) -> bool:
+        """Return whether such a completion is under way."""
+        choices = self._open.get((key_digest, own_id), [])
         for choice, ticket in choices:
-            self._thread.answer_now(
-                ticket, closing_budget(self._tokenizer, choice.parsing, choice.request.segments[-1])
-            )
+            closing = closing_budget(self._tokenizer, choice.parsing, choice.request.segments[-1])
+            self._thread.answer_now(ticket, closing)
+        return bool(choices)
+
+
+def control(completions: list[OpenCompletions], key_digest: str | None, body: Body) -> Body:
+    """`completions` are those of each loaded model."""
+    if not isinstance(body.get("id"), str) or not body["id"]:
+        raise BadInput('The body needs the "id" of a completion that is under way.')
+    if body.get("action") != "reasoning_end":
+        raise BadInput('"action" must be "reasoning_end".')
+    if any(each.end_thought(key_digest, body["id"].removeprefix("chatcmpl-")) for each in completions):
         return {"success": True}
+    return {"success": False, "message": "No completion with this id is under way."}

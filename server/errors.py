@@ -9,6 +9,8 @@ from starlette.responses import JSONResponse
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.errors import describe
 
+SHUTTING_DOWN = "The server is shutting down."
+
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -51,9 +53,9 @@ class Overflow(ApiError):
 
     CODE = "context_length_exceeded"
 
-    def __init__(self, tokens: int | None, context: int) -> None:
-        """A prompt that is far too long is not counted to its end."""
-        count = f"more than {context}" if tokens is None else tokens
+    def __init__(self, tokens: int | None, context: int, counted: int = 0) -> None:
+        """A prompt that is far too long is `counted` only so far."""
+        count = f"more than {max(context, counted)}" if tokens is None else tokens
         message = f"prompt is too long: {count} tokens > {context - 1} maximum. "
         message += (
             f"The request exceeds the available context size: this model's maximum context length is {context} tokens."

@@ -12,9 +12,9 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.gguf_loader.progress import say
 from longdraft.runtime.chat.sandbox import sandbox
-from longdraft.server.request_queue import RequestQueue
+from longdraft.server.log import log
+from longdraft.server.model_pool import ModelPool
 
 _GRACE_SECONDS = 2  # for clients to read the error that ends their stream
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none sends on one that is closing
@@ -60,7 +60,7 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
-async def listen(app: ASGIApp, listener: socket.socket, queue: RequestQueue) -> None:
+async def listen(app: ASGIApp, listener: socket.socket, pool: ModelPool) -> None:
     """Return after a signal. A failure to load the model is raised."""
     config = uvicorn.Config(
         app,
@@ -77,7 +77,7 @@ async def listen(app: ASGIApp, listener: socket.socket, queue: RequestQueue) -> 
     def stop(failure: Exception | None = None) -> None:
         if failure:
             failures.append(failure)
-        queue.stop()
+        pool.stop()
         sandbox.end_jobs()
         server.should_exit = True
         asyncio.get_running_loop().call_later(_GRACE_SECONDS, server.drop_connections)
@@ -86,9 +86,10 @@ async def listen(app: ASGIApp, listener: socket.socket, queue: RequestQueue) -> 
         if signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, stop)
     listener.listen()
-    say(f"listening on {url_of(listener)}")
-    queue.start(lambda: say("the model is ready"), stop)
+    log(f"listening on {url_of(listener)}")
+    running = asyncio.create_task(pool.run(stop))
     await server.serve([listener])
-    queue.thread.join()
+    await running
+    await pool.close()
     if failures:
         raise failures[0]

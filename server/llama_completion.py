@@ -1,6 +1,5 @@
 """llama-server's own completion route."""
 
-from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.generation.events import Token
 from longdraft.runtime.requests.fields import pop_typed
 from longdraft.server.choice import Choice, Update
@@ -13,12 +12,6 @@ _STOP_TYPES = {"eos": "eos", "stop": "word", "length": "limit"}
 
 def completion(served: ServedModel, body: Body) -> Writer:
     own = dict(body)
-    if own.get("post_sampling_probs"):
-        raise BadInput('"post_sampling_probs" is not supported. The probabilities are the model\'s own.')
-    if count := pop_typed(own, "n_probs", int, "a whole number"):
-        own["logprobs"] = count
-    if "n_cmpl" in own:
-        own["n"] = own["n_cmpl"]
     if pop_typed(own, "return_tokens", bool, "true or false"):
         own["return_token_ids"] = True
     return _CompletionWriter(served, served.text_task(own, prompts_of(body)))

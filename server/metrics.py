@@ -24,23 +24,27 @@ _COUNTERS = {
 }
 
 
-class Metrics(Collector):
-    """The counters grow when the engine ends a sequence, which can be after its client has left."""
+def _so_far(sequence: OpenSequence) -> dict[str, float]:
+    return {
+        "llamacpp:prompt_tokens": sequence.prefilled_tokens - sequence.cached_tokens,
+        "llamacpp:prompt_tokens_cached": sequence.cached_tokens,
+        "llamacpp:prompt_seconds": sequence.prompt_seconds,
+        "llamacpp:tokens_predicted": sequence.generated_tokens,
+        "llamacpp:tokens_predicted_seconds": sequence.generate_seconds,
+    }
 
-    def __init__(self, queue: RequestQueue, pages: int) -> None:
-        self._queue = queue
-        self._pages = pages
-        self._totals = dict.fromkeys(_COUNTERS, 0.0)
+
+class Metrics(Collector):
+    """They cover all models. Tokens and seconds count as they pass, and the rest when the engine ends a sequence."""
+
+    def __init__(self) -> None:
+        self.queues: list[RequestQueue] = []  # of the loaded models
+        self._ended = dict.fromkeys(_COUNTERS, 0.0)
         self._registry = CollectorRegistry()
         self._registry.register(self)
 
     def add(self, sequence: OpenSequence, stats: Stats) -> None:
-        amounts = {
-            "llamacpp:prompt_tokens": sequence.prefilled_tokens - sequence.cached_tokens,
-            "llamacpp:prompt_tokens_cached": sequence.cached_tokens,
-            "llamacpp:prompt_seconds": stats.prompt_seconds,
-            "llamacpp:tokens_predicted": sequence.generated_tokens,
-            "llamacpp:tokens_predicted_seconds": stats.generate_seconds,
+        amounts = _so_far(sequence) | {
             "llamacpp:spec_decode_num_draft_tokens": stats.drafted,
             "llamacpp:spec_decode_num_accepted_tokens": stats.accepted,
             "longdraft:preemptions": stats.preemptions,
@@ -49,19 +53,23 @@ class Metrics(Collector):
             "longdraft:recoveries": stats.recoveries,
         }
         for name, amount in amounts.items():
-            self._totals[name] += amount
+            self._ended[name] += amount
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        under_way = [_so_far(sequence) for queue in self.queues for sequence in queue.open.values()]
         for name, description in _COUNTERS.items():
-            yield CounterMetricFamily(name, description, self._totals[name])
-        usage = self._queue.thread.executor.usage
-        waiting = max(len(self._queue.open) - usage.slots, 0)
-        yield GaugeMetricFamily("llamacpp:requests_processing", "Sequences that hold a slot.", usage.slots)
+            yield CounterMetricFamily(name, description, self._ended[name] + sum(x.get(name, 0) for x in under_way))
+        executors = [queue.thread.executor for queue in self.queues]
+        running = sum(executor.usage.slots for executor in executors)
+        yield GaugeMetricFamily("llamacpp:requests_processing", "Sequences that hold a slot.", running)
+        waiting = max(len(under_way) - running, 0)
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Sequences that wait for a slot.", waiting)
-        share = usage.pages / self._pages
+        share = sum(executor.usage.pages for executor in executors) / max(sum(x.pages for x in self.queues), 1)
         yield GaugeMetricFamily("llamacpp:kv_cache_usage_ratio", "The share of pages that sequences hold.", share)
-        meaning = "After failures: 1 if the model runs without graphs, and 2 if it runs without drafts too."
-        yield GaugeMetricFamily("longdraft:fallback_level", meaning, self._queue.thread.executor.fallback_level)
+        meaning = "After failures: 1 if a model runs without graphs, and 2 if it runs without drafts too."
+        level = max((executor.fallback_level for executor in executors), default=0)
+        yield GaugeMetricFamily("longdraft:fallback_level", meaning, level)
+        yield GaugeMetricFamily("longdraft:models_loaded", "Models that are in memory.", len(self.queues))

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from typing import Any
 
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.chat.partial_json import arguments_so_far
 from longdraft.runtime.generation.events import Token
 from longdraft.runtime.requests.fields import pop_typed
 from longdraft.runtime.requests.openai_format import (
@@ -14,7 +15,7 @@ from longdraft.runtime.requests.openai_format import (
     tool_call,
     usage,
 )
-from longdraft.server.choice import Choice, Update
+from longdraft.server.choice import Block, Choice, Update
 from longdraft.server.served import Body, ServedModel, Task
 from longdraft.server.writer import Event, Writer
 
@@ -116,7 +117,10 @@ class _ChatWriter(_CompletionWriter):
     def update(self, choice: Choice, update: Update) -> list[Event]:
         deltas: list[Body] = []
         for kind, block, text in update.changes:
-            if block.kind == "call" and kind != "end":
+            if block.kind == "call" and self._is_custom(block):
+                if kind == "end":
+                    deltas.append({"tool_calls": [{"index": choice.calls.index(block)} | self._call(block)]})
+            elif block.kind == "call" and kind != "end":
                 call = tool_call(block.id, block.name, "") if kind == "start" else {"function": {"arguments": text}}
                 deltas.append({"tool_calls": [{"index": choice.calls.index(block)} | call]})
             elif kind == "delta":
@@ -133,12 +137,22 @@ class _ChatWriter(_CompletionWriter):
         last = self._chunk(choice, update, {"delta": deltas.pop(), "logprobs": logprobs})
         return [*(Event(self._bare_chunk(choice, delta)) for delta in deltas), last]
 
+    def _is_custom(self, block: Block) -> bool:
+        tools = (tool for tool in self.task.tools if tool.get("type") == "custom" and "custom" in tool)
+        return any(tool["custom"]["name"] == block.name for tool in tools)
+
+    def _call(self, block: Block) -> Body:
+        call = tool_call(block.id, block.name, block.text)
+        if not self._is_custom(block):
+            return call
+        text = str(arguments_so_far(block.text).get("input", ""))
+        return {"id": call["id"], "type": "custom", "custom": {"name": block.name, "input": text}}
+
     def _bare_chunk(self, choice: Choice, delta: Body) -> Body:
         return self._envelope(self.chunk_object, [{"index": choice.index, "delta": delta, "finish_reason": None}])
 
     def _whole_choice(self, choice: Choice) -> Body:
-        calls = [tool_call(block.id, block.name, block.text) for block in choice.calls]
-        message = chat_message(choice.text_of("answer"), choice.text_of("thought"), calls)
+        message = chat_message(choice.text_of("answer"), choice.text_of("thought"), list(map(self._call, choice.calls)))
         return {"message": message, "logprobs": chat_logprobs(self._entries(choice.tokens), self._piece)}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from longdraft.runtime.chat.partial_json import arguments_so_far
 from longdraft.server.choice import Block, Change, Choice, Update
 from longdraft.server.errors import ApiError, Overflow
-from longdraft.server.responses_input import OfferedTool, translate
+from longdraft.server.responses_input import OfferedTool, Translation
 from longdraft.server.served import Body, ServedModel, Task
 from longdraft.server.writer import Event, Writer
 
@@ -15,7 +15,8 @@ _TEXT_KINDS = {"thought": "reasoning_text", "answer": "output_text"}
 
 
 def response(served: ServedModel, body: Body) -> Writer:
-    chat, tools, skipped = translate(body)
+    translation = Translation(body)
+    chat, tools = translation.chat, translation.tools
     try:
         writer = _ResponseWriter(served.chat_task(chat), body, tools)
     except Overflow as error:
@@ -23,13 +24,12 @@ def response(served: ServedModel, body: Body) -> Writer:
         if not writer.task.streams:
             raise
         writer.early_error = error  # Codex compacts only if the error is an event
-    for kind in skipped:
-        writer.task.note(f"the hosted tool {kind} is not offered to the model")
+    writer.task.notes += translation.notes
     return writer
 
 
 def count_input_tokens(served: ServedModel, body: Body) -> Body:
-    return {"object": "response.input_tokens", "input_tokens": len(served.chat_ids(translate(body).chat))}
+    return {"object": "response.input_tokens", "input_tokens": len(served.chat_ids(Translation(body).chat))}
 
 
 class _ResponseWriter(Writer):
@@ -68,7 +68,7 @@ class _ResponseWriter(Writer):
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         usage = {
             "input_tokens": task.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": task.cached_tokens},
+            "input_tokens_details": {"cached_tokens": task.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": task.generated_tokens,
             "output_tokens_details": {"reasoning_tokens": choice.thought_tokens},
             "total_tokens": task.prompt_tokens + task.generated_tokens,

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import secrets
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,18 +15,19 @@ from typing import TypeVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from longdraft.gguf_loader.progress import say
 from longdraft.runtime.drafters.settings import DraftSettings
 from longdraft.runtime.generation.events import Failed, Token
 from longdraft.runtime.worker.engine_thread import Ticket
 from longdraft.runtime.worker.job import Job
-from longdraft.server.access import KEY_NUMBER
+from longdraft.server.access import KEY_DIGEST
 from longdraft.server.choice import Choice, Update
 from longdraft.server.control import OpenCompletions
 from longdraft.server.errors import as_api_error
 from longdraft.server.large_json import LargeJsonResponse
+from longdraft.server.log import log, timed
 from longdraft.server.metrics import Metrics
 from longdraft.server.request_queue import Inbox, RequestQueue
+from longdraft.server.served import Task
 from longdraft.server.writer import Event, Writer
 
 T = TypeVar("T")
@@ -39,7 +42,7 @@ _THREADS = ThreadPoolExecutor(32)  # apart from those that read requests, which 
 
 @dataclass(frozen=True)
 class Shared:
-    """What all requests share."""
+    """What all requests to one model share."""
 
     queue: RequestQueue
     drafting: DraftSettings
@@ -57,12 +60,15 @@ class GenerationResponse(Response):
         self._inbox = Inbox()
         self._tickets: list[Ticket] = []
         self._outcome = "cancelled"
+        self._started = time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         queue = self._shared.queue
         if not self._writer.early_error:
-            salt = hashlib.sha256(json.dumps([scope.get(KEY_NUMBER), self._task.cache_salt]).encode()).hexdigest()
-            jobs = [Job(choice.request, self._shared.drafting, cache_salt=salt) for choice in self._task.choices]
+            job = partial(
+                Job, cache_salt=_salt(scope.get(KEY_DIGEST), self._task), uses_disk_cache=self._task.is_cached
+            )
+            jobs = [job(choice.request, self._shared.drafting) for choice in self._task.choices]
             self._tickets = queue.submit(jobs, self._inbox, self._shared.metrics.add)
             for choice, ticket in zip(self._task.choices, self._tickets, strict=False):
                 choice.on_stop = partial(queue.cancel, ticket, "stop")
@@ -72,7 +78,7 @@ class GenerationResponse(Response):
         watching = asyncio.create_task(_disconnect(receive))
         submitted = list(zip(self._task.choices, self._tickets, strict=False))
         try:
-            with self._shared.completions.holding(scope.get(KEY_NUMBER), self._writer.id, submitted):
+            with self._shared.completions.holding(scope.get(KEY_DIGEST), self._writer.id, submitted):
                 await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
         finally:
             answering.cancel()
@@ -133,7 +139,7 @@ class GenerationResponse(Response):
             choice = choices[index]
             if isinstance(event, Failed):
                 if as_api_error(event.error).status == 500:
-                    say(f"error: {event.error}")
+                    log(f"error: {event.error}")
                     self._shared.save(choice, choice.tokens)
                 raise event.error
             update = await _in_thread(partial(choice.advance, event)) if choice.may_wait else choice.advance(event)
@@ -156,10 +162,26 @@ class GenerationResponse(Response):
                 self._shared.save(choice, tokens[choice.index])
 
     def _log(self, path: str) -> None:
-        """The log has no text of the request or of its reply."""
+        """The rates are those of the first reply, once it has finished."""
         task = self._task
         prompt = f"{task.prompt_tokens} prompt tokens, {task.cached_tokens} of them cached"
-        say(f"{path} | {prompt} | {task.generated_tokens} generated | seed {task.options.seed} | {self._outcome}")
+        reply = f"{task.generated_tokens} generated"
+        if task.choices and (first := task.choices[0]).finished:
+            stats = first.finished.stats
+            rate = timed(len(first.request.prompt) - first.cached_tokens, stats.prompt_seconds)
+            prompt += rate and f", the rest{rate}"
+            reply += timed(len(first.tokens) - stats.resumed_tokens - 1, stats.generate_seconds)
+        total = f"{time.monotonic() - self._started:.2f} s in all"
+        log(path, task.model, prompt, reply, total, f"seed {task.options.seed}", self._outcome)
+
+
+def _salt(key_digest: str | None, task: Task) -> str:
+    """A request with no key and no salt shares its prefixes with the commands, which have no salt either."""
+    if not task.is_cached:
+        return secrets.token_hex(16)
+    if key_digest is None and not task.cache_salt:
+        return ""
+    return hashlib.sha256(json.dumps([key_digest, task.cache_salt]).encode()).hexdigest()
 
 
 async def _in_thread(function: Callable[[], T]) -> T:

@@ -1,6 +1,7 @@
 """The server's open sequences: it limits their number, and hands their events to the event loop."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from longdraft.runtime.generation.events import Event, Failed, Finished, PromptP
 from longdraft.runtime.worker.engine_thread import Delivery, EngineThread, Ticket
 from longdraft.runtime.worker.executor import Executor
 from longdraft.runtime.worker.job import Job, Setup
-from longdraft.server.errors import ApiError
+from longdraft.server.errors import SHUTTING_DOWN, ApiError
 
 Inbox = asyncio.Queue[tuple[int, Event | Failed]]  # each event with the index of its sequence
 OnEnd = Callable[["OpenSequence", Stats], None]  # the event loop calls it once per sequence, even after a disconnect
@@ -26,6 +27,18 @@ class OpenSequence:
     cached_tokens: int = 0  # prompt tokens that were found in the cache
     prefilled_tokens: int = 0  # prompt tokens so far, the cached ones included
     generated_tokens: int = 0
+    prompt_seconds: float = 0
+    generate_seconds: float = 0
+    _last_event_at: float = 0
+
+    def record_time(self) -> None:
+        """Call it before each event is counted. The first token ends the prompt's time."""
+        now = time.monotonic()
+        if self.is_running and self.generated_tokens:
+            self.generate_seconds += now - self._last_event_at
+        elif self.is_running:
+            self.prompt_seconds += now - self._last_event_at
+        self._last_event_at = now
 
     def record_progress(self, progress: PromptProgress) -> None:
         if not self.is_running:  # the first report gives the cache hit
@@ -39,8 +52,9 @@ class OpenSequence:
 class RequestQueue:
     """Its methods belong to the event loop."""
 
-    def __init__(self, executor: Executor, setup: Setup, most_waiting: int) -> None:
-        self.thread = EngineThread(executor, setup)
+    def __init__(self, executor: Executor, setup: Setup, most_waiting: int, retries_load: bool) -> None:
+        self.thread = EngineThread(executor, setup, retries_load)
+        self.pages = setup.plan.target.settings.pages
         self.open: dict[Ticket, OpenSequence] = {}  # in the order of arrival
         self.is_stopping = False
         self._setup = setup
@@ -55,16 +69,18 @@ class RequestQueue:
             lost = asyncio.wrap_future(self._setup.ranks.ring.failure)
             lost.add_done_callback(lambda _: on_failure(lost.result()))
 
+    @property
+    def is_working(self) -> bool:
+        return self.thread.is_ready and not self.thread.has_ended
+
     def check_ready(self) -> None:
         """The health routes need no key, so the message names no file."""
-        if not self.thread.is_ready:
-            raise ApiError(503, "The model is loading.")
         if self.thread.executor.cannot_load:
             raise ApiError(503, "The model cannot be loaded. The server's log has the cause.")
 
     def check_room(self, count: int) -> None:
         if self.is_stopping:
-            raise ApiError(503, "The server is shutting down.")
+            raise ApiError(503, SHUTTING_DOWN)
         if count > self._most_open:
             raise ApiError(400, f"The request has {count} sequences, and the server takes {self._most_open} at a time.")
         if len(self.open) + count > self._most_open:
@@ -83,7 +99,7 @@ class RequestQueue:
     def stop(self) -> None:
         """Fail every open request."""
         self.is_stopping = True
-        error = ApiError(503, "The server is shutting down.")
+        error = ApiError(503, SHUTTING_DOWN)
         self._take([(ticket, Failed(error)) for ticket in self.open])
         self.thread.stop(error)
 
@@ -92,6 +108,8 @@ class RequestQueue:
             if not (sequence := self.open.get(ticket)):
                 continue
             sequence.inbox.put_nowait((sequence.index, event))
+            if isinstance(event, Token | PromptProgress):
+                sequence.record_time()
             if isinstance(event, Token):
                 sequence.generated_tokens += 1
             elif isinstance(event, PromptProgress):

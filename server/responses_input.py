@@ -1,14 +1,17 @@
 """Translates a request to OpenAI's Responses API into the body of a chat completion."""
 
+import json
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.server.served import Body
+from longdraft.runtime.chat.messages import LEFT_OUT
+from longdraft.runtime.chat.tools import custom_as_function
+from longdraft.server.served import Body, chat_body
 
-_CUSTOM_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _STATEFUL = "previous_response_id", "conversation", "background", "prompt"
+_BOOKKEEPING = "type", "id", "call_id", "status", "caller"  # of a call's item. Its other fields are its arguments.
 
 
 class _Reasoning(BaseModel, strict=True):
@@ -17,10 +20,11 @@ class _Reasoning(BaseModel, strict=True):
 
 class _TextOptions(BaseModel, strict=True):
     format: dict[str, Any] | None = None
+    verbosity: str | None = None
 
 
 class _Request(BaseModel, strict=True):
-    input: str | list[dict[str, Any]]
+    input: str | list[dict[str, Any]] = []
     instructions: str = ""
     tools: list[dict[str, Any]] = []
     reasoning: _Reasoning = _Reasoning()
@@ -28,6 +32,18 @@ class _Request(BaseModel, strict=True):
     max_output_tokens: int | None = None
     top_logprobs: int = 0
     include: list[str] = []
+
+
+class _ToolUpdate(BaseModel, strict=True):
+    replace: list[dict[str, Any]] | None = None
+    add: list[dict[str, Any]] | None = None
+    remove: list[dict[str, Any]] | None = None
+
+
+class _ConfigurationUpdate(BaseModel, strict=True):
+    reasoning: _Reasoning | None = None
+    text: _TextOptions | None = None
+    tools: _ToolUpdate | None = None
 
 
 class OfferedTool(NamedTuple):
@@ -38,106 +54,147 @@ class OfferedTool(NamedTuple):
     is_custom: bool = False  # its input is one text
 
 
-class Translation(NamedTuple):
-    chat: Body
-    tools: dict[str, OfferedTool]  # by the name that the model sees
-    skipped_tools: list[str]  # the types of hosted tools
+class Translation:
+    """`chat` is the body of the chat completion, and `notes` say what was left out of it."""
+
+    def __init__(self, body: Body) -> None:
+        for name in _STATEFUL:
+            if body.get(name):
+                raise BadInput(
+                    f'"{name}" is not supported, since nothing is stored. Send the whole history as "input".'
+                )
+        request = _Request.model_validate(body)
+        if request.top_logprobs or "message.output_text.logprobs" in request.include:
+            raise BadInput("Log probabilities are not supported here. Ask /v1/chat/completions for them.")
+        if not (request.input or request.instructions):
+            raise BadInput('The request needs an "input".')
+        self.notes = ['the field "text.verbosity" has no effect'] if request.text.verbosity else []
+        self.tools: dict[str, OfferedTool] = {}  # by the name that the model sees
+        self._functions: dict[str, Body] = {}
+        self._effort, self._format = request.reasoning.effort, request.text.format
+        self._messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
+        self._add_tools(request.tools)
+        for item in [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input:
+            self._add_item(item)
+        own = {
+            "messages": self._messages,
+            "tools": [{"type": "function", "function": function} for function in self._functions.values()],
+            "tool_choice": _flat_choice(body.get("tool_choice")),
+            "max_tokens": request.max_output_tokens,
+            "reasoning_effort": self._effort,
+            "response_format": self._format,
+        }
+        self.chat = chat_body(body, (*_Request.model_fields, *_STATEFUL), own)
+
+    def _add_tools(self, tools: list[Any], namespace: str | None = None) -> None:
+        for tool in tools:
+            match tool:
+                case {"type": "namespace", "name": str(name), "tools": list(inner)} if namespace is None:
+                    self._add_tools(inner, name)
+                case {"type": "function" | "custom" as kind, "name": str(name)}:
+                    flat = _flat_name(name, namespace)
+                    function = {
+                        "description": tool.get("description") or "",
+                        "parameters": tool.get("parameters") or {},
+                    }
+                    function = {"name": flat} | (custom_as_function(tool) if kind == "custom" else function)
+                    self._functions[flat] = function | {"name": flat} | ({"strict": True} if tool.get("strict") else {})
+                    self.tools[flat] = OfferedTool(name, namespace, kind == "custom")
+                case {"type": str(kind)} if kind not in ("function", "custom", "namespace"):
+                    self.notes.append(f"the hosted tool {kind:.40} is not offered to the model")
+                case _:
+                    raise BadInput('A tool needs a "type" and a "name".')
+
+    def _update(self, update: _ConfigurationUpdate) -> None:
+        """Chat templates have one list of tools and one effort, so a change holds for the whole conversation."""
+        self._effort = (update.reasoning and update.reasoning.effort) or self._effort
+        self._format = (update.text and update.text.format) or self._format
+        tools = update.tools or _ToolUpdate()
+        if tools.replace is not None:
+            self._functions.clear()
+        for tool in tools.remove or ():
+            name, namespace = tool.get("name"), tool.get("namespace")
+            for flat, offered in self.tools.items():
+                if (offered.name, offered.namespace) == (name, namespace) or offered.namespace == (name or ""):
+                    self._functions.pop(flat, None)
+        self._add_tools([*(tools.replace or ()), *(tools.add or ())])
+
+    def _add_item(self, item: Body) -> None:
+        match item:
+            case {"type": "function_call", "name": str(name), "arguments": arguments}:
+                self._add_call(item, name, arguments)
+            case {"type": "custom_tool_call", "name": str(name), "input": text}:
+                self._add_call(item, name, {"input": text})
+            case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
+                self._add_result(item, output)
+            case {"type": "mcp_call", "name": str(name), "arguments": arguments}:
+                self._add_call(item, name, arguments)
+                self._add_result(item, _as_text(item.get("output") or item.get("error") or ""))
+            case {"type": "reasoning"}:
+                if text := _text(item.get("content") or item.get("summary")):
+                    turn = self._assistant_turn()
+                    turn["reasoning_content"] = turn.get("reasoning_content", "") + text
+            case {"role": "assistant", "content": content} if item.get("type") in (None, "message"):
+                self._assistant_turn()["content"] += _text(content)
+            case {"role": role, "content": content} if item.get("type") in (None, "message"):
+                self._messages.append({"role": role, "content": content})
+            case {"type": "additional_tools" | "tool_search_output", "tools": list(tools)}:
+                self._add_tools(tools)
+            case {"type": "configuration_update"}:
+                self._update(_ConfigurationUpdate.model_validate(item))
+            case {"type": str(kind)} if kind not in ("message", "function_call", "function_call_output"):
+                self._add_other_item(kind, item)
+            case {"id": str()} if "role" not in item and item.get("type") is None:
+                self._add_other_item("item_reference", item)
+            case _:
+                raise BadInput(f'"input" has an item of type {item.get("type")!r:.40} that is incomplete.')
+
+    def _add_other_item(self, kind: str, item: Body) -> None:
+        """The calls of a tool that the client runs, such as its shell, become those of a function."""
+        if kind.endswith("_call_output"):
+            self._add_result(item, _as_text(item.get("output", "")))
+        elif kind.endswith("_call") and "call_id" in item and kind != "tool_search_call":
+            arguments = {key: value for key, value in item.items() if key not in _BOOKKEEPING}
+            self._add_call(item, kind.removesuffix("_call"), arguments)
+        else:
+            self.notes.append(f"an item of type {json.dumps(kind):.60} is left out of the prompt")
+
+    def _assistant_turn(self) -> Body:
+        """Adjacent items of the assistant are one turn."""
+        if not self._messages or self._messages[-1]["role"] != "assistant":
+            self._messages.append({"role": "assistant", "content": ""})
+        return self._messages[-1]
+
+    def _add_call(self, item: Body, name: str, arguments: Any) -> None:
+        function = {"name": _flat_name(name, item.get("namespace")), "arguments": arguments}
+        call = {"id": _call_id(item), "type": "function", "function": function}
+        self._assistant_turn().setdefault("tool_calls", []).append(call)
+
+    def _add_result(self, item: Body, output: Any) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": _call_id(item), "content": output})
 
 
-def translate(body: Body) -> Translation:
-    for name in _STATEFUL:
-        if body.get(name):
-            raise BadInput(f'"{name}" is not supported, since nothing is stored. Send the whole history as "input".')
-    request = _Request.model_validate(body)
-    if request.top_logprobs or "message.output_text.logprobs" in request.include:
-        raise BadInput("Log probabilities are not supported here. Ask /v1/chat/completions for them.")
-    items = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
-    messages = [{"role": "system", "content": request.instructions}] if request.instructions else []
-    for item in items:
-        _add_item(messages, item)
-    own = {
-        "messages": messages,
-        "max_tokens": request.max_output_tokens,
-        "reasoning_effort": request.reasoning.effort,
-        "response_format": request.text.format,
-    }
-    chat = {name: value for name, value in body.items() if name not in ("n", "logprobs", "top_logprobs")}
-    chat |= {name: value for name, value in own.items() if value is not None} | {"tools": []}
-    translation = Translation(chat, {}, [])
-    for tool in request.tools:
-        _add_tool(translation, tool, None)
-    match chat.get("tool_choice"):
-        case {"name": str(name), "namespace": str(namespace)}:
-            chat["tool_choice"] = {"type": "function", "name": _flat_name(name, namespace)}
-    return translation
+def _call_id(item: Body) -> Any:
+    return item.get("call_id") or item.get("id")
 
 
 def _flat_name(name: str, namespace: object) -> str:
     return f"{str(namespace).rstrip('_')}__{name}" if namespace else name
 
 
-def _add_tool(translation: Translation, tool: Any, namespace: str | None) -> None:
-    match tool:
-        case {"type": "namespace", "name": str(name), "tools": list(tools)} if namespace is None:
-            for inner in tools:
-                _add_tool(translation, inner, name)
-        case {"type": "function" | "custom" as kind, "name": str(name)}:
-            flat = _flat_name(name, namespace)
-            function = {"name": flat, "description": _description(tool)}
-            function["parameters"] = _CUSTOM_PARAMETERS if kind == "custom" else tool.get("parameters") or {}
-            if tool.get("strict"):
-                function["strict"] = True
-            translation.chat["tools"].append({"type": "function", "function": function})
-            translation.tools[flat] = OfferedTool(name, namespace, kind == "custom")
-        case {"type": str(kind)} if kind not in ("function", "custom", "namespace"):
-            translation.skipped_tools.append(kind[:40])
-        case _:
-            raise BadInput('A tool needs a "type" and a "name".')
+def _flat_choice(choice: Any) -> Any:
+    match choice:
+        case {"name": str(name), "namespace": str(namespace)}:
+            return {"type": "function", "name": _flat_name(name, namespace)}
+        case {"type": "allowed_tools", "tools": list(tools)}:
+            return choice | {"tools": list(map(_flat_choice, tools))}
+    return choice
 
 
-def _description(tool: Body) -> Any:
-    """A custom tool's grammar is shown to the model. It is not enforced."""
-    description = tool.get("description") or ""
-    match tool.get("format"):
-        case {"type": "grammar", "syntax": str(syntax), "definition": str(definition)}:
-            return f"{description}\n\nThe input must follow this {syntax} grammar:\n{definition}"
-    return description
-
-
-def _add_item(messages: list[Body], item: Body) -> None:
-    match item:
-        case {"type": "function_call", "name": str(name), "arguments": arguments}:
-            _add_call(messages, item, name, arguments)
-        case {"type": "custom_tool_call", "name": str(name), "input": text}:
-            _add_call(messages, item, name, {"input": text})
-        case {"type": "function_call_output" | "custom_tool_call_output", "output": output}:
-            messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
-        case {"type": "reasoning"}:
-            turn = _assistant_turn(messages)
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + _text(
-                item.get("content") or item.get("summary")
-            )
-        case {"role": "assistant", "content": content} if item.get("type") in (None, "message"):
-            _assistant_turn(messages)["content"] += _text(content)
-        case {"role": role, "content": content} if item.get("type") in (None, "message"):
-            messages.append({"role": role, "content": content})
-        case {"type": "web_search_call" | "file_search_call" | "tool_search_call" | "tool_search_output"}:
-            pass  # a hosted tool's work, from a turn with another server
-        case _:
-            raise BadInput(f'"input" has an item of type {item.get("type")!r:.40} that is incomplete or not supported.')
-
-
-def _assistant_turn(messages: list[Body]) -> Body:
-    """Adjacent items of the assistant are one turn."""
-    if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": ""})
-    return messages[-1]
-
-
-def _add_call(messages: list[Body], item: Body, name: str, arguments: Any) -> None:
-    function = {"name": _flat_name(name, item.get("namespace")), "arguments": arguments}
-    call = {"id": item.get("call_id"), "type": "function", "function": function}
-    _assistant_turn(messages).setdefault("tool_calls", []).append(call)
+def _as_text(output: Any) -> str:
+    if isinstance(output, dict) and output.get("type") == "computer_screenshot":
+        return LEFT_OUT
+    return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
 
 
 def _text(content: Any) -> str:
@@ -148,6 +205,8 @@ def _text(content: Any) -> str:
         match part:
             case {"text": str(text)} | {"refusal": str(text)}:
                 texts.append(text)
+            case {"type": "input_image" | "input_file"}:
+                texts.append(LEFT_OUT)
             case _:
                 raise BadInput("An assistant's content must be text, or an array of text parts.")
     return "".join(texts)

@@ -11,16 +11,20 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.gguf_loader.progress import say
-from longdraft.runtime.chat.strict_json import parse_json
-from longdraft.runtime.requests.fields import without_nulls
+from longdraft.runtime.chat.strict_json import HalfCharacter, parse_json
+from longdraft.runtime.requests.fields import pop_typed, without_nulls
 from longdraft.server import anthropic_messages, llama_completion, openai_completions, openai_responses, status, tokens
-from longdraft.server.access import HEALTH_PATHS, KEY_NUMBER
+from longdraft.server.access import HEALTH_PATHS, KEY_DIGEST
+from longdraft.server.control import control
 from longdraft.server.errors import ApiError, as_api_error
 from longdraft.server.large_json import LargeJsonResponse
-from longdraft.server.replying import GenerationResponse, Shared
+from longdraft.server.log import log
+from longdraft.server.model_instance import ModelInstance
+from longdraft.server.model_pool import ManyModels, ModelPool
+from longdraft.server.replying import GenerationResponse
 from longdraft.server.served import Body, ServedModel
 from longdraft.server.writer import Writer
 
@@ -47,62 +51,109 @@ _COMPUTING: dict[str, Callable[[ServedModel, Body], Body]] = {
 }
 
 
-def make_app(served: ServedModel, shared: Shared, slots: int, lists_slots: bool, provenance: Body) -> Starlette:
-    queue = shared.queue
+class _Deferred(Response):
+    """It does its work while it is sent, so that a model can be held until the last byte."""
 
+    def __init__(self, respond: ASGIApp) -> None:
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._respond(scope, receive, send)
+
+
+def make_app(pool: ModelPool, lists_slots: bool) -> Starlette:
     def generating(prepare: Callable[[ServedModel, Body], Writer]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            queue.check_ready()
-            queue.check_room(1)
-            data = await _read_body(request)
-            try:
-                return GenerationResponse(shared, await run_in_threadpool(lambda: prepare(served, _parsed(data))))
-            finally:
-                if queue.is_stopping:  # Stopping ends a running template, whose error is then not the request's fault.
-                    queue.check_room(1)
+            pool.check_room()
+            body, notes = await _parsed_body(request)
+
+            async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+                async with pool.holding(_model_name(body)) as instance:
+                    instance.shared.queue.check_ready()
+                    try:
+                        writer = await run_in_threadpool(prepare, instance.served, body)
+                    finally:
+                        # Stopping ends a running template, whose error is not the request's fault.
+                        if pool.is_stopping:
+                            pool.check_health()
+                    writer.task.notes += notes
+                    await GenerationResponse(instance.shared, writer)(scope, receive, send)
+
+            return _Deferred(respond)
 
         return endpoint
 
     def computing(compute: Callable[[ServedModel, Body], Body]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            data = await _read_body(request)
-            return await run_in_threadpool(lambda: LargeJsonResponse(compute(served, _parsed(data))))
+            body, _ = await _parsed_body(request)
+            async with pool.describing(_model_name(body)) as instance:
+                return await run_in_threadpool(lambda: LargeJsonResponse(compute(instance.served, body)))
 
         return endpoint
 
-    def describing(describe: Callable[[Request], Any]) -> Endpoint:
+    def describing(describe: Callable[[ModelInstance], Any]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
-            queue.check_ready()
-            return JSONResponse(describe(request))
+            pool.check_health()
+            name = request.query_params.get("model")
+            if describe is status.properties and not name and isinstance(pool, ManyModels):
+                return JSONResponse(status.router_properties())
+            async with pool.describing(name) as instance:
+                return JSONResponse(describe(instance))
 
         return endpoint
 
-    def slot_list(_: Request) -> list[Body]:
+    def slot_list(instance: ModelInstance) -> list[Body]:
         if not lists_slots:
             raise ApiError(501, "The server was started with --no-slots.")
-        return status.slot_list(served, queue, slots)
+        return status.slot_list(instance)
 
-    async def control(request: Request) -> Response:
-        body = await run_in_threadpool(_parsed, await _read_body(request))
-        return JSONResponse(shared.completions.control(request.scope.get(KEY_NUMBER), body))
+    async def health(_: Request) -> Response:
+        pool.check_health()
+        return JSONResponse({"status": "ok"})
+
+    async def models(_: Request) -> Response:
+        pool.check_health()
+        entries = [status.model_entry(name, pool.instances.get(name)) for name in await pool.names()]
+        return JSONResponse({"object": "list", "data": entries})
+
+    async def model(request: Request) -> Response:
+        pool.check_health()
+        name = request.path_params["name"]
+        return JSONResponse(status.model_entry(name, pool.instances.get(await pool.listed_name(name))))
+
+    async def control_thought(request: Request) -> Response:
+        body, _ = await _parsed_body(request)
+        completions = [instance.shared.completions for instance in pool.instances.values() if instance.queue]
+        return JSONResponse(control(completions, request.scope.get(KEY_DIGEST), body))
 
     async def metrics(_: Request) -> Response:
-        return Response(shared.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(pool.settings.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    descriptions: dict[str, Callable[[Request], Any]] = {
-        **dict.fromkeys(HEALTH_PATHS, lambda _: {"status": "ok"}),
-        **dict.fromkeys(("/v1/models", "/models"), lambda _: status.models(served)),
-        "/v1/models/{name:path}": lambda request: status.model_entry(served, request.path_params["name"]),
-        "/props": lambda _: status.properties(served, slots, provenance),
-        "/slots": slot_list,
-        "/tokenizer_info": lambda _: tokens.tokenizer_info(served),
+    reading: dict[str, Endpoint] = {
+        **dict.fromkeys(HEALTH_PATHS, health),
+        **dict.fromkeys(("/v1/models", "/models"), models),
+        "/v1/models/{name:path}": model,
+        "/props": describing(status.properties),
+        "/slots": describing(slot_list),
+        "/tokenizer_info": describing(lambda instance: tokens.tokenizer_info(instance.served)),
+        "/metrics": metrics,
     }
     routes = [Route(path, generating(prepare), methods=["POST"]) for path, prepare in _GENERATING.items()]
     routes += [Route(path, computing(compute), methods=["POST"]) for path, compute in _COMPUTING.items()]
-    routes += [Route(path, describing(describe)) for path, describe in descriptions.items()]
-    routes += [Route("/metrics", metrics), Route("/v1/chat/completions/control", control, methods=["POST"])]
+    routes += [Route(path, endpoint) for path, endpoint in reading.items()]
+    routes.append(Route("/v1/chat/completions/control", control_thought, methods=["POST"]))
     errors = ApiError, BadInput, ValidationError, HTTPException, Exception
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refuse))
+
+
+def _model_name(body: Body) -> str | None:
+    name: str | None = pop_typed(dict(body), "model", str, "text")
+    return name
+
+
+async def _parsed_body(request: Request) -> tuple[Body, list[str]]:
+    """With notes on what was mended."""
+    return await run_in_threadpool(_parsed, await _read_body(request))
 
 
 async def _read_body(request: Request) -> bytes:
@@ -120,19 +171,25 @@ async def _read_body(request: Request) -> bytes:
     return bytes(data)
 
 
-def _parsed(data: bytes) -> Body:
+def _parsed(data: bytes) -> tuple[Body, list[str]]:
+    """Agents cut a tool's output in the middle of an emoji, and then send it with every later request."""
+    notes = []
     try:
-        body = parse_json(data.decode("utf-8-sig"))
+        try:
+            body = parse_json(text := data.decode("utf-8-sig"))
+        except HalfCharacter:
+            body = parse_json(text, mends=True)
+            notes.append("half of a character, such as a cut emoji, is replaced by U+FFFD")
     except ValueError as error:
         raise BadInput(f"The body is not valid JSON: {error}.") from error
     if not isinstance(body, dict):
         raise BadInput("The body must be a JSON object.")
-    return without_nulls(body)
+    return without_nulls(body), notes
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     """An error's message can quote the request, and so can an unknown path. Neither goes to the log."""
     refusal, path = as_api_error(error), request.scope["path"]
     if path in _GENERATING or path in _COMPUTING:
-        say(f"{path} | refused with {refusal.status}, {refusal.type}")
+        log(path, f"refused with {refusal.status}, {refusal.type}")
     return refusal.response(path)

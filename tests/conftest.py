@@ -1,10 +1,12 @@
 import functools
 import gc
 import os
+import shutil
 import sys
 
 import pytest
 
+from longdraft.gguf_loader.cache import private_folder
 from longdraft.gguf_loader.model_file import ModelFile
 from tests.support import tiny
 from tests.support.backends import ALL, FAST, HAS_CARD, make_backend
@@ -27,6 +29,11 @@ def pytest_collection_modifyitems(items):
 def pytest_configure():
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Every core has a test process already.
     gc.set_threshold(50_000)  # as the command does
+
+
+def pytest_sessionfinish(session):
+    if not hasattr(session.config, "workerinput"):  # The workers of xdist have ended.
+        shutil.rmtree(session.config.cache.mkdir("longdraft") / "prefixes", ignore_errors=True)
 
 
 def pytest_collection_finish():
@@ -92,12 +99,27 @@ def no_input():
 
 
 @pytest.fixture
-def longdraft(monkeypatch, capfd, no_input):
-    """Runs the command in this process, its workers too. Returns its exit code, stdout and stderr."""
+def disk_cache(tmp_path, monkeypatch):
+    """An empty prefix cache for this test. Returns its folder."""
+    kernels, own = private_folder("kernels"), tmp_path / "own cache"
+    own.mkdir()
+    (own / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("LONGDRAFT_CACHE", str(own))
+    return own / "prefixes"
+
+
+@pytest.fixture
+def longdraft(request, monkeypatch, capfd, no_input):
+    """Runs the command in this process, its workers too. Returns its exit code, stdout and stderr.
+
+    It has a disk cache only if the test asks for `disk_cache`. Otherwise that could stand in for a state file.
+    """
     from longdraft.cli.app import main
     from longdraft.runtime.worker import executor as executor
 
     monkeypatch.setattr(executor, "RemoteWorker", lambda patience: executor.LocalWorker())
+    if "disk_cache" not in request.fixturenames:
+        monkeypatch.setattr("longdraft.runtime.worker.loaded_models.PrefixCache", lambda *_: None)
 
     def run(*arguments):
         if type(sys.stdin).__name__ == "DontReadFromInput" or sys.stdin.closed:  # these have no descriptor

@@ -87,4 +87,7 @@ def _remove(names: list[str], every: bool) -> None:
         raise BadInput(f"No kept chat is named {unknown[0]!r}. `longdraft chats` lists the names.")
     paths = list(by_name.values()) if every else [by_name[name] for name in dict.fromkeys(wanted)]
     delete_chats(paths, with_typed_lines=every)
+    from longdraft.runtime.library.disk_use import remove_cached_prompts  # `longdraft -h` loads this module too
+
+    remove_cached_prompts()  # They hold the text of chats too, and nothing says of which ones.
     write(f"removed {counted(len(paths), 'chat')}\n")

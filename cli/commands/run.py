@@ -1,6 +1,7 @@
 """`longdraft run`: one reply to one prompt."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from longdraft.cli.commands.one_reply import print_reply
 from longdraft.cli.commands.samples import print_samples, sampled_replies
@@ -85,7 +86,7 @@ def run(
         workload = Workload(
             len(request.prompt) + 1, snapshots=snapshots, slots=slots.wanted if count > 1 else 1, most_slots=count
         )
-        engine.plan_memory(workload, request.seed)
+        engine.plan_memory(replace(workload, on_disk=None if saving.no_history else "prompts"), request.seed)
         request = request.shifting_at(engine.context)
         job = Job(request, engine.drafts.drafting, prompt_cache=prompt_cache)
         origins = typed.settings.origins(omit_command_line=True)

@@ -19,6 +19,7 @@ from longdraft.runtime.text_files import read_text
 
 _MAX_CHARACTERS = 1 << 20
 _ONLY_TYPED = {"prompt", "file", "preset", "no_config", "continues", "starts_chat", "save", "out", "help"}
+_MODEL_KEYS = {"m", "model", "hf", "hfr", "hf-repo"}
 _MAY_BE_NAMES = {"model", "draft_model"}  # from `longdraft models`, as well as paths
 _WORD_VALUES = "TYPE", "NAME", "LEVEL"  # the letter case of such values, and of a choice such as on|off, is ignored
 
@@ -99,7 +100,10 @@ class Config:
         return [self.path.parent / os.path.expanduser(str(folder)) for folder in folders]
 
     def names_a_model(self) -> bool:
-        return bool(self.defaults.only({"m", "model", "hf", "hfr", "hf-repo"}).table)
+        return bool(self.defaults.only(_MODEL_KEYS).table)
+
+    def presets_with_a_model(self) -> list[str]:
+        return [name for name in self._presets if self.preset(name).only(_MODEL_KEYS).table]
 
 
 @dataclass(frozen=True)

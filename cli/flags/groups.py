@@ -165,6 +165,11 @@ class MemoryFlags:
         int | None,
         flag("--mmap-limit", "GiB of disk for repacked weights. Default: half of the free disk.", min=0, max=1 << 20),
     ] = None
+    disk_cache: Annotated[
+        bool,
+        flag("--disk-cache/--no-disk-cache", "Keep the KV cache of long prompts in the cache folder, and reuse it."),
+    ] = True
+    disk_cache_limit: Annotated[int, flag("--disk-cache-limit", "GiB of disk for those.", min=0, max=1 << 20)] = 10
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,8 @@ def load_options(flags: EngineFlags) -> LoadOptions:
         margin=memory.margin << 20,
         fit_context=memory.fit_context,
         map_limit=_map_limit(memory),
+        disk_cache=memory.disk_cache,
+        disk_cache_limit=memory.disk_cache_limit << 30,
     )
 
 

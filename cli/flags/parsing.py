@@ -4,9 +4,9 @@ import difflib
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import fields as fields_of
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import typer
 from typer.core import TyperCommand
@@ -24,6 +24,8 @@ _COMMA_LISTS = {"shards", "lora", "lora_scaled"}  # flags whose values are joine
 _REFUSED_VALUES = {
     "split_mode": (("row", "tensor"), "models are split by layer; use -sm layer"),
 }
+Group = TypeVar("Group")
+
 HELP_FLAGS = ["-h", "--help", "--usage"]
 
 
@@ -32,6 +34,30 @@ class Typed(frozenset[str]):
 
     context: Any
     settings: FlagSources
+    values: dict[str, Any]  # of all the command's flags
+
+    @classmethod
+    def of(cls, context: Any) -> "Typed":
+        typed = cls(context.meta.get("typed", ()))
+        typed.context, typed.settings = context, context.meta.get("settings") or FlagSources({}, {})
+        return typed
+
+    def group(self, kind: type[Group]) -> Group:
+        """The values of one of the command's groups of flags."""
+        return kind(**{field.name: self.values[field.name] for field in fields_of(cast(Any, kind))})
+
+    def read_again(self, without: Collection[str], more: list[str]) -> "Typed":
+        """As if the command line had these further words, and neither the flags of those names nor an argument."""
+        command = self.context.command
+        kept = command.own_words(self.context.meta["line"], without)
+        try:
+            context = command.make_context(command.name, [*kept, *more])
+        except Exception as error:  # Typer's class for these errors is private.
+            raise BadInput(getattr(error, "message", str(error))) from error
+        context.meta["only_reads"] = True
+        with context:
+            command.invoke(context)  # Typer converts paths only on the way to the callback.
+        return cast(Typed, context.meta["read"])
 
     def convert(self, name: str, value: str) -> Any:
         """Check a flag's value as the command line would."""
@@ -68,6 +94,13 @@ class StrictCommand(TyperCommand):
         """The names of our flags among the words, and the spellings of the others."""
         return {self._ours[each.flag].name if each.flag in self._ours else each.flag for each in self.read(args).flags}
 
+    def own_words(self, line: CommandLine, without: Collection[str]) -> list[str]:
+        """The line's flags that the command obeys, apart from those with these names."""
+        kept = (
+            given for given in line.flags if given.flag in self._ours and self._ours[given.flag].name not in without
+        )
+        return [word for given in kept for word in given[:2] if word is not None]
+
     def get_help_option_names(self, ctx: Any) -> list[str]:
         """Typer's own order comes from a set, so the option's name would be "usage" in some processes."""
         return HELP_FLAGS
@@ -97,7 +130,7 @@ class StrictCommand(TyperCommand):
             ctx.fail(defused("\n  ".join(["These flags cannot be used:", *problems])))
         for name in OTHER_VARIABLES.keys() & os.environ.keys():
             note(f"{name} has no effect: {OTHER_VARIABLES[name]}")
-        ctx.meta["typed"], ctx.meta["settings"] = names, settings
+        ctx.meta["typed"], ctx.meta["settings"], ctx.meta["line"] = names, settings, line
         words = [word for given in kept if given.flag in self._ours for word in given[:2] if word is not None]
         try:
             return super().parse_args(ctx, [*words, "--", *line.operands])
@@ -158,10 +191,13 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups = [parameter.annotation for parameter in inspect.signature(command).parameters.values()]
 
     def flat(click_context: typer.Context, **values: Any) -> None:
-        typed = Typed(click_context.meta.get("typed", ()))
-        typed.context, typed.settings = click_context, click_context.meta.get("settings") or FlagSources({}, {})
+        typed = Typed.of(click_context)
+        typed.values = values
+        if click_context.meta.get("only_reads"):
+            click_context.meta["read"] = typed
+            return
         with reporting_errors(values["verbose"], typed.settings.with_config_keys):
-            command(*(typed if x is Typed else x(**{f.name: values[f.name] for f in fields_of(x)}) for x in groups))
+            command(*(typed if x is Typed else typed.group(x) for x in groups))
 
     fields = [inspect.Parameter("click_context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)]
     fields += [each for group in groups if group is not Typed for each in inspect.signature(group).parameters.values()]

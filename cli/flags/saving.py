@@ -22,7 +22,9 @@ class SaveFlags:
     save: Annotated[
         Path | None, flag("--save", "Record the run in this file, for `longdraft resume`.", value="RUN")
     ] = None
-    no_history: Annotated[bool, flag("--no-history", "Keep no interrupted run for `longdraft resume --last`.")] = False
+    no_history: Annotated[
+        bool, flag("--no-history", "Keep no interrupted run for `resume --last`, and use no disk cache.")
+    ] = False
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ _ALSO_REPLACES = {
 _NOT_REPORTED = {"prompt", "system", "attach", "json", "verbose", "preset", "no_config", "hf_token"}
 # A kept chat does not record these, so they come from the configuration file under --continue too.
 _NOT_KEPT = {"no-history", "plain", "multiline-input", "mli", "mmap", "no-mmap", "mmap-limit", "no-recover"}
+_NOT_KEPT |= {"disk-cache", "no-disk-cache", "disk-cache-limit"}
 _FROM_FILES = "chat", "preset", "config"
 
 

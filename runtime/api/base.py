@@ -59,7 +59,7 @@ def _close(thread: EngineThread, owner: int) -> None:
         thread.executor.may_start_a_worker = False
         thread.stop(RunFailure(_CLOSED))
         thread.join()
-        thread.executor.close()
+        thread.executor.shut_down()
 
 
 def _as_json(value: Any) -> Any:
@@ -96,7 +96,8 @@ class BaseLLM:
             self._engine = engine = LLMEngine(load_options(model, keywords))
             try:
                 slots, cache = keywords.get("slots"), self._cache_mebibytes
-                engine.plan_memory(Workload(snapshots=TURN_SNAPSHOTS, slots=slots, cache_mebibytes=cache))
+                workload = Workload(snapshots=TURN_SNAPSHOTS, slots=slots, cache_mebibytes=cache, on_disk="replies")
+                engine.plan_memory(workload)
                 self._builder = replace(engine.builder(keywords.get("chat_template")), context=engine.context)
                 with ThreadPoolExecutor(1) as pool:
                     # A request that is built and never submitted warms up the tokenizer and the chat template.

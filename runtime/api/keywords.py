@@ -84,6 +84,8 @@ class LoadKeywords(TypedDict, total=False):
     graphs: bool
     fit_target: _Count
     mmap_limit: _Count
+    disk_cache: bool
+    disk_cache_limit: _Count
     progress: bool
 
 
@@ -92,6 +94,8 @@ class RequestKeywords(TypedDict, total=False):
 
     seed: int | None
     max_tokens: int | None
+    min_tokens: int
+    stop_token_ids: Sequence[int]
     n: int
     stop: str | Sequence[str]
     ignore_eos: bool
@@ -179,7 +183,7 @@ def _option_value(keyword: str | None, value: Any) -> Any:
             return tuple(value)
         case "fit_target" | "moe_cache_mib":
             return value << 20
-        case "mmap_limit":
+        case "mmap_limit" | "disk_cache_limit":
             return value << 30
     return value
 

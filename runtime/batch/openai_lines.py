@@ -8,6 +8,7 @@ from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.requests.fields import pop_typed
 from longdraft.runtime.requests.openai_body import body_fields
 from longdraft.runtime.requests.openai_format import Completion
+from longdraft.runtime.requests.other_fields import unsupported
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
@@ -47,4 +48,6 @@ def translated(line: dict[str, Any]) -> tuple[dict[str, Any], OpenAiLine]:
     if not isinstance(line.get("body"), dict) or needed not in line["body"]:
         raise BadInput(f'A line for {url} needs a "body" with "{needed}".')
     fields = body_fields(line["body"])
+    if lora := fields.pop("lora", None):
+        raise unsupported("lora", lora)
     return fields, OpenAiLine(url, pop_typed(fields, "model", str, "text"))

@@ -1,30 +1,59 @@
-"""Rewrites a conversation into the form that one chat template takes."""
+"""Rewrites a conversation into the form that one chat template takes. `turn_order.py` has the rules for whole turns."""
 
 import hashlib
 import json
-from itertools import takewhile
+from collections.abc import Callable
+from functools import partial
 
 from longdraft.gguf_loader.reply_formats import THINK
 from longdraft.runtime.chat.messages import ClosedThought, Message, TextParts
 from longdraft.runtime.chat.template_traits import TemplateTraits
+from longdraft.runtime.chat.turn_order import in_accepted_order
 
 
-def fitted(messages: list[Message], traits: TemplateTraits) -> list[Message]:
-    messages = [_fitted_message(message, traits) for message in messages]
-    if any("tool_calls" in message for message in messages) and traits.calls and traits.calls.id_pattern:
-        _rename_calls(messages, traits.calls.id_pattern)
-    has_later_system = any(message["role"] == "system" for message in messages[1:])
-    if has_later_system and not traits.keeps_later_system_messages:
-        messages = _with_one_system_message(messages)
-    return messages
-
-
-def _fitted_message(given: Message, traits: TemplateTraits) -> Message:
+def with_plain_text(given: Message, traits: TemplateTraits) -> Message:
+    """Join the parts of its content, and take a thought out of it."""
     message = dict(given)
     if isinstance(message["content"], TextParts):
         message["content"] = traits.between_parts.join(message["content"].parts)
     if message["role"] == "assistant":
         _split_thought(message, traits)
+    return message
+
+
+def fitted(
+    messages: list[Message],
+    traits: TemplateTraits,
+    has_tools: bool = True,
+    note: Callable[[str], None] = lambda _: None,
+) -> list[Message]:
+    messages = [with_plain_text(message, traits) for message in messages]
+    messages = in_accepted_order(messages, partial(traits.keeps, has_tools=has_tools), note)
+    messages = [_fitted_message(message, traits) for message in messages]
+    if any("tool_calls" in message for message in messages) and traits.calls and traits.calls.id_pattern:
+        _rename_calls(messages, traits.calls.id_pattern)
+    return messages
+
+
+def fitted_tools(tools: list[Message], traits: TemplateTraits) -> list[Message]:
+    """A tool's description and its parameters are optional, but some templates need them."""
+
+    def completed(tool: Message) -> Message:
+        function = dict(tool["function"])
+        function["description"] = function.get("description") or ""
+        function["parameters"] = function.get("parameters") or {"type": "object"}
+        if "properties" not in function["parameters"]:
+            function["parameters"] = function["parameters"] | {"properties": {}}
+        return tool | {"function": function}
+
+    is_complete = all(completed(tool) == tool for tool in tools)
+    return tools if is_complete or traits.takes_bare_tools else list(map(completed, tools))
+
+
+def _fitted_message(given: Message, traits: TemplateTraits) -> Message:
+    message = dict(given)
+    if "reasoning_content" in message and "reasoning_content" not in traits.source:
+        _rename_thought(message, traits)
     if "tool_calls" in message:
         message["tool_calls"] = [_fitted_call(call, traits) for call in message["tool_calls"]]
     if "tool_call_id" in message:
@@ -40,9 +69,14 @@ def _split_thought(message: Message, traits: TemplateTraits) -> None:
     if closing and not is_mention and "reasoning_content" not in message and not tags.next_message:
         message["reasoning_content"] = ClosedThought(thought.lstrip().removeprefix(tags.opening).strip("\n"))
         message["content"] = answer.lstrip("\n")
-    # Some templates have another name for the thought. gpt-oss's refuses it beside both text and a call.
-    is_refused = message["content"] and "tool_calls" in message
-    if "reasoning_content" in message and "reasoning_content" not in traits.source and not is_refused:
+
+
+def _rename_thought(message: Message, traits: TemplateTraits) -> None:
+    """gpt-oss's template refuses a thought beside both text and a call. It shows that text as a thought anyway."""
+    if message["content"] and "tool_calls" in message and not traits.keeps("user thought+text+call result"):
+        if "thinking" in traits.source:
+            message["content"] = "\n\n".join(filter(None, (message["reasoning_content"], message["content"])))
+    else:
         message.setdefault("thinking", message["reasoning_content"])
 
 
@@ -70,23 +104,3 @@ def _rename_calls(messages: list[Message], pattern: str) -> None:
             message["tool_calls"][index] = call | {"id": new_id}
         if "tool_call_id" in message:
             message["tool_call_id"] = new_ids.get(str(message["tool_call_id"]), message["tool_call_id"])
-
-
-def _with_one_system_message(messages: list[Message]) -> list[Message]:
-    """A later one becomes user text in its place. Moving it to the front would change the whole cached prefix."""
-    leading = list(takewhile(lambda message: message["role"] == "system", messages))
-    result = [_joined(leading)] if leading else []
-    follows_system = False
-    for message in messages[len(leading) :]:
-        is_system = message["role"] == "system"
-        if is_system:
-            message = message | {"role": "user"}
-        if (is_system or follows_system) and result and result[-1]["role"] == message["role"] == "user":
-            message = _joined([result.pop(), message])  # some templates refuse two in a row
-        result.append(message)
-        follows_system = is_system
-    return result
-
-
-def _joined(messages: list[Message]) -> Message:
-    return messages[0] | {"content": "\n\n".join(message["content"] for message in messages)}

@@ -9,10 +9,10 @@ from longdraft.runtime.chat.strict_json import parse_json
 
 Message = dict[str, Any]
 
-# It stands for an image or a file in a tool's result. Refusing one would end an agent's conversation for good.
-LEFT_OUT = "[Left out: the model reads only text.]"
+LEFT_OUT = "[Left out: the model reads only text.]"  # It stands for an image, a sound or a file.
 
-_MEDIA = "image_url", "input_image", "input_file", "file"
+_MEDIA = "image_url", "input_image", "input_file", "file", "input_audio", "audio_url", "video_url", "input_video"
+_RENAMED_ROLES = {"developer": "system", "function": "tool"}  # to the names that templates know
 _ROLES = "system", "developer", "user", "assistant", "tool"
 _LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.S)
 
@@ -35,41 +35,41 @@ class ClosedThought(str):
     """A thought that came with its closing tag. If the reply is continued, the answer comes next."""
 
 
-def read_messages(described: Any, origin: str, keeps_broken_calls: bool = False) -> list[Message]:
-    """An agent sends back a call that was cut off. Refusing that would end its conversation for good."""
+def read_messages(described: Any, origin: str, is_from_an_agent: bool = False) -> list[Message]:
+    """An agent sends an image, or a call that was cut off, with every later request. So those are then replaced."""
     if not isinstance(described, list) or not described:
         raise BadInput(f"{origin} must hold a JSON array with at least one message.")
     messages = []
     for number, message in enumerate(described, 1):
         try:
-            messages.append(_message(message, keeps_broken_calls))
+            messages.append(_message(message, is_from_an_agent))
         except ValueError as error:
             raise BadInput(f"{origin}: message {number} cannot be used: {error}.") from error
     return messages
 
 
-def _message(given: Any, keeps_broken_calls: bool) -> Message:
-    if not isinstance(given, dict) or given.get("role") not in _ROLES:
+def _message(given: Any, is_from_an_agent: bool) -> Message:
+    if not isinstance(given, dict) or given.get("role") not in (*_ROLES, *_RENAMED_ROLES):
         raise ValueError(f'it needs a "role", one of {", ".join(_ROLES)}')
     message = {key: value for key, value in given.items() if value is not None}
-    calls = message.pop("tool_calls", [])
+    role = message["role"] = _RENAMED_ROLES.get(given["role"], given["role"])
+    calls = message.pop("tool_calls", []) or ([message.pop("function_call")] if "function_call" in message else [])
     if not isinstance(calls, list):
         raise ValueError('"tool_calls" must be an array')
-    if "content" not in message and given["role"] not in ("assistant", "tool"):
+    if "content" not in message and role not in ("assistant", "tool"):
         raise ValueError('it has no "content"')
-    message["content"] = _text(message.get("content", ""), given["role"])
-    if given["role"] == "developer":  # few templates know this newer name
-        message["role"] = "system"
+    content = message.get("content", message.get("refusal", LEFT_OUT if "audio" in message else ""))
+    message["content"] = _text(content, replaces_media=is_from_an_agent or role == "tool")
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
     if not isinstance(message.get("reasoning_content", ""), str):
         raise ValueError('"reasoning_content" must be text')
-    if given["role"] == "assistant" and (match := _LEADING_THOUGHT.match(message["content"])):
+    if role == "assistant" and (match := _LEADING_THOUGHT.match(message["content"])):
         message |= {"reasoning_content": ClosedThought(match[1].strip("\n")), "content": match[2].lstrip("\n")}
-    return message | ({"tool_calls": [_call(call, keeps_broken_calls) for call in calls]} if calls else {})
+    return message | ({"tool_calls": [_call(call, is_from_an_agent) for call in calls]} if calls else {})
 
 
-def _text(content: Any, role: str) -> str:
+def _text(content: Any, replaces_media: bool) -> str:
     if isinstance(content, str):
         return content
     texts = []
@@ -77,7 +77,7 @@ def _text(content: Any, role: str) -> str:
         match part:
             case {"text": str(text)} | {"refusal": str(text)}:
                 texts.append(text)
-            case {"type": kind} if role == "tool" and kind in _MEDIA:
+            case {"type": kind} if replaces_media and kind in _MEDIA:
                 texts.append(LEFT_OUT)
             case _:
                 raise ValueError('"content" must be text, or an array of text parts')
@@ -85,12 +85,15 @@ def _text(content: Any, role: str) -> str:
 
 
 def _call(call: Any, keeps_broken: bool) -> Message:
+    match call:
+        case {"custom": {"name": name, "input": text}}:
+            call = {"id": call.get("id"), "function": {"name": name, "arguments": {"input": text}}}
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a tool call needs a "function" with a "name"')
     arguments = function.get("arguments") or {}
     try:
-        arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
+        arguments = parse_json(arguments, mends=keeps_broken) if isinstance(arguments, str) else arguments
     except ValueError as error:
         if not keeps_broken:
             raise ValueError(f"the arguments of {function['name']:.60} are not JSON ({error})") from error

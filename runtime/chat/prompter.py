@@ -9,7 +9,7 @@ from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.gguf_loader.reply_formats import THINK, ThoughtFormat
 from longdraft.gguf_loader.tokenizers.tokenizer import Tokenizer
 from longdraft.runtime.chat.chat_input import ChatInput
-from longdraft.runtime.chat.fitting import fitted
+from longdraft.runtime.chat.fitting import fitted, fitted_tools, with_plain_text
 from longdraft.runtime.chat.messages import ClosedThought, Message
 from longdraft.runtime.chat.template import RenderedChat, date_for
 from longdraft.runtime.chat.template_traits import TemplateTraits
@@ -63,15 +63,15 @@ class Prompter:
             raise BadInput(EMPTY_PROMPT)
         if chat.tools and "tools" not in traits.source:
             raise BadInput("The chat template has no place for tools. Give another with --chat-template-file.")
-        messages = fitted(chat.messages, traits)
-        unfinished = None
+        messages, unfinished = list(chat.messages), None
         if len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
             if options.schema is None and options.grammar is None and options.tool_choice != "required":
-                unfinished = messages.pop()
+                unfinished = with_plain_text(messages.pop(), traits)
             else:
                 note("a constrained reply starts a new turn, and does not continue the assistant's last message")
-        tools = chat.tools.described if chat.tools else None
-        variables = _variables(traits.source, options, spell, note)
+        messages = fitted(messages, traits, bool(chat.tools), note)
+        tools = fitted_tools(chat.tools.described, traits) if chat.tools else traits.no_tools
+        variables = _variables(traits, options, spell, note)
         date = date_for(traits.source, options.date or self._fixed_date or datetime.now())
         rendered = RenderedChat(traits.source, messages, self._tokenizer, variables, tools, date)
         thought = traits.thought or THINK
@@ -82,7 +82,9 @@ class Prompter:
         return ChatPrompt(rendered, traits, thinking, is_thinking_off, date)
 
 
-def _variables(source: str, options: GenerateOptions, spell: Spell, note: Callable[[str], None]) -> dict[str, Any]:
+def _variables(
+    traits: TemplateTraits, options: GenerateOptions, spell: Spell, note: Callable[[str], None]
+) -> dict[str, Any]:
     keeps = options.keeps_thoughts
     variables: dict[str, Any] = {"enable_thinking": True, "preserve_thinking": keeps}
     variables |= dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), not keeps)
@@ -90,8 +92,13 @@ def _variables(source: str, options: GenerateOptions, spell: Spell, note: Callab
     for name in ("enable_thinking", "reasoning_effort"):
         if (value := getattr(options, name)) is not None:
             variables[name] = value
-            if name not in source:
+            if name not in traits.source:
                 note(f"{spell(name)} has no effect: the chat template does not use {name}")
+    level = variables.get("reasoning_effort")
+    if isinstance(level, str) and "reasoning_effort" in traits.source:
+        variables["reasoning_effort"] = nearest = traits.nearest_effort(level)
+        if nearest != level:
+            note(f"the chat template has no reasoning effort {level}, so {nearest} is used")
     return variables
 
 

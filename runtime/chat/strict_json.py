@@ -37,11 +37,18 @@ def _surrogate_error(value: Any) -> ValueError:
     place = f"${_place_of_surrogate(value):.100}"
     if message := re.match(r"\$(?:\.body)?(?:\.messages|\.input)?\[([0-9]+)\]\.(content|output)", place):
         place = f"message {int(message[1]) + 1}, at {place},"
-    return ValueError(f"{place} holds half of a character, such as a cut emoji; lone surrogates are not text")
+    return HalfCharacter(f"{place} holds half of a character, such as a cut emoji; lone surrogates are not text")
 
 
-def parse_json(text: str) -> Any:
-    """Raises ValueError, also for a repeated key, a number that is not finite, or half of a surrogate pair."""
+class HalfCharacter(ValueError):
+    pass
+
+
+def parse_json(text: str, mends: bool = False) -> Any:
+    """Raises ValueError, also for a repeated key, a number that is not finite, or half of a surrogate pair.
+
+    With `mends`, such a half becomes U+FFFD instead.
+    """
     too_deep = ValueError(f"it is nested more than {MAX_DEPTH} deep")
     try:
         value = json.loads(text, object_pairs_hook=_object)
@@ -49,8 +56,9 @@ def parse_json(text: str) -> Any:
             raise too_deep
     except RecursionError:
         raise too_deep from None
-    try:
-        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
-    except UnicodeError:
-        raise _surrogate_error(value) from None
-    return value
+    written = json.dumps(value, allow_nan=False, ensure_ascii=False)
+    if not _SURROGATE.search(written):
+        return value
+    if not mends:
+        raise _surrogate_error(value)
+    return json.loads(_SURROGATE.sub("\ufffd", written))

@@ -39,7 +39,7 @@ def render(template: str, variables: dict[str, Any], date: str | None = None) ->
         advice = "Shorten the conversation, or give another template with --chat-template-file."
         raise BadInput(f"The chat template failed: {error}\n{advice}") from error
     except SandboxError as error:
-        advice = "Give another with --chat-template-file, or pass -no-cnv."
+        advice = "Give another with --chat-template-file."
         raise BadInput(f"The chat template failed: {error}\n{advice}") from error
     return text
 
@@ -86,7 +86,7 @@ class RenderedChat:
         bos, eos = ("" if token is None else vocabulary.texts[token] for token in (vocabulary.bos, vocabulary.eos))
         given = {"messages": self._disguised(messages), "add_generation_prompt": True}
         given |= {"bos_token": bos, "eos_token": eos}
-        if tools:
+        if tools is not None:
             given["tools"] = self._disguised(tools)
         defaults = {"tools": None, "documents": None}
         self._text = render(template, defaults | self._disguised(variables or {}) | given, date)

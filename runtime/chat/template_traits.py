@@ -1,6 +1,7 @@
 """Finds out what a chat template expects and how its model replies, by rendering sample conversations."""
 
 import json
+import re
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,8 @@ from longdraft.runtime.chat.reply_parser import CallArguments, CallStart, ReplyP
 from longdraft.runtime.chat.template import render
 from longdraft.runtime.chat.tools import Tools
 
+_EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
+_MARK = re.compile(r"mark-\d+-\w+")
 _USER = {"role": "user", "content": "first-question"}
 _ARGUMENTS = {"city": "sample-value"}
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
@@ -24,6 +27,7 @@ class TemplateTraits:
     def __init__(self, source: str, vocabulary: Vocabulary) -> None:
         self.source = source
         self._specials = vocabulary.specials
+        self._kept: dict[tuple[str, bool], bool] = {}
 
     @cached_property
     def thought(self) -> ThoughtFormat | None:
@@ -57,12 +61,39 @@ class TemplateTraits:
     def wants_arguments_as_text(self) -> bool:
         return not self._sample_call(_ARGUMENTS) and bool(self._sample_call(json.dumps(_ARGUMENTS)))
 
+    def keeps(self, sample: str, has_tools: bool = True) -> bool:
+        """Whether it renders a sample conversation whole and in order. Each word of the sample is a message."""
+        if sample != "user" and not self.keeps("user", has_tools):  # No rewriting would help, so none is asked for.
+            return True
+        if (sample, has_tools) not in self._kept:
+            messages = [self._sample_message(kind, index) for index, kind in enumerate(sample.split())]
+            text = self._rendered(messages, [_TOOL] if has_tools else self.no_tools, adds_prompt=True)
+            places = [[text.find(mark) for mark in _MARK.findall(json.dumps(message))] for message in messages]
+            starts = [min(own) for own in places if own]
+            movable = messages[0]["role"] == "system"  # Some templates show the first system message later on.
+            self._kept[sample, has_tools] = min(starts) >= 0 and starts[movable:] == sorted(starts[movable:])
+        return self._kept[sample, has_tools]
+
     @cached_property
-    def keeps_later_system_messages(self) -> bool:
-        """Whether it renders them, and leaves them in their place."""
-        roles = "system", "user", "assistant", "system", "user"
-        text = self._rendered([{"role": role, "content": f"text-{index}"} for index, role in enumerate(roles)])
-        return 0 <= text.find("text-2") < text.find("text-3") and "text-0" in text
+    def no_tools(self) -> list[Message] | None:
+        """The variable `tools` of a conversation without any. A template that is only for tools needs a list."""
+        return [] if not self._rendered([_USER]) and self._rendered([_USER], []) else None
+
+    @cached_property
+    def takes_bare_tools(self) -> bool:
+        """Whether it takes a tool that has only a name."""
+        return "sample_tool" in self._rendered([_USER], [{"type": "function", "function": {"name": "sample_tool"}}])
+
+    def nearest_effort(self, level: str) -> str:
+        """The level itself, unless it is a known one that the template refuses. Of two as near, the higher wins."""
+        if level not in _EFFORTS:
+            return level
+        wanted = _EFFORTS.index(level)
+        return min(self._efforts, key=lambda each: abs(_EFFORTS.index(each) - wanted - 0.1), default=level)
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        return [level for level in _EFFORTS if self._rendered([_USER], adds_prompt=True, reasoning_effort=level)]
 
     @cached_property
     def between_parts(self) -> str:
@@ -75,9 +106,28 @@ class TemplateTraits:
         call = {"id": "call12345", "type": "function", "function": {"name": "sample_tool", "arguments": arguments}}
         return self._rendered([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}], [_TOOL])
 
-    def _rendered(self, messages: list[Message], tools: list[Message] | None = None) -> str:
+    def _sample_message(self, kind: str, index: int) -> Message:
+        """`kind` is a role, `empty`, `result`, `calls`, or `call` after any of `thought+` and `text+`."""
+        text = f"mark-{index}-text"
+        if kind == "result":
+            return {"role": "tool", "tool_call_id": "call00000", "content": text}
+        if "call" not in kind:
+            return {"role": "assistant", "content": ""} if kind == "empty" else {"role": kind, "content": text}
+        message: Message = {"role": "assistant", "content": text if "text" in kind else "", "tool_calls": []}
+        for number in range(2 if kind == "calls" else 1):
+            arguments = {"city": f"mark-{index}-call{number}"}
+            function = {
+                "name": "sample_tool",
+                "arguments": json.dumps(arguments) if self.wants_arguments_as_text else arguments,
+            }
+            message["tool_calls"].append({"id": f"call0000{number}", "type": "function", "function": function})
+        return message | {"thinking": "A thought."} if "thought" in kind else message
+
+    def _rendered(
+        self, messages: list[Message], tools: list[Message] | None = None, adds_prompt: bool = False, **more: Any
+    ) -> str:
         """Empty if the template refuses them."""
-        variables = {"messages": messages, "tools": tools, "add_generation_prompt": False}
+        variables = {"messages": messages, "tools": tools, "add_generation_prompt": adds_prompt} | more
         try:
             return render(self.source, variables | {"bos_token": "", "eos_token": ""})
         except BadInput:

@@ -16,6 +16,16 @@ def seconds_for(tool_count: int) -> int:
     return SECONDS + tool_count // 10
 
 
+def custom_as_function(tool: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's custom tool takes one text. Its grammar is shown to the model, and is not enforced."""
+    description = tool.get("description") or ""
+    match tool.get("format"):
+        case {"grammar": {"syntax": syntax, "definition": definition}} | {"syntax": syntax, "definition": definition}:
+            description = f"{description}\n\nThe input must follow this {syntax} grammar:\n{definition}"
+    parameters = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+    return {"name": tool.get("name"), "description": description, "parameters": parameters}
+
+
 class Fault(NamedTuple):
     kind: str
     message: str
@@ -32,6 +42,9 @@ class Tools:
         self.schemas: dict[str, Schema] = {}
         self.strict = set[str]()  # the tools whose arguments are enforced while they are generated
         for number, tool in enumerate(described, 1):
+            match tool:
+                case {"type": "custom", "custom": dict(custom)}:
+                    tool = custom_as_function(custom)
             function = tool.get("function", tool) if isinstance(tool, dict) else None
             if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
                 raise BadInput(f'{origin}: tool {number} needs a "function" with a "name".')

@@ -70,6 +70,8 @@ NAMES = {
     "margin": Names("-fitt", "fit_target"),
     "fit_context": Names("-fitc"),
     "map_limit": Names("--mmap-limit", "mmap_limit", is_recorded=False),
+    "disk_cache": Names("--no-disk-cache", "disk_cache", is_recorded=False),
+    "disk_cache_limit": Names("--disk-cache-limit", "disk_cache_limit", is_recorded=False),
 }
 _SHOWN = {path.removeprefix("source.") if "rope" in path else path: names.flag for path, names in NAMES.items()}
 COMMAND_LINE = Frontend(note, (_SHOWN | {"shares": "--tensor-split", "slots": "-np"}).__getitem__)

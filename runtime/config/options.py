@@ -98,6 +98,8 @@ class LoadOptions:
     margin: int = 1 << 30  # bytes that those leave free on each device
     fit_context: int = 4096  # layers move to the CPU only to keep a context this long
     map_limit: int | None = None  # bytes of repacked weights to keep on disk. None is half of the free space.
+    disk_cache: bool = True  # whether prompts' prefixes are kept on disk
+    disk_cache_limit: int = 10 << 30  # bytes
 
     def chunk_or(self, default: int) -> int:
         chunk = self.chunk or default

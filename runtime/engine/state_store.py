@@ -34,7 +34,7 @@ class SavedTensor(Protocol):
 
     def read(self, indices: Sequence[int]) -> bytes: ...
 
-    def write(self, indices: Sequence[int], data: bytes) -> None:
+    def write(self, indices: Sequence[int], data: bytes | memoryview) -> None:
         """`data` may end before the last entry does."""
 
 
@@ -46,7 +46,7 @@ class _LocalTensor:
     def read(self, indices: Sequence[int]) -> bytes:
         return b"".join(self._tensor[index].cpu().numpy().tobytes() for index in indices)
 
-    def write(self, indices: Sequence[int], data: bytes) -> None:
+    def write(self, indices: Sequence[int], data: bytes | memoryview) -> None:
         as_tensor = host_tensor if isinstance(self._tensor, HostTensor) else torch_tensor
         for number, index in enumerate(indices):
             stored = memoryview(data)[number * self.entry_bytes :][: self.entry_bytes]

@@ -62,7 +62,8 @@ class Generation:
         if not self._constraint and not self._logit_offsets:
             return None
         masks = self._constraint.masks(draft) if self._constraint else None
-        logit_offsets = self._logit_offsets.rows(self.tokens, draft) if self._logit_offsets else None
+        early_rows = self.request.min_tokens - len(self.reply)
+        logit_offsets = self._logit_offsets.rows(self.tokens, draft, early_rows) if self._logit_offsets else None
         return RowFilters(masks, logit_offsets)
 
     def forced_tokens(self) -> list[int]:
@@ -154,7 +155,8 @@ class Generation:
         self.needs_restart |= segment.sampling != self.segment.sampling
         self.segment = segment
         self._inserted = deque(segment.inserted)
-        self._logit_offsets = LogitOffsets(segment.sampling, self._piece) if segment.sampling.has_offsets else None
+        has_offsets = segment.sampling.has_offsets or self.request.min_tokens
+        self._logit_offsets = LogitOffsets(segment.sampling, self._piece, self.request.ends) if has_offsets else None
         self._loop_guard = LoopGuard() if segment.stop_on_loop else None
         budget = segment.answer_now or segment.budget
         if budget != (self._budget and self._budget.budget):

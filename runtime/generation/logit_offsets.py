@@ -1,8 +1,8 @@
-"""What is added to a row's logits after the penalties: the logit biases, and the DRY penalty on repeated runs."""
+"""What is added to a row's logits after the penalties: the logit biases, `min_tokens`, and the DRY penalty."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,8 @@ _LONGEST_EXCESS = 128  # a run counts as at most this much longer than the allow
 
 
 class LogitOffsets:
-    def __init__(self, sampling: Sampling, piece: Callable[[int], bytes]) -> None:
+    def __init__(self, sampling: Sampling, piece: Callable[[int], bytes], ends: Iterable[int] = ()) -> None:
+        self._no_ends = dict.fromkeys(ends, -LARGEST_LOGIT)
         self._sampling, self._piece = sampling, functools.cache(piece)
         self._breakers = [text.encode() for text in sampling.dry_breakers if text]
         self._biases: dict[int, float] = {}
@@ -23,12 +24,12 @@ class LogitOffsets:
             self._biases[token] = self._biases.get(token, 0) + bias
         self._rows = np.zeros((MAX_SPAN_ROWS, OFFSET_WORDS), np.int32)
 
-    def rows(self, tokens: list[int], draft: list[int]) -> NDArray[np.int32]:
-        """For the next token, and for the one after each guess."""
+    def rows(self, tokens: list[int], draft: list[int], early_rows: int = 0) -> NDArray[np.int32]:
+        """For the next token, and for the one after each guess. The first `early_rows` cannot end the reply."""
         window = self._sampling.dry_last_n * bool(self._sampling.dry_multiplier)
         recent = np.array(tokens[max(len(tokens) - window, 0) :] + draft, np.int32)
-        for row, end in zip(self._rows, range(len(recent) - len(draft), len(recent) + 1), strict=False):
-            logit_offsets = self._biases.copy()
+        for index, end in enumerate(range(len(recent) - len(draft), len(recent) + 1)):
+            row, logit_offsets = self._rows[index], self._biases | (self._no_ends if index < early_rows else {})
             for token, penalty in self._penalties(recent[max(end - window, 0) : end])[
                 : MAX_OFFSETS - len(logit_offsets)
             ]:

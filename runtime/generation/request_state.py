@@ -15,6 +15,7 @@ from longdraft.runtime.generation.events import Event, PromptLogprobs, PromptPro
 from longdraft.runtime.generation.generation import Generation
 from longdraft.runtime.generation.logprobs import logprobs_of
 from longdraft.runtime.kv_cache.sequence import Sequence
+from longdraft.runtime.kv_cache.snapshots import Snapshot
 
 
 class RequestState:
@@ -29,6 +30,8 @@ class RequestState:
         self._unscored = range(1, len(generation.request.prompt) if generation.request.scores_prompt else 1)
         self.needs_prefill = not generation.reason or bool(self._unscored)
         self.snapshot_stops = set[int]()  # lengths at which a later prompt is expected to part from this one
+        self.progress_snapshot: Snapshot | None = None  # of a prefill under way, in case that is cancelled
+        self.unsaved_seconds = 0.0  # of prefill, since its last snapshot
         self.cache_salt = ""  # only requests with the same salt share cached prefixes
         self._drafting = drafting or DraftSettings()
         self.was_restarted = False
@@ -68,11 +71,14 @@ class RequestState:
     def unread(self) -> int:
         return len(self.generation.tokens) - self.sequence.length
 
-    # A subclass can read and write files at these three points.
+    # A subclass can read and write files at these four points.
 
     def before_admission(self) -> list[Event]:
         """Called once, when the request's turn has come and there is room for it."""
         return []
+
+    def after_chunk(self, rows: int, seconds: float, snapshot: Snapshot | None) -> None:
+        """Called after each prompt chunk, with the rows and the time of its step. A chunk at a stop has a snapshot."""
 
     def before_decoding(self) -> list[Event]:
         """Called before each decoding step. The tokens of the step before have been reported by then."""

@@ -23,6 +23,7 @@ from longdraft.runtime.generation.events import Event, Failed, NewSegment, Note,
 from longdraft.runtime.generation.prefill_budget import PrefillBudget
 from longdraft.runtime.generation.request_state import RequestState
 from longdraft.runtime.generation.serving import Serving
+from longdraft.runtime.kv_cache.snapshots import Snapshot
 from longdraft.runtime.kv_cache.state_pool import StatePool
 from longdraft.runtime.request import ThinkingBudget
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from longdraft.runtime.engine.model_runner import ModelRunner
 
 _PIPELINED_CHUNKS = 16  # for each stage of a split model. No request joins until they are read.
+_SNAPSHOT_SHARE = 0.02  # of a prefill's time, at most, for the snapshots that keep its progress
 _OLDEST_SHARE = 4  # the oldest prompt gets at least one in so many of a step's prompt rows
 
 
@@ -52,7 +54,7 @@ class Scheduler:
         """`is_cancel_on_its_way` is asked during a step of prompt chunks alone, which can take a CPU minutes."""
         settings = runner.settings
         store = runner.state_store(draft_model.shared_state if draft_model else None)
-        self.pool = StatePool(store, settings, serving.idle_pages if serving else 0)
+        self.pool = StatePool(store, settings, serving.idle_pages if serving else None)
         self._drafters = Drafters(draft_model, reuses_prefixes=settings.snapshots > 0 or settings.slots > 1)
         self.runner = runner
         self._is_cancel_on_its_way = is_cancel_on_its_way
@@ -289,7 +291,7 @@ class Scheduler:
         expert_hits, expert_lookups = self.runner.take_expert_counts()
         for each in work:
             if each.request in self._ids:
-                self._settle(each, seconds)
+                self._settle(each, rows, seconds)
                 if expert_lookups:
                     each.request.generation.stats.count_experts(expert_hits, expert_lookups, len(each.rows.ids) / rows)
 
@@ -331,7 +333,7 @@ class Scheduler:
         self._report(request, taken)
         return CommittedRows(request.drafted, rows.position, len(taken), outcome.first_row, False)
 
-    def _settle(self, work: ScheduledRows, seconds: float) -> None:
+    def _settle(self, work: ScheduledRows, step_rows: int, seconds: float) -> None:
         """The drafters have followed the step, so other requests can now share its rows."""
         request, rows, draft = work
         stats = request.generation.stats
@@ -341,15 +343,26 @@ class Scheduler:
                 stats.generate_seconds += seconds
             else:
                 stats.prompt_seconds += seconds
-            is_at_a_stop = not request.needs_prefill or rows.end in request.snapshot_stops
-            if is_at_a_stop and not self._pipelined:
-                self.pool.snapshot(request.sequence)
+            request.after_chunk(step_rows, seconds, self._snapshot_after_chunk(request, seconds))
             return
         stats.steps += 1
         stats.drafted += len(draft)
         stats.generate_seconds += seconds
         if self.runner.captures:
             stats.graph_replays += 1
+
+    def _snapshot_after_chunk(self, request: RequestState, seconds: float) -> Snapshot | None:
+        """Return the snapshot of a stop. Between stops, one snapshot moves along, so that a cancel loses little."""
+        request.unsaved_seconds += seconds
+        is_at_a_stop = not request.needs_prefill or request.sequence.length in request.snapshot_stops
+        is_due = request.unsaved_seconds * _SNAPSHOT_SHARE > self.pool.snapshot_seconds
+        if self._pipelined or not (is_at_a_stop or is_due):
+            return None
+        if request.progress_snapshot and not request.progress_snapshot.was_restored:
+            self.pool.snapshots.drop(request.progress_snapshot)
+        snapshot, request.unsaved_seconds = self.pool.snapshot(request.sequence), 0
+        request.progress_snapshot = None if is_at_a_stop else snapshot
+        return snapshot if is_at_a_stop else None
 
 
 def run_alone(scheduler: Scheduler, request: RequestState) -> Iterator[Event]:

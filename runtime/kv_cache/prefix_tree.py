@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from longdraft.runtime.backends.sizes import PAGE
 from longdraft.runtime.request import shared_length
 
+_SHORT_BRANCH = 4  # pages
+
 
 @dataclass(eq=False)
 class Page:
@@ -23,8 +25,8 @@ class PrefixTree:
     its children, and the page that has been idle for longest has none.
     """
 
-    def __init__(self, pages: int, idle_pages: int = 0) -> None:
-        """At least `idle_pages` may stay idle, if there are so many."""
+    def __init__(self, pages: int, idle_pages: int | None = None) -> None:
+        """The pages that have been used exceed the peak number in use by at most `idle_pages`, or else by that peak."""
         self._idle_pages = idle_pages
         self._count = pages
         self._root = Page(-1)
@@ -65,11 +67,12 @@ class PrefixTree:
             self._freed.append(self._detach(page))
 
     def allocate(self) -> Page:
-        """Untouched pages cost no RAM. So once the idle pages equal the peak number in use, one is evicted instead."""
+        """Untouched pages cost no RAM. So once there are enough idle pages, one of those is evicted instead."""
         self._most_held = max(self._most_held, self._count - self.available + 1)
         if self._freed:
             return Page(self._freed.pop())
-        if self._untouched and len(self._idle) < max(self._most_held, self._idle_pages):
+        most_idle = self._most_held if self._idle_pages is None else self._idle_pages
+        if self._untouched and len(self._idle) < max(most_idle, 1):
             return Page(self._untouched.pop())
         return Page(self._evict())
 
@@ -86,6 +89,15 @@ class PrefixTree:
                     self.release(page, keeps_tokens=False)
                     return twin
         return page
+
+    def demote(self, page: Page) -> None:
+        """A text has parted from this page. If little follows it, that is usually a reply which a template rewrote."""
+        branch = [page]
+        for each in branch:
+            branch += each.children
+            if len(branch) > _SHORT_BRANCH or each.holders:
+                return
+        self._idle = dict.fromkeys(reversed(branch)) | self._idle
 
     def forget_idle(self) -> None:
         while self._idle:

@@ -24,6 +24,7 @@ class Sequence:
     published: int = 0  # how many of its tokens other sequences can find in the pool
     is_torn: bool = False  # a step is under way or has failed, so the slot's state must not be copied
     salt: str = ""  # it shares state only with sequences that have the same cache salt
+    prompt_length: int = 0  # the tokens that it was opened for
 
     @property
     def length(self) -> int:

@@ -3,6 +3,8 @@
 A page's bytes do not depend on who wrote them, so a sequence that reuses a prefix gets the bits that it would alone.
 """
 
+import math
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,13 +28,14 @@ class PrefixHit(NamedTuple):
 
 
 class StatePool:
-    def __init__(self, store: StateStore, settings: EngineSettings, idle_pages: int = 0) -> None:
+    def __init__(self, store: StateStore, settings: EngineSettings, idle_pages: int | None = None) -> None:
         self.store = store
         self.is_recurrent = store.is_recurrent
         self.tree = PrefixTree(settings.pages, idle_pages)
         self.snapshots = Snapshots(settings.snapshots if self.is_recurrent else 0)
+        self.snapshot_seconds = 0.0  # of the quickest so far
         self._context = settings.context
-        self._keeps_evicted_states = idle_pages > 0 and self.snapshots.count > 1
+        self._keeps_evicted_states = bool(idle_pages) and self.snapshots.count > 1
         self._free_slots = list(range(settings.slots))  # the least recently used first
         self._slot_states: dict[int, Sequence] = {}  # whose recurrent state each slot holds. A free slot keeps its own.
 
@@ -62,7 +65,9 @@ class StatePool:
     def open(self, tokens: list[int], hit: PrefixHit, salt: str = "") -> Sequence:
         """Start from the hit, which `has_room` has just allowed, with pages for all of `tokens`."""
         state_at = hit.state.state_at if hit.state else hit.length
-        sequence = Sequence(self._take_slot(hit.state), tokens[: hit.length], state_at, salt=salt)
+        sequence = Sequence(
+            self._take_slot(hit.state), tokens[: hit.length], state_at, salt=salt, prompt_length=len(tokens)
+        )
         self._slot_states[sequence.slot] = sequence
         self._share(sequence, hit.pages[: hit.length // PAGE])
         if hit.length % PAGE:
@@ -96,10 +101,16 @@ class StatePool:
             sequence.page_numbers[index] = pages[index].number
             sequence.published = stop
 
-    def snapshot(self, sequence: Sequence, sparing: Snapshot | None = None) -> None:
-        if self.snapshots.count and sequence.tokens and not sequence.is_torn:
-            snapshot = self.snapshots.add(sequence.tokens, sequence.state_at, sequence.length, sparing, sequence.salt)
-            self.store.save_snapshot(sequence.slot, snapshot.index, snapshot.end)
+    def snapshot(self, sequence: Sequence, sparing: Snapshot | None = None) -> Snapshot | None:
+        if not (self.snapshots.count and sequence.tokens) or sequence.is_torn:
+            return None
+        started = time.perf_counter()
+        snapshot = self.snapshots.add(
+            sequence.tokens, sequence.state_at, sequence.length, sparing, sequence.salt, sequence.prompt_length
+        )
+        self.store.save_snapshot(sequence.slot, snapshot.index, snapshot.end)
+        self.snapshot_seconds = min(self.snapshot_seconds or math.inf, time.perf_counter() - started)
+        return snapshot
 
     def close(self, sequence: Sequence, keeps_tokens: bool = True) -> None:
         """With `keeps_tokens`, a later prompt can reuse its pages and its slot's state until they are needed."""
@@ -115,16 +126,16 @@ class StatePool:
         for slot in self._free_slots:
             self._slot_states.pop(slot, None)
 
-    def load(self, tokens: list[int], fill: Callable[[list[int], int], None]) -> bool:
+    def load(self, tokens: list[int], fill: Callable[[list[int], int], None], salt: str = "") -> bool:
         """Add idle pages that hold `tokens`, if there is room.
 
         `fill` gets their numbers, and the index of the first one that it must write. The pool had the earlier ones.
         """
-        pages, cached = self.tree.match(tokens)
+        pages, cached = self.tree.match(tokens, salt)
         shared, count = pages[: cached // PAGE], ceil_div(len(tokens), PAGE)
         if count - sum(1 for page in shared if page.holders) > self.tree.available:
             return False
-        loaded = Sequence(-1, tokens)
+        loaded = Sequence(-1, tokens, salt=salt)
         self._share(loaded, shared)
         self._grow(loaded, count)
         try:
@@ -176,6 +187,8 @@ class StatePool:
         page = self.tree.allocate()
         if page.number != source.number:  # the source may be the very page that was evicted
             self.store.copy_page(source.number, page.number)
+            if len(source.tokens) > sequence.length % PAGE and sequence.length > PAGE:
+                self.tree.demote(source)
         self._append(sequence, page)
 
     def _grow(self, sequence: Sequence, count: int) -> None:

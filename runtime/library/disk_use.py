@@ -14,6 +14,7 @@ from longdraft.gguf_loader.hub.deleting import delete_downloads, delete_file
 from longdraft.gguf_loader.hub.folders import snapshots
 from longdraft.runtime.backends.cpu.kernel_folder import remove_kernels
 from longdraft.runtime.backends.cpu.weight_folder import remove_all_repacked
+from longdraft.runtime.kv_cache.prefix_files import prefix_folder, remove_all_prefixes
 from longdraft.runtime.library.removal import Removed
 
 
@@ -27,8 +28,9 @@ def _size_under(folder: Path) -> int:
     return sum(scan.size_of(Path(parent, name)) for parent, _, names in os.walk(folder) for name in names)
 
 
-def _chat_state() -> Path:
-    return user_state_path("longdraft") / "chats" / "last.state"
+def remove_cached_prompts() -> int:
+    """Earlier releases kept the last chat's KV cache in a file of its own."""
+    return remove_all_prefixes() + delete_file(user_state_path("longdraft") / "chats" / "last.state")
 
 
 def disk_use() -> list[Use]:
@@ -38,6 +40,7 @@ def disk_use() -> list[Use]:
         "conversions of repositories": cache_folder() / "models",
         "conversions of local checkpoints": cache_folder() / "checkpoints",
         "compiled kernels": cache_folder() / "kernels",
+        "cached prompts": prefix_folder(),
         "kept chats and failed runs": user_state_path("longdraft"),
     }
     return [Use(what, folder, nbytes) for what, folder in folders.items() if (nbytes := _size_under(folder))]
@@ -50,7 +53,7 @@ def prune() -> Iterator[Removed]:
         "compiled kernels": _remove_kernels,
         "conversions of local checkpoints": _remove_local_conversions,
         "older revisions of downloads": _remove_older_revisions,
-        "the KV cache of the last chat": lambda: delete_file(_chat_state()),
+        "cached prompts": remove_cached_prompts,
     }
     for what, remove in steps.items():
         if freed := remove():

@@ -1,5 +1,6 @@
 """The devices that a model can be placed on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -40,6 +41,11 @@ class Machine:
     def on_rank(self, rank: int) -> "Machine":
         cpu, *gpus = (replace(each, name=f"{each.name}@{rank}", rank=rank) for each in (self.cpu, *self.gpus))
         return Machine(cpu, tuple(gpus))
+
+    def with_free(self, free: Mapping[str, int]) -> "Machine":
+        """`free` has bytes by the names of some devices."""
+        cpu, *gpus = (replace(each, free=free.get(each.name, each.free)) for each in (self.cpu, *self.gpus))
+        return replace(self, cpu=cpu, gpus=tuple(gpus))
 
     def named(self, flag: str, names: str) -> tuple[Device, ...]:
         if names.strip().lower() == "none":

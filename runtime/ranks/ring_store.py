@@ -22,8 +22,8 @@ class _RemoteTensor:
         number = self.leader.send("read", self.address | {"indices": list(indices)})
         return self.leader.answer(number, _ANSWER_SECONDS).data
 
-    def write(self, indices: Sequence[int], data: bytes) -> None:
-        number = self.leader.send("write", self.address | {"indices": list(indices)}, data)
+    def write(self, indices: Sequence[int], data: bytes | memoryview) -> None:
+        number = self.leader.send("write", self.address | {"indices": list(indices)}, bytes(data))
         self.leader.answer(number, _ANSWER_SECONDS)
 
 

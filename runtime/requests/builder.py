@@ -89,11 +89,16 @@ class RequestBuilder:
     ) -> Request:
         if options.logprobs is not None and not 0 <= options.logprobs <= MAX_LOGPROBS:
             raise BadInput(f"{spell('logprobs')} must be from 0 to {MAX_LOGPROBS}, but it is {options.logprobs}.")
+        if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+            raise BadInput(f"{spell('min_tokens')} must not be more than {spell('max_tokens')}.")
+        if max(options.stop_token_ids, default=0) >= (vocabulary := self.model.architecture.vocabulary):
+            raise BadInput(f"{spell('stop_token_ids')} must hold ids below {vocabulary:,}.")
         request = Request(
             prompt=ids,
             sampling=self.sampling(options, spell),
             max_tokens=options.max_tokens,
-            ends=self.tokenizer.vocabulary.ends,
+            min_tokens=options.min_tokens,
+            ends=self.tokenizer.vocabulary.ends | frozenset(options.stop_token_ids),
             answer_stops=options.stops,
             thinking=grammar.thinking,
             budget=self._budget(parsing, grammar, options, spell),
@@ -104,7 +109,7 @@ class RequestBuilder:
         )
         request.check(self.context)
         text = constraint_of(grammar, parsing, options, self.note)
-        if text and not request.ends:
+        if text and not self.tokenizer.vocabulary.ends:
             raise BadInput("A schema, a grammar or a forced call needs a model with an end token, and this has none.")
         if text and options.ignore_eos:
             raise BadInput(f"{spell('ignore_eos')} cannot be used with a schema, a grammar or a rule for tool calls.")

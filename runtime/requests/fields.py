@@ -67,6 +67,8 @@ LINE_FIELDS = {
     "n": Field("samples", WHOLE, "--samples"),
 }
 BODY_FIELDS = LINE_FIELDS | {
+    "min_tokens": Field("min_tokens", WHOLE, ""),
+    "stop_token_ids": Field("stop_token_ids", Kind("an array of token ids", (list,)), ""),
     "grammar": Field("grammar", TEXT, "--grammar"),
     "tool_choice": Field("tool_choice", ANY, ""),
     "parallel_tool_calls": Field("parallel_calls", SWITCH, ""),
@@ -133,8 +135,12 @@ def _converted(name: str, value: Any, before: GenerateOptions) -> Any:
             raise BadInput(f'"n" must be from 1 to {MAX_SAMPLES}, but it is {value}.')
         case "reasoning_format" if value not in _REASONING_FORMATS:
             raise BadInput(f'"reasoning_format" must be one of {", ".join(_REASONING_FORMATS)}.')
-        case "reasoning_min" if value < 0:
-            raise BadInput(f'"reasoning_min" must be at least 0, but it is {value}.')
+        case "reasoning_min" | "min_tokens" if value < 0:
+            raise BadInput(f'"{name}" must be at least 0, but it is {value}.')
+        case "stop_token_ids":
+            if len(value) > MAX_TEXTS or not all(type(token) is int and token >= 0 for token in value):
+                raise BadInput(f'"{name}" must be an array of at most {MAX_TEXTS} token ids.')
+            return tuple(value)
         case "budget_message" | "reasoning_extend" if len(value) > MAX_FORCED_CHARACTERS:
             raise BadInput(f"{FIELDS[name].flag} is longer than the limit of {MAX_FORCED_CHARACTERS:,} characters.")
         case "vote":
@@ -170,7 +176,9 @@ def _tool_choice(given: Any) -> tuple[str, str | None]:
     match given:
         case "auto" | "none" | "required":
             return given, None
-        case {"type": "function", "function": {"name": str(name)}} | {"type": "function" | "custom", "name": str(name)}:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
+            return "required", name
+        case {"type": "function" | "custom", "name": str(name)}:
             return "required", name
     raise BadInput(
         f'"tool_choice" must be auto, none, required or a named function, but it is {json.dumps(given):.60}.'

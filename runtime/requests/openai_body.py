@@ -1,52 +1,34 @@
 """Translates the body of an OpenAI request, with llama.cpp's and vLLM's additions, into a request's fields."""
 
-import json
 from typing import Any
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.options import SEEDS
 from longdraft.runtime.requests.fields import pop_typed
+from longdraft.runtime.requests.other_fields import unsupported, without_other_fields
 
-_FOR_THE_SERVICE = "id", "user", "stream", "stream_options", "store", "metadata", "service_tier"
-_RENAMED = {"max_completion_tokens": "max_tokens", "thinking_budget_tokens": "reasoning_budget"}
-# Fields that would change the reply and are not implemented. Each may have the value that asks for nothing.
-_UNSUPPORTED: dict[str, Any] = {
-    "echo": False,
-    "suffix": "",
-    "best_of": 1,
-    "modalities": ["text"],
-    "functions": [],
-    **dict.fromkeys(("audio", "web_search_options")),
-    # These are llama.cpp's.
-    "typical_p": 1,
-    "top_n_sigma": -1,
-    "lora": [],
-    "grammar_lazy": False,
-    "samplers": ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"],
-    **dict.fromkeys(("mirostat", "xtc_probability", "dynatemp_range"), 0),
-    # These are vLLM's.
-    "min_tokens": 0,
-    "include_stop_str_in_output": False,
-    "skip_special_tokens": True,
-    "use_beam_search": False,
-    "add_generation_prompt": True,
-    "stop_token_ids": [],
-    "bad_words": [],
-    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")),
-    **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens")),
+# If a body has several names for one field, the last here wins.
+_RENAMED = {
+    "max_completion_tokens": "max_tokens",
+    "n_cmpl": "n",
+    **dict.fromkeys(
+        ("thinking_budget", "thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"),
+        "reasoning_budget",
+    ),
 }
 
 
 def body_fields(body: dict[str, Any]) -> dict[str, Any]:
-    """`body` has no null fields. The result keeps those that are not known, and `model`, which is only echoed."""
-    fields = {name: value for name, value in body.items() if name not in _FOR_THE_SERVICE}
-    for name, harmless in _UNSUPPORTED.items():
-        if (value := fields.pop(name, harmless)) != harmless:
-            raise BadInput(f'"{name}": {json.dumps(value):.60} is not supported. Leave it out.')
+    """`body` has no null fields. The result keeps those that are not known, and `model`."""
+    fields = without_other_fields(body)
     for theirs, ours in _RENAMED.items():
         if theirs in fields:
             fields[ours] = fields.pop(theirs)
+    _translate_template_fields(fields)
+    _translate_allowed_tools(fields)
     _translate_sampling(fields)
+    if count := pop_typed(fields, "n_probs", int, "a whole number"):  # llama-server's
+        fields["logprobs"] = count
     if (top := pop_typed(fields, "top_logprobs", int, "a whole number")) is not None:
         if top and fields.get("logprobs") is not True:
             raise BadInput('"top_logprobs" needs "logprobs": true.')
@@ -56,6 +38,45 @@ def body_fields(body: dict[str, Any]) -> dict[str, Any]:
     if fields.get("reasoning_effort") == "none":
         fields |= {"reasoning_effort": "", "enable_thinking": False}
     return fields
+
+
+def _translate_template_fields(fields: dict[str, Any]) -> None:
+    """vLLM has these. A last message of the assistant is always continued, and any other is always answered."""
+    match fields.get("messages"):
+        case [_, *_, {"role": "assistant"} as last]:
+            continues = not last.get("tool_calls")
+        case _:
+            continues = False
+    if fields.pop("continue_final_message", continues) != continues:
+        raise unsupported("continue_final_message", not continues, "Only an assistant's last message is continued.")
+    if not fields.pop("add_generation_prompt", True) and not continues:
+        raise unsupported("add_generation_prompt", False)
+    adds_bos = "messages" not in fields  # A chat template writes its own.
+    if fields.pop("add_special_tokens", adds_bos) != adds_bos:
+        raise unsupported("add_special_tokens", not adds_bos)
+    if "documents" in fields:
+        variables = pop_typed(fields, "chat_template_kwargs", dict, "an object") or {}
+        fields["chat_template_kwargs"] = {"documents": fields.pop("documents")} | variables
+
+
+def _translate_allowed_tools(fields: dict[str, Any]) -> None:
+    """The model is offered only the allowed tools."""
+
+    def name_of(tool: Any) -> Any:
+        return tool.get("function", tool.get("custom", tool)).get("name") if _is_tool(tool) else None
+
+    match fields.get("tool_choice"):
+        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}} | {
+            "type": "allowed_tools",
+            "mode": mode,
+            "tools": list(allowed),
+        } if isinstance(fields.get("tools"), list):
+            names = list(map(name_of, allowed))
+            fields |= {"tool_choice": mode, "tools": [tool for tool in fields["tools"] if name_of(tool) in names]}
+
+
+def _is_tool(tool: Any) -> bool:
+    return isinstance(tool, dict) and isinstance(tool.get("function", tool.get("custom", tool)), dict)
 
 
 def _translate_sampling(fields: dict[str, Any]) -> None:

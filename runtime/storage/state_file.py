@@ -53,7 +53,7 @@ class StateFiles:
         self._pool = pool
 
     @cached_property
-    def _key(self) -> dict[str, Any]:
+    def key(self) -> dict[str, Any]:
         """What must be the same for the numbers to be."""
         target, drafter = self._plan.target, self._plan.drafter
         key = {"layout": _LAYOUT, "model": vars(Provenance.of(target)), "stamps": self._stamps}
@@ -63,7 +63,7 @@ class StateFiles:
 
     def _check_key(self, stored: dict[str, Any]) -> None:
         """A state that was made with a draft head also serves a run without one."""
-        key = self._key
+        key = self.key
         if stored.get("layout") != _LAYOUT:
             raise Unusable("it was made with another release")
         if other := Provenance(**key["model"]).difference(Provenance(**stored["model"])):
@@ -82,7 +82,7 @@ class StateFiles:
         self._pool.snapshot(sequence)
         store, marks = self._pool.store, self._marks(sequence.tokens)
         pages = sequence.page_numbers[: ceil_div(sequence.length, PAGE)]
-        index = {"key": self._key, "tokens": sequence.tokens, "marks": marks}
+        index = {"key": self.key, "tokens": sequence.tokens, "marks": marks}
         with replacing(path, 0o600) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(STATE_INDEX, json.dumps(index))
             for name, tensor in store.saved_pages.items():

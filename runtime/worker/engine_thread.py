@@ -32,7 +32,9 @@ class Ticket:
 
 
 class EngineThread:
-    def __init__(self, executor: Executor, setup: Setup) -> None:
+    def __init__(self, executor: Executor, setup: Setup, retries_load: bool = False) -> None:
+        """With `retries_load`, a worker that fails during the first load is replaced, as a later one would be."""
+        self._load = executor.keep_loaded if retries_load else executor.load
         self.executor = executor
         self.is_ready = False
         self._setup = setup
@@ -44,6 +46,10 @@ class EngineThread:
         self._woken.setblocking(False)
         self._wake.setblocking(False)
         self._tickets: dict[int, Ticket] = {}  # by request id. Only the engine's thread uses this.
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ending is not None
 
     def start(
         self, on_ready: Callable[[], object] = lambda: None, on_failure: Callable[[Exception], object] = lambda _: None
@@ -106,7 +112,7 @@ class EngineThread:
 
     def _run(self, on_ready: Callable[[], object], on_failure: Callable[[Exception], object]) -> None:
         try:
-            self.executor.load(self._setup)
+            self._load(self._setup)
             self.is_ready = True
             on_ready()
             while not self._ending:
@@ -149,7 +155,8 @@ class EngineThread:
         events: Delivery = []
         for request_id, event in self.executor.reports(self._setup, self._woken):
             if isinstance(event, Note):
-                (note_once if event.is_routine else note)(event.text)
+                if not self._ending:  # Otherwise it is about the worker's own end.
+                    (note_once if event.is_routine else note)(event.text)
                 continue
             events.append((self._tickets[request_id], event))
             if isinstance(event, Finished | Failed):

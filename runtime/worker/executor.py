@@ -66,7 +66,7 @@ class Executor:
         self._on_opened = on_opened
         self._patience = patience
         self._worker: Worker | None = None
-        self._is_loaded = False
+        self._is_loaded = self._writes_to_disk = False
         self._request_ids = itertools.count()
         self._open: dict[int, OpenRequest] = {}
         self._notes: list[Report] = []
@@ -100,6 +100,7 @@ class Executor:
             while isinstance(answer := self._receive(limit), Opened):
                 self._on_opened(answer)
             self._is_loaded, self.cannot_load = True, False
+            self._writes_to_disk = setup.disk_cache is not None
 
     def keep_loaded(self, setup: Setup) -> None:
         """For a caller that has no open request. Replace a dead worker, or one whose fallback is no longer needed."""
@@ -191,13 +192,22 @@ class Executor:
                     raise event.error
                 yield event
 
+    def shut_down(self) -> None:
+        """Close for good, once the worker has finished its writes to the disk cache."""
+        self.may_start_a_worker = False
+        try:
+            if (worker := self._worker) and self._is_loaded and self._writes_to_disk:
+                worker.finish_writes()
+        finally:
+            self.close()
+
     def close(self) -> None:
         self.usage = Usage()
         self._is_loaded = False
         self._level = 0
-        if self._worker:
-            self._worker.close()
-        self._worker = None
+        worker, self._worker = self._worker, None
+        if worker:
+            worker.close()
 
     @property
     def _fallback(self) -> str | None:

@@ -20,11 +20,20 @@ _SLOWEST_PREFILL = 2e10  # bytes of weights times tokens, in a second. Two AVX-5
 
 
 @dataclass(frozen=True)
+class DiskCache:
+    """The settings of the prefix cache on disk."""
+
+    limit: int  # bytes
+    keeps_replies: bool  # and not only prompts
+
+
+@dataclass(frozen=True)
 class Setup:
     plan: Plan
     threads: int | None = None
     serving: Serving | None = None
     ranks: Leader | None = None  # if the model is split over hosts. The worker is then in the command's own process.
+    disk_cache: DiskCache | None = None
 
     @property
     def longest_step_seconds(self) -> float:
@@ -50,5 +59,6 @@ class Job:
     prompt_cache: PromptCache | None = None
     state: Path | None = None  # written now and then, and when the run ends for one of the next reasons
     cache_salt: str = ""  # only jobs with the same salt share cached prefixes
+    uses_disk_cache: bool = True  # if the setup has one
     resumable: tuple[StopReason, ...] = ("interrupt", "length", "context")
     expected: tuple[int, ...] = ()  # a recorded reply that is being verified. It replaces the n-gram drafts.

@@ -25,6 +25,7 @@ from longdraft.runtime.generation.generation import Generation
 from longdraft.runtime.generation.overlapping import OverlappingScheduler
 from longdraft.runtime.generation.request_state import RequestState
 from longdraft.runtime.generation.scheduler import Scheduler, run_alone
+from longdraft.runtime.kv_cache.prefix_cache import PrefixCache
 from longdraft.runtime.models.heads.draft_head import DraftHead
 from longdraft.runtime.planning.devices import Device
 from longdraft.runtime.planning.plan import Plan
@@ -89,6 +90,9 @@ class LoadedModels:
         self.scheduler = scheduler_class(self.runner, model, self._is_cancel_on_its_way, setup.serving)
         self._tokenizer = Tokenizer(plan.target.model.file)
         self._files = StateFiles(plan, self.scheduler.pool, stamps)
+        self._disk, pool = None, self.scheduler.pool
+        if setup.disk_cache and (pool.snapshots.count or not pool.is_recurrent):
+            self._disk = PrefixCache(pool, self._files.key, setup.disk_cache.limit, setup.disk_cache.keeps_replies)
 
     def request_for(self, job: Job) -> RequestState:
         request = job.request
@@ -99,7 +103,7 @@ class LoadedModels:
         generation = Generation(request, self.runner.context, self._tokenizer.piece, constraint, job.done)
         if job.has_stopped:
             generation.cancel("stop")
-        return JobState(generation, job, self._files)
+        return JobState(generation, job, self._files, self._disk)
 
     def generate(self, job: Job) -> Iterator[Event]:
         """For a caller in the same process."""

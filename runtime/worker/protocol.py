@@ -48,6 +48,11 @@ class Apply:
 
 
 @dataclass(frozen=True)
+class Quit:
+    """A worker process finishes its writes to the disk cache, and exits."""
+
+
+@dataclass(frozen=True)
 class Ready:
     pass
 
@@ -72,5 +77,5 @@ class Fatal:
     error: Exception
 
 
-ToWorker = Load | Submit | Cancel | AnswerNow | Apply
+ToWorker = Load | Submit | Cancel | AnswerNow | Apply | Quit
 FromWorker = Opened | Ready | Reports | Applied | Fatal

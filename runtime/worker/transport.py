@@ -8,6 +8,7 @@ import os
 import pickle
 import signal
 import struct
+import subprocess
 import sys
 import threading
 import traceback
@@ -22,12 +23,14 @@ import psutil
 from longdraft.gguf_loader.progress import Notice, Progress, listen, publish
 from longdraft.runtime.errors import RunFailure, plain_error
 from longdraft.runtime.generation.events import Failed
+from longdraft.runtime.kv_cache import prefix_files
 from longdraft.runtime.worker import process as worker_process
-from longdraft.runtime.worker.protocol import Fatal, FromWorker, Reports, ToWorker
+from longdraft.runtime.worker.protocol import Fatal, FromWorker, Quit, Reports, ToWorker
 from longdraft.runtime.worker.service import Service
 
 _NEEDED_BY_A_LOAD = "longdraft.runtime.worker.loaded_models", "longdraft.runtime.backends.cpu.backend"
 _POLL_SECONDS = 0.25
+_WRITING_SECONDS = 60  # that a worker may take to finish its writes
 _STOPPED_SECONDS = 5  # a worker that stays stopped this long is replaced
 _SLOWDOWN = 10  # a worker may always be silent this many times as long as it has been before
 
@@ -44,6 +47,9 @@ class Worker(Protocol):
 
         If `wake` becomes readable first, the answer is empty `Reports`.
         """
+
+    def finish_writes(self) -> None:
+        """Only `close` may follow."""
 
     def close(self) -> None: ...
 
@@ -64,6 +70,9 @@ class LocalWorker:
         while (answer := next(self._answers, None)) is None:
             self._answers = self._service.work()
         return answer
+
+    def finish_writes(self) -> None:
+        prefix_files.writer.finish()
 
     def close(self) -> None:
         self._service = Service()  # this frees the models
@@ -151,6 +160,12 @@ class RemoteWorker:
         self._silent = self._stopped = 0
         return True
 
+    def finish_writes(self) -> None:
+        self.send(Quit())
+        with contextlib.suppress(subprocess.TimeoutExpired, psutil.Error):
+            if psutil.Process(self._process.pid).status() != psutil.STATUS_STOPPED:
+                self._process.wait(_WRITING_SECONDS)
+
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
@@ -171,8 +186,9 @@ def _picklable(answer: FromWorker) -> FromWorker:
 def _read_messages(connection: Connection, service: Service) -> None:
     """This has a thread of its own, so that a cancel, or the parent's end, is seen during a step."""
     try:
-        while True:
-            service.post(connection.recv())
+        while not isinstance(message := connection.recv(), Quit):
+            service.post(message)
+        prefix_files.writer.finish()
     except (EOFError, OSError):  # the parent has gone
         pass
     except Exception:

@@ -45,7 +45,7 @@ def said(reply):
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, THINKING], ids=["keeps its replies", "drops its thoughts"])
 def test_the_tenth_turn_reads_no_earlier_turn_but_the_last_and_equals_a_fresh_run(
-    family, chat, result, template, tmp_path
+    family, chat, result, template, tmp_path, disk_cache
 ):
     flags = *family[0], *NOISY, *LETTERS, "--chat-template", template, "-n", 30
     lines = ["a", *(TEXT[i : i + 40] for i in range(9)), f"/save {tmp_path}/chat", "/undo", "/undo", "other"]
@@ -189,14 +189,16 @@ def chats(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("template", [tiny.TEMPLATE, THINKING], ids=["keeps its replies", "drops its thoughts"])
-def test_a_continued_chat_equals_an_unbroken_one_and_is_not_read_again(family, chat, chats, template, longdraft):
+def test_a_continued_chat_equals_an_unbroken_one_and_is_not_read_again(
+    family, chat, chats, template, longdraft, disk_cache
+):
     flags = *family[0], *NOISY, *LETTERS, "--chat-template", template, "-n", 30, *family[1]
     lines = [TEXT[:150], TEXT[150:], "more"]
     _, unbroken, _ = chat(lines, *flags, "--no-history")
-    assert not chats.exists()
+    assert not chats.exists() and not disk_cache.exists()
     chat(lines[:2], *flags)
     assert {path.stat().st_mode & 0o777 for path in chats.iterdir()} == {0o600}
-    assert sorted(path.suffix for path in chats.iterdir()) == [".json", ".name", ".state"]
+    assert sorted(path.suffix for path in chats.iterdir()) == [".json", ".name"]
     assert chats.stat().st_mode & 0o777 == 0o700
     code, out, err = longdraft("--continue", "-st", "--json", "more")
     reply = json.loads(out)

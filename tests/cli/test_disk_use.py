@@ -13,6 +13,7 @@ from longdraft.runtime.backends.cpu import compiler, isa, rows, weight_folder
 from tests.cli.test_models_command import contents, home, listed  # noqa: F401
 from tests.gguf_loader.test_hub import REPO, checkpoint, server  # noqa: F401
 from tests.support import tiny
+from tests.support.lines import TEXT
 from tests.support.servers import Server
 from tests.support.terminal import Terminal
 
@@ -137,19 +138,19 @@ def test_on_a_terminal_rm_lists_the_files_and_asks(server, contents, longdraft, 
     assert path.exists() == is_kept
 
 
-def test_kept_chats_can_be_listed_and_removed(longdraft, small_path, state):
+def test_kept_chats_can_be_listed_and_removed(longdraft, small_path, state, disk_cache):
     def chats():
         return {chat["start"]: chat for chat in json.loads(longdraft("chats", "--json")[1])["chats"]}
 
     for text in ("first", "second\x1b[2J"):
-        assert longdraft("chat", "-m", small_path, "--backend", "cpu", "-n", 2, "-st", "-p", text)[0] == 0
+        assert longdraft("chat", "-m", small_path, "--backend", "cpu", "-n", 2, "-st", "-sys", TEXT, "-p", text)[0] == 0
     (state / "chats" / "broken.json").write_text("{")
     (state / "history").write_text("typed")
     assert {start: chat["turns"] for start, chat in chats().items()} == {"first": 1, "second\x1b[2J": 1, None: None}
-    assert "second\\x1b[2J" in longdraft("chats")[1] and (state / "chats" / "last.state").exists()
+    assert "second\\x1b[2J" in longdraft("chats")[1] and any(disk_cache.rglob("*.page"))
     name = chats()["second\x1b[2J"]["name"]
     for refused in (["rm"], ["rm", name, "../history"], ["rm", name, "--all"], ["list", name], ["show"]):
         assert longdraft("chats", *refused)[0] == 2 and len(chats()) == 3
     assert longdraft("chats", "rm", name)[:2] == (0, "removed 1 chat\n")
-    assert chats().keys() == {"first", None} and not (state / "chats" / "last.state").exists()
+    assert chats().keys() == {"first", None} and not any(disk_cache.iterdir())
     assert longdraft("chats", "rm", "--all")[0] == 0 and not chats() and not (state / "history").exists()

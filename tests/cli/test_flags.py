@@ -233,7 +233,7 @@ def test_a_run_that_may_outgrow_its_context_is_warned_of(result):
 
 
 def test_templates_and_metadata_can_be_replaced(result, tmp_path):
-    (tmp_path / "t").write_text("{{ messages[0].content }}{{ extra }}\n")
+    (tmp_path / "t").write_text("{{ messages[0].content[:4] }}{{ extra }}\n")
     (tmp_path / "s").write_text("the\n")
     line = f"""--chat-template-file {tmp_path}/t -sysf {tmp_path}/s --chat-template-kwargs '{{"extra": "!"}}'"""
     assert result(line)["prompt_tokens"] == [tiny.TOKENS.index("the"), 3]

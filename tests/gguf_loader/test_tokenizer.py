@@ -279,7 +279,7 @@ def test_a_template_has_what_transformers_gives_it(small):
     ],
 )
 def test_a_failing_template_is_reported_with_the_way_around_it(small, template, cause):
-    with pytest.raises(BadInput, match=f"(?s){cause}.*-no-cnv"):
+    with pytest.raises(BadInput, match=f"(?s){cause}.*--chat-template-file"):
         RenderedChat(template, [{"role": "user", "content": "hi"}], Tokenizer(small)).ids()
 
 

@@ -242,15 +242,13 @@ def test_a_custom_tool_gets_its_one_text(tmp_path):
         assert (item.type, item.name, item.input) == ("custom_tool_call", "patch", "*** a")
 
 
-@pytest.mark.parametrize("length", [600, 3_000_000])
-def test_an_overflow_is_worded_so_that_each_agent_compacts(server, length):
+@pytest.mark.parametrize(("length", "count"), [(600, r"6\d\d"), (30_000, r"300\d\d"), (3_000_000, "more than 262144")])
+def test_an_overflow_is_worded_so_that_each_agent_compacts(server, length, count):
     messages = [{"role": "user", "content": "x" * length}]
     with pytest.raises(openai.BadRequestError, match="maximum context length is 512 tokens") as refused:
         server.openai.chat.completions.create(model="any", messages=messages, stream=True)
     assert (refused.value.code, refused.value.body["n_ctx"]) == ("context_length_exceeded", 512)
-    with pytest.raises(
-        anthropic.BadRequestError, match=r"prompt is too long: (6\d\d|more than 512) tokens > 511 maximum"
-    ):
+    with pytest.raises(anthropic.BadRequestError, match=f"prompt is too long: {count} tokens > 511 maximum"):
         server.anthropic.messages.create(model="any", max_tokens=9, messages=messages)
     first, *_, last = server.events("/v1/responses", input=messages)
     assert (first["type"], last["type"]) == ("response.created", "response.failed")

@@ -107,7 +107,8 @@ def test_a_history_of_2000_tool_calls_is_served(tmp_path):
         ]
     searching = (
         "{% for m in messages %}{% for other in messages[:loop.index0] %}{% if other.role == m.role %}{% endif %}"
-        "{% endfor %}{{ m.content }}{% endfor %}"
+        "{% endfor %}{{ m.content }}"
+        "{% for call in m.tool_calls or [] %}{{ call.function.arguments.values() | join }}{% endfor %}{% endfor %}"
     )
     with Server("-m", tiny.write_llama(tmp_path / "m.gguf"), "-c", 4096, "--chat-template", searching) as server:
         assert server.post(CHAT, messages=messages, max_tokens=1)["usage"]["prompt_tokens"] > 2000
@@ -143,12 +144,12 @@ import urllib.request
 from longdraft.server.openai_completions import _CompletionWriter
 whole = _CompletionWriter.whole
 def slow(writer):
-    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(writer.task.model, timeout=30)
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(writer.task.cache_salt, timeout=30)
     return whole(writer)
 _CompletionWriter.whole = slow
 """
     with Server("-m", small_path, before=waits_for_health) as server:
-        assert server.post("/v1/completions", prompt="a", max_tokens=1, model=f"{server.url}/health")
+        assert server.post("/v1/completions", prompt="a", max_tokens=1, cache_salt=f"{server.url}/health")
 
 
 def test_json_in_pieces_equals_json_at_once():

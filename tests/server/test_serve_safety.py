@@ -73,14 +73,12 @@ def test_a_foreign_host_or_origin_is_refused(server):
     [
         (b" " * (17 << 20), 413, "16 MiB"),
         (b"[" * 100_000, 400, "nested more than 100"),
-        (b'{"messages": [{"role": "user", "content": "\\ud83d"}]}', 400, "message 1"),
         (b"\xff", 400, "not valid JSON"),
         ({"n": 129}, 400, "from 1 to 128"),
         ({"n": 5}, 400, "takes 4 at a time"),
         ({"stop": ["a"] * 300}, 400, "at most 256"),
         ({"json_schema": {"description": "x" * 300_000}}, 400, "limit of 262,144"),
         ({"json_schema": {"$ref": "http://127.0.0.1:1/schema.json"}}, 400, "cannot be used"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, 400, "text"),
         ({"mirostat": 2}, 400, "not supported"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -243,9 +241,9 @@ def serve(longdraft, small_path, monkeypatch):
 
 def test_a_pasted_llama_server_line_works(serve):
     line = "-ngl 99 -fa on -c 512 -np 3 -cb --jinja --metrics --no-webui --no-mmap -a m --temp 0.6 -ctxcp 8 -to 60"
-    (prepared, settings, _), err = serve(*line.split())
-    sizes = prepared.setup.plan.target.settings
-    assert (sizes.context, sizes.slots, settings.names, settings.defaults.sampling) == (
+    (planned, _, _), err = serve(*line.split())
+    sizes = planned.engine.setup.plan.target.settings
+    assert (sizes.context, sizes.slots, planned.names, planned.defaults.sampling) == (
         512,
         3,
         ["m"],
@@ -257,9 +255,9 @@ def test_a_pasted_llama_server_line_works(serve):
 def test_vllms_flags_are_obeyed_noted_or_refused_by_name(serve):
     config = '{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 3, "prompt_lookup_max": 6}'
     line = "--enforce-eager --max-model-len=768 --max-num-seqs 5 --served-model-name q --tool-call-parser hermes -tp 1"
-    (prepared, settings, _), err = serve(*line.split(), "--speculative-config", config)
-    sizes, drafting = prepared.setup.plan.target.settings, prepared.drafts.drafting
-    assert (sizes.graphs, sizes.context, sizes.slots, settings.names) == (False, 768, 5, ["q"])
+    (planned, _, _), err = serve(*line.split(), "--speculative-config", config)
+    sizes, drafting = planned.engine.setup.plan.target.settings, planned.engine.drafts.drafting
+    assert (sizes.graphs, sizes.context, sizes.slots, planned.names) == (False, 768, 5, ["q"])
     assert (drafting.ngram, drafting.ngram_min, drafting.ngram_size, drafting.tunes) == (4, 3, 6, False)
     assert "--tool-call-parser has no effect" in err
     for flags in (["--tensor-parallel-size", 2], ["--speculative-config", '{"method": "eagle"}'], ["--api-key", ""]):

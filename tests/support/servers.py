@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import anthropic
@@ -82,9 +83,16 @@ class Server:
         return Path(self._log.name).read_text()
 
     @property
+    def workers(self):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                found += [child] * ("longdraft.runtime.worker.transport" in child.cmdline())
+        return found
+
+    @property
     def worker(self):
-        children = psutil.Process(self.process.pid).children()
-        return next((child for child in children if "longdraft.runtime.worker.transport" in child.cmdline()), None)
+        return next(iter(self.workers), None)
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)

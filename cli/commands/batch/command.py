@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -137,7 +137,7 @@ def batch(
             left = run.reopen(run.remaining(items, driver.context()))
             answers = driver.answers(run.remaining(items, driver.context()), run.sync_if_due, run.unfinished)
         else:
-            engine.plan_memory(workload, run.seed)
+            engine.plan_memory(replace(workload, on_disk="prompts" if results else None), run.seed)
             engine.load()
             left = run.reopen(run.remaining(items, engine.context))
             next_item = partial(next, run.remaining(items, engine.context), None)

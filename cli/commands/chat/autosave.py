@@ -1,21 +1,17 @@
-"""Writes a chat after each turn, and its KV cache when it ends."""
+"""Writes a chat after each turn."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from longdraft.cli.commands.chat.history import new_chat_path, state_path, write_chat
+from longdraft.cli.commands.chat.history import new_chat_path, write_chat
 from longdraft.cli.commands.chat.session import ChatSession
 from longdraft.cli.flags.fields import changed_flags
 from longdraft.cli.flags.load import draft_options
 from longdraft.cli.terminal.messages import note
-from longdraft.gguf_loader.errors import BadInput
 from longdraft.gguf_loader.progress import note_once
-from longdraft.runtime.errors import RunFailure, describe
-from longdraft.runtime.generation.events import Note
 from longdraft.runtime.runs.saving import flags_of
-from longdraft.runtime.worker.job import Job, PromptCache
 
 # The messages themselves hold what these flags gave.
 _IN_THE_MESSAGES: dict[str, Any] = dict.fromkeys(("prompt", "file", "system", "system_file", "messages", "tools"))
@@ -50,21 +46,6 @@ class Autosave:
         if self._save_path and session.conversation.turns:
             _write(self._save_path, session.saved())
         self._changed_at = _changed_at(self._path)
-
-    def keep_state(self) -> None:
-        """The model has already read these tokens, so this only writes the file."""
-        session, path = self._session, state_path()
-        if not (self._path and self._path.exists() and session.last_read):
-            return
-        job = Job(session.last_read, session.settings.drafts.drafting, prompt_cache=PromptCache(path))
-        path.unlink(missing_ok=True)
-        try:
-            for event in session.engine.events(job):
-                if isinstance(event, Note):
-                    note(event.text)
-            path.chmod(0o600)
-        except (OSError, BadInput, RunFailure) as error:
-            note(f"--continue will have to read the chat again: {describe(error)}")
 
     def _flags(self) -> dict[str, Any]:
         settings, engine = self._session.settings, self._session.engine

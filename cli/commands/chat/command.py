@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from longdraft.cli.commands.chat.autosave import Autosave
-from longdraft.cli.commands.chat.history import last_chat, new_chat_path, read_chat, state_path
+from longdraft.cli.commands.chat.history import last_chat, new_chat_path, read_chat
 from longdraft.cli.commands.chat.session import ChatSession, ChatSettings
 from longdraft.cli.commands.chat.slash_commands import HELP, SlashCommands
 from longdraft.cli.commands.chat.switching import NO_TEMPLATE
@@ -46,7 +46,6 @@ from longdraft.runtime.generation.events import Finished
 from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, Workload
 from longdraft.runtime.text_files import STANDARD_STREAM, piped_lines
 from longdraft.runtime.wording import counted
-from longdraft.runtime.worker.job import PromptCache
 
 CHAT_FLAGS = "-cnv --conversation -i --interactive -if --interactive-first"
 _RECAP = 2000  # characters at the end of each message of a continued chat's last turn
@@ -60,7 +59,9 @@ class ChatFlags:
     multiline: Annotated[bool, flag("-mli --multiline-input", "Enter starts a new line, and Alt-Enter sends.")] = False
     continues: Annotated[bool, flag("--continue", "Go on with the last chat, with its model and its flags.")] = False
     plain: Annotated[bool, flag("--plain", "Print replies as the model wrote them, without drawing Markdown.")] = False
-    no_history: Annotated[bool, flag("--no-history", "Keep neither this chat nor the lines typed in it.")] = False
+    no_history: Annotated[
+        bool, flag("--no-history", "Keep neither this chat nor its typed lines, and use no disk cache.")
+    ] = False
     save: Annotated[Path | None, flag("--save", "Write the chat to this file after each turn.", value="FILE")] = None
 
 
@@ -91,14 +92,15 @@ def chat(
     kept = last_chat() if own.continues else new_chat_path()
     if own.continues:
         opening, dropped, trims = _continued(kept, opening, prompt, typed)
-        prompt_cache = prompt_cache or PromptCache(state_path(), writes=False)
     with engine_for(EngineFlags(source, draft, memory, devices), recovery.recovers) as engine:
         requests = FlagRequests(engine, prompt, logprobs.shown_in(output), opening, typed)
         if not requests.builder.prompter:
             raise BadInput(NO_TEMPLATE)
         sampling = requests.with_seed(sampling)
         engine.departures = departures(engine, requests.sampling(sampling, stop), prompt, typed)
-        engine.plan_memory(Workload(snapshots=TURN_SNAPSHOTS), sampling.seed)
+        engine.plan_memory(
+            Workload(snapshots=TURN_SNAPSHOTS, on_disk=None if own.no_history else "replies"), sampling.seed
+        )
         engine.load()
         settings = ChatSettings(sampling, stop, draft, engine.drafts, prompt)
         origins = typed.settings.origins(omit_command_line=True)
@@ -121,8 +123,7 @@ def chat(
         try:
             code = _converse(actions, own.single_turn, autosave.keep)
         finally:
-            autosave.keep_state()
-            session.engine.executor.close()  # /model may have replaced the first
+            session.engine.executor.shut_down()  # /model may have replaced the first
     raise typer.Exit(code)
 
 

@@ -27,11 +27,6 @@ def chats_folder() -> Path:
     return user_state_path("longdraft") / "chats"
 
 
-def state_path() -> Path:
-    """The KV cache of the chat that ended last."""
-    return chats_folder() / "last.state"
-
-
 def new_chat_path() -> Path:
     return chats_folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}.json"
 
@@ -46,8 +41,7 @@ def kept_chats() -> list[Path]:
 
 
 def delete_chats(paths: list[Path], with_typed_lines: bool) -> None:
-    """The KV cache holds the text of a chat too, and nothing says of which one. So it always goes."""
-    for path in (*paths, state_path(), *([typed_lines_path()] if with_typed_lines else [])):
+    for path in (*paths, *([typed_lines_path()] if with_typed_lines else [])):
         path.unlink(missing_ok=True)
 
 

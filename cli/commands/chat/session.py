@@ -52,7 +52,6 @@ class ChatSession:
     origins: dict[str, Any]  # the `settings` of --json
     markdown: bool
     type_ahead: TypeAhead | None  # on a terminal
-    last_read: Request | None = None  # a request for no tokens, whose prompt is the last prompt and its reply
     is_another_chat: bool = False  # since the chat was last kept
 
     def __post_init__(self) -> None:
@@ -124,9 +123,6 @@ class ChatSession:
                 if not isinstance(event, Finished):
                     yield event
             assert isinstance(event, Finished)
-            if done and not event.stats.context_shifts:
-                read = [*request.prompt, *(token.id for token in done)][: self.engine.context - 1]
-                self.last_read = Request(read, request.sampling, max_tokens=0)
             # Each cut costs a prefill of the whole context, so it must free a fair part of that.
             shorter = self._asked.shortened(max(self.engine.context // 4, _FEWEST_CHARACTERS))
             if event.reason != "context" or not shorter:

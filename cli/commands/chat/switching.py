@@ -22,12 +22,14 @@ def switch_model(session: ChatSession, path: Path) -> None:
         if not requests.builder.prompter:
             raise BadInput(NO_TEMPLATE)
         requests.sampling(settings.sampling, settings.stop)
-        old.executor.close()  # The plan goes by the free memory.
-        engine.plan_memory(Workload(snapshots=TURN_SNAPSHOTS), settings.sampling.seed)
+        old.executor.shut_down()  # The plan goes by the free memory.
+        old.replace_executor()
+        workload = Workload(snapshots=TURN_SNAPSHOTS, on_disk="replies" if old.setup.disk_cache else None)
+        engine.plan_memory(workload, settings.sampling.seed)
         engine.load()
     except BaseException:
         engine.executor.close()
         raise
-    session.engine, session.requests, session.last_read, session.prompt_cache = engine, requests, None, None
+    session.engine, session.requests, session.prompt_cache = engine, requests, None
     settings.draft, settings.drafts = DraftFlags(), engine.drafts
     session.conversation = replace(session.conversation, dropped=0, trims=0)

@@ -6,7 +6,6 @@ from pathlib import Path
 from longdraft.cli.commands.serve.flags import ServerFlags, VllmFlags, comma_list
 from longdraft.cli.commands.serve.other_flags import SERVER_FLAGS
 from longdraft.cli.flags.config import ConfigFlags
-from longdraft.cli.flags.departures import departures
 from longdraft.cli.flags.groups import (
     DeviceFlags,
     DraftFlags,
@@ -17,14 +16,11 @@ from longdraft.cli.flags.groups import (
     SlotFlags,
     StopFlags,
 )
-from longdraft.cli.flags.load import EngineFlags, engine_for
+from longdraft.cli.flags.load import load_options, obey_list_devices
 from longdraft.cli.flags.parsing import StrictCommand, Typed, with_flag_groups
 from longdraft.cli.flags.ranks import RankFlags, joined
-from longdraft.cli.flags.request import FlagRequests
 from longdraft.cli.terminal.messages import note, say
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, Workload
-from longdraft.runtime.requests.fields import names_for_errors
 
 
 class ServeCommand(StrictCommand):
@@ -51,8 +47,9 @@ def serve(
     config: ConfigFlags,
     typed: Typed,
 ) -> None:
-    """Serve the OpenAI, Anthropic and llama-server APIs over HTTP. The flags are each request's defaults."""
+    """Serve the OpenAI, Anthropic and llama-server APIs over HTTP, for one model or for all that requests name."""
     # These import the HTTP libraries, which no other command should wait for.
+    from longdraft.cli.commands.serve.models import FlagLibrary, ModelSettings
     from longdraft.server.app import ServerSettings, run_server
     from longdraft.server.listening import bound_socket, is_local
 
@@ -60,26 +57,23 @@ def serve(
         raise BadInput("A server takes prompts and tools from its requests. Drop -p, -f, --messages and --tools.")
     if prompt.system or prompt.system_file:
         note("-sys has no effect: each request has its own system message")
-    flags, slots = vllm.applied(EngineFlags(source, draft, memory, devices), slots)
+    given = ModelSettings.of(typed)
+    has_one_model = bool(given.names) and "models_dirs" not in typed
+    if rank_flags.distributed and (own.idle_seconds > 0 or not has_one_model):
+        raise BadInput(
+            "--distributed keeps one model loaded. Name it with -m, and drop --sleep-idle-seconds and --models-dir."
+        )
+    if not has_one_model:
+        obey_list_devices(devices)
+        load_options(given.engine)  # this refuses bad flags before any request does
     with ExitStack() as held:
-        ranks = held.enter_context(joined(rank_flags, flags))
+        ranks = held.enter_context(joined(rank_flags, given.engine))
         keys = own.keys()
         _make_folder(own.save_failed)
         listener = held.enter_context(closing(bound_socket(own.host, own.port)))
         if not keys and not is_local(listener):
             _allow_open_server(own.host, typed)
-        engine = held.enter_context(engine_for(flags, recovers=True, ranks=ranks))
-        requests = FlagRequests(engine, prompt)
-        defaults = requests.options(stop, sampling)
-        requests.builder.build_raw([0], defaults, names_for_errors())  # this refuses bad flags before any request does
-        engine.departures = departures(engine, requests.sampling(sampling, stop), prompt, typed)
-        engine.plan_memory(
-            Workload(snapshots=TURN_SNAPSHOTS, slots=slots.wanted, cache_mebibytes=own.cache_ram), defaults.seed
-        )
         settings = ServerSettings(
-            names=comma_list(own.alias) or [flags.source.hf_repo or engine.target.file.path.name],
-            builder=requests.builder,
-            defaults=defaults,
             host=own.host,
             keys=keys,
             origins=comma_list(own.cors_origins),
@@ -88,8 +82,15 @@ def serve(
             ping_seconds=own.ping_seconds if own.ping_seconds > 0 else None,
             lists_slots=own.lists_slots,
             save_folder=own.save_failed,
+            most_models=own.models_max,
+            idle_seconds=own.idle_seconds if own.idle_seconds > 0 else None,
         )
-        run_server(engine, settings, listener)
+        if has_one_model:
+            planned = given.planned(ranks)
+            held.enter_context(planned.engine)
+            run_server(planned, settings, listener)
+        else:
+            run_server(FlagLibrary(given), settings, listener)
 
 
 def _allow_open_server(host: str, typed: Typed) -> None:

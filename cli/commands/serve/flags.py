@@ -45,6 +45,12 @@ class ServerFlags:
         float,
         flag("--sse-ping-interval", "Seconds of silence before a stream's ping; -1 is never.", "SSE_PING_INTERVAL"),
     ] = 15
+    models_max: Annotated[
+        int, flag("--models-max", "Models that may be loaded at once; 0 has no limit.", "MODELS_MAX", min=0)
+    ] = 4
+    idle_seconds: Annotated[
+        float, flag("--sleep-idle-seconds", "Unload a model after so many idle seconds; -1 is never.")
+    ] = -1
     lists_slots: Annotated[bool, flag("--slots/--no-slots", "Serve /slots.")] = True
     save_failed: Annotated[
         Path | None, flag("--save-failed", "Save each failed request there as a run file.", value="FOLDER")

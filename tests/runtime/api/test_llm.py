@@ -118,6 +118,7 @@ def test_asyncio_tasks_share_the_model_and_a_cancelled_one_cancels_its_request(l
     async def main():
         async with AsyncLLM(small_path, backend="cpu", context=CONTEXT, slots=2) as twin:
             endless = asyncio.create_task(twin.generate("hi", **NOISY))
+            await asyncio.to_thread(wait_until, lambda: twin._engine.executor.has_open_requests)
             chunks = [chunk async for chunk in twin.stream("one", **keywords)]
             many = await twin.generate_many(["one", "two"], **keywords)
             assert twin._engine.executor.has_open_requests

@@ -121,7 +121,7 @@ BAD_OPENAI = {
     '"response_format" needs': openai("e", messages=USER, response_format={"type": "xml"}),
     '"n" must be from 1 to 128': openai("f", messages=USER, n=0),
     '"logprobs" must be from 0 to 100': openai("g", messages=USER, logprobs=True, top_logprobs=101),
-    '"min_tokens": 5 is not supported': openai("i", messages=USER, min_tokens=5),
+    '"best_of": 5 is not supported': openai("i", messages=USER, best_of=5),
     '"top_logprobs" needs': openai("h", messages=USER, top_logprobs=2),
 }
 

@@ -16,7 +16,7 @@ NAMES = {
     RecordedPlacement: ("kinds offloaded shares experts_on_cpu"),
     Request: (
         "prompt sampling max_tokens ends stops thinking budget stop_on_loop schema logprobs grammar "
-        "scores_prompt template_date answer_stops shift later_segments"
+        "scores_prompt template_date answer_stops shift later_segments min_tokens"
     ),
     ThinkingBudget: ("tokens message opening closing before_opening least extension text_tags"),
     Segment: "start sampling budget answer_stops stop_on_loop shift inserted answer_now",
@@ -31,7 +31,7 @@ NAMES = {
         "seed samples sampling logit_bias dry_breakers max_tokens stops ignore_eos stop_on_loop "
         "schema grammar tool_choice tool_name parallel_calls logprobs raw template_variables date "
         "keeps_thoughts enable_thinking reasoning_effort reasoning_format reasoning_budget "
-        "budget_message reasoning_min reasoning_extend context_shift keep vote"
+        "budget_message reasoning_min reasoning_extend context_shift keep vote min_tokens stop_token_ids"
     ),
 }
 

@@ -1,0 +1,240 @@
+"""Rewrites a history's turns into an order that a chat template accepts, so that no text and no call is lost.
+
+Each rule applies only if the history has its pattern, and the template refuses or drops a sample of that pattern.
+A rule looks no further ahead than the next message, unless it says so. So a longer history keeps its cached prefix.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from itertools import pairwise, takewhile
+
+from longdraft.runtime.chat.messages import Message
+
+Messages = list[Message]
+Keeps = Callable[[str], bool]  # as `TemplateTraits.keeps`
+
+GO_ON = "Go on."
+NO_REPLY = "[No reply.]"
+NO_RESULT = "[No result: the call was interrupted.]"
+
+
+def in_accepted_order(messages: Messages, keeps: Keeps, note: Callable[[str], None]) -> Messages:
+    for rule, change in _RULES:
+        if (changed := rule(messages, keeps)) != messages:
+            note(f"to suit the chat template, {change}")
+            messages = changed
+    return messages
+
+
+def _user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def _joined(first: Message, second: Message) -> Message:
+    """It has the role of the first."""
+    joined = second | first
+    for key in ("content", "reasoning_content"):
+        if key in joined:
+            joined[key] = "\n\n".join(filter(None, (first.get(key), second.get(key))))
+    return joined
+
+
+def _joining(messages: Messages, belong_together: Callable[[Message, Message], bool]) -> Messages:
+    result: Messages = []
+    for message in messages:
+        if result and belong_together(result[-1], message):
+            message = _joined(result.pop(), message)
+        result.append(message)
+    return result
+
+
+def _is_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and "tool_calls" not in message
+
+
+def _results_after(messages: Messages, index: int) -> Messages:
+    return list(takewhile(lambda message: message["role"] == "tool", messages[index + 1 :]))
+
+
+def _one_system_message(messages: Messages, keeps: Keeps) -> Messages:
+    """A later one becomes user text in its place. Moving it to the front would change the whole cached prefix."""
+
+    def is_kept(previous: Message) -> bool:
+        before = {"tool": "system user call result", "user": "system user assistant user"}
+        return keeps(f"{before.get(previous['role'], 'system user assistant')} system")
+
+    pairs = [(previous, message) for previous, message in pairwise(messages) if message["role"] == "system"]
+    if not pairs:
+        return messages
+    leading = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+    keeps_any = keeps("system user assistant system user")
+    result = messages[:leading]
+    if leading > 1 and not (keeps_any and keeps("system system user")):
+        result = _joining(result, lambda *_: True)
+    follows_system = False
+    for message in messages[leading:]:
+        is_moved = message["role"] == "system" and not (keeps_any and is_kept(result[-1]))
+        if is_moved:
+            message = message | {"role": "user"}
+        if (is_moved or follows_system) and result[-1]["role"] == message["role"] == "user":
+            message = _joined(result.pop(), message)
+        result.append(message)
+        follows_system = is_moved
+    return result
+
+
+def _calls_as_text(messages: Messages, keeps: Keeps) -> Messages:
+    def as_text(message: Message) -> Message:
+        if "tool_calls" not in message or keeps("user call result assistant user"):
+            return message
+        calls = (json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"])
+        plain = {key: value for key, value in message.items() if key != "tool_calls"}
+        return _joined(plain, {"content": "\n".join(calls)})
+
+    return list(map(as_text, messages))
+
+
+def _results_as_user_text(messages: Messages, keeps: Keeps) -> Messages:
+    """For results that follow no call."""
+    result: Messages = []
+    follows_call = False
+    for message in messages:
+        if message["role"] != "tool":
+            follows_call = "tool_calls" in message
+        elif not (follows_call or (keeps("user assistant result result assistant user") and keeps("user result"))):
+            message = _user(f"Result of a tool:\n{message['content']}")
+        result.append(message)
+    return result
+
+
+def _missing_results(messages: Messages, keeps: Keeps) -> Messages:
+    result = []
+    for message, following in zip(messages, [*messages[1:], None], strict=True):
+        result.append(message)
+        is_unanswered = "tool_calls" in message and following and following["role"] != "tool"
+        if is_unanswered and not (keeps("user call user") and keeps("user call assistant user")):
+            result += [_no_result(call) for call in message["tool_calls"]]
+    return result
+
+
+def _no_result(call: Message) -> Message:
+    return {"role": "tool", "tool_call_id": call.get("id"), "content": NO_RESULT}
+
+
+def _one_call_in_a_message(messages: Messages, keeps: Keeps) -> Messages:
+    result: Messages = []
+    index = 0
+    while index < len(messages):
+        message, results = messages[index], []
+        if len(message.get("tool_calls", ())) > 1 and not keeps("user calls result result assistant user"):
+            results = _results_after(messages, index)
+            result += _call_by_call(message, list(results))
+        else:
+            result.append(message)
+        index += 1 + len(results)
+    return result
+
+
+def _call_by_call(message: Message, results: Messages) -> Iterator[Message]:
+    """A result goes to the call with its id, or else to the next call."""
+    ids = [call.get("id") for call in message["tool_calls"]]
+    for call in message["tool_calls"]:
+        yield message | {"tool_calls": [call]}
+        message = {"role": "assistant", "content": ""}
+        own = [each for each in results if each.get("tool_call_id") == call.get("id")]
+        own = own or [each for each in results if each.get("tool_call_id") not in ids]
+        if own:
+            results.remove(own[0])
+        yield own[0] if own else _no_result(call)
+    yield from results
+
+
+def _text_before_its_calls(messages: Messages, keeps: Keeps) -> Messages:
+    """gpt-oss's template drops such text once a reply follows. So this rule looks for the last reply."""
+    last_reply = max((index for index, message in enumerate(messages) if _is_reply(message)), default=-1)
+    result: Messages = []
+    for index, message in enumerate(messages):
+        sample = "user text+call result assistant user" if index < last_reply else "user text+call result"
+        if "tool_calls" in message and message["content"] and not keeps(sample):
+            result.append({key: value for key, value in message.items() if key != "tool_calls"})
+            if not keeps("user assistant call result assistant user"):
+                result.append(_user(GO_ON))
+            message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
+        result.append(message)
+    return result
+
+
+def _one_reply_in_a_row(messages: Messages, keeps: Keeps) -> Messages:
+    def belong_together(first: Message, second: Message) -> bool:
+        return _is_reply(first) and _is_reply(second) and not keeps("user assistant assistant user")
+
+    return _joining(messages, belong_together)
+
+
+def _user_between_reply_and_call(messages: Messages, keeps: Keeps) -> Messages:
+    result = messages[:1]
+    for previous, message in pairwise(messages):
+        if _is_reply(previous) and "tool_calls" in message and not keeps("user assistant call result assistant user"):
+            result.append(_user(GO_ON))
+        result.append(message)
+    return result
+
+
+def _user_text_in_results(messages: Messages, keeps: Keeps) -> Messages:
+    def belong_together(first: Message, second: Message) -> bool:
+        return (first["role"], second["role"]) == ("tool", "user") and not keeps("user call result user")
+
+    return _joining(messages, belong_together)
+
+
+def _system_as_user_text(messages: Messages, keeps: Keeps) -> Messages:
+    """Mistral Nemo's template shows it only if the user has the last word. So this rule looks at the last message."""
+    if messages[0]["role"] != "system":
+        return messages
+    turns = {"tool": "user call result", "assistant": "user assistant"}.get(messages[-1]["role"], "user")
+    if keeps(f"system {turns if keeps(turns) else 'user'}"):
+        return messages
+    system, rest = _user(messages[0]["content"]), messages[1:]
+    return [_joined(system, rest[0]), *rest[1:]] if rest and rest[0]["role"] == "user" else [system, *rest]
+
+
+def _one_user_in_a_row(messages: Messages, keeps: Keeps) -> Messages:
+    def belong_together(first: Message, second: Message) -> bool:
+        return first["role"] == second["role"] == "user" and not keeps("user user assistant user")
+
+    return _joining(messages, belong_together)
+
+
+def _user_first(messages: Messages, keeps: Keeps) -> Messages:
+    start = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+    if start == len(messages):
+        is_kept = keeps("system")
+    elif "tool_calls" in messages[start]:
+        is_kept = keeps("call result assistant user") and keeps("system call result")
+    else:
+        is_kept = messages[start]["role"] == "user" or (keeps("assistant user") and keeps("system assistant"))
+    return messages if is_kept else [*messages[:start], _user(GO_ON), *messages[start:]]
+
+
+def _no_empty_reply(messages: Messages, keeps: Keeps) -> Messages:
+    def is_refused(message: Message) -> bool:
+        return _is_reply(message) and not message["content"] and not keeps("user empty user")
+
+    return [message | {"content": NO_REPLY} if is_refused(message) else message for message in messages]
+
+
+_RULES = (
+    (_one_system_message, "later system messages are joined to the first, or given as the user's"),
+    (_calls_as_text, "earlier tool calls are given as text"),
+    (_results_as_user_text, "results of tools are given as the user's text"),
+    (_missing_results, "a tool call with no result is marked as interrupted"),
+    (_one_call_in_a_message, "parallel tool calls are given one after another"),
+    (_text_before_its_calls, "text beside a tool call is given as a message of its own"),
+    (_one_reply_in_a_row, "consecutive messages of the assistant are joined"),
+    (_user_between_reply_and_call, f'"{GO_ON}" is put between a reply and a tool call'),
+    (_user_text_in_results, "a user's message after a tool's result is joined to that result"),
+    (_system_as_user_text, "the system message is given as the user's"),
+    (_one_user_in_a_row, "consecutive messages of the user are joined"),
+    (_user_first, f'the user opens the conversation with "{GO_ON}"'),
+    (_no_empty_reply, "an empty reply is replaced by a placeholder"),
+)

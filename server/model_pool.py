@@ -1,0 +1,269 @@
+"""Decides which models are loaded: a server has one model, or loads those of the library as requests name them."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from longdraft.gguf_loader.errors import BadInput
+from longdraft.runtime.errors import RunFailure
+from longdraft.server.errors import SHUTTING_DOWN, ApiError
+from longdraft.server.log import log
+from longdraft.server.model_instance import InstanceSettings, ModelInstance, PlannedModel
+
+_POLL_SECONDS = 0.05  # between two looks at whether a model has become idle
+_MOST_NAMES_IN_AN_ERROR = 100
+
+
+class Library(Protocol):
+    """The models that a server may load. Its methods read files, so they run in threads."""
+
+    default: str | None  # for a request that names none
+
+    def names(self) -> list[str]: ...
+
+    def find(self, name: str) -> str | None:
+        """The listed name that a client means."""
+
+    def plan(self, name: str, free_memory: Mapping[str, int]) -> PlannedModel:
+        """`free_memory` is as in `Workload`."""
+
+
+class ModelPool(ABC):
+    """Its methods belong to the event loop."""
+
+    def __init__(self, settings: InstanceSettings, idle_seconds: float | None) -> None:
+        self.instances: dict[str, ModelInstance] = {}
+        self.is_stopping = False
+        self.settings = settings
+        self._idle_seconds = idle_seconds
+        self._changing = asyncio.Lock()  # Models are loaded and unloaded one at a time, in the order of the requests.
+        self._waiting = 0
+
+    async def run(self, on_failure: Callable[[Exception], None]) -> None:
+        """Put idle models to sleep, until the server stops."""
+        while self._idle_seconds and not self.is_stopping:
+            await asyncio.sleep(min(self._idle_seconds / 4, 0.5))
+            for instance in list(self.instances.values()):
+                if self._is_sleepy(instance) and not self._changing.locked():
+                    async with self._changing:
+                        await self._unload(instance, "it was idle")
+
+    @asynccontextmanager
+    async def holding(self, name: str | None) -> AsyncIterator[ModelInstance]:
+        """The model is loaded, and stays so within this block."""
+        instance = await self._loaded(name)
+        instance.users += 1
+        try:
+            yield instance
+        finally:
+            instance.users -= 1
+            instance.last_used = time.monotonic()
+
+    @asynccontextmanager
+    async def describing(self, name: str | None) -> AsyncIterator[ModelInstance]:
+        """For a route that needs no weights."""
+        async with self.holding(name) as instance:
+            yield instance
+
+    def check_health(self) -> None:
+        if self.is_stopping:
+            raise ApiError(503, SHUTTING_DOWN)
+
+    def check_room(self) -> None:
+        """Refuse early, before the body is read."""
+        self.check_health()
+
+    @abstractmethod
+    async def names(self) -> list[str]: ...
+
+    @abstractmethod
+    async def listed_name(self, name: str | None) -> str: ...
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        for instance in self.instances.values():
+            instance.stop()
+
+    async def close(self) -> None:
+        async with self._changing:
+            for instance in self.instances.values():
+                await instance.unload()
+
+    @abstractmethod
+    async def _loaded(self, name: str | None) -> ModelInstance: ...
+
+    @asynccontextmanager
+    async def _turn_to_load(self) -> AsyncIterator[None]:
+        if self._waiting > self.settings.max_queue:
+            raise ApiError(429, f"The queue is full: {self._waiting} requests wait for a model. Try again later.")
+        self._waiting += 1
+        try:
+            async with self._changing:
+                self.check_health()
+                yield
+        finally:
+            self._waiting -= 1
+
+    async def _unload(self, instance: ModelInstance, reason: str) -> None:
+        await instance.unload()
+        log(instance.name, f"unloaded, since {reason}")
+
+    def _is_sleepy(self, instance: ModelInstance) -> bool:
+        is_due = time.monotonic() - instance.last_used > (self._idle_seconds or 0)
+        return is_due and instance.queue is not None and instance.is_idle
+
+
+class OneModel(ModelPool):
+    """It answers to any name. A model that sleeps keeps its plan."""
+
+    def __init__(self, planned: PlannedModel, settings: InstanceSettings, idle_seconds: float | None) -> None:
+        super().__init__(settings, idle_seconds)
+        self.instance = ModelInstance(planned, settings)
+        self.instances[self.instance.name] = self.instance
+        self._has_loaded = False
+
+    async def run(self, on_failure: Callable[[Exception], None]) -> None:
+        self._on_failure = on_failure
+        try:
+            async with self._changing:
+                await self.instance.load(on_failure, retries=False)
+        except Exception as error:
+            if not self.is_stopping:
+                on_failure(error)
+            return
+        self._has_loaded = True
+        log("the model is ready")
+        await super().run(on_failure)
+
+    @asynccontextmanager
+    async def describing(self, name: str | None) -> AsyncIterator[ModelInstance]:
+        yield self.instance
+
+    def check_health(self) -> None:
+        """The health routes need no key, so no message names a file."""
+        super().check_health()
+        if not self._has_loaded:
+            raise ApiError(503, "The model is loading.")
+        if self.instance.queue and self.instance.queue.thread.is_ready:
+            self.instance.queue.check_ready()
+
+    def check_room(self) -> None:
+        super().check_room()
+        if self.instance.queue:
+            self.instance.queue.check_room(1)
+
+    async def names(self) -> list[str]:
+        return [self.instance.name]
+
+    async def listed_name(self, name: str | None) -> str:
+        return self.instance.name
+
+    async def _loaded(self, name: str | None) -> ModelInstance:
+        if not (self.instance.queue and self.instance.queue.thread.is_ready):
+            async with self._turn_to_load():
+                if not self.instance.queue:
+                    await _load_for_a_request(self.instance, self._on_failure)
+        return self.instance
+
+
+class ManyModels(ModelPool):
+    """Each is planned as if it had the machine to itself, so the others never decide its text."""
+
+    def __init__(self, library: Library, most: int, settings: InstanceSettings, idle_seconds: float | None) -> None:
+        """With a `most` of 0, only memory limits their number."""
+        super().__init__(settings, idle_seconds)
+        self._library, self._most = library, most
+
+    async def names(self) -> list[str]:
+        return await asyncio.to_thread(self._library.names)
+
+    async def listed_name(self, name: str | None) -> str:
+        name = name or self._library.default
+        if name in self.instances:
+            return str(name)
+        if name and (found := await asyncio.to_thread(self._library.find, name)):
+            return found
+        names = await self.names()
+        if not name and len(names) == 1:
+            return names[0]
+        problem = f"No model is named {name!r:.100}" if name else 'The request needs a "model"'
+        choices = ", ".join(names[:_MOST_NAMES_IN_AN_ERROR]) + ", ..." * (len(names) > _MOST_NAMES_IN_AN_ERROR)
+        advice = f"Choose from: {choices}." if names else "The server has none; `longdraft models pull` downloads one."
+        raise ApiError(404 if name else 400, f"{problem}. {advice}")
+
+    async def _loaded(self, name: str | None) -> ModelInstance:
+        name = await self.listed_name(name)
+        if instance := self._ready(name):
+            return instance
+        async with self._turn_to_load():
+            if instance := self._ready(name):
+                return instance
+            if broken := self.instances.get(name):
+                await self._unload(broken, "it has failed")
+            instance = ModelInstance(await self._planned(name), self.settings)
+            try:
+                await self._make_room(instance)
+                self.instances[name] = instance
+                await _load_for_a_request(instance, lambda error: log(name, f"error: {error}"))
+            except BaseException:
+                self.instances.pop(name, None)
+                await instance.unload()
+                raise
+            return instance
+
+    def _ready(self, name: str) -> ModelInstance | None:
+        instance = self.instances.get(name)
+        is_ready = instance and instance.queue and instance.queue.is_working and not instance.is_leaving
+        return instance if is_ready else None
+
+    async def _planned(self, name: str) -> PlannedModel:
+        plans = (instance.engine.setup.plan for instance in self.instances.values())
+        free_memory = {use.device.name: use.device.free for plan in plans for use in plan.uses}
+        try:
+            return await asyncio.to_thread(self._library.plan, name, free_memory)
+        except BadInput as error:
+            log(name, f"error: {error}")
+            raise ApiError(400, f"The model {name} cannot be used: {error}") from error
+
+    async def _make_room(self, new: ModelInstance) -> None:
+        """If all models are busy, the least recently used one finishes its requests, takes no more, and leaves."""
+        try:
+            while not self._has_room(new):
+                self.check_health()
+                by_use = sorted(self.instances.values(), key=lambda each: each.last_used)
+                if idle := next((each for each in by_use if each.is_idle), None):
+                    await self._unload(idle, f"{new.name} needs its place")
+                else:
+                    by_use[0].is_leaving |= not any(each.is_leaving for each in by_use)
+                    await asyncio.sleep(_POLL_SECONDS)
+            self.check_health()
+        finally:
+            for instance in self.instances.values():
+                instance.is_leaving = False
+
+    def _has_room(self, new: ModelInstance) -> bool:
+        if self._most and len(self.instances) >= self._most:
+            return False
+        taken = Counter[str]()
+        for instance in self.instances.values():
+            taken.update({use.device.name: use.total for use in instance.engine.setup.plan.uses})
+        shared = (use for use in new.engine.setup.plan.uses if use.device.name in taken)
+        return all(taken[use.device.name] + use.total + new.engine.options.margin <= use.device.free for use in shared)
+
+    async def _unload(self, instance: ModelInstance, reason: str) -> None:
+        del self.instances[instance.name]
+        await super()._unload(instance, reason)
+
+
+async def _load_for_a_request(instance: ModelInstance, on_failure: Callable[[Exception], None]) -> None:
+    started = time.monotonic()
+    try:
+        await instance.load(on_failure, retries=True)
+    except (BadInput, RunFailure) as error:
+        log(instance.name, f"error: {error}")
+        raise ApiError(503, f"The model {instance.name} cannot be loaded. The server's log has the cause.") from error
+    log(instance.name, f"loaded in {time.monotonic() - started:.1f} s")
