@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.chat.messages import LEFT_OUT
+from longdraft.server.hosted_results import as_text
 from longdraft.server.served import Body, chat_body
 
 # Claude Code changes this line often, which would spoil the cached prefix.
@@ -107,12 +108,15 @@ class Translation:
             self._add_others(message.role, message.content)
 
     def _add_assistant(self, blocks: list[Body]) -> None:
-        """The result of an MCP server's tool stands inside the assistant's message, and splits it."""
+        """The result of a hosted tool or an MCP server's tool stands inside the assistant's message, and splits it."""
         message: Body = {"role": "assistant", "content": ""}
         self._messages.append(message)
         for block in blocks:
             if block.get("type") == "mcp_tool_result":
                 self._add_result(block)
+                continue
+            if str(block.get("type")).endswith("_tool_result"):
+                self._add_result(block | {"content": as_text(block.get("content"))})
                 continue
             if self._messages[-1] is not message:
                 self._messages.append(message := {"role": "assistant", "content": ""})
@@ -121,7 +125,7 @@ class Translation:
                     message["reasoning_content"] = message.get("reasoning_content", "") + text
                 case {"type": "redacted_thinking"}:
                     pass
-                case {"type": "tool_use" | "mcp_tool_use", "name": name}:
+                case {"type": "tool_use" | "mcp_tool_use" | "server_tool_use", "name": name}:
                     function = {"name": name, "arguments": block.get("input")}
                     message.setdefault("tool_calls", []).append({"id": block.get("id"), "function": function})
                 case _:
@@ -137,7 +141,7 @@ class Translation:
             self._messages.append({"role": role, "content": parts})
 
     def _add_result(self, block: Body) -> None:
-        content = self._parts(block.get("content"))
+        content = self._parts(block.get("content") or ("Error." if block.get("is_error") else ""))
         self._messages.append({"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content})
 
     def _parts(self, content: Any) -> list[Body]:

@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.errors import describe
 
+CANNOT_LOAD = "The model cannot be loaded. The server's log has the cause."
 SHUTTING_DOWN = "The server is shutting down."
 
 _TYPES = {

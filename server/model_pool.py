@@ -4,18 +4,20 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Protocol
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.errors import RunFailure
-from longdraft.server.errors import SHUTTING_DOWN, ApiError
+from longdraft.server.errors import CANNOT_LOAD, SHUTTING_DOWN, ApiError
 from longdraft.server.log import log
 from longdraft.server.model_instance import InstanceSettings, ModelInstance, PlannedModel
 
 _POLL_SECONDS = 0.05  # between two looks at whether a model has become idle
 _MOST_NAMES_IN_AN_ERROR = 100
+
+HasLeft = Callable[[], Awaitable[bool]]  # whether the client that waits for a model has disconnected
 
 
 class Library(Protocol):
@@ -53,9 +55,9 @@ class ModelPool(ABC):
                         await self._unload(instance, "it was idle")
 
     @asynccontextmanager
-    async def holding(self, name: str | None) -> AsyncIterator[ModelInstance]:
+    async def holding(self, name: str | None, has_left: HasLeft) -> AsyncIterator[ModelInstance]:
         """The model is loaded, and stays so within this block."""
-        instance = await self._loaded(name)
+        instance = await self._loaded(name, has_left)
         instance.users += 1
         try:
             yield instance
@@ -64,9 +66,9 @@ class ModelPool(ABC):
             instance.last_used = time.monotonic()
 
     @asynccontextmanager
-    async def describing(self, name: str | None) -> AsyncIterator[ModelInstance]:
+    async def describing(self, name: str | None, has_left: HasLeft) -> AsyncIterator[ModelInstance]:
         """For a route that needs no weights."""
-        async with self.holding(name) as instance:
+        async with self.holding(name, has_left) as instance:
             yield instance
 
     def check_health(self) -> None:
@@ -94,19 +96,26 @@ class ModelPool(ABC):
                 await instance.unload()
 
     @abstractmethod
-    async def _loaded(self, name: str | None) -> ModelInstance: ...
+    async def _loaded(self, name: str | None, has_left: HasLeft) -> ModelInstance: ...
 
     @asynccontextmanager
-    async def _turn_to_load(self) -> AsyncIterator[None]:
+    async def _turn_to_load(self, has_left: HasLeft) -> AsyncIterator[None]:
         if self._waiting > self.settings.max_queue:
             raise ApiError(429, f"The queue is full: {self._waiting} requests wait for a model. Try again later.")
         self._waiting += 1
         try:
             async with self._changing:
-                self.check_health()
+                await self._check_still_wanted(has_left)
                 yield
         finally:
             self._waiting -= 1
+
+    async def _check_still_wanted(self, has_left: HasLeft) -> None:
+        """A load that has begun goes on, so that a client with a short timeout gets the model on a later try."""
+        if self.is_stopping:
+            raise ApiError(503, SHUTTING_DOWN)
+        if await has_left():
+            raise ApiError(499, "The client has disconnected.")
 
     async def _unload(self, instance: ModelInstance, reason: str) -> None:
         await instance.unload()
@@ -124,7 +133,7 @@ class OneModel(ModelPool):
         super().__init__(settings, idle_seconds)
         self.instance = ModelInstance(planned, settings)
         self.instances[self.instance.name] = self.instance
-        self._has_loaded = False
+        self._has_loaded = self._cannot_wake = False
 
     async def run(self, on_failure: Callable[[Exception], None]) -> None:
         self._on_failure = on_failure
@@ -140,7 +149,7 @@ class OneModel(ModelPool):
         await super().run(on_failure)
 
     @asynccontextmanager
-    async def describing(self, name: str | None) -> AsyncIterator[ModelInstance]:
+    async def describing(self, name: str | None, has_left: HasLeft) -> AsyncIterator[ModelInstance]:
         yield self.instance
 
     def check_health(self) -> None:
@@ -148,11 +157,14 @@ class OneModel(ModelPool):
         super().check_health()
         if not self._has_loaded:
             raise ApiError(503, "The model is loading.")
+        if self._cannot_wake:
+            raise ApiError(503, CANNOT_LOAD)
         if self.instance.queue and self.instance.queue.thread.is_ready:
             self.instance.queue.check_ready()
 
     def check_room(self) -> None:
-        super().check_room()
+        if self.is_stopping or not self._cannot_wake:  # Otherwise this request tries the load again.
+            super().check_room()
         if self.instance.queue:
             self.instance.queue.check_room(1)
 
@@ -162,12 +174,18 @@ class OneModel(ModelPool):
     async def listed_name(self, name: str | None) -> str:
         return self.instance.name
 
-    async def _loaded(self, name: str | None) -> ModelInstance:
+    async def _loaded(self, name: str | None, has_left: HasLeft) -> ModelInstance:
         if not (self.instance.queue and self.instance.queue.thread.is_ready):
-            async with self._turn_to_load():
+            async with self._turn_to_load(has_left):
                 if not self.instance.queue:
-                    await _load_for_a_request(self.instance, self._on_failure)
+                    await self._wake()
         return self.instance
+
+    async def _wake(self) -> None:
+        try:
+            await _load_for_a_request(self.instance, self._on_failure)
+        finally:
+            self._cannot_wake = self.instance.queue is None
 
 
 class ManyModels(ModelPool):
@@ -191,22 +209,24 @@ class ManyModels(ModelPool):
         if not name and len(names) == 1:
             return names[0]
         problem = f"No model is named {name!r:.100}" if name else 'The request needs a "model"'
-        choices = ", ".join(names[:_MOST_NAMES_IN_AN_ERROR]) + ", ..." * (len(names) > _MOST_NAMES_IN_AN_ERROR)
+        choices = ", ".join(names[:_MOST_NAMES_IN_AN_ERROR])
+        if len(names) > _MOST_NAMES_IN_AN_ERROR:
+            choices += ", ..."
         advice = f"Choose from: {choices}." if names else "The server has none; `longdraft models pull` downloads one."
         raise ApiError(404 if name else 400, f"{problem}. {advice}")
 
-    async def _loaded(self, name: str | None) -> ModelInstance:
+    async def _loaded(self, name: str | None, has_left: HasLeft) -> ModelInstance:
         name = await self.listed_name(name)
         if instance := self._ready(name):
             return instance
-        async with self._turn_to_load():
+        async with self._turn_to_load(has_left):
             if instance := self._ready(name):
                 return instance
             if broken := self.instances.get(name):
                 await self._unload(broken, "it has failed")
             instance = ModelInstance(await self._planned(name), self.settings)
             try:
-                await self._make_room(instance)
+                await self._make_room(instance, has_left)
                 self.instances[name] = instance
                 await _load_for_a_request(instance, lambda error: log(name, f"error: {error}"))
             except BaseException:
@@ -229,17 +249,18 @@ class ManyModels(ModelPool):
             log(name, f"error: {error}")
             raise ApiError(400, f"The model {name} cannot be used: {error}") from error
 
-    async def _make_room(self, new: ModelInstance) -> None:
+    async def _make_room(self, new: ModelInstance, has_left: HasLeft) -> None:
         """If all models are busy, the least recently used one finishes its requests, takes no more, and leaves."""
         try:
             while not self._has_room(new):
-                self.check_health()
+                await self._check_still_wanted(has_left)
                 by_use = sorted(self.instances.values(), key=lambda each: each.last_used)
                 if idle := next((each for each in by_use if each.is_idle), None):
                     await self._unload(idle, f"{new.name} needs its place")
-                else:
-                    by_use[0].is_leaving |= not any(each.is_leaving for each in by_use)
-                    await asyncio.sleep(_POLL_SECONDS)
+                    continue
+                if not any(each.is_leaving for each in by_use):
+                    by_use[0].is_leaving = True
+                await asyncio.sleep(_POLL_SECONDS)
             self.check_health()
         finally:
             for instance in self.instances.values():

@@ -9,7 +9,7 @@ from longdraft.runtime.generation.events import Event, Failed, Finished, PromptP
 from longdraft.runtime.worker.engine_thread import Delivery, EngineThread, Ticket
 from longdraft.runtime.worker.executor import Executor
 from longdraft.runtime.worker.job import Job, Setup
-from longdraft.server.errors import SHUTTING_DOWN, ApiError
+from longdraft.server.errors import CANNOT_LOAD, SHUTTING_DOWN, ApiError
 
 Inbox = asyncio.Queue[tuple[int, Event | Failed]]  # each event with the index of its sequence
 OnEnd = Callable[["OpenSequence", Stats], None]  # the event loop calls it once per sequence, even after a disconnect
@@ -71,12 +71,12 @@ class RequestQueue:
 
     @property
     def is_working(self) -> bool:
-        return self.thread.is_ready and not self.thread.has_ended
+        return self.thread.is_ready and not (self.thread.has_ended or self.thread.executor.cannot_load)
 
     def check_ready(self) -> None:
         """The health routes need no key, so the message names no file."""
         if self.thread.executor.cannot_load:
-            raise ApiError(503, "The model cannot be loaded. The server's log has the cause.")
+            raise ApiError(503, CANNOT_LOAD)
 
     def check_room(self, count: int) -> None:
         if self.is_stopping:

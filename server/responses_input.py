@@ -8,6 +8,8 @@ from pydantic import BaseModel
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.chat.messages import LEFT_OUT
 from longdraft.runtime.chat.tools import custom_as_function
+from longdraft.runtime.chat.turn_order import GO_ON
+from longdraft.server.hosted_results import as_text
 from longdraft.server.served import Body, chat_body
 
 _STATEFUL = "previous_response_id", "conversation", "background", "prompt"
@@ -77,7 +79,7 @@ class Translation:
         for item in [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input:
             self._add_item(item)
         own = {
-            "messages": self._messages,
+            "messages": self._messages or [{"role": "user", "content": GO_ON}],
             "tools": [{"type": "function", "function": function} for function in self._functions.values()],
             "tool_choice": _flat_choice(body.get("tool_choice")),
             "max_tokens": request.max_output_tokens,
@@ -129,13 +131,14 @@ class Translation:
                 self._add_result(item, output)
             case {"type": "mcp_call", "name": str(name), "arguments": arguments}:
                 self._add_call(item, name, arguments)
-                self._add_result(item, _as_text(item.get("output") or item.get("error") or ""))
+                self._add_result(item, as_text(item.get("output") or item.get("error") or ""))
             case {"type": "reasoning"}:
                 if text := _text(item.get("content") or item.get("summary")):
                     turn = self._assistant_turn()
                     turn["reasoning_content"] = turn.get("reasoning_content", "") + text
             case {"role": "assistant", "content": content} if item.get("type") in (None, "message"):
-                self._assistant_turn()["content"] += _text(content)
+                turn = self._assistant_turn()
+                turn["content"] = "\n\n".join(filter(None, (turn["content"], _text(content))))
             case {"role": role, "content": content} if item.get("type") in (None, "message"):
                 self._messages.append({"role": role, "content": content})
             case {"type": "additional_tools" | "tool_search_output", "tools": list(tools)}:
@@ -150,12 +153,14 @@ class Translation:
                 raise BadInput(f'"input" has an item of type {item.get("type")!r:.40} that is incomplete.')
 
     def _add_other_item(self, kind: str, item: Body) -> None:
-        """The calls of a tool that the client runs, such as its shell, become those of a function."""
+        """The calls of a built-in tool become those of a function. A hosted tool's item holds its result too."""
         if kind.endswith("_call_output"):
-            self._add_result(item, _as_text(item.get("output", "")))
-        elif kind.endswith("_call") and "call_id" in item and kind != "tool_search_call":
-            arguments = {key: value for key, value in item.items() if key not in _BOOKKEEPING}
+            self._add_result(item, as_text(item.get("output", "")))
+        elif kind.endswith("_call") and kind not in ("tool_search_call", "image_generation_call"):
+            arguments = {key: value for key, value in item.items() if key not in (*_BOOKKEEPING, "results", "outputs")}
             self._add_call(item, kind.removesuffix("_call"), arguments)
+            if "call_id" not in item:
+                self._add_result(item, as_text(item.get("results") or item.get("outputs") or ""))
         else:
             self.notes.append(f"an item of type {json.dumps(kind):.60} is left out of the prompt")
 
@@ -189,12 +194,6 @@ def _flat_choice(choice: Any) -> Any:
         case {"type": "allowed_tools", "tools": list(tools)}:
             return choice | {"tools": list(map(_flat_choice, tools))}
     return choice
-
-
-def _as_text(output: Any) -> str:
-    if isinstance(output, dict) and output.get("type") == "computer_screenshot":
-        return LEFT_OUT
-    return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
 
 
 def _text(content: Any) -> str:

@@ -68,7 +68,7 @@ def make_app(pool: ModelPool, lists_slots: bool) -> Starlette:
             body, notes = await _parsed_body(request)
 
             async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-                async with pool.holding(_model_name(body)) as instance:
+                async with pool.holding(_model_name(body), request.is_disconnected) as instance:
                     instance.shared.queue.check_ready()
                     try:
                         writer = await run_in_threadpool(prepare, instance.served, body)
@@ -86,7 +86,7 @@ def make_app(pool: ModelPool, lists_slots: bool) -> Starlette:
     def computing(compute: Callable[[ServedModel, Body], Body]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             body, _ = await _parsed_body(request)
-            async with pool.describing(_model_name(body)) as instance:
+            async with pool.describing(_model_name(body), request.is_disconnected) as instance:
                 return await run_in_threadpool(lambda: LargeJsonResponse(compute(instance.served, body)))
 
         return endpoint
@@ -97,15 +97,13 @@ def make_app(pool: ModelPool, lists_slots: bool) -> Starlette:
             name = request.query_params.get("model")
             if describe is status.properties and not name and isinstance(pool, ManyModels):
                 return JSONResponse(status.router_properties())
-            async with pool.describing(name) as instance:
+            async with pool.describing(name, request.is_disconnected) as instance:
                 return JSONResponse(describe(instance))
 
         return endpoint
 
-    def slot_list(instance: ModelInstance) -> list[Body]:
-        if not lists_slots:
-            raise ApiError(501, "The server was started with --no-slots.")
-        return status.slot_list(instance)
+    async def no_slots(_: Request) -> Response:
+        raise ApiError(501, "The server was started with --no-slots.")
 
     async def health(_: Request) -> Response:
         pool.check_health()
@@ -134,7 +132,7 @@ def make_app(pool: ModelPool, lists_slots: bool) -> Starlette:
         **dict.fromkeys(("/v1/models", "/models"), models),
         "/v1/models/{name:path}": model,
         "/props": describing(status.properties),
-        "/slots": describing(slot_list),
+        "/slots": describing(status.slot_list) if lists_slots else no_slots,
         "/tokenizer_info": describing(lambda instance: tokens.tokenizer_info(instance.served)),
         "/metrics": metrics,
     }

@@ -8,7 +8,7 @@ from typing import Any
 
 from longdraft.gguf_loader.errors import BadInput
 from longdraft.runtime.chat.chat_input import ChatInput, as_tools
-from longdraft.runtime.chat.messages import LEFT_OUT, read_messages
+from longdraft.runtime.chat.messages import read_messages
 from longdraft.runtime.chat.template import RenderedChat, encode_within
 from longdraft.runtime.chat.transcript import ParseSettings
 from longdraft.runtime.errors import TooLong
@@ -31,17 +31,22 @@ Body = dict[str, Any]  # with no null fields
 
 _MIN_COUNT_LIMIT = 1 << 18  # tokens. A text is counted up to this many, or up to twice the context.
 _PROMPT_FIELDS = "messages", "tools", "prompt"
+_ONLY_IN_COMPLETIONS = {
+    "n": 1,
+    "n_cmpl": 1,
+    "logprobs": False,
+    "top_logprobs": 0,
+}  # with their neutral values
 _MOST_LISTED = 20  # unknown fields in a note
 _MOST_BIASED_CHARACTERS = 1 << 16
 
 
 def chat_body(body: Body, translated: Collection[str], own: Body) -> Body:
     """The body of a chat completion, from another dialect's. Its `translated` fields give way to `own`."""
-    kept = {
-        name: value
-        for name, value in body.items()
-        if name not in (*translated, "n", "n_cmpl", "logprobs", "top_logprobs")
-    }
+    for name, neutral in _ONLY_IN_COMPLETIONS.items():
+        if name not in translated and body.get(name, neutral) != neutral:
+            raise unsupported(name, body[name], "Ask /v1/chat/completions for that.")
+    kept = {name: value for name, value in body.items() if name not in (*translated, *_ONLY_IN_COMPLETIONS)}
     return kept | {name: value for name, value in own.items() if value is not None}
 
 
@@ -235,7 +240,5 @@ class ServedModel:
 
 
 def _chat_input(body: Body, task: Task) -> ChatInput:
-    messages = read_messages(body.get("messages"), '"messages"', is_from_an_agent=True)
-    if any(LEFT_OUT in message["content"] for message in messages):
-        task.note("an image, a sound or a file is replaced by a line of text, since the model reads only text")
+    messages = read_messages(body.get("messages"), '"messages"', on_mended=task.note)
     return ChatInput(messages, as_tools(task.tools, '"tools"'))

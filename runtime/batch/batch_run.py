@@ -148,7 +148,8 @@ class BatchRun:
         for sample in (self._saved or self._samples).of(item, related):
             cache, self._cache = self._cache, None  # later jobs find its tokens in the caches
             state = sample.run_file.state_path if sample.run_file else None
-            yield sample._replace(job=replace(sample.job, prompt_cache=cache, state=state))
+            job = replace(sample.job, prompt_cache=cache, state=state, uses_disk_cache=item.uses_disk_cache)
+            yield sample._replace(job=job)
 
     def write(self, answer: Answer) -> None:
         item, origin = answer.item, self._samples.origin(answer.item) | {"stamp": self._engine.stamp} | answer.place

@@ -34,7 +34,7 @@ MAX_CHARACTERS = 1 << 30
 ItemNumber = tuple[int, int]  # its line, and the number of its point in the sweep
 
 _QUESTION = "prompt", "messages", "tools", "json_schema"
-_KNOWN = {"id", *_QUESTION, *LINE_FIELDS}
+_KNOWN = {"id", "cache_prompt", "cache_salt", *_QUESTION, *LINE_FIELDS}
 _MISSPELLABLE = _KNOWN - {"logprobs"}  # data sets have fields such as "logprob", which must only get a note
 
 
@@ -89,6 +89,11 @@ class Item:
     def number(self) -> ItemNumber:
         """Unlike the key, it is also distinct for lines that cannot be read."""
         return self.line, self.sweep.number
+
+    @property
+    def uses_disk_cache(self) -> bool:
+        """Other commands could find its prompt there, which a line with a salt does not want either."""
+        return self.fields.get("cache_prompt", True) is True and not self.fields.get("cache_salt")
 
     def has_use_for(self, name: str) -> bool:
         return name in _KNOWN or name in self._settings

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from longdraft.gguf_loader.reply_formats import THINK
 from longdraft.runtime.chat.messages import ClosedThought, Message, TextParts
@@ -36,18 +37,34 @@ def fitted(
 
 
 def fitted_tools(tools: list[Message], traits: TemplateTraits) -> list[Message]:
+    """Only the prompt changes. Calls are still checked against the schemas as they were given."""
+    if (completed := list(map(_completed_tool, tools))) != tools and not traits.takes_bare_tools:
+        tools = completed
+    if (simplified := _with_single_types(tools)) != tools and not traits.takes_type_lists:
+        tools = simplified
+    return tools
+
+
+def _completed_tool(tool: Message) -> Message:
     """A tool's description and its parameters are optional, but some templates need them."""
+    function = dict(tool["function"])
+    function["description"] = function.get("description") or ""
+    function["parameters"] = function.get("parameters") or {"type": "object"}
+    if "properties" not in function["parameters"]:
+        function["parameters"] = function["parameters"] | {"properties": {}}
+    return tool | {"function": function}
 
-    def completed(tool: Message) -> Message:
-        function = dict(tool["function"])
-        function["description"] = function.get("description") or ""
-        function["parameters"] = function.get("parameters") or {"type": "object"}
-        if "properties" not in function["parameters"]:
-            function["parameters"] = function["parameters"] | {"properties": {}}
-        return tool | {"function": function}
 
-    is_complete = all(completed(tool) == tool for tool in tools)
-    return tools if is_complete or traits.takes_bare_tools else list(map(completed, tools))
+def _with_single_types(value: Any) -> Any:
+    """A schema with a list of types keeps the first that is not null."""
+    if isinstance(value, list):
+        return list(map(_with_single_types, value))
+    if not isinstance(value, dict):
+        return value
+    simplified = {key: _with_single_types(each) for key, each in value.items()}
+    if isinstance(value.get("type"), list):
+        simplified["type"] = next((name for name in value["type"] if name != "null"), "null")
+    return simplified
 
 
 def _fitted_message(given: Message, traits: TemplateTraits) -> Message:

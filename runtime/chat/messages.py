@@ -1,13 +1,15 @@
 """Turns OpenAI's messages into the form that chat templates are written for."""
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from longdraft.gguf_loader.errors import BadInput
-from longdraft.runtime.chat.partial_json import arguments_so_far
 from longdraft.runtime.chat.strict_json import parse_json
 
 Message = dict[str, Any]
+OnMended = Callable[[str], None]  # It gets a note on what was changed.
 
 LEFT_OUT = "[Left out: the model reads only text.]"  # It stands for an image, a sound or a file.
 
@@ -35,20 +37,20 @@ class ClosedThought(str):
     """A thought that came with its closing tag. If the reply is continued, the answer comes next."""
 
 
-def read_messages(described: Any, origin: str, is_from_an_agent: bool = False) -> list[Message]:
-    """An agent sends an image, or a call that was cut off, with every later request. So those are then replaced."""
+def read_messages(described: Any, origin: str, on_mended: OnMended | None = None) -> list[Message]:
+    """An agent sends an image, or a broken call, with every later request. With `on_mended`, those are not refused."""
     if not isinstance(described, list) or not described:
         raise BadInput(f"{origin} must hold a JSON array with at least one message.")
     messages = []
     for number, message in enumerate(described, 1):
         try:
-            messages.append(_message(message, is_from_an_agent))
+            messages.append(_message(message, on_mended))
         except ValueError as error:
             raise BadInput(f"{origin}: message {number} cannot be used: {error}.") from error
     return messages
 
 
-def _message(given: Any, is_from_an_agent: bool) -> Message:
+def _message(given: Any, on_mended: OnMended | None) -> Message:
     if not isinstance(given, dict) or given.get("role") not in (*_ROLES, *_RENAMED_ROLES):
         raise ValueError(f'it needs a "role", one of {", ".join(_ROLES)}')
     message = {key: value for key, value in given.items() if value is not None}
@@ -58,15 +60,20 @@ def _message(given: Any, is_from_an_agent: bool) -> Message:
         raise ValueError('"tool_calls" must be an array')
     if "content" not in message and role not in ("assistant", "tool"):
         raise ValueError('it has no "content"')
-    content = message.get("content", message.get("refusal", LEFT_OUT if "audio" in message else ""))
-    message["content"] = _text(content, replaces_media=is_from_an_agent or role == "tool")
+    content = message.get("content", "")
+    if content == "":
+        content = message.get("refusal", LEFT_OUT if "audio" in message else "")
+    message["content"] = _text(content, replaces_media=bool(on_mended) or role == "tool")
+    if on_mended and LEFT_OUT in message["content"]:
+        on_mended("an image, a sound or a file is replaced by a line of text, since the model reads only text")
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
     if not isinstance(message.get("reasoning_content", ""), str):
         raise ValueError('"reasoning_content" must be text')
     if role == "assistant" and (match := _LEADING_THOUGHT.match(message["content"])):
-        message |= {"reasoning_content": ClosedThought(match[1].strip("\n")), "content": match[2].lstrip("\n")}
-    return message | ({"tool_calls": [_call(call, is_from_an_agent) for call in calls]} if calls else {})
+        thoughts = dict.fromkeys(filter(None, (message.get("reasoning_content"), match[1].strip("\n"))))
+        message |= {"reasoning_content": ClosedThought("\n\n".join(thoughts)), "content": match[2].lstrip("\n")}
+    return message | ({"tool_calls": [_call(call, on_mended) for call in calls]} if calls else {})
 
 
 def _text(content: Any, replaces_media: bool) -> str:
@@ -84,23 +91,37 @@ def _text(content: Any, replaces_media: bool) -> str:
     return TextParts.of(texts)
 
 
-def _call(call: Any, keeps_broken: bool) -> Message:
+def _call(call: Any, on_mended: OnMended | None) -> Message:
     match call:
         case {"custom": {"name": name, "input": text}}:
             call = {"id": call.get("id"), "function": {"name": name, "arguments": {"input": text}}}
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a tool call needs a "function" with a "name"')
-    arguments = function.get("arguments") or {}
     try:
-        arguments = parse_json(arguments, mends=keeps_broken) if isinstance(arguments, str) else arguments
-    except ValueError as error:
-        if not keeps_broken:
-            raise ValueError(f"the arguments of {function['name']:.60} are not JSON ({error})") from error
-        arguments = arguments_so_far(str(arguments))
-    if keeps_broken and not isinstance(arguments, dict):
-        arguments = {}
-    if not isinstance(arguments, dict):
-        raise ValueError(f"the arguments of {function['name']:.60} must be a JSON object")
+        arguments = _arguments(function)
+    except ValueError:
+        if not on_mended:
+            raise
+        on_mended("a tool call's arguments are not a valid JSON object, so they are mended or given as text")
+        arguments = _mended_arguments(function["arguments"])
     outer = call if "function" in call else {}
     return {"type": "function"} | outer | {"function": {"name": function["name"], "arguments": arguments}}
+
+
+def _arguments(function: Message) -> dict[str, Any]:
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = parse_json(arguments) if isinstance(arguments, str) else arguments
+    except ValueError as error:
+        raise ValueError(f"the arguments of {function['name']:.60} are not JSON ({error})") from error
+    if not isinstance(arguments, dict):
+        raise ValueError(f"the arguments of {function['name']:.60} must be a JSON object")
+    return arguments
+
+
+def _mended_arguments(given: Any) -> dict[str, Any]:
+    """Half a character is replaced. Whatever is still no object becomes the one argument, so that no text is lost."""
+    with suppress(ValueError):
+        given = parse_json(given, mends=True) if isinstance(given, str) else given
+    return given if isinstance(given, dict) else {"input": given}

@@ -13,6 +13,7 @@ from longdraft.runtime.chat.fitting import fitted, fitted_tools, with_plain_text
 from longdraft.runtime.chat.messages import ClosedThought, Message
 from longdraft.runtime.chat.template import RenderedChat, date_for
 from longdraft.runtime.chat.template_traits import TemplateTraits
+from longdraft.runtime.chat.turn_order import GO_ON, with_last_replies_joined
 from longdraft.runtime.options import GenerateOptions, Spell, fixed_date
 from longdraft.runtime.request import EMPTY_PROMPT
 
@@ -66,10 +67,10 @@ class Prompter:
         messages, unfinished = list(chat.messages), None
         if len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
             if options.schema is None and options.grammar is None and options.tool_choice != "required":
-                unfinished = with_plain_text(messages.pop(), traits)
+                *messages, unfinished = with_last_replies_joined([with_plain_text(x, traits) for x in messages])
             else:
                 note("a constrained reply starts a new turn, and does not continue the assistant's last message")
-        messages = fitted(messages, traits, bool(chat.tools), note)
+        messages = fitted(messages or [{"role": "user", "content": GO_ON}], traits, bool(chat.tools), note)
         tools = fitted_tools(chat.tools.described, traits) if chat.tools else traits.no_tools
         variables = _variables(traits, options, spell, note)
         date = date_for(traits.source, options.date or self._fixed_date or datetime.now())

@@ -70,8 +70,9 @@ class TemplateTraits:
             text = self._rendered(messages, [_TOOL] if has_tools else self.no_tools, adds_prompt=True)
             places = [[text.find(mark) for mark in _MARK.findall(json.dumps(message))] for message in messages]
             starts = [min(own) for own in places if own]
-            movable = messages[0]["role"] == "system"  # Some templates show the first system message later on.
-            self._kept[sample, has_tools] = min(starts) >= 0 and starts[movable:] == sorted(starts[movable:])
+            # Some templates show the first system message later on.
+            ordered = starts[1:] if messages[0]["role"] == "system" else starts
+            self._kept[sample, has_tools] = min(starts) >= 0 and ordered == sorted(ordered)
         return self._kept[sample, has_tools]
 
     @cached_property
@@ -84,12 +85,19 @@ class TemplateTraits:
         """Whether it takes a tool that has only a name."""
         return "sample_tool" in self._rendered([_USER], [{"type": "function", "function": {"name": "sample_tool"}}])
 
+    @cached_property
+    def takes_type_lists(self) -> bool:
+        """Whether it takes an argument with several types, as OpenAI's strict mode writes an optional one."""
+        parameters = {"type": "object", "properties": {"city": {"type": ["string", "null"], "description": "Where."}}}
+        function = {"name": "sample_tool", "description": "Looks.", "parameters": parameters}
+        return "sample_tool" in self._rendered([_USER], [{"type": "function", "function": function}])
+
     def nearest_effort(self, level: str) -> str:
         """The level itself, unless it is a known one that the template refuses. Of two as near, the higher wins."""
         if level not in _EFFORTS:
             return level
         wanted = _EFFORTS.index(level)
-        return min(self._efforts, key=lambda each: abs(_EFFORTS.index(each) - wanted - 0.1), default=level)
+        return min(reversed(self._efforts), key=lambda each: abs(_EFFORTS.index(each) - wanted), default=level)
 
     @cached_property
     def _efforts(self) -> list[str]:

@@ -1,12 +1,17 @@
 """Rewrites a history's turns into an order that a chat template accepts, so that no text and no call is lost.
 
-Each rule applies only if the history has its pattern, and the template refuses or drops a sample of that pattern.
-A rule looks no further ahead than the next message, unless it says so. So a longer history keeps its cached prefix.
+Most rules apply only if the history has their pattern, and the template refuses or drops a sample of that pattern.
+`keeps` renders such a sample, in which each word is a message: a role, `empty` for an empty reply, `call` or `calls`
+for the assistant's tool calls, `text+call` for a call with text beside it, and `result` for a tool's result.
+
+The rules run in the order of `_RULES`, since one can produce the pattern of a later one. A rule looks no further ahead
+than the next message or the results of a call, unless it says so. So a longer history keeps its cached prefix.
 """
 
 import json
 from collections.abc import Callable, Iterator
-from itertools import pairwise, takewhile
+from functools import reduce
+from itertools import islice, pairwise, takewhile, zip_longest
 
 from longdraft.runtime.chat.messages import Message
 
@@ -39,6 +44,12 @@ def _joined(first: Message, second: Message) -> Message:
     return joined
 
 
+def with_last_replies_joined(messages: Messages) -> Messages:
+    """If the history ends in several messages of the assistant, they are the start of one reply."""
+    count = len(list(takewhile(_is_reply, reversed(messages))))
+    return [*messages[:-count], reduce(_joined, messages[-count:])] if count else messages
+
+
 def _joining(messages: Messages, belong_together: Callable[[Message, Message], bool]) -> Messages:
     result: Messages = []
     for message in messages:
@@ -54,6 +65,40 @@ def _is_reply(message: Message) -> bool:
 
 def _results_after(messages: Messages, index: int) -> Messages:
     return list(takewhile(lambda message: message["role"] == "tool", messages[index + 1 :]))
+
+
+def _results_beside_their_calls(messages: Messages, _: Keeps) -> Messages:
+    """Most templates show no ids, so a model can pair results with calls only by their order."""
+    result: Messages = []
+    index = 0
+    while index < len(messages):
+        calling = list(takewhile(lambda message: "tool_calls" in message, islice(messages, index, None)))
+        results = _results_after(messages, index + len(calling) - 1) if calling else []
+        taken = calling or [messages[index]]
+        result += _paired(calling, results) if results else taken
+        index += len(taken) + len(results)
+    return result
+
+
+def _paired(calling: Messages, results: Messages) -> Iterator[Message]:
+    """A call gets the result with its id, or else the next result whose id no call has."""
+    ids = [call.get("id") for message in calling for call in message["tool_calls"]]
+    left = list(results)
+    for message in calling:
+        yield message
+        for call in message["tool_calls"]:
+            own = next((each for each in left if each.get("tool_call_id") == call.get("id")), None)
+            own = own or next((each for each in left if each.get("tool_call_id") not in ids), None)
+            if own is None:
+                yield _no_result(call)
+                continue
+            left.remove(own)
+            yield own | {"tool_call_id": call["id"]} if "id" in call else own
+    yield from map(_result_as_user_text, left)
+
+
+def _result_as_user_text(result: Message) -> Message:
+    return _user(f"Result of a tool:\n{result['content']}")
 
 
 def _one_system_message(messages: Messages, keeps: Keeps) -> Messages:
@@ -102,7 +147,7 @@ def _results_as_user_text(messages: Messages, keeps: Keeps) -> Messages:
         if message["role"] != "tool":
             follows_call = "tool_calls" in message
         elif not (follows_call or (keeps("user assistant result result assistant user") and keeps("user result"))):
-            message = _user(f"Result of a tool:\n{message['content']}")
+            message = _result_as_user_text(message)
         result.append(message)
     return result
 
@@ -128,7 +173,7 @@ def _one_call_in_a_message(messages: Messages, keeps: Keeps) -> Messages:
         message, results = messages[index], []
         if len(message.get("tool_calls", ())) > 1 and not keeps("user calls result result assistant user"):
             results = _results_after(messages, index)
-            result += _call_by_call(message, list(results))
+            result += _call_by_call(message, results)
         else:
             result.append(message)
         index += 1 + len(results)
@@ -136,17 +181,10 @@ def _one_call_in_a_message(messages: Messages, keeps: Keeps) -> Messages:
 
 
 def _call_by_call(message: Message, results: Messages) -> Iterator[Message]:
-    """A result goes to the call with its id, or else to the next call."""
-    ids = [call.get("id") for call in message["tool_calls"]]
-    for call in message["tool_calls"]:
+    for call, own in zip_longest(message["tool_calls"], results):
         yield message | {"tool_calls": [call]}
+        yield own or _no_result(call)
         message = {"role": "assistant", "content": ""}
-        own = [each for each in results if each.get("tool_call_id") == call.get("id")]
-        own = own or [each for each in results if each.get("tool_call_id") not in ids]
-        if own:
-            results.remove(own[0])
-        yield own[0] if own else _no_result(call)
-    yield from results
 
 
 def _text_before_its_calls(messages: Messages, keeps: Keeps) -> Messages:
@@ -224,6 +262,7 @@ def _no_empty_reply(messages: Messages, keeps: Keeps) -> Messages:
 
 
 _RULES = (
+    (_results_beside_their_calls, "each tool call gets one result, in the order of the calls"),
     (_one_system_message, "later system messages are joined to the first, or given as the user's"),
     (_calls_as_text, "earlier tool calls are given as text"),
     (_results_as_user_text, "results of tools are given as the user's text"),

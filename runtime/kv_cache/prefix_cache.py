@@ -2,7 +2,7 @@
 
 As in vLLM, a page's hash covers its tokens and the hash of the page before it. The first covers the cache salt and all
 that decides the logits. A file lies in a folder that is named by the hash before its own, so a folder lists all the
-ways in which one prefix has gone on.
+ways in which one prefix has gone on. A file's header has its tokens, and a snapshot's has the positions of `Snapshot`.
 """
 
 import hashlib
@@ -17,7 +17,15 @@ from typing import Any
 
 from longdraft.runtime.backends.sizes import PAGE, ceil_div
 from longdraft.runtime.engine.state_store import SavedTensor
-from longdraft.runtime.kv_cache.prefix_files import Header, mark_used, prefix_folder, read_checked, read_header, writer
+from longdraft.runtime.kv_cache.prefix_files import (
+    Header,
+    mark_used,
+    prefix_folder,
+    read_checked,
+    read_header,
+    remove_damaged,
+    writer,
+)
 from longdraft.runtime.kv_cache.sequence import Sequence
 from longdraft.runtime.kv_cache.snapshots import Snapshot
 from longdraft.runtime.kv_cache.state_pool import StatePool
@@ -49,6 +57,8 @@ def _candidates(folder: Path, suffix: str) -> Iterator[tuple[Path, Header]]:
         for entry in sorted(entries, key=lambda entry: -entry.stat().st_mtime_ns)[:_MOST_CANDIDATES]:
             if header := read_header(Path(entry.path)):
                 yield Path(entry.path), header
+            else:
+                remove_damaged([Path(entry.path)])
 
 
 class PrefixCache:
@@ -81,7 +91,7 @@ class CachedText:
     def __init__(self, cache: PrefixCache, salt: str) -> None:
         self._cache, self._pool, self._salt = cache, cache.pool, salt
         self._stored = 0  # how many of its tokens the disk had when it began
-        self.parts_at = 0  # where a recurrent model's prompt parts from the pages on disk
+        self.diverges_at = 0  # where a recurrent model's prompt diverges from the pages on disk
 
     def load(self, tokens: list[int]) -> None:
         """Give the pool whatever the disk has beyond it. As in the pool, the last token is left to be read again."""
@@ -92,18 +102,20 @@ class CachedText:
         found, length = self._find_pages(wanted, paths)
         snapshot = None
         if self._pool.is_recurrent:
-            self.parts_at = length
+            self.diverges_at = length
             snapshot, length = self._find_snapshot(wanted[: max(length, in_pool.cached)], paths)
-        self._stored = length
         if length < in_pool.length + _FEWEST_LOADED:
+            self._stored = length
             return
-        self._stored = 0  # in case a file is damaged
-        for index in range(in_pool.cached // PAGE, ceil_div(length, PAGE) if length > in_pool.cached else 0):
-            if not self._load_page(found[index], wanted[: min((index + 1) * PAGE, length)]):
-                return
+        needed = [*found[: ceil_div(length, PAGE)], *(snapshot[:1] if snapshot else ())]
+        if length > in_pool.cached:
+            for index in range(in_pool.cached // PAGE, ceil_div(length, PAGE)):
+                if not self._load_page(found[index], wanted[: min((index + 1) * PAGE, length)]):
+                    remove_damaged([*found[index + 1 :], *needed[-1:]])  # This request writes them again.
+                    return
         if snapshot:
             self._load_snapshot(*snapshot, wanted[:length])
-        mark_used([*found[: ceil_div(length, PAGE)], *(snapshot[:1] if snapshot else ())])
+        mark_used(needed)
         if self._pool.find(tokens, self._salt).length >= length:
             self._stored = length
 
@@ -120,7 +132,7 @@ class CachedText:
         if len(paths) * cache.page_bytes + cache.snapshot_bytes > cache.limit:
             return None
         for index, path in enumerate(paths):
-            if not writer.has(path):
+            if not writer.has(path, cache.page_bytes):
                 tokens = sequence.tokens[index * PAGE : min((index + 1) * PAGE, length)]
                 header = {"tokens": tokens, "state_at": 0, "end": 0}
                 if not self._add(
@@ -137,7 +149,7 @@ class CachedText:
             tokens = snapshot.tokens[first * PAGE :]
             path = paths[first].with_name(f"{_hash('', [*tokens, snapshot.state_at])}.snapshot")
             header = {"tokens": tokens, "state_at": snapshot.state_at, "end": snapshot.end}
-            if not writer.has(path):
+            if not writer.has(path, self._cache.snapshot_bytes):
                 self._add(path, header, self._pool.store.saved_snapshots, snapshot.index, paths)
 
     def _add(

@@ -64,6 +64,11 @@ def read_checked(path: Path) -> memoryview | None:
     return None
 
 
+def remove_damaged(paths: list[Path]) -> None:
+    for path in paths:
+        read_checked(path)
+
+
 def mark_used(paths: list[Path]) -> None:
     """Each file needs those before it. They get later times, so the oldest file is always one that none needs."""
     now = time.time_ns()
@@ -116,8 +121,11 @@ class PrefixWriter:
         """Bytes in a second. The page cache makes writes look fast, so they can only lower the estimate."""
         return min(self._written / self._seconds, _USUAL_RATE)
 
-    def has(self, path: Path) -> bool:
-        return path in self._queued or os.path.exists(path)
+    def has(self, path: Path, nbytes: int) -> bool:
+        """A power cut can leave a file with fewer bytes than its tensors have."""
+        with suppress(OSError):
+            return path in self._queued or path.stat().st_size > nbytes
+        return False
 
     def may_write(self, nbytes: int, limit: int) -> bool:
         now = time.monotonic()

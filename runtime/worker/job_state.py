@@ -85,7 +85,7 @@ class JobState(RequestState):
         self._on_disk.load(self.reusable_tokens)
         if self._disk.pool.is_recurrent:
             hit, end = self._disk.pool.find(self.reusable_tokens, self.cache_salt), len(self.generation.tokens)
-            stops = self._on_disk.parts_at, *(end - length for length in _QUESTION_LENGTHS)
+            stops = self._on_disk.diverges_at, *(end - length for length in _QUESTION_LENGTHS)
             self.snapshot_stops.update(stop for stop in stops if stop >= hit.length + _FEWEST_BEFORE_A_STOP)
 
     def _save_reply_to_disk(self) -> None:

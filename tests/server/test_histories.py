@@ -73,6 +73,19 @@ UNUSABLE = {
     "llama-cpp-deepseek-r1": "it needs llama.cpp's own Jinja, whose filters give lists",
     "MiroThinker": "a macro reads a variable of its caller, which Jinja does not allow",
 }
+# The server refuses tools with these, since they have no place for tools or their calls cannot be parsed.
+WITHOUT_TOOLS = (
+    *(
+        "Apertus",
+        "Cohere",
+        "GigaChat3",
+        "HuggingFaceTB-SmolLM3",
+        "deepseek-ai-DeepSeek-R1",
+        "deepseek-ai-DeepSeek-V3.1",
+    ),
+    *("google-gemma-2", "ibm-granite-granite-3.3", "llama-cpp-rwkv", "meetkai-functionary", "microsoft-Phi-3.5"),
+    *("drops calls", "has only the user"),
+)
 # Its model was trained on this order, so it is left as it is. Only the order of the assistant's texts is not checked.
 SHOWS_TEXT_AFTER_RESULTS = "google-gemma-4-31B-it"
 
@@ -101,10 +114,11 @@ def test_every_text_and_call_of_a_random_history_is_in_the_prompt_in_order(templ
     moves_text = request.node.callspec.id == SHOWS_TEXT_AFTER_RESULTS
     for _ in range(60):
         events, is_bare = random_history(rng), rng.random() < 0.2
-        has_tools = "tools" in template and rng.random() < 0.85
+        has_tools = not request.node.callspec.id.startswith(WITHOUT_TOOLS) and rng.random() < 0.85
         for dialect, write in DIALECTS.items():
             body = as_chat(dialect, write(events, is_bare) | ({} if has_tools else {"tools": []}))
             try:
+                served.chat_task(body)
                 fault = fault_in(served.rendered(body).text, events, moves_text)
             except BadInput as error:
                 fault = str(error)
@@ -158,6 +172,8 @@ def test_anthropics_newer_blocks_give_their_text_and_their_tools(small):
     document = {"type": "document", "source": {"type": "content", "content": [{"type": "text", "text": "four"}]}}
     work = [
         {"type": "server_tool_use", "id": "a", "name": "web_search", "input": {}},
+        {"type": "web_search_tool_result", "tool_use_id": "a", "content": [{"title": "found", "encrypted_x": "gone"}]},
+        {"type": "fallback"},
         {"type": "mcp_tool_use", "id": "b", "name": "ask", "input": {"what": "five"}},
         {"type": "mcp_tool_result", "tool_use_id": "b", "content": "six"},
         {"type": "text", "text": "seven"},
@@ -166,9 +182,11 @@ def test_anthropics_newer_blocks_give_their_text_and_their_tools(small):
     body = {"messages": [{"role": role, "content": content} for role, content in roles]}
     translation = anthropic_input.Translation(body | {"tools": [{"name": "gone", "input_schema": {}}]})
     prompt = served_with(TEMPLATE, small).rendered(translation.chat).text
-    places = [prompt.index(word) for word in ["late", "one", "two", "three", "four", "five", "six", "seven", "eight"]]
+    places = [
+        prompt.index(word) for word in ["late", "one", "two", "three", "four", "found", "five", "six", "seven", "eight"]
+    ]
     assert places == sorted(places) and "gone" not in prompt
-    assert translation.notes == ['a content block of type "server_tool_use" is left out of the prompt']
+    assert translation.notes == ['a content block of type "fallback" is left out of the prompt']
 
 
 def test_openais_newer_items_give_their_text_and_their_tools(small):
@@ -179,11 +197,65 @@ def test_openais_newer_items_give_their_text_and_their_tools(small):
         {"type": "shell_call", "call_id": "a", "action": {"commands": ["two"]}},
         {"type": "shell_call_output", "call_id": "a", "output": [{"stdout": "three"}]},
         {"type": "mcp_call", "id": "b", "name": "ask", "arguments": '{"what": "four"}', "output": "five"},
+        {"type": "file_search_call", "id": "c", "queries": ["six"], "results": [{"text": "seven"}]},
         {"type": "compaction", "encrypted_content": "x"},
         {"type": "configuration_update", "reasoning": {"effort": "low"}, "tools": update},
     ]
     translation = responses_input.Translation({"input": items, "tools": [{"type": "function", "name": "gone"}]})
     prompt = served_with(TEMPLATE, small).rendered(translation.chat).text
-    places = [prompt.index(word) for word in ["late", "one", "two", "three", "four", "five"]]
+    places = [prompt.index(word) for word in ["late", "one", "two", "three", "four", "five", "six", "seven"]]
     assert places == sorted(places) and "gone" not in prompt and translation.chat["reasoning_effort"] == "low"
     assert translation.notes == ['an item of type "compaction" is left out of the prompt']
+
+
+def calling(*ids, arguments=None):
+    functions = [{"name": "read", "arguments": arguments or f'{{"path": "CALL{x}"}}'} for x in ids]
+    calls = [{"id": x, "type": "function", "function": function} for x, function in zip(ids, functions, strict=True)]
+    return {"role": "assistant", "tool_calls": calls}
+
+
+def answering(call_id):
+    return {"role": "tool", "tool_call_id": call_id, "content": f"RESULT{call_id}"}
+
+
+@pytest.mark.parametrize("template", templates())
+@pytest.mark.parametrize(
+    ("turns", "results"),
+    [
+        ([calling("a", "b"), answering("b"), answering("a")], ["RESULTa", "RESULTb"]),
+        ([calling("a"), calling("b"), answering("a"), answering("b")], ["CALLa", "RESULTa", "CALLb", "RESULTb"]),
+        ([calling("a", "b"), answering("b")], ["interrupted", "RESULTb"]),
+        ([calling("a"), answering("z"), answering("a")], ["RESULTa", "RESULTz"]),
+        ([calling("a"), answering("z")], ["CALLa", "RESULTz"]),
+    ],
+    ids=["swapped", "two messages", "one missing", "one too many", "another id"],
+)
+def test_results_stand_in_the_order_of_their_calls(template, turns, results, small):
+    parameters = {"type": "object", "properties": {"path": {"type": ["string", "null"], "description": "A file."}}}
+    tools = [{"name": "read", "description": "Reads.", "parameters": parameters}] * ("tools" in template)
+    body = {"messages": [{"role": "user", "content": "Hi"}, *turns], "tools": tools}
+    prompt = served_with(template, small).rendered(body).text
+    assert (places := list(map(prompt.index, results))) == sorted(places)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        *(
+            calling("a", arguments=x)
+            for x in ("ls KEPT", '["KEPT"]', '{"x": "\\ud83d", "y": "KEPT', '{"x":"KEPT","x":1}')
+        ),
+        {"role": "assistant", "content": "", "refusal": "KEPT"},
+        {"role": "assistant", "reasoning_content": "KEPT", "content": "<think>So.</think>Yes."},
+    ],
+)
+def test_no_text_of_an_odd_reply_is_lost(message, small):
+    served, user = served_with(TEMPLATE, small), {"role": "user", "content": "Hi"}
+    body = {"messages": [user, message, user]}
+    assert "KEPT" in served.rendered(body).text
+    assert bool(served.chat_task(body).notes) == ("tool_calls" in message)
+
+
+def test_several_last_replies_are_continued_as_one(small):
+    messages = [{"role": role, "content": x} for role, x in (("user", "Hi"), ("assistant", "A"), ("assistant", "B"))]
+    assert served_with(OWN["drops calls"], small).rendered({"messages": messages}).text.endswith("Hi<assistant>A\n\nB")

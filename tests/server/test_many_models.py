@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import islice
 
+import httpx
 import psutil
 import pytest
 
@@ -99,6 +100,7 @@ def test_no_request_names_a_path_or_a_download_and_a_broken_file_harms_no_other(
 def test_presets_are_served_with_their_flags_and_a_configured_model_is_served_alone(folder, tmp_path):
     (config := tmp_path / "home/longdraft/config.toml").parent.mkdir(parents=True)
     preset = f'[presets.short]\nmodel = "{folder}/first.gguf"\nctx-size = 256\n'
+    preset += f'[presets.locked]\nmodel = "{folder}/first.gguf"\napi-key = "k"\n'
     config.write_text(f'models-dir = "{folder}"\n{preset}')
     with serving() as server:
         assert list(states(server)) == ["short", *NAMES] and ids_from(server, "short") == ids_from(server, "first")
@@ -107,9 +109,9 @@ def test_presets_are_served_with_their_flags_and_a_configured_model_is_served_al
     config.write_text(f'model = "second"\nmodels-dir = "{folder}"\n{preset}')
     with Server() as server:
         assert server.post(CHAT, model="first", max_tokens=1, messages=USER)["model"] == "second.gguf"
-    with serving("--models-dir", folder) as server:
-        assert server.post(CHAT, max_tokens=1, messages=USER)["model"] == "second"
-        assert ids_from(server, "first") != ids_from(server, "second")
+    with serving("--models-dir", folder, "--alias", "one,uno") as server:
+        assert {server.post(CHAT, model=x, max_tokens=1, messages=USER)["model"] for x in (None, "uno")} == {"one"}
+        assert ids_from(server, "first") != ids_from(server, "one")
 
 
 def test_a_busy_model_is_never_dropped(folder):
@@ -122,6 +124,34 @@ def test_a_busy_model_is_never_dropped(folder):
         assert not waiting.done() and loaded(server) == ["first"]
         stream.close()
         assert waiting.result() and loaded(server) == ["second"]
+
+
+def test_a_client_that_leaves_while_it_waits_holds_up_no_model(folder):
+    with serving("--models-dir", folder, "--models-max", 1, "-c", 500_000) as server:
+        stream = server.events(CHAT, model="first", messages=USER, **NOISY)
+        next(stream)
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post(CHAT, json=BODIES[CHAT] | {"model": "second"}, timeout=1)
+        assert ids_from(server, "first") and server.metric("requests_processing") >= 1
+        stream.close()
+        assert "second" not in server.log
+
+
+def test_a_model_whose_file_was_replaced_is_planned_again(folder):
+    with serving("--models-dir", folder) as server:
+        ids_from(server, "first")
+        (folder / "hybrid.gguf").replace(folder / "first.gguf")
+        server.worker.kill()
+        wait_until(lambda: server.http.post(CHAT, json=BODIES[CHAT] | {"model": "first", "max_tokens": 1}).is_success)
+
+
+def test_health_tells_of_a_model_that_cannot_wake(folder):
+    with Server("-m", folder / "first.gguf", "-a", "first", "--sleep-idle-seconds", 1) as server:
+        wait_until(lambda: not server.workers)
+        (folder / "first.gguf").rename(folder / "away")
+        assert server.http.post(CHAT, json=BODIES[CHAT]).status_code == server.http.get("/health").status_code == 503
+        (folder / "away").rename(folder / "first.gguf")
+        assert ids_from(server, "first") and server.http.get("/health").status_code == 200
 
 
 def test_the_memory_plan_limits_the_models_too(folder):

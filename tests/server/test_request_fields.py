@@ -105,3 +105,9 @@ def test_an_image_becomes_a_line_of_text(server):
 
 def test_the_reply_names_the_model_that_answered(server):
     assert {reply(server, path, model="any")["model"] for path in BODIES} == {"m.gguf"}
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+def test_a_dialect_with_one_reply_refuses_more(server, path):
+    refused = server.http.post(path, json=BODIES[path] | {"n": 2})
+    assert refused.status_code == 400 and '"n"' in refused.json()["error"]["message"] and reply(server, path, n=1)

@@ -24,6 +24,7 @@ from longdraft.cli.flags.load import EngineFlags, engine_for
 from longdraft.cli.flags.parsing import Typed
 from longdraft.cli.flags.request import FlagRequests
 from longdraft.gguf_loader.errors import BadInput
+from longdraft.gguf_loader.progress import note
 from longdraft.runtime.library.catalog import Catalog
 from longdraft.runtime.llm_engine import TURN_SNAPSHOTS, Workload
 from longdraft.runtime.requests.fields import names_for_errors
@@ -92,7 +93,7 @@ class FlagLibrary:
     def __init__(self, given: ModelSettings) -> None:
         self._given = given
         self.default = given.names[0].removesuffix(".gguf") if given.names else None
-        self._presets = [] if given.typed.group(ConfigFlags).no_config else Config().presets_with_a_model()
+        self._presets = [] if given.typed.group(ConfigFlags).no_config else _servable_presets(given.server)
         self._folders = given.engine.source.models_dirs or ()
         for name in _VARIABLES_OF_ONE_MODEL:  # A variable would beat a preset.
             os.environ.pop(f"LLAMA_ARG_{name}", None)
@@ -103,6 +104,8 @@ class FlagLibrary:
 
     def find(self, name: str) -> str | None:
         wanted = name.casefold()
+        if wanted in map(str.casefold, self._given.names):
+            return self.default
         if own := next((x for x in (self.default, *self._presets) if x and x.casefold() == wanted), None):
             return own
         with suppress(BadInput):  # The name is ambiguous, so the client gets the list.
@@ -125,3 +128,14 @@ class FlagLibrary:
         if entry := Catalog(self._folders).find(name):
             return str(entry.path.absolute())
         raise BadInput("its file is gone.")
+
+
+def _servable_presets(server: ServerFlags) -> list[str]:
+    """API keys belong to the whole server. So a server without any must not offer a preset that asks for one."""
+    config, servable = Config(), []
+    for name in config.presets_with_a_model():
+        if config.preset(name).only(("api-key", "api-key-file")).table and not server.keys():
+            note(f"the preset {name} is not offered, since it sets an API key and the server has none")
+        else:
+            servable.append(name)
+    return servable

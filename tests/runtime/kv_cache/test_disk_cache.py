@@ -90,6 +90,9 @@ def test_nothing_is_kept_of_a_short_prompt_or_where_the_user_wants_no_files(
         ask(DOCUMENT, *flags)
     lines = batch_file(tmp_path / "in", {"id": 1, "prompt": DOCUMENT})
     assert longdraft("batch", lines, "-o", "-", "-m", small_path, "--backend", "cpu", "-c", 4096, "-n", 2)[0] == 0
+    private = [{"id": str(x), "prompt": DOCUMENT} | x for x in ({"cache_prompt": False}, {"cache_salt": "s"})]
+    lines = batch_file(tmp_path / "in", *private), "-o", tmp_path / "out"
+    assert longdraft("batch", *lines, "-m", small_path, "--backend", "cpu", "-c", 4096, "-n", 2)[0] == 0
     with LLM(small_path, backend="cpu", context=4096, disk_cache=False) as llm:
         llm.generate(DOCUMENT, max_tokens=2)
     assert not disk_cache.exists()
@@ -132,6 +135,15 @@ def test_a_damaged_file_never_changes_the_text_and_is_written_again(ask, damage,
         DAMAGES[damage](rng.choice(files_in(disk_cache)), rng)
         assert ask(DOCUMENT, *flags)[0] == expected
         assert ask(DOCUMENT, *flags)[1] > len(DOCUMENT) - PAGE
+
+
+@pytest.mark.parametrize("pattern", ["*.page", "*.snapshot", "*.*"])
+def test_one_run_mends_the_empty_files_that_a_power_cut_leaves(ask, pattern, disk_cache, tmp_path):
+    flags = "-m", hybrid(tmp_path)
+    expected, _, _ = ask(DOCUMENT, *flags)
+    for path in disk_cache.rglob(pattern):
+        path.write_bytes(b"")
+    assert ask(DOCUMENT, *flags)[:2] == (expected, 0) and ask(DOCUMENT, *flags)[1] > len(DOCUMENT)
 
 
 def test_a_full_disk_costs_only_a_note(ask, disk_cache, monkeypatch):
