@@ -1,6 +1,8 @@
 """Decides which models are loaded: a server has one model, or loads those of the library as requests name them."""
 
 import asyncio
+import ctypes
+import gc
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -49,10 +51,7 @@ class ModelPool(ABC):
         """Put idle models to sleep, until the server stops."""
         while self._idle_seconds and not self.is_stopping:
             await asyncio.sleep(min(self._idle_seconds / 4, 0.5))
-            for instance in list(self.instances.values()):
-                if self._is_sleepy(instance) and not self._changing.locked():
-                    async with self._changing:
-                        await self._unload(instance, "it was idle")
+            await self._unload_sleepy()
 
     @asynccontextmanager
     async def holding(self, name: str | None, has_left: HasLeft) -> AsyncIterator[ModelInstance]:
@@ -120,6 +119,13 @@ class ModelPool(ABC):
     async def _unload(self, instance: ModelInstance, reason: str) -> None:
         await instance.unload()
         log(instance.name, f"unloaded, since {reason}")
+        asyncio.get_running_loop().call_later(_POLL_SECONDS, _release_memory)  # By then no caller holds the instance.
+
+    async def _unload_sleepy(self) -> None:
+        for instance in list(self.instances.values()):
+            if self._is_sleepy(instance) and not self._changing.locked():
+                async with self._changing:
+                    await self._unload(instance, "it was idle")
 
     def _is_sleepy(self, instance: ModelInstance) -> bool:
         is_due = time.monotonic() - instance.last_used > (self._idle_seconds or 0)
@@ -288,3 +294,9 @@ async def _load_for_a_request(instance: ModelInstance, on_failure: Callable[[Exc
         log(instance.name, f"error: {error}")
         raise ApiError(503, f"The model {instance.name} cannot be loaded. The server's log has the cause.") from error
     log(instance.name, f"loaded in {time.monotonic() - started:.1f} s")
+
+
+def _release_memory() -> None:
+    """A model's tokenizer and headers lie in reference cycles. And glibc keeps freed memory unless it is asked."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)

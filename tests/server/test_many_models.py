@@ -212,5 +212,6 @@ def test_three_models_with_room_for_two_serve_mixed_load_while_workers_are_kille
         for each in clients:
             each.result()
         wait_until(lambda: not server.workers)
+        time.sleep(1)
         print(dict(events), server.log.count("loaded in"), "loads; idle MiB before and after:", idle, mebibytes())
         assert events["kills"] and mebibytes() < 1.25 * idle and "Traceback" not in server.log
