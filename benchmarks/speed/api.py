@@ -15,7 +15,7 @@ import time
 _SCRIPT = """
 import json, sys
 from longdraft import LLM
-with LLM(sys.argv[1], context=2048) as llm:
+with LLM(sys.argv[1], context=2048, disk_cache=False) as llm:
     prompts, keywords = json.load(sys.stdin), {"seed": 1, "max_tokens": int(sys.argv[2]), "ignore_eos": True}
     replies = llm.generate_many(prompts, **keywords) if prompts[1:] else [llm.generate(prompts[0], **keywords)]
 for reply in replies:
@@ -31,7 +31,7 @@ def timed(arguments: list[str], given: str) -> tuple[float, list[list[int]]]:
 
 def compare(model: str, count: int, tokens: int, rounds: int) -> str:
     prompts = [f"Write a story about the number {number}." for number in range(count)]
-    flags = ["-m", model, "-c", "2048", "-n", str(tokens), "--ignore-eos"]
+    flags = ["-m", model, "-c", "2048", "-n", str(tokens), "--ignore-eos", "--no-disk-cache"]
     if count == 1:
         command, given = ["run", "--json", "-s", "1", *flags], prompts[0]
     else:

@@ -60,9 +60,10 @@ def _command(*line: object, given: str = "", **variables: str) -> tuple[float, s
 
 
 def _front_ends(model: Path, lora: list[Path], folder: Path, held: ExitStack) -> dict[str, Speed]:
-    flags = ["-m", model, "-c", 4096, "--spec-type", "none", *(x for path in lora for x in ("--lora", path))]
+    flags = ["-m", model, "-c", 4096, "--spec-type", "none", "--no-disk-cache"]
+    flags += [word for path in lora for word in ("--lora", path)]
     server = held.enter_context(serving(*LONGDRAFT, *flags, "-np", 1))
-    llm = held.enter_context(LLM(model, context=4096, spec_type="none", slots=1, lora=lora))
+    llm = held.enter_context(LLM(model, context=4096, spec_type="none", slots=1, lora=lora, disk_cache=False))
     messages = {"messages": [{"role": "user", "content": _PROMPT}]}
 
     def command(fields: dict[str, Any]) -> float:

@@ -21,7 +21,7 @@ def _resident_mebibytes() -> float:
 
 
 def _verify(model: Path, tokens: int, path: Path) -> None:
-    with LLM(model, context=tokens + 256, slots=1, spec_type="none") as llm:
+    with LLM(model, context=tokens + 256, slots=1, spec_type="none", disk_cache=False) as llm:
         start = time.perf_counter()
         reply = llm.generate(_PROMPT, seed=1, max_tokens=tokens, ignore_eos=True, save=path)
         decoding, start = time.perf_counter() - start, time.perf_counter()

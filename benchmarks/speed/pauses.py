@@ -81,7 +81,8 @@ def _requests(round_number: int) -> dict[str, tuple[str, Body]]:
 
 def main(context: typer.Context, model: Path, rounds: int = 3) -> None:
     found: dict[str, list[tuple[float, float, float]]] = {}
-    with serving(*LONGDRAFT, "-m", model, "-c", 131072, "--spec-type", "none", *context.args) as (http, _):
+    flags = "-m", model, "-c", 131072, "--spec-type", "none", "--no-disk-cache", *context.args
+    with serving(*LONGDRAFT, *flags) as (http, _):
         for round_number in range(rounds):
             for name, (path, body) in _requests(round_number).items():
                 pause, seconds, answer = _longest_pause(http, path, body)

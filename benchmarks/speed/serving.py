@@ -77,7 +77,7 @@ def main(
 ) -> None:
     flags: list[object] = ["-m", model, "-t", threads, "-c", 4096]
     peer_line = llama_server, *flags, *peer_flags.split()
-    flags += own_flags.split()
+    flags += ["--no-disk-cache", *own_flags.split()]
     with serving(*LONGDRAFT, *flags, "-np", _CLIENTS) as ours:
         with serving(*peer_line, "-np", _CLIENTS) as theirs:
             for server in (ours, theirs):

@@ -21,7 +21,7 @@ def _seconds(*command: object) -> float:
 
 
 def main(llama_bench: Path, model: Path, rounds: int = 7) -> None:
-    ours = *LONGDRAFT[:-1], "run", "-m", model, "-p", "Hi", "-n", 1
+    ours = *LONGDRAFT[:-1], "run", "-m", model, "-p", "Hi", "-n", 1, "--no-disk-cache"
     commands = {
         "llama-bench": (llama_bench, "-m", model, "-p", 1, "-n", 0, "-r", 1, "--no-warmup"),
         "one raw token": (*ours, "-no-cnv"),
