@@ -15,7 +15,7 @@ from longdraft.cli.terminal.messages import say
 
 
 def main() -> None:
-    sys.argv[1:1] = "run", "-n", "1", "--no-recover"
+    sys.argv[1:1] = "run", "-n", "1", "--no-recover", "--no-disk-cache"
     with cProfile.Profile() as profile, suppress(SystemExit):
         app.main()
     entries = pstats.Stats(profile).stats.items()  # type: ignore[attr-defined]
