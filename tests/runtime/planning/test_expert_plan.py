@@ -24,6 +24,12 @@ from tests.support import sidecars, tiny
 MIB, GIB = 1 << 20, 1 << 30
 
 
+@pytest.fixture(autouse=True)
+def large_disk(monkeypatch):
+    """A plan keeps the experts in RAM few enough to be mapped, so it would depend on this machine's free disk."""
+    monkeypatch.setattr("longdraft.runtime.backends.cpu.weight_folder.room", lambda limit: 1 << 40)
+
+
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
     return sidecars.real_model(tmp_path_factory.mktemp("qwen"), "qwen3.6-35b-a3b", mtp=False)
