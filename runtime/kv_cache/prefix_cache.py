@@ -157,6 +157,7 @@ class CachedText:
     ) -> bool:
         if not writer.may_write(_entry_bytes(tensors), self._cache.limit):
             return False
+        writer.wait_for_room(_entry_bytes(tensors))
         writer.add(path, header, [tensor.read([index]) for tensor in tensors.values()], needed, self._cache.limit)
         return True
 

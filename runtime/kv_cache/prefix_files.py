@@ -23,7 +23,7 @@ from longdraft.gguf_loader.progress import note_once
 _FOLDER = "prefixes"
 _CHECKSUM_BYTES = 16
 _LONGEST_HEADER = 1 << 16
-_MOST_QUEUED = 512 << 20  # bytes that wait for the disk. A step that would add more waits instead.
+_MOST_QUEUED = 48 << 20  # bytes that wait for the disk, or else one file. They come out of the plan's margin.
 _SPARE_DISK = 2 << 30
 _SMALLEST_CHARGE = 1 << 20  # A file counts as at least this large, which bounds the number of files.
 _USUAL_RATE = 500e6  # bytes in a second, until writes have shown the disk's own
@@ -133,12 +133,16 @@ class PrefixWriter:
         self._recent_at = now
         return self._recent + nbytes <= limit
 
+    def wait_for_room(self, nbytes: int) -> None:
+        """Call it before a file's bytes are copied for `add`."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queued or sum(self._queued.values()) + nbytes <= _MOST_QUEUED)
+
     def add(self, path: Path, header: Header, parts: list[bytes], needed: list[Path], limit: int) -> None:
         """`needed` are the files that must be read before this one."""
         nbytes = sum(map(len, parts))
         self._recent += nbytes
         with self._changed:
-            self._changed.wait_for(lambda: sum(self._queued.values()) < _MOST_QUEUED)
             self._queued[path] = nbytes
         self._thread.submit(self._write, path, [json.dumps(header).encode() + b"\n", *parts], needed, limit)
 
@@ -163,6 +167,7 @@ class PrefixWriter:
             _remove(partial)
             note_once(f"prompts are not kept in {prefix_folder()}: {error.strerror}")
         finally:
+            parts.clear()  # Their memory is free before the next file is let in.
             with self._changed:
                 del self._queued[path]
                 self._changed.notify_all()
