@@ -73,9 +73,11 @@ class Job:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """nsenter stops after its child, and continues it again. A SIGCONT that came before that stop would be lost."""
         self.process.suspend()
+        os.waitid(os.P_PID, self._nsenter.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         yield
-        self._nsenter.send_signal(signal.SIGCONT)  # nsenter has stopped with its child, and now continues it
+        self._nsenter.send_signal(signal.SIGCONT)
 
     def wait(self, seconds: float = 600) -> int:
         return self._nsenter.wait(seconds)
