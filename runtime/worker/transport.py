@@ -97,6 +97,7 @@ class RemoteWorker:
         self._longest_silence = 0.0
         self._silent = self._stopped = 0.0  # seconds, since its last message
         self._progress: dict[str, Progress] = {}  # the latest of each label
+        self._closing = threading.RLock()  # Two threads may close it, and the second would close a reused descriptor.
         self._outbox = SimpleQueue[bytes | None]()
         self._sender = threading.Thread(target=self._send_messages, daemon=True)
         self._sender.start()
@@ -171,7 +172,8 @@ class RemoteWorker:
         self._process.wait()
         self._outbox.put(None)
         self._sender.join()
-        self._connection.close()
+        with self._closing:
+            self._connection.close()
         for event in self._progress.values():
             publish(event._replace(is_over=True))
 

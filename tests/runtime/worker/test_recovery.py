@@ -2,10 +2,13 @@
 
 import itertools
 import json
+import os
 import re
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import psutil
@@ -228,6 +231,23 @@ def test_a_stopped_or_hung_worker_is_replaced(result, small_path, tmp_path, monk
     monkeypatch.setattr("longdraft.runtime.worker.job._SILENT_SECONDS", 4)
     recovered = result(*line)
     assert recovered["tokens"] == whole["tokens"] and said in recovered["stderr"]
+
+
+def test_two_threads_that_close_a_worker_close_its_socket_once(monkeypatch):
+    """The engine thread closes a worker that it finds dead, also when another thread is closing it."""
+    remote, closed = worker.RemoteWorker(), []
+
+    def slow_close():
+        closed.append(remote._connection.fileno())
+        time.sleep(0.3)
+
+    monkeypatch.setattr(remote._connection, "_close", slow_close)
+    other = threading.Thread(target=remote.close)
+    other.start()
+    remote.close()
+    other.join()
+    os.close(closed[0])
+    assert len(closed) == 1
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "qwen35moe", "deepseek4"])
