@@ -23,7 +23,7 @@ class ServerSettings:
     ping_seconds: float | None
     lists_slots: bool
     save_folder: Path | None  # for requests that fail, or are open when the server stops
-    most_models: int  # that are loaded at once. 0 has no limit.
+    models_max: int  # that are loaded at once. 0 has no limit.
     idle_seconds: float | None  # after which a model is unloaded
 
 
@@ -33,7 +33,7 @@ def run_server(models: PlannedModel | Library, settings: ServerSettings, listene
     if isinstance(models, PlannedModel):
         pool = OneModel(models, each, settings.idle_seconds)
     else:
-        pool = ManyModels(models, settings.most_models, each, settings.idle_seconds)
+        pool = ManyModels(models, settings.models_max, each, settings.idle_seconds)
     app = _access(settings, is_local(listener)).guarding(make_app(pool, settings.lists_slots))
     raise_open_file_limit()
     asyncio.run(listen(app, listener, pool))

@@ -54,7 +54,7 @@ class ModelInstance:
         self.queue: RequestQueue | None = None  # from the start of a load to the start of an unload
         self.users = 0  # HTTP requests
         self.last_used = time.monotonic()
-        self.is_leaving = False  # whether it takes no more requests, because another model needs its memory
+        self.is_draining = False  # whether it takes no more requests, because another model needs its memory
         self._settings = settings
         self._loaded: asyncio.Future[None] | None = None
 

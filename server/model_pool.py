@@ -48,10 +48,10 @@ class ModelPool(ABC):
         self._waiting = 0
 
     async def run(self, on_failure: Callable[[Exception], None]) -> None:
-        """Put idle models to sleep, until the server stops."""
+        """Unload models after --sleep-idle-seconds, until the server stops."""
         while self._idle_seconds and not self.is_stopping:
             await asyncio.sleep(min(self._idle_seconds / 4, 0.5))
-            await self._unload_sleepy()
+            await self._unload_idle()
 
     @asynccontextmanager
     async def holding(self, name: str | None, has_left: HasLeft) -> AsyncIterator[ModelInstance]:
@@ -70,9 +70,12 @@ class ModelPool(ABC):
         async with self.holding(name, has_left) as instance:
             yield instance
 
-    def check_health(self) -> None:
+    def check_running(self) -> None:
         if self.is_stopping:
             raise ApiError(503, SHUTTING_DOWN)
+
+    def check_health(self) -> None:
+        self.check_running()
 
     def check_room(self) -> None:
         """Refuse early, before the body is read."""
@@ -111,8 +114,7 @@ class ModelPool(ABC):
 
     async def _check_still_wanted(self, has_left: HasLeft) -> None:
         """A load that has begun goes on, so that a client with a short timeout gets the model on a later try."""
-        if self.is_stopping:
-            raise ApiError(503, SHUTTING_DOWN)
+        self.check_running()
         if await has_left():
             raise ApiError(499, "The client has disconnected.")
 
@@ -121,19 +123,19 @@ class ModelPool(ABC):
         log(instance.name, f"unloaded, since {reason}")
         asyncio.get_running_loop().call_later(_POLL_SECONDS, _release_memory)  # By then no caller holds the instance.
 
-    async def _unload_sleepy(self) -> None:
+    async def _unload_idle(self) -> None:
         for instance in list(self.instances.values()):
-            if self._is_sleepy(instance) and not self._changing.locked():
+            if self._has_been_idle_too_long(instance) and not self._changing.locked():
                 async with self._changing:
                     await self._unload(instance, "it was idle")
 
-    def _is_sleepy(self, instance: ModelInstance) -> bool:
+    def _has_been_idle_too_long(self, instance: ModelInstance) -> bool:
         is_due = time.monotonic() - instance.last_used > (self._idle_seconds or 0)
         return is_due and instance.queue is not None and instance.is_idle
 
 
 class OneModel(ModelPool):
-    """It answers to any name. A model that sleeps keeps its plan."""
+    """A server with one model, which answers to any name. The model keeps its memory plan while it is unloaded."""
 
     def __init__(self, planned: PlannedModel, settings: InstanceSettings, idle_seconds: float | None) -> None:
         super().__init__(settings, idle_seconds)
@@ -169,8 +171,10 @@ class OneModel(ModelPool):
             self.instance.queue.check_ready()
 
     def check_room(self) -> None:
-        if self.is_stopping or not self._cannot_wake:  # Otherwise this request tries the load again.
-            super().check_room()
+        if self._cannot_wake:  # The server is not healthy, but this request tries the load again.
+            self.check_running()
+        else:
+            self.check_health()
         if self.instance.queue:
             self.instance.queue.check_room(1)
 
@@ -195,12 +199,14 @@ class OneModel(ModelPool):
 
 
 class ManyModels(ModelPool):
-    """Each is planned as if it had the machine to itself, so the others never decide its text."""
+    """llama-server's router mode. Each model is planned as if it were alone, so the others never decide its text."""
 
-    def __init__(self, library: Library, most: int, settings: InstanceSettings, idle_seconds: float | None) -> None:
-        """With a `most` of 0, only memory limits their number."""
+    def __init__(
+        self, library: Library, models_max: int, settings: InstanceSettings, idle_seconds: float | None
+    ) -> None:
+        """With a `models_max` of 0, only memory limits the number of loaded models."""
         super().__init__(settings, idle_seconds)
-        self._library, self._most = library, most
+        self._library, self._models_max = library, models_max
 
     async def names(self) -> list[str]:
         return await asyncio.to_thread(self._library.names)
@@ -243,7 +249,7 @@ class ManyModels(ModelPool):
 
     def _ready(self, name: str) -> ModelInstance | None:
         instance = self.instances.get(name)
-        is_ready = instance and instance.queue and instance.queue.is_working and not instance.is_leaving
+        is_ready = instance and instance.queue and instance.queue.is_working and not instance.is_draining
         return instance if is_ready else None
 
     async def _planned(self, name: str) -> PlannedModel:
@@ -256,7 +262,7 @@ class ManyModels(ModelPool):
             raise ApiError(400, f"The model {name} cannot be used: {error}") from error
 
     async def _make_room(self, new: ModelInstance, has_left: HasLeft) -> None:
-        """If all models are busy, the least recently used one finishes its requests, takes no more, and leaves."""
+        """If all models are busy, the least recently used one is drained: it gets no new requests until it is idle."""
         try:
             while not self._has_room(new):
                 await self._check_still_wanted(has_left)
@@ -264,16 +270,16 @@ class ManyModels(ModelPool):
                 if idle := next((each for each in by_use if each.is_idle), None):
                     await self._unload(idle, f"{new.name} needs its place")
                     continue
-                if not any(each.is_leaving for each in by_use):
-                    by_use[0].is_leaving = True
+                if not any(each.is_draining for each in by_use):
+                    by_use[0].is_draining = True
                 await asyncio.sleep(_POLL_SECONDS)
             self.check_health()
         finally:
             for instance in self.instances.values():
-                instance.is_leaving = False
+                instance.is_draining = False
 
     def _has_room(self, new: ModelInstance) -> bool:
-        if self._most and len(self.instances) >= self._most:
+        if self._models_max and len(self.instances) >= self._models_max:
             return False
         taken = Counter[str]()
         for instance in self.instances.values():

@@ -74,8 +74,7 @@ def make_app(pool: ModelPool, lists_slots: bool) -> Starlette:
                         writer = await run_in_threadpool(prepare, instance.served, body)
                     finally:
                         # Stopping ends a running template, whose error is not the request's fault.
-                        if pool.is_stopping:
-                            pool.check_health()
+                        pool.check_running()
                     writer.task.notes += notes
                     await GenerationResponse(instance.shared, writer)(scope, receive, send)
 
@@ -94,13 +93,16 @@ def make_app(pool: ModelPool, lists_slots: bool) -> Starlette:
     def describing(describe: Callable[[ModelInstance], Any]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             pool.check_health()
-            name = request.query_params.get("model")
-            if describe is status.properties and not name and isinstance(pool, ManyModels):
-                return JSONResponse(status.router_properties())
-            async with pool.describing(name, request.is_disconnected) as instance:
+            async with pool.describing(request.query_params.get("model"), request.is_disconnected) as instance:
                 return JSONResponse(describe(instance))
 
         return endpoint
+
+    async def properties(request: Request) -> Response:
+        if isinstance(pool, ManyModels) and not request.query_params.get("model"):
+            pool.check_health()
+            return JSONResponse(status.router_properties())
+        return await describing(status.properties)(request)
 
     async def no_slots(_: Request) -> Response:
         raise ApiError(501, "The server was started with --no-slots.")
@@ -131,7 +133,7 @@ def make_app(pool: ModelPool, lists_slots: bool) -> Starlette:
         **dict.fromkeys(HEALTH_PATHS, health),
         **dict.fromkeys(("/v1/models", "/models"), models),
         "/v1/models/{name:path}": model,
-        "/props": describing(status.properties),
+        "/props": properties,
         "/slots": describing(status.slot_list) if lists_slots else no_slots,
         "/tokenizer_info": describing(lambda instance: tokens.tokenizer_info(instance.served)),
         "/metrics": metrics,

@@ -1,7 +1,6 @@
 """`longdraft run`: one reply to one prompt."""
 
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
 from longdraft.cli.commands.one_reply import print_reply
 from longdraft.cli.commands.samples import print_samples, sampled_replies
@@ -84,9 +83,13 @@ def run(
         engine.departures = departures(engine, request.sampling, prompt, typed)
         snapshots = RUN_SNAPSHOTS if saving.save or prompt_cache or count > 1 else 0
         workload = Workload(
-            len(request.prompt) + 1, snapshots=snapshots, slots=slots.wanted if count > 1 else 1, most_slots=count
+            len(request.prompt) + 1,
+            snapshots=snapshots,
+            slots=slots.wanted if count > 1 else 1,
+            most_slots=count,
+            on_disk=None if saving.no_history else "prompts",
         )
-        engine.plan_memory(replace(workload, on_disk=None if saving.no_history else "prompts"), request.seed)
+        engine.plan_memory(workload, request.seed)
         request = request.shifting_at(engine.context)
         job = Job(request, engine.drafts.drafting, prompt_cache=prompt_cache)
         origins = typed.settings.origins(omit_command_line=True)

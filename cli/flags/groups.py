@@ -169,7 +169,9 @@ class MemoryFlags:
         bool,
         flag("--disk-cache/--no-disk-cache", "Keep the KV cache of long prompts in the cache folder, and reuse it."),
     ] = True
-    disk_cache_limit: Annotated[int, flag("--disk-cache-limit", "GiB of disk for those.", min=0, max=1 << 20)] = 10
+    disk_cache_limit: Annotated[
+        int, flag("--disk-cache-limit", "GiB that the disk cache may take.", min=0, max=1 << 20)
+    ] = 10
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import difflib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import fields as fields_of
 from typing import Any, TypeVar, cast
 
@@ -47,9 +47,9 @@ class Typed(frozenset[str]):
         return kind(**{field.name: self.values[field.name] for field in fields_of(cast(Any, kind))})
 
     def read_again(self, without: Collection[str], more: list[str]) -> "Typed":
-        """As if the command line had these further words, and neither the flags of those names nor an argument."""
+        """Parse the command line again, with `more` words, and with neither its arguments nor the flags `without`."""
         command = self.context.command
-        kept = command.own_words(self.context.meta["line"], without)
+        kept = command.own_words(self.context.meta["line"].flags, without)
         try:
             context = command.make_context(command.name, [*kept, *more])
         except Exception as error:  # Typer's class for these errors is private.
@@ -94,11 +94,9 @@ class StrictCommand(TyperCommand):
         """The names of our flags among the words, and the spellings of the others."""
         return {self._ours[each.flag].name if each.flag in self._ours else each.flag for each in self.read(args).flags}
 
-    def own_words(self, line: CommandLine, without: Collection[str]) -> list[str]:
-        """The line's flags that the command obeys, apart from those with these names."""
-        kept = (
-            given for given in line.flags if given.flag in self._ours and self._ours[given.flag].name not in without
-        )
+    def own_words(self, flags: Iterable[Given], without: Collection[str] = ()) -> list[str]:
+        """The flags that the command obeys, with their values. Those with the names in `without` are left out."""
+        kept = (given for given in flags if given.flag in self._ours and self._ours[given.flag].name not in without)
         return [word for given in kept for word in given[:2] if word is not None]
 
     def get_help_option_names(self, ctx: Any) -> list[str]:
@@ -131,9 +129,8 @@ class StrictCommand(TyperCommand):
         for name in OTHER_VARIABLES.keys() & os.environ.keys():
             note(f"{name} has no effect: {OTHER_VARIABLES[name]}")
         ctx.meta["typed"], ctx.meta["settings"], ctx.meta["line"] = names, settings, line
-        words = [word for given in kept if given.flag in self._ours for word in given[:2] if word is not None]
         try:
-            return super().parse_args(ctx, [*words, "--", *line.operands])
+            return super().parse_args(ctx, [*self.own_words(kept), "--", *line.operands])
         except typer.BadParameter as error:
             if error.param and (key := settings.from_files(str(error.param.name))):
                 ctx.fail(defused(f"Invalid value for {key.shown}: {error.message}"))

@@ -38,10 +38,10 @@ def fitted(
 
 def fitted_tools(tools: list[Message], traits: TemplateTraits) -> list[Message]:
     """Only the prompt changes. Calls are still checked against the schemas as they were given."""
-    if (completed := list(map(_completed_tool, tools))) != tools and not traits.takes_bare_tools:
-        tools = completed
-    if (simplified := _with_single_types(tools)) != tools and not traits.takes_type_lists:
-        tools = simplified
+    if not traits.takes_bare_tools:
+        tools = list(map(_completed_tool, tools))
+    if not traits.takes_type_lists:
+        tools = _with_single_types(tools)
     return tools
 
 

@@ -11,7 +11,7 @@ than the next message or the results of a call, unless it says so. So a longer h
 import json
 from collections.abc import Callable, Iterator
 from functools import reduce
-from itertools import islice, pairwise, takewhile, zip_longest
+from itertools import pairwise, takewhile, zip_longest
 
 from longdraft.runtime.chat.messages import Message
 
@@ -36,7 +36,7 @@ def _user(text: str) -> Message:
 
 
 def _joined(first: Message, second: Message) -> Message:
-    """It has the role of the first."""
+    """One message with the texts of both, and the role of the first."""
     joined = second | first
     for key in ("content", "reasoning_content"):
         if key in joined:
@@ -63,8 +63,21 @@ def _is_reply(message: Message) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
 
+def _is_system(message: Message) -> bool:
+    return message["role"] == "system"
+
+
+def _without_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
+
+
+def _consecutive(messages: Messages, start: int, condition: Callable[[Message], bool]) -> Messages:
+    """The messages from `start` on, for as long as they meet the condition."""
+    return list(takewhile(condition, (messages[index] for index in range(start, len(messages)))))
+
+
 def _results_after(messages: Messages, index: int) -> Messages:
-    return list(takewhile(lambda message: message["role"] == "tool", messages[index + 1 :]))
+    return _consecutive(messages, index + 1, lambda message: message["role"] == "tool")
 
 
 def _results_beside_their_calls(messages: Messages, _: Keeps) -> Messages:
@@ -72,7 +85,7 @@ def _results_beside_their_calls(messages: Messages, _: Keeps) -> Messages:
     result: Messages = []
     index = 0
     while index < len(messages):
-        calling = list(takewhile(lambda message: "tool_calls" in message, islice(messages, index, None)))
+        calling = _consecutive(messages, index, lambda message: "tool_calls" in message)
         results = _results_after(messages, index + len(calling) - 1) if calling else []
         taken = calling or [messages[index]]
         result += _paired(calling, results) if results else taken
@@ -102,23 +115,22 @@ def _result_as_user_text(result: Message) -> Message:
 
 
 def _one_system_message(messages: Messages, keeps: Keeps) -> Messages:
-    """A later one becomes user text in its place. Moving it to the front would change the whole cached prefix."""
+    """A later system message becomes user text in its place. At the front, it would change the cached prefix."""
 
     def is_kept(previous: Message) -> bool:
         before = {"tool": "system user call result", "user": "system user assistant user"}
         return keeps(f"{before.get(previous['role'], 'system user assistant')} system")
 
-    pairs = [(previous, message) for previous, message in pairwise(messages) if message["role"] == "system"]
-    if not pairs:
+    if not any(map(_is_system, messages[1:])):
         return messages
-    leading = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+    leading = len(_consecutive(messages, 0, _is_system))
     keeps_any = keeps("system user assistant system user")
     result = messages[:leading]
     if leading > 1 and not (keeps_any and keeps("system system user")):
         result = _joining(result, lambda *_: True)
     follows_system = False
     for message in messages[leading:]:
-        is_moved = message["role"] == "system" and not (keeps_any and is_kept(result[-1]))
+        is_moved = _is_system(message) and not (keeps_any and is_kept(result[-1]))
         if is_moved:
             message = message | {"role": "user"}
         if (is_moved or follows_system) and result[-1]["role"] == message["role"] == "user":
@@ -133,8 +145,7 @@ def _calls_as_text(messages: Messages, keeps: Keeps) -> Messages:
         if "tool_calls" not in message or keeps("user call result assistant user"):
             return message
         calls = (json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"])
-        plain = {key: value for key, value in message.items() if key != "tool_calls"}
-        return _joined(plain, {"content": "\n".join(calls)})
+        return _joined(_without_calls(message), {"content": "\n".join(calls)})
 
     return list(map(as_text, messages))
 
@@ -188,13 +199,13 @@ def _call_by_call(message: Message, results: Messages) -> Iterator[Message]:
 
 
 def _text_before_its_calls(messages: Messages, keeps: Keeps) -> Messages:
-    """gpt-oss's template drops such text once a reply follows. So this rule looks for the last reply."""
+    """gpt-oss's template drops the text beside a call once a reply follows. So this rule looks for the last reply."""
     last_reply = max((index for index, message in enumerate(messages) if _is_reply(message)), default=-1)
     result: Messages = []
     for index, message in enumerate(messages):
         sample = "user text+call result assistant user" if index < last_reply else "user text+call result"
         if "tool_calls" in message and message["content"] and not keeps(sample):
-            result.append({key: value for key, value in message.items() if key != "tool_calls"})
+            result.append(_without_calls(message))
             if not keeps("user assistant call result assistant user"):
                 result.append(_user(GO_ON))
             message = {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}
@@ -226,8 +237,8 @@ def _user_text_in_results(messages: Messages, keeps: Keeps) -> Messages:
 
 
 def _system_as_user_text(messages: Messages, keeps: Keeps) -> Messages:
-    """Mistral Nemo's template shows it only if the user has the last word. So this rule looks at the last message."""
-    if messages[0]["role"] != "system":
+    """Mistral Nemo's template shows the system message only if the user speaks last. So this rule looks at the end."""
+    if not _is_system(messages[0]):
         return messages
     turns = {"tool": "user call result", "assistant": "user assistant"}.get(messages[-1]["role"], "user")
     if keeps(f"system {turns if keeps(turns) else 'user'}"):
@@ -244,7 +255,7 @@ def _one_user_in_a_row(messages: Messages, keeps: Keeps) -> Messages:
 
 
 def _user_first(messages: Messages, keeps: Keeps) -> Messages:
-    start = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+    start = len(_consecutive(messages, 0, _is_system))
     if start == len(messages):
         is_kept = keeps("system")
     elif "tool_calls" in messages[start]:

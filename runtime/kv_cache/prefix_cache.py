@@ -34,7 +34,7 @@ from longdraft.runtime.request import shared_length
 _FEWEST_LOADED = 32  # tokens. Fewer are not worth a look at the disk.
 _MOST_CANDIDATES = 32  # of the files in a folder, the latest
 _LEAST_SECONDS = 5  # of prefill, for a text of less than a page to be kept
-_GAIN = 2  # A file is written only if loading it is at least this many times as fast as prefill.
+_LEAST_SPEED_UP = 2  # of loading a file over prefill, for the file to be written
 
 
 def _hash(before: str, tokens: list[int]) -> str:
@@ -62,7 +62,7 @@ def _candidates(folder: Path, suffix: str) -> Iterator[tuple[Path, Header]]:
 
 
 class PrefixCache:
-    """It serves one loaded model."""
+    """The disk cache of one loaded model: its key, the sizes of its files, and the model's measured prefill rate."""
 
     def __init__(self, pool: StatePool, key: dict[str, Any], limit: int, keeps_replies: bool) -> None:
         """`key` has what must be the same for the numbers to be."""
@@ -85,11 +85,11 @@ class PrefixCache:
         return tokens * self._prefill_seconds / max(self._prefilled, 1)
 
 
-class CachedText:
-    """One request's use of the cache."""
+class DiskPrefix:
+    """Loads one request's prefix from the disk cache, and saves what the request adds to it."""
 
     def __init__(self, cache: PrefixCache, salt: str) -> None:
-        self._cache, self._pool, self._salt = cache, cache.pool, salt
+        self.cache, self._pool, self._salt = cache, cache.pool, salt
         self._stored = 0  # how many of its tokens the disk had when it began
         self.diverges_at = 0  # where a recurrent model's prompt diverges from the pages on disk
 
@@ -121,14 +121,14 @@ class CachedText:
 
     def is_worth_saving(self, length: int) -> bool:
         """Whether the first `length` tokens have enough that the disk lacks."""
-        new, cache = length - self._stored, self._cache
+        new, cache = length - self._stored, self.cache
         nbytes = ceil_div(new, PAGE) * cache.page_bytes + cache.snapshot_bytes
         seconds = cache.seconds_to_prefill(new)
-        return (new >= PAGE or seconds >= _LEAST_SECONDS) and seconds >= _GAIN * nbytes / writer.rate
+        return (new >= PAGE or seconds >= _LEAST_SECONDS) and seconds >= _LEAST_SPEED_UP * nbytes / writer.rate
 
     def save_pages(self, sequence: Sequence, length: int) -> list[Path] | None:
         """Queue the missing pages of the first `length` tokens. Return all their files, or None if they do not fit."""
-        cache, paths = self._cache, self._page_paths(sequence.tokens[:length])
+        cache, paths = self.cache, self._page_paths(sequence.tokens[:length])
         if len(paths) * cache.page_bytes + cache.snapshot_bytes > cache.limit:
             return None
         for index, path in enumerate(paths):
@@ -149,20 +149,20 @@ class CachedText:
             tokens = snapshot.tokens[first * PAGE :]
             path = paths[first].with_name(f"{_hash('', [*tokens, snapshot.state_at])}.snapshot")
             header = {"tokens": tokens, "state_at": snapshot.state_at, "end": snapshot.end}
-            if not writer.has(path, self._cache.snapshot_bytes):
+            if not writer.has(path, self.cache.snapshot_bytes):
                 self._add(path, header, self._pool.store.saved_snapshots, snapshot.index, paths)
 
     def _add(
         self, path: Path, header: Header, tensors: Mapping[str, SavedTensor], index: int, needed: list[Path]
     ) -> bool:
-        if not writer.may_write(_entry_bytes(tensors), self._cache.limit):
+        if not writer.may_write(_entry_bytes(tensors), self.cache.limit):
             return False
         writer.wait_for_room(_entry_bytes(tensors))
-        writer.add(path, header, [tensor.read([index]) for tensor in tensors.values()], needed, self._cache.limit)
+        writer.add(path, header, [tensor.read([index]) for tensor in tensors.values()], needed, self.cache.limit)
         return True
 
     def _page_paths(self, tokens: list[int]) -> list[Path]:
-        paths, folder, before = [], prefix_folder(), self._cache.first_hash(self._salt)
+        paths, folder, before = [], prefix_folder(), self.cache.first_hash(self._salt)
         for start in range(0, len(tokens), PAGE):
             own = _hash(before, tokens[start : start + PAGE])
             paths.append(folder / before / f"{own}.page")

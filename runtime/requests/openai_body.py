@@ -61,22 +61,19 @@ def _translate_template_fields(fields: dict[str, Any]) -> None:
 
 def _translate_allowed_tools(fields: dict[str, Any]) -> None:
     """The model is offered only the allowed tools."""
-
-    def name_of(tool: Any) -> Any:
-        return tool.get("function", tool.get("custom", tool)).get("name") if _is_tool(tool) else None
-
     match fields.get("tool_choice"):
         case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}} | {
             "type": "allowed_tools",
             "mode": mode,
             "tools": list(allowed),
         } if isinstance(fields.get("tools"), list):
-            names = list(map(name_of, allowed))
-            fields |= {"tool_choice": mode, "tools": [tool for tool in fields["tools"] if name_of(tool) in names]}
+            names = list(map(_tool_name, allowed))
+            fields |= {"tool_choice": mode, "tools": [tool for tool in fields["tools"] if _tool_name(tool) in names]}
 
 
-def _is_tool(tool: Any) -> bool:
-    return isinstance(tool, dict) and isinstance(tool.get("function", tool.get("custom", tool)), dict)
+def _tool_name(tool: Any) -> Any:
+    described = tool.get("function", tool.get("custom", tool)) if isinstance(tool, dict) else None
+    return described.get("name") if isinstance(described, dict) else None
 
 
 def _translate_sampling(fields: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from longdraft.gguf_loader.errors import BadInput
 
 # These cannot change the reply. Some only tune a feature that is refused below.
-HARMLESS = {
+_HARMLESS = {
     *("id", "user", "stream", "stream_options", "store", "metadata", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier"),
     # Anthropic's
@@ -55,7 +55,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "logprob_token_ids", "truncate_prompt_tokens"), ()),
     **dict.fromkeys(("chat_template", "prompt_embeds", "repetition_detection", "structural_tag"), ()),
 }
-_OFF_UP_TO = {"top_n_sigma": 0, "t_max_predict_ms": 0, "adaptive_target": -1e-9}  # llama-server's
+# These fields of llama-server would change the reply too, unless their value is at most this.
+_OFF_UP_TO = {"top_n_sigma": 0, "t_max_predict_ms": 0, "adaptive_target": -1e-9}
+_DROPPED = {*_HARMLESS, *_UNSUPPORTED, *_OFF_UP_TO}
 
 
 def unsupported(name: str, value: Any, advice: str = "Leave it out.") -> BadInput:
@@ -69,4 +71,4 @@ def without_other_fields(body: dict[str, Any]) -> dict[str, Any]:
             raise unsupported(name, value)
         if name in _OFF_UP_TO and not (type(value) in (int, float) and value <= _OFF_UP_TO[name]):
             raise unsupported(name, value)
-    return {name: value for name, value in body.items() if name not in (*HARMLESS, *_UNSUPPORTED, *_OFF_UP_TO)}
+    return {name: value for name, value in body.items() if name not in _DROPPED}

@@ -8,14 +8,14 @@ from longdraft.runtime.generation.events import Event, Note
 from longdraft.runtime.generation.generation import Generation
 from longdraft.runtime.generation.recorded_drafts import RecordedDrafts
 from longdraft.runtime.generation.request_state import RequestState
-from longdraft.runtime.kv_cache.prefix_cache import CachedText, PrefixCache
+from longdraft.runtime.kv_cache.prefix_cache import DiskPrefix, PrefixCache
 from longdraft.runtime.kv_cache.snapshots import Snapshot
 from longdraft.runtime.storage.state_file import StateFiles, Unusable
 from longdraft.runtime.worker.job import Job
 
 STATE_SECONDS = 60  # between writes of a run's state, at least
 _WRITING_SHARE = 0.02  # of a run's time, at most
-_QUESTION_LENGTHS = 64, 512  # tokens
+_QUESTION_LENGTHS = 64, 512  # Snapshots are taken so many tokens before a prompt's end.
 _FEWEST_BEFORE_A_STOP = 2 * PAGE  # new tokens, for a snapshot that is taken only for the disk
 
 
@@ -27,8 +27,7 @@ class JobState(RequestState):
         self._files = files
         self._cache_to_write: Path | None = None  # it is written once the prompt has been read
         self._state_due = 0.0
-        self._disk = disk if job.uses_disk_cache else None
-        self._on_disk = CachedText(self._disk, job.cache_salt) if self._disk else None
+        self._on_disk = DiskPrefix(disk, job.cache_salt) if disk and job.uses_disk_cache else None
 
     def before_admission(self) -> list[Event]:
         cache, tokens = self._job.prompt_cache, self.generation.tokens
@@ -50,9 +49,9 @@ class JobState(RequestState):
         return notes
 
     def after_chunk(self, rows: int, seconds: float, snapshot: Snapshot | None) -> None:
-        if not (self._disk and self._on_disk):
+        if not self._on_disk:
             return
-        self._disk.saw_prefill(rows, seconds)
+        self._on_disk.cache.saw_prefill(rows, seconds)
         sequence = self.sequence
         if self.was_restarted or not self._on_disk.is_worth_saving(sequence.published):
             return
@@ -80,24 +79,24 @@ class JobState(RequestState):
 
     def _load_from_disk(self) -> None:
         """A later prompt often keeps a document and changes the question. So snapshots are taken before the end too."""
-        if not (self._disk and self._on_disk):
+        if not self._on_disk:
             return
         self._on_disk.load(self.reusable_tokens)
-        if self._disk.pool.is_recurrent:
-            hit, end = self._disk.pool.find(self.reusable_tokens, self.cache_salt), len(self.generation.tokens)
+        if self._on_disk.cache.pool.is_recurrent:
+            hit, end = self._on_disk.cache.pool.find(self.reusable_tokens, self.cache_salt), len(self.generation.tokens)
             stops = self._on_disk.diverges_at, *(end - length for length in _QUESTION_LENGTHS)
             self.snapshot_stops.update(stop for stop in stops if stop >= hit.length + _FEWEST_BEFORE_A_STOP)
 
     def _save_reply_to_disk(self) -> None:
-        disk, sequence = self._disk, self.sequence
-        if not (disk and self._on_disk and disk.keeps_replies) or self.generation.dropped:
+        if not (self._on_disk and self._on_disk.cache.keeps_replies) or self.generation.dropped:
             return
+        pool, sequence = self._on_disk.cache.pool, self.sequence
         has_reply = sequence.length > len(self._job.request.prompt) + MAX_SPAN_ROWS
         if has_reply and self._on_disk.is_worth_saving(sequence.length):
-            snapshot = disk.pool.snapshot(sequence)
+            snapshot = pool.snapshot(sequence)
             self._on_disk.save(sequence, snapshot)
             if snapshot:  # The slot still holds this state, so the place is left for a prompt's snapshot.
-                disk.pool.snapshots.drop(snapshot)
+                pool.snapshots.drop(snapshot)
 
     def _save(self, path: Path | None) -> list[Event]:
         if path and self.sequence.tokens:

@@ -82,7 +82,7 @@ def serve(
             ping_seconds=own.ping_seconds if own.ping_seconds > 0 else None,
             lists_slots=own.lists_slots,
             save_folder=own.save_failed,
-            most_models=own.models_max,
+            models_max=own.models_max,
             idle_seconds=own.idle_seconds if own.idle_seconds > 0 else None,
         )
         if has_one_model:

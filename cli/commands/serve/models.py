@@ -68,7 +68,7 @@ class ModelSettings:
     def planned(
         self, ranks: "Leader | None" = None, name: str | None = None, free_memory: Mapping[str, int] | None = None
     ) -> PlannedModel:
-        """The last two are for one of several models, which share --cache-ram."""
+        """`name` and `free_memory` are given if the server has several models. Those share --cache-ram."""
         engine = engine_for(self.engine, recovers=True, ranks=ranks)
         try:
             requests = FlagRequests(engine, self.prompt)
