@@ -68,7 +68,7 @@ def _with_single_types(value: Any) -> Any:
 
 
 def _fitted_message(given: Message, traits: TemplateTraits) -> Message:
-    message = dict(given)
+    message = dict(traits.completed(given))
     if "reasoning_content" in message and "reasoning_content" not in traits.source:
         _rename_thought(message, traits)
     if "tool_calls" in message:

@@ -16,6 +16,7 @@ from longdraft.runtime.chat.tools import Tools
 _EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
 _MARK = re.compile(r"mark-\d+-\w+")
 _USER = {"role": "user", "content": "first-question"}
+_NO_THOUGHT = {"reasoning_content": ""}
 _ARGUMENTS = {"city": "sample-value"}
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
 _TOOL = {"type": "function", "function": {"name": "sample_tool", "description": "Looks.", "parameters": _SCHEMA}}
@@ -66,7 +67,7 @@ class TemplateTraits:
         if sample != "user" and not self.keeps("user", has_tools):  # No rewriting would help, so none is asked for.
             return True
         if (sample, has_tools) not in self._kept:
-            messages = [self._sample_message(kind, index) for index, kind in enumerate(sample.split())]
+            messages = [self.completed(self._sample_message(kind, index)) for index, kind in enumerate(sample.split())]
             text = self._rendered(messages, [_TOOL] if has_tools else self.no_tools, adds_prompt=True)
             places = [[text.find(mark) for mark in _MARK.findall(json.dumps(message))] for message in messages]
             starts = [min(own) for own in places if own]
@@ -74,6 +75,17 @@ class TemplateTraits:
             ordered = starts[1:] if messages[0]["role"] == "system" else starts
             self._kept[sample, has_tools] = min(starts) >= 0 and ordered == sorted(ordered)
         return self._kept[sample, has_tools]
+
+    def completed(self, message: Message) -> Message:
+        """A reply with no thought gets an empty one, if the template needs that field."""
+        if message["role"] == "assistant" and self._needs_thoughts:
+            return _NO_THOUGHT | message
+        return message
+
+    @cached_property
+    def _needs_thoughts(self) -> bool:
+        reply = {"role": "assistant", "content": "first-answer"}
+        return not self._rendered([_USER, reply, _USER]) and bool(self._rendered([_USER, reply | _NO_THOUGHT, _USER]))
 
     @cached_property
     def no_tools(self) -> list[Message] | None:
@@ -112,7 +124,8 @@ class TemplateTraits:
 
     def _sample_call(self, arguments: Any) -> str:
         call = {"id": "call12345", "type": "function", "function": {"name": "sample_tool", "arguments": arguments}}
-        return self._rendered([_USER, {"role": "assistant", "content": "", "tool_calls": [call]}], [_TOOL])
+        reply = self.completed({"role": "assistant", "content": "", "tool_calls": [call]})
+        return self._rendered([_USER, reply], [_TOOL])
 
     def _sample_message(self, kind: str, index: int) -> Message:
         """`kind` is a role, `empty`, `result`, `calls`, or `call` after any of `thought+` and `text+`."""

@@ -62,6 +62,9 @@ OWN = {
         + refusing("reasoning_effort is defined and reasoning_effort not in ('low', 'medium', 'xhigh')")
         + "{{ reasoning_effort }}",
     ),
+    "needs a thought in every reply": looping(
+        refusing("m.role == 'assistant' and m.reasoning_content is not string") + "{{ m.content }}" + _CALLS
+    ),
     "drops calls": looping("{{ m.content }}"),
     "has only the user and the assistant, in turn": looping(
         refusing("m.role != ['user', 'assistant'][loop.index0 % 2]") + "{{ m.content }}"
@@ -72,6 +75,7 @@ UNUSABLE = {
     "fireworks-ai-llama-3-firefunction-v2": "it needs a variable named functions",
     "llama-cpp-deepseek-r1": "it needs llama.cpp's own Jinja, whose filters give lists",
     "MiroThinker": "a macro reads a variable of its caller, which Jinja does not allow",
+    "google-translategemma-4b-it": "it takes only a text with two language codes",
 }
 # The server refuses tools with these, since they have no place for tools or their calls cannot be parsed.
 WITHOUT_TOOLS = (
@@ -84,6 +88,8 @@ WITHOUT_TOOLS = (
         "deepseek-ai-DeepSeek-V3.1",
     ),
     *("google-gemma-2", "ibm-granite-granite-3.3", "llama-cpp-rwkv", "meetkai-functionary", "microsoft-Phi-3.5"),
+    *("IFM-K2-Horizon", "Kimi-K3", "MiniMax-M1", "MiniMax-M3", "openbmb-MiniCPM5", "tencent-Hy3"),
+    *("Qwen3-ASR", "thinkingmachines-Inkling", "upstage-Solar-Open"),
     *("drops calls", "has only the user"),
 )
 # Its model was trained on this order, so it is left as it is. Only the order of the assistant's texts is not checked.
@@ -93,7 +99,8 @@ SHOWS_TEXT_AFTER_RESULTS = "google-gemma-4-31B-it"
 def templates():
     """TEST_TEMPLATES may name a folder of real ones, such as llama.cpp's models/templates."""
     real = sorted(Path(os.environ.get("TEST_TEMPLATES", "no folder")).glob("*.jinja"))
-    sources = OWN | {path.stem: path.read_text() for path in real if path.stem not in UNUSABLE}
+    for_text = [path for path in real if not path.stem.endswith("-tts")]  # The others are for speech or music.
+    sources = OWN | {path.stem: path.read_text() for path in for_text if path.stem not in UNUSABLE}
     return [pytest.param(source, id=name) for name, source in sources.items()]
 
 
