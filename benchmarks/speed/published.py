@@ -12,6 +12,7 @@ import json
 import re
 import statistics
 import subprocess
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -57,8 +58,10 @@ def _ours(timer: StepTimer, depths: list[int]) -> Speeds:
 def _theirs(program: Path, run: _Run, model: Path, setting: str) -> Speeds:
     """It is empty if the peer cannot run the file with this setting."""
     sizes = "-c", run.depths[-1] + _CHUNK, "-ub", _CHUNK, "-n", _STEPS, "-t", run.threads
-    command = program, "-m", model, *sizes, "--warmup-batch", "--output-format", "jsonl", *setting.split()
-    done = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+    flags = "-m", model.resolve(), *sizes, "--warmup-batch", "--output-format", "jsonl", *setting.split()
+    command = list(map(str, (program.resolve(), *flags)))
+    with tempfile.TemporaryDirectory() as folder:  # The peer writes llama.log into its working directory.
+        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
     chunks = [json.loads(line) for line in re.findall(r'^{"n_kv_max.*', done.stdout, re.MULTILINE)]
     speeds: Speeds = {}
     for depth in () if done.returncode else run.depths:
