@@ -1,4 +1,4 @@
-"""How many guesses the reduced draft vocabulary loses, on code and in several scripts.
+"""How many guesses the reduced draft vocabulary (the shortlist) loses, on code and in several scripts.
 
     python -m benchmarks.speed.shortlist MODEL.gguf
 
@@ -13,22 +13,11 @@ from unittest import mock
 
 import typer
 
-from longdraft.cli.flags.groups import (
-    DeviceFlags,
-    DraftFlags,
-    MemoryFlags,
-    ModelFlags,
-    PromptFlags,
-    SamplingFlags,
-    StopFlags,
-)
-from longdraft.cli.flags.load import EngineFlags, engine_for
-from longdraft.cli.flags.request import FlagRequests
+from benchmarks.common.drafted_model import load_with_drafter, seeded_request
 from longdraft.runtime.bench.prompts import PROMPTS
 from longdraft.runtime.chat.chat_input import ChatInput
 from longdraft.runtime.engine.shortlist import Shortlist
 from longdraft.runtime.generation.events import Finished
-from longdraft.runtime.llm_engine import Workload
 from longdraft.runtime.worker.job import Job
 from longdraft.runtime.worker.loaded_models import LoadedModels
 
@@ -58,21 +47,18 @@ def _measure(loaded: LoadedModels, job: Job, is_forced: bool) -> tuple[float, fl
 
 
 def main(model: Path, tokens: int = 200) -> None:
-    flags = EngineFlags(ModelFlags(model), DraftFlags(draft_model=model), MemoryFlags(1024), DeviceFlags())
-    engine, loaded = engine_for(flags, recovers=False), LoadedModels()
-    engine.plan_memory(Workload(), 1)
-    list(loaded.load(engine.setup))
+    engine, loaded = load_with_drafter(model, model)
     drafting = replace(engine.drafts.drafting, ngram=0, model=_DRAFT_LENGTH, tunes=False, min_probability=0)
     print("| text | drafts that used the shortlist | tokens per step | if all drafts use it |")
     print("|---" * 4 + "|")
     for name, prompt in _PROMPTS.items():
         # /no_think keeps SmolLM3 and Qwen3 from thinking in English.
         question = ChatInput([{"role": "system", "content": "/no_think"}, {"role": "user", "content": prompt}])
-        request, _ = FlagRequests(engine, PromptFlags()).build(question, StopFlags(tokens), SamplingFlags(1))
+        request = seeded_request(engine, question, tokens)
         job = Job(request, drafting, is_fresh=True)
-        share, accepted = _measure(loaded, job, is_forced=False)
-        _, accepted_if_forced = _measure(loaded, job, is_forced=True)
-        print(f"| {name} | {share:.0%} | {accepted:.2f} | {accepted_if_forced:.2f} |", flush=True)
+        share, per_step = _measure(loaded, job, is_forced=False)
+        _, per_step_if_forced = _measure(loaded, job, is_forced=True)
+        print(f"| {name} | {share:.0%} | {per_step:.2f} | {per_step_if_forced:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

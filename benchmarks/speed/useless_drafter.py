@@ -13,24 +13,12 @@ from pathlib import Path
 import numpy as np
 import typer
 
-from longdraft.cli.flags.groups import (
-    DeviceFlags,
-    DraftFlags,
-    MemoryFlags,
-    ModelFlags,
-    PromptFlags,
-    SamplingFlags,
-    StopFlags,
-)
-from longdraft.cli.flags.load import EngineFlags, engine_for
-from longdraft.cli.flags.request import FlagRequests
+from benchmarks.common.drafted_model import load_with_drafter, seeded_request
 from longdraft.gguf_loader.model_file import ModelFile
 from longdraft.runtime.bench.drafts import measure_drafts, settings_of
 from longdraft.runtime.bench.figures import shown
 from longdraft.runtime.bench.prompts import PROMPTS
 from longdraft.runtime.chat.chat_input import ChatInput
-from longdraft.runtime.llm_engine import Workload
-from longdraft.runtime.worker.loaded_models import LoadedModels
 
 
 def main(model: Path, drafter: Path, tokens: int = 128, rounds: int = 15) -> None:
@@ -39,12 +27,9 @@ def main(model: Path, drafter: Path, tokens: int = 128, rounds: int = 15) -> Non
         table = ModelFile.open(copy).tensors["token_embd.weight"]
         rows = np.memmap(copy, np.uint8, "r+", table.offset, (table.rows, table.row_bytes))
         rows[:] = np.random.default_rng(0).permutation(rows)
-        flags = EngineFlags(ModelFlags(model), DraftFlags(draft_model=copy), MemoryFlags(1024), DeviceFlags())
-        engine, loaded = engine_for(flags, recovers=False), LoadedModels()
-        engine.plan_memory(Workload(), 1)
-        list(loaded.load(engine.setup))
+        engine, loaded = load_with_drafter(model, copy)
     question = ChatInput([{"role": "user", "content": PROMPTS["prose"]}])
-    request, _ = FlagRequests(engine, PromptFlags()).build(question, StopFlags(tokens), SamplingFlags(1))
+    request = seeded_request(engine, question, tokens)
     plain, *_, tuned = settings_of(engine.drafts)
     settings = [plain, tuned._replace(drafting=replace(tuned.drafting, ngram=0))]
     _, row = measure_drafts(loaded, {"prose": request}, settings, rounds, 0)
